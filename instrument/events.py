@@ -1,0 +1,127 @@
+"""Events, and the descriptions of models and operators that they point to."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import IntEnum, IntFlag
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from instrument.routing import Route
+    from instrument.runs import Frame, Run
+
+Shape = tuple[int, ...]
+
+RUN_TAG = "invoke"
+SUBGRAPH_TAG = "Invoke"
+
+
+class EventType(IntFlag):
+    """TFLite's classic profiler event types; ours start at bit 16."""
+
+    DEFAULT = 1
+    OPERATOR_INVOKE_EVENT = 2
+    DELEGATE_OPERATOR_INVOKE_EVENT = 4
+    GENERAL_RUNTIME_INSTRUMENTATION_EVENT = 8
+    TELEMETRY_EVENT = 16
+    TELEMETRY_REPORT_SETTINGS = 32
+    TELEMETRY_DELEGATE_EVENT = 64
+    TELEMETRY_DELEGATE_REPORT_SETTINGS = 128
+    TENSOR_EVENT = 1 << 16
+    COUNTER_EVENT = 1 << 17
+
+
+# Plain ints, because IntFlag arithmetic is too slow for a serving path.
+OPERATOR_TYPES = int(EventType.OPERATOR_INVOKE_EVENT | EventType.DELEGATE_OPERATOR_INVOKE_EVENT)
+COSTLY_TYPES = OPERATOR_TYPES | int(EventType.TENSOR_EVENT)
+
+
+class Status(IntEnum):
+    """How an event ended, numbered as TfLiteStatus."""
+
+    OK = 0
+    ERROR = 1
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class ModelInfo:
+    """A model that publishes on a bus. Get one from `Bus.describe_model`."""
+
+    index: int
+    """Unique on its bus, counted from 0."""
+    name: str
+    hash: str = ""
+    properties: Mapping[str, str] = field(default_factory=dict)
+    """What a reader of the log may want to know: engine versions, thread count."""
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class OperatorInfo:
+    """What stays the same from one run of an operator to the next. Build it once and reuse it."""
+
+    name: str = ""
+    backend: str = ""
+    phase: str = "forward"
+    input_shapes: tuple[Shape, ...] = ()
+    output_shapes: tuple[Shape, ...] = ()
+
+
+class Event:
+    """A span of work, or a point in time. Observers may keep it, and must not change it.
+
+    For an operator, `metadata1` is its index in the model file and `metadata2` its subgraph.
+    Times are on the `time.perf_counter_ns` clock; `duration_ns` is 0 until the event ends.
+    """
+
+    # No __init__: the bus sets only what differs from these defaults, which halves an event's cost.
+    id: int
+    tag: str
+    type: EventType
+    metadata1: int
+    metadata2: int
+    thread: int
+    start_ns: int
+    duration_ns: int = 0
+    status: int = Status.OK
+    metric: int = 0
+    data: Any = None
+    operator: OperatorInfo | None = None
+    parent: Event | None = None
+    frame: Frame
+    _route: Route | None = None  # set while the event is open
+
+    @property
+    def parent_id(self) -> int | None:
+        """The id of the nearest enclosing event that anybody heard."""
+        return self.parent.id if self.parent else None
+
+    @property
+    def run(self) -> Run | None:
+        return self.frame.run
+
+    @property
+    def model(self) -> ModelInfo | None:
+        return self.frame.model
+
+    @property
+    def plan(self) -> str:
+        return self.frame.plan
+
+    @property
+    def cold(self) -> bool:
+        return self.frame.cold
+
+    @property
+    def backend(self) -> str:
+        return self.operator.backend if self.operator else ""
+
+    @property
+    def phase(self) -> str:
+        return self.operator.phase if self.operator else ""
+
+    def __repr__(self) -> str:
+        return (
+            f"Event({self.tag!r}, {EventType(self.type).name}, metadata=({self.metadata1}, {self.metadata2}),"
+            f" duration_ns={self.duration_ns}, status={self.status})"
+        )

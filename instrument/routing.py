@@ -1,0 +1,139 @@
+"""From blinker signals to tuples of hooks.
+
+`Signal.send` costs microseconds, so the signals only hold the connections. Each change to them makes a
+new `Routing`, a snapshot that runs read without a lock.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import blinker
+
+from instrument.events import Event, EventType
+
+if TYPE_CHECKING:
+    from instrument.subscription import Subscription
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+# Random samplers can combine in exponentially many ways.
+_MAX_CACHED_AUDIENCES = 256
+
+
+class Signal(blinker.Signal):
+    """A blinker signal that keeps its receivers alive and in order, and makes each change in `changing`."""
+
+    def __init__(self, changing: Callable[[], AbstractContextManager[None]]) -> None:
+        super().__init__()
+        self._changing = changing
+        self._mute_depth = 0
+
+    def connect(self, receiver: _Function, sender: Any = blinker.ANY, weak: bool = False) -> _Function:
+        with self._changing():
+            return super().connect(receiver, sender, weak=False)
+
+    def disconnect(self, receiver: Callable[..., Any], sender: Any = blinker.ANY) -> None:
+        with self._changing():
+            super().disconnect(receiver, sender)
+
+    @contextmanager
+    def muted(self) -> Iterator[None]:
+        self._mute(+1)
+        try:
+            yield
+        finally:
+            self._mute(-1)
+
+    def receivers_in_order(self, sender: object) -> list[Callable[..., Any]]:
+        if self.is_muted:
+            return []
+        wanted = {id(receiver) for receiver in self.receivers_for(sender)}
+        return [receiver for receiver in self.receivers.values() if id(receiver) in wanted]
+
+    def _mute(self, step: int) -> None:
+        with self._changing():
+            self._mute_depth += step
+            self.is_muted = self._mute_depth > 0
+
+
+@dataclass(eq=False, slots=True)
+class Receiver:
+    """One hook, with the event types it hears and what to do when it raises."""
+
+    hook: Callable[[Event], object]
+    mask: int
+    fail: Callable[[Exception], None]
+    subscription: Subscription | None = None
+
+    def __call__(self, sender: object, *, event: Event) -> None:
+        if event.type & self.mask:
+            self.hook(event)
+
+    def silence(self) -> None:
+        """Stop delivery at once, in the runs in flight too."""
+        self.hook = lambda event: None
+
+
+@dataclass(frozen=True, slots=True)
+class Route:
+    """Who hears one event type."""
+
+    began: tuple[Receiver, ...]
+    ended: tuple[Receiver, ...]
+    added: tuple[Receiver, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Audience:
+    mask: int
+    routes: dict[int, Route]
+
+
+class Routing:
+    """The subscriptions and receivers of a bus at one moment."""
+
+    def __init__(
+        self, subscriptions: Sequence[Subscription], receivers: Sequence[Sequence[Receiver]]
+    ) -> None:
+        """`receivers` holds those of the began, ended and added signals."""
+        self.subscriptions = tuple(subscriptions)
+        self._receivers = receivers
+        self._audiences: dict[Hashable, Audience] = {}
+
+    def audience(self, chosen: tuple[Subscription, ...], publisher: object) -> Audience:
+        """Plain receivers, and those of `chosen` that listen to `publisher` (None is heard by all)."""
+        audience = self._audiences.get((chosen, publisher))
+        if audience is None:
+            if len(self._audiences) >= _MAX_CACHED_AUDIENCES:
+                self._audiences.clear()
+            listening = [s for s in chosen if publisher is None or s.publisher in (None, publisher)]
+            audience = self._audiences[chosen, publisher] = self._gather(listening)
+        return audience
+
+    def _gather(self, listening: list[Subscription]) -> Audience:
+        signals = [
+            [r for r in receivers if r.subscription is None or r.subscription in listening]
+            for receivers in self._receivers
+        ]
+        mask = 0
+        for receivers in signals:
+            for receiver in receivers:
+                mask |= receiver.mask
+        routes = {
+            bit: Route(*(tuple(r for r in receivers if r.mask & bit) for receivers in signals))
+            for bit in map(int, EventType)
+            if mask & bit
+        }
+        return Audience(mask, routes)
+
+
+def deliver(receivers: tuple[Receiver, ...], event: Event) -> None:
+    for receiver in receivers:
+        try:
+            receiver.hook(event)
+        except Exception as error:
+            receiver.fail(error)

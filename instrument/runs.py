@@ -1,0 +1,146 @@
+"""Runs, the unit that samplers count, and frames, which tell an event where it is."""
+
+from __future__ import annotations
+
+from contextlib import ExitStack
+from contextvars import Token
+from time import perf_counter_ns
+from typing import TYPE_CHECKING
+
+from instrument.events import COSTLY_TYPES, RUN_TAG, Event, EventType, ModelInfo, Status
+
+if TYPE_CHECKING:
+    from instrument.bus import Bus
+    from instrument.routing import Route, Routing
+    from instrument.subscription import Subscription
+
+_INSTRUMENTATION = EventType.GENERAL_RUNTIME_INSTRUMENTATION_EVENT
+
+
+class Run:
+    """One request, from the outermost `bus.run()` until the last one that joined it has left."""
+
+    id: int = -1
+    """Counts the observed runs of a bus."""
+    duration_ns: int = 0
+    status: int = Status.OK
+    ended: bool = False
+
+    def __init__(self, routing: Routing) -> None:
+        self.weights: dict[Subscription, float] = {}
+        """For each subscription that sampled this run, how many runs it stands for."""
+        self.start_ns = perf_counter_ns()
+        self._routing = routing
+        self._participants = 1
+
+    def _end(self, end_ns: int) -> None:
+        self.duration_ns = end_ns - self.start_ns
+        if self.weights:
+            # Every subscription must be let go, even if a hook is interrupted or a strict bus raises.
+            with ExitStack() as leaving:
+                for subscription in reversed(self.weights):
+                    leaving.callback(subscription._leave, self)
+        for subscription in self._routing.subscriptions:
+            if subscription not in self.weights:
+                subscription._report_cost(False, self.duration_ns)
+
+
+class Frame:
+    """What the events published from one stretch of code share. Each thread and task has its own."""
+
+    run: Run | None = None
+    model: ModelInfo | None = None
+    mask: int = 0
+    """The event types that somebody hears in this run."""
+    plan: str = ""
+    """How the executor runs the model; it sets this and `cold`."""
+    cold: bool = False
+    """The plan had not run lately, so these timings are not typical."""
+    innermost: Event | None = None
+    thread: int = 0
+    """The one thread whose `begin_event` calls nest by moving `innermost`; 0 for none."""
+
+    def __init__(self, bus: Bus, routes: dict[int, Route]) -> None:
+        self.bus = bus
+        self.routes = routes
+
+    def nested(self, parent: Event | None, thread: int) -> Frame:
+        frame = Frame(self.bus, self.routes)
+        frame.run, frame.model, frame.mask = self.run, self.model, self.mask
+        frame.plan, frame.cold = self.plan, self.cold
+        frame.innermost, frame.thread = parent, thread
+        return frame
+
+
+class RunScope:
+    """What `Bus.run` returns: starts or joins a run, and publishes its `invoke` event."""
+
+    __slots__ = ("_bus", "_event", "_frame", "_model", "_publisher", "_run", "_start_ns", "_token")
+    _token: Token[Frame]
+
+    def __init__(self, bus: Bus, model: ModelInfo | None, publisher: object) -> None:
+        self._bus = bus
+        self._model = model
+        self._publisher = publisher
+
+    def __enter__(self) -> Frame:
+        bus = self._bus
+        outer = bus._frame.get()
+        joined = outer.run if outer.run and self._join(outer.run) else None
+        run = self._run = joined or Run(bus._routing)
+        self._event: Event | None = None
+        self._frame = bus._outside
+        try:
+            if not joined:
+                self._sample(run)
+            audience = run._routing.audience(tuple(run.weights), self._publisher)
+            frame = self._frame = Frame(bus, audience.routes)
+            frame.run, frame.model = run, self._model
+            self._token = bus._frame.set(frame)
+            if audience.mask:
+                frame.mask, frame.thread = audience.mask, bus._thread.id
+                frame.innermost = outer.innermost if joined else None
+                self._event = bus.begin_event(RUN_TAG, _INSTRUMENTATION, -1, -1)
+        except BaseException as error:
+            self.__exit__(type(error))
+            raise
+        self._start_ns = perf_counter_ns()
+        return frame
+
+    def __exit__(self, error_type: type[BaseException] | None, *exc_info: object) -> None:
+        end_ns = perf_counter_ns()
+        bus, run = self._bus, self._run
+        status = Status.OK if error_type is None else Status.ERROR
+        try:
+            if self._event:
+                bus.end_event(self._event, 0, int(status), status)
+            if error_type is None and not self._frame.mask & COSTLY_TYPES:
+                for subscription in run._routing.subscriptions:
+                    if subscription not in run.weights and subscription.publisher in (None, self._publisher):
+                        subscription._count_unobserved(self._model, end_ns - self._start_ns)
+        finally:
+            if self._frame is not bus._outside:
+                bus._frame.reset(self._token)
+            if error_type is not None:
+                run.status = Status.ERROR
+            with bus._runs_lock:
+                run._participants -= 1
+                run.ended = is_last = run._participants == 0
+            if is_last:
+                run._end(end_ns)
+
+    def _join(self, run: Run) -> bool:
+        # A task can outlive the run that it was created in, and then starts runs of its own.
+        with self._bus._runs_lock:
+            if not run.ended:
+                run._participants += 1
+            return not run.ended
+
+    def _sample(self, run: Run) -> None:
+        for subscription in run._routing.subscriptions:
+            if weight := subscription._offer():
+                run.weights[subscription] = weight
+        if run.weights:
+            run.id = next(self._bus._run_ids)
+            for subscription in run.weights:
+                subscription._enter(run)

@@ -1,0 +1,1 @@
+"""Every file format, written and read back. Knows no model and no engine."""
