@@ -1,0 +1,91 @@
+"""What a backend offers: kernels for regions of a model and, optionally, an engine for all of it."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
+
+from runtime.graph.model import Array, Model
+from runtime.graph.region import Region
+from runtime.graph.state import State
+
+if TYPE_CHECKING:
+    from runtime.config import Config
+
+
+class Kernel(ABC):
+    """A compiled region. One thread uses it at a time: `resize` if shapes may be new, `load`, then `run`."""
+
+    backend: str = ""
+    """Which kernels really do the work, if not those of the backend that compiled it."""
+
+    output_shapes_vary: bool = False
+    """The outputs' shapes may depend on the inputs' values, and not only on their shapes."""
+
+    _inputs: Sequence[Array] = ()
+
+    def prepare(self) -> None:  # noqa: B027
+        """Once, before the first run: pack weights and allocate for the declared shapes."""
+
+    def resize(self, inputs: Sequence[Array]) -> None:  # noqa: B027
+        """Get ready for inputs of these shapes. It must be quick if they are those of the last run."""
+
+    def load(self, inputs: Sequence[Array]) -> None:
+        """Take the region's inputs, and never write to them. Not counted in an operator's time."""
+        self._inputs = inputs
+
+    @abstractmethod
+    def run(self) -> Sequence[Array]:
+        """The region's outputs. The kernel may reuse their memory in its next run."""
+
+    def __call__(self, inputs: Sequence[Array]) -> Sequence[Array]:
+        self.resize(inputs)
+        self.load(inputs)
+        return self.run()
+
+    def read_state(self) -> State:
+        """A copy of the variable tensors that it holds."""
+        return {}
+
+    def write_state(self, state: State) -> None:  # noqa: B027
+        """Take over those entries of `state` that it holds."""
+
+
+class Engine(ABC):
+    """A whole model in one backend, control flow and state included. One thread uses it at a time."""
+
+    @abstractmethod
+    def run(self, subgraph: int, inputs: Sequence[Array]) -> list[Array]:
+        """The subgraph's outputs, which the caller owns."""
+
+    def read_state(self) -> State:
+        return {}
+
+    def write_state(self, state: State) -> None:  # noqa: B027
+        """Take over the entries of `state`; other variables keep their values."""
+
+
+class Backend(ABC):
+    """Each session makes its own instance, with that session's settings."""
+
+    name: str
+
+    def __init__(self, config: Config) -> None:
+        self.config = config
+
+    @abstractmethod
+    def supports(self, region: Region) -> bool:
+        """Whether it can run the region's one operator."""
+
+    @abstractmethod
+    def compile(self, region: Region) -> Kernel:
+        """A new kernel for one or more operators that it supports."""
+
+    def load(self, model: Model) -> Engine | None:
+        """A new engine for a model that is placed here whole, or None to have it compiled by region."""
+        return None
+
+    def properties(self) -> Mapping[str, str]:
+        """What a log should record about it, such as its library's version."""
+        return {}

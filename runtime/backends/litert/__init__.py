@@ -1,0 +1,1 @@
+"""LiteRT, with and without its XNNPACK delegate."""

@@ -1,0 +1,56 @@
+"""A whole model in one LiteRT interpreter."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from contextlib import suppress
+
+from runtime.backends.base import Engine
+from runtime.backends.litert.interpreter import ENGINE_ERRORS, Interpreter, SubgraphRunner
+from runtime.backends.litert.resources import ExposedResources, expose_resources
+from runtime.formats.tflite_writer import write_tflite
+from runtime.graph.model import Array, Model, Subgraph
+from runtime.graph.state import State, VariableKey, resource_variables, why_state_is_fixed
+
+
+class ModelEngine(Engine):
+    def __init__(self, model: Model, *, threads: int, use_xnnpack: bool) -> None:
+        can_move_resources = resource_variables(model) and not why_state_is_fixed(model)
+        resources = expose_resources(model) if can_move_resources else ExposedResources(model, [], {})
+        model = resources.model
+        interpreter = Interpreter(
+            model.content or write_tflite(model), threads=threads, use_xnnpack=use_xnnpack
+        )
+        self._runners = [SubgraphRunner(interpreter, s, _variables(s)) for s in model.subgraphs]
+        self._entries = [self._runners[index] for index in model.entry_subgraphs]
+        self._accessors = resources.accessors
+        for runner in self._entries:
+            runner.allocate()
+        for index in resources.initializers:
+            self._runners[index].run(())
+
+    def run(self, subgraph: int, inputs: Sequence[Array]) -> list[Array]:
+        return self._runners[subgraph].run(inputs)
+
+    def read_state(self) -> State:
+        state = {key: value for runner in self._entries for key, value in runner.read_state().items()}
+        for key, (reader, _) in self._accessors.items():
+            with suppress(*ENGINE_ERRORS):  # a variable has no value until the model assigns one
+                (state[key],) = self._runners[reader].run(())
+        return state
+
+    def write_state(self, state: State) -> None:
+        for runner in self._entries:
+            runner.write_state(state)
+        for key, (_, writer) in self._accessors.items():
+            if key in state:
+                self._runners[writer].run([state[key]])
+
+
+def _variables(subgraph: Subgraph) -> dict[Hashable, int]:
+    """The variable tensors in use; LiteRT may give the others no memory."""
+    return {
+        VariableKey(subgraph.index, index): index
+        for index, tensor in enumerate(subgraph.tensors)
+        if tensor.is_variable and index in subgraph.consumers
+    }

@@ -1,0 +1,115 @@
+"""The one place that talks to LiteRT's Interpreter.
+
+It calls the compiled wrapper behind the public class. The public methods reach only the first subgraph,
+and refuse to run while a view of a tensor is held, which is what saves a copy between two steps.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from instrument.events import Shape
+from runtime.graph.model import Array, Subgraph
+from runtime.graph.state import State
+
+ENGINE_ERRORS = (RuntimeError, ValueError)
+
+
+class Interpreter:
+    """A loaded .tflite file. Not safe for two threads at once."""
+
+    def __init__(self, content: bytes, *, threads: int, use_xnnpack: bool) -> None:
+        from ai_edge_litert import interpreter as litert
+
+        resolvers = litert.OpResolverType
+        self._owner = litert.Interpreter(  # keeps `content` alive
+            model_content=content,
+            num_threads=threads,
+            experimental_op_resolver_type=resolvers.AUTO
+            if use_xnnpack
+            else resolvers.BUILTIN_WITHOUT_DEFAULT_DELEGATES,
+        )
+        self.wrapper: Any = self._owner._interpreter
+
+    def delegate_boundaries(self) -> list[tuple[set[int], list[int]]]:
+        """The input and output tensors of each delegated part of the first subgraph, once it is allocated."""
+        wrapper = self.wrapper
+        return [
+            (set(wrapper.NodeInputs(node).tolist()), wrapper.NodeOutputs(node).tolist())
+            for node in range(wrapper.NumNodes())
+            if wrapper.NodeName(node) == "DELEGATE"
+        ]
+
+
+class SubgraphRunner:
+    """One subgraph of an interpreter, with the shapes that it is sized for."""
+
+    def __init__(
+        self, interpreter: Interpreter, subgraph: Subgraph, variables: Mapping[Hashable, int]
+    ) -> None:
+        """`variables` gives the index of each variable tensor under its key in the model's state."""
+        self.interpreter = interpreter
+        self._wrapper = interpreter.wrapper
+        self._index = subgraph.index
+        self._inputs = subgraph.inputs
+        self._outputs = subgraph.outputs
+        self._variables = variables
+        self._declared_shapes = [subgraph.tensors[i].shape for i in subgraph.inputs]
+        self.shapes: list[Shape] | None = None
+        """None until tensors are allocated, and after an allocation fails."""
+        self._state_to_restore: State = {}
+
+    def allocate(self, shapes: list[Shape] | None = None) -> None:
+        """Size the tensors for these input shapes, or the declared ones. Variables keep their values."""
+        self._state_to_restore = self.read_state()
+        self.shapes = None
+        for tensor, shape in zip(self._inputs, shapes or (), strict=False):
+            self._wrapper.ResizeInputTensor(tensor, np.array(shape, np.int32), False, self._index)
+        self._wrapper.AllocateTensors(self._index)
+        self.shapes = self._declared_shapes if shapes is None else shapes
+        self.write_state(self._state_to_restore)
+
+    def run(self, inputs: Sequence[Array]) -> list[Array]:
+        """Copies in, runs, and copies out."""
+        wrapper, index = self._wrapper, self._index
+        shapes = [array.shape for array in inputs]
+        if shapes != self.shapes:
+            self.allocate(shapes)
+        for position, tensor in enumerate(self._inputs):
+            wrapper.SetTensor(tensor, inputs[position], index)
+        wrapper.Invoke(index)
+        return [self._read(tensor) for tensor in self._outputs]
+
+    def views(self) -> tuple[list[Array], list[Array]] | None:
+        """The memory of the inputs and outputs, or None while a tensor has none. Void after `allocate`."""
+        wrapper = self._wrapper
+        try:
+            arrays = [wrapper.tensor(wrapper, i, self._index) for i in (*self._inputs, *self._outputs)]
+        except ValueError:
+            return None
+        return arrays[: len(self._inputs)], arrays[len(self._inputs) :]
+
+    def read_state(self) -> State:
+        if self.shapes is None:
+            return dict(self._state_to_restore)
+        return {key: self._read(i) for key, i in self._variables.items()}
+
+    def write_state(self, state: State) -> None:
+        for key in self._variables.keys() & state.keys():
+            if self.shapes is None:
+                self._state_to_restore[key] = state[key]
+            else:
+                self._wrapper.SetTensor(self._variables[key], state[key], self._index)
+
+    def _read(self, tensor: int) -> Array:
+        wrapper = self._wrapper
+        try:
+            return np.asarray(wrapper.GetTensor(tensor, self._index))
+        except ValueError:  # it refuses a tensor with no elements
+            shape = wrapper.TensorSize(tensor, self._index)
+            if shape.all():
+                raise
+            return np.empty(shape, wrapper.TensorType(tensor, self._index))

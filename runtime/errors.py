@@ -1,0 +1,19 @@
+"""What can go wrong between a model file and an answer."""
+
+from instrument.errors import OptapError
+
+
+class ModelError(OptapError, ValueError):
+    """The model cannot be read, or holds something that no backend runs."""
+
+
+class InputError(OptapError, ValueError):
+    """The inputs do not fit the model."""
+
+
+class InferenceError(OptapError, RuntimeError):
+    """A run failed. The session stays usable."""
+
+
+class PlanError(OptapError, RuntimeError):
+    """The model cannot be run in the way an observer needs. It is still served."""

@@ -1,0 +1,1 @@
+"""Executors run the jobs of a subgraph and publish their events."""

@@ -1,0 +1,77 @@
+"""A job: one kernel, wired to the tensors of its subgraph."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from instrument.events import OperatorInfo
+from runtime.backends.base import Kernel
+from runtime.executors.function_sequence import DynamicTensorContext, Function, FunctionSequence
+from runtime.graph.model import ABSENT, Array, Operator
+from runtime.graph.region import Region
+
+Values = dict[int, Array]
+"""A subgraph's tensors in the current run, by index."""
+
+
+class _KernelCall(Function):
+    def __init__(self, kernel: Kernel, region: Region, values: Values) -> None:
+        self._kernel = kernel
+        self._region = region
+        self._values = values
+
+    def prepare(self) -> None:
+        self._kernel.prepare()
+
+    def run(self) -> None:
+        outputs = self._kernel.run()
+        if len(outputs) != len(self._region.outputs):
+            raise ValueError(f"its kernel gave {len(outputs)} outputs, not {len(self._region.outputs)}")
+        values = self._values
+        for position, tensor in enumerate(self._region.outputs):
+            values[tensor] = outputs[position]
+
+    def infer_shapes(self, operator: Operator) -> None:
+        inputs = [self._values[tensor] for tensor in self._region.inputs]
+        self._kernel.resize(inputs)
+        self._kernel.load(inputs)
+
+
+class Job:
+    """One operator in a stepwise plan, or a partition of several in a fused one."""
+
+    def __init__(self, region: Region, kernel: Kernel, backend: str, values: Values) -> None:
+        self.region = region
+        self.kernel = kernel
+        self.backend = backend
+        self.operator = region.operators[0]
+        self._values = values
+        call = _KernelCall(kernel, region, values)
+        self.sequence = FunctionSequence(call, context=DynamicTensorContext(self.operator, call.infer_shapes))
+        self.sequence.prepare()
+        self.info = OperatorInfo(region.subgraph.operator_name(self.operator), kernel.backend or backend)
+        self.note_shapes()
+
+    def has_new_output_shapes(self) -> bool:
+        return [self._values[tensor].shape for tensor in self.region.outputs] != self._output_shapes
+
+    def note_shapes(self) -> None:
+        """Remember the shapes of the latest run, and describe the operator with them."""
+        tensors, values = self.region.subgraph.tensors, self._values
+        inputs, outputs = (
+            tuple((values[i] if i in values else tensors[i]).shape for i in indexes if i != ABSENT)
+            for indexes in (self.operator.inputs, self.operator.outputs)
+        )
+        backend = self.kernel.backend or self.backend
+        if (inputs, outputs, backend) != (self.info.input_shapes, self.info.output_shapes, self.info.backend):
+            self.info = replace(self.info, backend=backend, input_shapes=inputs, output_shapes=outputs)
+        self._output_shapes = [(values[i] if i in values else tensors[i]).shape for i in self.region.outputs]
+
+    def __str__(self) -> str:
+        first, last = self.region.operators[0], self.region.operators[-1]
+        what = (
+            f"operator {first.index} ({first.type})"
+            if first is last
+            else f"operators {first.index}-{last.index}"
+        )
+        return f"{what} of subgraph {self.region.subgraph.index} on {self.backend}"

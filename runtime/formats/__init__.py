@@ -1,0 +1,1 @@
+"""Model files, read into the graph and written back."""

@@ -1,0 +1,51 @@
+"""A flatbuffer schema of the TFLite family, and how its names map to the graph's."""
+
+from __future__ import annotations
+
+import functools
+import re
+from dataclasses import dataclass
+from typing import Any
+
+ENUM_OPTIONS = {"padding": "Padding", "fused_activation_function": "ActivationFunctionType"}
+"""The options that the graph holds by name, with the schema's enum for each."""
+
+OPTION_UNIONS = {"builtinOptions": "BuiltinOptions", "builtinOptions2": "BuiltinOptions2"}
+
+EXTENDED_OPCODE = 127
+"""In the one-byte opcode field, this says that the real code is in the four-byte one."""
+
+
+@dataclass(frozen=True)
+class Dialect:
+    identifier: bytes
+    schema: Any
+
+    def names(self, enum: str) -> dict[int, str]:
+        return _enum_names(getattr(self.schema, enum))
+
+    def value(self, enum: str, name: str) -> int | None:
+        value: int | None = getattr(getattr(self.schema, enum), name, None)
+        return value
+
+
+def tflite_dialect() -> Dialect:
+    from ai_edge_litert import schema_py_generated
+
+    return Dialect(b"TFL3", schema_py_generated)
+
+
+def names_subgraphs(option: str) -> bool:
+    return option in ("subgraph", "called_computations") or option.endswith(
+        ("subgraph_index", "subgraph_indices")
+    )
+
+
+@functools.cache
+def snake_case(field: str) -> str:
+    return re.sub("(?=[A-Z])", "_", field).lower()
+
+
+@functools.cache
+def _enum_names(enum: type) -> dict[int, str]:
+    return {value: name for name, value in vars(enum).items() if not name.startswith("_")}

@@ -1,0 +1,152 @@
+"""Tensors, operators, subgraphs and models. All are immutable: `dataclasses.replace` makes a variant."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from instrument.events import Shape
+
+Array = NDArray[Any]
+
+ABSENT = -1
+"""The tensor index of an optional input that was left out."""
+
+_NUMPY_TYPES = frozenset(np.dtype(code).name for code in "?bhiqBHIQefdFD")
+
+
+@dataclass(frozen=True, eq=False)
+class Quantization:
+    """real = scale * (stored - zero_point), with one pair in all or one for each slice along `axis`."""
+
+    scale: Array
+    zero_point: Array
+    axis: int = 0
+    details: Any = None
+    """The file's own record of a scheme beyond that, such as blockwise."""
+    detail_tensors: Mapping[str, int] = field(default_factory=dict)
+    """The fields of `details` that are tensor indexes."""
+
+
+@dataclass(frozen=True, eq=False)
+class Tensor:
+    name: str
+    element_type: str
+    """A numpy dtype's name, or one that numpy lacks, such as int4, string or resource."""
+    shape: Shape
+    shape_signature: Shape | None = None
+    """The shape with -1 for each axis that may vary; None if none does."""
+    buffer: Array | None = None
+    """A constant's bytes."""
+    is_variable: bool = False
+    """An operator updates it in place, and it lasts from one run to the next."""
+    quantization: Quantization | None = None
+    sparsity: Any = None
+
+    @classmethod
+    def constant(cls, name: str, value: Array, quantization: Quantization | None = None) -> Tensor:
+        buffer = np.frombuffer(value.tobytes(), np.uint8)
+        return cls(name, value.dtype.name, value.shape, buffer=buffer, quantization=quantization)
+
+    @cached_property
+    def dtype(self) -> np.dtype[Any] | None:
+        return np.dtype(self.element_type) if self.element_type in _NUMPY_TYPES else None
+
+    @property
+    def is_constant(self) -> bool:
+        return self.buffer is not None and not self.is_variable
+
+    @cached_property
+    def data(self) -> Array | None:
+        """A constant's value, read-only; None if it is packed in a way that numpy cannot view."""
+        if self.buffer is None or self.dtype is None or self.sparsity is not None:
+            return None
+        return self.buffer[: math.prod(self.shape) * self.dtype.itemsize].view(self.dtype).reshape(self.shape)
+
+
+@dataclass(frozen=True, eq=False)
+class Operator:
+    index: int
+    """Its position in the user's model file, which every variant of the model keeps."""
+    type: str
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+    options: Mapping[str, Any] = field(default_factory=dict)
+    options_type: str = ""
+    calls: Mapping[str, int | tuple[int, ...]] = field(default_factory=dict)
+    """The options that name subgraphs."""
+    is_custom: bool = False
+    custom_options: bytes = b""
+    intermediates: tuple[int, ...] = ()
+    version: int = 1
+
+    @property
+    def called_subgraphs(self) -> list[int]:
+        return [
+            i for target in self.calls.values() for i in (target if isinstance(target, tuple) else [target])
+        ]
+
+
+@dataclass(frozen=True, eq=False)
+class Subgraph:
+    index: int
+    tensors: Sequence[Tensor]
+    operators: tuple[Operator, ...]
+    """In an order that can be run."""
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+    name: str = ""
+
+    @cached_property
+    def consumers(self) -> Mapping[int, list[Operator]]:
+        """For each tensor that is read, the operators that read it."""
+        consumers: dict[int, list[Operator]] = {}
+        for operator in self.operators:
+            for tensor in dict.fromkeys(operator.inputs):
+                consumers.setdefault(tensor, []).append(operator)
+        return consumers
+
+    @cached_property
+    def producers(self) -> Mapping[int, Operator]:
+        return {tensor: operator for operator in self.operators for tensor in operator.outputs}
+
+    def operator_name(self, operator: Operator) -> str:
+        """Model files name tensors, not operators, so an operator goes by its first output."""
+        return self.tensors[operator.outputs[0]].name if operator.outputs else ""
+
+
+@dataclass(frozen=True, eq=False)
+class SignatureDef:
+    """A named entry point: a subgraph, with names for its input and output tensors."""
+
+    key: str
+    subgraph: int
+    inputs: Mapping[str, int]
+    outputs: Mapping[str, int]
+
+
+@dataclass(frozen=True, eq=False)
+class Model:
+    subgraphs: tuple[Subgraph, ...]
+    signatures: tuple[SignatureDef, ...] = ()
+    metadata: Mapping[str, bytes] = field(default_factory=dict)
+    name: str = "model"
+    hash: str = ""
+    content: bytes | None = None
+    """A file that an engine can load as it is, with the same tensor indexes and the same answers."""
+
+    @property
+    def entry_subgraphs(self) -> list[int]:
+        """The subgraphs that a caller may run."""
+        return sorted({0, *(signature.subgraph for signature in self.signatures)})
+
+    def operators(self) -> Iterator[tuple[Subgraph, Operator]]:
+        for subgraph in self.subgraphs:
+            for operator in subgraph.operators:
+                yield subgraph, operator

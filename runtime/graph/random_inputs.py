@@ -1,0 +1,22 @@
+"""Inputs for when there are no real ones."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from instrument.events import Shape
+from runtime.graph.model import Array
+
+
+def random_input(dtype: np.dtype[Any] | None, shape: Shape, generator: np.random.Generator) -> Array:
+    """Noise for floats and quantized values. Wide integers are usually indexes, so they stay at 0 or 1."""
+    if dtype is None or dtype.kind in "SO":
+        return np.full(shape, b"text")
+    if dtype.kind in "fc":
+        return np.asarray(generator.uniform(-1, 1, shape), dtype)
+    if dtype.kind == "b" or dtype.itemsize > 2:
+        return np.asarray(generator.integers(0, 2, shape), dtype)
+    limits = np.iinfo(dtype)
+    return np.asarray(generator.integers(limits.min, limits.max, shape, endpoint=True), dtype)

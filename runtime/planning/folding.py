@@ -1,0 +1,39 @@
+"""Computes at prepare the operators whose inputs are all constant."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from runtime.graph.model import ABSENT, Model, Subgraph, Tensor
+from runtime.graph.region import Region
+from runtime.graph.state import has_side_effects
+from runtime.planning.placement import Placement
+
+
+def fold_constants(model: Model, placement: Placement) -> Model:
+    """The model with those operators gone and their outputs constant. All indexes stay as they were."""
+    return replace(model, subgraphs=tuple(_fold(model, subgraph, placement) for subgraph in model.subgraphs))
+
+
+def _fold(model: Model, subgraph: Subgraph, placement: Placement) -> Subgraph:
+    tensors = list(subgraph.tensors)
+    kept = []
+    for operator in subgraph.operators:
+        inputs = [i for i in operator.inputs if i != ABSENT]
+        if (
+            has_side_effects(operator)
+            or not all(tensors[i].is_constant for i in inputs)
+            or any(tensors[i].dtype is None for i in operator.outputs)
+        ):
+            kept.append(operator)
+            continue
+        # A view of the tensors as they stand, without copying the list for each operator.
+        so_far = Subgraph(subgraph.index, tensors, (operator,), (), operator.outputs)
+        region = Region(model, so_far, (operator,), (), operator.outputs)
+        kernel = placement[subgraph.index, operator.index].compile(region)
+        kernel.prepare()
+        for index, value in zip(operator.outputs, kernel(()), strict=True):
+            tensors[index] = Tensor.constant(tensors[index].name, value, tensors[index].quantization)
+    if len(kept) == len(subgraph.operators):
+        return subgraph
+    return replace(subgraph, tensors=tuple(tensors), operators=tuple(kept))

@@ -1,0 +1,48 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=25)
+settings.load_profile("seeded")
+
+ROOT = Path(__file__).resolve().parent.parent
+SHARED = ROOT.parent / "shared"
+
+
+@pytest.fixture(scope="session")
+def shared():
+    if not SHARED.is_dir():
+        pytest.skip("needs the reference files in ../shared")
+    return SHARED
+
+
+@pytest.fixture(scope="session")
+def corpus():
+    if not (SHARED / "corpus").is_dir():
+        pytest.skip("needs the public models in ../shared/corpus")
+    return SHARED / "corpus"
+
+
+@pytest.fixture
+def optap(tmp_path):
+    """Runs the command in a process of its own, in the test's folder, and checks its exit status."""
+
+    def run(*arguments, status=0, env=None):
+        result = subprocess.run(
+            [sys.executable, "-m", "runtime.cli", *map(str, arguments)],
+            cwd=tmp_path,
+            env={**os.environ, "PYTHONPATH": str(ROOT), "COLUMNS": "120", **(env or {})},
+            capture_output=True,
+            text=True,
+        )
+        assert result.returncode == status, result.stderr
+        assert "Traceback" not in result.stderr
+        return result
+
+    return run
