@@ -17,13 +17,15 @@ from instrument.events import OPERATOR_TYPES, Event, EventType, ModelInfo, Opera
 from instrument.observer import Observer, overridden_hook
 from instrument.records import Source
 from instrument.routing import Receiver, Routing, Signal, deliver
-from instrument.runs import Frame, RunScope
+from instrument.runs import Frame, Run, RunScope
 from instrument.sampling import Sampler, StopRule
 from instrument.scopes import ScopedProfile
 from instrument.subscription import Subscription
+from instrument.timetable import Steps, Timetable
 
 _log = logging.getLogger("optap")
 
+_OPERATORS = EventType.OPERATOR_INVOKE_EVENT
 _TENSORS = int(EventType.TENSOR_EVENT)
 
 
@@ -62,10 +64,11 @@ class Bus:
     @property
     def source(self) -> Source:
         """This bus's identity in logs. A forked child has its own."""
-        with self._lock:
-            if self._source.pid != os.getpid():
-                self._source = Source.create()
-            return self._source
+        if self._source.pid != os.getpid():
+            with self._lock:
+                if self._source.pid != os.getpid():
+                    self._source = Source.create()
+        return self._source
 
     @property
     def subscriptions(self) -> tuple[Subscription, ...]:
@@ -97,6 +100,7 @@ class Bus:
             ):
                 if overridden_hook(observer, hook):
                     receiver = Receiver(getattr(observer, hook), mask, subscription.fail, subscription)
+                    receiver.on_timetable = observer._timetable_hook() if hook == "on_end" else None
                     subscription.receivers.append(signal.connect(receiver))
             self._subscriptions.append(subscription)
         subscription._start()
@@ -114,6 +118,23 @@ class Bus:
         It yields the run's frame, whose `mask` says which event types are worth producing.
         """
         return RunScope(self, model, publisher)
+
+    def _run_if_heard(self, model: ModelInfo | None, publisher: object) -> RunScope | None:
+        """`run`, to be entered at once; or None if nobody takes this run, which `_passed` must then report.
+
+        It saves a publisher that has no events of its own for an empty audience most of the bus's cost.
+        """
+        routing = self._routing
+        if routing.has_plain_receivers or self._frame.get().run is not None:
+            return RunScope(self, model, publisher)
+        weights = routing.sample(publisher)
+        return RunScope(self, model, publisher, Run(routing, weights)) if weights else None
+
+    def _passed(self, model: ModelInfo | None, publisher: object, duration_ns: int) -> None:
+        for subscription in self._routing.listening_to(publisher):
+            subscription._count_unobserved(model, duration_ns)
+            if subscription._tracks_cost:
+                subscription._report_cost(False, duration_ns)
 
     def scope(self, tag: str) -> ScopedProfile:
         """Time a block or a function as a DEFAULT event."""
@@ -142,6 +163,7 @@ class Bus:
         event.type = type
         event.metadata1 = metadata1
         event.metadata2 = metadata2
+        event.duration_ns = 0
         event.operator = operator
         event.frame = frame
         event.parent = frame.innermost
@@ -149,7 +171,11 @@ class Bus:
         event._route = route
         if route.began:
             event.start_ns = perf_counter_ns()
-            deliver(route.began, event)
+            for receiver in route.began:
+                try:
+                    receiver.hook(event)
+                except Exception as error:
+                    receiver.fail(error)
         if thread == frame.thread:
             frame.innermost = event
         event.start_ns = perf_counter_ns()
@@ -224,6 +250,28 @@ class Bus:
             event.data = data
             deliver(route.added, event)
 
+    def _takes_timetables(self) -> bool:
+        """Whether all who hear this run's operators would as soon have them from `_add_timetable`."""
+        route = self._frame.get().routes.get(_OPERATORS)
+        return route is not None and route.takes_timetables
+
+    def _add_timetable(self, steps: Steps, times_ns: list[int], *, last_failed: bool = False) -> None:
+        frame = self._frame.get()
+        ids = list(itertools.islice(self._event_ids, len(times_ns) // 2))
+        timetable = Timetable(steps, times_ns, ids, Event.at(frame, -1, "", _OPERATORS, self._thread.id))
+        receivers = frame.routes[_OPERATORS].ended
+        if last_failed:
+            events = timetable.events()
+            for event in events:
+                event.status = Status.ERROR if event is events[-1] else Status.OK
+                deliver(receivers, event)
+            return
+        for receiver in receivers:
+            try:
+                receiver.on_timetable(timetable)  # type: ignore[misc]
+            except Exception as error:
+                receiver.fail(error)
+
     def _current_frame(self) -> Frame:
         frame = self._frame.get()
         return self._outside if frame.run is not None and frame.run.ended else frame
@@ -237,11 +285,8 @@ class Bus:
         metadata2: int,
         operator: OperatorInfo | None,
     ) -> Event:
-        event = Event()
-        event.id, event.tag, event.type = next(self._event_ids), tag, type
+        event = Event.at(frame, next(self._event_ids), tag, type, self._thread.id)
         event.metadata1, event.metadata2, event.operator = metadata1, metadata2, operator
-        event.frame, event.parent, event.thread = frame, frame.innermost, self._thread.id
-        event.start_ns = perf_counter_ns()
         return event
 
     def _retire(self, subscription: Subscription, *, remove: bool) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import IntEnum, IntFlag
+from time import perf_counter_ns
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -65,6 +66,8 @@ class OperatorInfo:
     phase: str = "forward"
     input_shapes: tuple[Shape, ...] = ()
     output_shapes: tuple[Shape, ...] = ()
+    covers: tuple[str, ...] = ()
+    """For a kernel that does the work of several of the model's operators, their names."""
 
 
 class Event:
@@ -74,7 +77,8 @@ class Event:
     Times are on the `time.perf_counter_ns` clock; `duration_ns` is 0 until the event ends.
     """
 
-    # No __init__: the bus sets only what differs from these defaults, which halves an event's cost.
+    # No __init__, whose call would add a fifth to an event's cost. Only what seldom changes has a default:
+    # CPython does not speed up an attribute that shadows one of the class.
     id: int
     tag: str
     type: EventType
@@ -82,14 +86,24 @@ class Event:
     metadata2: int
     thread: int
     start_ns: int
-    duration_ns: int = 0
+    duration_ns: int
+    operator: OperatorInfo | None
+    parent: Event | None
+    frame: Frame
+    _route: Route | None  # set while the event is open
     status: int = Status.OK
     metric: int = 0
     data: Any = None
-    operator: OperatorInfo | None = None
-    parent: Event | None = None
-    frame: Frame
-    _route: Route | None = None  # set while the event is open
+
+    @classmethod
+    def at(cls, frame: Frame, id: int, tag: str, type: EventType, thread: int) -> Event:
+        """A finished event of no duration, now."""
+        event = cls()
+        event.id, event.tag, event.type, event.thread = id, tag, type, thread
+        event.metadata1 = event.metadata2 = event.duration_ns = 0
+        event.start_ns, event.frame, event.parent = perf_counter_ns(), frame, frame.innermost
+        event.operator = event._route = None
+        return event
 
     @property
     def parent_id(self) -> int | None:

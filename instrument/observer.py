@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from instrument.events import Event, EventType
@@ -9,6 +10,7 @@ from instrument.events import Event, EventType
 if TYPE_CHECKING:
     from instrument.runs import Run
     from instrument.subscription import Subscription
+    from instrument.timetable import Timetable
 
 
 class Observer:
@@ -47,6 +49,10 @@ class Observer:
 
     def on_detach(self, subscription: Subscription) -> None:
         """Once, after the runs in flight have ended."""
+
+    def _timetable_hook(self) -> Callable[[Timetable], object] | None:
+        """A stand-in for `on_end`, if this observer only records and can take operators in bulk."""
+        return None
 
 
 def overridden_hook(observer: Observer, name: str) -> bool:

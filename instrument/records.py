@@ -11,11 +11,12 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from instrument.events import Event, ModelInfo
+from instrument.timetable import Timetable
 
 _LATENCY_BITS = 8
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, eq=False, slots=True)
 class Source:
     """One bus in one process. `wall_ns` and `clock_ns` are one moment on the epoch and the event clock."""
 
@@ -37,7 +38,22 @@ class RunRecord:
     source: Source
     run: int | None
     weight: float
-    events: Sequence[Event]
+    entries: Sequence[Event | Timetable]
+    """The compact form of `events`."""
+
+    @property
+    def events(self) -> list[Event]:
+        return [
+            e for entry in self.entries for e in (entry.events() if isinstance(entry, Timetable) else [entry])
+        ]
+
+    def __len__(self) -> int:
+        """How many events."""
+        count = len(self.entries)
+        for entry in self.entries:
+            if type(entry) is Timetable:
+                count += len(entry.ids) - 1
+        return count
 
 
 @dataclass(slots=True)

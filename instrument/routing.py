@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import blinker
@@ -17,6 +18,7 @@ from instrument.events import Event, EventType
 
 if TYPE_CHECKING:
     from instrument.subscription import Subscription
+    from instrument.timetable import Timetable
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -68,6 +70,8 @@ class Receiver:
     mask: int
     fail: Callable[[Exception], None]
     subscription: Subscription | None = None
+    on_timetable: Callable[[Timetable], object] | None = None
+    """Set if it would as soon get operator events in bulk, after they have all ended."""
 
     def __call__(self, sender: object, *, event: Event) -> None:
         if event.type & self.mask:
@@ -76,15 +80,20 @@ class Receiver:
     def silence(self) -> None:
         """Stop delivery at once, in the runs in flight too."""
         self.hook = lambda event: None
+        self.on_timetable = lambda timetable: None
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Route:
     """Who hears one event type."""
 
     began: tuple[Receiver, ...]
     ended: tuple[Receiver, ...]
     added: tuple[Receiver, ...]
+
+    @cached_property
+    def takes_timetables(self) -> bool:
+        return not self.began and all(receiver.on_timetable for receiver in self.ended)
 
 
 @dataclass(frozen=True, slots=True)
@@ -102,7 +111,32 @@ class Routing:
         """`receivers` holds those of the began, ended and added signals."""
         self.subscriptions = tuple(subscriptions)
         self._receivers = receivers
+        self.has_plain_receivers = any(r.subscription is None for signal in receivers for r in signal)
         self._audiences: dict[Hashable, Audience] = {}
+        self._listening: dict[object, tuple[Subscription, ...]] = {None: self.subscriptions}
+
+    def listening_to(self, publisher: object) -> tuple[Subscription, ...]:
+        """A run that names no publisher is heard by all."""
+        listening = self._listening.get(publisher)
+        if listening is None:
+            if len(self._listening) >= _MAX_CACHED_AUDIENCES:
+                self._listening = {None: self.subscriptions}
+            listening = tuple(s for s in self.subscriptions if s.publisher in (None, publisher))
+            self._listening[publisher] = listening
+        return listening
+
+    def sample(self, publisher: object) -> dict[Subscription, float]:
+        """Ask about a run that is starting. Those who take it are held until they leave it."""
+        weights = {}
+        try:
+            for subscription in self.listening_to(publisher):
+                if weight := subscription._offer():
+                    weights[subscription] = weight
+        except BaseException:
+            for subscription in weights:
+                subscription._release()
+            raise
+        return weights
 
     def audience(self, chosen: tuple[Subscription, ...], publisher: object) -> Audience:
         """Plain receivers, and those of `chosen` that listen to `publisher` (None is heard by all)."""
@@ -110,7 +144,7 @@ class Routing:
         if audience is None:
             if len(self._audiences) >= _MAX_CACHED_AUDIENCES:
                 self._audiences.clear()
-            listening = [s for s in chosen if publisher is None or s.publisher in (None, publisher)]
+            listening = [s for s in chosen if s in self.listening_to(publisher)]
             audience = self._audiences[chosen, publisher] = self._gather(listening)
         return audience
 

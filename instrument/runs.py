@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from contextlib import ExitStack
 from contextvars import Token
 from time import perf_counter_ns
 from typing import TYPE_CHECKING
@@ -20,54 +19,59 @@ _INSTRUMENTATION = EventType.GENERAL_RUNTIME_INSTRUMENTATION_EVENT
 class Run:
     """One request, from the outermost `bus.run()` until the last one that joined it has left."""
 
-    id: int = -1
-    """Counts the observed runs of a bus."""
-    duration_ns: int = 0
-    status: int = Status.OK
-    ended: bool = False
-
-    def __init__(self, routing: Routing) -> None:
-        self.weights: dict[Subscription, float] = {}
+    def __init__(self, routing: Routing, weights: dict[Subscription, float]) -> None:
+        self.id = -1
+        """Counts the observed runs of a bus."""
+        self.weights = weights
         """For each subscription that sampled this run, how many runs it stands for."""
         self.start_ns = perf_counter_ns()
+        self.duration_ns = 0
+        self.status: int = Status.OK
+        self.ended = False
         self._routing = routing
         self._participants = 1
 
-    def _end(self, end_ns: int) -> None:
+    def _end(self, end_ns: int, publisher: object) -> None:
         self.duration_ns = end_ns - self.start_ns
-        if self.weights:
-            # Every subscription must be let go, even if a hook is interrupted or a strict bus raises.
-            with ExitStack() as leaving:
-                for subscription in reversed(self.weights):
-                    leaving.callback(subscription._leave, self)
-        for subscription in self._routing.subscriptions:
+        _leave_all(self, list(self.weights))
+        for subscription in self._routing.listening_to(publisher):
             if subscription not in self.weights:
                 subscription._report_cost(False, self.duration_ns)
+
+
+def _leave_all(run: Run, subscriptions: list[Subscription]) -> None:
+    """Every one is let go, even if a hook is interrupted or a strict bus raises."""
+    for position, subscription in enumerate(subscriptions, start=1):
+        try:
+            subscription._leave(run)
+        except BaseException:
+            _leave_all(run, subscriptions[position:])
+            raise
 
 
 class Frame:
     """What the events published from one stretch of code share. Each thread and task has its own."""
 
-    run: Run | None = None
-    model: ModelInfo | None = None
-    mask: int = 0
-    """The event types that somebody hears in this run."""
-    plan: str = ""
-    """How the executor runs the model; it sets this and `cold`."""
-    cold: bool = False
-    """The plan had not run lately, so these timings are not typical."""
-    innermost: Event | None = None
-    thread: int = 0
-    """The one thread whose `begin_event` calls nest by moving `innermost`; 0 for none."""
-
-    def __init__(self, bus: Bus, routes: dict[int, Route]) -> None:
+    def __init__(
+        self, bus: Bus, routes: dict[int, Route], run: Run | None = None, model: ModelInfo | None = None
+    ) -> None:
         self.bus = bus
         self.routes = routes
+        self.run = run
+        self.model = model
+        self.mask = 0
+        """The event types that somebody hears in this run."""
+        self.plan = ""
+        """How the executor runs the model; it sets this and `cold`."""
+        self.cold = False
+        """The plan had not run lately, so these timings are not typical."""
+        self.innermost: Event | None = None
+        self.thread = 0
+        """The one thread whose `begin_event` calls nest by moving `innermost`; 0 for none."""
 
     def nested(self, parent: Event | None, thread: int) -> Frame:
-        frame = Frame(self.bus, self.routes)
-        frame.run, frame.model, frame.mask = self.run, self.model, self.mask
-        frame.plan, frame.cold = self.plan, self.cold
+        frame = Frame(self.bus, self.routes, self.run, self.model)
+        frame.mask, frame.plan, frame.cold = self.mask, self.plan, self.cold
         frame.innermost, frame.thread = parent, thread
         return frame
 
@@ -75,27 +79,30 @@ class Frame:
 class RunScope:
     """What `Bus.run` returns: starts or joins a run, and publishes its `invoke` event."""
 
-    __slots__ = ("_bus", "_event", "_frame", "_model", "_publisher", "_run", "_start_ns", "_token")
     _token: Token[Frame]
 
-    def __init__(self, bus: Bus, model: ModelInfo | None, publisher: object) -> None:
+    def __init__(self, bus: Bus, model: ModelInfo | None, publisher: object, run: Run | None = None) -> None:
+        """With a `run`, the samplers have been asked already."""
         self._bus = bus
         self._model = model
         self._publisher = publisher
+        self._sampled = run
 
     def __enter__(self) -> Frame:
         bus = self._bus
         outer = bus._frame.get()
-        joined = outer.run if outer.run and self._join(outer.run) else None
-        run = self._run = joined or Run(bus._routing)
+        joined = outer.run if not self._sampled and outer.run and self._join(outer.run) else None
+        routing = bus._routing
+        run = self._run = joined or self._sampled or Run(routing, routing.sample(self._publisher))
         self._event: Event | None = None
         self._frame = bus._outside
         try:
-            if not joined:
-                self._sample(run)
+            if run.weights and not joined:
+                run.id = next(bus._run_ids)
+                for subscription in run.weights:
+                    subscription._enter(run)
             audience = run._routing.audience(tuple(run.weights), self._publisher)
-            frame = self._frame = Frame(bus, audience.routes)
-            frame.run, frame.model = run, self._model
+            frame = self._frame = Frame(bus, audience.routes, run, self._model)
             self._token = bus._frame.set(frame)
             if audience.mask:
                 frame.mask, frame.thread = audience.mask, bus._thread.id
@@ -115,8 +122,8 @@ class RunScope:
             if self._event:
                 bus.end_event(self._event, 0, int(status), status)
             if error_type is None and not self._frame.mask & COSTLY_TYPES:
-                for subscription in run._routing.subscriptions:
-                    if subscription not in run.weights and subscription.publisher in (None, self._publisher):
+                for subscription in run._routing.listening_to(self._publisher):
+                    if subscription not in run.weights:
                         subscription._count_unobserved(self._model, end_ns - self._start_ns)
         finally:
             if self._frame is not bus._outside:
@@ -127,7 +134,7 @@ class RunScope:
                 run._participants -= 1
                 run.ended = is_last = run._participants == 0
             if is_last:
-                run._end(end_ns)
+                run._end(end_ns, self._publisher)
 
     def _join(self, run: Run) -> bool:
         # A task can outlive the run that it was created in, and then starts runs of its own.
@@ -135,12 +142,3 @@ class RunScope:
             if not run.ended:
                 run._participants += 1
             return not run.ended
-
-    def _sample(self, run: Run) -> None:
-        for subscription in run._routing.subscriptions:
-            if weight := subscription._offer():
-                run.weights[subscription] = weight
-        if run.weights:
-            run.id = next(self._bus._run_ids)
-            for subscription in run.weights:
-                subscription._enter(run)

@@ -31,6 +31,11 @@ class _BurstSampler:
     Bursts exist because the first run of a plan that has been idle is slower than the rest.
     """
 
+    @property
+    def tracks_cost(self) -> bool:
+        """Whether calling `record` would do anything."""
+        return type(self).record is not _BurstSampler.record
+
     def __init__(self, warmup: int, burst: int) -> None:
         _require_count("warmup", warmup, minimum=0)
         _require_count("burst", burst, minimum=1)

@@ -14,6 +14,7 @@ from contextlib import suppress
 from contextvars import Token
 from typing import TYPE_CHECKING, Any, Self, TypeVar, cast
 
+from instrument.errors import UsageError
 from instrument.events import Event, EventType, Status
 
 if TYPE_CHECKING:
@@ -48,7 +49,8 @@ class ScopedProfile:
 
     def __enter__(self) -> Self:
         bus = self._bus
-        if bus is not None and not bus.idle:
+        # A task that outlives its run still holds that run's frame, and `begin_event` sorts that out.
+        if bus is not None and not bus.idle and (bus._frame.get().routes or bus._outside.routes):
             event = self._event = bus.begin_event(self._tag, self._type, *self._metadata)
             if event is not None:
                 # Sibling tasks share the outer frame, so the body nests in a frame of its own.
@@ -75,6 +77,8 @@ class ScopedProfile:
             with copy.copy(self):
                 return await function(*args, **kwargs)
 
+        if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+            raise UsageError("a scope would time only the making of a generator; use `with` inside it")
         return cast(_Function, scoped_coroutine if inspect.iscoroutinefunction(function) else scoped)
 
 

@@ -5,7 +5,8 @@ from __future__ import annotations
 import logging
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable, Mapping, Sequence
 from enum import StrEnum
 from typing import TYPE_CHECKING, Any, Self
 
@@ -21,6 +22,8 @@ if TYPE_CHECKING:
     from instrument.runs import Run
 
 _log = logging.getLogger("optap")
+
+_MAX_UNBINNED_RUNS = 64
 
 
 class EndReason(StrEnum):
@@ -72,7 +75,9 @@ class Subscription:
         self._holds = 1  # runs in flight, and attaching itself until `start`
         self._finishing = False
         self._finished = threading.Event()
-        self._unobserved: dict[tuple[ModelInfo | None, int], int] = {}
+        self._tracks_cost = sampler is not None and getattr(sampler, "tracks_cost", True)
+        self._unobserved: deque[tuple[ModelInfo | None, int]] = deque()
+        self._histograms: dict[ModelInfo | None, Counter[int]] = defaultdict(Counter)
 
     @property
     def active(self) -> bool:
@@ -103,13 +108,13 @@ class Subscription:
         if self.bus.strict:
             raise error
 
-    def take_unobserved(self) -> dict[ModelInfo | None, dict[int, int]]:
+    def take_unobserved(self) -> Mapping[ModelInfo | None, Mapping[int, int]]:
         """Per model, how many unobserved runs fell in each latency bucket (ns) since the last call."""
+        if not self._unobserved and not self._histograms:
+            return {}
         with self._lock:
-            counts, self._unobserved = self._unobserved, {}
-        histograms: dict[ModelInfo | None, dict[int, int]] = {}
-        for (model, latency_ns), count in counts.items():
-            histograms.setdefault(model, {})[latency_ns] = count
+            self._bin_unobserved()
+            histograms, self._histograms = self._histograms, defaultdict(Counter)
         return histograms
 
     def __enter__(self) -> Self:
@@ -162,12 +167,13 @@ class Subscription:
             with self._lock:
                 self.runs += 1
             self._report_cost(True, time.perf_counter_ns() - run.start_ns)
-            self._guarded(self._stop_if_due)
+            if self._predicates or self.observer.satisfied:
+                self._guarded(self._stop_if_due)
         finally:
             self._release()
 
     def _report_cost(self, observed: bool, duration_ns: int) -> None:
-        if self.sampler:
+        if self._tracks_cost and self.sampler:
             try:
                 with self._lock:
                     self.sampler.record(observed, duration_ns)
@@ -175,9 +181,16 @@ class Subscription:
                 self.fail(error)
 
     def _count_unobserved(self, model: ModelInfo | None, duration_ns: int) -> None:
-        key = model, latency_bucket_ns(duration_ns)
-        with self._lock:
-            self._unobserved[key] = self._unobserved.get(key, 0) + 1
+        self._unobserved.append((model, duration_ns))
+        if len(self._unobserved) > _MAX_UNBINNED_RUNS:
+            with self._lock:
+                self._bin_unobserved()
+
+    def _bin_unobserved(self) -> None:
+        """Many at a time, which is several times cheaper than one after each run has emptied the cache."""
+        for _ in range(len(self._unobserved)):
+            model, duration_ns = self._unobserved.popleft()
+            self._histograms[model][latency_bucket_ns(duration_ns)] += 1
 
     def _stop_if_due(self) -> bool:
         if self.reason is None:
@@ -200,7 +213,8 @@ class Subscription:
     def _release(self) -> None:
         with self._lock:
             self._holds -= 1
-        self._settle()
+        if self.reason is not None:
+            self._settle()
 
     def _settle(self) -> None:
         """If it has ended, keep it from new events; once nothing holds it, take it off the bus."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Mapping, Sequence
+from time import perf_counter_ns
 from typing import Any, Self
 
 from instrument import Bus, Observer, Sampler, Subscription
@@ -71,8 +72,13 @@ class Session:
         arrays = entry.check(inputs)
         if self.bus.idle:
             return dispatcher.run(entry.subgraph, arrays)
-        with self.bus.run(self._info, self._publisher) as frame:
-            return dispatcher.run(entry.subgraph, arrays, frame)
+        if scope := self.bus._run_if_heard(self._info, self._publisher):
+            with scope as frame:
+                return dispatcher.run(entry.subgraph, arrays, frame)
+        start_ns = perf_counter_ns()
+        outputs = dispatcher.run(entry.subgraph, arrays)
+        self.bus._passed(self._info, self._publisher, perf_counter_ns() - start_ns)
+        return outputs
 
     def attach(
         self,

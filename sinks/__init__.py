@@ -1,1 +1,36 @@
-"""Every file format, written and read back. Knows no model and no engine."""
+"""Every file format, written and read back, and the analysis of logs. Knows no model and no engine."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from sinks.analysis.export import export
+    from sinks.analysis.summary import summarize
+    from sinks.arrow.reader import read_event_batches, read_events
+    from sinks.arrow.writer import ArrowSink
+    from sinks.chrome.writer import ChromeTraceSink
+
+__all__ = [
+    "ArrowSink",
+    "ChromeTraceSink",
+    "export",
+    "read_event_batches",
+    "read_events",
+    "summarize",
+]
+
+# Each is imported on first use, because pyarrow costs 40 MB.
+_HOMES = {
+    "ArrowSink": "arrow.writer",
+    "ChromeTraceSink": "chrome.writer",
+    "export": "analysis.export",
+    "read_event_batches": "arrow.reader",
+    "read_events": "arrow.reader",
+    "summarize": "analysis.summary",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'sinks' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"sinks.{_HOMES[name]}"), name)

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from instrument.events import Event, EventType
 from instrument.observer import Observer
 from instrument.records import EventSink, LatencyRecord, RunRecord
 from instrument.runs import Run
 from instrument.subscription import EndReason, Subscription
-
-_LATENCY_PERIOD_NS = 1_000_000_000
+from instrument.timetable import Timetable
 
 
 class TracingObserver(Observer):
@@ -26,11 +27,11 @@ class TracingObserver(Observer):
         if mask is not None:
             self.mask = mask | EventType.GENERAL_RUNTIME_INSTRUMENTATION_EVENT
         self._sinks = (sink, *more_sinks)
-        self._events: dict[Run | None, list[Event]] = {}
-        self._latencies_due_ns: dict[Subscription, int] = {}
+        self._events: dict[Run | None, list[Event | Timetable]] = {}
+        self._subscriptions: list[Subscription] = []
 
     def on_attach(self, subscription: Subscription) -> None:
-        self._latencies_due_ns[subscription] = 0
+        self._subscriptions.append(subscription)
 
     def on_run_begin(self, run: Run) -> None:
         self._events[run] = []
@@ -48,15 +49,20 @@ class TracingObserver(Observer):
         events = self._events.pop(run, None)
         if events is None:
             return  # attached twice to this bus, and already written
-        subscription = next(s for s in run.weights if s.observer is self)
-        self._write_run(RunRecord(subscription.bus.source, run.id, run.weights[subscription], events))
-        if run.start_ns >= self._latencies_due_ns[subscription]:
-            self._latencies_due_ns[subscription] = run.start_ns + _LATENCY_PERIOD_NS
-            self._write_latencies(subscription)
+        for subscription, weight in run.weights.items():
+            if subscription.observer is self:
+                self._write_run(RunRecord(subscription.bus.source, run.id, weight, events))
+                self._write_latencies(subscription)
+                break
 
     def on_detach(self, subscription: Subscription) -> None:
-        del self._latencies_due_ns[subscription]
+        self._subscriptions.remove(subscription)
         self._write_latencies(subscription)
+
+    def _timetable_hook(self) -> Callable[[Timetable], object] | None:
+        if type(self).on_end is not TracingObserver.on_end:
+            return None
+        return lambda timetable: self._events[timetable.template.frame.run].append(timetable)
 
     def _write_run(self, record: RunRecord) -> None:
         any_open = False
@@ -65,7 +71,7 @@ class TracingObserver(Observer):
                 any_open = True
                 sink.write_run(record)
         if not any_open:
-            for subscription in list(self._latencies_due_ns):
+            for subscription in list(self._subscriptions):
                 subscription.detach(EndReason.CLOSED)
 
     def _write_latencies(self, subscription: Subscription) -> None:

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, NamedTuple
 
 from runtime.graph.model import Array, Model
 from runtime.graph.region import Region
@@ -12,6 +12,13 @@ from runtime.graph.state import State
 
 if TYPE_CHECKING:
     from runtime.config import Config
+
+
+class FixedCall(NamedTuple):
+    """Once the inputs are copied into `inputs`, `call` refills the arrays that `run` last returned."""
+
+    inputs: Sequence[Array]
+    call: Callable[[], object]
 
 
 class Kernel(ABC):
@@ -22,6 +29,9 @@ class Kernel(ABC):
 
     output_shapes_vary: bool = False
     """The outputs' shapes may depend on the inputs' values, and not only on their shapes."""
+
+    fixed: FixedCall | None = None
+    """A shortcut for `load` and `run`, if it has one. Void at the next `resize`."""
 
     _inputs: Sequence[Array] = ()
 

@@ -78,7 +78,7 @@ class Executor(ABC):
         except BaseException as error:
             bus.end_event(event, status=Status.ERROR)
             if isinstance(error, Exception) and not isinstance(error, InferenceError):
-                raise InferenceError(f"{job} failed: {error}") from error
+                raise job.failure(error) from error
             raise
         if is_dynamic or (kernel.output_shapes_vary and job.has_new_output_shapes()):
             self._is_dynamic = True

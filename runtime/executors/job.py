@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from instrument.events import OperatorInfo
 from runtime.backends.base import Kernel
+from runtime.errors import InferenceError
 from runtime.executors.function_sequence import DynamicTensorContext, Function, FunctionSequence
 from runtime.graph.model import ABSENT, Array, Operator
 from runtime.graph.region import Region
@@ -52,6 +53,13 @@ class Job:
         self.info = OperatorInfo(region.subgraph.operator_name(self.operator), kernel.backend or backend)
         self.note_shapes()
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether its sequence is still the kernel's call alone."""
+        functions: list[Function] = []
+        self.sequence.iterate(functions.append)
+        return [type(function) for function in functions] == [_KernelCall]
+
     def has_new_output_shapes(self) -> bool:
         return [self._values[tensor].shape for tensor in self.region.outputs] != self._output_shapes
 
@@ -66,6 +74,9 @@ class Job:
         if (inputs, outputs, backend) != (self.info.input_shapes, self.info.output_shapes, self.info.backend):
             self.info = replace(self.info, backend=backend, input_shapes=inputs, output_shapes=outputs)
         self._output_shapes = [(values[i] if i in values else tensors[i]).shape for i in self.region.outputs]
+
+    def failure(self, error: Exception) -> InferenceError:
+        return InferenceError(f"{self} failed: {error}")
 
     def __str__(self) -> str:
         first, last = self.region.operators[0], self.region.operators[-1]

@@ -7,7 +7,7 @@ from contextlib import suppress
 
 import numpy as np
 
-from runtime.backends.base import Kernel
+from runtime.backends.base import FixedCall, Kernel
 from runtime.backends.litert.interpreter import ENGINE_ERRORS, Interpreter, SubgraphRunner
 from runtime.formats.tflite_writer import write_tflite
 from runtime.graph.model import Array, Subgraph
@@ -44,7 +44,7 @@ class RegionKernel(Kernel):
     def resize(self, inputs: Sequence[Array]) -> None:
         shapes = [array.shape for array in inputs]
         if shapes != self._runner.shapes:
-            self._input_views = None
+            self._input_views = self.fixed = None
             self._runner.allocate(shapes)
             self._bind_views()
 
@@ -74,6 +74,7 @@ class RegionKernel(Kernel):
             self.output_shapes_vary = True
         elif all(isinstance(view, np.ndarray) for side in views for view in side):  # a scalar comes as a copy
             self._input_views, self._output_views = views
+            self.fixed = FixedCall(views[0], self._invoke)
 
 
 def _may_be_static(subgraph: Subgraph) -> bool:

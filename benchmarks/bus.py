@@ -1,0 +1,45 @@
+"""The bus alone, against blinker and the standard library."""
+
+import contextlib
+import timeit
+
+import blinker
+
+from benchmarks.harness import compare
+from instrument import Bus, EventType, Every, Observer
+
+CALLS = 5000
+
+
+class Listener(Observer):
+    def on_begin(self, event):
+        pass
+
+    def on_end(self, event):
+        pass
+
+
+def statement(code, **names):
+    """Compiled into the timing loop, so that no call of ours dilutes the ratio."""
+    timer = timeit.Timer(code, setup="import gc; gc.enable()", globals=names)
+    return lambda: timer.timeit(CALLS) / CALLS
+
+
+def run():
+    def receiver(sender, *, event):
+        pass
+
+    bus, signal = Bus(), blinker.Signal()
+    signal.connect(receiver)
+    sends = statement("signal.send(bus, event=1); signal.send(bus, event=1)", signal=signal, bus=bus)
+    event = statement(
+        "bus.end_event(bus.begin_event('ADD', type, 3, 0))", bus=bus, type=EventType.OPERATOR_INVOKE_EVENT
+    )
+    with bus.attach(Listener()), bus.run():
+        yield compare("begin + end to one observer / two blinker sends", event, sends, 0.30)
+
+    scope = statement("with bus.scope('step'): pass", bus=bus)
+    null = statement("with contextlib.nullcontext(): pass", contextlib=contextlib)
+    yield compare("a scope on an idle bus / nullcontext", scope, null, 2.0)
+    with bus.attach(Listener(), sample=Every(100)):
+        yield compare("a scope that a sampled observer skips / nullcontext", scope, null, 2.0)

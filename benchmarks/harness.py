@@ -1,0 +1,68 @@
+"""Interleaved timing, and the models and peers that the benchmarks share."""
+
+import os
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+CORPUS = Path(os.environ.get("OPTAP_CORPUS", Path(__file__).resolve().parents[2] / "shared" / "corpus"))
+RESNET = CORPUS / "models" / "resnet8_float.tflite"
+
+
+@dataclass(frozen=True)
+class Result:
+    case: str
+    ratio: float
+    bar: float | None = None
+    note: str = ""
+
+
+def seconds(function: Callable[[], object], times: int = 1) -> float:
+    start = time.perf_counter()
+    for _ in range(times):
+        function()
+    return time.perf_counter() - start
+
+
+def repeated(function: Callable[[], object], times: int) -> Callable[[], float]:
+    return lambda: seconds(function, times) / times
+
+
+def compare(case: str, ours: Callable[[], float], peer: Callable[[], float], bar=None, rounds=41) -> Result:
+    """The median, over rounds, of our measurement divided by the peer's taken right beside it.
+
+    Which goes first alternates, and an uncounted round warms both.
+    """
+    pairs = []
+    for round in range(rounds + 1):
+        if round % 2:
+            pairs.append((ours(), peer()))
+        else:
+            pairs.append((peer(), ours())[::-1])
+    low, ratio, high = statistics.quantiles([mine / theirs for mine, theirs in pairs[1:]], n=4)
+    peer_us = statistics.median(theirs for _, theirs in pairs[1:]) * 1e6
+    return Result(case, ratio, bar, f"quartiles {low:.2f}-{high:.2f}; peer {peer_us:,.1f} µs")
+
+
+def bare_litert(path: Path, x: np.ndarray) -> Callable[[], object]:
+    """One request on a stock Interpreter: set, invoke, get."""
+    from ai_edge_litert.interpreter import Interpreter
+
+    interpreter = Interpreter(model_content=path.read_bytes(), num_threads=1)
+    interpreter.allocate_tensors()
+    source, result = interpreter.get_input_details()[0]["index"], interpreter.get_output_details()[0]["index"]
+
+    def request():
+        interpreter.set_tensor(source, x)
+        interpreter.invoke()
+        return interpreter.get_tensor(result)
+
+    return request
+
+
+def cifar_images(name: str = "cifar10_test") -> np.ndarray:
+    return np.load(CORPUS / "data" / f"{name}.npz")["x"][:, None].astype(np.float32)

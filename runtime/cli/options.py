@@ -1,0 +1,34 @@
+"""What the commands that run a model have in common."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich.console import Console
+from rich.progress import Progress
+
+ModelArgument = Annotated[Path, typer.Argument(help="A .tflite file.", show_default=False)]
+InputsOption = Annotated[
+    Path | None, typer.Option(help="A .npy, an .npz or a folder of them, with samples along the first axis.")
+]
+SignatureOption = Annotated[str | None, typer.Option(help="Which of the model's signatures to run.")]
+LogsArgument = Annotated[list[str], typer.Argument(help="Log folders or URIs.", show_default=False)]
+OutFileOption = Annotated[Path, typer.Option(help="The file to write.", show_default=False)]
+ForceOption = Annotated[bool, typer.Option("--force", help="Replace the output if it exists.")]
+JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON instead of tables.")]
+ThreadsOption = Annotated[int, typer.Option(min=1, help="How many threads the engine may use.")]
+
+
+@contextmanager
+def progress_bar(label: str, total: int | None) -> Iterator[Callable[[int], None]]:
+    """Yields a function that advances the bar. It is drawn only then, so no thread disturbs a measurement."""
+    console = Console(stderr=True)
+    with Progress(
+        console=console, auto_refresh=False, transient=True, disable=not console.is_terminal
+    ) as progress:
+        task = progress.add_task(label, total=total)
+        yield lambda steps: progress.update(task, advance=steps, refresh=True)

@@ -1,0 +1,94 @@
+"""`optap profile`: run a model under a tracer and say where its time goes."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import sinks
+from instrument import BufferedProfiler, TracingObserver
+from runtime.cli.options import InputsOption, ModelArgument, SignatureOption, ThreadsOption, progress_bar
+from runtime.cli.tables import print_summary, say, terminal
+from runtime.config import Config
+from runtime.graph.model import Array
+from runtime.samples import random_samples, read_samples
+from runtime.session import Session
+
+_ROUNDS = 10
+_WARMUP_RUNS = 3
+_MIN_UNOBSERVED_RUNS = 5
+_MAX_SAMPLES_KEPT = 256
+_RANDOM_SAMPLES = 8
+
+
+def profile(
+    model: ModelArgument,
+    inputs: InputsOption = None,
+    runs: Annotated[int, typer.Option(min=1, help="How many runs to observe.")] = 100,
+    out: Annotated[
+        Path | None, typer.Option(help="A folder to keep the log in; an old log is added to.")
+    ] = None,
+    signature: SignatureOption = None,
+    threads: ThreadsOption = 1,
+) -> None:
+    """Time each operator of a model, on your inputs or on random ones."""
+    console = terminal()
+    with Session(model, Config(threads=threads)) as session, tempfile.TemporaryDirectory() as scratch:
+        session.prepare()
+        specs = session.signature(signature).inputs
+        found = read_samples(inputs, specs) if inputs else random_samples(specs, _RANDOM_SAMPLES)
+        samples = list(itertools.islice(found, _MAX_SAMPLES_KEPT))
+        with sinks.ArrowSink(out or scratch, on_full="block") as log:
+            _record(session, signature, itertools.cycle(samples), runs, TracingObserver(log))
+        summary = sinks.summarize(out or scratch)
+    print_summary(summary, console)
+    if summary.runs > runs:
+        say(console, f"{out} already held a log: this summary covers its earlier runs too.")
+
+
+class _Switch:
+    """A sampler that takes every run while it is on."""
+
+    is_on = False
+
+    def decide(self) -> float:
+        return float(self.is_on)
+
+    def record(self, observed: bool, duration_ns: int) -> None:
+        """The cost does not matter here."""
+
+
+def _record(
+    session: Session,
+    signature: str | None,
+    samples: Iterator[Sequence[Array]],
+    runs: int,
+    tracer: TracingObserver,
+) -> None:
+    """Alternate unobserved and observed runs, so that a change in the machine's speed touches both alike."""
+
+    def serve(count: int) -> None:
+        for sample in itertools.islice(samples, count):
+            session.run(*sample, signature=signature)
+
+    serve(_WARMUP_RUNS)
+    switch = _Switch()
+    runs_per_round = math.ceil(runs / _ROUNDS)
+    with session.attach(tracer, sample=switch) as tap, progress_bar("Profiling", runs) as advance:
+        while tap.active and tap.runs < runs:
+            count = min(runs_per_round, runs - tap.runs)
+            serve(max(count // 2, _MIN_UNOBSERVED_RUNS))
+            with session.attach(BufferedProfiler(1, mask=tracer.mask)):  # warms the plan up, off the record
+                serve(_WARMUP_RUNS)
+            switch.is_on = True
+            serve(count)
+            switch.is_on = False
+            advance(count)
+    if tap.error:
+        raise tap.error

@@ -1,0 +1,48 @@
+"""Which models of different sources are the same model."""
+
+from __future__ import annotations
+
+import itertools
+import json
+from collections import Counter
+from dataclasses import dataclass
+
+from sinks.arrow.catalog import Catalog
+
+
+@dataclass(frozen=True)
+class ModelIdentity:
+    number: int | None
+    """The index that it had on its bus, unless another model in the logs has that one."""
+    name: str
+    hash: str = ""
+    properties: str = "{}"
+
+
+class Models:
+    """Models are the same if their hashes are or, lacking those, their names. Twins on one bus stay apart."""
+
+    def __init__(self, catalog: Catalog) -> None:
+        self._known: dict[tuple[str, int | None], ModelIdentity] = {}
+        self._by_content: dict[tuple[str, int], ModelIdentity] = {}
+        self._numbers: set[int] = set()
+        twins: Counter[tuple[str, str]] = Counter()
+        for row in sorted(catalog.tables["models"].values(), key=lambda row: (row["model"], row["name"])):
+            content = row["hash"] or row["name"]
+            twins[row["source"], content] += 1
+            properties = json.dumps(json.loads(row["properties"]))
+            self._known[row["source"], row["model"]] = self._identity(
+                (content, twins[row["source"], content]), row["model"], row["name"], row["hash"], properties
+            )
+
+    def of(self, source: str, index: int | None) -> ModelIdentity:
+        if index is None:
+            return ModelIdentity(None, "program")
+        return self._known.get((source, index)) or self._identity(("", -1 - index), index, f"model {index}")
+
+    def _identity(self, key: tuple[str, int], index: int, *description: str) -> ModelIdentity:
+        if key not in self._by_content:
+            number = next(number for number in itertools.count(index) if number not in self._numbers)
+            self._numbers.add(number)
+            self._by_content[key] = ModelIdentity(number, *description)
+        return self._by_content[key]

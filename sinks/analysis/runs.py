@@ -1,0 +1,95 @@
+"""Places each event of a batch in its run: which `invoke` it belongs to, and what time is its own."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from instrument.events import RUN_TAG, EventType
+
+Numbers = NDArray[Any]
+
+NOBODY = -1
+
+COLUMNS = (
+    "source", "model", "run", "event_id", "parent_id", "tag", "event_type", "metadata1", "metadata2",
+    "duration_ns", "status", "backend", "plan", "cold", "phase",
+)  # fmt: skip
+
+_MAX_NESTING = 1024
+
+
+class PlacedEvents:
+    """Arrays with an entry for each row. It rests on a batch holding whole runs."""
+
+    def __init__(self, batch: pa.RecordBatch) -> None:
+        self.batch = batch
+        self.source = codes(batch["source"])
+        event_type = self.numbers("event_type")
+        self.is_operator = event_type == EventType.OPERATOR_INVOKE_EVENT
+        self.is_kernel = event_type == EventType.DELEGATE_OPERATOR_INVOKE_EVENT
+        self.is_scope = event_type == EventType.DEFAULT
+        self.is_invoke = (event_type == EventType.GENERAL_RUNTIME_INSTRUMENTATION_EVENT) & _numbers(
+            pc.equal(batch["tag"], RUN_TAG), False
+        )
+        parent = self._parent_rows()
+        rows = np.arange(batch.num_rows)
+        invoke = _nearest(self.is_invoke, parent, np.where(self.is_invoke, rows, parent))
+        self.owner = np.where(invoke == NOBODY, rows, invoke)
+        """The row of the nearest enclosing `invoke`, or the row itself."""
+        is_work = self.is_operator | self.is_invoke
+        operators = np.flatnonzero(self.is_operator)
+        outer = _nearest(is_work, parent, parent[operators])
+        is_nested = (outer != NOBODY) & self.is_operator[outer]
+        self.self_ns = self.numbers("duration_ns").copy()
+        """An operator's time less that of the operators inside it, as in a loop's body."""
+        np.subtract.at(self.self_ns, outer[is_nested], self.self_ns[operators[is_nested]])
+        np.maximum(self.self_ns, 0, out=self.self_ns)
+        self.is_failed = (self.numbers("status") != 0) | (self.numbers("status")[self.owner] != 0)
+        self.is_cold = _numbers(batch["cold"], False)[self.owner]
+
+    def numbers(self, column: str) -> Numbers:
+        return _numbers(self.batch[column], NOBODY)
+
+    def _parent_rows(self) -> Numbers:
+        # Ids count up from 0 in each source, so they leave the high bits free.
+        offset = self.source.astype(np.int64) << 48
+        ids, wanted = self.numbers("event_id") + offset, self.numbers("parent_id") + offset
+        low = ids.min()
+        if (span := ids.max() - low + 1) <= 4 * len(ids):
+            rows = np.full(span + 1, NOBODY)
+            rows[ids - low] = np.arange(len(ids))
+            found = rows[np.clip(wanted - low, -1, span)]
+        else:
+            order = np.argsort(ids, kind="stable")
+            found = order[np.minimum(np.searchsorted(ids[order], wanted), len(ids) - 1)]
+        return np.where(ids[found] == wanted, found, NOBODY)
+
+
+def codes(texts: pa.Array) -> Numbers:
+    """Small integers that are equal where the texts are."""
+    if pc.all(pc.equal(texts, texts[0])).as_py():
+        return np.zeros(len(texts), np.int32)
+    return _numbers(texts.dictionary_encode().indices, NOBODY)
+
+
+def _numbers(column: pa.Array, null: object) -> Numbers:
+    values: Numbers = (column.fill_null(null) if column.null_count else column).to_numpy(zero_copy_only=False)
+    return values
+
+
+def _nearest(is_wanted: Numbers, parent: Numbers, start: Numbers) -> Numbers:
+    """From each row in `start`, climb until a wanted row or NOBODY."""
+    found = start.copy()
+    climbing = np.flatnonzero((found != NOBODY) & ~is_wanted[found])
+    for _ in range(_MAX_NESTING):
+        if not climbing.size:
+            break
+        found[climbing] = above = parent[found[climbing]]
+        climbing = climbing[(above != NOBODY) & ~is_wanted[above]]
+    found[climbing] = NOBODY
+    return found

@@ -1,0 +1,182 @@
+"""Where a model's time goes: TFLite's tables, from logs alone."""
+
+from __future__ import annotations
+
+import json
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from functools import reduce
+from operator import add
+from typing import Any
+
+import pyarrow as pa
+
+from instrument.events import EventType
+from sinks.analysis.histogram import Histogram
+from sinks.analysis.identity import ModelIdentity, Models
+from sinks.analysis.runs import COLUMNS, PlacedEvents
+from sinks.analysis.tally import Kind, Series, Tally
+from sinks.arrow.catalog import Catalog, Row
+from sinks.arrow.reader import Logs, as_list, read_catalog, read_event_batches
+
+_TEXT, _INT, _SHARE = pa.string(), pa.int64(), pa.float64()
+_STATISTICS = dict.fromkeys(("count", "median_ns", "p95_ns", "p99_ns", "mean_ns"), _INT)
+_PART = {"per_run_ns": _INT, "share": _SHARE}
+_OPERATOR = {"section": _INT, "model": _INT, "subgraph": _INT, "index": _INT, "phase": _TEXT, "type": _TEXT}
+_OPERATOR |= {"name": _TEXT, "backend": _TEXT, **_STATISTICS, **_PART}
+
+_SCHEMAS = {
+    "sections": pa.schema(
+        {"section": _INT, "model": _INT, "name": _TEXT, "hash": _TEXT, "properties": _TEXT, "plan": _TEXT}
+        | {"warm_runs": _INT, "cold_runs": _INT, "failed_runs": _INT, **_STATISTICS, "unattributed_ns": _INT}
+        | {f"unobserved_{name}": _INT for name in _STATISTICS}
+    ),
+    "operators": pa.schema(_OPERATOR),
+    "kernels": pa.schema(_OPERATOR),
+    "types": pa.schema(
+        {"section": _INT, "type": _TEXT, "phase": _TEXT, "operators": _INT, **_STATISTICS, **_PART}
+    ),
+    "scopes": pa.schema({"section": _INT, "name": _TEXT, **_STATISTICS}),
+}
+_EVENT_TYPES = {
+    Kind.OPERATOR: EventType.OPERATOR_INVOKE_EVENT,
+    Kind.KERNEL: EventType.DELEGATE_OPERATOR_INVOKE_EVENT,
+}
+
+
+@dataclass(frozen=True)
+class Summary:
+    """docs/analysis.md explains the columns."""
+
+    runs: int
+    """Observed runs in the logs, cold and failed ones too."""
+    dropped_runs: int
+    sections: pa.Table
+    """A row for each model and plan. The other tables refer to it by `section`."""
+    operators: pa.Table
+    types: pa.Table
+    kernels: pa.Table
+    scopes: pa.Table
+
+    def to_json(self) -> str:
+        fields = {k: v.to_pylist() if isinstance(v, pa.Table) else v for k, v in vars(self).items()}
+        return json.dumps(fields, indent=1, allow_nan=False)
+
+
+def summarize(logs: Logs) -> Summary:
+    """Statistics of the warm runs that succeeded or, for a model and plan with none, of the cold ones."""
+    logs = as_list(logs)
+    catalog = read_catalog(logs)
+    models = Models(catalog)
+    tally = Tally(models)
+    for batch in read_event_batches(logs, COLUMNS):
+        if batch.num_rows:
+            tally.add(PlacedEvents(batch))
+    return summary_of(tally, catalog, models)
+
+
+def summary_of(tally: Tally, catalog: Catalog, models: Models) -> Summary:
+    unobserved: dict[ModelIdentity, Counter[int]] = defaultdict(Counter)
+    for row in catalog.tables["latencies"].values():
+        unobserved[models.of(row["source"], row["model"])][row["latency_ns"]] += row["count"]
+    sections: dict[tuple[ModelIdentity, str], dict[Series, Histogram]] = defaultdict(dict)
+    for series, histogram in tally.histograms().items():
+        sections[series.owner, series.plan][series] = histogram
+    tables: dict[str, list[Row]] = {name: [] for name in _SCHEMAS}
+    in_order = sorted(sections, key=lambda key: (key[0].number is None, key[0].number, key[1]))
+    for number, (model, plan) in enumerate(in_order):
+        rows = _Section(sections[model, plan], tally, catalog).rows()
+        rows["sections"][0] |= {**vars(model), "model": model.number, "plan": plan}
+        if counts := unobserved.get(model):
+            rows["sections"][0] |= {
+                f"unobserved_{k}": v for k, v in Histogram.of(counts).statistics().items()
+            }
+        for name, table in tables.items():
+            table += [{"section": number, **row} for row in rows[name]]
+    dropped_runs = sum(row["dropped_runs"] for row in catalog.tables["drops"].values())
+    arrow = {name: pa.Table.from_pylist(rows, _SCHEMAS[name]) for name, rows in tables.items()}
+    return Summary(tally.runs, dropped_runs, **arrow)
+
+
+class _Section:
+    """The runs of one model on one plan."""
+
+    def __init__(self, histograms: Mapping[Series, Histogram], tally: Tally, catalog: Catalog) -> None:
+        self._tally, self._catalog = tally, catalog
+        self._run_counts = dict.fromkeys(("warm_runs", "cold_runs", "failed_runs"), 0)
+        for series, histogram in histograms.items():
+            if series.kind == Kind.RUN:
+                state = "failed" if series.is_failed else "cold" if series.is_cold else "warm"
+                self._run_counts[f"{state}_runs"] += histogram.count
+        sound = {series: histogram for series, histogram in histograms.items() if not series.is_failed}
+        self._used = {series: histogram for series, histogram in sound.items() if not series.is_cold} or sound
+        runs = self._of(Kind.RUN)
+        self._latency = self._sum(runs) if runs else None
+
+    def rows(self) -> dict[str, list[Row]]:
+        section: Row = dict(self._run_counts)
+        if self._latency:
+            section |= self._latency.statistics()
+            if parts := self._of(Kind.OPERATOR) or self._of(Kind.KERNEL):
+                rest_ns = self._latency.total_ns - self._sum(parts).total_ns
+                section["unattributed_ns"] = round(rest_ns / self._latency.count)
+        types = [
+            {
+                "type": type,
+                "phase": phase,
+                "operators": len(_grouped(group, _operator_key)),
+                **self._part(group),
+            }
+            for (type, phase), group in _grouped(self._of(Kind.OPERATOR), lambda s: (s.type, s.phase)).items()
+        ]
+        scopes = _grouped(self._of(Kind.SCOPE), lambda series: series.type)
+        return {
+            "sections": [section],
+            "operators": self._operators(Kind.OPERATOR),
+            "kernels": self._operators(Kind.KERNEL),
+            "types": sorted(types, key=lambda row: (-row["mean_ns"] * row["count"], row["type"])),
+            "scopes": [{"name": name, **self._sum(scopes[name]).statistics()} for name in sorted(scopes)],
+        }
+
+    def _operators(self, kind: Kind) -> list[Row]:
+        rows = []
+        for _, group in sorted(_grouped(self._of(kind), _operator_key).items()):
+            series = group[0]
+            key = _EVENT_TYPES[kind], series.subgraph, series.position, series.phase, series.type
+            rows.append(
+                {"model": series.model.number, "subgraph": series.subgraph, "index": series.position}
+                | {"phase": series.phase, "type": series.type}
+                | {"name": self._catalog.row("operators", *self._tally.names[series], *key).get("name", "")}
+                | {"backend": ", ".join(sorted({series.backend for series in group})), **self._part(group)}
+            )
+        return rows
+
+    def _part(self, group: Iterable[Series]) -> Row:
+        histogram, latency = self._sum(group), self._latency
+        if not latency:
+            return histogram.statistics()
+        per_run_ns = round(histogram.total_ns / latency.count)
+        share = histogram.total_ns / max(1, latency.total_ns)
+        return {**histogram.statistics(), "per_run_ns": per_run_ns, "share": share}
+
+    def _of(self, kind: Kind) -> list[Series]:
+        return [series for series in self._used if series.kind == kind]
+
+    def _sum(self, group: Iterable[Series]) -> Histogram:
+        return reduce(add, (self._used[series] for series in group))
+
+
+def _operator_key(series: Series) -> tuple[Any, ...]:
+    """Sorts in the order of the file; a training step goes forward, then backward, then updates."""
+    stage = {"backward": 1, "update": 2}.get(series.phase, 0)
+    model = -1 if series.model.number is None else series.model.number
+    position = -series.position if series.phase == "backward" else series.position
+    return stage, model, series.subgraph, position, series.phase, series.type
+
+
+def _grouped(all_series: Iterable[Series], key: Any) -> dict[Any, list[Series]]:
+    groups: dict[Any, list[Series]] = defaultdict(list)
+    for series in all_series:
+        groups[key(series)].append(series)
+    return groups

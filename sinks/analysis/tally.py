@@ -1,0 +1,143 @@
+"""A log's durations as histograms, which is all that a summary needs. Tallies of segments add up."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from enum import IntEnum
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from instrument.events import SUBGRAPH_TAG
+from sinks.analysis.histogram import BUCKET_BITS, Histogram, buckets_of
+from sinks.analysis.identity import ModelIdentity, Models
+from sinks.analysis.runs import NOBODY, Numbers, PlacedEvents, codes
+
+_MAX_PENDING_ROWS = 500_000
+
+
+class Kind(IntEnum):
+    RUN = 1
+    OPERATOR = 2
+    KERNEL = 3
+    SCOPE = 4
+
+
+class Series(NamedTuple):
+    """What one histogram counts. The first four fields describe the run that the events were in."""
+
+    owner: ModelIdentity
+    plan: str
+    is_cold: bool
+    is_failed: bool
+    kind: Kind
+    model: ModelIdentity
+    subgraph: int
+    position: int
+    phase: str
+    type: str
+    backend: str
+
+
+class Tally:
+    def __init__(self, models: Models) -> None:
+        self.runs = 0
+        self.names: dict[Series, tuple[str, int | None]] = {}
+        """For each series, the source and model under which the log's catalog describes it."""
+        self._models = models
+        self._numbers: dict[Series, int] = {}
+        # One histogram for all series, with a series' number in the bits above the bucket.
+        self._parts: list[Histogram] = []
+        self._pending_rows = 0
+
+    def add(self, events: PlacedEvents) -> None:
+        batch = events.batch
+        run = events.numbers("run")
+        is_new_run = (np.diff(run, prepend=NOBODY) != 0) | (np.diff(events.source, prepend=NOBODY) != 0)
+        self.runs += int((is_new_run & (run != NOBODY)).sum())
+        kind = np.select(
+            [events.is_operator, events.is_invoke, events.is_kernel, events.is_scope],
+            [Kind.OPERATOR, Kind.RUN, Kind.KERNEL, Kind.SCOPE],
+        )
+        model, is_indexed = events.numbers("model"), events.is_operator | events.is_kernel
+        keys = [events.source, model[events.owner], codes(batch["plan"])[events.owner], events.is_cold]
+        keys += [events.is_failed, kind, model, *(codes(batch[name]) for name in ("phase", "tag", "backend"))]
+        keys += [events.numbers(name) * is_indexed for name in ("metadata1", "metadata2")]
+        group, examples = _groups(keys)
+        rows, owners = batch.take(examples).to_pylist(), batch.take(events.owner[examples]).to_pylist()
+        numbers = np.full(len(rows), NOBODY)
+        for position, (at, row, owner) in enumerate(zip(examples, rows, owners, strict=True)):
+            if kind[at] and (kind[at], row["tag"]) != (Kind.SCOPE, SUBGRAPH_TAG):
+                source, indexed = row["source"], int(is_indexed[at])
+                series = Series(
+                    self._models.of(source, owner["model"]), owner["plan"], bool(events.is_cold[at]),
+                    bool(events.is_failed[at]), Kind(kind[at]), self._models.of(source, row["model"]),
+                    row["metadata2"] * indexed, row["metadata1"] * indexed,
+                    row["phase"], row["tag"], row["backend"],
+                )  # fmt: skip
+                numbers[position] = self._number(series, (source, row["model"]))
+        number = numbers[group]
+        durations_ns = events.self_ns[number != NOBODY]
+        buckets = number[number != NOBODY] << BUCKET_BITS | buckets_of(durations_ns)
+        self._keep(Histogram(buckets, np.ones(len(buckets), np.int64), durations_ns))
+
+    def merge(self, other: Tally) -> None:
+        self.runs += other.runs
+        for series, histogram in other.histograms().items():
+            buckets = self._number(series, other.names[series]) << BUCKET_BITS | histogram.buckets
+            self._keep(Histogram(buckets, histogram.counts, histogram.sums_ns))
+
+    def histograms(self) -> dict[Series, Histogram]:
+        self.compact()
+        if not self._numbers:
+            return {}
+        (whole,) = self._parts
+        cuts = np.searchsorted(whole.buckets >> BUCKET_BITS, np.arange(1, len(self._numbers)))
+        columns = whole.buckets & (1 << BUCKET_BITS) - 1, whole.counts, whole.sums_ns
+        pieces = zip(*(np.split(column, cuts) for column in columns), strict=True)
+        return {series: Histogram(*piece) for series, piece in zip(self._numbers, pieces, strict=True)}
+
+    def compact(self) -> None:
+        if self._pending_rows:
+            columns = zip(*(vars(part).values() for part in self._parts), strict=True)
+            table = pa.table(dict(zip(("bucket", "count", "ns"), map(np.concatenate, columns), strict=True)))
+            sums = table.group_by("bucket", use_threads=False).aggregate([("count", "sum"), ("ns", "sum")])
+            sums = sums.sort_by("bucket")
+            self._parts = [Histogram(*(sums[name].to_numpy() for name in ("bucket", "count_sum", "ns_sum")))]
+            self._pending_rows = 0
+
+    def _number(self, series: Series, name: tuple[str, int | None]) -> int:
+        self.names.setdefault(series, name)
+        return self._numbers.setdefault(series, len(self._numbers))
+
+    def _keep(self, part: Histogram) -> None:
+        if len(part.buckets):
+            self._parts.append(part)
+            self._pending_rows += len(part.buckets)
+        if self._pending_rows > _MAX_PENDING_ROWS:
+            self.compact()
+
+
+def _groups(keys: Sequence[Numbers]) -> tuple[Numbers, Numbers]:
+    """A number for each row, equal where all keys are, and one row of each number."""
+    combined: Numbers = np.zeros(len(keys[0]), np.int64)
+    combinations = 1
+    for key in keys:
+        low, high = int(key.min()), int(key.max())
+        if high - low >= len(key):
+            key, low, high = _dense(key), 0, len(key)
+        if high > low:
+            if combinations * (high - low + 1) >= 2**62:
+                combined, combinations = _dense(combined), len(key)
+            combined = combined * (high - low + 1) + (key - np.int64(low))
+            combinations *= high - low + 1
+    group = _dense(combined)
+    examples = np.empty(group.max() + 1, np.int64)
+    examples[group] = np.arange(len(group))
+    return group, examples
+
+
+def _dense(values: Numbers) -> Numbers:
+    dense: Numbers = pa.array(values).dictionary_encode().indices.to_numpy().astype(np.int64)
+    return dense

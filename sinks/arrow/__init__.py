@@ -1,0 +1,1 @@
+"""The Arrow log: its schema, writer and reader."""

@@ -1,0 +1,151 @@
+"""From a tracer's records to Arrow rows."""
+
+from __future__ import annotations
+
+import itertools
+import struct
+from collections import Counter, defaultdict
+from operator import sub
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute  # `take` would import it on the writer thread, in the middle of serving
+
+from instrument.events import ModelInfo, OperatorInfo
+from instrument.records import LatencyRecord, RunRecord, Source
+from instrument.timetable import Timetable
+from sinks.arrow.catalog import Catalog
+from sinks.arrow.schema import EVENTS
+from sinks.queue import Batch
+from sinks.text import as_json, as_text
+
+_NUMBERS = ("kind", "event_id", "parent_id", "thread", "start_ns", "duration_ns", "metric", "status")
+_KIND_COLUMNS = (
+    "source", "model", "tag", "event_type", "metadata1", "metadata2",
+    "backend", "plan", "cold", "phase", "detail",
+)  # fmt: skip
+_WIDTH = len(_NUMBERS)
+_NONE = -1
+
+
+class EventBatch(Batch):
+    """Each event is a few integers, one of which names its kind: all that recurs from run to run.
+
+    The serving thread packs them while the events are still in its cache. That leaves the writer almost no
+    Python to run, so it does not hold up requests by keeping the interpreter lock.
+    """
+
+    def __init__(self) -> None:
+        self._numbers: list[bytes] = []
+        self._runs: list[tuple[int, float, int]] = []
+        self._kinds: dict[tuple[Any, ...], int] = defaultdict(itertools.count().__next__)
+        self._blank_rows: dict[tuple[Any, ...], list[int]] = {}
+        self._latencies: dict[tuple[Source, ModelInfo | None], Counter[int]] = defaultdict(Counter)
+
+    def add(self, record: RunRecord | LatencyRecord) -> None:
+        if isinstance(record, LatencyRecord):
+            self._latencies[record.source, record.model].update(record.counts)
+            return
+        kinds, source = self._kinds, record.source
+        numbers: list[int] = []
+        for e in record.entries:
+            if isinstance(e, Timetable):
+                numbers += self._rows_of(e, source)
+                continue
+            frame, parent = e.frame, e.parent
+            data = None if e.data is None else as_json(e.data)
+            kind = kinds[
+                source, frame.model, frame.plan, frame.cold,
+                e.tag, e.type, e.metadata1, e.metadata2, e.operator, data,
+            ]  # fmt: skip
+            parent_id = _NONE if parent is None else parent.id
+            numbers += (kind, e.id, parent_id, e.thread, e.start_ns, e.duration_ns, e.metric, e.status)
+        try:
+            packed = struct.pack(f"{len(numbers)}q", *numbers)
+        except struct.error:
+            packed = struct.pack(f"{len(numbers)}q", *map(_as_int64, numbers))
+        run = _NONE if record.run is None else record.run, record.weight, len(numbers) // _WIDTH
+        self._numbers.append(packed)
+        self._runs.append(run)
+
+    def _rows_of(self, timetable: Timetable, source: Source) -> list[int]:
+        steps, shared, times_ns = timetable.steps, timetable.template, timetable.times_ns
+        place = source, shared.frame.model, shared.frame.plan, shared.frame.cold
+        rows = self._blank_rows.get((steps, place, shared.thread))
+        if rows is None:
+            rows = self._blank_rows[steps, place, shared.thread] = []
+            for tag, index, info in steps.operators:
+                kind = self._kinds[*place, tag, shared.type, index, steps.subgraph, info, None]
+                rows += (kind, 0, 0, shared.thread, 0, 0, 0, 0)
+        rows[1::_WIDTH] = timetable.ids
+        rows[2::_WIDTH] = [_NONE if shared.parent is None else shared.parent.id] * len(timetable.ids)
+        rows[4::_WIDTH] = starts_ns = times_ns[::2]
+        rows[5::_WIDTH] = map(sub, times_ns[1::2], starts_ns)
+        return rows
+
+    def to_arrow(self, catalog: Catalog) -> pa.RecordBatch:
+        """The rows, once what they refer to is noted in `catalog`."""
+        for (source, model), counts in self._latencies.items():
+            catalog.note_latencies(source, model, counts)
+        matrix = np.frombuffer(b"".join(self._numbers), np.int64).reshape(-1, _WIDTH)
+        numbers = dict(zip(_NUMBERS, np.ascontiguousarray(matrix.T), strict=True))
+        runs, weights, sizes = np.array(self._runs, np.float64).reshape(-1, 3).T
+        numbers["run"] = np.repeat(runs.astype(np.int64), sizes.astype(np.int64))
+        numbers["weight"] = np.repeat(weights, sizes.astype(np.int64))
+        numbers["status"] = numbers["status"].astype(np.int32)
+        kind = pa.array(numbers.pop("kind"))
+        columns = {
+            name: pa.array(values, mask=values == _NONE if name in ("run", "parent_id") else None)
+            for name, values in numbers.items()
+        }
+        kinds = [_describe(catalog, *kind) for kind in self._kinds]
+        for position, name in enumerate(_KIND_COLUMNS):
+            columns[name] = pa.array([row[position] for row in kinds], EVENTS.field(name).type).take(kind)
+        return pa.record_batch([columns[name] for name in EVENTS.names], EVENTS)
+
+
+def _describe(
+    catalog: Catalog,
+    source: Source,
+    model: ModelInfo | None,
+    plan: str,
+    cold: bool,
+    tag: str,
+    event_type: int,
+    metadata1: int,
+    metadata2: int,
+    operator: OperatorInfo | None,
+    detail: str | None,
+) -> tuple[Any, ...]:
+    """The values of `_KIND_COLUMNS`."""
+    catalog.note_source(source, model)
+    index, tag, event_type = model and model.index, as_text(tag), int(event_type)
+    metadata1, metadata2 = _as_int64(metadata1), _as_int64(metadata2)
+    backend = phase = ""
+    if operator:
+        backend, phase = as_text(operator.backend), as_text(operator.phase)
+        key = source.id, index, event_type, metadata2, metadata1, phase, tag
+        if (differences := catalog.note_operator(key, operator)) and detail is None:
+            detail = as_json(differences)
+    return (
+        source.id,
+        index,
+        tag,
+        event_type,
+        metadata1,
+        metadata2,
+        backend,
+        as_text(plan),
+        bool(cold),
+        phase,
+        detail,
+    )
+
+
+def _as_int64(value: Any) -> int:
+    """Wrapped as C would, since TFLite's metrics are unsigned; 0 for what is no number."""
+    try:
+        return (int(value) + 2**63) % 2**64 - 2**63
+    except (TypeError, ValueError, OverflowError):
+        return 0

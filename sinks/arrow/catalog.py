@@ -1,0 +1,87 @@
+"""The small keyed tables by which a log describes itself."""
+
+from __future__ import annotations
+
+import importlib.metadata
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+import pyarrow as pa
+
+from instrument.events import ModelInfo, OperatorInfo
+from instrument.records import Source
+from sinks.arrow.schema import DESCRIPTIONS, KEY_COLUMNS
+from sinks.text import as_json, as_text
+
+Row = dict[str, Any]
+Key = tuple[Any, ...]
+
+
+class Catalog:
+    """For each table, its rows by key. A writer fills one from events, and a reader from files."""
+
+    def __init__(self) -> None:
+        self.tables: dict[str, dict[Key, Row]] = {name: {} for name in DESCRIPTIONS}
+        self.changed: set[str] = set()
+
+    def row(self, table: str, *key: object) -> Row:
+        """Empty if the log does not describe it."""
+        return self.tables[table].get(key, {})
+
+    def as_arrow(self, table: str) -> pa.RecordBatch:
+        return pa.RecordBatch.from_pylist(list(self.tables[table].values()), DESCRIPTIONS[table])
+
+    def merge(self, table: str, rows: list[Row]) -> None:
+        """Take in another writer's rows. Latency counts add up; elsewhere the first row of a key stays."""
+        key_columns = DESCRIPTIONS[table].names[: KEY_COLUMNS[table]]
+        for row in rows:
+            known = self.tables[table].setdefault(tuple(row[column] for column in key_columns), row)
+            if table == "latencies" and known is not row:
+                known["count"] += row["count"]
+
+    def note_source(self, source: Source, model: ModelInfo | None) -> None:
+        if not self.row("sources", source.id):
+            host = as_text(source.host)
+            self._put("sources", source.id, host, source.pid, source.wall_ns, source.clock_ns, _version())
+        if model and not self.row("models", source.id, model.index):
+            texts = as_text(model.name), as_text(model.hash), as_json(model.properties)
+            self._put("models", source.id, model.index, *texts)
+
+    def note_operator(self, key: Key, operator: OperatorInfo) -> Row:
+        """Returns what differs from the first description under this key, such as new shapes."""
+        described = {
+            "name": as_text(operator.name),
+            "input_shapes": [list(map(int, shape)) for shape in operator.input_shapes],
+            "output_shapes": [list(map(int, shape)) for shape in operator.output_shapes],
+            "covers": list(map(as_text, operator.covers)),
+        }
+        first = self.row("operators", *key) or self._put("operators", *key, *described.values())
+        return {column: value for column, value in described.items() if first[column] != value}
+
+    def note_latencies(self, source: Source, model: ModelInfo | None, counts: Mapping[int, int]) -> None:
+        self.note_source(source, model)
+        for latency_ns, count in counts.items():
+            key = source.id, model and model.index, latency_ns
+            self._put("latencies", *key, count + self.row("latencies", *key).get("count", 0))
+
+    def note_losses(self, writer: str, dropped_runs: int, expired_segments: int) -> None:
+        if list(self.row("drops", writer).values()) != [writer, dropped_runs, expired_segments]:
+            self._put("drops", writer, dropped_runs, expired_segments)
+
+    def wall_offset_ns(self, source: str) -> int:
+        """Add it to an event's `start_ns` to get nanoseconds since the epoch. 0 for an undescribed source."""
+        row = self.row("sources", source)
+        return int(row["wall_ns"] - row["clock_ns"]) if row else 0
+
+    def _put(self, table: str, *values: object) -> Row:
+        row = dict(zip(DESCRIPTIONS[table].names, values, strict=True))
+        self.tables[table][values[: KEY_COLUMNS[table]]] = row
+        self.changed.add(table)
+        return row
+
+
+def _version() -> str:
+    with suppress(importlib.metadata.PackageNotFoundError):
+        return importlib.metadata.version("optap")
+    return ""

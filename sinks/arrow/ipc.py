@@ -1,0 +1,141 @@
+"""Arrow IPC files whose batches carry a checksum.
+
+Arrow has none of its own, and reads wrong values without complaint from a damaged file. Ours lies in each
+batch's custom metadata, which other readers ignore. It is the CRC-32 of the whole message, taken with
+zeros in the checksum's place.
+"""
+
+from __future__ import annotations
+
+import io
+import re
+import zlib
+from collections.abc import Iterator, Sequence
+
+import pyarrow as pa
+
+from sinks.arrow.schema import FORMAT_VERSION, VERSION_KEY
+from sinks.errors import FormatError
+
+_MAGIC = b"ARROW1"
+_PREAMBLE_BYTES = 8
+_BLANK = b"crc32:00000000"
+_CHECKSUM = re.compile(rb"crc32:.{8}", re.DOTALL)
+
+
+class DamageError(Exception):
+    """The file is cut short or has been changed."""
+
+
+class IpcEncoder:
+    """Turns batches into the bytes of one file, piece by piece."""
+
+    def __init__(self, schema: pa.Schema) -> None:
+        self._buffer = io.BytesIO()
+        self._is_new = True
+        options = pa.ipc.IpcWriteOptions(compression="zstd", use_threads=False)
+        self._writer = pa.ipc.new_file(self._buffer, schema, options=options)
+
+    def encode(self, batch: pa.RecordBatch) -> bytearray:
+        self._writer.write_batch(batch, custom_metadata={"optap": _BLANK})
+        piece, start = self._take(), 0
+        if self._is_new:  # the preamble and the schema come with the first batch
+            self._is_new = False
+            stream = pa.BufferReader(bytes(piece))
+            stream.seek(_PREAMBLE_BYTES)
+            pa.ipc.read_message(stream)
+            start = stream.tell()
+        place = piece.index(_BLANK, start)
+        piece[place : place + len(_BLANK)] = b"crc32:%08x" % zlib.crc32(memoryview(piece)[start:])
+        return piece
+
+    def footer(self) -> bytearray:
+        self._writer.close()
+        return self._take()
+
+    def _take(self) -> bytearray:
+        piece = bytearray(self._buffer.getvalue())
+        self._buffer.seek(0)
+        self._buffer.truncate()
+        return piece
+
+
+def decode(
+    content: pa.Buffer, name: str, schema: pa.Schema, columns: Sequence[str] | None, *, is_sealed: bool
+) -> Iterator[pa.RecordBatch]:
+    """Each sound batch, and then DamageError if there is more. An unsealed file may end anywhere."""
+    names = list(columns or schema.names)
+    messages = _message_spans(content)
+    if next(messages, None) is None:
+        if is_sealed:
+            raise DamageError("it is not an Arrow file")
+        return
+    try:
+        stream = content.slice(_PREAMBLE_BYTES)
+        found = pa.ipc.open_stream(stream).schema
+        _check_schema(found, schema, name)
+        fields = sorted(found.get_field_index(column) for column in names)
+        options = pa.ipc.IpcReadOptions(included_fields=fields, use_threads=False)
+        reader = pa.ipc.open_stream(stream, options=options)
+        end = None
+        for start, end in messages:
+            is_checked = _verify(memoryview(content)[start:end])
+            batch = reader.read_next_batch().select(names)
+            batch.validate(full=not is_checked)
+            yield batch
+    except (pa.ArrowException, OSError, UnicodeError, StopIteration) as error:
+        raise DamageError(str(error)) from error
+    if is_sealed and not (_ends_well(content, end)):
+        raise DamageError("it is cut short or damaged")
+
+
+def _message_spans(content: pa.Buffer) -> Iterator[tuple[int, int]]:
+    if content[: min(content.size, len(_MAGIC))].to_pybytes() != _MAGIC or content.size < _PREAMBLE_BYTES:
+        return
+    stream = pa.BufferReader(content)
+    stream.seek(_PREAMBLE_BYTES)
+    while True:
+        start = stream.tell()
+        try:
+            pa.ipc.read_message(stream)
+        except (EOFError, pa.ArrowException, OSError):
+            return
+        yield start, stream.tell()
+
+
+def _verify(message: memoryview) -> bool:
+    """False for a batch with no checksum, as another tool would write it."""
+    header_bytes = 8 + int.from_bytes(message[4:8], "little")
+    header = bytes(message[:header_bytes])
+    stored = _CHECKSUM.search(header)
+    if stored:
+        crc = zlib.crc32(message[header_bytes:], zlib.crc32(header.replace(stored[0], _BLANK)))
+        if stored[0] != b"crc32:%08x" % crc:
+            raise DamageError("a batch fails its checksum")
+    elif b"optap" in header:
+        raise DamageError("a batch has lost its checksum")
+    return stored is not None
+
+
+def _ends_well(content: pa.Buffer, last_batch_end: int | None) -> bool:
+    """Whether the end marker and the footer, and nothing else, follow the last batch that was read."""
+    tail = content[max(0, content.size - 10) :].to_pybytes()
+    footer_start = content.size - len(tail) - int.from_bytes(tail[:4], "little")
+    if last_batch_end is None:
+        last_batch_end = next(_message_spans(content))[1]
+    return bool(tail.endswith(_MAGIC) and 0 <= footer_start - last_batch_end <= 8)
+
+
+def _check_schema(found: pa.Schema, expected: pa.Schema, name: str) -> None:
+    version = (found.metadata or {}).get(VERSION_KEY, b"")
+    if not version.isdigit():
+        raise DamageError("it has no optap format version")
+    if int(version) > FORMAT_VERSION:
+        raise FormatError(
+            f"{name} is in log format version {int(version)}, newer than the {FORMAT_VERSION} that this optap"
+            " reads; upgrade optap"
+        )
+    for field in expected:
+        index = found.get_field_index(field.name)
+        if index < 0 or found.field(index).type != field.type:
+            raise DamageError(f"it lacks the column {field.name}")

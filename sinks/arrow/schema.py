@@ -1,0 +1,65 @@
+"""The tables of a log. docs/log-format.md explains each column."""
+
+from __future__ import annotations
+
+import pyarrow as pa
+
+FORMAT_VERSION = 1
+VERSION_KEY = b"optap.format_version"
+
+SEALED_SUFFIX = ".arrow"
+UNSEALED_SUFFIX = ".open"
+
+_TEXT, _INT = pa.string(), pa.int64()
+_SHAPES = pa.list_(pa.list_(_INT))
+
+
+def _table(**columns: pa.DataType) -> pa.Schema:
+    return pa.schema(columns, metadata={VERSION_KEY: str(FORMAT_VERSION)})
+
+
+EVENTS = _table(
+    source=_TEXT,
+    model=pa.int32(),
+    run=_INT,
+    event_id=_INT,
+    parent_id=_INT,
+    thread=_INT,
+    tag=_TEXT,
+    event_type=pa.int32(),
+    metadata1=_INT,
+    metadata2=_INT,
+    start_ns=_INT,
+    duration_ns=_INT,
+    metric=_INT,
+    status=pa.int32(),
+    backend=_TEXT,
+    plan=_TEXT,
+    cold=pa.bool_(),
+    phase=_TEXT,
+    weight=pa.float64(),
+    detail=_TEXT,
+)
+
+DESCRIPTIONS = {
+    "sources": _table(source=_TEXT, host=_TEXT, pid=_INT, wall_ns=_INT, clock_ns=_INT, optap=_TEXT),
+    "models": _table(source=_TEXT, model=pa.int32(), name=_TEXT, hash=_TEXT, properties=_TEXT),
+    "operators": _table(
+        source=_TEXT,
+        model=pa.int32(),
+        event_type=pa.int32(),
+        subgraph=_INT,
+        index=_INT,
+        phase=_TEXT,
+        type=_TEXT,
+        name=_TEXT,
+        input_shapes=_SHAPES,
+        output_shapes=_SHAPES,
+        covers=pa.list_(_TEXT),
+    ),
+    "latencies": _table(source=_TEXT, model=pa.int32(), latency_ns=_INT, count=_INT),
+    "drops": _table(writer=_TEXT, dropped_runs=_INT, expired_segments=_INT),
+}
+
+KEY_COLUMNS = {"sources": 1, "models": 2, "operators": 7, "latencies": 3, "drops": 1}
+"""How many of each description's first columns make its key."""

@@ -1,0 +1,113 @@
+"""ArrowSink: a tracer's runs, into a log folder."""
+
+from __future__ import annotations
+
+import time
+import uuid
+from pathlib import Path
+
+from instrument.errors import UsageError
+from sinks.arrow.batch import EventBatch
+from sinks.arrow.catalog import Catalog
+from sinks.arrow.ipc import IpcEncoder
+from sinks.arrow.schema import DESCRIPTIONS, EVENTS, SEALED_SUFFIX
+from sinks.arrow.segments import SegmentWriter, expire_oldest
+from sinks.background import DEFAULT_CAPACITY, BackgroundEventSink, OnFull
+from sinks.files import StrPath, written_atomically
+from sinks.queue import Output
+
+_SEGMENTS_UNDER_CAP = 8
+_TYPICAL_ROW_BYTES = 16
+
+
+class ArrowSink(BackgroundEventSink):
+    """Adds to the log in the folder `path`. Other sinks and processes may write there too.
+
+    The queue holds `capacity` events. When it is full, `on_full` either drops the whole run, which is counted
+    in the log, or blocks the request. A segment is sealed at `segment_bytes` or after ten minutes. With
+    `max_total_bytes`, the folder's oldest segments are deleted to make room.
+    """
+
+    def __init__(
+        self,
+        path: StrPath,
+        *,
+        capacity: int = DEFAULT_CAPACITY,
+        on_full: OnFull = "drop",
+        segment_bytes: int = 16 * 2**20,
+        max_total_bytes: int | None = None,
+    ) -> None:
+        if segment_bytes < 1 or (max_total_bytes is not None and max_total_bytes < 1):
+            raise UsageError("segment_bytes and max_total_bytes must be at least 1")
+        self._segment_bytes = segment_bytes
+        self._max_total_bytes = max_total_bytes
+        super().__init__(path, capacity, on_full)
+
+    def _open(self, *, is_child: bool) -> _LogOutput:
+        if not is_child:
+            (self.path / "events").mkdir(parents=True, exist_ok=True)
+            EventBatch().to_arrow(Catalog())  # pyarrow's own lazy imports, now rather than while serving
+        return _LogOutput(self.path, self._segment_bytes, self._max_total_bytes)
+
+
+class _LogOutput(Output[EventBatch]):
+    def __init__(self, folder: Path, segment_bytes: int, max_total_bytes: int | None) -> None:
+        self._folder = folder
+        self._room_bytes = None
+        if max_total_bytes is not None:
+            segment_bytes = min(segment_bytes, max_total_bytes // _SEGMENTS_UNDER_CAP)
+            self._room_bytes = max_total_bytes - 2 * segment_bytes  # the open one may overshoot by a batch
+        self.batch_rows = min(self.batch_rows, max(1, segment_bytes // _TYPICAL_ROW_BYTES))
+        self._name = f"{time.strftime('%Y%m%dT%H%M%SZ', time.gmtime())}-{uuid.uuid4().hex[:12]}"
+        self._events = SegmentWriter(folder / "events", self._name, EVENTS, segment_bytes)
+        self._catalog = Catalog()
+        self._dropped_runs = self._expired_segments = 0
+        self._was_deleted = False
+
+    def new_batch(self) -> EventBatch:
+        return EventBatch()
+
+    def write(self, batch: EventBatch) -> None:
+        self._notice_deletion()
+        events = batch.to_arrow(self._catalog)
+        self._describe()  # first, so that a kill leaves no event undescribed
+        if events.num_rows:
+            if self._events.is_due():
+                self._seal()
+            self._events.write(events)
+
+    def tend(self, dropped_runs: int) -> None:
+        self._dropped_runs = dropped_runs
+        self._notice_deletion()
+        if self._events.is_due():
+            self._seal()
+        self._describe()
+        if self._was_deleted:
+            self._was_deleted = False
+            raise FileNotFoundError("the log was deleted, with the runs written so far; starting it again")
+
+    def finish(self) -> None:
+        self._seal()
+        self._describe()
+
+    def _notice_deletion(self) -> None:
+        if self._events.forget_if_deleted():
+            self._was_deleted = True
+            self._catalog.changed.update(name for name, rows in self._catalog.tables.items() if rows)
+
+    def _seal(self) -> None:
+        self._events.seal()
+        if self._room_bytes is not None:
+            self._expired_segments += expire_oldest(self._folder, self._room_bytes)
+
+    def _describe(self) -> None:
+        catalog = self._catalog
+        if self._dropped_runs or self._expired_segments:
+            catalog.note_losses(self._name, self._dropped_runs, self._expired_segments)
+        for table in sorted(catalog.changed):
+            encoder = IpcEncoder(DESCRIPTIONS[table])
+            with written_atomically(
+                self._folder / table / f"{self._name}{SEALED_SUFFIX}", overwrite=True
+            ) as draft:
+                draft.write_bytes(encoder.encode(catalog.as_arrow(table)) + encoder.footer())
+            catalog.changed.remove(table)

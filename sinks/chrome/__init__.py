@@ -1,0 +1,1 @@
+"""Chrome trace JSON, as Perfetto reads it."""

@@ -1,0 +1,105 @@
+"""From the log's rows to Chrome trace events, for the live sink and the export alike."""
+
+from __future__ import annotations
+
+import itertools
+import json
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+import pyarrow as pa
+
+from instrument.events import OPERATOR_TYPES, EventType
+from sinks.arrow.catalog import Catalog, Row
+from sinks.chrome.lanes import Lanes
+
+# The array form, which Perfetto opens even when it is cut short. It refuses an empty one.
+HEADER = '[{"ph":"M","name":"process_name","pid":0,"tid":0,"args":{"name":"optap"}}'
+FOOTER = "\n]\n"
+
+_CATEGORIES = {int(type): str(type.name).lower().removesuffix("_event") for type in EventType}
+
+
+class ChromeEncoder:
+    """Each model of each source is a process, and each of its threads a track."""
+
+    def __init__(self, catalog: Catalog, origin_ns: int) -> None:
+        """`origin_ns`, since the epoch, becomes time 0: viewers round times as large as the epoch's."""
+        self._catalog = catalog
+        self._origin_ns = origin_ns
+        self._pids: dict[tuple[str, int | None], int] = {}
+        self._tids: dict[tuple[int, int, int], int] = {}
+        self._lanes: dict[tuple[int, int], Lanes] = defaultdict(Lanes)
+        self._entries: list[Row] = []
+        self._to_json = json.JSONEncoder(allow_nan=False, separators=(",", ":")).encode
+
+    def encode(self, events: pa.RecordBatch) -> Iterator[str]:
+        """Text to put after `HEADER`, a run at a time."""
+        for (source, run), rows in itertools.groupby(events.to_pylist(), lambda e: (e["source"], e["run"])):
+            self._add_run(source, list(rows), is_run=run is not None)
+            entries, self._entries = self._entries, []
+            yield "".join(f",\n{self._to_json(entry)}" for entry in entries)
+
+    def _add_run(self, source: str, events: list[Row], *, is_run: bool) -> None:
+        offset_ns = self._catalog.wall_offset_ns(source) - self._origin_ns
+        for event in events:
+            event["start_ns"] = max(0, event["start_ns"] + offset_ns)  # Perfetto drops a negative time
+            event["duration_ns"] = max(0, event["duration_ns"])
+        run_start_ns = min(event["start_ns"] for event in events)
+        first_lanes: dict[tuple[int, int], int] = {}
+        for event in sorted(events, key=lambda e: (e["start_ns"] + e["duration_ns"], -e["start_ns"])):
+            start_ns, duration_ns = event["start_ns"], event["duration_ns"]
+            track = self._pid(source, event["model"]), event["thread"]
+            if track not in first_lanes:
+                first_lanes[track] = self._lanes[track].first_free(run_start_ns) if is_run else 0
+            lane = self._lanes[track].place(start_ns, start_ns + duration_ns, first_lanes[track])
+            self._entries.append(
+                {
+                    "ph": "X",
+                    "name": event["tag"],
+                    "cat": _CATEGORIES.get(event["event_type"], "other"),
+                    "pid": track[0],
+                    "tid": self._tid(*track, lane),
+                    "ts": start_ns / 1000,
+                    "dur": duration_ns / 1000,
+                    "args": self._args(event),
+                }
+            )
+
+    def _args(self, event: Row) -> Row:
+        args = {name: event[name] for name in ("run", "model") if event[name] is not None}
+        args |= {name: event[name] for name in ("plan", "cold", "status", "backend", "phase") if event[name]}
+        detail = json.loads(event["detail"] or "null")
+        if not event["event_type"] & OPERATOR_TYPES:
+            args |= {name: event[name] for name in ("metadata1", "metadata2", "metric")}
+            return args if detail is None else {**args, "data": detail}
+        key = "source", "model", "event_type", "metadata2", "metadata1", "phase", "tag"
+        operator = self._catalog.row("operators", *(event[column] for column in key))
+        operator = operator | detail if isinstance(detail, dict) else operator
+        args |= {"index": event["metadata1"], "subgraph": event["metadata2"]}
+        # As text, which the viewer shows on one line instead of a row for each axis.
+        return args | {
+            name: value if name == "name" else json.dumps(value)
+            for name in ("name", "input_shapes", "output_shapes", "covers")
+            if (value := operator.get(name))
+        }
+
+    def _pid(self, source: str, model: int | None) -> int:
+        if (source, model) not in self._pids:
+            pid = self._pids[source, model] = len(self._pids) + 1
+            name = self._catalog.row("models", source, model).get("name")
+            label = "program" if model is None else f"{name or 'model'} #{model}"
+            if process := self._catalog.row("sources", source):
+                label += f" on {process['host']}, process {process['pid']}"
+            self._name("process_name", pid, 0, label)
+        return self._pids[source, model]
+
+    def _tid(self, pid: int, thread: int, lane: int) -> int:
+        if (pid, thread, lane) not in self._tids:
+            tid = self._tids[pid, thread, lane] = len(self._tids) + 1
+            self._name("thread_name", pid, tid, f"thread {thread}" + f" ({lane + 1})" * bool(lane))
+        return self._tids[pid, thread, lane]
+
+    def _name(self, kind: str, pid: int, tid: int, name: Any) -> None:
+        self._entries.append({"ph": "M", "name": kind, "pid": pid, "tid": tid, "args": {"name": name}})

@@ -1,0 +1,49 @@
+"""Spreads one thread's spans over tracks, since Perfetto drops a span that partly overlaps another."""
+
+from __future__ import annotations
+
+import bisect
+
+_MAX_SPANS_KEPT = 4096
+
+
+class _Lane:
+    """The outermost spans placed so far, in time order."""
+
+    def __init__(self) -> None:
+        self.starts_ns: list[int] = []
+        self.ends_ns: list[int] = []
+
+    def is_free_from(self, start_ns: int) -> bool:
+        return not self.ends_ns or self.ends_ns[-1] <= start_ns
+
+    def take(self, start_ns: int, end_ns: int) -> bool:
+        """Whether the span either encloses or follows each span here. If so, it is placed."""
+        starts_ns, ends_ns = self.starts_ns, self.ends_ns
+        first_inside = bisect.bisect_left(starts_ns, start_ns)
+        if ends_ns and (ends_ns[-1] > end_ns or (first_inside and ends_ns[first_inside - 1] > start_ns)):
+            return False
+        starts_ns[first_inside:], ends_ns[first_inside:] = [start_ns], [end_ns]
+        if len(starts_ns) > _MAX_SPANS_KEPT:  # the older half becomes one span
+            del starts_ns[1 : _MAX_SPANS_KEPT // 2], ends_ns[: _MAX_SPANS_KEPT // 2 - 1]
+        return True
+
+
+class Lanes:
+    """Spans come in the order that they ended. Lane 0 serves unless asyncio tasks or added events overlap."""
+
+    def __init__(self) -> None:
+        self._lanes: list[_Lane] = []
+
+    def first_free(self, start_ns: int) -> int:
+        return next(
+            (i for i, lane in enumerate(self._lanes) if lane.is_free_from(start_ns)), len(self._lanes)
+        )
+
+    def place(self, start_ns: int, end_ns: int, first: int) -> int:
+        for index in range(first, len(self._lanes)):
+            if self._lanes[index].take(start_ns, end_ns):
+                return index
+        self._lanes.append(_Lane())
+        self._lanes[-1].take(start_ns, end_ns)
+        return len(self._lanes) - 1

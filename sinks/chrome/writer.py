@@ -1,0 +1,86 @@
+"""ChromeTraceSink: a tracer's runs, straight into a trace file."""
+
+from __future__ import annotations
+
+import os
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from sinks.arrow.batch import EventBatch
+from sinks.arrow.catalog import Catalog
+from sinks.background import DEFAULT_CAPACITY, BackgroundEventSink, OnFull
+from sinks.chrome.encoder import FOOTER, HEADER, ChromeEncoder
+from sinks.files import StrPath, open_for_writing, refuse_existing, write_all
+from sinks.queue import Output
+
+# Time 0 lies this far before the sink opens, because events that were recorded earlier may still arrive.
+_LEAD_NS = 3600 * 10**9
+
+
+class ChromeTraceSink(BackgroundEventSink):
+    """Writes the file `path` for Perfetto; it is strict JSON after each flush.
+
+    `capacity` and `on_full` are as for ArrowSink. A forked child writes a file of its own, with its process
+    id before the suffix. Encoding JSON costs several times what the log does: for long recordings, write a
+    log and export it.
+    """
+
+    def __init__(
+        self,
+        path: StrPath,
+        *,
+        overwrite: bool = False,
+        capacity: int = DEFAULT_CAPACITY,
+        on_full: OnFull = "drop",
+    ) -> None:
+        refuse_existing(path, overwrite)
+        super().__init__(path, capacity, on_full)
+
+    def _open(self, *, is_child: bool) -> _TraceOutput:
+        if is_child:
+            return _TraceOutput(self.path.with_suffix(f".{os.getpid()}{self.path.suffix}"))
+        EventBatch().to_arrow(Catalog())  # pyarrow's own lazy imports, now rather than while serving
+        output = _TraceOutput(self.path)
+        output.append("")
+        return output
+
+
+class _TraceOutput(Output[EventBatch]):
+    batch_rows = 2048
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._descriptor: int | None = None
+        self._size_bytes = 0  # up to the footer
+        self._catalog = Catalog()
+        self._encoder = ChromeEncoder(self._catalog, time.time_ns() - _LEAD_NS)
+
+    def new_batch(self) -> EventBatch:
+        return EventBatch()
+
+    def write(self, batch: EventBatch) -> None:
+        if self._descriptor is not None and not os.fstat(self._descriptor).st_nlink:
+            raise FileNotFoundError("the trace was deleted")
+        self.append("".join(self._encoder.encode(batch.to_arrow(self._catalog))))
+
+    def append(self, text: str) -> None:
+        if self._descriptor is None:
+            self._descriptor = open_for_writing(self._path, os.O_WRONLY | os.O_TRUNC)
+        piece = (text if self._size_bytes else HEADER + text).encode()
+        try:
+            self._write_at_end(self._descriptor, piece)
+        except OSError:
+            with suppress(OSError):  # take back the torn piece
+                os.ftruncate(self._descriptor, self._size_bytes)
+                self._write_at_end(self._descriptor, b"")
+            raise
+        self._size_bytes += len(piece)
+
+    def finish(self) -> None:
+        if self._descriptor is not None:
+            os.close(self._descriptor)
+
+    def _write_at_end(self, descriptor: int, piece: bytes) -> None:
+        os.lseek(descriptor, self._size_bytes, os.SEEK_SET)
+        write_all(descriptor, piece + FOOTER.encode())

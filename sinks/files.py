@@ -1,0 +1,51 @@
+"""Writing a file whole or not at all, and never over one unasked."""
+
+from __future__ import annotations
+
+import os
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from sinks.errors import OutputExistsError
+
+StrPath = str | os.PathLike[str]
+
+
+def refuse_existing(path: StrPath, overwrite: bool) -> None:
+    """An empty file holds nothing to lose."""
+    path = Path(path)
+    if path.is_dir():
+        raise OutputExistsError(f"{path} is a folder; give the name of a file")
+    if not overwrite and path.exists() and path.stat().st_size:
+        raise OutputExistsError(f"{path} exists; pass --force (in Python, overwrite=True) to replace it")
+
+
+@contextmanager
+def written_atomically(path: StrPath, *, overwrite: bool) -> Iterator[Path]:
+    """Yields a hidden name to write to, which becomes `path` if the block ends well."""
+    refuse_existing(path, overwrite)
+    path = Path(path).resolve()
+    if path.exists() and not path.is_file():  # a device or a pipe, which a rename would destroy
+        yield path
+        return
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f"_{uuid.uuid4().hex}.draft")
+    try:
+        yield draft
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def write_all(descriptor: int, data: bytes | bytearray) -> None:
+    """Unbuffered, so that neither a kill loses it nor a forked child writes it again."""
+    rest = memoryview(data)
+    while rest:
+        rest = rest[os.write(descriptor, rest) :]
+
+
+def open_for_writing(path: Path, flags: int) -> int:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    return os.open(path, os.O_CREAT | flags | getattr(os, "O_BINARY", 0), 0o666)
