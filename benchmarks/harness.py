@@ -43,8 +43,12 @@ def compare(case: str, ours: Callable[[], float], peer: Callable[[], float], bar
             pairs.append((ours(), peer()))
         else:
             pairs.append((peer(), ours())[::-1])
-    low, ratio, high = statistics.quantiles([mine / theirs for mine, theirs in pairs[1:]], n=4)
-    peer_us = statistics.median(theirs for _, theirs in pairs[1:]) * 1e6
+    return summarised(case, pairs[1:], bar)
+
+
+def summarised(case: str, pairs: list[tuple[float, float]], bar=None) -> Result:
+    low, ratio, high = statistics.quantiles([mine / theirs for mine, theirs in pairs], n=4)
+    peer_us = statistics.median(theirs for _, theirs in pairs) * 1e6
     return Result(case, ratio, bar, f"quartiles {low:.2f}-{high:.2f}; peer {peer_us:,.1f} µs")
 
 

@@ -3,7 +3,16 @@
 import tempfile
 import time
 
-from benchmarks.harness import RESNET, Result, bare_litert, cifar_images, compare, repeated, seconds
+from benchmarks.harness import (
+    RESNET,
+    Result,
+    bare_litert,
+    cifar_images,
+    compare,
+    repeated,
+    seconds,
+    summarised,
+)
 from instrument import BufferedProfiler, Every, TracingObserver
 from runtime import Session
 from sinks import ArrowSink, summarize
@@ -11,30 +20,35 @@ from sinks import ArrowSink, summarize
 MAJOR_SHARE = 0.05
 
 
-def traced(session, request, runs, sample=lambda: None):
-    """Mean seconds per run, from opening the sink until it has closed with nothing dropped."""
+def traced(case, session, request, bare, bar, *, runs, sample=lambda: None, mask=None, block=100, rounds=7):
+    """Total time, from opening the sink until it has closed, with the peer's runs in between by blocks."""
 
     def measure():
         with tempfile.TemporaryDirectory() as folder:
-            start = time.perf_counter()
-            with ArrowSink(folder) as log, session.attach(TracingObserver(log), sample=sample()) as tap:
-                seconds(request, runs)
-            elapsed = time.perf_counter() - start
+            start, peer = time.perf_counter(), 0
+            with (
+                ArrowSink(folder) as log,
+                session.attach(TracingObserver(log, mask=mask), sample=sample()) as tap,
+            ):
+                for _ in range(runs // block):
+                    seconds(request, block)
+                    peer += seconds(bare, block)
+            ours = time.perf_counter() - start - peer
         assert log.statistics().written == tap.runs > 0
-        return elapsed / runs
+        return ours / runs, peer / runs
 
-    return measure
+    return summarised(case, [measure() for _ in range(rounds + 1)][1:], bar)
 
 
 def sampling_bias(session, request):
     """The major operator whose sampled median is furthest above its median when every run is traced."""
     with tempfile.TemporaryDirectory() as sampled, tempfile.TemporaryDirectory() as full:
         with ArrowSink(sampled) as sampled_log, ArrowSink(full) as full_log:
-            for _ in range(60):
+            for _ in range(100):
                 with session.attach(TracingObserver(sampled_log), sample=Every(400, burst=4, warmup=396)):
                     seconds(request, 400)
                 with session.attach(TracingObserver(full_log)):
-                    seconds(request, 50)
+                    seconds(request, 30)
         pairs = list(zip(*(summarize(log).operators.to_pylist() for log in (sampled, full)), strict=True))
     ratio, index = max(
         (ours["median_ns"] / reference["median_ns"], ours["index"])
@@ -58,10 +72,9 @@ def run():
     with session.attach(BufferedProfiler()):
         seconds(request, 10)
     yield compare("after a detach / bare LiteRT", *idle, 1.03, rounds=201)
-    sampled = traced(session, request, 2000, lambda: Every(100))
-    yield compare(
-        "every 100th run traced to Arrow / bare LiteRT", sampled, repeated(bare, 2000), 1.05, rounds=15
+    both = session, request, bare
+    yield traced(
+        "every 100th run traced to Arrow / bare LiteRT", *both, 1.05, runs=5000, sample=lambda: Every(100)
     )
-    every_run = traced(session, request, 1000)
-    yield compare("every run traced to Arrow / bare LiteRT", every_run, repeated(bare, 1000), 1.45, rounds=15)
+    yield traced("every run traced to Arrow / bare LiteRT", *both, 1.45, runs=2000)
     yield sampling_bias(session, request)

@@ -20,7 +20,7 @@ from instrument.routing import Receiver, Routing, Signal, deliver
 from instrument.runs import Frame, Run, RunScope
 from instrument.sampling import Sampler, StopRule
 from instrument.scopes import ScopedProfile
-from instrument.subscription import Subscription
+from instrument.subscription import MAX_UNBINNED_RUNS, Subscription
 from instrument.timetable import Steps, Timetable
 
 _log = logging.getLogger("optap")
@@ -119,6 +119,16 @@ class Bus:
         """
         return RunScope(self, model, publisher)
 
+    def _skip(self, model: ModelInfo | None, publisher: object) -> list[int] | None:
+        """If a lone `Every` skips this run, which is the usual case, the list to append its latency to."""
+        lone = self._routing.lone
+        if lone is None or lone._periodic is None or lone.publisher not in (publisher, None):
+            return None
+        durations_ns = lone._unobserved[model]
+        if len(durations_ns) >= MAX_UNBINNED_RUNS or lone.observer.satisfied or self._frame.get().run:
+            return None
+        return durations_ns if next(lone._periodic._skips, False) else None
+
     def _run_if_heard(self, model: ModelInfo | None, publisher: object) -> RunScope | None:
         """`run`, to be entered at once; or None if nobody takes this run, which `_passed` must then report.
 
@@ -131,7 +141,7 @@ class Bus:
         return RunScope(self, model, publisher, Run(routing, weights)) if weights else None
 
     def _passed(self, model: ModelInfo | None, publisher: object, duration_ns: int) -> None:
-        for subscription in self._routing.listening_to(publisher):
+        for subscription in self._routing.listening[publisher]:
             subscription._count_unobserved(model, duration_ns)
             if subscription._tracks_cost:
                 subscription._report_cost(False, duration_ns)
@@ -163,7 +173,8 @@ class Bus:
         event.type = type
         event.metadata1 = metadata1
         event.metadata2 = metadata2
-        event.duration_ns = 0
+        event.duration_ns = event.status = event.metric = 0
+        event.data = None
         event.operator = operator
         event.frame = frame
         event.parent = frame.innermost
@@ -172,8 +183,9 @@ class Bus:
         if route.began:
             event.start_ns = perf_counter_ns()
             for receiver in route.began:
+                hook = receiver.hook  # quicker than calling it as a method
                 try:
-                    receiver.hook(event)
+                    hook(event)
                 except Exception as error:
                     receiver.fail(error)
         if thread == frame.thread:
@@ -192,7 +204,9 @@ class Bus:
         if type(handle) is not Event:
             return
         end_ns = perf_counter_ns()
-        event, route, frame = handle, handle._route, handle.frame
+        event = handle
+        route = event._route
+        frame = event.frame
         if route is None or frame.bus is not self:
             return
         event._route = None
@@ -201,13 +215,16 @@ class Bus:
         elif event.thread == frame.thread:
             _lift_crossing_event(frame, event)
         if metadata1 is not None or metadata2 is not None:
-            event = _with_metadata(event, metadata1, metadata2)
+            if route.began:  # an observer that kept the event at its begin keeps that metadata
+                event = copy.copy(event)
+            event.metadata1 = event.metadata1 if metadata1 is None else metadata1
+            event.metadata2 = event.metadata2 if metadata2 is None else metadata2
         event.duration_ns = end_ns - event.start_ns
-        if status:
-            event.status = status
+        event.status = status
         for receiver in route.ended:
+            hook = receiver.hook
             try:
-                receiver.hook(event)
+                hook(event)
             except Exception as error:
                 receiver.fail(error)
 
@@ -337,14 +354,6 @@ class Bus:
 
         receiver = Receiver(hook, int(Observer.mask), fail)
         return receiver
-
-
-def _with_metadata(event: Event, metadata1: int | None, metadata2: int | None) -> Event:
-    """A copy, so that an observer that kept the event at its begin still has the begin's metadata."""
-    ended = copy.copy(event)
-    ended.metadata1 = event.metadata1 if metadata1 is None else metadata1
-    ended.metadata2 = event.metadata2 if metadata2 is None else metadata2
-    return ended
 
 
 def _lift_crossing_event(frame: Frame, ended: Event) -> None:

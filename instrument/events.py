@@ -77,8 +77,11 @@ class Event:
     Times are on the `time.perf_counter_ns` clock; `duration_ns` is 0 until the event ends.
     """
 
-    # No __init__, whose call would add a fifth to an event's cost. Only what seldom changes has a default:
-    # CPython does not speed up an attribute that shadows one of the class.
+    # No __init__, whose call would add a fifth to an event's cost.
+    __slots__ = (
+        "_route", "data", "duration_ns", "frame", "id", "metadata1", "metadata2", "metric", "operator",
+        "parent", "start_ns", "status", "tag", "thread", "type",
+    )  # fmt: skip
     id: int
     tag: str
     type: EventType
@@ -91,18 +94,18 @@ class Event:
     parent: Event | None
     frame: Frame
     _route: Route | None  # set while the event is open
-    status: int = Status.OK
-    metric: int = 0
-    data: Any = None
+    status: int
+    metric: int
+    data: Any
 
     @classmethod
     def at(cls, frame: Frame, id: int, tag: str, type: EventType, thread: int) -> Event:
         """A finished event of no duration, now."""
         event = cls()
         event.id, event.tag, event.type, event.thread = id, tag, type, thread
-        event.metadata1 = event.metadata2 = event.duration_ns = 0
+        event.metadata1 = event.metadata2 = event.duration_ns = event.status = event.metric = 0
         event.start_ns, event.frame, event.parent = perf_counter_ns(), frame, frame.innermost
-        event.operator = event._route = None
+        event.operator = event._route = event.data = None
         return event
 
     @property

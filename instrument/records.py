@@ -7,8 +7,10 @@ import platform
 import time
 import uuid
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
+
+import numpy as np
 
 from instrument.events import Event, ModelInfo
 from instrument.timetable import Timetable
@@ -40,6 +42,8 @@ class RunRecord:
     weight: float
     entries: Sequence[Event | Timetable]
     """The compact form of `events`."""
+    event_count: int = field(init=False)
+    has_data: bool = field(init=False)
 
     @property
     def events(self) -> list[Event]:
@@ -47,22 +51,24 @@ class RunRecord:
             e for entry in self.entries for e in (entry.events() if isinstance(entry, Timetable) else [entry])
         ]
 
-    def __len__(self) -> int:
-        """How many events."""
-        count = len(self.entries)
+    def __post_init__(self) -> None:
+        self.event_count, self.has_data = len(self.entries), False
         for entry in self.entries:
-            if type(entry) is Timetable:
-                count += len(entry.ids) - 1
-        return count
+            if isinstance(entry, Timetable):
+                self.event_count += len(entry.ids) - 1
+            elif entry.data is not None:
+                self.has_data = True
 
 
 @dataclass(slots=True)
 class LatencyRecord:
-    """How long a model's unobserved runs took since the previous record: bucket in ns to run count."""
+    """How long a model's unobserved runs took since the previous record."""
 
     source: Source
     model: ModelInfo | None
+    durations_ns: Sequence[int]
     counts: Mapping[int, int]
+    """Further runs, already counted by bucket."""
 
 
 class EventSink(Protocol):
@@ -77,7 +83,9 @@ class EventSink(Protocol):
     def write_latencies(self, record: LatencyRecord) -> None: ...
 
 
-def latency_bucket_ns(duration_ns: int) -> int:
-    """The middle of the histogram bucket that holds `duration_ns`, within 0.4% of it."""
-    shift = duration_ns.bit_length() - _LATENCY_BITS
-    return duration_ns if shift <= 0 else (duration_ns >> shift << shift) | 1 << shift - 1
+def latency_buckets_ns(durations_ns: Sequence[int]) -> list[int]:
+    """For each duration, the middle of its histogram bucket, which is within 0.4% of it."""
+    durations = np.array(durations_ns, np.int64)
+    shift = np.maximum(np.frexp(durations)[1].astype(np.int64) - _LATENCY_BITS, 0)
+    buckets: list[int] = (durations >> shift << shift | (1 << shift) >> 1).tolist()
+    return buckets

@@ -9,7 +9,6 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
-from functools import cached_property
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import blinker
@@ -83,23 +82,33 @@ class Receiver:
         self.on_timetable = lambda timetable: None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Route:
     """Who hears one event type."""
 
     began: tuple[Receiver, ...]
     ended: tuple[Receiver, ...]
     added: tuple[Receiver, ...]
-
-    @cached_property
-    def takes_timetables(self) -> bool:
-        return not self.began and all(receiver.on_timetable for receiver in self.ended)
+    takes_timetables: bool
 
 
 @dataclass(frozen=True, slots=True)
 class Audience:
     mask: int
     routes: dict[int, Route]
+
+
+class _Listening(dict[object, tuple["Subscription", ...]]):
+    """For each publisher, the subscriptions that hear it. A run that names none is heard by all."""
+
+    def __init__(self, subscriptions: tuple[Subscription, ...]) -> None:
+        self._all = subscriptions
+
+    def __missing__(self, publisher: object) -> tuple[Subscription, ...]:
+        if len(self) >= _MAX_CACHED_AUDIENCES:
+            self.clear()
+        found = tuple(s for s in self._all if publisher is None or s.publisher in (None, publisher))
+        return self.setdefault(publisher, found)
 
 
 class Routing:
@@ -113,23 +122,15 @@ class Routing:
         self._receivers = receivers
         self.has_plain_receivers = any(r.subscription is None for signal in receivers for r in signal)
         self._audiences: dict[Hashable, Audience] = {}
-        self._listening: dict[object, tuple[Subscription, ...]] = {None: self.subscriptions}
-
-    def listening_to(self, publisher: object) -> tuple[Subscription, ...]:
-        """A run that names no publisher is heard by all."""
-        listening = self._listening.get(publisher)
-        if listening is None:
-            if len(self._listening) >= _MAX_CACHED_AUDIENCES:
-                self._listening = {None: self.subscriptions}
-            listening = tuple(s for s in self.subscriptions if s.publisher in (None, publisher))
-            self._listening[publisher] = listening
-        return listening
+        is_alone = len(self.subscriptions) == 1 and not self.has_plain_receivers
+        self.lone = self.subscriptions[0] if is_alone else None
+        self.listening = _Listening(self.subscriptions)
 
     def sample(self, publisher: object) -> dict[Subscription, float]:
         """Ask about a run that is starting. Those who take it are held until they leave it."""
         weights = {}
         try:
-            for subscription in self.listening_to(publisher):
+            for subscription in self.listening[publisher]:
                 if weight := subscription._offer():
                     weights[subscription] = weight
         except BaseException:
@@ -144,7 +145,7 @@ class Routing:
         if audience is None:
             if len(self._audiences) >= _MAX_CACHED_AUDIENCES:
                 self._audiences.clear()
-            listening = [s for s in chosen if s in self.listening_to(publisher)]
+            listening = [s for s in chosen if s in self.listening[publisher]]
             audience = self._audiences[chosen, publisher] = self._gather(listening)
         return audience
 
@@ -157,11 +158,11 @@ class Routing:
         for receivers in signals:
             for receiver in receivers:
                 mask |= receiver.mask
-        routes = {
-            bit: Route(*(tuple(r for r in receivers if r.mask & bit) for receivers in signals))
-            for bit in map(int, EventType)
-            if mask & bit
-        }
+        routes: dict[int, Route] = {}
+        for type in EventType:
+            if mask & type:
+                began, ended, added = (tuple(r for r in receivers if r.mask & type) for receivers in signals)
+                routes[type] = Route(began, ended, added, not began and all(r.on_timetable for r in ended))
         return Audience(mask, routes)
 
 

@@ -26,7 +26,7 @@ class Run:
         """For each subscription that sampled this run, how many runs it stands for."""
         self.start_ns = perf_counter_ns()
         self.duration_ns = 0
-        self.status: int = Status.OK
+        self.status = 0
         self.ended = False
         self._routing = routing
         self._participants = 1
@@ -34,8 +34,8 @@ class Run:
     def _end(self, end_ns: int, publisher: object) -> None:
         self.duration_ns = end_ns - self.start_ns
         _leave_all(self, list(self.weights))
-        for subscription in self._routing.listening_to(publisher):
-            if subscription not in self.weights:
+        for subscription in self._routing.listening[publisher]:
+            if subscription._tracks_cost and subscription not in self.weights:
                 subscription._report_cost(False, self.duration_ns)
 
 
@@ -117,12 +117,12 @@ class RunScope:
     def __exit__(self, error_type: type[BaseException] | None, *exc_info: object) -> None:
         end_ns = perf_counter_ns()
         bus, run = self._bus, self._run
-        status = Status.OK if error_type is None else Status.ERROR
+        status = 0 if error_type is None else Status.ERROR
         try:
             if self._event:
                 bus.end_event(self._event, 0, int(status), status)
             if error_type is None and not self._frame.mask & COSTLY_TYPES:
-                for subscription in run._routing.listening_to(self._publisher):
+                for subscription in run._routing.listening[self._publisher]:
                     if subscription not in run.weights:
                         subscription._count_unobserved(self._model, end_ns - self._start_ns)
         finally:

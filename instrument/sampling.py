@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import random
+import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -25,7 +27,7 @@ class Sampler(Protocol):
         """What a run that `decide` was asked about took, with the observers' hooks."""
 
 
-class _BurstSampler:
+class BurstSampler:
     """Skips `warmup` runs, then takes `burst` runs in a row whenever the subclass starts a burst.
 
     Bursts exist because the first run of a plan that has been idle is slower than the rest.
@@ -34,26 +36,30 @@ class _BurstSampler:
     @property
     def tracks_cost(self) -> bool:
         """Whether calling `record` would do anything."""
-        return type(self).record is not _BurstSampler.record
+        return type(self).record is not BurstSampler.record
 
     def __init__(self, warmup: int, burst: int) -> None:
         _require_count("warmup", warmup, minimum=0)
         _require_count("burst", burst, minimum=1)
         self._burst = burst
-        self._runs_to_skip = warmup
+        self._skips = itertools.repeat(True, warmup)
+        """One item for each run to skip. Any thread may take one, without a lock and in place of `decide`."""
         self._burst_left = 0
         self._weight = 0.0
 
     def decide(self) -> float:
         if self._burst_left:
             self._burst_left -= 1
-        elif self._runs_to_skip:
-            self._runs_to_skip -= 1
+            if not self._burst_left:
+                self._rest()
+        elif next(self._skips, False):
             return 0.0
         else:
             self._weight = self._start_burst()
             if self._weight:
                 self._burst_left = self._burst - 1
+                if not self._burst_left:
+                    self._rest()
         return self._weight
 
     def record(self, observed: bool, duration_ns: int) -> None:
@@ -63,8 +69,11 @@ class _BurstSampler:
         """The weight of each run of a burst that starts now, or 0 for no burst."""
         raise NotImplementedError
 
+    def _rest(self) -> None:
+        """A burst has ended."""
 
-class Every(_BurstSampler):
+
+class Every(BurstSampler):
     """The first `burst` runs of every `n`."""
 
     def __init__(self, n: int, *, warmup: int = 0, burst: int = 1) -> None:
@@ -75,11 +84,13 @@ class Every(_BurstSampler):
         self._period = n
 
     def _start_burst(self) -> float:
-        self._runs_to_skip = self._period - self._burst
         return self._period / self._burst
 
+    def _rest(self) -> None:
+        self._skips = itertools.repeat(True, min(self._period - self._burst, sys.maxsize))
 
-class Probability(_BurstSampler):
+
+class Probability(BurstSampler):
     """Each run outside a burst starts one with probability `p`. The same seed picks the same runs."""
 
     def __init__(self, p: float, seed: int | None = None, *, warmup: int = 0, burst: int = 1) -> None:
@@ -96,7 +107,7 @@ class Probability(_BurstSampler):
         return 1 + mean_runs_skipped / self._burst
 
 
-class Interval(_BurstSampler):
+class Interval(BurstSampler):
     """A burst at once, then at most one every `seconds`."""
 
     def __init__(

@@ -5,17 +5,17 @@ from __future__ import annotations
 import logging
 import threading
 import time
-from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
 from enum import StrEnum
 from typing import TYPE_CHECKING, Any, Self
 
 from instrument.errors import UsageError
 from instrument.events import ModelInfo
 from instrument.observer import Observer, overridden_hook
-from instrument.records import latency_bucket_ns
+from instrument.records import LatencyRecord, latency_buckets_ns
 from instrument.routing import Receiver
-from instrument.sampling import Elapsed, Runs, Sampler, StopRule
+from instrument.sampling import Elapsed, Every, Runs, Sampler, StopRule
 
 if TYPE_CHECKING:
     from instrument.bus import Bus
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 _log = logging.getLogger("optap")
 
-_MAX_UNBINNED_RUNS = 64
+MAX_UNBINNED_RUNS = 1024
 
 
 class EndReason(StrEnum):
@@ -69,14 +69,16 @@ class Subscription:
         self._deadline_s = None if stay_s is None else time.monotonic() + stay_s
         self._timer: threading.Timer | None = None
         self._predicates = [rule for rule in rules if callable(rule)]
-        self._run_hooks = {name for name in ("on_run_begin", "on_run_end") if overridden_hook(observer, name)}
+        self._on_run_begin = observer.on_run_begin if overridden_hook(observer, "on_run_begin") else None
+        self._on_run_end = observer.on_run_end if overridden_hook(observer, "on_run_end") else None
         self._lock = threading.RLock()
         self._runs_admitted = 0
         self._holds = 1  # runs in flight, and attaching itself until `start`
         self._finishing = False
         self._finished = threading.Event()
         self._tracks_cost = sampler is not None and getattr(sampler, "tracks_cost", True)
-        self._unobserved: deque[tuple[ModelInfo | None, int]] = deque()
+        self._periodic = sampler if type(sampler) is Every and not self._predicates else None
+        self._unobserved: dict[ModelInfo | None, list[int]] = defaultdict(list)
         self._histograms: dict[ModelInfo | None, Counter[int]] = defaultdict(Counter)
 
     @property
@@ -108,14 +110,15 @@ class Subscription:
         if self.bus.strict:
             raise error
 
-    def take_unobserved(self) -> Mapping[ModelInfo | None, Mapping[int, int]]:
-        """Per model, how many unobserved runs fell in each latency bucket (ns) since the last call."""
-        if not self._unobserved and not self._histograms:
-            return {}
-        with self._lock:
-            self._bin_unobserved()
-            histograms, self._histograms = self._histograms, defaultdict(Counter)
-        return histograms
+    def take_unobserved(self) -> list[LatencyRecord]:
+        """The latency of the unobserved runs since the last call, for each model that had any."""
+        records = []
+        for model, durations_ns in list(self._unobserved.items()):
+            if durations_ns or model in self._histograms:
+                with self._lock:
+                    counts = self._histograms.pop(model, Counter())
+                    records.append(LatencyRecord(self.bus.source, model, _take_all(durations_ns), counts))
+        return records
 
     def __enter__(self) -> Self:
         return self
@@ -159,21 +162,30 @@ class Subscription:
             return 0.0
 
     def _enter(self, run: Run) -> None:
-        self._call_run_hook("on_run_begin", run)
+        if self._on_run_begin and self.error is None:
+            try:
+                self._on_run_begin(run)
+            except Exception as error:
+                self.fail(error)
 
     def _leave(self, run: Run) -> None:
         try:
-            self._call_run_hook("on_run_end", run)
+            if self._on_run_end and self.error is None:
+                try:
+                    self._on_run_end(run)
+                except Exception as error:
+                    self.fail(error)
             with self._lock:
                 self.runs += 1
-            self._report_cost(True, time.perf_counter_ns() - run.start_ns)
+            if self._tracks_cost:
+                self._report_cost(True, time.perf_counter_ns() - run.start_ns)
             if self._predicates or self.observer.satisfied:
                 self._guarded(self._stop_if_due)
         finally:
             self._release()
 
     def _report_cost(self, observed: bool, duration_ns: int) -> None:
-        if self._tracks_cost and self.sampler:
+        if self.sampler:
             try:
                 with self._lock:
                     self.sampler.record(observed, duration_ns)
@@ -181,16 +193,11 @@ class Subscription:
                 self.fail(error)
 
     def _count_unobserved(self, model: ModelInfo | None, duration_ns: int) -> None:
-        self._unobserved.append((model, duration_ns))
-        if len(self._unobserved) > _MAX_UNBINNED_RUNS:
+        durations_ns = self._unobserved[model]
+        durations_ns.append(duration_ns)
+        if len(durations_ns) > MAX_UNBINNED_RUNS:
             with self._lock:
-                self._bin_unobserved()
-
-    def _bin_unobserved(self) -> None:
-        """Many at a time, which is several times cheaper than one after each run has emptied the cache."""
-        for _ in range(len(self._unobserved)):
-            model, duration_ns = self._unobserved.popleft()
-            self._histograms[model][latency_bucket_ns(duration_ns)] += 1
+                self._histograms[model].update(latency_buckets_ns(_take_all(durations_ns)))
 
     def _stop_if_due(self) -> bool:
         if self.reason is None:
@@ -199,10 +206,6 @@ class Subscription:
             elif any(predicate(self) for predicate in self._predicates):
                 self.detach(EndReason.PREDICATE)
         return self.reason is not None
-
-    def _call_run_hook(self, name: str, run: Run) -> None:
-        if name in self._run_hooks and self.error is None:
-            self._guarded(getattr(self.observer, name), run)
 
     def _guarded(self, function: Callable[..., object], *arguments: Any) -> None:
         try:
@@ -230,6 +233,12 @@ class Subscription:
                 self._guarded(self.observer.on_detach, self)
             finally:
                 self._finished.set()
+
+
+def _take_all(items: list[int]) -> list[int]:
+    taken = items[:]
+    del items[: len(taken)]  # not `clear`: other threads may be appending
+    return taken
 
 
 def _check_arguments(observer: object, sampler: object, rules: Sequence[object]) -> None:

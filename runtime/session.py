@@ -72,6 +72,11 @@ class Session:
         arrays = entry.check(inputs)
         if self.bus.idle:
             return dispatcher.run(entry.subgraph, arrays)
+        if (latencies_ns := self.bus._skip(self._info, self._publisher)) is not None:
+            start_ns = perf_counter_ns()
+            outputs = dispatcher.run(entry.subgraph, arrays)
+            latencies_ns.append(perf_counter_ns() - start_ns)
+            return outputs
         if scope := self.bus._run_if_heard(self._info, self._publisher):
             with scope as frame:
                 return dispatcher.run(entry.subgraph, arrays, frame)

@@ -16,6 +16,7 @@ from sinks.queue import CLOSE_TIMEOUT_S, Output, SinkStatistics, WriteQueue
 OnFull = Literal["drop", "block"]
 
 DEFAULT_CAPACITY = 250_000
+_DURATIONS_PER_ROW = 8  # so that latencies cannot pile up behind a stalled disk
 
 
 class BackgroundSink(ABC):
@@ -82,7 +83,7 @@ class BackgroundEventSink(BackgroundSink):
     """A sink for tracers."""
 
     def write_run(self, record: RunRecord) -> None:
-        self._put(record, record.run is not None, len(record))
+        self._put(record, record.run is not None, record.event_count)
 
     def write_latencies(self, record: LatencyRecord) -> None:
-        self._put(record, 0, 0)
+        self._put(record, 0, 1 + len(record.durations_ns) // _DURATIONS_PER_ROW)

@@ -1,4 +1,6 @@
+import json
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -46,3 +48,16 @@ def optap(tmp_path):
         return result
 
     return run
+
+
+@pytest.fixture
+def perfetto(shared):
+    """Loads a trace in Perfetto's importer. By default it gives the slice count and the import errors."""
+    if not shutil.which("node"):
+        pytest.skip("Perfetto's importer needs node")
+
+    def query(trace, *statements):
+        command = [sys.executable, shared / "tools/perfetto_query.py", trace, *statements]
+        return [json.loads(line) for line in subprocess.check_output(command, text=True).splitlines()]
+
+    return query

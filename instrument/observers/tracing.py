@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from instrument.events import Event, EventType
 from instrument.observer import Observer
-from instrument.records import EventSink, LatencyRecord, RunRecord
+from instrument.records import EventSink, RunRecord
 from instrument.runs import Run
 from instrument.subscription import EndReason, Subscription
 from instrument.timetable import Timetable
@@ -75,6 +75,6 @@ class TracingObserver(Observer):
                 subscription.detach(EndReason.CLOSED)
 
     def _write_latencies(self, subscription: Subscription) -> None:
-        for model, counts in subscription.take_unobserved().items():
+        for record in subscription.take_unobserved():
             for sink in self._sinks:
-                sink.write_latencies(LatencyRecord(subscription.bus.source, model, counts))
+                sink.write_latencies(record)

@@ -13,6 +13,7 @@ import typer
 
 import sinks
 from instrument import BufferedProfiler, TracingObserver
+from runtime.cli.opening import open_session
 from runtime.cli.options import InputsOption, ModelArgument, SignatureOption, ThreadsOption, progress_bar
 from runtime.cli.tables import print_summary, say, terminal
 from runtime.config import Config
@@ -39,8 +40,7 @@ def profile(
 ) -> None:
     """Time each operator of a model, on your inputs or on random ones."""
     console = terminal()
-    with Session(model, Config(threads=threads)) as session, tempfile.TemporaryDirectory() as scratch:
-        session.prepare()
+    with open_session(model, Config(threads=threads)) as session, tempfile.TemporaryDirectory() as scratch:
         specs = session.signature(signature).inputs
         found = read_samples(inputs, specs) if inputs else random_samples(specs, _RANDOM_SAMPLES)
         samples = list(itertools.islice(found, _MAX_SAMPLES_KEPT))

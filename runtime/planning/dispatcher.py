@@ -52,7 +52,19 @@ class Dispatcher:
 
     def run(self, subgraph: int, inputs: Sequence[Array], frame: Frame | None = None) -> list[Array]:
         if frame is None or not frame.mask:
-            return self._run_fused(subgraph, inputs)
+            # `_run_fused`, written out: nearly all runs come this way, and on a small model each call shows.
+            pool = self._fused
+            if pool is not self._last_pool:
+                return self._run_fused(subgraph, inputs)
+            self._runs_in_a_row += 1
+            try:
+                plan = pool.idle.pop()
+            except IndexError:
+                plan = pool.take()
+            try:
+                return plan.run(subgraph, inputs, 0)
+            finally:
+                pool.give_back(plan)
         try:
             pool = self.ready_for(frame.mask)
             if pool is not self._fused:
@@ -142,6 +154,8 @@ class StatefulDispatcher(Dispatcher):
             self._is_running = True
             try:
                 self._state.follow_shapes(subgraph, inputs)
+                if frame is None or not frame.mask:
+                    return self._run_fused(subgraph, inputs)
                 return super().run(subgraph, inputs, frame)
             finally:
                 self._is_running = False

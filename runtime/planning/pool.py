@@ -19,18 +19,18 @@ class PlanPool:
         self._waiting = 0
         self._changed = threading.Condition()
         self.first = build()
-        self._idle = [self.first]
+        self.idle = [self.first]
 
     def take(self) -> Plan:
         """The most recently used idle instance, whose memory is the likeliest to be in cache."""
         try:
-            return self._idle.pop()
+            return self.idle.pop()
         except IndexError:
             return self._grow_or_wait()
 
     def give_back(self, plan: Plan) -> None:
         plan.last_run_ns = perf_counter_ns()
-        self._idle.append(plan)
+        self.idle.append(plan)
         if self._waiting:
             with self._changed:
                 self._changed.notify()
@@ -41,7 +41,7 @@ class PlanPool:
             try:
                 while not self._room:
                     try:
-                        return self._idle.pop()
+                        return self.idle.pop()
                     except IndexError:
                         self._changed.wait()
             finally:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import struct
-from collections import Counter, defaultdict
+from collections import defaultdict
 from operator import sub
 from typing import Any
 
@@ -27,47 +27,58 @@ _KIND_COLUMNS = (
 )  # fmt: skip
 _WIDTH = len(_NUMBERS)
 _NONE = -1
+_PACKED_TOGETHER = 16
 
 
 class EventBatch(Batch):
     """Each event is a few integers, one of which names its kind: all that recurs from run to run.
 
-    The serving thread packs them while the events are still in its cache. That leaves the writer almost no
-    Python to run, so it does not hold up requests by keeping the interpreter lock.
+    Serving threads pack them, a few runs at a time so that the code is in cache. That leaves the writer
+    almost no Python to run, so it does not hold up requests with the interpreter lock.
     """
 
     def __init__(self) -> None:
+        self._unpacked: list[RunRecord] = []
         self._numbers: list[bytes] = []
         self._runs: list[tuple[int, float, int]] = []
         self._kinds: dict[tuple[Any, ...], int] = defaultdict(itertools.count().__next__)
         self._blank_rows: dict[tuple[Any, ...], list[int]] = {}
-        self._latencies: dict[tuple[Source, ModelInfo | None], Counter[int]] = defaultdict(Counter)
+        self._latencies: list[LatencyRecord] = []
 
     def add(self, record: RunRecord | LatencyRecord) -> None:
         if isinstance(record, LatencyRecord):
-            self._latencies[record.source, record.model].update(record.counts)
+            self._latencies.append(record)
             return
-        kinds, source = self._kinds, record.source
+        self._unpacked.append(record)
+        # An event's data belongs to the caller, who may change it later.
+        if len(self._unpacked) >= _PACKED_TOGETHER or record.has_data:
+            self._pack()
+
+    def _pack(self) -> None:
+        records, self._unpacked = self._unpacked, []
         numbers: list[int] = []
-        for e in record.entries:
-            if isinstance(e, Timetable):
-                numbers += self._rows_of(e, source)
-                continue
-            frame, parent = e.frame, e.parent
-            data = None if e.data is None else as_json(e.data)
-            kind = kinds[
-                source, frame.model, frame.plan, frame.cold,
-                e.tag, e.type, e.metadata1, e.metadata2, e.operator, data,
-            ]  # fmt: skip
-            parent_id = _NONE if parent is None else parent.id
-            numbers += (kind, e.id, parent_id, e.thread, e.start_ns, e.duration_ns, e.metric, e.status)
+        for record in records:
+            before = len(numbers)
+            for e in record.entries:
+                if isinstance(e, Timetable):
+                    numbers += self._rows_of(e, record.source)
+                    continue
+                frame, parent_id = e.frame, _NONE if e.parent is None else e.parent.id
+                place = record.source, frame.model, frame.plan, frame.cold
+                data = None if e.data is None else as_json(e.data)
+                try:
+                    kind = self._kinds[place, e.tag, e.type, e.metadata1, e.metadata2, e.operator, data]
+                except TypeError:  # something unhashable
+                    metadata = _as_int64(e.metadata1), _as_int64(e.metadata2)
+                    kind = self._kinds[place, as_text(e.tag), e.type, *metadata, e.operator, data]
+                numbers += (kind, e.id, parent_id, e.thread, e.start_ns, e.duration_ns, e.metric, e.status)
+            run = _NONE if record.run is None else record.run
+            self._runs.append((run, record.weight, (len(numbers) - before) // _WIDTH))
         try:
             packed = struct.pack(f"{len(numbers)}q", *numbers)
         except struct.error:
             packed = struct.pack(f"{len(numbers)}q", *map(_as_int64, numbers))
-        run = _NONE if record.run is None else record.run, record.weight, len(numbers) // _WIDTH
         self._numbers.append(packed)
-        self._runs.append(run)
 
     def _rows_of(self, timetable: Timetable, source: Source) -> list[int]:
         steps, shared, times_ns = timetable.steps, timetable.template, timetable.times_ns
@@ -76,7 +87,7 @@ class EventBatch(Batch):
         if rows is None:
             rows = self._blank_rows[steps, place, shared.thread] = []
             for tag, index, info in steps.operators:
-                kind = self._kinds[*place, tag, shared.type, index, steps.subgraph, info, None]
+                kind = self._kinds[place, tag, shared.type, index, steps.subgraph, info, None]
                 rows += (kind, 0, 0, shared.thread, 0, 0, 0, 0)
         rows[1::_WIDTH] = timetable.ids
         rows[2::_WIDTH] = [_NONE if shared.parent is None else shared.parent.id] * len(timetable.ids)
@@ -86,8 +97,8 @@ class EventBatch(Batch):
 
     def to_arrow(self, catalog: Catalog) -> pa.RecordBatch:
         """The rows, once what they refer to is noted in `catalog`."""
-        for (source, model), counts in self._latencies.items():
-            catalog.note_latencies(source, model, counts)
+        self._pack()
+        catalog.note_latencies(self._latencies)
         matrix = np.frombuffer(b"".join(self._numbers), np.int64).reshape(-1, _WIDTH)
         numbers = dict(zip(_NUMBERS, np.ascontiguousarray(matrix.T), strict=True))
         runs, weights, sizes = np.array(self._runs, np.float64).reshape(-1, 3).T
@@ -107,10 +118,7 @@ class EventBatch(Batch):
 
 def _describe(
     catalog: Catalog,
-    source: Source,
-    model: ModelInfo | None,
-    plan: str,
-    cold: bool,
+    place: tuple[Source, ModelInfo | None, str, bool],
     tag: str,
     event_type: int,
     metadata1: int,
@@ -119,6 +127,7 @@ def _describe(
     detail: str | None,
 ) -> tuple[Any, ...]:
     """The values of `_KIND_COLUMNS`."""
+    source, model, plan, cold = place
     catalog.note_source(source, model)
     index, tag, event_type = model and model.index, as_text(tag), int(event_type)
     metadata1, metadata2 = _as_int64(metadata1), _as_int64(metadata2)

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import functools
 import importlib.metadata
-from collections.abc import Mapping
+from collections import Counter, defaultdict
+from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 
 import pyarrow as pa
 
 from instrument.events import ModelInfo, OperatorInfo
-from instrument.records import Source
+from instrument.records import LatencyRecord, Source, latency_buckets_ns
 from sinks.arrow.schema import DESCRIPTIONS, KEY_COLUMNS
 from sinks.text import as_json, as_text
 
@@ -59,11 +61,17 @@ class Catalog:
         first = self.row("operators", *key) or self._put("operators", *key, *described.values())
         return {column: value for column, value in described.items() if first[column] != value}
 
-    def note_latencies(self, source: Source, model: ModelInfo | None, counts: Mapping[int, int]) -> None:
-        self.note_source(source, model)
-        for latency_ns, count in counts.items():
-            key = source.id, model and model.index, latency_ns
-            self._put("latencies", *key, count + self.row("latencies", *key).get("count", 0))
+    def note_latencies(self, records: Iterable[LatencyRecord]) -> None:
+        histograms: dict[tuple[Source, ModelInfo | None], Counter[int]] = defaultdict(Counter)
+        for record in records:
+            histograms[record.source, record.model].update(record.counts)
+            histograms[record.source, record.model].update(latency_buckets_ns(record.durations_ns))
+        for (source, model), counts in histograms.items():
+            self.note_source(source, model)
+            for latency_ns, count in counts.items():
+                key = source.id, model and model.index, latency_ns
+                (self.row("latencies", *key) or self._put("latencies", *key, 0))["count"] += count
+            self.changed.add("latencies")
 
     def note_losses(self, writer: str, dropped_runs: int, expired_segments: int) -> None:
         if list(self.row("drops", writer).values()) != [writer, dropped_runs, expired_segments]:
@@ -81,6 +89,7 @@ class Catalog:
         return row
 
 
+@functools.cache
 def _version() -> str:
     with suppress(importlib.metadata.PackageNotFoundError):
         return importlib.metadata.version("optap")

@@ -75,13 +75,22 @@ class SubgraphRunner:
     def run(self, inputs: Sequence[Array]) -> list[Array]:
         """Copies in, runs, and copies out."""
         wrapper, index = self._wrapper, self._index
-        shapes = [array.shape for array in inputs]
+        shapes = []
+        for array in inputs:  # plain loops, which in Python 3.11 are quicker than comprehensions
+            shapes.append(array.shape)
         if shapes != self.shapes:
             self.allocate(shapes)
         for position, tensor in enumerate(self._inputs):
             wrapper.SetTensor(tensor, inputs[position], index)
         wrapper.Invoke(index)
-        return [self._read(tensor) for tensor in self._outputs]
+        outputs = []
+        for tensor in self._outputs:
+            try:
+                output = wrapper.GetTensor(tensor, index)
+            except ValueError:
+                output = None
+            outputs.append(output if type(output) is np.ndarray else self._read(tensor))
+        return outputs
 
     def views(self) -> tuple[list[Array], list[Array]] | None:
         """The memory of the inputs and outputs, or None while a tensor has none. Void after `allocate`."""

@@ -1,0 +1,91 @@
+"""The summary's figures, against numpy on the same events."""
+
+import contextlib
+import shutil
+
+import numpy as np
+import pytest
+
+from instrument import Bus, Every, TracingObserver
+from runtime import Session, sample
+from sinks import ArrowSink, read_events, summarize
+from tests import models
+from tests.recorder import OPERATOR
+
+
+def record(folder, model, requests, sampler=None):
+    with ArrowSink(folder) as log, Session(model) as session:
+        session.attach(TracingObserver(log), sample=sampler)
+        for request in requests:
+            with contextlib.suppress(RuntimeError):
+                session.run(request)
+    return summarize(folder)
+
+
+def test_quantiles_are_within_one_percent(tmp_path):
+    bus, durations_us = Bus(), np.random.default_rng(0).lognormal(5, 1, 3000).astype(int)
+    with ArrowSink(tmp_path, capacity=500, on_full="block") as log, bus.attach(TracingObserver(log)):
+        for duration_us in durations_us:
+            with bus.run():
+                bus.add_event("ADD", OPERATOR, duration_us, 2)
+    (row,) = summarize(tmp_path).operators.to_pylist()
+    assert (row["index"], row["count"], row["mean_ns"]) == (2, 3000, round(durations_us.mean() * 1000))
+    expected = np.quantile(durations_us * 1000, [0.5, 0.95, 0.99])
+    assert [row["median_ns"], row["p95_ns"], row["p99_ns"]] == pytest.approx(expected, rel=0.01)
+
+
+def test_warm_runs_count_and_the_unobserved_stand_beside_them(tmp_path):
+    summary = record(tmp_path, sample.MODEL, sample.digits()[0][:100, None], Every(20, burst=4))
+    (section,) = summary.sections.to_pylist()
+    assert (summary.runs, section["warm_runs"], section["cold_runs"], section["unobserved_count"]) == (
+        20,
+        15,
+        5,
+        80,
+    )
+    assert summary.operators["count"].to_pylist() == [15] * 6
+    assert summary.types.to_pylist()[0]["type"] == "CONV_2D"
+
+
+def test_with_no_warm_run_the_cold_ones_are_used_and_it_says_so(tmp_path, optap):
+    summary = record(tmp_path / "log", sample.MODEL, sample.digits()[0][:30, None], Every(10))
+    assert summary.operators["count"].to_pylist() == [3] * 6
+    assert "No run was warm" in optap("summary", "log").stdout
+
+
+def test_the_parts_add_up_with_operators_inside_a_loop(tmp_path):
+    summary = record(tmp_path, models.loop(), [models.noise(1, 4)] * 10)
+    (section,) = summary.sections.to_pylist()
+    parts_ns = sum(summary.operators["per_run_ns"].to_pylist())
+    outer = [e for e in read_events(tmp_path).to_pylist() if e["tag"] in ("WHILE", "NEG") and not e["cold"]]
+    assert parts_ns == pytest.approx(sum(e["duration_ns"] for e in outer) / section["warm_runs"], abs=10)
+    assert parts_ns + section["unattributed_ns"] == pytest.approx(section["mean_ns"], abs=10)
+
+
+def test_failed_runs_are_counted_apart(tmp_path):
+    summary = record(tmp_path, models.lookup(), [models.ints(i) for i in (0, 1, 9, 2)])
+    assert (summary.sections["failed_runs"].to_pylist(), summary.operators["count"].to_pylist()) == (
+        [1],
+        [2, 2],
+    )
+
+
+def test_logs_merge_by_model_and_a_copy_counts_once(tmp_path):
+    images = sample.digits()[0][:5, None]
+    for folder in "ab":
+        record(tmp_path / folder, sample.MODEL, images)
+    record(tmp_path / "c", models.lookup(), [models.ints(0)] * 3)
+    shutil.copytree(tmp_path / "a", tmp_path / "copy")
+    summary = summarize(tmp_path.iterdir())
+    assert summary.runs == 13
+    assert summary.sections.select(["model", "name", "warm_runs"]).to_pylist() == [
+        {"model": 0, "name": "digits", "warm_runs": 8},
+        {"model": 1, "name": "model", "warm_runs": 2},
+    ]
+
+
+def test_names_stay_text_in_the_terminal(tmp_path, optap):
+    bus = Bus()
+    with ArrowSink(tmp_path / "log") as log, bus.attach(TracingObserver(log)), bus.run():
+        bus.add_event("[/bold]\x1b[2J", OPERATOR, 5, 0)
+    assert "[/bold]\\x1b[2J" in optap("summary", "log").stdout
