@@ -1,0 +1,1 @@
+"""Float32 kernels written in numpy."""
