@@ -11,7 +11,7 @@ _BOUNDS = {"NONE": (None, None), "RELU": (0, None), "RELU6": (0, 6), "RELU_N1_TO
 
 FUSED = {"fused_activation_function": "NONE"}
 
-# A ufunc is fastest on long rows of arrays, not on scalars or a few channels; longer rows only fill the cache.
+# A ufunc is fastest on long rows of arrays, not on scalars or a few channels; longer ones fill the cache.
 _ROW_ELEMENTS = 16384
 
 

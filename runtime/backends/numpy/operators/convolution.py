@@ -11,7 +11,6 @@ from numpy.lib.stride_tricks import as_strided
 
 from runtime.backends.numpy.node import Implementation, Inputs, Node
 from runtime.backends.numpy.operators.activations import FUSED, activate, add_bias
-from runtime.backends.numpy.operators.dense import multiply_rows
 from runtime.backends.numpy.windows import output_size, padding_amounts
 from runtime.graph.model import Array
 
@@ -70,11 +69,15 @@ def _windows(padded: Array, rows: _Axis, columns: _Axis) -> Array:
 
 
 def _gather_rows(node: Node, view: Array) -> Array:
-    """A contiguous copy of a view whose last axis is contiguous."""
+    """The view's values in contiguous memory. Its last axis must be contiguous already."""
     if view.flags.c_contiguous:
         return view
     copy = node.scratch(view.shape)
-    node.copy(copy, view)
+    # Each contiguous run moves as one opaque element, which spares numpy a loop set-up for every run.
+    outer = next(axis for axis in range(view.ndim + 1) if view[(0,) * axis].flags.c_contiguous)
+    shape = *view.shape[:outer], -1
+    run = np.dtype((np.void, view[(0,) * outer].nbytes))
+    node.copy(copy.reshape(shape).view(run), view.reshape(shape).view(run))
     return copy
 
 
@@ -92,10 +95,7 @@ def _conv(node: Node) -> None:
     patches = _gather_rows(node, by_group).reshape(groups, -1, patch)
     matrices = node.packed(1, weights.reshape(groups, -1, patch).swapaxes(1, 2))
     results = out.reshape(-1, groups, filters // groups).swapaxes(0, 1)
-    if groups == 1:
-        multiply_rows(node, patches[0], matrices[0], results[0])
-    else:
-        node.emit(np.matmul, patches, matrices, results)
+    node.emit(np.matmul, patches, matrices, results)
     add_bias(node, out)
     activate(node, out)
 
@@ -133,7 +133,7 @@ def _transpose_conv(node: Node) -> None:
         raise ValueError(f"an input of shape {x.shape} cannot give an output of shape {out.shape}")
     patches = node.scratch((*x.shape[:3], taps_h, taps_w, filters))
     matrix = node.packed(1, weights.transpose(3, 1, 2, 0)).reshape(depth, -1)
-    multiply_rows(node, x.reshape(-1, depth), matrix, patches.reshape(-1, matrix.shape[1]))
+    node.emit(np.matmul, x.reshape(-1, depth), matrix, patches.reshape(-1, matrix.shape[1]))
     padded = node.scratch((len(x), rows.padded_size, columns.padded_size, filters))
     node.emit(padded.fill, 0)
     windows = _windows(padded, rows, columns)

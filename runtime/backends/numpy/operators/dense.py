@@ -6,12 +6,6 @@ import numpy as np
 
 from runtime.backends.numpy.node import Implementation, Node
 from runtime.backends.numpy.operators.activations import FUSED, activate, add_bias
-from runtime.graph.model import Array
-
-
-def multiply_rows(node: Node, rows: Array, matrix: Array, out: Array) -> None:
-    """out = rows @ matrix, all three contiguous and of rank 2."""
-    node.emit(np.matmul, rows, matrix, out)
 
 
 def _fully_connected(node: Node) -> None:
@@ -19,7 +13,7 @@ def _fully_connected(node: Node) -> None:
     units, depth = weights.shape
     rows = x.reshape(-1, depth)
     out = node.output((*x.shape[:-1], units) if node.options["keep_num_dims"] else (len(rows), units))
-    multiply_rows(node, rows, node.packed(1, weights.T), out.reshape(len(rows), units))
+    node.emit(np.matmul, rows, node.packed(1, weights.T), out.reshape(len(rows), units))
     add_bias(node, out)
     activate(node, out)
 

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from runtime.backends.numpy.node import ALL_TYPES, Implementation, Node
-from runtime.backends.numpy.operators.layout import give
+from runtime.backends.numpy.operators.layout import give, sliced
 from runtime.graph.model import Array
 
 _MASKS = ("begin_mask", "end_mask", "ellipsis_mask", "new_axis_mask", "shrink_axis_mask")
@@ -22,7 +22,7 @@ def _slice(node: Node) -> None:
         if not 0 <= start <= stop <= size:
             raise ValueError(f"a slice of {count} from {start} does not fit an axis of {size}")
         index.append(slice(start, stop))
-    give(node, x[(*index, ...)])
+    give(node, sliced(x, index))
 
 
 def _strided_slice(node: Node) -> None:

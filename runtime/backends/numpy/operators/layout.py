@@ -17,6 +17,11 @@ def give(node: Node, view: Array, position: int = 0) -> None:
     node.copy(node.output(view.shape, position), view)
 
 
+def sliced(x: Array, slices: list[slice]) -> Array:
+    """A view, even of a scalar."""
+    return x[tuple(slices)] if slices else x
+
+
 def _reshape(node: Node) -> None:
     if node.has(1) and node[1].ndim == 1:
         shape = node.integers(1)
@@ -117,12 +122,12 @@ def _padded_output(node: Node) -> tuple[Array, list[slice]]:
 def _pad(node: Node) -> None:
     out, interior = _padded_output(node)
     node.copy(out, node[2].reshape(()) if node.has(2) else np.zeros((), out.dtype))
-    node.copy(out[(*interior, ...)], node[0])
+    node.copy(sliced(out, interior), node[0])
 
 
 def _mirror_pad(node: Node) -> None:
     out, interior = _padded_output(node)
-    node.copy(out[(*interior, ...)], node[0])
+    node.copy(sliced(out, interior), node[0])
     skipped = 1 if node.options["mode"] == _REFLECT else 0
     for axis, inside in enumerate(interior):
         lines = out[(*[slice(None)] * (axis + 1), *interior[axis + 1 :])].swapaxes(0, axis)
