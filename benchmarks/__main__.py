@@ -5,14 +5,14 @@ import sys
 
 from benchmarks.harness import CORPUS
 
-GROUPS = ("bus", "tracing")
+GROUPS = ("bus", "tracing", "numpy_backend", "executors", "scheduler")
 
 
 def main(groups):
     if unknown := set(groups) - set(GROUPS):
         sys.exit(f"there is no group {unknown.pop()!r}; choose from {', '.join(GROUPS)}")
     if not CORPUS.is_dir() and groups != ["bus"]:
-        sys.exit(f"the models are not in {CORPUS}; set OPTAP_CORPUS as docs/benchmarks.md describes")
+        sys.exit(f"the models are not in {CORPUS}; set BENCHMARK_CORPUS as docs/benchmarks.md describes")
     for group in groups or GROUPS:
         print(f"\n{group}")
         for result in importlib.import_module(f"benchmarks.{group}").run():

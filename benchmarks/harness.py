@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-CORPUS = Path(os.environ.get("OPTAP_CORPUS", Path(__file__).resolve().parents[2] / "shared" / "corpus"))
+CORPUS = Path(os.environ.get("BENCHMARK_CORPUS", Path(__file__).resolve().parents[2] / "shared" / "corpus"))
 RESNET = CORPUS / "models" / "resnet8_float.tflite"
 
 

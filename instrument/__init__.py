@@ -5,6 +5,7 @@ from instrument.errors import OptapError
 from instrument.events import Event, EventType, OperatorInfo, Status
 from instrument.observer import Observer
 from instrument.observers.buffered import BufferedProfiler
+from instrument.observers.profile import ProfileObserver
 from instrument.observers.tracing import TracingObserver
 from instrument.runs import Run
 from instrument.sampling import Elapsed, Every, Interval, Probability, Runs, Sampler
@@ -29,6 +30,7 @@ __all__ = [
     "OperatorInfo",
     "OptapError",
     "Probability",
+    "ProfileObserver",
     "Run",
     "Runs",
     "Sampler",

@@ -289,6 +289,31 @@ class Bus:
             except Exception as error:
                 receiver.fail(error)
 
+    def _place(self) -> Frame:
+        """Where the caller is now, for `_at` to go on from on any thread."""
+        frame = self._current_frame()
+        return frame.nested(frame.innermost, 0)
+
+    @contextmanager
+    def _at(self, place: Frame) -> Iterator[Frame]:
+        frame = place.nested(place.innermost, self._thread.id)
+        token = self._frame.set(frame)
+        try:
+            yield frame
+        finally:
+            self._frame.reset(token)
+
+    @contextmanager
+    def _holding_run(self) -> Iterator[None]:
+        """Keeps the caller's run, if it is in one, from ending. Any thread may let go."""
+        run = self._frame.get().run
+        is_held = run is not None and run._join(self)
+        try:
+            yield
+        finally:
+            if is_held and run is not None:
+                run._part(self, perf_counter_ns(), None)
+
     def _current_frame(self) -> Frame:
         frame = self._frame.get()
         return self._outside if frame.run is not None and frame.run.ended else frame

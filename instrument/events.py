@@ -31,11 +31,13 @@ class EventType(IntFlag):
     TELEMETRY_DELEGATE_REPORT_SETTINGS = 128
     TENSOR_EVENT = 1 << 16
     COUNTER_EVENT = 1 << 17
+    TRIAL_EVENT = 1 << 18
+    """A timing for the scheduler, taken on copies beside the served run; `metric` is nanoseconds."""
 
 
 # Plain ints, because IntFlag arithmetic is too slow for a serving path.
 OPERATOR_TYPES = int(EventType.OPERATOR_INVOKE_EVENT | EventType.DELEGATE_OPERATOR_INVOKE_EVENT)
-COSTLY_TYPES = OPERATOR_TYPES | int(EventType.TENSOR_EVENT)
+COSTLY_TYPES = OPERATOR_TYPES | int(EventType.TENSOR_EVENT | EventType.TRIAL_EVENT)
 
 
 class Status(IntEnum):
@@ -68,6 +70,9 @@ class OperatorInfo:
     output_shapes: tuple[Shape, ...] = ()
     covers: tuple[str, ...] = ()
     """For a kernel that does the work of several of the model's operators, their names."""
+    size_bytes: int = 0
+    """Of all inputs, weights too, and outputs."""
+    is_quantized: bool = False
 
 
 class Event:

@@ -8,7 +8,7 @@ import time
 import uuid
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -81,6 +81,18 @@ class EventSink(Protocol):
     def write_run(self, record: RunRecord) -> None: ...
 
     def write_latencies(self, record: LatencyRecord) -> None: ...
+
+
+class CostKey(NamedTuple):
+    backend: str
+    operator_type: str
+    is_quantized: bool
+    size_bytes: int
+
+
+class CostSink(Protocol):
+    def write_costs(self, durations_ns: Mapping[CostKey, float]) -> None:
+        """All that the observer has measured so far; it replaces what it gave before."""
 
 
 def latency_buckets_ns(durations_ns: Sequence[int]) -> list[int]:

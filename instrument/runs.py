@@ -31,7 +31,19 @@ class Run:
         self._routing = routing
         self._participants = 1
 
-    def _end(self, end_ns: int, publisher: object) -> None:
+    def _join(self, bus: Bus) -> bool:
+        # A task can outlive the run that it was created in, and then starts runs of its own.
+        with bus._runs_lock:
+            if not self.ended:
+                self._participants += 1
+            return not self.ended
+
+    def _part(self, bus: Bus, end_ns: int, publisher: object) -> None:
+        with bus._runs_lock:
+            self._participants -= 1
+            self.ended = self._participants == 0
+            if not self.ended:
+                return
         self.duration_ns = end_ns - self.start_ns
         _leave_all(self, list(self.weights))
         for subscription in self._routing.listening[publisher]:
@@ -91,7 +103,7 @@ class RunScope:
     def __enter__(self) -> Frame:
         bus = self._bus
         outer = bus._frame.get()
-        joined = outer.run if not self._sampled and outer.run and self._join(outer.run) else None
+        joined = outer.run if not self._sampled and outer.run and outer.run._join(bus) else None
         routing = bus._routing
         run = self._run = joined or self._sampled or Run(routing, routing.sample(self._publisher))
         self._event: Event | None = None
@@ -130,15 +142,4 @@ class RunScope:
                 bus._frame.reset(self._token)
             if error_type is not None:
                 run.status = Status.ERROR
-            with bus._runs_lock:
-                run._participants -= 1
-                run.ended = is_last = run._participants == 0
-            if is_last:
-                run._end(end_ns, self._publisher)
-
-    def _join(self, run: Run) -> bool:
-        # A task can outlive the run that it was created in, and then starts runs of its own.
-        with self._bus._runs_lock:
-            if not run.ended:
-                run._participants += 1
-            return not run.ended
+            run._part(bus, end_ns, self._publisher)

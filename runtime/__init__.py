@@ -1,6 +1,19 @@
-"""Models and their execution. A session publishes events; it opens no log itself."""
+"""Models and their execution. A session publishes events; it opens no log unless its settings ask for one."""
 
+from runtime.backends.base import Backend, Kernel
+from runtime.backends.registry import BackendRegistry
 from runtime.config import Config
+from runtime.executors.function_sequence import FunctionSequence
 from runtime.session import Session
+from runtime.workspace import PrepareConfig, RunConfig
 
-__all__ = ["Config", "Session"]
+__all__ = [
+    "Backend",
+    "BackendRegistry",
+    "Config",
+    "FunctionSequence",
+    "Kernel",
+    "PrepareConfig",
+    "RunConfig",
+    "Session",
+]

@@ -2,24 +2,30 @@
 
 from __future__ import annotations
 
+import os
 import threading
+import warnings
 from collections.abc import Mapping, Sequence
+from concurrent.futures import Future
 from time import perf_counter_ns
 from typing import Any, Self
 
 from instrument import Bus, Observer, Sampler, Subscription
 from instrument.errors import UsageError
-from instrument.events import ModelInfo
 from instrument.sampling import StopRule
 from instrument.subscription import EndReason
-from runtime.backends.litert.backend import LiteRtBackend, XnnpackBackend
-from runtime.config import Config
+from runtime.backends.registry import BackendRegistry
+from runtime.background_runs import BackgroundRuns
+from runtime.config import PACKAGE, Config
+from runtime.config_keys import parse_flag, parse_keys
 from runtime.errors import InputError, PlanError
-from runtime.formats.loading import ModelSource, load_model
-from runtime.graph.model import Array, Model
-from runtime.planning.dispatcher import Dispatcher, StatefulDispatcher
-from runtime.planning.planner import Planner
+from runtime.executors.package import Runner
+from runtime.formats.loading import ModelFiles, ModelSource
+from runtime.graph.model import Array
+from runtime.graph.package import Package
+from runtime.preparation import Prepared, prepare
 from runtime.signature import Signature, TensorSpec, signatures_of
+from runtime.workspace import Dumps, PrepareConfig, RunConfig, configured_dumps, dump_graphs, stored_times
 
 
 class Session:
@@ -28,15 +34,28 @@ class Session:
     Sessions that are given the same `bus` share its observers. As a context manager it closes on exit.
     """
 
-    def __init__(self, model: ModelSource, config: Config | None = None, *, bus: Bus | None = None) -> None:
-        self.config = config or Config()
+    def __init__(
+        self,
+        model: ModelSource,
+        config: Config | None = None,
+        *,
+        bus: Bus | None = None,
+        registry: BackendRegistry | None = None,
+    ) -> None:
+        files = ModelFiles(model)
+        self.config = (config or Config()).over(files.settings, PACKAGE)
         self.bus = bus or Bus()
-        self._model: Model | None = load_model(model)
-        self._signatures = signatures_of(self._model)
+        self.registry = registry or BackendRegistry()
+        self._files: ModelFiles | None = files
+        self._package: Package | None = files.load(use_mmap=self.config.use_mmap)
+        self._signatures = signatures_of(self._package)
         self._lock = threading.RLock()
-        self._dispatcher: Dispatcher | None = None
-        self._info: ModelInfo | None = None
+        self._prepared: Prepared | None = None
+        self._runner: Runner | None = None
+        self._profiles = False
         self._publisher = object()  # not the session itself, which the bus would keep alive
+        self._dumps: Dumps | None = None
+        self._background = BackgroundRuns(self.bus, self._publisher)
 
     @property
     def inputs(self) -> tuple[TensorSpec, ...]:
@@ -61,29 +80,79 @@ class Session:
             )
         return self._signatures[key]
 
+    def set_available_backends(self, backends: str | Sequence[str]) -> None:
+        """Before prepare: names in order of preference, or one string with `;` between them."""
+        self._configure("set_available_backends", {"backends": backends})
+
+    def set_config(self, key: str, value: Any) -> None:
+        """Before prepare: one of the keys of docs/configuration.md."""
+        self._configure("set_config", parse_keys({key: value}, is_strict=True))
+
+    def set_workspace(self, folder: str | os.PathLike[str]) -> None:
+        """Where the dumps that start from now on go."""
+        with self._lock:
+            self._open_package()
+            self.config = self.config.updated({"workspace": folder})
+
+    def set_prepare_config(self, key: PrepareConfig, value: Any = None) -> None:
+        """Before prepare. PROFILE lets RunConfig.PROFILE try every backend that supports an operator."""
+        self._configure("set_prepare_config", {})
+        if not isinstance(key, PrepareConfig):
+            raise UsageError(f"set_prepare_config takes a PrepareConfig, not {key!r}")
+        self._profiles = value is None or parse_flag(key.name, value)
+
+    def reset_prepare_config(self) -> None:
+        self._configure("reset_prepare_config", {})
+        self._profiles = False
+
     def prepare(self) -> None:
         """Build the engine now, which the first run would otherwise do."""
-        self._prepared()
+        self._ready()
+
+    def set_execution_config(self, key: RunConfig, value: Any = None) -> None:
+        """Start the dumps in `key` with the next run or, with a false `value`, stop them."""
+        if not isinstance(key, RunConfig):
+            raise UsageError(f"set_execution_config takes a RunConfig, not {key!r}")
+        with self._lock:
+            self._ready()
+            if value is not None and not parse_flag("value", value):
+                self._own_dumps().stop(key)
+                return
+            if RunConfig.PROFILE in key and not (self._profiles or self.config.profiling_mode):
+                warnings.warn("RunConfig.PROFILE is ignored without PrepareConfig.PROFILE", stacklevel=2)
+                key &= ~RunConfig.PROFILE
+            self._own_dumps().start(key, self.config)
+
+    def reset_execution_config(self) -> None:
+        """Stop every dump. Its file is up to date when this returns."""
+        self.set_execution_config(~RunConfig(0), False)
 
     def run(self, *inputs: Any, signature: str | None = None) -> list[Array]:
         """Run on arrays by position, or on one mapping by name. The caller owns the outputs."""
-        dispatcher = self._dispatcher or self._prepared()
+        runner = self._runner or self._ready().runner
         entry = self._signatures.get(signature) or self.signature(signature)
         arrays = entry.check(inputs)
-        if self.bus.idle:
-            return dispatcher.run(entry.subgraph, arrays)
-        if (latencies_ns := self.bus._skip(self._info, self._publisher)) is not None:
-            start_ns = perf_counter_ns()
-            outputs = dispatcher.run(entry.subgraph, arrays)
-            latencies_ns.append(perf_counter_ns() - start_ns)
-            return outputs
-        if scope := self.bus._run_if_heard(self._info, self._publisher):
+        bus = self.bus
+        if bus.idle:
+            return runner.run(entry.subgraph, arrays)
+        latencies_ns = bus._skip(runner.info, self._publisher)
+        if latencies_ns is None and (scope := bus._run_if_heard(runner.info, self._publisher)):
             with scope as frame:
-                return dispatcher.run(entry.subgraph, arrays, frame)
+                return runner.run(entry.subgraph, arrays, frame)
         start_ns = perf_counter_ns()
-        outputs = dispatcher.run(entry.subgraph, arrays)
-        self.bus._passed(self._info, self._publisher, perf_counter_ns() - start_ns)
+        outputs = runner.run(entry.subgraph, arrays)
+        if latencies_ns is None:
+            bus._passed(runner.info, self._publisher, perf_counter_ns() - start_ns)
+        else:
+            latencies_ns.append(perf_counter_ns() - start_ns)
         return outputs
+
+    def run_async(self, *inputs: Any, signature: str | None = None) -> Future[list[Array]]:
+        """`run` on another thread. Inputs are checked and copied now; with state, runs keep their order."""
+        prepared, entry = self._ready(), self.signature(signature)
+        arrays = [array.copy() for array in entry.check(inputs)]
+        in_order = any(planner.is_stateful for planner in prepared.planners)
+        return self._background.submit(prepared.runner, entry.subgraph, arrays, in_order=in_order)
 
     def attach(
         self,
@@ -98,29 +167,32 @@ class Session:
         subscription comes back ended, with its `error`.
         """
         with self._lock:
-            self._open_model()
-            dispatcher = self._dispatcher
-        error = (
-            _build_plan_for(dispatcher, observer) if dispatcher and isinstance(observer, Observer) else None
-        )
+            self._open_package()
+            runner = self._runner
+        error = _build_plan_for(runner, observer) if runner and isinstance(observer, Observer) else None
         subscription = self.bus.attach(observer, sample=sample, until=until, publisher=self._publisher)
         if error:
             subscription.fail(error)
-        elif self._model is None:  # closed meanwhile
+        elif self._package is None:  # closed meanwhile
             subscription.detach(EndReason.CLOSED)
         return subscription
 
     def reset_state(self) -> None:
         """Return the model's variables to their first values."""
-        self._prepared().reset_state()
+        self._ready().runner.reset_state()
 
     def close(self) -> None:
         """Detach this session's observers and free the model. Runs in flight finish. Safe to repeat."""
         with self._lock:
-            self._model = self._dispatcher = None
+            prepared, dumps = self._prepared, self._dumps
+            self._files = self._package = self._prepared = self._runner = self._dumps = None
+        self._background.close()
         for subscription in self.bus.subscriptions:
             if subscription.publisher is self._publisher:
                 subscription.detach(EndReason.CLOSED)
+        for part in (dumps, prepared):
+            if part:
+                part.close()
 
     def __enter__(self) -> Self:
         return self
@@ -128,37 +200,54 @@ class Session:
     def __exit__(self, *exc_info: object) -> None:
         self.close()
 
-    def _open_model(self) -> Model:
-        if self._model is None:
+    def _open_package(self) -> Package:
+        if self._package is None:
             raise UsageError("this session is closed; open a new one")
-        return self._model
+        return self._package
 
-    def _prepared(self) -> Dispatcher:
+    def _own_dumps(self) -> Dumps:
+        self._dumps = self._dumps or Dumps(self.attach)
+        return self._dumps
+
+    def _configure(self, call: str, values: Mapping[str, Any]) -> None:
         with self._lock:
-            model = self._open_model()
-            if self._dispatcher is None:
-                known = {backend.name: backend for backend in (XnnpackBackend, LiteRtBackend)}
-                if unknown := [name for name in self.config.backends if name not in known]:
-                    raise UsageError(f"there is no backend {unknown[0]!r}; choose from {', '.join(known)}")
-                backends = [known[name](self.config) for name in self.config.backends]
-                planner = Planner(model, backends, self.bus)
-                dispatcher = StatefulDispatcher(planner) if planner.is_stateful else Dispatcher(planner)
-                properties = {"threads": str(self.config.threads), "backends": ";".join(self.config.backends)}
-                for backend in backends:
-                    properties.update(backend.properties())
-                self._info = self.bus.describe_model(model.name, model.hash, properties)
-                for subscription in self.bus.subscriptions:
-                    if subscription.publisher in (None, self._publisher) and (
-                        error := _build_plan_for(dispatcher, subscription.observer)
-                    ):
-                        subscription.fail(error)
-                self._dispatcher = dispatcher
-            return self._dispatcher
+            self._open_package()
+            if self._prepared or not self._files:
+                raise UsageError(f"{call} must come before prepare and the first run")
+            config = self.config.updated(values)
+            self.registry.check(config)
+            if config.use_mmap != self.config.use_mmap:
+                self._package = self._files.load(use_mmap=config.use_mmap)
+            self.config = config
+
+    def _ready(self) -> Prepared:
+        with self._lock:
+            package = self._open_package()
+            if self._prepared is None:
+                prepared = self._prepare(package)
+                dump_graphs(self.config, prepared.planners)
+                if dumps := configured_dumps(self.config):
+                    self._own_dumps().start(dumps, self.config)
+                self._serve(prepared)
+                return prepared
+            return self._prepared
+
+    def _prepare(self, package: Package) -> Prepared:
+        config, profiles = self.config, self._profiles or self.config.profiling_mode
+        return prepare(package, config, self.registry, self.bus, stored_times(config), profiles=profiles)
+
+    def _serve(self, prepared: Prepared) -> None:
+        for subscription in self.bus.subscriptions:
+            is_ours = subscription.publisher in (None, self._publisher)
+            if is_ours and (error := _build_plan_for(prepared.runner, subscription.observer)):
+                subscription.fail(error)
+        self._files, self._package = None, prepared.package
+        self._prepared, self._runner = prepared, prepared.runner
 
 
-def _build_plan_for(dispatcher: Dispatcher, observer: Observer) -> PlanError | None:
+def _build_plan_for(runner: Runner, observer: Observer) -> PlanError | None:
     try:
-        dispatcher.ready_for(int(observer.mask))
+        runner.ready_for(int(observer.mask))
     except PlanError as error:
         return error
     return None

@@ -9,10 +9,12 @@ if TYPE_CHECKING:
     from sinks.arrow.reader import read_event_batches, read_events
     from sinks.arrow.writer import ArrowSink
     from sinks.chrome.writer import ChromeTraceSink
+    from sinks.exec_time import ExecTimeSink
 
 __all__ = [
     "ArrowSink",
     "ChromeTraceSink",
+    "ExecTimeSink",
     "export",
     "read_event_batches",
     "read_events",
@@ -23,6 +25,7 @@ __all__ = [
 _HOMES = {
     "ArrowSink": "arrow.writer",
     "ChromeTraceSink": "chrome.writer",
+    "ExecTimeSink": "exec_time",
     "export": "analysis.export",
     "read_event_batches": "arrow.reader",
     "read_events": "arrow.reader",

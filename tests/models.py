@@ -1,5 +1,7 @@
 """Small models for tests, as .tflite bytes, and stock LiteRT to check them against."""
 
+import json
+
 import numpy as np
 from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
@@ -196,3 +198,40 @@ def normalisation():
         "RSQRT", [graph.apply("ADD", [mean, np.array(1e-6, np.float32)], (4, 1), "AddOptions")], (4, 1)
     )
     return tflite(graph.build(graph.apply("MUL", [x, scale], (4, 96), "MulOptions")))
+
+
+def two_branches(width=8, depth=3, rows=1):
+    """A short branch, first in the file, and a long one, added together."""
+    graph = SubgraphBuilder()
+    x = graph.input((rows, width))
+    ends = []
+    for length in (depth - 1, depth):
+        y = x
+        for layer in range(length):
+            y = dense(graph, y, width, width, seed=10 * length + layer)
+        ends.append(y)
+    return tflite(graph.build(graph.apply("ADD", ends, (rows, width), "AddOptions")))
+
+
+def package(folder, *contents, config=None, **manifest):
+    """An nnpackage of these models. With two, the first one's output feeds the second."""
+    (folder / "metadata").mkdir(parents=True)
+    fields = {"major-version": "1", "models": [f"m{i}.tflite" for i in range(len(contents))]}
+    for name, content in zip(fields["models"], contents, strict=True):
+        (folder / name).write_bytes(content)
+    if len(contents) == 2:
+        fields |= {"pkg-inputs": ["0:0:0"], "pkg-outputs": ["1:0:0"]}
+        fields["model-connect"] = [{"from": "0:0:0", "to": ["1:0:0"]}]
+    if config is not None:
+        fields["configs"] = ["config.cfg"]
+        (folder / "metadata/config.cfg").write_bytes(config.encode())
+    (folder / "metadata/MANIFEST").write_text(json.dumps(fields | manifest))
+    return folder
+
+
+def chain(*types, shape=(1, 4)):
+    graph = SubgraphBuilder()
+    x = graph.input(shape)
+    for operator_type in types:
+        x = graph.apply(operator_type, [x], shape)
+    return tflite(graph.build(x))

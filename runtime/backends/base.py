@@ -81,6 +81,13 @@ class Backend(ABC):
 
     name: str
 
+    fuses: bool = False
+    """`compile` takes several operators at once, so neighbours that are placed here become one partition."""
+    is_repeatable: bool = False
+    """Running a kernel twice on one request has no effect that anyone could see."""
+    has_fp16: bool = False
+    """It computes in float16 when `config.fp16` is set."""
+
     def __init__(self, config: Config) -> None:
         self.config = config
 
@@ -90,11 +97,14 @@ class Backend(ABC):
 
     @abstractmethod
     def compile(self, region: Region) -> Kernel:
-        """A new kernel for one or more operators that it supports."""
+        """A new kernel for an operator that it supports or, if it `fuses`, for several."""
 
     def load(self, model: Model) -> Engine | None:
         """A new engine for a model that is placed here whole, or None to have it compiled by region."""
         return None
+
+    def sync(self) -> None:  # noqa: B027
+        """Wait until the work that its kernels have started is done."""
 
     def properties(self) -> Mapping[str, str]:
         """What a log should record about it, such as its library's version."""

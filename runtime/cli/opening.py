@@ -17,9 +17,13 @@ _STDERR = 2
 def open_session(model: Path, config: Config) -> Session:
     """Prepared, so that a model that cannot run is refused before anything is written."""
     session = Session(model, config)
+    prepare_quietly(session)
+    return session
+
+
+def prepare_quietly(session: Session) -> None:
     with _engine_banner_hidden():
         session.prepare()
-    return session
 
 
 @contextmanager

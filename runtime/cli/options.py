@@ -11,7 +11,11 @@ import typer
 from rich.console import Console
 from rich.progress import Progress
 
-ModelArgument = Annotated[Path, typer.Argument(help="A .tflite file.", show_default=False)]
+from runtime.config import Config
+
+ModelArgument = Annotated[
+    Path, typer.Argument(help="A .tflite or .circle file, or an nnpackage.", show_default=False)
+]
 InputsOption = Annotated[
     Path | None, typer.Option(help="A .npy, an .npz or a folder of them, with samples along the first axis.")
 ]
@@ -20,7 +24,12 @@ LogsArgument = Annotated[list[str], typer.Argument(help="Log folders or URIs.", 
 OutFileOption = Annotated[Path, typer.Option(help="The file to write.", show_default=False)]
 ForceOption = Annotated[bool, typer.Option("--force", help="Replace the output if it exists.")]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON instead of tables.")]
-ThreadsOption = Annotated[int, typer.Option(min=1, help="How many threads the engine may use.")]
+ThreadsOption = Annotated[int | None, typer.Option(min=1, help="How many threads the engine may use.")]
+
+
+def config_for(threads: int | None) -> Config:
+    """The command's options, and beneath them the OPTAP_ variables."""
+    return Config.from_env() if threads is None else Config.from_env(threads=threads)
 
 
 @contextmanager

@@ -14,9 +14,15 @@ import typer
 import sinks
 from instrument import BufferedProfiler, TracingObserver
 from runtime.cli.opening import open_session
-from runtime.cli.options import InputsOption, ModelArgument, SignatureOption, ThreadsOption, progress_bar
+from runtime.cli.options import (
+    InputsOption,
+    ModelArgument,
+    SignatureOption,
+    ThreadsOption,
+    config_for,
+    progress_bar,
+)
 from runtime.cli.tables import print_summary, say, terminal
-from runtime.config import Config
 from runtime.graph.model import Array
 from runtime.samples import random_samples, read_samples
 from runtime.session import Session
@@ -36,11 +42,11 @@ def profile(
         Path | None, typer.Option(help="A folder to keep the log in; an old log is added to.")
     ] = None,
     signature: SignatureOption = None,
-    threads: ThreadsOption = 1,
+    threads: ThreadsOption = None,
 ) -> None:
     """Time each operator of a model, on your inputs or on random ones."""
     console = terminal()
-    with open_session(model, Config(threads=threads)) as session, tempfile.TemporaryDirectory() as scratch:
+    with open_session(model, config_for(threads)) as session, tempfile.TemporaryDirectory() as scratch:
         specs = session.signature(signature).inputs
         found = read_samples(inputs, specs) if inputs else random_samples(specs, _RANDOM_SAMPLES)
         samples = list(itertools.islice(found, _MAX_SAMPLES_KEPT))

@@ -2,17 +2,32 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 from instrument.events import OperatorInfo
 from runtime.backends.base import Kernel
 from runtime.errors import InferenceError
 from runtime.executors.function_sequence import DynamicTensorContext, Function, FunctionSequence
-from runtime.graph.model import ABSENT, Array, Operator
+from runtime.graph.model import ABSENT, Array, Operator, Subgraph
 from runtime.graph.region import Region
 
 Values = dict[int, Array]
 """A subgraph's tensors in the current run, by index."""
+
+
+def describe_operator(subgraph: Subgraph, operator: Operator, backend: str, values: Values) -> OperatorInfo:
+    """With the shapes in `values`, or else the declared ones."""
+    tensors = subgraph.tensors
+    inputs, outputs = ([i for i in side if i != ABSENT] for side in (operator.inputs, operator.outputs))
+    shapes = {i: (values[i] if i in values else tensors[i]).shape for i in (*inputs, *outputs)}
+    return OperatorInfo(
+        name=subgraph.operator_name(operator),
+        backend=backend,
+        input_shapes=tuple(shapes[i] for i in inputs),
+        output_shapes=tuple(shapes[i] for i in outputs),
+        size_bytes=sum(
+            values[i].nbytes if i in values else tensors[i].size_bytes for i in (*inputs, *outputs)
+        ),
+        is_quantized=bool(inputs) and tensors[inputs[0]].quantization is not None,
+    )
 
 
 class _KernelCall(Function):
@@ -46,11 +61,11 @@ class Job:
         self.kernel = kernel
         self.backend = backend
         self.operator = region.operators[0]
-        self._values = values
+        self.values = values
         call = _KernelCall(kernel, region, values)
         self.sequence = FunctionSequence(call, context=DynamicTensorContext(self.operator, call.infer_shapes))
         self.sequence.prepare()
-        self.info = OperatorInfo(region.subgraph.operator_name(self.operator), kernel.backend or backend)
+        self.info = OperatorInfo()
         self.note_shapes()
 
     @property
@@ -61,18 +76,21 @@ class Job:
         return [type(function) for function in functions] == [_KernelCall]
 
     def has_new_output_shapes(self) -> bool:
-        return [self._values[tensor].shape for tensor in self.region.outputs] != self._output_shapes
+        return [self.values[tensor].shape for tensor in self.region.outputs] != self._output_shapes
 
     def note_shapes(self) -> None:
         """Remember the shapes of the latest run, and describe the operator with them."""
-        tensors, values = self.region.subgraph.tensors, self._values
-        inputs, outputs = (
-            tuple((values[i] if i in values else tensors[i]).shape for i in indexes if i != ABSENT)
-            for indexes in (self.operator.inputs, self.operator.outputs)
+        tensors, values = self.region.subgraph.tensors, self.values
+        info = describe_operator(
+            self.region.subgraph, self.operator, self.kernel.backend or self.backend, values
         )
-        backend = self.kernel.backend or self.backend
-        if (inputs, outputs, backend) != (self.info.input_shapes, self.info.output_shapes, self.info.backend):
-            self.info = replace(self.info, backend=backend, input_shapes=inputs, output_shapes=outputs)
+        old = self.info
+        if (info.input_shapes, info.output_shapes, info.backend) != (
+            old.input_shapes,
+            old.output_shapes,
+            old.backend,
+        ):
+            self.info = info
         self._output_shapes = [(values[i] if i in values else tensors[i]).shape for i in self.region.outputs]
 
     def failure(self, error: Exception) -> InferenceError:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import importlib
 import re
 from dataclasses import dataclass
 from typing import Any
@@ -33,6 +34,17 @@ def tflite_dialect() -> Dialect:
     from ai_edge_litert import schema_py_generated
 
     return Dialect(b"TFL3", schema_py_generated)
+
+
+def circle_dialect() -> Dialect:
+    return Dialect(b"CIR0", _CircleSchema())
+
+
+class _CircleSchema:
+    """circle-schema has a module for each table, where LiteRT's has one for all."""
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(importlib.import_module(f"circle_schema.v0_10.circle.{name.removesuffix('T')}"), name)
 
 
 def names_subgraphs(option: str) -> bool:

@@ -70,6 +70,8 @@ class _Reader:
             raise ModelError(
                 f"tensor {name!r} keeps its data in another file; embed the weights in the model"
             )
+        if getattr(tensor, "compressionType", 0):
+            raise ModelError(f"tensor {name!r} is compressed; export the model without weight compression")
         buffer = self._buffers[tensor.buffer] if tensor.buffer else None
         return Tensor(
             name=name,

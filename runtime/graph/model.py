@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import math
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -61,6 +63,11 @@ class Tensor:
     @property
     def is_constant(self) -> bool:
         return self.buffer is not None and not self.is_variable
+
+    @property
+    def size_bytes(self) -> int:
+        """At its declared shape."""
+        return math.prod(self.shape) * (self.dtype.itemsize if self.dtype else 1)
 
     @cached_property
     def data(self) -> Array | None:
@@ -131,6 +138,19 @@ class SignatureDef:
     outputs: Mapping[str, int]
 
 
+@dataclass(frozen=True)
+class MappedFile:
+    path: Path
+    status: os.stat_result
+
+    def is_unchanged(self) -> bool:
+        try:
+            now = self.path.stat()
+        except OSError:
+            return False
+        return os.path.samestat(now, self.status) and now.st_mtime_ns == self.status.st_mtime_ns
+
+
 @dataclass(frozen=True, eq=False)
 class Model:
     subgraphs: tuple[Subgraph, ...]
@@ -138,7 +158,7 @@ class Model:
     metadata: Mapping[str, bytes] = field(default_factory=dict)
     name: str = "model"
     hash: str = ""
-    content: bytes | None = None
+    content: bytes | MappedFile | None = None
     """A file that an engine can load as it is, with the same tensor indexes and the same answers."""
 
     @property

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from instrument.events import Shape
-from runtime.graph.model import Array
+from runtime.graph.model import Array, Model, Subgraph
 
 
 def random_input(dtype: np.dtype[Any] | None, shape: Shape, generator: np.random.Generator) -> Array:
@@ -20,3 +20,13 @@ def random_input(dtype: np.dtype[Any] | None, shape: Shape, generator: np.random
         return np.asarray(generator.integers(0, 2, shape), dtype)
     limits = np.iinfo(dtype)
     return np.asarray(generator.integers(limits.min, limits.max, shape, endpoint=True), dtype)
+
+
+def random_inputs(subgraph: Subgraph, generator: np.random.Generator) -> list[Array]:
+    tensors = [subgraph.tensors[i] for i in subgraph.inputs]
+    return [random_input(tensor.dtype, tensor.shape, generator) for tensor in tensors]
+
+
+def takes_random_inputs(model: Model) -> bool:
+    """Made-up inputs might never end a loop."""
+    return not any(operator.type.upper() in ("WHILE", "LOOP") for _, operator in model.operators())

@@ -14,7 +14,7 @@ import numpy as np
 
 from runtime.errors import InferenceError
 from runtime.graph.model import Array, Model
-from runtime.graph.random_inputs import random_input
+from runtime.graph.random_inputs import random_inputs, takes_random_inputs
 from runtime.planning.plans import Plan
 
 _log = logging.getLogger("optap")
@@ -26,26 +26,22 @@ _LIVE_TRIALS = 3
 class Agreement:
     """In a trial, the observed run is repeated on the fused plan, which gives the caller's answer."""
 
-    def __init__(self, model: Model, plan_name: str) -> None:
+    def __init__(self, model: Model, plan_name: str | None) -> None:
+        """With no `plan_name`, a difference is not logged."""
         self._model = model
         self._plan_name = plan_name
         self._has_differed = False
         self._live_trials_left = _LIVE_TRIALS
 
-    def rehearse(self, fused: Plan, plan: Plan) -> None:
-        """Compare on random inputs, with instances that serve nobody yet."""
-        if any(operator.type == "WHILE" for _, operator in self._model.operators()):
-            return  # made-up inputs might never end the loop
+    def rehearse(self, fused: Plan, plan: Plan) -> bool:
+        """Compare on random inputs, with instances that serve nobody yet. False if they differ."""
         generator = np.random.default_rng(0)
-        for index in self._model.entry_subgraphs * _REHEARSALS:
-            subgraph = self._model.subgraphs[index]
-            inputs = [
-                random_input(subgraph.tensors[i].dtype, subgraph.tensors[i].shape, generator)
-                for i in subgraph.inputs
-            ]
+        for index in self._model.entry_subgraphs * _REHEARSALS * takes_random_inputs(self._model):
+            inputs = random_inputs(self._model.subgraphs[index], generator)
             with suppress(InferenceError):  # the model may refuse made-up inputs
                 plan.write_state(fused.read_state())
                 self._note(fused.run(index, inputs, 0), plan.run(index, inputs, 0))
+        return not self._has_differed
 
     def wants_trial(self, is_cold: bool) -> bool:
         """Always once the plans have differed; until then a few cold runs, whose timings do not count."""
@@ -59,6 +55,8 @@ class Agreement:
         pairs = zip(answer, outputs, strict=True)
         if not self._has_differed and any(a.shape != b.shape or a.tobytes() != b.tobytes() for a, b in pairs):
             self._has_differed = True
+            if self._plan_name is None:
+                return
             _log.warning(
                 "the %s plan of %r rounds differently from the fused plan, so each observed run will also run"
                 " fused, for its answer",

@@ -5,20 +5,19 @@ from __future__ import annotations
 import os
 import threading
 from collections.abc import Sequence
+from functools import partial
 from time import perf_counter_ns
 
-from instrument import EventType
 from instrument.errors import UsageError
+from instrument.events import COSTLY_TYPES, ModelInfo
 from instrument.runs import Frame
 from runtime.errors import InferenceError, PlanError
 from runtime.graph.model import Array
 from runtime.planning.agreement import Agreement
 from runtime.planning.planner import Planner
-from runtime.planning.plans import FUSED, STEPWISE, Plan
+from runtime.planning.plans import Plan
 from runtime.planning.pool import PlanPool
 from runtime.planning.state_keeper import StateKeeper
-
-_OPERATORS = int(EventType.OPERATOR_INVOKE_EVENT)
 
 # A plan is cold after this long at rest, or after this many runs in a row on another plan.
 _COLD_AFTER_NS = 1_000_000_000
@@ -28,11 +27,15 @@ _COLD_AFTER_RUNS = 2
 class Dispatcher:
     """Serves a stateless model: runs go side by side, each on an instance of its own."""
 
-    def __init__(self, planner: Planner, max_instances: int = max(8, os.cpu_count() or 1)) -> None:
+    def __init__(
+        self, planner: Planner, info: ModelInfo, max_instances: int = max(8, os.cpu_count() or 1)
+    ) -> None:
+        self.info = info
+        self._plan_names: dict[int, str] = {}
         self.planner = planner
         self._max_instances = max_instances
-        self._fused = self._new_pool(FUSED)
-        self._pools: dict[str, PlanPool | PlanError] = {FUSED: self._fused}
+        self._fused = self._new_pool(planner.serving_plan)
+        self._pools: dict[str, PlanPool | PlanError] = {self._fused.name: self._fused}
         self._agreements: dict[str, Agreement] = {}
         self._building = threading.Lock()
         self._last_pool = self._fused
@@ -40,7 +43,7 @@ class Dispatcher:
 
     def ready_for(self, mask: int) -> PlanPool:
         """The plan for an audience with this mask, built now if it is new. Raises PlanError."""
-        name = STEPWISE if mask & _OPERATORS else FUSED
+        name = self._plan_names.get(mask) or self._plan_names.setdefault(mask, self.planner.plan_for(mask))
         if name not in self._pools:
             with self._building:
                 if name not in self._pools:
@@ -70,14 +73,15 @@ class Dispatcher:
             if pool is not self._fused:
                 return self._run_observed(pool, subgraph, inputs, frame)
         except PlanError as error:
-            _turn_away(frame, error)
+            self._turn_away(frame, error)
+            frame.mask &= ~COSTLY_TYPES
         return self._run_fused(subgraph, inputs, frame)
 
     def reset_state(self) -> None:
         """There is none."""
 
     def _new_pool(self, name: str) -> PlanPool:
-        return PlanPool(name, lambda: self.planner.build(name), self._max_instances)
+        return PlanPool(name, partial(self.planner.build, name), self._max_instances)
 
     def _new_observed_pool(self, name: str) -> PlanPool | PlanError:
         try:
@@ -86,14 +90,14 @@ class Dispatcher:
             return error
         if self._fused.first.is_repeatable:
             agreement = self._agreements[name] = Agreement(self.planner.model, name)
-            agreement.rehearse(self.planner.build(FUSED), pool.first)
+            agreement.rehearse(self.planner.build(self._fused.name), pool.first)
         return pool
 
     def _run_fused(self, subgraph: int, inputs: Sequence[Array], frame: Frame | None = None) -> list[Array]:
         plan = self._take(self._fused, frame)
         try:
             self._hand_state_to(plan, False)
-            return plan.run(subgraph, inputs, frame.mask & ~_OPERATORS if frame else 0)
+            return plan.run(subgraph, inputs, frame.mask if frame else 0)
         finally:
             self._fused.give_back(plan)
 
@@ -112,7 +116,7 @@ class Dispatcher:
             answer = self._run_fused(subgraph, inputs)  # raises if the request itself is at fault
             broken = PlanError(f"the {pool.name} plan fails where the fused plan runs: {error}")
             self._pools[pool.name] = broken
-            _turn_away(frame, broken)
+            self._turn_away(frame, broken)
             return answer
         finally:
             pool.give_back(plan)
@@ -121,6 +125,13 @@ class Dispatcher:
         answer = self._run_fused(subgraph, inputs)
         agreement.compare(answer, outputs)
         return answer
+
+    def _turn_away(self, frame: Frame, error: PlanError) -> None:
+        """Give the error to those in this run who wanted what the serving plan cannot give."""
+        assert frame.run is not None
+        for subscription in frame.run.weights:
+            if self.planner.plan_for(subscription.mask) != self._fused.name:
+                subscription.fail(error)
 
     def _take(self, pool: PlanPool, frame: Frame | None) -> Plan:
         plan = pool.take()
@@ -142,8 +153,8 @@ class Dispatcher:
 class StatefulDispatcher(Dispatcher):
     """Serves a model with state: one run at a time, and the state follows the runs from plan to plan."""
 
-    def __init__(self, planner: Planner) -> None:
-        super().__init__(planner, max_instances=1)
+    def __init__(self, planner: Planner, info: ModelInfo) -> None:
+        super().__init__(planner, info, max_instances=1)
         self._state = StateKeeper(planner.model, self._fused.first)
         self._turn = threading.RLock()
         self._is_running = False
@@ -164,7 +175,7 @@ class StatefulDispatcher(Dispatcher):
         with self._turn:
             self._refuse_inside_run()
             if self.planner.why_state_is_fixed:
-                self._pools[FUSED] = self._fused = self._new_pool(FUSED)
+                self._pools[self._fused.name] = self._fused = self._new_pool(self._fused.name)
                 self._state = StateKeeper(self.planner.model, self._fused.first)
             else:
                 self._state.reset()
@@ -181,11 +192,3 @@ class StatefulDispatcher(Dispatcher):
             self._state.copy_to(plan)
         else:
             self._state.move_to(plan)
-
-
-def _turn_away(frame: Frame, error: PlanError) -> None:
-    """Give the error to those in this run who wanted what the fused plan cannot give."""
-    assert frame.run is not None
-    for subscription in frame.run.weights:
-        if subscription.mask & _OPERATORS:
-            subscription.fail(error)

@@ -12,7 +12,8 @@ from runtime.planning.placement import Placement
 
 def fold_constants(model: Model, placement: Placement) -> Model:
     """The model with those operators gone and their outputs constant. All indexes stay as they were."""
-    return replace(model, subgraphs=tuple(_fold(model, subgraph, placement) for subgraph in model.subgraphs))
+    subgraphs = tuple(_fold(model, subgraph, placement) for subgraph in model.subgraphs)
+    return replace(model, subgraphs=subgraphs)
 
 
 def _fold(model: Model, subgraph: Subgraph, placement: Placement) -> Subgraph:

@@ -2,12 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
 
+from instrument.errors import UsageError
 from runtime.backends.base import Backend
+from runtime.config import Config
+from runtime.config_keys import TYPE_KEY_PREFIX, suggestion
 from runtime.errors import ModelError
 from runtime.executors.host_kernels import HOST_OPERATORS
+from runtime.formats.dialect import circle_dialect, tflite_dialect
 from runtime.graph.model import Model
+from runtime.graph.operator_names import normalised_type, onert_name
 from runtime.graph.region import Region
 
 OperatorKey = tuple[int, int]
@@ -16,20 +22,66 @@ OperatorKey = tuple[int, int]
 Placement = dict[OperatorKey, Backend]
 """Control flow and variables are not in it: they go with the engine, or the runtime runs them."""
 
+Candidates = dict[OperatorKey, list[Backend]]
 
-def place(model: Model, backends: Sequence[Backend]) -> Placement:
-    """Each operator goes to the first backend that supports it. ModelError names those that none does."""
-    placement: Placement = {}
+
+def find_candidates(
+    model: Model, backends: Sequence[Backend], pinned: Mapping[str, Backend], config: Config, *, all: bool
+) -> Candidates:
+    """For each operator, the backend that it is pinned to, or else the first (or `all`) that support it.
+
+    ModelError names the operators that none does.
+    """
+    candidates: Candidates = {}
     missing: dict[str, None] = {}
+    unmet: dict[str, None] = {}
     for subgraph, operator in model.operators():
         if operator.type in HOST_OPERATORS:
             continue
         region = Region.around(model, subgraph, [operator])
-        if backend := next((backend for backend in backends if backend.supports(region)), None):
-            placement[subgraph.index, operator.index] = backend
-        else:
+        pin = config.op_backend_map.get(operator.index) if subgraph.index == 0 else None
+        if config.op_backend_types:
+            pin = pin or config.op_backend_types.get(normalised_type(operator.type))
+        found = [
+            pinned[name] for name in (pin, config.op_backend_all) if name and pinned[name].supports(region)
+        ]
+        if pin and pinned[pin] not in found:
+            unmet[f"{pin} cannot run {operator.type}"] = None
+        del found[1:]
+        for backend in () if found else backends:
+            if backend.supports(region):
+                found.append(backend)
+                if not all:
+                    break
+        candidates[subgraph.index, operator.index] = found
+        if not found:
             missing[f"{'custom ' * operator.is_custom}operator {operator.type}"] = None
     if missing:
         names = ", ".join(backend.name for backend in backends)
         raise ModelError(f"{model.name} needs the {', '.join(missing)}, which no backend has (tried {names})")
-    return placement
+    for problem in unmet:
+        warnings.warn(f"{problem} in {model.name}, so it goes to another backend", stacklevel=2)
+    return candidates
+
+
+def check_pins(config: Config, models: Sequence[Model]) -> None:
+    """Refuse a misspelt operator type, and warn of an index that matches nothing."""
+    if config.op_backend_map and len(models) > 1:
+        raise UsageError("OP_BACKEND_MAP cannot tell a package's models apart; use OP_BACKEND_<type>")
+    if unknown := [
+        index for index in config.op_backend_map if index >= len(models[0].subgraphs[0].operators)
+    ]:
+        warnings.warn(f"OP_BACKEND_MAP names operator {unknown[0]}, which the model lacks", stacklevel=2)
+    if config.op_backend_types:
+        known = _spellings(operator.type for model in models for _, operator in model.operators())
+        if not config.op_backend_types.keys() <= known.keys():
+            for dialect in (tflite_dialect(), circle_dialect()):
+                known |= _spellings(dialect.names("BuiltinOperator").values())
+        for type in config.op_backend_types.keys() - known.keys():
+            keys = {key.upper(): key for key in (*known.values(), "ALLOPS", "MAP")}
+            advice = suggestion(type, keys).replace("mean ", f"mean {TYPE_KEY_PREFIX}")
+            raise UsageError(f"{TYPE_KEY_PREFIX}{type} names no operator type; {advice}")
+
+
+def _spellings(types: Iterable[str]) -> dict[str, str]:
+    return {normalised_type(type): onert_name(type) for type in set(types)}

@@ -6,12 +6,12 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from runtime.backends.base import Backend, Engine, Kernel
-from runtime.backends.litert.engine import ModelEngine
+from runtime.backends.litert.engine import ModelEngine, engine_content
 from runtime.backends.litert.interpreter import ENGINE_ERRORS, Interpreter
 from runtime.backends.litert.kernel import RegionKernel
 from runtime.formats.dialect import tflite_dialect
 from runtime.formats.tflite_writer import write_tflite
-from runtime.graph.model import Model, Subgraph
+from runtime.graph.model import ABSENT, Model, Subgraph
 from runtime.graph.region import Region
 
 if TYPE_CHECKING:
@@ -22,14 +22,19 @@ class LiteRtBackend(Backend):
     """LiteRT's builtin kernels alone."""
 
     name = "litert"
+    fuses = is_repeatable = True
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)
+        self._threads = config.litert_threads or config.threads
         self._dialect = tflite_dialect()
         self._ships_custom: dict[str, bool] = {}
 
     def supports(self, region: Region) -> bool:
         (operator,) = region.operators
+        tensors = [region.subgraph.tensors[i] for i in (*operator.inputs, *operator.outputs) if i != ABSENT]
+        if any(self._dialect.value("TensorType", tensor.element_type.upper()) is None for tensor in tensors):
+            return False
         if not operator.is_custom:
             return self._dialect.value("BuiltinOperator", operator.type) is not None
         if operator.type not in self._ships_custom:
@@ -37,10 +42,10 @@ class LiteRtBackend(Backend):
         return self._ships_custom[operator.type]
 
     def compile(self, region: Region) -> Kernel:
-        return RegionKernel(region, threads=self.config.threads, use_xnnpack=False)
+        return RegionKernel(region, threads=self._threads, use_xnnpack=False)
 
     def load(self, model: Model) -> Engine:
-        return ModelEngine(model, threads=self.config.threads, use_xnnpack=False)
+        return ModelEngine(model, threads=self._threads, use_xnnpack=False)
 
     def properties(self) -> Mapping[str, str]:
         import ai_edge_litert
@@ -55,6 +60,7 @@ class XnnpackBackend(LiteRtBackend):
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)
+        self._threads = config.xnnpack_threads or config.threads
         self._delegated: dict[Subgraph, set[int]] = {}
 
     def compile(self, region: Region) -> Kernel:
@@ -64,10 +70,10 @@ class XnnpackBackend(LiteRtBackend):
         if region.subgraph not in self._delegated:
             self._delegated[region.subgraph] = _delegated_operators(region.model, region.subgraph)
         use_xnnpack = any(operator.index in self._delegated[region.subgraph] for operator in region.operators)
-        return RegionKernel(region, threads=self.config.threads, use_xnnpack=use_xnnpack)
+        return RegionKernel(region, threads=self._threads, use_xnnpack=use_xnnpack)
 
     def load(self, model: Model) -> Engine:
-        return ModelEngine(model, threads=self.config.threads, use_xnnpack=True)
+        return ModelEngine(model, threads=self._threads, use_xnnpack=True)
 
 
 def _is_resolved(region: Region) -> bool:
@@ -85,7 +91,7 @@ def _delegated_operators(model: Model, subgraph: Subgraph) -> set[int]:
     """The operators that XNNPACK takes when LiteRT runs the whole subgraph; all of them if LiteRT cannot."""
     try:
         if subgraph.index == 0 and model.content is not None:
-            content = model.content
+            content = engine_content(model)
         else:
             whole = Region(model, subgraph, subgraph.operators, subgraph.inputs, subgraph.outputs)
             alone, _ = whole.as_model()

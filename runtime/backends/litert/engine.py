@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
 from contextlib import suppress
+from pathlib import Path
 
 from runtime.backends.base import Engine
 from runtime.backends.litert.interpreter import ENGINE_ERRORS, Interpreter, SubgraphRunner
 from runtime.backends.litert.resources import ExposedResources, expose_resources
 from runtime.formats.tflite_writer import write_tflite
-from runtime.graph.model import Array, Model, Subgraph
+from runtime.graph.model import Array, MappedFile, Model, Subgraph
 from runtime.graph.state import State, VariableKey, resource_variables, why_state_is_fixed
 
 
@@ -18,9 +19,7 @@ class ModelEngine(Engine):
         can_move_resources = resource_variables(model) and not why_state_is_fixed(model)
         resources = expose_resources(model) if can_move_resources else ExposedResources(model, [], {})
         model = resources.model
-        interpreter = Interpreter(
-            model.content or write_tflite(model), threads=threads, use_xnnpack=use_xnnpack
-        )
+        interpreter = Interpreter(engine_content(model), threads=threads, use_xnnpack=use_xnnpack)
         self._runners = [SubgraphRunner(interpreter, s, _variables(s)) for s in model.subgraphs]
         self._entries = [self._runners[index] for index in model.entry_subgraphs]
         self._accessors = resources.accessors
@@ -45,6 +44,12 @@ class ModelEngine(Engine):
         for key, (_, writer) in self._accessors.items():
             if key in state:
                 self._runners[writer].run([state[key]])
+
+
+def engine_content(model: Model) -> bytes | Path:
+    if isinstance(model.content, MappedFile):
+        return model.content.path if model.content.is_unchanged() else write_tflite(model)
+    return model.content or write_tflite(model)
 
 
 def _variables(subgraph: Subgraph) -> dict[Hashable, int]:

@@ -7,6 +7,7 @@ and refuse to run while a view of a tensor is held, which is what saves a copy b
 from __future__ import annotations
 
 from collections.abc import Hashable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -21,12 +22,13 @@ ENGINE_ERRORS = (RuntimeError, ValueError)
 class Interpreter:
     """A loaded .tflite file. Not safe for two threads at once."""
 
-    def __init__(self, content: bytes, *, threads: int, use_xnnpack: bool) -> None:
+    def __init__(self, content: bytes | Path, *, threads: int, use_xnnpack: bool) -> None:
         from ai_edge_litert import interpreter as litert
 
         resolvers = litert.OpResolverType
         self._owner = litert.Interpreter(  # keeps `content` alive
-            model_content=content,
+            model_path=str(content) if isinstance(content, Path) else None,
+            model_content=None if isinstance(content, Path) else content,
             num_threads=threads,
             experimental_op_resolver_type=resolvers.AUTO
             if use_xnnpack

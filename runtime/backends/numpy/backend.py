@@ -18,6 +18,7 @@ class NumpyBackend(Backend):
     """Float32 operators, and the integer and boolean ones that compute shapes and masks."""
 
     name = "numpy"
+    fuses = is_repeatable = True
 
     def supports(self, region: Region) -> bool:
         (operator,) = region.operators

@@ -1,0 +1,81 @@
+"""The plans that an executor runs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from instrument import Bus
+from runtime.errors import PlanError
+from runtime.executors.base import Executor, Publisher
+from runtime.executors.host_kernels import HOST, HOST_OPERATORS, HostKernel
+from runtime.executors.job import Job, Values
+from runtime.graph.model import Array, Model, Subgraph
+from runtime.graph.region import Region
+from runtime.graph.state import ResourceKey, State
+from runtime.planning.partitioning import Partitioner
+from runtime.planning.placement import Placement
+from runtime.planning.plans import Plan
+
+NewExecutor = Callable[[Subgraph, Sequence[Job], Values, Publisher], Executor]
+
+
+class ExecutorPlan(Plan):
+    """An executor for each subgraph, over single operators or partitions."""
+
+    def __init__(
+        self, model: Model, placement: Placement, bus: Bus, partition: Partitioner, new_executor: NewExecutor
+    ) -> None:
+        """`model` has its constants folded."""
+        self.is_repeatable = all(backend.is_repeatable for backend in set(placement.values()))
+        self.executors: dict[int, Executor] = {}
+        self._model = model
+        self._placement = placement
+        self._publisher = Publisher(bus)
+        self._partition = partition
+        self._new_executor = new_executor
+        self._resources: State = {}
+        for index in model.entry_subgraphs:
+            self._executor(index)
+        for index in {op.called_subgraphs[0]: None for _, op in model.operators() if op.type == "CALL_ONCE"}:
+            self._executor(index).run(())
+
+    def run(self, subgraph: int, inputs: Sequence[Array], mask: int) -> list[Array]:
+        self._publisher.mask = mask
+        return [output.copy() for output in self.executors[subgraph].run(inputs)]
+
+    def read_state(self) -> State:
+        state = dict(self._resources)
+        for job in self.jobs():
+            state.update(job.kernel.read_state())
+        return state
+
+    def write_state(self, state: State) -> None:
+        self._resources.update({key: value for key, value in state.items() if isinstance(key, ResourceKey)})
+        for job in self.jobs():
+            job.kernel.write_state(state)
+
+    def jobs(self) -> list[Job]:
+        return [job for executor in self.executors.values() for job in executor.jobs]
+
+    def _executor(self, index: int) -> Executor:
+        if index not in self.executors:
+            subgraph = self._model.subgraphs[index]
+            values = {
+                i: data for i, tensor in enumerate(subgraph.tensors) if (data := tensor.data) is not None
+            }
+            groups = self._partition(subgraph, self._placement)
+            jobs = [self._job(Region.around(self._model, subgraph, group), values) for group in groups]
+            self.executors[index] = self._new_executor(subgraph, jobs, values, self._publisher)
+        return self.executors[index]
+
+    def _job(self, region: Region, values: Values) -> Job:
+        operator = region.operators[0]
+        if operator.type in HOST_OPERATORS:
+            return Job(region, HostKernel(region, values, self._executor, self._resources), HOST, values)
+        for tensor in (region.subgraph.tensors[i] for i in (*region.inputs, *region.outputs)):
+            if tensor.dtype is None and tensor.element_type != "string":
+                raise PlanError(
+                    f"the engine does not hand over {tensor.name!r}, a {tensor.element_type} tensor"
+                )
+        backend = self._placement[region.subgraph.index, operator.index]
+        return Job(region, backend.compile(region), backend.name, values)
