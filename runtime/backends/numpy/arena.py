@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -11,6 +12,7 @@ from runtime.graph.model import Array
 
 # A cache line. It also keeps vectorised loops from rounding differently according to where a buffer lies.
 ALIGNMENT_BYTES = 64
+_STEPS_PER_SPAN = 16
 
 
 @dataclass(frozen=True)
@@ -20,9 +22,6 @@ class Block:
     size_bytes: int
     first_step: int
     last_step: int
-
-    def is_live_with(self, other: Block) -> bool:
-        return self.first_step <= other.last_step and other.first_step <= self.last_step
 
 
 def aligned_bytes(size_bytes: int) -> Array:
@@ -54,14 +53,21 @@ def _bump(blocks: Sequence[Block]) -> list[int]:
 def _first_fit(blocks: Sequence[Block]) -> list[int]:
     """Largest first, each block takes the lowest gap among the blocks that are live with it."""
     offsets: dict[int, int] = {}
+    placed_in: dict[int, list[int]] = defaultdict(list)  # by span of steps, so that the search stays local
     for index, block in sorted(enumerate(blocks), key=lambda entry: -entry[1].size_bytes):
-        taken = [
-            (start, blocks[i].size_bytes) for i, start in offsets.items() if block.is_live_with(blocks[i])
-        ]
+        spans = range(block.first_step // _STEPS_PER_SPAN, block.last_step // _STEPS_PER_SPAN + 1)
+        taken = {
+            (offsets[i], blocks[i].size_bytes)
+            for span in spans
+            for i in placed_in[span]
+            if blocks[i].first_step <= block.last_step and block.first_step <= blocks[i].last_step
+        }
         offset = 0
         for start, size_bytes in sorted(taken):
             if offset + block.size_bytes <= start:
                 break
             offset = max(offset, start + _round_up(size_bytes))
         offsets[index] = offset
+        for span in spans:
+            placed_in[span].append(index)
     return [offsets[index] for index in range(len(blocks))]
