@@ -5,7 +5,7 @@ import sys
 
 from benchmarks.harness import CORPUS
 
-GROUPS = ("bus", "tracing", "numpy_backend", "executors", "scheduler")
+GROUPS = ("bus", "tracing", "numpy_backend", "executors", "scheduler", "ranges", "quantization")
 
 
 def main(groups):

@@ -5,6 +5,8 @@ from instrument.errors import OptapError
 from instrument.events import Event, EventType, OperatorInfo, Status
 from instrument.observer import Observer
 from instrument.observers.buffered import BufferedProfiler
+from instrument.observers.minmax import MinMaxRecorder
+from instrument.observers.nonfinite import NonFiniteWatch
 from instrument.observers.profile import ProfileObserver
 from instrument.observers.tracing import TracingObserver
 from instrument.runs import Run
@@ -26,6 +28,8 @@ __all__ = [
     "EventType",
     "Every",
     "Interval",
+    "MinMaxRecorder",
+    "NonFiniteWatch",
     "Observer",
     "OperatorInfo",
     "OptapError",

@@ -21,6 +21,7 @@ from instrument.runs import Frame, Run, RunScope
 from instrument.sampling import Sampler, StopRule
 from instrument.scopes import ScopedProfile
 from instrument.subscription import MAX_UNBINNED_RUNS, Subscription
+from instrument.tensors import TensorGroup, Tensors
 from instrument.timetable import Steps, Timetable
 
 _log = logging.getLogger("optap")
@@ -91,6 +92,7 @@ class Bus:
         subscription = Subscription(self, observer, sample, until, publisher)
         observer.on_attach(subscription)
         tensors, others = subscription.mask & _TENSORS, subscription.mask & ~_TENSORS
+        bulk_hooks = {"on_end": observer._timetable_hook(), "on_tensor": observer._tensors_hook()}
         with self._changing():
             for signal, hook, mask in (
                 (self.began, "on_begin", others),
@@ -100,7 +102,7 @@ class Bus:
             ):
                 if overridden_hook(observer, hook):
                     receiver = Receiver(getattr(observer, hook), mask, subscription.fail, subscription)
-                    receiver.on_timetable = observer._timetable_hook() if hook == "on_end" else None
+                    receiver.in_bulk = bulk_hooks.get(hook)
                     subscription.receivers.append(signal.connect(receiver))
             self._subscriptions.append(subscription)
         subscription._start()
@@ -285,7 +287,23 @@ class Bus:
             return
         for receiver in receivers:
             try:
-                receiver.on_timetable(timetable)  # type: ignore[misc]
+                receiver.in_bulk(timetable)  # type: ignore[misc]
+            except Exception as error:
+                receiver.fail(error)
+
+    def _add_tensors(self, group: TensorGroup, arrays: Sequence[Any]) -> None:
+        frame = self._frame.get()
+        route = frame.routes.get(_TENSORS)
+        if route is None or not arrays:
+            return
+        tensors = Tensors(group, arrays, Event.at(frame, -1, "", EventType.TENSOR_EVENT, self._thread.id))
+        for receiver in route.added:
+            try:
+                if receiver.in_bulk:
+                    receiver.in_bulk(tensors)
+                else:
+                    for event in tensors.events(list(itertools.islice(self._event_ids, len(arrays)))):
+                        receiver.hook(event)
             except Exception as error:
                 receiver.fail(error)
 

@@ -10,6 +10,7 @@ from instrument.events import Event, EventType
 if TYPE_CHECKING:
     from instrument.runs import Run
     from instrument.subscription import Subscription
+    from instrument.tensors import Tensors
     from instrument.timetable import Timetable
 
 
@@ -42,7 +43,11 @@ class Observer:
         """An event that was already finished when it was published."""
 
     def on_tensor(self, event: Event) -> None:
-        """`event.data` is a read-only array whose memory is reused after this call: copy to keep."""
+        """`event.data` is a read-only array whose memory is reused after this call: copy to keep.
+
+        `tag` is its name, `metadata1` its operator, `metadata2` its subgraph and `metric` its position among
+        the operator's outputs. For a subgraph's input, `metric` is -1 and `metadata1` its position.
+        """
 
     def on_run_end(self, run: Run) -> None:
         """The run is over, whether it failed or not."""
@@ -52,6 +57,10 @@ class Observer:
 
     def _timetable_hook(self) -> Callable[[Timetable], object] | None:
         """A stand-in for `on_end`, if this observer only records and can take operators in bulk."""
+        return None
+
+    def _tensors_hook(self) -> Callable[[Tensors], object] | None:
+        """A stand-in for `on_tensor`, if this observer can take a group at once."""
         return None
 
 

@@ -8,11 +8,13 @@ import time
 import uuid
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
+from numpy.typing import NDArray
 
 from instrument.events import Event, ModelInfo
+from instrument.tensors import TensorGroup
 from instrument.timetable import Timetable
 
 _LATENCY_BITS = 8
@@ -93,6 +95,35 @@ class CostKey(NamedTuple):
 class CostSink(Protocol):
     def write_costs(self, durations_ns: Mapping[CostKey, float]) -> None:
         """All that the observer has measured so far; it replaces what it gave before."""
+
+
+@dataclass(slots=True)
+class Extremes:
+    """One group of tensors in one run."""
+
+    model: ModelInfo | None
+    group: TensorGroup
+    bounds: list[float]
+    """Min, max, min, max, ...; NaN for a tensor that is not float or has no value left."""
+    excluded: Mapping[int, tuple[int, int, int]]
+    """By position in the group, how many NaNs, infinities and mask values were left out."""
+
+    def identity(self) -> tuple[object, ...]:
+        """The same for this group in every instance of a plan."""
+        first = self.group.tensors[0]
+        return len(self.bounds), first.subgraph, first.index, first.position, first.phase
+
+
+class RangeSink(Protocol):
+    @property
+    def closed(self) -> bool: ...
+
+    def write_extremes(self, parts: Sequence[Extremes]) -> None:
+        """One whole run. Serving threads call it, several at once."""
+
+
+class InputSink(Protocol):
+    def write_inputs(self, inputs: Mapping[str, NDArray[Any]]) -> None: ...
 
 
 def latency_buckets_ns(durations_ns: Sequence[int]) -> list[int]:

@@ -17,7 +17,6 @@ from instrument.events import Event, EventType
 
 if TYPE_CHECKING:
     from instrument.subscription import Subscription
-    from instrument.timetable import Timetable
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -69,8 +68,8 @@ class Receiver:
     mask: int
     fail: Callable[[Exception], None]
     subscription: Subscription | None = None
-    on_timetable: Callable[[Timetable], object] | None = None
-    """Set if it would as soon get operator events in bulk, after they have all ended."""
+    in_bulk: Callable[[Any], object] | None = None
+    """Set if it would as soon get a Timetable or Tensors as the events that they stand for."""
 
     def __call__(self, sender: object, *, event: Event) -> None:
         if event.type & self.mask:
@@ -79,7 +78,7 @@ class Receiver:
     def silence(self) -> None:
         """Stop delivery at once, in the runs in flight too."""
         self.hook = lambda event: None
-        self.on_timetable = lambda timetable: None
+        self.in_bulk = lambda bulk: None
 
 
 @dataclass(frozen=True, slots=True)
@@ -162,7 +161,7 @@ class Routing:
         for type in EventType:
             if mask & type:
                 began, ended, added = (tuple(r for r in receivers if r.mask & type) for receivers in signals)
-                routes[type] = Route(began, ended, added, not began and all(r.on_timetable for r in ended))
+                routes[type] = Route(began, ended, added, not began and all(r.in_bulk for r in ended))
         return Audience(mask, routes)
 
 

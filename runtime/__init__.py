@@ -2,6 +2,7 @@
 
 from runtime.backends.base import Backend, Kernel
 from runtime.backends.registry import BackendRegistry
+from runtime.calibration import calibrate
 from runtime.config import Config
 from runtime.executors.function_sequence import FunctionSequence
 from runtime.session import Session
@@ -16,4 +17,5 @@ __all__ = [
     "PrepareConfig",
     "RunConfig",
     "Session",
+    "calibrate",
 ]

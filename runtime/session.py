@@ -7,6 +7,7 @@ import threading
 import warnings
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
+from dataclasses import replace
 from time import perf_counter_ns
 from typing import Any, Self
 
@@ -235,6 +236,24 @@ class Session:
     def _prepare(self, package: Package) -> Prepared:
         config, profiles = self.config, self._profiles or self.config.profiling_mode
         return prepare(package, config, self.registry, self.bus, stored_times(config), profiles=profiles)
+
+    def _swap_in(self, content: bytes, name: str) -> None:
+        """Serve another model with the same inputs and outputs from the next run on. Observers stay."""
+        if any(planner.is_stateful for planner in self._ready().planners):
+            raise UsageError(
+                "a model with state cannot be swapped while it serves, since the state would be lost"
+            )
+        (model,) = ModelFiles(content).load().models
+        package = Package((replace(model, name=name),))
+        signatures = signatures_of(package)
+        for key, old in self._signatures.items():
+            if key not in signatures or not old.matches(signatures[key]):
+                raise UsageError(f"{name} does not have the inputs and outputs of the model that is serving")
+        prepared = self._prepare(package)
+        with self._lock:
+            retired = self._ready()
+            self._serve(prepared)
+        retired.close()
 
     def _serve(self, prepared: Prepared) -> None:
         for subscription in self.bus.subscriptions:

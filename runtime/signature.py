@@ -107,6 +107,14 @@ class Signature:
             raise InputError(f"got {len(values)} inputs, but the model takes {len(specs)}: {self._listing()}")
         return [spec.check(value) for spec, value in zip(specs, values, strict=True)]
 
+    def matches(self, other: Signature) -> bool:
+        """Whether a caller could not tell the two apart, names aside."""
+        mine, theirs = (
+            (s.subgraph, [[(spec.dtype, spec.shape) for spec in side] for side in (s.inputs, s.outputs)])
+            for s in (self, other)
+        )
+        return mine == theirs
+
     def _by_position(self, values: Mapping[str, Any]) -> list[Any]:
         keys = [spec.name if spec.name in values else spec.tensor_name for spec in self.inputs]
         if unknown := [key for key in values if key not in keys]:

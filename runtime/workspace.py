@@ -8,7 +8,7 @@ from enum import IntEnum, IntFlag
 from pathlib import Path
 
 import sinks
-from instrument import Observer, ProfileObserver, Subscription, TracingObserver
+from instrument import MinMaxRecorder, Observer, ProfileObserver, Subscription, TracingObserver
 from instrument.errors import UsageError
 from runtime.config import Config
 from runtime.graph.dot import as_dot
@@ -85,7 +85,8 @@ class Dumps:
         if dump == RunConfig.PROFILE:
             return ProfileObserver(exec_time_sink(path))
         if dump == RunConfig.DUMP_MINMAX:
-            raise UsageError("min/max recording is not available yet")
+            self._sinks[path] = self._sinks.get(path) or sinks.MinMaxSink(path)
+            return MinMaxRecorder(self._sinks[path])  # type: ignore[arg-type]
         if path not in self._sinks:
             _set_old_trace_aside(path)
             self._sinks[path] = sinks.ChromeTraceSink(path)

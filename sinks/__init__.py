@@ -10,14 +10,20 @@ if TYPE_CHECKING:
     from sinks.arrow.writer import ArrowSink
     from sinks.chrome.writer import ChromeTraceSink
     from sinks.exec_time import ExecTimeSink
+    from sinks.minmax.reader import read_ranges
+    from sinks.minmax.writer import MinMaxSink
+    from sinks.replay import ReplaySink
 
 __all__ = [
     "ArrowSink",
     "ChromeTraceSink",
     "ExecTimeSink",
+    "MinMaxSink",
+    "ReplaySink",
     "export",
     "read_event_batches",
     "read_events",
+    "read_ranges",
     "summarize",
 ]
 
@@ -26,6 +32,9 @@ _HOMES = {
     "ArrowSink": "arrow.writer",
     "ChromeTraceSink": "chrome.writer",
     "ExecTimeSink": "exec_time",
+    "MinMaxSink": "minmax.writer",
+    "ReplaySink": "replay",
+    "read_ranges": "minmax.reader",
     "export": "analysis.export",
     "read_event_batches": "arrow.reader",
     "read_events": "arrow.reader",

@@ -69,6 +69,10 @@ class Engine(ABC):
     def run(self, subgraph: int, inputs: Sequence[Array]) -> list[Array]:
         """The subgraph's outputs, which the caller owns."""
 
+    def run_borrowed(self, subgraph: int, inputs: Sequence[Array]) -> list[Array]:
+        """The same, but the engine may reuse the outputs' memory in its next run."""
+        return self.run(subgraph, inputs)
+
     def read_state(self) -> State:
         return {}
 

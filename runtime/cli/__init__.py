@@ -10,7 +10,7 @@ import warnings
 import typer
 
 from instrument import OptapError
-from runtime.cli import demo, export, inspect, profile, summary
+from runtime.cli import calibrate, demo, export, inspect, profile, summary
 from sinks.text import printable
 
 _USER_ERROR = 2
@@ -24,7 +24,14 @@ def build_app() -> typer.Typer:
         pretty_exceptions_enable=False,
         rich_markup_mode=None,
     )
-    for command in (demo.demo, profile.profile, summary.summary, export.export, inspect.inspect):
+    for command in (
+        demo.demo,
+        profile.profile,
+        summary.summary,
+        export.export,
+        inspect.inspect,
+        calibrate.calibrate,
+    ):
         app.command()(command)
     return app
 

@@ -11,10 +11,11 @@ from instrument.events import SUBGRAPH_TAG, Shape
 from runtime.errors import InferenceError
 from runtime.executors.job import Job, Values
 from runtime.graph.model import Array, Subgraph
+from runtime.graph.taps import Taps, taps_of
 
 _DEFAULT = EventType.DEFAULT
 _OPERATOR = EventType.OPERATOR_INVOKE_EVENT
-_DEFAULT_BIT, _OPERATOR_BIT = int(_DEFAULT), int(_OPERATOR)
+_DEFAULT_BIT, _OPERATOR_BIT, _TENSOR_BIT = int(_DEFAULT), int(_OPERATOR), int(EventType.TENSOR_EVENT)
 
 
 @dataclass
@@ -34,6 +35,7 @@ class Executor(ABC):
         self._values = values
         self._publisher = publisher
         self._bus = publisher.bus
+        self._input_taps = taps_of(subgraph, (), with_inputs=True)
         self._sized_for: list[Shape] | None = None
         self._is_dynamic = False
 
@@ -51,6 +53,8 @@ class Executor(ABC):
         if self._publisher.mask & _DEFAULT_BIT:
             handle = bus.begin_event(SUBGRAPH_TAG, _DEFAULT, 0, subgraph.index)
         try:
+            if self._publisher.mask & _TENSOR_BIT:
+                self._publish(self._input_taps)
             self._run_jobs()
         except BaseException:
             bus.end_event(handle, status=Status.ERROR)
@@ -86,3 +90,8 @@ class Executor(ABC):
             if event:
                 event.operator = job.info
         bus.end_event(event)
+        if self._publisher.mask & _TENSOR_BIT:
+            self._publish(job.taps)
+
+    def _publish(self, taps: Taps) -> None:
+        self._bus._add_tensors(taps.group, [self._values[tensor] for tensor in taps.tensors])

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from functools import cached_property
+
 from instrument.events import OperatorInfo
 from runtime.backends.base import Kernel
 from runtime.errors import InferenceError
 from runtime.executors.function_sequence import DynamicTensorContext, Function, FunctionSequence
 from runtime.graph.model import ABSENT, Array, Operator, Subgraph
 from runtime.graph.region import Region
+from runtime.graph.taps import Taps, taps_of
 
 Values = dict[int, Array]
 """A subgraph's tensors in the current run, by index."""
@@ -67,6 +70,10 @@ class Job:
         self.sequence.prepare()
         self.info = OperatorInfo()
         self.note_shapes()
+
+    @cached_property
+    def taps(self) -> Taps:
+        return taps_of(self.region.subgraph, [self.operator])
 
     @property
     def is_plain(self) -> bool:

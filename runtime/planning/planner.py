@@ -10,6 +10,7 @@ from dataclasses import replace
 from functools import cached_property, partial
 
 from instrument import Bus, EventType, OptapError
+from runtime.backends.base import Backend
 from runtime.config import Config
 from runtime.errors import ModelError, PlanError
 from runtime.executors.base import Executor, Publisher
@@ -25,9 +26,10 @@ from runtime.planning.agreement import Agreement
 from runtime.planning.executor_plan import ExecutorPlan
 from runtime.planning.folding import fold_constants
 from runtime.planning.placement import Candidates, OperatorKey, Placement
-from runtime.planning.plans import FUSED, PROFILING, STEPWISE, EnginePlan, Plan
+from runtime.planning.plans import FUSED, PROFILING, STEPWISE, TAPPED, EnginePlan, Plan
 from runtime.planning.profiling import ProfilingPlan
 from runtime.planning.scheduler import Scheduler
+from runtime.planning.tapped import TappedPlan, Tapping
 from sinks.exec_time import ExecTimes
 
 
@@ -85,7 +87,11 @@ class GraphPlanner(Planner):
     def plan_for(self, mask: int) -> str:
         if mask & EventType.TRIAL_EVENT:
             return PROFILING
-        return STEPWISE if mask & EventType.OPERATOR_INVOKE_EVENT else self.serving_plan
+        if mask & EventType.OPERATOR_INVOKE_EVENT:
+            return STEPWISE
+        if mask & EventType.TENSOR_EVENT:
+            return TAPPED if self._can_tap else STEPWISE
+        return self.serving_plan
 
     def backend_names(self) -> Mapping[OperatorKey, str]:
         return {key: backend.name for key, backend in self.placement.items()}
@@ -109,6 +115,11 @@ class GraphPlanner(Planner):
             return self._executor_plan(partitioning.branches) if self._splits_branches else self._fused()
         if self.why_state_is_fixed:
             raise PlanError(self.why_state_is_fixed)
+        if name == TAPPED:
+            (backend,) = set(self.placement.values())
+            engine = backend.load(self._tapping.model)
+            assert engine is not None
+            return TappedPlan(engine, self._tapping, self.bus, is_repeatable=backend.is_repeatable)
         stepwise = self._executor_plan(partitioning.single_operators)
         if name == PROFILING:
             return ProfilingPlan(
@@ -129,6 +140,22 @@ class GraphPlanner(Planner):
             if engine := backend.load(self.model if is_whole else replace(self.folded, content=None)):
                 return EnginePlan(engine, self.bus, is_repeatable=backend.is_repeatable)
         return self._executor_plan(partitioning.neighbours)
+
+    @cached_property
+    def _can_tap(self) -> bool:
+        """Whether one engine runs it all, with no control flow to hide tensors in."""
+        backends = set(self.placement.values())
+        has_engine = len(backends) == 1 and type(backends.pop()).load is not Backend.load
+        is_fused = self.serving_plan == FUSED and not self._splits_branches
+        return (
+            has_engine
+            and is_fused
+            and not any(op.type in ("IF", "WHILE") for _, op in self.model.operators())
+        )
+
+    @cached_property
+    def _tapping(self) -> Tapping:
+        return Tapping(self.model, self.folded)
 
     @cached_property
     def _splits_branches(self) -> bool:

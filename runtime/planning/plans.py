@@ -14,6 +14,7 @@ from runtime.graph.model import Array
 from runtime.graph.state import State
 
 FUSED = "fused"
+TAPPED = "tapped"
 STEPWISE = "stepwise"
 PROFILING = "profiling"
 
@@ -43,6 +44,7 @@ class EnginePlan(Plan):
     def __init__(self, engine: Engine, bus: Bus, *, is_repeatable: bool) -> None:
         self.is_repeatable = is_repeatable
         self._engine = engine
+        self._call = engine.run
         self._bus = bus
 
     def run(self, subgraph: int, inputs: Sequence[Array], mask: int) -> list[Array]:
@@ -50,7 +52,7 @@ class EnginePlan(Plan):
             self._bus.begin_event(SUBGRAPH_TAG, EventType.DEFAULT, 0, subgraph) if mask & _DEFAULT else None
         )
         try:
-            outputs = self._engine.run(subgraph, inputs)
+            outputs = self._call(subgraph, inputs)
         except BaseException as error:
             self._bus.end_event(handle, status=Status.ERROR)
             if isinstance(error, Exception):

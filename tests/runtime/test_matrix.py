@@ -5,9 +5,17 @@ import json
 import numpy as np
 import pytest
 
-from instrument import BufferedProfiler, Bus, Every, ProfileObserver, TracingObserver
+from instrument import (
+    BufferedProfiler,
+    Bus,
+    Every,
+    MinMaxRecorder,
+    NonFiniteWatch,
+    ProfileObserver,
+    TracingObserver,
+)
 from runtime import Config, Session
-from sinks import ArrowSink, ChromeTraceSink, ExecTimeSink, summarize
+from sinks import ArrowSink, ChromeTraceSink, ExecTimeSink, MinMaxSink, read_ranges, summarize
 from tests import models
 from tests.recorder import OPERATOR
 
@@ -27,6 +35,7 @@ MODELS = {
         {"NEG", "ABS"},
     ),
 }
+FLOAT_TENSORS = {"branches": 7, "if": 5, "while": 7, "state": 4, "package": 4}
 
 
 def buffered(folder):
@@ -52,7 +61,21 @@ def profile(folder):
     yield {name for types in json.loads((folder / "times.json").read_text()).values() for name in types}
 
 
-@pytest.mark.parametrize("observe", [buffered, log, trace, profile])
+def ranges(folder):
+    with MinMaxSink(folder / "minmax.bin") as sink:
+        yield MinMaxRecorder(sink)
+    recording = read_ranges(sink.path)
+    assert recording.runs == RUNS // 2
+    yield len(recording.extremes)
+
+
+def non_finite(folder):
+    watch = NonFiniteWatch()
+    yield watch
+    yield watch.finding
+
+
+@pytest.mark.parametrize("observe", [buffered, log, trace, profile, ranges, non_finite])
 @pytest.mark.parametrize("kind", MODELS)
 @pytest.mark.parametrize("backend", ["xnnpack", "litert", "numpy"])
 @pytest.mark.parametrize("executor", ["linear", "dataflow", "parallel"])
@@ -69,4 +92,4 @@ def test_it_sees_every_operator_and_changes_no_answer(executor, backend, kind, o
             x = np.abs(models.noise(1, 4, seed=seed))
             models.assert_identical(session.run(x), plain.run(x))
     assert (tap.runs, tap.error) == (RUNS // 2, None)
-    assert next(steps) == types
+    assert next(steps) == {ranges: FLOAT_TENSORS[kind], non_finite: None}.get(observe, types)

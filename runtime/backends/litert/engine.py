@@ -31,6 +31,9 @@ class ModelEngine(Engine):
     def run(self, subgraph: int, inputs: Sequence[Array]) -> list[Array]:
         return self._runners[subgraph].run(inputs)
 
+    def run_borrowed(self, subgraph: int, inputs: Sequence[Array]) -> list[Array]:
+        return self._runners[subgraph].run(inputs, borrows=True)
+
     def read_state(self) -> State:
         state = {key: value for runner in self._entries for key, value in runner.read_state().items()}
         for key, (reader, _) in self._accessors.items():

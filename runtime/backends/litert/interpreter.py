@@ -74,8 +74,8 @@ class SubgraphRunner:
         self.shapes = self._declared_shapes if shapes is None else shapes
         self.write_state(self._state_to_restore)
 
-    def run(self, inputs: Sequence[Array]) -> list[Array]:
-        """Copies in, runs, and copies out."""
+    def run(self, inputs: Sequence[Array], borrows: bool = False) -> list[Array]:
+        """Copies in, runs, and copies out or, if the caller `borrows`, gives views."""
         wrapper, index = self._wrapper, self._index
         shapes = []
         for array in inputs:  # plain loops, which in Python 3.11 are quicker than comprehensions
@@ -88,7 +88,9 @@ class SubgraphRunner:
         outputs = []
         for tensor in self._outputs:
             try:
-                output = wrapper.GetTensor(tensor, index)
+                output = (
+                    wrapper.tensor(wrapper, tensor, index) if borrows else wrapper.GetTensor(tensor, index)
+                )
             except ValueError:
                 output = None
             outputs.append(output if type(output) is np.ndarray else self._read(tensor))

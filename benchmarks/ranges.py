@@ -1,0 +1,49 @@
+"""What recording ranges costs, in time and in memory."""
+
+import gc
+import tempfile
+import time
+import tracemalloc
+from pathlib import Path
+
+from benchmarks.harness import RESNET, Result, bare_litert, cifar_images, seconds, summarised
+from instrument import MinMaxRecorder
+from runtime import Session, sample
+from sinks import MinMaxSink
+
+
+def recorded(case, session, request, bare, bar, *, runs=1000, block=100, rounds=7):
+    """Total time, from opening the sink until it has closed, with the peer's runs in between by blocks."""
+
+    def measure():
+        with tempfile.TemporaryDirectory() as folder:
+            start, peer = time.perf_counter(), 0
+            with MinMaxSink(Path(folder, "minmax.bin")) as sink, session.attach(MinMaxRecorder(sink)):
+                for _ in range(runs // block):
+                    seconds(request, block)
+                    peer += seconds(bare, block)
+            ours = time.perf_counter() - start - peer
+        assert sink.statistics().written == runs
+        return ours / runs, peer / runs
+
+    return summarised(case, [measure() for _ in range(rounds + 1)][1:], bar)
+
+
+def bytes_kept_per_run(first=5000, last=50_000):
+    session, image, kept = Session(sample.MODEL), sample.digits()[0][:1], []
+    with tempfile.TemporaryDirectory() as folder, MinMaxSink(Path(folder, "minmax.bin")) as sink:
+        session.attach(MinMaxRecorder(sink))
+        tracemalloc.start()
+        for runs in (first, last - first):
+            seconds(lambda: session.run(image), runs)
+            gc.collect()
+            kept.append(tracemalloc.get_traced_memory()[0])
+        tracemalloc.stop()
+    return Result("bytes kept per recorded run", (kept[1] - kept[0]) / (last - first), 8)
+
+
+def run():
+    image, session = cifar_images()[0], Session(RESNET)
+    requests = (lambda: session.run(image)), bare_litert(RESNET, image)
+    yield recorded("min/max on every run / bare LiteRT", session, *requests, 1.40)
+    yield bytes_kept_per_run()

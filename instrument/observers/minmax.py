@@ -1,0 +1,121 @@
+"""The observer that records ranges for quantization."""
+
+from __future__ import annotations
+
+import math
+import threading
+from collections import defaultdict, deque
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from instrument.errors import UsageError
+from instrument.events import Event, EventType
+from instrument.observer import Observer
+from instrument.records import Extremes, RangeSink
+from instrument.runs import Run
+from instrument.subscription import EndReason
+from instrument.tensors import Tensors, tensors_of
+
+MASK_BELOW = -1e30
+"""Attention masks use the lowest float, which later operators may scale down."""
+_HALF_MASK_BELOW = -6e4
+_FLOAT32_MAX = float(np.finfo(np.float32).max)
+
+_CHECK_EVERY_RUNS = 100
+_CALM_CHECKS = 2
+_RECENT_RUNS = 2000
+
+
+class MinMaxRecorder(Observer):
+    """Hands the sink each run's extremes of every float input and operator output.
+
+    NaN, infinities and mask values are counted instead. A run that fails is left out. With `settle`, it is
+    satisfied once, twice in a row, 100 more runs have moved no range by more than that share of its width.
+    """
+
+    mask = EventType.TENSOR_EVENT
+
+    def __init__(self, sink: RangeSink, *, settle: float | None = None) -> None:
+        if settle is not None and not settle > 0:
+            raise UsageError(f"settle must be a share above 0, such as 0.02, not {settle!r}")
+        self._sink = sink
+        self._parts: dict[Run | None, list[Extremes]] = {}
+        self._settling = None if settle is None else _Settling(settle)
+
+    def on_run_begin(self, run: Run) -> None:
+        self._parts[run] = []
+
+    def on_tensor(self, event: Event) -> None:
+        if event.run:
+            self._measure(tensors_of(event))
+
+    def on_run_end(self, run: Run) -> None:
+        parts = self._parts.pop(run, None)
+        if self._sink.closed:
+            for subscription in run.weights:
+                if subscription.observer is self:
+                    subscription.detach(EndReason.CLOSED)
+        elif parts and not run.status:
+            self._sink.write_extremes(parts)
+            if self._settling and self._settling.is_settled_after(parts):
+                self.satisfied = True
+
+    def _tensors_hook(self) -> Callable[[Tensors], object] | None:
+        return self._measure if type(self).on_tensor is MinMaxRecorder.on_tensor else None
+
+    def _measure(self, tensors: Tensors) -> None:
+        bounds: list[float] = []
+        excluded = {}
+        for array in tensors.arrays:
+            low = high = math.nan
+            if array.dtype.kind == "f" and array.size:
+                # These find NaN as `min` and `max` do, and cost a fraction as much to call.
+                low, high = array.item(array.argmin()), array.item(array.argmax())
+                if not (low > _HALF_MASK_BELOW and high <= _FLOAT32_MAX):
+                    low, high, counts = _sound_extremes(array)
+                    if any(counts):
+                        excluded[len(bounds) // 2] = counts
+            bounds += (low, high)
+        frame = tensors.template.frame
+        self._parts[frame.run].append(Extremes(frame.model, tensors.group, bounds, excluded))
+
+
+def _sound_extremes(array: NDArray[Any]) -> tuple[float, float, tuple[int, int, int]]:
+    """The extremes of what is left, and how many NaNs, infinities and mask values there were."""
+    is_nan, is_infinite = np.isnan(array), np.isinf(array) | (array > np.float64(_FLOAT32_MAX))
+    is_mask = (array <= (_HALF_MASK_BELOW if array.itemsize == 2 else MASK_BELOW)) & ~is_infinite
+    rest = array[~(is_nan | is_infinite | is_mask)]
+    low, high = (float(rest.min()), float(rest.max())) if rest.size else (math.nan, math.nan)
+    return low, high, (int(is_nan.sum()), int(is_infinite.sum()), int(is_mask.sum()))
+
+
+class _Settling:
+    """Follows the percentile ranges of a bounded number of recent runs."""
+
+    def __init__(self, tolerance: float) -> None:
+        self._tolerance = tolerance
+        self._recent: dict[object, deque[NDArray[Any]]] = defaultdict(lambda: deque(maxlen=_RECENT_RUNS))
+        self._ranges: dict[object, NDArray[Any]] = {}
+        self._runs = self._calm_checks = 0
+        self._lock = threading.Lock()
+
+    def is_settled_after(self, parts: list[Extremes]) -> bool:
+        with self._lock:
+            for part in parts:
+                self._recent[part.model, *part.identity()].append(np.array(part.bounds, np.float32))
+            self._runs += 1
+            if self._runs % _CHECK_EVERY_RUNS == 0:
+                moved = [
+                    self._has_moved(key, np.array(runs, np.float64)) for key, runs in self._recent.items()
+                ]
+                self._calm_checks = 0 if any(moved) else self._calm_checks + 1
+            return self._calm_checks >= _CALM_CHECKS
+
+    def _has_moved(self, key: object, runs: NDArray[Any]) -> bool:
+        runs = np.nan_to_num(runs)
+        now = np.stack([np.percentile(runs[:, 0::2], 1, axis=0), np.percentile(runs[:, 1::2], 99, axis=0)])
+        before, self._ranges[key] = self._ranges.get(key), now
+        return before is None or bool((np.abs(now - before) > self._tolerance * (now[1] - now[0])).any())

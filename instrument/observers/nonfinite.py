@@ -1,0 +1,103 @@
+"""The observer that finds where NaN and Inf begin."""
+
+from __future__ import annotations
+
+import logging
+import threading
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from instrument.events import Event, EventType, ModelInfo
+from instrument.observer import Observer
+from instrument.records import InputSink
+from instrument.runs import Run
+from instrument.tensors import INPUT, TensorInfo, Tensors, tensors_of
+
+_log = logging.getLogger("optap")
+
+
+@dataclass(frozen=True)
+class Finding:
+    model: ModelInfo | None
+    tensor: TensorInfo
+    """The output, with its operator's `subgraph`, `index`, `operator_type` and `phase`."""
+    nans: int
+    infinities: int
+    inputs: Mapping[str, NDArray[Any]]
+    """The run's inputs, by tensor name."""
+
+    def __str__(self) -> str:
+        tensor = self.tensor
+        return (
+            f"operator {tensor.index} ({tensor.operator_type}, {tensor.phase}) of subgraph {tensor.subgraph}"
+            f" put {self.nans} NaN and {self.infinities} infinite values in {tensor.name!r}"
+        )
+
+
+@dataclass
+class _RunSoFar:
+    inputs: dict[str, NDArray[Any]] = field(default_factory=dict)
+    entries: dict[ModelInfo | None, int] = field(default_factory=dict)
+    tainted: set[tuple[ModelInfo | None, object]] = field(default_factory=set)
+    has_bad_input: bool = False
+    culprit: tuple[ModelInfo | None, TensorInfo, int, int] | None = None
+
+
+class NonFiniteWatch(Observer):
+    """Finds the first operator whose output holds NaN or Inf while its inputs did not, and leaves.
+
+    It logs the `finding`, and hands that run's inputs to `sink`. Weights are not looked at, so an operator
+    with a broken one is named.
+    """
+
+    mask = EventType.TENSOR_EVENT
+
+    def __init__(self, sink: InputSink | None = None) -> None:
+        self.finding: Finding | None = None
+        self.runs_with_bad_inputs = 0
+        """Runs whose own inputs held NaN or Inf, for which no operator is to blame."""
+        self._sink = sink
+        self._runs: dict[Run | None, _RunSoFar] = {}
+        self._lock = threading.Lock()
+
+    def on_run_begin(self, run: Run) -> None:
+        self._runs[run] = _RunSoFar()
+
+    def on_tensor(self, event: Event) -> None:
+        if event.run:
+            self._inspect(tensors_of(event))
+
+    def on_run_end(self, run: Run) -> None:
+        seen = self._runs.pop(run, _RunSoFar())
+        with self._lock:
+            self.runs_with_bad_inputs += seen.has_bad_input
+            if seen.culprit is None or self.finding:
+                return
+            self.finding, self.satisfied = Finding(*seen.culprit, seen.inputs), True
+        _log.warning("%s", self.finding)
+        if self._sink:
+            self._sink.write_inputs(seen.inputs)
+
+    def _tensors_hook(self) -> Callable[[Tensors], object] | None:
+        return self._inspect if type(self).on_tensor is NonFiniteWatch.on_tensor else None
+
+    def _inspect(self, tensors: Tensors) -> None:
+        model, seen = tensors.template.frame.model, self._runs[tensors.template.frame.run]
+        for info, array in zip(tensors.group.tensors, tensors.arrays, strict=True):
+            is_request = (
+                info.position == INPUT and seen.entries.setdefault(model, info.subgraph) == info.subgraph
+            )
+            if is_request:
+                seen.inputs.setdefault(info.name, array.copy())
+            if array.dtype.kind not in "fc" or np.isfinite(array).all():
+                seen.tainted.discard((model, info.id))
+                continue
+            seen.tainted.add((model, info.id))
+            seen.has_bad_input |= is_request and not seen.culprit
+            is_inherited = info.position == INPUT or any((model, id) in seen.tainted for id in info.reads)
+            if not is_inherited and not seen.culprit:
+                seen.culprit = model, info, int(np.isnan(array).sum()), int(np.isinf(array).sum())

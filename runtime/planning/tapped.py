@@ -1,0 +1,47 @@
+"""The tapped plan: fused, with every operator's outputs made outputs of the model."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from instrument import Bus, EventType
+from runtime.backends.base import Engine
+from runtime.graph.model import Array, Model
+from runtime.graph.taps import taps_of
+from runtime.planning.plans import EnginePlan
+
+_TENSORS = int(EventType.TENSOR_EVENT)
+
+
+class Tapping:
+    """`model` is the one to load. Only entry subgraphs are tapped: an engine hides what is in a branch."""
+
+    def __init__(self, whole: Model, folded: Model) -> None:
+        subgraphs = list(whole.subgraphs)
+        self.routes = {}
+        """For each entry subgraph: its group, their places in inputs + outputs, and how many answers."""
+        for index in whole.entry_subgraphs:
+            subgraph = subgraphs[index]
+            taps = taps_of(subgraph, folded.subgraphs[index].operators, with_inputs=True)
+            known = {*subgraph.inputs, *subgraph.outputs}
+            outputs = (*subgraph.outputs, *(i for i in taps.tensors if i not in known))
+            places = {tensor: place for place, tensor in enumerate((*subgraph.inputs, *outputs))}
+            self.routes[index] = taps.group, [places[i] for i in taps.tensors], len(subgraph.outputs)
+            subgraphs[index] = replace(subgraph, outputs=outputs)
+        self.model = replace(whole, subgraphs=tuple(subgraphs), content=None)
+
+
+class TappedPlan(EnginePlan):
+    def __init__(self, engine: Engine, tapping: Tapping, bus: Bus, *, is_repeatable: bool) -> None:
+        super().__init__(engine, bus, is_repeatable=is_repeatable)
+        self._call = engine.run_borrowed
+        self._routes = tapping.routes
+
+    def run(self, subgraph: int, inputs: Sequence[Array], mask: int) -> list[Array]:
+        outputs = super().run(subgraph, inputs, mask)
+        group, places, answers = self._routes[subgraph]
+        if mask & _TENSORS:
+            arrays = [*inputs, *outputs]
+            self._bus._add_tensors(group, [arrays[place] for place in places])
+        return [output.copy() for output in outputs[:answers]]

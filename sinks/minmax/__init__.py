@@ -1,0 +1,1 @@
+"""Recorded ranges: onert's minmax.bin, and a companion for what its layout lacks."""

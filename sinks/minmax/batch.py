@@ -1,0 +1,113 @@
+"""From a recorder's extremes to minmax.bin's runs and the companion's lines."""
+
+from __future__ import annotations
+
+from array import array
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from instrument.events import ModelInfo
+from instrument.records import Extremes
+from instrument.tensors import INPUT, TensorGroup, TensorKey
+from sinks.minmax.layout import RECORD, RUN_HEADER
+from sinks.queue import Batch
+
+Layout = tuple[tuple[ModelInfo | None, TensorGroup], ...]
+
+
+def position_of(model: ModelInfo | None) -> int:
+    return int(model.properties.get("position", 0)) if model else 0
+
+
+@dataclass
+class _Stretch:
+    """Runs in a row that published the same tensors."""
+
+    layout: Layout
+    bounds: array[float]
+    runs: int
+    excluded: dict[int, list[tuple[int, tuple[int, int, int]]]]
+    """By run: a tensor's column, and its counts."""
+
+
+class ExtremesBatch(Batch):
+    def __init__(self) -> None:
+        self._stretches: list[_Stretch] = []
+
+    def add(self, record: Sequence[Extremes]) -> None:
+        layout = tuple([(part.model, part.group) for part in record])
+        if not self._stretches or self._stretches[-1].layout != layout:
+            self._stretches.append(_Stretch(layout, array("f"), 0, {}))
+        stretch, column = self._stretches[-1], 0
+        for part in record:
+            stretch.bounds.fromlist(part.bounds)
+            for tensor, counts in part.excluded.items():
+                stretch.excluded.setdefault(stretch.runs, []).append((column + tensor, counts))
+            column += len(part.group.tensors)
+        stretch.runs += 1
+
+    def tensors(self) -> Iterator[tuple[ModelInfo | None, TensorKey, str]]:
+        for model, group in {part: None for stretch in self._stretches for part in stretch.layout}:
+            for info in group.tensors:
+                if info.phase == "forward":
+                    yield (
+                        model,
+                        TensorKey(position_of(model), info.subgraph, info.index, info.position),
+                        info.name,
+                    )
+
+    def encode(self, first_run: int) -> tuple[bytes, list[dict[str, Any]]]:
+        """The runs, and a companion line for each that has more to say."""
+        pieces, notes = [], []
+        for stretch in self._stretches:
+            keys, columns, bounds = _merged(stretch)
+            is_main, is_input = keys[:, 3] <= 0, keys[:, 3] == INPUT
+            records = np.empty(bounds.shape[:2], RECORD)
+            for name, values in zip(
+                RECORD.names or (), (*keys.T[:3], bounds[..., 0], bounds[..., 1]), strict=True
+            ):
+                records[name] = values
+            is_there = ~np.isnan(bounds[..., 0])
+            is_alike = (is_there == is_there[0]).all()
+            for rows in [slice(None)] if is_alike else [slice(run, run + 1) for run in range(stretch.runs)]:
+                kept = is_main & is_there[rows][0]
+                counts = RUN_HEADER.pack((kept & ~is_input).sum(), (kept & is_input).sum())
+                body = np.ascontiguousarray(records[rows][:, kept]).view(np.uint8)
+                pieces.append(
+                    np.hstack([np.tile(np.frombuffer(counts, np.uint8), (len(body), 1)), body]).tobytes()
+                )
+            is_further = is_there & ~is_main
+            for run in sorted({*np.flatnonzero(is_further.any(axis=1)).tolist(), *stretch.excluded}):
+                further = [
+                    keys[i].tolist() + bounds[run, i].tolist() for i in np.flatnonzero(is_further[run])
+                ]
+                excluded = [
+                    [*columns[i], *counts] for i, counts in stretch.excluded.get(run, ()) if i in columns
+                ]
+                notes.append({"run": first_run + run, "further": further, "excluded": excluded})
+            first_run += stretch.runs
+        return b"".join(pieces), notes
+
+
+def _merged(stretch: _Stretch) -> tuple[NDArray[Any], dict[int, TensorKey], NDArray[Any]]:
+    """Each key once, operators before inputs; each column's key; and bounds as [run, key, 2].
+
+    A loop's body comes many times in a run. Gradients are no part of the model, and are left out.
+    """
+    infos = [(position_of(model), info) for model, group in stretch.layout for info in group.tensors]
+    columns = {
+        column: TensorKey(position, info.subgraph, info.index, info.position)
+        for column, (position, info) in enumerate(infos)
+        if info.phase == "forward"
+    }
+    order = sorted(columns, key=lambda column: (columns[column].position == INPUT, columns[column]))
+    starts = [i for i, column in enumerate(order) if not i or columns[column] != columns[order[i - 1]]]
+    bounds = np.frombuffer(stretch.bounds, np.float32).reshape(stretch.runs, -1, 2)[:, order]
+    if len(starts) < len(order):
+        lows, highs = np.fmin.reduceat(bounds[..., 0], starts, 1), np.fmax.reduceat(bounds[..., 1], starts, 1)
+        bounds = np.stack([lows, highs], axis=-1)
+    return np.array([columns[order[i]] for i in starts], np.int64).reshape(-1, 4), columns, bounds

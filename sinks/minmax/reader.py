@@ -1,0 +1,149 @@
+"""Reads recorded extremes, ours or onert's, and turns them into ranges."""
+
+from __future__ import annotations
+
+import io
+import json
+import math
+import os
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from instrument.errors import UsageError
+from instrument.observers.minmax import MASK_BELOW
+from instrument.tensors import INPUT, TensorKey
+from sinks.errors import FormatError
+from sinks.files import StrPath, written_atomically
+from sinks.minmax import layout
+
+RULES = ("percentile", "absolute", "moving-average")
+
+_AVERAGED_RUNS = 16
+_AVERAGE_KEEPS = 0.9
+
+
+class Exclusion(NamedTuple):
+    """How many of one tensor's values in one run were kept out of its range."""
+
+    key: TensorKey
+    run: int
+    nans: int
+    infinities: int
+    masks: int
+
+
+@dataclass
+class Recording:
+    runs: int = 0
+    hashes: dict[int, str] = field(default_factory=dict)
+    """By position in the package. Empty for onert's own files."""
+    names: dict[TensorKey, str] = field(default_factory=dict)
+    extremes: dict[TensorKey, NDArray[np.float32]] = field(default_factory=dict)
+    """For each tensor, a row of min and max for each run that gave it a value."""
+    exclusions: list[Exclusion] = field(default_factory=list)
+
+    def ranges(
+        self, rule: str = "percentile", *, percentiles: tuple[float, float] = (1, 99)
+    ) -> dict[TensorKey, tuple[float, float]]:
+        """Only the moving average depends on the order of the runs."""
+        rule = rule.lower().replace("_", "-")
+        if rule not in RULES:
+            raise UsageError(f"there is no rule {rule!r}; choose from {', '.join(RULES)}")
+        if not 0 <= percentiles[0] <= percentiles[1] <= 100:
+            raise UsageError(f"percentiles must rise from 0 to 100, unlike {percentiles}")
+        low, high = (0, 100) if rule == "absolute" else percentiles
+        ranges = {}
+        for key, rows in self.extremes.items():
+            minima, maxima = rows.astype(np.float64).T
+            if rule == "moving-average":
+                ranges[key] = -_moving_maximum(-minima), _moving_maximum(maxima)
+            else:
+                ranges[key] = float(np.percentile(minima, low)), float(np.percentile(maxima, high))
+        return ranges
+
+    def export_json(self, path: StrPath, rule: str = "percentile", *, overwrite: bool = False) -> None:
+        """Write the ranges by tensor name, as litert-quantizer loads them."""
+        ranges = self.ranges(rule)
+        names = {self.names.get(key) for key in ranges}
+        if None in names or len(names) < len(ranges):
+            raise UsageError(
+                "these tensors lack names of their own; give the ranges to `optap quantize` instead"
+            )
+        values = {self.names[key]: {"min": [low], "max": [high]} for key, (low, high) in ranges.items()}
+        with written_atomically(path, overwrite=overwrite) as draft:
+            draft.write_text(json.dumps({"model_qsvs": values, "metadata": {}}, indent=1), encoding="utf-8")
+
+
+def read_ranges(paths: StrPath | Iterable[StrPath]) -> Recording:
+    """One file, or several of one model as if they were one."""
+    recording = Recording()
+    parts: dict[TensorKey, list[Any]] = defaultdict(list)
+    for path in map(Path, [paths] if isinstance(paths, str | os.PathLike) else paths):
+        runs = _read_runs(path, recording, parts)
+        try:
+            _read_companion(path, runs, recording, parts)
+        except FormatError:
+            raise
+        except (KeyError, TypeError, ValueError, OverflowError) as error:
+            raise FormatError(f"{layout.companion_of(path)} is damaged: {error!r}") from error
+        recording.runs += runs
+    recording.extremes = {key: np.concatenate(parts[key], dtype=np.float32) for key in sorted(parts)}
+    return recording
+
+
+def _read_runs(path: Path, recording: Recording, parts: dict[TensorKey, list[Any]]) -> int:
+    content = path.read_bytes()
+    runs = list(layout.walk_runs(io.BytesIO(content), path))
+    offsets, operators, inputs = np.array(runs, np.int64).reshape(-1, 3).T
+    starts, sizes = offsets + layout.RUN_HEADER.size, (operators + inputs) * layout.RECORD.itemsize
+    records = np.frombuffer(
+        b"".join(content[a : a + n] for a, n in zip(starts, sizes, strict=True)), layout.RECORD
+    )
+    run = np.repeat(np.arange(len(runs)), operators + inputs) + recording.runs
+    position = np.repeat(np.tile([0, INPUT], len(runs)), np.stack([operators, inputs], axis=1).ravel())
+    keys = np.stack([records["model"], records["subgraph"], records["index"], position], axis=1)
+    bounds = np.stack([records["min"], records["max"]], axis=1)
+    if not (records["min"] <= records["max"]).all():
+        raise FormatError(f"{path} is damaged: a minimum is NaN or above its maximum")
+    # onert lets these in, and then the tensor's true extremes in that run are unknown.
+    is_infinite, is_masked = np.isinf(bounds).any(axis=1), bounds[:, 0] <= MASK_BELOW
+    for i in np.flatnonzero(is_infinite | is_masked):
+        counts = 0, int(is_infinite[i]), int(not is_infinite[i])
+        recording.exclusions.append(Exclusion(TensorKey(*keys[i].tolist()), int(run[i]), *counts))
+    keys, bounds = keys[~(is_infinite | is_masked)], bounds[~(is_infinite | is_masked)]
+    order = np.lexsort(keys.T)
+    for rows in np.split(order, np.flatnonzero(np.diff(keys[order], axis=0).any(axis=1)) + 1):
+        if rows.size:
+            parts[TensorKey(*keys[rows[0]].tolist())].append(bounds[rows])
+    return len(runs)
+
+
+def _read_companion(path: Path, runs: int, recording: Recording, parts: dict[TensorKey, list[Any]]) -> None:
+    for entry, _ in layout.walk_companion(path):
+        if "model" in entry:
+            layout.claim_model(recording.hashes, int(entry["model"]), entry["hash"], path)
+            for *key, name in entry["tensors"]:
+                recording.names[TensorKey(int(entry["model"]), *map(int, key))] = str(name)
+        elif entry["run"] < runs:
+            for *key, low, high in entry["further"]:
+                if not MASK_BELOW < low <= high < math.inf:
+                    raise ValueError(f"{low} to {high} is no range")
+                parts[TensorKey(*map(int, key))].append([[low, high]])
+            for *key, nans, infinities, masks in entry["excluded"]:
+                run = recording.runs + entry["run"]
+                recording.exclusions.append(
+                    Exclusion(TensorKey(*key), run, int(nans), int(infinities), int(masks))
+                )
+
+
+def _moving_maximum(values: NDArray[Any]) -> float:
+    average, *rest = np.maximum.reduceat(values, np.arange(0, len(values), _AVERAGED_RUNS))
+    for value in rest:
+        average = _AVERAGE_KEEPS * average + (1 - _AVERAGE_KEEPS) * value
+    return float(average)
