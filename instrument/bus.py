@@ -1,49 +1,39 @@
-"""The bus: TFLite's Profiler calls on one side, blinker signals and observers on the other."""
+"""The bus: who is attached, and which runs they hear."""
 
 from __future__ import annotations
 
-import copy
 import itertools
 import logging
 import os
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from contextvars import ContextVar
 from time import perf_counter_ns
 from typing import Any
 
-from instrument.events import OPERATOR_TYPES, Event, EventType, ModelInfo, OperatorInfo, Status
+from instrument.events import Event, EventType, ModelInfo
 from instrument.observer import Observer, overridden_hook
+from instrument.profiler import Profiler
 from instrument.records import Source
-from instrument.routing import Receiver, Routing, Signal, deliver
-from instrument.runs import Frame, Run, RunScope
+from instrument.routing import Receiver, Routing, Signal
+from instrument.runs import Run, RunScope
 from instrument.sampling import Sampler, StopRule
 from instrument.scopes import ScopedProfile
 from instrument.subscription import MAX_UNBINNED_RUNS, Subscription
-from instrument.tensors import TensorGroup, Tensors
-from instrument.timetable import Steps, Timetable
 
 _log = logging.getLogger("optap")
 
-_OPERATORS = EventType.OPERATOR_INVOKE_EVENT
 _TENSORS = int(EventType.TENSOR_EVENT)
 
 
-class _ThreadIdentity(threading.local):
-    """Keeps the native id, which is a system call to ask for."""
-
-    def __init__(self) -> None:
-        self.id = threading.get_native_id()
-
-
-class Bus:
+class Bus(Profiler):
     """Carries events from executors to observers. Every method is safe from any thread and from a hook.
 
     With `strict`, an observer's exception reaches the publisher too, which suits tests.
     """
 
     def __init__(self, *, strict: bool = False) -> None:
+        super().__init__()
         self.strict = strict
         self.idle = True
         """Nothing is attached or connected, so a publisher may skip the bus altogether."""
@@ -54,10 +44,6 @@ class Bus:
         self._runs_lock = threading.Lock()
         self._subscriptions: list[Subscription] = []
         self._routing = Routing((), ((), (), ()))
-        self._outside = Frame(self, {})
-        self._frame = ContextVar("optap frame", default=self._outside)
-        self._thread = _ThreadIdentity()
-        self._event_ids = itertools.count()
         self._run_ids = itertools.count()
         self._model_indexes = itertools.count()
         self._source = Source.create()
@@ -152,175 +138,6 @@ class Bus:
         """Time a block or a function as a DEFAULT event."""
         return ScopedProfile(self, tag)
 
-    def begin_event(
-        self,
-        tag: str,
-        type: EventType = EventType.DEFAULT,
-        metadata1: int = 0,
-        metadata2: int = 0,
-        operator: OperatorInfo | None = None,
-    ) -> Event | None:
-        """Start an event and return the handle for `end_event`. Treat the handle as opaque."""
-        # `_current_frame`, `_new_event` and `deliver` are written out here and in `end_event`: these two
-        # run for every operator, and the calls would add a third to their cost.
-        frame = self._frame.get()
-        if frame.run is not None and frame.run.ended:
-            frame = self._outside
-        route = frame.routes.get(type)
-        if route is None:
-            return None
-        event = Event()
-        event.id = next(self._event_ids)
-        event.tag = tag
-        event.type = type
-        event.metadata1 = metadata1
-        event.metadata2 = metadata2
-        event.duration_ns = event.status = event.metric = 0
-        event.data = None
-        event.operator = operator
-        event.frame = frame
-        event.parent = frame.innermost
-        event.thread = thread = self._thread.id
-        event._route = route
-        if route.began:
-            event.start_ns = perf_counter_ns()
-            for receiver in route.began:
-                hook = receiver.hook  # quicker than calling it as a method
-                try:
-                    hook(event)
-                except Exception as error:
-                    receiver.fail(error)
-        if thread == frame.thread:
-            frame.innermost = event
-        event.start_ns = perf_counter_ns()
-        return event
-
-    def end_event(
-        self,
-        handle: object,
-        metadata1: int | None = None,
-        metadata2: int | None = None,
-        status: int = Status.OK,
-    ) -> None:
-        """End an event; metadata given here replaces its own. An unknown or ended handle is ignored."""
-        if type(handle) is not Event:
-            return
-        end_ns = perf_counter_ns()
-        event = handle
-        route = event._route
-        frame = event.frame
-        if route is None or frame.bus is not self:
-            return
-        event._route = None
-        if frame.innermost is event:
-            frame.innermost = event.parent
-        elif event.thread == frame.thread:
-            _lift_crossing_event(frame, event)
-        if metadata1 is not None or metadata2 is not None:
-            if route.began:  # an observer that kept the event at its begin keeps that metadata
-                event = copy.copy(event)
-            event.metadata1 = event.metadata1 if metadata1 is None else metadata1
-            event.metadata2 = event.metadata2 if metadata2 is None else metadata2
-        event.duration_ns = end_ns - event.start_ns
-        event.status = status
-        for receiver in route.ended:
-            hook = receiver.hook
-            try:
-                hook(event)
-            except Exception as error:
-                receiver.fail(error)
-
-    def add_event(
-        self,
-        tag: str,
-        type: EventType,
-        metric: int,
-        metadata1: int = 0,
-        metadata2: int = 0,
-        operator: OperatorInfo | None = None,
-    ) -> None:
-        """Publish a finished event.
-
-        For the two operator types `metric` is the elapsed microseconds, taken to end now. For the
-        telemetry types it is `source << 32 | status`.
-        """
-        frame = self._current_frame()
-        if route := frame.routes.get(type):
-            event = self._new_event(frame, tag, type, metadata1, metadata2, operator)
-            event.metric = metric
-            if int(type) & OPERATOR_TYPES:
-                event.duration_ns = round(metric * 1000)
-                event.start_ns -= event.duration_ns
-            deliver(route.added, event)
-
-    def add_event_with_data(
-        self,
-        tag: str,
-        type: EventType,
-        data: Any,
-        metadata1: int = 0,
-        metadata2: int = 0,
-        operator: OperatorInfo | None = None,
-    ) -> None:
-        """Publish a finished event that carries `data`, such as settings."""
-        frame = self._current_frame()
-        if route := frame.routes.get(type):
-            event = self._new_event(frame, tag, type, metadata1, metadata2, operator)
-            event.data = data
-            deliver(route.added, event)
-
-    def _takes_timetables(self) -> bool:
-        """Whether all who hear this run's operators would as soon have them from `_add_timetable`."""
-        route = self._frame.get().routes.get(_OPERATORS)
-        return route is not None and route.takes_timetables
-
-    def _add_timetable(self, steps: Steps, times_ns: list[int], *, last_failed: bool = False) -> None:
-        frame = self._frame.get()
-        ids = list(itertools.islice(self._event_ids, len(times_ns) // 2))
-        timetable = Timetable(steps, times_ns, ids, Event.at(frame, -1, "", _OPERATORS, self._thread.id))
-        receivers = frame.routes[_OPERATORS].ended
-        if last_failed:
-            events = timetable.events()
-            for event in events:
-                event.status = Status.ERROR if event is events[-1] else Status.OK
-                deliver(receivers, event)
-            return
-        for receiver in receivers:
-            try:
-                receiver.in_bulk(timetable)  # type: ignore[misc]
-            except Exception as error:
-                receiver.fail(error)
-
-    def _add_tensors(self, group: TensorGroup, arrays: Sequence[Any]) -> None:
-        frame = self._frame.get()
-        route = frame.routes.get(_TENSORS)
-        if route is None or not arrays:
-            return
-        tensors = Tensors(group, arrays, Event.at(frame, -1, "", EventType.TENSOR_EVENT, self._thread.id))
-        for receiver in route.added:
-            try:
-                if receiver.in_bulk:
-                    receiver.in_bulk(tensors)
-                else:
-                    for event in tensors.events(list(itertools.islice(self._event_ids, len(arrays)))):
-                        receiver.hook(event)
-            except Exception as error:
-                receiver.fail(error)
-
-    def _place(self) -> Frame:
-        """Where the caller is now, for `_at` to go on from on any thread."""
-        frame = self._current_frame()
-        return frame.nested(frame.innermost, 0)
-
-    @contextmanager
-    def _at(self, place: Frame) -> Iterator[Frame]:
-        frame = place.nested(place.innermost, self._thread.id)
-        token = self._frame.set(frame)
-        try:
-            yield frame
-        finally:
-            self._frame.reset(token)
-
     @contextmanager
     def _holding_run(self) -> Iterator[None]:
         """Keeps the caller's run, if it is in one, from ending. Any thread may let go."""
@@ -331,23 +148,6 @@ class Bus:
         finally:
             if is_held and run is not None:
                 run._part(self, perf_counter_ns(), None)
-
-    def _current_frame(self) -> Frame:
-        frame = self._frame.get()
-        return self._outside if frame.run is not None and frame.run.ended else frame
-
-    def _new_event(
-        self,
-        frame: Frame,
-        tag: str,
-        type: EventType,
-        metadata1: int,
-        metadata2: int,
-        operator: OperatorInfo | None,
-    ) -> Event:
-        event = Event.at(frame, next(self._event_ids), tag, type, self._thread.id)
-        event.metadata1, event.metadata2, event.operator = metadata1, metadata2, operator
-        return event
 
     def _retire(self, subscription: Subscription, *, remove: bool) -> None:
         """Keep an ended subscription from events outside runs and, with `remove`, take it off the bus."""
@@ -397,12 +197,3 @@ class Bus:
 
         receiver = Receiver(hook, int(Observer.mask), fail)
         return receiver
-
-
-def _lift_crossing_event(frame: Frame, ended: Event) -> None:
-    """An event that began inside `ended` and outlasts it is its sibling, not its child."""
-    event = frame.innermost
-    while event is not None and event.parent is not ended:
-        event = event.parent
-    if event is not None:
-        event.parent = ended.parent

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 _log = logging.getLogger("optap")
 
 MAX_UNBINNED_RUNS = 1024
+_MAX_IDLE_MODELS = 64
 
 
 class EndReason(StrEnum):
@@ -118,6 +119,8 @@ class Subscription:
                 with self._lock:
                     counts = self._histograms.pop(model, Counter())
                     records.append(LatencyRecord(self.bus.source, model, _take_all(durations_ns), counts))
+            elif len(self._unobserved) > _MAX_IDLE_MODELS:  # sessions come and go on a shared bus
+                self._unobserved.pop(model, None)
         return records
 
     def __enter__(self) -> Self:
