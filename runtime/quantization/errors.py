@@ -1,0 +1,11 @@
+"""What can go wrong between ranges and a quantized model."""
+
+from instrument.errors import OptapError
+
+
+class QuantizationError(OptapError, ValueError):
+    """The model cannot be quantized with these ranges and settings."""
+
+
+class MissingQuantizerError(OptapError, ImportError):
+    """The optional package that rewrites the model is not installed."""

@@ -1,0 +1,59 @@
+"""Checks a float model, and puts it in the form that a quantizer needs."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from runtime.formats.tflite_writer import write_tflite
+from runtime.graph.model import Model, Subgraph, Tensor
+from runtime.planning.planner import GraphPlanner
+from runtime.quantization.errors import QuantizationError
+from runtime.session import Session
+
+
+def refuse_quantized(model: Model) -> None:
+    for subgraph in model.subgraphs:
+        for tensor in subgraph.tensors:
+            if tensor.quantization and tensor.quantization.scale.size and "int" in tensor.element_type:
+                raise QuantizationError(
+                    f"{model.name} is already quantized ({tensor.name!r} is {tensor.element_type});"
+                    " give its float original"
+                )
+
+
+def tflite_bytes(model: Model) -> bytes:
+    return model.content if isinstance(model.content, bytes) else write_tflite(model)
+
+
+def uniquely_named(model: Model) -> Model:
+    """Quantizers address tensors by name, so an empty or repeated name gets its place appended."""
+    taken = {""}
+    subgraphs = []
+    for subgraph in model.subgraphs:
+        tensors = []
+        for index, tensor in enumerate(subgraph.tensors):
+            name = tensor.name
+            while name in taken:
+                name += f"#{subgraph.index}.{index}"
+            taken.add(name)
+            tensors.append(replace(tensor, name=name))
+        subgraphs.append(replace(subgraph, tensors=tuple(tensors)))
+    return replace(model, subgraphs=tuple(subgraphs), content=None)
+
+
+def with_constants_folded(model: Model) -> Model:
+    """The graph as it is served and recorded: float16 weights, for one, become float32 constants."""
+    with Session(tflite_bytes(model)) as session:
+        (planner,) = session._ready().planners
+        assert isinstance(planner, GraphPlanner)
+        folded = planner.folded
+    return replace(model, subgraphs=tuple(map(_without_unread_weights, folded.subgraphs)), content=None)
+
+
+def _without_unread_weights(subgraph: Subgraph) -> Subgraph:
+    used = {*subgraph.consumers, *subgraph.outputs}
+    tensors = tuple(
+        Tensor(tensor.name, "float32", ()) if tensor.is_constant and index not in used else tensor
+        for index, tensor in enumerate(subgraph.tensors)
+    )
+    return replace(subgraph, tensors=tensors)

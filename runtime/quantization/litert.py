@@ -1,0 +1,77 @@
+"""The step that is specific to LiteRT: litert-quantizer rewrites the model."""
+
+from __future__ import annotations
+
+import importlib.util
+import re
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from runtime.formats.loading import load_model
+from runtime.formats.tflite_writer import write_tflite
+from runtime.graph.model import Model, Subgraph
+from runtime.quantization.errors import MissingQuantizerError, QuantizationError
+from runtime.quantization.ranges import Range, keyed_tensors
+
+_EVERYWHERE = ".*"
+_WEIGHT_BITS = 8
+
+
+def require_quantizer() -> None:
+    if importlib.util.find_spec("litert_quantizer") is None:
+        raise MissingQuantizerError("quantizing needs litert-quantizer; run: pip install 'optap[quantize]'")
+
+
+def quantize_with_litert(
+    model: Model, ranges: Mapping[str, Range], *, scheme: str, keep_float: Collection[int], float_io: bool
+) -> bytes:
+    """A .tflite file's content. The tensors' names must be unique and the ranges already checked."""
+    require_quantizer()
+    from litert_quantizer import algorithm_manager, qtyping, quantizer
+
+    operation, leave = qtyping.TFLOperationName, algorithm_manager.AlgorithmName.NO_QUANTIZE
+    engine = quantizer.Quantizer(bytearray(write_tflite(model)))
+    if scheme == "weight-only":
+        engine.add_weight_only_config(_EVERYWHERE, operation.ALL_SUPPORTED, _WEIGHT_BITS)
+    else:
+        activation_bits = 16 if scheme == "int16" else 8
+        engine.add_static_config(_EVERYWHERE, operation.ALL_SUPPORTED, activation_bits, _WEIGHT_BITS)
+    for end in (operation.INPUT, operation.OUTPUT) if float_io else ():
+        engine.update_quantization_recipe(_EVERYWHERE, end, algorithm_key=leave)
+    for subgraph, operator in model.operators():
+        if operator.index in keep_float:
+            scope = re.escape("".join(f"{subgraph.tensors[i].name};" for i in operator.outputs))
+            engine.update_quantization_recipe(f"^{scope}$", operation.ALL_SUPPORTED, algorithm_key=leave)
+    statistics = {
+        tensor.name: {
+            end: np.full((1,) * len(tensor.shape), value, np.float32)
+            for end, value in zip(("min", "max"), ranges[tensor.name], strict=True)
+        }
+        for _, tensor in keyed_tensors(model)
+        if tensor.name in ranges
+    }
+    try:
+        result = engine.quantize(statistics or None, enable_progress_bar=False, enable_progress_report=False)
+    except Exception as error:  # it has no error type of its own
+        raise QuantizationError(
+            f"litert-quantizer failed on {model.name} ({error}); keep that operator in float or change scheme"
+        ) from error
+    quantized = load_model(bytes(result.quantized_model))
+    subgraphs = tuple(map(_with_interface_of, model.subgraphs, quantized.subgraphs))
+    return write_tflite(replace(quantized, subgraphs=subgraphs + quantized.subgraphs[len(subgraphs) :]))
+
+
+def _with_interface_of(original: Subgraph, quantized: Subgraph) -> Subgraph:
+    """The quantizer adds conversions at the ends, whose tensors have other names and lose varying axes."""
+    tensors = list(quantized.tensors)
+    for old, new in zip(
+        original.inputs + original.outputs, quantized.inputs + quantized.outputs, strict=True
+    ):
+        wanted = original.tensors[old]
+        for index, tensor in enumerate(tensors):
+            if tensor.name == wanted.name and index != new:
+                tensors[index] = replace(tensor, name=f"{tensor.name}#inner")
+        tensors[new] = replace(tensors[new], name=wanted.name, shape_signature=wanted.shape_signature)
+    return replace(quantized, tensors=tuple(tensors))

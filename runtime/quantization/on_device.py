@@ -1,0 +1,203 @@
+"""A serving session samples its own traffic, has itself quantized, and switches over."""
+
+from __future__ import annotations
+
+import logging
+import shutil
+import tempfile
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import StrEnum
+from pathlib import Path
+
+import sinks
+from instrument import Every, MinMaxRecorder, Observer, Runs, Sampler
+from instrument.errors import UsageError
+from instrument.subscription import EndReason
+from runtime.graph.model import Model
+from runtime.quantization.errors import QuantizationError
+from runtime.quantization.float_graph import refuse_quantized, tflite_bytes
+from runtime.quantization.input_keeper import InputKeeper
+from runtime.quantization.litert import require_quantizer
+from runtime.quantization.progress import Progress
+from runtime.quantization.report import Report
+from runtime.quantization.worker_process import run_worker
+from runtime.session import Session
+from sinks.files import written_atomically
+
+_log = logging.getLogger("optap")
+
+_POLL_S = 0.25
+_SAVE_EVERY_SAMPLES = 20
+
+
+class State(StrEnum):
+    """Float is serving in every state but SWAPPED."""
+
+    SAMPLING = "sampling"
+    QUANTIZING = "quantizing"
+    SWAPPED = "swapped"
+    REJECTED = "rejected"
+    FAILED = "failed"
+    CANCELLED = "cancelled"
+
+
+@dataclass(frozen=True)
+class _Settings:
+    sample: Sampler
+    kept_samples: int
+    settle: float
+    max_runs: int
+    min_same_answers: float
+    min_sqnr_db: float
+
+    def accepts(self, report: Report) -> bool:
+        agrees = report.same_answers is None or report.same_answers >= self.min_same_answers
+        return agrees and report.sqnr_db >= self.min_sqnr_db
+
+
+class _CancelledError(Exception):
+    """Unwinds the background thread."""
+
+
+def quantize_on_device(
+    session: Session,
+    *,
+    sample: Sampler | None = None,
+    kept_samples: int = 200,
+    settle: float = 0.02,
+    max_runs: int = 2000,
+    min_same_answers: float = 0.95,
+    min_sqnr_db: float = 15.0,
+) -> OnDeviceQuantization:
+    """Move a serving session to int8 in the background, if the result is close enough to float.
+
+    Of the runs that `sample` picks, by default one in ten, the first `kept_samples` are kept to verify with.
+    The next are recorded until their ranges settle or there are `max_runs`. With a workspace, a later call
+    goes on from there, and a finished model is serving when the call returns.
+    """
+    if min(kept_samples, max_runs) < 1 or not settle > 0:
+        raise UsageError("kept_samples, max_runs and settle must be above 0")
+    model, *others = session._open_package().models
+    if others or len(model.entry_subgraphs) > 1:
+        raise UsageError("quantize_on_device takes one model with one entry point; use `optap quantize`")
+    if any(planner.is_stateful for planner in session._ready().planners):
+        raise UsageError("a model with state cannot be swapped while it serves; use `optap quantize`")
+    refuse_quantized(model)
+    require_quantizer()
+    settings = _Settings(sample or Every(10), kept_samples, settle, max_runs, min_same_answers, min_sqnr_db)
+    return OnDeviceQuantization(session, model, settings)
+
+
+class OnDeviceQuantization:
+    """Returned by `quantize_on_device`. Its errors are logged and kept, and never reach a request."""
+
+    def __init__(self, session: Session, model: Model, settings: _Settings) -> None:
+        self.state = State.SAMPLING
+        self.report: Report | None = None
+        """The verification, once there is one."""
+        self.error: Exception | None = None
+        """Why it failed."""
+        self._session, self._model, self._settings = session, model, settings
+        self._cancelled, self._finished = threading.Event(), threading.Event()
+        workspace = session.config.workspace
+        self._is_temporary = workspace is None
+        self._progress = Progress(
+            Path(tempfile.mkdtemp(prefix="optap-quantization-"))
+            if workspace is None
+            else Path(workspace).absolute() / "quantization" / model.hash
+        )
+        self.report = self._progress.load_verdict()
+        if self.report:
+            self._run()
+        else:
+            threading.Thread(target=self._run, name="optap-quantization", daemon=True).start()
+
+    def wait(self, timeout: float | None = None) -> bool:
+        """Block until the state is final. False if `timeout` seconds pass first. Sampling needs traffic."""
+        return self._finished.wait(timeout)
+
+    def cancel(self) -> None:
+        """Stop, keeping the progress. It does not block, and does not undo a swap."""
+        self._cancelled.set()
+
+    def _run(self) -> None:
+        try:
+            self.report = self.report or self._quantize_from_traffic()
+            if self._settings.accepts(self.report):
+                self._session._swap_in(
+                    self._progress.quantized_model.read_bytes(), f"{self._model.name}_int8"
+                )
+                self.state = State.SWAPPED
+            else:
+                _log.warning("the int8 form of %s failed verification; float keeps serving", self._model.name)
+                self.state = State.REJECTED
+        except Exception as error:
+            if isinstance(error, _CancelledError) or self._session._package is None:
+                self.state = State.CANCELLED
+            else:
+                _log.error("cannot quantize %s, so float keeps serving: %s", self._model.name, error)
+                self.error, self.state = error, State.FAILED
+        finally:
+            if self._is_temporary:
+                shutil.rmtree(self._progress.folder, ignore_errors=True)
+            self._finished.set()
+
+    def _quantize_from_traffic(self) -> Report:
+        progress = self._progress
+        self._keep_inputs()
+        if not (progress.recorded.exists() and progress.ranges.exists()):
+            self._record_ranges()
+            progress.recorded.touch()
+        self.state = State.QUANTIZING
+        with written_atomically(progress.float_model, overwrite=True) as draft:
+            draft.write_bytes(tflite_bytes(self._model))
+        run_worker(progress.folder, self._model.hash, self._cancelled)
+        progress.float_model.unlink(missing_ok=True)
+        if self._cancelled.is_set():
+            raise _CancelledError
+        if report := progress.load_verdict():
+            return report
+        raise QuantizationError(f"{progress.verdict} cannot be read; delete its folder to start again")
+
+    def _keep_inputs(self) -> None:
+        subgraph, earlier = self._session.signature().subgraph, self._progress.load_samples()
+        keeper = InputKeeper(subgraph, self._settings.kept_samples, earlier)
+        saved = len(keeper.samples)
+
+        def save(at_least: int = _SAVE_EVERY_SAMPLES) -> None:
+            nonlocal saved
+            if len(samples := keeper.samples[:]) >= saved + at_least:
+                self._progress.save_samples(samples)
+                saved = len(samples)
+
+        try:
+            if not keeper.satisfied:
+                self._observe(keeper, None, save)
+        finally:
+            save(1)
+
+    def _record_ranges(self) -> None:
+        path = self._progress.ranges
+        earlier_runs = sinks.read_ranges(path).runs if path.exists() and path.stat().st_size else 0
+        if earlier_runs >= self._settings.max_runs:
+            return
+        with sinks.MinMaxSink(path, on_full="drop") as sink:
+            recorder = MinMaxRecorder(sink, settle=self._settings.settle)
+            self._observe(recorder, Runs(self._settings.max_runs - earlier_runs), lambda: None)
+        statistics = sink.statistics()
+        if statistics.error:
+            raise statistics.error
+        if statistics.dropped:
+            _log.warning("%d sampled runs are not in the ranges: the disk fell behind", statistics.dropped)
+
+    def _observe(self, observer: Observer, until: Runs | None, meanwhile: Callable[[], None]) -> None:
+        with self._session.attach(observer, sample=self._settings.sample, until=until) as tap:
+            while not tap.wait(_POLL_S) and not self._cancelled.is_set():
+                meanwhile()
+        tap.wait()
+        if tap.error:
+            raise tap.error
+        if tap.reason not in (EndReason.SATISFIED, EndReason.RUNS):
+            raise _CancelledError

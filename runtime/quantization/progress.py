@@ -1,0 +1,66 @@
+"""The folder in which quantization on a device keeps its progress."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import zipfile
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+
+import numpy as np
+
+from runtime.graph.model import Array
+from runtime.quantization.report import OperatorNoise, Report
+from sinks.files import written_atomically
+
+_VERDICT_VERSION = 1
+
+
+class Progress:
+    """Samples and a verdict that cannot be read count as absent, so that their step is done again."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.samples = folder / "samples.npz"
+        self.ranges = folder / "minmax.bin"
+        self.recorded = folder / "recorded"
+        """Exists once there are enough ranges."""
+        self.float_model = folder / "float.tflite"
+        self.quantized_model = folder / "int8.tflite"
+        self.verdict = folder / "verdict.json"
+
+    def save_samples(self, samples: Sequence[Sequence[Array]]) -> None:
+        arrays = {f"{n}.{i}": array for n, sample in enumerate(samples) for i, array in enumerate(sample)}
+        with written_atomically(self.samples, overwrite=True) as draft, draft.open("wb") as file:
+            np.savez(file, **arrays)  # type: ignore[arg-type]
+
+    def load_samples(self) -> list[list[Array]]:
+        samples: dict[str, list[Array]] = {}
+        try:
+            with self.samples.open("rb") as file, np.load(file, allow_pickle=False) as arrays:
+                for name, array in arrays.items():
+                    samples.setdefault(name.partition(".")[0], []).append(array)
+        except (FileNotFoundError, ValueError, EOFError, zipfile.BadZipFile):
+            return []
+        return list(samples.values())
+
+    def save_verdict(self, report: Report) -> None:
+        verdict = {"version": _VERDICT_VERSION, "sha256": self._quantized_hash(), "report": asdict(report)}
+        with written_atomically(self.verdict, overwrite=True) as draft:
+            draft.write_text(json.dumps(verdict, indent=1))
+
+    def load_verdict(self) -> Report | None:
+        """None unless it is about the very file that is there now."""
+        try:
+            verdict = json.loads(self.verdict.read_text())
+            if (verdict["version"], verdict["sha256"]) != (_VERDICT_VERSION, self._quantized_hash()):
+                return None
+            operators = tuple(OperatorNoise(**row) for row in verdict["report"].pop("operators"))
+            return Report(**verdict["report"], operators=operators)
+        except (FileNotFoundError, ValueError, KeyError, TypeError):
+            return None
+
+    def _quantized_hash(self) -> str:
+        return hashlib.sha256(self.quantized_model.read_bytes()).hexdigest()

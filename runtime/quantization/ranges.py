@@ -1,0 +1,61 @@
+"""Checks that recorded ranges belong to a model, and gives them its tensors' names."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping
+
+from instrument.tensors import INPUT, TensorKey
+from runtime.graph.model import Model, Tensor
+from runtime.quantization.errors import QuantizationError
+
+Range = tuple[float, float]
+
+_RECORD_AGAIN = "record them on this model with `optap calibrate`"
+
+
+def keyed_tensors(model: Model) -> Iterator[tuple[TensorKey, Tensor]]:
+    """Every subgraph input and operator output, under the key that it is recorded by."""
+    for subgraph in model.subgraphs:
+        for position, index in enumerate(subgraph.inputs):
+            yield TensorKey(0, subgraph.index, position, INPUT), subgraph.tensors[index]
+        for operator in subgraph.operators:
+            for position, index in enumerate(operator.outputs):
+                yield TensorKey(0, subgraph.index, operator.index, position), subgraph.tensors[index]
+
+
+def ranges_of_model(
+    model: Model, ranges: Mapping[TensorKey, Range], hashes: Mapping[int, str]
+) -> dict[TensorKey, Range]:
+    """The model's own part of a recording, which may be a package's. Without hashes, structure decides."""
+    positions = [position for position, hash in hashes.items() if hash == model.hash] if hashes else [0]
+    if not positions:
+        raise QuantizationError(f"the ranges come from another model than {model.name}; {_RECORD_AGAIN}")
+    own = {key._replace(model=0): bounds for key, bounds in ranges.items() if key.model == positions[0]}
+    if strangers := own.keys() - dict(keyed_tensors(model)).keys():
+        key = min(strangers)
+        raise QuantizationError(
+            f"the ranges come from another model: {model.name} has no such"
+            f" {'input' if key.position == INPUT else 'operator'} as {key.index} in subgraph {key.subgraph};"
+            f" {_RECORD_AGAIN}"
+        )
+    return own
+
+
+def ranges_by_name(model: Model, ranges: Mapping[TensorKey, Range]) -> dict[str, Range]:
+    """A sound range for each float tensor that a run computes. The model's names must be unique."""
+    named = {}
+    for key, tensor in keyed_tensors(model):
+        if tensor.element_type != "float32":
+            continue
+        if key not in ranges and 0 not in tensor.shape:
+            raise QuantizationError(
+                f"there is no range for tensor {tensor.name!r} in subgraph {key.subgraph};"
+                " record with inputs that reach it, in every signature and branch"
+            )
+        low, high = named[tensor.name] = ranges.get(key, (0.0, 0.0))
+        if not (math.isfinite(low) and math.isfinite(high) and low <= high):
+            raise QuantizationError(
+                f"tensor {tensor.name!r} has the unusable range {low:g} to {high:g}; record the ranges again"
+            )
+    return named
