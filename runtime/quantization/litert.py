@@ -41,7 +41,9 @@ def quantize_with_litert(
     for end in (operation.INPUT, operation.OUTPUT) if float_io else ():
         engine.update_quantization_recipe(_EVERYWHERE, end, algorithm_key=leave)
     for subgraph, operator in model.operators():
-        if operator.index in keep_float:
+        # The quantizer treats a constant left operand as weights, and the kernel then answers all zeros.
+        is_mishandled = operator.type == "BATCH_MATMUL" and subgraph.tensors[operator.inputs[0]].is_constant
+        if operator.index in keep_float or (is_mishandled and scheme != "weight-only"):
             scope = re.escape("".join(f"{subgraph.tensors[i].name};" for i in operator.outputs))
             engine.update_quantization_recipe(f"^{scope}$", operation.ALL_SUPPORTED, algorithm_key=leave)
     statistics = {
