@@ -10,7 +10,7 @@ import warnings
 import typer
 
 from instrument import OptapError
-from runtime.cli import calibrate, demo, export, inspect, profile, summary
+from runtime.cli import calibrate, demo, export, inspect, profile, quantize, summary
 from sinks.text import printable
 
 _USER_ERROR = 2
@@ -31,6 +31,7 @@ def build_app() -> typer.Typer:
         export.export,
         inspect.inspect,
         calibrate.calibrate,
+        quantize.quantize,
     ):
         app.command()(command)
     return app
