@@ -70,8 +70,9 @@ class MinMaxRecorder(Observer):
         bounds: list[float] = []
         excluded = {}
         for array in tensors.arrays:
-            low = high = math.nan
-            if array.dtype.kind == "f" and array.size:
+            if array.dtype.char not in "fed" or not array.size:
+                low = high = math.nan
+            else:
                 # These find NaN as `min` and `max` do, and cost a fraction as much to call.
                 low, high = array.item(array.argmin()), array.item(array.argmax())
                 if not (low > _HALF_MASK_BELOW and high <= _FLOAT32_MAX):

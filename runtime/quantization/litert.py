@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib.util
 import re
+import warnings
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 
@@ -21,7 +22,7 @@ _WEIGHT_BITS = 8
 
 def require_quantizer() -> None:
     if importlib.util.find_spec("litert_quantizer") is None:
-        raise MissingQuantizerError("quantizing needs litert-quantizer; run: pip install 'optap[quantize]'")
+        raise MissingQuantizerError("quantizing needs litert-quantizer; run: pip install litert-quantizer")
 
 
 def quantize_with_litert(
@@ -55,7 +56,13 @@ def quantize_with_litert(
         if tensor.name in ranges
     }
     try:
-        result = engine.quantize(statistics or None, enable_progress_bar=False, enable_progress_report=False)
+        with warnings.catch_warnings():
+            warnings.filterwarnings(
+                "ignore", ".*preserve_all_tensors"
+            )  # about the quantizer's own interpreter
+            result = engine.quantize(
+                statistics or None, enable_progress_bar=False, enable_progress_report=False
+            )
     except Exception as error:  # it has no error type of its own
         raise QuantizationError(
             f"litert-quantizer failed on {model.name} ({error}); keep that operator in float or change scheme"

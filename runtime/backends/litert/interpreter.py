@@ -18,6 +18,8 @@ from runtime.graph.state import State
 
 ENGINE_ERRORS = (RuntimeError, ValueError)
 
+_SHAPE_TYPES = ("int32", "int64")
+
 
 class Interpreter:
     """A loaded .tflite file. Not safe for two threads at once."""
@@ -63,16 +65,21 @@ class SubgraphRunner:
         self.shapes: list[Shape] | None = None
         """None until tensors are allocated, and after an allocation fails."""
         self._state_to_restore: State = {}
+        self._may_be_static = may_be_static(subgraph)
+        self._fixed_outputs: list[Array] | None = None
 
     def allocate(self, shapes: list[Shape] | None = None) -> None:
         """Size the tensors for these input shapes, or the declared ones. Variables keep their values."""
         self._state_to_restore = self.read_state()
-        self.shapes = None
+        self.shapes = self._fixed_outputs = None
         for tensor, shape in zip(self._inputs, shapes or (), strict=False):
             self._wrapper.ResizeInputTensor(tensor, np.array(shape, np.int32), False, self._index)
         self._wrapper.AllocateTensors(self._index)
         self.shapes = self._declared_shapes if shapes is None else shapes
         self.write_state(self._state_to_restore)
+        views = self.views() if self._may_be_static else None
+        if views and all(isinstance(view, np.ndarray) for view in views[1]):
+            self._fixed_outputs = views[1]
 
     def run(self, inputs: Sequence[Array], borrows: bool = False) -> list[Array]:
         """Copies in, runs, and copies out or, if the caller `borrows`, gives views."""
@@ -85,6 +92,8 @@ class SubgraphRunner:
         for position, tensor in enumerate(self._inputs):
             wrapper.SetTensor(tensor, inputs[position], index)
         wrapper.Invoke(index)
+        if borrows and self._fixed_outputs is not None:
+            return self._fixed_outputs
         outputs = []
         for tensor in self._outputs:
             try:
@@ -126,3 +135,19 @@ class SubgraphRunner:
             if shape.all():
                 raise
             return np.empty(shape, wrapper.TensorType(tensor, self._index))
+
+
+def may_be_static(subgraph: Subgraph) -> bool:
+    """Whether having memory once allocated proves that the tensors keep their place and shape in a run.
+
+    LiteRT moves its arena in mid-run when it meets a size that depends on data, which we cannot see between
+    two operators. And some kernels, RESHAPE for one, resize an output unannounced when a shape is an input.
+    """
+    tensors, outputs = subgraph.tensors, set(subgraph.outputs)
+    ends = [tensors[i] for i in (*subgraph.inputs, *subgraph.outputs)]
+    read = [tensors[i] for i in subgraph.consumers if i >= 0 and not tensors[i].is_constant]
+    return not (
+        any(op.calls or op.is_custom or not outputs.issuperset(op.outputs) for op in subgraph.operators)
+        or any(tensor.dtype is None for tensor in ends)
+        or any(tensor.element_type in _SHAPE_TYPES for tensor in read)
+    )

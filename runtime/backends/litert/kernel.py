@@ -8,13 +8,11 @@ from contextlib import suppress
 import numpy as np
 
 from runtime.backends.base import FixedCall, Kernel
-from runtime.backends.litert.interpreter import ENGINE_ERRORS, Interpreter, SubgraphRunner
+from runtime.backends.litert.interpreter import ENGINE_ERRORS, Interpreter, SubgraphRunner, may_be_static
 from runtime.formats.tflite_writer import write_tflite
-from runtime.graph.model import Array, Subgraph
+from runtime.graph.model import Array
 from runtime.graph.region import Region
 from runtime.graph.state import State, VariableKey
-
-_SHAPE_TYPES = ("int32", "int64")
 
 
 class RegionKernel(Kernel):
@@ -31,7 +29,7 @@ class RegionKernel(Kernel):
         interpreter = Interpreter(write_tflite(model), threads=threads, use_xnnpack=use_xnnpack)
         self._runner = SubgraphRunner(interpreter, subgraph, variables)
         self._invoke = interpreter.wrapper.Invoke
-        self.output_shapes_vary = not _may_be_static(subgraph)
+        self.output_shapes_vary = not may_be_static(subgraph)
         self._input_views: list[Array] | None = None
         self._output_views: list[Array] = []
 
@@ -75,19 +73,3 @@ class RegionKernel(Kernel):
         elif all(isinstance(view, np.ndarray) for side in views for view in side):  # a scalar comes as a copy
             self._input_views, self._output_views = views
             self.fixed = FixedCall(views[0], self._invoke)
-
-
-def _may_be_static(subgraph: Subgraph) -> bool:
-    """Whether having memory once allocated proves that the tensors keep their place and shape in a run.
-
-    LiteRT moves its arena in mid-run when it meets a size that depends on data, which we cannot see between
-    two operators. And some kernels, RESHAPE for one, resize an output unannounced when a shape is an input.
-    """
-    first, *others = subgraph.operators
-    return not (
-        others
-        or first.calls
-        or first.is_custom
-        or any(subgraph.tensors[i].dtype is None for i in (*subgraph.inputs, *subgraph.outputs))
-        or any(subgraph.tensors[i].element_type in _SHAPE_TYPES for i in subgraph.inputs)
-    )
