@@ -179,6 +179,43 @@ class Profiler:
             except Exception as error:
                 receiver.fail(error)
 
+    def _add_finished_steps(self, steps: Steps, times_ns: list[int], parent: Event | None = None) -> None:
+        """Publish what an engine timed by itself as finished events, inside `parent` if there is one."""
+        frame = self._frame.get()
+        route = frame.routes.get(steps.type)
+        if route is None:
+            return
+        template = Event.at(frame, -1, "", steps.type, self._thread.id)
+        template.parent = parent or template.parent
+        ids = list(itertools.islice(self._event_ids, len(steps.operators)))
+        timetable, events = Timetable(steps, times_ns, ids, template), None
+        for receiver in route.added:
+            try:
+                # The hook for timetables stands in for `on_end`, so it serves if `on_add` is the same.
+                for twin in route.ended:
+                    if twin.in_bulk and twin.hook == receiver.hook:
+                        twin.in_bulk(timetable)
+                        break
+                else:
+                    events = events or timetable.events()
+                    for event in events:
+                        receiver.hook(event)
+            except Exception as error:
+                receiver.fail(error)
+
+    def _add_span(
+        self, tag: str, metadata1: int, metadata2: int, operator: OperatorInfo, start_ns: int, end_ns: int
+    ) -> Event | None:
+        """Publish a finished DEFAULT event with these times; None if nobody hears the type."""
+        frame = self._frame.get()
+        route = frame.routes.get(EventType.DEFAULT)
+        if route is None:
+            return None
+        event = self._new_event(frame, tag, EventType.DEFAULT, metadata1, metadata2, operator)
+        event.start_ns, event.duration_ns = start_ns, end_ns - start_ns
+        deliver(route.added, event)
+        return event
+
     def _add_tensors(self, group: TensorGroup, arrays: Sequence[Any]) -> None:
         frame = self._frame.get()
         route = frame.routes.get(_TENSORS)

@@ -19,6 +19,7 @@ class Steps:
     subgraph: int
     operators: Sequence[tuple[str, int, OperatorInfo]]
     """Each one's type, index and description."""
+    type: EventType = EventType.OPERATOR_INVOKE_EVENT
 
 
 @dataclass(slots=True)
@@ -37,8 +38,10 @@ class Timetable:
         for id, (tag, index, info), start_ns, end_ns in zip(
             self.ids, self.steps.operators, times_ns, times_ns, strict=False
         ):
-            event = Event.at(shared.frame, id, tag, EventType.OPERATOR_INVOKE_EVENT, shared.thread)
+            event = Event.at(shared.frame, id, tag, self.steps.type, shared.thread)
             event.metadata1, event.metadata2, event.operator = index, self.steps.subgraph, info
             event.parent, event.start_ns, event.duration_ns = shared.parent, start_ns, end_ns - start_ns
+            if event.type is EventType.DELEGATE_OPERATOR_INVOKE_EVENT:
+                event.metric = event.duration_ns // 1000
             events.append(event)
         return events

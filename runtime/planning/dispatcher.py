@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 import threading
 from collections.abc import Sequence
@@ -9,15 +10,22 @@ from functools import partial
 from time import perf_counter_ns
 
 from instrument.errors import UsageError
-from instrument.events import COSTLY_TYPES, ModelInfo
+from instrument.events import COSTLY_TYPES, EventType, ModelInfo
 from instrument.runs import Frame
 from runtime.errors import InferenceError, PlanError
 from runtime.graph.model import Array
 from runtime.planning.agreement import Agreement
 from runtime.planning.planner import Planner
-from runtime.planning.plans import Plan
+from runtime.planning.plans import KERNELS, Plan
 from runtime.planning.pool import PlanPool
 from runtime.planning.state_keeper import StateKeeper
+
+_log = logging.getLogger("optap")
+
+_OPERATORS = int(EventType.OPERATOR_INVOKE_EVENT)
+_KERNELS = int(EventType.DELEGATE_OPERATOR_INVOKE_EVENT)
+_TENSORS = int(EventType.TENSOR_EVENT)
+_TRIALS = int(EventType.TRIAL_EVENT)
 
 # A plan is cold after this long at rest, or after this many runs in a row on another plan.
 _COLD_AFTER_NS = 1_000_000_000
@@ -40,9 +48,13 @@ class Dispatcher:
         self._building = threading.Lock()
         self._last_pool = self._fused
         self._runs_in_a_row = 0
+        self._warm_pools = {self._fused}
+        self._is_kernels_turn = False
 
     def ready_for(self, mask: int) -> PlanPool:
         """The plan for an audience with this mask, built now if it is new. Raises PlanError."""
+        if mask & _KERNELS and KERNELS not in self._pools:
+            self._build_kernels()
         name = self._plan_names.get(mask) or self._plan_names.setdefault(mask, self.planner.plan_for(mask))
         if name not in self._pools:
             with self._building:
@@ -70,6 +82,8 @@ class Dispatcher:
                 pool.give_back(plan)
         try:
             pool = self.ready_for(frame.mask)
+            if frame.mask & _KERNELS and (kernels := self._kernels_in_turn(frame.mask)):
+                return self._run_kernels(kernels, subgraph, inputs, frame)
             if pool is not self._fused:
                 return self._run_observed(pool, subgraph, inputs, frame)
         except PlanError as error:
@@ -93,6 +107,47 @@ class Dispatcher:
             agreement.rehearse(self.planner.build(self._fused.name), pool.first)
         return pool
 
+    def _build_kernels(self) -> None:
+        with self._building:
+            if KERNELS not in self._pools:
+                pool = self._new_observed_pool(KERNELS)
+                if isinstance(pool, PlanError):
+                    self._give_up_kernels(pool)
+                else:
+                    self._pools[KERNELS] = pool
+
+    def _give_up_kernels(self, error: PlanError) -> None:
+        """Kernels are an extra: those who asked keep their subscriptions, and their other events."""
+        if not isinstance(self._pools.get(KERNELS), PlanError):
+            self._pools[KERNELS] = error
+            _log.warning("carrying on without delegate kernel events: %s", error)
+
+    def _kernels_in_turn(self, mask: int) -> PlanPool | None:
+        """The kernels plan, unless there is none or this run goes to the operators."""
+        pool = self._pools[KERNELS]
+        if isinstance(pool, PlanError) or mask & _TRIALS:
+            return None
+        if mask & _OPERATORS:
+            self._is_kernels_turn = is_turn = not self._is_kernels_turn
+            return pool if is_turn else None
+        return pool
+
+    def _run_kernels(
+        self, pool: PlanPool, subgraph: int, inputs: Sequence[Array], frame: Frame
+    ) -> list[Array]:
+        mask = frame.mask
+        if mask & _TENSORS:  # the profiled engine hides them, and a range must not miss a run
+            frame.mask = _TENSORS
+            try:
+                self._run_observed(self.ready_for(_TENSORS), subgraph, inputs, frame)
+            finally:
+                frame.mask = mask
+        try:
+            return self._run_observed(pool, subgraph, inputs, frame)
+        except PlanError as error:  # one more instance could not be built
+            self._give_up_kernels(error)
+            return self._run_fused(subgraph, inputs, frame)
+
     def _run_fused(self, subgraph: int, inputs: Sequence[Array], frame: Frame | None = None) -> list[Array]:
         plan = self._take(self._fused, frame)
         try:
@@ -115,8 +170,11 @@ class Dispatcher:
                 raise  # the run has had effects, and cannot be repeated
             answer = self._run_fused(subgraph, inputs)  # raises if the request itself is at fault
             broken = PlanError(f"the {pool.name} plan fails where the fused plan runs: {error}")
-            self._pools[pool.name] = broken
-            self._turn_away(frame, broken)
+            if pool.name == KERNELS:
+                self._give_up_kernels(broken)
+            else:
+                self._pools[pool.name] = broken
+                self._turn_away(frame, broken)
             return answer
         finally:
             pool.give_back(plan)
@@ -139,7 +197,10 @@ class Dispatcher:
         if pool is self._last_pool:
             self._runs_in_a_row += 1
         else:
-            was_displaced = self._runs_in_a_row >= _COLD_AFTER_RUNS
+            if self._runs_in_a_row >= _COLD_AFTER_RUNS:
+                self._warm_pools = {self._last_pool}
+            was_displaced = pool not in self._warm_pools
+            self._warm_pools.add(pool)
             self._last_pool, self._runs_in_a_row = pool, 1
         if frame is not None:
             frame.plan = pool.name

@@ -25,8 +25,9 @@ from runtime.planning import partitioning
 from runtime.planning.agreement import Agreement
 from runtime.planning.executor_plan import ExecutorPlan
 from runtime.planning.folding import fold_constants
+from runtime.planning.kernels import KernelsPlan
 from runtime.planning.placement import Candidates, OperatorKey, Placement
-from runtime.planning.plans import FUSED, PROFILING, STEPWISE, TAPPED, EnginePlan, Plan
+from runtime.planning.plans import FUSED, KERNELS, PROFILING, STEPWISE, TAPPED, EnginePlan, Plan
 from runtime.planning.profiling import ProfilingPlan
 from runtime.planning.scheduler import Scheduler
 from runtime.planning.tapped import TappedPlan, Tapping
@@ -55,7 +56,7 @@ class Planner(ABC):
     def build(self, name: str) -> Plan:
         """A new instance. Failing to build the serving plan is a ModelError, and any other a PlanError."""
         try:
-            return self._build(name)
+            return self._build_kernels() if name == KERNELS else self._build(name)
         except Exception as error:
             kind = ModelError if name == self.serving_plan else PlanError
             cause = error if isinstance(error, OptapError | RuntimeError | ValueError) else repr(error)
@@ -66,6 +67,10 @@ class Planner(ABC):
 
     @abstractmethod
     def _build(self, name: str) -> Plan: ...
+
+    def _build_kernels(self) -> Plan:
+        """The plan that times a delegate's kernels, which takes turns with those of `plan_for`."""
+        raise PlanError("it does not run on the xnnpack backend")
 
 
 class GraphPlanner(Planner):
@@ -126,6 +131,17 @@ class GraphPlanner(Planner):
                 stepwise, self.placement, self._candidates if self._tries_rivals else {}, self.bus
             )
         return stepwise
+
+    def _build_kernels(self) -> Plan:
+        if set(self.backend_names().values()) != {"xnnpack"}:
+            raise PlanError("it does not run on the xnnpack backend alone")
+        if self.serving_plan != FUSED:
+            raise PlanError("it is not served fused")
+        if self.is_stateful:
+            raise PlanError("it has state")
+        if any(operator.calls for _, operator in self.model.operators()):
+            raise PlanError("it has control flow")
+        return KernelsPlan(self.model, self.bus, threads=self.config.xnnpack_threads or self.config.threads)
 
     def _fused(self) -> Plan:
         backends = set(self.placement.values())

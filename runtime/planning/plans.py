@@ -17,6 +17,7 @@ FUSED = "fused"
 TAPPED = "tapped"
 STEPWISE = "stepwise"
 PROFILING = "profiling"
+KERNELS = "kernels"
 
 _DEFAULT = int(EventType.DEFAULT)
 
