@@ -5,7 +5,18 @@ import sys
 
 from benchmarks.harness import CORPUS
 
-GROUPS = ("bus", "tracing", "numpy_backend", "executors", "scheduler", "ranges", "quantization")
+GROUPS = (
+    "bus",
+    "tracing",
+    "numpy_backend",
+    "executors",
+    "scheduler",
+    "ranges",
+    "quantization",
+    "minilm",
+    "kernels",
+    "watching",
+)
 
 
 def main(groups):

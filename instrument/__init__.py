@@ -1,10 +1,12 @@
 """The event bus and its observers. Knows no model format, file format or engine."""
 
+from instrument.budget import Budget
 from instrument.bus import Bus
 from instrument.errors import OptapError
 from instrument.events import Event, EventType, OperatorInfo, Status
 from instrument.observer import Observer
 from instrument.observers.buffered import BufferedProfiler
+from instrument.observers.flight import FlightRecorder
 from instrument.observers.minmax import MinMaxRecorder
 from instrument.observers.nonfinite import NonFiniteWatch
 from instrument.observers.profile import ProfileObserver
@@ -21,12 +23,14 @@ from instrument.scopes import (
 from instrument.subscription import Subscription
 
 __all__ = [
+    "Budget",
     "BufferedProfiler",
     "Bus",
     "Elapsed",
     "Event",
     "EventType",
     "Every",
+    "FlightRecorder",
     "Interval",
     "MinMaxRecorder",
     "NonFiniteWatch",

@@ -10,19 +10,25 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from time import perf_counter_ns
 from typing import Any
+from weakref import WeakKeyDictionary
 
-from instrument.events import Event, EventType, ModelInfo
+from instrument.counters.service import CounterService
+from instrument.events import TELEMETRY_TYPES, Event, EventType, ModelInfo, Reading
 from instrument.observer import Observer, overridden_hook
 from instrument.profiler import Profiler
 from instrument.records import Source
-from instrument.routing import Receiver, Routing, Signal
-from instrument.runs import Run, RunScope
+from instrument.routing import Receiver, Routing, Signal, deliver
+from instrument.runs import Frame, Run, RunScope
 from instrument.sampling import Sampler, StopRule
 from instrument.scopes import ScopedProfile
 from instrument.subscription import MAX_UNBINNED_RUNS, Subscription
 
 _log = logging.getLogger("optap")
 
+Setting = tuple[str, EventType, Any]
+
+_COUNTERS = EventType.COUNTER_EVENT
+_UNSAMPLED_TYPES = _COUNTERS | TELEMETRY_TYPES
 _TENSORS = int(EventType.TENSOR_EVENT)
 
 
@@ -47,6 +53,8 @@ class Bus(Profiler):
         self._run_ids = itertools.count()
         self._model_indexes = itertools.count()
         self._source = Source.create()
+        self._settings: WeakKeyDictionary[Any, tuple[ModelInfo, Sequence[Setting]]] = WeakKeyDictionary()
+        self.counters = CounterService(self)
 
     @property
     def source(self) -> Source:
@@ -91,7 +99,13 @@ class Bus(Profiler):
                     receiver.in_bulk = bulk_hooks.get(hook)
                     subscription.receivers.append(signal.connect(receiver))
             self._subscriptions.append(subscription)
-        subscription._start()
+        try:
+            for publisher, (model, settings) in list(self._settings.items()):
+                with self._announcing(model, publisher, (subscription,)):
+                    for setting in settings:
+                        self.add_event_with_data(*setting)
+        finally:
+            subscription._start()
         return subscription
 
     def describe_model(
@@ -108,7 +122,7 @@ class Bus(Profiler):
         return RunScope(self, model, publisher)
 
     def _skip(self, model: ModelInfo | None, publisher: object) -> list[int] | None:
-        """If a lone `Every` skips this run, which is the usual case, the list to append its latency to."""
+        """If a lone `Every` or `Budget` skips this run, as is usual, the list to append its latency to."""
         lone = self._routing.lone
         if lone is None or lone._periodic is None or lone.publisher not in (publisher, None):
             return None
@@ -149,6 +163,31 @@ class Bus(Profiler):
             if is_held and run is not None:
                 run._part(self, perf_counter_ns(), None)
 
+    @contextmanager
+    def _announcing(
+        self, model: ModelInfo | None, publisher: object, to: tuple[Subscription, ...] | None = None
+    ) -> Iterator[Frame]:
+        """Events in here are in no run, and reach all who listen to `publisher`, whatever their samplers."""
+        audience = self._routing.audience(self.subscriptions if to is None else to, publisher)
+        with self._at(Frame(self, audience.routes, None, model)) as frame:
+            yield frame
+
+    def _post_settings(self, model: ModelInfo, publisher: object, settings: Sequence[Setting]) -> None:
+        """Publish them now, and to each observer that attaches while `publisher` lives."""
+        self._settings[publisher] = model, settings
+        with self._announcing(model, publisher):
+            for setting in settings:
+                self.add_event_with_data(*setting)
+
+    def _add_counter(
+        self, name: str, reading: Reading, id: int = -1, raw: int = 0, time_ns: int | None = None
+    ) -> None:
+        frame = self._current_frame()
+        if route := frame.routes.get(_COUNTERS):
+            event = self._new_event(frame, name, _COUNTERS, id, 0, None)
+            event.data, event.metric, event.start_ns = reading, raw, time_ns or event.start_ns
+            deliver(route.added, event)
+
     def _retire(self, subscription: Subscription, *, remove: bool) -> None:
         """Keep an ended subscription from events outside runs and, with `remove`, take it off the bus."""
         with self._changing():
@@ -174,7 +213,10 @@ class Bus(Profiler):
             ]
             self._routing = routing = Routing(self._subscriptions, receivers)
             unsampled = tuple(s for s in self._subscriptions if s.active and s.sampler is None)
-            routes = routing.audience(unsampled, None).routes
+            everyone = routing.audience(self.subscriptions, None).routes
+            routes = routing.audience(unsampled, None).routes | {
+                type: route for type, route in everyone.items() if type & _UNSAMPLED_TYPES
+            }
             # In place, because open scopes share this dict.
             self._outside.routes.update(routes)
             for unheard in self._outside.routes.keys() - routes.keys():

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import IntEnum, IntFlag
 from time import perf_counter_ns
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:
     from instrument.routing import Route
@@ -37,6 +37,7 @@ class EventType(IntFlag):
 
 # Plain ints, because IntFlag arithmetic is too slow for a serving path.
 OPERATOR_TYPES = int(EventType.OPERATOR_INVOKE_EVENT | EventType.DELEGATE_OPERATOR_INVOKE_EVENT)
+TELEMETRY_TYPES = sum(type for type in EventType if str(type.name).startswith("TELEMETRY"))
 COSTLY_TYPES = OPERATOR_TYPES | int(EventType.TENSOR_EVENT | EventType.TRIAL_EVENT)
 
 
@@ -73,6 +74,14 @@ class OperatorInfo:
     size_bytes: int = 0
     """Of all inputs, weights too, and outputs."""
     is_quantized: bool = False
+
+
+class Reading(NamedTuple):
+    """The `data` of a counter event, whose `tag` is the counter's name and `metadata1` its global id."""
+
+    value: float
+    units: str = ""
+    category: str = ""
 
 
 class Event:

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from instrument.events import Event, ModelInfo
+from instrument.events import Event, ModelInfo, Reading
 from instrument.tensors import TensorGroup
 from instrument.timetable import Timetable
 
@@ -58,7 +58,7 @@ class RunRecord:
         for entry in self.entries:
             if isinstance(entry, Timetable):
                 self.event_count += len(entry.ids) - 1
-            elif entry.data is not None:
+            elif entry.data is not None and type(entry.data) is not Reading:
                 self.has_data = True
 
 

@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from enum import StrEnum
 from typing import TYPE_CHECKING, Any, Self
 
+from instrument.budget import Budget
 from instrument.errors import UsageError
 from instrument.events import ModelInfo
 from instrument.observer import Observer, overridden_hook
@@ -78,7 +79,8 @@ class Subscription:
         self._finishing = False
         self._finished = threading.Event()
         self._tracks_cost = sampler is not None and getattr(sampler, "tracks_cost", True)
-        self._periodic = sampler if type(sampler) is Every and not self._predicates else None
+        is_plain = type(sampler) in (Every, Budget) and not self._predicates
+        self._periodic = sampler if isinstance(sampler, Every | Budget) and is_plain else None
         self._unobserved: dict[ModelInfo | None, list[int]] = defaultdict(list)
         self._histograms: dict[ModelInfo | None, Counter[int]] = defaultdict(Counter)
 

@@ -9,9 +9,11 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 
 from instrument import Bus
+from instrument.counters import BuiltinCounter
 from instrument.errors import UsageError
 from runtime.executors.package import Runner
 from runtime.graph.model import Array
+from runtime.telemetry import run_and_report
 
 
 class BackgroundRuns:
@@ -36,9 +38,10 @@ class BackgroundRuns:
                 release.close()
 
         def run() -> list[Array]:
+            bus.counters.increment(BuiltinCounter.INFERENCES_RUN)
             try:
                 with bus._at(place), bus.run(runner.info, self._publisher) as frame:
-                    return runner.run(subgraph, inputs, frame)
+                    return run_and_report(runner, subgraph, inputs, frame)
             finally:
                 let_go()  # before the result is out, so that whoever waits for it finds the run complete
 

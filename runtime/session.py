@@ -12,6 +12,7 @@ from time import perf_counter_ns
 from typing import Any, Self
 
 from instrument import Bus, Observer, Sampler, Subscription
+from instrument.counters import BuiltinCounter
 from instrument.errors import UsageError
 from instrument.sampling import StopRule
 from instrument.subscription import EndReason
@@ -19,6 +20,7 @@ from runtime.backends.registry import BackendRegistry
 from runtime.background_runs import BackgroundRuns
 from runtime.config import PACKAGE, Config
 from runtime.config_keys import parse_flag, parse_keys
+from runtime.counters import LoadedCounters
 from runtime.errors import InputError, PlanError
 from runtime.executors.package import Runner
 from runtime.formats.loading import ModelFiles, ModelSource
@@ -26,7 +28,12 @@ from runtime.graph.model import Array
 from runtime.graph.package import Package
 from runtime.preparation import Prepared, prepare
 from runtime.signature import Signature, TensorSpec, signatures_of
+from runtime.telemetry import report_failed_prepare, report_prepared, run_and_report
 from runtime.workspace import Dumps, PrepareConfig, RunConfig, configured_dumps, dump_graphs, stored_times
+
+
+class _Publisher:
+    """Stands for a session on its bus, which would otherwise keep the session alive."""
 
 
 class Session:
@@ -54,7 +61,10 @@ class Session:
         self._prepared: Prepared | None = None
         self._runner: Runner | None = None
         self._profiles = False
-        self._publisher = object()  # not the session itself, which the bus would keep alive
+        self._publisher = _Publisher()
+        self._owns_bus = bus is None
+        self._counted: LoadedCounters | None = None
+        self._count_inference = self.bus.counters._counts[BuiltinCounter.INFERENCES_RUN].add
         self._dumps: Dumps | None = None
         self._background = BackgroundRuns(self.bus, self._publisher)
 
@@ -134,12 +144,13 @@ class Session:
         entry = self._signatures.get(signature) or self.signature(signature)
         arrays = entry.check(inputs)
         bus = self.bus
+        self._count_inference()
         if bus.idle:
             return runner.run(entry.subgraph, arrays)
         latencies_ns = bus._skip(runner.info, self._publisher)
         if latencies_ns is None and (scope := bus._run_if_heard(runner.info, self._publisher)):
             with scope as frame:
-                return runner.run(entry.subgraph, arrays, frame)
+                return run_and_report(runner, entry.subgraph, arrays, frame)
         start_ns = perf_counter_ns()
         outputs = runner.run(entry.subgraph, arrays)
         if latencies_ns is None:
@@ -185,9 +196,15 @@ class Session:
     def close(self) -> None:
         """Detach this session's observers and free the model. Runs in flight finish. Safe to repeat."""
         with self._lock:
-            prepared, dumps = self._prepared, self._dumps
+            prepared, dumps, counted, self._counted = self._prepared, self._dumps, self._counted, None
             self._files = self._package = self._prepared = self._runner = self._dumps = None
         self._background.close()
+        self.bus._settings.pop(self._publisher, None)
+        if counted:
+            counted.unload()
+        if self._owns_bus:
+            self.bus.counters.capture()  # the last counts
+            self.bus.counters.select(())
         for subscription in self.bus.subscriptions:
             if subscription.publisher is self._publisher:
                 subscription.detach(EndReason.CLOSED)
@@ -235,7 +252,11 @@ class Session:
 
     def _prepare(self, package: Package) -> Prepared:
         config, profiles = self.config, self._profiles or self.config.profiling_mode
-        return prepare(package, config, self.registry, self.bus, stored_times(config), profiles=profiles)
+        try:
+            return prepare(package, config, self.registry, self.bus, stored_times(config), profiles=profiles)
+        except Exception:
+            report_failed_prepare(self.bus, self._publisher)
+            raise
 
     def _swap_in(self, content: bytes, name: str) -> None:
         """Serve another model with the same inputs and outputs from the next run on. Observers stay."""
@@ -261,7 +282,11 @@ class Session:
             if is_ours and (error := _build_plan_for(prepared.runner, subscription.observer)):
                 subscription.fail(error)
         self._files, self._package = None, prepared.package
+        retired, self._counted = self._counted, LoadedCounters(self.bus.counters, prepared)
         self._prepared, self._runner = prepared, prepared.runner
+        if retired:
+            retired.unload()
+        report_prepared(self.bus, self._publisher, prepared)
 
 
 def _build_plan_for(runner: Runner, observer: Observer) -> PlanError | None:

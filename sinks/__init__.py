@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from sinks.analysis.export import export
     from sinks.analysis.summary import summarize
-    from sinks.arrow.reader import read_event_batches, read_events
+    from sinks.arrow.reader import read_counters, read_event_batches, read_events
     from sinks.arrow.writer import ArrowSink
     from sinks.chrome.writer import ChromeTraceSink
     from sinks.exec_time import ExecTimeSink
@@ -21,6 +21,7 @@ __all__ = [
     "MinMaxSink",
     "ReplaySink",
     "export",
+    "read_counters",
     "read_event_batches",
     "read_events",
     "read_ranges",
@@ -37,6 +38,7 @@ _HOMES = {
     "read_ranges": "minmax.reader",
     "export": "analysis.export",
     "read_event_batches": "arrow.reader",
+    "read_counters": "arrow.reader",
     "read_events": "arrow.reader",
     "summarize": "analysis.summary",
 }

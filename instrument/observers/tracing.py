@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from instrument.events import Event, EventType
+from instrument.events import TELEMETRY_TYPES, Event, EventType
 from instrument.observer import Observer
 from instrument.records import EventSink, RunRecord
 from instrument.runs import Run
@@ -19,7 +19,10 @@ class TracingObserver(Observer):
     """
 
     mask = (
-        EventType.DEFAULT | EventType.OPERATOR_INVOKE_EVENT | EventType.GENERAL_RUNTIME_INSTRUMENTATION_EVENT
+        Observer.mask
+        | EventType.GENERAL_RUNTIME_INSTRUMENTATION_EVENT
+        | EventType.COUNTER_EVENT
+        | TELEMETRY_TYPES
     )
 
     def __init__(self, sink: EventSink, *more_sinks: EventSink, mask: EventType | None = None) -> None:
@@ -41,7 +44,7 @@ class TracingObserver(Observer):
         if events is not None:
             events.append(event)
         else:
-            self._write_run(RunRecord(event.frame.bus.source, None, 1.0, [event]))
+            self._hand_over(RunRecord(event.frame.bus.source, None, 1.0, [event]), None)
 
     on_add = on_end
 
@@ -51,7 +54,7 @@ class TracingObserver(Observer):
             return  # attached twice to this bus, and already written
         for subscription, weight in run.weights.items():
             if subscription.observer is self:
-                self._write_run(RunRecord(subscription.bus.source, run.id, weight, events))
+                self._hand_over(RunRecord(subscription.bus.source, run.id, weight, events), run)
                 self._write_latencies(subscription)
                 break
 
@@ -64,13 +67,15 @@ class TracingObserver(Observer):
             return None
         return lambda timetable: self._events[timetable.template.frame.run].append(timetable)
 
-    def _write_run(self, record: RunRecord) -> None:
-        any_open = False
+    def _hand_over(self, record: RunRecord, run: Run | None) -> None:
         for sink in self._sinks:
-            if not sink.closed:
-                any_open = True
+            if sink.closed:
+                self._leave_if_closed()
+            else:
                 sink.write_run(record)
-        if not any_open:
+
+    def _leave_if_closed(self) -> None:
+        if all(sink.closed for sink in self._sinks):
             for subscription in list(self._subscriptions):
                 subscription.detach(EndReason.CLOSED)
 

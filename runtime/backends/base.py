@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
+from instrument.counters import BackendProfilingContext
 from runtime.graph.model import Array, Model
 from runtime.graph.region import Region
 from runtime.graph.state import State
@@ -80,6 +81,13 @@ class Engine(ABC):
         """Take over the entries of `state`; other variables keep their values."""
 
 
+class Meter(Protocol):
+    is_on: bool
+
+    def count(self, duration_ns: int) -> None:
+        """One call into the backend."""
+
+
 class Backend(ABC):
     """Each session makes its own instance, with that session's settings."""
 
@@ -91,6 +99,9 @@ class Backend(ABC):
     """Running a kernel twice on one request has no effect that anyone could see."""
     has_fp16: bool = False
     """It computes in float16 when `config.fp16` is set."""
+
+    meter: Meter | None = None
+    """Set by the session."""
 
     def __init__(self, config: Config) -> None:
         self.config = config
@@ -105,6 +116,10 @@ class Backend(ABC):
 
     def load(self, model: Model) -> Engine | None:
         """A new engine for a model that is placed here whole, or None to have it compiled by region."""
+        return None
+
+    def profiling_context(self) -> BackendProfilingContext | None:
+        """Counters of its own, which the session adds to its bus's service at prepare."""
         return None
 
     def sync(self) -> None:  # noqa: B027

@@ -12,7 +12,7 @@ from typing import Annotated
 import typer
 
 import sinks
-from instrument import BufferedProfiler, TracingObserver
+from instrument import BufferedProfiler, EventType, TracingObserver
 from runtime.cli.opening import open_session
 from runtime.cli.options import (
     InputsOption,
@@ -22,7 +22,7 @@ from runtime.cli.options import (
     config_for,
     progress_bar,
 )
-from runtime.cli.tables import print_summary, say, terminal
+from runtime.cli.tables import print_summary, print_table, say, terminal
 from runtime.graph.model import Array
 from runtime.samples import random_samples, read_samples
 from runtime.session import Session
@@ -41,6 +41,10 @@ def profile(
     out: Annotated[
         Path | None, typer.Option(help="A folder to keep the log in; an old log is added to.")
     ] = None,
+    kernels: Annotated[bool, typer.Option("--kernels", help="Also time the delegate's own kernels.")] = False,
+    counters: Annotated[
+        bool, typer.Option("--counters", help="Also capture every counter, each 10 ms.")
+    ] = False,
     signature: SignatureOption = None,
     threads: ThreadsOption = None,
 ) -> None:
@@ -51,10 +55,28 @@ def profile(
         found = read_samples(inputs, specs) if inputs else random_samples(specs, _RANDOM_SAMPLES)
         samples = list(itertools.islice(found, _MAX_SAMPLES_KEPT))
         with sinks.ArrowSink(out or scratch, on_full="block") as log:
-            _record(session, signature, itertools.cycle(samples), runs, TracingObserver(log))
-        summary = sinks.summarize(out or scratch)
+            masks = [TracingObserver.mask]
+            if kernels:
+                masks.append(
+                    masks[0] ^ EventType.OPERATOR_INVOKE_EVENT | EventType.DELEGATE_OPERATOR_INVOKE_EVENT
+                )
+            session.bus.counters.select(None if counters else ())
+            for mask in masks:
+                _record(session, signature, itertools.cycle(samples), runs, TracingObserver(log, mask=mask))
+            session.bus.counters.select(())
+        if error := log.statistics().error:
+            raise error
+        summary, readings = sinks.summarize(out or scratch), sinks.read_counters(out or scratch)
     print_summary(summary, console)
-    if summary.runs > runs:
+    if counters:
+        statistics = [("value", name) for name in ("count", "min", "mean", "max")]
+        totals = readings.group_by(["name", "units"], use_threads=False).aggregate(statistics).to_pylist()
+        rows = [
+            [name, units, *(f"{value:,.0f}" for value in rest)]
+            for name, units, *rest in map(dict.values, totals)
+        ]
+        print_table(console, "Counters", ["name", "units", ">readings", ">min", ">mean", ">max"], rows)
+    if summary.runs > runs * len(masks):
         say(console, f"{out} already held a log: this summary covers its earlier runs too.")
 
 
@@ -96,5 +118,6 @@ def _record(
             serve(count)
             switch.is_on = False
             advance(count)
+        session.bus.counters.capture()
     if tap.error:
         raise tap.error

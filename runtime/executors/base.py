@@ -5,6 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
+from time import perf_counter_ns
 
 from instrument import Bus, EventType, Status
 from instrument.events import SUBGRAPH_TAG, Shape
@@ -78,7 +79,12 @@ class Executor(ABC):
         if self._publisher.mask & _OPERATOR_BIT:
             event = bus.begin_event(operator.type, _OPERATOR, operator.index, self.subgraph.index, job.info)
         try:
-            job.sequence.run()
+            if job.metered and (meter := job.metered.meter) and meter.is_on:
+                start_ns = perf_counter_ns()
+                job.sequence.run()
+                meter.count(perf_counter_ns() - start_ns)
+            else:
+                job.sequence.run()
         except BaseException as error:
             bus.end_event(event, status=Status.ERROR)
             if isinstance(error, Exception) and not isinstance(error, InferenceError):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from functools import cached_property
 
 from instrument.events import OperatorInfo
-from runtime.backends.base import Kernel
+from runtime.backends.base import Backend, Kernel
 from runtime.errors import InferenceError
 from runtime.executors.function_sequence import DynamicTensorContext, Function, FunctionSequence
 from runtime.graph.model import ABSENT, Array, Operator, Subgraph
@@ -69,6 +69,8 @@ class Job:
         self.sequence = FunctionSequence(call, context=DynamicTensorContext(self.operator, call.infer_shapes))
         self.sequence.prepare()
         self.info = OperatorInfo()
+        self.metered: Backend | None = None
+        """Its backend, in a model that has several. Otherwise the whole run is counted."""
         self.note_shapes()
 
     @cached_property

@@ -37,7 +37,7 @@ class LinearExecutor(Executor):
         """If no tensor will move while the input shapes stay, a run is only copies and calls."""
         calls = []
         for job in self.jobs:
-            if job.kernel.fixed is None or not job.is_plain:
+            if job.kernel.fixed is None or not job.is_plain or job.metered:
                 return None
             calls.append(
                 (list(zip(job.kernel.fixed.inputs, job.region.inputs, strict=True)), job.kernel.fixed.call)

@@ -28,13 +28,13 @@ class PackageExecutor:
     def __init__(self, package: Package, runners: Sequence[Runner]) -> None:
         self.info = runners[0].info
         self._package = package
-        self._runners = runners
+        self.runners = runners
 
     def run(self, subgraph: int, inputs: Sequence[Array], frame: Frame | None = None) -> list[Array]:
         package = self._package
         given = dict(zip(package.inputs, inputs, strict=True))
         results: list[list[Array]] = []
-        for number, (model, runner) in enumerate(zip(package.models, self._runners, strict=True)):
+        for number, (model, runner) in enumerate(zip(package.models, self.runners, strict=True)):
             arrays = []
             for position in range(len(model.subgraphs[0].inputs)):
                 source = package.sources.get(Port(number, position))
@@ -53,9 +53,9 @@ class PackageExecutor:
         return [results[port.model][port.position] for port in package.outputs]
 
     def ready_for(self, mask: int) -> None:
-        for runner in self._runners:
+        for runner in self.runners:
             runner.ready_for(mask)
 
     def reset_state(self) -> None:
-        for runner in self._runners:
+        for runner in self.runners:
             runner.reset_state()

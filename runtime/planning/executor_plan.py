@@ -29,6 +29,7 @@ class ExecutorPlan(Plan):
         self.is_repeatable = all(backend.is_repeatable for backend in set(placement.values()))
         self.executors: dict[int, Executor] = {}
         self._model = model
+        self._is_mixed = len(set(placement.values())) > 1
         self._placement = placement
         self._publisher = Publisher(bus)
         self._partition = partition
@@ -78,4 +79,6 @@ class ExecutorPlan(Plan):
                     f"the engine does not hand over {tensor.name!r}, a {tensor.element_type} tensor"
                 )
         backend = self._placement[region.subgraph.index, operator.index]
-        return Job(region, backend.compile(region), backend.name, values)
+        job = Job(region, backend.compile(region), backend.name, values)
+        job.metered = backend if self._is_mixed else None
+        return job

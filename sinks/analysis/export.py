@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
 from pathlib import Path
 
 import pyarrow as pa
 
 from instrument.errors import UsageError
 from sinks.arrow.catalog import Catalog
-from sinks.arrow.reader import Logs, as_list, read_catalog, read_event_batches
+from sinks.arrow.reader import Logs, as_list, read_catalog, read_counter_batches, read_event_batches
 from sinks.chrome.encoder import FOOTER, HEADER, ChromeEncoder
 from sinks.files import StrPath, written_atomically
 
@@ -24,10 +25,15 @@ def export(logs: Logs, out: StrPath, *, format: str = "chrome", overwrite: bool 
 
 
 def _write_chrome(logs: Logs, catalog: Catalog, path: Path) -> int:
+    starts = read_event_batches(logs, ["source", "start_ns"])
+    times = (batch.select(["source", "time_ns"]) for batch in read_counter_batches(logs))
     firsts = (
-        row["start_ns_min"] + catalog.wall_offset_ns(row["source"])
-        for batch in read_event_batches(logs, ["source", "start_ns"])
-        for row in pa.table(batch).group_by("source").aggregate([("start_ns", "min")]).to_pylist()
+        row["ns_min"] + catalog.wall_offset_ns(row["source"])
+        for batch in itertools.chain(starts, times)
+        for row in pa.table(batch.columns, ["source", "ns"])
+        .group_by("source")
+        .aggregate([("ns", "min")])
+        .to_pylist()
     )
     encoder, count = ChromeEncoder(catalog, min(firsts, default=0)), 0
     with path.open("w", encoding="utf-8") as file:
@@ -35,5 +41,6 @@ def _write_chrome(logs: Logs, catalog: Catalog, path: Path) -> int:
         for batch in read_event_batches(logs):
             file.writelines(encoder.encode(batch))
             count += batch.num_rows
+        file.writelines(map(encoder.encode_counters, read_counter_batches(logs)))
         file.write(FOOTER)
     return count

@@ -12,11 +12,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute  # `take` would import it on the writer thread, in the middle of serving
 
-from instrument.events import ModelInfo, OperatorInfo
+from instrument.events import Event, ModelInfo, OperatorInfo, Reading
 from instrument.records import LatencyRecord, RunRecord, Source
 from instrument.timetable import Timetable
 from sinks.arrow.catalog import Catalog
-from sinks.arrow.schema import EVENTS
+from sinks.arrow.schema import COUNTERS, EVENTS
 from sinks.queue import Batch
 from sinks.text import as_json, as_text
 
@@ -39,6 +39,7 @@ class EventBatch(Batch):
 
     def __init__(self) -> None:
         self._unpacked: list[RunRecord] = []
+        self._counters: list[tuple[Source, int | None, Event]] = []
         self._numbers: list[bytes] = []
         self._runs: list[tuple[int, float, int]] = []
         self._kinds: dict[tuple[Any, ...], int] = defaultdict(itertools.count().__next__)
@@ -62,6 +63,9 @@ class EventBatch(Batch):
             for e in record.entries:
                 if isinstance(e, Timetable):
                     numbers += self._rows_of(e, record.source)
+                    continue
+                if type(e.data) is Reading:
+                    self._counters.append((record.source, record.run, e))
                     continue
                 frame, parent_id = e.frame, _NONE if e.parent is None else e.parent.id
                 place = record.source, frame.model, frame.plan, frame.cold
@@ -94,6 +98,16 @@ class EventBatch(Batch):
         rows[4::_WIDTH] = starts_ns = times_ns[::2]
         rows[5::_WIDTH] = map(sub, times_ns[1::2], starts_ns)
         return rows
+
+    def counters_to_arrow(self, catalog: Catalog) -> pa.RecordBatch:
+        self._pack()
+        for place in {(source, event.model) for source, _, event in self._counters}:
+            catalog.note_source(*place)
+        rows = [
+            (s.id, e.model and e.model.index, run, e.start_ns, e.metadata1, e.tag, *e.data)
+            for s, run, e in self._counters
+        ]
+        return pa.record_batch(list(zip(*rows, strict=True)) or [()] * len(COUNTERS), COUNTERS)
 
     def to_arrow(self, catalog: Catalog) -> pa.RecordBatch:
         """The rows, once what they refer to is noted in `catalog`."""

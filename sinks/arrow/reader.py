@@ -14,7 +14,7 @@ from pyarrow import fs
 from instrument.errors import UsageError
 from sinks.arrow.catalog import Catalog
 from sinks.arrow.ipc import DamageError, decode
-from sinks.arrow.schema import DESCRIPTIONS, EVENTS, SEALED_SUFFIX, UNSEALED_SUFFIX
+from sinks.arrow.schema import COUNTERS, DESCRIPTIONS, EVENTS, SEALED_SUFFIX, UNSEALED_SUFFIX
 from sinks.errors import DamagedLogWarning, FormatError
 from sinks.files import StrPath
 
@@ -32,6 +32,14 @@ def read_event_batches(logs: Logs, columns: Sequence[str] | None = None) -> Iter
     if unknown := set(columns or ()) - set(EVENTS.names):
         raise UsageError(f"there is no column {unknown.pop()!r}; choose from {', '.join(EVENTS.names)}")
     return (batch for segment in list_segments(logs, "events") for batch in segment.batches(EVENTS, columns))
+
+
+def read_counters(logs: Logs) -> pa.Table:
+    return pa.Table.from_batches(read_counter_batches(logs), COUNTERS)
+
+
+def read_counter_batches(logs: Logs) -> Iterator[pa.RecordBatch]:
+    return (batch for segment in list_segments(logs, "counters") for batch in segment.batches(COUNTERS))
 
 
 def read_catalog(logs: Logs) -> Catalog:

@@ -41,6 +41,18 @@ EVENTS = _table(
     detail=_TEXT,
 )
 
+COUNTERS = _table(
+    source=_TEXT,
+    model=pa.int32(),
+    run=_INT,
+    time_ns=_INT,
+    counter_id=_INT,
+    name=_TEXT,
+    value=pa.float64(),
+    units=_TEXT,
+    category=_TEXT,
+)
+
 DESCRIPTIONS = {
     "sources": _table(source=_TEXT, host=_TEXT, pid=_INT, wall_ns=_INT, clock_ns=_INT, optap=_TEXT),
     "models": _table(source=_TEXT, model=pa.int32(), name=_TEXT, hash=_TEXT, properties=_TEXT),

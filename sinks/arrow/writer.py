@@ -10,7 +10,7 @@ from instrument.errors import UsageError
 from sinks.arrow.batch import EventBatch
 from sinks.arrow.catalog import Catalog
 from sinks.arrow.ipc import IpcEncoder
-from sinks.arrow.schema import DESCRIPTIONS, EVENTS, SEALED_SUFFIX
+from sinks.arrow.schema import COUNTERS, DESCRIPTIONS, EVENTS, SEALED_SUFFIX
 from sinks.arrow.segments import SegmentWriter, expire_oldest
 from sinks.background import DEFAULT_CAPACITY, BackgroundEventSink, OnFull
 from sinks.files import StrPath, written_atomically
@@ -56,10 +56,13 @@ class _LogOutput(Output[EventBatch]):
         self._room_bytes = None
         if max_total_bytes is not None:
             segment_bytes = min(segment_bytes, max_total_bytes // _SEGMENTS_UNDER_CAP)
-            self._room_bytes = max_total_bytes - 2 * segment_bytes  # the open one may overshoot by a batch
+            self._room_bytes = (
+                max_total_bytes - 3 * segment_bytes
+            )  # two are open, and may overshoot by a batch
         self.batch_rows = min(self.batch_rows, max(1, segment_bytes // _TYPICAL_ROW_BYTES))
         self._name = f"{time.strftime('%Y%m%dT%H%M%SZ', time.gmtime())}-{uuid.uuid4().hex[:12]}"
         self._events = SegmentWriter(folder / "events", self._name, EVENTS, segment_bytes)
+        self._counters = SegmentWriter(folder / "counters", self._name, COUNTERS, segment_bytes)
         self._catalog = Catalog()
         self._dropped_runs = self._expired_segments = 0
         self._was_deleted = False
@@ -69,35 +72,38 @@ class _LogOutput(Output[EventBatch]):
 
     def write(self, batch: EventBatch) -> None:
         self._notice_deletion()
-        events = batch.to_arrow(self._catalog)
+        counters, events = batch.counters_to_arrow(self._catalog), batch.to_arrow(self._catalog)
         self._describe()  # first, so that a kill leaves no event undescribed
-        if events.num_rows:
-            if self._events.is_due():
-                self._seal()
-            self._events.write(events)
+        self._seal()
+        for segments, rows in ((self._counters, counters), (self._events, events)):
+            if rows.num_rows:
+                segments.write(rows)
 
     def tend(self, dropped_runs: int) -> None:
         self._dropped_runs = dropped_runs
         self._notice_deletion()
-        if self._events.is_due():
-            self._seal()
+        self._seal()
         self._describe()
         if self._was_deleted:
             self._was_deleted = False
             raise FileNotFoundError("the log was deleted, with the runs written so far; starting it again")
 
     def finish(self) -> None:
-        self._seal()
+        self._seal(only_if_due=False)
         self._describe()
 
     def _notice_deletion(self) -> None:
-        if self._events.forget_if_deleted():
+        if self._events.forget_if_deleted() | self._counters.forget_if_deleted():
             self._was_deleted = True
             self._catalog.changed.update(name for name, rows in self._catalog.tables.items() if rows)
 
-    def _seal(self) -> None:
-        self._events.seal()
-        if self._room_bytes is not None:
+    def _seal(self, *, only_if_due: bool = True) -> None:
+        due = [
+            segments for segments in (self._events, self._counters) if segments.is_due() or not only_if_due
+        ]
+        for segments in due:
+            segments.seal()
+        if due and self._room_bytes is not None:
             self._expired_segments += expire_oldest(self._folder, self._room_bytes)
 
     def _describe(self) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import json
+import math
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
@@ -38,8 +39,25 @@ class ChromeEncoder:
         """Text to put after `HEADER`, a run at a time."""
         for (source, run), rows in itertools.groupby(events.to_pylist(), lambda e: (e["source"], e["run"])):
             self._add_run(source, list(rows), is_run=run is not None)
-            entries, self._entries = self._entries, []
-            yield "".join(f",\n{self._to_json(entry)}" for entry in entries)
+            yield self._take()
+
+    def encode_counters(self, counters: pa.RecordBatch) -> str:
+        for row in counters.to_pylist():
+            if math.isfinite(row["value"]):  # anything else hangs Perfetto's importer
+                time_ns = row["time_ns"] + self._catalog.wall_offset_ns(row["source"]) - self._origin_ns
+                place = {
+                    "pid": self._pid(row["source"], row["model"]),
+                    "tid": 0,
+                    "ts": max(0, time_ns) / 1000,
+                }
+                self._entries.append(
+                    {"ph": "C", "name": row["name"], **place, "args": {row["units"] or "value": row["value"]}}
+                )
+        return self._take()
+
+    def _take(self) -> str:
+        entries, self._entries = self._entries, []
+        return "".join(f",\n{self._to_json(entry)}" for entry in entries)
 
     def _add_run(self, source: str, events: list[Row], *, is_run: bool) -> None:
         offset_ns = self._catalog.wall_offset_ns(source) - self._origin_ns

@@ -62,7 +62,8 @@ class _TraceOutput(Output[EventBatch]):
     def write(self, batch: EventBatch) -> None:
         if self._descriptor is not None and not os.fstat(self._descriptor).st_nlink:
             raise FileNotFoundError("the trace was deleted")
-        self.append("".join(self._encoder.encode(batch.to_arrow(self._catalog))))
+        counters = self._encoder.encode_counters(batch.counters_to_arrow(self._catalog))
+        self.append("".join([*self._encoder.encode(batch.to_arrow(self._catalog)), counters]))
 
     def append(self, text: str) -> None:
         if self._descriptor is None:

@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.dataset
 import pytest
 
-from instrument import Bus, EventType, Every, OptapError, TracingObserver
+from instrument import Bus, EventType, Every, Observer, OptapError, TracingObserver
 from runtime import Session
 from sinks import ArrowSink, read_event_batches, read_events, summarize
 from sinks.arrow.schema import VERSION_KEY
@@ -25,7 +25,7 @@ def write_log(folder, runs, **options):
 
 def test_a_sampled_session_is_logged(tmp_path):
     with ArrowSink(tmp_path) as log, Session(models.branching()) as session:
-        session.attach(TracingObserver(log), sample=Every(10, burst=2))
+        session.attach(TracingObserver(log, mask=Observer.mask), sample=Every(10, burst=2))
         for _ in range(30):
             session.run(models.noise(1, 8), models.noise(1, 4))
     events = read_events(tmp_path).to_pylist()

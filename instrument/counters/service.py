@@ -1,0 +1,201 @@
+"""Keeps the directory, and captures the selected counters onto a bus."""
+
+from __future__ import annotations
+
+import copy
+import itertools
+import logging
+import threading
+from collections.abc import Iterable
+from enum import IntEnum
+from functools import partial
+from time import perf_counter_ns
+from typing import TYPE_CHECKING, TypeVar
+
+from instrument.counters.context import BackendProfilingContext, CounterRegistrar
+from instrument.counters.directory import Counter, CounterDirectory
+from instrument.counters.id_map import CounterIdMap
+from instrument.errors import UsageError
+from instrument.events import Reading
+
+if TYPE_CHECKING:
+    from instrument.bus import Bus
+
+_log = logging.getLogger("optap")
+
+MIN_PERIOD_US = 10_000
+_CATEGORY = "Runtime"
+
+_Tables = TypeVar("_Tables")
+
+
+class BuiltinCounter(IntEnum):
+    NETWORK_LOADS = 0
+    NETWORK_UNLOADS = 1
+    BACKENDS_REGISTERED = 2
+    BACKENDS_UNREGISTERED = 3
+    INFERENCES_RUN = 4
+
+
+def _copy_of(tables: _Tables) -> _Tables:
+    twin = copy.copy(tables)
+    vars(twin).update({name: table.copy() for name, table in vars(tables).items()})
+    return twin
+
+
+class _Count:
+    """Any thread may call `add`, which takes no lock. The service's lock guards the rest."""
+
+    def __init__(self) -> None:
+        self.add = itertools.count().__next__
+        self._zero = 0
+
+    def read(self, *, clears: bool) -> int:
+        value = self.add() - self._zero
+        self._zero += 1 + value * clears  # reading is a step of the count too
+        return value
+
+
+class CounterService:
+    """Each bus has one, as `bus.counters`. Its thread runs only while something is selected."""
+
+    max_global_id: int
+
+    def __init__(self, bus: Bus) -> None:
+        self._bus = bus
+        self._lock = threading.RLock()
+        self._counts = [_Count() for _ in BuiltinCounter]
+        self._stop: threading.Event | None = None
+        self._thread: threading.Thread | None = None
+        self._selected: dict[str | None, list[int]] = {}  # by backend, and None for the built-ins
+        self._period_us = 0
+        self._clear()
+
+    def increment(self, counter: BuiltinCounter) -> None:
+        self._counts[counter].add()
+
+    def value(self, counter: BuiltinCounter) -> int:
+        """Since it was last captured."""
+        with self._lock:
+            return self._counts[counter].read(clears=False)
+
+    def add_backend(self, name: str, context: BackendProfilingContext) -> None:
+        """Register its counters now. If that fails, nothing of it stays."""
+        with self._lock:
+            self._add_context(name, context)
+            self.increment(BuiltinCounter.BACKENDS_REGISTERED)
+
+    def remove_backend(self, name: str) -> None:
+        """Its ids stay reserved, and are its own again if it comes back."""
+        with self._lock:
+            if name in self._present:
+                self._activate(name, [], 0)
+                self._present.remove(name)
+                self.increment(BuiltinCounter.BACKENDS_UNREGISTERED)
+                if not self._selected and self._stop:
+                    self._stop.set()
+
+    def select(self, ids: Iterable[int] | None = None, period_us: int = MIN_PERIOD_US) -> None:
+        """Capture these, by default all, instead of any before. No ids, or period 0, stops the capture.
+
+        Unknown ids are ignored, and a period below 10 ms is raised to that.
+        """
+        with self._lock:
+            known = self.directory.counters.keys()
+            wanted = sorted(known if ids is None else known & set(ids)) if period_us else []
+            period_us = max(period_us, MIN_PERIOD_US)
+            owners = [self.ids.owners.get(id, (None, id)) for id in wanted]
+            for name in (None, *sorted(self._present)):
+                self._activate(name, [id for owner, id in owners if owner == name], period_us)
+            self._period_us = period_us
+            old_stop, old_thread, self._stop, self._thread = self._stop, self._thread, None, None
+            if self._selected:
+                self._stop = threading.Event()
+                self._thread = threading.Thread(target=self._serve, args=[self._stop], name="optap counters")
+                self._thread.daemon = True
+                self._thread.start()
+        if old_stop and old_thread:
+            old_stop.set()
+            if old_thread is not threading.current_thread():
+                old_thread.join()
+
+    def capture(self) -> None:
+        """Publish the selected counters once, now. This zeroes the built-in ones."""
+        with self._lock:
+            now_ns = perf_counter_ns()
+            values = [(id, self._counts[id].read(clears=True), now_ns) for id in self._selected.get(None, ())]
+            for name, selected in list(self._selected.items()):
+                if name is not None:
+                    values += self._report(name, selected)
+            counters, labels = self.directory.counters, self.directory.labels
+        for id, value, time_ns in values:
+            counter = counters[id]
+            reading = Reading(value * counter.multiplier, counter.units, counter.category)
+            self._bus._add_counter(labels[id], reading, id, value, time_ns)
+
+    def reset(self) -> None:
+        """Stop capturing, and forget every value and backend."""
+        self.select(())
+        with self._lock:
+            for count in self._counts:
+                count.read(clears=True)
+            self._clear()
+
+    def _add_context(self, name: str, context: BackendProfilingContext) -> None:
+        if name in self._present:
+            raise UsageError(f"the backend {name!r} has been added already")
+        if name not in self.contexts:
+            directory, ids = _copy_of(self.directory), _copy_of(self.ids)
+            context.registrar = partial(CounterRegistrar, name, directory, ids)
+            new_max = context.register_counters(self.max_global_id)
+            if new_max < max(self.max_global_id, *directory.counters):
+                raise UsageError(f"register_counters of {name!r} returned {new_max}, below an id in use")
+            vars(self.directory).update(vars(directory))
+            vars(self.ids).update(vars(ids))
+            self.max_global_id = new_max
+        self.contexts[name] = context
+        self._present.add(name)
+
+    def _clear(self) -> None:
+        self.directory, self.ids = CounterDirectory(), CounterIdMap()
+        self.contexts: dict[str, BackendProfilingContext] = {}
+        self._present: set[str] = set()
+        self.directory.register_category(_CATEGORY)
+        units = "networks", "networks", "backends", "backends", "inferences"
+        for id, unit in zip(BuiltinCounter, units, strict=True):
+            name = id.name.replace("_", " ").capitalize()
+            counter = Counter(
+                category=_CATEGORY, name=name, description=f"{name} since the last capture", units=unit
+            )
+            self.directory.register_counter(int(id), counter)
+        self.max_global_id = int(max(BuiltinCounter))
+
+    def _activate(self, name: str | None, ids: list[int], period_us: int) -> None:
+        before = self._selected.pop(name, [])
+        if ids:
+            self._selected[name] = ids
+        if name is not None and (ids != before or (ids and period_us != self._period_us)):
+            context = self.contexts[name]
+            if not before:
+                context.enable_profiling(True)
+            context.activate_counters(period_us if ids else 0, ids)
+            if not ids:
+                context.enable_profiling(False)
+
+    def _report(self, name: str, selected: list[int]) -> list[tuple[int, int, int]]:
+        try:
+            reports = self.contexts[name].report_counter_values()
+            return [
+                (self.ids.global_id(name, id), int(value), int(time_ns))
+                for time_ns, values in reports
+                for id, value in values
+                if id in selected
+            ]
+        except Exception as error:
+            _log.error("no longer capturing the counters of %s: %r", name, error, exc_info=error)
+            del self._selected[name]
+            return []
+
+    def _serve(self, stop: threading.Event) -> None:
+        while not stop.wait(self._period_us / 1e6) and self._selected:
+            self.capture()
