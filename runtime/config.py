@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, Self
 
-from runtime.config_keys import DEFAULT_BACKENDS, PARSERS, parse_keys
+from runtime.config_keys import DEFAULT_BACKENDS, DEFAULT_PROVIDERS, PARSERS, parse_keys
 
 ARGUMENT, ENVIRONMENT, PACKAGE, DEFAULT = "argument", "environment", "package", "default"
 
@@ -23,6 +23,8 @@ class Config:
     """How many threads an engine may use for one run."""
     backends: tuple[str, ...] = DEFAULT_BACKENDS
     """In order of preference."""
+    providers: tuple[str, ...] = DEFAULT_PROVIDERS
+    """onnxruntime's execution providers, in order of preference."""
     executor: str = "linear"
     xnnpack_threads: int | None = None
     litert_threads: int | None = None

@@ -17,10 +17,12 @@ Parser = Callable[[str, Any], Any]
 """From a setting's name, for errors, and its text or value, to its value."""
 
 DEFAULT_BACKENDS = ("xnnpack", "litert", "numpy", "onnxruntime")
+DEFAULT_PROVIDERS = ("CPUExecutionProvider",)
 
 KEYS = {
     "NUM_THREADS": "threads",
     "BACKENDS": "backends",
+    "ONNX_PROVIDERS": "providers",
     "EXECUTOR": "executor",
     "XNNPACK_THREADS": "xnnpack_threads",
     "RUY_THREADS": "litert_threads",
@@ -123,6 +125,13 @@ def _backends(name: str, value: Any) -> tuple[str, ...]:
     return _our_backends(name, words) or DEFAULT_BACKENDS
 
 
+def _providers(name: str, value: Any) -> tuple[str, ...]:
+    words = value.replace(",", ";").split(";") if isinstance(value, str) else list(value)
+    if not all(isinstance(word, str) for word in words) or not any(word.strip() for word in words):
+        raise UsageError(f"{name} takes names such as CPUExecutionProvider, not {value!r}")
+    return tuple(word.strip() for word in words if word.strip())
+
+
 def _backend(name: str, value: Any) -> str | None:
     return None if value is None else next(iter(_our_backends(name, [value])), None)
 
@@ -149,6 +158,7 @@ parse_flag = _choice(_FLAGS)
 PARSERS: Mapping[str, Parser] = {
     "threads": _threads(1),
     "backends": _backends,
+    "providers": _providers,
     "executor": _choice({name: name for name in ("linear", "dataflow", "parallel")}),
     "xnnpack_threads": _threads(None),
     "litert_threads": _threads(None),

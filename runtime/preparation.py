@@ -11,7 +11,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from instrument import Bus, EventType, ProfileObserver
+from instrument.errors import UsageError
 from runtime.backends.base import Backend
+from runtime.backends.onnxruntime.backend import NAME as ONNXRUNTIME
+from runtime.backends.onnxruntime.planner import OnnxPlanner
 from runtime.backends.registry import BackendRegistry
 from runtime.config import Config
 from runtime.config_keys import DEFAULT_BACKENDS
@@ -52,10 +55,20 @@ def prepare(
         name for name in config.backends if name in registry.names or config.backends != DEFAULT_BACKENDS
     ]
     pins = [config.op_backend_all, *config.op_backend_types.values(), *config.op_backend_map.values()]
-    by_name = {name: registry.create(name, config) for name in dict.fromkeys([*names, *pins]) if name}
+    names = [name for name in names if name != ONNXRUNTIME]  # it takes whole files, never single operators
+    wanted = [name for name in dict.fromkeys([*names, *pins]) if name and name != ONNXRUNTIME]
+    has_placed_operators = any(model.onnx is None for model in package.models)
+    if has_placed_operators and ONNXRUNTIME in pins:
+        raise UsageError(f"{ONNXRUNTIME} runs only ONNX models; pin operators to another backend")
+    by_name = {name: registry.create(name, config) for name in wanted}
     preferred = [*registry.create_custom(config), *(by_name[name] for name in names)]
     planners: list[Planner] = []
     for model in package.models:
+        if model.onnx:
+            onnx_planner = OnnxPlanner(model, config, bus)
+            by_name[ONNXRUNTIME] = onnx_planner.backend
+            planners.append(onnx_planner)
+            continue
         candidates = find_candidates(model, preferred, by_name, config, all=profiles or config.use_scheduler)
         planner = GraphPlanner(model, config, bus, candidates, tries_rivals=profiles)
         if config.use_scheduler:

@@ -28,6 +28,8 @@ class TensorSpec:
     zero_point: int | None = None
     tensor_name: str = ""
     """The tensor's own name, which works as `name` does; they differ where a signature renames it."""
+    has_rank: bool = True
+    """If not, any shape fits."""
 
     @classmethod
     def of(cls, tensor: Tensor, name: str) -> TensorSpec:
@@ -37,14 +39,15 @@ class TensorSpec:
         ) and quantization.scale.size == quantization.zero_point.size == 1:
             scale, zero_point = quantization.scale.item(), quantization.zero_point.item()
         dtype = tensor.dtype or np.dtype(np.bytes_ if tensor.element_type == "string" else object)
-        return cls(
-            name, dtype, tensor.shape, tensor.shape_signature or tensor.shape, scale, zero_point, tensor.name
-        )
+        sizes = tensor.shape_signature or tensor.shape
+        return cls(name, dtype, tensor.shape, sizes, scale, zero_point, tensor.name, tensor.has_rank)
 
     def __str__(self) -> str:
-        return f"{self.dtype.name} {format_shape(self.shape_signature)}"
+        return f"{self.dtype.name} {format_shape(self.shape_signature) if self.has_rank else '[...]'}"
 
     def fits(self, shape: Shape) -> bool:
+        if not self.has_rank:
+            return True
         expected = self.shape_signature
         return len(shape) == len(expected) and all(e in (-1, n) for e, n in zip(expected, shape, strict=True))
 

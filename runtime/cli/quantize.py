@@ -1,4 +1,4 @@
-"""`optap quantize`: from a float model and its ranges to a verified .tflite file."""
+"""`optap quantize`: from a float model and its ranges to a verified .tflite or .onnx file."""
 
 from __future__ import annotations
 

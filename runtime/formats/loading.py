@@ -17,6 +17,7 @@ from runtime.errors import ModelError
 from runtime.formats.dialect import circle_dialect, tflite_dialect
 from runtime.formats.flatbuffer_reader import read_flatbuffer
 from runtime.formats.nnpackage import PackageFiles
+from runtime.formats.onnx_reader import is_onnx, read_onnx
 from runtime.graph.model import MappedFile, Model
 from runtime.graph.package import Package
 from runtime.graph.validation import validate
@@ -87,7 +88,10 @@ def _open(source: Path | bytes, file_name: str, use_mmap: bool) -> Model:
         model = replace(model, content=mapped or content)
     elif content[4:8] == b"CIR0":
         model = read_flatbuffer(content, circle_dialect())
+    elif is_onnx(content):
+        folder = source.absolute().parent if isinstance(source, Path) else None
+        return read_onnx(bytes(content), PurePosixPath(file_name).stem, folder)
     else:
-        raise ModelError("it is not a .tflite, .circle or nnpackage model")
+        raise ModelError("it is not a .tflite, .circle, .onnx or nnpackage model")
     validate(model)
     return replace(model, name=PurePosixPath(file_name).stem, hash=hashlib.sha256(content).hexdigest())

@@ -50,6 +50,8 @@ class Tensor:
     """An operator updates it in place, and it lasts from one run to the next."""
     quantization: Quantization | None = None
     sparsity: Any = None
+    has_rank: bool = True
+    """False if the file does not even say how many axes it has."""
 
     @classmethod
     def constant(cls, name: str, value: Array, quantization: Quantization | None = None) -> Tensor:
@@ -152,6 +154,18 @@ class MappedFile:
 
 
 @dataclass(frozen=True, eq=False)
+class OnnxFile:
+    content: bytes
+    folder: Path | None = None
+    """Where its external data lies, if it has any."""
+    data_files: tuple[MappedFile, ...] = ()
+
+    @property
+    def size_bytes(self) -> int:
+        return len(self.content) + sum(file.status.st_size for file in self.data_files)
+
+
+@dataclass(frozen=True, eq=False)
 class Model:
     subgraphs: tuple[Subgraph, ...]
     signatures: tuple[SignatureDef, ...] = ()
@@ -160,6 +174,8 @@ class Model:
     hash: str = ""
     content: bytes | MappedFile | None = None
     """A file that an engine can load as it is, with the same tensor indexes and the same answers."""
+    onnx: OnnxFile | None = None
+    """For an ONNX model, what onnxruntime loads. The subgraphs then only describe it, and hold no weights."""
 
     @property
     def entry_subgraphs(self) -> list[int]:

@@ -9,11 +9,13 @@ from typing import TYPE_CHECKING
 
 import sinks
 from instrument.errors import OptapError, UsageError
+from instrument.tensors import TensorKey
 from runtime.formats.loading import ModelSource, load_model
 from runtime.graph.model import Model
 from runtime.quantization.errors import QuantizationError
 from runtime.quantization.float_graph import refuse_quantized, uniquely_named, with_constants_folded
 from runtime.quantization.litert import quantize_with_litert, require_quantizer
+from runtime.quantization.onnx_qdq import quantize_onnx, refuse_quantized_onnx
 from runtime.quantization.ranges import Range, ranges_by_name, ranges_of_model
 from runtime.session import Session
 from sinks.files import StrPath, refuse_existing, written_atomically
@@ -35,27 +37,38 @@ def quantize(
     float_io: bool = True,
     overwrite: bool = False,
 ) -> Path:
-    """Write the model, quantized, to the .tflite file `out`. Nothing is written unless the result loads.
+    """Write the model, quantized, to the file `out`. Nothing is written unless the result loads.
 
     `ranges` is one or more recorded files; the weight-only scheme needs none. `keep_float` holds the
     indexes of operators to leave as they are, in every subgraph that has such an index.
+
+    An ONNX model gives an ONNX file, and takes only int8 with `float_io`; any other gives a .tflite file.
     """
     if scheme not in SCHEMES:
         raise UsageError(f"there is no scheme {scheme!r}; choose one of {', '.join(SCHEMES)}")
-    require_quantizer()
     refuse_existing(out, overwrite)
     source = model if isinstance(model, Model) else load_model(model)
-    refuse_quantized(source)
+    if source.onnx:
+        refuse_quantized_onnx(source)
+    else:
+        require_quantizer()
+        refuse_quantized(source)
     if unknown := set(keep_float) - {operator.index for _, operator in source.operators()}:
         raise UsageError(
             f"{source.name} has no operator {min(unknown)} to keep in float; see `optap inspect`"
         )
-    graph = uniquely_named(with_constants_folded(source))
-    named: dict[str, Range] = {}
+    if source.onnx and (scheme != "int8" or not float_io):
+        raise UsageError("an ONNX model can be quantized only to int8, with float inputs and outputs")
+    own: dict[TensorKey, Range] = {}
     if scheme != "weight-only":
         recording = _recording(ranges, scheme)
-        named = ranges_by_name(graph, ranges_of_model(source, recording.ranges(rule), recording.hashes))
-    content = quantize_with_litert(graph, named, scheme=scheme, keep_float=keep_float, float_io=float_io)
+        own = ranges_of_model(source, recording.ranges(rule), recording.hashes)
+    if source.onnx:
+        content = quantize_onnx(source, own, keep_float)
+    else:
+        graph = uniquely_named(with_constants_folded(source))
+        named = {} if scheme == "weight-only" else ranges_by_name(graph, own)
+        content = quantize_with_litert(graph, named, scheme=scheme, keep_float=keep_float, float_io=float_io)
     _check_that_it_loads(content, scheme)
     with written_atomically(out, overwrite=overwrite) as draft:
         draft.write_bytes(content)

@@ -38,8 +38,12 @@ def verify(
     """
     original, quantized = load_model(float_model), load_model(quantized_model)
     with (
-        _Side(original, write_tflite(uniquely_named(original)), signature) as reference,
-        _Side(quantized, tflite_bytes(quantized), signature) as candidate,
+        _Side(
+            original, float_model if original.onnx else write_tflite(uniquely_named(original)), signature
+        ) as reference,
+        _Side(
+            quantized, quantized_model if quantized.onnx else tflite_bytes(quantized), signature
+        ) as candidate,
     ):
         if reference.shapes() != candidate.shapes():
             raise QuantizationError(
@@ -70,8 +74,8 @@ def verify(
             skipped_samples=skipped,
             same_answers=statistics.fmean(same) if same else None,
             sqnr_db=min(noise.sqnr_db() for noise in noises),
-            float_size_bytes=len(tflite_bytes(original)),
-            quantized_size_bytes=len(tflite_bytes(quantized)),
+            float_size_bytes=_size_bytes(original),
+            quantized_size_bytes=_size_bytes(quantized),
             float_latency_ns=statistics.median(pair[0] for pair in rounds),
             quantized_latency_ns=statistics.median(pair[1] for pair in rounds),
             operators=_operator_noise(reference, candidate, first),
@@ -80,6 +84,10 @@ def verify(
 
 def all_finite(arrays: Iterable[Array]) -> bool:
     return all(np.isfinite(array).all() for array in map(np.asarray, arrays) if array.dtype.kind == "f")
+
+
+def _size_bytes(model: Model) -> int:
+    return model.onnx.size_bytes if model.onnx else len(tflite_bytes(model))
 
 
 def _is_classification(inputs: Sequence[Array], outputs: Sequence[Array]) -> bool:
@@ -140,9 +148,9 @@ class _TensorCopier(Observer):
 class _Side:
     """One of the two models, taking and giving real numbers however it stores them."""
 
-    def __init__(self, model: Model, content: bytes, signature: str | None) -> None:
+    def __init__(self, model: Model, source: ModelSource, signature: str | None) -> None:
         self.model = uniquely_named(model)
-        self._session, self._signature = Session(content), signature
+        self._session, self._signature = Session(source), signature
         self._entry = self._session.signature(signature)
         self._by_name = {tensor.name: tensor for graph in self.model.subgraphs for tensor in graph.tensors}
         self.results = [self._by_name.get(spec.tensor_name) for spec in self._entry.outputs]
