@@ -24,6 +24,8 @@ KNOWN_VERSIONS = ("2.3", "2.4")
 
 _LIBRARIES = {"linux": "libLiteRt.so", "darwin": "libLiteRt.dylib"}
 _CPU = 1
+_ACCELERATORS_OPTION = 24
+_INTEGER_VALUE = 2
 _OPERATOR_EVENT = 2
 _KERNEL_EVENTS = (4, 8)
 _MAX_RANK = 8
@@ -158,6 +160,7 @@ class _Signature:
         self.buffers = ExitStack()
         self.lineups: dict[bytes, Lineup] = {}
         self.shapes: list[Shape] | None = None
+        self._is_proven = False
 
     def write(self, inputs: Sequence[Array]) -> None:
         shapes = [array.shape for array in inputs]
@@ -167,21 +170,25 @@ class _Signature:
             memory[...] = inputs[position]
 
     def read(self) -> list[Array]:
-        self._api.library.LiteRtGetCompiledModelOutputTensorLayouts(*self._layout_arguments, False)
-        if self._layouts.tobytes() != self._expected_layouts:
+        # An output that LiteRT sizes in mid-run is not written to our buffer. Allocating again shows that.
+        allocates, self._is_proven = not self._is_proven, True
+        status = self._api.library.LiteRtGetCompiledModelOutputTensorLayouts(
+            *self._layout_arguments, allocates
+        )
+        if status or self._layouts.tobytes() != self._expected_layouts:
             self.shapes = None
-            raise RuntimeError("the size of an output depends on data")
+            raise RuntimeError("the size of an output is known only in mid-run")
         return [memory.copy() for memory in self._outputs]
 
     def _resize(self, shapes: list[Shape]) -> None:
         self.shapes = None
+        self._is_proven = False
         self.lineups.clear()
         for position, shape in enumerate(shapes):
             if shape:
                 place = *self._address, c_size_t(position)
                 dimensions = _pointer(np.array(shape, np.int32)), c_size_t(len(shape))
                 self._api.call("CompiledModelResizeInputTensorNonStrict", *place, *dimensions)
-        # LiteRT checks the new sizes against the last run's buffers, which only the next run replaces.
         self._api.call("GetCompiledModelOutputTensorLayouts", *self._layout_arguments, True)
         self._expected_layouts = self._layouts.tobytes()
         output_shapes = [tuple(row[1 : 1 + (row[0] & _RANK_BITS)]) for row in self._layouts.tolist()]
@@ -212,7 +219,9 @@ class _Signature:
 
 def _compile(api: _Api, owner: ExitStack, model: Model, threads: int) -> c_void_p:
     content = write_tflite(_with_positional_signatures(model))
-    environment = api.create(owner, "Environment", 0, None)
+    # Left to itself, an environment looks for GPU and NPU libraries and loads them.
+    cpu_only = np.array([_ACCELERATORS_OPTION, _INTEGER_VALUE, _CPU], np.int64)
+    environment = api.create(owner, "Environment", 1, _pointer(cpu_only))
     loaded = api.create(owner, "Model", environment, content, c_size_t(len(content)), source="FromBuffer")
     # The options free each payload with the destructor, so the payloads come from the C heap.
     libc = ctypes.CDLL(None)
