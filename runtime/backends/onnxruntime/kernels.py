@@ -22,7 +22,7 @@ _FIRST_IR_WITH_PLAIN_INITIALIZERS = 4
 class OptimisedKernel:
     type: str
     index: int
-    """That of the last node it covers, or a negative one if it is unmapped."""
+    """That of the last node it covers, or if it is unmapped one below -1, rising in the order of the run."""
     info: OperatorInfo
     """Without what depends on the request's shapes."""
     run: Callable[[list[str], dict[str, Any]], list[Any]]
@@ -81,7 +81,7 @@ def split_into_kernels(backend: OnnxRuntimeBackend, file: OnnxFile, source: Subg
             kernels.append(
                 OptimisedKernel(
                     node.op_type,
-                    covered[-1].index if covered else -2 - position,  # -1 often stands for no index
+                    covered[-1].index if covered else position - len(graph.node) - 1,
                     info,
                     session.run,
                     inputs,
