@@ -34,7 +34,9 @@ def own_profiler(path, feeds, bare, *, runs=20):
             session.run(None, feeds)
             return seconds(lambda: session.run(None, feeds), runs) + seconds(session.end_profiling)
 
-        return compare("MiniLM, onnxruntime's own profiler / bare", profiled, repeated(bare, runs), rounds=5)
+        return compare(
+            "MiniLM, onnxruntime's own profiler / bare", profiled, lambda: seconds(bare, runs), rounds=5
+        )
 
 
 def run():
