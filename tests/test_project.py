@@ -53,3 +53,13 @@ def test_the_wheel_runs_outside_the_checkout(tmp_path):
     )
     assert result.returncode == 0, result.stderr
     assert result.stdout.startswith(str(tmp_path / "site"))
+
+
+def test_writing_a_log_leaves_pandas_unloaded(tmp_path):
+    code = """
+import sys, instrument, sinks, tests.recorder
+with sinks.ArrowSink(sys.argv[1]) as log, instrument.Bus().attach(instrument.TracingObserver(log)) as tap:
+    tests.recorder.serve(tap.bus)
+print(log.statistics().written, "pandas" in sys.modules)
+"""
+    assert subprocess.check_output([sys.executable, "-c", code, tmp_path], cwd=ROOT, text=True) == "1 False\n"

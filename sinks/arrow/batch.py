@@ -16,6 +16,7 @@ from instrument.events import Event, ModelInfo, OperatorInfo, Reading
 from instrument.records import LatencyRecord, RunRecord, Source
 from instrument.timetable import Timetable
 from sinks.arrow.catalog import Catalog
+from sinks.arrow.columns import from_numbers, from_rows
 from sinks.arrow.schema import COUNTERS, EVENTS
 from sinks.queue import Batch
 from sinks.text import as_json, as_text
@@ -103,11 +104,12 @@ class EventBatch(Batch):
         self._pack()
         for place in {(source, event.model) for source, _, event in self._counters}:
             catalog.note_source(*place)
+        names = COUNTERS.names
         rows = [
             (s.id, e.model and e.model.index, run, e.start_ns, e.metadata1, e.tag, *e.data)
             for s, run, e in self._counters
         ]
-        return pa.record_batch(list(zip(*rows, strict=True)) or [()] * len(COUNTERS), COUNTERS)
+        return from_rows((dict(zip(names, row, strict=True)) for row in rows), COUNTERS)
 
     def to_arrow(self, catalog: Catalog) -> pa.RecordBatch:
         """The rows, once what they refer to is noted in `catalog`."""
@@ -119,14 +121,14 @@ class EventBatch(Batch):
         numbers["run"] = np.repeat(runs.astype(np.int64), sizes.astype(np.int64))
         numbers["weight"] = np.repeat(weights, sizes.astype(np.int64))
         numbers["status"] = numbers["status"].astype(np.int32)
-        kind = pa.array(numbers.pop("kind"))
+        kind = from_numbers(numbers.pop("kind"))
         columns = {
-            name: pa.array(values, mask=values == _NONE if name in ("run", "parent_id") else None)
+            name: from_numbers(values, _NONE if name in ("run", "parent_id") else None)
             for name, values in numbers.items()
         }
-        kinds = [_describe(catalog, *kind) for kind in self._kinds]
-        for position, name in enumerate(_KIND_COLUMNS):
-            columns[name] = pa.array([row[position] for row in kinds], EVENTS.field(name).type).take(kind)
+        kinds = (dict(zip(_KIND_COLUMNS, _describe(catalog, *kind), strict=True)) for kind in self._kinds)
+        described = from_rows(kinds, EVENTS).select(_KIND_COLUMNS).take(kind)
+        columns.update(zip(_KIND_COLUMNS, described.columns, strict=True))
         return pa.record_batch([columns[name] for name in EVENTS.names], EVENTS)
 
 

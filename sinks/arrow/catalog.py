@@ -13,6 +13,7 @@ import pyarrow as pa
 
 from instrument.events import ModelInfo, OperatorInfo
 from instrument.records import LatencyRecord, Source, latency_buckets_ns
+from sinks.arrow.columns import from_rows
 from sinks.arrow.schema import DESCRIPTIONS, KEY_COLUMNS
 from sinks.text import as_json, as_text
 
@@ -32,7 +33,7 @@ class Catalog:
         return self.tables[table].get(key, {})
 
     def as_arrow(self, table: str) -> pa.RecordBatch:
-        return pa.RecordBatch.from_pylist(list(self.tables[table].values()), DESCRIPTIONS[table])
+        return from_rows(self.tables[table].values(), DESCRIPTIONS[table])
 
     def merge(self, table: str, rows: list[Row]) -> None:
         """Take in another writer's rows. Latency counts add up; elsewhere the first row of a key stays."""

@@ -46,7 +46,6 @@ class ArrowSink(BackgroundEventSink):
     def _open(self, *, is_child: bool) -> _LogOutput:
         if not is_child:
             (self.path / "events").mkdir(parents=True, exist_ok=True)
-            EventBatch().to_arrow(Catalog())  # pyarrow's own lazy imports, now rather than while serving
         return _LogOutput(self.path, self._segment_bytes, self._max_total_bytes)
 
 

@@ -40,7 +40,6 @@ class ChromeTraceSink(BackgroundEventSink):
     def _open(self, *, is_child: bool) -> _TraceOutput:
         if is_child:
             return _TraceOutput(self.path.with_suffix(f".{os.getpid()}{self.path.suffix}"))
-        EventBatch().to_arrow(Catalog())  # pyarrow's own lazy imports, now rather than while serving
         output = _TraceOutput(self.path)
         output.append("")
         return output

@@ -1,0 +1,33 @@
+"""Makes Arrow data without `pyarrow.array`, which imports pandas wherever that is installed.
+
+That would cost a serving process a second and 40 MB for nothing.
+"""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.json
+from numpy.typing import NDArray
+
+
+def from_rows(rows: Iterable[Mapping[str, Any]], schema: pa.Schema) -> pa.RecordBatch:
+    text = "\n".join(map(json.dumps, rows)).encode()
+    table = pa.json.read_json(
+        pa.BufferReader(text or b"{}"),
+        pa.json.ReadOptions(use_threads=False, block_size=len(text) + 2),
+        pa.json.ParseOptions(explicit_schema=schema),
+    )
+    (batch,) = table.replace_schema_metadata(schema.metadata).combine_chunks().to_batches()
+    return batch if text else batch[:0]
+
+
+def from_numbers(values: NDArray[Any], null: int | None = None) -> pa.Array:
+    validity = None if null is None else pa.py_buffer(np.packbits(values != null, bitorder="little"))
+    return pa.Array.from_buffers(
+        pa.from_numpy_dtype(values.dtype), len(values), [validity, pa.py_buffer(values)]
+    )
