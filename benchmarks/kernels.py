@@ -16,7 +16,7 @@ def run():
         lambda: session.run(image),
         bare,
         1.7,
-        runs=2000,
+        runs=1000,
         mask=EventType.DELEGATE_OPERATOR_INVOKE_EVENT,
     )
     engine = ProfiledModel(session._ready().planners[0].model, threads=1)

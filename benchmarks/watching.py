@@ -13,7 +13,13 @@ def run():
     image, session, plain = cifar_images()[0], Session(RESNET), Session(RESNET)
     requests = (lambda: session.run(image)), (lambda: plain.run(image))
     yield traced(
-        "Budget(0.02) / unobserved", session, *requests, 1.04, runs=5000, sample=lambda: Budget(0.02)
+        "Budget(0.02) / unobserved",
+        session,
+        *requests,
+        1.04,
+        runs=5000,
+        rounds=5,
+        sample=lambda: Budget(0.02),
     )
     with tempfile.TemporaryDirectory() as folder, ArrowSink(folder) as log:
         with session.attach(TracingObserver(log), sample=Budget(0.02)) as tap:
@@ -28,5 +34,9 @@ def run():
             return elapsed / 300
 
         yield compare(
-            "every counter to Arrow each 10 ms / unobserved", capturing, repeated(requests[0], 300), 1.03
+            "every counter to Arrow each 10 ms / unobserved",
+            capturing,
+            repeated(requests[0], 300),
+            1.03,
+            rounds=21,
         )

@@ -12,7 +12,7 @@ from instrument.errors import UsageError
 _PROBES = 3
 _REMEMBERED_BURSTS = 8
 # Observing also slows the runs after it, whose caches it has emptied, and keeps a writer busy.
-_UNSEEN_COST = 1.25
+_UNSEEN_COST = 1.8
 
 
 class Budget:

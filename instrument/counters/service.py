@@ -69,6 +69,7 @@ class CounterService:
         self._thread: threading.Thread | None = None
         self._selected: dict[str | None, list[int]] = {}  # by backend, and None for the built-ins
         self._period_us = 0
+        self._at_zero: set[int] = set()
         self._clear()
 
     def increment(self, counter: BuiltinCounter) -> None:
@@ -108,6 +109,7 @@ class CounterService:
             for name in (None, *sorted(self._present)):
                 self._activate(name, [id for owner, id in owners if owner == name], period_us)
             self._period_us = period_us
+            self._at_zero.clear()
             old_stop, old_thread, self._stop, self._thread = self._stop, self._thread, None, None
             if self._selected:
                 self._stop = threading.Event()
@@ -120,13 +122,21 @@ class CounterService:
                 old_thread.join()
 
     def capture(self) -> None:
-        """Publish the selected counters once, now. This zeroes the built-in ones."""
+        """Publish the selected counters once, now. This zeroes the built-in ones.
+
+        A delta that stays at 0 is not repeated.
+        """
         with self._lock:
             now_ns = perf_counter_ns()
             values = [(id, self._counts[id].read(clears=True), now_ns) for id in self._selected.get(None, ())]
             for name, selected in list(self._selected.items()):
                 if name is not None:
                     values += self._report(name, selected)
+            values = [(id, value, ns) for id, value, ns in values if value or id not in self._at_zero]
+            self._at_zero -= {id for id, value, _ in values if value}
+            self._at_zero |= {
+                id for id, value, _ in values if not value and not self.directory.counters[id].counter_class
+            }
             counters, labels = self.directory.counters, self.directory.labels
         for id, value, time_ns in values:
             counter = counters[id]

@@ -14,7 +14,7 @@ from rich.progress import Progress
 from runtime.config import Config
 
 ModelArgument = Annotated[
-    Path, typer.Argument(help="A .tflite or .circle file, or an nnpackage.", show_default=False)
+    Path, typer.Argument(help="A .tflite, .circle or .onnx file, or an nnpackage.", show_default=False)
 ]
 InputsOption = Annotated[
     Path | None, typer.Option(help="A .npy, an .npz or a folder of them, with samples along the first axis.")

@@ -29,7 +29,7 @@ def read_onnx(content: bytes, name: str, folder: Path | None) -> Model:
     try:
         import onnx
     except ImportError as error:
-        raise ModelError("ONNX models need an extra: pip install 'optap[onnx]'") from error
+        raise ModelError("ONNX models need an extra: pip install onnx onnxruntime") from error
     subgraphs: dict[int, Subgraph] = {}
     try:
         proto = onnx.load_model_from_string(content)

@@ -10,7 +10,7 @@ from sinks import ArrowSink, read_events
 
 
 @pytest.mark.parametrize("observed_ns", [1100, 1500, 9000])
-def test_a_budget_spends_most_of_its_share_and_no_more(observed_ns):
+def test_a_budget_spends_half_of_its_share_and_no_more(observed_ns):
     budget, total_ns, weights, runs = Budget(0.02), 0, 0, 100_000
     for _ in range(runs):
         weight = budget.decide()

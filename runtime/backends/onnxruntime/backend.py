@@ -28,7 +28,7 @@ class OnnxRuntimeBackend(Backend):
         try:
             import onnxruntime
         except ImportError as error:
-            raise ModelError("ONNX models need an extra: pip install 'optap[onnx]'") from error
+            raise ModelError("ONNX models need an extra: pip install onnx onnxruntime") from error
         self._library = onnxruntime
         self.is_on_cpu = config.providers == DEFAULT_PROVIDERS
         available = onnxruntime.get_available_providers()
