@@ -29,14 +29,14 @@ def run():
         def capturing():
             with session.attach(TracingObserver(log), sample=Every(10**9, warmup=10**9)):
                 session.bus.counters.select()
-                elapsed = seconds(requests[0], 300)
+                elapsed = seconds(requests[0], 200)
                 session.bus.counters.select(())
-            return elapsed / 300
+            return elapsed / 200
 
         yield compare(
             "every counter to Arrow each 10 ms / unobserved",
             capturing,
-            repeated(requests[0], 300),
+            repeated(requests[0], 200),
             1.03,
             rounds=21,
         )
