@@ -16,6 +16,7 @@ GROUPS = (
     "minilm",
     "kernels",
     "watching",
+    "training",
 )
 
 

@@ -114,12 +114,17 @@ class Bus(Profiler):
         """Give a model the next index on this bus; pass the result to `run`."""
         return ModelInfo(next(self._model_indexes), name, hash, dict(properties or {}))
 
-    def run(self, model: ModelInfo | None = None, publisher: object = None) -> RunScope:
+    def run(
+        self, model: ModelInfo | None = None, publisher: object = None, *, serves: bool = True
+    ) -> RunScope:
         """A context manager around one request. The outermost samples, and those inside it join it.
 
-        It yields the run's frame, whose `mask` says which event types are worth producing.
+        It yields the run's frame, whose `mask` says which event types are worth producing. Without
+        `serves`, as for a training step, it never counts towards the model's unobserved latency.
         """
-        return RunScope(self, model, publisher)
+        scope = RunScope(self, model, publisher)
+        scope.serves = serves
+        return scope
 
     def _skip(self, model: ModelInfo | None, publisher: object) -> list[int] | None:
         """If a lone `Every` or `Budget` skips this run, as is usual, the list to append its latency to."""

@@ -91,6 +91,7 @@ class Frame:
 class RunScope:
     """What `Bus.run` returns: starts or joins a run, and publishes its `invoke` event."""
 
+    serves = True
     _token: Token[Frame]
 
     def __init__(self, bus: Bus, model: ModelInfo | None, publisher: object, run: Run | None = None) -> None:
@@ -133,7 +134,7 @@ class RunScope:
         try:
             if self._event:
                 bus.end_event(self._event, 0, int(status), status)
-            if error_type is None and not self._frame.mask & COSTLY_TYPES:
+            if error_type is None and not self._frame.mask & COSTLY_TYPES and self.serves:
                 for subscription in run._routing.listening[self._publisher]:
                     if subscription not in run.weights:
                         subscription._count_unobserved(self._model, end_ns - self._start_ns)

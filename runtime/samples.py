@@ -25,13 +25,8 @@ def read_samples(path: str | os.PathLike[str], specs: Sequence[TensorSpec]) -> I
     fits is taken. Values are converted to the input's type if it can hold them, and never rescaled.
     """
     path = Path(path)
-    files = [path]
-    if path.is_dir():
-        files = sorted(
-            f for f in path.iterdir() if f.suffix.lower() in _SUFFIXES and not f.name.startswith(".")
-        )
     is_empty = True
-    for file in files:
+    for file in _files(path):
         try:
             for sample in _samples_of(_load(file), specs):
                 is_empty = False
@@ -42,9 +37,34 @@ def read_samples(path: str | os.PathLike[str], specs: Sequence[TensorSpec]) -> I
         raise InputError(f"{path} holds no samples; give a .npy, an .npz or a folder of them")
 
 
+def read_targets(path: str | os.PathLike[str], specs: Sequence[TensorSpec]) -> list[Array]:
+    """For each output, all its expected values or class numbers, along the first axis."""
+    parts = []
+    for file in _files(Path(path)):
+        arrays = _load(file)
+        if (
+            len(specs) == 1
+            and len(labels := [a for a in arrays.values() if a.ndim == 1 and a.dtype.kind in "iu"]) == 1
+        ):
+            arrays.setdefault(specs[0].name, labels[0])
+        picked = [np.atleast_1d(_pick(arrays, spec, is_only=len(specs) == 1)) for spec in specs]
+        parts.append(
+            [a[:, 0] if a.ndim > len(spec.shape) else a for a, spec in zip(picked, specs, strict=True)]
+        )
+    if not parts:
+        raise InputError(f"{path} holds no targets; give a .npy, an .npz or a folder of them")
+    return [np.concatenate(arrays) for arrays in zip(*parts, strict=True)]
+
+
 def random_samples(specs: Sequence[TensorSpec], count: int) -> list[list[Array]]:
     generator = np.random.default_rng(0)
     return [[random_input(spec.dtype, spec.shape, generator) for spec in specs] for _ in range(count)]
+
+
+def _files(path: Path) -> list[Path]:
+    if not path.is_dir():
+        return [path]
+    return sorted(f for f in path.iterdir() if f.suffix.lower() in _SUFFIXES and not f.name.startswith("."))
 
 
 def _load(file: Path) -> dict[str, Array]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import threading
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
 from time import perf_counter_ns
@@ -60,6 +60,7 @@ class Session:
         self._lock = threading.RLock()
         self._prepared: Prepared | None = None
         self._runner: Runner | None = None
+        self._renewal: Callable[[], bytes] | None = None
         self._profiles = False
         self._publisher = _Publisher()
         self._owns_bus = bus is None
@@ -248,7 +249,18 @@ class Session:
                     self._own_dumps().start(dumps, self.config)
                 self._serve(prepared)
                 return prepared
+            if self._renewal:
+                retired, (model,) = self._prepared, ModelFiles(self._renewal()).load().models
+                prepared = self._prepare(Package((replace(model, name=package.models[0].name),)))
+                self._renewal = None
+                self._serve(prepared)
+                retired.close()
             return self._prepared
+
+    def _renew_from(self, content: Callable[[], bytes]) -> None:
+        """The model has new weights. They are compiled only when a run needs them."""
+        with self._lock:
+            self._renewal, self._runner = content, None
 
     def _prepare(self, package: Package) -> Prepared:
         config, profiles = self.config, self._profiles or self.config.profiling_mode

@@ -32,7 +32,8 @@ class ProfileObserver(Observer):
     def on_end(self, event: Event) -> None:
         if event.operator and not event.status:
             operator, is_trial = event.operator, event.type == EventType.TRIAL_EVENT
-            key = CostKey(operator.backend, event.tag, operator.is_quantized, operator.size_bytes)
+            tag = event.tag if operator.phase == "forward" else f"{event.tag}_{operator.phase.upper()}"
+            key = CostKey(operator.backend, tag, operator.is_quantized, operator.size_bytes)
             with self._lock:
                 recent = (self._tried if is_trial else self._served).setdefault(key, deque(maxlen=_RECENT))
                 recent.append(event.metric if is_trial else event.duration_ns)

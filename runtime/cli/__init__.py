@@ -10,7 +10,7 @@ import warnings
 import typer
 
 from instrument import OptapError
-from runtime.cli import calibrate, demo, export, inspect, profile, quantize, summary
+from runtime.cli import calibrate, demo, export, inspect, profile, quantize, summary, train
 from sinks.text import printable
 
 _USER_ERROR = 2
@@ -32,6 +32,7 @@ def build_app() -> typer.Typer:
         inspect.inspect,
         calibrate.calibrate,
         quantize.quantize,
+        train.train,
     ):
         app.command()(command)
     return app

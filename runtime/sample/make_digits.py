@@ -1,4 +1,4 @@
-"""Writes the embedded model (random convolutions, a least-squares last layer) and its data."""
+"""Writes the embedded model and its data."""
 
 from __future__ import annotations
 
@@ -9,17 +9,16 @@ import numpy as np
 from runtime import Session, sample
 from runtime.formats.tflite_writer import write_tflite
 from runtime.graph.builder import SubgraphBuilder
-from runtime.graph.model import Array, Model
+from runtime.graph.model import Model
+from runtime.training import Trainer
 
 _HELD_OUT = 400
 _CHANNELS = (1, 32, 64)
 _FEATURES = 4 * 4 * _CHANNELS[-1]
-_RIDGE = 1.0
-_LOGIT_SCALE = 10.0  # least squares aims at 0 and 1, which softmax would leave nearly flat
+_EPOCHS, _BATCH = 20, 32
 
 
-def _network(dense: tuple[Array, Array] | None) -> bytes:
-    """With no `dense` weights and bias, the model ends at the features."""
+def _untrained() -> bytes:
     generator = np.random.default_rng(0)
     graph = SubgraphBuilder()
     x = graph.input((-1, 8, 8, 1), name="image")
@@ -34,9 +33,9 @@ def _network(dense: tuple[Array, Array] | None) -> bytes:
         name="pool", padding="VALID", stride_w=2, stride_h=2, filter_width=2, filter_height=2,
     )  # fmt: skip
     x = graph.apply("RESHAPE", [x, np.array([-1, _FEATURES], np.int32)], (-1, _FEATURES), name="flatten")
-    if dense:
-        x = graph.apply("FULLY_CONNECTED", [x, *dense], (-1, 10), "FullyConnectedOptions", name="logits")
-        x = graph.apply("SOFTMAX", [x], (-1, 10), "SoftmaxOptions", name="scores", beta=1.0)
+    dense = [np.zeros((10, _FEATURES), np.float32), np.zeros(10, np.float32)]
+    x = graph.apply("FULLY_CONNECTED", [x, *dense], (-1, 10), "FullyConnectedOptions", name="logits")
+    x = graph.apply("SOFTMAX", [x], (-1, 10), "SoftmaxOptions", name="scores", beta=1.0)
     return write_tflite(Model((graph.build(x),)))
 
 
@@ -58,11 +57,14 @@ def _write_data() -> None:
 def main() -> None:
     _write_data()
     images, labels = sample.digits(training=True)
-    (features,) = Session(_network(None)).run(images)
-    design = np.c_[features, np.ones(len(features))]
-    gram = design.T @ design + _RIDGE * np.eye(_FEATURES + 1)
-    fit = (_LOGIT_SCALE * np.linalg.solve(gram, design.T @ np.eye(10)[labels])).astype(np.float32)
-    sample.MODEL.write_bytes(_network((fit[:-1].T, fit[-1])))
+    trainer, generator = (
+        Trainer(Session(_untrained()), loss="cross-entropy", optimizer="adam"),
+        np.random.default_rng(0),
+    )
+    for _ in range(_EPOCHS):
+        for rows in np.array_split(generator.permutation(len(images)), len(images) // _BATCH):
+            trainer.step(images[rows], labels[rows])
+    trainer.export(sample.MODEL, overwrite=True)
     images, labels = sample.digits()
     print(f"held-out accuracy: {np.mean(Session(sample.MODEL).run(images)[0].argmax(1) == labels):.1%}")
 

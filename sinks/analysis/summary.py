@@ -88,7 +88,7 @@ def summary_of(tally: Tally, catalog: Catalog, models: Models) -> Summary:
     for number, (model, plan) in enumerate(in_order):
         rows = _Section(sections[model, plan], tally, catalog).rows()
         rows["sections"][0] |= {**vars(model), "model": model.number, "plan": plan}
-        if counts := unobserved.get(model):
+        if plan != "training" and (counts := unobserved.get(model)):
             rows["sections"][0] |= {
                 f"unobserved_{k}": v for k, v in Histogram.of(counts).statistics().items()
             }

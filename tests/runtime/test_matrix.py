@@ -15,6 +15,7 @@ from instrument import (
     TracingObserver,
 )
 from runtime import Config, Session
+from runtime.training import Trainer
 from sinks import ArrowSink, ChromeTraceSink, ExecTimeSink, MinMaxSink, read_ranges, summarize
 from tests import models
 from tests.recorder import OPERATOR
@@ -93,3 +94,22 @@ def test_it_sees_every_operator_and_changes_no_answer(executor, backend, kind, o
             models.assert_identical(session.run(x), plain.run(x))
     assert (tap.runs, tap.error) == (RUNS // 2, None)
     assert next(steps) == {ranges: FLOAT_TENSORS[kind], non_finite: None}.get(observe, types)
+
+
+@pytest.mark.parametrize("observe", [buffered, log, trace, profile, ranges, non_finite])
+@pytest.mark.parametrize("backend", ["xnnpack", "litert", "numpy"])
+@pytest.mark.parametrize("executor", ["linear", "dataflow", "parallel"])
+def test_it_sees_training_and_changes_no_loss(executor, backend, observe, tmp_path):
+    config, steps = Config(executor=executor, backends=[backend]), observe(tmp_path)
+    with Session(models.two_branches(4), config, bus=Bus(strict=True)) as session:
+        watched, plain = (Trainer(s, last=3) for s in (session, Session(models.two_branches(4), config)))
+        tap = session.attach(next(steps), sample=Every(4, burst=2))
+        for seed in range(RUNS):
+            x = models.noise(3, 4, seed=seed)
+            assert watched.step(x, x) == plain.step(x, x)
+    types = {"FULLY_CONNECTED", "ADD", "MSE_LOSS"}
+    by_phase = types | {"ADD_BACKWARD", "FULLY_CONNECTED_BACKWARD", "FULLY_CONNECTED_UPDATE"}
+    assert (tap.runs, next(steps)) == (
+        RUNS // 2,
+        {ranges: 7, non_finite: None, profile: by_phase}.get(observe, types),
+    )

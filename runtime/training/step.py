@@ -1,0 +1,136 @@
+"""One training step's work, with its events."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from instrument import EventType, Status
+from instrument.runs import Frame
+from instrument.tensors import TensorGroup, TensorInfo
+from runtime.errors import InferenceError, InputError
+from runtime.graph.model import Array, Operator
+from runtime.graph.taps import taps_of
+from runtime.training.checkpoint import TrainingState
+from runtime.training.gradients import backward
+from runtime.training.graph import TrainingGraph
+from runtime.training.objective import LOSSES, OPTIMIZERS
+
+_NUMPY = "numpy"
+
+
+class Step:
+    def __init__(self, graph: TrainingGraph, state: TrainingState, frame: Frame) -> None:
+        self._graph = graph
+        self._state = state
+        self._bus, self._mask = frame.bus, frame.mask
+        self._values = {**graph.constants, **state.weights}
+        self._gradients: dict[int, Array] = {}
+
+    def forward(self, inputs: Sequence[Array]) -> None:
+        subgraph, values = self._graph.subgraph, self._values
+        values.update(zip(subgraph.inputs, inputs, strict=True))
+        self._publish_values([], with_inputs=True)
+        for operator, (region, kernel, backend) in self._graph.forward.items():
+            with self._timed(operator, "forward", backend):
+                values.update(zip(region.outputs, kernel([values[i] for i in region.inputs]), strict=True))
+            self._publish_values([operator])
+
+    def loss(self, name: str, expected: Sequence[Array], scale: float) -> float:
+        """The sum over the outputs. As an operator, it follows the model's last."""
+        subgraph, total = self._graph.subgraph, 0.0
+        operator = Operator(
+            self._graph.operator_count, f"{name.upper().replace('-', '_')}_LOSS", subgraph.outputs, ()
+        )
+        with self._timed(operator, "forward", _NUMPY):
+            for output, target in zip(subgraph.outputs, expected, strict=True):
+                last, gain = subgraph.producers.get(output), 1.0
+                if name == "cross-entropy" and last and last.type == "SOFTMAX":
+                    # From the logits, because a softmax that is sure and wrong has no slope left.
+                    output, gain = last.inputs[0], last.options.get("beta", 1.0)
+                y = self._values[output]
+                if y.shape != target.shape:
+                    raise InputError(f"the model gives {list(y.shape)}, but {list(target.shape)} is expected")
+                loss, gradient = LOSSES[name](y * gain, target)
+                total += loss * scale
+                self._accumulate(output, gradient * (scale * gain))
+        self._publish_gradients(operator, list(self._gradients), subgraph.outputs)
+        return total
+
+    def backward(self) -> None:
+        graph, values = self._graph, self._values
+        for operator in graph.path:
+            (output,) = operator.outputs
+            if output not in self._gradients:
+                continue
+            with self._timed(operator, "backward", _NUMPY):
+                inputs, wants_dx = (
+                    [values.get(i) for i in operator.inputs],
+                    operator.inputs[0] in graph.varying,
+                )
+                gradients = backward(operator, inputs, values[output], self._gradients.pop(output), wants_dx)
+                for i, gradient in zip(operator.inputs, gradients, strict=False):
+                    if i in graph.varying and gradient is not None:
+                        self._accumulate(i, gradient)
+            self._publish_gradients(operator, operator.inputs, operator.inputs)
+
+    def update(self, optimizer: str, rate: float) -> TrainingState:
+        weights, moments, steps = dict(self._state.weights), dict(self._state.moments), self._state.steps + 1
+        for operator, tensors in self._graph.trained.items():
+            with self._timed(operator, "update", _NUMPY):
+                for i in self._gradients.keys() & tensors:
+                    direction, moments[i] = OPTIMIZERS[optimizer](
+                        self._gradients.pop(i), moments.get(i, ()), steps
+                    )
+                    weights[i] = weights[i] - rate * direction.reshape(weights[i].shape)
+        return TrainingState(weights, moments, steps)
+
+    def _accumulate(self, tensor: int, gradient: Array) -> None:
+        self._gradients[tensor] = (
+            self._gradients[tensor] + gradient if tensor in self._gradients else gradient
+        )
+
+    @contextmanager
+    def _timed(self, operator: Operator, phase: str, backend: str) -> Iterator[None]:
+        event = self._bus.begin_event(operator.type, EventType.OPERATOR_INVOKE_EVENT, operator.index, 0)
+        status = Status.ERROR
+        try:
+            yield
+            status = Status.OK
+        except InputError:
+            raise
+        except Exception as error:
+            raise InferenceError(
+                f"operator {operator.index} ({operator.type}) failed in {phase}: {error}"
+            ) from error
+        finally:
+            if event:
+                event.operator = self._graph.describe(operator, phase, backend, self._values)
+            self._bus.end_event(event, status=status)
+
+    def _publish_values(self, operators: Sequence[Operator], *, with_inputs: bool = False) -> None:
+        if self._mask & EventType.TENSOR_EVENT:
+            taps = taps_of(self._graph.subgraph, operators, with_inputs=with_inputs)
+            self._bus._add_tensors(taps.group, [self._values[i] for i in taps.tensors])
+
+    def _publish_gradients(self, operator: Operator, of: Sequence[int], inputs: Sequence[int]) -> None:
+        if self._mask & EventType.TENSOR_EVENT:
+            tensors, found = self._graph.subgraph.tensors, [i for i in of if i in self._gradients]
+            reads = (
+                *((0, i) for i in (*inputs, *operator.outputs)),
+                *(("gradient", i) for i in operator.outputs),
+            )
+            infos = [
+                TensorInfo(
+                    f"gradient of {tensors[i].name}",
+                    0,
+                    operator.index,
+                    n,
+                    operator.type,
+                    "backward",
+                    ("gradient", i),
+                    reads,
+                )
+                for n, i in enumerate(found)
+            ]
+            self._bus._add_tensors(TensorGroup(infos), [self._gradients[i] for i in found])
