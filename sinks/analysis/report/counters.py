@@ -1,0 +1,28 @@
+"""A log's counters, binned over wall time."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from sinks.analysis.report.bins import TimeBins
+from sinks.arrow.catalog import Catalog
+from sinks.arrow.reader import Logs, read_counter_batches
+
+
+def bin_counters(logs: Logs, catalog: Catalog) -> dict[tuple[str, str], TimeBins]:
+    """By name and units, with all sources together. Values that are not finite are left out."""
+    counters: dict[tuple[str, str], TimeBins] = defaultdict(TimeBins)
+    for batch in read_counter_batches(logs):
+        finite = pc.is_finite(batch["value"])
+        groups = pa.table(batch.filter(finite)).group_by(["source", "name", "units"], use_threads=False)
+        series = groups.aggregate([("time_ns", "list"), ("value", "list")])
+        for at, key in enumerate(series.select(["source", "name", "units"]).to_pylist()):
+            times_ns, values = (
+                np.asarray(series[name][at].values) for name in ("time_ns_list", "value_list")
+            )
+            counters[key["name"], key["units"]].add(times_ns + catalog.wall_offset_ns(key["source"]), values)
+    return counters
