@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 
 from instrument import Bus, Every, MinMaxRecorder, OptapError, TracingObserver
-from instrument.events import RUN_TAG, EventType
 from runtime import Session, sample
 from sinks import ArrowSink, MinMaxSink, report
 from sinks.analysis.report.bins import TimeBins
@@ -76,12 +75,10 @@ def test_names_from_a_bare_bus_stay_text_and_the_slow_operator_comes_first(tmp_p
     with ArrowSink(tmp_path / "log") as log, bus.attach(TracingObserver(log)):
         for run in range(40):
             with bus.run():
-                invoke = bus.begin_event(RUN_TAG, EventType.GENERAL_RUNTIME_INSTRUMENTATION_EVENT)
                 bus.add_event("ADD", OPERATOR, 100, 0)
                 operator = bus.begin_event(HOSTILE, OPERATOR, 1)
                 time.sleep(0.1 * (run == 20))
                 bus.end_event(operator)
-                bus.end_event(invoke)
     page = opened(tmp_path / "log")
     assert page.locator("img").count() == 0
     assert page.locator("svg text", has_text="</script>").count() == 2

@@ -34,11 +34,15 @@ class Timeline:
     @classmethod
     def of(cls, events: PlacedEvents, invoke: int) -> Timeline:
         start_ns, duration_ns = events.numbers("start_ns"), events.numbers("duration_ns")
-        rows = np.flatnonzero((events.owner == invoke) & (events.is_operator | events.is_kernel))
+        # Models that this run called have invokes of their own, which begin inside this one.
+        run, began_ns = events.numbers("run"), start_ns[events.owner] - start_ns[invoke]
+        is_inside = (events.source == events.source[invoke]) & (run == run[invoke])
+        is_inside &= (began_ns >= 0) & (began_ns <= duration_ns[invoke])
+        rows = np.flatnonzero(is_inside & (events.is_operator | events.is_kernel))
         longest = rows[np.argsort(-duration_ns[rows])[:_MAX_SPANS]]
         kept = events.batch.select(["tag", "start_ns", "duration_ns"]).take(longest).sort_by("start_ns")
         spans = [span | {"start_ns": span["start_ns"] - int(start_ns[invoke])} for span in kept.to_pylist()]
-        return cls(int(events.numbers("run")[invoke]), int(duration_ns[invoke]), spans, len(rows))
+        return cls(int(run[invoke]), int(duration_ns[invoke]), spans, len(rows))
 
 
 class Study:
