@@ -1,0 +1,103 @@
+"""Tells an operator's own change from the machine's. Times are logarithms here, so ratios are differences."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from sinks.analysis.runs import Numbers
+
+_QUIET_QUANTILE = 0.1
+_MIN_WITNESSES = 3
+_MIN_WITNESS_SHARE = 0.25
+_NEGLIGIBLE_WEIGHT = 0.005
+
+
+@dataclass(frozen=True)
+class Shifts:
+    """Logarithms of after over before, with an entry for each operator."""
+
+    machine: float | None
+    """One for all, and None if there is only one operator to judge by."""
+    typical: Numbers
+    """Of the median, with each run divided by the pace of its other operators."""
+    quiet: Numbers
+    """Of a low quantile, less that of the other operators."""
+    raw: Numbers
+    """Of that low quantile as it was measured."""
+    is_witnessed: Numbers
+    """Whether the other operators are enough to vouch for the machine's speed."""
+    p_values: Numbers
+
+
+def measure_shifts(before_ns: Numbers, after_ns: Numbers, per_run_ns: Numbers, min_shift: float) -> Shifts:
+    """The matrices have a row for each run, and NaN where an operator did not run."""
+    usual = np.nanmedian(np.log(before_ns), axis=0)
+    before, after = np.log(before_ns) - usual, np.log(after_ns) - usual
+    raw = np.nanquantile(after, _QUIET_QUANTILE, axis=0) - np.nanquantile(before, _QUIET_QUANTILE, axis=0)
+    count = len(usual)
+    weights = _witness_weights(raw, per_run_ns, min_shift) if count > 1 else np.zeros(1)
+    paces = _paces(before, weights), _paces(after, weights)
+    typical, quiet, p_values = np.zeros(count), np.zeros(count), np.ones(count)
+    is_witnessed = np.zeros(count, bool)
+    for column in range(count):
+        others = np.where(np.arange(count) == column, 0, weights)
+        is_influential = others.any() and weights[column] > _NEGLIGIBLE_WEIGHT * weights.sum()
+        old_pace, new_pace = (_paces(before, others), _paces(after, others)) if is_influential else paces
+        old, new = before[:, column] - old_pace, after[:, column] - new_pace
+        old, new = old[~np.isnan(old)], new[~np.isnan(new)]
+        typical[column] = np.median(new) - np.median(old)
+        quiet[column] = raw[column] - _paces(raw[None], others if others.any() else weights)[0]
+        p_values[column] = rank_test(old, new)
+        is_witnessed[column] = (
+            np.count_nonzero(others) >= _MIN_WITNESSES
+            and per_run_ns[others > 0].sum() >= _MIN_WITNESS_SHARE * per_run_ns.sum()
+        )
+    machine = float(np.median(paces[1]) - np.median(paces[0])) if count > 1 else None
+    return Shifts(machine, typical, quiet, raw, is_witnessed, p_values)
+
+
+def rank_test(first: Numbers, second: Numbers) -> float:
+    """The two-sided p-value of the Mann-Whitney test, by the normal approximation with ties."""
+    _, group, ties = np.unique(np.concatenate([first, second]), return_inverse=True, return_counts=True)
+    ranks = (np.cumsum(ties) - (ties - 1) / 2)[group]
+    total = len(ranks)
+    excess = ranks[: len(first)].sum() - len(first) * (total + 1) / 2
+    variance = len(first) * len(second) / 12 * (total + 1 - (ties**3 - ties).sum() / (total * (total - 1)))
+    return math.erfc(abs(excess) / math.sqrt(2 * variance)) if variance > 0 else 1.0
+
+
+def holm(p_values: Numbers) -> Numbers:
+    """Adjusted so that a threshold bounds the chance of any false finding among them all."""
+    order = np.argsort(p_values)
+    adjusted = np.empty(len(order))
+    adjusted[order] = np.minimum(np.maximum.accumulate(p_values[order] * np.arange(len(order), 0, -1)), 1)
+    return adjusted
+
+
+def _witness_weights(raw: Numbers, per_run_ns: Numbers, min_shift: float) -> Numbers:
+    """How much each operator says about the machine: by its time, and nothing if it stands out."""
+    # The heaviest counts as much as the next, so that it cannot outvote the rest.
+    weights = np.minimum(per_run_ns, np.sort(per_run_ns)[-2])
+    order = np.argsort(raw)
+    low, high = raw[order][np.searchsorted(np.cumsum(weights[order]) / weights.sum(), [0.499, 0.501])]
+    consensus = min(low, high, key=abs)  # in a tie, the machine more likely stayed as it was
+    return np.where(np.abs(raw - consensus) <= min_shift, weights, 0)
+
+
+def _paces(runs: Numbers, weights: Numbers) -> Numbers:
+    """Each row's weighted mean of its middle half. A row without witnesses gets the others' median."""
+    order = np.argsort(runs, axis=1)
+    ordered = np.take_along_axis(runs, order, axis=1)
+    reached = np.cumsum(np.where(np.isnan(ordered), 0, weights[order]), axis=1)
+    is_known = reached[:, -1] > 0
+    if not is_known.any():
+        return np.zeros(len(runs))
+    shares = reached[is_known] / reached[is_known, -1:]
+    middle = np.diff(np.clip(shares, 0.25, 0.75), axis=1, prepend=0.25)
+    known = 2 * (middle * np.nan_to_num(ordered[is_known])).sum(axis=1)
+    paces = np.full(len(runs), np.median(known))
+    paces[is_known] = known
+    return paces
