@@ -25,7 +25,8 @@ _SIGNIFICANCE = 0.01
 _NOTABLE_MACHINE_RATIO = 1.05
 
 _TEXT, _INT, _REAL = pa.string(), pa.int64(), pa.float64()
-_PLACE = dict(model=_INT, plan=_TEXT, subgraph=_INT, index=_INT, phase=_TEXT, type=_TEXT, name=_TEXT)
+_PLACE = {"model": _INT, "plan": _TEXT, "subgraph": _INT, "index": _INT}
+_PLACE |= {"phase": _TEXT, "type": _TEXT, "name": _TEXT}
 _MATCHED = pa.schema(
     _PLACE
     | {"before_index": _INT, "before_median_ns": _INT, "after_median_ns": _INT}

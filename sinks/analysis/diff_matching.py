@@ -9,7 +9,6 @@ from difflib import SequenceMatcher
 from sinks.analysis.diff_sample import Description, Operator
 from sinks.analysis.identity import ModelIdentity
 
-
 Operators = dict[Operator, Description]
 
 

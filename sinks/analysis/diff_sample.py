@@ -55,8 +55,8 @@ class Sample:
     def operators_that_ran(self) -> dict[Operator, Description]:
         """Those in the runs that were kept, in the model's order."""
         ordered = sorted(self.operators)
-        has_run = self.matrices(ordered)[1].any(axis=0)
-        return {op: self.operators[op] for op, ran in zip(ordered, has_run, strict=True) if ran}
+        calls = self.matrices(ordered)[1].sum(axis=0)
+        return {op: self.operators[op] for op, count in zip(ordered, calls, strict=True) if count}
 
     def put(self, place: int, keys: list[dict[str, Any]], self_ns: Numbers, catalog: Catalog) -> None:
         columns = []
