@@ -22,6 +22,7 @@ Row = dict[str, Any]
 MIN_RUNS = 20
 
 _SIGNIFICANCE = 0.01
+_MIN_TICKS = 2
 _NOTABLE_MACHINE_RATIO = 1.05
 
 _TEXT, _INT, _REAL = pa.string(), pa.int64(), pa.float64()
@@ -121,7 +122,7 @@ class _Comparison:
                 [side.get((plan, is_cold), Sample()).offered_runs for side in (old, new)]
                 for is_cold in (False, True)
             )
-            title = f"{model.name} ({plan} plan)" if plan else model.name
+            title = _title(model, plan)
             is_cold = min(warm) < MIN_RUNS
             if is_cold and min(cold) < MIN_RUNS:
                 self._notes.append(
@@ -173,6 +174,7 @@ class _Comparison:
         is_vouched_for = shifts.is_witnessed & (twin.hash == model.hash)
         is_meaningful = (
             has_enough
+            & (old_median_ns * np.abs(np.expm1(shifts.typical)) >= _MIN_TICKS * max(old.tick_ns, new.tick_ns))
             & (np.minimum(np.abs(shifts.typical), direction * shifts.quiet) >= self._min_shift)
             & (is_vouched_for | (direction * shifts.raw >= self._min_shift))
             & (np.abs(lost_ns) >= self._min_share * per_run_ns.sum())
@@ -187,18 +189,18 @@ class _Comparison:
         ]
         if rare := np.count_nonzero(~has_enough):
             self._notes.append(f"Too few runs to tell for {rare} of the operators of {model.name}.")
-        self._note_machine(model, shifts.machine, per_run_ns.sum() * new.offered_runs)
+        self._note_machine(_title(model, plan), shifts.machine, per_run_ns.sum() * new.offered_runs)
         return bool(has_enough.any())
 
-    def _note_machine(self, model: ModelIdentity, shift: float | None, total_ns: float) -> None:
+    def _note_machine(self, title: str, shift: float | None, total_ns: float) -> None:
         if shift is None:
-            self._notes.append(f"{model.name} has one operator to compare, so a slower machine counts too.")
+            self._notes.append(f"{title} has one operator to compare, so a slower machine counts too.")
             return
         self._machine_ratios.append((total_ns, math.exp(shift)))
         if (factor := math.exp(abs(shift))) >= _NOTABLE_MACHINE_RATIO:
             self._notes.append(
                 f"The whole machine was {factor:.2f} times {'slower' if shift > 0 else 'faster'} for "
-                f"{model.name}, or every operator was. The ratios allow for that."
+                f"{title}, or every operator was. The ratios allow for that."
             )
 
     def _add_unmatched(
@@ -210,6 +212,10 @@ class _Comparison:
                 {"side": side, **_place(model, plan, sample, operator), "median_ns": round(median_ns)}
                 for operator, median_ns in zip(alone, medians_ns, strict=True)
             ]
+
+
+def _title(model: ModelIdentity, plan: str) -> str:
+    return f"{model.name} ({plan} plan)" if plan else model.name
 
 
 def _place(model: ModelIdentity, plan: str, sample: Sample, operator: Operator) -> Row:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable
 from difflib import SequenceMatcher
@@ -10,6 +11,9 @@ from sinks.analysis.diff_sample import Description, Operator
 from sinks.analysis.identity import ModelIdentity
 
 Operators = dict[Operator, Description]
+
+_VARIANT = re.compile(r" \(.*?\)")
+"""A delegate kernel's layout and precision, as in "Convolution (NHWC, F32) IGEMM"."""
 
 
 def match_models(
@@ -36,7 +40,7 @@ def match_operators(before: Operators, after: Operators) -> dict[Operator, Opera
     pairs = {new_names[name]: old_names[name] for name in new_names.keys() & old_names.keys()}
     signatures: list[Callable[[Operator, Operators], Hashable]] = [
         lambda operator, side: (operator.phase, operator.type, side[operator].output_shapes),
-        lambda operator, side: (operator.phase, operator.type),
+        lambda operator, side: (operator.phase, _VARIANT.sub("", operator.type)),
     ]
     for signature in signatures:
         old, new = _without(before, pairs.values()), _without(after, pairs)

@@ -42,13 +42,18 @@ class Sample:
     runs: dict[int, tuple[Numbers, Numbers]] = field(default_factory=dict)
     """For each place in the reservoir, the self time and the number of calls in each column."""
 
+    @property
+    def tick_ns(self) -> int:
+        """The clock's step: delegates and `add_event` give whole microseconds."""
+        return 1 if any((run_ns % 1000).any() for run_ns, _ in self.runs.values()) else 1000
+
     def matrices(self, operators: Sequence[Operator]) -> tuple[Numbers, Numbers]:
         """A row for each run: the mean time of a call, NaN where there was none, and the number of calls."""
         total_ns, calls = np.zeros((2, len(self.runs), len(self.columns)))
         for row, (run_ns, run_calls) in self.runs.items():
             total_ns[row, : len(run_ns)], calls[row, : len(run_calls)] = run_ns, run_calls
-        # A call too short for its clock counts as 1 ns, so that it has a logarithm.
-        call_ns = np.where(calls > 0, np.maximum(total_ns / np.maximum(calls, 1), 1), np.nan)
+        # A call too short for its clock counts as one tick, so that it has a logarithm.
+        call_ns = np.where(calls > 0, np.maximum(total_ns / np.maximum(calls, 1), self.tick_ns), np.nan)
         wanted = [self.columns[operator] for operator in operators]
         return call_ns[:, wanted], calls[:, wanted]
 

@@ -68,6 +68,11 @@ def test_changes_are_ordered_by_time_and_trifles_left_out(tmp_path):
     assert (indices(result.regressions), indices(result.improvements)) == ([3, 5], [4])
 
 
+def test_a_tick_of_a_coarse_clock_is_no_regression(tmp_path):
+    result = compare(tmp_path, [20, 20, 20, 0, 1], [20, 20, 20, 1, 2])
+    assert indices(result.regressions) == []
+
+
 def test_operators_may_run_several_times_or_not_at_all(tmp_path):
     result = compare(tmp_path, TIMES_US, np.multiply(TIMES_US, [1, 1.3, 1, 1, 1, 1, 1]), calls=4)
     assert indices(result.regressions) == [1]
