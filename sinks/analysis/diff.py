@@ -23,6 +23,7 @@ MIN_RUNS = 20
 
 _SIGNIFICANCE = 0.01
 _MIN_TICKS = 2
+_SMALL_SHARE = 0.045
 _NOTABLE_MACHINE_RATIO = 1.05
 
 _TEXT, _INT, _REAL = pa.string(), pa.int64(), pa.float64()
@@ -62,7 +63,7 @@ def diff(before: Logs, after: Logs, *, min_effect: float = 0.10, min_share: floa
     """Compare the successful runs of two logs, plan by plan, and warm with warm.
 
     An operator is reported if its change is significant, is at least `min_effect` of its own time, and
-    is at least `min_share` of all operators' time in a run.
+    is at least `min_share` of all operators' time in a run, or twice that for a small operator.
     """
     if not (0 < min_effect < math.inf and 0 <= min_share <= 1):
         raise UsageError("min_effect must be above 0 and min_share from 0 to 1; 0.1 means 10%")
@@ -172,12 +173,14 @@ class _Comparison:
         has_enough = np.minimum((old_calls > 0).sum(axis=0), (new_calls > 0).sum(axis=0)) >= MIN_RUNS
         # Where the others cannot vouch for the machine, the clock itself has to show the change.
         is_vouched_for = shifts.is_witnessed & (twin.hash == model.hash)
+        # A process's memory layout alone can move a small operator by half.
+        is_small = per_run_ns < _SMALL_SHARE * per_run_ns.sum()
         is_meaningful = (
             has_enough
             & (old_median_ns * np.abs(np.expm1(shifts.typical)) >= _MIN_TICKS * max(old.tick_ns, new.tick_ns))
             & (np.minimum(np.abs(shifts.typical), direction * shifts.quiet) >= self._min_shift)
             & (is_vouched_for | (direction * shifts.raw >= self._min_shift))
-            & (np.abs(lost_ns) >= self._min_share * per_run_ns.sum())
+            & (np.abs(lost_ns) >= self._min_share * np.where(is_small, 2, 1) * per_run_ns.sum())
         )
         self._matched += [
             _place(model, plan, new, operator)

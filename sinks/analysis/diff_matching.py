@@ -49,7 +49,7 @@ def match_operators(before: Operators, after: Operators) -> dict[Operator, Opera
         )
         for old_start, new_start, size in aligner.get_matching_blocks():
             pairs |= {new[new_start + step]: old[old_start + step] for step in range(size)}
-    return dict(sorted(pairs.items()))
+    return {operator: pairs[operator] for operator in after if operator in pairs}
 
 
 def _by_unique_name(operators: Operators) -> dict[tuple[str, str, str], Operator]:
@@ -59,4 +59,5 @@ def _by_unique_name(operators: Operators) -> dict[tuple[str, str, str], Operator
 
 
 def _without(operators: Operators, taken: Iterable[Operator]) -> list[Operator]:
-    return sorted(operators.keys() - set(taken))
+    left = operators.keys() - set(taken)
+    return [operator for operator in operators if operator in left]

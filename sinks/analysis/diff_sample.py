@@ -58,8 +58,8 @@ class Sample:
         return call_ns[:, wanted], calls[:, wanted]
 
     def operators_that_ran(self) -> dict[Operator, Description]:
-        """Those in the runs that were kept, in the model's order."""
-        ordered = sorted(self.operators)
+        """Those in the runs that were kept, in the order that they were first seen."""
+        ordered = list(self.operators)
         calls = self.matrices(ordered)[1].sum(axis=0)
         return {op: self.operators[op] for op, count in zip(ordered, calls, strict=True) if count}
 
