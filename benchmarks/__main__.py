@@ -17,6 +17,8 @@ GROUPS = (
     "kernels",
     "watching",
     "training",
+    "scale",
+    "diff",
 )
 
 

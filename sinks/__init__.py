@@ -4,7 +4,10 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from sinks.analysis.diff import diff
     from sinks.analysis.export import export
+    from sinks.analysis.report import report
+    from sinks.analysis.selection import Selection
     from sinks.analysis.summary import summarize
     from sinks.arrow.reader import read_counters, read_event_batches, read_events
     from sinks.arrow.writer import ArrowSink
@@ -20,11 +23,14 @@ __all__ = [
     "ExecTimeSink",
     "MinMaxSink",
     "ReplaySink",
+    "Selection",
+    "diff",
     "export",
     "read_counters",
     "read_event_batches",
     "read_events",
     "read_ranges",
+    "report",
     "summarize",
 ]
 
@@ -36,6 +42,9 @@ _HOMES = {
     "MinMaxSink": "minmax.writer",
     "ReplaySink": "replay",
     "read_ranges": "minmax.reader",
+    "Selection": "analysis.selection",
+    "diff": "analysis.diff",
+    "report": "analysis.report",
     "export": "analysis.export",
     "read_event_batches": "arrow.reader",
     "read_counters": "arrow.reader",

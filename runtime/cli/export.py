@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 import sinks
+from runtime.cli import selecting
 from runtime.cli.options import ForceOption, LogsArgument, OutFileOption
 from runtime.cli.tables import say, terminal
 
@@ -14,9 +15,17 @@ from runtime.cli.tables import say, terminal
 def export(
     logs: LogsArgument,
     out: OutFileOption,
-    format: Annotated[str, typer.Option(help="chrome, for https://ui.perfetto.dev")] = "chrome",
+    format: Annotated[
+        str | None, typer.Option(help="chrome, parquet or csv; by default as --out ends.")
+    ] = None,
+    model: selecting.ModelFilter = None,
+    host: selecting.HostFilter = None,
+    since: selecting.SinceFilter = None,
+    until: selecting.UntilFilter = None,
+    runs: selecting.RunsFilter = None,
     force: ForceOption = False,
 ) -> None:
-    """Rewrite a log for another tool."""
-    count = sinks.export(logs, out, format=format, overwrite=force)
+    """Rewrite a log for Perfetto, duckdb or a spreadsheet."""
+    select = sinks.Selection(model=model, host=host, since=since, until=until, runs=runs)
+    count = sinks.export(logs, out, format=format, select=select, overwrite=force)
     say(terminal(), f"Wrote {count:,} events to {out}")

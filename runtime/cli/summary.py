@@ -2,14 +2,38 @@
 
 from __future__ import annotations
 
+from typing import Annotated
+
+import typer
+
 import sinks
+from runtime.cli import selecting
 from runtime.cli.options import JsonOption, LogsArgument
 from runtime.cli.tables import print_summary, terminal
 
 
-def summary(logs: LogsArgument, as_json: JsonOption = False) -> None:
+def summary(
+    logs: LogsArgument,
+    as_json: JsonOption = False,
+    model: selecting.ModelFilter = None,
+    host: selecting.HostFilter = None,
+    backend: selecting.BackendFilter = None,
+    phase: selecting.PhaseFilter = None,
+    since: selecting.SinceFilter = None,
+    until: selecting.UntilFilter = None,
+    runs: selecting.RunsFilter = None,
+    by: Annotated[
+        list[str] | None,
+        typer.Option(help="Split by model, host, backend, phase, minute, hour or day; repeatable."),
+    ] = None,
+    slowest: Annotated[int, typer.Option(min=0, help="List this many of the slowest runs.")] = 0,
+    scheduler: Annotated[str | None, typer.Option(help="The address of a Dask scheduler to work on.")] = None,
+) -> None:
     """Say where the time goes, operator by operator."""
-    result = sinks.summarize(logs)
+    select = sinks.Selection(
+        model=model, host=host, backend=backend, phase=phase, since=since, until=until, runs=runs
+    )
+    result = sinks.summarize(logs, select=select, by=by or (), slowest=slowest, scheduler=scheduler)
     if as_json:
         print(result.to_json())
     else:

@@ -81,15 +81,27 @@ def print_summary(summary: Summary, console: Console) -> None:
         if tables["scopes"]:
             rows = [[row["name"], f"{row['count']:,}", *_times(row)] for row in tables["scopes"]]
             print_table(console, "Scopes (µs)", ["name", ">count", *_TIME_HEADINGS], rows)
+    if summary.slowest.num_rows:
+        rows = [_slow_run(row) for row in summary.slowest.to_pylist()]
+        print_table(
+            console, "Slowest runs (µs)", [">run", "host", "began (UTC)", ">took", "", "above usual"], rows
+        )
     if summary.dropped_runs:
         console.print()
         say(console, f"{summary.dropped_runs:,} more runs were dropped: the writer failed or fell behind.")
+
+
+def _slow_run(row: Row) -> list[object]:
+    causes = ", ".join(f"{c['index']} {_label(c)} +{microseconds(c['excess_ns'])}" for c in row["causes"][:2])
+    state = "failed" if row["failed"] else "cold" * row["cold"]
+    return [row["run"], row["host"], row["time"][:19], microseconds(row["duration_ns"]), state, causes]
 
 
 def _print_latency(console: Console, section: Row) -> None:
     warm, cold, failed = (section[f"{state}_runs"] for state in ("warm", "cold", "failed"))
     name = section["name"] if section["model"] is None else f"{section['name']} (model {section['model']})"
     plan = f", {section['plan']} plan" if section["plan"] else ""
+    plan += f", {section['group']}" * bool(section["group"])
     left_out = [
         f"{count:,} {state}" for state, count in (("cold", cold * bool(warm)), ("failed", failed)) if count
     ]

@@ -3,44 +3,133 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Iterator
 from pathlib import Path
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from instrument.errors import UsageError
-from sinks.arrow.catalog import Catalog
+from sinks.analysis.identity import Models
+from sinks.analysis.selection import Selection, Sieve
 from sinks.arrow.reader import Logs, as_list, read_catalog, read_counter_batches, read_event_batches
+from sinks.arrow.schema import EVENTS
 from sinks.chrome.encoder import FOOTER, HEADER, ChromeEncoder
 from sinks.files import StrPath, written_atomically
 
+MAX_CHROME_EVENTS = 2_000_000
+"""About 600 MB of JSON, beyond which a browser gives up."""
 
-def export(logs: Logs, out: StrPath, *, format: str = "chrome", overwrite: bool = False) -> int:
-    """Write the logs' events to the file `out`, and return how many there were."""
-    if format.lower() != "chrome":
-        raise UsageError(f"there is no format {format!r}; choose chrome")
-    logs = as_list(logs)
-    catalog = read_catalog(logs)
+_FORMATS = {"chrome": ".json", "parquet": ".parquet", "csv": ".csv"}
+_ADDED = {
+    "time": pa.timestamp("ns", "UTC"),
+    "host": pa.string(),
+    "model_name": pa.string(),
+    "name": pa.string(),
+}
+_FLAT = pa.schema([*EVENTS, *map(pa.field, _ADDED, _ADDED.values())], EVENTS.metadata)
+_OPERATOR_KEY = ("source", "model", "event_type", "metadata2", "metadata1", "phase", "tag")
+
+
+def export(
+    logs: Logs,
+    out: StrPath,
+    *,
+    format: str | None = None,
+    select: Selection | None = None,
+    overwrite: bool = False,
+) -> int:
+    """Write the selected events as chrome, parquet or csv (by default as `out` ends), and return how many."""
+    by_suffix = {suffix: name for name, suffix in _FORMATS.items()}
+    format = (format or by_suffix.get(Path(out).suffix.lower(), "chrome")).lower()
+    if format not in _FORMATS:
+        raise UsageError(f"there is no format {format!r}; choose from {', '.join(_FORMATS)}")
+    exporter = _Exporter(logs, select or Selection())
     with written_atomically(out, overwrite=overwrite) as draft:
-        return _write_chrome(logs, catalog, draft)
+        return exporter.write_chrome(draft) if format == "chrome" else exporter.write_table(draft, format)
 
 
-def _write_chrome(logs: Logs, catalog: Catalog, path: Path) -> int:
-    starts = read_event_batches(logs, ["source", "start_ns"])
-    times = (batch.select(["source", "time_ns"]) for batch in read_counter_batches(logs))
-    firsts = (
-        row["ns_min"] + catalog.wall_offset_ns(row["source"])
-        for batch in itertools.chain(starts, times)
-        for row in pa.table(batch.columns, ["source", "ns"])
-        .group_by("source")
-        .aggregate([("ns", "min")])
-        .to_pylist()
-    )
-    encoder, count = ChromeEncoder(catalog, min(firsts, default=0)), 0
-    with path.open("w", encoding="utf-8") as file:
-        file.write(HEADER)
-        for batch in read_event_batches(logs):
-            file.writelines(encoder.encode(batch))
-            count += batch.num_rows
-        file.writelines(map(encoder.encode_counters, read_counter_batches(logs)))
-        file.write(FOOTER)
-    return count
+class _Exporter:
+    def __init__(self, logs: Logs, selection: Selection) -> None:
+        self._logs = as_list(logs)
+        self._catalog = read_catalog(self._logs)
+        self._sieve = Sieve(selection, self._catalog, Models(self._catalog))
+
+    def write_chrome(self, path: Path) -> int:
+        count, spans_ns = 0, []
+        for batch in self._events():
+            if (count := count + batch.num_rows) > MAX_CHROME_EVENTS:
+                raise UsageError(
+                    f"a trace of over {MAX_CHROME_EVENTS:,} events is too much for a viewer; select some with"
+                    " --runs, or --since and --until"
+                )
+            starts_ns = self._wall_ns(batch, "start_ns")
+            spans_ns += [pc.min(starts_ns).as_py(), pc.max(pc.add(starts_ns, batch["duration_ns"])).as_py()]
+        bounds_ns = min(spans_ns, default=0), max(spans_ns, default=0)
+        firsts_ns = (pc.min(self._wall_ns(batch, "time_ns")).as_py() for batch in self._counters(bounds_ns))
+        encoder = ChromeEncoder(self._catalog, min(itertools.chain(spans_ns, firsts_ns), default=0))
+        with path.open("w", encoding="utf-8") as file:
+            file.write(HEADER)
+            for batch in self._events():
+                file.writelines(encoder.encode(batch))
+            file.writelines(map(encoder.encode_counters, self._counters(bounds_ns)))
+            file.write(FOOTER)
+        return count
+
+    def write_table(self, path: Path, format: str) -> int:
+        from pyarrow import csv, parquet
+
+        count = 0
+        with (
+            parquet.ParquetWriter(path, _FLAT, compression="zstd")
+            if format == "parquet"
+            else csv.CSVWriter(path, _FLAT) as writer
+        ):
+            for batch in map(self._flat, self._events()):
+                writer.write_batch(_defused(batch) if format == "csv" else batch)
+                count += batch.num_rows
+        return count
+
+    def _events(self) -> Iterator[pa.RecordBatch]:
+        return (batch for batch in map(self._sieve.rows, read_event_batches(self._logs)) if batch.num_rows)
+
+    def _counters(self, bounds_ns: tuple[int, int]) -> Iterator[pa.RecordBatch]:
+        """With a selection, those from the time that its events span."""
+        for batch in read_counter_batches(self._logs):
+            if batch.num_rows and self._sieve.selection != Selection():
+                times_ns = self._wall_ns(batch, "time_ns").to_numpy()
+                batch = batch.filter((times_ns >= bounds_ns[0]) & (times_ns <= bounds_ns[1]))
+            if batch.num_rows:
+                yield batch
+
+    def _wall_ns(self, batch: pa.RecordBatch, column: str) -> pa.Array:
+        sources = batch["source"].dictionary_encode()
+        offsets_ns = pa.array(map(self._catalog.wall_offset_ns, sources.dictionary.to_pylist()), pa.int64())
+        return pc.add(batch[column], offsets_ns.take(sources.indices))
+
+    def _flat(self, batch: pa.RecordBatch) -> pa.RecordBatch:
+        """With what the log's descriptions say of each event, since the file leaves them behind."""
+        texts = [batch[name].cast(pa.string()).fill_null("") for name in _OPERATOR_KEY]
+        kinds = pc.binary_join_element_wise(*texts, "\0").dictionary_encode()
+        examples = batch.select(_OPERATOR_KEY).take(pc.index_in(kinds.dictionary, kinds.dictionary_decode()))
+        keys, row = [tuple(example.values()) for example in examples.to_pylist()], self._catalog.row
+        added = (
+            [row("sources", key[0]).get("host") for key in keys],
+            [row("models", *key[:2]).get("name") for key in keys],
+            [row("operators", *key).get("name") for key in keys],
+        )
+        columns = [pa.array(values, pa.string()).take(kinds.indices) for values in added]
+        return pa.record_batch(
+            [*batch.columns, self._wall_ns(batch, "start_ns").cast(_ADDED["time"]), *columns], _FLAT
+        )
+
+
+def _defused(batch: pa.RecordBatch) -> pa.RecordBatch:
+    """An apostrophe before text that a spreadsheet would run as a formula."""
+    columns = [
+        pc.replace_substring_regex(column, r"^(\s*[=+\-@]|[\t\r])", r"'\1")
+        if column.type == pa.string()
+        else column
+        for column in batch.columns
+    ]
+    return pa.record_batch(columns, batch.schema)

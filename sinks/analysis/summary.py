@@ -4,31 +4,39 @@ from __future__ import annotations
 
 import json
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
-from functools import reduce
+from datetime import UTC, datetime
+from functools import partial, reduce
 from operator import add
 from typing import Any
 
 import pyarrow as pa
 
+from instrument.errors import UsageError
 from instrument.events import EventType
 from sinks.analysis.histogram import Histogram
 from sinks.analysis.identity import ModelIdentity, Models
-from sinks.analysis.runs import COLUMNS, PlacedEvents
-from sinks.analysis.tally import Kind, Series, Tally
+from sinks.analysis.scan import scan
+from sinks.analysis.selection import Selection, Sieve
+from sinks.analysis.slowest import SlowRun
+from sinks.analysis.tally import PERIODS_S, Kind, Series, Tally
 from sinks.arrow.catalog import Catalog, Row
-from sinks.arrow.reader import Logs, as_list, read_catalog, read_event_batches
+from sinks.arrow.reader import Logs, as_list, list_segments, read_catalog
 
 _TEXT, _INT, _SHARE = pa.string(), pa.int64(), pa.float64()
 _STATISTICS = dict.fromkeys(("count", "median_ns", "p95_ns", "p99_ns", "mean_ns"), _INT)
 _PART = {"per_run_ns": _INT, "share": _SHARE}
 _OPERATOR = {"section": _INT, "model": _INT, "subgraph": _INT, "index": _INT, "phase": _TEXT, "type": _TEXT}
 _OPERATOR |= {"name": _TEXT, "backend": _TEXT, **_STATISTICS, **_PART}
+_CAUSE = {name: _OPERATOR[name] for name in ("model", "subgraph", "index", "phase", "type")}
+_CAUSES = 3
+_GROUPS = ("model", "host", "backend", "phase", *PERIODS_S)
 
 _SCHEMAS = {
     "sections": pa.schema(
         {"section": _INT, "model": _INT, "name": _TEXT, "hash": _TEXT, "properties": _TEXT, "plan": _TEXT}
+        | {"group": _TEXT}
         | {"warm_runs": _INT, "cold_runs": _INT, "failed_runs": _INT, **_STATISTICS, "unattributed_ns": _INT}
         | {f"unobserved_{name}": _INT for name in _STATISTICS}
     ),
@@ -38,6 +46,11 @@ _SCHEMAS = {
         {"section": _INT, "type": _TEXT, "phase": _TEXT, "operators": _INT, **_STATISTICS, **_PART}
     ),
     "scopes": pa.schema({"section": _INT, "name": _TEXT, **_STATISTICS}),
+    "slowest": pa.schema(
+        {"source": _TEXT, "host": _TEXT, "run": _INT, "time": _TEXT, "model": _INT, "plan": _TEXT}
+        | {"cold": pa.bool_(), "failed": pa.bool_(), "duration_ns": _INT}
+        | {"causes": pa.list_(pa.struct({**_CAUSE, "excess_ns": _INT}))}
+    ),
 }
 _EVENT_TYPES = {
     Kind.OPERATOR: EventType.OPERATOR_INVOKE_EVENT,
@@ -58,45 +71,85 @@ class Summary:
     types: pa.Table
     kernels: pa.Table
     scopes: pa.Table
+    slowest: pa.Table
 
     def to_json(self) -> str:
         fields = {k: v.to_pylist() if isinstance(v, pa.Table) else v for k, v in vars(self).items()}
         return json.dumps(fields, indent=1, allow_nan=False)
 
 
-def summarize(logs: Logs) -> Summary:
-    """Statistics of the warm runs that succeeded or, for a model and plan with none, of the cold ones."""
-    logs = as_list(logs)
+def summarize(
+    logs: Logs,
+    *,
+    select: Selection | None = None,
+    by: Collection[str] = (),
+    slowest: int = 0,
+    scheduler: str | None = None,
+) -> Summary:
+    """Statistics of the warm runs that succeeded or, for a model and plan with none, of the cold ones.
+
+    `by` host, minute, hour or day splits the sections; `by` backend or phase regroups `types`. With the
+    address of a Dask `scheduler`, its workers read the segments.
+    """
+    logs, by = (
+        as_list(logs),
+        {name.strip().lower() for part in ([by] if isinstance(by, str) else by) for name in part.split(",")},
+    )
+    if unknown := by - set(_GROUPS):
+        raise UsageError(f"a summary cannot be split by {unknown.pop()!r}; choose from {', '.join(_GROUPS)}")
     catalog = read_catalog(logs)
     models = Models(catalog)
-    tally = Tally(models)
-    for batch in read_event_batches(logs, COLUMNS):
-        if batch.num_rows:
-            tally.add(PlacedEvents(batch))
-    return summary_of(tally, catalog, models)
-
-
-def summary_of(tally: Tally, catalog: Catalog, models: Models) -> Summary:
-    unobserved: dict[ModelIdentity, Counter[int]] = defaultdict(Counter)
-    for row in catalog.tables["latencies"].values():
-        unobserved[models.of(row["source"], row["model"])][row["latency_ns"]] += row["count"]
-    sections: dict[tuple[ModelIdentity, str], dict[Series, Histogram]] = defaultdict(dict)
+    sieve = Sieve(select or Selection(), catalog, models)
+    tally = scan(
+        list_segments(logs, "events"), partial(Tally, catalog, models, sieve, by, slowest), scheduler
+    )
+    unobserved: dict[tuple[ModelIdentity, str], Counter[int]] = defaultdict(Counter)
+    # The log keeps no times for unobserved runs, so they cannot stand beside a stretch of time.
+    for row in () if sieve.has_window or by & PERIODS_S.keys() else catalog.tables["latencies"].values():
+        if sieve.takes(row["source"], row["model"]):
+            place = models.of(row["source"], row["model"]), tally.label(row["source"], None)
+            unobserved[place][row["latency_ns"]] += row["count"]
+    sections: dict[tuple[ModelIdentity, str, str], dict[Series, Histogram]] = defaultdict(dict)
     for series, histogram in tally.histograms().items():
-        sections[series.owner, series.plan][series] = histogram
+        sections[series.owner, series.plan, series.group][series] = histogram
     tables: dict[str, list[Row]] = {name: [] for name in _SCHEMAS}
-    in_order = sorted(sections, key=lambda key: (key[0].number is None, key[0].number, key[1]))
-    for number, (model, plan) in enumerate(in_order):
-        rows = _Section(sections[model, plan], tally, catalog).rows()
-        rows["sections"][0] |= {**vars(model), "model": model.number, "plan": plan}
-        if plan != "training" and (counts := unobserved.get(model)):
+    in_order = sorted(sections, key=lambda key: (key[0].number is None, key[0].number, *key[1:]))
+    for number, (model, plan, group) in enumerate(in_order):
+        rows = _Section(sections[model, plan, group], tally, catalog).rows(by)
+        rows["sections"][0] |= {**vars(model), "model": model.number, "plan": plan, "group": group}
+        if plan != "training" and (counts := unobserved.get((model, group))):
             rows["sections"][0] |= {
                 f"unobserved_{k}": v for k, v in Histogram.of(counts).statistics().items()
             }
-        for name, table in tables.items():
-            table += [{"section": number, **row} for row in rows[name]]
+        for name, found in rows.items():
+            tables[name] += [{"section": number, **row} for row in found]
+    tables["slowest"] = [_explained(run, tables, catalog) for run in tally.slowest.runs]
     dropped_runs = sum(row["dropped_runs"] for row in catalog.tables["drops"].values())
     arrow = {name: pa.Table.from_pylist(rows, _SCHEMAS[name]) for name, rows in tables.items()}
     return Summary(tally.runs, dropped_runs, **arrow)
+
+
+def _explained(run: SlowRun, tables: Mapping[str, list[Row]], catalog: Catalog) -> Row:
+    """With the operators that most exceeded their usual time for a run."""
+    section = next(s for s in tables["sections"] if (s["model"], s["plan"]) == (run.model.number, run.plan))
+    usual_ns = {
+        tuple(row[key] for key in _CAUSE): row["median_ns"] * row["count"] // (section["count"] or 1)
+        for row in (*tables["operators"], *tables["kernels"])
+        if row["section"] == section["section"]
+    }
+    excess_ns = Counter({key: ns - usual_ns[key] for key, ns in run.operators_ns.items() if key in usual_ns})
+    causes = [
+        dict(zip(_CAUSE, key, strict=True), excess_ns=ns) for key, ns in (+excess_ns).most_common(_CAUSES)
+    ]
+    began = datetime.fromtimestamp((run.start_ns + catalog.wall_offset_ns(run.source)) / 1e9, UTC)
+    where = (
+        run.source,
+        catalog.row("sources", run.source).get("host"),
+        run.run,
+        began.isoformat(timespec="milliseconds"),
+    )
+    what = run.model.number, run.plan, run.is_cold, run.is_failed, run.duration_ns, causes
+    return dict(zip(_SCHEMAS["slowest"].names, (*where, *what), strict=True))
 
 
 class _Section:
@@ -114,13 +167,19 @@ class _Section:
         runs = self._of(Kind.RUN)
         self._latency = self._sum(runs) if runs else None
 
-    def rows(self) -> dict[str, list[Row]]:
+    def rows(self, by: Collection[str]) -> dict[str, list[Row]]:
         section: Row = dict(self._run_counts)
         if self._latency:
             section |= self._latency.statistics()
             if parts := self._of(Kind.OPERATOR) or self._of(Kind.KERNEL):
                 rest_ns = self._latency.total_ns - self._sum(parts).total_ns
                 section["unattributed_ns"] = round(rest_ns / self._latency.count)
+
+        def type_of(series: Series) -> tuple[str, str]:
+            if "backend" in by:
+                return series.backend, series.phase * ("phase" in by)
+            return (series.phase, "") if "phase" in by else (series.type, series.phase)
+
         types = [
             {
                 "type": type,
@@ -128,7 +187,7 @@ class _Section:
                 "operators": len(_grouped(group, _operator_key)),
                 **self._part(group),
             }
-            for (type, phase), group in _grouped(self._of(Kind.OPERATOR), lambda s: (s.type, s.phase)).items()
+            for (type, phase), group in _grouped(self._selected(Kind.OPERATOR), type_of).items()
         ]
         scopes = _grouped(self._of(Kind.SCOPE), lambda series: series.type)
         return {
@@ -141,7 +200,7 @@ class _Section:
 
     def _operators(self, kind: Kind) -> list[Row]:
         rows = []
-        for _, group in sorted(_grouped(self._of(kind), _operator_key).items()):
+        for _, group in sorted(_grouped(self._selected(kind), _operator_key).items()):
             series = group[0]
             key = _EVENT_TYPES[kind], series.subgraph, series.position, series.phase, series.type
             rows.append(
@@ -159,6 +218,9 @@ class _Section:
         per_run_ns = round(histogram.total_ns / latency.count)
         share = histogram.total_ns / max(1, latency.total_ns)
         return {**histogram.statistics(), "per_run_ns": per_run_ns, "share": share}
+
+    def _selected(self, kind: Kind) -> list[Series]:
+        return [s for s in self._of(kind) if self._tally.sieve.takes_operator(s.backend, s.phase)]
 
     def _of(self, kind: Kind) -> list[Series]:
         return [series for series in self._used if series.kind == kind]

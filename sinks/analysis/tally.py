@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from datetime import UTC, datetime
 from enum import IntEnum
 from typing import NamedTuple
 
@@ -13,8 +14,13 @@ from instrument.events import SUBGRAPH_TAG
 from sinks.analysis.histogram import BUCKET_BITS, Histogram, buckets_of
 from sinks.analysis.identity import ModelIdentity, Models
 from sinks.analysis.runs import NOBODY, Numbers, PlacedEvents, codes
+from sinks.analysis.selection import Sieve
+from sinks.analysis.slowest import SlowestRuns
+from sinks.arrow.catalog import Catalog
 
-_MAX_PENDING_ROWS = 500_000
+PERIODS_S = {"minute": 60, "hour": 3600, "day": 86_400}
+
+_MAX_PENDING_ROWS = 100_000
 
 
 class Kind(IntEnum):
@@ -25,8 +31,9 @@ class Kind(IntEnum):
 
 
 class Series(NamedTuple):
-    """What one histogram counts. The first four fields describe the run that the events were in."""
+    """What one histogram counts. The first five fields describe the run that the events were in."""
 
+    group: str
     owner: ModelIdentity
     plan: str
     is_cold: bool
@@ -41,7 +48,16 @@ class Series(NamedTuple):
 
 
 class Tally:
-    def __init__(self, models: Models) -> None:
+    def __init__(
+        self, catalog: Catalog, models: Models, sieve: Sieve, by: Collection[str], slowest: int
+    ) -> None:
+        """`by` may hold "host" and one of `PERIODS_S`."""
+        self.sieve = sieve
+        self.slowest = SlowestRuns(slowest, models)
+        self._catalog = catalog
+        self._by_host = "host" in by
+        self._period_ns = min((PERIODS_S[name] * 10**9 for name in by if name in PERIODS_S), default=0)
+        self.needs_times = bool(slowest or self._period_ns or sieve.has_window)
         self.runs = 0
         self.names: dict[Series, tuple[str, int | None]] = {}
         """For each series, the source and model under which the log's catalog describes it."""
@@ -64,14 +80,16 @@ class Tally:
         keys = [events.source, model[events.owner], codes(batch["plan"])[events.owner], events.is_cold]
         keys += [events.is_failed, kind, model, *(codes(batch[name]) for name in ("phase", "tag", "backend"))]
         keys += [events.numbers(name) * is_indexed for name in ("metadata1", "metadata2")]
-        group, examples = _groups(keys)
+        periods = self._periods(events)
+        group, examples = _groups([*keys, periods])
         rows, owners = batch.take(examples).to_pylist(), batch.take(events.owner[examples]).to_pylist()
         numbers = np.full(len(rows), NOBODY)
         for position, (at, row, owner) in enumerate(zip(examples, rows, owners, strict=True)):
             if kind[at] and (kind[at], row["tag"]) != (Kind.SCOPE, SUBGRAPH_TAG):
                 source, indexed = row["source"], int(is_indexed[at])
                 series = Series(
-                    self._models.of(source, owner["model"]), owner["plan"], bool(events.is_cold[at]),
+                    self.label(source, int(periods[at])), self._models.of(source, owner["model"]),
+                    owner["plan"], bool(events.is_cold[at]),
                     bool(events.is_failed[at]), Kind(kind[at]), self._models.of(source, row["model"]),
                     row["metadata2"] * indexed, row["metadata1"] * indexed,
                     row["phase"], row["tag"], row["backend"],
@@ -81,8 +99,18 @@ class Tally:
         durations_ns = events.self_ns[number != NOBODY]
         buckets = number[number != NOBODY] << BUCKET_BITS | buckets_of(durations_ns)
         self._keep(Histogram(buckets, np.ones(len(buckets), np.int64), durations_ns))
+        if self.slowest.count:
+            self.slowest.add(events)
+
+    def label(self, source: str, period: int | None) -> str:
+        """The group that a run falls in."""
+        parts = [self._catalog.row("sources", source).get("host", "?")] if self._by_host else []
+        if self._period_ns and period is not None:
+            parts.append(f"{datetime.fromtimestamp(period * self._period_ns // 10**9, UTC):%Y-%m-%dT%H:%MZ}")
+        return ", ".join(parts)
 
     def merge(self, other: Tally) -> None:
+        self.slowest.merge(other.slowest.runs)
         self.runs += other.runs
         for series, histogram in other.histograms().items():
             buckets = self._number(series, other.names[series]) << BUCKET_BITS | histogram.buckets
@@ -106,6 +134,16 @@ class Tally:
             sums = sums.sort_by("bucket")
             self._parts = [Histogram(*(sums[name].to_numpy() for name in ("bucket", "count_sum", "ns_sum")))]
             self._pending_rows = 0
+
+    def _periods(self, events: PlacedEvents) -> Numbers:
+        if not self._period_ns:
+            return np.zeros(len(events.source), np.int8)
+        sources = events.batch["source"].unique().to_pylist()
+        offsets_ns = np.array([self._catalog.wall_offset_ns(source) for source in sources])
+        periods: Numbers = (
+            events.numbers("start_ns")[events.owner] + offsets_ns[events.source]
+        ) // self._period_ns
+        return periods
 
     def _number(self, series: Series, name: tuple[str, int | None]) -> int:
         self.names.setdefault(series, name)

@@ -1,0 +1,128 @@
+"""Which part of a log a question is about."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection
+from dataclasses import dataclass
+from datetime import UTC, datetime
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from instrument.errors import UsageError
+from sinks.analysis.identity import Models
+from sinks.analysis.runs import NOBODY, Numbers, codes
+from sinks.arrow.catalog import Catalog
+
+Moment = datetime | str
+"""A datetime or its ISO 8601 form; in UTC unless it names a zone."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Selection:
+    """All that is given must hold. A run is taken whole, by the time that it began."""
+
+    model: str | int | None = None
+    """A name, a number as the summary shows it, or the first eight or more digits of a hash."""
+    host: str | None = None
+    backend: str | None = None
+    phase: str | None = None
+    since: Moment | None = None
+    until: Moment | None = None
+    runs: Collection[int] | str | None = None
+    """Run numbers, or text such as "3,10-20"."""
+
+
+class Sieve:
+    """A selection, worked out against one catalog."""
+
+    def __init__(self, selection: Selection, catalog: Catalog, models: Models) -> None:
+        self.selection = selection
+        self._catalog, self._models = catalog, models
+        self._since_ns, self._until_ns = _epoch_ns(selection.since), _epoch_ns(selection.until)
+        self._runs = _spans(selection.runs)
+        self.has_window = any(part is not None for part in (self._since_ns, self._until_ns, self._runs))
+        hosts = {row["host"].lower() for row in catalog.tables["sources"].values()}
+        if selection.host is not None and selection.host.lower() not in hosts:
+            raise UsageError(
+                f"the logs have no host {selection.host!r}, only {', '.join(sorted(hosts)) or 'none'}"
+            )
+        if selection.model is not None and not any(self._is_model(*key) for key in catalog.tables["models"]):
+            names = ", ".join(sorted({row["name"] for row in catalog.tables["models"].values()}))
+            raise UsageError(f"the logs have no model {selection.model!r}, only {names or 'none'}")
+
+    def takes(self, source: str, model: int | None) -> bool:
+        host = self.selection.host
+        return (
+            host is None or self._catalog.row("sources", source).get("host", "").lower() == host.lower()
+        ) and (self.selection.model is None or self._is_model(source, model))
+
+    def takes_operator(self, backend: str, phase: str) -> bool:
+        wanted = (self.selection.backend, backend), (self.selection.phase, phase)
+        return all(choice is None or choice.lower() == value.lower() for choice, value in wanted)
+
+    def whole_runs(self, batch: pa.RecordBatch, time_column: str = "start_ns") -> pa.RecordBatch:
+        """The rows of the selected runs, whatever their backend and phase."""
+        if not batch.num_rows or not (
+            self.has_window or self.selection.host or self.selection.model is not None
+        ):
+            return batch
+        source = codes(batch["source"])
+        run, model = (batch[name].fill_null(NOBODY).to_numpy() for name in ("run", "model"))
+        is_first = (
+            (np.diff(run, prepend=NOBODY) != 0) | (np.diff(source, prepend=NOBODY) != 0) | (run == NOBODY)
+        )
+        starts = np.flatnonzero(is_first)
+        _, examples, kind = np.unique(
+            source.astype(np.int64) << 32 | model + 1, return_index=True, return_inverse=True
+        )
+        places = batch.select(["source", "model"]).take(examples).to_pylist()
+        is_kept: Numbers = np.logical_or.reduceat(
+            np.array([self.takes(**place) for place in places])[kind], starts
+        )
+        if self._since_ns is not None or self._until_ns is not None:
+            offsets_ns = np.array([self._catalog.wall_offset_ns(place["source"]) for place in places])
+            began_ns = np.minimum.reduceat(batch[time_column].to_numpy() + offsets_ns[kind], starts)
+            is_kept &= (began_ns >= (self._since_ns or 0)) & (
+                began_ns < (2**63 if self._until_ns is None else self._until_ns)
+            )
+        if self._runs is not None:
+            is_kept &= np.any(
+                [(run[starts] >= first) & (run[starts] <= last) for first, last in self._runs], axis=0
+            )
+        return batch.filter(is_kept[is_first.cumsum() - 1])
+
+    def rows(self, batch: pa.RecordBatch) -> pa.RecordBatch:
+        """`whole_runs`, less the operators of other backends and phases."""
+        batch = self.whole_runs(batch)
+        for name in ("backend", "phase"):
+            if choice := getattr(self.selection, name):
+                batch = batch.filter(pc.is_in(pc.utf8_lower(batch[name]), pa.array([choice.lower(), ""])))
+        return batch
+
+    def _is_model(self, source: str, index: int | None) -> bool:
+        model, wanted = self._models.of(source, index), str(self.selection.model).lower()
+        return wanted in (model.name.lower(), str(model.number)) or (
+            len(wanted) >= 8 and model.hash.startswith(wanted)
+        )
+
+
+def _epoch_ns(moment: Moment | None) -> int | None:
+    if moment is None:
+        return None
+    try:
+        time = datetime.fromisoformat(moment.strip()) if isinstance(moment, str) else moment
+    except ValueError:
+        raise UsageError(f"{moment!r} is not a time; write it as 2030-01-31T14:05, in UTC") from None
+    return round(time.replace(tzinfo=time.tzinfo or UTC).timestamp() * 1e6) * 1000
+
+
+def _spans(runs: Collection[int] | str | None) -> list[tuple[int, int]] | None:
+    if not isinstance(runs, str):
+        return None if runs is None else [(run, run) for run in runs]
+    found = [re.fullmatch(r"(\d+)(?:-(\d+))?", part) for part in "".join(runs.split()).split(",")]
+    if not all(found):
+        raise UsageError(f"{runs!r} is not a selection of runs; write it as 3,10-20")
+    return [(int(span[1]), int(span[2] or span[1])) for span in found if span]

@@ -1,0 +1,96 @@
+"""Selections, groups, the slowest runs, exports, and Dask."""
+
+import csv
+import json
+
+import pyarrow.parquet
+import pytest
+
+from instrument import Bus, OperatorInfo, OptapError, TracingObserver
+from instrument.records import Source
+from sinks import ArrowSink, Selection, export, read_events, summarize
+from tests.recorder import OPERATOR
+
+DAY_NS = 86_400 * 10**9
+
+
+@pytest.fixture
+def log(tmp_path):
+    """Ten runs on each of two hosts, a day apart from the start of 1970. Run 7's first operator is slow."""
+    for day, host in enumerate("ab"):
+        bus = Bus(strict=True)
+        bus._source = Source(host, host, bus.source.pid, day * DAY_NS, bus.source.clock_ns)
+        model = bus.describe_model("net", "f" * 64)
+        with ArrowSink(tmp_path / "log") as sink, bus.attach(TracingObserver(sink)):
+            for run in range(10):
+                with bus.run(model) as frame:
+                    slow_us = 10**8 * (run == 7)
+                    frame.innermost.start_ns -= slow_us * 1000 * day
+                    bus.add_event("CONV", OPERATOR, 10 + slow_us * day, 0, 0, OperatorInfo("=1+1", "gpu"))
+                    bus.add_event("ADD", OPERATOR, 0, 1, 0, OperatorInfo("sum", "cpu", "backward"))
+    return tmp_path / "log"
+
+
+@pytest.mark.parametrize(
+    ("select", "runs", "types"),
+    [
+        ({"host": "B", "model": "ffffffff"}, 10, 2),
+        ({"until": "1970-01-01T12:00"}, 10, 2),
+        ({"since": "1970-01-03"}, 0, 0),
+        ({"runs": "0, 3-5"}, 8, 2),
+        ({"backend": "GPU"}, 20, 1),
+        ({"phase": "backward", "model": 0}, 20, 1),
+    ],
+)
+def test_selections(log, select, runs, types):
+    summary = summarize(log, select=Selection(**select))
+    assert (summary.runs, summary.types.num_rows) == (runs, types)
+
+
+@pytest.mark.parametrize("select", [{"host": "c"}, {"model": "other"}, {"since": "noon"}, {"runs": "a"}])
+def test_a_bad_selection_is_refused(log, select):
+    with pytest.raises(OptapError):
+        summarize(log, select=Selection(**select))
+
+
+def test_groups(log):
+    assert summarize(log, by=["host"]).sections["group"].to_pylist() == ["a", "b"]
+    assert summarize(log, by=["day"]).sections["warm_runs"].to_pylist() == [11, 9]  # the slow run began the day before
+    assert summarize(log, by=["backend"]).types["type"].to_pylist() == ["gpu", "cpu"]
+
+
+def test_the_slowest_run_is_explained(log, optap):
+    (row,) = json.loads(optap("summary", log, "--slowest", 1, "--json").stdout)["slowest"]
+    assert (row["host"], row["run"], row["causes"][0]["type"]) == ("b", 7, "CONV")
+    assert "0 CONV +" in optap("summary", log, "--slowest", 2, "--by", "host").stdout
+
+
+def test_exports(log, tmp_path):
+    assert export(log, tmp_path / "e.parquet") == 60
+    table = pyarrow.parquet.read_table(tmp_path / "e.parquet")
+    assert table.select(range(20)).equals(read_events(log))
+    assert table["name"].to_pylist()[:3] == ["=1+1", "sum", None]
+    export(log.as_uri(), tmp_path / "e.CSV", select=Selection(runs=[2], host="a"))
+    with (tmp_path / "e.CSV").open(newline="") as file:
+        assert [row["name"] for row in csv.DictReader(file)] == ["'=1+1", "sum", ""]
+
+
+def test_a_trace_too_large_for_a_viewer_is_refused(log, tmp_path, monkeypatch):
+    monkeypatch.setattr("sinks.analysis.export.MAX_CHROME_EVENTS", 10)
+    with pytest.raises(OptapError, match="--runs"):
+        export(log, tmp_path / "t.json")
+    assert export(log, tmp_path / "t.json", select=Selection(runs="1")) == 6
+
+
+def test_dask_gives_the_same_result_and_the_same_warning(log):
+    distributed = pytest.importorskip("distributed")
+    (log / "events/junk.arrow").write_text("junk")
+    results = []
+    with distributed.LocalCluster(
+        n_workers=2, threads_per_worker=1, host="127.0.0.1", dashboard_address=None
+    ) as cluster:
+        for scheduler in (None, cluster.scheduler_address):
+            with pytest.warns(UserWarning, match="junk.arrow"):
+                results.append(summarize(log, slowest=3, scheduler=scheduler))
+    assert results[0] == results[1]
+    assert results[0].runs == 20
