@@ -2,13 +2,19 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint benchmarks
+.PHONY: demo test test-newest lint benchmarks
 
 demo: $(VENV)/.for-use
 	$(BIN)/optap demo
 
 test: $(VENV)/.for-development
 	$(BIN)/pytest
+
+# The quantizer pins an older LiteRT, so the core is also tested on the newest, with no extras.
+test-newest:
+	$(PYTHON) -m venv $(VENV)-newest
+	$(VENV)-newest/bin/python -m pip install --quiet --editable . pytest hypothesis
+	$(VENV)-newest/bin/pytest tests/instrument $(addprefix tests/runtime/test_,session.py plans.py corpus.py kernels.py)
 
 lint: $(VENV)/.for-development
 	$(BIN)/ruff check .
@@ -22,7 +28,7 @@ $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/.for-use: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable .
+	$(BIN)/python -m pip install --quiet --editable ".[quantize]"
 	touch $@
 
 $(VENV)/.for-development: pyproject.toml | $(BIN)/python

@@ -10,7 +10,7 @@ import warnings
 import typer
 
 from instrument import OptapError
-from runtime.cli import calibrate, demo, export, inspect, profile, quantize, summary, train
+from runtime.cli import calibrate, demo, diff, export, inspect, profile, quantize, report, summary, train
 from sinks.text import printable
 
 _USER_ERROR = 2
@@ -28,6 +28,8 @@ def build_app() -> typer.Typer:
         demo.demo,
         profile.profile,
         summary.summary,
+        diff.diff,
+        report.report,
         export.export,
         inspect.inspect,
         calibrate.calibrate,

@@ -55,7 +55,10 @@ def test_a_bad_selection_is_refused(log, select):
 
 def test_groups(log):
     assert summarize(log, by=["host"]).sections["group"].to_pylist() == ["a", "b"]
-    assert summarize(log, by=["day"]).sections["warm_runs"].to_pylist() == [11, 9]  # the slow run began the day before
+    assert summarize(log, by=["day"]).sections["warm_runs"].to_pylist() == [
+        11,
+        9,
+    ]  # the slow run began the day before
     assert summarize(log, by=["backend"]).types["type"].to_pylist() == ["gpu", "cpu"]
 
 
