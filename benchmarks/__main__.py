@@ -18,6 +18,7 @@ GROUPS = (
     "watching",
     "training",
     "scale",
+    "peers",
     "diff",
 )
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 import logging
-import os
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -14,6 +13,7 @@ from weakref import WeakKeyDictionary
 
 from instrument.counters.service import CounterService
 from instrument.events import TELEMETRY_TYPES, Event, EventType, ModelInfo, Reading
+from instrument.forking import renew_after_fork
 from instrument.observer import Observer, overridden_hook
 from instrument.profiler import Profiler
 from instrument.records import Source
@@ -52,18 +52,11 @@ class Bus(Profiler):
         self._routing = Routing((), ((), (), ()))
         self._run_ids = itertools.count()
         self._model_indexes = itertools.count()
-        self._source = Source.create()
+        self.source = Source.create()
+        """This bus's identity in logs. A forked child has its own."""
         self._settings: WeakKeyDictionary[Any, tuple[ModelInfo, Sequence[Setting]]] = WeakKeyDictionary()
         self.counters = CounterService(self)
-
-    @property
-    def source(self) -> Source:
-        """This bus's identity in logs. A forked child has its own."""
-        if self._source.pid != os.getpid():
-            with self._lock:
-                if self._source.pid != os.getpid():
-                    self._source = Source.create()
-        return self._source
+        renew_after_fork(self)
 
     @property
     def subscriptions(self) -> tuple[Subscription, ...]:
@@ -192,6 +185,13 @@ class Bus(Profiler):
             event = self._new_event(frame, name, _COUNTERS, id, 0, None)
             event.data, event.metric, event.start_ns = reading, raw, time_ns or event.start_ns
             deliver(route.added, event)
+
+    def _after_fork(self) -> None:
+        self._lock, self._runs_lock = threading.RLock(), threading.Lock()
+        self._thread.id, self.source = threading.get_native_id(), Source.create()
+        self.counters._after_fork()
+        for subscription in self._subscriptions:
+            subscription._after_fork()
 
     def _retire(self, subscription: Subscription, *, remove: bool) -> None:
         """Keep an ended subscription from events outside runs and, with `remove`, take it off the bus."""

@@ -55,6 +55,9 @@ class Observer:
     def on_detach(self, subscription: Subscription) -> None:
         """Once, after the runs in flight have ended."""
 
+    def _after_fork(self) -> None:
+        """In a child, whose copy of a lock may be held by a thread that it does not have."""
+
     def _timetable_hook(self) -> Callable[[Timetable], object] | None:
         """A stand-in for `on_end`, if this observer only records and can take operators in bulk."""
         return None

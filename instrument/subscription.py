@@ -146,6 +146,13 @@ class Subscription:
             self._timer.start()
         self._release()
 
+    def _after_fork(self) -> None:
+        """The parent reports the latencies so far, and finishes the runs that its other threads were in."""
+        self._lock, self._holds = threading.RLock(), 0
+        self._unobserved.clear()
+        self._histograms.clear()
+        self.observer._after_fork()
+
     def _offer(self) -> float:
         """Ask about a run that is starting. A weight other than 0 holds the subscription until `_leave`."""
         try:
@@ -229,7 +236,7 @@ class Subscription:
         with self._lock:
             if self.reason is None or self._finishing:
                 return
-            self._finishing = is_last = self._holds == 0
+            self._finishing = is_last = self._holds <= 0
         self.bus._retire(self, remove=is_last)
         if is_last:
             if self._timer:

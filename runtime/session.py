@@ -14,6 +14,7 @@ from typing import Any, Self
 from instrument import Bus, Observer, Sampler, Subscription
 from instrument.counters import BuiltinCounter
 from instrument.errors import UsageError
+from instrument.forking import renew_after_fork
 from instrument.sampling import StopRule
 from instrument.subscription import EndReason
 from runtime.backends.registry import BackendRegistry
@@ -68,6 +69,7 @@ class Session:
         self._count_inference = self.bus.counters._counts[BuiltinCounter.INFERENCES_RUN].add
         self._dumps: Dumps | None = None
         self._background = BackgroundRuns(self.bus, self._publisher)
+        renew_after_fork(self)
 
     @property
     def inputs(self) -> tuple[TensorSpec, ...]:
@@ -218,6 +220,9 @@ class Session:
 
     def __exit__(self, *exc_info: object) -> None:
         self.close()
+
+    def _after_fork(self) -> None:
+        self._lock = threading.RLock()
 
     def _open_package(self) -> Package:
         if self._package is None:

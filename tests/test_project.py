@@ -1,6 +1,7 @@
 """The import rule, and the wheel."""
 
 import ast
+import importlib
 import os
 import subprocess
 import sys
@@ -63,3 +64,29 @@ with sinks.ArrowSink(sys.argv[1]) as log, instrument.Bus().attach(instrument.Tra
 print(log.statistics().written, "pandas" in sys.modules)
 """
     assert subprocess.check_output([sys.executable, "-c", code, tmp_path], cwd=ROOT, text=True) == "1 False\n"
+
+
+PUBLIC = {
+    "instrument": """Budget BufferedProfiler Bus Elapsed Event EventType Every FlightRecorder Interval
+        MinMaxRecorder NonFiniteWatch Observer OperatorInfo OptapError Probability ProfileObserver Run Runs
+        Sampler ScopedDelegateOperatorProfile ScopedOperatorProfile ScopedProfile
+        ScopedRuntimeInstrumentationProfile Status Subscription TracingObserver
+        add_runtime_instrumentation_event""",
+    "instrument.counters": """BackendProfilingContext BuiltinCounter Counter CounterClass CounterDirectory
+        CounterRegistrar CounterService Interpolation""",
+    "sinks": """ArrowSink ChromeTraceSink ExecTimeSink MinMaxSink ReplaySink Selection diff export
+        read_counters read_event_batches read_events read_ranges report summarize""",
+    "runtime": """Backend BackendRegistry Config FunctionSequence Kernel PrepareConfig RunConfig Session
+        calibrate""",
+    "runtime.quantization": """OnDeviceQuantization QuantizationError Report State quantize
+        quantize_on_device verify""",
+    "runtime.training": "Trainer",
+}
+
+
+@pytest.mark.parametrize("package", PUBLIC)
+def test_the_public_names(package):
+    """A name that is released stays for good, so adding one is a decision."""
+    module = importlib.import_module(package)
+    assert sorted(module.__all__) == sorted(PUBLIC[package].split())
+    assert all(callable(getattr(module, name)) for name in module.__all__)

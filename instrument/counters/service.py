@@ -151,6 +151,12 @@ class CounterService:
                 count.read(clears=True)
             self._clear()
 
+    def _after_fork(self) -> None:
+        """The capture does not go on in a child until it selects again."""
+        self._lock, self._stop, self._thread = threading.RLock(), None, None
+        for name in list(self._selected):
+            self._activate(name, [], 0)
+
     def _add_context(self, name: str, context: BackendProfilingContext) -> None:
         if name in self._present:
             raise UsageError(f"the backend {name!r} has been added already")

@@ -33,6 +33,9 @@ class BufferedProfiler(Observer):
             self._events = []
             self.dropped = 0
 
+    def _after_fork(self) -> None:
+        self._lock = threading.Lock()
+
     def on_end(self, event: Event) -> None:
         with self._lock:
             if len(self._events) < self._capacity:

@@ -65,6 +65,9 @@ class FlightRecorder(TracingObserver):
             super()._hand_over(kept, run)
         self._leave_if_closed()
 
+    def _after_fork(self) -> None:
+        self._lock = threading.Lock()
+
     def _learn(self, duration_ns: int) -> None:
         self._recent_ns.append(duration_ns)
         self._runs += 1

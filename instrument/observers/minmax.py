@@ -63,6 +63,10 @@ class MinMaxRecorder(Observer):
             if self._settling and self._settling.is_settled_after(parts):
                 self.satisfied = True
 
+    def _after_fork(self) -> None:
+        if self._settling:
+            self._settling._lock = threading.Lock()
+
     def _tensors_hook(self) -> Callable[[Tensors], object] | None:
         return self._measure if type(self).on_tensor is MinMaxRecorder.on_tensor else None
 

@@ -82,6 +82,9 @@ class NonFiniteWatch(Observer):
         if self._sink:
             self._sink.write_inputs(seen.inputs)
 
+    def _after_fork(self) -> None:
+        self._lock = threading.Lock()
+
     def _tensors_hook(self) -> Callable[[Tensors], object] | None:
         return self._inspect if type(self).on_tensor is NonFiniteWatch.on_tensor else None
 

@@ -40,6 +40,9 @@ class ProfileObserver(Observer):
 
     on_add = on_end
 
+    def _after_fork(self) -> None:
+        self._lock = threading.Lock()
+
     def on_run_end(self, run: Run) -> None:
         with self._lock:
             medians_ns = {key: statistics.median(ns) for key, ns in (self._served | self._tried).items()}

@@ -11,6 +11,7 @@ from time import perf_counter_ns
 
 from instrument.errors import UsageError
 from instrument.events import COSTLY_TYPES, EventType, ModelInfo
+from instrument.forking import renew_after_fork
 from instrument.runs import Frame
 from runtime.errors import InferenceError, PlanError
 from runtime.graph.model import Array
@@ -39,11 +40,13 @@ class Dispatcher:
         self, planner: Planner, info: ModelInfo, max_instances: int = max(8, os.cpu_count() or 1)
     ) -> None:
         self.info = info
+        self._pools: dict[str, PlanPool | PlanError] = {}
         self._plan_names: dict[int, str] = {}
         self.planner = planner
         self._max_instances = max_instances
         self._fused = self._new_pool(planner.serving_plan)
-        self._pools: dict[str, PlanPool | PlanError] = {self._fused.name: self._fused}
+        self._pools[self._fused.name] = self._fused
+        renew_after_fork(self)
         self._agreements: dict[str, Agreement] = {}
         self._building = threading.Lock()
         self._last_pool = self._fused
@@ -93,6 +96,14 @@ class Dispatcher:
 
     def reset_state(self) -> None:
         """There is none."""
+
+    def _after_fork(self) -> None:
+        # An engine's worker threads do not come along, and one that is called without them may hang.
+        config, self._building = self.planner.config, threading.Lock()
+        has_threads = max(config.threads, config.xnnpack_threads or 1, config.litert_threads or 1) > 1
+        for pool in self._pools.values():
+            if isinstance(pool, PlanPool):
+                pool.after_fork(drops_instances=has_threads)
 
     def _new_pool(self, name: str) -> PlanPool:
         return PlanPool(name, partial(self.planner.build, name), self._max_instances)
@@ -240,6 +251,10 @@ class StatefulDispatcher(Dispatcher):
                 self._state = StateKeeper(self.planner.model, self._fused.first)
             else:
                 self._state.reset()
+
+    def _after_fork(self) -> None:
+        super()._after_fork()
+        self._turn, self._is_running = threading.RLock(), False
 
     def _refuse_inside_run(self) -> None:
         if self._is_running:

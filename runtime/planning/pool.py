@@ -15,7 +15,7 @@ class PlanPool:
     def __init__(self, name: str, build: Callable[[], Plan], limit: int) -> None:
         self.name = name
         self._build = build
-        self._room = limit - 1
+        self._limit, self._room = limit, limit - 1
         self._waiting = 0
         self._changed = threading.Condition()
         self.first = build()
@@ -34,6 +34,14 @@ class PlanPool:
         if self._waiting:
             with self._changed:
                 self._changed.notify()
+
+    def after_fork(self, *, drops_instances: bool) -> None:
+        """Instances that other threads were running are lost, and their places free."""
+        if drops_instances:
+            self._inherited = self.idle  # never freed, which would wait for their threads
+            self.idle = []
+        self._changed, self._waiting = threading.Condition(), 0
+        self._room = self._limit - len(self.idle)
 
     def _grow_or_wait(self) -> Plan:
         with self._changed:

@@ -19,7 +19,7 @@ def log(tmp_path):
     """Ten runs on each of two hosts, a day apart from the start of 1970. Run 7's first operator is slow."""
     for day, host in enumerate("ab"):
         bus = Bus(strict=True)
-        bus._source = Source(host, host, bus.source.pid, day * DAY_NS, bus.source.clock_ns)
+        bus.source = Source(host, host, bus.source.pid, day * DAY_NS, bus.source.clock_ns)
         model = bus.describe_model("net", "f" * 64)
         with ArrowSink(tmp_path / "log") as sink, bus.attach(TracingObserver(sink)):
             for run in range(10):
