@@ -40,7 +40,7 @@ def record(folder, slow_index):
     def find_slower_shortcut(executor):
         shortcut = find_shortcut(executor)
         if shortcut and slow_index is not None and len(executor.jobs) > 1:
-            calls = shortcut[1]
+            calls = shortcut.calls
             position = [job.operator.index for job in executor.jobs].index(slow_index)
             copies, call = calls[position]
             calls[position] = copies, dawdling(call)
