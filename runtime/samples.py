@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import tokenize
 import zipfile
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
@@ -16,6 +17,8 @@ from runtime.graph.random_inputs import random_input
 from runtime.signature import TensorSpec, format_shape
 
 _SUFFIXES = (".npy", ".npz")
+_HEADER_ERRORS = (ValueError, TypeError, OverflowError, SyntaxError, tokenize.TokenError)
+_DAMAGE_ERRORS = (*_HEADER_ERRORS, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error)
 
 
 def read_samples(path: str | os.PathLike[str], specs: Sequence[TensorSpec]) -> Iterator[list[Array]]:
@@ -74,7 +77,9 @@ def _load(file: Path) -> dict[str, Array]:
             return {file.stem: loaded}
         with loaded:
             return {name: array for name, array in loaded.items() if isinstance(array, np.ndarray)}
-    except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+    except MemoryError as error:
+        raise InputError(f"it is damaged or too large ({error}); split it into a folder of files") from error
+    except _DAMAGE_ERRORS as error:
         raise InputError(
             "not a whole .npy or .npz file of plain numbers; write it with numpy.save"
         ) from error

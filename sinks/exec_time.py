@@ -39,7 +39,7 @@ class ExecTimes:
         records = self._times_us.setdefault(series, {})
         if time_us == UNSUPPORTED_US:
             self._times_us[series] = {key.size_bytes: time_us}
-        elif UNSUPPORTED_US not in records.values():
+        elif next(iter(records.values()), None) != UNSUPPORTED_US:  # it is always the only record
             records[key.size_bytes] = (records.get(key.size_bytes, time_us) + time_us) // 2
 
     def lookup(self, backend: str, operator_type: str, is_quantized: bool, size_bytes: int) -> int | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import struct
 from typing import Any
 
@@ -18,6 +19,12 @@ from runtime.formats.dialect import (
 )
 from runtime.graph.model import Array, Model, Operator, Quantization, SignatureDef, Subgraph, Tensor
 
+MAX_TABLES = 2**22
+MIN_BYTES_PER_TABLE = 8
+"""A table's own header and the offset that points to it. More tables than that allows must overlap."""
+MAX_EXPANSION = 16
+"""How many times the file's size may be copied out of it, as names and lists that its tables share."""
+
 # The generated parser verifies nothing, so damage surfaces as whichever of these it runs into.
 _PARSER_ERRORS = (struct.error, LookupError, TypeError, ValueError, AttributeError, OverflowError)
 
@@ -31,11 +38,54 @@ def read_flatbuffer(content: bytes, dialect: Dialect) -> Model:
         raise ModelError(f"it is cut short or damaged ({error})") from error
 
 
+class _MeteredBytes(np.ndarray[Any, np.dtype[np.uint8]]):
+    """The file as the parser sees it. It takes a slice for each string, which is counted as a copy."""
+
+    room_bytes: int
+
+    def __getitem__(self, span: Any) -> Any:
+        piece = self.data[span]
+        self.charge(len(piece))
+        return piece
+
+    def charge(self, size_bytes: int) -> None:
+        self.room_bytes -= size_bytes
+        if self.room_bytes < 0:
+            raise ModelError(
+                f"it is damaged: its names and lists exceed the limit of {MAX_EXPANSION} times its size"
+            )
+
+
+def _require_few_tables(root: Any, size_bytes: int) -> None:
+    """Counts by the vectors' lengths before the parser, which believes them, builds anything."""
+    limit = min(MAX_TABLES, size_bytes // MIN_BYTES_PER_TABLE)
+    count, pending = 0, [root]
+    while pending:
+        table = pending.pop()
+        kind: type = type(table)
+        if hasattr(kind, "Sparsity") and (sparsity := table.Sparsity()):
+            pending.append(sparsity)
+        for field in _table_vectors(kind):
+            length = getattr(table, f"{field}Length")()
+            if (count := count + length) > limit:
+                raise ModelError(f"it is damaged: it claims more tables than the limit of {limit:,}")
+            pending += map(getattr(table, field), range(length))
+
+
+@functools.cache
+def _table_vectors(kind: type) -> list[str]:
+    fields = [name.removesuffix("Length") for name in vars(kind) if name.endswith("Length")]
+    return [f for f in fields if hasattr(kind, f"{f}IsNone") and not hasattr(kind, f"{f}AsNumpy")]
+
+
 class _Reader:
     def __init__(self, content: bytes, dialect: Dialect) -> None:
         self._content = content
         self._dialect = dialect
-        self._file = dialect.schema.ModelT.InitFromPackedBuf(content, 0)
+        _require_few_tables(dialect.schema.Model.GetRootAs(content, 0), len(content))
+        self._meter = np.frombuffer(content, np.uint8).view(_MeteredBytes)
+        self._meter.room_bytes = MAX_EXPANSION * len(content)
+        self._file = dialect.schema.ModelT.InitFromPackedBuf(self._meter, 0)
         self._buffers = [self._buffer(buffer) for buffer in self._file.buffers or ()]
 
     def model(self) -> Model:
@@ -47,7 +97,7 @@ class _Reader:
                 for s in file.signatureDefs or ()
             ),
             metadata={
-                _text(entry.name): _bytes(self._buffers[entry.buffer]) for entry in file.metadata or ()
+                _text(entry.name): self._bytes(self._buffers[entry.buffer]) for entry in file.metadata or ()
             },
         )
 
@@ -61,11 +111,15 @@ class _Reader:
         tensors = tuple(self._tensor(tensor) for tensor in graph.tensors or ())
         operators = tuple(self._operator(i, operator) for i, operator in enumerate(graph.operators or ()))
         return Subgraph(
-            index, tensors, operators, _ints(graph.inputs), _ints(graph.outputs), _text(graph.name)
+            index, tensors, operators, self._ints(graph.inputs), self._ints(graph.outputs), _text(graph.name)
         )
 
     def _tensor(self, tensor: Any) -> Tensor:
-        name, shape, signature = _text(tensor.name), _ints(tensor.shape), _ints(tensor.shapeSignature)
+        name, shape, signature = (
+            _text(tensor.name),
+            self._ints(tensor.shape),
+            self._ints(tensor.shapeSignature),
+        )
         if getattr(tensor, "externalBuffer", 0):
             raise ModelError(
                 f"tensor {name!r} keeps its data in another file; embed the weights in the model"
@@ -100,18 +154,30 @@ class _Reader:
         return Operator(
             index=index,
             type=_text(opcode.customCode) if builtin == "CUSTOM" else builtin,
-            inputs=_ints(operator.inputs),
-            outputs=_ints(operator.outputs),
+            inputs=self._ints(operator.inputs),
+            outputs=self._ints(operator.outputs),
             options=options,
             options_type=type(table).__name__.removesuffix("T") if table else "",
-            calls={option: i if isinstance(i, int) else _ints(i) for option, i in calls.items()},
+            calls={option: i if isinstance(i, int) else self._ints(i) for option, i in calls.items()},
             is_custom=builtin == "CUSTOM",
-            custom_options=self._content[offset : offset + size]
+            custom_options=bytes(self._meter[offset : offset + size])
             if offset > 1
-            else _bytes(operator.customOptions),
-            intermediates=_ints(operator.intermediates),
+            else self._bytes(operator.customOptions),
+            intermediates=self._ints(operator.intermediates),
             version=opcode.version,
         )
+
+    def _ints(self, vector: Array | None) -> tuple[int, ...]:
+        if vector is None:
+            return ()
+        self._meter.charge(vector.nbytes)
+        return tuple(vector.tolist())
+
+    def _bytes(self, vector: Array | None) -> bytes:
+        if vector is None:
+            return b""
+        self._meter.charge(vector.nbytes)
+        return vector.tobytes()
 
 
 def _quantization(parameters: Any) -> Quantization | None:
@@ -129,14 +195,6 @@ def _quantization(parameters: Any) -> Quantization | None:
 
 def _or_empty(vector: Any) -> Any:
     return () if vector is None else vector
-
-
-def _ints(vector: Array | None) -> tuple[int, ...]:
-    return () if vector is None else tuple(vector.tolist())
-
-
-def _bytes(vector: Array | None) -> bytes:
-    return b"" if vector is None else vector.tobytes()
 
 
 def _text(raw: bytes | None) -> str:

@@ -31,6 +31,12 @@ class _Folder:
 
     def locate(self, name: str) -> Path:
         """Letter case may differ, as it may where the package was made."""
+        try:
+            return self._find(name)
+        except (OSError, UnicodeError) as error:  # a name that this file system cannot hold
+            raise ModelError(f"cannot look for {name!r} ({error})") from error
+
+    def _find(self, name: str) -> Path:
         path = self.root
         for part in name.split("/"):
             siblings = sorted(path.iterdir()) if path.is_dir() and not (path / part).exists() else []
@@ -74,9 +80,10 @@ class PackageFiles:
     def __init__(self, source: Any) -> None:
         """`source` is a folder, or a zip's path or file object."""
         self._files = _Folder(source) if isinstance(source, Path) and source.is_dir() else _Zip(source)
+        text = self._text(_MANIFEST)
         try:
-            manifest = json.loads(self._text(_MANIFEST))
-        except (json.JSONDecodeError, RecursionError) as error:
+            manifest = json.loads(text)
+        except (ValueError, RecursionError) as error:
             raise ModelError(f"its MANIFEST is not JSON: {error}") from error
         self._manifest = _fields(manifest, "its MANIFEST")
         if str(self._manifest.get("major-version", "1")).strip() != "1":

@@ -9,6 +9,7 @@ from runtime.errors import ModelError
 from runtime.graph.model import ABSENT, Model, Subgraph
 
 MAX_CALL_DEPTH = 64
+MAX_RANK = 64
 
 
 def validate(model: Model) -> None:
@@ -29,6 +30,8 @@ def _validate_subgraph(subgraph: Subgraph) -> None:
         required += operator.outputs
         optional += [*operator.inputs, *operator.intermediates]
     for tensor in subgraph.tensors:
+        if len(tensor.shape) > MAX_RANK:
+            raise ModelError(f"tensor {tensor.name!r} has more axes than the limit of {MAX_RANK}")
         if any(size < 0 for size in tensor.shape):
             raise ModelError(f"tensor {tensor.name!r} has a negative size")
         if tensor.quantization:
