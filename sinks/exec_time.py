@@ -85,6 +85,8 @@ def read_exec_times(path: StrPath) -> ExecTimes:
                 for flag, records in flags.items():
                     is_quantized = {"0": False, "1": True}[flag.strip()]
                     for size_bytes, time_us in records:
+                        if not all(isinstance(number, int | float) for number in (size_bytes, time_us)):
+                            raise ValueError(f"[{size_bytes!r}, {time_us!r}] is not a pair of numbers")
                         if not (0 <= size_bytes < 2**63 and 0 <= time_us <= UNSUPPORTED_US):
                             raise ValueError(f"[{size_bytes}, {time_us}] is out of range")
                         key = CostKey(backend.strip(), operator_type.strip(), is_quantized, int(size_bytes))

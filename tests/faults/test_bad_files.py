@@ -212,3 +212,9 @@ def test_other_forms_of_an_input_give_the_clean_result_or_the_cause(tmp_path, ar
                 session.run(array)
         else:
             models.assert_identical(session.run(array), [-X])
+
+
+def test_a_time_given_as_text_is_named(tmp_path):
+    (tmp_path / "exec_time.json").write_text('{"cpu": {"Add": {"0": [["16", 3]]}}}')
+    with pytest.raises(OptapError, match="'16', 3] is not a pair of numbers"):
+        read_exec_times(tmp_path / "exec_time.json")
