@@ -63,6 +63,7 @@ class _LogOutput(Output[EventBatch]):
         self._events = SegmentWriter(folder / "events", self._name, EVENTS, segment_bytes)
         self._counters = SegmentWriter(folder / "counters", self._name, COUNTERS, segment_bytes)
         self._catalog = Catalog()
+        self._descriptions: set[Path] = set()
         self._dropped_runs = self._expired_segments = 0
         self._was_deleted = False
 
@@ -92,8 +93,11 @@ class _LogOutput(Output[EventBatch]):
         self._describe()
 
     def _notice_deletion(self) -> None:
-        if self._events.forget_if_deleted() | self._counters.forget_if_deleted():
+        # Between two segments none is open, and only the descriptions show the loss.
+        is_undescribed = not all(path.exists() for path in self._descriptions)
+        if self._events.forget_if_deleted() | self._counters.forget_if_deleted() | is_undescribed:
             self._was_deleted = True
+            self._descriptions.clear()
             self._catalog.changed.update(name for name, rows in self._catalog.tables.items() if rows)
 
     def _seal(self, *, only_if_due: bool = True) -> None:
@@ -111,8 +115,8 @@ class _LogOutput(Output[EventBatch]):
             catalog.note_losses(self._name, self._dropped_runs, self._expired_segments)
         for table in sorted(catalog.changed):
             encoder = IpcEncoder(DESCRIPTIONS[table])
-            with written_atomically(
-                self._folder / table / f"{self._name}{SEALED_SUFFIX}", overwrite=True
-            ) as draft:
+            path = self._folder / table / f"{self._name}{SEALED_SUFFIX}"
+            with written_atomically(path, overwrite=True) as draft:
                 draft.write_bytes(encoder.encode(catalog.as_arrow(table)) + encoder.footer())
+            self._descriptions.add(path)
             catalog.changed.remove(table)

@@ -16,6 +16,7 @@ from sinks.queue import Output
 
 # Time 0 lies this far before the sink opens, because events that were recorded earlier may still arrive.
 _LEAD_NS = 3600 * 10**9
+_NAMING = '{"ph":"M"'
 
 
 class ChromeTraceSink(BackgroundEventSink):
@@ -52,6 +53,7 @@ class _TraceOutput(Output[EventBatch]):
         self._path = path
         self._descriptor: int | None = None
         self._size_bytes = 0  # up to the footer
+        self._unwritten_names = ""
         self._catalog = Catalog()
         self._encoder = ChromeEncoder(self._catalog, time.time_ns() - _LEAD_NS)
 
@@ -59,10 +61,19 @@ class _TraceOutput(Output[EventBatch]):
         return EventBatch()
 
     def write(self, batch: EventBatch) -> None:
-        if self._descriptor is not None and not os.fstat(self._descriptor).st_nlink:
-            raise FileNotFoundError("the trace was deleted")
+        self._refuse_deleted()
         counters = self._encoder.encode_counters(batch.counters_to_arrow(self._catalog))
-        self.append("".join([*self._encoder.encode(batch.to_arrow(self._catalog)), counters]))
+        text = "".join(
+            [self._unwritten_names, *self._encoder.encode(batch.to_arrow(self._catalog)), counters]
+        )
+        try:
+            self.append(text)
+        except OSError:  # the encoder names each track only once, and later runs need those names
+            self._unwritten_names = "".join(
+                f",\n{line}" for line in text.split(",\n") if line.startswith(_NAMING)
+            )
+            raise
+        self._unwritten_names = ""
 
     def append(self, text: str) -> None:
         if self._descriptor is None:
@@ -73,13 +84,20 @@ class _TraceOutput(Output[EventBatch]):
         except OSError:
             with suppress(OSError):  # take back the torn piece
                 os.ftruncate(self._descriptor, self._size_bytes)
-                self._write_at_end(self._descriptor, b"")
+                self._write_at_end(self._descriptor, b"" if self._size_bytes else HEADER.encode())
             raise
         self._size_bytes += len(piece)
+
+    def tend(self, dropped_runs: int) -> None:
+        self._refuse_deleted()
 
     def finish(self) -> None:
         if self._descriptor is not None:
             os.close(self._descriptor)
+
+    def _refuse_deleted(self) -> None:
+        if self._descriptor is not None and not os.fstat(self._descriptor).st_nlink:
+            raise FileNotFoundError("the trace was deleted")
 
     def _write_at_end(self, descriptor: int, piece: bytes) -> None:
         os.lseek(descriptor, self._size_bytes, os.SEEK_SET)
