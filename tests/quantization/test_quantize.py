@@ -95,7 +95,7 @@ def test_refusals(corpus, ranges, tmp_path, monkeypatch):
         with pytest.raises(OptapError, match=cause):
             quantize(model, given, out, **options)
     monkeypatch.setitem(sys.modules, "litert_quantizer", None)
-    with pytest.raises(OptapError, match=r"optap\[quantize\]"):
+    with pytest.raises(OptapError, match="pip install litert-quantizer"):
         quantize(sample.MODEL, ranges, out)
     assert not out.exists()
 
