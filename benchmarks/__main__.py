@@ -19,6 +19,7 @@ GROUPS = (
     "training",
     "scale",
     "peers",
+    "stepping",
     "diff",
 )
 

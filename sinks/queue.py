@@ -12,7 +12,7 @@ from typing import Any, Generic, TypeVar
 
 _log = logging.getLogger("optap")
 
-_FLUSH_PERIOD_S = 0.5
+_FLUSH_PERIOD_S = 0.75
 CLOSE_TIMEOUT_S = 10.0
 
 

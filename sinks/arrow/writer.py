@@ -18,6 +18,7 @@ from sinks.queue import Output
 
 _SEGMENTS_UNDER_CAP = 8
 _TYPICAL_ROW_BYTES = 16
+_LATENCIES_PERIOD_S = 5.0  # rewriting that table is most of the work of a lightly sampled log
 
 
 class ArrowSink(BackgroundEventSink):
@@ -63,6 +64,7 @@ class _LogOutput(Output[EventBatch]):
         self._events = SegmentWriter(folder / "events", self._name, EVENTS, segment_bytes)
         self._counters = SegmentWriter(folder / "counters", self._name, COUNTERS, segment_bytes)
         self._catalog = Catalog()
+        self._latencies_due_s = 0.0
         self._descriptions: set[Path] = set()
         self._dropped_runs = self._expired_segments = 0
         self._was_deleted = False
@@ -89,6 +91,7 @@ class _LogOutput(Output[EventBatch]):
             raise FileNotFoundError("the log was deleted, with the runs written so far; starting it again")
 
     def finish(self) -> None:
+        self._latencies_due_s = 0.0
         self._seal(only_if_due=False)
         self._describe()
 
@@ -114,6 +117,10 @@ class _LogOutput(Output[EventBatch]):
         if self._dropped_runs or self._expired_segments:
             catalog.note_losses(self._name, self._dropped_runs, self._expired_segments)
         for table in sorted(catalog.changed):
+            if table == "latencies":
+                if time.monotonic() < self._latencies_due_s:
+                    continue
+                self._latencies_due_s = time.monotonic() + _LATENCIES_PERIOD_S
             encoder = IpcEncoder(DESCRIPTIONS[table])
             path = self._folder / table / f"{self._name}{SEALED_SUFFIX}"
             with written_atomically(path, overwrite=True) as draft:
