@@ -20,6 +20,7 @@ GROUPS = (
     "scale",
     "peers",
     "stepping",
+    "calibrators",
     "diff",
 )
 

@@ -23,6 +23,7 @@ from runtime.cli.options import (
     progress_bar,
 )
 from runtime.cli.tables import print_summary, print_table, say, terminal
+from runtime.errors import InferenceError, InputError
 from runtime.graph.model import Array
 from runtime.samples import random_samples, read_samples
 from runtime.session import Session
@@ -54,6 +55,8 @@ def profile(
         specs = session.signature(signature).inputs
         found = read_samples(inputs, specs) if inputs else random_samples(specs, _RANDOM_SAMPLES)
         samples = list(itertools.islice(found, _MAX_SAMPLES_KEPT))
+        if not inputs:
+            _try_made_up_inputs(session, samples[0], signature)
         with sinks.ArrowSink(out or scratch, on_full="block") as log:
             masks = [TracingObserver.mask]
             if kernels:
@@ -78,6 +81,15 @@ def profile(
         print_table(console, "Counters", ["name", "units", ">readings", ">min", ">mean", ">max"], rows)
     if summary.runs > runs * len(masks):
         say(console, f"{out} already held a log: this summary covers its earlier runs too.")
+
+
+def _try_made_up_inputs(session: Session, sample: Sequence[Array], signature: str | None) -> None:
+    try:
+        session.run(*sample, signature=signature)
+    except InferenceError as error:
+        raise InputError(
+            f"the model refuses random inputs, so give real ones with --inputs ({error})"
+        ) from error
 
 
 class _Switch:
