@@ -3,6 +3,7 @@ import os
 import shutil
 import subprocess
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -53,8 +54,8 @@ def optap(tmp_path):
 @pytest.fixture
 def perfetto(shared):
     """Loads a trace in Perfetto's importer. By default it gives the slice count and the import errors."""
-    if not shutil.which("node"):
-        pytest.skip("Perfetto's importer needs node")
+    if not (shutil.which("node") and find_spec("perfetto") and find_spec("viztracer")):
+        pytest.skip("Perfetto's importer needs node, perfetto and viztracer")
 
     def query(trace, *statements):
         command = [sys.executable, shared / "tools/perfetto_query.py", trace, *statements]
