@@ -2,6 +2,7 @@
 
 import os
 import statistics
+import tempfile
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -50,6 +51,26 @@ def summarised(case: str, pairs: list[tuple[float, float]], bar=None) -> Result:
     low, ratio, high = statistics.quantiles([mine / theirs for mine, theirs in pairs], n=4)
     peer_us = statistics.median(theirs for _, theirs in pairs) * 1e6
     return Result(case, ratio, bar, f"quartiles {low:.2f}-{high:.2f}; peer {peer_us:,.1f} µs")
+
+
+def compare_in_blocks(case, observing, request, peer, bar, *, runs, block, rounds) -> Result:
+    """Our total time inside `observing(folder)`, opening and closing too, with the peer's runs in between.
+
+    `observing` is a context manager that yields a check, which is called once the clock has stopped.
+    """
+
+    def measure():
+        with tempfile.TemporaryDirectory() as folder:
+            start, theirs = time.perf_counter(), 0
+            with observing(folder) as check:
+                for _ in range(runs // block):
+                    seconds(request, block)
+                    theirs += seconds(peer, block)
+            ours = time.perf_counter() - start - theirs
+        assert check()
+        return ours / runs, theirs / runs
+
+    return summarised(case, [measure() for _ in range(rounds + 1)][1:], bar)
 
 
 def bare_litert(path: Path, x: np.ndarray) -> Callable[[], object]:

@@ -2,31 +2,23 @@
 
 import gc
 import tempfile
-import time
 import tracemalloc
+from contextlib import contextmanager
 from pathlib import Path
 
-from benchmarks.harness import RESNET, Result, bare_litert, cifar_images, seconds, summarised
+from benchmarks.harness import RESNET, Result, bare_litert, cifar_images, compare_in_blocks, seconds
 from instrument import MinMaxRecorder
 from runtime import Session, sample
 from sinks import MinMaxSink
 
 
 def recorded(case, session, request, bare, bar, *, runs=1000, block=100, rounds=7):
-    """Total time, from opening the sink until it has closed, with the peer's runs in between by blocks."""
+    @contextmanager
+    def observing(folder):
+        with MinMaxSink(Path(folder, "minmax.bin")) as sink, session.attach(MinMaxRecorder(sink)):
+            yield lambda: sink.statistics().written == runs
 
-    def measure():
-        with tempfile.TemporaryDirectory() as folder:
-            start, peer = time.perf_counter(), 0
-            with MinMaxSink(Path(folder, "minmax.bin")) as sink, session.attach(MinMaxRecorder(sink)):
-                for _ in range(runs // block):
-                    seconds(request, block)
-                    peer += seconds(bare, block)
-            ours = time.perf_counter() - start - peer
-        assert sink.statistics().written == runs
-        return ours / runs, peer / runs
-
-    return summarised(case, [measure() for _ in range(rounds + 1)][1:], bar)
+    return compare_in_blocks(case, observing, request, bare, bar, runs=runs, block=block, rounds=rounds)
 
 
 def bytes_kept_per_run(first=5000, last=50_000):

@@ -1,7 +1,7 @@
 """What serving and tracing ResNet-8 cost, against a bare LiteRT Interpreter."""
 
 import tempfile
-import time
+from contextlib import contextmanager
 
 from benchmarks.harness import (
     RESNET,
@@ -9,9 +9,9 @@ from benchmarks.harness import (
     bare_litert,
     cifar_images,
     compare,
+    compare_in_blocks,
     repeated,
     seconds,
-    summarised,
 )
 from instrument import BufferedProfiler, Every, TracingObserver
 from runtime import Session
@@ -21,23 +21,15 @@ MAJOR_SHARE = 0.05
 
 
 def traced(case, session, request, bare, bar, *, runs, sample=lambda: None, mask=None, block=100, rounds=7):
-    """Total time, from opening the sink until it has closed, with the peer's runs in between by blocks."""
+    @contextmanager
+    def observing(folder):
+        with (
+            ArrowSink(folder) as log,
+            session.attach(TracingObserver(log, mask=mask), sample=sample()) as tap,
+        ):
+            yield lambda: log.statistics().written == tap.runs > 0
 
-    def measure():
-        with tempfile.TemporaryDirectory() as folder:
-            start, peer = time.perf_counter(), 0
-            with (
-                ArrowSink(folder) as log,
-                session.attach(TracingObserver(log, mask=mask), sample=sample()) as tap,
-            ):
-                for _ in range(runs // block):
-                    seconds(request, block)
-                    peer += seconds(bare, block)
-            ours = time.perf_counter() - start - peer
-        assert log.statistics().written == tap.runs > 0
-        return ours / runs, peer / runs
-
-    return summarised(case, [measure() for _ in range(rounds + 1)][1:], bar)
+    return compare_in_blocks(case, observing, request, bare, bar, runs=runs, block=block, rounds=rounds)
 
 
 def sampling_bias(session, request):

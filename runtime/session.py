@@ -24,7 +24,7 @@ from runtime.config_keys import parse_flag, parse_keys
 from runtime.counters import LoadedCounters
 from runtime.errors import InputError, PlanError
 from runtime.executors.package import Runner
-from runtime.formats.loading import ModelFiles, ModelSource
+from runtime.formats.loading import ModelFiles, ModelSource, load_model
 from runtime.graph.model import Array
 from runtime.graph.package import Package
 from runtime.preparation import Prepared, prepare
@@ -255,8 +255,8 @@ class Session:
                 self._serve(prepared)
                 return prepared
             if self._renewal:
-                retired, (model,) = self._prepared, ModelFiles(self._renewal()).load().models
-                prepared = self._prepare(Package((replace(model, name=package.models[0].name),)))
+                retired = self._prepared
+                prepared = self._prepare(_package_of(self._renewal(), package.models[0].name))
                 self._renewal = None
                 self._serve(prepared)
                 retired.close()
@@ -281,8 +281,7 @@ class Session:
             raise UsageError(
                 "a model with state cannot be swapped while it serves, since the state would be lost"
             )
-        (model,) = ModelFiles(content).load().models
-        package = Package((replace(model, name=name),))
+        package = _package_of(content, name)
         signatures = signatures_of(package)
         for key, old in self._signatures.items():
             if key not in signatures or not old.matches(signatures[key]):
@@ -304,6 +303,10 @@ class Session:
         if retired:
             retired.unload()
         report_prepared(self.bus, self._publisher, prepared)
+
+
+def _package_of(content: bytes, name: str) -> Package:
+    return Package((replace(load_model(content), name=name),))
 
 
 def _build_plan_for(runner: Runner, observer: Observer) -> PlanError | None:

@@ -22,12 +22,12 @@ def open_session(model: Path, config: Config) -> Session:
 
 
 def prepare_quietly(session: Session) -> None:
-    with _engine_banner_hidden():
+    with engine_banner_hidden():
         session.prepare()
 
 
 @contextmanager
-def _engine_banner_hidden() -> Iterator[None]:
+def engine_banner_hidden() -> Iterator[None]:
     """LiteRT announces its delegate on the process's stderr, and has no switch for that."""
     sys.stderr.flush()
     with os.fdopen(os.dup(_STDERR), "w") as real, Path(os.devnull).open("w") as null, redirect_stderr(real):

@@ -11,7 +11,7 @@ from rich.console import Console
 
 import sinks
 from runtime import Session, quantization
-from runtime.cli.opening import _engine_banner_hidden
+from runtime.cli.opening import engine_banner_hidden
 from runtime.cli.options import ForceOption, InputsOption, ModelArgument, OutFileOption, SignatureOption
 from runtime.cli.tables import microseconds, print_table, say, terminal
 from runtime.samples import read_samples
@@ -46,7 +46,7 @@ def quantize(
             rest = read_samples(inputs, session.signature(signature).inputs)
         samples = chain([next(rest)], rest)  # inputs that do not fit are refused before anything is written
     recording = sinks.read_ranges(list(ranges)) if ranges else None
-    with _engine_banner_hidden():
+    with engine_banner_hidden():
         quantization.quantize(
             model,
             recording,
@@ -63,7 +63,7 @@ def quantize(
     if samples is None:
         say(console, "It is not verified; pass --inputs to compare it with the float model.")
         return
-    with _engine_banner_hidden():
+    with engine_banner_hidden():
         report = quantization.verify(model, out, samples, signature=signature)
     _print_report(console, report)
 

@@ -40,12 +40,11 @@ class Dispatcher:
         self, planner: Planner, info: ModelInfo, max_instances: int = max(8, os.cpu_count() or 1)
     ) -> None:
         self.info = info
-        self._pools: dict[str, PlanPool | PlanError] = {}
         self._plan_names: dict[int, str] = {}
         self.planner = planner
         self._max_instances = max_instances
         self._fused = self._new_pool(planner.serving_plan)
-        self._pools[self._fused.name] = self._fused
+        self._pools: dict[str, PlanPool | PlanError] = {self._fused.name: self._fused}
         renew_after_fork(self)
         self._agreements: dict[str, Agreement] = {}
         self._building = threading.Lock()

@@ -121,13 +121,7 @@ def _partition_covers(model: Model, subgraph: Subgraph) -> list[tuple[str, ...]]
     interpreter.wrapper.AllocateTensors(0)
     copy = alone.subgraphs[0]
     originals = {a.index: b for a, b in zip(copy.operators, subgraph.operators, strict=True)}
-    covers = []
-    for inputs, pending in interpreter.delegate_boundaries():
-        covered: set[int] = set()
-        while pending:
-            producer = copy.producers.get(pending.pop())
-            if producer and producer.index not in covered:
-                covered.add(producer.index)
-                pending += [tensor for tensor in producer.inputs if tensor not in inputs]
-        covers.append(tuple(f"{originals[i].index} {originals[i].type}" for i in sorted(covered)))
-    return covers
+    return [
+        tuple(f"{originals[i].index} {originals[i].type}" for i in sorted(part))
+        for part in interpreter.delegated_parts(copy)
+    ]

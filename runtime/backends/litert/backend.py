@@ -100,11 +100,4 @@ def _delegated_operators(model: Model, subgraph: Subgraph) -> set[int]:
         interpreter.wrapper.AllocateTensors(0)
     except ENGINE_ERRORS:
         return {operator.index for operator in subgraph.operators}
-    delegated: set[int] = set()
-    for inputs, pending in interpreter.delegate_boundaries():
-        while pending:
-            producer = subgraph.producers.get(pending.pop())
-            if producer and producer.index not in delegated:
-                delegated.add(producer.index)
-                pending += [tensor for tensor in producer.inputs if tensor not in inputs]
-    return delegated
+    return {index for part in interpreter.delegated_parts(subgraph) for index in part}

@@ -47,6 +47,19 @@ class Interpreter:
             if wrapper.NodeName(node) == "DELEGATE"
         ]
 
+    def delegated_parts(self, subgraph: Subgraph) -> list[set[int]]:
+        """The indexes of the operators in each of those parts. `subgraph` is the graph of that first one."""
+        parts = []
+        for inputs, pending in self.delegate_boundaries():
+            part: set[int] = set()
+            while pending:
+                producer = subgraph.producers.get(pending.pop())
+                if producer and producer.index not in part:
+                    part.add(producer.index)
+                    pending += [tensor for tensor in producer.inputs if tensor not in inputs]
+            parts.append(part)
+        return parts
+
 
 class SubgraphRunner:
     """One subgraph of an interpreter, with the shapes that it is sized for."""
