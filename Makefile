@@ -14,7 +14,7 @@ test: $(VENV)/.for-development
 test-newest:
 	$(PYTHON) -m venv $(VENV)-newest
 	$(VENV)-newest/bin/python -m pip install --quiet --editable . pytest hypothesis
-	$(VENV)-newest/bin/pytest tests/instrument $(addprefix tests/runtime/test_,session.py plans.py corpus.py kernels.py)
+	$(VENV)-newest/bin/pytest tests/instrument $(addprefix tests/runtime/test_,session.py plans.py corpus.py kernels.py shared_buffers.py)
 
 lint: $(VENV)/.for-development
 	$(BIN)/ruff check .

@@ -36,7 +36,7 @@ def run():
         "bus.end_event(bus.begin_event('ADD', type, 3, 0))", bus=bus, type=EventType.OPERATOR_INVOKE_EVENT
     )
     with bus.attach(Listener()), bus.run():
-        yield compare("begin + end to one observer / two blinker sends", event, sends, 0.30)
+        yield compare("begin + end to one observer / two blinker sends", event, sends, 0.30).toward(0.15)
 
     scope = statement("with bus.scope('step'): pass", bus=bus)
     null = statement("with contextlib.nullcontext(): pass", contextlib=contextlib)

@@ -5,7 +5,7 @@ import statistics
 import tempfile
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -20,6 +20,10 @@ class Result:
     ratio: float
     bar: float | None = None
     note: str = ""
+    goal: float | None = None
+
+    def toward(self, goal: float) -> "Result":
+        return replace(self, goal=goal)
 
 
 def seconds(function: Callable[[], object], times: int = 1) -> float:

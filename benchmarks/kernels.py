@@ -4,7 +4,9 @@ from benchmarks.harness import RESNET, bare_litert, cifar_images, compare, repea
 from benchmarks.tracing import traced
 from instrument import EventType
 from runtime import Session
-from runtime.backends.litert.profiler import ProfiledModel
+from runtime.backends.litert.profiler import ProfiledKernel
+from runtime.formats.loading import load_model
+from runtime.graph.region import Region
 
 
 def run():
@@ -19,9 +21,8 @@ def run():
         runs=1000,
         mask=EventType.DELEGATE_OPERATOR_INVOKE_EVENT,
     )
-    engine = ProfiledModel(session._ready().planners[0].model, threads=1)
-
-    def profiled():
-        return engine.run(0, [image]), engine.timings(0)
-
-    yield compare("LiteRT's C profiler alone / bare LiteRT", repeated(profiled, 20), repeated(bare, 20))
+    model = load_model(RESNET)
+    whole = Region.around(model, model.subgraphs[0], model.subgraphs[0].operators)
+    kernel = ProfiledKernel(whole, threads=1)
+    profiled = repeated(lambda: (kernel([image]), kernel.timings()), 20)
+    yield compare("XNNPACK reporting to LiteRT's profiler alone / bare LiteRT", profiled, repeated(bare, 20))

@@ -57,7 +57,9 @@ def run():
     both = session, request, bare
     idle = repeated(request, 1), repeated(bare, 1)
     yield compare("MiniLM, nothing attached / bare onnxruntime", *idle, 1.03, rounds=61)
-    yield traced("MiniLM, every run traced to Arrow / bare", *both, 1.6, runs=20, block=10, rounds=5)
+    yield traced("MiniLM, every run traced to Arrow / bare", *both, 1.6, runs=20, block=10, rounds=5).toward(
+        1.25
+    )
     yield traced(
         "MiniLM, every 100th run traced to Arrow / bare",
         *both,
@@ -67,5 +69,7 @@ def run():
         block=10,
         rounds=3,
     )
-    yield recorded("MiniLM, min/max on every run / bare", *both, 1.8, runs=20, block=10, rounds=5)
+    yield recorded("MiniLM, min/max on every run / bare", *both, 1.8, runs=20, block=10, rounds=5).toward(
+        1.46
+    )
     yield own_profiler(path, feeds, bare)

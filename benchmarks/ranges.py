@@ -37,5 +37,5 @@ def bytes_kept_per_run(first=5000, last=50_000):
 def run():
     image, session = cifar_images()[0], Session(RESNET)
     requests = (lambda: session.run(image)), bare_litert(RESNET, image)
-    yield recorded("min/max on every run / bare LiteRT", session, *requests, 1.40)
+    yield recorded("min/max on every run / bare LiteRT", session, *requests, 1.40).toward(1.15)
     yield bytes_kept_per_run()

@@ -1,35 +1,68 @@
-"""The least that each way of stepping through ResNet-8 could cost: the calls alone, with no events."""
+"""The least that each way of timing ResNet-8's operators could cost: the calls alone, with no events."""
 
-from functools import partial
+import warnings
+from ctypes import byref, c_void_p
 
 from benchmarks.harness import RESNET, bare_litert, cifar_images, compare, repeated
-from instrument import BufferedProfiler
-from runtime import Session
-from runtime.backends.litert.profiler import ProfiledModel
-from runtime.planning.plans import STEPWISE
+from runtime.backends.litert.context import Context
+from runtime.backends.litert.kernel import RegionKernel
+from runtime.backends.litert.profiler import load_library
+from runtime.formats.loading import load_model
+from runtime.graph.region import Region
 
 
-def run():
-    image, session = cifar_images()[0], Session(RESNET)
-    with session.attach(BufferedProfiler()):
-        session.run(image)
-    executor = session._runner._pools[STEPWISE].first.executors[0]
-    through_c, kept_alive = [], []
-    for job in executor.jobs:
-        kept_alive.append(engine := ProfiledModel(job.region.as_model()[0], threads=1))
-        engine.run(0, [job.values[tensor] for tensor in job.region.inputs])
-        call = partial(engine._api.library.LiteRtRunCompiledModel, *engine._signatures[0].run_arguments)
-        through_c.append(((), call))
+def stepping(image, *, shares):
+    model = load_model(RESNET)
+    (graph,) = model.subgraphs
+    values, steps = {graph.inputs[0]: image}, []
+    for operator in graph.operators:
+        region = Region.around(model, graph, [operator])
+        kernel = RegionKernel(region, threads=1, use_xnnpack=True)
+        inputs = [values[tensor] for tensor in region.inputs]
+        values.update(zip(region.outputs, kernel(inputs), strict=True))
+        copies = [
+            (view.data.cast("B"), source.data.cast("B"))
+            for position, (view, source) in enumerate(zip(kernel.fixed.inputs, inputs, strict=True))
+            if not (shares and kernel.fixed.borrow(position, source))
+        ]
+        steps.append((copies, kernel.fixed.call, kernel))
 
-    def step(calls):
-        for copies, call in calls:
+    def request():
+        for copies, call, _ in steps:
             for target, source in copies:
                 target[:] = source
             call()
 
+    return request
+
+
+class DelegatedSingly:
+    """Keeping all tensors makes LiteRT delegate each operator on its own, in one interpreter."""
+
+    def __init__(self, image):
+        from ai_edge_litert.interpreter import Interpreter
+
+        with warnings.catch_warnings(action="ignore"):
+            self.interpreter = Interpreter(str(RESNET), num_threads=1, experimental_preserve_all_tensors=True)
+        self.image, self.wrapper = image, self.interpreter._interpreter
+        self.library, self.profiler, self.context = load_library(), c_void_p(), Context(self.wrapper)
+        self.library.LiteRtCreateProfiler(100, byref(self.profiler))
+        self.context.set_profiler(self.profiler)
+        self.wrapper.AllocateTensors(0)
+        (self.source,) = self.wrapper.InputIndices().tolist()
+
+    def __call__(self):
+        self.wrapper.SetTensor(self.source, self.image, 0)
+        self.library.LiteRtStartProfiler(self.profiler)
+        self.wrapper.Invoke(0)
+
+
+def run():
+    image = cifar_images()[0]
     bare = repeated(bare_litert(RESNET, image), 20)
-    for case, calls in (
-        ("Interpreters, with their copies", executor._shortcut.calls),
-        ("the C API, as if buffers were shared", through_c),
+    for case, request in (
+        ("an Interpreter for each operator, with copies between", stepping(image, shares=False)),
+        ("an Interpreter for each operator, sharing buffers", stepping(image, shares=True)),
+        ("one Interpreter delegated singly, with the profiler", DelegatedSingly(image)),
     ):
-        yield compare(f"stepping through {case} / bare", repeated(partial(step, calls), 20), bare)
+        yield compare(f"{case} / bare", repeated(request, 20), bare, rounds=101)

@@ -60,7 +60,7 @@ def run():
         return session.run(image)
 
     idle = repeated(request, 20), repeated(bare, 20)
-    yield compare("nothing attached / bare LiteRT", *idle, 1.03, rounds=201)
+    yield compare("nothing attached / bare LiteRT", *idle, 1.03, rounds=201).toward(1.01)
     with session.attach(BufferedProfiler()):
         seconds(request, 10)
     yield compare("after a detach / bare LiteRT", *idle, 1.03, rounds=201)
@@ -68,5 +68,5 @@ def run():
     yield traced(
         "every 100th run traced to Arrow / bare LiteRT", *both, 1.05, runs=5000, sample=lambda: Every(100)
     )
-    yield traced("every run traced to Arrow / bare LiteRT", *both, 1.45, runs=2000)
+    yield traced("every run traced to Arrow / bare LiteRT", *both, 1.45, runs=2000).toward(1.25)
     yield sampling_bias(session, request)

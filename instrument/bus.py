@@ -6,29 +6,28 @@ import itertools
 import logging
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from time import perf_counter_ns
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 from weakref import WeakKeyDictionary
 
 from instrument.counters.service import CounterService
-from instrument.events import TELEMETRY_TYPES, Event, EventType, ModelInfo, Reading
+from instrument.events import TELEMETRY_TYPES, Event, EventType, ModelInfo
 from instrument.forking import renew_after_fork
 from instrument.observer import Observer, overridden_hook
+from instrument.places import resumed_at
 from instrument.profiler import Profiler
 from instrument.records import Source
-from instrument.routing import Receiver, Routing, Signal, deliver
-from instrument.runs import Frame, Run, RunScope
+from instrument.routing import Receiver, Routing, Signal
+from instrument.runs import Frame, RunScope
 from instrument.sampling import Sampler, StopRule
 from instrument.scopes import ScopedProfile
-from instrument.subscription import MAX_UNBINNED_RUNS, Subscription
+from instrument.subscription import Subscription
 
 _log = logging.getLogger("optap")
 
 Setting = tuple[str, EventType, Any]
 
-_COUNTERS = EventType.COUNTER_EVENT
-_UNSAMPLED_TYPES = _COUNTERS | TELEMETRY_TYPES
+_UNSAMPLED_TYPES = EventType.COUNTER_EVENT | TELEMETRY_TYPES
 _TENSORS = int(EventType.TENSOR_EVENT)
 
 
@@ -79,7 +78,6 @@ class Bus(Profiler):
         subscription = Subscription(self, observer, sample, until, publisher)
         observer.on_attach(subscription)
         tensors, others = subscription.mask & _TENSORS, subscription.mask & ~_TENSORS
-        bulk_hooks = {"on_end": observer._timetable_hook(), "on_tensor": observer._tensors_hook()}
         with self._changing():
             for signal, hook, mask in (
                 (self.began, "on_begin", others),
@@ -89,7 +87,7 @@ class Bus(Profiler):
             ):
                 if overridden_hook(observer, hook):
                     receiver = Receiver(getattr(observer, hook), mask, subscription.fail, subscription)
-                    receiver.in_bulk = bulk_hooks.get(hook)
+                    receiver.in_bulk = observer._in_bulk(hook)
                     subscription.receivers.append(signal.connect(receiver))
             self._subscriptions.append(subscription)
         try:
@@ -119,72 +117,15 @@ class Bus(Profiler):
         scope.serves = serves
         return scope
 
-    def _skip(self, model: ModelInfo | None, publisher: object) -> list[int] | None:
-        """If a lone `Every` or `Budget` skips this run, as is usual, the list to append its latency to."""
-        lone = self._routing.lone
-        if lone is None or lone._periodic is None or lone.publisher not in (publisher, None):
-            return None
-        durations_ns = lone._unobserved[model]
-        if len(durations_ns) >= MAX_UNBINNED_RUNS or lone.observer.satisfied or self._frame.get().run:
-            return None
-        return durations_ns if next(lone._periodic._skips, False) else None
-
-    def _run_if_heard(self, model: ModelInfo | None, publisher: object) -> RunScope | None:
-        """`run`, to be entered at once; or None if nobody takes this run, which `_passed` must then report.
-
-        It saves a publisher that has no events of its own for an empty audience most of the bus's cost.
-        """
-        routing = self._routing
-        if routing.has_plain_receivers or self._frame.get().run is not None:
-            return RunScope(self, model, publisher)
-        weights = routing.sample(publisher)
-        return RunScope(self, model, publisher, Run(routing, weights)) if weights else None
-
-    def _passed(self, model: ModelInfo | None, publisher: object, duration_ns: int) -> None:
-        for subscription in self._routing.listening[publisher]:
-            subscription._count_unobserved(model, duration_ns)
-            if subscription._tracks_cost:
-                subscription._report_cost(False, duration_ns)
-
     def scope(self, tag: str) -> ScopedProfile:
         """Time a block or a function as a DEFAULT event."""
         return ScopedProfile(self, tag)
 
-    @contextmanager
-    def _holding_run(self) -> Iterator[None]:
-        """Keeps the caller's run, if it is in one, from ending. Any thread may let go."""
-        run = self._frame.get().run
-        is_held = run is not None and run._join(self)
-        try:
-            yield
-        finally:
-            if is_held and run is not None:
-                run._part(self, perf_counter_ns(), None)
-
-    @contextmanager
     def _announcing(
-        self, model: ModelInfo | None, publisher: object, to: tuple[Subscription, ...] | None = None
-    ) -> Iterator[Frame]:
-        """Events in here are in no run, and reach all who listen to `publisher`, whatever their samplers."""
-        audience = self._routing.audience(self.subscriptions if to is None else to, publisher)
-        with self._at(Frame(self, audience.routes, None, model)) as frame:
-            yield frame
-
-    def _post_settings(self, model: ModelInfo, publisher: object, settings: Sequence[Setting]) -> None:
-        """Publish them now, and to each observer that attaches while `publisher` lives."""
-        self._settings[publisher] = model, settings
-        with self._announcing(model, publisher):
-            for setting in settings:
-                self.add_event_with_data(*setting)
-
-    def _add_counter(
-        self, name: str, reading: Reading, id: int = -1, raw: int = 0, time_ns: int | None = None
-    ) -> None:
-        frame = self._current_frame()
-        if route := frame.routes.get(_COUNTERS):
-            event = self._new_event(frame, name, _COUNTERS, id, 0, None)
-            event.data, event.metric, event.start_ns = reading, raw, time_ns or event.start_ns
-            deliver(route.added, event)
+        self, model: ModelInfo | None, publisher: object, to: tuple[Subscription, ...]
+    ) -> AbstractContextManager[Frame]:
+        """Events in here are in no run, and reach those of `to` that listen to `publisher`."""
+        return resumed_at(Frame(self, self._routing.audience(to, publisher).routes, None, model))
 
     def _after_fork(self) -> None:
         self._lock, self._runs_lock = threading.RLock(), threading.Lock()

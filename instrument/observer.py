@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from instrument.events import Event, EventType
 
 if TYPE_CHECKING:
     from instrument.runs import Run
     from instrument.subscription import Subscription
-    from instrument.tensors import Tensors
-    from instrument.timetable import Timetable
 
 
 class Observer:
@@ -58,12 +56,8 @@ class Observer:
     def _after_fork(self) -> None:
         """In a child, whose copy of a lock may be held by a thread that it does not have."""
 
-    def _timetable_hook(self) -> Callable[[Timetable], object] | None:
-        """A stand-in for `on_end`, if this observer only records and can take operators in bulk."""
-        return None
-
-    def _tensors_hook(self) -> Callable[[Tensors], object] | None:
-        """A stand-in for `on_tensor`, if this observer can take a group at once."""
+    def _in_bulk(self, hook: str) -> Callable[[Any], object] | None:
+        """A stand-in for this hook that takes a whole Timetable or, for `on_tensor`, Tensors."""
         return None
 
 

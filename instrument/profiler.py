@@ -1,12 +1,10 @@
-"""The publishing side of a bus: TFLite's Profiler calls, and their bulk forms for our own executors."""
+"""The publishing side of a bus: TFLite's Profiler calls."""
 
 from __future__ import annotations
 
 import copy
 import itertools
 import threading
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from contextvars import ContextVar
 from time import perf_counter_ns
 from typing import TYPE_CHECKING, Any, cast
@@ -14,14 +12,9 @@ from typing import TYPE_CHECKING, Any, cast
 from instrument.events import OPERATOR_TYPES, Event, EventType, OperatorInfo, Status
 from instrument.routing import deliver
 from instrument.runs import Frame
-from instrument.tensors import TensorGroup, Tensors
-from instrument.timetable import Steps, Timetable
 
 if TYPE_CHECKING:
     from instrument.bus import Bus
-
-_OPERATORS = EventType.OPERATOR_INVOKE_EVENT
-_TENSORS = int(EventType.TENSOR_EVENT)
 
 
 class _ThreadIdentity(threading.local):
@@ -156,95 +149,6 @@ class Profiler:
             event = self._new_event(frame, tag, type, metadata1, metadata2, operator)
             event.data = data
             deliver(route.added, event)
-
-    def _takes_timetables(self) -> bool:
-        """Whether all who hear this run's operators would as soon have them from `_add_timetable`."""
-        route = self._frame.get().routes.get(_OPERATORS)
-        return route is not None and route.takes_timetables
-
-    def _add_timetable(self, steps: Steps, times_ns: list[int], *, last_failed: bool = False) -> None:
-        frame = self._frame.get()
-        ids = list(itertools.islice(self._event_ids, len(times_ns) // 2))
-        timetable = Timetable(steps, times_ns, ids, Event.at(frame, -1, "", _OPERATORS, self._thread.id))
-        receivers = frame.routes[_OPERATORS].ended
-        if last_failed:
-            events = timetable.events()
-            for event in events:
-                event.status = Status.ERROR if event is events[-1] else Status.OK
-                deliver(receivers, event)
-            return
-        for receiver in receivers:
-            try:
-                receiver.in_bulk(timetable)  # type: ignore[misc]
-            except Exception as error:
-                receiver.fail(error)
-
-    def _add_finished_steps(self, steps: Steps, times_ns: list[int], parent: Event | None = None) -> None:
-        """Publish what an engine timed by itself as finished events, inside `parent` if there is one."""
-        frame = self._frame.get()
-        route = frame.routes.get(steps.type)
-        if route is None:
-            return
-        template = Event.at(frame, -1, "", steps.type, self._thread.id)
-        template.parent = parent or template.parent
-        ids = list(itertools.islice(self._event_ids, len(steps.operators)))
-        timetable, events = Timetable(steps, times_ns, ids, template), None
-        for receiver in route.added:
-            try:
-                # The hook for timetables stands in for `on_end`, so it serves if `on_add` is the same.
-                for twin in route.ended:
-                    if twin.in_bulk and twin.hook == receiver.hook:
-                        twin.in_bulk(timetable)
-                        break
-                else:
-                    events = events or timetable.events()
-                    for event in events:
-                        receiver.hook(event)
-            except Exception as error:
-                receiver.fail(error)
-
-    def _add_span(
-        self, tag: str, metadata1: int, metadata2: int, operator: OperatorInfo, start_ns: int, end_ns: int
-    ) -> Event | None:
-        """Publish a finished DEFAULT event with these times; None if nobody hears the type."""
-        frame = self._frame.get()
-        route = frame.routes.get(EventType.DEFAULT)
-        if route is None:
-            return None
-        event = self._new_event(frame, tag, EventType.DEFAULT, metadata1, metadata2, operator)
-        event.start_ns, event.duration_ns = start_ns, end_ns - start_ns
-        deliver(route.added, event)
-        return event
-
-    def _add_tensors(self, group: TensorGroup, arrays: Sequence[Any]) -> None:
-        frame = self._frame.get()
-        route = frame.routes.get(_TENSORS)
-        if route is None or not arrays:
-            return
-        tensors = Tensors(group, arrays, Event.at(frame, -1, "", EventType.TENSOR_EVENT, self._thread.id))
-        for receiver in route.added:
-            try:
-                if receiver.in_bulk:
-                    receiver.in_bulk(tensors)
-                else:
-                    for event in tensors.events(list(itertools.islice(self._event_ids, len(arrays)))):
-                        receiver.hook(event)
-            except Exception as error:
-                receiver.fail(error)
-
-    def _place(self) -> Frame:
-        """Where the caller is now, for `_at` to go on from on any thread."""
-        frame = self._current_frame()
-        return frame.nested(frame.innermost, 0)
-
-    @contextmanager
-    def _at(self, place: Frame) -> Iterator[Frame]:
-        frame = place.nested(place.innermost, self._thread.id)
-        token = self._frame.set(frame)
-        try:
-            yield frame
-        finally:
-            self._frame.reset(token)
 
     def _current_frame(self) -> Frame:
         frame = self._frame.get()

@@ -121,8 +121,8 @@ class Routing:
         self._receivers = receivers
         self.has_plain_receivers = any(r.subscription is None for signal in receivers for r in signal)
         self._audiences: dict[Hashable, Audience] = {}
-        is_alone = len(self.subscriptions) == 1 and not self.has_plain_receivers
-        self.lone = self.subscriptions[0] if is_alone else None
+        is_lone_periodic = len(self.subscriptions) == 1 and self.subscriptions[0]._is_periodic
+        self.lone_periodic = self.subscriptions[0] if is_lone_periodic else None
         self.listening = _Listening(self.subscriptions)
 
     def sample(self, publisher: object) -> dict[Subscription, float]:

@@ -79,8 +79,7 @@ class Subscription:
         self._finishing = False
         self._finished = threading.Event()
         self._tracks_cost = sampler is not None and getattr(sampler, "tracks_cost", True)
-        is_plain = type(sampler) in (Every, Budget) and not self._predicates
-        self._periodic = sampler if isinstance(sampler, Every | Budget) and is_plain else None
+        self._is_periodic = type(sampler) in (Every, Budget) and not self._predicates
         self._unobserved: dict[ModelInfo | None, list[int]] = defaultdict(list)
         self._histograms: dict[ModelInfo | None, Counter[int]] = defaultdict(Counter)
 

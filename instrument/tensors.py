@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from numpy.typing import NDArray
 
 from instrument.events import Event, EventType
+from instrument.runs import Frame
 
 INPUT = -1
 """In place of an output's position: the tensor is an input of its subgraph."""
@@ -51,13 +52,14 @@ class Tensors:
 
     group: TensorGroup
     arrays: Sequence[NDArray[Any]]
-    template: Event
-    """Has the frame, parent and thread that they share."""
+    frame: Frame
 
-    def events(self, ids: Sequence[int]) -> list[Event]:
-        shared, events = self.template, []
-        for id, info, array in zip(ids, self.group.tensors, self.arrays, strict=True):
-            event = Event.at(shared.frame, id, info.name, EventType.TENSOR_EVENT, shared.thread)
+    def events(self) -> list[Event]:
+        bus, events = self.frame.bus, []
+        for info, array in zip(self.group.tensors, self.arrays, strict=True):
+            event = Event.at(
+                self.frame, next(bus._event_ids), info.name, EventType.TENSOR_EVENT, bus._thread.id
+            )
             event.metadata1, event.metadata2, event.metric = info.index, info.subgraph, info.position
             event.data = array.view()
             event.data.flags.writeable = False
@@ -68,4 +70,4 @@ class Tensors:
 def tensors_of(event: Event) -> Tensors:
     """For a tensor that was published on its own, as by an executor of the user's."""
     info = TensorInfo(event.tag, event.metadata2, event.metadata1, event.metric, id=event.id)
-    return Tensors(TensorGroup([info]), [event.data], event)
+    return Tensors(TensorGroup([info]), [event.data], event.frame)

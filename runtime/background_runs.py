@@ -8,17 +8,15 @@ from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 
-from instrument import Bus
-from instrument.counters import BuiltinCounter
-from instrument.errors import UsageError
+from instrument.places import current_place, holding_run, resumed_at
+from instrument.publisher import Publisher
+from runtime.errors import SessionClosedError
 from runtime.executors.package import Runner
 from runtime.graph.model import Array
-from runtime.telemetry import run_and_report
 
 
 class BackgroundRuns:
-    def __init__(self, bus: Bus, publisher: object) -> None:
-        self._bus = bus
+    def __init__(self, publisher: Publisher) -> None:
         self._publisher = publisher
         self._pools: dict[int, ThreadPoolExecutor] = {}  # by process, since a fork takes no threads along
         self._is_closed = False
@@ -28,9 +26,10 @@ class BackgroundRuns:
     ) -> Future[list[Array]]:
         """A run that the caller is in stays open until this one has joined it and ended."""
         if self._is_closed:
-            raise UsageError("this session is closed; open a new one")
-        bus, place, release = self._bus, self._bus._place(), ExitStack()
-        release.enter_context(bus._holding_run())
+            raise SessionClosedError
+        bus, release = self._publisher.bus, ExitStack()
+        place = current_place(bus)
+        release.enter_context(holding_run(place))
         once = threading.Lock()
 
         def let_go(*_: object) -> None:
@@ -38,10 +37,10 @@ class BackgroundRuns:
                 release.close()
 
         def run() -> list[Array]:
-            bus.counters.increment(BuiltinCounter.INFERENCES_RUN)
+            self._publisher.count_inference()
             try:
-                with bus._at(place), bus.run(runner.info, self._publisher) as frame:
-                    return run_and_report(runner, subgraph, inputs, frame)
+                with resumed_at(place):
+                    return self._publisher.serve(runner.info, runner.run, subgraph, inputs)
             finally:
                 let_go()  # before the result is out, so that whoever waits for it finds the run complete
 

@@ -1,6 +1,6 @@
 """What can go wrong between a model file and an answer."""
 
-from instrument.errors import OptapError
+from instrument.errors import OptapError, UsageError
 
 
 class ModelError(OptapError, ValueError):
@@ -17,3 +17,8 @@ class InferenceError(OptapError, RuntimeError):
 
 class PlanError(OptapError, RuntimeError):
     """The model cannot be run in the way an observer needs. It is still served."""
+
+
+class SessionClosedError(UsageError):
+    def __init__(self, message: str = "this session is closed; open a new one") -> None:
+        super().__init__(message)

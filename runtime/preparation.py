@@ -17,17 +17,17 @@ from runtime.backends.onnxruntime.backend import NAME as ONNXRUNTIME
 from runtime.backends.onnxruntime.planner import OnnxPlanner
 from runtime.backends.registry import BackendRegistry
 from runtime.config import Config
-from runtime.config_keys import DEFAULT_BACKENDS
 from runtime.errors import InferenceError, PlanError
 from runtime.executors.package import PackageExecutor, Runner
 from runtime.graph.model import Model
 from runtime.graph.package import Package
 from runtime.graph.random_inputs import random_inputs, takes_random_inputs
-from runtime.planning.dispatcher import Dispatcher, StatefulDispatcher
+from runtime.planning.dispatcher import Dispatcher
 from runtime.planning.placement import Candidates, check_pins, find_candidates
 from runtime.planning.planner import GraphPlanner, Planner
 from runtime.planning.plans import PROFILING
-from runtime.workspace import exec_time_sink
+from runtime.planning.stateful_dispatcher import StatefulDispatcher
+from runtime.workspace import exec_time_sink, stored_times
 from sinks.exec_time import ExecTimes
 from sinks.text import printable
 
@@ -41,26 +41,27 @@ class Prepared:
     planners: Sequence[Planner]
     backends: Sequence[Backend]
 
+    @property
+    def is_stateful(self) -> bool:
+        return any(planner.is_stateful for planner in self.planners)
+
     def close(self) -> None:
         for planner in self.planners:
             planner.close()
 
 
 def prepare(
-    package: Package, config: Config, registry: BackendRegistry, bus: Bus, times: ExecTimes, *, profiles: bool
+    package: Package, config: Config, registry: BackendRegistry, bus: Bus, *, profiles: bool
 ) -> Prepared:
-    """`times` are for the scheduler. With `profiles`, a ProfileObserver's runs try every backend."""
+    """With `profiles`, a ProfileObserver's runs try every backend."""
     check_pins(config, package.models)
-    names = [
-        name for name in config.backends if name in registry.names or config.backends != DEFAULT_BACKENDS
-    ]
-    pins = [config.op_backend_all, *config.op_backend_types.values(), *config.op_backend_map.values()]
-    names = [name for name in names if name != ONNXRUNTIME]  # it takes whole files, never single operators
-    wanted = [name for name in dict.fromkeys([*names, *pins]) if name and name != ONNXRUNTIME]
-    has_placed_operators = any(model.onnx is None for model in package.models)
-    if has_placed_operators and ONNXRUNTIME in pins:
+    times = stored_times(config)
+    names = registry.preferred_names(config)
+    pins = {config.op_backend_all, *config.op_backend_types.values(), *config.op_backend_map.values()}
+    if ONNXRUNTIME in pins and not all(model.onnx for model in package.models):
         raise UsageError(f"{ONNXRUNTIME} runs only ONNX models; pin operators to another backend")
-    by_name = {name: registry.create(name, config) for name in wanted}
+    pinned = sorted(name for name in pins if name and name != ONNXRUNTIME)
+    by_name = {name: registry.create(name, config) for name in dict.fromkeys([*names, *pinned])}
     preferred = [*registry.create_custom(config), *(by_name[name] for name in names)]
     planners: list[Planner] = []
     for model in package.models:

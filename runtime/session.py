@@ -5,36 +5,29 @@ from __future__ import annotations
 import os
 import threading
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
-from dataclasses import replace
-from time import perf_counter_ns
+from functools import partial
 from typing import Any, Self
 
 from instrument import Bus, Observer, Sampler, Subscription
-from instrument.counters import BuiltinCounter
 from instrument.errors import UsageError
 from instrument.forking import renew_after_fork
+from instrument.publisher import Publisher
 from instrument.sampling import StopRule
 from instrument.subscription import EndReason
 from runtime.backends.registry import BackendRegistry
 from runtime.background_runs import BackgroundRuns
 from runtime.config import PACKAGE, Config
 from runtime.config_keys import parse_flag, parse_keys
-from runtime.counters import LoadedCounters
-from runtime.errors import InputError, PlanError
-from runtime.executors.package import Runner
-from runtime.formats.loading import ModelFiles, ModelSource, load_model
+from runtime.errors import InputError, SessionClosedError
+from runtime.formats.loading import ModelFiles, ModelSource
 from runtime.graph.model import Array
 from runtime.graph.package import Package
-from runtime.preparation import Prepared, prepare
+from runtime.preparation import prepare
+from runtime.served_model import ServedModel, build_plan_for
 from runtime.signature import Signature, TensorSpec, signatures_of
-from runtime.telemetry import report_failed_prepare, report_prepared, run_and_report
-from runtime.workspace import Dumps, PrepareConfig, RunConfig, configured_dumps, dump_graphs, stored_times
-
-
-class _Publisher:
-    """Stands for a session on its bus, which would otherwise keep the session alive."""
+from runtime.workspace import Dumps, PrepareConfig, RunConfig, configured_dumps, dump_graphs
 
 
 class Session:
@@ -55,20 +48,18 @@ class Session:
         self.config = (config or Config()).over(files.settings, PACKAGE)
         self.bus = bus or Bus()
         self.registry = registry or BackendRegistry()
-        self._files: ModelFiles | None = files
-        self._package: Package | None = files.load(use_mmap=self.config.use_mmap)
-        self._signatures = signatures_of(self._package)
+        package = files.load(use_mmap=self.config.use_mmap)
+        self._signatures = signatures_of(package)
+        self._unprepared: tuple[ModelFiles, Package] | None = files, package
+        self._served: ServedModel | None = None
+        """After `close`, both are None."""
         self._lock = threading.RLock()
-        self._prepared: Prepared | None = None
-        self._runner: Runner | None = None
-        self._renewal: Callable[[], bytes] | None = None
         self._profiles = False
-        self._publisher = _Publisher()
+        self._publisher = Publisher(self.bus)
         self._owns_bus = bus is None
-        self._counted: LoadedCounters | None = None
-        self._count_inference = self.bus.counters._counts[BuiltinCounter.INFERENCES_RUN].add
+        self._count_inference = self._publisher.count_inference
         self._dumps: Dumps | None = None
-        self._background = BackgroundRuns(self.bus, self._publisher)
+        self._background = BackgroundRuns(self._publisher)
         renew_after_fork(self)
 
     @property
@@ -105,7 +96,7 @@ class Session:
     def set_workspace(self, folder: str | os.PathLike[str]) -> None:
         """Where the dumps that start from now on go."""
         with self._lock:
-            self._open_package()
+            self._require_open()
             self.config = self.config.updated({"workspace": folder})
 
     def set_prepare_config(self, key: PrepareConfig, value: Any = None) -> None:
@@ -121,7 +112,7 @@ class Session:
 
     def prepare(self) -> None:
         """Build the engine now, which the first run would otherwise do."""
-        self._ready()
+        self._ready().current()
 
     def set_execution_config(self, key: RunConfig, value: Any = None) -> None:
         """Start the dumps in `key` with the next run or, with a false `value`, stop them."""
@@ -143,31 +134,20 @@ class Session:
 
     def run(self, *inputs: Any, signature: str | None = None) -> list[Array]:
         """Run on arrays by position, or on one mapping by name. The caller owns the outputs."""
-        runner = self._runner or self._ready().runner
+        served = self._served or self._ready()
+        runner = served.runner or served.current().runner
         entry = self._signatures.get(signature) or self.signature(signature)
         arrays = entry.check(inputs)
-        bus = self.bus
         self._count_inference()
-        if bus.idle:
+        if self.bus.idle:
             return runner.run(entry.subgraph, arrays)
-        latencies_ns = bus._skip(runner.info, self._publisher)
-        if latencies_ns is None and (scope := bus._run_if_heard(runner.info, self._publisher)):
-            with scope as frame:
-                return run_and_report(runner, entry.subgraph, arrays, frame)
-        start_ns = perf_counter_ns()
-        outputs = runner.run(entry.subgraph, arrays)
-        if latencies_ns is None:
-            bus._passed(runner.info, self._publisher, perf_counter_ns() - start_ns)
-        else:
-            latencies_ns.append(perf_counter_ns() - start_ns)
-        return outputs
+        return self._publisher.serve(runner.info, runner.run, entry.subgraph, arrays)
 
     def run_async(self, *inputs: Any, signature: str | None = None) -> Future[list[Array]]:
         """`run` on another thread. Inputs are checked and copied now; with state, runs keep their order."""
-        prepared, entry = self._ready(), self.signature(signature)
+        prepared, entry = self._ready().current(), self.signature(signature)
         arrays = [array.copy() for array in entry.check(inputs)]
-        in_order = any(planner.is_stateful for planner in prepared.planners)
-        return self._background.submit(prepared.runner, entry.subgraph, arrays, in_order=in_order)
+        return self._background.submit(prepared.runner, entry.subgraph, arrays, in_order=prepared.is_stateful)
 
     def attach(
         self,
@@ -182,38 +162,34 @@ class Session:
         subscription comes back ended, with its `error`.
         """
         with self._lock:
-            self._open_package()
-            runner = self._runner
-        error = _build_plan_for(runner, observer) if runner and isinstance(observer, Observer) else None
+            self._require_open()
+            runner = self._served.runner if self._served else None
+        error = build_plan_for(runner, observer) if runner and isinstance(observer, Observer) else None
         subscription = self.bus.attach(observer, sample=sample, until=until, publisher=self._publisher)
         if error:
             subscription.fail(error)
-        elif self._package is None:  # closed meanwhile
+        elif not (self._unprepared or self._served):  # closed meanwhile
             subscription.detach(EndReason.CLOSED)
         return subscription
 
     def reset_state(self) -> None:
         """Return the model's variables to their first values."""
-        self._ready().runner.reset_state()
+        self._ready().current().runner.reset_state()
 
     def close(self) -> None:
         """Detach this session's observers and free the model. Runs in flight finish. Safe to repeat."""
         with self._lock:
-            prepared, dumps, counted, self._counted = self._prepared, self._dumps, self._counted, None
-            self._files = self._package = self._prepared = self._runner = self._dumps = None
+            served, dumps = self._served, self._dumps
+            self._unprepared = self._served = self._dumps = None
         self._background.close()
-        self.bus._settings.pop(self._publisher, None)
-        if counted:
-            counted.unload()
+        if served:
+            served.close()
         if self._owns_bus:
             self.bus.counters.capture()  # the last counts
             self.bus.counters.select(())
-        for subscription in self.bus.subscriptions:
-            if subscription.publisher is self._publisher:
-                subscription.detach(EndReason.CLOSED)
-        for part in (dumps, prepared):
-            if part:
-                part.close()
+        self._publisher.close()
+        if dumps:
+            dumps.close()
 
     def __enter__(self) -> Self:
         return self
@@ -224,10 +200,10 @@ class Session:
     def _after_fork(self) -> None:
         self._lock = threading.RLock()
 
-    def _open_package(self) -> Package:
-        if self._package is None:
-            raise UsageError("this session is closed; open a new one")
-        return self._package
+    def _require_open(self) -> None:
+        with self._lock:
+            if not (self._unprepared or self._served):
+                raise SessionClosedError
 
     def _own_dumps(self) -> Dumps:
         self._dumps = self._dumps or Dumps(self.attach)
@@ -235,83 +211,35 @@ class Session:
 
     def _configure(self, call: str, values: Mapping[str, Any]) -> None:
         with self._lock:
-            self._open_package()
-            if self._prepared or not self._files:
+            self._require_open()
+            if self._unprepared is None:
                 raise UsageError(f"{call} must come before prepare and the first run")
             config = self.config.updated(values)
             self.registry.check(config)
             if config.use_mmap != self.config.use_mmap:
-                self._package = self._files.load(use_mmap=config.use_mmap)
+                files, _ = self._unprepared
+                self._unprepared = files, files.load(use_mmap=config.use_mmap)
             self.config = config
 
-    def _ready(self) -> Prepared:
+    def _ready(self) -> ServedModel:
         with self._lock:
-            package = self._open_package()
-            if self._prepared is None:
-                prepared = self._prepare(package)
-                dump_graphs(self.config, prepared.planners)
-                if dumps := configured_dumps(self.config):
-                    self._own_dumps().start(dumps, self.config)
-                self._serve(prepared)
-                return prepared
-            if self._renewal:
-                retired = self._prepared
-                prepared = self._prepare(_package_of(self._renewal(), package.models[0].name))
-                self._renewal = None
-                self._serve(prepared)
-                retired.close()
-            return self._prepared
-
-    def _renew_from(self, content: Callable[[], bytes]) -> None:
-        """The model has new weights. They are compiled only when a run needs them."""
-        with self._lock:
-            self._renewal, self._runner = content, None
-
-    def _prepare(self, package: Package) -> Prepared:
-        config, profiles = self.config, self._profiles or self.config.profiling_mode
-        try:
-            return prepare(package, config, self.registry, self.bus, stored_times(config), profiles=profiles)
-        except Exception:
-            report_failed_prepare(self.bus, self._publisher)
-            raise
-
-    def _swap_in(self, content: bytes, name: str) -> None:
-        """Serve another model with the same inputs and outputs from the next run on. Observers stay."""
-        if any(planner.is_stateful for planner in self._ready().planners):
-            raise UsageError(
-                "a model with state cannot be swapped while it serves, since the state would be lost"
-            )
-        package = _package_of(content, name)
-        signatures = signatures_of(package)
-        for key, old in self._signatures.items():
-            if key not in signatures or not old.matches(signatures[key]):
-                raise UsageError(f"{name} does not have the inputs and outputs of the model that is serving")
-        prepared = self._prepare(package)
-        with self._lock:
-            retired = self._ready()
-            self._serve(prepared)
-        retired.close()
-
-    def _serve(self, prepared: Prepared) -> None:
-        for subscription in self.bus.subscriptions:
-            is_ours = subscription.publisher in (None, self._publisher)
-            if is_ours and (error := _build_plan_for(prepared.runner, subscription.observer)):
-                subscription.fail(error)
-        self._files, self._package = None, prepared.package
-        retired, self._counted = self._counted, LoadedCounters(self.bus.counters, prepared)
-        self._prepared, self._runner = prepared, prepared.runner
-        if retired:
-            retired.unload()
-        report_prepared(self.bus, self._publisher, prepared)
+            if self._unprepared:
+                config, profiles = self.config, self._profiles or self.config.profiling_mode
+                served = ServedModel(
+                    self._publisher,
+                    partial(prepare, config=config, registry=self.registry, bus=self.bus, profiles=profiles),
+                )
+                prepared = served.prepare(self._unprepared[1])
+                dump_graphs(config, prepared.planners)
+                if dumps := configured_dumps(config):
+                    self._own_dumps().start(dumps, config)
+                served.serve(prepared)
+                self._served, self._unprepared = served, None
+            if self._served is None:
+                raise SessionClosedError
+            return self._served
 
 
-def _package_of(content: bytes, name: str) -> Package:
-    return Package((replace(load_model(content), name=name),))
-
-
-def _build_plan_for(runner: Runner, observer: Observer) -> PlanError | None:
-    try:
-        runner.ready_for(int(observer.mask))
-    except PlanError as error:
-        return error
-    return None
+def served_model(session: Session) -> ServedModel:
+    """Prepares the session. For the parts of optap that stand above it, such as training."""
+    return session._ready()

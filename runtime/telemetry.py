@@ -1,42 +1,26 @@
-"""What a session reports about itself: its settings, and how preparing and each run went."""
+"""What a session reports about itself: its settings, and how preparing went."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any
 
-from instrument import Bus, EventType, Status
-from instrument.events import SUBGRAPH_TAG, ModelInfo
-from instrument.runs import Frame
+from instrument import EventType, Status
+from instrument.publisher import Publisher
 from instrument.telemetry import TelemetrySource, telemetry_metric
-from runtime.executors.package import Runner
-from runtime.graph.model import Array
 from runtime.preparation import Prepared
 
 _STATUS = EventType.TELEMETRY_EVENT
-_STATUS_BIT = int(_STATUS)
 _SUCCESS, _FAILURE = (telemetry_metric(TelemetrySource.INTERPRETER, status) for status in Status)
 _SOURCES = {"xnnpack": TelemetrySource.XNNPACK, "litert": TelemetrySource.INTERPRETER}
 
 
-def run_and_report(runner: Runner, subgraph: int, inputs: Sequence[Array], frame: Frame) -> list[Array]:
-    metric = _FAILURE
-    try:
-        outputs = runner.run(subgraph, inputs, frame)
-        metric = _SUCCESS
-        return outputs
-    finally:
-        if frame.mask & _STATUS_BIT:
-            frame.bus.add_event(SUBGRAPH_TAG, _STATUS, metric, -1, subgraph)
+def report_failed_prepare(publisher: Publisher) -> None:
+    with publisher.announcing(None):
+        publisher.bus.add_event("Prepare", _STATUS, _FAILURE, -1)
 
 
-def report_failed_prepare(bus: Bus, publisher: object) -> None:
-    with bus._announcing(None, publisher):
-        bus.add_event("Prepare", _STATUS, _FAILURE, -1)
-
-
-def report_prepared(bus: Bus, publisher: object, prepared: Prepared) -> None:
-    info: ModelInfo = prepared.runner.info
+def report_prepared(publisher: Publisher, prepared: Prepared) -> None:
+    bus, info = publisher.bus, prepared.runner.info
     models = [
         {
             "name": planner.model.name,
@@ -52,7 +36,7 @@ def report_prepared(bus: Bus, publisher: object, prepared: Prepared) -> None:
     data: dict[str, Any] = {"source": TelemetrySource.INTERPRETER, **info.properties, "models": models}
     settings = [("Prepare", EventType.TELEMETRY_REPORT_SETTINGS, data)]
     placed = [name for planner in prepared.planners for name in planner.backend_names().values()]
-    with bus._announcing(info, publisher):
+    with publisher.announcing(info):
         for backend in prepared.backends:
             source = _SOURCES.get(backend.name, TelemetrySource.CUSTOM_DELEGATE)
             data = {"source": source, "backend": backend.name, "operators": placed.count(backend.name)}
@@ -66,4 +50,4 @@ def report_prepared(bus: Bus, publisher: object, prepared: Prepared) -> None:
             metric = telemetry_metric(source, Status.OK)
             bus.add_event("ModifyGraphWithDelegate", EventType.TELEMETRY_DELEGATE_EVENT, metric, -1)
         bus.add_event("Prepare", _STATUS, _SUCCESS, -1)
-    bus._post_settings(info, publisher, settings)
+    publisher.post_settings(info, settings)

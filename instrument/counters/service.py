@@ -12,6 +12,7 @@ from functools import partial
 from time import perf_counter_ns
 from typing import TYPE_CHECKING, TypeVar
 
+from instrument.bulk import add_readings
 from instrument.counters.context import BackendProfilingContext, CounterRegistrar
 from instrument.counters.directory import Counter, CounterDirectory
 from instrument.counters.id_map import CounterIdMap
@@ -138,10 +139,12 @@ class CounterService:
                 id for id, value, _ in values if not value and not self.directory.counters[id].counter_class
             }
             counters, labels = self.directory.counters, self.directory.labels
+        readings = []
         for id, value, time_ns in values:
             counter = counters[id]
             reading = Reading(value * counter.multiplier, counter.units, counter.category)
-            self._bus._add_counter(labels[id], reading, id, value, time_ns)
+            readings.append((labels[id], id, value, time_ns, reading))
+        add_readings(self._bus, readings)
 
     def reset(self) -> None:
         """Stop capturing, and forget every value and backend."""

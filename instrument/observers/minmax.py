@@ -67,8 +67,8 @@ class MinMaxRecorder(Observer):
         if self._settling:
             self._settling._lock = threading.Lock()
 
-    def _tensors_hook(self) -> Callable[[Tensors], object] | None:
-        return self._measure if type(self).on_tensor is MinMaxRecorder.on_tensor else None
+    def _in_bulk(self, hook: str) -> Callable[[Tensors], object] | None:
+        return self._measure if getattr(type(self), hook) is MinMaxRecorder.on_tensor else None
 
     def _measure(self, tensors: Tensors) -> None:
         bounds: list[float] = []
@@ -84,7 +84,7 @@ class MinMaxRecorder(Observer):
                     if any(counts):
                         excluded[len(bounds) // 2] = counts
             bounds += (low, high)
-        frame = tensors.template.frame
+        frame = tensors.frame
         self._parts[frame.run].append(Extremes(frame.model, tensors.group, bounds, excluded))
 
 

@@ -85,11 +85,11 @@ class NonFiniteWatch(Observer):
     def _after_fork(self) -> None:
         self._lock = threading.Lock()
 
-    def _tensors_hook(self) -> Callable[[Tensors], object] | None:
-        return self._inspect if type(self).on_tensor is NonFiniteWatch.on_tensor else None
+    def _in_bulk(self, hook: str) -> Callable[[Tensors], object] | None:
+        return self._inspect if getattr(type(self), hook) is NonFiniteWatch.on_tensor else None
 
     def _inspect(self, tensors: Tensors) -> None:
-        model, seen = tensors.template.frame.model, self._runs[tensors.template.frame.run]
+        model, seen = tensors.frame.model, self._runs[tensors.frame.run]
         for info, array in zip(tensors.group.tensors, tensors.arrays, strict=True):
             is_request = (
                 info.position == INPUT and seen.entries.setdefault(model, info.subgraph) == info.subgraph

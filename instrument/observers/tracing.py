@@ -62,10 +62,10 @@ class TracingObserver(Observer):
         self._subscriptions.remove(subscription)
         self._write_latencies(subscription)
 
-    def _timetable_hook(self) -> Callable[[Timetable], object] | None:
-        if type(self).on_end is not TracingObserver.on_end:
+    def _in_bulk(self, hook: str) -> Callable[[Timetable], object] | None:
+        if getattr(type(self), hook) is not TracingObserver.on_end:
             return None
-        return lambda timetable: self._events[timetable.template.frame.run].append(timetable)
+        return lambda timetable: self._events[timetable.frame.run].append(timetable)
 
     def _hand_over(self, record: RunRecord, run: Run | None) -> None:
         for sink in self._sinks:

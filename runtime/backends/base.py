@@ -20,6 +20,11 @@ class FixedCall(NamedTuple):
 
     inputs: Sequence[Array]
     call: Callable[[], object]
+    borrow: Callable[[int, Array], bool] | None = None
+    """Asks it to read the input at a position from that array, which then needs no copy. False if it cannot.
+
+    That lasts until `resize` or `load` is given another array.
+    """
 
 
 class Kernel(ABC):

@@ -9,6 +9,7 @@ from instrument.errors import UsageError
 from runtime.backends.base import Backend
 from runtime.backends.custom import CustomBackend, CustomKernel
 from runtime.backends.litert.backend import LiteRtBackend, XnnpackBackend
+from runtime.backends.onnxruntime.backend import NAME as ONNXRUNTIME
 from runtime.config import Config
 from runtime.config_keys import DEFAULT_BACKENDS, suggestion
 
@@ -59,9 +60,13 @@ class BackendRegistry:
 
     def check(self, config: Config) -> None:
         """Refuse a backend's name that is not known here."""
-        for name in () if config.backends == DEFAULT_BACKENDS else config.backends:
-            if name != "onnxruntime":  # it comes with the model's format
-                self._known(name)
+        for name in self.preferred_names(config):
+            self._known(name)
+
+    def preferred_names(self, config: Config) -> list[str]:
+        """The backends that operators may be placed on, best first. onnxruntime takes only whole files."""
+        is_default = config.backends == DEFAULT_BACKENDS  # of which some may have been deregistered
+        return [n for n in config.backends if n != ONNXRUNTIME and (n in self._factories or not is_default)]
 
     def create(self, name: str, config: Config) -> Backend:
         return self._factories[self._known(name)](config)

@@ -11,7 +11,7 @@ from runtime.cli.options import ModelArgument, ThreadsOption, config_for
 from runtime.cli.tables import print_table, say, terminal
 from runtime.config import Config
 from runtime.config_keys import KEYS, TYPE_KEY_PREFIX
-from runtime.session import Session
+from runtime.session import Session, served_model
 from runtime.signature import format_shape
 
 _DUMPS_OFF: Mapping[str, Any] = dict.fromkeys(("tracing_mode", "minmax_dump", "profiling_mode"), False)
@@ -24,7 +24,7 @@ def inspect(model: ModelArgument, threads: ThreadsOption = None) -> None:
         config = session.config
         session.config = replace(config, **_DUMPS_OFF, trace_path=None, minmax_path=None)
         prepare_quietly(session)
-        for position, planner in enumerate(session._ready().planners):
+        for position, planner in enumerate(served_model(session).current().planners):
             graph, backends = planner.model, planner.backend_names()
             say(console, f"{graph.name} (model {position}), SHA-256 {graph.hash[:16]}", "bold")
             if planner.why_state_is_fixed:

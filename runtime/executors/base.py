@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from time import perf_counter_ns
 
-from instrument import Bus, EventType, Status
+from instrument import Bus, EventType, Status, bulk
 from instrument.events import SUBGRAPH_TAG, Shape
 from runtime.errors import InferenceError
 from runtime.executors.job import Job, Values
@@ -20,7 +20,7 @@ _DEFAULT_BIT, _OPERATOR_BIT, _TENSOR_BIT = int(_DEFAULT), int(_OPERATOR), int(Ev
 
 
 @dataclass
-class Publisher:
+class Channel:
     """Shared by a plan's executors: where events go, and which types to publish in the current run."""
 
     bus: Bus
@@ -30,12 +30,12 @@ class Publisher:
 class Executor(ABC):
     """Runs one subgraph, for one caller at a time. A subclass decides the order of the jobs."""
 
-    def __init__(self, subgraph: Subgraph, jobs: Sequence[Job], values: Values, publisher: Publisher) -> None:
+    def __init__(self, subgraph: Subgraph, jobs: Sequence[Job], values: Values, channel: Channel) -> None:
         self.subgraph = subgraph
         self.jobs = jobs
         self._values = values
-        self._publisher = publisher
-        self._bus = publisher.bus
+        self._channel = channel
+        self._bus = channel.bus
         self._input_taps = taps_of(subgraph, (), with_inputs=True)
         self._sized_for: list[Shape] | None = None
         self._is_dynamic = False
@@ -51,10 +51,10 @@ class Executor(ABC):
         self._sized_for = None  # a run that fails leaves some kernels resized and some not
         values.update(zip(subgraph.inputs, inputs, strict=True))
         handle = None
-        if self._publisher.mask & _DEFAULT_BIT:
+        if self._channel.mask & _DEFAULT_BIT:
             handle = bus.begin_event(SUBGRAPH_TAG, _DEFAULT, 0, subgraph.index)
         try:
-            if self._publisher.mask & _TENSOR_BIT:
+            if self._channel.mask & _TENSOR_BIT:
                 self._publish(self._input_taps)
             self._run_jobs()
         except BaseException:
@@ -76,7 +76,7 @@ class Executor(ABC):
         else:
             kernel.load([values[tensor] for tensor in job.region.inputs])
         event = None
-        if self._publisher.mask & _OPERATOR_BIT:
+        if self._channel.mask & _OPERATOR_BIT:
             event = bus.begin_event(operator.type, _OPERATOR, operator.index, self.subgraph.index, job.info)
         try:
             if job.metered and (meter := job.metered.meter) and meter.is_on:
@@ -96,8 +96,8 @@ class Executor(ABC):
             if event:
                 event.operator = job.info
         bus.end_event(event)
-        if self._publisher.mask & _TENSOR_BIT:
+        if self._channel.mask & _TENSOR_BIT:
             self._publish(job.taps)
 
     def _publish(self, taps: Taps) -> None:
-        self._bus._add_tensors(taps.group, [self._values[tensor] for tensor in taps.tensors])
+        bulk.add_tensors(self._bus, taps.group, [self._values[tensor] for tensor in taps.tensors])

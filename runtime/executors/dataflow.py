@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from runtime.executors.base import Publisher
+from runtime.executors.base import Channel
 from runtime.executors.job import Job, Values
 from runtime.executors.job_graph import JobGraph, ReadyJobs
 from runtime.executors.linear import LinearExecutor
@@ -15,10 +15,10 @@ class DataflowExecutor(LinearExecutor):
     """Runs the highest-ranked ready job first. On one thread the order is fixed, so we find it once."""
 
     def __init__(
-        self, subgraph: Subgraph, jobs: Sequence[Job], values: Values, publisher: Publisher, graph: JobGraph
+        self, subgraph: Subgraph, jobs: Sequence[Job], values: Values, channel: Channel, graph: JobGraph
     ) -> None:
         ready, order = ReadyJobs(graph), []
         while ready:
             order.append(ready.take())
             ready.finish(order[-1])
-        super().__init__(subgraph, [jobs[position] for position in order], values, publisher)
+        super().__init__(subgraph, [jobs[position] for position in order], values, channel)

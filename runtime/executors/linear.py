@@ -6,6 +6,7 @@ from collections.abc import Callable
 from time import perf_counter_ns
 from typing import Any, NamedTuple
 
+from instrument import bulk
 from instrument.events import COSTLY_TYPES, EventType
 from instrument.timetable import Steps
 from runtime.executors.base import Executor
@@ -26,33 +27,40 @@ class LinearExecutor(Executor):
     """Runs the jobs in the order that they are given."""
 
     _shortcut: _Shortcut | None = None
+    _is_fixed = False
+    _steps: Steps | None = None
 
     def _run_jobs(self) -> None:
-        if self._shortcut and not self._is_dynamic and self._only_records():
-            self._run_by_the_clock(self._shortcut)
+        costly = self._channel.mask & COSTLY_TYPES
+        only_records = costly == _OPERATORS and bulk.takes_timetables(self._bus)
+        if self._is_fixed and not self._is_dynamic and (only_records or not costly):
+            shortcut = self._shortcut = self._shortcut or self._find_shortcut()
+            self._run_by_the_clock(shortcut, publishes=only_records)
             return
+        self._shortcut = None  # `load` may end what the kernels have borrowed
         for job in self.jobs:
             self._run_job(job)
         if self._is_dynamic:
-            self._shortcut = self._find_shortcut()
+            self._is_fixed = all(job.kernel.fixed and job.is_plain and not job.metered for job in self.jobs)
+            self._steps = None
 
-    def _only_records(self) -> bool:
-        return self._publisher.mask & COSTLY_TYPES == _OPERATORS and self._bus._takes_timetables()
-
-    def _find_shortcut(self) -> _Shortcut | None:
-        """If no tensor will move while the input shapes stay, a run is only copies and calls."""
+    def _find_shortcut(self) -> _Shortcut:
+        """No tensor will move while the input shapes stay, so a run is only calls, and copies between."""
         feeds, calls = [], []
         for job in self.jobs:
-            if job.kernel.fixed is None or not job.is_plain or job.metered:
-                return None
-            pairs = list(zip(job.kernel.fixed.inputs, job.region.inputs, strict=True))
-            feeds += [(view, i) for view, i in pairs if i in self.subgraph.inputs]
-            copies = [_copy(view, self._values[i]) for view, i in pairs if i not in self.subgraph.inputs]
-            calls.append((copies, job.kernel.fixed.call))
+            fixed, copies = job.kernel.fixed, []
+            assert fixed is not None
+            for position, (view, tensor) in enumerate(zip(fixed.inputs, job.region.inputs, strict=True)):
+                if tensor in self.subgraph.inputs:
+                    feeds.append((view, tensor))
+                elif not (fixed.borrow and fixed.borrow(position, self._values[tensor])):
+                    copies.append(_copy(view, self._values[tensor]))
+            calls.append((copies, fixed.call))
         operators = [(job.operator.type, job.operator.index, job.info) for job in self.jobs]
-        return _Shortcut(Steps(self.subgraph.index, operators), feeds, calls)
+        self._steps = self._steps or Steps(self.subgraph.index, operators)
+        return _Shortcut(self._steps, feeds, calls)
 
-    def _run_by_the_clock(self, shortcut: _Shortcut) -> None:
+    def _run_by_the_clock(self, shortcut: _Shortcut, *, publishes: bool) -> None:
         for view, tensor in shortcut.feeds:
             view[...] = self._values[tensor]
         times_ns: list[int] = []
@@ -65,11 +73,15 @@ class LinearExecutor(Executor):
                 times_ns.append(perf_counter_ns())
         except BaseException as error:
             failed = len(times_ns) // 2
-            self._bus._add_timetable(shortcut.steps, [*times_ns, perf_counter_ns()], last_failed=True)
+            if publishes:
+                bulk.add_timetable(
+                    self._bus, shortcut.steps, [*times_ns, perf_counter_ns()], last_failed=True
+                )
             if isinstance(error, Exception):
                 raise self.jobs[failed].failure(error) from error
             raise
-        self._bus._add_timetable(shortcut.steps, times_ns)
+        if publishes:
+            bulk.add_timetable(self._bus, shortcut.steps, times_ns)
 
 
 def _copy(target: Array, source: Array) -> tuple[Any, Any]:

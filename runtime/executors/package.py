@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Protocol
 
 from instrument.events import ModelInfo
+from instrument.places import resumed_at
 from instrument.runs import Frame
 from runtime.graph.model import Array
 from runtime.graph.package import Package, Port
@@ -18,7 +19,7 @@ class Runner(Protocol):
 
     def run(self, subgraph: int, inputs: Sequence[Array], frame: Frame | None = None) -> list[Array]: ...
 
-    def ready_for(self, mask: int) -> object:
+    def ready_for(self, mask: int) -> None:
         """Build what an audience with this mask needs, or raise PlanError."""
 
     def reset_state(self) -> None: ...
@@ -44,7 +45,7 @@ class PackageExecutor:
             if frame is None or not frame.mask:
                 results.append(runner.run(0, arrays))
                 continue
-            with frame.bus._at(frame) as inner:
+            with resumed_at(frame) as inner:
                 inner.model = runner.info
                 try:
                     results.append(runner.run(0, arrays, inner))

@@ -7,7 +7,8 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
-from runtime.executors.base import Executor, Publisher
+from instrument.places import current_place, resumed_at
+from runtime.executors.base import Channel, Executor
 from runtime.executors.job import Job, Values
 from runtime.executors.job_graph import JobGraph, ReadyJobs
 from runtime.graph.model import Subgraph
@@ -25,19 +26,19 @@ class ParallelExecutor(Executor):
         subgraph: Subgraph,
         jobs: Sequence[Job],
         values: Values,
-        publisher: Publisher,
+        channel: Channel,
         graph: JobGraph,
         workers: ThreadPoolExecutor,
     ) -> None:
-        super().__init__(subgraph, jobs, values, publisher)
+        super().__init__(subgraph, jobs, values, channel)
         self._graph = graph
         self._workers = workers
 
     def _run_jobs(self) -> None:
-        place = self._bus._place()
+        place = current_place(self._bus)
 
         def run_job(position: int) -> None:
-            with self._bus._at(place):
+            with resumed_at(place):
                 self._run_job(self.jobs[position])
 
         _Round(ReadyJobs(self._graph), run_job, self._workers).run()

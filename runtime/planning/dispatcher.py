@@ -9,7 +9,6 @@ from collections.abc import Sequence
 from functools import partial
 from time import perf_counter_ns
 
-from instrument.errors import UsageError
 from instrument.events import COSTLY_TYPES, EventType, ModelInfo
 from instrument.forking import renew_after_fork
 from instrument.runs import Frame
@@ -19,7 +18,6 @@ from runtime.planning.agreement import Agreement
 from runtime.planning.planner import Planner
 from runtime.planning.plans import KERNELS, Plan
 from runtime.planning.pool import PlanPool
-from runtime.planning.state_keeper import StateKeeper
 
 _log = logging.getLogger("optap")
 
@@ -40,32 +38,25 @@ class Dispatcher:
         self, planner: Planner, info: ModelInfo, max_instances: int = max(8, os.cpu_count() or 1)
     ) -> None:
         self.info = info
-        self._plan_names: dict[int, str] = {}
         self.planner = planner
         self._max_instances = max_instances
         self._fused = self._new_pool(planner.serving_plan)
         self._pools: dict[str, PlanPool | PlanError] = {self._fused.name: self._fused}
-        renew_after_fork(self)
+        self._plan_names: dict[int, str] = {}  # by mask
         self._agreements: dict[str, Agreement] = {}
         self._building = threading.Lock()
         self._last_pool = self._fused
         self._runs_in_a_row = 0
         self._warm_pools = {self._fused}
         self._is_kernels_turn = False
+        self._has_kernels = True
+        renew_after_fork(self)
 
-    def ready_for(self, mask: int) -> PlanPool:
-        """The plan for an audience with this mask, built now if it is new. Raises PlanError."""
-        if mask & _KERNELS and KERNELS not in self._pools:
-            self._build_kernels()
-        name = self._plan_names.get(mask) or self._plan_names.setdefault(mask, self.planner.plan_for(mask))
-        if name not in self._pools:
-            with self._building:
-                if name not in self._pools:
-                    self._pools[name] = self._new_observed_pool(name)
-        pool = self._pools[name]
-        if isinstance(pool, PlanError):
-            raise pool.with_traceback(None)
-        return pool
+    def ready_for(self, mask: int) -> None:
+        """Build the plans for an audience with this mask, if they are new. Raises PlanError."""
+        if mask & _KERNELS:
+            self._kernels_pool()
+        self._pool_for(mask)
 
     def run(self, subgraph: int, inputs: Sequence[Array], frame: Frame | None = None) -> list[Array]:
         if frame is None or not frame.mask:
@@ -83,8 +74,12 @@ class Dispatcher:
             finally:
                 pool.give_back(plan)
         try:
-            pool = self.ready_for(frame.mask)
-            if frame.mask & _KERNELS and (kernels := self._kernels_in_turn(frame.mask)):
+            pool = self._pool_for(frame.mask)
+            if (
+                frame.mask & _KERNELS
+                and self._is_for_kernels(frame.mask)
+                and (kernels := self._kernels_pool())
+            ):
                 return self._run_kernels(kernels, subgraph, inputs, frame)
             if pool is not self._fused:
                 return self._run_observed(pool, subgraph, inputs, frame)
@@ -117,39 +112,48 @@ class Dispatcher:
             agreement.rehearse(self.planner.build(self._fused.name), pool.first)
         return pool
 
-    def _build_kernels(self) -> None:
-        with self._building:
-            if KERNELS not in self._pools:
-                pool = self._new_observed_pool(KERNELS)
-                if isinstance(pool, PlanError):
-                    self._give_up_kernels(pool)
-                else:
-                    self._pools[KERNELS] = pool
+    def _pool_for(self, mask: int) -> PlanPool:
+        name = self._plan_names.get(mask) or self._plan_names.setdefault(mask, self.planner.plan_for(mask))
+        pool = self._pools.get(name)
+        return pool if isinstance(pool, PlanPool) else self._pool_named(name)
+
+    def _pool_named(self, name: str) -> PlanPool:
+        if name not in self._pools:
+            with self._building:
+                if name not in self._pools:
+                    self._pools[name] = self._new_observed_pool(name)
+        pool = self._pools[name]
+        if isinstance(pool, PlanError):
+            raise pool.with_traceback(None)
+        return pool
+
+    def _kernels_pool(self) -> PlanPool | None:
+        try:
+            return self._pool_named(KERNELS) if self._has_kernels else None
+        except PlanError as error:
+            self._give_up_kernels(error)
+            return None
 
     def _give_up_kernels(self, error: PlanError) -> None:
         """Kernels are an extra: those who asked keep their subscriptions, and their other events."""
-        if not isinstance(self._pools.get(KERNELS), PlanError):
-            self._pools[KERNELS] = error
+        if self._has_kernels:
+            self._has_kernels = False
             _log.warning("carrying on without delegate kernel events: %s", error)
 
-    def _kernels_in_turn(self, mask: int) -> PlanPool | None:
-        """The kernels plan, unless there is none or this run goes to the operators."""
-        pool = self._pools[KERNELS]
-        if isinstance(pool, PlanError) or mask & _TRIALS:
-            return None
+    def _is_for_kernels(self, mask: int) -> bool:
+        """Operators and kernels take turns, and trials come before both."""
         if mask & _OPERATORS:
-            self._is_kernels_turn = is_turn = not self._is_kernels_turn
-            return pool if is_turn else None
-        return pool
+            self._is_kernels_turn = not self._is_kernels_turn
+        return not mask & _TRIALS and (self._is_kernels_turn or not mask & _OPERATORS)
 
     def _run_kernels(
         self, pool: PlanPool, subgraph: int, inputs: Sequence[Array], frame: Frame
     ) -> list[Array]:
         mask = frame.mask
-        if mask & _TENSORS:  # the profiled engine hides them, and a range must not miss a run
+        if mask & _TENSORS:  # a partition hides them, and a range must not miss a run
             frame.mask = _TENSORS
             try:
-                self._run_observed(self.ready_for(_TENSORS), subgraph, inputs, frame)
+                self._run_observed(self._pool_for(_TENSORS), subgraph, inputs, frame)
             finally:
                 frame.mask = mask
         try:
@@ -219,51 +223,3 @@ class Dispatcher:
 
     def _hand_state_to(self, plan: Plan, as_copy: bool) -> None:
         """There is none."""
-
-
-class StatefulDispatcher(Dispatcher):
-    """Serves a model with state: one run at a time, and the state follows the runs from plan to plan."""
-
-    def __init__(self, planner: Planner, info: ModelInfo) -> None:
-        super().__init__(planner, info, max_instances=1)
-        self._state = StateKeeper(planner.model, self._fused.first)
-        self._turn = threading.RLock()
-        self._is_running = False
-
-    def run(self, subgraph: int, inputs: Sequence[Array], frame: Frame | None = None) -> list[Array]:
-        with self._turn:
-            self._refuse_inside_run()
-            self._is_running = True
-            try:
-                self._state.follow_shapes(subgraph, inputs)
-                if frame is None or not frame.mask:
-                    return self._run_fused(subgraph, inputs)
-                return super().run(subgraph, inputs, frame)
-            finally:
-                self._is_running = False
-
-    def reset_state(self) -> None:
-        with self._turn:
-            self._refuse_inside_run()
-            if self.planner.why_state_is_fixed:
-                self._pools[self._fused.name] = self._fused = self._new_pool(self._fused.name)
-                self._state = StateKeeper(self.planner.model, self._fused.first)
-            else:
-                self._state.reset()
-
-    def _after_fork(self) -> None:
-        super()._after_fork()
-        self._turn, self._is_running = threading.RLock(), False
-
-    def _refuse_inside_run(self) -> None:
-        if self._is_running:
-            raise UsageError(
-                "a model with state cannot be run or reset from inside its own run; use on_run_end"
-            )
-
-    def _hand_state_to(self, plan: Plan, as_copy: bool) -> None:
-        if as_copy:
-            self._state.move_to(self._fused.first)
-            self._state.copy_to(plan)
-        else:
-            self._state.move_to(plan)

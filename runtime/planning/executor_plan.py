@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from instrument import Bus
+from runtime.backends.base import Kernel
 from runtime.errors import PlanError
-from runtime.executors.base import Executor, Publisher
+from runtime.executors.base import Channel, Executor
 from runtime.executors.host_kernels import HOST, HOST_OPERATORS, HostKernel
 from runtime.executors.job import Job, Values
 from runtime.graph.model import Array, Model, Subgraph
@@ -16,7 +17,7 @@ from runtime.planning.partitioning import Partitioner
 from runtime.planning.placement import Placement
 from runtime.planning.plans import Plan
 
-NewExecutor = Callable[[Subgraph, Sequence[Job], Values, Publisher], Executor]
+NewExecutor = Callable[[Subgraph, Sequence[Job], Values, Channel], Executor]
 
 
 class ExecutorPlan(Plan):
@@ -31,7 +32,7 @@ class ExecutorPlan(Plan):
         self._model = model
         self._is_mixed = len(set(placement.values())) > 1
         self._placement = placement
-        self._publisher = Publisher(bus)
+        self._channel = Channel(bus)
         self._partition = partition
         self._new_executor = new_executor
         self._resources: State = {}
@@ -41,7 +42,7 @@ class ExecutorPlan(Plan):
             self._executor(index).run(())
 
     def run(self, subgraph: int, inputs: Sequence[Array], mask: int) -> list[Array]:
-        self._publisher.mask = mask
+        self._channel.mask = mask
         return [output.copy() for output in self.executors[subgraph].run(inputs)]
 
     def read_state(self) -> State:
@@ -66,7 +67,7 @@ class ExecutorPlan(Plan):
             }
             groups = self._partition(subgraph, self._placement)
             jobs = [self._job(Region.around(self._model, subgraph, group), values) for group in groups]
-            self.executors[index] = self._new_executor(subgraph, jobs, values, self._publisher)
+            self.executors[index] = self._new_executor(subgraph, jobs, values, self._channel)
         return self.executors[index]
 
     def _job(self, region: Region, values: Values) -> Job:
@@ -79,6 +80,9 @@ class ExecutorPlan(Plan):
                     f"the engine does not hand over {tensor.name!r}, a {tensor.element_type} tensor"
                 )
         backend = self._placement[region.subgraph.index, operator.index]
-        job = Job(region, backend.compile(region), backend.name, values)
+        job = Job(region, self._compile(region), backend.name, values)
         job.metered = backend if self._is_mixed else None
         return job
+
+    def _compile(self, region: Region) -> Kernel:
+        return self._placement[region.subgraph.index, region.operators[0].index].compile(region)

@@ -11,9 +11,10 @@ from functools import cached_property, partial
 
 from instrument import Bus, EventType, OptapError
 from runtime.backends.base import Backend
+from runtime.backends.litert.backend import XnnpackBackend
 from runtime.config import Config
 from runtime.errors import ModelError, PlanError
-from runtime.executors.base import Executor, Publisher
+from runtime.executors.base import Channel, Executor
 from runtime.executors.dataflow import DataflowExecutor
 from runtime.executors.job import Job, Values
 from runtime.executors.job_graph import JobGraph
@@ -56,7 +57,7 @@ class Planner(ABC):
     def build(self, name: str) -> Plan:
         """A new instance. Failing to build the serving plan is a ModelError, and any other a PlanError."""
         try:
-            return self._build_kernels() if name == KERNELS else self._build(name)
+            return self._build(name)
         except Exception as error:
             kind = ModelError if name == self.serving_plan else PlanError
             cause = error if isinstance(error, OptapError | RuntimeError | ValueError) else repr(error)
@@ -67,10 +68,6 @@ class Planner(ABC):
 
     @abstractmethod
     def _build(self, name: str) -> Plan: ...
-
-    def _build_kernels(self) -> Plan:
-        """The plan that times a delegate's kernels, which takes turns with those of `plan_for`."""
-        raise PlanError("it does not run on the xnnpack backend")
 
 
 class GraphPlanner(Planner):
@@ -118,6 +115,8 @@ class GraphPlanner(Planner):
     def _build(self, name: str) -> Plan:
         if name == FUSED:
             return self._executor_plan(partitioning.branches) if self._splits_branches else self._fused()
+        if name == KERNELS:
+            return self._kernels()
         if self.why_state_is_fixed:
             raise PlanError(self.why_state_is_fixed)
         if name == TAPPED:
@@ -132,16 +131,15 @@ class GraphPlanner(Planner):
             )
         return stepwise
 
-    def _build_kernels(self) -> Plan:
-        if set(self.backend_names().values()) != {"xnnpack"}:
+    def _kernels(self) -> Plan:
+        backend, *others = set(self.placement.values()) or [None]
+        if others or not isinstance(backend, XnnpackBackend):
             raise PlanError("it does not run on the xnnpack backend alone")
         if self.serving_plan != FUSED:
             raise PlanError("it is not served fused")
         if self.is_stateful:
             raise PlanError("it has state")
-        if any(operator.calls for _, operator in self.model.operators()):
-            raise PlanError("it has control flow")
-        return KernelsPlan(self.model, self.bus, threads=self.config.xnnpack_threads or self.config.threads)
+        return KernelsPlan(self.folded, self.placement, backend, self.bus)
 
     def _fused(self) -> Plan:
         backends = set(self.placement.values())
@@ -187,14 +185,14 @@ class GraphPlanner(Planner):
         return ExecutorPlan(self.folded, self.placement, self.bus, partition, self._executor)
 
     def _executor(
-        self, subgraph: Subgraph, jobs: Sequence[Job], values: Values, publisher: Publisher
+        self, subgraph: Subgraph, jobs: Sequence[Job], values: Values, channel: Channel
     ) -> Executor:
         if self.config.executor == "linear":
-            return LinearExecutor(subgraph, jobs, values, publisher)
+            return LinearExecutor(subgraph, jobs, values, channel)
         graph = JobGraph(jobs, partial(self._cost, subgraph))
         if self.config.executor == "dataflow":
-            return DataflowExecutor(subgraph, jobs, values, publisher, graph)
-        return ParallelExecutor(subgraph, jobs, values, publisher, graph, self._workers)
+            return DataflowExecutor(subgraph, jobs, values, channel, graph)
+        return ParallelExecutor(subgraph, jobs, values, channel, graph, self._workers)
 
     def _cost(self, subgraph: Subgraph, operator: Operator) -> float:
         """Its measured time or, with nothing measured, 1."""

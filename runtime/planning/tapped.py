@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from instrument import Bus, EventType
+from instrument import Bus, EventType, bulk
 from runtime.backends.base import Engine
 from runtime.graph.model import Array, Model
 from runtime.graph.taps import taps_of
@@ -43,5 +43,5 @@ class TappedPlan(EnginePlan):
         group, places, answers = self._routes[subgraph]
         if mask & _TENSORS:
             arrays = [*inputs, *outputs]
-            self._bus._add_tensors(group, [arrays[place] for place in places])
+            bulk.add_tensors(self._bus, group, [arrays[place] for place in places])
         return [output.copy() for output in outputs[:answers]]

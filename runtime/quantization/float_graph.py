@@ -8,7 +8,7 @@ from runtime.formats.tflite_writer import write_tflite
 from runtime.graph.model import Model, Subgraph, Tensor
 from runtime.planning.planner import GraphPlanner
 from runtime.quantization.errors import QuantizationError
-from runtime.session import Session
+from runtime.session import Session, served_model
 
 
 def refuse_quantized(model: Model) -> None:
@@ -44,7 +44,7 @@ def uniquely_named(model: Model) -> Model:
 def with_constants_folded(model: Model) -> Model:
     """The graph as it is served and recorded: float16 weights, for one, become float32 constants."""
     with Session(tflite_bytes(model)) as session:
-        (planner,) = session._ready().planners
+        (planner,) = served_model(session).current().planners
         assert isinstance(planner, GraphPlanner)
         folded = planner.folded
     return replace(model, subgraphs=tuple(map(_without_unread_weights, folded.subgraphs)), content=None)

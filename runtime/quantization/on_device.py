@@ -15,6 +15,7 @@ import sinks
 from instrument import Every, MinMaxRecorder, Observer, Runs, Sampler
 from instrument.errors import UsageError
 from instrument.subscription import EndReason
+from runtime.errors import SessionClosedError
 from runtime.graph.model import Model
 from runtime.quantization.errors import QuantizationError
 from runtime.quantization.float_graph import refuse_quantized, tflite_bytes
@@ -23,7 +24,7 @@ from runtime.quantization.litert import require_quantizer
 from runtime.quantization.progress import Progress
 from runtime.quantization.report import Report
 from runtime.quantization.worker_process import run_worker
-from runtime.session import Session
+from runtime.session import Session, served_model
 from sinks.files import written_atomically
 
 _log = logging.getLogger("optap")
@@ -79,10 +80,11 @@ def quantize_on_device(
     """
     if min(kept_samples, max_runs) < 1 or not settle > 0:
         raise UsageError("kept_samples, max_runs and settle must be above 0")
-    model, *others = session._open_package().models
+    prepared = served_model(session).current()
+    model, *others = prepared.package.models
     if others or len(model.entry_subgraphs) > 1:
         raise UsageError("quantize_on_device takes one model with one entry point; use `optap quantize`")
-    if any(planner.is_stateful for planner in session._ready().planners):
+    if prepared.is_stateful:
         raise UsageError("a model with state cannot be swapped while it serves; use `optap quantize`")
     refuse_quantized(model)
     require_quantizer()
@@ -126,7 +128,7 @@ class OnDeviceQuantization:
         try:
             self.report = self.report or self._quantize_from_traffic()
             if self._settings.accepts(self.report):
-                self._session._swap_in(
+                served_model(self._session).swap_in(
                     self._progress.quantized_model.read_bytes(), f"{self._model.name}_int8"
                 )
                 self.state = State.SWAPPED
@@ -134,7 +136,7 @@ class OnDeviceQuantization:
                 _log.warning("the int8 form of %s failed verification; float keeps serving", self._model.name)
                 self.state = State.REJECTED
         except Exception as error:
-            if isinstance(error, _CancelledError) or self._session._package is None:
+            if isinstance(error, _CancelledError | SessionClosedError):
                 self.state = State.CANCELLED
             else:
                 _log.error("cannot quantize %s, so float keeps serving: %s", self._model.name, error)

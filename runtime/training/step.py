@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from instrument import EventType, Status
+from instrument import EventType, Status, bulk
 from instrument.runs import Frame
 from instrument.tensors import TensorGroup, TensorInfo
 from runtime.errors import InferenceError, InputError
@@ -111,7 +111,7 @@ class Step:
     def _publish_values(self, operators: Sequence[Operator], *, with_inputs: bool = False) -> None:
         if self._mask & EventType.TENSOR_EVENT:
             taps = taps_of(self._graph.subgraph, operators, with_inputs=with_inputs)
-            self._bus._add_tensors(taps.group, [self._values[i] for i in taps.tensors])
+            bulk.add_tensors(self._bus, taps.group, [self._values[i] for i in taps.tensors])
 
     def _publish_gradients(self, operator: Operator, of: Sequence[int], inputs: Sequence[int]) -> None:
         if self._mask & EventType.TENSOR_EVENT:
@@ -133,4 +133,4 @@ class Step:
                 )
                 for n, i in enumerate(found)
             ]
-            self._bus._add_tensors(TensorGroup(infos), [self._gradients[i] for i in found])
+            bulk.add_tensors(self._bus, TensorGroup(infos), [self._gradients[i] for i in found])

@@ -7,16 +7,18 @@ import threading
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from time import perf_counter_ns
 from typing import Any
 
 import numpy as np
 
+from instrument.bulk import add_readings
 from instrument.errors import UsageError
 from instrument.events import SUBGRAPH_TAG, Reading
 from runtime.config_keys import suggestion
-from runtime.errors import InputError, ModelError
+from runtime.errors import InputError, ModelError, SessionClosedError
 from runtime.graph.model import Array
-from runtime.session import Session
+from runtime.session import Session, served_model
 from runtime.signature import TensorSpec
 from runtime.training import checkpoint
 from runtime.training.graph import TrainingGraph
@@ -51,7 +53,8 @@ class Trainer:
             raise UsageError("rate must be above 0, and last a number of operators")
         self.rate = float(rate)
         """It may be changed between steps."""
-        prepared = session._ready()
+        self._served = served_model(session)
+        prepared = self._served.current()
         if not prepared.package.is_plain:
             raise ModelError("a package of several models cannot be trained; open one of its files")
         self._session, self._info = session, prepared.runner.info
@@ -74,12 +77,13 @@ class Trainer:
         one-hot rows.
         """
         session, bus = self._session, self._session.bus
-        session._open_package()
+        if self._served.is_closed:
+            raise SessionClosedError
         arrays = self._signature.check(_listed(inputs, len(session.inputs)))
         targets = self._targets(expected)
         if not (batch := len(arrays[0])):
             raise InputError("the batch is empty")
-        with self._lock, bus.run(self._info, session._publisher, serves=False) as frame:
+        with self._lock, bus.run(self._info, self._served.publisher, serves=False) as frame:
             shapes = [array.shape for array in arrays]
             frame.plan, frame.cold, self._last_shapes = "training", shapes != self._last_shapes, shapes
             with bus.scope(SUBGRAPH_TAG), np.errstate(all="ignore"):
@@ -89,7 +93,7 @@ class Trainer:
                 if update and self._graph.weights:
                     step.backward()
                     self._adopt(step.update(self._optimizer, self.rate))
-            bus._add_counter("Loss", Reading(loss, category="Training"))
+            add_readings(bus, [("Loss", -1, 0, perf_counter_ns(), Reading(loss, category="Training"))])
         return loss
 
     def export(self, path: StrPath, *, overwrite: bool = False) -> None:
@@ -107,7 +111,7 @@ class Trainer:
 
     def _adopt(self, state: checkpoint.TrainingState) -> None:
         self._state = state
-        self._session._renew_from(partial(self._graph.as_tflite, state.weights))
+        self._served.renew_from(partial(self._graph.as_tflite, state.weights))
 
     def _targets(self, expected: Any) -> list[Array]:
         specs = self._session.outputs

@@ -86,16 +86,16 @@ class EventBatch(Batch):
         self._numbers.append(packed)
 
     def _rows_of(self, timetable: Timetable, source: Source) -> list[int]:
-        steps, shared, times_ns = timetable.steps, timetable.template, timetable.times_ns
-        place = source, shared.frame.model, shared.frame.plan, shared.frame.cold
-        rows = self._blank_rows.get((steps, place, shared.thread))
+        steps, frame, times_ns = timetable.steps, timetable.frame, timetable.times_ns
+        place = source, frame.model, frame.plan, frame.cold
+        rows = self._blank_rows.get((steps, place, timetable.thread))
         if rows is None:
-            rows = self._blank_rows[steps, place, shared.thread] = []
+            rows = self._blank_rows[steps, place, timetable.thread] = []
             for tag, index, info in steps.operators:
-                kind = self._kinds[place, tag, shared.type, index, steps.subgraph, info, None]
-                rows += (kind, 0, 0, shared.thread, 0, 0, 0, 0)
+                kind = self._kinds[place, tag, steps.type, index, steps.subgraph, info, None]
+                rows += (kind, 0, 0, timetable.thread, 0, 0, 0, 0)
         rows[1::_WIDTH] = timetable.ids
-        rows[2::_WIDTH] = [_NONE if shared.parent is None else shared.parent.id] * len(timetable.ids)
+        rows[2::_WIDTH] = [_NONE if timetable.parent is None else timetable.parent.id] * len(timetable.ids)
         rows[4::_WIDTH] = starts_ns = times_ns[::2]
         rows[5::_WIDTH] = map(sub, times_ns[1::2], starts_ns)
         return rows

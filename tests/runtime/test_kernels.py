@@ -1,4 +1,3 @@
-import gc
 from itertools import pairwise
 
 import ai_edge_litert
@@ -7,10 +6,9 @@ import pytest
 
 from instrument import EventType, Every, TracingObserver
 from runtime import Config, Session, sample
-from runtime.backends.litert import profiler
 from runtime.errors import InferenceError
 from runtime.graph.builder import SubgraphBuilder
-from runtime.graph.model import Model
+from runtime.samples import random_samples
 from sinks import ArrowSink, summarize
 from tests import models
 from tests.models import assert_identical, ints, noise
@@ -48,7 +46,11 @@ def test_kernels_lie_end_to_end_in_their_partitions(caplog):
     (builtin,) = [e for e in kernels if e.backend == "litert"]
     assert (builtin.tag, builtin.metadata1, builtin.parent) == ("SIGN", 1, invoke)
     assert {e.parent for e in kernels if e.backend == "xnnpack"} == set(partitions)
-    assert all(a.start_ns + a.duration_ns == b.start_ns for a, b in pairwise(kernels))
+    assert all(a.start_ns + a.duration_ns <= b.start_ns for a, b in pairwise(kernels))
+    for partition in partitions:
+        inside = [e for e in kernels if e.parent is partition]
+        assert inside[0].start_ns == partition.start_ns
+        assert sum(e.duration_ns for e in inside) <= partition.duration_ns
     assert not caplog.records
 
 
@@ -99,16 +101,25 @@ def test_an_unknown_version_warns_once_and_operators_still_come(monkeypatch, cap
     assert caplog.text.count("LiteRT 9.0.0") == 1
 
 
-def test_sizes_that_depend_on_data_warn_once(caplog):
-    observed(Session(models.positives()), KERNEL, *(noise(6, seed=seed) for seed in range(6)))
-    assert caplog.text.count("without delegate kernel events") == len(caplog.records) == 1
+def test_sizes_may_depend_on_data(caplog):
+    events = observed(Session(models.positives()), KERNEL, *(noise(6, seed=seed) for seed in range(6)))
+    assert len({e.run for e in events}) == 6
+    assert not caplog.records
+
+
+def test_kernels_inside_control_flow_name_their_subgraph(caplog):
+    session = Session(models.loop())
+    session.attach(recorder := Recorder(KERNEL))
+    (inputs,) = random_samples(session.inputs, 1)
+    assert_identical(session.run(*inputs), Session(models.loop()).run(*inputs))
+    assert {e.metadata2 for e in recorder.events} == {0, 1, 2}
+    assert not caplog.records
 
 
 @pytest.mark.parametrize(
     ("model", "config", "reason"),
     [
         (models.accumulator, Config(), "state"),
-        (models.loop, Config(), "control flow"),
         (two_partitions, Config(backends=("litert",)), "xnnpack"),
     ],
 )
@@ -129,17 +140,3 @@ def test_a_bad_request_does_not_end_kernel_events():
             session.run(ints(9))
         session.run(ints(1))
     assert recorder.events
-
-
-def test_collecting_a_model_destroys_its_c_objects(monkeypatch):
-    destroyed, destroy = [], profiler._Api._destroy
-    graph = SubgraphBuilder()
-    model = Model((graph.build(graph.apply("NEG", [graph.input((2,))], (2,))),))
-    gc.collect()
-    monkeypatch.setattr(
-        profiler._Api,
-        "_destroy",
-        lambda api, kind, *rest: (destroyed.append(kind), destroy(api, kind, *rest)),
-    )
-    profiler.ProfiledModel(model, threads=2).run(0, [noise(2)])
-    assert destroyed == ["TensorBuffer", "TensorBuffer", "CompiledModel", "Options", "Model", "Environment"]

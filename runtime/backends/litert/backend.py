@@ -26,7 +26,7 @@ class LiteRtBackend(Backend):
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)
-        self._threads = config.litert_threads or config.threads
+        self.threads = config.litert_threads or config.threads
         self._dialect = tflite_dialect()
         self._ships_custom: dict[str, bool] = {}
 
@@ -42,10 +42,10 @@ class LiteRtBackend(Backend):
         return self._ships_custom[operator.type]
 
     def compile(self, region: Region) -> Kernel:
-        return RegionKernel(region, threads=self._threads, use_xnnpack=False)
+        return RegionKernel(region, threads=self.threads, use_xnnpack=False)
 
     def load(self, model: Model) -> Engine:
-        return ModelEngine(model, threads=self._threads, use_xnnpack=False)
+        return ModelEngine(model, threads=self.threads, use_xnnpack=False)
 
     def properties(self) -> Mapping[str, str]:
         import ai_edge_litert
@@ -60,35 +60,45 @@ class XnnpackBackend(LiteRtBackend):
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)
-        self._threads = config.xnnpack_threads or config.threads
-        self._delegated: dict[Subgraph, set[int]] = {}
+        self.threads = config.xnnpack_threads or config.threads
+        self._partitions: dict[Subgraph, dict[int, int]] = {}
 
     def compile(self, region: Region) -> Kernel:
+        return RegionKernel(region, threads=self.threads, use_xnnpack=self.takes(region))
+
+    def takes(self, region: Region) -> bool:
+        """Whether XNNPACK runs any of it in the whole graph.
+
+        It may take an operator alone that it declines there, and would then round differently.
+        """
         if not region.inputs:  # XNNPACK cannot compute a constant
-            return super().compile(region)
-        # XNNPACK may take an operator alone that it declines in the whole graph, and would round differently.
-        if region.subgraph not in self._delegated:
-            self._delegated[region.subgraph] = _delegated_operators(region.model, region.subgraph)
-        use_xnnpack = any(operator.index in self._delegated[region.subgraph] for operator in region.operators)
-        return RegionKernel(region, threads=self._threads, use_xnnpack=use_xnnpack)
+            return False
+        partitions = self.partitions(region.model, region.subgraph)
+        return any(operator.index in partitions for operator in region.operators)
+
+    def partitions(self, model: Model, subgraph: Subgraph) -> Mapping[int, int]:
+        """For the index of each operator that XNNPACK takes, the number of its partition."""
+        if subgraph not in self._partitions:
+            parts = enumerate(_delegated_parts(model, subgraph))
+            self._partitions[subgraph] = {index: number for number, part in parts for index in part}
+        return self._partitions[subgraph]
 
     def load(self, model: Model) -> Engine:
-        return ModelEngine(model, threads=self._threads, use_xnnpack=True)
+        return ModelEngine(model, threads=self.threads, use_xnnpack=True)
 
 
 def _is_resolved(region: Region) -> bool:
     """LiteRT does not list the custom operators that it ships, so we try one."""
     try:
-        Interpreter(write_tflite(region.as_model()[0]), threads=1, use_xnnpack=False).wrapper.AllocateTensors(
-            0
-        )
+        interpreter = Interpreter(write_tflite(region.as_model()[0]), threads=1, use_xnnpack=False)
+        interpreter.wrapper.AllocateTensors(0)
     except ENGINE_ERRORS as error:
         return not any(sign in str(error) for sign in ("unresolved custom op", "Select TensorFlow op"))
     return True
 
 
-def _delegated_operators(model: Model, subgraph: Subgraph) -> set[int]:
-    """The operators that XNNPACK takes when LiteRT runs the whole subgraph; all of them if LiteRT cannot."""
+def _delegated_parts(model: Model, subgraph: Subgraph) -> list[set[int]]:
+    """If LiteRT cannot run the whole subgraph, each operator is offered to XNNPACK alone."""
     try:
         if subgraph.index == 0 and model.content is not None:
             content = engine_content(model)
@@ -99,5 +109,5 @@ def _delegated_operators(model: Model, subgraph: Subgraph) -> set[int]:
         interpreter = Interpreter(content, threads=1, use_xnnpack=True)
         interpreter.wrapper.AllocateTensors(0)
     except ENGINE_ERRORS:
-        return {operator.index for operator in subgraph.operators}
-    return {index for part in interpreter.delegated_parts(subgraph) for index in part}
+        return [{operator.index} for operator in subgraph.operators]
+    return interpreter.delegated_parts(subgraph)

@@ -16,7 +16,7 @@ from runtime.errors import ModelError, PlanError
 from runtime.graph.model import Model
 from runtime.planning.placement import OperatorKey
 from runtime.planning.planner import Planner
-from runtime.planning.plans import FUSED, STEPWISE, TAPPED, EnginePlan, Plan
+from runtime.planning.plans import FUSED, KERNELS, STEPWISE, TAPPED, EnginePlan, Plan
 
 _RANDOM_TYPES = ("Random", "Multinomial", "Bernoulli")
 
@@ -46,6 +46,8 @@ class OnnxPlanner(Planner):
             return EnginePlan(self._engine, self.bus, is_repeatable=self._is_repeatable)
         if name == TAPPED:
             return TappedSessionPlan(self._tapped, self.bus, is_repeatable=self._is_repeatable)
+        if name == KERNELS:
+            raise PlanError("it does not run on the xnnpack backend")
         return StepwisePlan(
             self._kernels, self._source, self.bus, lambda: self._tapped, is_repeatable=self._is_repeatable
         )

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from instrument import Bus, EventType, OperatorInfo, Status
+from instrument import Bus, EventType, OperatorInfo, Status, bulk
 from instrument.events import SUBGRAPH_TAG
 from instrument.timetable import Steps
 from runtime.backends.onnxruntime.backend import NAME
@@ -53,7 +53,7 @@ class StepwisePlan(Plan):
         try:
             if not mask & _OPERATOR:
                 self._run_by_the_clock(values, [])
-            elif bus._takes_timetables():
+            elif bulk.takes_timetables(bus):
                 self._run_with_timetable(values)
             else:
                 self._run_with_events(values)
@@ -78,9 +78,11 @@ class StepwisePlan(Plan):
         try:
             self._run_by_the_clock(values, times_ns)
         except BaseException:
-            self._bus._add_timetable(self._current_steps(), [*times_ns, perf_counter_ns()], last_failed=True)
+            bulk.add_timetable(
+                self._bus, self._current_steps(), [*times_ns, perf_counter_ns()], last_failed=True
+            )
             raise
-        self._bus._add_timetable(self._current_steps(), times_ns)
+        bulk.add_timetable(self._bus, self._current_steps(), times_ns)
 
     def _run_by_the_clock(self, values: dict[str, Any], times_ns: list[int]) -> None:
         for position, kernel in enumerate(self._kernels):

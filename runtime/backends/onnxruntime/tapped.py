@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from instrument import Bus, EventType
+from instrument import Bus, EventType, bulk
 from instrument.tensors import TensorGroup
 from runtime.backends.onnxruntime.backend import OnnxRuntimeBackend
 from runtime.backends.onnxruntime.engine import SessionEngine
@@ -65,7 +65,7 @@ class TappedSession:
     def publish(self, inputs: Sequence[Array], outputs: Sequence[Array], bus: Bus) -> list[Array]:
         """The model's own outputs, from those of `engine`."""
         arrays = [*inputs, *outputs]
-        bus._add_tensors(self._group, [arrays[place] for place in self._places])
+        bulk.add_tensors(bus, self._group, [arrays[place] for place in self._places])
         return list(outputs[: self.answers])
 
     def run_and_publish(self, inputs: Sequence[Array], bus: Bus) -> list[Array]:
