@@ -16,6 +16,9 @@ OPTION_UNIONS = {"builtinOptions": "BuiltinOptions", "builtinOptions2": "Builtin
 EXTENDED_OPCODE = 127
 """In the one-byte opcode field, this says that the real code is in the four-byte one."""
 
+_TFLITE_FIELDS = {"adjointLhs": "adjX", "adjointRhs": "adjY"}
+"""For the option fields that circle names differently."""
+
 
 @dataclass(frozen=True)
 class Dialect:
@@ -54,8 +57,9 @@ def names_subgraphs(option: str) -> bool:
 
 
 @functools.cache
-def snake_case(field: str) -> str:
-    return re.sub("(?=[A-Z])", "_", field).lower()
+def option_name(field: str) -> str:
+    """The graph's name for a field of an options table: TFLite's, in snake case."""
+    return re.sub("(?=[A-Z])", "_", _TFLITE_FIELDS.get(field, field)).lower()
 
 
 @functools.cache

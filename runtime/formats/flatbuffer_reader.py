@@ -15,7 +15,7 @@ from runtime.formats.dialect import (
     OPTION_UNIONS,
     Dialect,
     names_subgraphs,
-    snake_case,
+    option_name,
 )
 from runtime.graph.model import Array, Model, Operator, Quantization, SignatureDef, Subgraph, Tensor
 
@@ -115,11 +115,7 @@ class _Reader:
         )
 
     def _tensor(self, tensor: Any) -> Tensor:
-        name, shape, signature = (
-            _text(tensor.name),
-            self._ints(tensor.shape),
-            self._ints(tensor.shapeSignature),
-        )
+        name, signature = _text(tensor.name), self._ints(tensor.shapeSignature)
         if getattr(tensor, "externalBuffer", 0):
             raise ModelError(
                 f"tensor {name!r} keeps its data in another file; embed the weights in the model"
@@ -130,7 +126,7 @@ class _Reader:
         return Tensor(
             name=name,
             element_type=self._dialect.names("TensorType").get(tensor.type, f"type {tensor.type}").lower(),
-            shape=shape,
+            shape=self._ints(tensor.shape),
             shape_signature=signature if -1 in signature else None,
             buffer=buffer,
             is_variable=tensor.isVariable,
@@ -145,7 +141,7 @@ class _Reader:
         code = opcode.builtinCode if short_code in (0, EXTENDED_OPCODE) else short_code
         builtin = self._dialect.names("BuiltinOperator").get(code, f"BUILTIN_{code}")
         table = next((t for union in OPTION_UNIONS if (t := getattr(operator, union)) is not None), None)
-        options = {snake_case(field): value for field, value in vars(table).items()} if table else {}
+        options = {option_name(field): value for field, value in vars(table).items()} if table else {}
         for option in ENUM_OPTIONS.keys() & options.keys():
             if isinstance(options[option], int):
                 options[option] = self._dialect.names(ENUM_OPTIONS[option])[options[option]]

@@ -10,7 +10,7 @@ import flatbuffers
 import numpy as np
 
 from runtime.errors import ModelError
-from runtime.formats.dialect import ENUM_OPTIONS, EXTENDED_OPCODE, OPTION_UNIONS, snake_case, tflite_dialect
+from runtime.formats.dialect import ENUM_OPTIONS, EXTENDED_OPCODE, OPTION_UNIONS, option_name, tflite_dialect
 from runtime.graph.model import Array, Model, Operator, Quantization, Subgraph, Tensor
 
 _SCHEMA_VERSION = 3
@@ -130,7 +130,7 @@ class _Writer:
         table = getattr(self._schema, f"{operator.options_type}T")()
         options = {**operator.options, **operator.calls}
         for field in vars(table):
-            if (option := snake_case(field)) in options:
+            if (option := option_name(field)) in options:
                 value = options[option]
                 is_named = option in ENUM_OPTIONS and isinstance(value, str)
                 setattr(table, field, self._value(ENUM_OPTIONS[option], value) if is_named else value)

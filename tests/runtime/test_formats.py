@@ -8,6 +8,7 @@ import pytest
 
 from instrument import BufferedProfiler, OptapError
 from runtime import BackendRegistry, Config, Session
+from runtime.graph.builder import SubgraphBuilder
 from tests import models
 from tests.recorder import OPERATOR
 
@@ -39,6 +40,18 @@ def test_circle_files_run_alike_on_litert_and_numpy(corpus, name):
     )
     x = models.noise(*first.inputs[0].shape)
     np.testing.assert_allclose(first.run(x)[0], second.run(x)[0], rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.parametrize("backend", ["xnnpack", "litert", "numpy"])
+@pytest.mark.parametrize("option", ["adj_x", "adj_y"])
+def test_a_circle_matrix_product_keeps_its_transposes(option, backend):
+    graph = SubgraphBuilder()
+    x, y = (models.noise(1, 3, 3, seed=seed) for seed in (1, 2))
+    inputs = [graph.input(x.shape), graph.input(y.shape)]
+    product = graph.apply("BATCH_MATMUL", inputs, x.shape, "BatchMatMulOptions", **{option: True})
+    circle = models.tflite(graph.build(product)).replace(b"TFL3", b"CIR0")  # only the fields' names differ
+    expected = x[0].T @ y if option == "adj_x" else x @ y[0].T
+    np.testing.assert_allclose(Session(circle, Config(backends=[backend])).run(x, y)[0], expected, atol=1e-5)
 
 
 def test_a_circle_file_names_its_missing_custom_operator(corpus):
