@@ -2,23 +2,21 @@
 
 from __future__ import annotations
 
+import math
 import os
-import tokenize
-import zipfile
-import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
 
 from runtime.errors import InputError
+from runtime.formats.numpy_files import read_arrays
 from runtime.graph.model import Array
 from runtime.graph.random_inputs import random_input
 from runtime.signature import TensorSpec, format_shape
 
 _SUFFIXES = (".npy", ".npz")
-_HEADER_ERRORS = (ValueError, TypeError, OverflowError, SyntaxError, tokenize.TokenError)
-_DAMAGE_ERRORS = (*_HEADER_ERRORS, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error)
 
 
 def read_samples(path: str | os.PathLike[str], specs: Sequence[TensorSpec]) -> Iterator[list[Array]]:
@@ -30,33 +28,28 @@ def read_samples(path: str | os.PathLike[str], specs: Sequence[TensorSpec]) -> I
     path = Path(path)
     is_empty = True
     for file in _files(path):
-        try:
-            for sample in _samples_of(_load(file), specs):
+        with _naming(file):
+            for sample in _samples_of(read_arrays(file), specs):
                 is_empty = False
                 yield sample
-        except InputError as error:
-            raise InputError(f"{file}: {error}") from error.__cause__
     if is_empty:
         raise InputError(f"{path} holds no samples; give a .npy, an .npz or a folder of them")
+
+
+def read_batch(path: str | os.PathLike[str], specs: Sequence[TensorSpec]) -> list[Array]:
+    """For each input, all its samples, joined along the batch axis."""
+    return _joined(read_samples(path, specs), path)
 
 
 def read_targets(path: str | os.PathLike[str], specs: Sequence[TensorSpec]) -> list[Array]:
     """For each output, all its expected values or class numbers, along the first axis."""
     parts = []
     for file in _files(Path(path)):
-        arrays = _load(file)
-        if (
-            len(specs) == 1
-            and len(labels := [a for a in arrays.values() if a.ndim == 1 and a.dtype.kind in "iu"]) == 1
-        ):
-            arrays.setdefault(specs[0].name, labels[0])
-        picked = [np.atleast_1d(_pick(arrays, spec, is_only=len(specs) == 1)) for spec in specs]
-        parts.append(
-            [a[:, 0] if a.ndim > len(spec.shape) else a for a, spec in zip(picked, specs, strict=True)]
-        )
+        with _naming(file):
+            parts.append(_targets_of(read_arrays(file), specs))
     if not parts:
         raise InputError(f"{path} holds no targets; give a .npy, an .npz or a folder of them")
-    return [np.concatenate(arrays) for arrays in zip(*parts, strict=True)]
+    return _joined(parts, path)
 
 
 def random_samples(specs: Sequence[TensorSpec], count: int) -> list[list[Array]]:
@@ -70,19 +63,34 @@ def _files(path: Path) -> list[Path]:
     return sorted(f for f in path.iterdir() if f.suffix.lower() in _SUFFIXES and not f.name.startswith("."))
 
 
-def _load(file: Path) -> dict[str, Array]:
+@contextmanager
+def _naming(file: Path) -> Iterator[None]:
     try:
-        loaded = np.load(file, mmap_mode="r", allow_pickle=False)
-        if isinstance(loaded, np.ndarray):
-            return {file.stem: loaded}
-        with loaded:
-            return {name: array for name, array in loaded.items() if isinstance(array, np.ndarray)}
-    except MemoryError as error:
-        raise InputError(f"it is damaged or too large ({error}); split it into a folder of files") from error
-    except _DAMAGE_ERRORS as error:
-        raise InputError(
-            "not a whole .npy or .npz file of plain numbers; write it with numpy.save"
-        ) from error
+        yield
+    except InputError as error:
+        raise InputError(f"{file}: {error}") from error.__cause__
+
+
+def _joined(parts: Iterable[Sequence[Array]], path: str | os.PathLike[str]) -> list[Array]:
+    columns = list(zip(*parts, strict=True))
+    try:
+        return [np.concatenate(arrays) for arrays in columns]
+    except (ValueError, TypeError) as error:
+        raise InputError(f"{path}: its samples differ in shape or type; a batch needs them alike") from error
+
+
+def _targets_of(arrays: Mapping[str, Array], specs: Sequence[TensorSpec]) -> list[Array]:
+    """A lone output takes a lone list of integers as class numbers, unless an array has its name."""
+    labels = [array for array in arrays.values() if array.ndim == 1 and array.dtype.kind in "iu"]
+    if len(specs) == len(labels) == 1 and specs[0].tensor_name not in arrays:
+        arrays = {specs[0].name: labels[0], **arrays}
+    targets = []
+    for spec in specs:
+        array = np.atleast_1d(_pick(arrays, spec, is_only=len(specs) == 1))
+        if array.ndim > len(spec.shape):  # each sample has a batch axis of its own
+            array = array.reshape(math.prod(array.shape[:2]), *array.shape[2:])
+        targets.append(array)
+    return targets
 
 
 def _samples_of(arrays: Mapping[str, Array], specs: Sequence[TensorSpec]) -> Iterator[list[Array]]:

@@ -13,7 +13,7 @@ from runtime.cli.opening import open_session
 from runtime.cli.options import ForceOption, ModelArgument, OutFileOption, config_for, progress_bar
 from runtime.cli.tables import say, terminal
 from runtime.errors import InferenceError, InputError
-from runtime.samples import read_samples, read_targets
+from runtime.samples import read_batch, read_targets
 from sinks.files import refuse_existing
 
 
@@ -39,10 +39,11 @@ def train(
     console, generator = terminal(), np.random.default_rng(0)
     with open_session(model, config_for(None)) as session:
         trainer = Trainer(session, loss=loss, optimizer=optimizer, rate=rate, last=last)
-        xs = [np.concatenate(arrays) for arrays in zip(*read_samples(inputs, session.inputs), strict=True)]
-        ys, count = read_targets(targets, session.outputs), len(xs[0])
-        if len(ys[0]) != count:
-            raise InputError(f"{inputs} has {count:,} samples, but {targets} has {len(ys[0]):,}")
+        xs, ys = read_batch(inputs, session.inputs), read_targets(targets, session.outputs)
+        count = len(xs[0])
+        for path, arrays in ((inputs, xs), (targets, ys)):
+            if other_counts := {len(array) for array in arrays} - {count}:
+                raise InputError(f"{inputs} has {count:,} samples, but {path} has {min(other_counts):,}")
         for epoch in range(1, epochs + 1):
             order, total = generator.permutation(count), 0.0
             with progress_bar(f"Epoch {epoch} of {epochs}", count) as advance:

@@ -57,10 +57,8 @@ def _write_data() -> None:
 def main() -> None:
     _write_data()
     images, labels = sample.digits(training=True)
-    trainer, generator = (
-        Trainer(Session(_untrained()), loss="cross-entropy", optimizer="adam"),
-        np.random.default_rng(0),
-    )
+    trainer = Trainer(Session(_untrained()), loss="cross-entropy", optimizer="adam")
+    generator = np.random.default_rng(0)
     for _ in range(_EPOCHS):
         for rows in np.array_split(generator.permutation(len(images)), len(images) // _BATCH):
             trainer.step(images[rows], labels[rows])

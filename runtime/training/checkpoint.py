@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import zipfile
-import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 
+from runtime.formats.numpy_files import read_arrays
 from runtime.graph.model import Array
 from runtime.training.objective import Moments
 from sinks.errors import FormatError
@@ -39,30 +39,19 @@ def save(path: StrPath, state: TrainingState, fingerprint: str, optimizer: str, 
 
 
 def load(path: StrPath, like: TrainingState, fingerprint: str, optimizer: str) -> TrainingState:
+    """`like` gives the trained tensors and their shapes. Raises FormatError for any other trainer's file."""
     try:
-        with np.load(path, allow_pickle=False) as file:
-            if file["version"] > FORMAT_VERSION:
-                raise FormatError(f"{path} is a checkpoint of version {file['version']}; upgrade optap")
-            if file["fingerprint"] != fingerprint or file["optimizer"] != optimizer:
-                raise FormatError(f"{path} is of another model, choice of operators or optimizer")
-            stacks = {
-                i: file[f"tensor_{i}"].astype(np.float32).reshape(-1, *w.shape)
-                for i, w in like.weights.items()
-            }
-            weights, moments = (
-                {i: s[0] for i, s in stacks.items()},
-                {i: tuple(s[1:]) for i, s in stacks.items()},
-            )
-            return TrainingState(weights, moments, int(file["steps"]))
+        file = read_arrays(Path(path))
+        if file["version"] > FORMAT_VERSION:
+            raise FormatError(f"{path} is a checkpoint of version {file['version']}; upgrade optap")
+        if file["fingerprint"] != fingerprint or file["optimizer"] != optimizer:
+            raise FormatError(f"{path} is of another model, choice of operators or optimizer")
+        weights, moments = {}, {}
+        for i, old in like.weights.items():
+            stack = file[f"tensor_{i}"].astype(np.float32).reshape(-1, *old.shape)
+            weights[i], moments[i] = stack[0], tuple(stack[1:])
+        return TrainingState(weights, moments, int(file["steps"]))
     except FormatError:
         raise
-    except (
-        ValueError,
-        LookupError,
-        TypeError,
-        EOFError,
-        NotImplementedError,
-        zipfile.BadZipFile,
-        zlib.error,
-    ) as error:
+    except (ValueError, LookupError, TypeError) as error:
         raise FormatError(f"{path} is not a whole optap checkpoint") from error

@@ -50,6 +50,12 @@ class TrainingGraph:
             raise ModelError(
                 f"there are no weights among the last {last or self.operator_count} operators of {name}"
             )
+        if self.weights and planner.model.content is None:
+            # New weights are served and exported as .tflite, which lacks some of circle's operators.
+            try:
+                write_tflite(self.model)
+            except ModelError as error:
+                raise ModelError(f"{name} cannot be trained: {error}") from error
         self.constants = {i: t.data for i, t in enumerate(graph.tensors) if t.data is not None}
         tensors = [replace(t, buffer=None) if i in self.weights else t for i, t in enumerate(graph.tensors)]
         self.subgraph = replace(graph, tensors=tuple(tensors))

@@ -64,10 +64,8 @@ class Step:
             if output not in self._gradients:
                 continue
             with self._timed(operator, "backward", _NUMPY):
-                inputs, wants_dx = (
-                    [values.get(i) for i in operator.inputs],
-                    operator.inputs[0] in graph.varying,
-                )
+                inputs = [values.get(i) for i in operator.inputs]
+                wants_dx = operator.inputs[0] in graph.varying
                 gradients = backward(operator, inputs, values[output], self._gradients.pop(output), wants_dx)
                 for i, gradient in zip(operator.inputs, gradients, strict=False):
                     if i in graph.varying and gradient is not None:

@@ -61,6 +61,8 @@ class Trainer:
         self._graph = TrainingGraph(prepared.planners[0], None if last == -1 else last)
         self._state = checkpoint.TrainingState(self._graph.weights, {}, 0)
         entry = session.signature()
+        if self._loss == "cross-entropy" and all(s.shape_signature[-1:] == (1,) for s in entry.outputs):
+            raise UsageError("cross-entropy over a single class is always 0; choose mse for this model")
         self._signature = replace(entry, inputs=tuple(map(_of_any_batch, entry.inputs)))
         self._last_shapes: list[tuple[int, ...]] = []
         self._lock = threading.RLock()
@@ -92,7 +94,8 @@ class Trainer:
                 loss = step.loss(self._loss, targets, 1.0 if self._reduction == "sum" else 1 / batch)
                 if update and self._graph.weights:
                     step.backward()
-                    self._adopt(step.update(self._optimizer, self.rate))
+                    # A numpy scalar, as a schedule gives, would make the weights float64.
+                    self._adopt(step.update(self._optimizer, float(self.rate)))
             add_readings(bus, [("Loss", -1, 0, perf_counter_ns(), Reading(loss, category="Training"))])
         return loss
 

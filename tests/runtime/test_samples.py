@@ -1,11 +1,13 @@
 """Input files as people save them."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
 from instrument import OptapError
 from runtime import Session, sample
-from runtime.samples import read_samples
+from runtime.samples import read_samples, read_targets
 from tests import models
 
 IMAGES = np.random.default_rng(0).integers(0, 17, (3, 8, 8, 1)).astype(np.float32)
@@ -58,3 +60,15 @@ def test_bad_files_name_the_cause(tmp_path, model, arrays, message):
     np.savez(tmp_path / "x.npz", **arrays)
     with pytest.raises(OptapError, match=message):
         read(tmp_path / "x.npz", model())
+
+
+def test_a_bad_file_of_targets_is_named(tmp_path):
+    (tmp_path / "labels.npy").write_text("3,1,4")
+    with pytest.raises(OptapError, match=r"labels\.npy: not a whole"):
+        read_targets(tmp_path, Session(sample.MODEL).outputs)
+
+
+def test_targets_with_the_tensors_name_outrank_a_list_of_integers(tmp_path):
+    spec = replace(Session(sample.MODEL).outputs[0], name="renamed_by_a_signature")
+    np.savez(tmp_path / "y.npz", ids=np.arange(3), **{spec.tensor_name: np.ones((3, 10))})
+    np.testing.assert_array_equal(read_targets(tmp_path / "y.npz", [spec]), [np.ones((3, 10))])

@@ -10,7 +10,7 @@ from runtime import Config, Session, sample
 from runtime.formats.loading import load_model
 from runtime.formats.tflite_writer import write_tflite
 from runtime.graph.builder import SubgraphBuilder
-from runtime.graph.model import Tensor
+from runtime.graph.model import Model, Tensor
 from runtime.training import Trainer
 from sinks import ArrowSink, read_counters, summarize
 from tests import models
@@ -146,6 +146,69 @@ def test_a_checkpoint_resumes_exactly_and_the_export_serves_alike(tmp_path):
     assert np.square(session.run(x)[0] - y).mean() < np.square(before[0] - y).mean()
     with pytest.raises(OptapError, match="another"):
         Trainer(Session(content)).load_checkpoint(tmp_path / "c.npz")
+
+
+def test_a_rate_from_a_numpy_schedule_leaves_the_weights_float32():
+    x, outputs = noise(2, 4), []
+    for rate in (0.01, np.float64(0.01)):
+        session = Session(models.two_branches(4, rows=-1))
+        trainer = Trainer(session)
+        trainer.rate = rate
+        trainer.step(x, x)
+        outputs.append(session.run(x))
+    models.assert_identical(*outputs)
+
+
+def test_cross_entropy_over_one_class_is_refused():
+    graph = SubgraphBuilder()
+    session = Session(models.tflite(graph.build(models.dense(graph, graph.input((-1, 4)), 4, 1))))
+    with pytest.raises(OptapError, match="always 0"):
+        Trainer(session, loss="cross-entropy")
+
+
+def test_a_circle_model_that_cannot_be_written_is_refused_before_it_is_trained(monkeypatch):
+    graph = SubgraphBuilder()
+    x = graph.apply("RMS_NORM", [graph.input((1, 4)), noise(4)], (1, 4))
+    model = Model((graph.build(models.dense(graph, x, 4, 4)),))
+    monkeypatch.setattr("runtime.formats.loading._open", lambda *source: model)
+    with pytest.raises(OptapError, match="no BuiltinOperator RMS_NORM"):
+        Trainer(Session(b"circle"))
+
+
+@pytest.mark.parametrize("name", ["version", "tensor_1"])
+def test_a_checkpoint_that_holds_a_pickle_is_refused(tmp_path, name):
+    trainer = Trainer(Session(sample.MODEL))
+    trainer.save_checkpoint(tmp_path / "c.npz")
+    with np.load(tmp_path / "c.npz") as arrays:
+        np.savez(tmp_path / "pickled.npz", **{**arrays, name: np.array(1, object)})
+    with pytest.raises(OptapError, match="not a whole optap checkpoint"):
+        trainer.load_checkpoint(tmp_path / "pickled.npz")
+
+
+@pytest.mark.parametrize(
+    ("inputs", "targets", "cause"),
+    [
+        ([(2, 3, 4), (2, 5, 4)], [(4, 3, 4)], "x: its samples differ in shape"),
+        ([(4, 3, 4)], [(2, 3, 4), (2, 5, 4)], "y: its samples differ in shape"),
+        ([(4, 3, 4)], [(4, 2, 3, 4)], "x has 4 samples, but y has 8"),
+    ],
+)
+def test_the_command_refuses_data_that_makes_no_batches(optap, tmp_path, inputs, targets, cause):
+    graph = SubgraphBuilder()
+    y = graph.apply(
+        "FULLY_CONNECTED",
+        [graph.input((1, -1, 4)), noise(4, 4), -1],
+        (1, -1, 4),
+        "FullyConnectedOptions",
+        keep_num_dims=True,
+    )
+    (tmp_path / "m.tflite").write_bytes(models.tflite(graph.build(y)))
+    for folder, shapes in (("x", inputs), ("y", targets)):
+        (tmp_path / folder).mkdir()
+        for number, shape in enumerate(shapes):
+            np.save(tmp_path / folder / f"{number}.npy", noise(*shape))
+    result = optap("train", "m.tflite", "--inputs", "x", "--targets", "y", "--out", "t.tflite", status=2)
+    assert cause in result.stderr
 
 
 def test_phases_and_the_loss_reach_the_log(tmp_path):

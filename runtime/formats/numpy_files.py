@@ -1,0 +1,32 @@
+"""Reads .npy and .npz files that may be damaged or foreign. It never loads a pickle."""
+
+from __future__ import annotations
+
+import tokenize
+import zipfile
+import zlib
+from pathlib import Path
+
+import numpy as np
+
+from runtime.errors import InputError
+from runtime.graph.model import Array
+
+_HEADER_ERRORS = (ValueError, TypeError, OverflowError, SyntaxError, tokenize.TokenError)
+_DAMAGE_ERRORS = (*_HEADER_ERRORS, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error)
+
+
+def read_arrays(file: Path) -> dict[str, Array]:
+    """By name; an .npy is mapped, and goes by the file's stem. The caller names the file in an InputError."""
+    try:
+        loaded = np.load(file, mmap_mode="r", allow_pickle=False)
+        if isinstance(loaded, np.ndarray):
+            return {file.stem: loaded}
+        with loaded:
+            return {name: array for name, array in loaded.items() if isinstance(array, np.ndarray)}
+    except MemoryError as error:
+        raise InputError(f"it is damaged or too large ({error}); split it into a folder of files") from error
+    except _DAMAGE_ERRORS as error:
+        raise InputError(
+            "not a whole .npy or .npz file of plain numbers; write it with numpy.save"
+        ) from error
