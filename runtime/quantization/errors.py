@@ -9,3 +9,7 @@ class QuantizationError(OptapError, ValueError):
 
 class MissingQuantizerError(OptapError, ImportError):
     """The optional package that rewrites the model is not installed."""
+
+
+class CancelledError(Exception):
+    """Unwinds the background thread of quantization on a device. It never reaches a caller."""

@@ -14,10 +14,11 @@ from pathlib import Path
 import sinks
 from instrument import Every, MinMaxRecorder, Observer, Runs, Sampler
 from instrument.errors import UsageError
+from instrument.forking import renew_after_fork
 from instrument.subscription import EndReason
 from runtime.errors import SessionClosedError
 from runtime.graph.model import Model
-from runtime.quantization.errors import QuantizationError
+from runtime.quantization.errors import CancelledError, QuantizationError
 from runtime.quantization.float_graph import refuse_quantized, tflite_bytes
 from runtime.quantization.input_keeper import InputKeeper
 from runtime.quantization.litert import require_quantizer
@@ -58,10 +59,6 @@ class _Settings:
         return agrees and report.sqnr_db >= self.min_sqnr_db
 
 
-class _CancelledError(Exception):
-    """Unwinds the background thread."""
-
-
 def quantize_on_device(
     session: Session,
     *,
@@ -76,7 +73,8 @@ def quantize_on_device(
 
     Of the runs that `sample` picks, by default one in ten, the first `kept_samples` are kept to verify with.
     The next are recorded until their ranges settle or there are `max_runs`. With a workspace, a later call
-    goes on from there, and a finished model is serving when the call returns.
+    goes on from there, and a finished model is serving when the call returns. Processes may share the
+    workspace; each makes this call itself, after any fork.
     """
     if min(kept_samples, max_runs) < 1 or not settle > 0:
         raise UsageError("kept_samples, max_runs and settle must be above 0")
@@ -84,6 +82,8 @@ def quantize_on_device(
     model, *others = prepared.package.models
     if others or len(model.entry_subgraphs) > 1:
         raise UsageError("quantize_on_device takes one model with one entry point; use `optap quantize`")
+    if model.onnx:
+        raise UsageError("an ONNX model cannot be quantized while it serves; use `optap quantize`")
     if prepared.is_stateful:
         raise UsageError("a model with state cannot be swapped while it serves; use `optap quantize`")
     refuse_quantized(model)
@@ -110,6 +110,7 @@ class OnDeviceQuantization:
             if workspace is None
             else Path(workspace).absolute() / "quantization" / model.hash
         )
+        renew_after_fork(self)
         self.report = self._progress.load_verdict()
         if self.report:
             self._run()
@@ -124,6 +125,13 @@ class OnDeviceQuantization:
         """Stop, keeping the progress. It does not block, and does not undo a swap."""
         self._cancelled.set()
 
+    def _after_fork(self) -> None:
+        """The thread stayed in the parent, so nothing here would ever end the job."""
+        if self.state in (State.SAMPLING, State.QUANTIZING):
+            self.state = State.CANCELLED
+        self._cancelled, self._finished = threading.Event(), threading.Event()
+        self._finished.set()
+
     def _run(self) -> None:
         try:
             self.report = self.report or self._quantize_from_traffic()
@@ -136,7 +144,7 @@ class OnDeviceQuantization:
                 _log.warning("the int8 form of %s failed verification; float keeps serving", self._model.name)
                 self.state = State.REJECTED
         except Exception as error:
-            if isinstance(error, _CancelledError | SessionClosedError):
+            if isinstance(error, CancelledError | SessionClosedError):
                 self.state = State.CANCELLED
             else:
                 _log.error("cannot quantize %s, so float keeps serving: %s", self._model.name, error)
@@ -153,12 +161,17 @@ class OnDeviceQuantization:
             self._record_ranges()
             progress.recorded.touch()
         self.state = State.QUANTIZING
+        with progress.turn_to_quantize(self._cancelled):
+            return progress.load_verdict() or self._quantize_and_verify()
+
+    def _quantize_and_verify(self) -> Report:
+        progress = self._progress
         with written_atomically(progress.float_model, overwrite=True) as draft:
             draft.write_bytes(tflite_bytes(self._model))
         run_worker(progress.folder, self._model.hash, self._cancelled)
         progress.float_model.unlink(missing_ok=True)
         if self._cancelled.is_set():
-            raise _CancelledError
+            raise CancelledError
         if report := progress.load_verdict():
             return report
         raise QuantizationError(f"{progress.verdict} cannot be read; delete its folder to start again")
@@ -202,4 +215,4 @@ class OnDeviceQuantization:
         if tap.error:
             raise tap.error
         if tap.reason not in (EndReason.SATISFIED, EndReason.RUNS):
-            raise _CancelledError
+            raise CancelledError

@@ -4,22 +4,30 @@ from __future__ import annotations
 
 import hashlib
 import json
-import zipfile
-from collections.abc import Sequence
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from pathlib import Path
 
 import numpy as np
 
+from runtime.errors import InputError
+from runtime.formats.numpy_files import read_arrays
 from runtime.graph.model import Array
+from runtime.quantization.errors import CancelledError
 from runtime.quantization.report import OperatorNoise, Report
 from sinks.files import written_atomically
 
 _VERDICT_VERSION = 1
+_POLL_S = 0.1
 
 
 class Progress:
-    """Samples and a verdict that cannot be read count as absent, so that their step is done again."""
+    """Samples and a verdict that cannot be read count as absent, so that their step is done again.
+
+    Several processes may share the folder.
+    """
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -30,20 +38,39 @@ class Progress:
         self.float_model = folder / "float.tflite"
         self.quantized_model = folder / "int8.tflite"
         self.verdict = folder / "verdict.json"
+        self.lock = folder / ".quantizing.lock"
+
+    @contextmanager
+    def turn_to_quantize(self, cancelled: threading.Event) -> Iterator[None]:
+        """Waits until no other job writes the models and the verdict, or raises once `cancelled` is set."""
+        from filelock import FileLock, Timeout
+
+        lock = FileLock(self.lock)
+        while not lock.is_locked:
+            if cancelled.is_set():
+                raise CancelledError
+            with suppress(Timeout):
+                lock.acquire(timeout=_POLL_S)
+        try:
+            yield
+        finally:
+            lock.release()
 
     def save_samples(self, samples: Sequence[Sequence[Array]]) -> None:
+        """Unless another job has saved as many."""
+        from filelock import FileLock
+
         arrays = {f"{n}.{i}": array for n, sample in enumerate(samples) for i, array in enumerate(sample)}
-        with written_atomically(self.samples, overwrite=True) as draft, draft.open("wb") as file:
-            np.savez(file, **arrays)  # type: ignore[arg-type]
+        with FileLock(self.folder / ".samples.lock"):
+            if len(samples) > len(self.load_samples()):
+                with written_atomically(self.samples, overwrite=True) as draft, draft.open("wb") as file:
+                    np.savez(file, **arrays)  # type: ignore[arg-type]
 
     def load_samples(self) -> list[list[Array]]:
         samples: dict[str, list[Array]] = {}
-        try:
-            with self.samples.open("rb") as file, np.load(file, allow_pickle=False) as arrays:
-                for name, array in arrays.items():
-                    samples.setdefault(name.partition(".")[0], []).append(array)
-        except (FileNotFoundError, ValueError, EOFError, zipfile.BadZipFile):
-            return []
+        with suppress(FileNotFoundError, InputError):
+            for name, array in read_arrays(self.samples).items():
+                samples.setdefault(name.partition(".")[0], []).append(array)
         return list(samples.values())
 
     def save_verdict(self, report: Report) -> None:
@@ -54,7 +81,7 @@ class Progress:
     def load_verdict(self) -> Report | None:
         """None unless it is about the very file that is there now."""
         try:
-            verdict = json.loads(self.verdict.read_text())
+            verdict = json.loads(self.verdict.read_bytes())
             if (verdict["version"], verdict["sha256"]) != (_VERDICT_VERSION, self._quantized_hash()):
                 return None
             operators = tuple(OperatorNoise(**row) for row in verdict["report"].pop("operators"))

@@ -1,11 +1,18 @@
+import multiprocessing
+import os
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
 import numpy as np
+import pytest
+from filelock import FileLock
 
-from instrument import Every, Observer
+from instrument import Every, Observer, OptapError
 from runtime import Config, Session, sample
+from runtime.formats.loading import load_model
 from runtime.quantization import State, quantize_on_device
+from runtime.quantization.progress import Progress
+from runtime.training import Trainer
 
 IMAGES, LABELS = sample.digits()
 
@@ -52,3 +59,74 @@ def test_cancelling_or_closing_ends_it():
         assert cancelled.wait(30)
     assert orphaned.wait(30)
     assert cancelled.state is orphaned.state is State.CANCELLED
+
+
+def quantize_in(workspace):
+    with Session(sample.MODEL, Config(workspace=workspace)) as session:
+        job = quantize_on_device(session, sample=Every(1), kept_samples=50, max_runs=200)
+        serve_until_done(session, job)
+        return job.state, job.report, session.run(IMAGES[:1])[0].tolist()
+
+
+def progress_in(workspace):
+    return Progress(workspace / "quantization" / load_model(sample.MODEL).hash)
+
+
+def test_processes_that_share_a_workspace_serve_one_model(tmp_path):
+    with ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as pool:
+        first, second = pool.map(quantize_in, [tmp_path] * 2)
+    assert first == second
+    assert first[0] is State.SWAPPED
+
+
+def test_waiting_for_another_process_can_be_cancelled(tmp_path):
+    progress = progress_in(tmp_path)
+    progress.save_samples([[IMAGES[:1]]])
+    progress.ranges.touch()
+    progress.recorded.touch()
+    with FileLock(progress.lock), Session(sample.MODEL, Config(workspace=tmp_path)) as session:
+        job = quantize_on_device(session, kept_samples=1)
+        assert not job.wait(0.3)
+        assert not progress.float_model.exists()
+        job.cancel()
+        assert job.wait(30)
+    assert job.state is State.CANCELLED
+
+
+def test_a_slower_process_does_not_replace_more_samples_with_fewer(tmp_path):
+    progress = progress_in(tmp_path)
+    for count in (3, 2):
+        progress.save_samples([[IMAGES[:1]]] * count)
+    assert len(progress.load_samples()) == 3
+
+
+def test_pickled_samples_count_as_absent(tmp_path):
+    progress = Progress(tmp_path)
+    np.savez(progress.samples, **{"0.0": np.array([1.0], object)})
+    assert progress.load_samples() == []
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_job_is_cancelled_in_a_forked_child_alone():
+    with Session(sample.MODEL) as session:
+        job = quantize_on_device(session)
+        if not (child := os.fork()):
+            os._exit(0 if job.wait(0) and job.state is State.CANCELLED else 1)
+        assert os.waitpid(child, 0)[1] == 0
+        assert job.state is State.SAMPLING
+    assert job.wait(30)
+
+
+def test_after_training_the_new_weights_are_quantized(tmp_path):
+    assert quantize_in(tmp_path)[0] is State.SWAPPED
+    with Session(sample.MODEL, Config(workspace=tmp_path)) as session:
+        Trainer(session, loss="cross-entropy", last=2).step(IMAGES[:8], LABELS[8:16])
+        job = quantize_on_device(session)
+        assert job.state is State.SAMPLING
+    assert job.wait(30)
+
+
+def test_an_onnx_model_is_refused_at_once(corpus):
+    with Session(corpus / "models/magika_v3_3.onnx") as session, pytest.raises(OptapError, match="ONNX"):
+        quantize_on_device(session)
