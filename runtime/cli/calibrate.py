@@ -17,7 +17,7 @@ from runtime.cli.options import ModelArgument, SignatureOption, ThreadsOption, c
 from runtime.cli.tables import print_table, say, terminal
 from runtime.graph.model import Array
 from runtime.samples import read_samples
-from sinks.files import refuse_existing
+from sinks.errors import OutputExistsError
 
 if TYPE_CHECKING:
     from sinks.minmax.reader import Exclusion, Recording
@@ -34,8 +34,8 @@ def calibrate(
     threads: ThreadsOption = None,
 ) -> None:
     """Record the range of every float tensor, for `optap quantize`."""
-    if export_json:
-        refuse_existing(export_json, overwrite=False)
+    if export_json and export_json.exists() and (export_json.is_dir() or export_json.stat().st_size):
+        raise OutputExistsError(f"{export_json} exists; remove it, or give --export-json another name")
     with open_session(model, config_for(threads)) as session, progress_bar("Calibrating", None) as advance:
         specs = session.signature(signature).inputs
         for _ in read_samples(inputs, specs):  # so that a bad sample leaves no half of a recording
@@ -66,7 +66,7 @@ def _print_exclusions(console: Console, recording: Recording) -> None:
     in_order = sorted(recording.exclusions, key=lambda e: (e.key.position >= 0, e.key, e.run))
     rows = [row(list(found)) for _, found in itertools.groupby(in_order, lambda exclusion: exclusion.key)]
     if rows:
-        title = f"Values kept out of the ranges of {len(rows)} tensors" + f" (the first {_SHOWN})" * (
-            len(rows) > _SHOWN
-        )
+        title = f"Values kept out of the ranges of {len(rows)} tensors"
+        if len(rows) > _SHOWN:
+            title += f" (the first {_SHOWN})"
         print_table(console, title, [">NaN", ">infinite", ">mask", "in runs", "name"], rows[:_SHOWN])

@@ -10,6 +10,7 @@ import typer
 from rich.console import Console
 
 import sinks
+from instrument.errors import UsageError
 from runtime import Session, quantization
 from runtime.cli.opening import engine_banner_hidden
 from runtime.cli.options import ForceOption, InputsOption, ModelArgument, OutFileOption, SignatureOption
@@ -42,6 +43,8 @@ def quantize(
     console = terminal()
     samples = None
     if inputs:
+        if out.exists() and out.samefile(model):
+            raise UsageError(f"{model} is needed to verify the result against; give another --out")
         with Session(model) as session:
             rest = read_samples(inputs, session.signature(signature).inputs)
         samples = chain([next(rest)], rest)  # inputs that do not fit are refused before anything is written

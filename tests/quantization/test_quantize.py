@@ -121,3 +121,17 @@ def test_the_command(optap, tmp_path):
     result = optap("quantize", sample.MODEL, "--ranges", "r", "--out", "q.tflite", "--inputs", "x.npy")
     assert all(text in result.stdout for text in ("NaNs", "same answers", "--keep-float"))
     assert result.stderr == ""
+
+
+def test_the_command_does_not_verify_a_model_against_itself(optap, ranges, tmp_path):
+    np.save(tmp_path / "x.npy", sample.digits()[0])
+    (tmp_path / "m.tflite").write_bytes(sample.MODEL.read_bytes())
+    options = "--ranges", ranges, "--inputs", "x.npy", "--out", "m.tflite", "--force"
+    assert "another --out" in optap("quantize", "m.tflite", *options, status=2).stderr
+    assert (tmp_path / "m.tflite").read_bytes() == sample.MODEL.read_bytes()
+
+
+def test_calibrate_advises_no_option_that_it_lacks(optap, tmp_path):
+    (tmp_path / "r.json").write_text("{}")
+    options = "--inputs", "x.npy", "--out", "r", "--export-json", "r.json"
+    assert "r.json exists; remove it" in optap("calibrate", sample.MODEL, *options, status=2).stderr
