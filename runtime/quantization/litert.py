@@ -29,7 +29,6 @@ def quantize_with_litert(
     model: Model, ranges: Mapping[str, Range], *, scheme: str, keep_float: Collection[int], float_io: bool
 ) -> bytes:
     """A .tflite file's content. The tensors' names must be unique and the ranges already checked."""
-    require_quantizer()
     from litert_quantizer import algorithm_manager, qtyping, quantizer
 
     operation, leave = qtyping.TFLOperationName, algorithm_manager.AlgorithmName.NO_QUANTIZE
@@ -57,9 +56,8 @@ def quantize_with_litert(
     }
     try:
         with warnings.catch_warnings():
-            warnings.filterwarnings(
-                "ignore", ".*preserve_all_tensors"
-            )  # about the quantizer's own interpreter
+            # The warning is about the quantizer's own interpreter.
+            warnings.filterwarnings("ignore", ".*preserve_all_tensors")
             result = engine.quantize(
                 statistics or None, enable_progress_bar=False, enable_progress_report=False
             )

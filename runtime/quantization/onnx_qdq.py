@@ -12,7 +12,7 @@ from instrument.tensors import TensorKey
 from runtime.backends.onnxruntime.tapped import weighted_operators
 from runtime.graph.model import Model, Operator
 from runtime.quantization.errors import QuantizationError
-from runtime.quantization.ranges import Range, keyed_tensors
+from runtime.quantization.ranges import Range, is_usable, keyed_tensors
 
 _PER_CHANNEL_OPSET = 13
 _PER_CHANNEL_IR_VERSION = 7
@@ -73,7 +73,7 @@ def _bounds_for(model: Model, operators: list[Operator], ranges: Mapping[TensorK
         for tensor in (operator.inputs[0], *operator.outputs):
             name = model.subgraphs[0].tensors[tensor].name
             low, high = recorded.get(name, (math.nan, math.nan))
-            if not (math.isfinite(low) and math.isfinite(high) and low <= high):
+            if not is_usable(low, high):
                 raise QuantizationError(
                     f"there is no usable range for tensor {name!r}; record the ranges again,"
                     f" or keep operator {operator.index} in float"

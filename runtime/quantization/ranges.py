@@ -14,6 +14,10 @@ Range = tuple[float, float]
 _RECORD_AGAIN = "record them on this model with `optap calibrate`"
 
 
+def is_usable(low: float, high: float) -> bool:
+    return -math.inf < low <= high < math.inf
+
+
 def keyed_tensors(model: Model) -> Iterator[tuple[TensorKey, Tensor]]:
     """Every subgraph input and operator output, under the key that it is recorded by."""
     for subgraph in model.subgraphs:
@@ -54,7 +58,7 @@ def ranges_by_name(model: Model, ranges: Mapping[TensorKey, Range]) -> dict[str,
                 " record with inputs that reach it, in every signature and branch"
             )
         low, high = named[tensor.name] = ranges.get(key, (0.0, 0.0))
-        if not (math.isfinite(low) and math.isfinite(high) and low <= high):
+        if not is_usable(low, high):
             raise QuantizationError(
                 f"tensor {tensor.name!r} has the unusable range {low:g} to {high:g}; record the ranges again"
             )

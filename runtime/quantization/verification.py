@@ -37,13 +37,11 @@ def verify(
     Answers are compared on every sample, as the models are served; operators on the first 32.
     """
     original, quantized = load_model(float_model), load_model(quantized_model)
+    float_source = float_model if original.onnx else write_tflite(uniquely_named(original))
+    quantized_source = quantized_model if quantized.onnx else tflite_bytes(quantized)
     with (
-        _Side(
-            original, float_model if original.onnx else write_tflite(uniquely_named(original)), signature
-        ) as reference,
-        _Side(
-            quantized, quantized_model if quantized.onnx else tflite_bytes(quantized), signature
-        ) as candidate,
+        _Side(original, float_source, signature) as reference,
+        _Side(quantized, quantized_source, signature) as candidate,
     ):
         if reference.shapes() != candidate.shapes():
             raise QuantizationError(
