@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from instrument.errors import UsageError
 from instrument.events import Event, ModelInfo, Reading
 from instrument.tensors import TensorGroup
 from instrument.timetable import Timetable
@@ -124,6 +125,12 @@ class RangeSink(Protocol):
 
 class InputSink(Protocol):
     def write_inputs(self, inputs: Mapping[str, NDArray[Any]]) -> None: ...
+
+
+def check_sink(sink: object, method: str, example: str) -> None:
+    """Refuse now what would otherwise fail in the first observed run, such as a path."""
+    if not hasattr(sink, method):
+        raise UsageError(f"{sink!r} is not a sink for this observer; give one such as sinks.{example}(path)")
 
 
 def latency_buckets_ns(durations_ns: Sequence[int]) -> list[int]:

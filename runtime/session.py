@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import os
 import threading
 import warnings
@@ -44,6 +45,8 @@ class Session:
         bus: Bus | None = None,
         registry: BackendRegistry | None = None,
     ) -> None:
+        if config and not isinstance(config, Config):
+            raise UsageError(f"config must be a Config, such as Config(threads=2), not {config!r}")
         files = ModelFiles(model)
         self.config = (config or Config()).over(files.settings, PACKAGE)
         self.bus = bus or Bus()
@@ -146,7 +149,7 @@ class Session:
     def run_async(self, *inputs: Any, signature: str | None = None) -> Future[list[Array]]:
         """`run` on another thread. Inputs are checked and copied now; with state, runs keep their order."""
         prepared, entry = self._ready().current(), self.signature(signature)
-        arrays = [array.copy() for array in entry.check(inputs)]
+        arrays = copy.deepcopy(entry.check(inputs))
         return self._background.submit(prepared.runner, entry.subgraph, arrays, in_order=prepared.is_stateful)
 
     def attach(

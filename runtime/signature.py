@@ -10,7 +10,7 @@ import numpy as np
 
 from instrument.events import Shape
 from runtime.errors import InputError
-from runtime.graph.model import Array, Model, Subgraph, Tensor
+from runtime.graph.model import Array, Model, Subgraph, Tensor, boxed
 from runtime.graph.package import Package
 
 
@@ -62,6 +62,11 @@ class TensorSpec:
         return array
 
     def _as_array(self, value: Any) -> Array:
+        if self.dtype.kind == "O":
+            if self.has_rank:
+                raise InputError(f"input {self.name!r} has an element type that numpy lacks")
+            is_boxed = isinstance(value, np.ndarray) and value.dtype.kind == "O" and not value.ndim
+            return value if is_boxed else boxed(value)
         try:
             array = np.asarray(value)
             if array.dtype.kind in "SUO" and self.dtype.kind == "S":

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from instrument.errors import UsageError
 from instrument.events import Event, EventType
 from instrument.observer import Observer
-from instrument.records import Extremes, RangeSink
+from instrument.records import Extremes, RangeSink, check_sink
 from instrument.runs import Run
 from instrument.subscription import EndReason
 from instrument.tensors import Tensors, tensors_of
@@ -41,6 +41,7 @@ class MinMaxRecorder(Observer):
     def __init__(self, sink: RangeSink, *, settle: float | None = None) -> None:
         if settle is not None and not settle > 0:
             raise UsageError(f"settle must be a share above 0, such as 0.02, not {settle!r}")
+        check_sink(sink, "write_extremes", "MinMaxSink")
         self._sink = sink
         self._parts: dict[Run | None, list[Extremes]] = {}
         self._settling = None if settle is None else _Settling(settle)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from instrument.events import TELEMETRY_TYPES, Event, EventType
 from instrument.observer import Observer
-from instrument.records import EventSink, RunRecord
+from instrument.records import EventSink, RunRecord, check_sink
 from instrument.runs import Run
 from instrument.subscription import EndReason, Subscription
 from instrument.timetable import Timetable
@@ -30,6 +30,8 @@ class TracingObserver(Observer):
         if mask is not None:
             self.mask = mask | EventType.GENERAL_RUNTIME_INSTRUMENTATION_EVENT
         self._sinks = (sink, *more_sinks)
+        for each in self._sinks:
+            check_sink(each, "write_run", "ArrowSink")
         self._events: dict[Run | None, list[Event | Timetable]] = {}
         self._subscriptions: list[Subscription] = []
 

@@ -23,6 +23,13 @@ ABSENT = -1
 _NUMPY_TYPES = frozenset(np.dtype(code).name for code in "?bhiqBHIQefdFD")
 
 
+def boxed(value: Any) -> Array:
+    """What is not a tensor, such as ONNX's sequences and maps, as the one item of an array without axes."""
+    box = np.empty((), object)
+    box[()] = value
+    return box
+
+
 @dataclass(frozen=True, eq=False)
 class Quantization:
     """real = scale * (stored - zero_point), with one pair in all or one for each slice along `axis`."""

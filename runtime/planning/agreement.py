@@ -9,6 +9,7 @@ from __future__ import annotations
 import logging
 from collections.abc import Sequence
 from contextlib import suppress
+from typing import Any
 
 import numpy as np
 
@@ -52,8 +53,7 @@ class Agreement:
         self._note(answer, outputs)
 
     def _note(self, answer: Sequence[Array], outputs: Sequence[Array]) -> None:
-        pairs = zip(answer, outputs, strict=True)
-        if not self._has_differed and any(a.shape != b.shape or a.tobytes() != b.tobytes() for a, b in pairs):
+        if not self._has_differed and not _is_identical(list(answer), list(outputs)):
             self._has_differed = True
             if self._plan_name is None:
                 return
@@ -63,3 +63,16 @@ class Agreement:
                 self._plan_name,
                 self._model.name,
             )
+
+
+def _is_identical(a: Any, b: Any) -> bool:
+    """Of arrays, and of the text, sequences and maps that ONNX models put in object arrays."""
+    if type(a) is not type(b):
+        return False
+    if isinstance(a, list):
+        return len(a) == len(b) and all(map(_is_identical, a, b))
+    if not isinstance(a, np.ndarray):
+        return repr(a) == repr(b)  # so that a NaN equals a NaN
+    if a.dtype.kind == "O":
+        return _is_identical(a.tolist(), b.tolist())
+    return bool(a.shape == b.shape and a.tobytes() == b.tobytes())

@@ -33,7 +33,7 @@ def find_candidates(
     ModelError names the operators that none does.
     """
     candidates: Candidates = {}
-    missing: dict[str, None] = {}
+    missing: dict[tuple[str, bool], None] = {}
     unmet: dict[str, None] = {}
     for subgraph, operator in model.operators():
         if operator.type in HOST_OPERATORS:
@@ -55,13 +55,23 @@ def find_candidates(
                     break
         candidates[subgraph.index, operator.index] = found
         if not found:
-            missing[f"{'custom ' * operator.is_custom}operator {operator.type}"] = None
+            missing[operator.type, operator.is_custom] = None
     if missing:
-        names = ", ".join(backend.name for backend in backends)
-        raise ModelError(f"{model.name} needs the {', '.join(missing)}, which no backend has (tried {names})")
+        raise ModelError(_why_unsupported(model, missing, backends))
     for problem in unmet:
         warnings.warn(f"{problem} in {model.name}, so it goes to another backend", stacklevel=2)
     return candidates
+
+
+def _why_unsupported(model: Model, missing: Iterable[tuple[str, bool]], backends: Sequence[Backend]) -> str:
+    """`missing` has each operator's type, and whether it is a custom one."""
+    needs, advice = [], ""
+    for is_custom, noun in ((False, "operator"), (True, "custom operator")):
+        if types := [type for type, custom in missing if custom == is_custom]:
+            needs.append(f"the {noun}{'s' * (len(types) > 1)} {', '.join(types)}")
+            advice = "; BackendRegistry.register_kernel takes a kernel of your own" * is_custom
+    tried = ", ".join(backend.name for backend in backends)
+    return f"{model.name} needs {' and '.join(needs)}, which no backend has (tried {tried}){advice}"
 
 
 def check_pins(config: Config, models: Sequence[Model]) -> None:

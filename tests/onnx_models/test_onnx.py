@@ -184,3 +184,32 @@ def test_minilm_is_quantized_from_padded_sentences_of_any_length(minilm, tmp_pat
     report = quantization.verify(minilm, out, samples)
     assert report.sqnr_db > 3
     assert report.quantized_size_bytes < 0.7 * report.float_size_bytes
+
+
+@pytest.mark.parametrize("mask", [EventType.DEFAULT, OPERATORS, TENSORS])
+def test_sequences_optionals_and_text_pass_through(mask, caplog):
+    model = parsed("""
+        g (seq(float[2]) s, optional(float[2]) o, float[2] x) => (seq(float[2]) t, bool has, string[2] text) {
+            n = Neg(x)
+            t = SequenceInsert(s, n)
+            has = OptionalHasElement(o)
+            text = Cast<to = 8>(n)
+        }""")
+    x = np.array([1, 2], np.float32)
+    with Session(model.SerializeToString()) as session, session.attach(Listener(mask)) as tap:
+        grown, has, text = session.run([x], None, x)
+        assert (has, text.tolist()) == (False, ["-1", "-2"])
+        grown, has, _ = session.run_async(grown, x, x).result()
+        assert has and np.array_equal(grown.item(), [x, -x, -x])
+        assert tap.error is None
+    assert not caplog.records
+
+
+def test_a_type_that_numpy_lacks_is_served_but_not_stepped():
+    model = parsed(
+        "g (float[3, 32] x) => (float[32, 3] y) { b = Cast<to = 16>(x) t = Transpose(b) y = Cast<to = 1>(t) }"
+    )
+    with Session(model.SerializeToString()) as session:
+        (answer,) = session.run(X)
+        assert "bfloat16" in str(session.attach(Listener(OPERATORS)).error)
+        np.testing.assert_array_equal(session.run(X)[0], answer)

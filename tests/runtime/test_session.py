@@ -6,8 +6,9 @@ import weakref
 import numpy as np
 import pytest
 
-from instrument import BufferedProfiler, Bus, EventType, OptapError, Status
+from instrument import BufferedProfiler, Bus, EventType, MinMaxRecorder, OptapError, Status, TracingObserver
 from runtime import Config, Session, sample
+from runtime.graph.builder import SubgraphBuilder
 from tests import models
 from tests.models import StockLiteRt, assert_identical, noise
 
@@ -94,6 +95,36 @@ def test_signatures():
 def test_a_missing_custom_operator_is_refused_by_name():
     with pytest.raises(OptapError, match="custom operator Triple"):
         Session(models.custom()).prepare()
+
+
+def test_a_custom_operator_that_only_xnnpack_has_is_served_and_timed():
+    graph = SubgraphBuilder()
+    x, y = graph.input((1, 2, 2, 1)), graph.tensor((1, 4, 4, 1))
+    weights = graph.apply("DEQUANTIZE", [np.ones((1, 2, 2, 1), np.float16)], (1, 2, 2, 1))
+    same_padding_and_strides = np.array([1, 2, 2], np.int32).tobytes()
+    operands = [x, weights, np.ones(1, np.float32)]
+    graph.operator(
+        "Convolution2DTransposeBias", operands, [y], is_custom=True, custom_options=same_padding_and_strides
+    )
+    model, profiler = models.tflite(graph.build(y)), BufferedProfiler()
+    with Session(model) as session, session.attach(profiler):
+        assert (session.run(np.ones((1, 2, 2, 1), np.float32))[0] == 2).all()
+    assert "Convolution2DTransposeBias" in [event.tag for event in profiler.events]
+    with pytest.raises(OptapError, match=r"custom operator Convolution2DTransposeBias.*register_kernel"):
+        Session(model, Config(backends="litert")).prepare()
+
+
+@pytest.mark.parametrize(
+    ("mistake", "advice"),
+    [
+        (lambda: TracingObserver("log"), "ArrowSink"),
+        (lambda: MinMaxRecorder("minmax.bin"), "MinMaxSink"),
+        (lambda: Session(models.custom(), {"threads": 2}), "must be a Config"),
+    ],
+)
+def test_an_argument_of_the_wrong_kind_is_refused_at_once(mistake, advice):
+    with pytest.raises(OptapError, match=advice):
+        mistake()
 
 
 @pytest.mark.parametrize("content", [b"", b"not a model at all", models.branching()[:200]])

@@ -38,7 +38,7 @@ class LiteRtBackend(Backend):
         if not operator.is_custom:
             return self._dialect.value("BuiltinOperator", operator.type) is not None
         if operator.type not in self._ships_custom:
-            self._ships_custom[operator.type] = _is_resolved(region)
+            self._ships_custom[operator.type] = self._ships(region)
         return self._ships_custom[operator.type]
 
     def compile(self, region: Region) -> Kernel:
@@ -51,6 +51,9 @@ class LiteRtBackend(Backend):
         import ai_edge_litert
 
         return {"litert": ai_edge_litert.__version__}
+
+    def _ships(self, custom: Region) -> bool:
+        return _is_resolved(custom, use_xnnpack=False)
 
 
 class XnnpackBackend(LiteRtBackend):
@@ -86,11 +89,20 @@ class XnnpackBackend(LiteRtBackend):
     def load(self, model: Model) -> Engine:
         return ModelEngine(model, threads=self.threads, use_xnnpack=True)
 
+    def _ships(self, custom: Region) -> bool:
+        """XNNPACK has MediaPipe's custom operators, whose weights may be constant only in the whole graph."""
+        regions = custom, _whole(custom.model, custom.subgraph)
+        return super()._ships(custom) or any(_is_resolved(region, use_xnnpack=True) for region in regions)
 
-def _is_resolved(region: Region) -> bool:
+
+def _whole(model: Model, subgraph: Subgraph) -> Region:
+    return Region(model, subgraph, subgraph.operators, subgraph.inputs, subgraph.outputs)
+
+
+def _is_resolved(region: Region, *, use_xnnpack: bool) -> bool:
     """LiteRT does not list the custom operators that it ships, so we try one."""
     try:
-        interpreter = Interpreter(write_tflite(region.as_model()[0]), threads=1, use_xnnpack=False)
+        interpreter = Interpreter(write_tflite(region.as_model()[0]), threads=1, use_xnnpack=use_xnnpack)
         interpreter.wrapper.AllocateTensors(0)
     except ENGINE_ERRORS as error:
         return not any(sign in str(error) for sign in ("unresolved custom op", "Select TensorFlow op"))
@@ -103,8 +115,7 @@ def _delegated_parts(model: Model, subgraph: Subgraph) -> list[set[int]]:
         if subgraph.index == 0 and model.content is not None:
             content = engine_content(model)
         else:
-            whole = Region(model, subgraph, subgraph.operators, subgraph.inputs, subgraph.outputs)
-            alone, _ = whole.as_model()
+            alone, _ = _whole(model, subgraph).as_model()
             content, subgraph = write_tflite(alone), alone.subgraphs[0]
         interpreter = Interpreter(content, threads=1, use_xnnpack=True)
         interpreter.wrapper.AllocateTensors(0)

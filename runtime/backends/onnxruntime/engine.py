@@ -8,24 +8,23 @@ from typing import Any
 import numpy as np
 
 from runtime.backends.base import Engine
-from runtime.graph.model import Array, Subgraph
+from runtime.graph.model import Array, Subgraph, boxed
 
 
 def feeds_of(subgraph: Subgraph, inputs: Sequence[Array]) -> dict[str, Any]:
-    """The inputs by name, with text as str, since onnxruntime misreads bytes."""
-    return {
-        subgraph.tensors[tensor].name: np.char.decode(array) if array.dtype.kind == "S" else array
-        for tensor, array in zip(subgraph.inputs, inputs, strict=True)
-    }
+    """The inputs by name, as onnxruntime takes them."""
+    feeds: dict[str, Any] = {}
+    for index, array in zip(subgraph.inputs, inputs, strict=True):
+        tensor = subgraph.tensors[index]
+        if tensor.element_type == "unknown":  # a sequence, a map or an optional
+            feeds[tensor.name] = array.item()
+        else:  # it misreads text that comes as bytes
+            feeds[tensor.name] = np.char.decode(array) if array.dtype.kind == "S" else array
+    return feeds
 
 
 def as_array(value: Any) -> Array:
-    """A sequence or a map becomes the one item of an array without axes."""
-    if isinstance(value, np.ndarray):
-        return value
-    holder = np.empty((), object)
-    holder[()] = value
-    return holder
+    return value if isinstance(value, np.ndarray) else boxed(value)
 
 
 class SessionEngine(Engine):

@@ -13,9 +13,11 @@ from instrument.events import OperatorInfo
 from runtime.backends.onnxruntime.backend import NAME, OnnxRuntimeBackend
 from runtime.backends.onnxruntime.coverage import Coverage
 from runtime.backends.onnxruntime.optimised import names_read_by, optimised_model
+from runtime.errors import PlanError
 from runtime.graph.model import Array, OnnxFile, Subgraph, Tensor
 
 _FIRST_IR_WITH_PLAIN_INITIALIZERS = 4
+_TYPES_NUMPY_LACKS = ("bfloat16", "float8", "float4", "int4", "int2")
 
 
 @dataclass(frozen=True)
@@ -69,7 +71,10 @@ def split_into_kernels(backend: OnnxRuntimeBackend, file: OnnxFile, source: Subg
                 [weights[name] for name in reads if name in weights],
             )
             session = backend.open_kernel(_saved(part, proto, folder))
-            types.update((output.name, _parse_type(output.type)) for output in session.get_outputs())
+            for output in session.get_outputs():
+                if any(name in output.type for name in _TYPES_NUMPY_LACKS):
+                    raise PlanError(f"{output.name!r} is a {output.type}, which onnxruntime cannot hand over")
+                types[output.name] = _parse_type(output.type)
             covered = coverage.claim(inputs, outputs)
             covers = tuple(map(source.operator_name, covered))
             info = OperatorInfo(
