@@ -28,6 +28,7 @@ def bytes_kept_per_run(first=5000, last=50_000):
         tracemalloc.start()
         for runs in (first, last - first):
             seconds(lambda: session.run(image), runs)
+            sink.flush()
             gc.collect()
             kept.append(tracemalloc.get_traced_memory()[0])
         tracemalloc.stop()

@@ -12,6 +12,7 @@ from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 from instrument.events import Event, EventType, OperatorInfo, Reading, Status
+from instrument.float_block import FloatBlock
 from instrument.routing import Receiver, deliver
 from instrument.tensors import TensorGroup, Tensors
 from instrument.timetable import Steps, Timetable
@@ -79,12 +80,12 @@ def add_readings(bus: Bus, readings: Iterable[tuple[str, int, int, int, Reading]
             deliver(route.added, event)
 
 
-def add_tensors(bus: Bus, group: TensorGroup, arrays: Sequence[Any]) -> None:
+def add_tensors(bus: Bus, group: TensorGroup, arrays: Sequence[Any], tail: FloatBlock | None = None) -> None:
     """In place of a tensor event for each array."""
     frame = bus._frame.get()
     route = frame.routes.get(_TENSORS)
     if route and arrays:
-        _deliver_whole(route.added, Tensors(group, arrays, frame))
+        _deliver_whole(route.added, Tensors(group, arrays, frame, tail))
 
 
 def _deliver_whole(receivers: Sequence[Receiver], whole: Timetable | Tensors) -> None:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from numpy.typing import NDArray
 
 from instrument.events import Event, EventType
+from instrument.float_block import FloatBlock
 from instrument.runs import Frame
 
 INPUT = -1
@@ -53,6 +54,8 @@ class Tensors:
     group: TensorGroup
     arrays: Sequence[NDArray[Any]]
     frame: Frame
+    tail: FloatBlock | None = None
+    """The last of the arrays again, if they keep their place from run to run."""
 
     def events(self) -> list[Event]:
         bus, events = self.frame.bus, []

@@ -74,7 +74,10 @@ class MinMaxRecorder(Observer):
     def _measure(self, tensors: Tensors) -> None:
         bounds: list[float] = []
         excluded = {}
-        for array in tensors.arrays:
+        known = tensors.tail.extremes() if tensors.tail else []
+        if known and not (math.isfinite(sum(known)) and min(known) > MASK_BELOW):
+            known = []
+        for array in tensors.arrays[: len(tensors.arrays) - len(known) // 2]:
             if array.dtype.char not in "fed" or not array.size:
                 low = high = math.nan
             else:
@@ -86,7 +89,7 @@ class MinMaxRecorder(Observer):
                         excluded[len(bounds) // 2] = counts
             bounds += (low, high)
         frame = tensors.frame
-        self._parts[frame.run].append(Extremes(frame.model, tensors.group, bounds, excluded))
+        self._parts[frame.run].append(Extremes(frame.model, tensors.group, bounds + known, excluded))
 
 
 def _sound_extremes(array: NDArray[Any]) -> tuple[float, float, tuple[int, int, int]]:

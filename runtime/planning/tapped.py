@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from operator import is_
 
 from instrument import Bus, EventType, bulk
+from instrument.float_block import FloatBlock
 from runtime.backends.base import Engine
 from runtime.graph.model import Array, Model
 from runtime.graph.taps import taps_of
@@ -37,11 +39,25 @@ class TappedPlan(EnginePlan):
         super().__init__(engine, bus, is_repeatable=is_repeatable)
         self._call = engine.run_borrowed
         self._routes = tapping.routes
+        self._last_outputs: list[Array] = []
+        self._tail: FloatBlock | None = None
 
     def run(self, subgraph: int, inputs: Sequence[Array], mask: int) -> list[Array]:
         outputs = super().run(subgraph, inputs, mask)
         group, places, answers = self._routes[subgraph]
         if mask & _TENSORS:
-            arrays = [*inputs, *outputs]
-            bulk.add_tensors(self._bus, group, [arrays[place] for place in places])
+            arrays = list(map([*inputs, *outputs].__getitem__, places))
+            last = self._last_outputs
+            if len(outputs) != len(last) or not all(map(is_, outputs, last)):
+                self._last_outputs, self._tail = list(outputs), None
+            elif self._tail is None:
+                self._tail = _tail_of(arrays, places, len(inputs))
+            bulk.add_tensors(self._bus, group, arrays, self._tail)
         return [output.copy() for output in outputs[:answers]]
+
+
+def _tail_of(arrays: Sequence[Array], places: Sequence[int], input_count: int) -> FloatBlock:
+    start = len(arrays)
+    while start and places[start - 1] >= input_count and FloatBlock.takes(arrays[start - 1]):
+        start -= 1
+    return FloatBlock(arrays[start:])
