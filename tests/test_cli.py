@@ -1,11 +1,15 @@
 """The command line, end to end."""
 
+import itertools
 import json
 
 import numpy as np
 import pytest
 
-from runtime import sample
+from instrument import BufferedProfiler
+from runtime import Session, sample
+from runtime.cli import profile
+from runtime.graph.builder import SubgraphBuilder
 from sinks import read_events
 from tests import models
 
@@ -27,6 +31,74 @@ def test_profile_finds_the_convolutions_of_resnet(optap, corpus):
     operators = json.loads(optap("summary", "log", "--json").stdout)["operators"]
     assert len(operators) == 16
     assert max(operators, key=lambda operator: operator["median_ns"])["type"] == "CONV_2D"
+
+
+def two_inputs():
+    graph = SubgraphBuilder()
+    inputs = [graph.input((-1, 4), name=name) for name in ("a", "b=c:0")]
+    return models.tflite(graph.build(graph.apply("ADD", inputs, (-1, 4), "AddOptions")))
+
+
+def onnx_negation():
+    helper = pytest.importorskip("onnx.helper")
+    x, y = (helper.make_tensor_value_info(name, 1, ["batch", "length"]) for name in "xy")
+    graph = helper.make_graph([helper.make_node("Neg", ["x"], ["y"])], "net", [x], [y])
+    model = helper.make_model(graph, ir_version=8, opset_imports=[helper.make_opsetid("", 17)])
+    return model.SerializeToString()
+
+
+def test_profile_says_when_inputs_were_random_and_which_sizes_it_guessed(optap, tmp_path):
+    (tmp_path / "net").write_bytes(two_inputs())
+    assert optap("profile", "net", "--runs", 1, "--shape", "b=c:0=3,4").stdout.splitlines()[-1] == (
+        "Inputs were random: 'a' [1, 4] (a guess for float32 [?, 4]), 'b=c:0' [3, 4]."
+        " Give real ones with --inputs, or sizes with --shape."
+    )
+    np.save(tmp_path / "x.npy", sample.digits()[0][:2])
+    assert "random" not in optap("profile", sample.MODEL, "--runs", 1, "--inputs", "x.npy").stdout
+
+
+def test_a_bare_shape_sizes_the_lone_input():
+    session = Session(models.chain("NEG", shape=(-1, -1)))
+    shapes = dict([profile._parse_shape("1,128", session.inputs)])
+    assert {x.shape for (x,) in profile._made_up_samples(session, None, shapes)} == {(1, 128)}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["--shape", "2,4"], "needs an input's name"),
+        (["--shape", "z=2,4"], "no input 'z'; the model takes 'a' (float32 [?, 4])"),
+        (["--shape", "a=2,5"], "does not fit input 'a', which is float32 [?, 4]"),
+        (["--shape", "a=-1,4"], "whole numbers"),
+        (["--shape", f"a={10**18 - 1},4"], "too large"),
+        (["--shape", "a=2,4", "--shape", "b=c:0=3,4"], "refuses random inputs: 'a' [2, 4], 'b=c:0' [3, 4]"),
+        (["--shape", "a=2,4", "--inputs", "x.npy"], "give only one"),
+    ],
+)
+def test_a_bad_shape_is_explained(optap, tmp_path, arguments, cause):
+    (tmp_path / "net").write_bytes(two_inputs())
+    (line,) = optap("profile", "net", *arguments, status=2).stderr.splitlines()
+    assert cause in line
+
+
+@pytest.mark.parametrize(("model", "reason"), [(onnx_negation, "ONNX"), (models.accumulator, "state")])
+def test_kernels_get_no_pass_where_there_are_none(optap, tmp_path, model, reason):
+    (tmp_path / "net").write_bytes(model())
+    note = optap("profile", "net", "--kernels", "--runs", 5, "--out", "log").stdout.splitlines()[-1]
+    assert note.startswith("--kernels was skipped") and reason in note
+    assert json.loads(optap("summary", "log", "--json").stdout)["runs"] == 5
+
+
+def test_a_long_profile_starts_observing_soon():
+    tracer, x = BufferedProfiler(), models.noise(1, 4)
+
+    def samples():
+        yield from itertools.repeat([x], 100)
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        profile._record(Session(models.chain("NEG")), None, samples(), 10**9, tracer)
+    assert tracer.events
 
 
 def test_demo(optap, tmp_path):
