@@ -101,6 +101,16 @@ def test_a_long_profile_starts_observing_soon():
     assert tracer.events
 
 
+def test_inspect_shows_a_model_that_cannot_run_and_then_fails(optap, tmp_path):
+    (tmp_path / "net").write_bytes(models.custom())
+    result = optap("inspect", "net", status=2)
+    rows = [line.split() for line in result.stdout.splitlines()]
+    operators = [(row[1], "UNSUPPORTED" in row) for row in rows if row and row[0].isdecimal()]
+    assert operators == [("NEG", False), ("Triple", True), ("ABS", False)]
+    assert {"input", "output"} <= {row[0] for row in rows if row}
+    assert "Triple" in result.stderr
+
+
 def test_demo(optap, tmp_path):
     assert "CONV_2D" in optap("demo", "--out", "demo").stdout
     assert json.loads((tmp_path / "demo/trace.json").read_text())

@@ -6,11 +6,19 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from runtime.cli.opening import prepare_quietly
+from rich.console import Console
+
+from runtime.cli.opening import engine_banner_hidden, prepare_quietly
 from runtime.cli.options import ModelArgument, ThreadsOption, config_for
 from runtime.cli.tables import print_table, say, terminal
 from runtime.config import Config
 from runtime.config_keys import KEYS, TYPE_KEY_PREFIX
+from runtime.errors import ModelError
+from runtime.executors.host_kernels import HOST_OPERATORS
+from runtime.formats.loading import ModelFiles
+from runtime.graph.model import Model
+from runtime.graph.region import Region
+from runtime.planning.placement import OperatorKey
 from runtime.session import Session, served_model
 from runtime.signature import format_shape
 
@@ -19,35 +27,70 @@ _DUMPS_OFF: Mapping[str, Any] = dict.fromkeys(("tracing_mode", "minmax_dump", "p
 
 def inspect(model: ModelArgument, threads: ThreadsOption = None) -> None:
     """Show a model's operators, where each would run, and the settings in effect."""
-    console = terminal()
+    console, failure = terminal(), None
     with Session(model, config_for(threads)) as session:
         config = session.config
         session.config = replace(config, **_DUMPS_OFF, trace_path=None, minmax_path=None)
-        prepare_quietly(session)
-        for position, planner in enumerate(served_model(session).current().planners):
-            graph, backends = planner.model, planner.backend_names()
-            say(console, f"{graph.name} (model {position}), SHA-256 {graph.hash[:16]}", "bold")
-            if planner.why_state_is_fixed:
-                say(console, f"It stays on the fused plan, unobserved inside: {planner.why_state_is_fixed}.")
-            rows = [
-                [
-                    f"{subgraph.index}:{operator.index}" if len(graph.subgraphs) > 1 else operator.index,
-                    operator.type,
-                    backends.get((subgraph.index, operator.index), "runtime"),
-                    " ".join(
-                        format_shape(subgraph.tensors[i].shape_signature or subgraph.tensors[i].shape)
-                        for i in operator.outputs[:2]
-                    ),
-                    subgraph.operator_name(operator),
-                ]
-                for subgraph, operator in graph.operators()
-            ]
-            print_table(console, "Operators", [">#", "type", "backend", "output", "name"], rows)
+        try:
+            prepare_quietly(session)
+        except ModelError as error:
+            failure = error
+            for position, graph in enumerate(ModelFiles(model).load().models):
+                _print_model(console, position, graph, _support(graph, session))
+        else:
+            for position, planner in enumerate(served_model(session).current().planners):
+                _print_model(
+                    console, position, planner.model, planner.backend_names(), planner.why_state_is_fixed
+                )
         for key, signature in (session.signatures or {"": session.signature()}).items():
             sides = ("input", signature.inputs), ("output", signature.outputs)
             ends = [[side, spec, spec.name] for side, specs in sides for spec in specs]
             print_table(console, f"Signature {key}", ["", "type", "name"], ends)
     print_table(console, "Configuration", ["key", "from", "value"], _settings(config))
+    if failure:
+        raise failure
+
+
+def _print_model(
+    console: Console,
+    position: int,
+    graph: Model,
+    backends: Mapping[OperatorKey, str],
+    why_fused: str | None = None,
+) -> None:
+    say(console, f"{graph.name} (model {position}), SHA-256 {graph.hash[:16]}", "bold")
+    if why_fused:
+        say(console, f"It stays on the fused plan, unobserved inside: {why_fused}.")
+    rows = [
+        [
+            f"{subgraph.index}:{operator.index}" if len(graph.subgraphs) > 1 else operator.index,
+            operator.type,
+            backends.get((subgraph.index, operator.index), "runtime"),
+            " ".join(
+                format_shape(subgraph.tensors[i].shape_signature or subgraph.tensors[i].shape)
+                for i in operator.outputs[:2]
+            ),
+            subgraph.operator_name(operator),
+        ]
+        for subgraph, operator in graph.operators()
+    ]
+    print_table(console, "Operators", [">#", "type", "backend", "output", "name"], rows)
+
+
+def _support(graph: Model, session: Session) -> dict[OperatorKey, str]:
+    """The backend column of a model that cannot run: nothing is placed, so it marks only what is lacking."""
+    marks = {(subgraph.index, operator.index): "" for subgraph, operator in graph.operators()}
+    if graph.onnx:  # onnxruntime judges only whole files, and its error names the operator
+        return marks
+    config, registry = session.config, session.registry
+    pins = config.op_backend_all, *config.op_backend_types.values(), *config.op_backend_map.values()
+    backends = [registry.create(name, config) for name in {*registry.preferred_names(config), *pins} if name]
+    with engine_banner_hidden():
+        for subgraph, operator in graph.operators():
+            region = Region.around(graph, subgraph, [operator])
+            if operator.type not in HOST_OPERATORS and not any(b.supports(region) for b in backends):
+                marks[subgraph.index, operator.index] = "UNSUPPORTED"
+    return marks
 
 
 def _settings(config: Config) -> list[list[str]]:
