@@ -2,6 +2,9 @@
 
 import itertools
 import json
+import re
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -12,6 +15,7 @@ from runtime.cli import profile
 from runtime.graph.builder import SubgraphBuilder
 from sinks import read_events
 from tests import models
+from tests.conftest import ROOT
 
 
 def test_profile_then_summary_then_export(optap, tmp_path):
@@ -109,6 +113,32 @@ def test_inspect_shows_a_model_that_cannot_run_and_then_fails(optap, tmp_path):
     assert operators == [("NEG", False), ("Triple", True), ("ABS", False)]
     assert {"input", "output"} <= {row[0] for row in rows if row}
     assert "Triple" in result.stderr
+
+
+def test_version_and_help(optap):
+    assert re.fullmatch(r"optap \d+\.\d+\S*\n", optap("--version").stdout)
+    commands = optap("--help", env={"COLUMNS": "80"}).stdout.partition("Commands:")[2]
+    assert "..." not in commands and "and move it to int8." in " ".join(commands.split())
+    assert "onnx" not in optap("train", "--help").stdout
+
+
+def python(code):
+    return subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True, text=True)
+
+
+def test_ctrl_c_while_the_commands_are_imported_is_quiet():
+    result = python("""
+import signal, sys
+sys.addaudithook(lambda event, args: event == "import" and args[0] == "typer" and signal.raise_signal(2))
+from runtime.cli import main
+main()
+""")
+    assert (result.returncode, result.stderr) == (130, "")
+
+
+def test_listing_the_commands_loads_no_heavy_library():
+    loaded = python("import sys, runtime.cli; runtime.cli.build_app(); print(*sys.modules)").stdout.split()
+    assert "typer" in loaded and not {"ai_edge_litert", "onnxruntime", "pyarrow"} & set(loaded)
 
 
 def test_demo(optap, tmp_path):

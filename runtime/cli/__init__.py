@@ -6,17 +6,22 @@ import logging
 import os
 import sys
 import warnings
+from typing import TYPE_CHECKING
 
-import typer
-
-from instrument import OptapError
-from runtime.cli import calibrate, demo, diff, export, inspect, profile, quantize, report, summary, train
-from sinks.text import printable
+# The rest is imported inside functions, where `main` can catch a Ctrl-C.
+if TYPE_CHECKING:
+    import typer
 
 _USER_ERROR = 2
+_INTERRUPTED = 130
 
 
 def build_app() -> typer.Typer:
+    import typer
+
+    from runtime.cli import calibrate, demo, diff, export, inspect, profile, quantize, report, summary, train
+    from runtime.cli.options import common_options
+
     app = typer.Typer(
         help="Tap a neural network while it serves.",
         no_args_is_help=True,
@@ -24,6 +29,7 @@ def build_app() -> typer.Typer:
         pretty_exceptions_enable=False,
         rich_markup_mode=None,
     )
+    app.callback()(common_options)
     for command in (
         demo.demo,
         profile.profile,
@@ -36,11 +42,21 @@ def build_app() -> typer.Typer:
         quantize.quantize,
         train.train,
     ):
-        app.command()(command)
+        # A short help that is given is wrapped; one that is derived is cut to the line.
+        app.command(short_help=(command.__doc__ or "").partition("\n\n")[0])(command)
     return app
 
 
 def main() -> None:
+    try:
+        _run()
+    except KeyboardInterrupt:
+        sys.exit(_INTERRUPTED)
+
+
+def _run() -> None:
+    from instrument import OptapError
+
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     logging.getLogger("optap").addHandler(_Warnings(logging.WARNING))
     warnings.showwarning = lambda message, *where, **more: _complain(f"warning: {message}")
@@ -61,4 +77,6 @@ class _Warnings(logging.Handler):
 
 
 def _complain(message: str) -> None:
+    from sinks.text import printable
+
     print(f"optap: {printable(' '.join(message.split()))}", file=sys.stderr)

@@ -27,6 +27,26 @@ JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON instead of 
 ThreadsOption = Annotated[int | None, typer.Option(min=1, help="How many threads the engine may use.")]
 
 
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        from importlib import metadata
+
+        try:
+            print(f"optap {metadata.version('optap')}")
+        except metadata.PackageNotFoundError:
+            print("optap (not installed, so its version is unknown)")
+        raise typer.Exit
+
+
+def common_options(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version and exit."),
+    ] = False,
+) -> None:
+    """The options that come before a command's name."""
+
+
 def config_for(threads: int | None) -> Config:
     """The command's options, and beneath them the OPTAP_ variables."""
     return Config.from_env() if threads is None else Config.from_env(threads=threads)

@@ -10,7 +10,7 @@ import numpy as np
 import typer
 
 from runtime.cli.opening import open_session
-from runtime.cli.options import ForceOption, ModelArgument, OutFileOption, config_for, progress_bar
+from runtime.cli.options import ForceOption, OutFileOption, config_for, progress_bar
 from runtime.cli.tables import say, terminal
 from runtime.errors import InferenceError, InputError
 from runtime.samples import read_batch, read_targets
@@ -18,7 +18,10 @@ from sinks.files import refuse_existing
 
 
 def train(
-    model: ModelArgument,
+    model: Annotated[
+        Path,
+        typer.Argument(help="A float .tflite or .circle file, or an nnpackage of one.", show_default=False),
+    ],
     inputs: Annotated[Path, typer.Option(help="A .npy, an .npz or a folder of them.", show_default=False)],
     targets: Annotated[Path, typer.Option(help="The same, of outputs or class numbers.", show_default=False)],
     out: OutFileOption,
