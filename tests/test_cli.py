@@ -93,6 +93,12 @@ def test_kernels_get_no_pass_where_there_are_none(optap, tmp_path, model, reason
     assert json.loads(optap("summary", "log", "--json").stdout)["runs"] == 5
 
 
+@pytest.mark.parametrize(("model", "name"), [(onnx_negation, "net.tflite"), (two_inputs, "net.onnx")])
+def test_the_content_tells_the_format(optap, tmp_path, model, name):
+    (tmp_path / name).write_bytes(model())
+    assert "Run order" in optap("profile", name, "--runs", 1).stdout
+
+
 def test_a_long_profile_starts_observing_soon():
     tracer, x = BufferedProfiler(), models.noise(1, 4)
 

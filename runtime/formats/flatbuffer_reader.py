@@ -35,7 +35,7 @@ def read_flatbuffer(content: bytes, dialect: Dialect) -> Model:
     except ModelError:
         raise
     except _PARSER_ERRORS as error:
-        raise ModelError(f"it is cut short or damaged ({error})") from error
+        raise ModelError("it seems truncated or damaged; copy or download it again") from error
 
 
 class _MeteredBytes(np.ndarray[Any, np.dtype[np.uint8]]):

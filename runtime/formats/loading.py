@@ -25,6 +25,7 @@ from runtime.graph.validation import validate
 ModelSource = str | os.PathLike[str] | bytes | bytearray | memoryview
 
 _ZIP_MAGIC = b"PK\3\4"
+_LFS_POINTER_START = b"version https://git-lfs.github.com/spec/"
 
 
 class ModelFiles:
@@ -91,6 +92,10 @@ def _open(source: Path | bytes, file_name: str, use_mmap: bool) -> Model:
     elif is_onnx(content):
         folder = source.absolute().parent if isinstance(source, Path) else None
         return read_onnx(bytes(content), PurePosixPath(file_name).stem, folder)
+    elif content[: len(_LFS_POINTER_START)] == _LFS_POINTER_START:
+        raise ModelError("it holds a Git LFS pointer in place of the model; run `git lfs pull` in its clone")
+    elif not content:
+        raise ModelError(f"{file_name} is empty")
     else:
         raise ModelError("it is not a .tflite, .circle, .onnx or nnpackage model")
     validate(model)

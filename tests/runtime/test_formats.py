@@ -90,6 +90,22 @@ def test_a_bad_package_is_refused(tmp_path, fields, cause):
         Session(folder)
 
 
+@pytest.mark.parametrize("use_mmap", [False, True])
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n", "Git LFS pointer"),
+        (models.chain("ABS")[:100], "truncated or damaged; copy or download it again$"),
+        (b"", "is empty"),
+    ],
+    ids=["pointer", "cut", "empty"],
+)
+def test_a_file_that_did_not_arrive_whole_says_so(tmp_path, content, cause, use_mmap):
+    (tmp_path / "net.tflite").write_bytes(content)
+    with pytest.raises(OptapError, match=cause):
+        Session(tmp_path / "net.tflite", Config(use_mmap=use_mmap))
+
+
 def test_a_python_kernel_runs_a_custom_operator():
     registry = BackendRegistry()
     registry.register_kernel("Triple", lambda inputs, options: inputs[0] * 3)
