@@ -6,7 +6,7 @@ import difflib
 import operator
 import os
 import warnings
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -118,31 +118,45 @@ def _our_backends(name: str, words: list[str]) -> tuple[str, ...]:
     return tuple(dict.fromkeys(backends))
 
 
+def _words(name: str, value: Any, example: str) -> list[str]:
+    if isinstance(value, str):
+        return value.replace(",", ";").split(";")
+    words = list(value) if isinstance(value, Iterable) else [value]
+    if not all(isinstance(word, str) for word in words):
+        raise UsageError(f"{name} takes names such as {example}, not {value!r}")
+    return words
+
+
 def _backends(name: str, value: Any) -> tuple[str, ...]:
-    words = value.replace(",", ";").split(";") if isinstance(value, str) else list(value)
+    words = _words(name, value, DEFAULT_BACKENDS[0])
     if not words:
         raise UsageError(f"{name} must name at least one backend")
     return _our_backends(name, words) or DEFAULT_BACKENDS
 
 
 def _providers(name: str, value: Any) -> tuple[str, ...]:
-    words = value.replace(",", ";").split(";") if isinstance(value, str) else list(value)
-    if not all(isinstance(word, str) for word in words) or not any(word.strip() for word in words):
+    words = _words(name, value, DEFAULT_PROVIDERS[0])
+    if not any(word.strip() for word in words):
         raise UsageError(f"{name} takes names such as CPUExecutionProvider, not {value!r}")
     return tuple(word.strip() for word in words if word.strip())
 
 
 def _backend(name: str, value: Any) -> str | None:
+    if value is not None and not isinstance(value, str):
+        raise UsageError(f"{name} takes a backend's name, such as numpy, not {value!r}")
     return None if value is None else next(iter(_our_backends(name, [value])), None)
 
 
-def _type_pins(name: str, value: Mapping[str, str]) -> dict[str, str]:
+def _type_pins(name: str, value: Any) -> dict[str, str]:
+    if not isinstance(value, Mapping) or not all(isinstance(type, str) for type in value):
+        raise UsageError(f"{name} takes operator types and backends, as in {{'ADD': 'numpy'}}, not {value!r}")
     return {normalised_type(type): pin for type, word in value.items() if (pin := _backend(name, word))}
 
 
 def _index_pins(name: str, value: Any) -> dict[int, str]:
-    pairs = [p.split("=") for p in value.split(";") if p.strip()] if isinstance(value, str) else value.items()
-    if any(len(pair) != 2 or not str(pair[0]).strip().isdecimal() or not pair[1].strip() for pair in pairs):
+    texts = filter(str.strip, str(value).split(";"))
+    pairs: list[Any] = list(value.items()) if isinstance(value, Mapping) else [t.split("=") for t in texts]
+    if any(len(p) != 2 or not str(p[0]).strip().isdecimal() or not str(p[1]).strip() for p in pairs):
         raise UsageError(f"{name} takes operator indexes and backends, as in 4=numpy;5=litert, not {value!r}")
     return {int(index): pin for index, word in pairs if (pin := _backend(name, word))}
 

@@ -58,12 +58,28 @@ def test_argument_then_environment_then_package_then_default(tmp_path, monkeypat
         ({"TRACING_MODE": "flase"}, "did you mean false"),
         ({"OP_BACKEND_Conv2": "numpy"}, "did you mean OP_BACKEND_CONV2D"),
         ({"OP_BACKEND_MAP": "numpy"}, "as in 4=numpy"),
-        ({"TRACING_MODE": "1"}, "needs a workspace"),
+        ({"TRACING_MODE": "1"}, "needs a workspace.*OPTAP_WORKSPACE_DIR"),
     ],
 )
 def test_a_mistake_gets_advice(keys, advice):
     with pytest.raises(OptapError, match=advice):
         configured(**keys).prepare()
+
+
+@pytest.mark.parametrize("value", [3, [3], {3: 3}])
+@pytest.mark.parametrize("name", Config.field_names())
+def test_a_value_of_the_wrong_type_names_its_setting(name, value):
+    if not (name.endswith("threads") and value == 3):
+        with pytest.raises(OptapError, match=f"^{name} "):
+            Config(**{name: value})
+
+
+@pytest.mark.parametrize("key", ["TRACING_MODE", "MINMAX_DUMP", "GRAPH_DOT_DUMP", "PROFILING_MODE"])
+def test_a_bad_workspace_is_reported_under_its_variable(tmp_path, key):
+    (tmp_path / "file").touch()
+    expect, kind = (pytest.warns, UserWarning) if key == "PROFILING_MODE" else (pytest.raises, OptapError)
+    with expect(kind, match=r"OPTAP_WORKSPACE_DIR is .*file, which cannot be used"):
+        configured(WORKSPACE_DIR=tmp_path / "file", **{key: 1}).prepare()
 
 
 @pytest.mark.parametrize("keys", [{"ACL_LAYOUT": "NHWC"}, {"BACKENDS": "acl_cl;cpu"}, {"FP16_ENABLE": "on"}])
