@@ -12,7 +12,7 @@ from runtime.config_keys import DEFAULT_BACKENDS, DEFAULT_PROVIDERS, PARSERS, pa
 
 ARGUMENT, ENVIRONMENT, PACKAGE, DEFAULT = "argument", "environment", "package", "default"
 
-ENVIRONMENT_PREFIX = "OPTAP_"
+_PREFIX = "OPTAP_"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,9 +70,8 @@ class Config:
     def from_env(cls, environ: Mapping[str, str] | None = None, **arguments: Any) -> Config:
         """`arguments`, and beneath them the variables that start with OPTAP_."""
         variables = os.environ if environ is None else environ
-        prefix = ENVIRONMENT_PREFIX
-        keys = {k[len(prefix) :]: v for k, v in variables.items() if k.upper().startswith(prefix)}
-        return cls(**arguments).over(parse_keys(keys, prefix=prefix), ENVIRONMENT)
+        keys = {k[len(_PREFIX) :]: v for k, v in variables.items() if k.upper().startswith(_PREFIX)}
+        return cls(**arguments).over(parse_keys(keys, prefix=_PREFIX), ENVIRONMENT)
 
     def origin(self, name: str) -> str:
         """Where a field's value came from: argument, environment, package or default."""

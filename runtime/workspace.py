@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import warnings
 from collections.abc import Callable, Sequence
 from enum import IntEnum, IntFlag
 from pathlib import Path
@@ -11,7 +10,7 @@ from pathlib import Path
 import sinks
 from instrument import MinMaxRecorder, Observer, ProfileObserver, Subscription, TracingObserver
 from instrument.errors import UsageError
-from runtime.config import ENVIRONMENT, ENVIRONMENT_PREFIX, PACKAGE, Config
+from runtime.config import Config
 from runtime.graph.dot import as_dot
 from runtime.graph.operator_names import onert_name
 from runtime.planning.planner import Planner
@@ -20,8 +19,6 @@ from sinks.exec_time import ExecTimes, ExecTimeSink, read_exec_times
 from sinks.files import written_atomically
 
 EXEC_TIME_FILE = "exec_time.json"
-
-_KEY = "WORKSPACE_DIR"
 
 
 class PrepareConfig(IntEnum):
@@ -54,8 +51,6 @@ def configured_dumps(config: Config) -> RunConfig:
 def dump_graphs(config: Config, planners: Sequence[Planner]) -> None:
     for position, planner in enumerate(planners if config.graph_dot_dump else ()):
         path = _in_workspace(config, "GRAPH_DOT_DUMP", f"graph{position or ''}.dot")
-        if problem := _make_workspace(config, path):
-            raise UsageError(problem)
         text = as_dot(planner.model, planner.backend_names(), with_constants=config.graph_dot_dump > 1)
         with written_atomically(path, overwrite=True) as draft:
             draft.write_text(text, encoding="utf-8")
@@ -73,10 +68,6 @@ class Dumps:
         wanted = [d for d in dumps if d not in self._subscriptions or not self._subscriptions[d].active]
         paths = {dump: _path_of(dump, config) for dump in wanted}
         for dump, path in paths.items():
-            if problem := _make_workspace(config, path):
-                if dump != RunConfig.PROFILE:  # whose times are written only later, by an observer
-                    raise UsageError(problem)
-                warnings.warn(problem, stacklevel=3)
             self._subscriptions[dump] = self._attach(self._observer(dump, path))
 
     def stop(self, dumps: RunConfig) -> None:
@@ -114,22 +105,10 @@ def _path_of(dump: RunConfig, config: Config) -> Path:
 def _in_workspace(config: Config, purpose: str, name: str) -> Path:
     if config.workspace is None:
         raise UsageError(
-            f"{purpose} needs a workspace to write {name} in; "
-            f"set {ENVIRONMENT_PREFIX}{_KEY} for the command, or call set_workspace"
+            f"{purpose} needs a workspace to write {name} in;"
+            " set OPTAP_WORKSPACE_DIR for the command, or call set_workspace"
         )
     return config.workspace / name
-
-
-def _make_workspace(config: Config, path: Path) -> str | None:
-    """Create it if `path` lies in it. Returns what went wrong, under the name that the user set it by."""
-    try:
-        if config.workspace and path.is_relative_to(config.workspace):
-            config.workspace.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        names = {ENVIRONMENT: ENVIRONMENT_PREFIX + _KEY, PACKAGE: f"the package's {_KEY}"}
-        name = names.get(config.origin("workspace"), "the workspace")
-        return f"{name} is {config.workspace}, which cannot be used as a folder ({error.strerror})"
-    return None
 
 
 def _set_old_trace_aside(path: Path) -> None:

@@ -5,8 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Annotated
 
@@ -14,7 +13,7 @@ import typer
 
 import sinks
 from instrument import BufferedProfiler, EventType, TracingObserver
-from instrument.events import Shape
+from runtime.cli.made_up_inputs import made_up_samples
 from runtime.cli.opening import open_session
 from runtime.cli.options import (
     InputsOption,
@@ -25,18 +24,16 @@ from runtime.cli.options import (
     progress_bar,
 )
 from runtime.cli.tables import print_summary, print_table, say, terminal
-from runtime.errors import InferenceError, InputError
+from runtime.errors import InputError
 from runtime.graph.model import Array
-from runtime.samples import random_samples, read_samples
+from runtime.samples import read_samples
 from runtime.session import Session, served_model
-from runtime.signature import TensorSpec, format_shape
 
 _ROUNDS = 10
 _MAX_RUNS_PER_ROUND = 100
 _WARMUP_RUNS = 3
 _MIN_UNOBSERVED_RUNS = 5
 _MAX_SAMPLES_KEPT = 256
-_RANDOM_SAMPLES = 8
 
 
 def profile(
@@ -69,9 +66,8 @@ def profile(
         if inputs:
             samples = list(itertools.islice(read_samples(inputs, specs), _MAX_SAMPLES_KEPT))
         else:
-            shapes = dict(_parse_shape(text, specs) for text in shape or ())
-            samples = _made_up_samples(session, signature, shapes)
-            notes.append(f"Inputs were random: {_describe(specs, shapes)}. {_advice(specs)}.")
+            samples, note = made_up_samples(session, signature, shape or ())
+            notes.append(note)
         if kernels and (reason := _why_no_kernels(session)):
             kernels = False
             notes.append(f"--kernels was skipped: {reason}.")
@@ -103,58 +99,6 @@ def profile(
         console.print()
     for note in notes:
         say(console, note)
-
-
-def _parse_shape(text: str, specs: Sequence[TensorSpec]) -> tuple[TensorSpec, Shape]:
-    name, equals, sizes = text.rpartition("=")
-    listing = ", ".join(f"{spec.name!r} ({spec})" for spec in specs) or "no inputs"
-    if not equals and len(specs) != 1:
-        raise InputError(f"--shape {text} needs an input's name, as NAME={text}; the model takes {listing}")
-    named = [s for s in specs if s.name == name] or [s for s in specs if s.tensor_name == name]
-    if equals and not named:
-        raise InputError(f"--shape {text}: there is no input {name!r}; the model takes {listing}")
-    spec = named[0] if equals else specs[0]
-    words = sizes.strip("[]() ").replace(",", " ").split()
-    if not all(word.isdecimal() and len(word) < 19 for word in words):
-        raise InputError(f"--shape {text}: give whole numbers with commas between them, as in 1,128")
-    shape = tuple(map(int, words))
-    if not spec.fits(shape):
-        raise InputError(f"--shape {text} does not fit input {spec.name!r}, which is {spec}")
-    return spec, shape
-
-
-def _made_up_samples(
-    session: Session, signature: str | None, shapes: Mapping[TensorSpec, Shape]
-) -> list[list[Array]]:
-    """Random samples, of which the first has been seen to run."""
-    specs = session.signature(signature).inputs
-    try:
-        samples = random_samples([replace(s, shape=shapes.get(s, s.shape)) for s in specs], _RANDOM_SAMPLES)
-    except (MemoryError, ValueError) as error:  # numpy's two ways to refuse a size
-        raise InputError(f"random inputs are too large to make: {_describe(specs, shapes)}") from error
-    try:
-        session.run(*samples[0], signature=signature)
-    except InferenceError as error:
-        raise InputError(
-            f"the model refuses random inputs: {_describe(specs, shapes)}. {_advice(specs)} ({error})"
-        ) from error
-    return samples
-
-
-def _describe(specs: Sequence[TensorSpec], shapes: Mapping[TensorSpec, Shape]) -> str:
-    def one(spec: TensorSpec) -> str:
-        guess = f" (a guess for {spec})" if _is_dynamic(spec) and spec not in shapes else ""
-        return f"{spec.name!r} {format_shape(shapes.get(spec, spec.shape))}{guess}"
-
-    return ", ".join(map(one, specs)) or "none"
-
-
-def _advice(specs: Sequence[TensorSpec]) -> str:
-    return "Give real ones with --inputs" + ", or sizes with --shape" * any(map(_is_dynamic, specs))
-
-
-def _is_dynamic(spec: TensorSpec) -> bool:
-    return not spec.has_rank or -1 in spec.shape_signature
 
 
 def _why_no_kernels(session: Session) -> str | None:

@@ -74,14 +74,6 @@ def test_a_value_of_the_wrong_type_names_its_setting(name, value):
             Config(**{name: value})
 
 
-@pytest.mark.parametrize("key", ["TRACING_MODE", "MINMAX_DUMP", "GRAPH_DOT_DUMP", "PROFILING_MODE"])
-def test_a_bad_workspace_is_reported_under_its_variable(tmp_path, key):
-    (tmp_path / "file").touch()
-    expect, kind = (pytest.warns, UserWarning) if key == "PROFILING_MODE" else (pytest.raises, OptapError)
-    with expect(kind, match=r"OPTAP_WORKSPACE_DIR is .*file, which cannot be used"):
-        configured(WORKSPACE_DIR=tmp_path / "file", **{key: 1}).prepare()
-
-
 @pytest.mark.parametrize("keys", [{"ACL_LAYOUT": "NHWC"}, {"BACKENDS": "acl_cl;cpu"}, {"FP16_ENABLE": "on"}])
 def test_a_key_with_no_effect_says_so(keys):
     with pytest.warns(UserWarning, match="no effect"):
