@@ -50,7 +50,7 @@ class Output(ABC, Generic[_Batch]):
 
     @abstractmethod
     def write(self, batch: _Batch) -> None:
-        """All of the batch or, if it raises, nothing that will be read back."""
+        """All of the batch or, if it raises, no run of it that will be read back."""
 
     def tend(self, dropped_runs: int) -> None:
         """After each round of writing, however idle; `dropped_runs` is the total so far."""

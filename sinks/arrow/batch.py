@@ -57,16 +57,17 @@ class EventBatch(Batch):
             self._pack()
 
     def _pack(self) -> None:
-        records, self._unpacked = self._unpacked, []
+        """The batch changes only at the end, so that a Ctrl-C on the way leaves it whole."""
         numbers: list[int] = []
-        for record in records:
+        runs, counters = [], []
+        for record in self._unpacked:
             before = len(numbers)
             for e in record.entries:
                 if isinstance(e, Timetable):
                     numbers += self._rows_of(e, record.source)
                     continue
                 if type(e.data) is Reading:
-                    self._counters.append((record.source, record.run, e))
+                    counters.append((record.source, record.run, e))
                     continue
                 frame, parent_id = e.frame, _NONE if e.parent is None else e.parent.id
                 place = record.source, frame.model, frame.plan, frame.cold
@@ -78,22 +79,26 @@ class EventBatch(Batch):
                     kind = self._kinds[place, as_text(e.tag), e.type, *metadata, e.operator, data]
                 numbers += (kind, e.id, parent_id, e.thread, e.start_ns, e.duration_ns, e.metric, e.status)
             run = _NONE if record.run is None else record.run
-            self._runs.append((run, record.weight, (len(numbers) - before) // _WIDTH))
+            runs.append((run, record.weight, (len(numbers) - before) // _WIDTH))
         try:
             packed = struct.pack(f"{len(numbers)}q", *numbers)
         except struct.error:
             packed = struct.pack(f"{len(numbers)}q", *map(_as_int64, numbers))
-        self._numbers.append(packed)
+        self._unpacked = []
+        self._numbers += [packed]  # a signal's handler could run after a call to `append`
+        self._runs += runs
+        self._counters += counters
 
     def _rows_of(self, timetable: Timetable, source: Source) -> list[int]:
         steps, frame, times_ns = timetable.steps, timetable.frame, timetable.times_ns
         place = source, frame.model, frame.plan, frame.cold
         rows = self._blank_rows.get((steps, place, timetable.thread))
         if rows is None:
-            rows = self._blank_rows[steps, place, timetable.thread] = []
+            rows = []
             for tag, index, info in steps.operators:
                 kind = self._kinds[place, tag, steps.type, index, steps.subgraph, info, None]
                 rows += (kind, 0, 0, timetable.thread, 0, 0, 0, 0)
+            self._blank_rows[steps, place, timetable.thread] = rows
         rows[1::_WIDTH] = timetable.ids
         rows[2::_WIDTH] = [_NONE if timetable.parent is None else timetable.parent.id] * len(timetable.ids)
         rows[4::_WIDTH] = starts_ns = times_ns[::2]
@@ -106,8 +111,9 @@ class EventBatch(Batch):
             catalog.note_source(*place)
         names = COUNTERS.names
         rows = [
-            (s.id, e.model and e.model.index, run, e.start_ns, e.metadata1, e.tag, *e.data)
+            (s.id, e.model and e.model.index, run, e.start_ns, e.metadata1, e.tag, float(value), *rest)
             for s, run, e in self._counters
+            for value, *rest in [e.data]
         ]
         return from_rows((dict(zip(names, row, strict=True)) for row in rows), COUNTERS)
 

@@ -56,9 +56,8 @@ class _LogOutput(Output[EventBatch]):
         self._room_bytes = None
         if max_total_bytes is not None:
             segment_bytes = min(segment_bytes, max_total_bytes // _SEGMENTS_UNDER_CAP)
-            self._room_bytes = (
-                max_total_bytes - 3 * segment_bytes
-            )  # two are open, and may overshoot by a batch
+            # Two segments are open, and may overshoot by a batch.
+            self._room_bytes = max_total_bytes - 3 * segment_bytes
         self.batch_rows = min(self.batch_rows, max(1, segment_bytes // _TYPICAL_ROW_BYTES))
         self._name = f"{time.strftime('%Y%m%dT%H%M%SZ', time.gmtime())}-{uuid.uuid4().hex[:12]}"
         self._events = SegmentWriter(folder / "events", self._name, EVENTS, segment_bytes)
@@ -77,6 +76,7 @@ class _LogOutput(Output[EventBatch]):
         counters, events = batch.counters_to_arrow(self._catalog), batch.to_arrow(self._catalog)
         self._describe()  # first, so that a kill leaves no event undescribed
         self._seal()
+        # Events last: they alone make a run, and a counter's reading is true even if its run is then lost.
         for segments, rows in ((self._counters, counters), (self._events, events)):
             if rows.num_rows:
                 segments.write(rows)

@@ -13,12 +13,14 @@ import sys
 import threading
 import time
 from collections import Counter
+from contextlib import suppress
 
 import numpy as np
 import pytest
 
 from instrument import Bus, EventType, MinMaxRecorder, OperatorInfo, TracingObserver
-from sinks import ArrowSink, ChromeTraceSink, MinMaxSink, read_events, read_ranges
+from instrument.events import Reading
+from sinks import ArrowSink, ChromeTraceSink, MinMaxSink, read_counters, read_events, read_ranges
 from sinks.arrow.reader import read_catalog
 from tests.conftest import ROOT
 from tests.recorder import OPERATOR
@@ -230,6 +232,43 @@ def test_a_stalled_disk_holds_up_neither_serving_nor_close(kind, tmp_path, monke
     queue._thread.join()
     statistics = sink.statistics()
     assert len(read_back(kind, sink.path)) == statistics.written == 200 - statistics.dropped
+
+
+@pytest.mark.parametrize("kind", ["log", "ranges"])
+def test_ctrl_c_while_a_run_is_queued_harms_no_other_run(kind, tmp_path):
+    def interrupt(frame, event, argument):
+        if not frame.f_code.co_filename.endswith("batch.py"):
+            return None
+        if event == "line" and next(lines) == moment:
+            raise KeyboardInterrupt
+        return interrupt
+
+    for moment in range(1, 600, 37) if kind == "log" else range(1, 25):
+        lines, previous, served = itertools.count(), sys.gettrace(), set()
+        with SINKS[kind](tmp_path / str(moment)) as sink:
+            service = Service(sink)
+            sys.settrace(interrupt)
+            try:
+                for number in range(20):
+                    with suppress(KeyboardInterrupt):
+                        service.serve([number])
+                        served.add(number)
+            finally:
+                sys.settrace(previous)
+        assert len(served) == 19 and sink.statistics().error is None
+        assert served <= set(read_back(kind, sink.path))
+
+
+def test_a_run_that_the_disk_refuses_leaves_its_counters(tmp_path):
+    bus = Bus(strict=True)
+    with ArrowSink(tmp_path) as sink, bus.attach(TracingObserver(sink)):
+        (tmp_path / "events").rmdir()
+        (tmp_path / "events").write_text("in the way")
+        with bus.run():
+            bus.add_event_with_data("loss", EventType.COUNTER_EVENT, Reading(0.5))
+    (tmp_path / "events").unlink()
+    (tmp_path / "events").mkdir()
+    assert (sink.statistics().dropped, read_counters(tmp_path)["value"].to_pylist()) == (1, [0.5])
 
 
 def fork_and_exit_unclosed(folder):
