@@ -2,18 +2,12 @@
 
 from __future__ import annotations
 
-import tokenize
-import zipfile
-import zlib
 from pathlib import Path
 
 import numpy as np
 
 from runtime.errors import InputError
 from runtime.graph.model import Array
-
-_HEADER_ERRORS = (ValueError, TypeError, OverflowError, SyntaxError, tokenize.TokenError)
-_DAMAGE_ERRORS = (*_HEADER_ERRORS, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error)
 
 
 def read_arrays(file: Path) -> dict[str, Array]:
@@ -26,7 +20,9 @@ def read_arrays(file: Path) -> dict[str, Array]:
             return {name: array for name, array in loaded.items() if isinstance(array, np.ndarray)}
     except MemoryError as error:
         raise InputError(f"it is damaged or too large ({error}); split it into a folder of files") from error
-    except _DAMAGE_ERRORS as error:
+    except Exception as error:  # numpy, zipfile and each decompressor have errors of their own
+        if isinstance(error, OSError) and error.filename:  # it could not be opened
+            raise
         raise InputError(
             "not a whole .npy or .npz file of plain numbers; write it with numpy.save"
         ) from error
