@@ -65,9 +65,11 @@ def decode(
 ) -> Iterator[pa.RecordBatch]:
     """Each sound batch, and then DamageError if there is more. An unsealed file may end anywhere."""
     names = list(columns or schema.names)
+    wanted = pa.schema(map(schema.field, names), schema.metadata)
     messages = _message_spans(content)
-    if next(messages, None) is None:
-        if is_sealed:
+    _, end = next(messages, (0, 0))
+    if not end:
+        if is_sealed or not _may_be_torn(content):
             raise DamageError("it is not an Arrow file")
         return
     try:
@@ -77,15 +79,14 @@ def decode(
         fields = sorted(found.get_field_index(column) for column in names)
         options = pa.ipc.IpcReadOptions(included_fields=fields, use_threads=False)
         reader = pa.ipc.open_stream(stream, options=options)
-        end = None
         for start, end in messages:
             is_checked = _verify(memoryview(content)[start:end])
             batch = reader.read_next_batch().select(names)
             batch.validate(full=not is_checked)
-            yield batch
+            yield pa.record_batch(batch.columns, wanted)  # no checksum covers the file's own schema
     except (pa.ArrowException, OSError, UnicodeError, StopIteration) as error:
         raise DamageError(str(error)) from error
-    if is_sealed and not (_ends_well(content, end)):
+    if not (_ends_well(content, end) if is_sealed else _may_be_torn(content[end:])):
         raise DamageError("it is cut short or damaged")
 
 
@@ -117,13 +118,16 @@ def _verify(message: memoryview) -> bool:
     return stored is not None
 
 
-def _ends_well(content: pa.Buffer, last_batch_end: int | None) -> bool:
-    """Whether the end marker and the footer, and nothing else, follow the last batch that was read."""
+def _may_be_torn(rest: pa.Buffer) -> bool:
+    """Whether what could not be read is at most one batch, as a kill or a write in progress leaves."""
+    return len(_CHECKSUM.findall(rest)) <= 1
+
+
+def _ends_well(content: pa.Buffer, last_message_end: int) -> bool:
+    """Whether the end marker and the footer, and nothing else, follow the last message that was read."""
     tail = content[max(0, content.size - 10) :].to_pybytes()
     footer_start = content.size - len(tail) - int.from_bytes(tail[:4], "little")
-    if last_batch_end is None:
-        last_batch_end = next(_message_spans(content))[1]
-    return bool(tail.endswith(_MAGIC) and 0 <= footer_start - last_batch_end <= 8)
+    return bool(tail.endswith(_MAGIC) and 0 <= footer_start - last_message_end <= 8)
 
 
 def _check_schema(found: pa.Schema, expected: pa.Schema, name: str) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import pyarrow as pa
@@ -79,9 +79,7 @@ class Segment:
             yield from decode(content, self.path, schema, columns, is_sealed=self.is_sealed)
         except (DamageError, OSError) as error:
             if isinstance(error, FileNotFoundError) and not self.is_sealed:  # sealed since it was listed
-                yield from Segment(self.filesystem, self.folder, self.stem, True).batches(
-                    schema, columns, warn
-                )
+                yield from replace(self, is_sealed=True).batches(schema, columns, warn)
             else:
                 warn(f"{self.path} is not read in full: {error}")
 
@@ -91,8 +89,11 @@ def as_list(logs: Logs) -> list[StrPath]:
 
 
 def list_segments(logs: Logs, table: str) -> list[Segment]:
-    """Oldest writer first. A segment that two of the logs hold, as after a copy, is listed once."""
-    found: dict[str, Segment] = {}
+    """Oldest writer first. A segment that two of the logs hold, as after a copy, is listed once.
+
+    A copy may be older than its original, so the sealed or else the longer one is taken.
+    """
+    found: list[tuple[Segment, int]] = []
     for log in as_list(logs):
         filesystem, root = _locate(log)
         folder = f"{root}/{table}"
@@ -100,11 +101,12 @@ def list_segments(logs: Logs, table: str) -> list[Segment]:
             name = file.base_name
             if name.endswith(SEALED_SUFFIX) and not name.startswith(("_", ".")):
                 stem = name.removesuffix(SEALED_SUFFIX)
-                found[stem] = Segment(filesystem, folder, stem, True)
+                found.append((Segment(filesystem, folder, stem, True), file.size or 0))
             elif name.endswith(UNSEALED_SUFFIX) and name.startswith("_"):
                 stem = name[1:].removesuffix(UNSEALED_SUFFIX)
-                found.setdefault(stem, Segment(filesystem, folder, stem, False))
-    return [found[stem] for stem in sorted(found)]
+                found.append((Segment(filesystem, folder, stem, False), file.size or 0))
+    found.sort(key=lambda pair: (pair[0].stem, pair[0].is_sealed, pair[1]))
+    return list({segment.stem: segment for segment, _ in found}.values())
 
 
 def _locate(log: StrPath) -> tuple[fs.FileSystem, str]:

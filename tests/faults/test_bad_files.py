@@ -4,22 +4,26 @@ import json
 import random
 import struct
 import warnings
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 
 import flatbuffers
 import numpy as np
+import pyarrow as pa
 import pytest
 from ai_edge_litert import schema_py_generated as schema
 
-from instrument import MinMaxRecorder, OptapError, TracingObserver
+from instrument import Bus, Every, MinMaxRecorder, OptapError, TracingObserver
+from instrument.counters import BuiltinCounter
 from runtime import Session
 from runtime.errors import InputError, ModelError
-from runtime.samples import read_samples
-from sinks import ArrowSink, MinMaxSink, read_events, read_ranges
+from runtime.samples import read_samples, read_targets
+from sinks import ArrowSink, MinMaxSink, read_counters, read_events, read_ranges
 from sinks.arrow.reader import read_catalog
+from sinks.arrow.schema import DESCRIPTIONS
 from sinks.errors import DamagedLogWarning
 from sinks.exec_time import read_exec_times
 from tests import models
+from tests.recorder import serve
 
 NEGATE = models.chain("NEG")
 CONFIG = "NUM_THREADS=2\nBACKENDS=litert;numpy\nEXECUTOR=Dataflow\nOP_BACKEND_MAP=0=numpy\n"
@@ -135,15 +139,32 @@ def test_mutated_times_are_read_or_refused(tmp_path):
     read_mutations(path, lambda: read_exec_times(path).lookup("cpu", "Add", False, 32))
 
 
-@pytest.mark.parametrize("table", ["events", "operators", "sources"])
+@contextmanager
+def refusing_events(log):
+    folder = log.path / "events"
+    folder.rmdir()
+    folder.write_text("in the way")
+    yield
+    log.flush()
+    folder.unlink()
+    folder.mkdir()
+
+
+@pytest.mark.parametrize("table", ["events", "counters", *DESCRIPTIONS])
 def test_a_mutated_log_gives_no_wrong_row_and_no_silent_loss(tmp_path, table):
     def rows():
-        if table == "events":
-            return read_events(tmp_path).to_pylist()
-        return list(read_catalog(tmp_path).tables[table].values())
+        if table in DESCRIPTIONS:
+            return list(read_catalog(tmp_path).tables[table].values())
+        return (read_events if table == "events" else read_counters)(tmp_path).to_pylist()
 
-    with ArrowSink(tmp_path) as log, Session(NEGATE) as session, session.attach(TracingObserver(log)):
-        session.run(models.noise(1, 4))
+    with ArrowSink(tmp_path) as log, Session(NEGATE) as session:
+        session.attach(TracingObserver(log), sample=Every(2))
+        session.bus.counters.select([BuiltinCounter.INFERENCES_RUN], period_us=10**9)
+        with refusing_events(log):  # so that there is a table of drops
+            session.run(models.noise(1, 4))
+        for _ in range(2):
+            session.run(models.noise(1, 4))
+        session.bus.counters.capture()
     clean, (path,) = rows(), (tmp_path / table).glob("*.arrow")
     assert clean
     for content in mutations(path.read_bytes()):
@@ -152,6 +173,63 @@ def test_a_mutated_log_gives_no_wrong_row_and_no_silent_loss(tmp_path, table):
             found = rows()
             assert found == clean[: len(found)]
             assert found == clean or any(w.category is DamagedLogWarning for w in caught)
+
+
+@pytest.fixture
+def unsealed(tmp_path):
+    """What a kill leaves: a segment of three batches of a run each, and its size after each."""
+    bus, sizes = Bus(), []
+    with ArrowSink(tmp_path) as log, bus.attach(TracingObserver(log)):
+        for _ in range(3):
+            serve(bus)
+            log.flush()
+            (path,) = tmp_path.glob("events/*")
+            sizes.append(path.stat().st_size)
+        content = path.read_bytes()
+    next(tmp_path.glob("events/*")).unlink()
+    path.write_bytes(content)
+    return path, sizes
+
+
+def test_a_mutated_unsealed_segment_loses_only_its_end_in_silence(tmp_path, unsealed):
+    path, sizes = unsealed
+    whole, clean = path.read_bytes(), read_events(tmp_path).to_pylist()
+    for content in mutations(whole):
+        path.write_bytes(content)
+        with suppress(OptapError), warnings.catch_warnings(record=True, action="always") as caught:
+            found = read_events(tmp_path).to_pylist()
+            assert found == clean[: len(found)]
+            if whole.startswith(content):
+                assert (len(found), caught) == (3 * sum(size <= len(content) for size in sizes), [])
+            else:
+                assert len(found) >= 6 or any(w.category is DamagedLogWarning for w in caught)
+
+
+def test_a_column_marked_as_never_null_is_read(tmp_path, unsealed):
+    path, _ = unsealed
+    table = read_events(tmp_path)
+    schema = table.schema.set(0, table.schema.field(0).with_nullable(False))
+    with pa.ipc.new_file(path, schema) as writer:
+        writer.write_table(table.cast(schema))
+    assert read_events(tmp_path) == table
+
+
+@pytest.mark.parametrize("read", [read_samples, read_targets])
+@pytest.mark.parametrize(
+    ("name", "save"), [("x.npy", np.save), ("x.npz", np.savez), ("x.npz", np.savez_compressed)]
+)
+def test_mutated_samples_are_read_or_refused(tmp_path, name, save, read):
+    save(tmp_path / name, models.noise(3, 1, 4))
+    with Session(NEGATE) as session:
+        read_mutations(tmp_path / name, lambda: list(read(tmp_path / name, session.inputs)))
+
+
+def test_a_damaged_zip_directory_is_refused_by_name(tmp_path):
+    path = tmp_path / "x.npz"
+    np.savez(path, models.noise(3, 1, 4))
+    path.write_bytes(path.read_bytes()[:-6] + struct.pack("<IH", 2**24, 0))  # the directory's offset
+    with Session(NEGATE) as session, pytest.raises(InputError, match=r"x\.npz: not a whole"):
+        list(read_samples(path, session.inputs))
 
 
 class Tripwire:

@@ -1,15 +1,18 @@
 """The Arrow log, written and read back."""
 
 import json
+import shutil
 import threading
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.dataset
 import pytest
 
 from instrument import Bus, EventType, Every, Observer, OptapError, TracingObserver
+from instrument.events import Reading
 from runtime import Session
-from sinks import ArrowSink, read_event_batches, read_events, summarize
+from sinks import ArrowSink, read_counters, read_event_batches, read_events, summarize
 from sinks.arrow.schema import VERSION_KEY
 from sinks.arrow.segments import SegmentWriter
 from tests import models
@@ -63,6 +66,23 @@ def test_an_open_log_is_readable_after_a_flush(tmp_path):
         serve(bus, 5)
         assert log.flush()
         assert read_events(tmp_path).num_rows == 15
+
+
+def test_of_two_copies_of_an_open_segment_the_longer_is_read(tmp_path):
+    bus, logs = Bus(strict=True), [tmp_path / "early", tmp_path / "late"]
+    with ArrowSink(tmp_path / "log") as log, bus.attach(TracingObserver(log)):
+        for copy in logs:
+            serve(bus, 5)
+            log.flush()
+            shutil.copytree(log.path, copy)
+    assert summarize(logs).runs == summarize(logs[::-1]).runs == 10
+
+
+def test_a_counter_scaled_by_a_numpy_number_costs_no_run(tmp_path):
+    bus = Bus(strict=True)
+    with ArrowSink(tmp_path) as log, bus.attach(TracingObserver(log)), bus.run():
+        bus.add_event_with_data("power", EventType.COUNTER_EVENT, Reading(3 * np.float32(0.5)))
+    assert read_counters(tmp_path)["value"].to_pylist() == [1.5]
 
 
 def test_segments_rotate_and_hold_whole_runs(tmp_path):
