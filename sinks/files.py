@@ -26,10 +26,11 @@ def refuse_existing(path: StrPath, overwrite: bool) -> None:
 def written_atomically(path: StrPath, *, overwrite: bool) -> Iterator[Path]:
     """Yields a hidden name to write to, which becomes `path` if the block ends well."""
     refuse_existing(path, overwrite)
-    path = Path(path).resolve()
+    path = Path(path)
     if path.exists() and not path.is_file():  # a device or a pipe, which a rename would destroy
         yield path
         return
+    path = path.resolve()
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f"_{uuid.uuid4().hex}.draft")
     try:

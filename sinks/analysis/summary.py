@@ -123,15 +123,17 @@ def summarize(
             }
         for name, found in rows.items():
             tables[name] += [{"section": number, **row} for row in found]
-    tables["slowest"] = [_explained(run, tables, catalog) for run in tally.slowest.runs]
+    tables["slowest"] = [_explained(run, tables, tally, catalog) for run in tally.slowest.runs]
     dropped_runs = sum(row["dropped_runs"] for row in catalog.tables["drops"].values())
     arrow = {name: pa.Table.from_pylist(rows, _SCHEMAS[name]) for name, rows in tables.items()}
     return Summary(tally.runs, dropped_runs, **arrow)
 
 
-def _explained(run: SlowRun, tables: Mapping[str, list[Row]], catalog: Catalog) -> Row:
+def _explained(run: SlowRun, tables: Mapping[str, list[Row]], tally: Tally, catalog: Catalog) -> Row:
     """With the operators that most exceeded their usual time for a run."""
-    section = next(s for s in tables["sections"] if (s["model"], s["plan"]) == (run.model.number, run.plan))
+    began_ns = run.start_ns + catalog.wall_offset_ns(run.source)
+    place = run.model.number, run.plan, tally.label(run.source, began_ns)
+    section = next(s for s in tables["sections"] if (s["model"], s["plan"], s["group"]) == place)
     usual_ns = {
         tuple(row[key] for key in _CAUSE): row["median_ns"] * row["count"] // (section["count"] or 1)
         for row in (*tables["operators"], *tables["kernels"])
@@ -141,7 +143,7 @@ def _explained(run: SlowRun, tables: Mapping[str, list[Row]], catalog: Catalog) 
     causes = [
         dict(zip(_CAUSE, key, strict=True), excess_ns=ns) for key, ns in (+excess_ns).most_common(_CAUSES)
     ]
-    began = datetime.fromtimestamp((run.start_ns + catalog.wall_offset_ns(run.source)) / 1e9, UTC)
+    began = datetime.fromtimestamp(began_ns / 1e9, UTC)
     where = (
         run.source,
         catalog.row("sources", run.source).get("host"),

@@ -88,8 +88,8 @@ class Tally:
             if kind[at] and (kind[at], row["tag"]) != (Kind.SCOPE, SUBGRAPH_TAG):
                 source, indexed = row["source"], int(is_indexed[at])
                 series = Series(
-                    self.label(source, int(periods[at])), self._models.of(source, owner["model"]),
-                    owner["plan"], bool(events.is_cold[at]),
+                    self.label(source, int(periods[at]) * self._period_ns),
+                    self._models.of(source, owner["model"]), owner["plan"], bool(events.is_cold[at]),
                     bool(events.is_failed[at]), Kind(kind[at]), self._models.of(source, row["model"]),
                     row["metadata2"] * indexed, row["metadata1"] * indexed,
                     row["phase"], row["tag"], row["backend"],
@@ -102,11 +102,12 @@ class Tally:
         if self.slowest.count:
             self.slowest.add(events)
 
-    def label(self, source: str, period: int | None) -> str:
-        """The group that a run falls in."""
+    def label(self, source: str, began_ns: int | None) -> str:
+        """The group that a run falls in. `began_ns` is since the epoch."""
         parts = [self._catalog.row("sources", source).get("host", "?")] if self._by_host else []
-        if self._period_ns and period is not None:
-            parts.append(f"{datetime.fromtimestamp(period * self._period_ns // 10**9, UTC):%Y-%m-%dT%H:%MZ}")
+        if self._period_ns and began_ns is not None:
+            period_start_s = (began_ns - began_ns % self._period_ns) // 10**9
+            parts.append(f"{datetime.fromtimestamp(period_start_s, UTC):%Y-%m-%dT%H:%MZ}")
         return ", ".join(parts)
 
     def merge(self, other: Tally) -> None:

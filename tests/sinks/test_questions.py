@@ -2,6 +2,8 @@
 
 import csv
 import json
+import os
+from pathlib import Path
 
 import pyarrow.parquet
 import pytest
@@ -66,6 +68,28 @@ def test_the_slowest_run_is_explained(log, optap):
     (row,) = json.loads(optap("summary", log, "--slowest", 1, "--json").stdout)["slowest"]
     assert (row["host"], row["run"], row["causes"][0]["type"]) == ("b", 7, "CONV")
     assert "0 CONV +" in optap("summary", log, "--slowest", 2, "--by", "host").stdout
+
+
+def test_a_slow_run_is_held_against_its_own_host(tmp_path):
+    for host, usual_us in (("a", 10), ("b", 500)):
+        bus = Bus(strict=True)
+        bus.source = Source(host, host, bus.source.pid, 0, bus.source.clock_ns)
+        with ArrowSink(tmp_path) as sink, bus.attach(TracingObserver(sink)):
+            for is_slow in (False, False, host == "b"):
+                with bus.run() as frame:
+                    frame.innermost.start_ns -= DAY_NS * is_slow
+                    bus.add_event("CONV", OPERATOR, usual_us + 100 * is_slow)
+    (row,) = summarize(tmp_path, by=["host"], slowest=1).slowest.to_pylist()
+    assert row["causes"][0]["excess_ns"] == 100_000
+
+
+@pytest.mark.skipif(not Path("/dev/fd").is_dir(), reason="needs names for pipes")
+def test_an_export_can_go_into_a_pipe(log):
+    reading, writing = os.pipe()
+    with os.fdopen(reading) as pipe:
+        with os.fdopen(writing, "w"):
+            export(log, f"/dev/fd/{writing}", select=Selection(runs="1"))
+        assert sum(entry["ph"] == "X" for entry in json.load(pipe)) == 6
 
 
 def test_exports(log, tmp_path):
