@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import io
+import sys
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -24,7 +26,9 @@ _TIME_HEADINGS = ">median", ">p95", ">p99"
 
 
 def terminal() -> Console:
-    """Text that goes to a pipe is not squeezed into 80 columns."""
+    """Text that goes to a pipe is not squeezed into 80 columns. What the encoding lacks is escaped."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     console = Console(markup=False, highlight=False, emoji=False)
     if not console.is_terminal:
         console.width = max(console.width, 140)

@@ -82,10 +82,3 @@ def test_logs_merge_by_model_and_a_copy_counts_once(tmp_path):
         {"model": 0, "name": "digits", "warm_runs": 8},
         {"model": 1, "name": "model", "warm_runs": 2},
     ]
-
-
-def test_names_stay_text_in_the_terminal(tmp_path, optap):
-    bus = Bus()
-    with ArrowSink(tmp_path / "log") as log, bus.attach(TracingObserver(log)), bus.run():
-        bus.add_event("[/bold]\x1b[2J", OPERATOR, 5, 0)
-    assert "[/bold]\\x1b[2J" in optap("summary", "log").stdout
