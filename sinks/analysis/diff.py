@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import json
 import math
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -15,9 +13,9 @@ from sinks.analysis.diff_matching import match_models, match_operators
 from sinks.analysis.diff_sample import ModelSamples, Operator, Sample, sample_runs
 from sinks.analysis.diff_statistics import holm, measure_shifts
 from sinks.analysis.identity import ModelIdentity
+from sinks.analysis.result import Result
+from sinks.arrow.catalog import Row
 from sinks.arrow.reader import Logs
-
-Row = dict[str, Any]
 
 MIN_RUNS = 20
 
@@ -38,7 +36,7 @@ _UNMATCHED = pa.schema({"side": _TEXT, **_PLACE, "median_ns": _INT})
 
 
 @dataclass(frozen=True)
-class Diff:
+class Diff(Result):
     """Matched operators are named as in the later log, and their `ratio` allows for the machine."""
 
     regressions: pa.Table
@@ -53,10 +51,6 @@ class Diff:
     is_conclusive: bool
     """Whether every model that the logs share had enough comparable runs."""
     notes: tuple[str, ...]
-
-    def to_json(self) -> str:
-        fields = {k: v.to_pylist() if isinstance(v, pa.Table) else v for k, v in vars(self).items()}
-        return json.dumps(fields, indent=1, allow_nan=False)
 
 
 def diff(before: Logs, after: Logs, *, min_effect: float = 0.10, min_share: float = 0.008) -> Diff:

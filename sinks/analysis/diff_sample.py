@@ -6,18 +6,17 @@ import random
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from sinks.analysis.identity import ModelIdentity, Models
 from sinks.analysis.runs import COLUMNS, Numbers, PlacedEvents
-from sinks.arrow.catalog import Catalog
+from sinks.arrow.catalog import Catalog, Row
 from sinks.arrow.reader import Logs, as_list, read_catalog, read_event_batches
+from sinks.arrow.schema import OPERATOR_KEY
 
 MAX_RUNS = 1000
-
-_KEY_COLUMNS = ["source", "model", "event_type", "metadata2", "metadata1", "phase", "tag"]
 
 
 class Operator(NamedTuple):
@@ -63,7 +62,7 @@ class Sample:
         calls = self.matrices(ordered)[1].sum(axis=0)
         return {op: self.operators[op] for op, count in zip(ordered, calls, strict=True) if count}
 
-    def put(self, place: int, keys: list[dict[str, Any]], self_ns: Numbers, catalog: Catalog) -> None:
+    def put(self, place: int, keys: list[Row], self_ns: Numbers, catalog: Catalog) -> None:
         columns = []
         for key in keys:
             operator = Operator(key["metadata2"], key["metadata1"], key["phase"] or "", key["tag"])
@@ -88,7 +87,7 @@ def sample_runs(logs: Logs) -> dict[ModelIdentity, ModelSamples]:
     for batch in read_event_batches(logs, COLUMNS):
         if not batch.num_rows:
             continue
-        events, keys = PlacedEvents(batch), batch.select(_KEY_COLUMNS)
+        events, keys = PlacedEvents(batch), batch.select(OPERATOR_KEY)
         is_timed = (events.is_operator | events.is_kernel) & events.is_invoke[events.owner]
         rows = np.flatnonzero(is_timed & ~events.is_failed)
         if not rows.size:

@@ -13,7 +13,7 @@ from instrument.errors import UsageError
 from sinks.analysis.identity import Models
 from sinks.analysis.selection import Selection, Sieve
 from sinks.arrow.reader import Logs, as_list, read_catalog, read_counter_batches, read_event_batches
-from sinks.arrow.schema import EVENTS
+from sinks.arrow.schema import EVENTS, OPERATOR_KEY
 from sinks.chrome.encoder import FOOTER, HEADER, ChromeEncoder
 from sinks.files import StrPath, written_atomically
 
@@ -28,7 +28,6 @@ _ADDED = {
     "name": pa.string(),
 }
 _FLAT = pa.schema([*EVENTS, *map(pa.field, _ADDED, _ADDED.values())], EVENTS.metadata)
-_OPERATOR_KEY = ("source", "model", "event_type", "metadata2", "metadata1", "phase", "tag")
 
 
 def export(
@@ -109,9 +108,9 @@ class _Exporter:
 
     def _flat(self, batch: pa.RecordBatch) -> pa.RecordBatch:
         """With what the log's descriptions say of each event, since the file leaves them behind."""
-        texts = [batch[name].cast(pa.string()).fill_null("") for name in _OPERATOR_KEY]
+        texts = [batch[name].cast(pa.string()).fill_null("") for name in OPERATOR_KEY]
         kinds = pc.binary_join_element_wise(*texts, "\0").dictionary_encode()
-        examples = batch.select(_OPERATOR_KEY).take(pc.index_in(kinds.dictionary, kinds.dictionary_decode()))
+        examples = batch.select(OPERATOR_KEY).take(pc.index_in(kinds.dictionary, kinds.dictionary_decode()))
         keys, row = [tuple(example.values()) for example in examples.to_pylist()], self._catalog.row
         added = (
             [row("sources", key[0]).get("host") for key in keys],

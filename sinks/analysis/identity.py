@@ -1,4 +1,4 @@
-"""Which models of different sources are the same model."""
+"""Which models and operators of different sources are the same."""
 
 from __future__ import annotations
 
@@ -7,7 +7,11 @@ import json
 from collections import Counter
 from dataclasses import dataclass
 
-from sinks.arrow.catalog import Catalog
+from sinks.arrow.catalog import Catalog, Row
+
+OperatorKey = tuple[int | None, int, int, str, str]
+OPERATOR_COLUMNS = "model", "subgraph", "index", "phase", "type"
+"""The parts of an `OperatorKey`, as a summary calls them."""
 
 
 @dataclass(frozen=True)
@@ -39,6 +43,10 @@ class Models:
         if index is None:
             return ModelIdentity(None, "program")
         return self._known.get((source, index)) or self._identity(("", -1 - index), index, f"model {index}")
+
+    def operator_of(self, event: Row) -> OperatorKey:
+        model = self.of(event["source"], event["model"]).number
+        return model, event["metadata2"], event["metadata1"], event["phase"], event["tag"]
 
     def _identity(self, key: tuple[str, int], index: int, *description: str) -> ModelIdentity:
         if key not in self._by_content:

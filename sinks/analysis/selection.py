@@ -63,7 +63,7 @@ class Sieve:
         wanted = (self.selection.backend, backend), (self.selection.phase, phase)
         return all(choice is None or choice.lower() == value.lower() for choice, value in wanted)
 
-    def whole_runs(self, batch: pa.RecordBatch, time_column: str = "start_ns") -> pa.RecordBatch:
+    def whole_runs(self, batch: pa.RecordBatch) -> pa.RecordBatch:
         """The rows of the selected runs, whatever their backend and phase."""
         if not batch.num_rows or not (
             self.has_window or self.selection.host or self.selection.model is not None
@@ -84,7 +84,7 @@ class Sieve:
         )
         if self._since_ns is not None or self._until_ns is not None:
             offsets_ns = np.array([self._catalog.wall_offset_ns(place["source"]) for place in places])
-            began_ns = np.minimum.reduceat(batch[time_column].to_numpy() + offsets_ns[kind], starts)
+            began_ns = np.minimum.reduceat(batch["start_ns"].to_numpy() + offsets_ns[kind], starts)
             is_kept &= (began_ns >= (self._since_ns or 0)) & (
                 began_ns < (2**63 if self._until_ns is None else self._until_ns)
             )

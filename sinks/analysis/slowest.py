@@ -7,11 +7,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from sinks.analysis.identity import ModelIdentity, Models
+from sinks.analysis.identity import ModelIdentity, Models, OperatorKey
 from sinks.analysis.runs import PlacedEvents
-
-OperatorKey = tuple[int | None, int, int, str, str]
-"""Model, subgraph, index, phase and type."""
 
 
 @dataclass(frozen=True)
@@ -58,8 +55,7 @@ class SlowestRuns:
         for part, self_ns in zip(
             events.batch.take(inside).to_pylist(), events.self_ns[inside].tolist(), strict=True
         ):
-            model = self._models.of(row["source"], part["model"]).number
-            operators_ns[model, part["metadata2"], part["metadata1"], part["phase"], part["tag"]] += self_ns
+            operators_ns[self._models.operator_of(part)] += self_ns
         model_and_plan = self._models.of(row["source"], row["model"]), row["plan"]
         identity = row["duration_ns"], row["source"], row["run"], row["start_ns"]
         return SlowRun(*identity, *model_and_plan, row["cold"], bool(row["status"]), operators_ns)

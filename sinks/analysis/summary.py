@@ -2,25 +2,23 @@
 
 from __future__ import annotations
 
-import json
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from functools import partial, reduce
-from operator import add
-from typing import Any
+from functools import partial
 
 import pyarrow as pa
 
 from instrument.errors import UsageError
-from instrument.events import EventType
 from sinks.analysis.histogram import Histogram
-from sinks.analysis.identity import ModelIdentity, Models
+from sinks.analysis.identity import OPERATOR_COLUMNS, ModelIdentity, Models
+from sinks.analysis.result import Result
 from sinks.analysis.scan import scan
+from sinks.analysis.section import Section
 from sinks.analysis.selection import Selection, Sieve
 from sinks.analysis.slowest import SlowRun
-from sinks.analysis.tally import PERIODS_S, Kind, Series, Tally
+from sinks.analysis.tally import PERIODS_S, Series, Tally
 from sinks.arrow.catalog import Catalog, Row
 from sinks.arrow.reader import Logs, as_list, list_segments, read_catalog
 
@@ -29,7 +27,7 @@ _STATISTICS = dict.fromkeys(("count", "median_ns", "p95_ns", "p99_ns", "mean_ns"
 _PART = {"per_run_ns": _INT, "share": _SHARE}
 _OPERATOR = {"section": _INT, "model": _INT, "subgraph": _INT, "index": _INT, "phase": _TEXT, "type": _TEXT}
 _OPERATOR |= {"name": _TEXT, "backend": _TEXT, **_STATISTICS, **_PART}
-_CAUSE = {name: _OPERATOR[name] for name in ("model", "subgraph", "index", "phase", "type")}
+_CAUSE = {name: _OPERATOR[name] for name in OPERATOR_COLUMNS}
 _CAUSES = 3
 _GROUPS = ("model", "host", "backend", "phase", *PERIODS_S)
 
@@ -52,14 +50,10 @@ _SCHEMAS = {
         | {"causes": pa.list_(pa.struct({**_CAUSE, "excess_ns": _INT}))}
     ),
 }
-_EVENT_TYPES = {
-    Kind.OPERATOR: EventType.OPERATOR_INVOKE_EVENT,
-    Kind.KERNEL: EventType.DELEGATE_OPERATOR_INVOKE_EVENT,
-}
 
 
 @dataclass(frozen=True)
-class Summary:
+class Summary(Result):
     """docs/analysis.md explains the columns."""
 
     runs: int
@@ -72,10 +66,6 @@ class Summary:
     kernels: pa.Table
     scopes: pa.Table
     slowest: pa.Table
-
-    def to_json(self) -> str:
-        fields = {k: v.to_pylist() if isinstance(v, pa.Table) else v for k, v in vars(self).items()}
-        return json.dumps(fields, indent=1, allow_nan=False)
 
 
 def summarize(
@@ -91,12 +81,7 @@ def summarize(
     `by` host, minute, hour or day splits the sections; `by` backend or phase regroups `types`. With the
     address of a Dask `scheduler`, its workers read the segments.
     """
-    logs, by = (
-        as_list(logs),
-        {name.strip().lower() for part in ([by] if isinstance(by, str) else by) for name in part.split(",")},
-    )
-    if unknown := by - set(_GROUPS):
-        raise UsageError(f"a summary cannot be split by {unknown.pop()!r}; choose from {', '.join(_GROUPS)}")
+    logs, by = as_list(logs), _parse_groups(by)
     catalog = read_catalog(logs)
     models = Models(catalog)
     sieve = Sieve(select or Selection(), catalog, models)
@@ -115,7 +100,7 @@ def summarize(
     tables: dict[str, list[Row]] = {name: [] for name in _SCHEMAS}
     in_order = sorted(sections, key=lambda key: (key[0].number is None, key[0].number, *key[1:]))
     for number, (model, plan, group) in enumerate(in_order):
-        rows = _Section(sections[model, plan, group], tally, catalog).rows(by)
+        rows = Section(sections[model, plan, group], tally, catalog).rows(by)
         rows["sections"][0] |= {**vars(model), "model": model.number, "plan": plan, "group": group}
         if plan != "training" and (counts := unobserved.get((model, group))):
             rows["sections"][0] |= {
@@ -127,6 +112,14 @@ def summarize(
     dropped_runs = sum(row["dropped_runs"] for row in catalog.tables["drops"].values())
     arrow = {name: pa.Table.from_pylist(rows, _SCHEMAS[name]) for name, rows in tables.items()}
     return Summary(tally.runs, dropped_runs, **arrow)
+
+
+def _parse_groups(by: Collection[str]) -> set[str]:
+    parts = [by] if isinstance(by, str) else by
+    names = {name.strip().lower() for part in parts for name in part.split(",")}
+    if unknown := names - set(_GROUPS):
+        raise UsageError(f"a summary cannot be split by {unknown.pop()!r}; choose from {', '.join(_GROUPS)}")
+    return names
 
 
 def _explained(run: SlowRun, tables: Mapping[str, list[Row]], tally: Tally, catalog: Catalog) -> Row:
@@ -152,95 +145,3 @@ def _explained(run: SlowRun, tables: Mapping[str, list[Row]], tally: Tally, cata
     )
     what = run.model.number, run.plan, run.is_cold, run.is_failed, run.duration_ns, causes
     return dict(zip(_SCHEMAS["slowest"].names, (*where, *what), strict=True))
-
-
-class _Section:
-    """The runs of one model on one plan."""
-
-    def __init__(self, histograms: Mapping[Series, Histogram], tally: Tally, catalog: Catalog) -> None:
-        self._tally, self._catalog = tally, catalog
-        self._run_counts = dict.fromkeys(("warm_runs", "cold_runs", "failed_runs"), 0)
-        for series, histogram in histograms.items():
-            if series.kind == Kind.RUN:
-                state = "failed" if series.is_failed else "cold" if series.is_cold else "warm"
-                self._run_counts[f"{state}_runs"] += histogram.count
-        sound = {series: histogram for series, histogram in histograms.items() if not series.is_failed}
-        self._used = {series: histogram for series, histogram in sound.items() if not series.is_cold} or sound
-        runs = self._of(Kind.RUN)
-        self._latency = self._sum(runs) if runs else None
-
-    def rows(self, by: Collection[str]) -> dict[str, list[Row]]:
-        section: Row = dict(self._run_counts)
-        if self._latency:
-            section |= self._latency.statistics()
-            if parts := self._of(Kind.OPERATOR) or self._of(Kind.KERNEL):
-                rest_ns = self._latency.total_ns - self._sum(parts).total_ns
-                section["unattributed_ns"] = round(rest_ns / self._latency.count)
-
-        def type_of(series: Series) -> tuple[str, str]:
-            if "backend" in by:
-                return series.backend, series.phase * ("phase" in by)
-            return (series.phase, "") if "phase" in by else (series.type, series.phase)
-
-        types = [
-            {
-                "type": type,
-                "phase": phase,
-                "operators": len(_grouped(group, _operator_key)),
-                **self._part(group),
-            }
-            for (type, phase), group in _grouped(self._selected(Kind.OPERATOR), type_of).items()
-        ]
-        scopes = _grouped(self._of(Kind.SCOPE), lambda series: series.type)
-        return {
-            "sections": [section],
-            "operators": self._operators(Kind.OPERATOR),
-            "kernels": self._operators(Kind.KERNEL),
-            "types": sorted(types, key=lambda row: (-row["mean_ns"] * row["count"], row["type"])),
-            "scopes": [{"name": name, **self._sum(scopes[name]).statistics()} for name in sorted(scopes)],
-        }
-
-    def _operators(self, kind: Kind) -> list[Row]:
-        rows = []
-        for _, group in sorted(_grouped(self._selected(kind), _operator_key).items()):
-            series = group[0]
-            key = _EVENT_TYPES[kind], series.subgraph, series.position, series.phase, series.type
-            rows.append(
-                {"model": series.model.number, "subgraph": series.subgraph, "index": series.position}
-                | {"phase": series.phase, "type": series.type}
-                | {"name": self._catalog.row("operators", *self._tally.names[series], *key).get("name", "")}
-                | {"backend": ", ".join(sorted({series.backend for series in group})), **self._part(group)}
-            )
-        return rows
-
-    def _part(self, group: Iterable[Series]) -> Row:
-        histogram, latency = self._sum(group), self._latency
-        if not latency:
-            return histogram.statistics()
-        per_run_ns = round(histogram.total_ns / latency.count)
-        share = histogram.total_ns / max(1, latency.total_ns)
-        return {**histogram.statistics(), "per_run_ns": per_run_ns, "share": share}
-
-    def _selected(self, kind: Kind) -> list[Series]:
-        return [s for s in self._of(kind) if self._tally.sieve.takes_operator(s.backend, s.phase)]
-
-    def _of(self, kind: Kind) -> list[Series]:
-        return [series for series in self._used if series.kind == kind]
-
-    def _sum(self, group: Iterable[Series]) -> Histogram:
-        return reduce(add, (self._used[series] for series in group))
-
-
-def _operator_key(series: Series) -> tuple[Any, ...]:
-    """Sorts in the order of the file; a training step goes forward, then backward, then updates."""
-    stage = {"backward": 1, "update": 2}.get(series.phase, 0)
-    model = -1 if series.model.number is None else series.model.number
-    position = -series.position if series.phase == "backward" else series.position
-    return stage, model, series.subgraph, position, series.phase, series.type
-
-
-def _grouped(all_series: Iterable[Series], key: Any) -> dict[Any, list[Series]]:
-    groups: dict[Any, list[Series]] = defaultdict(list)
-    for series in all_series:
-        groups[key(series)].append(series)
-    return groups

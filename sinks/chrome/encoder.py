@@ -7,12 +7,12 @@ import json
 import math
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import Any
 
 import pyarrow as pa
 
 from instrument.events import OPERATOR_TYPES, EventType
 from sinks.arrow.catalog import Catalog, Row
+from sinks.arrow.schema import OPERATOR_KEY
 from sinks.chrome.lanes import Lanes
 
 # The array form, which Perfetto opens even when it is cut short. It refuses an empty one.
@@ -92,8 +92,7 @@ class ChromeEncoder:
         if not event["event_type"] & OPERATOR_TYPES:
             args |= {name: event[name] for name in ("metadata1", "metadata2", "metric")}
             return args if detail is None else {**args, "data": detail}
-        key = "source", "model", "event_type", "metadata2", "metadata1", "phase", "tag"
-        operator = self._catalog.row("operators", *(event[column] for column in key))
+        operator = self._catalog.row("operators", *(event[column] for column in OPERATOR_KEY))
         operator = operator | detail if isinstance(detail, dict) else operator
         args |= {"index": event["metadata1"], "subgraph": event["metadata2"]}
         # As text, which the viewer shows on one line instead of a row for each axis.
@@ -119,5 +118,5 @@ class ChromeEncoder:
             self._name("thread_name", pid, tid, f"thread {thread}" + f" ({lane + 1})" * bool(lane))
         return self._tids[pid, thread, lane]
 
-    def _name(self, kind: str, pid: int, tid: int, name: Any) -> None:
+    def _name(self, kind: str, pid: int, tid: int, name: str) -> None:
         self._entries.append({"ph": "M", "name": kind, "pid": pid, "tid": tid, "args": {"name": name}})

@@ -9,7 +9,7 @@ from pathlib import PurePath
 import jinja2
 import pyarrow.compute as pc
 
-import sinks
+from sinks.analysis.diff import diff
 from sinks.analysis.report import charts, tables, units
 from sinks.analysis.report.counters import bin_counters
 from sinks.analysis.report.study import Study, study_runs
@@ -45,7 +45,7 @@ def render(
         recording=recording,
         ranges=recording and tables.range_rows(recording),
         exclusions=recording and tables.exclusion_rows(recording),
-        diff=compared and sinks.diff(*compared),
+        diff=compared and diff(*compared),
         compared=compared and [_names(side) for side in compared],
     )
 

@@ -10,17 +10,14 @@ import numpy as np
 import pyarrow as pa
 
 from sinks.analysis.histogram import Histogram, buckets_of
-from sinks.analysis.identity import Models
+from sinks.analysis.identity import Models, OperatorKey
 from sinks.analysis.report.bins import TimeBins
 from sinks.analysis.runs import COLUMNS, Numbers, PlacedEvents
 from sinks.arrow.catalog import Catalog, Row
 from sinks.arrow.reader import Logs, read_event_batches
+from sinks.arrow.schema import OPERATOR_KEY
 
 _MAX_SPANS = 250
-_OPERATOR_KEY = ["source", "model", "metadata2", "metadata1", "phase", "tag"]
-
-OperatorKey = tuple[int | None, int, int, str, str]
-"""Model, subgraph, index, phase and type."""
 
 
 @dataclass(frozen=True)
@@ -86,12 +83,10 @@ class Study:
         is_part = is_inside & events.is_operator
         if not is_part.any():
             is_part = is_inside & events.is_kernel
-        parts = pa.table(events.batch.select(_OPERATOR_KEY)).append_column("ns", pa.array(events.self_ns))
-        sums = parts.filter(is_part).group_by(_OPERATOR_KEY, use_threads=False).aggregate([("ns", "sum")])
+        parts = pa.table(events.batch.select(OPERATOR_KEY)).append_column("ns", pa.array(events.self_ns))
+        sums = parts.filter(is_part).group_by(OPERATOR_KEY, use_threads=False).aggregate([("ns", "sum")])
         for row in sums.to_pylist():
-            model = self._models.of(row["source"], row["model"]).number
-            key = model, row["metadata2"], row["metadata1"], row["phase"], row["tag"]
-            self.operators_ns[is_slow][key] += row["ns_sum"]
+            self.operators_ns[is_slow][self._models.operator_of(row)] += row["ns_sum"]
 
 
 def study_runs(logs: Logs, catalog: Catalog, sections: Sequence[Row]) -> list[Study]:

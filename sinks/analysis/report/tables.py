@@ -5,11 +5,10 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 
 from instrument.tensors import INPUT, TensorKey
+from sinks.analysis.identity import OPERATOR_COLUMNS
 from sinks.analysis.report.study import Study
 from sinks.arrow.catalog import Row
 from sinks.minmax.reader import Recording
-
-_OPERATOR_KEY = "model", "subgraph", "index", "phase", "type"
 
 
 def slow_run_rows(study: Study, operators: list[Row]) -> list[Row]:
@@ -18,7 +17,7 @@ def slow_run_rows(study: Study, operators: list[Row]) -> list[Row]:
         return []
     rows = []
     for operator in operators:
-        key = tuple(operator[column] for column in _OPERATOR_KEY)
+        key = tuple(operator[column] for column in OPERATOR_COLUMNS)
         typical_ns, slow_ns = (study.operators_ns[slow][key] / study.runs[slow] for slow in (False, True))
         times = {"typical_ns": typical_ns, "slow_ns": slow_ns, "excess_ns": slow_ns - typical_ns}
         rows.append(operator | times | {"ratio": slow_ns / typical_ns if typical_ns else None})
