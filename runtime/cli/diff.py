@@ -9,7 +9,16 @@ from rich.console import Console
 
 import sinks
 from runtime.cli.options import JsonOption
-from runtime.cli.tables import Row, microseconds, print_table, say, terminal
+from runtime.cli.tables import (
+    Row,
+    microseconds,
+    operator_type,
+    place_columns,
+    place_heading,
+    print_table,
+    say,
+    terminal,
+)
 
 if TYPE_CHECKING:
     from sinks.analysis.diff import Diff
@@ -35,9 +44,8 @@ def _print_diff(result: Diff, console: Console) -> None:
     say(console, _verdict(result), "bold")
     for note in result.notes:
         say(console, note)
-    places = result.operators.to_pylist() + result.unmatched.to_pylist()
-    keys = [key for key in ("model", "subgraph") if len({row[key] for row in places}) > 1]
-    headings = [">" + ":".join([*keys, "#"]), "type"]
+    keys = place_columns(result.operators.to_pylist() + result.unmatched.to_pylist())
+    headings = [place_heading(keys), "type"]
     for title, table in (("Slower", result.regressions), ("Faster", result.improvements)):
         if rows := [[*_place(row, keys), *_change(row), row["name"]] for row in table.to_pylist()]:
             columns = [*headings, ">before", ">after", ">ratio", ">per run", ">p", "name"]
@@ -57,8 +65,7 @@ def _verdict(result: Diff) -> str:
 
 
 def _place(row: Row, keys: list[str]) -> list[str]:
-    phase = "" if row["phase"] in ("", "forward") else f" {row['phase']}"
-    return [":".join(str(row[key]) for key in (*keys, "index")), row["type"] + phase]
+    return [":".join(str(row[key]) for key in keys), operator_type(row)]
 
 
 def _change(row: Row) -> list[str]:

@@ -9,7 +9,8 @@ import typer
 import sinks
 from runtime.cli import selecting
 from runtime.cli.options import JsonOption, LogsArgument
-from runtime.cli.tables import print_summary, terminal
+from runtime.cli.summary_tables import print_summary
+from runtime.cli.tables import terminal
 
 
 def summary(
