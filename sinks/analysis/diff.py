@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import math
 from dataclasses import dataclass
 
@@ -16,6 +17,8 @@ from sinks.analysis.identity import ModelIdentity
 from sinks.analysis.result import Result
 from sinks.arrow.catalog import Row
 from sinks.arrow.reader import Logs
+
+_log = logging.getLogger("optap")
 
 MIN_RUNS = 20
 
@@ -61,6 +64,11 @@ def diff(before: Logs, after: Logs, *, min_effect: float = 0.10, min_share: floa
     """
     if not (0 < min_effect < math.inf and 0 <= min_share <= 1):
         raise UsageError("min_effect must be above 0 and min_share from 0 to 1; 0.1 means 10%")
+    if min_effect >= 1:
+        _log.warning(
+            "the minimum effect is a fraction: %g hides every slowdown below %g%%; for %g%%, give %g",
+            *(min_effect * factor for factor in (1, 100, 1, 0.01)),
+        )
     old, new = sample_runs(before), sample_runs(after)
     comparison = _Comparison(math.log1p(min_effect), min_share)
     twins = match_models(old, new)

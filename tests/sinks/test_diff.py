@@ -134,3 +134,8 @@ def test_the_command_exits_with_1_only_on_a_regression(tmp_path, optap):
     assert "1 of 2 operators became slower" in optap("diff", before, after, status=1).stdout
     assert json.loads(optap("diff", after, before, "--json").stdout)["improvements"][0]["index"] == 1
     assert "Too few runs" in optap("diff", before, few).stdout
+
+
+def test_a_minimum_effect_in_percent_gives_a_warning(tmp_path, optap):
+    log = record(tmp_path / "a", TIMES_US)
+    assert "below 1000%; for 10%, give 0.1" in optap("diff", log, log, "--min-effect", 10).stderr
