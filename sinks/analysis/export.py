@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import logging
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -16,6 +17,8 @@ from sinks.arrow.reader import Logs, as_list, read_catalog, read_counter_batches
 from sinks.arrow.schema import EVENTS, OPERATOR_KEY
 from sinks.chrome.encoder import FOOTER, HEADER, ChromeEncoder
 from sinks.files import StrPath, written_atomically
+
+_log = logging.getLogger("optap")
 
 MAX_CHROME_EVENTS = 2_000_000
 """About 600 MB of JSON, beyond which a browser gives up."""
@@ -43,9 +46,14 @@ def export(
     format = (format or by_suffix.get(Path(out).suffix.lower(), "chrome")).lower()
     if format not in _FORMATS:
         raise UsageError(f"there is no format {format!r}; choose from {', '.join(_FORMATS)}")
-    exporter = _Exporter(logs, select or Selection())
+    select = select or Selection()
+    exporter = _Exporter(logs, select)
     with written_atomically(out, overwrite=overwrite) as draft:
-        return exporter.write_chrome(draft) if format == "chrome" else exporter.write_table(draft, format)
+        count = exporter.write_chrome(draft) if format == "chrome" else exporter.write_table(draft, format)
+    if not count:
+        cause = "the logs have none" if select == Selection() else "the selection matches none"
+        _log.warning("%s has no events: %s", out, cause)
+    return count
 
 
 class _Exporter:
@@ -93,11 +101,13 @@ class _Exporter:
         return (batch for batch in map(self._sieve.rows, read_event_batches(self._logs)) if batch.num_rows)
 
     def _counters(self, bounds_ns: tuple[int, int]) -> Iterator[pa.RecordBatch]:
-        """With a selection, those from the time that its events span."""
+        """With a selection, those of its hosts and models, from the time that its events span."""
         for batch in read_counter_batches(self._logs):
             if batch.num_rows and self._sieve.selection != Selection():
                 times_ns = self._wall_ns(batch, "time_ns").to_numpy()
                 batch = batch.filter((times_ns >= bounds_ns[0]) & (times_ns <= bounds_ns[1]))
+                places = batch.select(["source", "model"]).to_pylist()
+                batch = batch.filter(pa.array([self._sieve.takes_counter(**p) for p in places], pa.bool_()))
             if batch.num_rows:
                 yield batch
 

@@ -54,10 +54,11 @@ class Sieve:
             raise UsageError(f"the logs have no model {selection.model!r}, only {names or 'none'}")
 
     def takes(self, source: str, model: int | None) -> bool:
-        host = self.selection.host
-        return (
-            host is None or self._catalog.row("sources", source).get("host", "").lower() == host.lower()
-        ) and (self.selection.model is None or self._is_model(source, model))
+        return self._is_host(source) and (self.selection.model is None or self._is_model(source, model))
+
+    def takes_counter(self, source: str, model: int | None) -> bool:
+        """A counter of the whole process goes with any model."""
+        return self._is_host(source) if model is None else self.takes(source, model)
 
     def takes_operator(self, backend: str, phase: str) -> bool:
         wanted = (self.selection.backend, backend), (self.selection.phase, phase)
@@ -101,6 +102,10 @@ class Sieve:
             if choice := getattr(self.selection, name):
                 batch = batch.filter(pc.is_in(pc.utf8_lower(batch[name]), pa.array([choice.lower(), ""])))
         return batch
+
+    def _is_host(self, source: str) -> bool:
+        host = self.selection.host
+        return host is None or self._catalog.row("sources", source).get("host", "").lower() == host.lower()
 
     def _is_model(self, source: str, index: int | None) -> bool:
         model, wanted = self._models.of(source, index), str(self.selection.model).lower()
