@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from typing import Annotated
 
 import typer
@@ -29,6 +30,9 @@ def summary(
     ] = None,
     slowest: Annotated[int, typer.Option(min=0, help="List this many of the slowest runs.")] = 0,
     scheduler: Annotated[str | None, typer.Option(help="The address of a Dask scheduler to work on.")] = None,
+    top: Annotated[
+        int | None, typer.Option(min=1, help="Cut each table to this many rows: those with the most time.")
+    ] = None,
 ) -> None:
     """Say where the time goes, operator by operator."""
     select = sinks.Selection(
@@ -36,6 +40,8 @@ def summary(
     )
     result = sinks.summarize(logs, select=select, by=by or (), slowest=slowest, scheduler=scheduler)
     if as_json:
+        if top:
+            logging.getLogger("optap").warning("--top cuts only tables; the JSON has every row")
         print(result.to_json())
     else:
-        print_summary(result, terminal())
+        print_summary(result, terminal(), top)

@@ -26,27 +26,32 @@ _QUANTILES = "median_ns", "p95_ns", "p99_ns"
 _TIME_HEADINGS = ">median", ">p95", ">p99"
 
 
-def print_summary(summary: Summary, console: Console) -> None:
+def print_summary(summary: Summary, console: Console, top: int | None = None) -> None:
+    """With `top`, a longer table has only that many rows: those with the most time."""
     if not summary.sections.num_rows:
         say(console, "There are no observed runs.")
+    tables = [t.to_pylist() for t in (summary.operators, summary.types, summary.kernels, summary.scopes)]
     for section in summary.sections.to_pylist():
-        tables = {
-            name: [row for row in getattr(summary, name).to_pylist() if row["section"] == section["section"]]
-            for name in ("operators", "types", "kernels", "scopes")
-        }
+        operators, types, kernels, scopes = (
+            [row for row in rows if row["section"] == section["section"]] for rows in tables
+        )
         if section["section"]:
             console.print()
         _print_latency(console, section)
-        if operators := tables["operators"]:
-            _print_operators(console, "Run order", operators, section)
-            slowest = sorted(operators, key=lambda row: -row["mean_ns"] * row["count"])[:_TOP]
-            _print_operators(console, "Top by time", slowest, None)
-            _print_types(console, tables["types"], section)
-        if tables["kernels"]:
-            _print_operators(console, "Delegate kernels", tables["kernels"], None if operators else section)
-        if tables["scopes"]:
-            rows = [[row["name"], f"{row['count']:,}", *_times(row)] for row in tables["scopes"]]
+        if operators:
+            if top is None or len(operators) <= top:
+                _print_operators(console, "Run order", operators, section)
+            _print_operators(console, "Top by time", _by_time(operators)[: top or _TOP], None)
+            _say_left_out(console, operators, top)
+            _print_types(console, _kept(types, top), section)
+            _say_left_out(console, types, top)
+        if kernels:
+            _print_operators(console, "Delegate kernels", _kept(kernels, top), None if operators else section)
+            _say_left_out(console, kernels, top)
+        if scopes:
+            rows = [[row["name"], f"{row['count']:,}", *_times(row)] for row in _kept(scopes, top)]
             print_table(console, "Scopes (µs)", ["name", ">count", *_TIME_HEADINGS], rows)
+            _say_left_out(console, scopes, top)
     if summary.slowest.num_rows:
         rows = [_slow_run(row) for row in summary.slowest.to_pylist()]
         print_table(
@@ -55,6 +60,24 @@ def print_summary(summary: Summary, console: Console) -> None:
     if summary.dropped_runs:
         console.print()
         say(console, f"{summary.dropped_runs:,} more runs were dropped: the writer failed or fell behind.")
+    for note in summary.notes:
+        console.print()
+        say(console, note, "bold")
+
+
+def _by_time(rows: list[Row]) -> list[Row]:
+    return sorted(rows, key=lambda row: -row["mean_ns"] * row["count"])
+
+
+def _kept(rows: list[Row], top: int | None) -> list[Row]:
+    return rows if top is None or len(rows) <= top else _by_time(rows)[:top]
+
+
+def _say_left_out(console: Console, rows: list[Row], top: int | None) -> None:
+    if top is not None and (rest := _by_time(rows)[top:]):
+        share = sum(row.get("share") or 0 for row in rest)
+        time = f", with {percent(share)} of the time" if share else ""
+        say(console, f"{len(rest):,} of {len(rows):,} rows left out{time}.")
 
 
 def _slow_run(row: Row) -> list[object]:

@@ -23,6 +23,12 @@ class ModelIdentity:
     properties: str = "{}"
 
 
+def settings_of(properties: str) -> Row:
+    """A model's properties, by name. Those that JSON could not hold were written as one text."""
+    settings = json.loads(properties)
+    return settings if isinstance(settings, dict) else {"properties": settings}
+
+
 class Models:
     """Models are the same if their hashes are or, lacking those, their names. Twins on one bus stay apart."""
 

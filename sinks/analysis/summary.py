@@ -6,19 +6,21 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from functools import partial
+from functools import partial, reduce
+from operator import add
 
 import pyarrow as pa
 
 from instrument.errors import UsageError
 from sinks.analysis.histogram import Histogram
 from sinks.analysis.identity import OPERATOR_COLUMNS, ModelIdentity, Models
+from sinks.analysis.notes import empty_selection, mixed_settings
 from sinks.analysis.result import Result
 from sinks.analysis.scan import scan
 from sinks.analysis.section import Section
 from sinks.analysis.selection import Selection, Sieve
 from sinks.analysis.slowest import SlowRun
-from sinks.analysis.tally import PERIODS_S, Series, Tally
+from sinks.analysis.tally import PERIODS_S, Origin, SectionKey, Series, Tally
 from sinks.arrow.catalog import Catalog, Row
 from sinks.arrow.reader import Logs, as_list, list_segments, read_catalog
 
@@ -66,6 +68,8 @@ class Summary(Result):
     kernels: pa.Table
     scopes: pa.Table
     slowest: pa.Table
+    notes: tuple[str, ...] = ()
+    """Sentences about runs of different settings that were merged, or a selection that matches nothing."""
 
 
 def summarize(
@@ -88,30 +92,27 @@ def summarize(
     tally = scan(
         list_segments(logs, "events"), partial(Tally, catalog, models, sieve, by, slowest), scheduler
     )
-    unobserved: dict[tuple[ModelIdentity, str], Counter[int]] = defaultdict(Counter)
-    # The log keeps no times for unobserved runs, so they cannot stand beside a stretch of time.
-    for row in () if sieve.has_window or by & PERIODS_S.keys() else catalog.tables["latencies"].values():
-        if sieve.takes(row["source"], row["model"]):
-            place = models.of(row["source"], row["model"]), tally.label(row["source"], None)
-            unobserved[place][row["latency_ns"]] += row["count"]
-    sections: dict[tuple[ModelIdentity, str, str], dict[Series, Histogram]] = defaultdict(dict)
-    for series, histogram in tally.histograms().items():
-        sections[series.owner, series.plan, series.group][series] = histogram
+    histograms, unobserved = tally.histograms(), _unobserved(catalog, models, tally, by)
+    sections: dict[SectionKey, dict[Series, Histogram]] = defaultdict(dict)
+    for series, histogram in histograms.items():
+        sections[series.section][series] = histogram
     tables: dict[str, list[Row]] = {name: [] for name in _SCHEMAS}
+    notes = list(empty_selection(sieve, histograms))
     in_order = sorted(sections, key=lambda key: (key[0].number is None, key[0].number, *key[1:]))
     for number, (model, plan, group) in enumerate(in_order):
         rows = Section(sections[model, plan, group], tally, catalog).rows(by)
         rows["sections"][0] |= {**vars(model), "model": model.number, "plan": plan, "group": group}
-        if plan != "training" and (counts := unobserved.get((model, group))):
-            rows["sections"][0] |= {
-                f"unobserved_{k}": v for k, v in Histogram.of(counts).statistics().items()
-            }
+        beside = unobserved.get((model, group), {}) if plan != "training" else {}
+        if beside:
+            statistics = reduce(add, map(Histogram.of, beside.values())).statistics()
+            rows["sections"][0] |= {f"unobserved_{name}": value for name, value in statistics.items()}
+        notes += mixed_settings(model, {*tally.origins[model, plan, group], *beside}, catalog)
         for name, found in rows.items():
             tables[name] += [{"section": number, **row} for row in found]
     tables["slowest"] = [_explained(run, tables, tally, catalog) for run in tally.slowest.runs]
     dropped_runs = sum(row["dropped_runs"] for row in catalog.tables["drops"].values())
     arrow = {name: pa.Table.from_pylist(rows, _SCHEMAS[name]) for name, rows in tables.items()}
-    return Summary(tally.runs, dropped_runs, **arrow)
+    return Summary(tally.runs, dropped_runs, **arrow, notes=tuple(dict.fromkeys(notes)))
 
 
 def _parse_groups(by: Collection[str]) -> set[str]:
@@ -120,6 +121,20 @@ def _parse_groups(by: Collection[str]) -> set[str]:
     if unknown := names - set(_GROUPS):
         raise UsageError(f"a summary cannot be split by {unknown.pop()!r}; choose from {', '.join(_GROUPS)}")
     return names
+
+
+def _unobserved(
+    catalog: Catalog, models: Models, tally: Tally, by: set[str]
+) -> dict[tuple[ModelIdentity, str], dict[Origin, dict[int, int]]]:
+    """By model and group, how often each origin had each latency."""
+    found: dict[tuple[ModelIdentity, str], dict[Origin, dict[int, int]]] = defaultdict(dict)
+    # The log keeps no times for unobserved runs, so they cannot stand beside a stretch of time.
+    if not (tally.sieve.has_window or by & PERIODS_S.keys()):
+        for row in catalog.tables["latencies"].values():
+            if tally.sieve.takes(*(origin := (row["source"], row["model"]))):
+                place = models.of(*origin), tally.label(row["source"], None)
+                found[place].setdefault(origin, {})[row["latency_ns"]] = row["count"]
+    return found
 
 
 def _explained(run: SlowRun, tables: Mapping[str, list[Row]], tally: Tally, catalog: Catalog) -> Row:

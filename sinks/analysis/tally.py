@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Collection, Sequence
 from datetime import UTC, datetime
 from enum import IntEnum
@@ -21,6 +22,9 @@ from sinks.arrow.catalog import Catalog
 PERIODS_S = {"minute": 60, "hour": 3600, "day": 86_400}
 
 _MAX_PENDING_ROWS = 100_000
+
+SectionKey = tuple[ModelIdentity, str, str]
+"""Model, plan and group."""
 
 
 class Kind(IntEnum):
@@ -46,6 +50,14 @@ class Series(NamedTuple):
     type: str
     backend: str
 
+    @property
+    def section(self) -> SectionKey:
+        return self.owner, self.plan, self.group
+
+
+Origin = tuple[str, int | None]
+"""A source and a model's index in it, by which the catalog describes the model."""
+
 
 class Tally:
     def __init__(
@@ -59,8 +71,10 @@ class Tally:
         self._period_ns = min((PERIODS_S[name] * 10**9 for name in by if name in PERIODS_S), default=0)
         self.needs_times = bool(slowest or self._period_ns or sieve.has_window)
         self.runs = 0
-        self.names: dict[Series, tuple[str, int | None]] = {}
-        """For each series, the source and model under which the log's catalog describes it."""
+        self.names: dict[Series, Origin] = {}
+        """For each series, where the catalog describes its operator."""
+        self.origins: dict[SectionKey, set[Origin]] = defaultdict(set)
+        """For each section, where its runs came from."""
         self._models = models
         self._numbers: dict[Series, int] = {}
         # One histogram for all series, with a series' number in the bits above the bucket.
@@ -95,6 +109,7 @@ class Tally:
                     row["phase"], row["tag"], row["backend"],
                 )  # fmt: skip
                 numbers[position] = self._number(series, (source, row["model"]))
+                self.origins[series.section].add((source, owner["model"]))
         number = numbers[group]
         durations_ns = events.self_ns[number != NOBODY]
         buckets = number[number != NOBODY] << BUCKET_BITS | buckets_of(durations_ns)
@@ -113,6 +128,8 @@ class Tally:
     def merge(self, other: Tally) -> None:
         self.slowest.merge(other.slowest.runs)
         self.runs += other.runs
+        for section, origins in other.origins.items():
+            self.origins[section] |= origins
         for series, histogram in other.histograms().items():
             buckets = self._number(series, other.names[series]) << BUCKET_BITS | histogram.buckets
             self._keep(Histogram(buckets, histogram.counts, histogram.sums_ns))
@@ -146,7 +163,7 @@ class Tally:
         ) // self._period_ns
         return periods
 
-    def _number(self, series: Series, name: tuple[str, int | None]) -> int:
+    def _number(self, series: Series, name: Origin) -> int:
         self.names.setdefault(series, name)
         return self._numbers.setdefault(series, len(self._numbers))
 

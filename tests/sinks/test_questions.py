@@ -8,10 +8,11 @@ from pathlib import Path
 import pyarrow.parquet
 import pytest
 
-from instrument import Bus, OperatorInfo, OptapError, TracingObserver
+from instrument import Bus, EventType, OperatorInfo, OptapError, TracingObserver
+from instrument.events import Reading
 from instrument.records import Source
 from sinks import ArrowSink, Selection, export, read_events, summarize
-from tests.recorder import OPERATOR
+from tests.recorder import OPERATOR, serve
 
 DAY_NS = 86_400 * 10**9
 
@@ -46,7 +47,31 @@ def log(tmp_path):
 )
 def test_selections(log, select, runs, types):
     summary = summarize(log, select=Selection(**select))
-    assert (summary.runs, summary.types.num_rows) == (runs, types)
+    assert (summary.runs, summary.types.num_rows, len(summary.notes)) == (runs, types, runs == 0)
+
+
+@pytest.mark.parametrize(
+    ("select", "note"),
+    [
+        ({"backend": "zz"}, "No operator has backend 'zz'; these runs have cpu, gpu."),
+        ({"backend": "gpu", "phase": "backward"}, "these runs have cpu backward, gpu forward."),
+        ({"runs": "5-3"}, "matches none of the runs"),
+    ],
+)
+def test_a_selection_of_nothing_is_noted(log, select, note):
+    (found,) = summarize(log, select=Selection(**select)).notes
+    assert note in found
+
+
+def test_settings_that_are_kept_apart_need_no_note(tmp_path):
+    for host, properties in (("a", {"threads": 1}), ("b", {("not", "text"): 4})):
+        bus = Bus(strict=True)
+        bus.source = Source(host, host, bus.source.pid, 0, bus.source.clock_ns)
+        with ArrowSink(tmp_path) as sink, bus.attach(TracingObserver(sink)):
+            serve(bus, model=bus.describe_model("net", "", properties))
+    assert "threads 1 and unset" in summarize(tmp_path).notes[0]
+    assert summarize(tmp_path, by=["host"]).notes == ()
+    assert summarize(tmp_path, select=Selection(host="a")).notes == ()
 
 
 @pytest.mark.parametrize("select", [{"host": "c"}, {"model": "other"}, {"since": "noon"}, {"runs": "a"}])
@@ -100,6 +125,24 @@ def test_exports(log, tmp_path):
     export(log.as_uri(), tmp_path / "e.CSV", select=Selection(runs=[2], host="a"))
     with (tmp_path / "e.CSV").open(newline="") as file:
         assert [row["name"] for row in csv.DictReader(file)] == ["'=1+1", "sum", ""]
+
+
+def test_an_empty_export_gives_a_warning(log, optap):
+    assert "warning: e.csv has no events" in optap("export", log, "--runs", 99, "--out", "e.csv").stderr
+
+
+def test_a_trace_of_one_host_has_no_counter_of_another(tmp_path):
+    a, b = Bus(strict=True), Bus(strict=True)
+    for bus, host in ((a, "a"), (b, "b")):
+        bus.source = Source(host, host, bus.source.pid, 0, 0)
+    with ArrowSink(tmp_path) as sink, a.attach(TracingObserver(sink)), b.attach(TracingObserver(sink)):
+        serve(a)
+        for bus in (a, b):
+            with bus.run():
+                bus.add_event_with_data(bus.source.host, EventType.COUNTER_EVENT, Reading(1))
+        serve(a)
+    export(tmp_path, tmp_path / "t.json", select=Selection(host="a"))
+    assert [e["name"] for e in json.loads((tmp_path / "t.json").read_text()) if e["ph"] == "C"] == ["a"]
 
 
 def test_a_trace_too_large_for_a_viewer_is_refused(log, tmp_path, monkeypatch):

@@ -1,13 +1,14 @@
 """The summary's figures, against numpy on the same events."""
 
 import contextlib
+import re
 import shutil
 
 import numpy as np
 import pytest
 
 from instrument import Bus, Every, TracingObserver
-from runtime import Session, sample
+from runtime import Config, Session, sample
 from sinks import ArrowSink, read_events, summarize
 from tests import models
 from tests.recorder import OPERATOR
@@ -82,3 +83,24 @@ def test_logs_merge_by_model_and_a_copy_counts_once(tmp_path):
         {"model": 0, "name": "digits", "warm_runs": 8},
         {"model": 1, "name": "model", "warm_runs": 2},
     ]
+
+
+def test_it_says_when_settings_are_mixed(tmp_path, optap):
+    for folder, threads in (("a", 1), ("b", 1), ("c", 2)):
+        with ArrowSink(tmp_path / folder) as log, Session(sample.MODEL, Config(threads=threads)) as session:
+            session.attach(TracingObserver(log))
+            session.run(sample.digits()[0][:1])
+    assert summarize([tmp_path / "a", tmp_path / "b"]).notes == ()
+    assert "digits mix runs with different settings: threads 1 and 2." in optap("summary", "a", "c").stdout
+
+
+def test_top_cuts_each_table_and_says_by_how_much(tmp_path, optap):
+    bus = Bus()
+    with ArrowSink(tmp_path / "log") as log, bus.attach(TracingObserver(log)), bus.run():
+        for index, duration_us in enumerate([1, 40, 2, 30, 3]):
+            bus.add_event(f"OP{duration_us}", OPERATOR, duration_us, index)
+    text = optap("summary", "log", "--top", 2).stdout
+    assert re.findall(r"OP\d+", text) == ["OP40", "OP30"] * 2
+    assert text.count("3 of 5 rows left out") == 2
+    assert optap("summary", "log", "--top", 5).stdout == optap("summary", "log").stdout
+    assert "every row" in optap("summary", "log", "--top", 2, "--json").stderr

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from importlib.resources import files
 from pathlib import PurePath
 
@@ -10,6 +9,7 @@ import jinja2
 import pyarrow.compute as pc
 
 from sinks.analysis.diff import diff
+from sinks.analysis.identity import settings_of
 from sinks.analysis.report import charts, tables, units
 from sinks.analysis.report.counters import bin_counters
 from sinks.analysis.report.study import Study, study_runs
@@ -51,7 +51,7 @@ def render(
 
 
 def _section(study: Study, summary: Summary) -> Row:
-    section = study.section | {"properties": json.loads(study.section["properties"])}
+    section: Row = study.section | {"properties": settings_of(study.section["properties"])}
     for name in ("operators", "types", "kernels", "scopes"):
         rows = getattr(summary, name).filter(pc.field("section") == section["section"]).to_pylist()
         section[name] = sorted(rows, key=lambda row: -row["mean_ns"] * row["count"])
