@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import json
+import logging
 import math
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -15,9 +14,11 @@ from sinks.analysis.diff_matching import match_models, match_operators
 from sinks.analysis.diff_sample import ModelSamples, Operator, Sample, sample_runs
 from sinks.analysis.diff_statistics import holm, measure_shifts
 from sinks.analysis.identity import ModelIdentity
+from sinks.analysis.result import Result
+from sinks.arrow.catalog import Row
 from sinks.arrow.reader import Logs
 
-Row = dict[str, Any]
+_log = logging.getLogger("optap")
 
 MIN_RUNS = 20
 
@@ -38,7 +39,7 @@ _UNMATCHED = pa.schema({"side": _TEXT, **_PLACE, "median_ns": _INT})
 
 
 @dataclass(frozen=True)
-class Diff:
+class Diff(Result):
     """Matched operators are named as in the later log, and their `ratio` allows for the machine."""
 
     regressions: pa.Table
@@ -54,10 +55,6 @@ class Diff:
     """Whether every model that the logs share had enough comparable runs."""
     notes: tuple[str, ...]
 
-    def to_json(self) -> str:
-        fields = {k: v.to_pylist() if isinstance(v, pa.Table) else v for k, v in vars(self).items()}
-        return json.dumps(fields, indent=1, allow_nan=False)
-
 
 def diff(before: Logs, after: Logs, *, min_effect: float = 0.10, min_share: float = 0.008) -> Diff:
     """Compare the successful runs of two logs, plan by plan, and warm with warm.
@@ -67,6 +64,11 @@ def diff(before: Logs, after: Logs, *, min_effect: float = 0.10, min_share: floa
     """
     if not (0 < min_effect < math.inf and 0 <= min_share <= 1):
         raise UsageError("min_effect must be above 0 and min_share from 0 to 1; 0.1 means 10%")
+    if min_effect >= 1:
+        _log.warning(
+            "the minimum effect is a fraction: %g hides every slowdown below %g%%; for %g%%, give %g",
+            *(min_effect * factor for factor in (1, 100, 1, 0.01)),
+        )
     old, new = sample_runs(before), sample_runs(after)
     comparison = _Comparison(math.log1p(min_effect), min_share)
     twins = match_models(old, new)

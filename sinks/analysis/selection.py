@@ -54,16 +54,17 @@ class Sieve:
             raise UsageError(f"the logs have no model {selection.model!r}, only {names or 'none'}")
 
     def takes(self, source: str, model: int | None) -> bool:
-        host = self.selection.host
-        return (
-            host is None or self._catalog.row("sources", source).get("host", "").lower() == host.lower()
-        ) and (self.selection.model is None or self._is_model(source, model))
+        return self._is_host(source) and (self.selection.model is None or self._is_model(source, model))
+
+    def takes_counter(self, source: str, model: int | None) -> bool:
+        """A counter of the whole process goes with any model."""
+        return self._is_host(source) if model is None else self.takes(source, model)
 
     def takes_operator(self, backend: str, phase: str) -> bool:
         wanted = (self.selection.backend, backend), (self.selection.phase, phase)
         return all(choice is None or choice.lower() == value.lower() for choice, value in wanted)
 
-    def whole_runs(self, batch: pa.RecordBatch, time_column: str = "start_ns") -> pa.RecordBatch:
+    def whole_runs(self, batch: pa.RecordBatch) -> pa.RecordBatch:
         """The rows of the selected runs, whatever their backend and phase."""
         if not batch.num_rows or not (
             self.has_window or self.selection.host or self.selection.model is not None
@@ -84,7 +85,7 @@ class Sieve:
         )
         if self._since_ns is not None or self._until_ns is not None:
             offsets_ns = np.array([self._catalog.wall_offset_ns(place["source"]) for place in places])
-            began_ns = np.minimum.reduceat(batch[time_column].to_numpy() + offsets_ns[kind], starts)
+            began_ns = np.minimum.reduceat(batch["start_ns"].to_numpy() + offsets_ns[kind], starts)
             is_kept &= (began_ns >= (self._since_ns or 0)) & (
                 began_ns < (2**63 if self._until_ns is None else self._until_ns)
             )
@@ -101,6 +102,10 @@ class Sieve:
             if choice := getattr(self.selection, name):
                 batch = batch.filter(pc.is_in(pc.utf8_lower(batch[name]), pa.array([choice.lower(), ""])))
         return batch
+
+    def _is_host(self, source: str) -> bool:
+        host = self.selection.host
+        return host is None or self._catalog.row("sources", source).get("host", "").lower() == host.lower()
 
     def _is_model(self, source: str, index: int | None) -> bool:
         model, wanted = self._models.of(source, index), str(self.selection.model).lower()

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import json
 from importlib.resources import files
 from pathlib import PurePath
 
 import jinja2
 import pyarrow.compute as pc
 
-import sinks
+from sinks.analysis.diff import diff
+from sinks.analysis.identity import settings_of
 from sinks.analysis.report import charts, tables, units
 from sinks.analysis.report.counters import bin_counters
 from sinks.analysis.report.study import Study, study_runs
@@ -45,13 +45,13 @@ def render(
         recording=recording,
         ranges=recording and tables.range_rows(recording),
         exclusions=recording and tables.exclusion_rows(recording),
-        diff=compared and sinks.diff(*compared),
+        diff=compared and diff(*compared),
         compared=compared and [_names(side) for side in compared],
     )
 
 
 def _section(study: Study, summary: Summary) -> Row:
-    section = study.section | {"properties": json.loads(study.section["properties"])}
+    section: Row = study.section | {"properties": settings_of(study.section["properties"])}
     for name in ("operators", "types", "kernels", "scopes"):
         rows = getattr(summary, name).filter(pc.field("section") == section["section"]).to_pylist()
         section[name] = sorted(rows, key=lambda row: -row["mean_ns"] * row["count"])
