@@ -12,6 +12,7 @@ import pytest
 from instrument import BufferedProfiler
 from runtime import Session, sample
 from runtime.cli import profile
+from runtime.cli.made_up_inputs import made_up_samples
 from runtime.graph.builder import SubgraphBuilder
 from sinks import read_events
 from tests import models
@@ -63,8 +64,8 @@ def test_profile_says_when_inputs_were_random_and_which_sizes_it_guessed(optap, 
 
 def test_a_bare_shape_sizes_the_lone_input():
     session = Session(models.chain("NEG", shape=(-1, -1)))
-    shapes = dict([profile._parse_shape("1,128", session.inputs)])
-    assert {x.shape for (x,) in profile._made_up_samples(session, None, shapes)} == {(1, 128)}
+    samples, _ = made_up_samples(session, None, ["1,128"])
+    assert {x.shape for (x,) in samples} == {(1, 128)}
 
 
 @pytest.mark.parametrize(

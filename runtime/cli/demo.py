@@ -13,7 +13,8 @@ from rich.console import Console
 import sinks
 from instrument import Every, Runs, TracingObserver
 from runtime import Config, Session, sample
-from runtime.cli.tables import print_summary, say, terminal
+from runtime.cli.summary_tables import print_summary
+from runtime.cli.tables import say, terminal
 from runtime.quantization import State, quantize_on_device
 from runtime.quantization.errors import MissingQuantizerError
 from sinks.errors import OutputExistsError

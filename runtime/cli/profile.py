@@ -23,7 +23,8 @@ from runtime.cli.options import (
     config_for,
     progress_bar,
 )
-from runtime.cli.tables import print_summary, print_table, say, terminal
+from runtime.cli.summary_tables import print_summary
+from runtime.cli.tables import print_table, say, terminal
 from runtime.errors import InputError
 from runtime.graph.model import Array
 from runtime.samples import read_samples

@@ -5,7 +5,7 @@ from __future__ import annotations
 import io
 import sys
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from rich import box
 from rich.console import Console
@@ -13,9 +13,6 @@ from rich.table import Table
 from rich.text import Text
 
 from sinks.text import printable
-
-if TYPE_CHECKING:
-    from sinks.analysis.summary import Summary
 
 Row = dict[str, Any]
 
@@ -70,9 +67,3 @@ def place_columns(operators: Sequence[Row]) -> list[str]:
 
 def place_heading(columns: Sequence[str]) -> str:
     return ">" + ":".join([*columns[:-1], "#"])
-
-
-def print_summary(summary: Summary, console: Console) -> None:
-    from runtime.cli import summary_tables  # which imports this module
-
-    summary_tables.print_summary(summary, console)

@@ -14,6 +14,7 @@ from sinks.analysis.diff_matching import match_models, match_operators
 from sinks.analysis.diff_sample import ModelSamples, Operator, Sample, sample_runs
 from sinks.analysis.diff_statistics import holm, measure_shifts
 from sinks.analysis.identity import ModelIdentity
+from sinks.analysis.notes import differing_settings
 from sinks.analysis.result import Result
 from sinks.arrow.catalog import Row
 from sinks.arrow.reader import Logs
@@ -119,6 +120,8 @@ class _Comparison:
                 f"The model changed from {twin.name} to {model.name}. "
                 "What that did to all operators alike cannot be told from the machine's speed."
             )
+        if differences := differing_settings([twin.properties, model.properties], " to "):
+            self._notes.append(f"The settings of {model.name} changed: {', '.join(differences)}.")
         is_compared = False
         for plan in sorted(old_plans & new_plans):
             warm, cold = (

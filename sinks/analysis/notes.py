@@ -10,13 +10,19 @@ from sinks.analysis.tally import Kind, Origin, Series
 from sinks.arrow.catalog import Catalog
 
 
-def mixed_settings(model: ModelIdentity, origins: Iterable[Origin], catalog: Catalog) -> Iterator[str]:
-    described = [settings_of(row["properties"]) for key in origins if (row := catalog.row("models", *key))]
+def differing_settings(all_properties: Iterable[str], joint: str) -> list[str]:
+    """Each setting that is not the same in all, with its values in the order they come."""
+    described = list(map(settings_of, all_properties))
     differences = []
     for name in sorted({name for settings in described for name in settings}):
-        if len(values := {str(settings.get(name, "unset")) for settings in described}) > 1:
-            differences.append(f"{name} {' and '.join(sorted(values))}")
-    if differences:
+        if len(values := {str(settings.get(name, "unset")): None for settings in described}) > 1:
+            differences.append(f"{name} {joint.join(values)}")
+    return differences
+
+
+def mixed_settings(model: ModelIdentity, origins: Iterable[Origin], catalog: Catalog) -> Iterator[str]:
+    described = sorted(row["properties"] for key in origins if (row := catalog.row("models", *key)))
+    if differences := differing_settings(described, " and "):
         yield (
             f"The figures of {model.name} mix runs with different settings: {', '.join(differences)}. "
             "Summarize each recording alone, or compare two with `optap diff`."

@@ -8,7 +8,7 @@ import pytest
 
 from instrument import Bus, OperatorInfo, TracingObserver
 from instrument.errors import UsageError
-from runtime import Session, sample
+from runtime import Config, Session, sample
 from sinks import ArrowSink, diff
 from sinks.analysis import diff_sample
 from sinks.analysis.diff_statistics import holm, rank_test
@@ -139,3 +139,14 @@ def test_the_command_exits_with_1_only_on_a_regression(tmp_path, optap):
 def test_a_minimum_effect_in_percent_gives_a_warning(tmp_path, optap):
     log = record(tmp_path / "a", TIMES_US)
     assert "below 1000%; for 10%, give 0.1" in optap("diff", log, log, "--min-effect", 10).stderr
+
+
+def test_a_change_of_settings_is_noted(tmp_path):
+    for threads in (1, 2):
+        with (
+            ArrowSink(tmp_path / str(threads)) as log,
+            Session(sample.MODEL, Config(threads=threads)) as session,
+        ):
+            session.attach(TracingObserver(log))
+            session.run(sample.digits()[0][:1])
+    assert "The settings of digits changed: threads 1 to 2." in diff(tmp_path / "1", tmp_path / "2").notes
