@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import nullcontext
 from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -10,12 +11,12 @@ import typer
 from rich.console import Console
 
 import sinks
-from instrument.errors import UsageError
 from runtime import Session, quantization
 from runtime.cli.opening import engine_banner_hidden
 from runtime.cli.options import ForceOption, InputsOption, ModelArgument, OutFileOption, SignatureOption
 from runtime.cli.tables import microseconds, print_table, say, terminal
 from runtime.samples import read_samples
+from sinks.files import written_atomically
 
 if TYPE_CHECKING:
     from sinks.minmax.reader import Recording
@@ -43,31 +44,30 @@ def quantize(
     console = terminal()
     samples = None
     if inputs:
-        if out.exists() and out.samefile(model):
-            raise UsageError(f"{model} is needed to verify the result against; give another --out")
         with Session(model) as session:
             rest = read_samples(inputs, session.signature(signature).inputs)
         samples = chain([next(rest)], rest)  # inputs that do not fit are refused before anything is written
     recording = sinks.read_ranges(list(ranges)) if ranges else None
-    with engine_banner_hidden():
+    # A file that is there may be the float model itself, so it stays until the result is verified.
+    writing = written_atomically(out, overwrite=force) if out.exists() else nullcontext(out)
+    with writing as target, engine_banner_hidden():
         quantization.quantize(
             model,
             recording,
-            out,
+            target,
             scheme=scheme,
             rule=rule,
             keep_float=keep_float or (),
             float_io=float_io,
             overwrite=force,
         )
+        report = quantization.verify(model, target, samples, signature=signature) if samples else None
     if recording and scheme != "weight-only":
         _print_recording(console, recording)
     say(console, f"Wrote {out} ({scheme}, {out.stat().st_size:,} bytes).")
-    if samples is None:
+    if report is None:
         say(console, "It is not verified; pass --inputs to compare it with the float model.")
         return
-    with engine_banner_hidden():
-        report = quantization.verify(model, out, samples, signature=signature)
     _print_report(console, report)
 
 

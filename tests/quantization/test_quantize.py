@@ -123,12 +123,20 @@ def test_the_command(optap, tmp_path):
     assert result.stderr == ""
 
 
-def test_the_command_does_not_verify_a_model_against_itself(optap, ranges, tmp_path):
-    np.save(tmp_path / "x.npy", sample.digits()[0])
-    (tmp_path / "m.tflite").write_bytes(sample.MODEL.read_bytes())
-    options = "--ranges", ranges, "--inputs", "x.npy", "--out", "m.tflite", "--force"
-    assert "another --out" in optap("quantize", "m.tflite", *options, status=2).stderr
-    assert (tmp_path / "m.tflite").read_bytes() == sample.MODEL.read_bytes()
+def test_the_command_replaces_a_model_only_once_it_is_verified_against_it(optap, ranges, tmp_path):
+    model, images = tmp_path / "m.tflite", sample.digits()[0]
+    model.write_bytes(sample.MODEL.read_bytes())
+    np.save(tmp_path / "x.npy", images)
+    np.save(tmp_path / "nan.npy", images * np.nan)
+    command, files = ("quantize", model, "--ranges", ranges, "--out", model), set(tmp_path.iterdir())
+    assert "--force" in optap(*command, "--inputs", "x.npy", status=2).stderr
+    assert "NaN" in optap(*command, "--inputs", "nan.npy", "--force", status=2).stderr
+    assert model.read_bytes() == sample.MODEL.read_bytes()
+    said = optap(*command, "--inputs", "x.npy", "--force").stdout
+    sqnr_db = verify(sample.MODEL, model, DIGITS).sqnr_db
+    assert sqnr_db < 200
+    assert f"SQNR {sqnr_db:.1f} dB" in said
+    assert set(tmp_path.iterdir()) == files
 
 
 def test_calibrate_advises_no_option_that_it_lacks(optap, tmp_path):
