@@ -25,7 +25,7 @@ def refuse_quantized_onnx(model: Model) -> None:
 
 
 def quantize_onnx(model: Model, ranges: Mapping[TensorKey, Range], keep_float: Collection[int]) -> bytes:
-    """A QDQ model, in which each MatMul, Conv and Gemm with stored weights is int8, by channel."""
+    """A QDQ model, in which each MatMul, Conv and Gemm with stored weights is uint8, by channel."""
     from onnxruntime.quantization import CalibrationMethod, QuantType
     from onnxruntime.quantization.calibrate import TensorsData
     from onnxruntime.quantization.qdq_quantizer import QDQQuantizer
@@ -51,14 +51,19 @@ def quantize_onnx(model: Model, ranges: Mapping[TensorKey, Range], keep_float: C
             proto,
             per_channel=True,
             reduce_range=False,
-            weight_qType=QuantType.QInt8,
-            activation_qType=QuantType.QInt8,
+            # With signed activations, onnxruntime on x86 leaves in float the operators that share an input.
+            # Unsigned ones times signed weights saturate on CPUs without VNNI, so both are unsigned.
+            weight_qType=QuantType.QUInt8,
+            activation_qType=QuantType.QUInt8,
             tensors_range=TensorsData(CalibrationMethod.MinMax, bounds),
             nodes_to_quantize=[node.name for node in nodes],
             nodes_to_exclude=[],
             op_types_to_quantize=sorted({node.op_type for node in nodes}),
-            # onnxruntime has an integer MatMul with a float result, which loses less.
-            extra_options={"OpTypesToExcludeOutputQuantization": ["MatMul"]},
+            extra_options={
+                # onnxruntime has an integer MatMul with a float result, which loses less.
+                "OpTypesToExcludeOutputQuantization": ["MatMul"],
+                "WeightSymmetric": True,  # its integer Conv needs one zero point for all channels
+            },
         )
         return bytes(quantizer.quantize_model().SerializeToString())
     except Exception as error:  # the quantizer has no error class of its own

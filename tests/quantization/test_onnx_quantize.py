@@ -1,0 +1,45 @@
+import numpy as np
+import pytest
+
+from runtime import Session, calibrate
+from runtime.quantization import quantize, verify
+
+onnx = pytest.importorskip("onnx")
+onnxruntime = pytest.importorskip("onnxruntime")
+
+
+def noise(*shape, seed=0):
+    return np.random.default_rng(seed).normal(size=shape).astype(np.float32)
+
+
+def quantized(folder, text, samples, **weights):
+    """The paths of a float model and of its quantized form."""
+    model = onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["" : 17]> {text}')
+    model.graph.initializer.extend(onnx.numpy_helper.from_array(v, name) for name, v in weights.items())
+    onnx.save(model, folder / "m.onnx")
+    with Session(folder / "m.onnx") as session:
+        calibrate(session, samples, folder / "r")
+    return folder / "m.onnx", quantize(folder / "m.onnx", folder / "r", folder / "q.onnx", rule="absolute")
+
+
+@pytest.mark.parametrize(
+    ("kind", "shape", "weights", "kernel"),
+    [
+        ("MatMul", (1, 4, 8), (8, 8), "MatMulIntegerToFloat"),
+        ("Conv", (1, 8, 4, 4), (8, 8, 1, 1), "QLinearConv"),
+    ],
+)
+def test_operators_that_share_an_input_run_on_integers(tmp_path, kind, shape, weights, kernel):
+    spec = f"float{list(shape)}"
+    text = f"g ({spec} x) => ({spec} y) {{ a = {kind}(x, v) b = {kind}(x, w) y = Max(a, b) }}"
+    _, out = quantized(tmp_path, text, [[noise(*shape)]], v=noise(*weights), w=noise(*weights, seed=1))
+    options = onnxruntime.SessionOptions()
+    options.optimized_model_filepath = str(tmp_path / "optimized.onnx")
+    onnxruntime.InferenceSession(out, options, providers=["CPUExecutionProvider"])
+    assert [node.op_type for node in onnx.load(tmp_path / "optimized.onnx").graph.node].count(kernel) == 2
+
+
+def test_large_products_do_not_saturate(tmp_path):
+    samples = [[np.ones((1, 4, 64), np.float32)]]
+    text = "g (float[1, 4, 64] x) => (float[1, 4, 8] y) { y = MatMul(x, w) }"
+    assert verify(*quantized(tmp_path, text, samples, w=np.ones((64, 8), np.float32)), samples).sqnr_db > 40
