@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import importlib.util
+import logging
 import re
 import warnings
 from collections.abc import Collection, Mapping
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -15,6 +17,8 @@ from runtime.formats.tflite_writer import write_tflite
 from runtime.graph.model import Model, Subgraph
 from runtime.quantization.errors import MissingQuantizerError, QuantizationError
 from runtime.quantization.ranges import Range, keyed_tensors
+
+_log = logging.getLogger("optap")
 
 _EVERYWHERE = ".*"
 _WEIGHT_BITS = 8
@@ -29,10 +33,16 @@ def quantize_with_litert(
     model: Model, ranges: Mapping[str, Range], *, scheme: str, keep_float: Collection[int], float_io: bool
 ) -> bytes:
     """A .tflite file's content. The tensors' names must be unique and the ranges already checked."""
-    from litert_quantizer import algorithm_manager, qtyping, quantizer
+    from litert_quantizer import algorithm_manager, model_modifier, qtyping, quantizer
+
+    class QuietQuantizer(quantizer.Quantizer):  # type: ignore[misc]
+        def _get_quantized_model(self, *arguments: Any, **options: Any) -> Any:
+            """The original draws a progress bar, whatever `quantize` was told."""
+            modifier = model_modifier.ModelModifier(self._float_model)
+            return modifier.modify_model(*arguments, **{**options, "enable_progress_bar": False})
 
     operation, leave = qtyping.TFLOperationName, algorithm_manager.AlgorithmName.NO_QUANTIZE
-    engine = quantizer.Quantizer(bytearray(write_tflite(model)))
+    engine = QuietQuantizer(bytearray(write_tflite(model)))
     if scheme == "weight-only":
         engine.add_weight_only_config(_EVERYWHERE, operation.ALL_SUPPORTED, _WEIGHT_BITS)
     else:
@@ -55,7 +65,8 @@ def quantize_with_litert(
         if tensor.name in ranges
     }
     try:
-        with warnings.catch_warnings():
+        # numpy's warning about a bias that overflows names nothing, so ours below takes its place.
+        with warnings.catch_warnings(), np.errstate(invalid="ignore"):
             # The warning is about the quantizer's own interpreter.
             warnings.filterwarnings("ignore", ".*preserve_all_tensors")
             result = engine.quantize(
@@ -66,8 +77,30 @@ def quantize_with_litert(
             f"litert-quantizer failed on {model.name} ({error}); keep that operator in float or change scheme"
         ) from error
     quantized = load_model(bytes(result.quantized_model))
+    _warn_of_overflowed_biases(model, quantized)
     subgraphs = tuple(map(_with_interface_of, model.subgraphs, quantized.subgraphs))
     return write_tflite(replace(quantized, subgraphs=subgraphs + quantized.subgraphs[len(subgraphs) :]))
+
+
+def _warn_of_overflowed_biases(original: Model, quantized: Model) -> None:
+    names = {
+        tensor.name
+        for subgraph in quantized.subgraphs
+        for tensor in subgraph.tensors
+        if tensor.quantization and tensor.element_type in ("int32", "int64")
+        if tensor.data is not None and (np.abs(tensor.data.astype(np.int64)) >= np.iinfo(np.int32).max).any()
+    }
+    indexes = [
+        str(operator.index)
+        for subgraph, operator in original.operators()
+        if any(i >= 0 and subgraph.tensors[i].name in names for i in operator.inputs)
+    ]
+    if indexes:
+        _log.warning(
+            "some biases of %s overflow 32 bits, in operators %s; if the result is poor, keep those in float",
+            original.name,
+            ", ".join(indexes),
+        )
 
 
 def _with_interface_of(original: Subgraph, quantized: Subgraph) -> Subgraph:

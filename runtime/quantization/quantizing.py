@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import logging
 import os
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -64,15 +66,30 @@ def quantize(
         recording = _recording(ranges, scheme)
         own = ranges_of_model(source, recording.ranges(rule), recording.hashes)
     if source.onnx:
-        content = quantize_onnx(source, own, keep_float)
+        with _root_logger_kept():
+            content = quantize_onnx(source, own, keep_float)
     else:
         graph = uniquely_named(with_constants_folded(source))
         named = {} if scheme == "weight-only" else ranges_by_name(graph, own)
-        content = quantize_with_litert(graph, named, scheme=scheme, keep_float=keep_float, float_io=float_io)
+        with _root_logger_kept():
+            content = quantize_with_litert(
+                graph, named, scheme=scheme, keep_float=keep_float, float_io=float_io
+            )
     _check_that_it_loads(content, scheme)
     with written_atomically(out, overwrite=overwrite) as draft:
         draft.write_bytes(content)
     return Path(out)
+
+
+@contextmanager
+def _root_logger_kept() -> Iterator[None]:
+    """Both quantizers call `logging.info`, which gives a root logger that has no handler one for good."""
+    root, placeholder = logging.getLogger(), logging.NullHandler()
+    root.addHandler(placeholder)
+    try:
+        yield
+    finally:
+        root.removeHandler(placeholder)
 
 
 def _recording(ranges: StrPath | Sequence[StrPath] | Recording | None, scheme: str) -> Recording:

@@ -1,3 +1,5 @@
+import logging
+
 import numpy as np
 import pytest
 
@@ -43,3 +45,11 @@ def test_large_products_do_not_saturate(tmp_path):
     samples = [[np.ones((1, 4, 64), np.float32)]]
     text = "g (float[1, 4, 64] x) => (float[1, 4, 8] y) { y = MatMul(x, w) }"
     assert verify(*quantized(tmp_path, text, samples, w=np.ones((64, 8), np.float32)), samples).sqnr_db > 40
+
+
+def test_the_root_logger_is_left_alone(tmp_path, monkeypatch):
+    text = "g (float[1, 8] x) => (float[1, 8] y) { y = MatMul(x, w) }"
+    with monkeypatch.context() as patch:
+        patch.setattr(logging.root, "handlers", [])
+        quantized(tmp_path, text, [[noise(1, 8)]], w=noise(8, 8))
+        assert logging.root.handlers == []

@@ -1,3 +1,4 @@
+import logging
 import sys
 
 import numpy as np
@@ -143,3 +144,22 @@ def test_calibrate_advises_no_option_that_it_lacks(optap, tmp_path):
     (tmp_path / "r.json").write_text("{}")
     options = "--inputs", "x.npy", "--out", "r", "--export-json", "r.json"
     assert "r.json exists; remove it" in optap("calibrate", sample.MODEL, *options, status=2).stderr
+
+
+def test_the_quantizer_draws_no_bar_and_leaves_the_root_logger_alone(corpus, tmp_path, capsys, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(logging.root, "handlers", [])
+        quantize(corpus / "models/deeplabv3_257_float.tflite", None, tmp_path / "q", scheme="weight-only")
+        assert logging.root.handlers == []
+    assert capsys.readouterr() == ("", "")
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_biases_that_overflow_are_named(corpus, tmp_path, caplog):
+    model = corpus / "models/vww_float.tflite"
+    ranges = record(model, random_samples(Session(model).inputs, 2), tmp_path / "r")
+    quantize(model, ranges, tmp_path / "q")
+    (message,) = caplog.messages
+    named = [int(index) for index in message.partition("in operators ")[2].partition(";")[0].split(",")]
+    quantize(model, ranges, tmp_path / "kept", keep_float=named)
+    assert caplog.messages == [message]
