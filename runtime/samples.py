@@ -57,6 +57,10 @@ def random_samples(specs: Sequence[TensorSpec], count: int) -> list[list[Array]]
     return [[random_input(spec.dtype, spec.shape, generator) for spec in specs] for _ in range(count)]
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
 def _files(path: Path) -> list[Path]:
     if not path.is_dir():
         return [path]

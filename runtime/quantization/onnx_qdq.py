@@ -24,6 +24,11 @@ def refuse_quantized_onnx(model: Model) -> None:
         raise QuantizationError(f"{model.name} is already quantized; give its float original")
 
 
+def quantizable_operators(model: Model) -> list[Operator]:
+    source = model.subgraphs[0]
+    return [op for op in weighted_operators(source) if source.tensors[op.inputs[1]].element_type == "float32"]
+
+
 def quantize_onnx(model: Model, ranges: Mapping[TensorKey, Range], keep_float: Collection[int]) -> bytes:
     """A QDQ model, in which each MatMul, Conv and Gemm with stored weights is uint8, by channel."""
     from onnxruntime.quantization import CalibrationMethod, QuantType
@@ -31,11 +36,7 @@ def quantize_onnx(model: Model, ranges: Mapping[TensorKey, Range], keep_float: C
     from onnxruntime.quantization.qdq_quantizer import QDQQuantizer
 
     source = model.subgraphs[0]
-    operators = [
-        operator
-        for operator in weighted_operators(source)
-        if operator.index not in keep_float and source.tensors[operator.inputs[1]].element_type == "float32"
-    ]
+    operators = [operator for operator in quantizable_operators(model) if operator.index not in keep_float]
     if not operators:
         raise QuantizationError(
             f"{model.name} has no MatMul, Conv or Gemm with float32 weights to quantize, outside If and Loop"

@@ -16,7 +16,7 @@ from runtime.errors import InputError
 from runtime.formats.numpy_files import read_arrays
 from runtime.graph.model import Array
 from runtime.quantization.errors import CancelledError
-from runtime.quantization.report import OperatorNoise, Report
+from runtime.quantization.report import OperatorNoise, OutputNoise, Report
 from sinks.files import written_atomically
 
 _VERDICT_VERSION = 1
@@ -85,7 +85,8 @@ class Progress:
             if (verdict["version"], verdict["sha256"]) != (_VERDICT_VERSION, self._quantized_hash()):
                 return None
             operators = tuple(OperatorNoise(**row) for row in verdict["report"].pop("operators"))
-            return Report(**verdict["report"], operators=operators)
+            outputs = tuple(OutputNoise(**row) for row in verdict["report"].pop("outputs", ()))
+            return Report(**verdict["report"], operators=operators, outputs=outputs)
         except (FileNotFoundError, ValueError, KeyError, TypeError):
             return None
 

@@ -17,6 +17,15 @@ class OperatorNoise:
 
 
 @dataclass(frozen=True)
+class OutputNoise:
+    name: str
+    sqnr_db: float | None
+    """Over the samples on which both models gave it the same shape; None if there were none."""
+    reshaped_samples: int
+    """On how many they did not, as when a detector finds another number of objects."""
+
+
+@dataclass(frozen=True)
 class Report:
     samples: int
     skipped_samples: int
@@ -24,10 +33,12 @@ class Report:
     same_answers: float | None
     """The share of equal top-1 answers; None unless the model has one output of [batch, classes]."""
     sqnr_db: float
-    """Of the noisiest output."""
+    """Of the noisiest output. One that changed shape counts as -200, so that it passes no threshold."""
     float_size_bytes: int
     quantized_size_bytes: int
     float_latency_ns: float
     quantized_latency_ns: float
     operators: tuple[OperatorNoise, ...]
     """The worst first."""
+    outputs: tuple[OutputNoise, ...] = ()
+    """In the model's order."""

@@ -17,7 +17,7 @@ from runtime.formats.tflite_writer import write_tflite
 from runtime.graph.model import Array, Model, Tensor
 from runtime.quantization.errors import QuantizationError
 from runtime.quantization.float_graph import tflite_bytes, uniquely_named
-from runtime.quantization.report import OperatorNoise, Report
+from runtime.quantization.report import OperatorNoise, OutputNoise, Report
 from runtime.session import Session
 
 _SQNR_LIMIT_DB = 200.0
@@ -60,23 +60,30 @@ def verify(
             compared += 1
             for noise, wanted, got in zip(noises, expected, actual, strict=True):
                 noise.add(wanted, got)
-            if _is_classification(sample, expected):
+            if _is_classification(sample, expected) and not noises[0].reshaped:
                 same.append(float(np.mean(expected[0].argmax(-1) == actual[0].argmax(-1))))
             if len(first) < _TAPPED_SAMPLES:
                 first.append(sample)
+        if not compared and not skipped:
+            raise InputError("there are no samples to verify with; an iterator gives its samples only once")
         if not compared:
             raise InputError("there is no sample free of NaN and infinity to verify with; give other inputs")
         rounds = [(reference.time_ns(first[0]), candidate.time_ns(first[0])) for _ in range(_TIMED_ROUNDS)]
+        reshaped = any(noise.reshaped for noise in noises)
         return Report(
             samples=compared,
             skipped_samples=skipped,
-            same_answers=statistics.fmean(same) if same else None,
-            sqnr_db=min(noise.sqnr_db() for noise in noises),
-            float_size_bytes=_size_bytes(original),
-            quantized_size_bytes=_size_bytes(quantized),
+            same_answers=statistics.fmean(same) if same and not reshaped else None,
+            sqnr_db=-_SQNR_LIMIT_DB if reshaped else min(noise.sqnr_db() for noise in noises),
+            float_size_bytes=size_bytes(original),
+            quantized_size_bytes=size_bytes(quantized),
             float_latency_ns=statistics.median(pair[0] for pair in rounds),
             quantized_latency_ns=statistics.median(pair[1] for pair in rounds),
             operators=_operator_noise(reference, candidate, first),
+            outputs=tuple(
+                OutputNoise(name, noise.sqnr_db() if noise.compared else None, noise.reshaped)
+                for name, noise in zip(reference.output_names, noises, strict=True)
+            ),
         )
 
 
@@ -84,14 +91,15 @@ def all_finite(arrays: Iterable[Array]) -> bool:
     return all(np.isfinite(array).all() for array in map(np.asarray, arrays) if array.dtype.kind == "f")
 
 
-def _size_bytes(model: Model) -> int:
+def size_bytes(model: Model) -> int:
     return model.onnx.size_bytes if model.onnx else len(tflite_bytes(model))
 
 
 def _is_classification(inputs: Sequence[Array], outputs: Sequence[Array]) -> bool:
     """An output in the shape of an input is a reconstruction, not a score for each class."""
     shape = outputs[0].shape
-    return len(outputs) == 1 and len(shape) == 2 and shape[1] > 1 and shape not in map(np.shape, inputs)
+    is_table = len(shape) == 2 and shape[0] > 0 and shape[1] > 1
+    return len(outputs) == 1 and is_table and shape not in map(np.shape, inputs)
 
 
 def _operator_noise(
@@ -101,7 +109,7 @@ def _operator_noise(
     for sample in samples:
         expected, actual = reference.tensors(sample), candidate.tensors(sample)
         for name in expected.keys() & actual.keys():
-            if expected[name].dtype.kind == "f":
+            if expected[name].dtype.kind == "f" and expected[name].shape == actual[name].shape:
                 noises[name].add(expected[name], actual[name])
     rows = []
     for subgraph, operator in reference.model.operators():
@@ -116,9 +124,14 @@ def _operator_noise(
 class _Noise:
     def __init__(self) -> None:
         self._signal = self._noise = 0.0
+        self.compared = self.reshaped = 0
 
     def add(self, expected: Array, actual: Array) -> None:
-        if expected.shape != actual.shape or expected.dtype.kind not in "biuf":
+        if expected.shape != actual.shape:
+            self.reshaped += 1
+            return
+        self.compared += 1
+        if expected.dtype.kind not in "biuf":
             self._noise += 0 if np.array_equal(expected, actual) else math.inf
             return
         signal = expected.astype(np.float64)
@@ -152,6 +165,7 @@ class _Side:
         self._entry = self._session.signature(signature)
         self._by_name = {tensor.name: tensor for graph in self.model.subgraphs for tensor in graph.tensors}
         self.results = [self._by_name.get(spec.tensor_name) for spec in self._entry.outputs]
+        self.output_names = [spec.name for spec in self._entry.outputs]
 
     def __enter__(self) -> _Side:
         return self

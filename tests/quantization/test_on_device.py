@@ -1,3 +1,4 @@
+import json
 import multiprocessing
 import os
 import time
@@ -10,7 +11,7 @@ from filelock import FileLock
 from instrument import Every, Observer, OptapError
 from runtime import Config, Session, sample
 from runtime.formats.loading import load_model
-from runtime.quantization import State, quantize_on_device
+from runtime.quantization import Report, State, quantize_on_device
 from runtime.quantization.progress import Progress
 from runtime.training import Trainer
 
@@ -130,3 +131,13 @@ def test_after_training_the_new_weights_are_quantized(tmp_path):
 def test_an_onnx_model_is_refused_at_once(corpus):
     with Session(corpus / "models/magika_v3_3.onnx") as session, pytest.raises(OptapError, match="ONNX"):
         quantize_on_device(session)
+
+
+def test_a_verdict_without_outputs_is_still_read(tmp_path):
+    progress, report = Progress(tmp_path), Report(10, 0, 1.0, 30, 4, 1, 100, 50, ())
+    progress.quantized_model.write_bytes(b"model")
+    progress.save_verdict(report)
+    verdict = json.loads(progress.verdict.read_text())
+    del verdict["report"]["outputs"]
+    progress.verdict.write_text(json.dumps(verdict))
+    assert progress.load_verdict() == report

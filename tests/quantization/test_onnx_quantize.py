@@ -5,6 +5,7 @@ import pytest
 
 from runtime import Session, calibrate
 from runtime.quantization import quantize, verify
+from runtime.quantization.report import OutputNoise
 
 onnx = pytest.importorskip("onnx")
 onnxruntime = pytest.importorskip("onnxruntime")
@@ -53,3 +54,36 @@ def test_the_root_logger_is_left_alone(tmp_path, monkeypatch):
         patch.setattr(logging.root, "handlers", [])
         quantized(tmp_path, text, [[noise(1, 8)]], w=noise(8, 8))
         assert logging.root.handlers == []
+
+
+def test_an_output_that_changes_shape_is_reported_as_such(optap, tmp_path):
+    text = """g (float[1, 8] x) => (float[N, 2] found) <float limit = {0.5}> {
+        scores = MatMul(x, w)
+        above = Greater(scores, limit)
+        places = NonZero(above)
+        rows = Transpose(places)
+        found = Cast<to = 1>(rows) }"""
+    faint = np.full((1, 8), 0.01, np.float32)
+    model, out = quantized(tmp_path, text, [[faint]], w=np.eye(8, dtype=np.float32))
+    report = verify(model, out, [[faint], [faint * 100]])
+    assert (report.sqnr_db, report.same_answers) == (-200, None)
+    assert report.outputs == (OutputNoise("found", 200, 1),)
+    np.save(tmp_path / "x.npy", faint * 100)
+    said = optap("quantize", model, "--ranges", "r", "--out", out, "--force", "--inputs", "x.npy").stdout
+    assert "'found' has another shape than the float model's on 1 of 1 sample," in said
+    assert "-200" not in said
+    assert "--keep-float" not in said
+
+
+def test_the_command_names_the_ruined_output_and_an_operator_that_it_quantized(optap, tmp_path):
+    text = """g (float[1, 8] x) => (float[1, 8] fine, float[1, 8] ruined) {
+        fine = Neg(x)
+        product = MatMul(x, w)
+        ruined = Sub(product, x) }"""
+    model, out = quantized(tmp_path, text, [[noise(1, 8)]], w=np.eye(8, dtype=np.float32) * 1.0001)
+    np.save(tmp_path / "x.npy", noise(1, 8))
+    said = optap("quantize", model, "--ranges", "r", "--out", out, "--force", "--inputs", "x.npy").stdout
+    assert "('ruined', the noisiest of 2)" in said
+    assert "far from the float model: output 'ruined' has" in said
+    assert "larger than the float model" in said
+    assert "--keep-float 1" in said

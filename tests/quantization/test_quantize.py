@@ -7,8 +7,9 @@ import pytest
 import sinks
 from instrument.errors import OptapError
 from runtime import Session, calibrate, sample
+from runtime.cli.quantize import _warnings
 from runtime.formats.loading import load_model
-from runtime.quantization import quantize, verify
+from runtime.quantization import Report, quantize, verify
 from runtime.quantization.ranges import ranges_by_name, ranges_of_model
 from runtime.samples import random_samples
 
@@ -163,3 +164,11 @@ def test_biases_that_overflow_are_named(corpus, tmp_path, caplog):
     named = [int(index) for index in message.partition("in operators ")[2].partition(";")[0].split(",")]
     quantize(model, ranges, tmp_path / "kept", keep_float=named)
     assert caplog.messages == [message]
+
+
+@pytest.mark.parametrize(
+    ("same_answers", "latency_ns", "expected"), [(0.99, 110, None), (0.5, 90, "50.0%"), (1, 600, "6.0 times")]
+)
+def test_few_same_answers_and_a_slow_result_are_warned_of(same_answers, latency_ns, expected):
+    report = Report(10, 0, same_answers, 30, 4, 1, 100, latency_ns, ())
+    assert [expected in text for text in _warnings(report, 4, 1)] == [True] * bool(expected)
