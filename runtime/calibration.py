@@ -2,13 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+import logging
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
 
 import sinks
 from instrument import MinMaxRecorder
+from runtime.errors import InferenceError, InputError
 from runtime.graph.model import Array
+from runtime.samples import counted
 from runtime.session import Session
+from runtime.signature import Signature, format_shape
 from sinks.files import StrPath
+
+_log = logging.getLogger("optap")
 
 
 def calibrate(
@@ -16,14 +25,66 @@ def calibrate(
 ) -> int:
     """Run each sample, a list of inputs, and append its extremes to the file `out`. Returns how many.
 
-    It raises rather than lose a run.
+    It raises rather than lose a run, and logs a warning if there are no samples, or some that hold no number.
     """
     session.prepare()
+    entry, number, blank = session.signature(signature), 0, 0
     with sinks.MinMaxSink(out, on_full="block") as sink, session.attach(MinMaxRecorder(sink)) as tap:
-        for sample in samples:
+        for number, sample in enumerate(samples, 1):
             if tap.error:
                 break
-            session.run(*sample, signature=signature)
-    if error := tap.error or sink.statistics().error:
-        raise error
+            arrays = _checked(sample, number, entry)
+            blank += _is_blank(arrays)
+            try:
+                session.run(*arrays, signature=signature)
+            except InferenceError as error:
+                if all(array.size for array in arrays):
+                    raise
+                raise InferenceError(f"sample {number} has an empty input, and {error}") from error
+    if failure := tap.error or sink.statistics().error:
+        raise failure
+    if not number:
+        _log.warning("there were no samples, so no ranges were added to %s", out)
+    if blank:
+        _log.warning(
+            "%s of %s gave an input no usable range: it is empty, or all NaN or infinity",
+            f"{blank:,}",
+            counted(number, "sample"),
+        )
     return tap.runs
+
+
+def _checked(sample: Any, number: int, entry: Signature) -> Sequence[Array]:
+    """A bare array serves if its rows are the inputs."""
+    is_iterable = isinstance(sample, Iterable) and getattr(sample, "ndim", None) != 0
+    values = tuple(sample) if is_iterable else ()
+    try:
+        return entry.check(values)
+    except InputError as error:
+        is_bare = not is_iterable or isinstance(sample, np.ndarray | Mapping)
+        if not is_bare and len(values) == len(entry.inputs) and not any(map(_is_list, values)):
+            raise InputError(f"sample {number}: {error}") from error
+        wanted = ", ".join(f"{spec.name!r} ({spec})" for spec in entry.inputs)
+        raise InputError(
+            f"sample {number} is {_described(sample)}, but must be a list with one array for each input:"
+            f" {wanted}; give samples as [[x1], [x2], ...]"
+        ) from error
+
+
+def _is_list(value: object) -> bool:
+    return isinstance(value, list | tuple)
+
+
+def _described(value: Any) -> str:
+    if isinstance(value, np.ndarray):
+        return f"an array of shape {format_shape(value.shape)}"
+    if _is_list(value) and value:
+        return f"a list of {counted(len(value), 'item')}, the first {_described(value[0])}"
+    return "an empty list" if _is_list(value) else f"of type {type(value).__name__}"
+
+
+def _is_blank(arrays: Sequence[Array]) -> bool:
+    """An empty input beside others is sound, as a cache is before the first token."""
+    filled = [array for array in arrays if array.size]
+    is_empty = bool(arrays) and not filled
+    return is_empty or any(array.dtype.kind == "f" and not np.isfinite(array).any() for array in filled)

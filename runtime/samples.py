@@ -26,12 +26,14 @@ def read_samples(path: str | os.PathLike[str], specs: Sequence[TensorSpec]) -> I
     fits is taken. Values are converted to the input's type if it can hold them, and never rescaled.
     """
     path = Path(path)
-    is_empty = True
-    for file in _files(path):
+    files, is_empty = _files(path), True
+    for file in files:
         with _naming(file):
             for sample in _samples_of(read_arrays(file), specs):
                 is_empty = False
                 yield sample
+    if is_empty and files:
+        raise InputError(f"{path} holds no samples: the first axis, along which they lie, has length 0")
     if is_empty:
         raise InputError(f"{path} holds no samples; give a .npy, an .npz or a folder of them")
 
@@ -130,6 +132,8 @@ def _as_stack(array: Array, spec: TensorSpec) -> Array:
     stack = _stacked(array, spec)
     if stack is None:
         shape = format_shape(array.shape)
+        if array.shape[:1] == (0,):
+            raise InputError(f"there are no samples for input {spec.name!r}: its array is empty, {shape}")
         raise InputError(f"input {spec.name!r} is {spec}, but its samples, along the first axis, are {shape}")
     return stack
 

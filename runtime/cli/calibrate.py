@@ -16,7 +16,7 @@ from runtime.cli.opening import open_session
 from runtime.cli.options import ModelArgument, SignatureOption, ThreadsOption, config_for, progress_bar
 from runtime.cli.tables import print_table, say, terminal
 from runtime.graph.model import Array
-from runtime.samples import read_samples
+from runtime.samples import counted, read_samples
 from sinks.errors import OutputExistsError
 
 if TYPE_CHECKING:
@@ -50,7 +50,8 @@ def calibrate(
     console, recording = terminal(), sinks.read_ranges(out)
     say(
         console,
-        f"Recorded {runs:,} runs. {out} has {recording.runs:,}, of {len(recording.extremes):,} tensors.",
+        f"Ran {counted(runs, 'sample')}. {out} now holds {counted(recording.runs, 'run')} in all,"
+        f" with ranges for {counted(len(recording.extremes), 'tensor')}.",
     )
     _print_exclusions(console, recording)
     if export_json:

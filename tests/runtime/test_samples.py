@@ -52,7 +52,8 @@ def test_several_inputs_go_by_name(tmp_path):
         (models.branching, {"a": np.ones((2, 8))}, "no array for input 'b'"),
         (models.lookup, {"x": np.array([0.5])}, "cannot hold"),
         (models.lookup, {"x": np.ones((2, 2, 2))}, r"are \[2, 2, 2\]"),
-        (models.lookup, {"x": np.ones((0, 1))}, "no samples"),
+        (models.lookup, {"x": np.ones((0, 1))}, "no samples: the first axis"),
+        (models.lookup, {"x": np.ones((0, 7, 7, 7))}, "no samples.*is empty"),
         (models.lookup, {"x": np.array([{}])}, "plain numbers"),
     ],
 )
