@@ -27,6 +27,8 @@ class ServedModel:
         self.publisher = publisher
         self.runner: Runner | None = None
         """None whenever `current` has work to do first."""
+        self.renewals = 0
+        """How often the weights have changed."""
         self._prepare = prepare
         self._prepared: Prepared | None = None
         self._counted: LoadedCounters | None = None
@@ -71,9 +73,17 @@ class ServedModel:
         """The model has new weights. They are compiled only when a run needs them."""
         with self._lock:
             self._renewal, self.runner = content, None
+            self.renewals += 1
 
-    def swap_in(self, content: bytes, name: str) -> None:
-        """Serve another model that has the same inputs and outputs."""
+    def refuse_renewed_since(self, renewals: int) -> None:
+        if self.renewals != renewals:
+            raise UsageError("the session was trained meanwhile; start again, from its new weights")
+
+    def swap_in(self, content: bytes, name: str, *, renewals: int | None = None) -> None:
+        """Serve another model that has the same inputs and outputs.
+
+        It is refused if it was made at a count of `renewals` that has since passed.
+        """
         serving = self.current()
         if serving.is_stateful:
             raise UsageError(
@@ -86,7 +96,13 @@ class ServedModel:
                 raise UsageError(f"{name} does not have the inputs and outputs of the model that is serving")
         prepared = self.prepare(package)
         with self._lock:
-            self.current()  # it may have closed meanwhile
+            try:
+                self.current()  # it may have closed meanwhile
+                if renewals is not None:
+                    self.refuse_renewed_since(renewals)
+            except BaseException:
+                prepared.close()
+                raise
             self.serve(prepared)
 
     def close(self) -> None:

@@ -9,12 +9,14 @@ import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 from enum import StrEnum
+from functools import partial
 from pathlib import Path
 
 import sinks
 from instrument import Every, MinMaxRecorder, Observer, Runs, Sampler
 from instrument.errors import UsageError
 from instrument.forking import renew_after_fork
+from instrument.runs import Run
 from instrument.subscription import EndReason
 from runtime.errors import SessionClosedError
 from runtime.graph.model import Model
@@ -74,11 +76,12 @@ def quantize_on_device(
     Of the runs that `sample` picks, by default one in ten, the first `kept_samples` are kept to verify with.
     The next are recorded until their ranges settle or there are `max_runs`. With a workspace, a later call
     goes on from there, and a finished model is serving when the call returns. Processes may share the
-    workspace; each makes this call itself, after any fork.
+    workspace; each makes this call itself, after any fork. Training the session meanwhile fails the job.
     """
     if min(kept_samples, max_runs) < 1 or not settle > 0:
         raise UsageError("kept_samples, max_runs and settle must be above 0")
-    prepared = served_model(session).current()
+    served = served_model(session)
+    renewals, prepared = served.renewals, served.current()  # in this order, so that no training is missed
     model, *others = prepared.package.models
     if others or len(model.entry_subgraphs) > 1:
         raise UsageError("quantize_on_device takes one model with one entry point; use `optap quantize`")
@@ -89,19 +92,33 @@ def quantize_on_device(
     refuse_quantized(model)
     require_quantizer()
     settings = _Settings(sample or Every(10), kept_samples, settle, max_runs, min_same_answers, min_sqnr_db)
-    return OnDeviceQuantization(session, model, settings)
+    return OnDeviceQuantization(session, model, settings, renewals)
+
+
+class _CheckedRecorder(MinMaxRecorder):
+    """Stops before a run on other weights can reach the ranges, which a later job may take up."""
+
+    def __init__(self, sink: sinks.MinMaxSink, settle: float, check: Callable[[], None]) -> None:
+        super().__init__(sink, settle=settle)
+        self._check = check
+
+    def on_run_end(self, run: Run) -> None:
+        self._check()
+        super().on_run_end(run)
 
 
 class OnDeviceQuantization:
     """Returned by `quantize_on_device`. Its errors are logged and kept, and never reach a request."""
 
-    def __init__(self, session: Session, model: Model, settings: _Settings) -> None:
+    def __init__(self, session: Session, model: Model, settings: _Settings, renewals: int = 0) -> None:
         self.state = State.SAMPLING
         self.report: Report | None = None
         """The verification, once there is one."""
         self.error: Exception | None = None
         """Why it failed."""
         self._session, self._model, self._settings = session, model, settings
+        self._renewals = renewals
+        self._refuse_trained = partial(served_model(session).refuse_renewed_since, renewals)
         self._cancelled, self._finished = threading.Event(), threading.Event()
         workspace = session.config.workspace
         self._is_temporary = workspace is None
@@ -137,7 +154,9 @@ class OnDeviceQuantization:
             self.report = self.report or self._quantize_from_traffic()
             if self._settings.accepts(self.report):
                 served_model(self._session).swap_in(
-                    self._progress.quantized_model.read_bytes(), f"{self._model.name}_int8"
+                    self._progress.quantized_model.read_bytes(),
+                    f"{self._model.name}_int8",
+                    renewals=self._renewals,
                 )
                 self.state = State.SWAPPED
             else:
@@ -160,6 +179,7 @@ class OnDeviceQuantization:
         if not (progress.recorded.exists() and progress.ranges.exists()):
             self._record_ranges()
             progress.recorded.touch()
+        self._refuse_trained()
         self.state = State.QUANTIZING
         with progress.turn_to_quantize(self._cancelled):
             return progress.load_verdict() or self._quantize_and_verify()
@@ -199,7 +219,7 @@ class OnDeviceQuantization:
         if earlier_runs >= self._settings.max_runs:
             return
         with sinks.MinMaxSink(path, on_full="drop") as sink:
-            recorder = MinMaxRecorder(sink, settle=self._settings.settle)
+            recorder = _CheckedRecorder(sink, self._settings.settle, self._refuse_trained)
             self._observe(recorder, Runs(self._settings.max_runs - earlier_runs), lambda: None)
         statistics = sink.statistics()
         if statistics.error:
@@ -210,6 +230,7 @@ class OnDeviceQuantization:
     def _observe(self, observer: Observer, until: Runs | None, meanwhile: Callable[[], None]) -> None:
         with self._session.attach(observer, sample=self._settings.sample, until=until) as tap:
             while not tap.wait(_POLL_S) and not self._cancelled.is_set():
+                self._refuse_trained()
                 meanwhile()
         tap.wait()
         if tap.error:

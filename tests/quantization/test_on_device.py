@@ -1,3 +1,4 @@
+import itertools
 import json
 import multiprocessing
 import os
@@ -141,3 +142,36 @@ def test_a_verdict_without_outputs_is_still_read(tmp_path):
     del verdict["report"]["outputs"]
     progress.verdict.write_text(json.dumps(verdict))
     assert progress.load_verdict() == report
+
+
+def train(session):
+    Trainer(session, loss="cross-entropy", last=2, rate=0.1).step(IMAGES[:8], LABELS[8:16])
+    return session.run(IMAGES[:1])[0]
+
+
+def test_training_while_it_quantizes_fails_the_job_and_keeps_the_new_weights(tmp_path):
+    progress = progress_in(tmp_path)
+    with Session(sample.MODEL, Config(workspace=tmp_path)) as session:
+        with FileLock(progress.lock):
+            job = quantize_on_device(session, sample=Every(1), kept_samples=5, max_runs=50, min_sqnr_db=0)
+            for image in itertools.cycle(IMAGES):
+                if job.state is not State.SAMPLING:
+                    break
+                session.run(image[None])
+            trained = train(session)
+        assert job.wait(120)
+        assert job.state is State.FAILED
+        assert "trained meanwhile" in str(job.error)
+        assert np.array_equal(session.run(IMAGES[:1])[0], trained)
+
+
+@pytest.mark.parametrize("kept_samples", [1, 1000])
+def test_training_while_it_samples_fails_the_job_and_spoils_no_ranges(tmp_path, kept_samples):
+    progress_in(tmp_path).save_samples([[IMAGES[:1]]])
+    with Session(sample.MODEL, Config(workspace=tmp_path)) as session:
+        job = quantize_on_device(session, sample=Every(1), kept_samples=kept_samples)
+        train(session)
+        serve_until_done(session, job)
+        assert job.state is State.FAILED
+        assert "trained meanwhile" in str(job.error)
+    assert quantize_in(tmp_path)[0] is State.SWAPPED
