@@ -24,18 +24,19 @@ def refuse_quantized_onnx(model: Model) -> None:
         raise QuantizationError(f"{model.name} is already quantized; give its float original")
 
 
+def quantizable_operators(model: Model) -> list[Operator]:
+    source = model.subgraphs[0]
+    return [op for op in weighted_operators(source) if source.tensors[op.inputs[1]].element_type == "float32"]
+
+
 def quantize_onnx(model: Model, ranges: Mapping[TensorKey, Range], keep_float: Collection[int]) -> bytes:
-    """A QDQ model, in which each MatMul, Conv and Gemm with stored weights is int8, by channel."""
+    """A QDQ model, in which each MatMul, Conv and Gemm with stored weights is uint8, by channel."""
     from onnxruntime.quantization import CalibrationMethod, QuantType
     from onnxruntime.quantization.calibrate import TensorsData
     from onnxruntime.quantization.qdq_quantizer import QDQQuantizer
 
     source = model.subgraphs[0]
-    operators = [
-        operator
-        for operator in weighted_operators(source)
-        if operator.index not in keep_float and source.tensors[operator.inputs[1]].element_type == "float32"
-    ]
+    operators = [operator for operator in quantizable_operators(model) if operator.index not in keep_float]
     if not operators:
         raise QuantizationError(
             f"{model.name} has no MatMul, Conv or Gemm with float32 weights to quantize, outside If and Loop"
@@ -51,14 +52,19 @@ def quantize_onnx(model: Model, ranges: Mapping[TensorKey, Range], keep_float: C
             proto,
             per_channel=True,
             reduce_range=False,
-            weight_qType=QuantType.QInt8,
-            activation_qType=QuantType.QInt8,
+            # With signed activations, onnxruntime on x86 leaves in float the operators that share an input.
+            # Unsigned ones times signed weights saturate on CPUs without VNNI, so both are unsigned.
+            weight_qType=QuantType.QUInt8,
+            activation_qType=QuantType.QUInt8,
             tensors_range=TensorsData(CalibrationMethod.MinMax, bounds),
             nodes_to_quantize=[node.name for node in nodes],
             nodes_to_exclude=[],
             op_types_to_quantize=sorted({node.op_type for node in nodes}),
-            # onnxruntime has an integer MatMul with a float result, which loses less.
-            extra_options={"OpTypesToExcludeOutputQuantization": ["MatMul"]},
+            extra_options={
+                # onnxruntime has an integer MatMul with a float result, which loses less.
+                "OpTypesToExcludeOutputQuantization": ["MatMul"],
+                "WeightSymmetric": True,  # its integer Conv needs one zero point for all channels
+            },
         )
         return bytes(quantizer.quantize_model().SerializeToString())
     except Exception as error:  # the quantizer has no error class of its own

@@ -1,3 +1,5 @@
+import itertools
+import json
 import multiprocessing
 import os
 import time
@@ -10,7 +12,7 @@ from filelock import FileLock
 from instrument import Every, Observer, OptapError
 from runtime import Config, Session, sample
 from runtime.formats.loading import load_model
-from runtime.quantization import State, quantize_on_device
+from runtime.quantization import Report, State, quantize_on_device
 from runtime.quantization.progress import Progress
 from runtime.training import Trainer
 
@@ -130,3 +132,46 @@ def test_after_training_the_new_weights_are_quantized(tmp_path):
 def test_an_onnx_model_is_refused_at_once(corpus):
     with Session(corpus / "models/magika_v3_3.onnx") as session, pytest.raises(OptapError, match="ONNX"):
         quantize_on_device(session)
+
+
+def test_a_verdict_without_outputs_is_still_read(tmp_path):
+    progress, report = Progress(tmp_path), Report(10, 0, 1.0, 30, 4, 1, 100, 50, ())
+    progress.quantized_model.write_bytes(b"model")
+    progress.save_verdict(report)
+    verdict = json.loads(progress.verdict.read_text())
+    del verdict["report"]["outputs"]
+    progress.verdict.write_text(json.dumps(verdict))
+    assert progress.load_verdict() == report
+
+
+def train(session):
+    Trainer(session, loss="cross-entropy", last=2, rate=0.1).step(IMAGES[:8], LABELS[8:16])
+    return session.run(IMAGES[:1])[0]
+
+
+def test_training_while_it_quantizes_fails_the_job_and_keeps_the_new_weights(tmp_path):
+    progress = progress_in(tmp_path)
+    with Session(sample.MODEL, Config(workspace=tmp_path)) as session:
+        with FileLock(progress.lock):
+            job = quantize_on_device(session, sample=Every(1), kept_samples=5, max_runs=50, min_sqnr_db=0)
+            for image in itertools.cycle(IMAGES):
+                if job.state is not State.SAMPLING:
+                    break
+                session.run(image[None])
+            trained = train(session)
+        assert job.wait(120)
+        assert job.state is State.FAILED
+        assert "trained meanwhile" in str(job.error)
+        assert np.array_equal(session.run(IMAGES[:1])[0], trained)
+
+
+@pytest.mark.parametrize("kept_samples", [1, 1000])
+def test_training_while_it_samples_fails_the_job_and_spoils_no_ranges(tmp_path, kept_samples):
+    progress_in(tmp_path).save_samples([[IMAGES[:1]]])
+    with Session(sample.MODEL, Config(workspace=tmp_path)) as session:
+        job = quantize_on_device(session, sample=Every(1), kept_samples=kept_samples)
+        train(session)
+        serve_until_done(session, job)
+        assert job.state is State.FAILED
+        assert "trained meanwhile" in str(job.error)
+    assert quantize_in(tmp_path)[0] is State.SWAPPED

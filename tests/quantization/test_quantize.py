@@ -1,3 +1,4 @@
+import logging
 import sys
 
 import numpy as np
@@ -6,8 +7,9 @@ import pytest
 import sinks
 from instrument.errors import OptapError
 from runtime import Session, calibrate, sample
+from runtime.cli.quantize import _warnings
 from runtime.formats.loading import load_model
-from runtime.quantization import quantize, verify
+from runtime.quantization import Report, quantize, verify
 from runtime.quantization.ranges import ranges_by_name, ranges_of_model
 from runtime.samples import random_samples
 
@@ -123,15 +125,50 @@ def test_the_command(optap, tmp_path):
     assert result.stderr == ""
 
 
-def test_the_command_does_not_verify_a_model_against_itself(optap, ranges, tmp_path):
-    np.save(tmp_path / "x.npy", sample.digits()[0])
-    (tmp_path / "m.tflite").write_bytes(sample.MODEL.read_bytes())
-    options = "--ranges", ranges, "--inputs", "x.npy", "--out", "m.tflite", "--force"
-    assert "another --out" in optap("quantize", "m.tflite", *options, status=2).stderr
-    assert (tmp_path / "m.tflite").read_bytes() == sample.MODEL.read_bytes()
+def test_the_command_replaces_a_model_only_once_it_is_verified_against_it(optap, ranges, tmp_path):
+    model, images = tmp_path / "m.tflite", sample.digits()[0]
+    model.write_bytes(sample.MODEL.read_bytes())
+    np.save(tmp_path / "x.npy", images)
+    np.save(tmp_path / "nan.npy", images * np.nan)
+    command, files = ("quantize", model, "--ranges", ranges, "--out", model), set(tmp_path.iterdir())
+    assert "--force" in optap(*command, "--inputs", "x.npy", status=2).stderr
+    assert "NaN" in optap(*command, "--inputs", "nan.npy", "--force", status=2).stderr
+    assert model.read_bytes() == sample.MODEL.read_bytes()
+    said = optap(*command, "--inputs", "x.npy", "--force").stdout
+    sqnr_db = verify(sample.MODEL, model, DIGITS).sqnr_db
+    assert sqnr_db < 200
+    assert f"SQNR {sqnr_db:.1f} dB" in said
+    assert set(tmp_path.iterdir()) == files
 
 
 def test_calibrate_advises_no_option_that_it_lacks(optap, tmp_path):
     (tmp_path / "r.json").write_text("{}")
     options = "--inputs", "x.npy", "--out", "r", "--export-json", "r.json"
     assert "r.json exists; remove it" in optap("calibrate", sample.MODEL, *options, status=2).stderr
+
+
+def test_the_quantizer_draws_no_bar_and_leaves_the_root_logger_alone(corpus, tmp_path, capsys, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(logging.root, "handlers", [])
+        quantize(corpus / "models/deeplabv3_257_float.tflite", None, tmp_path / "q", scheme="weight-only")
+        assert logging.root.handlers == []
+    assert capsys.readouterr() == ("", "")
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_biases_that_overflow_are_named(corpus, tmp_path, caplog):
+    model = corpus / "models/vww_float.tflite"
+    ranges = record(model, random_samples(Session(model).inputs, 2), tmp_path / "r")
+    quantize(model, ranges, tmp_path / "q")
+    (message,) = caplog.messages
+    named = [int(index) for index in message.partition("in operators ")[2].partition(";")[0].split(",")]
+    quantize(model, ranges, tmp_path / "kept", keep_float=named)
+    assert caplog.messages == [message]
+
+
+@pytest.mark.parametrize(
+    ("same_answers", "latency_ns", "expected"), [(0.99, 110, None), (0.5, 90, "50.0%"), (1, 600, "6.0 times")]
+)
+def test_few_same_answers_and_a_slow_result_are_warned_of(same_answers, latency_ns, expected):
+    report = Report(10, 0, same_answers, 30, 4, 1, 100, latency_ns, ())
+    assert [expected in text for text in _warnings(report, 4, 1)] == [True] * bool(expected)
