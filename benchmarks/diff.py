@@ -8,13 +8,12 @@ import tempfile
 from contextlib import contextmanager
 from pathlib import Path
 from time import perf_counter_ns
-from unittest import mock
 
 import sinks
 from benchmarks.harness import RESNET, Result, cifar_images
 from instrument import TracingObserver
-from runtime import Session
-from runtime.executors.linear import LinearExecutor
+from runtime import BackendRegistry, Session
+from runtime.backends.litert.backend import XnnpackBackend
 
 PAIRS = 20
 RUNS = 200
@@ -35,21 +34,20 @@ def dawdling(call):
 
 def record(folder, slow_index):
     """Trace ResNet-8, with a busy-wait after the kernel of the operator at `slow_index`, if any."""
-    find_shortcut = LinearExecutor._find_shortcut
 
-    def find_slower_shortcut(executor):
-        shortcut = find_shortcut(executor)
-        if shortcut and slow_index is not None and len(executor.jobs) > 1:
-            calls = shortcut.calls
-            position = [job.operator.index for job in executor.jobs].index(slow_index)
-            copies, call = calls[position]
-            calls[position] = copies, dawdling(call)
-        return shortcut
+    class Dawdling(XnnpackBackend):
+        def compile(self, region):
+            kernel = super().compile(region)
+            if region.operators[0].index == slow_index:
+                kernel._invoke = dawdling(kernel._invoke)
+            return kernel
 
+    registry = BackendRegistry()
+    registry.deregister(Dawdling.name)
+    registry.register(Dawdling)
     with (
-        mock.patch.object(LinearExecutor, "_find_shortcut", find_slower_shortcut),
         sinks.ArrowSink(folder, on_full="block") as log,
-        Session(RESNET) as session,
+        Session(RESNET, registry=registry) as session,
         session.attach(TracingObserver(log)),
     ):
         for image in itertools.islice(itertools.cycle(cifar_images()), RUNS + 1):  # the first is cold

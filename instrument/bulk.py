@@ -19,6 +19,7 @@ from instrument.timetable import Steps, Timetable
 
 if TYPE_CHECKING:
     from instrument.bus import Bus
+    from instrument.runs import Frame
 
 _COUNTERS = EventType.COUNTER_EVENT
 _DEFAULT = EventType.DEFAULT
@@ -32,11 +33,10 @@ def takes_timetables(bus: Bus) -> bool:
     return route is not None and route.takes_timetables
 
 
-def add_timetable(bus: Bus, steps: Steps, times_ns: list[int], *, last_failed: bool = False) -> None:
+def add_timetable(bus: Bus, steps: Steps, times_ns: Sequence[int], *, last_failed: bool = False) -> None:
     """In place of `begin_event` and `end_event` for each of the steps that has its two times."""
     frame = bus._frame.get()
-    ids = list(islice(bus._event_ids, len(times_ns) // 2))
-    timetable = Timetable(steps, times_ns, ids, frame, frame.innermost, bus._thread.id)
+    timetable = _timetable(bus, steps, times_ns, frame, frame.innermost)
     receivers = frame.routes[_OPERATORS].ended
     if last_failed:
         events = timetable.events()
@@ -47,13 +47,11 @@ def add_timetable(bus: Bus, steps: Steps, times_ns: list[int], *, last_failed: b
         _deliver_whole(receivers, timetable)
 
 
-def add_finished_steps(bus: Bus, steps: Steps, times_ns: list[int], parent: Event | None = None) -> None:
+def add_finished_steps(bus: Bus, steps: Steps, times_ns: Sequence[int], parent: Event | None = None) -> None:
     """In place of `add_event` for each step, inside `parent` if there is one."""
     frame = bus._frame.get()
     if route := frame.routes.get(steps.type):
-        ids = list(islice(bus._event_ids, len(steps.operators)))
-        timetable = Timetable(steps, times_ns, ids, frame, parent or frame.innermost, bus._thread.id)
-        _deliver_whole(route.added, timetable)
+        _deliver_whole(route.added, _timetable(bus, steps, times_ns, frame, parent or frame.innermost))
 
 
 def add_span(
@@ -86,6 +84,14 @@ def add_tensors(bus: Bus, group: TensorGroup, arrays: Sequence[Any], tail: Float
     route = frame.routes.get(_TENSORS)
     if route and arrays:
         _deliver_whole(route.added, Tensors(group, arrays, frame, tail))
+
+
+def _timetable(
+    bus: Bus, steps: Steps, times_ns: Sequence[int], frame: Frame, parent: Event | None
+) -> Timetable:
+    count = len(times_ns) // 2
+    first_id = next(islice(bus._event_ids, count, None)) - count  # one call, so no thread takes an id between
+    return Timetable(steps, times_ns, first_id, frame, parent, bus._thread.id)
 
 
 def _deliver_whole(receivers: Sequence[Receiver], whole: Timetable | Tensors) -> None:

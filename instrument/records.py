@@ -58,7 +58,7 @@ class RunRecord:
         self.event_count, self.has_data = len(self.entries), False
         for entry in self.entries:
             if isinstance(entry, Timetable):
-                self.event_count += len(entry.ids) - 1
+                self.event_count += len(entry.times_ns) // 2 - 1
             elif entry.data is not None and type(entry.data) is not Reading:
                 self.has_data = True
 

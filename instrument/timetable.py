@@ -24,18 +24,18 @@ class Timetable:
     """Stands for one successful operator event for each step."""
 
     steps: Steps
-    times_ns: list[int]
+    times_ns: Sequence[int]
     """Start, end, start, end, ..."""
-    ids: list[int]
+    first_id: int
+    """Those of the other steps follow it."""
     frame: Frame
     parent: Event | None
     thread: int
 
     def events(self) -> list[Event]:
         times_ns, events = iter(self.times_ns), []
-        for id, (tag, index, info), start_ns, end_ns in zip(
-            self.ids, self.steps.operators, times_ns, times_ns, strict=False
-        ):
+        timed = zip(self.steps.operators, times_ns, times_ns, strict=False)
+        for id, ((tag, index, info), start_ns, end_ns) in enumerate(timed, self.first_id):
             event = Event.at(self.frame, id, tag, self.steps.type, self.thread)
             event.metadata1, event.metadata2, event.operator = index, self.steps.subgraph, info
             event.parent, event.start_ns, event.duration_ns = self.parent, start_ns, end_ns - start_ns

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
+from operator import call, itemgetter, setitem
 from time import perf_counter_ns
 from typing import Any, NamedTuple
 
@@ -19,8 +21,10 @@ class _Shortcut(NamedTuple):
     steps: Steps
     feeds: list[tuple[Array, int]]
     """Where each of the subgraph's inputs goes."""
-    calls: list[tuple[list[tuple[Any, Any]], Callable[[], object]]]
-    """For each job, its copies as target and source, and what to call then."""
+    calls: list[Callable[[], Any]]
+    """Copies, kernels and the clock, in one list that runs with no Python between them."""
+    marks: list[int]
+    """The places in `calls` of each job's start and end. Jobs with no copy between them share one."""
 
 
 class LinearExecutor(Executor):
@@ -46,46 +50,46 @@ class LinearExecutor(Executor):
 
     def _find_shortcut(self) -> _Shortcut:
         """No tensor will move while the input shapes stay, so a run is only calls, and copies between."""
-        feeds, calls = [], []
+        feeds = []
+        marks: list[int] = []
+        calls: list[Callable[[], Any]] = []
         for job in self.jobs:
-            fixed, copies = job.kernel.fixed, []
+            fixed = job.kernel.fixed
             assert fixed is not None
             for position, (view, tensor) in enumerate(zip(fixed.inputs, job.region.inputs, strict=True)):
                 if tensor in self.subgraph.inputs:
                     feeds.append((view, tensor))
                 elif not (fixed.borrow and fixed.borrow(position, self._values[tensor])):
-                    copies.append(_copy(view, self._values[tensor]))
-            calls.append((copies, fixed.call))
+                    calls.append(_copier(view, self._values[tensor]))
+            if not calls or calls[-1] is not perf_counter_ns:
+                calls.append(perf_counter_ns)
+            marks += len(calls) - 1, len(calls) + 1
+            calls += fixed.call, perf_counter_ns
         operators = [(job.operator.type, job.operator.index, job.info) for job in self.jobs]
         self._steps = self._steps or Steps(self.subgraph.index, operators)
-        return _Shortcut(self._steps, feeds, calls)
+        return _Shortcut(self._steps, feeds, calls, marks)
 
     def _run_by_the_clock(self, shortcut: _Shortcut, *, publishes: bool) -> None:
-        for view, tensor in shortcut.feeds:
+        steps, feeds, calls, marks = shortcut
+        for view, tensor in feeds:
             view[...] = self._values[tensor]
-        times_ns: list[int] = []
+        results: list[Any] = []
         try:
-            for copies, call in shortcut.calls:
-                for target, source in copies:
-                    target[:] = source
-                times_ns.append(perf_counter_ns())
-                call()
-                times_ns.append(perf_counter_ns())
+            results.extend(map(call, calls))
         except BaseException as error:
-            failed = len(times_ns) // 2
-            if publishes:
-                bulk.add_timetable(
-                    self._bus, shortcut.steps, [*times_ns, perf_counter_ns()], last_failed=True
-                )
-            if isinstance(error, Exception):
+            times_ns = [results[mark] for mark in marks if mark < len(results)]
+            failed, is_in_a_job = divmod(len(times_ns), 2)
+            if is_in_a_job and publishes:
+                bulk.add_timetable(self._bus, steps, [*times_ns, perf_counter_ns()], last_failed=True)
+            if is_in_a_job and isinstance(error, Exception):
                 raise self.jobs[failed].failure(error) from error
             raise
-        if publishes:
-            bulk.add_timetable(self._bus, shortcut.steps, times_ns)
+        if publishes and marks:
+            bulk.add_timetable(self._bus, steps, itemgetter(*marks)(results))
 
 
-def _copy(target: Array, source: Array) -> tuple[Any, Any]:
+def _copier(target: Array, source: Array) -> Callable[[], None]:
     """As plain bytes where the layout allows, which skips numpy's checks."""
     if target.size and target.flags.c_contiguous and source.flags.c_contiguous:
-        return target.data.cast("B"), source.data.cast("B")
-    return target[None], source
+        return partial(setitem, target.data.cast("B"), slice(None), source.data.cast("B"))
+    return partial(setitem, target, ..., source)

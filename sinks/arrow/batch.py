@@ -2,26 +2,25 @@
 
 from __future__ import annotations
 
-import itertools
 import struct
-from collections import defaultdict
-from operator import sub
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute  # `take` would import it on the writer thread, in the middle of serving
+from numpy.typing import NDArray
 
 from instrument.events import Event, ModelInfo, OperatorInfo, Reading
 from instrument.records import LatencyRecord, RunRecord, Source
-from instrument.timetable import Timetable
+from instrument.timetable import Steps, Timetable
 from sinks.arrow.catalog import Catalog
 from sinks.arrow.columns import from_numbers, from_rows
 from sinks.arrow.schema import COUNTERS, EVENTS
 from sinks.queue import Batch
 from sinks.text import as_json, as_text
 
-_NUMBERS = ("kind", "event_id", "parent_id", "thread", "start_ns", "duration_ns", "metric", "status")
+_NUMBERS = ("kind", "event_id", "parent_id", "thread", "start_ns", "duration_ns", "metric", "status", "steps")
 _KIND_COLUMNS = (
     "source", "model", "tag", "event_type", "metadata1", "metadata2",
     "backend", "plan", "cold", "phase", "detail",
@@ -30,21 +29,26 @@ _WIDTH = len(_NUMBERS)
 _NONE = -1
 _PACKED_TOGETHER = 16
 
+_Place = tuple[Source, ModelInfo | None, str, bool]
+"""With the plan, and whether it was cold."""
+
 
 class EventBatch(Batch):
     """Each event is a few integers, one of which names its kind: all that recurs from run to run.
 
-    Serving threads pack them, a few runs at a time so that the code is in cache. That leaves the writer
-    almost no Python to run, so it does not hold up requests with the interpreter lock.
+    A timetable is one such row, that of its first step, and its times. Serving threads pack the rows, a few
+    runs at a time so that the code is in cache. That leaves the writer almost no Python to run, so it does
+    not hold up requests with the interpreter lock.
     """
 
     def __init__(self) -> None:
         self._unpacked: list[RunRecord] = []
         self._counters: list[tuple[Source, int | None, Event]] = []
         self._numbers: list[bytes] = []
+        self._times_ns: list[bytes] = []
         self._runs: list[tuple[int, float, int]] = []
-        self._kinds: dict[tuple[Any, ...], int] = defaultdict(itertools.count().__next__)
-        self._blank_rows: dict[tuple[Any, ...], list[int]] = {}
+        self._kinds: list[tuple[Any, ...]] = []
+        self._kind_numbers: dict[tuple[Any, ...], int] = {}
         self._latencies: list[LatencyRecord] = []
 
     def add(self, record: RunRecord | LatencyRecord) -> None:
@@ -59,51 +63,78 @@ class EventBatch(Batch):
     def _pack(self) -> None:
         """The batch changes only at the end, so that a Ctrl-C on the way leaves it whole."""
         numbers: list[int] = []
+        times_ns: list[int] = []
         runs, counters = [], []
         for record in self._unpacked:
             before = len(numbers)
             for e in record.entries:
-                if isinstance(e, Timetable):
-                    numbers += self._rows_of(e, record.source)
-                    continue
-                if type(e.data) is Reading:
-                    counters.append((record.source, record.run, e))
-                    continue
                 frame, parent_id = e.frame, _NONE if e.parent is None else e.parent.id
                 place = record.source, frame.model, frame.plan, frame.cold
-                data = None if e.data is None else as_json(e.data)
-                try:
-                    kind = self._kinds[place, e.tag, e.type, e.metadata1, e.metadata2, e.operator, data]
-                except TypeError:  # something unhashable
-                    metadata = _as_int64(e.metadata1), _as_int64(e.metadata2)
-                    kind = self._kinds[place, as_text(e.tag), e.type, *metadata, e.operator, data]
-                numbers += (kind, e.id, parent_id, e.thread, e.start_ns, e.duration_ns, e.metric, e.status)
+                if isinstance(e, Timetable):
+                    if steps := len(e.times_ns) // 2:
+                        numbers += (
+                            self._first_kind(place, e.steps),
+                            e.first_id,
+                            parent_id,
+                            e.thread,
+                            0,
+                            0,
+                            0,
+                            0,
+                            steps,
+                        )
+                        times_ns += e.times_ns
+                elif type(e.data) is Reading:
+                    counters.append((record.source, record.run, e))
+                else:
+                    numbers += (
+                        self._kind(place, e),
+                        e.id,
+                        parent_id,
+                        e.thread,
+                        e.start_ns,
+                        e.duration_ns,
+                        e.metric,
+                        e.status,
+                        0,
+                    )
             run = _NONE if record.run is None else record.run
             runs.append((run, record.weight, (len(numbers) - before) // _WIDTH))
-        try:
-            packed = struct.pack(f"{len(numbers)}q", *numbers)
-        except struct.error:
-            packed = struct.pack(f"{len(numbers)}q", *map(_as_int64, numbers))
+        packed_numbers, packed_times = _as_bytes(numbers), _as_bytes(times_ns)
         self._unpacked = []
-        self._numbers += [packed]  # a signal's handler could run after a call to `append`
+        self._numbers += [packed_numbers]  # a signal's handler could run after a call to `append`
+        self._times_ns += [packed_times]
         self._runs += runs
         self._counters += counters
 
-    def _rows_of(self, timetable: Timetable, source: Source) -> list[int]:
-        steps, frame, times_ns = timetable.steps, timetable.frame, timetable.times_ns
-        place = source, frame.model, frame.plan, frame.cold
-        rows = self._blank_rows.get((steps, place, timetable.thread))
-        if rows is None:
-            rows = []
-            for tag, index, info in steps.operators:
-                kind = self._kinds[place, tag, steps.type, index, steps.subgraph, info, None]
-                rows += (kind, 0, 0, timetable.thread, 0, 0, 0, 0)
-            self._blank_rows[steps, place, timetable.thread] = rows
-        rows[1::_WIDTH] = timetable.ids
-        rows[2::_WIDTH] = [_NONE if timetable.parent is None else timetable.parent.id] * len(timetable.ids)
-        rows[4::_WIDTH] = starts_ns = times_ns[::2]
-        rows[5::_WIDTH] = map(sub, times_ns[1::2], starts_ns)
-        return rows
+    def _kind(self, place: _Place, e: Event) -> int:
+        data = None if e.data is None else as_json(e.data)
+        kind = place, e.tag, e.type, e.metadata1, e.metadata2, e.operator, data
+        try:
+            number = self._kind_numbers.get(kind)
+        except TypeError:  # something unhashable
+            kind = (
+                place,
+                as_text(e.tag),
+                e.type,
+                _as_int64(e.metadata1),
+                _as_int64(e.metadata2),
+                e.operator,
+                data,
+            )
+            number = self._kind_numbers.get(kind)
+        return self._add_kinds(kind, [kind]) if number is None else number
+
+    def _first_kind(self, place: _Place, steps: Steps) -> int:
+        """Those of the other steps follow it."""
+        if (number := self._kind_numbers.get((place, steps))) is not None:
+            return number
+        kinds = [(place, tag, steps.type, i, steps.subgraph, info, None) for tag, i, info in steps.operators]
+        return self._add_kinds((place, steps), kinds)
+
+    def _add_kinds(self, key: tuple[Any, ...], kinds: Sequence[tuple[Any, ...]]) -> int:
+        self._kinds += kinds
+        return self._kind_numbers.setdefault(key, len(self._kinds) - len(kinds))
 
     def counters_to_arrow(self, catalog: Catalog) -> pa.RecordBatch:
         self._pack()
@@ -121,12 +152,7 @@ class EventBatch(Batch):
         """The rows, once what they refer to is noted in `catalog`."""
         self._pack()
         catalog.note_latencies(self._latencies)
-        matrix = np.frombuffer(b"".join(self._numbers), np.int64).reshape(-1, _WIDTH)
-        numbers = dict(zip(_NUMBERS, np.ascontiguousarray(matrix.T), strict=True))
-        runs, weights, sizes = np.array(self._runs, np.float64).reshape(-1, 3).T
-        numbers["run"] = np.repeat(runs.astype(np.int64), sizes.astype(np.int64))
-        numbers["weight"] = np.repeat(weights, sizes.astype(np.int64))
-        numbers["status"] = numbers["status"].astype(np.int32)
+        numbers = self._numbers_by_column()
         kind = from_numbers(numbers.pop("kind"))
         columns = {
             name: from_numbers(values, _NONE if name in ("run", "parent_id") else None)
@@ -137,10 +163,27 @@ class EventBatch(Batch):
         columns.update(zip(_KIND_COLUMNS, described.columns, strict=True))
         return pa.record_batch([columns[name] for name in EVENTS.names], EVENTS)
 
+    def _numbers_by_column(self) -> dict[str, NDArray[Any]]:
+        """With each timetable's row unfolded into one for each step."""
+        packed = np.frombuffer(b"".join(self._numbers), np.int64).reshape(-1, _WIDTH).T
+        runs, weights, sizes = np.array(self._runs, np.float64).reshape(-1, 3).T
+        repeats = np.maximum(packed[-1], 1)
+        numbers = dict(zip(_NUMBERS, packed.repeat(repeats, axis=1), strict=True))
+        for name, values in (("run", runs.astype(np.int64)), ("weight", weights)):
+            numbers[name] = values.repeat(sizes.astype(np.int64)).repeat(repeats)
+        step = np.arange(repeats.sum()) - (repeats.cumsum() - repeats).repeat(repeats)
+        numbers["kind"] += step
+        numbers["event_id"] += step
+        is_step = numbers.pop("steps") > 0
+        starts_ns, ends_ns = np.frombuffer(b"".join(self._times_ns), np.int64).reshape(-1, 2).T
+        numbers["start_ns"][is_step], numbers["duration_ns"][is_step] = starts_ns, ends_ns - starts_ns
+        numbers["status"] = numbers["status"].astype(np.int32)
+        return numbers
+
 
 def _describe(
     catalog: Catalog,
-    place: tuple[Source, ModelInfo | None, str, bool],
+    place: _Place,
     tag: str,
     event_type: int,
     metadata1: int,
@@ -172,6 +215,13 @@ def _describe(
         phase,
         detail,
     )
+
+
+def _as_bytes(numbers: list[int]) -> bytes:
+    try:
+        return struct.pack(f"{len(numbers)}q", *numbers)
+    except struct.error:
+        return struct.pack(f"{len(numbers)}q", *map(_as_int64, numbers))
 
 
 def _as_int64(value: Any) -> int:

@@ -52,13 +52,15 @@ class MinMaxSink(BackgroundSink):
 
 
 class _RangesOutput(Output[ExtremesBatch]):
-    batch_rows = 4096
+    batch_rows = 65_536  # a write takes milliseconds of Python, however few its runs
     _runs: int
     _end: int
     _was_deleted: bool
 
     def __init__(self, path: Path) -> None:
         self._path = path
+        self._lock_path = path.with_name(f".{path.name}.lock")
+        self._companion = layout.companion_of(path)
         self._start_over(None)
 
     def new_batch(self) -> ExtremesBatch:
@@ -69,7 +71,7 @@ class _RangesOutput(Output[ExtremesBatch]):
             runs, notes = batch.encode(self._runs)
             lines = [*self._descriptions(batch), *notes]
             if lines:  # first, so that no run is ever there without them
-                with layout.companion_of(self._path).open("ab") as companion:
+                with self._companion.open("ab") as companion:
                     companion.write("".join(f"{json.dumps(line)}\n" for line in lines).encode())
             try:
                 file.seek(self._end)
@@ -94,13 +96,13 @@ class _RangesOutput(Output[ExtremesBatch]):
         """The file, locked, with what others have appended taken in and what a kill left torn cut off."""
         path = self._path
         path.parent.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(path.with_name(f".{path.name}.lock"))
+        lock = FileLock(self._lock_path)
         with lock, os.fdopen(open_for_writing(path, os.O_RDWR), "r+b", buffering=0) as file:
             status = os.fstat(file.fileno())
             if status.st_ino != self._inode or status.st_size < self._end:
                 self._start_over(status.st_ino, was_deleted=self._runs > 0)
             if not status.st_size:
-                layout.companion_of(path).unlink(missing_ok=True)  # it spoke of a file that is gone
+                self._companion.unlink(missing_ok=True)  # it spoke of a file that is gone
                 file.write(layout.header(0))
             runs, end = self._runs, self._end
             for offset, operators, inputs in layout.walk_runs(file, path, runs=runs, offset=end):
@@ -121,7 +123,7 @@ class _RangesOutput(Output[ExtremesBatch]):
         self.hashes: dict[int, str] = {}
 
     def _read_companion(self) -> None:
-        companion = layout.companion_of(self._path)
+        companion = self._companion
         try:
             for entry, end in layout.walk_companion(self._path, self._companion_end):
                 if entry.get("run", -1) >= self._runs:

@@ -70,6 +70,10 @@ class SubgraphRunner:
         """`variables` gives the index of each variable tensor under its key in the model's state."""
         self.interpreter = interpreter
         self._wrapper = interpreter.wrapper
+        # Looking a method up on the wrapper costs as much as calling it.
+        self._set, self._invoke, self._get = (
+            getattr(self._wrapper, name) for name in ("SetTensor", "Invoke", "GetTensor")
+        )
         self._index = subgraph.index
         self._inputs = subgraph.inputs
         self._outputs = subgraph.outputs
@@ -96,22 +100,23 @@ class SubgraphRunner:
 
     def run(self, inputs: Sequence[Array], borrows: bool = False) -> list[Array]:
         """Copies in, runs, and copies out or, if the caller `borrows`, gives views."""
-        wrapper, index = self._wrapper, self._index
-        shapes = []
+        index, shapes = self._index, []
         for array in inputs:  # plain loops, which in Python 3.11 are quicker than comprehensions
             shapes.append(array.shape)
         if shapes != self.shapes:
             self.allocate(shapes)
         for position, tensor in enumerate(self._inputs):
-            wrapper.SetTensor(tensor, inputs[position], index)
-        wrapper.Invoke(index)
+            self._set(tensor, inputs[position], index)
+        self._invoke(index)
         if borrows and self._fixed_outputs is not None:
             return self._fixed_outputs
         outputs = []
         for tensor in self._outputs:
             try:
                 output = (
-                    wrapper.tensor(wrapper, tensor, index) if borrows else wrapper.GetTensor(tensor, index)
+                    self._wrapper.tensor(self._wrapper, tensor, index)
+                    if borrows
+                    else self._get(tensor, index)
                 )
             except ValueError:
                 output = None
