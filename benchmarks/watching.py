@@ -2,7 +2,7 @@
 
 import tempfile
 
-from benchmarks.harness import RESNET, Result, cifar_images, compare, repeated, seconds
+from benchmarks.harness import RESNET, Result, cifar_images, seconds, summarised
 from benchmarks.tracing import traced
 from instrument import Budget, Every, TracingObserver
 from runtime import Session
@@ -26,17 +26,25 @@ def run():
             seconds(requests[0], 10_000)
         yield Result("runs served for each one that Budget(0.02) traces", 10_000 / tap.runs, 100)
 
-        def capturing():
-            with session.attach(TracingObserver(log), sample=Every(10**9, warmup=10**9)):
-                session.bus.counters.select()
-                elapsed = seconds(requests[0], 200)
-                session.bus.counters.select(())
-            return elapsed / 200
+    yield counters(session, *requests)
 
-        yield compare(
-            "every counter to Arrow each 10 ms / unobserved",
-            capturing,
-            repeated(requests[0], 200),
-            1.03,
-            rounds=21,
-        )
+
+def counters(session, request, unobserved, *, runs=350, blocks=7, rounds=21):
+    """The capture is on only in our blocks, which together last as long as the sink waits to write."""
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        ArrowSink(folder) as log,
+        session.attach(TracingObserver(log), sample=Every(10**9, warmup=10**9)),
+    ):
+
+        def measure():
+            ours = theirs = 0
+            for _ in range(blocks):
+                session.bus.counters.select()
+                ours += seconds(request, runs)
+                session.bus.counters.select(())
+                theirs += seconds(unobserved, runs)
+            return (ours + seconds(log.flush)) / runs / blocks, theirs / runs / blocks
+
+        pairs = [measure() for _ in range(rounds + 1)][1:]
+    return summarised("every counter to Arrow each 10 ms / unobserved", pairs, 1.03)

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, TypeVar
 
 from instrument.bulk import add_readings
 from instrument.counters.context import BackendProfilingContext, CounterRegistrar
-from instrument.counters.directory import Counter, CounterDirectory
+from instrument.counters.directory import Counter, CounterClass, CounterDirectory
 from instrument.counters.id_map import CounterIdMap
 from instrument.errors import UsageError
 from instrument.events import Reading
@@ -127,23 +127,20 @@ class CounterService:
 
         A delta that stays at 0 is not repeated.
         """
-        with self._lock:
-            now_ns = perf_counter_ns()
-            values = [(id, self._counts[id].read(clears=True), now_ns) for id in self._selected.get(None, ())]
-            for name, selected in list(self._selected.items()):
-                if name is not None:
-                    values += self._report(name, selected)
-            values = [(id, value, ns) for id, value, ns in values if value or id not in self._at_zero]
-            self._at_zero -= {id for id, value, _ in values if value}
-            self._at_zero |= {
-                id for id, value, _ in values if not value and not self.directory.counters[id].counter_class
-            }
-            counters, labels = self.directory.counters, self.directory.labels
         readings = []
-        for id, value, time_ns in values:
-            counter = counters[id]
-            reading = Reading(value * counter.multiplier, counter.units, counter.category)
-            readings.append((labels[id], id, value, time_ns, reading))
+        with self._lock:
+            counters, labels, at_zero = self.directory.counters, self.directory.labels, self._at_zero
+            for name, selected in list(self._selected.items()):
+                for id, value, time_ns in self._report(name, selected):
+                    counter = counters[id]
+                    if value:
+                        at_zero.discard(id)
+                    elif id in at_zero:
+                        continue
+                    elif counter.counter_class == CounterClass.DELTA:
+                        at_zero.add(id)
+                    reading = Reading(value * counter.multiplier, counter.units, counter.category)
+                    readings.append((labels[id], id, value, time_ns, reading))
         add_readings(self._bus, readings)
 
     def reset(self) -> None:
@@ -201,7 +198,11 @@ class CounterService:
             if not ids:
                 context.enable_profiling(False)
 
-    def _report(self, name: str, selected: list[int]) -> list[tuple[int, int, int]]:
+    def _report(self, name: str | None, selected: list[int]) -> list[tuple[int, int, int]]:
+        """Each counter's global id, value and time."""
+        if name is None:
+            now_ns = perf_counter_ns()
+            return [(id, self._counts[id].read(clears=True), now_ns) for id in selected]
         try:
             reports = self.contexts[name].report_counter_values()
             return [

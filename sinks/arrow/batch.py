@@ -16,7 +16,8 @@ from instrument.records import LatencyRecord, RunRecord, Source
 from instrument.timetable import Steps, Timetable
 from sinks.arrow.catalog import Catalog
 from sinks.arrow.columns import from_numbers, from_rows
-from sinks.arrow.schema import COUNTERS, EVENTS
+from sinks.arrow.readings import PlacedReading, readings_to_arrow
+from sinks.arrow.schema import EVENTS
 from sinks.queue import Batch
 from sinks.text import as_json, as_text
 
@@ -43,7 +44,7 @@ class EventBatch(Batch):
 
     def __init__(self) -> None:
         self._unpacked: list[RunRecord] = []
-        self._counters: list[tuple[Source, int | None, Event]] = []
+        self._counters: list[PlacedReading] = []
         self._numbers: list[bytes] = []
         self._times_ns: list[bytes] = []
         self._runs: list[tuple[int, float, int]] = []
@@ -138,15 +139,7 @@ class EventBatch(Batch):
 
     def counters_to_arrow(self, catalog: Catalog) -> pa.RecordBatch:
         self._pack()
-        for place in {(source, event.model) for source, _, event in self._counters}:
-            catalog.note_source(*place)
-        names = COUNTERS.names
-        rows = [
-            (s.id, e.model and e.model.index, run, e.start_ns, e.metadata1, e.tag, float(value), *rest)
-            for s, run, e in self._counters
-            for value, *rest in [e.data]
-        ]
-        return from_rows((dict(zip(names, row, strict=True)) for row in rows), COUNTERS)
+        return readings_to_arrow(self._counters, catalog)
 
     def to_arrow(self, catalog: Catalog) -> pa.RecordBatch:
         """The rows, once what they refer to is noted in `catalog`."""
