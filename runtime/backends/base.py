@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from instrument.counters import BackendProfilingContext
@@ -74,6 +75,10 @@ class Engine(ABC):
     @abstractmethod
     def run(self, subgraph: int, inputs: Sequence[Array]) -> list[Array]:
         """The subgraph's outputs, which the caller owns."""
+
+    def caller_of(self, subgraph: int) -> Callable[[Sequence[Array]], list[Array]]:
+        """`run` for one subgraph, by the shortest way."""
+        return partial(self.run, subgraph)
 
     def run_borrowed(self, subgraph: int, inputs: Sequence[Array]) -> list[Array]:
         """The same, but the engine may reuse the outputs' memory in its next run."""

@@ -16,7 +16,7 @@ from runtime.errors import InferenceError, PlanError
 from runtime.graph.model import Array
 from runtime.planning.agreement import Agreement
 from runtime.planning.planner import Planner
-from runtime.planning.plans import KERNELS, Plan
+from runtime.planning.plans import KERNELS, Plan, engine_failure
 from runtime.planning.pool import PlanPool
 
 _log = logging.getLogger("optap")
@@ -69,10 +69,18 @@ class Dispatcher:
                 plan = pool.idle.pop()
             except IndexError:
                 plan = pool.take()
+            call = plan.callers.get(subgraph)
             try:
-                return plan.run(subgraph, inputs, 0)
+                return call(inputs) if call else plan.run(subgraph, inputs, 0)
+            except Exception as error:
+                if call:
+                    raise engine_failure(error) from error
+                raise
             finally:
-                pool.give_back(plan)
+                plan.last_run_ns = perf_counter_ns()
+                pool.idle.append(plan)
+                if pool.waiting:
+                    pool.wake()
         try:
             pool = self._pool_for(frame.mask)
             if (

@@ -152,7 +152,9 @@ class GraphPlanner(Planner):
         if len(backends) == 1 and (backend := backends.pop()).fuses:
             is_whole = all(placed is backend for placed in self.placement.values())
             if engine := backend.load(self.model if is_whole else replace(self.folded, content=None)):
-                return EnginePlan(engine, self.bus, is_repeatable=backend.is_repeatable)
+                return EnginePlan(
+                    engine, self.bus, is_repeatable=backend.is_repeatable, entries=self.model.entry_subgraphs
+                )
         return self._executor_plan(partitioning.neighbours)
 
     @cached_property

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from types import MappingProxyType
 
 from instrument import Bus, EventType, Status
 from instrument.events import SUBGRAPH_TAG
@@ -28,6 +29,9 @@ class Plan(ABC):
 
     last_run_ns: float = -math.inf
 
+    callers: Mapping[int, Callable[[Sequence[Array]], list[Array]]] = MappingProxyType({})
+    """By subgraph, a quicker `run` with no events, whose exceptions are the engine's own."""
+
     @abstractmethod
     def run(self, subgraph: int, inputs: Sequence[Array], mask: int) -> list[Array]:
         """The outputs, which the caller owns. `mask` holds the event types to publish."""
@@ -42,7 +46,9 @@ class Plan(ABC):
 class EnginePlan(Plan):
     """The fused plan of a model that lies on one backend: one call into its engine."""
 
-    def __init__(self, engine: Engine, bus: Bus, *, is_repeatable: bool) -> None:
+    def __init__(self, engine: Engine, bus: Bus, *, is_repeatable: bool, entries: Sequence[int] = ()) -> None:
+        """`entries` are the subgraphs to have `callers` for."""
+        self.callers = {subgraph: engine.caller_of(subgraph) for subgraph in entries}
         self.is_repeatable = is_repeatable
         self._engine = engine
         self._call = engine.run
@@ -57,7 +63,7 @@ class EnginePlan(Plan):
         except BaseException as error:
             self._bus.end_event(handle, status=Status.ERROR)
             if isinstance(error, Exception):
-                raise InferenceError(f"the run failed: {error}") from error
+                raise engine_failure(error) from error
             raise
         if handle:
             self._bus.end_event(handle)
@@ -68,3 +74,7 @@ class EnginePlan(Plan):
 
     def write_state(self, state: State) -> None:
         self._engine.write_state(state)
+
+
+def engine_failure(error: Exception) -> InferenceError:
+    return InferenceError(f"the run failed: {error}")

@@ -16,7 +16,7 @@ class PlanPool:
         self.name = name
         self._build = build
         self._limit, self._room = limit, limit - 1
-        self._waiting = 0
+        self.waiting = 0
         self._changed = threading.Condition()
         self.first = build()
         self.idle = [self.first]
@@ -31,21 +31,24 @@ class PlanPool:
     def give_back(self, plan: Plan) -> None:
         plan.last_run_ns = perf_counter_ns()
         self.idle.append(plan)
-        if self._waiting:
-            with self._changed:
-                self._changed.notify()
+        if self.waiting:
+            self.wake()
+
+    def wake(self) -> None:
+        with self._changed:
+            self._changed.notify()
 
     def after_fork(self, *, drops_instances: bool) -> None:
         """Instances that other threads were running are lost, and their places free."""
         if drops_instances:
             self._inherited = self.idle  # never freed, which would wait for their threads
             self.idle = []
-        self._changed, self._waiting = threading.Condition(), 0
+        self._changed, self.waiting = threading.Condition(), 0
         self._room = self._limit - len(self.idle)
 
     def _grow_or_wait(self) -> Plan:
         with self._changed:
-            self._waiting += 1
+            self.waiting += 1
             try:
                 while not self._room:
                     try:
@@ -53,7 +56,7 @@ class PlanPool:
                     except IndexError:
                         self._changed.wait()
             finally:
-                self._waiting -= 1
+                self.waiting -= 1
             self._room -= 1
         try:
             return self._build()

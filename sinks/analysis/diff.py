@@ -120,8 +120,8 @@ class _Comparison:
                 f"The model changed from {twin.name} to {model.name}. "
                 "What that did to all operators alike cannot be told from the machine's speed."
             )
-        if differences := differing_settings([twin.properties, model.properties], " to "):
-            self._notes.append(f"The settings of {model.name} changed: {', '.join(differences)}.")
+        for name, (before, after) in differing_settings([twin.properties, model.properties]).items():
+            self._notes.append(f"A setting of {model.name} changed: {name}, from {before} to {after}.")
         is_compared = False
         for plan in sorted(old_plans & new_plans):
             warm, cold = (

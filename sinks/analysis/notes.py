@@ -10,19 +10,19 @@ from sinks.analysis.tally import Kind, Origin, Series
 from sinks.arrow.catalog import Catalog
 
 
-def differing_settings(all_properties: Iterable[str], joint: str) -> list[str]:
-    """Each setting that is not the same in all, with its values in the order they come."""
+def differing_settings(all_properties: Iterable[str]) -> dict[str, list[str]]:
+    """For each setting that is not the same in all, its values in the order they come."""
     described = list(map(settings_of, all_properties))
-    differences = []
-    for name in sorted({name for settings in described for name in settings}):
-        if len(values := {str(settings.get(name, "unset")): None for settings in described}) > 1:
-            differences.append(f"{name} {joint.join(values)}")
-    return differences
+    values = {
+        name: list(dict.fromkeys(str(settings.get(name, "unset")) for settings in described))
+        for name in sorted({name for settings in described for name in settings})
+    }
+    return {name: found for name, found in values.items() if len(found) > 1}
 
 
 def mixed_settings(model: ModelIdentity, origins: Iterable[Origin], catalog: Catalog) -> Iterator[str]:
-    described = sorted(row["properties"] for key in origins if (row := catalog.row("models", *key)))
-    if differences := differing_settings(described, " and "):
+    mixed = differing_settings(row["properties"] for key in origins if (row := catalog.row("models", *key)))
+    if differences := [f"{name} {' and '.join(sorted(values))}" for name, values in mixed.items()]:
         yield (
             f"The figures of {model.name} mix runs with different settings: {', '.join(differences)}. "
             "Summarize each recording alone, or compare two with `optap diff`."

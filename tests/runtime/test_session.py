@@ -189,3 +189,9 @@ def test_the_embedded_model_is_small_and_right():
     images, labels = sample.digits()
     assert (Session(sample.MODEL).run(images)[0].argmax(axis=1) == labels).mean() >= 0.95
     assert sample.MODEL.stat().st_size + sample.DATA.stat().st_size < 300_000
+
+
+def test_shapes_of_one_size_are_told_apart():
+    with Session(models.chain("NEG", shape=(-1, -1))) as session:
+        for shape in ((2, 3), (3, 2), (1, 6), (0, 6), (6, 0), (6, 1), (2, 3)):
+            assert_identical(session.run(noise(*shape)), [-noise(*shape)])

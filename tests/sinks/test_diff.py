@@ -149,4 +149,4 @@ def test_a_change_of_settings_is_noted(tmp_path):
         ):
             session.attach(TracingObserver(log))
             session.run(sample.digits()[0][:1])
-    assert "The settings of digits changed: threads 1 to 2." in diff(tmp_path / "1", tmp_path / "2").notes
+    assert "A setting of digits changed: threads, from 1 to 2." in diff(tmp_path / "1", tmp_path / "2").notes

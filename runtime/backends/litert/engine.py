@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -30,6 +30,9 @@ class ModelEngine(Engine):
 
     def run(self, subgraph: int, inputs: Sequence[Array]) -> list[Array]:
         return self._runners[subgraph].run(inputs)
+
+    def caller_of(self, subgraph: int) -> Callable[[Sequence[Array]], list[Array]]:
+        return self._runners[subgraph].run
 
     def run_borrowed(self, subgraph: int, inputs: Sequence[Array]) -> list[Array]:
         return self._runners[subgraph].run(inputs, borrows=True)

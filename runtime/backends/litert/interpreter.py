@@ -100,13 +100,19 @@ class SubgraphRunner:
 
     def run(self, inputs: Sequence[Array], borrows: bool = False) -> list[Array]:
         """Copies in, runs, and copies out or, if the caller `borrows`, gives views."""
-        index, shapes = self._index, []
-        for array in inputs:  # plain loops, which in Python 3.11 are quicker than comprehensions
-            shapes.append(array.shape)
-        if shapes != self.shapes:
+        index, position = self._index, 0
+        if self.shapes is None:
+            self.allocate([array.shape for array in inputs])
+        try:
+            for tensor in self._inputs:
+                self._set(tensor, inputs[position], index)
+                position += 1
+        except ValueError:  # LiteRT compares the shapes anyway, so we do only once it objects
+            shapes = [array.shape for array in inputs]
+            if shapes == self.shapes:
+                raise
             self.allocate(shapes)
-        for position, tensor in enumerate(self._inputs):
-            self._set(tensor, inputs[position], index)
+            return self.run(inputs, borrows)
         self._invoke(index)
         if borrows and self._fixed_outputs is not None:
             return self._fixed_outputs

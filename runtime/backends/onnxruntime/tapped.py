@@ -10,10 +10,9 @@ from instrument.tensors import TensorGroup
 from runtime.backends.onnxruntime.backend import OnnxRuntimeBackend
 from runtime.backends.onnxruntime.engine import SessionEngine
 from runtime.backends.onnxruntime.optimised import optimised_model
-from runtime.errors import InferenceError
 from runtime.graph.model import Array, OnnxFile, Operator, Subgraph
 from runtime.graph.taps import taps_of
-from runtime.planning.plans import EnginePlan
+from runtime.planning.plans import EnginePlan, engine_failure
 
 _FLOAT_TYPES = {"tensor(float)": "float32", "tensor(float16)": "float16", "tensor(double)": "float64"}
 
@@ -72,7 +71,7 @@ class TappedSession:
         try:
             outputs = self.engine.run(0, inputs)
         except Exception as error:
-            raise InferenceError(f"the run failed: {error}") from error
+            raise engine_failure(error) from error
         return self.publish(inputs, outputs, bus)
 
 
