@@ -2,6 +2,7 @@
 
 import contextlib
 import timeit
+from time import perf_counter_ns
 
 import blinker
 
@@ -19,6 +20,22 @@ class Listener(Observer):
         pass
 
 
+class Floor:
+    """The least that Python can do for a begin and an end: one object, two clock reads and two hooks."""
+
+    def __init__(self, listener):
+        self.on_begin, self.on_end = listener.on_begin, listener.on_end
+
+    def begin_event(self, tag, type, metadata1, metadata2):
+        event = [tag, type, metadata1, metadata2, perf_counter_ns(), 0]
+        self.on_begin(event)
+        return event
+
+    def end_event(self, event):
+        event[5] = perf_counter_ns() - event[4]
+        self.on_end(event)
+
+
 def statement(code, **names):
     """Compiled into the timing loop, so that no call of ours dilutes the ratio."""
     timer = timeit.Timer(code, setup="import gc; gc.enable()", globals=names)
@@ -32,11 +49,17 @@ def run():
     bus, signal = Bus(), blinker.Signal()
     signal.connect(receiver)
     sends = statement("signal.send(bus, event=1); signal.send(bus, event=1)", signal=signal, bus=bus)
-    event = statement(
-        "bus.end_event(bus.begin_event('ADD', type, 3, 0))", bus=bus, type=EventType.OPERATOR_INVOKE_EVENT
+    event, floor = (
+        statement(
+            "bus.end_event(bus.begin_event('ADD', type, 3, 0))",
+            bus=each,
+            type=EventType.OPERATOR_INVOKE_EVENT,
+        )
+        for each in (bus, Floor(Listener()))
     )
     with bus.attach(Listener()), bus.run():
         yield compare("begin + end to one observer / two blinker sends", event, sends, 0.30).toward(0.15)
+    yield compare("the same with no routing, ids or parents / two blinker sends", floor, sends)
 
     scope = statement("with bus.scope('step'): pass", bus=bus)
     null = statement("with contextlib.nullcontext(): pass", contextlib=contextlib)

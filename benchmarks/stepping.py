@@ -1,9 +1,11 @@
-"""The least that each way of timing ResNet-8's operators could cost: the calls alone, with no events."""
+"""Where the cost of timing ResNet-8's operators lies: each way's calls alone, then optap's layers on top."""
 
 import warnings
 from ctypes import byref, c_void_p
 
 from benchmarks.harness import RESNET, bare_litert, cifar_images, compare, repeated
+from instrument import MinMaxRecorder, TracingObserver
+from runtime import Config, Session
 from runtime.backends.litert.context import Context
 from runtime.backends.litert.kernel import RegionKernel
 from runtime.backends.litert.profiler import load_library
@@ -57,6 +59,22 @@ class DelegatedSingly:
         self.wrapper.Invoke(0)
 
 
+class Discarding:
+    closed = False
+
+    def write_run(self, record):
+        pass
+
+    write_latencies = write_extremes = write_run
+
+
+def served(image, observer=None, **settings):
+    session = Session(RESNET, Config(**settings))
+    if observer:
+        session.attach(observer)
+    return lambda: session.run(image)
+
+
 def run():
     image = cifar_images()[0]
     bare = repeated(bare_litert(RESNET, image), 20)
@@ -64,5 +82,8 @@ def run():
         ("an Interpreter for each operator, with copies between", stepping(image, shares=False)),
         ("an Interpreter for each operator, sharing buffers", stepping(image, shares=True)),
         ("one Interpreter delegated singly, with the profiler", DelegatedSingly(image)),
+        ("a session that steps, with nobody listening", served(image, disable_compile=True)),
+        ("a tracer whose sink discards", served(image, TracingObserver(Discarding()))),
+        ("a min/max recorder whose sink discards", served(image, MinMaxRecorder(Discarding()))),
     ):
         yield compare(f"{case} / bare", repeated(request, 20), bare, rounds=101)

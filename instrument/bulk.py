@@ -8,6 +8,7 @@ the events that it stands for.
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 
@@ -25,6 +26,17 @@ _COUNTERS = EventType.COUNTER_EVENT
 _DEFAULT = EventType.DEFAULT
 _OPERATORS = EventType.OPERATOR_INVOKE_EVENT
 _TENSORS = EventType.TENSOR_EVENT
+
+
+@dataclass(slots=True)
+class Capture:
+    """The counter events of one moment."""
+
+    readings: list[Event]
+    frame: Frame
+
+    def events(self) -> list[Event]:
+        return self.readings
 
 
 def takes_timetables(bus: Bus) -> bool:
@@ -72,10 +84,13 @@ def add_readings(bus: Bus, readings: Iterable[tuple[str, int, int, int, Reading]
     """A counter event for each name, global id, raw value, time and reading."""
     frame = bus._current_frame()
     if route := frame.routes.get(_COUNTERS):
+        events = []
         for name, id, raw, time_ns, reading in readings:
-            event = bus._new_event(frame, name, _COUNTERS, id, 0, None)
-            event.data, event.metric, event.start_ns = reading, raw, time_ns
-            deliver(route.added, event)
+            event = Event.at(frame, next(bus._event_ids), name, _COUNTERS, bus._thread.id)
+            event.metadata1, event.data, event.metric, event.start_ns = id, reading, raw, time_ns
+            events.append(event)
+        if events:
+            _deliver_whole(route.added, Capture(events, frame))
 
 
 def add_tensors(bus: Bus, group: TensorGroup, arrays: Sequence[Any], tail: FloatBlock | None = None) -> None:
@@ -94,7 +109,7 @@ def _timetable(
     return Timetable(steps, times_ns, first_id, frame, parent, bus._thread.id)
 
 
-def _deliver_whole(receivers: Sequence[Receiver], whole: Timetable | Tensors) -> None:
+def _deliver_whole(receivers: Sequence[Receiver], whole: Timetable | Tensors | Capture) -> None:
     for receiver in receivers:
         try:
             if in_bulk := receiver.in_bulk:

@@ -57,7 +57,7 @@ class Observer:
         """In a child, whose copy of a lock may be held by a thread that it does not have."""
 
     def _in_bulk(self, hook: str) -> Callable[[Any], object] | None:
-        """A stand-in for this hook that takes a whole Timetable or, for `on_tensor`, Tensors."""
+        """A stand-in for this hook that takes a whole Timetable or Capture or, for `on_tensor`, Tensors."""
         return None
 
 

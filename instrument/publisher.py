@@ -37,12 +37,12 @@ class Publisher:
         """
         bus = self.bus
         routing = bus._routing
-        if routing.has_plain_receivers or bus._frame.get().run is not None:
-            scope = RunScope(bus, model, self)
-        elif (
+        lone, is_outermost = routing.lone_periodic, bus._frame.get().run is None
+        if (
             # The usual case in a service, so it takes no lock: a lone `Every` or `Budget` skips this run.
-            (lone := routing.lone_periodic)
-            and lone.publisher in (self, None)
+            lone
+            and is_outermost
+            and (lone.publisher is self or lone.publisher is None)
             and not lone.observer.satisfied
             and len(latencies_ns := lone._unobserved[model]) < MAX_UNBINNED_RUNS
             and next(lone.sampler._skips, False)  # type: ignore[union-attr]
@@ -51,6 +51,8 @@ class Publisher:
             outputs = run(subgraph, inputs)
             latencies_ns.append(perf_counter_ns() - start_ns)
             return outputs
+        if routing.has_plain_receivers or not is_outermost:
+            scope = RunScope(bus, model, self)
         elif weights := routing.sample(self):
             scope = RunScope(bus, model, self, Run(routing, weights))
         else:

@@ -38,7 +38,7 @@ class Source:
 
 @dataclass(slots=True)
 class RunRecord:
-    """A whole run's events in the order they ended or, with `run` None, an event outside any run."""
+    """A whole run's events in the order they ended or, with `run` None, events outside any run."""
 
     source: Source
     run: int | None

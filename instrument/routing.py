@@ -69,7 +69,7 @@ class Receiver:
     fail: Callable[[Exception], None]
     subscription: Subscription | None = None
     in_bulk: Callable[[Any], object] | None = None
-    """Set if it would as soon get a Timetable or Tensors as the events that they stand for."""
+    """Set if it would as soon get a Timetable, Capture or Tensors as the events that they stand for."""
 
     def __call__(self, sender: object, *, event: Event) -> None:
         if event.type & self.mask:
@@ -122,7 +122,9 @@ class Routing:
         self.has_plain_receivers = any(r.subscription is None for signal in receivers for r in signal)
         self._audiences: dict[Hashable, Audience] = {}
         is_lone_periodic = len(self.subscriptions) == 1 and self.subscriptions[0]._is_periodic
-        self.lone_periodic = self.subscriptions[0] if is_lone_periodic else None
+        self.lone_periodic = (
+            self.subscriptions[0] if is_lone_periodic and not self.has_plain_receivers else None
+        )
         self.listening = _Listening(self.subscriptions)
 
     def sample(self, publisher: object) -> dict[Subscription, float]:

@@ -9,6 +9,7 @@ import threading
 from collections.abc import Iterable
 from enum import IntEnum
 from functools import partial
+from queue import Empty, SimpleQueue
 from time import perf_counter_ns
 from typing import TYPE_CHECKING, TypeVar
 
@@ -66,7 +67,7 @@ class CounterService:
         self._bus = bus
         self._lock = threading.RLock()
         self._counts = [_Count() for _ in BuiltinCounter]
-        self._stop: threading.Event | None = None
+        self._stop: SimpleQueue[bool] | None = None
         self._thread: threading.Thread | None = None
         self._selected: dict[str | None, list[int]] = {}  # by backend, and None for the built-ins
         self._period_us = 0
@@ -95,7 +96,7 @@ class CounterService:
                 self._present.remove(name)
                 self.increment(BuiltinCounter.BACKENDS_UNREGISTERED)
                 if not self._selected and self._stop:
-                    self._stop.set()
+                    self._stop.put(True)
 
     def select(self, ids: Iterable[int] | None = None, period_us: int = MIN_PERIOD_US) -> None:
         """Capture these, by default all, instead of any before. No ids, or period 0, stops the capture.
@@ -113,12 +114,12 @@ class CounterService:
             self._at_zero.clear()
             old_stop, old_thread, self._stop, self._thread = self._stop, self._thread, None, None
             if self._selected:
-                self._stop = threading.Event()
+                self._stop = SimpleQueue()
                 self._thread = threading.Thread(target=self._serve, args=[self._stop], name="optap counters")
                 self._thread.daemon = True
                 self._thread.start()
         if old_stop and old_thread:
-            old_stop.set()
+            old_stop.put(True)
             if old_thread is not threading.current_thread():
                 old_thread.join()
 
@@ -216,6 +217,11 @@ class CounterService:
             del self._selected[name]
             return []
 
-    def _serve(self, stop: threading.Event) -> None:
-        while not stop.wait(self._period_us / 1e6) and self._selected:
-            self.capture()
+    def _serve(self, stop: SimpleQueue[bool]) -> None:
+        while self._selected:
+            try:
+                stop.get(timeout=self._period_us / 1e6)  # unlike an Event, it waits without running Python
+            except Empty:
+                self.capture()
+            else:
+                return

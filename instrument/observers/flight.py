@@ -15,7 +15,7 @@ from instrument.subscription import Subscription
 
 _USUAL_RUNS = 100
 _MIN_USUAL_RUNS = 20
-_MAX_LOOSE_EVENTS = 1000
+_MAX_LOOSE_RECORDS = 1000
 
 
 class FlightRecorder(TracingObserver):
@@ -40,7 +40,7 @@ class FlightRecorder(TracingObserver):
         super().__init__(sink, *more_sinks, mask=mask)
         self.incidents = 0
         self._ring: deque[RunRecord] = deque(maxlen=before)
-        self._loose: deque[RunRecord] = deque(maxlen=_MAX_LOOSE_EVENTS)  # settings and counters
+        self._loose: deque[RunRecord] = deque(maxlen=_MAX_LOOSE_RECORDS)  # settings and counters
         self._slow_factor = slow_factor if slow_s is None else None
         self._slow_ns = float("inf") if slow_s is None else slow_s * 1e9
         self._recent_ns: deque[int] = deque(maxlen=_USUAL_RUNS)

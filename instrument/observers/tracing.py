@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from instrument.bulk import Capture
 from instrument.events import TELEMETRY_TYPES, Event, EventType
 from instrument.observer import Observer
 from instrument.records import EventSink, RunRecord, check_sink
@@ -64,10 +65,16 @@ class TracingObserver(Observer):
         self._subscriptions.remove(subscription)
         self._write_latencies(subscription)
 
-    def _in_bulk(self, hook: str) -> Callable[[Timetable], object] | None:
-        if getattr(type(self), hook) is not TracingObserver.on_end:
-            return None
-        return lambda timetable: self._events[timetable.frame.run].append(timetable)
+    def _in_bulk(self, hook: str) -> Callable[[Timetable | Capture], object] | None:
+        return self._take_whole if getattr(type(self), hook) is TracingObserver.on_end else None
+
+    def _take_whole(self, whole: Timetable | Capture) -> None:
+        if isinstance(whole, Timetable):
+            self._events[whole.frame.run].append(whole)
+        elif (events := self._events.get(whole.frame.run)) is not None:
+            events += whole.readings
+        else:
+            self._hand_over(RunRecord(whole.frame.bus.source, None, 1.0, whole.readings), None)
 
     def _hand_over(self, record: RunRecord, run: Run | None) -> None:
         for sink in self._sinks:

@@ -137,14 +137,16 @@ class EventBatch(Batch):
         self._kinds += kinds
         return self._kind_numbers.setdefault(key, len(self._kinds) - len(kinds))
 
-    def counters_to_arrow(self, catalog: Catalog) -> pa.RecordBatch:
+    def counters_to_arrow(self, catalog: Catalog) -> pa.RecordBatch | None:
         self._pack()
-        return readings_to_arrow(self._counters, catalog)
+        return readings_to_arrow(self._counters, catalog) if self._counters else None
 
-    def to_arrow(self, catalog: Catalog) -> pa.RecordBatch:
-        """The rows, once what they refer to is noted in `catalog`."""
+    def to_arrow(self, catalog: Catalog) -> pa.RecordBatch | None:
+        """The rows, if there are any, once what they refer to is noted in `catalog`."""
         self._pack()
         catalog.note_latencies(self._latencies)
+        if not any(self._numbers):
+            return None
         numbers = self._numbers_by_column()
         kind = from_numbers(numbers.pop("kind"))
         columns = {

@@ -7,6 +7,7 @@ import importlib.metadata
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from contextlib import suppress
+from itertools import chain
 from typing import Any
 
 import pyarrow as pa
@@ -63,12 +64,15 @@ class Catalog:
         return {column: value for column, value in described.items() if first[column] != value}
 
     def note_latencies(self, records: Iterable[LatencyRecord]) -> None:
-        histograms: dict[tuple[Source, ModelInfo | None], Counter[int]] = defaultdict(Counter)
+        by_model: dict[tuple[Source, ModelInfo | None], list[LatencyRecord]] = defaultdict(list)
         for record in records:
-            histograms[record.source, record.model].update(record.counts)
-            histograms[record.source, record.model].update(latency_buckets_ns(record.durations_ns))
-        for (source, model), counts in histograms.items():
+            by_model[record.source, record.model].append(record)
+        for (source, model), own in by_model.items():
             self.note_source(source, model)
+            counts = Counter(latency_buckets_ns(list(chain.from_iterable(r.durations_ns for r in own))))
+            for record in own:
+                if record.counts:
+                    counts.update(record.counts)
             for latency_ns, count in counts.items():
                 key = source.id, model and model.index, latency_ns
                 (self.row("latencies", *key) or self._put("latencies", *key, 0))["count"] += count

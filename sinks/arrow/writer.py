@@ -78,7 +78,7 @@ class _LogOutput(Output[EventBatch]):
         self._seal()
         # Events last: they alone make a run, and a counter's reading is true even if its run is then lost.
         for segments, rows in ((self._counters, counters), (self._events, events)):
-            if rows.num_rows:
+            if rows is not None:
                 segments.write(rows)
 
     def tend(self, dropped_runs: int) -> None:

@@ -62,10 +62,10 @@ class _TraceOutput(Output[EventBatch]):
 
     def write(self, batch: EventBatch) -> None:
         self._refuse_deleted()
-        counters = self._encoder.encode_counters(batch.counters_to_arrow(self._catalog))
-        text = "".join(
-            [self._unwritten_names, *self._encoder.encode(batch.to_arrow(self._catalog)), counters]
-        )
+        counters, events = batch.counters_to_arrow(self._catalog), batch.to_arrow(self._catalog)
+        readings = "" if counters is None else self._encoder.encode_counters(counters)
+        spans = () if events is None else self._encoder.encode(events)
+        text = "".join([self._unwritten_names, *spans, readings])
         try:
             self.append(text)
         except OSError:  # the encoder names each track only once, and later runs need those names
