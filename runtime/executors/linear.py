@@ -31,7 +31,7 @@ class LinearExecutor(Executor):
     """Runs the jobs in the order that they are given."""
 
     _shortcut: _Shortcut | None = None
-    _is_fixed = False
+    _is_fixed = _is_sharing = False
     _steps: Steps | None = None
 
     def _run_jobs(self) -> None:
@@ -46,7 +46,19 @@ class LinearExecutor(Executor):
             self._run_job(job)
         if self._is_dynamic:
             self._is_fixed = all(job.kernel.fixed and job.is_plain and not job.metered for job in self.jobs)
-            self._steps = None
+            self._steps, self._is_sharing = None, False
+        elif not self._is_sharing:
+            self._share_buffers()
+
+    def _share_buffers(self) -> None:
+        """Spare the copies between fixed kernels, in a graph that has others too."""
+        steady = {tensor for job in self.jobs if job.kernel.fixed for tensor in job.region.outputs}
+        for job in self.jobs:
+            if (fixed := job.kernel.fixed) and fixed.borrow:
+                for position, tensor in enumerate(job.region.inputs):
+                    if tensor in steady:
+                        fixed.borrow(position, self._values[tensor])
+        self._is_sharing = True
 
     def _find_shortcut(self) -> _Shortcut:
         """No tensor will move while the input shapes stay, so a run is only calls, and copies between."""

@@ -4,6 +4,7 @@ from contextlib import ExitStack
 from unittest import TestCase
 
 import ai_edge_litert
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -12,6 +13,7 @@ from instrument import BufferedProfiler, EventType, TracingObserver
 from runtime import Config, Session, sample
 from runtime.backends.litert.context import Context, why_layout_is_unknown
 from runtime.errors import InferenceError
+from runtime.graph.builder import SubgraphBuilder
 from tests import models
 from tests.models import StockLiteRt, assert_identical, noise
 
@@ -49,6 +51,24 @@ def test_any_order_of_audiences_and_shapes(backend, stretches):
                 inputs = noise(rows, 8, seed=3 * seed + turn), noise(rows, 4, seed=turn)
                 assert_identical(session.run(*inputs), stock.run(*inputs))
         assert not any(tap.error for tap in taps)
+
+
+@given(st.lists(st.tuples(st.sampled_from([0, 1, 3000]), st.integers(0, 2)), min_size=2))
+def test_steps_around_a_size_that_depends_on_the_data(stretches):
+    graph = SubgraphBuilder()
+    y = graph.input((-1,))
+    for type in ("NEG", "NEG"):
+        y = graph.apply(type, [y], (-1,))
+    is_positive = graph.apply("GREATER", [y, np.zeros(1, np.float32)], (-1,), element_type="bool")
+    z = graph.apply("WHERE", [is_positive], (-1, 1), element_type="int64")
+    for type in ("CAST", "NEG", "SQUARE"):
+        z = graph.apply(type, [z], (-1, 1))
+    session = Session(models.tflite(graph.build(z, y)))
+    with TestCase().assertNoLogs("optap"), session.attach(BufferedProfiler()):
+        for rows, seed in stretches:
+            for turn in range(4):
+                x = np.roll(noise(rows + 2, seed=seed), turn)  # as many are positive, in other places
+                assert_identical(session.run(x), [np.argwhere(x > 0).astype(np.float32) ** 2, x])
 
 
 def test_a_failed_resize_leaves_no_step_reading_freed_memory(caplog):
