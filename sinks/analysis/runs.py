@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from instrument.events import RUN_TAG, EventType
@@ -30,12 +29,14 @@ class PlacedEvents:
         self.batch = batch
         self.source = codes(batch["source"])
         event_type = self.numbers("event_type")
-        self.is_operator = event_type == EventType.OPERATOR_INVOKE_EVENT
-        self.is_kernel = event_type == EventType.DELEGATE_OPERATOR_INVOKE_EVENT
-        self.is_scope = event_type == EventType.DEFAULT
-        self.is_invoke = (event_type == EventType.GENERAL_RUNTIME_INSTRUMENTATION_EVENT) & _numbers(
-            pc.equal(batch["tag"], RUN_TAG), False
-        )
+        # Against an enum's member, as opposed to its value, numpy widens the whole column first.
+        self.is_operator = event_type == EventType.OPERATOR_INVOKE_EVENT.value
+        self.is_kernel = event_type == EventType.DELEGATE_OPERATOR_INVOKE_EVENT.value
+        self.is_scope = event_type == EventType.DEFAULT.value
+        self.is_invoke = event_type == EventType.GENERAL_RUNTIME_INSTRUMENTATION_EVENT.value
+        tags = batch["tag"].dictionary_encode(null_encoding="encode")
+        self.tag = _numbers(tags.indices, NOBODY)
+        self.is_invoke &= self.tag == tags.dictionary.index(RUN_TAG).as_py()
         parent = self._parent_rows()
         rows = np.arange(batch.num_rows)
         invoke = _nearest(self.is_invoke, parent, np.where(self.is_invoke, rows, parent))
@@ -49,7 +50,8 @@ class PlacedEvents:
         """An operator's time less that of the operators inside it, as in a loop's body."""
         np.subtract.at(self.self_ns, outer[is_nested], self.self_ns[operators[is_nested]])
         np.maximum(self.self_ns, 0, out=self.self_ns)
-        self.is_failed = (self.numbers("status") != 0) | (self.numbers("status")[self.owner] != 0)
+        has_error = self.numbers("status") != 0
+        self.is_failed = has_error | has_error[self.owner]
         self.is_cold = _numbers(batch["cold"], False)[self.owner]
 
     def numbers(self, column: str) -> Numbers:
@@ -72,7 +74,7 @@ class PlacedEvents:
 
 def codes(texts: pa.Array) -> Numbers:
     """Small integers that are equal where the texts are."""
-    if pc.all(pc.equal(texts, texts[0])).as_py():
+    if texts[1:].equals(texts[:-1]):  # all alike, as most columns are
         return np.zeros(len(texts), np.int32)
     return _numbers(texts.dictionary_encode().indices, NOBODY)
 

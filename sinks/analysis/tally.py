@@ -22,6 +22,7 @@ from sinks.arrow.catalog import Catalog
 PERIODS_S = {"minute": 60, "hour": 3600, "day": 86_400}
 
 _MAX_PENDING_ROWS = 100_000
+_NAMING_COLUMNS = ("source", "model", "metadata1", "metadata2", "phase", "tag", "backend")
 
 SectionKey = tuple[ModelIdentity, str, str]
 """Model, plan and group."""
@@ -84,35 +85,36 @@ class Tally:
     def add(self, events: PlacedEvents) -> None:
         batch = events.batch
         run = events.numbers("run")
-        is_new_run = (np.diff(run, prepend=NOBODY) != 0) | (np.diff(events.source, prepend=NOBODY) != 0)
-        self.runs += int((is_new_run & (run != NOBODY)).sum())
-        kind = np.select(
-            [events.is_operator, events.is_invoke, events.is_kernel, events.is_scope],
-            [Kind.OPERATOR, Kind.RUN, Kind.KERNEL, Kind.SCOPE],
-        )
+        is_new_run = run != NOBODY
+        is_new_run[1:] &= (run[1:] != run[:-1]) | (events.source[1:] != events.source[:-1])
+        self.runs += int(np.count_nonzero(is_new_run))
+        kind = events.is_operator * np.int8(Kind.OPERATOR) + events.is_invoke * np.int8(Kind.RUN)
+        kind += events.is_kernel * np.int8(Kind.KERNEL) + events.is_scope * np.int8(Kind.SCOPE)
         model, is_indexed = events.numbers("model"), events.is_operator | events.is_kernel
         keys = [events.source, model[events.owner], codes(batch["plan"])[events.owner], events.is_cold]
-        keys += [events.is_failed, kind, model, *(codes(batch[name]) for name in ("phase", "tag", "backend"))]
+        keys += [events.is_failed, kind, model, events.tag, codes(batch["phase"]), codes(batch["backend"])]
         keys += [events.numbers(name) * is_indexed for name in ("metadata1", "metadata2")]
         periods = self._periods(events)
         group, examples = _groups([*keys, periods])
-        rows, owners = batch.take(examples).to_pylist(), batch.take(events.owner[examples]).to_pylist()
+        rows = batch.select(_NAMING_COLUMNS).take(examples).to_pylist()
+        owners = batch.select(("model", "plan")).take(events.owner[examples]).to_pylist()
         numbers = np.full(len(rows), NOBODY)
         for position, (at, row, owner) in enumerate(zip(examples, rows, owners, strict=True)):
-            if kind[at] and (kind[at], row["tag"]) != (Kind.SCOPE, SUBGRAPH_TAG):
+            if (own_kind := int(kind[at])) and (own_kind, row["tag"]) != (Kind.SCOPE, SUBGRAPH_TAG):
                 source, indexed = row["source"], int(is_indexed[at])
                 series = Series(
                     self.label(source, int(periods[at]) * self._period_ns),
                     self._models.of(source, owner["model"]), owner["plan"], bool(events.is_cold[at]),
-                    bool(events.is_failed[at]), Kind(kind[at]), self._models.of(source, row["model"]),
+                    bool(events.is_failed[at]), Kind(own_kind), self._models.of(source, row["model"]),
                     row["metadata2"] * indexed, row["metadata1"] * indexed,
                     row["phase"], row["tag"], row["backend"],
                 )  # fmt: skip
                 numbers[position] = self._number(series, (source, row["model"]))
                 self.origins[series.section].add((source, owner["model"]))
         number = numbers[group]
-        durations_ns = events.self_ns[number != NOBODY]
-        buckets = number[number != NOBODY] << BUCKET_BITS | buckets_of(durations_ns)
+        is_counted = number != NOBODY
+        durations_ns = events.self_ns[is_counted]
+        buckets = number[is_counted] << BUCKET_BITS | buckets_of(durations_ns)
         self._keep(Histogram(buckets, np.ones(len(buckets), np.int64), durations_ns))
         if self.slowest.count:
             self.slowest.add(events)
@@ -186,7 +188,8 @@ def _groups(keys: Sequence[Numbers]) -> tuple[Numbers, Numbers]:
         if high > low:
             if combinations * (high - low + 1) >= 2**62:
                 combined, combinations = _dense(combined), len(key)
-            combined = combined * (high - low + 1) + (key - np.int64(low))
+            combined *= high - low + 1
+            combined += key - np.int64(low) if low else key
             combinations *= high - low + 1
     group = _dense(combined)
     examples = np.empty(group.max() + 1, np.int64)
