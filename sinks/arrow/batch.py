@@ -11,27 +11,21 @@ import pyarrow as pa
 import pyarrow.compute  # `take` would import it on the writer thread, in the middle of serving
 from numpy.typing import NDArray
 
-from instrument.events import Event, ModelInfo, OperatorInfo, Reading
-from instrument.records import LatencyRecord, RunRecord, Source
+from instrument.events import Event, Reading
+from instrument.records import LatencyRecord, RunRecord
 from instrument.timetable import Steps, Timetable
 from sinks.arrow.catalog import Catalog
-from sinks.arrow.columns import from_numbers, from_rows
+from sinks.arrow.columns import as_int64, from_numbers
+from sinks.arrow.kinds import Kind, KindTable, Place
 from sinks.arrow.readings import PlacedReading, readings_to_arrow
 from sinks.arrow.schema import EVENTS
 from sinks.queue import Batch
 from sinks.text import as_json, as_text
 
 _NUMBERS = ("kind", "event_id", "parent_id", "thread", "start_ns", "duration_ns", "metric", "status", "steps")
-_KIND_COLUMNS = (
-    "source", "model", "tag", "event_type", "metadata1", "metadata2",
-    "backend", "plan", "cold", "phase", "detail",
-)  # fmt: skip
 _WIDTH = len(_NUMBERS)
 _NONE = -1
 _PACKED_TOGETHER = 16
-
-_Place = tuple[Source, ModelInfo | None, str, bool]
-"""With the plan, and whether it was cold."""
 
 
 class EventBatch(Batch):
@@ -43,18 +37,18 @@ class EventBatch(Batch):
     """
 
     def __init__(self) -> None:
+        self.latencies: list[LatencyRecord] = []
         self._unpacked: list[RunRecord] = []
         self._counters: list[PlacedReading] = []
         self._numbers: list[bytes] = []
         self._times_ns: list[bytes] = []
         self._runs: list[tuple[int, float, int]] = []
-        self._kinds: list[tuple[Any, ...]] = []
+        self._kinds: list[Kind] = []
         self._kind_numbers: dict[tuple[Any, ...], int] = {}
-        self._latencies: list[LatencyRecord] = []
 
     def add(self, record: RunRecord | LatencyRecord) -> None:
         if isinstance(record, LatencyRecord):
-            self._latencies.append(record)
+            self.latencies.append(record)
             return
         self._unpacked.append(record)
         # An event's data belongs to the caller, who may change it later.
@@ -108,7 +102,7 @@ class EventBatch(Batch):
         self._runs += runs
         self._counters += counters
 
-    def _kind(self, place: _Place, e: Event) -> int:
+    def _kind(self, place: Place, e: Event) -> int:
         data = None if e.data is None else as_json(e.data)
         kind = place, e.tag, e.type, e.metadata1, e.metadata2, e.operator, data
         try:
@@ -118,22 +112,22 @@ class EventBatch(Batch):
                 place,
                 as_text(e.tag),
                 e.type,
-                _as_int64(e.metadata1),
-                _as_int64(e.metadata2),
+                as_int64(e.metadata1),
+                as_int64(e.metadata2),
                 e.operator,
                 data,
             )
             number = self._kind_numbers.get(kind)
         return self._add_kinds(kind, [kind]) if number is None else number
 
-    def _first_kind(self, place: _Place, steps: Steps) -> int:
+    def _first_kind(self, place: Place, steps: Steps) -> int:
         """Those of the other steps follow it."""
         if (number := self._kind_numbers.get((place, steps))) is not None:
             return number
         kinds = [(place, tag, steps.type, i, steps.subgraph, info, None) for tag, i, info in steps.operators]
         return self._add_kinds((place, steps), kinds)
 
-    def _add_kinds(self, key: tuple[Any, ...], kinds: Sequence[tuple[Any, ...]]) -> int:
+    def _add_kinds(self, key: tuple[Any, ...], kinds: Sequence[Kind]) -> int:
         self._kinds += kinds
         return self._kind_numbers.setdefault(key, len(self._kinds) - len(kinds))
 
@@ -141,10 +135,9 @@ class EventBatch(Batch):
         self._pack()
         return readings_to_arrow(self._counters, catalog) if self._counters else None
 
-    def to_arrow(self, catalog: Catalog) -> pa.RecordBatch | None:
-        """The rows, if there are any, once what they refer to is noted in `catalog`."""
+    def to_arrow(self, kinds: KindTable) -> pa.RecordBatch | None:
+        """The rows, if there are any."""
         self._pack()
-        catalog.note_latencies(self._latencies)
         if not any(self._numbers):
             return None
         numbers = self._numbers_by_column()
@@ -153,9 +146,8 @@ class EventBatch(Batch):
             name: from_numbers(values, _NONE if name in ("run", "parent_id") else None)
             for name, values in numbers.items()
         }
-        kinds = (dict(zip(_KIND_COLUMNS, _describe(catalog, *kind), strict=True)) for kind in self._kinds)
-        described = from_rows(kinds, EVENTS).select(_KIND_COLUMNS).take(kind)
-        columns.update(zip(_KIND_COLUMNS, described.columns, strict=True))
+        described = kinds.rows(self._kinds).take(kind)
+        columns.update(zip(described.column_names, described.columns, strict=True))
         return pa.record_batch([columns[name] for name in EVENTS.names], EVENTS)
 
     def _numbers_by_column(self) -> dict[str, NDArray[Any]]:
@@ -176,52 +168,8 @@ class EventBatch(Batch):
         return numbers
 
 
-def _describe(
-    catalog: Catalog,
-    place: _Place,
-    tag: str,
-    event_type: int,
-    metadata1: int,
-    metadata2: int,
-    operator: OperatorInfo | None,
-    detail: str | None,
-) -> tuple[Any, ...]:
-    """The values of `_KIND_COLUMNS`."""
-    source, model, plan, cold = place
-    catalog.note_source(source, model)
-    index, tag, event_type = model and model.index, as_text(tag), int(event_type)
-    metadata1, metadata2 = _as_int64(metadata1), _as_int64(metadata2)
-    backend = phase = ""
-    if operator:
-        backend, phase = as_text(operator.backend), as_text(operator.phase)
-        key = source.id, index, event_type, metadata2, metadata1, phase, tag
-        if (differences := catalog.note_operator(key, operator)) and detail is None:
-            detail = as_json(differences)
-    return (
-        source.id,
-        index,
-        tag,
-        event_type,
-        metadata1,
-        metadata2,
-        backend,
-        as_text(plan),
-        bool(cold),
-        phase,
-        detail,
-    )
-
-
 def _as_bytes(numbers: list[int]) -> bytes:
     try:
         return struct.pack(f"{len(numbers)}q", *numbers)
     except struct.error:
-        return struct.pack(f"{len(numbers)}q", *map(_as_int64, numbers))
-
-
-def _as_int64(value: Any) -> int:
-    """Wrapped as C would, since TFLite's metrics are unsigned; 0 for what is no number."""
-    try:
-        return (int(value) + 2**63) % 2**64 - 2**63
-    except (TypeError, ValueError, OverflowError):
-        return 0
+        return struct.pack(f"{len(numbers)}q", *map(as_int64, numbers))

@@ -31,3 +31,11 @@ def from_numbers(values: NDArray[Any], null: int | None = None) -> pa.Array:
     return pa.Array.from_buffers(
         pa.from_numpy_dtype(values.dtype), len(values), [validity, pa.py_buffer(values)]
     )
+
+
+def as_int64(value: Any) -> int:
+    """Wrapped as C would, since TFLite's metrics are unsigned; 0 for what is no number."""
+    try:
+        return (int(value) + 2**63) % 2**64 - 2**63
+    except (TypeError, ValueError, OverflowError):
+        return 0

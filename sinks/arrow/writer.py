@@ -7,9 +7,11 @@ import uuid
 from pathlib import Path
 
 from instrument.errors import UsageError
+from instrument.records import LatencyRecord
 from sinks.arrow.batch import EventBatch
 from sinks.arrow.catalog import Catalog
 from sinks.arrow.ipc import IpcEncoder
+from sinks.arrow.kinds import KindTable
 from sinks.arrow.schema import COUNTERS, DESCRIPTIONS, EVENTS, SEALED_SUFFIX
 from sinks.arrow.segments import SegmentWriter, expire_oldest
 from sinks.background import DEFAULT_CAPACITY, BackgroundEventSink, OnFull
@@ -63,6 +65,8 @@ class _LogOutput(Output[EventBatch]):
         self._events = SegmentWriter(folder / "events", self._name, EVENTS, segment_bytes)
         self._counters = SegmentWriter(folder / "counters", self._name, COUNTERS, segment_bytes)
         self._catalog = Catalog()
+        self._kinds = KindTable(self._catalog)
+        self._latencies: list[LatencyRecord] = []
         self._latencies_due_s = 0.0
         self._descriptions: set[Path] = set()
         self._dropped_runs = self._expired_segments = 0
@@ -72,8 +76,9 @@ class _LogOutput(Output[EventBatch]):
         return EventBatch()
 
     def write(self, batch: EventBatch) -> None:
+        self._latencies += batch.latencies
         self._notice_deletion()
-        counters, events = batch.counters_to_arrow(self._catalog), batch.to_arrow(self._catalog)
+        counters, events = batch.counters_to_arrow(self._catalog), batch.to_arrow(self._kinds)
         self._describe()  # first, so that a kill leaves no event undescribed
         self._seal()
         # Events last: they alone make a run, and a counter's reading is true even if its run is then lost.
@@ -116,11 +121,11 @@ class _LogOutput(Output[EventBatch]):
         catalog = self._catalog
         if self._dropped_runs or self._expired_segments:
             catalog.note_losses(self._name, self._dropped_runs, self._expired_segments)
+        if self._latencies and time.monotonic() >= self._latencies_due_s:
+            self._latencies_due_s = time.monotonic() + _LATENCIES_PERIOD_S
+            records, self._latencies = self._latencies, []
+            catalog.note_latencies(records)
         for table in sorted(catalog.changed):
-            if table == "latencies":
-                if time.monotonic() < self._latencies_due_s:
-                    continue
-                self._latencies_due_s = time.monotonic() + _LATENCIES_PERIOD_S
             encoder = IpcEncoder(DESCRIPTIONS[table])
             path = self._folder / table / f"{self._name}{SEALED_SUFFIX}"
             with written_atomically(path, overwrite=True) as draft:

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from sinks.arrow.batch import EventBatch
 from sinks.arrow.catalog import Catalog
+from sinks.arrow.kinds import KindTable
 from sinks.background import DEFAULT_CAPACITY, BackgroundEventSink, OnFull
 from sinks.chrome.encoder import FOOTER, HEADER, ChromeEncoder
 from sinks.files import StrPath, open_for_writing, refuse_existing, write_all
@@ -55,6 +56,7 @@ class _TraceOutput(Output[EventBatch]):
         self._size_bytes = 0  # up to the footer
         self._unwritten_names = ""
         self._catalog = Catalog()
+        self._kinds = KindTable(self._catalog)
         self._encoder = ChromeEncoder(self._catalog, time.time_ns() - _LEAD_NS)
 
     def new_batch(self) -> EventBatch:
@@ -62,7 +64,7 @@ class _TraceOutput(Output[EventBatch]):
 
     def write(self, batch: EventBatch) -> None:
         self._refuse_deleted()
-        counters, events = batch.counters_to_arrow(self._catalog), batch.to_arrow(self._catalog)
+        counters, events = batch.counters_to_arrow(self._catalog), batch.to_arrow(self._kinds)
         readings = "" if counters is None else self._encoder.encode_counters(counters)
         spans = () if events is None else self._encoder.encode(events)
         text = "".join([self._unwritten_names, *spans, readings])

@@ -60,6 +60,18 @@ def test_shapes_that_differ_from_the_first_are_in_detail(tmp_path):
     assert (first, json.loads(second)["output_shapes"]) == (None, [[3, 6]])
 
 
+def test_each_batch_has_its_own_events_whether_or_not_they_recur(tmp_path):
+    bus, tags = Bus(strict=True), ["a", "a", "b", "a"]
+    with ArrowSink(tmp_path) as log, bus.attach(TracingObserver(log)):
+        for tag in tags:
+            with bus.run(), bus.scope(tag):
+                pass
+            assert log.flush()
+    assert [batch["tag"].to_pylist() for batch in read_event_batches(tmp_path)] == [
+        [tag, "invoke"] for tag in tags
+    ]
+
+
 def test_an_open_log_is_readable_after_a_flush(tmp_path):
     bus = Bus(strict=True)
     with ArrowSink(tmp_path) as log, bus.attach(TracingObserver(log)):
