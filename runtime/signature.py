@@ -99,8 +99,10 @@ class Signature:
         """Arrays by position, from arrays by position or from one mapping by name."""
         specs = self.inputs
         if len(values) == len(specs):
-            for position, value in enumerate(values):
+            position = 0
+            for value in values:  # every request comes this way, and `enumerate` would show
                 spec = specs[position]
+                position += 1  # noqa: SIM113
                 if (
                     type(value) is not np.ndarray
                     or value.dtype is not spec.dtype

@@ -32,7 +32,7 @@ class ModelEngine(Engine):
         return self._runners[subgraph].run(inputs)
 
     def caller_of(self, subgraph: int) -> Callable[[Sequence[Array]], list[Array]]:
-        return self._runners[subgraph].run
+        return self._runners[subgraph].caller()
 
     def run_borrowed(self, subgraph: int, inputs: Sequence[Array]) -> list[Array]:
         return self._runners[subgraph].run(inputs, borrows=True)
