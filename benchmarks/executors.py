@@ -33,4 +33,4 @@ def run():
     for settings in ({"backends": "xnnpack"}, {"backends": "numpy"}, {"disable_compile": True}):
         pair = (preparing(operators, **settings) for operators in (10_000, 1000))
         label = settings.get("backends", "stepwise")
-        yield compare(f"load and prepare 10,000 operators / 1,000, {label}", *pair, 12, rounds=3)
+        yield compare(f"load and prepare 10,000 operators / 1,000, {label}", *pair, 12, rounds=7)

@@ -9,6 +9,7 @@ from tests import models
 from tests.backends import toy_backend
 
 FLOAT_MODELS = ("*_float.tflite", "*_fp16.tflite", "basic_pitch*.tflite", "toy_transformer*.tflite")
+ROUND_S = 0.03  # long enough that warming the caches after the other side does not decide it
 
 
 def scheduled(case, model, backends, bar, registry=None):
@@ -17,7 +18,7 @@ def scheduled(case, model, backends, bar, registry=None):
         (inputs,) = random_samples(session.inputs, 1)
         seconds(lambda: session.run(*inputs), 9)
         once = seconds(lambda: session.run(*inputs))
-        return repeated(lambda: session.run(*inputs), int(0.004 / once) + 1)
+        return repeated(lambda: session.run(*inputs), int(ROUND_S / once) + 1)
 
     with tempfile.TemporaryDirectory() as workspace:
         serving(backends=backends, workspace=workspace, profiling_mode=True)
