@@ -14,7 +14,7 @@ from runtime.errors import InferenceError, InputError
 from runtime.graph.model import Array
 from runtime.samples import counted
 from runtime.session import Session
-from runtime.signature import Signature, format_shape
+from runtime.signature import Signature, format_shape, format_specs
 from sinks.files import StrPath
 
 _log = logging.getLogger("optap")
@@ -64,10 +64,9 @@ def _checked(sample: Any, number: int, entry: Signature) -> Sequence[Array]:
         is_bare = not is_iterable or isinstance(sample, np.ndarray | Mapping)
         if not is_bare and len(values) == len(entry.inputs) and not any(map(_is_list, values)):
             raise InputError(f"sample {number}: {error}") from error
-        wanted = ", ".join(f"{spec.name!r} ({spec})" for spec in entry.inputs)
         raise InputError(
             f"sample {number} is {_described(sample)}, but must be a list with one array for each input:"
-            f" {wanted}; give samples as [[x1], [x2], ...]"
+            f" {format_specs(entry.inputs)}; give samples as [[x1], [x2], ...]"
         ) from error
 
 

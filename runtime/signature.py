@@ -114,7 +114,9 @@ class Signature:
         if len(values) == 1 and isinstance(values[0], Mapping):
             values = self._by_position(values[0])
         if len(values) != len(specs):
-            raise InputError(f"got {len(values)} inputs, but the model takes {len(specs)}: {self._listing()}")
+            raise InputError(
+                f"got {len(values)} inputs, but the model takes {len(specs)}: {format_specs(specs)}"
+            )
         return [spec.check(value) for spec, value in zip(specs, values, strict=True)]
 
     def matches(self, other: Signature) -> bool:
@@ -128,14 +130,11 @@ class Signature:
     def _by_position(self, values: Mapping[str, Any]) -> list[Any]:
         keys = [spec.name if spec.name in values else spec.tensor_name for spec in self.inputs]
         if unknown := [key for key in values if key not in keys]:
-            raise InputError(f"there is no input {unknown[0]!r}; the model takes {self._listing()}")
+            raise InputError(f"there is no input {unknown[0]!r}; the model takes {format_specs(self.inputs)}")
         for spec, key in zip(self.inputs, keys, strict=True):
             if key not in values:
                 raise InputError(f"input {spec.name!r} ({spec}) is missing")
         return [values[key] for key in keys]
-
-    def _listing(self) -> str:
-        return ", ".join(f"{spec.name!r} ({spec})" for spec in self.inputs)
 
 
 def signatures_of(package: Package) -> dict[str | None, Signature]:
@@ -160,6 +159,10 @@ def _model_signatures(model: Model) -> dict[str | None, Signature]:
     signatures: dict[str | None, Signature] = {None: default}
     signatures.update(named.items())
     return signatures
+
+
+def format_specs(specs: Sequence[TensorSpec]) -> str:
+    return ", ".join(f"{spec.name!r} ({spec})" for spec in specs)
 
 
 def format_shape(shape: Shape) -> str:

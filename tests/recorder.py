@@ -1,5 +1,7 @@
 """An observer that writes down every hook, and a small executor that publishes on a bus."""
 
+from contextlib import contextmanager
+
 from instrument import EventType, Observer, OperatorInfo
 
 EVERYTHING = EventType(sum(EventType) - EventType.TENSOR_EVENT)
@@ -39,3 +41,14 @@ def serve(bus, runs=1, model=None, tags=("CONV", "ADD")):
         with bus.run(model):
             for index, tag in enumerate(tags):
                 bus.end_event(bus.begin_event(tag, OPERATOR, index, 0, infos[index]))
+
+
+@contextmanager
+def refusing_events(log):
+    folder = log.path / "events"
+    folder.rmdir()
+    folder.write_text("in the way")
+    yield
+    log.flush()
+    folder.unlink()
+    folder.mkdir()

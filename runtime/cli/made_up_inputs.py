@@ -10,7 +10,7 @@ from runtime.errors import InferenceError, InputError
 from runtime.graph.model import Array
 from runtime.samples import random_samples
 from runtime.session import Session
-from runtime.signature import TensorSpec, format_shape
+from runtime.signature import TensorSpec, format_shape, format_specs
 
 _SAMPLES = 8
 _MAX_SIZE_DIGITS = 18
@@ -37,7 +37,7 @@ def made_up_samples(
 
 def _parse_shape(text: str, specs: Sequence[TensorSpec]) -> tuple[TensorSpec, Shape]:
     name, equals, sizes = text.rpartition("=")
-    listing = ", ".join(f"{spec.name!r} ({spec})" for spec in specs) or "no inputs"
+    listing = format_specs(specs) or "no inputs"
     if not equals and len(specs) != 1:
         raise InputError(f"--shape {text} needs an input's name, as NAME={text}; the model takes {listing}")
     named = [s for s in specs if s.name == name] or [s for s in specs if s.tensor_name == name]

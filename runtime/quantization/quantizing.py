@@ -65,13 +65,12 @@ def quantize(
     if scheme != "weight-only":
         recording = _recording(ranges, scheme)
         own = ranges_of_model(source, recording.ranges(rule), recording.hashes)
-    if source.onnx:
-        with _root_logger_kept():
+    with _root_logger_kept():
+        if source.onnx:
             content = quantize_onnx(source, own, keep_float)
-    else:
-        graph = uniquely_named(with_constants_folded(source))
-        named = {} if scheme == "weight-only" else ranges_by_name(graph, own)
-        with _root_logger_kept():
+        else:
+            graph = uniquely_named(with_constants_folded(source))
+            named = {} if scheme == "weight-only" else ranges_by_name(graph, own)
             content = quantize_with_litert(
                 graph, named, scheme=scheme, keep_float=keep_float, float_io=float_io
             )

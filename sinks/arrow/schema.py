@@ -76,5 +76,5 @@ DESCRIPTIONS = {
 OPERATOR_KEY = ("source", "model", "event_type", "metadata2", "metadata1", "phase", "tag")
 """The columns of an event that are its operator's key in `operators`."""
 
-KEY_COLUMNS = {"sources": 1, "models": 2, "operators": 7, "latencies": 3, "drops": 1}
+KEY_COLUMNS = {"sources": 1, "models": 2, "operators": len(OPERATOR_KEY), "latencies": 3, "drops": 1}
 """How many of each description's first columns make its key."""

@@ -4,7 +4,7 @@ import json
 import random
 import struct
 import warnings
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 
 import flatbuffers
 import numpy as np
@@ -23,7 +23,7 @@ from sinks.arrow.schema import DESCRIPTIONS
 from sinks.errors import DamagedLogWarning
 from sinks.exec_time import read_exec_times
 from tests import models
-from tests.recorder import serve
+from tests.recorder import refusing_events, serve
 
 NEGATE = models.chain("NEG")
 CONFIG = "NUM_THREADS=2\nBACKENDS=litert;numpy\nEXECUTOR=Dataflow\nOP_BACKEND_MAP=0=numpy\n"
@@ -137,17 +137,6 @@ def test_mutated_times_are_read_or_refused(tmp_path):
     path = tmp_path / "exec_time.json"
     path.write_text(json.dumps(TIMES))
     read_mutations(path, lambda: read_exec_times(path).lookup("cpu", "Add", False, 32))
-
-
-@contextmanager
-def refusing_events(log):
-    folder = log.path / "events"
-    folder.rmdir()
-    folder.write_text("in the way")
-    yield
-    log.flush()
-    folder.unlink()
-    folder.mkdir()
 
 
 @pytest.mark.parametrize("table", ["events", "counters", *DESCRIPTIONS])

@@ -23,7 +23,7 @@ from instrument.events import Reading
 from sinks import ArrowSink, ChromeTraceSink, MinMaxSink, read_counters, read_events, read_ranges
 from sinks.arrow.reader import read_catalog
 from tests.conftest import ROOT
-from tests.recorder import OPERATOR
+from tests.recorder import OPERATOR, refusing_events
 
 SINKS = {"log": ArrowSink, "trace": ChromeTraceSink, "ranges": MinMaxSink}
 STEPS = 3
@@ -261,13 +261,8 @@ def test_ctrl_c_while_a_run_is_queued_harms_no_other_run(kind, tmp_path):
 
 def test_a_run_that_the_disk_refuses_leaves_its_counters(tmp_path):
     bus = Bus(strict=True)
-    with ArrowSink(tmp_path) as sink, bus.attach(TracingObserver(sink)):
-        (tmp_path / "events").rmdir()
-        (tmp_path / "events").write_text("in the way")
-        with bus.run():
-            bus.add_event_with_data("loss", EventType.COUNTER_EVENT, Reading(0.5))
-    (tmp_path / "events").unlink()
-    (tmp_path / "events").mkdir()
+    with ArrowSink(tmp_path) as sink, bus.attach(TracingObserver(sink)), refusing_events(sink), bus.run():
+        bus.add_event_with_data("loss", EventType.COUNTER_EVENT, Reading(0.5))
     assert (sink.statistics().dropped, read_counters(tmp_path)["value"].to_pylist()) == (1, [0.5])
 
 

@@ -6,13 +6,10 @@ import pytest
 from runtime import Session, calibrate
 from runtime.quantization import quantize, verify
 from runtime.quantization.report import OutputNoise
+from tests.models import noise
 
 onnx = pytest.importorskip("onnx")
 onnxruntime = pytest.importorskip("onnxruntime")
-
-
-def noise(*shape, seed=0):
-    return np.random.default_rng(seed).normal(size=shape).astype(np.float32)
 
 
 def quantized(folder, text, samples, **weights):
