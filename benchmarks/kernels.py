@@ -4,7 +4,7 @@ from benchmarks.harness import RESNET, bare_litert, cifar_images, compare, repea
 from benchmarks.tracing import traced
 from instrument import EventType
 from runtime import Session
-from runtime.backends.litert.profiler import ProfiledKernel
+from runtime.backends.litert.kernel_times import ProfiledKernel
 from runtime.formats.loading import load_model
 from runtime.graph.region import Region
 

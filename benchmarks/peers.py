@@ -10,7 +10,7 @@ from benchmarks.ranges import recorded
 from benchmarks.tracing import traced
 from instrument import Bus, TracingObserver
 from runtime import Session
-from runtime.samples import random_samples
+from runtime.inputs.files import random_samples
 from sinks import ArrowSink
 from tests.recorder import serve
 
@@ -18,7 +18,7 @@ PLAN_COST = """
 import sys, time, psutil
 from instrument import BufferedProfiler, EventType
 from runtime import Session
-from runtime.samples import random_samples
+from runtime.inputs.files import random_samples
 session = Session(sys.argv[1])
 (inputs,) = random_samples(session.inputs, 1)
 session.run(*inputs)

@@ -15,7 +15,7 @@ SEGMENT_RUNS = 13_200  # a quarter of a million events
 
 TIMED = """
 import re, sys, time, pyarrow.dataset, duckdb
-import sinks.analysis.summary
+import sinks.analysis.summary.tables
 start = time.perf_counter()
 {}
 print(time.perf_counter() - start, re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])

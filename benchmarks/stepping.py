@@ -8,7 +8,7 @@ from instrument import MinMaxRecorder, TracingObserver
 from runtime import Config, Session
 from runtime.backends.litert.context import Context
 from runtime.backends.litert.kernel import RegionKernel
-from runtime.backends.litert.profiler import load_library
+from runtime.backends.litert.kernel_times import load_library
 from runtime.formats.loading import load_model
 from runtime.graph.region import Region
 

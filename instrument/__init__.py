@@ -1,18 +1,19 @@
 """The event bus and its observers. Knows no model format, file format or engine."""
 
-from instrument.budget import Budget
-from instrument.bus import Bus
+from instrument.core.bus import Bus
+from instrument.core.events import Event, EventType, OperatorInfo, Status
+from instrument.core.observer import Observer
+from instrument.core.runs import Run
+from instrument.core.subscription import Subscription
 from instrument.errors import OptapError
-from instrument.events import Event, EventType, OperatorInfo, Status
-from instrument.observer import Observer
 from instrument.observers.buffered import BufferedProfiler
+from instrument.observers.costs import ProfileObserver
 from instrument.observers.flight import FlightRecorder
 from instrument.observers.minmax import MinMaxRecorder
 from instrument.observers.nonfinite import NonFiniteWatch
-from instrument.observers.profile import ProfileObserver
 from instrument.observers.tracing import TracingObserver
-from instrument.runs import Run
-from instrument.sampling import Elapsed, Every, Interval, Probability, Runs, Sampler
+from instrument.sampling.budget import Budget
+from instrument.sampling.samplers import Elapsed, Every, Interval, Probability, Runs, Sampler
 from instrument.scopes import (
     ScopedDelegateOperatorProfile,
     ScopedOperatorProfile,
@@ -20,7 +21,6 @@ from instrument.scopes import (
     ScopedRuntimeInstrumentationProfile,
     add_runtime_instrumentation_event,
 )
-from instrument.subscription import Subscription
 
 __all__ = [
     "Budget",

@@ -12,15 +12,15 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 
-from instrument.events import Event, EventType, OperatorInfo, Reading, Status
+from instrument.core.batches import Steps, Timetable
+from instrument.core.events import Event, EventType, OperatorInfo, Reading, Status
+from instrument.core.routing import Receiver, deliver
 from instrument.float_block import FloatBlock
-from instrument.routing import Receiver, deliver
 from instrument.tensors import TensorGroup, Tensors
-from instrument.timetable import Steps, Timetable
 
 if TYPE_CHECKING:
-    from instrument.bus import Bus
-    from instrument.runs import Frame
+    from instrument.core.bus import Bus
+    from instrument.core.runs import Frame
 
 _COUNTERS = EventType.COUNTER_EVENT
 _DEFAULT = EventType.DEFAULT

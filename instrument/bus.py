@@ -1,187 +1,177 @@
-"""The bus: who is attached, and which runs they hear."""
+"""The publishing side of a bus: TFLite's Profiler calls."""
 
 from __future__ import annotations
 
+import copy
 import itertools
-import logging
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
-from typing import Any
-from weakref import WeakKeyDictionary
+from contextvars import ContextVar
+from time import perf_counter_ns
+from typing import TYPE_CHECKING, Any, cast
 
-from instrument.counters.service import CounterService
-from instrument.events import TELEMETRY_TYPES, Event, EventType, ModelInfo
-from instrument.forking import renew_after_fork
-from instrument.observer import Observer, overridden_hook
-from instrument.places import resumed_at
-from instrument.profiler import Profiler
-from instrument.records import Source
-from instrument.routing import Receiver, Routing, Signal
-from instrument.runs import Frame, RunScope
-from instrument.sampling import Sampler, StopRule
-from instrument.scopes import ScopedProfile
-from instrument.subscription import Subscription
+from instrument.core.events import OPERATOR_TYPES, Event, EventType, OperatorInfo, Status
+from instrument.core.routing import deliver
+from instrument.core.runs import Frame
 
-_log = logging.getLogger("optap")
-
-Setting = tuple[str, EventType, Any]
-
-_UNSAMPLED_TYPES = EventType.COUNTER_EVENT | TELEMETRY_TYPES
-_TENSORS = int(EventType.TENSOR_EVENT)
+if TYPE_CHECKING:
+    from instrument.core.bus import Bus
 
 
-class Bus(Profiler):
-    """Carries events from executors to observers. Every method is safe from any thread and from a hook.
+class _ThreadIdentity(threading.local):
+    """Keeps the native id, which is a system call to ask for."""
 
-    With `strict`, an observer's exception reaches the publisher too, which suits tests.
-    """
+    def __init__(self) -> None:
+        self.id = threading.get_native_id()
 
-    def __init__(self, *, strict: bool = False) -> None:
-        super().__init__()
-        self.strict = strict
-        self.idle = True
-        """Nothing is attached or connected, so a publisher may skip the bus altogether."""
-        self.began = Signal(self._changing)
-        self.ended = Signal(self._changing)
-        self.added = Signal(self._changing)
-        self._lock = threading.RLock()
-        self._runs_lock = threading.Lock()
-        self._subscriptions: list[Subscription] = []
-        self._routing = Routing((), ((), (), ()))
-        self._run_ids = itertools.count()
-        self._model_indexes = itertools.count()
-        self.source = Source.create()
-        """This bus's identity in logs. A forked child has its own."""
-        self._settings: WeakKeyDictionary[Any, tuple[ModelInfo, Sequence[Setting]]] = WeakKeyDictionary()
-        self.counters = CounterService(self)
-        renew_after_fork(self)
 
-    @property
-    def subscriptions(self) -> tuple[Subscription, ...]:
-        """The active ones, in attach order."""
-        return tuple(s for s in self._routing.subscriptions if s.active)
+class Profiler:
+    """Sends each event to the audience of the run that the caller is in."""
 
-    def attach(
+    def __init__(self) -> None:
+        self._outside = Frame(cast("Bus", self), {})
+        self._frame = ContextVar("optap frame", default=self._outside)
+        self._thread = _ThreadIdentity()
+        self._event_ids = itertools.count()
+
+    def begin_event(
         self,
-        observer: Observer,
-        *,
-        sample: Sampler | None = None,
-        until: StopRule | Sequence[StopRule] | None = None,
-        publisher: object = None,
-    ) -> Subscription:
-        """Give `observer` the runs that `sample` picks (all by default), until any stop rule is met.
+        tag: str,
+        type: EventType = EventType.DEFAULT,
+        metadata1: int = 0,
+        metadata2: int = 0,
+        operator: OperatorInfo | None = None,
+    ) -> Event | None:
+        """Start an event and return the handle for `end_event`. Treat the handle as opaque."""
+        # `_current_frame`, `_new_event` and `deliver` are written out here and in `end_event`: these two
+        # run for every operator, and the calls would add a third to their cost.
+        frame = self._frame.get()
+        if frame.run is not None and frame.run.ended:
+            frame = self._outside
+        route = frame.routes.get(type)
+        if route is None:
+            return None
+        event = Event()
+        event.id = next(self._event_ids)
+        event.tag = tag
+        event.type = type
+        event.metadata1 = metadata1
+        event.metadata2 = metadata2
+        event.duration_ns = event.status = event.metric = 0
+        event.data = None
+        event.operator = operator
+        event.frame = frame
+        event.parent = frame.innermost
+        event.thread = thread = self._thread.id
+        event._route = route
+        if route.began:
+            event.start_ns = perf_counter_ns()
+            for receiver in route.began:
+                hook = receiver.hook  # quicker than calling it as a method
+                try:
+                    hook(event)
+                except Exception as error:
+                    receiver.fail(error)
+        if thread == frame.thread:
+            frame.innermost = event
+        event.start_ns = perf_counter_ns()
+        return event
 
-        A predicate in `until` is called with the subscription, before every run and after each observed
-        one. With a `publisher`, runs that name another publisher are not heard.
+    def end_event(
+        self,
+        handle: object,
+        metadata1: int | None = None,
+        metadata2: int | None = None,
+        status: int = Status.OK,
+    ) -> None:
+        """End an event; metadata given here replaces its own. An unknown or ended handle is ignored."""
+        if type(handle) is not Event:
+            return
+        end_ns = perf_counter_ns()
+        event = handle
+        route = event._route
+        frame = event.frame
+        if route is None or frame.bus is not self:
+            return
+        event._route = None
+        if frame.innermost is event:
+            frame.innermost = event.parent
+        elif event.thread == frame.thread:
+            _lift_crossing_event(frame, event)
+        if metadata1 is not None or metadata2 is not None:
+            if route.began:  # an observer that kept the event at its begin keeps that metadata
+                event = copy.copy(event)
+            event.metadata1 = event.metadata1 if metadata1 is None else metadata1
+            event.metadata2 = event.metadata2 if metadata2 is None else metadata2
+        event.duration_ns = end_ns - event.start_ns
+        event.status = status
+        for receiver in route.ended:
+            hook = receiver.hook
+            try:
+                hook(event)
+            except Exception as error:
+                receiver.fail(error)
+
+    def add_event(
+        self,
+        tag: str,
+        type: EventType,
+        metric: int,
+        metadata1: int = 0,
+        metadata2: int = 0,
+        operator: OperatorInfo | None = None,
+    ) -> None:
+        """Publish a finished event.
+
+        For the two operator types `metric` is the elapsed microseconds, taken to end now. For the
+        telemetry types it is `source << 32 | status`.
         """
-        subscription = Subscription(self, observer, sample, until, publisher)
-        observer.on_attach(subscription)
-        tensors, others = subscription.mask & _TENSORS, subscription.mask & ~_TENSORS
-        with self._changing():
-            for signal, hook, mask in (
-                (self.began, "on_begin", others),
-                (self.ended, "on_end", others),
-                (self.added, "on_add", others),
-                (self.added, "on_tensor", tensors),
-            ):
-                if overridden_hook(observer, hook):
-                    receiver = Receiver(getattr(observer, hook), mask, subscription.fail, subscription)
-                    receiver.in_bulk = observer._in_bulk(hook)
-                    subscription.receivers.append(signal.connect(receiver))
-            self._subscriptions.append(subscription)
-        try:
-            for publisher, (model, settings) in list(self._settings.items()):
-                with self._announcing(model, publisher, (subscription,)):
-                    for setting in settings:
-                        self.add_event_with_data(*setting)
-        finally:
-            subscription._start()
-        return subscription
+        frame = self._current_frame()
+        if route := frame.routes.get(type):
+            event = self._new_event(frame, tag, type, metadata1, metadata2, operator)
+            event.metric = metric
+            if int(type) & OPERATOR_TYPES:
+                event.duration_ns = round(metric * 1000)
+                event.start_ns -= event.duration_ns
+            deliver(route.added, event)
 
-    def describe_model(
-        self, name: str, hash: str = "", properties: Mapping[str, str] | None = None
-    ) -> ModelInfo:
-        """Give a model the next index on this bus; pass the result to `run`."""
-        return ModelInfo(next(self._model_indexes), name, hash, dict(properties or {}))
+    def add_event_with_data(
+        self,
+        tag: str,
+        type: EventType,
+        data: Any,
+        metadata1: int = 0,
+        metadata2: int = 0,
+        operator: OperatorInfo | None = None,
+    ) -> None:
+        """Publish a finished event that carries `data`, such as settings."""
+        frame = self._current_frame()
+        if route := frame.routes.get(type):
+            event = self._new_event(frame, tag, type, metadata1, metadata2, operator)
+            event.data = data
+            deliver(route.added, event)
 
-    def run(
-        self, model: ModelInfo | None = None, publisher: object = None, *, serves: bool = True
-    ) -> RunScope:
-        """A context manager around one request. The outermost samples, and those inside it join it.
+    def _current_frame(self) -> Frame:
+        frame = self._frame.get()
+        return self._outside if frame.run is not None and frame.run.ended else frame
 
-        It yields the run's frame, whose `mask` says which event types are worth producing. Without
-        `serves`, as for a training step, it never counts towards the model's unobserved latency.
-        """
-        scope = RunScope(self, model, publisher)
-        scope.serves = serves
-        return scope
+    def _new_event(
+        self,
+        frame: Frame,
+        tag: str,
+        type: EventType,
+        metadata1: int,
+        metadata2: int,
+        operator: OperatorInfo | None,
+    ) -> Event:
+        event = Event.at(frame, next(self._event_ids), tag, type, self._thread.id)
+        event.metadata1, event.metadata2, event.operator = metadata1, metadata2, operator
+        return event
 
-    def scope(self, tag: str) -> ScopedProfile:
-        """Time a block or a function as a DEFAULT event."""
-        return ScopedProfile(self, tag)
 
-    def _announcing(
-        self, model: ModelInfo | None, publisher: object, to: tuple[Subscription, ...]
-    ) -> AbstractContextManager[Frame]:
-        """Events in here are in no run, and reach those of `to` that listen to `publisher`."""
-        return resumed_at(Frame(self, self._routing.audience(to, publisher).routes, None, model))
-
-    def _after_fork(self) -> None:
-        self._lock, self._runs_lock = threading.RLock(), threading.Lock()
-        self._thread.id, self.source = threading.get_native_id(), Source.create()
-        self.counters._after_fork()
-        for subscription in self._subscriptions:
-            subscription._after_fork()
-
-    def _retire(self, subscription: Subscription, *, remove: bool) -> None:
-        """Keep an ended subscription from events outside runs and, with `remove`, take it off the bus."""
-        with self._changing():
-            if remove:
-                self._subscriptions.remove(subscription)
-                for signal, receiver in itertools.product(self._signals(), subscription.receivers):
-                    signal.disconnect(receiver)
-
-    def _signals(self) -> tuple[Signal, ...]:
-        return self.began, self.ended, self.added
-
-    @contextmanager
-    def _changing(self) -> Iterator[None]:
-        """Every change to the signals or subscriptions happens in here, and ends in a new snapshot."""
-        with self._lock:
-            yield
-            receivers = [
-                [
-                    r if isinstance(r, Receiver) else self._adapt(signal, r)
-                    for r in signal.receivers_in_order(self)
-                ]
-                for signal in self._signals()
-            ]
-            self._routing = routing = Routing(self._subscriptions, receivers)
-            unsampled = tuple(s for s in self._subscriptions if s.active and s.sampler is None)
-            everyone = routing.audience(self.subscriptions, None).routes
-            routes = routing.audience(unsampled, None).routes | {
-                type: route for type, route in everyone.items() if type & _UNSAMPLED_TYPES
-            }
-            # In place, because open scopes share this dict.
-            self._outside.routes.update(routes)
-            for unheard in self._outside.routes.keys() - routes.keys():
-                del self._outside.routes[unheard]
-            self.idle = not self._subscriptions and not any(receivers)
-
-    def _adapt(self, signal: Signal, function: Callable[..., Any]) -> Receiver:
-        """Deliver to a plain blinker receiver, and disconnect it if it raises."""
-
-        def hook(event: Event) -> None:
-            if not signal.is_muted:
-                function(self, event=event)
-
-        def fail(error: Exception) -> None:
-            receiver.silence()
-            signal.disconnect(function)
-            _log.error("disconnected %r: %r", function, error, exc_info=error)
-            if self.strict:
-                raise error
-
-        receiver = Receiver(hook, int(Observer.mask), fail)
-        return receiver
+def _lift_crossing_event(frame: Frame, ended: Event) -> None:
+    """An event that began inside `ended` and outlasts it is its sibling, not its child."""
+    event = frame.innermost
+    while event is not None and event.parent is not ended:
+        event = event.parent
+    if event is not None:
+        event.parent = ended.parent

@@ -7,10 +7,10 @@ from contextlib import contextmanager
 from time import perf_counter_ns
 from typing import TYPE_CHECKING
 
-from instrument.runs import Frame
+from instrument.core.runs import Frame
 
 if TYPE_CHECKING:
-    from instrument.bus import Bus
+    from instrument.core.bus import Bus
 
 
 def current_place(bus: Bus) -> Frame:

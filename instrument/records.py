@@ -13,10 +13,10 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from instrument.core.batches import Timetable
+from instrument.core.events import Event, ModelInfo, Reading
 from instrument.errors import UsageError
-from instrument.events import Event, ModelInfo, Reading
 from instrument.tensors import TensorGroup
-from instrument.timetable import Timetable
 
 _LATENCY_BITS = 8
 

@@ -14,12 +14,12 @@ from contextlib import suppress
 from contextvars import Token
 from typing import TYPE_CHECKING, Any, Self, TypeVar, cast
 
+from instrument.core.events import Event, EventType, Status
 from instrument.errors import UsageError
-from instrument.events import Event, EventType, Status
 
 if TYPE_CHECKING:
-    from instrument.bus import Bus
-    from instrument.runs import Frame
+    from instrument.core.bus import Bus
+    from instrument.core.runs import Frame
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
-from instrument.events import Event, EventType
+from instrument.core.events import Event, EventType
+from instrument.core.runs import Frame
 from instrument.float_block import FloatBlock
-from instrument.runs import Frame
 
 INPUT = -1
 """In place of an output's position: the tensor is an input of its subgraph."""

@@ -3,10 +3,10 @@
 from runtime.backends.base import Backend, Kernel
 from runtime.backends.registry import BackendRegistry
 from runtime.calibration import calibrate
-from runtime.config import Config
+from runtime.config.settings import Config
 from runtime.executors.function_sequence import FunctionSequence
+from runtime.serving.dumps import PrepareConfig, RunConfig
 from runtime.session import Session
-from runtime.workspace import PrepareConfig, RunConfig
 
 __all__ = [
     "Backend",

@@ -12,9 +12,9 @@ import sinks
 from instrument import MinMaxRecorder
 from runtime.errors import InferenceError, InputError
 from runtime.graph.model import Array
-from runtime.samples import counted
+from runtime.inputs.files import counted
+from runtime.inputs.signature import Signature, format_shape, format_specs
 from runtime.session import Session
-from runtime.signature import Signature, format_shape, format_specs
 from sinks.files import StrPath
 
 _log = logging.getLogger("optap")

@@ -12,23 +12,23 @@ from functools import partial
 from typing import Any, Self
 
 from instrument import Bus, Observer, Sampler, Subscription
+from instrument.core.publisher import Publisher
+from instrument.core.subscription import EndReason
 from instrument.errors import UsageError
 from instrument.forking import renew_after_fork
-from instrument.publisher import Publisher
-from instrument.sampling import StopRule
-from instrument.subscription import EndReason
+from instrument.sampling.samplers import StopRule
 from runtime.backends.registry import BackendRegistry
-from runtime.background_runs import BackgroundRuns
-from runtime.config import PACKAGE, Config
-from runtime.config_keys import parse_flag, parse_keys
+from runtime.config.keys import parse_flag, parse_keys
+from runtime.config.settings import PACKAGE, Config
 from runtime.errors import InputError, SessionClosedError
 from runtime.formats.loading import ModelFiles, ModelSource
 from runtime.graph.model import Array
 from runtime.graph.package import Package
-from runtime.preparation import prepare
-from runtime.served_model import ServedModel, build_plan_for
-from runtime.signature import Signature, TensorSpec, signatures_of
-from runtime.workspace import Dumps, PrepareConfig, RunConfig, configured_dumps, dump_graphs
+from runtime.inputs.signature import Signature, TensorSpec, signatures_of
+from runtime.serving.background_runs import BackgroundRuns
+from runtime.serving.dumps import Dumps, PrepareConfig, RunConfig, configured_dumps, dump_graphs
+from runtime.serving.preparation import prepare
+from runtime.serving.served_model import ServedModel, build_plan_for
 
 
 class Session:

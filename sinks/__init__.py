@@ -4,11 +4,11 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from sinks.analysis.diff import diff
+    from sinks.analysis.diff.comparison import diff
     from sinks.analysis.export import export
     from sinks.analysis.report import report
     from sinks.analysis.selection import Selection
-    from sinks.analysis.summary import summarize
+    from sinks.analysis.summary.tables import summarize
     from sinks.arrow.reader import read_counters, read_event_batches, read_events
     from sinks.arrow.writer import ArrowSink
     from sinks.chrome.writer import ChromeTraceSink
@@ -43,13 +43,13 @@ _HOMES = {
     "ReplaySink": "replay",
     "read_ranges": "minmax.reader",
     "Selection": "analysis.selection",
-    "diff": "analysis.diff",
+    "diff": "analysis.diff.comparison",
     "report": "analysis.report",
     "export": "analysis.export",
     "read_event_batches": "arrow.reader",
     "read_counters": "arrow.reader",
     "read_events": "arrow.reader",
-    "summarize": "analysis.summary",
+    "summarize": "analysis.summary.tables",
 }
 
 

@@ -14,14 +14,14 @@ from time import perf_counter_ns
 from typing import TYPE_CHECKING, TypeVar
 
 from instrument.bulk import add_readings
+from instrument.core.events import Reading
 from instrument.counters.context import BackendProfilingContext, CounterRegistrar
 from instrument.counters.directory import Counter, CounterClass, CounterDirectory
 from instrument.counters.id_map import CounterIdMap
 from instrument.errors import UsageError
-from instrument.events import Reading
 
 if TYPE_CHECKING:
-    from instrument.bus import Bus
+    from instrument.core.bus import Bus
 
 _log = logging.getLogger("optap")
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import threading
 
+from instrument.core.events import Event, EventType
+from instrument.core.observer import Observer
 from instrument.errors import UsageError
-from instrument.events import Event, EventType
-from instrument.observer import Observer
 
 
 class BufferedProfiler(Observer):

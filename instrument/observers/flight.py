@@ -6,12 +6,12 @@ import statistics
 import threading
 from collections import deque
 
+from instrument.core.events import EventType
+from instrument.core.runs import Run
+from instrument.core.subscription import Subscription
 from instrument.errors import UsageError
-from instrument.events import EventType
 from instrument.observers.tracing import TracingObserver
 from instrument.records import EventSink, RunRecord
-from instrument.runs import Run
-from instrument.subscription import Subscription
 
 _USUAL_RUNS = 100
 _MIN_USUAL_RUNS = 20

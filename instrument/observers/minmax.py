@@ -11,12 +11,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from instrument.core.events import Event, EventType
+from instrument.core.observer import Observer
+from instrument.core.runs import Run
+from instrument.core.subscription import EndReason
 from instrument.errors import UsageError
-from instrument.events import Event, EventType
-from instrument.observer import Observer
 from instrument.records import Extremes, RangeSink, check_sink
-from instrument.runs import Run
-from instrument.subscription import EndReason
 from instrument.tensors import Tensors, tensors_of
 
 MASK_BELOW = -1e30

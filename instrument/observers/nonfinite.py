@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from instrument.events import Event, EventType, ModelInfo
-from instrument.observer import Observer
+from instrument.core.events import Event, EventType, ModelInfo
+from instrument.core.observer import Observer
+from instrument.core.runs import Run
 from instrument.records import InputSink
-from instrument.runs import Run
 from instrument.tensors import INPUT, TensorInfo, Tensors, tensors_of
 
 _log = logging.getLogger("optap")

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from instrument.bulk import Capture
-from instrument.events import TELEMETRY_TYPES, Event, EventType
-from instrument.observer import Observer
+from instrument.core.batches import Timetable
+from instrument.core.events import TELEMETRY_TYPES, Event, EventType
+from instrument.core.observer import Observer
+from instrument.core.runs import Run
+from instrument.core.subscription import EndReason, Subscription
 from instrument.records import EventSink, RunRecord, check_sink
-from instrument.runs import Run
-from instrument.subscription import EndReason, Subscription
-from instrument.timetable import Timetable
 
 
 class TracingObserver(Observer):

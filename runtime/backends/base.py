@@ -13,7 +13,7 @@ from runtime.graph.region import Region
 from runtime.graph.state import State
 
 if TYPE_CHECKING:
-    from runtime.config import Config
+    from runtime.config.settings import Config
 
 
 class FixedCall(NamedTuple):

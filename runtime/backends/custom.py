@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 
 from runtime.backends.base import Backend, Kernel
-from runtime.config import Config
+from runtime.config.settings import Config
 from runtime.graph.model import ABSENT, Array
 from runtime.graph.region import Region
 

@@ -9,9 +9,9 @@ from instrument.errors import UsageError
 from runtime.backends.base import Backend
 from runtime.backends.custom import CustomBackend, CustomKernel
 from runtime.backends.litert.backend import LiteRtBackend, XnnpackBackend
-from runtime.backends.onnxruntime.backend import NAME as ONNXRUNTIME
-from runtime.config import Config
-from runtime.config_keys import DEFAULT_BACKENDS, suggestion
+from runtime.config.keys import DEFAULT_BACKENDS, suggestion
+from runtime.config.settings import Config
+from runtime.engines.onnxruntime.opener import NAME as ONNXRUNTIME
 
 BackendFactory = Callable[[Config], Backend]
 

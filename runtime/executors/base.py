@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from time import perf_counter_ns
 
 from instrument import Bus, EventType, Status, bulk
-from instrument.events import SUBGRAPH_TAG, Shape
+from instrument.core.events import SUBGRAPH_TAG, Shape
 from runtime.errors import InferenceError
 from runtime.executors.job import Job, Values
 from runtime.graph.model import Array, Subgraph

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from functools import cached_property
 
-from instrument.events import OperatorInfo
+from instrument.core.events import OperatorInfo
 from runtime.backends.base import Backend, Kernel
 from runtime.errors import InferenceError
 from runtime.executors.function_sequence import DynamicTensorContext, Function, FunctionSequence

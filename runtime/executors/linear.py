@@ -9,8 +9,8 @@ from time import perf_counter_ns
 from typing import Any, NamedTuple
 
 from instrument import bulk
-from instrument.events import COSTLY_TYPES, EventType
-from instrument.timetable import Steps
+from instrument.core.batches import Steps
+from instrument.core.events import COSTLY_TYPES, EventType
 from runtime.executors.base import Executor
 from runtime.graph.model import Array
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
-from runtime.config_keys import parse_keys
+from runtime.config.keys import parse_keys
 from runtime.errors import ModelError
 from runtime.graph.model import Model
 from runtime.graph.package import Package, Port

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from instrument.events import Shape
+from instrument.core.events import Shape
 
 Array = NDArray[Any]
 

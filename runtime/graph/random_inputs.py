@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from instrument.events import Shape
+from instrument.core.events import Shape
 from runtime.graph.model import Array, Model, Subgraph
 
 

@@ -7,8 +7,8 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from instrument.errors import UsageError
 from runtime.backends.base import Backend
-from runtime.config import Config
-from runtime.config_keys import TYPE_KEY_PREFIX, suggestion
+from runtime.config.keys import TYPE_KEY_PREFIX, suggestion
+from runtime.config.settings import Config
 from runtime.errors import ModelError
 from runtime.executors.host_kernels import HOST_OPERATORS
 from runtime.formats.dialect import circle_dialect, tflite_dialect

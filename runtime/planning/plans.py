@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from types import MappingProxyType
 
 from instrument import Bus, EventType, Status
-from instrument.events import SUBGRAPH_TAG
+from instrument.core.events import SUBGRAPH_TAG
 from runtime.backends.base import Engine
 from runtime.errors import InferenceError
 from runtime.graph.model import Array

@@ -10,7 +10,7 @@ from runtime.executors.job import describe_operator
 from runtime.graph.model import Model, Operator, Subgraph
 from runtime.graph.operator_names import onert_name
 from runtime.planning.placement import Candidates, OperatorKey, Placement
-from runtime.planning.profiling import WHOLE_SUBGRAPH
+from runtime.planning.trials import WHOLE_SUBGRAPH
 from sinks.exec_time import UNSUPPORTED_US, ExecTimes
 
 _BYTES_PER_US_UNMEASURED = 400  # onert's figure

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from runtime.engines.litert.engine import GraphPlanner
 from runtime.formats.tflite_writer import write_tflite
 from runtime.graph.model import Model, Subgraph, Tensor
-from runtime.planning.planner import GraphPlanner
 from runtime.quantization.errors import QuantizationError
 from runtime.session import Session, served_model
 

@@ -7,7 +7,7 @@ import threading
 import numpy as np
 
 from instrument import Event, EventType, Observer
-from instrument.runs import Run
+from instrument.core.runs import Run
 from instrument.tensors import INPUT
 from runtime.graph.model import Array
 from runtime.quantization.verification import all_finite

@@ -14,10 +14,10 @@ from pathlib import Path
 
 import sinks
 from instrument import Every, MinMaxRecorder, Observer, Runs, Sampler
+from instrument.core.runs import Run
+from instrument.core.subscription import EndReason
 from instrument.errors import UsageError
 from instrument.forking import renew_after_fork
-from instrument.runs import Run
-from instrument.subscription import EndReason
 from runtime.errors import SessionClosedError
 from runtime.graph.model import Model
 from runtime.quantization.errors import CancelledError, QuantizationError

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from instrument.tensors import TensorKey
-from runtime.backends.onnxruntime.tapped import weighted_operators
+from runtime.engines.onnxruntime.tapped import weighted_operators
 from runtime.graph.model import Model, Operator
 from runtime.quantization.errors import QuantizationError
 from runtime.quantization.ranges import Range, is_usable, keyed_tensors

@@ -11,12 +11,12 @@ import numpy as np
 from instrument import OperatorInfo
 from runtime.backends.base import Kernel
 from runtime.backends.numpy.backend import NumpyBackend
+from runtime.engines.litert.engine import GraphPlanner, Planner
 from runtime.errors import ModelError
 from runtime.executors.job import Values, describe_operator
 from runtime.formats.tflite_writer import write_tflite
 from runtime.graph.model import ABSENT, Array, Operator, Subgraph, Tensor
 from runtime.graph.region import Region
-from runtime.planning.planner import GraphPlanner, Planner
 from runtime.training.gradients import WITH_WEIGHTS, has_gradient
 
 

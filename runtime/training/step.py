@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from instrument import EventType, Status, bulk
-from instrument.runs import Frame
+from instrument.core.runs import Frame
 from instrument.tensors import TensorGroup, TensorInfo
 from runtime.errors import InferenceError, InputError
 from runtime.graph.model import Array, Operator

@@ -13,13 +13,13 @@ from typing import Any
 import numpy as np
 
 from instrument.bulk import add_readings
+from instrument.core.events import SUBGRAPH_TAG, Reading
 from instrument.errors import UsageError
-from instrument.events import SUBGRAPH_TAG, Reading
-from runtime.config_keys import suggestion
+from runtime.config.keys import suggestion
 from runtime.errors import InputError, ModelError, SessionClosedError
 from runtime.graph.model import Array
+from runtime.inputs.signature import TensorSpec
 from runtime.session import Session, served_model
-from runtime.signature import TensorSpec
 from runtime.training import checkpoint
 from runtime.training.graph import TrainingGraph
 from runtime.training.objective import LOSSES, OPTIMIZERS

@@ -11,15 +11,15 @@ import pyarrow as pa
 import pyarrow.compute  # `take` would import it on the writer thread, in the middle of serving
 from numpy.typing import NDArray
 
-from instrument.events import Event, Reading
+from instrument.core.batches import Steps, Timetable
+from instrument.core.events import Event, Reading
 from instrument.records import LatencyRecord, RunRecord
-from instrument.timetable import Steps, Timetable
 from sinks.arrow.catalog import Catalog
 from sinks.arrow.columns import as_int64, from_numbers
 from sinks.arrow.kinds import Kind, KindTable, Place
 from sinks.arrow.readings import PlacedReading, readings_to_arrow
 from sinks.arrow.schema import EVENTS
-from sinks.queue import Batch
+from sinks.delivery.queue import Batch
 from sinks.text import as_json, as_text
 
 _NUMBERS = ("kind", "event_id", "parent_id", "thread", "start_ns", "duration_ns", "metric", "status", "steps")

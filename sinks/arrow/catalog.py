@@ -12,7 +12,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from instrument.events import ModelInfo, OperatorInfo
+from instrument.core.events import ModelInfo, OperatorInfo
 from instrument.records import LatencyRecord, Source, latency_buckets_ns
 from sinks.arrow.columns import from_rows
 from sinks.arrow.schema import DESCRIPTIONS, KEY_COLUMNS

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from instrument.events import Event
+from instrument.core.events import Event
 from instrument.records import Source
 from sinks.arrow.catalog import Catalog
 from sinks.arrow.columns import from_numbers, from_rows

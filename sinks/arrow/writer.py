@@ -14,9 +14,9 @@ from sinks.arrow.ipc import IpcEncoder
 from sinks.arrow.kinds import KindTable
 from sinks.arrow.schema import COUNTERS, DESCRIPTIONS, EVENTS, SEALED_SUFFIX
 from sinks.arrow.segments import SegmentWriter, expire_oldest
-from sinks.background import DEFAULT_CAPACITY, BackgroundEventSink, OnFull
+from sinks.delivery.background import DEFAULT_CAPACITY, BackgroundEventSink, OnFull
+from sinks.delivery.queue import Output
 from sinks.files import StrPath, written_atomically
-from sinks.queue import Output
 
 _SEGMENTS_UNDER_CAP = 8
 _TYPICAL_ROW_BYTES = 16

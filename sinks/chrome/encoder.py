@@ -10,7 +10,7 @@ from collections.abc import Iterator
 
 import pyarrow as pa
 
-from instrument.events import OPERATOR_TYPES, EventType
+from instrument.core.events import OPERATOR_TYPES, EventType
 from sinks.arrow.catalog import Catalog, Row
 from sinks.arrow.schema import OPERATOR_KEY
 from sinks.chrome.lanes import Lanes

@@ -10,10 +10,10 @@ from pathlib import Path
 from sinks.arrow.batch import EventBatch
 from sinks.arrow.catalog import Catalog
 from sinks.arrow.kinds import KindTable
-from sinks.background import DEFAULT_CAPACITY, BackgroundEventSink, OnFull
 from sinks.chrome.encoder import FOOTER, HEADER, ChromeEncoder
+from sinks.delivery.background import DEFAULT_CAPACITY, BackgroundEventSink, OnFull
+from sinks.delivery.queue import Output
 from sinks.files import StrPath, open_for_writing, refuse_existing, write_all
-from sinks.queue import Output
 
 # Time 0 lies this far before the sink opens, because events that were recorded earlier may still arrive.
 _LEAD_NS = 3600 * 10**9

@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from instrument.events import ModelInfo
+from instrument.core.events import ModelInfo
 from instrument.records import Extremes
 from instrument.tensors import INPUT, TensorGroup, TensorKey
+from sinks.delivery.queue import Batch
 from sinks.minmax.layout import RECORD, RUN_HEADER
-from sinks.queue import Batch
 
 Layout = tuple[tuple[ModelInfo | None, TensorGroup], ...]
 

@@ -11,14 +11,14 @@ from typing import Any, BinaryIO
 
 from filelock import FileLock
 
-from instrument.events import ModelInfo
+from instrument.core.events import ModelInfo
 from instrument.records import Extremes
-from sinks.background import BackgroundSink, OnFull
+from sinks.delivery.background import BackgroundSink, OnFull
+from sinks.delivery.queue import Output
 from sinks.errors import FormatError
 from sinks.files import StrPath, open_for_writing, write_all
 from sinks.minmax import layout
 from sinks.minmax.batch import ExtremesBatch, position_of
-from sinks.queue import Output
 
 
 class MinMaxSink(BackgroundSink):

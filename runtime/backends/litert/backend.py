@@ -6,16 +6,16 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from runtime.backends.base import Backend, Engine, Kernel
-from runtime.backends.litert.engine import ModelEngine, engine_content
 from runtime.backends.litert.interpreter import ENGINE_ERRORS, Interpreter
 from runtime.backends.litert.kernel import RegionKernel
+from runtime.backends.litert.whole_model import ModelEngine, engine_content
 from runtime.formats.dialect import tflite_dialect
 from runtime.formats.tflite_writer import write_tflite
 from runtime.graph.model import ABSENT, Model, Subgraph
 from runtime.graph.region import Region
 
 if TYPE_CHECKING:
-    from runtime.config import Config
+    from runtime.config.settings import Config
 
 
 class LiteRtBackend(Backend):

@@ -10,7 +10,7 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import DTypeLike
 
-from instrument.events import Shape
+from instrument.core.events import Shape
 from runtime.backends.numpy.arena import aligned_bytes
 from runtime.graph.model import ABSENT, Array, Operator, Tensor
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from instrument.events import Shape
+from instrument.core.events import Shape
 from runtime.backends.numpy.arena import Block, allocate
 from runtime.backends.numpy.node import Node, Step
 from runtime.backends.numpy.operators import IMPLEMENTATIONS

@@ -8,12 +8,12 @@ from pathlib import PurePath
 import jinja2
 import pyarrow.compute as pc
 
-from sinks.analysis.diff import diff
+from sinks.analysis.diff.comparison import diff
 from sinks.analysis.identity import settings_of
 from sinks.analysis.report import charts, tables, units
 from sinks.analysis.report.counters import bin_counters
 from sinks.analysis.report.study import Study, study_runs
-from sinks.analysis.summary import Summary, summarize
+from sinks.analysis.summary.tables import Summary, summarize
 from sinks.arrow.catalog import Row
 from sinks.arrow.reader import read_catalog
 from sinks.files import StrPath

@@ -1,0 +1,1 @@
+"""Which runs an observer sees, and until when."""

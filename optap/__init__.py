@@ -1,0 +1,1 @@
+"""Tap a neural network while it serves."""

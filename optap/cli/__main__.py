@@ -1,0 +1,3 @@
+from optap.cli import main
+
+main()

@@ -1,0 +1,155 @@
+"""`optap profile`: run a model under a tracer and say where its time goes."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import sinks
+from instrument import BufferedProfiler, EventType, TracingObserver
+from optap.cli.made_up_inputs import made_up_samples
+from optap.cli.opening import open_session
+from optap.cli.options import (
+    InputsOption,
+    ModelArgument,
+    SignatureOption,
+    ThreadsOption,
+    config_for,
+    progress_bar,
+)
+from optap.cli.summary_tables import print_summary
+from optap.cli.tables import print_table, say, terminal
+from runtime.errors import InputError
+from runtime.graph.model import Array
+from runtime.inputs.files import read_samples
+from runtime.session import Session, served_model
+
+_ROUNDS = 10
+_MAX_RUNS_PER_ROUND = 100
+_WARMUP_RUNS = 3
+_MIN_UNOBSERVED_RUNS = 5
+_MAX_SAMPLES_KEPT = 256
+
+
+def profile(
+    model: ModelArgument,
+    inputs: InputsOption = None,
+    runs: Annotated[int, typer.Option(min=1, help="How many runs to observe.")] = 100,
+    out: Annotated[
+        Path | None, typer.Option(help="A folder to keep the log in; an old log is added to.")
+    ] = None,
+    kernels: Annotated[bool, typer.Option("--kernels", help="Also time the delegate's own kernels.")] = False,
+    counters: Annotated[
+        bool, typer.Option("--counters", help="Also capture every counter, each 10 ms.")
+    ] = False,
+    signature: SignatureOption = None,
+    threads: ThreadsOption = None,
+    shape: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="NAME=1,128",
+            help="The shape of a random input; repeat it for several. A lone input needs no NAME=.",
+        ),
+    ] = None,
+) -> None:
+    """Time each operator of a model, on your inputs or on random ones."""
+    if inputs and shape:
+        raise InputError("--shape is for random inputs, and --inputs have their own shapes; give only one")
+    console, notes = terminal(), []
+    with open_session(model, config_for(threads)) as session, tempfile.TemporaryDirectory() as scratch:
+        specs = session.signature(signature).inputs
+        if inputs:
+            samples = list(itertools.islice(read_samples(inputs, specs), _MAX_SAMPLES_KEPT))
+        else:
+            samples, note = made_up_samples(session, signature, shape or ())
+            notes.append(note)
+        if kernels and (reason := _why_no_kernels(session)):
+            kernels = False
+            notes.append(f"--kernels was skipped: {reason}.")
+        with sinks.ArrowSink(out or scratch, on_full="block") as log:
+            masks = [TracingObserver.mask]
+            if kernels:
+                masks.append(
+                    masks[0] ^ EventType.OPERATOR_INVOKE_EVENT | EventType.DELEGATE_OPERATOR_INVOKE_EVENT
+                )
+            session.bus.counters.select(None if counters else ())
+            for mask in masks:
+                _record(session, signature, itertools.cycle(samples), runs, TracingObserver(log, mask=mask))
+            session.bus.counters.select(())
+        if error := log.statistics().error:
+            raise error
+        summary, readings = sinks.summarize(out or scratch), sinks.read_counters(out or scratch)
+    print_summary(summary, console)
+    if counters:
+        statistics = [("value", name) for name in ("count", "min", "mean", "max")]
+        totals = readings.group_by(["name", "units"], use_threads=False).aggregate(statistics).to_pylist()
+        rows = [
+            [name, units, *(f"{value:,.0f}" for value in rest)]
+            for name, units, *rest in map(dict.values, totals)
+        ]
+        print_table(console, "Counters", ["name", "units", ">readings", ">min", ">mean", ">max"], rows)
+    if summary.runs > runs * len(masks):
+        notes.append(f"{out} already held a log: this summary covers its earlier runs too.")
+    if notes:  # last, where long tables do not scroll them away
+        console.print()
+    for note in notes:
+        say(console, note)
+
+
+def _why_no_kernels(session: Session) -> str | None:
+    """None if any of the session's models may have kernel events."""
+    planners = served_model(session).current().planners
+    if not all(planner.model.onnx or planner.is_stateful for planner in planners):
+        return None
+    if planners[0].model.onnx:
+        return "an ONNX model's operators, above, are already onnxruntime's kernels"
+    return "a model with state has no kernel events"
+
+
+class _Switch:
+    """A sampler that takes every run while it is on."""
+
+    is_on = False
+
+    def decide(self) -> float:
+        return float(self.is_on)
+
+    def record(self, observed: bool, duration_ns: int) -> None:
+        """The cost does not matter here."""
+
+
+def _record(
+    session: Session,
+    signature: str | None,
+    samples: Iterator[Sequence[Array]],
+    runs: int,
+    tracer: TracingObserver,
+) -> None:
+    """Alternate unobserved and observed runs, so that a change in the machine's speed touches both alike."""
+
+    def serve(count: int) -> None:
+        for sample in itertools.islice(samples, count):
+            session.run(*sample, signature=signature)
+
+    serve(_WARMUP_RUNS)
+    switch = _Switch()
+    runs_per_round = min(math.ceil(runs / _ROUNDS), _MAX_RUNS_PER_ROUND)
+    with session.attach(tracer, sample=switch) as tap, progress_bar("Profiling", runs) as advance:
+        while tap.active and tap.runs < runs:
+            count = min(runs_per_round, runs - tap.runs)
+            serve(max(count // 2, _MIN_UNOBSERVED_RUNS))
+            with session.attach(BufferedProfiler(1, mask=tracer.mask)):  # warms the plan up, off the record
+                serve(_WARMUP_RUNS)
+            switch.is_on = True
+            serve(count)
+            switch.is_on = False
+            advance(count)
+        session.bus.counters.capture()
+    if tap.error:
+        raise tap.error

@@ -1,0 +1,157 @@
+"""`optap quantize`: from a float model and its ranges to a verified .tflite or .onnx file."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import nullcontext
+from itertools import chain
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from rich.console import Console
+
+import sinks
+from optap.cli.opening import engine_banner_hidden
+from optap.cli.options import ForceOption, InputsOption, ModelArgument, OutFileOption, SignatureOption
+from optap.cli.tables import microseconds, print_table, say, terminal
+from runtime import Session, quantization
+from runtime.formats.loading import load_model
+from runtime.graph.model import Model
+from runtime.inputs.files import counted, read_samples
+from runtime.quantization.onnx_qdq import quantizable_operators
+from runtime.quantization.verification import size_bytes
+from sinks.files import written_atomically
+
+if TYPE_CHECKING:
+    from sinks.minmax.reader import Recording
+
+_WORST_OPERATORS = 10
+_RUINED_BELOW_DB = 10.0
+_RUINED_BELOW_SAME_ANSWERS = 0.9
+_SLOWER = 1.25
+
+
+def quantize(
+    model: ModelArgument,
+    out: OutFileOption,
+    ranges: Annotated[
+        list[Path] | None, typer.Option(help="A file from `optap calibrate`. Repeat it to merge several.")
+    ] = None,
+    inputs: InputsOption = None,
+    scheme: Annotated[str, typer.Option(help="int8, int16 (activations) or weight-only.")] = "int8",
+    rule: Annotated[str, typer.Option(help="percentile, absolute or moving-average.")] = "percentile",
+    keep_float: Annotated[
+        list[int] | None, typer.Option(help="The index of an operator to leave in float. Repeatable.")
+    ] = None,
+    float_io: Annotated[bool, typer.Option(help="Keep the inputs and outputs in float.")] = True,
+    signature: SignatureOption = None,
+    force: ForceOption = False,
+) -> None:
+    """Quantize a model with recorded ranges and, given inputs, compare it with the original."""
+    console = terminal()
+    samples = None
+    if inputs:
+        with Session(model) as session:
+            rest = read_samples(inputs, session.signature(signature).inputs)
+        samples = chain([next(rest)], rest)  # inputs that do not fit are refused before anything is written
+    recording = sinks.read_ranges(list(ranges)) if ranges else None
+    original = load_model(model)
+    # A file that is there may be the float model itself, so it stays until the result is verified.
+    writing = written_atomically(out, overwrite=force) if out.exists() else nullcontext(out)
+    with writing as target, engine_banner_hidden():
+        quantization.quantize(
+            original,
+            recording,
+            target,
+            scheme=scheme,
+            rule=rule,
+            keep_float=keep_float or (),
+            float_io=float_io,
+            overwrite=force,
+        )
+        report = quantization.verify(model, target, samples, signature=signature) if samples else None
+    if recording and scheme != "weight-only":
+        _print_recording(console, recording)
+    say(console, f"Wrote {out} ({scheme}, {out.stat().st_size:,} bytes).")
+    if report is None:
+        say(console, "It is not verified; pass --inputs to compare it with the float model.")
+    else:
+        _print_report(console, report)
+        _print_hint(console, report, original, keep_float or [])
+    for warning in _warnings(report, size_bytes(original), out.stat().st_size):
+        say(console, f"Warning: {warning}", "bold yellow")
+
+
+def _print_recording(console: Console, recording: Recording) -> None:
+    say(console, f"The ranges come from {counted(recording.runs, 'run')}.")
+    if rows := recording.exclusions:
+        say(
+            console,
+            f"Left out of them: {sum(row.nans for row in rows):,} NaNs,"
+            f" {sum(row.infinities for row in rows):,} infinities and {sum(row.masks for row in rows):,} mask"
+            f" values, in {len({row.key for row in rows}):,} tensors"
+            f" and {len({row.run for row in rows}):,} runs.",
+        )
+
+
+def _print_report(console: Console, report: quantization.Report) -> None:
+    findings = [] if report.same_answers is None else [f"{report.same_answers:.1%} same answers"]
+    if levels_db := _levels_db(report):
+        name = min(levels_db, key=levels_db.__getitem__)
+        among = f", the noisiest of {len(levels_db)}" * (len(levels_db) > 1)
+        findings.append(f"output SQNR {levels_db[name]:.1f} dB ({name!r}{among})")
+    summary = ", ".join(findings) or "no output could be compared"
+    say(console, f"On {counted(report.samples, 'sample')}: {summary}.", "bold")
+    if report.skipped_samples:
+        say(console, f"{report.skipped_samples:,} more were skipped for NaN or infinity.")
+    costs = [
+        ["float", f"{report.float_size_bytes:,}", microseconds(report.float_latency_ns)],
+        ["quantized", f"{report.quantized_size_bytes:,}", microseconds(report.quantized_latency_ns)],
+    ]
+    print_table(console, "Size and latency", ["", ">bytes", ">median µs"], costs)
+    if worst := report.operators[:_WORST_OPERATORS]:
+        rows = [[row.subgraph, row.index, row.type, f"{row.sqnr_db:.1f}", row.name] for row in worst]
+        print_table(console, "Noisiest operators", [">subgraph", ">#", "type", ">SQNR dB", "name"], rows)
+
+
+def _print_hint(console: Console, report: quantization.Report, model: Model, kept: list[int]) -> None:
+    """Names only an operator that was quantized, since keeping another would change nothing."""
+    operators = quantizable_operators(model) if model.onnx else [op for _, op in model.operators()]
+    choices = {operator.index for operator in operators}.difference(kept)
+    row = next((row for row in report.operators if row.index in choices), None)
+    if row and not any(output.reshaped_samples for output in report.outputs):
+        say(console, f"To leave the noisiest quantized operator in float, pass --keep-float {row.index}")
+
+
+def _levels_db(report: quantization.Report) -> dict[str, float]:
+    return {output.name: output.sqnr_db for output in report.outputs if output.sqnr_db is not None}
+
+
+def _warnings(report: quantization.Report | None, float_bytes: int, quantized_bytes: int) -> Iterator[str]:
+    if quantized_bytes > float_bytes:
+        yield f"the result is larger than the float model: {quantized_bytes:,} bytes against {float_bytes:,}."
+    if report is None:
+        return
+    if report.quantized_latency_ns > _SLOWER * report.float_latency_ns:
+        ratio = report.quantized_latency_ns / max(1, report.float_latency_ns)
+        yield f"the result is slower than the float model here: it takes {ratio:.1f} times as long."
+    for output in report.outputs:
+        if output.reshaped_samples:
+            yield (
+                f"output {output.name!r} has another shape than the float model's on"
+                f" {output.reshaped_samples:,} of {counted(report.samples, 'sample')}, which its SQNR"
+                " leaves out. Its shape depends on the values, so judge it by your task's own measure."
+            )
+    signs = [
+        f"output {name!r} has an SQNR of {level_db:.1f} dB"
+        for name, level_db in _levels_db(report).items()
+        if level_db < _RUINED_BELOW_DB
+    ]
+    if report.same_answers is not None and report.same_answers < _RUINED_BELOW_SAME_ANSWERS:
+        signs.append(f"only {report.same_answers:.1%} of the answers are the same")
+    if signs:
+        yield (
+            f"the result is far from the float model: {', '.join(signs)}. Check that the ranges and"
+            " these inputs are like real traffic, and scaled as the model expects."
+        )

@@ -1,0 +1,26 @@
+"""`optap report`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import sinks
+from optap.cli.options import ForceOption, LogsArgument, OutFileOption
+from optap.cli.tables import say, terminal
+
+
+def report(
+    logs: LogsArgument,
+    out: OutFileOption,
+    ranges: Annotated[Path | None, typer.Option(help="A ranges file, to list tensor ranges too.")] = None,
+    baseline: Annotated[
+        str | None, typer.Option(help="A log to compare with; of exactly two logs, by default the first.")
+    ] = None,
+    force: ForceOption = False,
+) -> None:
+    """Write one HTML page about a log, which needs no network."""
+    sinks.report(logs, out, ranges=ranges, baseline=baseline, overwrite=force)
+    say(terminal(), f"Wrote {out}")

@@ -1,0 +1,1 @@
+"""A session's settings, and onert's keys for them."""

@@ -1,0 +1,96 @@
+"""A session's settings, and where each came from."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields, replace
+from pathlib import Path
+from typing import Any, Self
+
+from runtime.config.keys import DEFAULT_BACKENDS, DEFAULT_PROVIDERS, PARSERS, parse_keys
+
+ARGUMENT, ENVIRONMENT, PACKAGE, DEFAULT = "argument", "environment", "package", "default"
+
+_PREFIX = "OPTAP_"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config:
+    """docs/configuration.md lists each field with its key and its effect."""
+
+    threads: int = 1
+    """How many threads an engine may use for one run."""
+    backends: tuple[str, ...] = DEFAULT_BACKENDS
+    """In order of preference."""
+    providers: tuple[str, ...] = DEFAULT_PROVIDERS
+    """onnxruntime's execution providers, in order of preference."""
+    executor: str = "linear"
+    xnnpack_threads: int | None = None
+    litert_threads: int | None = None
+    op_backend_all: str | None = None
+    op_backend_types: Mapping[str, str] = field(default_factory=dict, hash=False)
+    op_backend_map: Mapping[int, str] = field(default_factory=dict, hash=False)
+    use_scheduler: bool = False
+    disable_compile: bool = False
+    memory_planner: str = "firstfit"
+    use_mmap: bool = False
+    fp16: bool = False
+    workspace: Path | None = None
+    profiling_mode: bool = False
+    tracing_mode: bool = False
+    trace_path: Path | None = None
+    minmax_dump: bool = False
+    minmax_path: Path | None = None
+    graph_dot_dump: int = 0
+    log: bool = False
+    _known: Mapping[str, tuple[str, Any]] = field(default_factory=dict, repr=False, compare=False)
+    """The origin and value of each field as it was first set, by which `dataclasses.replace` is noticed."""
+
+    def __new__(cls, **given: Any) -> Self:
+        # A value that equals the default still outranks a package's, so we note which were given.
+        config = super().__new__(cls)
+        vars(config)["_given"] = () if "_known" in given else tuple(given)
+        return config
+
+    def __post_init__(self) -> None:
+        known = {}
+        for name in self.field_names():
+            value = vars(self)[name] = PARSERS[name](name, getattr(self, name))
+            origin, first_value = self._known.get(name, (DEFAULT, value))
+            is_argument = name in vars(self)["_given"] or value != first_value
+            known[name] = ARGUMENT if is_argument else origin, value
+        vars(self)["_known"] = known
+
+    @classmethod
+    def field_names(cls) -> list[str]:
+        return [field.name for field in fields(cls) if not field.name.startswith("_")]
+
+    @classmethod
+    def from_env(cls, environ: Mapping[str, str] | None = None, **arguments: Any) -> Config:
+        """`arguments`, and beneath them the variables that start with OPTAP_."""
+        variables = os.environ if environ is None else environ
+        keys = {k[len(_PREFIX) :]: v for k, v in variables.items() if k.upper().startswith(_PREFIX)}
+        return cls(**arguments).over(parse_keys(keys, prefix=_PREFIX), ENVIRONMENT)
+
+    def origin(self, name: str) -> str:
+        """Where a field's value came from: argument, environment, package or default."""
+        return self._known[name][0]
+
+    def over(self, values: Mapping[str, Any], origin: str) -> Config:
+        """With `values` for the fields that nothing has set yet."""
+        taken = {name: value for name, value in values.items() if self.origin(name) == DEFAULT}
+        config = self._with(taken, origin)
+        types = {**values.get("op_backend_types", {}), **config.op_backend_types}
+        return config._with({"op_backend_types": types}, config.origin("op_backend_types"))
+
+    def updated(self, values: Mapping[str, Any]) -> Config:
+        """With `values` as arguments."""
+        if "op_backend_types" in values:
+            values = {**values, "op_backend_types": {**self.op_backend_types, **values["op_backend_types"]}}
+        return self._with(values, ARGUMENT)
+
+    def _with(self, values: Mapping[str, Any], origin: str) -> Config:
+        parsed = {name: PARSERS[name](name, value) for name, value in values.items()}
+        known = {**self._known, **{name: (origin, value) for name, value in parsed.items()}}
+        return replace(self, **parsed, _known=known)

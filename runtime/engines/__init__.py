@@ -1,0 +1,1 @@
+"""The Engine seam, its registry, and the built-in engines."""

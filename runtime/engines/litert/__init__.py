@@ -1,0 +1,1 @@
+"""Runs .tflite and .circle models, on LiteRT and on optap's other backends."""

@@ -1,0 +1,134 @@
+"""Splits the optimised graph into one session for each of its kernels."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from instrument.core.events import OperatorInfo
+from runtime.engines.onnxruntime.coverage import Coverage
+from runtime.engines.onnxruntime.opener import NAME, OnnxRuntimeBackend
+from runtime.engines.onnxruntime.optimised import names_read_by, optimised_model
+from runtime.errors import PlanError
+from runtime.graph.model import Array, OnnxFile, Subgraph, Tensor
+
+_FIRST_IR_WITH_PLAIN_INITIALIZERS = 4
+_TYPES_NUMPY_LACKS = ("bfloat16", "float8", "float4", "int4", "int2")
+
+
+@dataclass(frozen=True)
+class OptimisedKernel:
+    type: str
+    index: int
+    """That of the last node it covers, or if it is unmapped one below -1, rising in the order of the run."""
+    info: OperatorInfo
+    """Without what depends on the request's shapes."""
+    run: Callable[[list[str], dict[str, Any]], list[Any]]
+    inputs: list[str]
+    """Those that are fed, which weights are not."""
+    outputs: list[str]
+    operands: list[str | Tensor]
+    """Everything that it reads: the name of what is fed, or the description of a weight."""
+    last_uses: list[str]
+    """The tensors that nothing needs once it has run."""
+
+
+@dataclass(frozen=True)
+class KernelSequence:
+    kernels: Sequence[OptimisedKernel]
+    constant_outputs: Mapping[str, Array]
+
+
+def split_into_kernels(backend: OnnxRuntimeBackend, file: OnnxFile, source: Subgraph) -> KernelSequence:
+    import onnx
+
+    with optimised_model(backend, file) as (proto, folder):
+        graph = proto.graph
+        weights = {tensor.name: tensor for tensor in graph.initializer}
+        types = {value.name: value.type for value in graph.input}
+        answers = {value.name for value in graph.output}
+        last_users = {
+            name: position
+            for position, node in enumerate(graph.node)
+            for name in (*names_read_by(node), *node.output)
+            if name not in answers
+        }
+        coverage = Coverage(source, {*last_users, *answers})
+        kernels = []
+        for position, node in enumerate(graph.node):
+            reads = names_read_by(node)
+            inputs = [name for name in reads if name not in weights]
+            outputs = [name for name in node.output if name]
+            part = onnx.helper.make_graph(
+                [node],
+                "kernel",
+                [onnx.helper.make_value_info(name, types[name]) for name in inputs],
+                [onnx.ValueInfoProto(name=name) for name in outputs],
+                [weights[name] for name in reads if name in weights],
+            )
+            session = backend.open_kernel(_saved(part, proto, folder))
+            for output in session.get_outputs():
+                if any(name in output.type for name in _TYPES_NUMPY_LACKS):
+                    raise PlanError(f"{output.name!r} is a {output.type}, which onnxruntime cannot hand over")
+                types[output.name] = _parse_type(output.type)
+            covered = coverage.claim(inputs, outputs)
+            covers = tuple(map(source.operator_name, covered))
+            info = OperatorInfo(
+                covers[-1] if covers else f"unmapped {node.name or outputs[0]}",
+                NAME,
+                covers=covers,
+                is_quantized=node.op_type.startswith(("QLinear", "QGemm")) or "Integer" in node.op_type,
+            )
+            kernels.append(
+                OptimisedKernel(
+                    node.op_type,
+                    covered[-1].index if covered else position - len(graph.node) - 1,
+                    info,
+                    session.run,
+                    inputs,
+                    outputs,
+                    [_described(weights[name]) if name in weights else name for name in reads],
+                    [name for name in (*inputs, *outputs) if last_users.get(name) == position],
+                )
+            )
+        constants = {n: onnx.numpy_helper.to_array(weights[n], str(folder)) for n in answers & weights.keys()}
+    return KernelSequence(kernels, constants)
+
+
+def _saved(part: Any, whole: Any, folder: Path) -> Path:
+    """Beside the weights, which it refers to."""
+    import onnx
+
+    ir_version = max(whole.ir_version, _FIRST_IR_WITH_PLAIN_INITIALIZERS)
+    model = onnx.helper.make_model(
+        part, ir_version=ir_version, opset_imports=whole.opset_import, functions=whole.functions
+    )
+    path = folder / "kernel.onnx"
+    path.write_bytes(model.SerializeToString())
+    return path
+
+
+def _described(weight: Any) -> Tensor:
+    import onnx
+
+    dtype = np.dtype(onnx.helper.tensor_dtype_to_np_dtype(weight.data_type))
+    return Tensor(weight.name, dtype.name, tuple(weight.dims))
+
+
+def _parse_type(text: str) -> Any:
+    """A TypeProto of any shape, from onnxruntime's notation, such as seq(tensor(float))."""
+    from onnx import TensorProto, helper
+
+    kind, _, inner = text.removesuffix(")").partition("(")
+    if kind == "seq":
+        return helper.make_sequence_type_proto(_parse_type(inner))
+    if kind == "optional":
+        return helper.make_optional_type_proto(_parse_type(inner))
+    if kind == "map":
+        key, _, value = inner.partition(",")
+        return helper.make_map_type_proto(TensorProto.DataType.Value(key.upper()), _parse_type(value.strip()))
+    return helper.make_tensor_type_proto(TensorProto.DataType.Value((inner or kind).upper()), None)

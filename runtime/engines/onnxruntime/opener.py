@@ -1,0 +1,85 @@
+"""Opens onnxruntime sessions with a session's settings."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from runtime.backends.base import Backend, Kernel
+from runtime.config.keys import DEFAULT_PROVIDERS
+from runtime.config.settings import Config
+from runtime.errors import ModelError, PlanError
+from runtime.graph.model import OnnxFile
+from runtime.graph.region import Region
+
+NAME = "onnxruntime"
+
+_LOG_ONLY_FATAL = 4
+
+
+class OnnxRuntimeBackend(Backend):
+    """It takes ONNX files whole, and no operator of another format."""
+
+    name = NAME
+
+    def __init__(self, config: Config) -> None:
+        super().__init__(config)
+        try:
+            import onnxruntime
+        except ImportError as error:
+            raise ModelError("ONNX models need an extra: pip install onnx onnxruntime") from error
+        self._library = onnxruntime
+        self.is_on_cpu = config.providers == DEFAULT_PROVIDERS
+        available = onnxruntime.get_available_providers()
+        if missing := [provider for provider in config.providers if provider not in available]:
+            raise ModelError(f"this onnxruntime has no {missing[0]}; choose from {', '.join(available)}")
+
+    def supports(self, region: Region) -> bool:
+        return False
+
+    def compile(self, region: Region) -> Kernel:
+        raise PlanError(f"{NAME} runs only ONNX models")
+
+    def properties(self) -> Mapping[str, str]:
+        return {NAME: self._library.__version__, "providers": ";".join(self.config.providers)}
+
+    def open(self, file: OnnxFile, *, save_optimised_as: Path | None = None) -> Any:
+        """A fully optimised InferenceSession."""
+        if changed := [data.path.name for data in file.data_files if not data.is_unchanged()]:
+            raise ModelError(f"{changed[0]} has changed since the model was opened; open it again")
+        options = self._options()
+        if file.folder:
+            options.add_session_config_entry(
+                "session.model_external_initializers_file_folder_path", str(file.folder)
+            )
+        if save_optimised_as:
+            options.optimized_model_filepath = str(save_optimised_as)
+            options.add_session_config_entry(
+                "session.optimized_model_external_initializers_file_name", "weights.bin"
+            )
+        return self._session(file.content, options)
+
+    def open_kernel(self, path: Path) -> Any:
+        """An InferenceSession for one node of an optimised graph."""
+        options = self._options()
+        options.graph_optimization_level = self._library.GraphOptimizationLevel.ORT_DISABLE_ALL
+        # With an arena each, no kernel could reuse the memory that the one before left in the cache.
+        options.enable_cpu_mem_arena = options.enable_mem_pattern = False
+        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        return self._session(str(path), options)
+
+    def _options(self) -> Any:
+        options = self._library.SessionOptions()
+        options.intra_op_num_threads = self.config.threads
+        options.log_severity_level = _LOG_ONLY_FATAL  # errors reach the caller as exceptions
+        return options
+
+    def _session(self, source: bytes | str, options: Any) -> Any:
+        try:
+            session = self._library.InferenceSession(source, options, providers=list(self.config.providers))
+        except Exception as error:  # onnxruntime's errors derive straight from Exception
+            raise ModelError(" ".join(str(error).split())) from error
+        session.disable_fallback()
+        session._model_bytes = None  # a copy of the weights, which only the fallback needs
+        return session

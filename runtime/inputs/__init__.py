@@ -1,0 +1,1 @@
+"""What a model takes, and samples of it from files."""

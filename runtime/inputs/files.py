@@ -1,0 +1,157 @@
+"""Reads a model's inputs from .npy and .npz files, with samples along the first axis."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+
+from runtime.errors import InputError
+from runtime.formats.numpy_files import read_arrays
+from runtime.graph.model import Array
+from runtime.graph.random_inputs import random_input
+from runtime.inputs.signature import TensorSpec, format_shape
+
+_SUFFIXES = (".npy", ".npz")
+
+
+def read_samples(path: str | os.PathLike[str], specs: Sequence[TensorSpec]) -> Iterator[list[Array]]:
+    """One list of arrays for each sample in a file, or in a folder's files in name order.
+
+    An .npz names its arrays after the model's inputs; for a model with one input, the one array that
+    fits is taken. Values are converted to the input's type if it can hold them, and never rescaled.
+    """
+    path = Path(path)
+    files, is_empty = _files(path), True
+    for file in files:
+        with _naming(file):
+            for sample in _samples_of(read_arrays(file), specs):
+                is_empty = False
+                yield sample
+    if is_empty and files:
+        raise InputError(f"{path} holds no samples: the first axis, along which they lie, has length 0")
+    if is_empty:
+        raise InputError(f"{path} holds no samples; give a .npy, an .npz or a folder of them")
+
+
+def read_batch(path: str | os.PathLike[str], specs: Sequence[TensorSpec]) -> list[Array]:
+    """For each input, all its samples, joined along the batch axis."""
+    return _joined(read_samples(path, specs), path)
+
+
+def read_targets(path: str | os.PathLike[str], specs: Sequence[TensorSpec]) -> list[Array]:
+    """For each output, all its expected values or class numbers, along the first axis."""
+    parts = []
+    for file in _files(Path(path)):
+        with _naming(file):
+            parts.append(_targets_of(read_arrays(file), specs))
+    if not parts:
+        raise InputError(f"{path} holds no targets; give a .npy, an .npz or a folder of them")
+    return _joined(parts, path)
+
+
+def random_samples(specs: Sequence[TensorSpec], count: int) -> list[list[Array]]:
+    generator = np.random.default_rng(0)
+    return [[random_input(spec.dtype, spec.shape, generator) for spec in specs] for _ in range(count)]
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def _files(path: Path) -> list[Path]:
+    if not path.is_dir():
+        return [path]
+    return sorted(f for f in path.iterdir() if f.suffix.lower() in _SUFFIXES and not f.name.startswith("."))
+
+
+@contextmanager
+def _naming(file: Path) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{file}: {error}") from error.__cause__
+
+
+def _joined(parts: Iterable[Sequence[Array]], path: str | os.PathLike[str]) -> list[Array]:
+    columns = list(zip(*parts, strict=True))
+    try:
+        return [np.concatenate(arrays) for arrays in columns]
+    except (ValueError, TypeError) as error:
+        raise InputError(f"{path}: its samples differ in shape or type; a batch needs them alike") from error
+
+
+def _targets_of(arrays: Mapping[str, Array], specs: Sequence[TensorSpec]) -> list[Array]:
+    """A lone output takes a lone list of integers as class numbers, unless an array has its name."""
+    labels = [array for array in arrays.values() if array.ndim == 1 and array.dtype.kind in "iu"]
+    if len(specs) == len(labels) == 1 and specs[0].tensor_name not in arrays:
+        arrays = {specs[0].name: labels[0], **arrays}
+    targets = []
+    for spec in specs:
+        array = np.atleast_1d(_pick(arrays, spec, is_only=len(specs) == 1))
+        if array.ndim > len(spec.shape):  # each sample has a batch axis of its own
+            array = array.reshape(math.prod(array.shape[:2]), *array.shape[2:])
+        targets.append(array)
+    return targets
+
+
+def _samples_of(arrays: Mapping[str, Array], specs: Sequence[TensorSpec]) -> Iterator[list[Array]]:
+    stacks = [_as_stack(_pick(arrays, spec, is_only=len(specs) == 1), spec) for spec in specs]
+    if len({len(stack) for stack in stacks}) > 1:
+        counts = ", ".join(
+            f"{len(stack)} for {spec.name!r}" for spec, stack in zip(specs, stacks, strict=True)
+        )
+        raise InputError(f"every input needs the same number of samples, but there are {counts}")
+    for sample in zip(*stacks, strict=True):
+        yield [_convert(np.asarray(array), spec) for array, spec in zip(sample, specs, strict=True)]
+
+
+def _pick(arrays: Mapping[str, Array], spec: TensorSpec, *, is_only: bool) -> Array:
+    for name in (spec.name, spec.tensor_name):
+        if name in arrays:
+            return arrays[name]
+    if is_only:
+        fitting = [a for a in arrays.values() if len(arrays) == 1 or _stacked(a, spec) is not None]
+        if len(fitting) == 1:
+            return fitting[0]
+    held = ", ".join(f"{name} {format_shape(array.shape)}" for name, array in arrays.items())
+    raise InputError(f"no array for input {spec.name!r} ({spec}) among {held}; name one so in an .npz")
+
+
+def _stacked(array: Array, spec: TensorSpec) -> Array | None:
+    """The array as [samples, *input shape]. It may lack the batch axis, the samples axis, or both."""
+    views = [array, array[:, None], array[None], array[None, None]] if array.ndim else [array[None]]
+    return next((view for view in views if spec.fits(view.shape[1:])), None)
+
+
+def _as_stack(array: Array, spec: TensorSpec) -> Array:
+    stack = _stacked(array, spec)
+    if stack is None:
+        shape = format_shape(array.shape)
+        if array.shape[:1] == (0,):
+            raise InputError(f"there are no samples for input {spec.name!r}: its array is empty, {shape}")
+        raise InputError(f"input {spec.name!r} is {spec}, but its samples, along the first axis, are {shape}")
+    return stack
+
+
+def _convert(array: Array, spec: TensorSpec) -> Array:
+    if spec.dtype.kind == "S":
+        return spec.check(array)
+    if array.dtype.kind not in "biuf" and array.dtype != spec.dtype:
+        raise InputError(f"input {spec.name!r} is {spec}, but its samples are {array.dtype.name}")
+    with np.errstate(invalid="ignore", over="ignore"):
+        converted = array.astype(spec.dtype, order="C")
+    if spec.dtype.kind in "biu" and not np.array_equal(converted, array):
+        fix = (
+            f"; quantize them with scale {spec.scale:g} and zero point {spec.zero_point}"
+            if spec.scale
+            else ""
+        )
+        raise InputError(
+            f"input {spec.name!r} is {spec}, which cannot hold these {array.dtype.name} values{fix}"
+        )
+    return converted

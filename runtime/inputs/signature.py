@@ -1,0 +1,183 @@
+"""A model's entry points as callers see them, and the check of their inputs."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from instrument.core.events import Shape
+from runtime.errors import InputError
+from runtime.graph.model import Array, Model, Subgraph, Tensor, boxed
+from runtime.graph.package import Package
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    """An input or output. For a quantized one, real = scale * (stored - zero_point)."""
+
+    name: str
+    dtype: np.dtype[Any]
+    shape: Shape
+    """The shape that the file declares."""
+    shape_signature: Shape
+    """The same with -1 for each axis whose size may change from run to run."""
+    scale: float | None = None
+    zero_point: int | None = None
+    tensor_name: str = ""
+    """The tensor's own name, which works as `name` does; they differ where a signature renames it."""
+    has_rank: bool = True
+    """If not, any shape fits."""
+
+    @classmethod
+    def of(cls, tensor: Tensor, name: str) -> TensorSpec:
+        scale = zero_point = None
+        if (
+            quantization := tensor.quantization
+        ) and quantization.scale.size == quantization.zero_point.size == 1:
+            scale, zero_point = quantization.scale.item(), quantization.zero_point.item()
+        dtype = tensor.dtype or np.dtype(np.bytes_ if tensor.element_type == "string" else object)
+        sizes = tensor.shape_signature or tensor.shape
+        return cls(name, dtype, tensor.shape, sizes, scale, zero_point, tensor.name, tensor.has_rank)
+
+    def __str__(self) -> str:
+        return f"{self.dtype.name} {format_shape(self.shape_signature) if self.has_rank else '[...]'}"
+
+    def fits(self, shape: Shape) -> bool:
+        if not self.has_rank:
+            return True
+        expected = self.shape_signature
+        return len(shape) == len(expected) and all(e in (-1, n) for e, n in zip(expected, shape, strict=True))
+
+    def check(self, value: Any) -> Array:
+        """`value` as an array of this type, converted only where nothing is lost."""
+        array = self._as_array(value)
+        if not self.fits(array.shape):
+            hint = "; add a batch axis with x[None]" if self.fits((1, *array.shape)) else ""
+            raise InputError(
+                f"input {self.name!r} must be {self}, but has shape {format_shape(array.shape)}{hint}"
+            )
+        return array
+
+    def _as_array(self, value: Any) -> Array:
+        if self.dtype.kind == "O":
+            if self.has_rank:
+                raise InputError(f"input {self.name!r} has an element type that numpy lacks")
+            is_boxed = isinstance(value, np.ndarray) and value.dtype.kind == "O" and not value.ndim
+            return value if is_boxed else boxed(value)
+        try:
+            array = np.asarray(value)
+            if array.dtype.kind in "SUO" and self.dtype.kind == "S":
+                return array
+            if array.dtype.newbyteorder("=") == self.dtype:
+                return array.astype(self.dtype, copy=False)
+            # Python's numbers have no width of their own, so they take the input's.
+            if not hasattr(value, "dtype") and (array.dtype.kind, self.dtype.kind) in _PYTHON_NUMBER_KINDS:
+                return np.array(value, self.dtype)
+        except (ValueError, OverflowError) as error:
+            raise InputError(f"input {self.name!r} must be {self}: {error}") from error
+        hint = f"convert it with .astype(np.{self.dtype.name})"
+        if self.scale is not None and array.dtype.kind == "f":
+            hint = f"quantize it with scale {self.scale:g} and zero point {self.zero_point}"
+        raise InputError(f"input {self.name!r} must be {self}, but is {array.dtype.name}; {hint}")
+
+
+_PYTHON_NUMBER_KINDS = (("f", "f"), ("i", "f"), ("i", "i"), ("i", "u"))
+
+
+@dataclass(frozen=True)
+class Signature:
+    """Inputs and outputs, in the order that `Session.run` takes and returns them."""
+
+    inputs: tuple[TensorSpec, ...]
+    outputs: tuple[TensorSpec, ...]
+    subgraph: int = field(default=0, repr=False)
+
+    def check(self, values: Sequence[Any]) -> Sequence[Array]:
+        """Arrays by position, from arrays by position or from one mapping by name."""
+        specs = self.inputs
+        if len(values) == len(specs):
+            position = 0
+            for value in values:  # every request comes this way, and `enumerate` would show
+                spec = specs[position]
+                position += 1  # noqa: SIM113
+                if (
+                    type(value) is not np.ndarray
+                    or value.dtype is not spec.dtype
+                    or value.shape != spec.shape
+                ):
+                    break
+            else:
+                return values
+        if len(values) == 1 and isinstance(values[0], Mapping):
+            values = self._by_position(values[0])
+        if len(values) != len(specs):
+            raise InputError(
+                f"got {len(values)} inputs, but the model takes {len(specs)}: {format_specs(specs)}"
+            )
+        return [spec.check(value) for spec, value in zip(specs, values, strict=True)]
+
+    def matches(self, other: Signature) -> bool:
+        """Whether a caller could not tell the two apart, names aside."""
+        mine, theirs = (
+            (s.subgraph, [[(spec.dtype, spec.shape) for spec in side] for side in (s.inputs, s.outputs)])
+            for s in (self, other)
+        )
+        return mine == theirs
+
+    def _by_position(self, values: Mapping[str, Any]) -> list[Any]:
+        keys = [spec.name if spec.name in values else spec.tensor_name for spec in self.inputs]
+        if unknown := [key for key in values if key not in keys]:
+            raise InputError(f"there is no input {unknown[0]!r}; the model takes {format_specs(self.inputs)}")
+        for spec, key in zip(self.inputs, keys, strict=True):
+            if key not in values:
+                raise InputError(f"input {spec.name!r} ({spec}) is missing")
+        return [values[key] for key in keys]
+
+
+def signatures_of(package: Package) -> dict[str | None, Signature]:
+    """Each named signature, and under None the one that runs by default."""
+    if package.is_plain:
+        return _model_signatures(package.models[0])
+    members = [_model_signatures(model)[None] for model in package.models]
+    inputs = [members[port.model].inputs[port.position] for port in package.inputs]
+    if len({spec.name for spec in inputs}) < len(inputs):
+        inputs = [
+            replace(s, name=f"{port.model}:{s.name}") for port, s in zip(package.inputs, inputs, strict=True)
+        ]
+    outputs = (members[port.model].outputs[port.position] for port in package.outputs)
+    return {None: Signature(tuple(inputs), tuple(outputs))}
+
+
+def _model_signatures(model: Model) -> dict[str | None, Signature]:
+    named = {s.key: _signature(model.subgraphs[s.subgraph], s.inputs, s.outputs) for s in model.signatures}
+    default = next((s for s in named.values() if s.subgraph == 0), None) or _signature(
+        model.subgraphs[0], {}, {}
+    )
+    signatures: dict[str | None, Signature] = {None: default}
+    signatures.update(named.items())
+    return signatures
+
+
+def format_specs(specs: Sequence[TensorSpec]) -> str:
+    return ", ".join(f"{spec.name!r} ({spec})" for spec in specs)
+
+
+def format_shape(shape: Shape) -> str:
+    return f"[{', '.join('?' if size < 0 else str(size) for size in shape)}]"
+
+
+def _signature(
+    subgraph: Subgraph, input_names: Mapping[str, int], output_names: Mapping[str, int]
+) -> Signature:
+    def specs(indexes: Sequence[int], names: Mapping[str, int]) -> tuple[TensorSpec, ...]:
+        aliases = {index: name for name, index in names.items()}
+        return tuple(
+            TensorSpec.of(subgraph.tensors[i], aliases.get(i, subgraph.tensors[i].name)) for i in indexes
+        )
+
+    return Signature(
+        specs(subgraph.inputs, input_names), specs(subgraph.outputs, output_names), subgraph.index
+    )

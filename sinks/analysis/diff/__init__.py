@@ -1,0 +1,1 @@
+"""Which operators became slower or faster between two logs."""

@@ -1,0 +1,63 @@
+"""Which model and which operator of one log is which of the other."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable
+from difflib import SequenceMatcher
+
+from sinks.analysis.diff.reservoir import Description, Operator
+from sinks.analysis.identity import ModelIdentity
+
+Operators = dict[Operator, Description]
+
+_VARIANT = re.compile(r" \(.*?\)")
+"""A delegate kernel's layout and precision, as in "Convolution (NHWC, F32) IGEMM"."""
+
+
+def match_models(
+    before: Iterable[ModelIdentity], after: Iterable[ModelIdentity]
+) -> dict[ModelIdentity, ModelIdentity]:
+    """From after to before: by hash, then by name, and the rest in order if each side has as many."""
+    old, new = (sorted(side, key=lambda model: model.number or 0) for side in (before, after))
+    pairs = {}
+    for attribute in ("hash", "name"):
+        for model in list(new):
+            value = getattr(model, attribute)
+            if twin := next((other for other in old if value and getattr(other, attribute) == value), None):
+                pairs[model] = twin
+                old.remove(twin)
+                new.remove(model)
+    return pairs | dict(zip(new, old, strict=True)) if len(old) == len(new) else pairs
+
+
+def match_operators(before: Operators, after: Operators) -> dict[Operator, Operator]:
+    """From after to before: by unique name, then by aligning types with shapes, then types alone."""
+    if before == after:
+        return {operator: operator for operator in after}
+    old_names, new_names = _by_unique_name(before), _by_unique_name(after)
+    pairs = {new_names[name]: old_names[name] for name in new_names.keys() & old_names.keys()}
+    signatures: list[Callable[[Operator, Operators], Hashable]] = [
+        lambda operator, side: (operator.phase, operator.type, side[operator].output_shapes),
+        lambda operator, side: (operator.phase, _VARIANT.sub("", operator.type)),
+    ]
+    for signature in signatures:
+        old, new = _without(before, pairs.values()), _without(after, pairs)
+        aligner = SequenceMatcher(
+            None, [signature(op, before) for op in old], [signature(op, after) for op in new], autojunk=False
+        )
+        for old_start, new_start, size in aligner.get_matching_blocks():
+            pairs |= {new[new_start + step]: old[old_start + step] for step in range(size)}
+    return {operator: pairs[operator] for operator in after if operator in pairs}
+
+
+def _by_unique_name(operators: Operators) -> dict[tuple[str, str, str], Operator]:
+    names = {op: (about.name, op.phase, op.type) for op, about in operators.items() if about.name}
+    counts = Counter(names.values())
+    return {name: operator for operator, name in names.items() if counts[name] == 1}
+
+
+def _without(operators: Operators, taken: Iterable[Operator]) -> list[Operator]:
+    left = operators.keys() - set(taken)
+    return [operator for operator in operators if operator in left]

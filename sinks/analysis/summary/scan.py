@@ -1,0 +1,65 @@
+"""Tallies a log's segments, on this machine's threads or on a Dask cluster."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+from instrument.errors import UsageError
+from sinks.analysis.runs import COLUMNS, PlacedEvents
+from sinks.analysis.summary.tally import Tally
+from sinks.arrow.reader import Segment, warn_of_damage
+from sinks.arrow.schema import EVENTS
+
+_MAX_THREADS = 4
+_CONNECT_TIMEOUT_S = 10
+
+_Partial = tuple[Tally, list[str]]
+
+
+def scan(segments: Sequence[Segment], new_tally: Callable[[], Tally], scheduler: str | None) -> Tally:
+    total = new_tally()
+    for tally, warnings in (
+        _on_dask(segments, new_tally, scheduler) if scheduler else _on_threads(segments, new_tally)
+    ):
+        total.merge(tally)
+        for warning in warnings:
+            warn_of_damage(warning)
+    return total
+
+
+def _tally(new_tally: Callable[[], Tally], segment: Segment) -> _Partial:
+    tally, warnings = new_tally(), list[str]()
+    columns = [*COLUMNS, "start_ns"] if tally.needs_times else COLUMNS
+    for batch in segment.batches(EVENTS, columns, warnings.append):
+        if (batch := tally.sieve.whole_runs(batch)).num_rows:
+            tally.add(PlacedEvents(batch))
+    tally.compact()
+    return tally, warnings
+
+
+def _on_threads(segments: Sequence[Segment], new_tally: Callable[[], Tally]) -> Iterator[_Partial]:
+    threads = min(_MAX_THREADS, os.cpu_count() or 1)
+    with ThreadPoolExecutor(threads) as pool:
+        for first in range(0, len(segments), 2 * threads):  # a few at a time, so that results do not pile up
+            yield from pool.map(partial(_tally, new_tally), segments[first : first + 2 * threads])
+
+
+def _on_dask(
+    segments: Sequence[Segment], new_tally: Callable[[], Tally], scheduler: str
+) -> Iterator[_Partial]:
+    try:
+        from distributed import Client, as_completed
+    except ImportError:
+        raise UsageError("a scheduler needs Dask: pip install 'dask[distributed]'") from None
+    try:
+        client = Client(scheduler, timeout=_CONNECT_TIMEOUT_S, set_as_default=False)
+    except (OSError, ValueError) as error:
+        raise UsageError(f"cannot reach a Dask scheduler at {scheduler}: {error}") from error
+    with client:
+        futures = client.map(partial(_tally, new_tally), segments, pure=False)
+        for future in as_completed(futures, loop=client.loop):
+            yield future.result()
+            future.release()

@@ -1,0 +1,111 @@
+"""One section of a summary: its histograms, as rows."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping
+from functools import reduce
+from operator import add
+from typing import Any
+
+from instrument.core.events import EventType
+from sinks.analysis.histogram import Histogram
+from sinks.analysis.summary.tally import Kind, Series, Tally
+from sinks.arrow.catalog import Catalog, Row
+
+_EVENT_TYPES = {
+    Kind.OPERATOR: EventType.OPERATOR_INVOKE_EVENT,
+    Kind.KERNEL: EventType.DELEGATE_OPERATOR_INVOKE_EVENT,
+}
+
+
+class Section:
+    """The runs of one model on one plan."""
+
+    def __init__(self, histograms: Mapping[Series, Histogram], tally: Tally, catalog: Catalog) -> None:
+        self._tally, self._catalog = tally, catalog
+        self._run_counts = dict.fromkeys(("warm_runs", "cold_runs", "failed_runs"), 0)
+        for series, histogram in histograms.items():
+            if series.kind == Kind.RUN:
+                state = "failed" if series.is_failed else "cold" if series.is_cold else "warm"
+                self._run_counts[f"{state}_runs"] += histogram.count
+        sound = {series: histogram for series, histogram in histograms.items() if not series.is_failed}
+        self._used = {series: histogram for series, histogram in sound.items() if not series.is_cold} or sound
+        runs = self._of(Kind.RUN)
+        self._latency = self._sum(runs) if runs else None
+
+    def rows(self, by: Collection[str]) -> dict[str, list[Row]]:
+        section: Row = dict(self._run_counts)
+        if self._latency:
+            section |= self._latency.statistics()
+            if parts := self._of(Kind.OPERATOR) or self._of(Kind.KERNEL):
+                rest_ns = self._latency.total_ns - self._sum(parts).total_ns
+                section["unattributed_ns"] = round(rest_ns / self._latency.count)
+
+        def type_of(series: Series) -> tuple[str, str]:
+            if "backend" in by:
+                return series.backend, series.phase * ("phase" in by)
+            return (series.phase, "") if "phase" in by else (series.type, series.phase)
+
+        types = [
+            {
+                "type": type,
+                "phase": phase,
+                "operators": len(_grouped(group, _operator_key)),
+                **self._part(group),
+            }
+            for (type, phase), group in _grouped(self._selected(Kind.OPERATOR), type_of).items()
+        ]
+        scopes = _grouped(self._of(Kind.SCOPE), lambda series: series.type)
+        return {
+            "sections": [section],
+            "operators": self._operators(Kind.OPERATOR),
+            "kernels": self._operators(Kind.KERNEL),
+            "types": sorted(types, key=lambda row: (-row["mean_ns"] * row["count"], row["type"])),
+            "scopes": [{"name": name, **self._sum(scopes[name]).statistics()} for name in sorted(scopes)],
+        }
+
+    def _operators(self, kind: Kind) -> list[Row]:
+        rows = []
+        for _, group in sorted(_grouped(self._selected(kind), _operator_key).items()):
+            series = group[0]
+            key = _EVENT_TYPES[kind], series.subgraph, series.position, series.phase, series.type
+            rows.append(
+                {"model": series.model.number, "subgraph": series.subgraph, "index": series.position}
+                | {"phase": series.phase, "type": series.type}
+                | {"name": self._catalog.row("operators", *self._tally.names[series], *key).get("name", "")}
+                | {"backend": ", ".join(sorted({series.backend for series in group})), **self._part(group)}
+            )
+        return rows
+
+    def _part(self, group: Iterable[Series]) -> Row:
+        histogram, latency = self._sum(group), self._latency
+        if not latency:
+            return histogram.statistics()
+        per_run_ns = round(histogram.total_ns / latency.count)
+        share = histogram.total_ns / max(1, latency.total_ns)
+        return {**histogram.statistics(), "per_run_ns": per_run_ns, "share": share}
+
+    def _selected(self, kind: Kind) -> list[Series]:
+        return [s for s in self._of(kind) if self._tally.sieve.takes_operator(s.backend, s.phase)]
+
+    def _of(self, kind: Kind) -> list[Series]:
+        return [series for series in self._used if series.kind == kind]
+
+    def _sum(self, group: Iterable[Series]) -> Histogram:
+        return reduce(add, (self._used[series] for series in group))
+
+
+def _operator_key(series: Series) -> tuple[Any, ...]:
+    """Sorts in the order of the file; a training step goes forward, then backward, then updates."""
+    stage = {"backward": 1, "update": 2}.get(series.phase, 0)
+    model = -1 if series.model.number is None else series.model.number
+    position = -series.position if series.phase == "backward" else series.position
+    return stage, model, series.subgraph, position, series.phase, series.type
+
+
+def _grouped(all_series: Iterable[Series], key: Any) -> dict[Any, list[Series]]:
+    groups: dict[Any, list[Series]] = defaultdict(list)
+    for series in all_series:
+        groups[key(series)].append(series)
+    return groups

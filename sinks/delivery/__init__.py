@@ -1,0 +1,1 @@
+"""How records get from serving threads to a writer thread."""

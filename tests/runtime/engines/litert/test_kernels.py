@@ -1,0 +1,142 @@
+from itertools import pairwise
+
+import ai_edge_litert
+import numpy as np
+import pytest
+
+from instrument import EventType, Every, TracingObserver
+from runtime import Config, Session, sample
+from runtime.errors import InferenceError
+from runtime.graph.builder import SubgraphBuilder
+from runtime.inputs.files import random_samples
+from sinks import ArrowSink, summarize
+from tests import models
+from tests.models import assert_identical, ints, noise
+from tests.recorder import OPERATOR, Recorder
+
+KERNEL = EventType.DELEGATE_OPERATOR_INVOKE_EVENT
+IMAGE = sample.digits()[0][:1]
+
+
+def observed(session, mask, *requests, **options):
+    """The events of these requests, whose answers must be the unobserved ones."""
+    expected = [session.run(request) for request in requests]
+    recorder = Recorder(mask)
+    with session.attach(recorder, **options) as subscription:
+        for request, answer in zip(requests, expected, strict=True):
+            assert_identical(session.run(request), answer)
+    assert subscription.error is None
+    return recorder.events
+
+
+def two_partitions():
+    graph = SubgraphBuilder()
+    first = models.dense(graph, graph.input((-1, 4)), 4, 8)
+    rounded = graph.apply("SIGN", [first], (-1, 8))
+    return models.tflite(graph.build(models.dense(graph, rounded, 8, 2)))
+
+
+def test_kernels_lie_end_to_end_in_their_partitions(caplog):
+    events = observed(Session(two_partitions()), KERNEL | EventType.DEFAULT, noise(1, 4))
+    invoke, kernels = events[-1], [e for e in events if e.type == KERNEL]
+    assert invoke.tag == "Invoke"
+    assert {e.plan for e in events} == {"kernels"}
+    partitions = [e for e in events if e.operator and e.operator.covers]
+    assert [e.operator.covers for e in partitions] == [("0 FULLY_CONNECTED",), ("2 FULLY_CONNECTED",)]
+    (builtin,) = [e for e in kernels if e.backend == "litert"]
+    assert (builtin.tag, builtin.metadata1, builtin.parent) == ("SIGN", 1, invoke)
+    assert {e.parent for e in kernels if e.backend == "xnnpack"} == set(partitions)
+    assert all(a.start_ns + a.duration_ns <= b.start_ns for a, b in pairwise(kernels))
+    for partition in partitions:
+        inside = [e for e in kernels if e.parent is partition]
+        assert inside[0].start_ns == partition.start_ns
+        assert sum(e.duration_ns for e in inside) <= partition.duration_ns
+    assert not caplog.records
+
+
+def test_input_shapes_may_change(caplog):
+    requests = [noise(rows, 4) for rows in (1, 300, 2, 5000, 1)]
+    events = observed(Session(two_partitions()), KERNEL, *requests)
+    assert len({e.run for e in events}) == len(requests)
+    assert not caplog.records
+
+
+def test_each_signature_has_its_kernels():
+    session, recorder = Session(models.two_signatures()), Recorder(KERNEL)
+    with session.attach(recorder):
+        assert_identical(session.run(np.float32([2, 3]), signature="square"), [np.float32([4, 9])])
+    assert {e.metadata2 for e in recorder.events} == {1}
+
+
+def test_operators_and_kernels_take_turns_and_start_each_burst_cold():
+    events = observed(Session(sample.MODEL), KERNEL | OPERATOR, *[IMAGE] * 40, sample=Every(10, burst=4))
+    runs = list({e.run: (e.plan, e.cold) for e in events}.values())
+    burst = [("kernels", True), ("stepwise", True), ("kernels", False), ("stepwise", False)]
+    assert runs[-4:] == burst
+
+
+@pytest.mark.parametrize("mask", [KERNEL, KERNEL | OPERATOR])
+def test_tensors_come_in_every_run(mask):
+    session = Session(sample.MODEL)
+    alone = observed(session, EventType.TENSOR_EVENT, *[IMAGE] * 4)
+    events = observed(session, mask | EventType.TENSOR_EVENT, *[IMAGE] * 4)
+    assert sum(e.type == EventType.TENSOR_EVENT for e in events) == len(alone)
+    assert any(e.type == KERNEL for e in events)
+
+
+def test_a_log_holds_each_kernel_once(tmp_path):
+    session = Session(sample.MODEL)
+    kernels = observed(session, KERNEL, IMAGE)
+    with ArrowSink(tmp_path) as log, session.attach(TracingObserver(log, mask=KERNEL | EventType.DEFAULT)):
+        for _ in range(5):
+            session.run(IMAGE)
+    assert summarize(tmp_path).kernels.num_rows == len(kernels)
+
+
+def test_an_unknown_version_warns_once_and_operators_still_come(monkeypatch, caplog):
+    monkeypatch.setattr(ai_edge_litert, "__version__", "9.0.0")
+    events = observed(Session(sample.MODEL), KERNEL | OPERATOR, *[IMAGE] * 4)
+    assert {e.type for e in events} == {OPERATOR}
+    assert len({e.run for e in events}) == 4
+    assert caplog.text.count("LiteRT 9.0.0") == 1
+
+
+def test_sizes_may_depend_on_data(caplog):
+    events = observed(Session(models.positives()), KERNEL, *(noise(6, seed=seed) for seed in range(6)))
+    assert len({e.run for e in events}) == 6
+    assert not caplog.records
+
+
+def test_kernels_inside_control_flow_name_their_subgraph(caplog):
+    session = Session(models.loop())
+    session.attach(recorder := Recorder(KERNEL))
+    (inputs,) = random_samples(session.inputs, 1)
+    assert_identical(session.run(*inputs), Session(models.loop()).run(*inputs))
+    assert {e.metadata2 for e in recorder.events} == {0, 1, 2}
+    assert not caplog.records
+
+
+@pytest.mark.parametrize(
+    ("model", "config", "reason"),
+    [
+        (models.accumulator, Config(), "state"),
+        (two_partitions, Config(backends=("litert",)), "xnnpack"),
+    ],
+)
+def test_other_models_warn_once(model, config, reason, caplog):
+    session = Session(model(), config)
+    session.prepare()
+    for _ in range(2):
+        with session.attach(Recorder(KERNEL)) as subscription:
+            assert subscription.error is None
+    (record,) = caplog.records
+    assert reason in record.getMessage()
+
+
+def test_a_bad_request_does_not_end_kernel_events():
+    session, recorder = Session(models.lookup()), Recorder(KERNEL)
+    with session.attach(recorder):
+        with pytest.raises(InferenceError):
+            session.run(ints(9))
+        session.run(ints(1))
+    assert recorder.events
