@@ -1,19 +1,44 @@
 """The event bus and its observers. Knows no model format, file format or engine."""
 
-from instrument.core.bus import Bus
-from instrument.core.events import Event, EventType, OperatorInfo, Status
+from instrument.bus import Bus
+from instrument.core.batches import Spans, Step, Steps, TensorGroup, TensorInfo, Tensors
+from instrument.core.events import (
+    RUN_TAG,
+    SUBGRAPH_TAG,
+    Event,
+    EventType,
+    ModelInfo,
+    OperatorInfo,
+    Reading,
+    Run,
+    Source,
+    Status,
+)
 from instrument.core.observer import Observer
-from instrument.core.runs import Run
-from instrument.core.subscription import Subscription
-from instrument.errors import OptapError
+from instrument.core.publisher import Probe, Publisher
+from instrument.core.subscription import EndReason, LatencyRecord, Subscription
+from instrument.errors import OptapError, UsageError, raise_if_interruption
+from instrument.extremes import FloatBlock
+from instrument.forking import call_after_fork
 from instrument.observers.buffered import BufferedProfiler
 from instrument.observers.costs import ProfileObserver
 from instrument.observers.flight import FlightRecorder
 from instrument.observers.minmax import MinMaxRecorder
 from instrument.observers.nonfinite import NonFiniteWatch
 from instrument.observers.tracing import TracingObserver
+from instrument.records import (
+    CostKey,
+    CostSink,
+    EventSink,
+    Extremes,
+    InputSink,
+    RangeSink,
+    RunRecord,
+    TensorKey,
+)
 from instrument.sampling.budget import Budget
-from instrument.sampling.samplers import Elapsed, Every, Interval, Probability, Runs, Sampler
+from instrument.sampling.samplers import Every, Interval, Probability, Sampler
+from instrument.sampling.stop_rules import Elapsed, Runs, StopRule
 from instrument.scopes import (
     ScopedDelegateOperatorProfile,
     ScopedOperatorProfile,
@@ -21,33 +46,63 @@ from instrument.scopes import (
     ScopedRuntimeInstrumentationProfile,
     add_runtime_instrumentation_event,
 )
+from instrument.telemetry import TelemetrySource
 
 __all__ = [
+    "RUN_TAG",
+    "SUBGRAPH_TAG",
     "Budget",
     "BufferedProfiler",
     "Bus",
+    "CostKey",
+    "CostSink",
     "Elapsed",
+    "EndReason",
     "Event",
+    "EventSink",
     "EventType",
     "Every",
+    "Extremes",
     "FlightRecorder",
+    "FloatBlock",
+    "InputSink",
     "Interval",
+    "LatencyRecord",
     "MinMaxRecorder",
+    "ModelInfo",
     "NonFiniteWatch",
     "Observer",
     "OperatorInfo",
     "OptapError",
     "Probability",
+    "Probe",
     "ProfileObserver",
+    "Publisher",
+    "RangeSink",
+    "Reading",
     "Run",
+    "RunRecord",
     "Runs",
     "Sampler",
     "ScopedDelegateOperatorProfile",
     "ScopedOperatorProfile",
     "ScopedProfile",
     "ScopedRuntimeInstrumentationProfile",
+    "Source",
+    "Spans",
     "Status",
+    "Step",
+    "Steps",
+    "StopRule",
     "Subscription",
+    "TelemetrySource",
+    "TensorGroup",
+    "TensorInfo",
+    "TensorKey",
+    "Tensors",
     "TracingObserver",
+    "UsageError",
     "add_runtime_instrumentation_event",
+    "call_after_fork",
+    "raise_if_interruption",
 ]

@@ -4,25 +4,22 @@ from __future__ import annotations
 
 import os
 import weakref
-from typing import Protocol
+from collections.abc import Callable
+from typing import Any
+
+# A fork hook cannot be removed, so one hook serves all. This holds no settings and keeps nothing alive.
+_METHODS: weakref.WeakKeyDictionary[object, Callable[[Any], object]] = weakref.WeakKeyDictionary()
 
 
-class Forkable(Protocol):
-    def _after_fork(self) -> None: ...
+def call_after_fork(method: Any) -> None:
+    """Call this bound method in each forked child for as long as its object lives. One for each object."""
+    _METHODS[method.__self__] = method.__func__
 
 
-# A fork hook cannot be removed, so one hook serves all. This set holds no settings and keeps nothing alive.
-_LIVE: weakref.WeakSet[Forkable] = weakref.WeakSet()
-
-
-def renew_after_fork(holder: Forkable) -> None:
-    _LIVE.add(holder)
-
-
-def _renew_all() -> None:
-    for holder in list(_LIVE):
-        holder._after_fork()
+def _call_all() -> None:
+    for holder, function in list(_METHODS.items()):
+        function(holder)
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_renew_all)
+    os.register_at_fork(after_in_child=_call_all)

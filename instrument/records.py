@@ -1,81 +1,53 @@
-"""What observers hand to sinks, and what a sink must offer."""
+"""The Sink seam: the records that the built-in observers hand over, and what a sink must offer."""
 
 from __future__ import annotations
 
-import os
-import platform
-import time
-import uuid
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple, Protocol
 
-import numpy as np
 from numpy.typing import NDArray
 
-from instrument.core.batches import Timetable
-from instrument.core.events import Event, ModelInfo, Reading
+from instrument.core.batches import Spans, TensorGroup
+from instrument.core.events import Event, ModelInfo, Reading, Source
+from instrument.core.subscription import LatencyRecord
 from instrument.errors import UsageError
-from instrument.tensors import TensorGroup
-
-_LATENCY_BITS = 8
-
-
-@dataclass(frozen=True, eq=False, slots=True)
-class Source:
-    """One bus in one process. `wall_ns` and `clock_ns` are one moment on the epoch and the event clock."""
-
-    id: str
-    host: str
-    pid: int
-    wall_ns: int
-    clock_ns: int
-
-    @classmethod
-    def create(cls) -> Source:
-        return cls(uuid.uuid4().hex, platform.node(), os.getpid(), time.time_ns(), time.perf_counter_ns())
 
 
 @dataclass(slots=True)
 class RunRecord:
-    """A whole run's events in the order they ended or, with `run` None, events outside any run."""
+    """All the events of one run or, if `run` is None, some events that were in no run."""
 
     source: Source
     run: int | None
     weight: float
-    entries: Sequence[Event | Timetable]
-    """The compact form of `events`."""
-    event_count: int = field(init=False)
-    has_data: bool = field(init=False)
+    """How many runs of the traffic this one stands for."""
+    entries: Sequence[Event | Spans]
+    """Single events and batches, in the order they were published. Reading these is the quick way."""
 
     @property
     def events(self) -> list[Event]:
+        """The entries, with each batch made into its events."""
         return [
-            e for entry in self.entries for e in (entry.events() if isinstance(entry, Timetable) else [entry])
+            e for entry in self.entries for e in (entry.events() if isinstance(entry, Spans) else [entry])
         ]
 
-    def __post_init__(self) -> None:
-        self.event_count, self.has_data = len(self.entries), False
-        for entry in self.entries:
-            if isinstance(entry, Timetable):
-                self.event_count += len(entry.times_ns) // 2 - 1
-            elif entry.data is not None and type(entry.data) is not Reading:
-                self.has_data = True
+    @property
+    def event_count(self) -> int:
+        return sum([len(entry.times_ns) // 2 if isinstance(entry, Spans) else 1 for entry in self.entries])
 
-
-@dataclass(slots=True)
-class LatencyRecord:
-    """How long a model's unobserved runs took since the previous record."""
-
-    source: Source
-    model: ModelInfo | None
-    durations_ns: Sequence[int]
-    counts: Mapping[int, int]
-    """Further runs, already counted by bucket."""
+    @property
+    def has_data(self) -> bool:
+        """Whether an event carries an object of the caller's, which may change after `write_run` returns."""
+        return any(isinstance(e, Event) and not isinstance(e.data, Reading | None) for e in self.entries)
 
 
 class EventSink(Protocol):
-    """Where a tracer sends its records. Serving threads call it, several at once, so it must be quick."""
+    """Where a tracer sends its records. Serving threads call it, several at once, so it must be quick.
+
+    It may also have a method `before_close(callback)`. If it calls those callbacks as it begins to close,
+    tracers hand over what they still hold.
+    """
 
     @property
     def closed(self) -> bool:
@@ -87,6 +59,8 @@ class EventSink(Protocol):
 
 
 class CostKey(NamedTuple):
+    """What the scheduler tells operators apart by."""
+
     backend: str
     operator_type: str
     is_quantized: bool
@@ -94,13 +68,18 @@ class CostKey(NamedTuple):
 
 
 class CostSink(Protocol):
+    """Where a ProfileObserver sends its times."""
+
     def write_costs(self, durations_ns: Mapping[CostKey, float]) -> None:
-        """All that the observer has measured so far; it replaces what it gave before."""
+        """Gets all that the observer has measured so far, which replaces what it gave before."""
 
 
 @dataclass(slots=True)
 class Extremes:
-    """One group of tensors in one run."""
+    """The minimum and maximum of each tensor of a group, in one run."""
+
+    MASK_BELOW: ClassVar[float] = -1e30
+    """Values down here are attention masks: the lowest float, which later operators may have scaled."""
 
     model: ModelInfo | None
     group: TensorGroup
@@ -110,20 +89,34 @@ class Extremes:
     """By position in the group, how many NaNs, infinities and mask values were left out."""
 
     def identity(self) -> tuple[object, ...]:
-        """The same for this group in every instance of a plan."""
+        """Return a key that is the same for this group in every instance of a plan."""
         first = self.group.tensors[0]
         return len(self.bounds), first.subgraph, first.index, first.position, first.phase
 
 
+class TensorKey(NamedTuple):
+    """Names a tensor in recorded ranges. The last three fields are those of `TensorInfo`."""
+
+    model: int
+    """The model's position in its package."""
+    subgraph: int
+    index: int  # type: ignore[assignment]
+    position: int
+
+
 class RangeSink(Protocol):
+    """Where a MinMaxRecorder sends its extremes."""
+
     @property
     def closed(self) -> bool: ...
 
     def write_extremes(self, parts: Sequence[Extremes]) -> None:
-        """One whole run. Serving threads call it, several at once."""
+        """Gets one whole run. Serving threads call it, several at once."""
 
 
 class InputSink(Protocol):
+    """Where a NonFiniteWatch sends the inputs of the run that it found, by name."""
+
     def write_inputs(self, inputs: Mapping[str, NDArray[Any]]) -> None: ...
 
 
@@ -131,11 +124,3 @@ def check_sink(sink: object, method: str, example: str) -> None:
     """Refuse now what would otherwise fail in the first observed run, such as a path."""
     if not hasattr(sink, method):
         raise UsageError(f"{sink!r} is not a sink for this observer; give one such as sinks.{example}(path)")
-
-
-def latency_buckets_ns(durations_ns: Sequence[int]) -> list[int]:
-    """For each duration, the middle of its histogram bucket, which is within 0.4% of it."""
-    durations = np.array(durations_ns, np.int64)
-    shift = np.maximum(np.frexp(durations)[1].astype(np.int64) - _LATENCY_BITS, 0)
-    buckets: list[int] = (durations >> shift << shift | (1 << shift) >> 1).tolist()
-    return buckets

@@ -1,7 +1,7 @@
-"""TFLite's scoped profiles, as context managers and decorators.
+"""A program's own runs, and TFLite's scoped profiles, as context managers.
 
-Each takes None for the bus and then does nothing, and ends its event with an error status when the
-body raises.
+Each profile is also a decorator. It takes None for the bus and then does nothing, and it ends its event with
+an error status when the body raises.
 """
 
 from __future__ import annotations
@@ -10,21 +10,37 @@ import copy
 import functools
 import inspect
 from collections.abc import Callable
-from contextlib import suppress
-from contextvars import Token
-from typing import TYPE_CHECKING, Any, Self, TypeVar, cast
+from time import perf_counter_ns
+from typing import Any, Self, TypeVar, cast
 
-from instrument.core.events import Event, EventType, Status
+from instrument.core.bus import BaseBus
+from instrument.core.events import Event, EventType, ModelInfo, Status
+from instrument.core.places import Place
+from instrument.core.publisher import Probe, admit
 from instrument.errors import UsageError
-
-if TYPE_CHECKING:
-    from instrument.core.bus import Bus
-    from instrument.core.runs import Frame
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 _DEFAULT = EventType.DEFAULT
 _INSTRUMENTATION = EventType.GENERAL_RUNTIME_INSTRUMENTATION_EVENT
+
+
+class RunScope:
+    """What `Bus.run` returns. It may be left late, twice, in another thread or task, or never."""
+
+    def __init__(self, bus: BaseBus, model: ModelInfo | None, publisher: object, serves: bool) -> None:
+        self._bus, self._model, self._publisher, self._serves = bus, model, publisher, serves
+        self._probes: list[Probe] = []
+
+    def __enter__(self) -> Place:
+        probe = admit(self._bus, self._publisher, self._model, True, self._serves)
+        assert probe is not None
+        self._probes.append(probe.__enter__())
+        return probe.frame
+
+    def __exit__(self, error_type: type[BaseException] | None, *exc_info: object) -> None:
+        if self._probes:
+            self._probes.pop().__exit__(error_type)
 
 
 class ScopedProfile:
@@ -36,10 +52,14 @@ class ScopedProfile:
     _metadata = (0, 0)
     _end_metadata: tuple[int | None, int | None] = (None, None)
     _event: Event | None = None
-    _token: Token[Frame]
 
     def __init__(
-        self, bus: Bus | None, tag: str, type: EventType = _DEFAULT, metadata1: int = 0, metadata2: int = 0
+        self,
+        bus: BaseBus | None,
+        tag: str,
+        type: EventType = _DEFAULT,
+        metadata1: int = 0,
+        metadata2: int = 0,
     ) -> None:
         self._bus = bus
         self._tag = tag
@@ -49,22 +69,22 @@ class ScopedProfile:
 
     def __enter__(self) -> Self:
         bus = self._bus
-        # A task that outlives its run still holds that run's frame, and `begin_event` sorts that out.
-        if bus is not None and not bus.idle and (bus._frame.get().routes or bus._outside.routes):
-            event = self._event = bus.begin_event(self._tag, self._type, *self._metadata)
-            if event is not None:
-                # Sibling tasks share the outer frame, so the body nests in a frame of its own.
-                if event.frame.innermost is event:
-                    event.frame.innermost = event.parent
-                self._token = bus._frame.set(event.frame.nested(event, event.thread))
+        if bus is not None and not bus.idle and (bus.outside.audience.routes or bus.state.place.get()):
+            outer = bus.current_place()
+            if event := outer.begin(self._tag, self._type, *self._metadata):
+                # Sibling tasks share the outer place, so the body nests in a place of its own.
+                if outer.innermost is event:
+                    outer.innermost = event.parent
+                self._outer, self._inner = outer, outer.nested(event)
+                self._token, self._event = bus.state.place.set(self._inner), event
         return self
 
     def __exit__(self, error_type: object, error: object, traceback: object) -> None:
-        if self._event is not None and self._bus is not None:
-            event, self._event = self._event, None
-            with suppress(ValueError):  # a generator resumed in another context, which never had our frame
-                self._bus._frame.reset(self._token)
-            self._bus.end_event(event, *self._end_metadata, Status.ERROR if error_type else Status.OK)
+        if self._event is not None:
+            event, self._event, self._inner.is_closed = self._event, None, True
+            self._inner.leave(self._token)
+            status = Status.OK if error_type in (None, GeneratorExit) else Status.ERROR
+            self._outer.end(event, perf_counter_ns(), status, *self._end_metadata)
 
     def __call__(self, function: _Function) -> _Function:
         @functools.wraps(function)
@@ -83,16 +103,16 @@ class ScopedProfile:
 
 
 class ScopedOperatorProfile(ScopedProfile):
-    """One operator of the model."""
+    """Times one operator of the model."""
 
-    def __init__(self, bus: Bus | None, tag: str, node_index: int, subgraph_index: int = 0) -> None:
+    def __init__(self, bus: BaseBus | None, tag: str, node_index: int, subgraph_index: int = 0) -> None:
         super().__init__(bus, tag, EventType.OPERATOR_INVOKE_EVENT, node_index, subgraph_index)
 
 
 class ScopedDelegateOperatorProfile(ScopedProfile):
-    """One kernel inside a delegate; `node_index` is the delegate's own."""
+    """Times one kernel inside a delegate; `node_index` is the delegate's own."""
 
-    def __init__(self, bus: Bus | None, tag: str, node_index: int, subgraph_index: int = 0) -> None:
+    def __init__(self, bus: BaseBus | None, tag: str, node_index: int, subgraph_index: int = 0) -> None:
         super().__init__(bus, tag, EventType.DELEGATE_OPERATOR_INVOKE_EVENT, node_index, subgraph_index)
 
 
@@ -101,14 +121,16 @@ class ScopedRuntimeInstrumentationProfile(ScopedProfile):
 
     _end_metadata = (0, 0)
 
-    def __init__(self, bus: Bus | None, tag: str) -> None:
+    def __init__(self, bus: BaseBus | None, tag: str) -> None:
         super().__init__(bus, tag, _INSTRUMENTATION, -1, -1)
 
     def set_runtime_status(self, delegate_status: int, interpreter_status: int) -> None:
         self._end_metadata = delegate_status, interpreter_status
 
 
-def add_runtime_instrumentation_event(bus: Bus | None, tag: str, metadata1: int, metadata2: int = 0) -> None:
-    """An instrumentation event that begins and ends at once."""
-    if bus is not None:
-        bus.end_event(bus.begin_event(tag, _INSTRUMENTATION, metadata1, metadata2))
+def add_runtime_instrumentation_event(
+    bus: BaseBus | None, tag: str, metadata1: int, metadata2: int = 0
+) -> None:
+    """Publish an instrumentation event that begins and ends at once."""
+    with ScopedProfile(bus, tag, _INSTRUMENTATION, metadata1, metadata2):
+        pass

@@ -6,6 +6,8 @@ from enum import IntEnum
 
 
 class TelemetrySource(IntEnum):
+    """Who reports a telemetry event, numbered as in TFLite."""
+
     UNKNOWN = 0
     INTERPRETER = 1
     CUSTOM_DELEGATE = 2
@@ -15,7 +17,6 @@ class TelemetrySource(IntEnum):
     XNNPACK = 6
     COREML = 7
 
-
-def telemetry_metric(source: int, status: int) -> int:
-    """The `metric` of a telemetry event."""
-    return int(source) << 32 | status & 0xFFFF_FFFF
+    def metric(self, status: int) -> int:
+        """Return the `metric` of a telemetry event in which this source reports `status`."""
+        return int(self) << 32 | status & 0xFFFF_FFFF

@@ -1,45 +1,194 @@
-"""The times of operators that ran one after another, published at once."""
+"""Batches: one object that stands for many events of a run.
+
+An `Event` costs about a microsecond to make and deliver. A batch costs the same whatever its size, because
+all that repeats from run to run (`Steps`, `TensorGroup`) is built once.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
+from itertools import islice
+from typing import Any, ClassVar, NamedTuple
 
-from instrument.core.events import Event, EventType, OperatorInfo
-from instrument.core.runs import Frame
+import numpy as np
+from numpy.typing import NDArray
+
+from instrument.core.events import Event, EventType, Frame, OperatorInfo, Status
+from instrument.errors import UsageError
+from instrument.extremes import FloatBlock, extremes_of
 
 
-@dataclass(frozen=True, eq=False, slots=True)
-class Steps:
-    """What stays the same from run to run. Build it once and reuse it."""
+class Step(NamedTuple):
+    """One span of a batch, without its times. For an operator, `tag` is its type."""
 
-    subgraph: int
-    operators: Sequence[tuple[str, int, OperatorInfo]]
-    """Each one's type, index and description."""
+    tag: str
+    index: int  # type: ignore[assignment]
+    operator: OperatorInfo | None = None
+    subgraph: int = 0
     type: EventType = EventType.OPERATOR_INVOKE_EVENT
+    parent: int = -1
+    """The position in the batch of the step that encloses this one, or -1 if none does."""
+    is_added: bool = False
+    """Whether an observer of single events gets it through `on_add` and not `on_end`."""
 
 
-@dataclass(slots=True)
-class Timetable:
-    """Stands for one successful operator event for each step."""
+class Steps(tuple[Step, ...]):
+    """The steps of a batch, in the order that they begin. Build it once and reuse it."""
 
-    steps: Steps
-    times_ns: Sequence[int]
-    """Start, end, start, end, ..."""
-    first_id: int
-    """Those of the other steps follow it."""
-    frame: Frame
-    parent: Event | None
-    thread: int
+    def __init__(self, steps: Iterable[Step]) -> None:
+        self.types = sum({int(step.type) for step in self})
+        """The mask of the event types that occur in it."""
+        self._parts: dict[int, tuple[Steps, list[int]]] = {}
+
+    def part(self, mask: int) -> tuple[Steps, list[int]]:
+        """Return the steps whose types are in `mask`, and the position that each has here."""
+        if mask not in self._parts:
+            kept: list[Step] = []
+            nearest = {-1: -1}  # from each position here to that of its nearest kept step, itself included
+            for position, step in enumerate(self):
+                nearest[position] = len(kept) if step.type & mask else nearest[step.parent]
+                if step.type & mask:
+                    kept.append(step._replace(parent=nearest[step.parent]))
+            self._parts[mask] = Steps(kept), [i for i, step in enumerate(self) if step.type & mask]
+        return self._parts[mask]
+
+    # Sinks look a layout up for every run, and comparing all its steps would be slow.
+    __hash__, __eq__ = object.__hash__, object.__eq__
+
+
+class Spans:
+    """Finished spans of one run. Observers may keep it, and must not change it.
+
+    `times_ns` holds the first step's start and end, then the second's, and so on. It is shorter than that if
+    the run failed before the last steps began; `failed` then has the positions of those that did not finish.
+    """
+
+    def __init__(
+        self,
+        frame: Frame,
+        parent: Event | None,
+        steps: Steps,
+        times_ns: Sequence[int],
+        failed: Collection[int],
+    ) -> None:
+        self.frame, self.parent, self.steps = frame, parent, steps
+        self.times_ns, self.failed, self.thread = times_ns, failed, frame.state.thread.id
+        self.first_id = next(islice(frame.state.event_ids, len(steps), None)) - len(steps)
+        """The first step's event id. Those of the others follow it."""
+
+    @classmethod
+    def of(cls, event: Event) -> Spans:
+        """Wrap a single event, for an observer that takes only batches."""
+        steps = Steps([Step(event.tag, event.metadata1, event.operator, event.metadata2, event.type)])
+        times_ns = event.start_ns, event.start_ns + event.duration_ns
+        spans = cls(event.frame, event.parent, steps, times_ns, [0] * bool(event.status))
+        spans.first_id, spans.thread = event.id, event.thread
+        return spans
+
+    def part(self, mask: int) -> Spans:
+        """Return a batch of only the spans whose types are in `mask`."""
+        steps, positions = self.steps.part(mask)
+        times_ns = [time_ns for i in positions for time_ns in self.times_ns[2 * i : 2 * i + 2]]
+        failed = [new for new, old in enumerate(positions) if old in self.failed]
+        return Spans(self.frame, self.parent, steps, times_ns, failed)
 
     def events(self) -> list[Event]:
-        times_ns, events = iter(self.times_ns), []
-        timed = zip(self.steps.operators, times_ns, times_ns, strict=False)
-        for id, ((tag, index, info), start_ns, end_ns) in enumerate(timed, self.first_id):
-            event = Event.at(self.frame, id, tag, self.steps.type, self.thread)
-            event.metadata1, event.metadata2, event.operator = index, self.steps.subgraph, info
-            event.parent, event.start_ns, event.duration_ns = self.parent, start_ns, end_ns - start_ns
-            if event.type is EventType.DELEGATE_OPERATOR_INVOKE_EVENT:
+        """Make the events that it stands for, in the order that they began."""
+        events: list[Event] = []
+        times_ns = iter(self.times_ns)
+        for position, (step, start_ns, end_ns) in enumerate(
+            zip(self.steps, times_ns, times_ns, strict=False)
+        ):
+            event = Event.at(self.frame, self.first_id + position, step.tag, step.type, self.thread)
+            event.metadata1, event.metadata2, event.operator = step.index, step.subgraph, step.operator
+            event.parent = self.parent if step.parent < 0 else events[step.parent]
+            event.start_ns, event.duration_ns = start_ns, end_ns - start_ns
+            if position in self.failed:
+                event.status = Status.ERROR
+            if step.type is EventType.DELEGATE_OPERATOR_INVOKE_EVENT:
                 event.metric = event.duration_ns // 1000
             events.append(event)
         return events
+
+
+@dataclass(frozen=True, slots=True)
+class TensorInfo:
+    """Says which tensor of a model an array is."""
+
+    INPUT: ClassVar[int] = -1
+
+    name: str
+    subgraph: int
+    index: int
+    """The index of the operator that made it or, for an input, its position among the subgraph's inputs."""
+    position: int
+    """Its position among that operator's outputs, or `INPUT` for an input of the subgraph."""
+    operator_type: str = ""
+    phase: str = "forward"
+    id: object = None
+    """Any value that no other tensor of the model has."""
+    reads: tuple[object, ...] = ()
+    """The ids of the tensors that it was computed from."""
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class TensorGroup:
+    """Tensors that are published together, in the order they were computed. Build it once and reuse it."""
+
+    tensors: Sequence[TensorInfo]
+
+
+@dataclass(slots=True)
+class Tensors:
+    """The values of a group of tensors in one run. They can be read only until `on_tensors` returns.
+
+    They lie in the engine's memory, which may be freed later. So every array that this hands out is a copy.
+    """
+
+    frame: Frame
+    group: TensorGroup
+    _arrays: Sequence[NDArray[Any]] | None
+    _block: FloatBlock | None = None
+
+    @classmethod
+    def of(cls, event: Event) -> Tensors:
+        """Wrap a single tensor event, for an observer that takes only batches."""
+        info = TensorInfo(event.tag, event.metadata2, event.metadata1, event.metric, id=event.id)
+        return cls(event.frame, TensorGroup([info]), [event.data])
+
+    def array(self, position: int) -> NDArray[Any]:
+        """Return a read-only copy of the tensor at this position in the group."""
+        array = np.array(self._borrowed()[position])
+        array.flags.writeable = False
+        return array
+
+    def extremes(self) -> list[float]:
+        """Return each tensor's minimum and maximum in one flat list, without copying the tensors.
+
+        Both are NaN for a tensor that holds a NaN, is empty, or is not of a real floating-point type.
+        """
+        return extremes_of(self._borrowed(), self._block)
+
+    def kind(self, position: int) -> str:
+        """Return numpy's letter for the kind of values in the tensor at this position, such as "f"."""
+        return self._borrowed()[position].dtype.kind
+
+    def event(self, position: int) -> Event:
+        """Make the tensor event for this position in the group."""
+        info, state = self.group.tensors[position], self.frame.state
+        event = Event.at(
+            self.frame, next(state.event_ids), info.name, EventType.TENSOR_EVENT, state.thread.id
+        )
+        event.metadata1, event.metadata2, event.metric = info.index, info.subgraph, info.position
+        event.parent, event.data = getattr(self.frame, "innermost", None), self.array(position)
+        return event
+
+    def expire(self) -> None:
+        """The bus calls this once every observer has had the batch."""
+        self._arrays = self._block = None
+
+    def _borrowed(self) -> Sequence[NDArray[Any]]:
+        if self._arrays is None:
+            raise UsageError("these tensors are gone; call array() inside on_tensors, and keep its result")
+        return self._arrays

@@ -1,66 +1,64 @@
-"""The bus: who is attached, and which runs they hear."""
+"""Who is attached to a bus. `instrument.Bus` adds TFLite's calls, scopes and counters to this class."""
 
 from __future__ import annotations
 
 import itertools
-import logging
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
-from typing import Any
+from contextlib import contextmanager
+from typing import Any, Protocol, TypeVar
 from weakref import WeakKeyDictionary
 
-from instrument.bus import Profiler
-from instrument.core.events import TELEMETRY_TYPES, Event, EventType, ModelInfo
-from instrument.core.observer import Observer, overridden_hook
-from instrument.core.routing import Receiver, Routing, Signal
-from instrument.core.runs import Frame, RunScope
+import blinker
+
+from instrument.core.events import TELEMETRY_TYPES, BusState, Event, EventType, ModelInfo, Source
+from instrument.core.observer import Observer
+from instrument.core.places import Place
+from instrument.core.routing import Audience, Routing, deliver
 from instrument.core.subscription import Subscription
-from instrument.counters.service import CounterService
-from instrument.forking import renew_after_fork
-from instrument.places import resumed_at
-from instrument.records import Source
-from instrument.sampling.samplers import Sampler, StopRule
-from instrument.scopes import ScopedProfile
+from instrument.forking import call_after_fork
+from instrument.sampling.samplers import Sampler
+from instrument.sampling.stop_rules import StopRule
 
-_log = logging.getLogger("optap")
-
-Setting = tuple[str, EventType, Any]
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 _UNSAMPLED_TYPES = EventType.COUNTER_EVENT | TELEMETRY_TYPES
-_TENSORS = int(EventType.TENSOR_EVENT)
 
 
-class Bus(Profiler):
-    """Carries events from executors to observers. Every method is safe from any thread and from a hook.
+class Greeter(Protocol):
+    def greet(self, subscription: Subscription) -> None:
+        """Get ready for a new subscription, before it is offered any run."""
 
-    With `strict`, an observer's exception reaches the publisher too, which suits tests.
-    """
+
+class BaseBus:
+    """Keeps the subscriptions, and knows each thread's current place."""
 
     def __init__(self, *, strict: bool = False) -> None:
-        super().__init__()
         self.strict = strict
         self.idle = True
-        """Nothing is attached or connected, so a publisher may skip the bus altogether."""
-        self.began = Signal(self._changing)
-        self.ended = Signal(self._changing)
-        self.added = Signal(self._changing)
+        """Whether nothing is attached or connected, so that a publisher may skip the bus altogether."""
+        self.began, self.ended, self.added = (Signal(self, name) for name in ("began", "ended", "added"))
+        self.state = BusState(self)
+        self.routing = Routing((), ())
+        self.outside = Place(self.state, Audience(()), None, None, None)
+        """The place of events that are in no run."""
+        self.greeters: WeakKeyDictionary[Greeter, None] = WeakKeyDictionary()
+        """The publishers on this bus, in order."""
+        self._attached: dict[Subscription, None] = {}
         self._lock = threading.RLock()
-        self._runs_lock = threading.Lock()
-        self._subscriptions: list[Subscription] = []
-        self._routing = Routing((), ((), (), ()))
-        self._run_ids = itertools.count()
         self._model_indexes = itertools.count()
-        self.source = Source.create()
+        self._refreshes = 0
+        call_after_fork(self._after_fork)
+
+    @property
+    def source(self) -> Source:
         """This bus's identity in logs. A forked child has its own."""
-        self._settings: WeakKeyDictionary[Any, tuple[ModelInfo, Sequence[Setting]]] = WeakKeyDictionary()
-        self.counters = CounterService(self)
-        renew_after_fork(self)
+        return self.state.source
 
     @property
     def subscriptions(self) -> tuple[Subscription, ...]:
-        """The active ones, in attach order."""
-        return tuple(s for s in self._routing.subscriptions if s.active)
+        """The active subscriptions of observers, in the order they were attached."""
+        return tuple(s for s in self.routing.subscriptions if s.active and type(s.observer) is not _Receiver)
 
     def attach(
         self,
@@ -72,116 +70,152 @@ class Bus(Profiler):
     ) -> Subscription:
         """Give `observer` the runs that `sample` picks (all by default), until any stop rule is met.
 
-        A predicate in `until` is called with the subscription, before every run and after each observed
-        one. With a `publisher`, runs that name another publisher are not heard.
+        With a `publisher`, the runs of other publishers are not heard. Engines build what the observer needs
+        here, off the serving path. If they cannot, the subscription comes back ended, with its `error`.
         """
         subscription = Subscription(self, observer, sample, until, publisher)
         observer.on_attach(subscription)
-        tensors, others = subscription.mask & _TENSORS, subscription.mask & ~_TENSORS
-        with self._changing():
-            for signal, hook, mask in (
-                (self.began, "on_begin", others),
-                (self.ended, "on_end", others),
-                (self.added, "on_add", others),
-                (self.added, "on_tensor", tensors),
-            ):
-                if overridden_hook(observer, hook):
-                    receiver = Receiver(getattr(observer, hook), mask, subscription.fail, subscription)
-                    receiver.in_bulk = observer._in_bulk(hook)
-                    subscription.receivers.append(signal.connect(receiver))
-            self._subscriptions.append(subscription)
         try:
-            for publisher, (model, settings) in list(self._settings.items()):
-                with self._announcing(model, publisher, (subscription,)):
-                    for setting in settings:
-                        self.add_event_with_data(*setting)
+            for greeter in [reference() for reference in self.greeters.keyrefs()]:
+                if greeter and publisher in (None, greeter) and subscription.active:
+                    greeter.greet(subscription)
+            self._attached[subscription] = None
+        except BaseException:
+            subscription.detach()
+            raise
         finally:
-            subscription._start()
+            subscription.start()
+        self.refresh()
         return subscription
 
     def describe_model(
         self, name: str, hash: str = "", properties: Mapping[str, str] | None = None
     ) -> ModelInfo:
-        """Give a model the next index on this bus; pass the result to `run`."""
+        """Give a model the next index on this bus. Pass the result to `run`, or to a `Publisher`."""
         return ModelInfo(next(self._model_indexes), name, hash, dict(properties or {}))
 
-    def run(
-        self, model: ModelInfo | None = None, publisher: object = None, *, serves: bool = True
-    ) -> RunScope:
-        """A context manager around one request. The outermost samples, and those inside it join it.
+    def current_place(self) -> Place:
+        """Return the innermost place that the calling thread or task has entered and that is still open."""
+        place: Place | None = self.state.place.get()
+        while place is not None and (place.is_closed or (place.run is not None and place.run.ended)):
+            place = place.outer
+        return place or self.outside
 
-        It yields the run's frame, whose `mask` says which event types are worth producing. Without
-        `serves`, as for a training step, it never counts towards the model's unobserved latency.
-        """
-        scope = RunScope(self, model, publisher)
-        scope.serves = serves
-        return scope
+    def refresh(self) -> None:
+        """Make a new routing, after any change to the subscriptions or the signals."""
+        with self._lock:
+            self._refreshes += 1
+            done = 0
+            while done != self._refreshes:  # once more if a signal handler made a change meanwhile
+                done = self._refreshes
+                self._rebuild()
 
-    def scope(self, tag: str) -> ScopedProfile:
-        """Time a block or a function as a DEFAULT event."""
-        return ScopedProfile(self, tag)
-
-    def _announcing(
-        self, model: ModelInfo | None, publisher: object, to: tuple[Subscription, ...]
-    ) -> AbstractContextManager[Frame]:
-        """Events in here are in no run, and reach those of `to` that listen to `publisher`."""
-        return resumed_at(Frame(self, self._routing.audience(to, publisher).routes, None, model))
+    def _rebuild(self) -> None:
+        signals = self.began, self.ended, self.added
+        for subscription in list(self._attached):
+            if subscription.is_finished:
+                self._attached.pop(subscription, None)
+        attached = list(self._attached)
+        for signal in signals:
+            signal.relay_to(attached)
+        active = tuple(s for s in attached if s.active)
+        self.routing = routing = Routing(active, [signal.name for signal in signals if signal.is_muted])
+        # Outside a run there is nothing to sample, so sampled observers hear only counters and telemetry.
+        unsampled = routing.audience(tuple(s for s in active if s.sampler is None), None).routes
+        routes = unsampled | {
+            t: r for t, r in routing.audience(active, None).routes.items() if t & _UNSAMPLED_TYPES
+        }
+        self.outside.audience.routes, self.outside.audience.mask = routes, sum(routes)
+        self.idle = not attached
 
     def _after_fork(self) -> None:
-        self._lock, self._runs_lock = threading.RLock(), threading.Lock()
-        self._thread.id, self.source = threading.get_native_id(), Source.create()
-        self.counters._after_fork()
-        for subscription in self._subscriptions:
-            subscription._after_fork()
+        self._lock, self.state = threading.RLock(), BusState(self)
+        self.outside = Place(self.state, self.outside.audience, None, None, None)
+        for subscription in list(self._attached):
+            subscription.restart_after_fork()
 
-    def _retire(self, subscription: Subscription, *, remove: bool) -> None:
-        """Keep an ended subscription from events outside runs and, with `remove`, take it off the bus."""
-        with self._changing():
-            if remove:
-                self._subscriptions.remove(subscription)
-                for signal, receiver in itertools.product(self._signals(), subscription.receivers):
-                    signal.disconnect(receiver)
 
-    def _signals(self) -> tuple[Signal, ...]:
-        return self.began, self.ended, self.added
+class Signal(blinker.Signal):
+    """A blinker signal that holds its receivers strongly. Attached observers are among them.
+
+    `send` takes microseconds, so the bus does not call it: it delivers to the same receivers by its routing.
+    """
+
+    def __init__(self, bus: BaseBus, name: str) -> None:
+        super().__init__()
+        self.name, self._bus = name, bus
+        self._plain: list[tuple[Callable[..., Any], Subscription]] = []
+        self._relays: dict[Subscription, Callable[..., None]] = {}
+        self._mutes = 0
+
+    def connect(
+        self,
+        receiver: _Function,
+        sender: Any = blinker.ANY,
+        weak: bool = False,
+        *,
+        mask: EventType = Observer.mask,
+        sample: Sampler | None = None,
+    ) -> _Function:
+        """Call `receiver(bus, event=event)` for the event types in `mask`, in runs that `sample` picks."""
+        if sender in (blinker.ANY, self._bus) and all(receiver != known for known, _ in self._plain):
+            observer = _Receiver(self, self._bus, receiver, mask)
+            self._plain.append((receiver, self._bus.attach(observer, sample=sample)))
+        return super().connect(receiver, sender, weak=False)
+
+    def disconnect(self, receiver: Callable[..., Any], sender: Any = blinker.ANY) -> None:
+        super().disconnect(receiver, sender)
+        if receiver not in self.receivers_for(self._bus):
+            leaving = [subscription for known, subscription in self._plain if known == receiver]
+            self._plain = [pair for pair in self._plain if pair[1] not in leaving]
+            for subscription in leaving:
+                subscription.detach()
 
     @contextmanager
-    def _changing(self) -> Iterator[None]:
-        """Every change to the signals or subscriptions happens in here, and ends in a new snapshot."""
-        with self._lock:
+    def muted(self) -> Iterator[None]:
+        """Silence this signal for a `with` block, for observers too. Such blocks may nest."""
+        self._mute(+1)
+        try:
             yield
-            receivers = [
-                [
-                    r if isinstance(r, Receiver) else self._adapt(signal, r)
-                    for r in signal.receivers_in_order(self)
-                ]
-                for signal in self._signals()
-            ]
-            self._routing = routing = Routing(self._subscriptions, receivers)
-            unsampled = tuple(s for s in self._subscriptions if s.active and s.sampler is None)
-            everyone = routing.audience(self.subscriptions, None).routes
-            routes = routing.audience(unsampled, None).routes | {
-                type: route for type, route in everyone.items() if type & _UNSAMPLED_TYPES
-            }
-            # In place, because open scopes share this dict.
-            self._outside.routes.update(routes)
-            for unheard in self._outside.routes.keys() - routes.keys():
-                del self._outside.routes[unheard]
-            self.idle = not self._subscriptions and not any(receivers)
+        finally:
+            self._mute(-1)
 
-    def _adapt(self, signal: Signal, function: Callable[..., Any]) -> Receiver:
-        """Deliver to a plain blinker receiver, and disconnect it if it raises."""
+    def relay_to(self, subscriptions: Sequence[Subscription]) -> None:
+        """Keep one receiver connected for each of these observers, so that `send` reaches them too."""
+        for gone in set(self._relays).difference(subscriptions):
+            if relay := self._relays.pop(gone, None):
+                super().disconnect(relay)
+        for subscription in subscriptions:
+            if subscription not in self._relays and type(subscription.observer) is not _Receiver:
+                self._relays[subscription] = super().connect(self._relay(subscription), weak=False)
 
+    def _relay(self, subscription: Subscription) -> Callable[..., None]:
+        def relay(sender: object, *, event: Event) -> None:
+            if route := Audience([subscription]).routes.get(event.type):
+                deliver(getattr(route, self.name), event)
+
+        return relay
+
+    def _mute(self, step: int) -> None:
+        self._mutes += step
+        self.is_muted = self._mutes > 0
+        self._bus.refresh()
+
+
+class _Receiver(Observer):
+    """The observer that stands for a plain function on one signal."""
+
+    def __init__(self, signal: Signal, bus: BaseBus, function: Callable[..., Any], mask: EventType) -> None:
         def hook(event: Event) -> None:
             if not signal.is_muted:
-                function(self, event=event)
+                function(bus, event=event)
 
-        def fail(error: Exception) -> None:
-            receiver.silence()
-            signal.disconnect(function)
-            _log.error("disconnected %r: %r", function, error, exc_info=error)
-            if self.strict:
-                raise error
+        self.mask, self._signal, self._function = mask, signal, function
+        for name in {"began": ["on_begin"], "ended": ["on_end"], "added": ["on_add", "on_tensor"]}[
+            signal.name
+        ]:
+            setattr(self, name, hook)
 
-        receiver = Receiver(hook, int(Observer.mask), fail)
-        return receiver
+    def on_detach(self, subscription: Subscription) -> None:
+        if subscription.error:
+            self._signal.disconnect(self._function)

@@ -1,25 +1,28 @@
-"""Events, and the descriptions of models and operators that they point to."""
+"""Events, and the descriptions of the run, model and operator that an event belongs to."""
 
 from __future__ import annotations
 
+import itertools
+import os
+import platform
+import threading
+import time
+import uuid
 from collections.abc import Mapping
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from enum import IntEnum, IntFlag
 from time import perf_counter_ns
-from typing import TYPE_CHECKING, Any, NamedTuple
-
-if TYPE_CHECKING:
-    from instrument.core.routing import Route
-    from instrument.core.runs import Frame, Run
-
-Shape = tuple[int, ...]
+from typing import Any, NamedTuple
 
 RUN_TAG = "invoke"
+"""The tag of the event that spans a whole request."""
 SUBGRAPH_TAG = "Invoke"
+"""The tag of the event that spans one subgraph of a model. TFLite spells the two this way."""
 
 
 class EventType(IntFlag):
-    """TFLite's classic profiler event types; ours start at bit 16."""
+    """TFLite's classic profiler event types. optap's own start at bit 16. A mask is a union of them."""
 
     DEFAULT = 1
     OPERATOR_INVOKE_EVENT = 2
@@ -35,44 +38,46 @@ class EventType(IntFlag):
     """A timing for the scheduler, taken on copies beside the served run; `metric` is nanoseconds."""
 
 
-# Plain ints, because IntFlag arithmetic is too slow for a serving path.
+# Masks are kept as plain ints, because IntFlag arithmetic is too slow for a serving path.
 OPERATOR_TYPES = int(EventType.OPERATOR_INVOKE_EVENT | EventType.DELEGATE_OPERATOR_INVOKE_EVENT)
 TELEMETRY_TYPES = sum(type for type in EventType if str(type.name).startswith("TELEMETRY"))
 COSTLY_TYPES = OPERATOR_TYPES | int(EventType.TENSOR_EVENT | EventType.TRIAL_EVENT)
 
 
 class Status(IntEnum):
-    """How an event ended, numbered as TfLiteStatus."""
+    """How an event ended, numbered as TfLiteStatus is."""
 
     OK = 0
     ERROR = 1
+    CANCELLED = 8
+    """The program never left this run's scope, so the bus ended it."""
 
 
 @dataclass(frozen=True, eq=False, slots=True)
 class ModelInfo:
-    """A model that publishes on a bus. Get one from `Bus.describe_model`."""
+    """Names a model in events and logs. Get one from `Bus.describe_model`."""
 
     index: int
-    """Unique on its bus, counted from 0."""
+    """Counts the models of one bus from 0."""
     name: str
     hash: str = ""
     properties: Mapping[str, str] = field(default_factory=dict)
-    """What a reader of the log may want to know: engine versions, thread count."""
+    """Whatever a reader of the log should know, such as engine versions and the thread count."""
 
 
 @dataclass(frozen=True, eq=False, slots=True)
 class OperatorInfo:
-    """What stays the same from one run of an operator to the next. Build it once and reuse it."""
+    """The facts about an operator that stay the same from run to run. Build it once and reuse it."""
 
     name: str = ""
     backend: str = ""
     phase: str = "forward"
-    input_shapes: tuple[Shape, ...] = ()
-    output_shapes: tuple[Shape, ...] = ()
+    input_shapes: tuple[tuple[int, ...], ...] = ()
+    output_shapes: tuple[tuple[int, ...], ...] = ()
     covers: tuple[str, ...] = ()
-    """For a kernel that does the work of several of the model's operators, their names."""
+    """If one kernel does the work of several of the model's operators, these are their names."""
     size_bytes: int = 0
-    """Of all inputs, weights too, and outputs."""
+    """The total size of its inputs, weights and outputs."""
     is_quantized: bool = False
 
 
@@ -84,47 +89,97 @@ class Reading(NamedTuple):
     category: str = ""
 
 
+@dataclass(frozen=True, eq=False, slots=True)
+class Source:
+    """Names one bus in one process. `wall_ns` and `clock_ns` are one moment, on the epoch and event clock."""
+
+    id: str
+    host: str
+    pid: int
+    wall_ns: int
+    clock_ns: int
+
+
+class _ThreadIdentity(threading.local):
+    def __init__(self) -> None:
+        self.id = threading.get_native_id()  # kept, because asking for it is a system call
+
+
+class BusState:
+    """The part of a bus that belongs to one process. A forked child gets a new one, so it is in no run."""
+
+    def __init__(self, bus: Any) -> None:
+        self.bus = bus
+        self.source = Source(
+            uuid.uuid4().hex, platform.node(), os.getpid(), time.time_ns(), perf_counter_ns()
+        )
+        self.event_ids, self.run_ids = itertools.count(), itertools.count()
+        self.thread = _ThreadIdentity()
+        self.place: ContextVar[Any] = ContextVar("optap place", default=None)
+        """The `Place` that the calling thread or asyncio task last entered."""
+
+
+class Run:
+    """One request, as observers see it. It is hashable, so they can keep a run's data under it."""
+
+    id = -1
+    """Counts the observed runs of a bus from 0."""
+    weights: dict[Any, float]
+    """For each subscription that took this run, how many runs of the traffic it stands for."""
+    start_ns: int
+    duration_ns = 0
+    status = 0
+    """`Status.ERROR` if any part of the request raised."""
+    ended = False
+
+
+class Frame:
+    """The facts that all events from one stretch of code share."""
+
+    state: BusState
+    run: Run | None
+    model: ModelInfo | None
+    plan = ""
+    """The name of the way in which the engine runs the model, such as "fused"."""
+    cold = False
+    """Whether the engine was not warmed up, so that these timings are not typical."""
+
+    @property
+    def bus(self) -> Any:
+        return self.state.bus
+
+
 class Event:
     """A span of work, or a point in time. Observers may keep it, and must not change it.
 
-    For an operator, `metadata1` is its index in the model file and `metadata2` its subgraph.
-    Times are on the `time.perf_counter_ns` clock; `duration_ns` is 0 until the event ends.
+    For an operator, `tag` is its type, `metadata1` its index in the model file and `metadata2` its subgraph.
+    Times are on the `time.perf_counter_ns` clock, and `duration_ns` is 0 until the event ends.
     """
 
-    # No __init__, whose call would add a fifth to an event's cost.
-    __slots__ = (
-        "_route", "data", "duration_ns", "frame", "id", "metadata1", "metadata2", "metric", "operator",
-        "parent", "start_ns", "status", "tag", "thread", "type",
-    )  # fmt: skip
+    frame: Frame
     id: int
     tag: str
     type: EventType
-    metadata1: int
-    metadata2: int
     thread: int
     start_ns: int
-    duration_ns: int
-    operator: OperatorInfo | None
-    parent: Event | None
-    frame: Frame
-    _route: Route | None  # set while the event is open
-    status: int
-    metric: int
-    data: Any
+    parent: Event | None = None
+    """The nearest enclosing event that any observer heard."""
+    metadata1 = metadata2 = duration_ns = status = metric = 0
+    operator: OperatorInfo | None = None
+    data: Any = None
+    route: Any = None
+    """For the bus alone: who will hear its end. It is None once the event has ended."""
 
     @classmethod
     def at(cls, frame: Frame, id: int, tag: str, type: EventType, thread: int) -> Event:
-        """A finished event of no duration, now."""
+        """Make a finished event of no duration, at the present time."""
         event = cls()
-        event.id, event.tag, event.type, event.thread = id, tag, type, thread
-        event.metadata1 = event.metadata2 = event.duration_ns = event.status = event.metric = 0
-        event.start_ns, event.frame, event.parent = perf_counter_ns(), frame, frame.innermost
-        event.operator = event._route = event.data = None
+        event.frame, event.id, event.tag = frame, id, tag
+        event.type, event.thread, event.start_ns = type, thread, perf_counter_ns()
         return event
 
     @property
     def parent_id(self) -> int | None:
-        """The id of the nearest enclosing event that anybody heard."""
         return self.parent.id if self.parent else None
 
     @property

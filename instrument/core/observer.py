@@ -1,67 +1,125 @@
-"""The base class of everything that attaches to a bus."""
+"""The base class of everything that attaches to a bus, and what the bus learns from a subclass."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from functools import partial
+from typing import Any
 
-from instrument.core.events import Event, EventType
+from instrument.core.batches import Spans, Tensors
+from instrument.core.events import Event, EventType, Run
 
-if TYPE_CHECKING:
-    from instrument.core.runs import Run
-    from instrument.core.subscription import Subscription
+Hook = Callable[[Any], object]
+
+TENSORS = int(EventType.TENSOR_EVENT)
 
 
 class Observer:
-    """Override the hooks you need; the others cost nothing.
+    """Override the hooks that you need. The bus produces only what those hooks can receive.
 
-    Hooks run on the thread that publishes, so several may run at once, and their time is the request's.
-    A hook that raises detaches its observer, and the inference goes on.
+    Hooks run on the thread that serves the request, so they add to its time and several may run at once.
+    If a hook raises, its observer is detached and the request goes on.
     """
 
     mask: EventType = EventType.DEFAULT | EventType.OPERATOR_INVOKE_EVENT
-    """The event types to hear. Read once, at attach."""
+    """The event types to hear, read once at attach. If you do not set it, a tensor hook adds tensors."""
 
     satisfied: bool = False
-    """Set it to leave: the observer gets the rest of the runs in flight, and no new one."""
+    """Set it to leave. The observer still gets the rest of the runs in flight, and then no new one."""
 
-    def on_attach(self, subscription: Subscription) -> None:
-        """Before any other hook. An error here goes to the caller of `attach`."""
+    def on_attach(self, subscription: Any) -> None:
+        """Gets its `Subscription`, before any other hook. An error here goes to the caller of `attach`."""
 
     def on_run_begin(self, run: Run) -> None:
-        """A run that this observer will hear in full starts."""
+        """A run starts, and this observer will hear all of it."""
 
     def on_begin(self, event: Event) -> None:
-        """An event starts. Time spent here is not counted in its duration."""
+        """An event is about to start.
+
+        Overriding this is costly for operators: the engine must then stop before each one.
+        """
 
     def on_end(self, event: Event) -> None:
-        """An event ends, with its duration and status."""
+        """An event has ended, and has its duration and status.
+
+        Unless some observer of the run overrides `on_begin`, an engine's events come together once the model
+        has finished, so that no hook's time is in them.
+        """
 
     def on_add(self, event: Event) -> None:
-        """An event that was already finished when it was published."""
+        """Gets an event that was already finished when it was published, so it had no `on_begin`."""
+
+    def on_spans(self, spans: Spans) -> None:
+        """Gets many finished events at once. By default it passes each to the three hooks above."""
+        unended: list[tuple[Event, Hook]] = []
+        for step, event in zip(spans.steps, spans.events(), strict=False):
+            while unended and unended[-1][0] is not event.parent:
+                ended, hook = unended.pop()
+                hook(ended)
+            if not step.is_added:
+                self.on_begin(event)
+            unended.append((event, self.on_add if step.is_added else self.on_end))
+        for ended, hook in reversed(unended):
+            hook(ended)
 
     def on_tensor(self, event: Event) -> None:
-        """`event.data` is a read-only array whose memory is reused after this call: copy to keep.
+        """Gets one tensor as the read-only array `event.data`.
 
         `tag` is its name, `metadata1` its operator, `metadata2` its subgraph and `metric` its position among
         the operator's outputs. For a subgraph's input, `metric` is -1 and `metadata1` its position.
         """
 
+    def on_tensors(self, tensors: Tensors) -> None:
+        """Gets many tensors at once. By default it passes each to `on_tensor`."""
+        for position in range(len(tensors.group.tensors)):
+            self.on_tensor(tensors.event(position))
+
     def on_run_end(self, run: Run) -> None:
         """The run is over, whether it failed or not."""
 
-    def on_detach(self, subscription: Subscription) -> None:
-        """Once, after the runs in flight have ended."""
+    def on_detach(self, subscription: Any) -> None:
+        """Called once, after the last run in flight has ended."""
 
-    def _after_fork(self) -> None:
-        """In a child, whose copy of a lock may be held by a thread that it does not have."""
-
-    def _in_bulk(self, hook: str) -> Callable[[Any], object] | None:
-        """A stand-in for this hook that takes a whole Timetable or Capture or, for `on_tensor`, Tensors."""
-        return None
+    def on_fork(self) -> None:
+        """Called in a forked child. Make new locks here, and forget the runs in flight, which never end."""
 
 
-def overridden_hook(observer: Observer, name: str) -> bool:
-    """Whether calling this hook would do anything."""
-    hook = getattr(observer, name)
-    return getattr(hook, "__func__", None) is not getattr(Observer, name)
+class Hooks:
+    """The functions through which the bus reaches one observer. Each is None if it would do nothing.
+
+    An observer that overrides only a batch hook gets single events wrapped as batches. One that overrides
+    only the hooks for single events gets batches unwrapped, by the defaults above.
+    """
+
+    def __init__(self, observer: Observer) -> None:
+        def own(name: str) -> Hook | None:
+            return getattr(observer, name) if _depth(observer, name) < math.inf else None
+
+        def for_batches(name: str, *singles: str) -> Hook | None:
+            if min(_depth(observer, single) for single in singles) < _depth(observer, name):
+                return partial(getattr(Observer, name), observer)  # a subclass asked for the single events
+            return own(name)
+
+        def wrapping(name: str, wrap: Callable[[Event], object]) -> Hook | None:
+            return (lambda event: getattr(observer, name)(wrap(event))) if own(name) else None
+
+        self.run_begin, self.begin, self.run_end = own("on_run_begin"), own("on_begin"), own("on_run_end")
+        self.end = own("on_end") or wrapping("on_spans", Spans.of)
+        self.add = own("on_add") or wrapping("on_spans", Spans.of)
+        self.tensor = own("on_tensor") or wrapping("on_tensors", Tensors.of)
+        self.spans = for_batches("on_spans", "on_begin", "on_end", "on_add")
+        self.tensors = for_batches("on_tensors", "on_tensor")
+        asked = int(observer.mask) | (TENSORS if _depth(observer, "mask") == math.inf else 0)
+        self.mask = (asked & ~TENSORS if self.spans else 0) | (asked & TENSORS if self.tensors else 0)
+        """The event types that the observer both asks for and has a hook for."""
+
+
+def _depth(observer: Observer, name: str) -> float:
+    """Count the classes between the observer and its own definition of `name`; infinity if it has none."""
+    for depth, owner in enumerate((observer, *type(observer).__mro__)):
+        if owner is Observer:
+            break
+        if name in vars(owner):
+            return depth
+    return math.inf

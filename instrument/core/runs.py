@@ -1,146 +1,133 @@
-"""Runs, the unit that samplers count, and frames, which tell an event where it is."""
+"""The life of a run.
+
+A request may pass through several engines, inside one `with bus.run()`. Each of these is a *part* of the
+same run, with an `invoke` event of its own. The first part starts the run, and the last to close ends it.
+"""
 
 from __future__ import annotations
 
-from contextvars import Token
 from time import perf_counter_ns
-from typing import TYPE_CHECKING
 
-from instrument.core.events import COSTLY_TYPES, RUN_TAG, Event, EventType, ModelInfo, Status
+from instrument.core.events import COSTLY_TYPES, RUN_TAG, BusState, Event, EventType, Run, Status
+from instrument.core.places import Place
+from instrument.core.routing import Routing, deliver
+from instrument.core.subscription import Subscription
 
-if TYPE_CHECKING:
-    from instrument.core.bus import Bus
-    from instrument.core.routing import Route, Routing
-    from instrument.core.subscription import Subscription
+# A program may never leave a run's scope. Past either limit the run is ended, so later ones stand alone.
+MAX_PARTS = 256
+MAX_AGE_NS = 60 * 10**9
 
 _INSTRUMENTATION = EventType.GENERAL_RUNTIME_INSTRUMENTATION_EVENT
 
 
-class Run:
-    """One request, from the outermost `bus.run()` until the last one that joined it has left."""
+class OpenRun(Run):
+    """A run as the bus sees it. `asked` are the subscriptions that were offered it, and `weights` took it."""
 
-    def __init__(self, routing: Routing, weights: dict[Subscription, float]) -> None:
-        self.id = -1
-        """Counts the observed runs of a bus."""
-        self.weights = weights
-        """For each subscription that sampled this run, how many runs it stands for."""
-        self.start_ns = perf_counter_ns()
-        self.duration_ns = 0
-        self.status = 0
-        self.ended = False
-        self._routing = routing
-        self._participants = 1
-
-    def _join(self, bus: Bus) -> bool:
-        # A task can outlive the run that it was created in, and then starts runs of its own.
-        with bus._runs_lock:
-            if not self.ended:
-                self._participants += 1
-            return not self.ended
-
-    def _part(self, bus: Bus, end_ns: int, publisher: object) -> None:
-        with bus._runs_lock:
-            self._participants -= 1
-            self.ended = self._participants == 0
-            if not self.ended:
-                return
-        self.duration_ns = end_ns - self.start_ns
-        _leave_all(self, list(self.weights))
-        for subscription in self._routing.listening[publisher]:
-            if subscription._tracks_cost and subscription not in self.weights:
-                subscription._report_cost(False, self.duration_ns)
-
-
-def _leave_all(run: Run, subscriptions: list[Subscription]) -> None:
-    """Every one is let go, even if a hook is interrupted or a strict bus raises."""
-    for position, subscription in enumerate(subscriptions, start=1):
-        try:
-            subscription._leave(run)
-        except BaseException:
-            _leave_all(run, subscriptions[position:])
-            raise
-
-
-class Frame:
-    """What the events published from one stretch of code share. Each thread and task has its own."""
+    ender: Part | None = None
+    """The part that closed last, and so is the one to tell the subscriptions."""
 
     def __init__(
-        self, bus: Bus, routes: dict[int, Route], run: Run | None = None, model: ModelInfo | None = None
+        self, routing: Routing, asked: tuple[Subscription, ...], weights: dict[Subscription, float]
     ) -> None:
-        self.bus = bus
-        self.routes = routes
-        self.run = run
-        self.model = model
-        self.mask = 0
-        """The event types that somebody hears in this run."""
-        self.plan = ""
-        """How the executor runs the model; it sets this and `cold`."""
-        self.cold = False
-        """The plan had not run lately, so these timings are not typical."""
-        self.innermost: Event | None = None
-        self.thread = 0
-        """The one thread whose `begin_event` calls nest by moving `innermost`; 0 for none."""
+        self.routing, self.asked, self.weights = routing, asked, weights
+        self.open_parts: set[Part] = set()
+        self.publishers: list[object] = []
+        """The publisher of each part so far, with None for a program's own `bus.run()`."""
+        self.start_ns = perf_counter_ns()
 
-    def nested(self, parent: Event | None, thread: int) -> Frame:
-        frame = Frame(self.bus, self.routes, self.run, self.model)
-        frame.mask, frame.plan, frame.cold = self.mask, self.plan, self.cold
-        frame.innermost, frame.thread = parent, thread
-        return frame
+    def start(self, state: BusState) -> None:
+        """Tell the subscriptions that took the run that it begins."""
+        for subscription in tuple(self.weights):
+            if not subscription.enter(self):
+                subscription.give_back(self.weights.pop(subscription))
+        if self.weights:
+            self.id = next(state.run_ids)
+            deliver(tuple([(s, s.hooks.run_begin) for s in self.weights if s.hooks.run_begin]), self)
 
+    def takes_more_parts(self) -> bool:
+        """Whether a new part should join this run. A run that is past its limits is ended here."""
+        if len(self.publishers) < MAX_PARTS and perf_counter_ns() - self.start_ns < MAX_AGE_NS:
+            return bool(self.asked)  # if nobody was attached at its start, later observers need not miss out
+        for part in [part for part in tuple(self.open_parts) if part.is_scope]:
+            part.close(Status.CANCELLED)
+        return False
 
-class RunScope:
-    """What `Bus.run` returns: starts or joins a run, and publishes its `invoke` event."""
-
-    serves = True
-    _token: Token[Frame]
-
-    def __init__(self, bus: Bus, model: ModelInfo | None, publisher: object, run: Run | None = None) -> None:
-        """With a `run`, the samplers have been asked already."""
-        self._bus = bus
-        self._model = model
-        self._publisher = publisher
-        self._sampled = run
-
-    def __enter__(self) -> Frame:
-        bus = self._bus
-        outer = bus._frame.get()
-        joined = outer.run if not self._sampled and outer.run and outer.run._join(bus) else None
-        routing = bus._routing
-        run = self._run = joined or self._sampled or Run(routing, routing.sample(self._publisher))
-        self._event: Event | None = None
-        self._frame = bus._outside
+    def end(self, end_ns: int) -> None:
+        """Let every subscription go, even if one of them raises. It is safe to repeat."""
+        self.duration_ns = self.duration_ns or end_ns - self.start_ns
+        asked, self.asked = self.asked, ()
         try:
-            if run.weights and not joined:
-                run.id = next(bus._run_ids)
-                for subscription in run.weights:
-                    subscription._enter(run)
-            audience = run._routing.audience(tuple(run.weights), self._publisher)
-            frame = self._frame = Frame(bus, audience.routes, run, self._model)
-            self._token = bus._frame.set(frame)
-            if audience.mask:
-                frame.mask, frame.thread = audience.mask, bus._thread.id
-                frame.innermost = outer.innermost if joined else None
-                self._event = bus.begin_event(RUN_TAG, _INSTRUMENTATION, -1, -1)
-        except BaseException as error:
-            self.__exit__(type(error))
-            raise
-        self._start_ns = perf_counter_ns()
-        return frame
-
-    def __exit__(self, error_type: type[BaseException] | None, *exc_info: object) -> None:
-        end_ns = perf_counter_ns()
-        bus, run = self._bus, self._run
-        status = 0 if error_type is None else Status.ERROR
-        try:
-            if self._event:
-                bus.end_event(self._event, 0, int(status), status)
-            if error_type is None and not self._frame.mask & COSTLY_TYPES and self.serves:
-                for subscription in run._routing.listening[self._publisher]:
-                    if subscription not in run.weights:
-                        subscription._count_unobserved(self._model, end_ns - self._start_ns)
+            for subscription in asked:
+                if not self._counts_for(subscription):
+                    subscription.give_back(self.weights.get(subscription, 0.0))
+                elif subscription.awaited_costs and subscription not in self.weights:
+                    subscription.report_cost(False, self.duration_ns)
         finally:
-            if self._frame is not bus._outside:
-                bus._frame.reset(self._token)
-            if error_type is not None:
-                run.status = Status.ERROR
-            run._part(bus, end_ns, self._publisher)
+            self._let_go(tuple(self.weights))
+
+    def _let_go(self, subscriptions: tuple[Subscription, ...]) -> None:
+        for position, subscription in enumerate(subscriptions):
+            try:
+                subscription.leave(self, self._counts_for(subscription))
+            except BaseException:
+                self._let_go(subscriptions[position + 1 :])
+                raise
+
+    def _counts_for(self, subscription: Subscription) -> bool:
+        """A run that only other publishers served does not count for one that listens to a single one."""
+        wanted = subscription.publisher
+        return wanted is None or wanted in self.publishers or not any(self.publishers)
+
+
+class Part(Place):
+    """The place of one part of a run."""
+
+    run: OpenRun
+    publisher: object = None
+    is_scope = False
+    """Whether it is a program's own `bus.run()`, as opposed to an engine's call."""
+    serves = True
+    """Whether its duration is a request's latency, unlike that of a training step."""
+    invoke: Event | None = None
+    start_ns = 0
+
+    def begin_invoke(self) -> None:
+        """Start the part's clock and its `invoke` event."""
+        self.thread = self.state.thread.id
+        self.invoke = self.begin(RUN_TAG, _INSTRUMENTATION, -1, -1)
+        self.start_ns = perf_counter_ns()
+
+    def close(self, status: int) -> None:
+        """End the part, and the run if it was the last. Any thread may call it, any number of times."""
+        end_ns, run = perf_counter_ns(), self.run
+        was_closed, self.is_closed = self.is_closed, True
+        if self.state is not self.state.bus.state:
+            return  # it was open at a fork, and the parent process reports it
+        try:
+            if not was_closed:
+                if status == Status.ERROR:
+                    run.status = status
+                self._report(end_ns, status)
+        finally:
+            run.open_parts.discard(self)
+            # There is no call between this test and the assignment, so no other thread can come between.
+            if not run.open_parts and not run.ended:
+                run.ended, run.ender = True, self
+            if run.ender is self:
+                run.end(end_ns)
+                run.ender = None
+
+    def _report(self, end_ns: int, status: int) -> None:
+        held, self.held, invoke, self.invoke = self.held, None, self.invoke, None
+        try:
+            for delivery, receivers, item in held or ():
+                delivery(receivers, item)
+        finally:
+            if invoke:
+                self.end(invoke, end_ns, status, 0, int(status))
+        # To those who skipped the run, it is an ordinary unobserved one unless others have made it slower.
+        is_ordinary = self.serves and not self.audience.wants & COSTLY_TYPES and status != Status.CANCELLED
+        if is_ordinary and self.start_ns:
+            for subscription in self.run.routing.listeners(self.publisher):
+                if subscription not in self.run.weights:
+                    subscription.count_unobserved(self.model, end_ns - self.start_ns, bool(status))

@@ -1,31 +1,27 @@
-"""One observer's stay on a bus: admission to runs, leaving, and quarantine."""
+"""One observer's stay on a bus: which runs it takes, and when it leaves."""
 
 from __future__ import annotations
 
 import logging
 import threading
 import time
-from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections import defaultdict, deque
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from enum import StrEnum
-from typing import TYPE_CHECKING, Any, Self
+from itertools import repeat
+from typing import Any, Self
 
-from instrument.core.events import ModelInfo
-from instrument.core.observer import Observer, overridden_hook
-from instrument.core.routing import Receiver
-from instrument.errors import UsageError
-from instrument.records import LatencyRecord, latency_buckets_ns
-from instrument.sampling.budget import Budget
-from instrument.sampling.samplers import Elapsed, Every, Runs, Sampler, StopRule
-
-if TYPE_CHECKING:
-    from instrument.core.bus import Bus
-    from instrument.core.runs import Run
+from instrument.core.events import ModelInfo, Run, Source
+from instrument.core.observer import Hooks, Observer
+from instrument.errors import UsageError, raise_if_interruption
+from instrument.sampling.samplers import Sampler
+from instrument.sampling.stop_rules import Limits, StopRule
 
 _log = logging.getLogger("optap")
 
-MAX_UNBINNED_RUNS = 1024
-_MAX_IDLE_MODELS = 64
+_FAILED = -1  # stands for a duration where unobserved runs are counted
+_SIGNIFICANT_BITS = 8
 
 
 class EndReason(StrEnum):
@@ -41,47 +37,62 @@ class EndReason(StrEnum):
     ERROR = "error"
 
 
+@dataclass(slots=True)
+class LatencyRecord:
+    """How long those runs of a model took that an observer did not see, since the previous record."""
+
+    source: Source
+    model: ModelInfo | None
+    durations_ns: Sequence[int]
+    """Single runs. The bus itself leaves this empty, and uses `counts`."""
+    counts: Mapping[int, int]
+    """From a duration in nanoseconds, rounded by at most 0.4%, to the number of runs that took that long."""
+    failed_runs: int = 0
+    """How many more runs raised an error. Their durations are not kept."""
+
+
 class Subscription:
-    """Returned by `attach`. As a context manager it detaches on exit."""
+    """What `attach` returns. As a context manager it detaches on exit."""
 
     def __init__(
         self,
-        bus: Bus,
+        bus: Any,
         observer: Observer,
         sampler: Sampler | None,
         until: StopRule | Sequence[StopRule] | None,
         publisher: object,
     ) -> None:
-        rules = [] if until is None else list(until) if isinstance(until, Sequence) else [until]
-        _check_arguments(observer, sampler, rules)
-        self.bus = bus
-        self.observer = observer
-        self.sampler = sampler
+        if not isinstance(observer, Observer):
+            raise UsageError(
+                f"attach takes an Observer instance, not {observer!r}; connect a plain function to bus.ended"
+            )
+        if sampler is not None and not (hasattr(sampler, "decide") and hasattr(sampler, "record")):
+            raise UsageError(f"sample takes a sampler such as Every(100), not {sampler!r}")
+        self.bus, self.observer, self.sampler = bus, observer, sampler
         self.publisher = publisher
+        """The one publisher whose runs it hears, or None if it hears them all."""
         self.mask = int(observer.mask)
         self.runs = 0
         """How many runs the observer has seen to their end."""
         self.reason: EndReason | None = None
-        """Why it ended; None while it is active."""
+        """Why it ended, or None while it is active."""
         self.error: Exception | None = None
-        self.receivers: list[Receiver] = []
-
-        self._run_limit = min((rule.n for rule in rules if isinstance(rule, Runs)), default=None)
-        stay_s = min((rule.seconds for rule in rules if isinstance(rule, Elapsed)), default=None)
-        self._deadline_s = None if stay_s is None else time.monotonic() + stay_s
-        self._timer: threading.Timer | None = None
-        self._predicates = [rule for rule in rules if callable(rule)]
-        self._on_run_begin = observer.on_run_begin if overridden_hook(observer, "on_run_begin") else None
-        self._on_run_end = observer.on_run_end if overridden_hook(observer, "on_run_end") else None
-        self._lock = threading.RLock()
-        self._runs_admitted = 0
-        self._holds = 1  # runs in flight, and attaching itself until `start`
-        self._finishing = False
-        self._finished = threading.Event()
+        self.is_finished = False
+        """Whether it has ended and has no run left in flight."""
+        self.hooks = Hooks(observer)
+        self.awaited_costs = 0
+        """How many runs the sampler has skipped itself and not yet been told the duration of."""
+        self._limits = Limits(until)
         self._tracks_cost = sampler is not None and getattr(sampler, "tracks_cost", True)
-        self._is_periodic = type(sampler) in (Every, Budget) and not self._predicates
-        self._unobserved: dict[ModelInfo | None, list[int]] = defaultdict(list)
-        self._histograms: dict[ModelInfo | None, Counter[int]] = defaultdict(Counter)
+        self._skip: Callable[[], int] = skip if callable(skip := getattr(sampler, "skip", None)) else int
+        self._skips = repeat(True, 0)
+        self._decisions_given_back: deque[float] = deque()
+        self._unobserved: dict[ModelInfo | None, dict[int, int]] = defaultdict(lambda: defaultdict(int))
+        # The runs in flight, each with whether `on_run_end` is still due. None stands for attaching itself.
+        self._in_flight: dict[Run | None, bool] = {None: False}
+        self._lock = threading.RLock()
+        self._detached = threading.Event()
+        self._timer: threading.Timer | None = None
 
     @property
     def active(self) -> bool:
@@ -89,39 +100,31 @@ class Subscription:
         return self.reason is None
 
     def detach(self, reason: EndReason = EndReason.DETACHED) -> None:
-        """Take no new run. Never blocks, so a hook may call it; `wait` waits for the runs in flight."""
-        with self._lock:
-            self.reason = self.reason or reason
+        """Take no new run. This never blocks, so a hook may call it; `wait` waits for the runs in flight."""
+        self.reason = self.reason or reason
         self._settle()
 
     def wait(self, timeout: float | None = None) -> bool:
-        """Block until `on_detach` has returned. False if `timeout` seconds pass first."""
-        return self._finished.wait(timeout)
+        """Block until `on_detach` has returned. Return False if `timeout` seconds pass first."""
+        return self._detached.wait(timeout)
 
     def fail(self, error: Exception) -> None:
-        """End at once with `error`, which is logged and kept. A strict bus raises it as well."""
-        with self._lock:
-            is_first = self.error is None
-            if is_first:
-                self.error, self.reason = error, EndReason.ERROR
-        if is_first:
-            for receiver in self.receivers:
-                receiver.silence()
+        """End at once, log `error` and keep it. A strict bus raises it as well."""
+        raise_if_interruption(error)
+        if self.error is None:
+            self.error, self.reason = error, EndReason.ERROR
             _log.error("detached %s: %r", type(self.observer).__name__, error, exc_info=error)
             self._settle()
         if self.bus.strict:
             raise error
 
     def take_unobserved(self) -> list[LatencyRecord]:
-        """The latency of the unobserved runs since the last call, for each model that had any."""
+        """Return a record for each model with runs that the observer did not see since the last call."""
         records = []
-        for model, durations_ns in list(self._unobserved.items()):
-            if durations_ns or model in self._histograms:
-                with self._lock:
-                    counts = self._histograms.pop(model, Counter())
-                    records.append(LatencyRecord(self.bus.source, model, _take_all(durations_ns), counts))
-            elif len(self._unobserved) > _MAX_IDLE_MODELS:  # sessions come and go on a shared bus
-                self._unobserved.pop(model, None)
+        for model in list(self._unobserved):
+            if counts := self._unobserved.pop(model, None):
+                failed_runs = counts.pop(_FAILED, 0)
+                records.append(LatencyRecord(self.bus.source, model, (), counts, failed_runs))
         return records
 
     def __enter__(self) -> Self:
@@ -131,92 +134,105 @@ class Subscription:
         self.detach()
 
     def __repr__(self) -> str:
-        return (
-            f"<Subscription of {type(self.observer).__name__}: {self.reason or 'active'}, {self.runs} runs>"
-        )
+        name = type(self.observer).__name__
+        return f"<Subscription of {name}: {self.reason or 'active'}, {self.runs} runs>"
 
-    # The rest is the bus's side.
+    # Only the bus calls the methods below. For a run, it calls `offer`, then `enter` and `leave`.
 
-    def _start(self) -> None:
-        if self._deadline_s is not None:
-            wait_s = min(self._deadline_s - time.monotonic(), threading.TIMEOUT_MAX)
-            self._timer = threading.Timer(wait_s, self.detach, [EndReason.ELAPSED])
+    def start(self) -> None:
+        """Begin the stay, once attaching is complete."""
+        self._in_flight.pop(None, None)
+        if self.active and (left_s := self._limits.seconds_left()) < threading.TIMEOUT_MAX:
+            self._timer = threading.Timer(left_s, self.detach, [EndReason.ELAPSED])
             self._timer.daemon = True
             self._timer.start()
-        self._release()
+        self._settle()
 
-    def _after_fork(self) -> None:
-        """The parent reports the latencies so far, and finishes the runs that its other threads were in."""
-        self._lock, self._holds = threading.RLock(), 0
+    def restart_after_fork(self) -> None:
+        """Forget the runs in flight and the latencies so far, which the parent process reports."""
+        self._lock, self._in_flight, self._timer = threading.RLock(), {}, None
         self._unobserved.clear()
-        self._histograms.clear()
-        self.observer._after_fork()
+        self._guarded(self.observer.on_fork)
+        self.start()
 
-    def _offer(self) -> float:
-        """Ask about a run that is starting. A weight other than 0 holds the subscription until `_leave`."""
+    def offer(self) -> float:
+        """Decide about a run that is starting. Return 0 to skip it, or else how many runs it stands for."""
+        if self._limits.predicates or self.observer.satisfied:
+            self._guarded(self._stop_if_due)
+        if self.sampler is None:
+            return 1.0
+        if not self._decisions_given_back and next(self._skips, False):
+            return 0.0
         try:
-            if (self._predicates or self.observer.satisfied) and self._stop_if_due():
-                return 0.0
             with self._lock:
-                if self.reason is not None:
+                if self._decisions_given_back:
+                    return self._decisions_given_back.popleft()
+                if self.reason is not None or next(self._skips, False):
                     return 0.0
-                weight = self.sampler.decide() if self.sampler else 1.0
-                if not weight or (self._deadline_s is not None and time.monotonic() >= self._deadline_s):
-                    return 0.0
-                self._holds += 1
-                self._runs_admitted += 1
-                if self._runs_admitted == self._run_limit:
-                    self.reason = EndReason.RUNS
+                weight = self.sampler.decide()
+                self.awaited_costs += self._tracks_cost and not weight
+                self._skips = repeat(True, self._skip())
                 return weight
         except Exception as error:
             self.fail(error)
             return 0.0
 
-    def _enter(self, run: Run) -> None:
-        if self._on_run_begin and self.error is None:
-            try:
-                self._on_run_begin(run)
-            except Exception as error:
-                self.fail(error)
+    def give_back(self, weight: float) -> None:
+        """Keep a decision of the sampler for the next run, because the run it was made for did not count."""
+        if self.sampler is not None:
+            self._decisions_given_back.append(weight)
 
-    def _leave(self, run: Run) -> None:
+    def enter(self, run: Run) -> bool:
+        """Reserve a place in a run that it took. Return False if it has ended or reached a limit since."""
+        with self._lock:
+            # Reserve before checking: `detach` does the two in the other order, and takes no lock.
+            self._in_flight[run] = False
+            if self.reason is None and self._limits.allow(self.runs + len(self._in_flight)):
+                self._in_flight[run] = True
+                return True
+            del self._in_flight[run]
+        self._settle()
+        return False
+
+    def leave(self, run: Run, counts: bool) -> None:
+        """End its part in a run. If the run `counts`, it goes towards `runs` and the sampler's costs."""
         try:
-            if self._on_run_end and self.error is None:
-                try:
-                    self._on_run_end(run)
-                except Exception as error:
-                    self.fail(error)
-            with self._lock:
-                self.runs += 1
-            if self._tracks_cost:
-                self._report_cost(True, time.perf_counter_ns() - run.start_ns)
-            if self._predicates or self.observer.satisfied:
-                self._guarded(self._stop_if_due)
+            if self._in_flight.get(run):
+                self._in_flight[run] = False
+                if self.hooks.run_end and self.error is None:
+                    self._guarded(self.hooks.run_end, run)
+                if counts and self._tracks_cost:
+                    self.report_cost(True, time.perf_counter_ns() - run.start_ns)
         finally:
-            self._release()
-
-    def _report_cost(self, observed: bool, duration_ns: int) -> None:
-        if self.sampler:
-            try:
-                with self._lock:
-                    self.sampler.record(observed, duration_ns)
-            except Exception as error:
-                self.fail(error)
-
-    def _count_unobserved(self, model: ModelInfo | None, duration_ns: int) -> None:
-        durations_ns = self._unobserved[model]
-        durations_ns.append(duration_ns)
-        if len(durations_ns) > MAX_UNBINNED_RUNS:
             with self._lock:
-                self._histograms[model].update(latency_buckets_ns(_take_all(durations_ns)))
+                if run in self._in_flight:
+                    del self._in_flight[run]
+                    self.runs += counts
+        if self.runs == self._limits.runs:
+            self.reason = self.reason or EndReason.RUNS
+        if self._limits.predicates or self.observer.satisfied:
+            self._guarded(self._stop_if_due)
+        if self.reason is not None:
+            self._settle()
 
-    def _stop_if_due(self) -> bool:
-        if self.reason is None:
-            if self.observer.satisfied:
-                self.detach(EndReason.SATISFIED)
-            elif any(predicate(self) for predicate in self._predicates):
-                self.detach(EndReason.PREDICATE)
-        return self.reason is not None
+    def count_unobserved(self, model: ModelInfo | None, duration_ns: int, failed: bool) -> None:
+        """Count a run that the observer did not see, under its duration rounded to a few significant bits."""
+        if (shift := duration_ns.bit_length() - _SIGNIFICANT_BITS) > 0:
+            duration_ns = (duration_ns >> shift << 1 | 1) << shift - 1
+        self._unobserved[model][_FAILED if failed else duration_ns] += 1
+
+    def report_cost(self, observed: bool, duration_ns: int) -> None:
+        """Tell the sampler how long a run took that it was asked about."""
+        assert self.sampler is not None
+        with self._lock:
+            self.awaited_costs -= not observed
+            self._guarded(self.sampler.record, observed, duration_ns)
+
+    def _stop_if_due(self) -> None:
+        if self.reason is None and self.observer.satisfied:
+            self.detach(EndReason.SATISFIED)
+        elif self.reason is None and any(predicate(self) for predicate in self._limits.predicates):
+            self.detach(EndReason.PREDICATE)
 
     def _guarded(self, function: Callable[..., object], *arguments: Any) -> None:
         try:
@@ -224,41 +240,20 @@ class Subscription:
         except Exception as error:
             self.fail(error)
 
-    def _release(self) -> None:
-        with self._lock:
-            self._holds -= 1
-        if self.reason is not None:
-            self._settle()
-
     def _settle(self) -> None:
-        """If it has ended, keep it from new events; once nothing holds it, take it off the bus."""
-        with self._lock:
-            if self.reason is None or self._finishing:
-                return
-            self._finishing = is_last = self._holds <= 0
-        self.bus._retire(self, remove=is_last)
-        if is_last:
-            if self._timer:
-                self._timer.cancel()
-            try:
+        """If it has ended, have the bus stop offering it runs. After its last run, call `on_detach`."""
+        if self.reason is None or self._detached.is_set():
+            return
+        is_last = False
+        try:
+            with self._lock:
+                if not self._in_flight and not self.is_finished:
+                    is_last = self.is_finished = True
+            self.bus.refresh()
+            if is_last:
+                if self._timer:
+                    self._timer.cancel()
                 self._guarded(self.observer.on_detach, self)
-            finally:
-                self._finished.set()
-
-
-def _take_all(items: list[int]) -> list[int]:
-    taken = items[:]
-    del items[: len(taken)]  # not `clear`: other threads may be appending
-    return taken
-
-
-def _check_arguments(observer: object, sampler: object, rules: Sequence[object]) -> None:
-    if not isinstance(observer, Observer):
-        raise UsageError(
-            f"attach takes an Observer instance, not {observer!r}; connect a plain function to bus.ended"
-        )
-    if sampler is not None and not (hasattr(sampler, "decide") and hasattr(sampler, "record")):
-        raise UsageError(f"sample takes a sampler such as Every(100), not {sampler!r}")
-    for rule in rules:
-        if not isinstance(rule, Runs | Elapsed) and not callable(rule):
-            raise UsageError(f"until takes Runs(n), Elapsed(seconds) or a predicate, not {rule!r}")
+        finally:
+            if is_last:
+                self._detached.set()

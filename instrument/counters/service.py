@@ -6,22 +6,19 @@ import copy
 import itertools
 import logging
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from enum import IntEnum
 from functools import partial
 from queue import Empty, SimpleQueue
 from time import perf_counter_ns
-from typing import TYPE_CHECKING, TypeVar
+from typing import TypeVar
 
-from instrument.bulk import add_readings
 from instrument.core.events import Reading
 from instrument.counters.context import BackendProfilingContext, CounterRegistrar
 from instrument.counters.directory import Counter, CounterClass, CounterDirectory
 from instrument.counters.id_map import CounterIdMap
 from instrument.errors import UsageError
-
-if TYPE_CHECKING:
-    from instrument.core.bus import Bus
+from instrument.forking import call_after_fork
 
 _log = logging.getLogger("optap")
 
@@ -63,9 +60,10 @@ class CounterService:
 
     max_global_id: int
 
-    def __init__(self, bus: Bus) -> None:
-        self._bus = bus
-        self._lock = threading.RLock()
+    def __init__(self, publish: Callable[[str, Reading, int, int, int], None]) -> None:
+        self._publish = publish
+        self.lock = threading.RLock()
+        """Hold it to make several calls that no other thread may come between."""
         self._counts = [_Count() for _ in BuiltinCounter]
         self._stop: SimpleQueue[bool] | None = None
         self._thread: threading.Thread | None = None
@@ -73,24 +71,29 @@ class CounterService:
         self._period_us = 0
         self._at_zero: set[int] = set()
         self._clear()
+        call_after_fork(self._after_fork)
 
     def increment(self, counter: BuiltinCounter) -> None:
         self._counts[counter].add()
 
     def value(self, counter: BuiltinCounter) -> int:
-        """Since it was last captured."""
-        with self._lock:
+        """Return the count since this counter was last captured."""
+        with self.lock:
             return self._counts[counter].read(clears=False)
 
-    def add_backend(self, name: str, context: BackendProfilingContext) -> None:
-        """Register its counters now. If that fails, nothing of it stays."""
-        with self._lock:
+    def add_backend(self, name: str, context: BackendProfilingContext, *, counted: bool = True) -> None:
+        """Register a backend's counters now. If that fails, nothing of it stays.
+
+        Without `counted`, as for the host's counters, it is not counted among the backends registered.
+        """
+        with self.lock:
             self._add_context(name, context)
-            self.increment(BuiltinCounter.BACKENDS_REGISTERED)
+            if counted:
+                self.increment(BuiltinCounter.BACKENDS_REGISTERED)
 
     def remove_backend(self, name: str) -> None:
-        """Its ids stay reserved, and are its own again if it comes back."""
-        with self._lock:
+        """Stop capturing a backend. Its ids stay reserved, and are its own again if it comes back."""
+        with self.lock:
             if name in self._present:
                 self._activate(name, [], 0)
                 self._present.remove(name)
@@ -103,7 +106,7 @@ class CounterService:
 
         Unknown ids are ignored, and a period below 10 ms is raised to that.
         """
-        with self._lock:
+        with self.lock:
             known = self.directory.counters.keys()
             wanted = sorted(known if ids is None else known & set(ids)) if period_us else []
             period_us = max(period_us, MIN_PERIOD_US)
@@ -129,7 +132,7 @@ class CounterService:
         A delta that stays at 0 is not repeated.
         """
         readings = []
-        with self._lock:
+        with self.lock:
             counters, labels, at_zero = self.directory.counters, self.directory.labels, self._at_zero
             for name, selected in list(self._selected.items()):
                 for id, value, time_ns in self._report(name, selected):
@@ -141,20 +144,21 @@ class CounterService:
                     elif counter.counter_class == CounterClass.DELTA:
                         at_zero.add(id)
                     reading = Reading(value * counter.multiplier, counter.units, counter.category)
-                    readings.append((labels[id], id, value, time_ns, reading))
-        add_readings(self._bus, readings)
+                    readings.append((labels[id], reading, id, value, time_ns))
+        for arguments in readings:
+            self._publish(*arguments)
 
     def reset(self) -> None:
         """Stop capturing, and forget every value and backend."""
         self.select(())
-        with self._lock:
+        with self.lock:
             for count in self._counts:
                 count.read(clears=True)
             self._clear()
 
     def _after_fork(self) -> None:
         """The capture does not go on in a child until it selects again."""
-        self._lock, self._stop, self._thread = threading.RLock(), None, None
+        self.lock, self._stop, self._thread = threading.RLock(), None, None
         for name in list(self._selected):
             self._activate(name, [], 0)
 

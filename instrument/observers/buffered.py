@@ -19,7 +19,7 @@ class BufferedProfiler(Observer):
         self.dropped = 0
         self._capacity = capacity
         self._events: list[Event] = []
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
 
     @property
     def events(self) -> list[Event]:
@@ -33,8 +33,8 @@ class BufferedProfiler(Observer):
             self._events = []
             self.dropped = 0
 
-    def _after_fork(self) -> None:
-        self._lock = threading.Lock()
+    def on_fork(self) -> None:
+        self._lock = threading.RLock()
 
     def on_end(self, event: Event) -> None:
         with self._lock:

@@ -6,9 +6,8 @@ import statistics
 import threading
 from collections import deque
 
-from instrument.core.events import Event, EventType
+from instrument.core.events import Event, EventType, Run
 from instrument.core.observer import Observer
-from instrument.core.runs import Run
 from instrument.records import CostKey, CostSink
 
 _RECENT = 15
@@ -27,7 +26,7 @@ class ProfileObserver(Observer):
         self._sink = sink
         self._served: dict[CostKey, deque[int]] = {}
         self._tried: dict[CostKey, deque[int]] = {}
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
 
     def on_end(self, event: Event) -> None:
         if event.operator and not event.status:
@@ -40,10 +39,12 @@ class ProfileObserver(Observer):
 
     on_add = on_end
 
-    def _after_fork(self) -> None:
-        self._lock = threading.Lock()
+    def on_fork(self) -> None:
+        self._lock = threading.RLock()
 
     def on_run_end(self, run: Run) -> None:
         with self._lock:
-            medians_ns = {key: statistics.median(ns) for key, ns in (self._served | self._tried).items()}
+            medians_ns = {
+                key: statistics.median(ns) for key, ns in (self._served | self._tried).items() if ns
+            }
         self._sink.write_costs(medians_ns)

@@ -6,8 +6,7 @@ import statistics
 import threading
 from collections import deque
 
-from instrument.core.events import EventType
-from instrument.core.runs import Run
+from instrument.core.events import EventType, Run
 from instrument.core.subscription import Subscription
 from instrument.errors import UsageError
 from instrument.observers.tracing import TracingObserver
@@ -45,7 +44,7 @@ class FlightRecorder(TracingObserver):
         self._slow_ns = float("inf") if slow_s is None else slow_s * 1e9
         self._recent_ns: deque[int] = deque(maxlen=_USUAL_RUNS)
         self._runs = 0
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
 
     def _hand_over(self, record: RunRecord, run: Run | None) -> None:
         with self._lock:
@@ -65,8 +64,9 @@ class FlightRecorder(TracingObserver):
             super()._hand_over(kept, run)
         self._leave_if_closed()
 
-    def _after_fork(self) -> None:
-        self._lock = threading.Lock()
+    def on_fork(self) -> None:
+        super().on_fork()
+        self._lock = threading.RLock()
 
     def _learn(self, duration_ns: int) -> None:
         self._recent_ns.append(duration_ns)
@@ -75,4 +75,4 @@ class FlightRecorder(TracingObserver):
             self._slow_ns = self._slow_factor * statistics.median(self._recent_ns)
 
     def _write_latencies(self, subscription: Subscription) -> None:
-        """Beside runs that were picked for being slow, they would misstate what observing costs."""
+        """Write none: beside runs that were picked for being slow, they would misstate the cost."""

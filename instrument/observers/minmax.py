@@ -5,22 +5,18 @@ from __future__ import annotations
 import math
 import threading
 from collections import defaultdict, deque
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from instrument.core.events import Event, EventType
+from instrument.core.batches import Tensors
+from instrument.core.events import Event, EventType, Run
 from instrument.core.observer import Observer
-from instrument.core.runs import Run
 from instrument.core.subscription import EndReason
 from instrument.errors import UsageError
 from instrument.records import Extremes, RangeSink, check_sink
-from instrument.tensors import Tensors, tensors_of
 
-MASK_BELOW = -1e30
-"""Attention masks use the lowest float, which later operators may scale down."""
 _HALF_MASK_BELOW = -6e4
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
 
@@ -50,8 +46,24 @@ class MinMaxRecorder(Observer):
         self._parts[run] = []
 
     def on_tensor(self, event: Event) -> None:
-        if event.run:
-            self._measure(tensors_of(event))
+        MinMaxRecorder.on_tensors(self, Tensors.of(event))
+
+    def on_tensors(self, tensors: Tensors) -> None:
+        parts = self._parts.get(tensors.frame.run)
+        if parts is None:
+            return
+        bounds, excluded = tensors.extremes(), {}
+        if not (
+            math.isfinite(sum(bounds)) and min(bounds) > _HALF_MASK_BELOW and max(bounds) <= _FLOAT32_MAX
+        ):
+            for position, (low, high) in enumerate(zip(bounds[::2], bounds[1::2], strict=True)):
+                is_sound = low > _HALF_MASK_BELOW and high <= _FLOAT32_MAX
+                if not is_sound and tensors.kind(position) == "f":
+                    low, high, counts = _sound_extremes(tensors.array(position))
+                    bounds[2 * position : 2 * position + 2] = low, high
+                    if any(counts):
+                        excluded[position] = counts
+        parts.append(Extremes(tensors.frame.model, tensors.group, bounds, excluded))
 
     def on_run_end(self, run: Run) -> None:
         parts = self._parts.pop(run, None)
@@ -64,38 +76,16 @@ class MinMaxRecorder(Observer):
             if self._settling and self._settling.is_settled_after(parts):
                 self.satisfied = True
 
-    def _after_fork(self) -> None:
+    def on_fork(self) -> None:
+        self._parts = {}
         if self._settling:
-            self._settling._lock = threading.Lock()
-
-    def _in_bulk(self, hook: str) -> Callable[[Tensors], object] | None:
-        return self._measure if getattr(type(self), hook) is MinMaxRecorder.on_tensor else None
-
-    def _measure(self, tensors: Tensors) -> None:
-        bounds: list[float] = []
-        excluded = {}
-        known = tensors.tail.extremes() if tensors.tail else []
-        if known and not (math.isfinite(sum(known)) and min(known) > MASK_BELOW):
-            known = []
-        for array in tensors.arrays[: len(tensors.arrays) - len(known) // 2]:
-            if array.dtype.char not in "fed" or not array.size:
-                low = high = math.nan
-            else:
-                # These find NaN as `min` and `max` do, and cost a fraction as much to call.
-                low, high = array.item(array.argmin()), array.item(array.argmax())
-                if not (low > _HALF_MASK_BELOW and high <= _FLOAT32_MAX):
-                    low, high, counts = _sound_extremes(array)
-                    if any(counts):
-                        excluded[len(bounds) // 2] = counts
-            bounds += (low, high)
-        frame = tensors.frame
-        self._parts[frame.run].append(Extremes(frame.model, tensors.group, bounds + known, excluded))
+            self._settling.lock = threading.RLock()
 
 
 def _sound_extremes(array: NDArray[Any]) -> tuple[float, float, tuple[int, int, int]]:
-    """The extremes of what is left, and how many NaNs, infinities and mask values there were."""
+    """Return the extremes without NaNs, infinities and mask values, and how many of each there were."""
     is_nan, is_infinite = np.isnan(array), np.isinf(array) | (array > np.float64(_FLOAT32_MAX))
-    is_mask = (array <= (_HALF_MASK_BELOW if array.itemsize == 2 else MASK_BELOW)) & ~is_infinite
+    is_mask = (array <= (_HALF_MASK_BELOW if array.itemsize == 2 else Extremes.MASK_BELOW)) & ~is_infinite
     rest = array[~(is_nan | is_infinite | is_mask)]
     low, high = (float(rest.min()), float(rest.max())) if rest.size else (math.nan, math.nan)
     return low, high, (int(is_nan.sum()), int(is_infinite.sum()), int(is_mask.sum()))
@@ -109,10 +99,10 @@ class _Settling:
         self._recent: dict[object, deque[NDArray[Any]]] = defaultdict(lambda: deque(maxlen=_RECENT_RUNS))
         self._ranges: dict[object, NDArray[Any]] = {}
         self._runs = self._calm_checks = 0
-        self._lock = threading.Lock()
+        self.lock = threading.RLock()
 
     def is_settled_after(self, parts: list[Extremes]) -> bool:
-        with self._lock:
+        with self.lock:
             for part in parts:
                 self._recent[part.model, *part.identity()].append(np.array(part.bounds, np.float32))
             self._runs += 1

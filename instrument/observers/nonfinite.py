@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 import logging
+import math
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from instrument.core.events import Event, EventType, ModelInfo
+from instrument.core.batches import TensorInfo, Tensors
+from instrument.core.events import Event, EventType, ModelInfo, Run
 from instrument.core.observer import Observer
-from instrument.core.runs import Run
 from instrument.records import InputSink
-from instrument.tensors import INPUT, TensorInfo, Tensors, tensors_of
 
 _log = logging.getLogger("optap")
 
@@ -62,14 +62,13 @@ class NonFiniteWatch(Observer):
         """Runs whose own inputs held NaN or Inf, for which no operator is to blame."""
         self._sink = sink
         self._runs: dict[Run | None, _RunSoFar] = {}
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
 
     def on_run_begin(self, run: Run) -> None:
         self._runs[run] = _RunSoFar()
 
     def on_tensor(self, event: Event) -> None:
-        if event.run:
-            self._inspect(tensors_of(event))
+        NonFiniteWatch.on_tensors(self, Tensors.of(event))
 
     def on_run_end(self, run: Run) -> None:
         seen = self._runs.pop(run, _RunSoFar())
@@ -82,25 +81,29 @@ class NonFiniteWatch(Observer):
         if self._sink:
             self._sink.write_inputs(seen.inputs)
 
-    def _after_fork(self) -> None:
-        self._lock = threading.Lock()
+    def on_fork(self) -> None:
+        self._lock, self._runs = threading.RLock(), {}
 
-    def _in_bulk(self, hook: str) -> Callable[[Tensors], object] | None:
-        return self._inspect if getattr(type(self), hook) is NonFiniteWatch.on_tensor else None
-
-    def _inspect(self, tensors: Tensors) -> None:
-        model, seen = tensors.frame.model, self._runs[tensors.frame.run]
-        for info, array in zip(tensors.group.tensors, tensors.arrays, strict=True):
-            is_request = (
-                info.position == INPUT and seen.entries.setdefault(model, info.subgraph) == info.subgraph
-            )
-            if is_request:
-                seen.inputs.setdefault(info.name, array.copy())
-            if array.dtype.kind not in "fc" or np.isfinite(array).all():
+    def on_tensors(self, tensors: Tensors) -> None:
+        model, seen = tensors.frame.model, self._runs.get(tensors.frame.run)
+        if seen is None:
+            return
+        bounds = tensors.extremes()
+        for position, info in enumerate(tensors.group.tensors):
+            is_input = info.position == info.INPUT
+            is_request = is_input and seen.entries.setdefault(model, info.subgraph) == info.subgraph
+            if is_request and info.name not in seen.inputs:
+                seen.inputs[info.name] = tensors.array(position).copy()
+            is_sound = math.isfinite(bounds[2 * position] - bounds[2 * position + 1])
+            if (
+                is_sound
+                or tensors.kind(position) not in "fc"
+                or np.isfinite(array := tensors.array(position)).all()
+            ):
                 seen.tainted.discard((model, info.id))
                 continue
             seen.tainted.add((model, info.id))
             seen.has_bad_input |= is_request and not seen.culprit
-            is_inherited = info.position == INPUT or any((model, id) in seen.tainted for id in info.reads)
+            is_inherited = is_input or any((model, id) in seen.tainted for id in info.reads)
             if not is_inherited and not seen.culprit:
                 seen.culprit = model, info, int(np.isnan(array).sum()), int(np.isinf(array).sum())

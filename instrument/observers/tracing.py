@@ -2,13 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
-from instrument.bulk import Capture
-from instrument.core.batches import Timetable
-from instrument.core.events import TELEMETRY_TYPES, Event, EventType
+from instrument.core.batches import Spans
+from instrument.core.events import RUN_TAG, TELEMETRY_TYPES, Event, EventType, Run
 from instrument.core.observer import Observer
-from instrument.core.runs import Run
 from instrument.core.subscription import EndReason, Subscription
 from instrument.records import EventSink, RunRecord, check_sink
 
@@ -33,48 +29,55 @@ class TracingObserver(Observer):
         self._sinks = (sink, *more_sinks)
         for each in self._sinks:
             check_sink(each, "write_run", "ArrowSink")
-        self._events: dict[Run | None, list[Event | Timetable]] = {}
+            if hasattr(each, "before_close"):
+                each.before_close(self._hand_over_the_rest)
+        self._entries: dict[Run | None, list[Event | Spans]] = {}
         self._subscriptions: list[Subscription] = []
 
     def on_attach(self, subscription: Subscription) -> None:
         self._subscriptions.append(subscription)
 
     def on_run_begin(self, run: Run) -> None:
-        self._events[run] = []
+        self._entries[run] = []
 
-    def on_end(self, event: Event) -> None:
-        events = self._events.get(event.frame.run)
-        if events is not None:
-            events.append(event)
+    def _keep(self, entry: Event | Spans) -> None:
+        entries = self._entries.get(entry.frame.run)
+        if entries is not None:
+            entries.append(entry)
         else:
-            self._hand_over(RunRecord(event.frame.bus.source, None, 1.0, [event]), None)
+            self._hand_over(RunRecord(entry.frame.state.source, None, 1.0, [entry]), None)
 
-    on_add = on_end
+    on_end = on_add = on_spans = _keep  # type: ignore[assignment]
 
     def on_run_end(self, run: Run) -> None:
-        events = self._events.pop(run, None)
-        if events is None:
-            return  # attached twice to this bus, and already written
-        for subscription, weight in run.weights.items():
-            if subscription.observer is self:
-                self._hand_over(RunRecord(subscription.bus.source, run.id, weight, events), run)
-                self._write_latencies(subscription)
-                break
+        # It is None the second time if this tracer is attached twice to one bus.
+        if (entries := self._entries.pop(run, None)) is not None:
+            self._write_run(run, entries)
 
     def on_detach(self, subscription: Subscription) -> None:
         self._subscriptions.remove(subscription)
         self._write_latencies(subscription)
 
-    def _in_bulk(self, hook: str) -> Callable[[Timetable | Capture], object] | None:
-        return self._take_whole if getattr(type(self), hook) is TracingObserver.on_end else None
+    def on_fork(self) -> None:
+        self._entries = {}
 
-    def _take_whole(self, whole: Timetable | Capture) -> None:
-        if isinstance(whole, Timetable):
-            self._events[whole.frame.run].append(whole)
-        elif (events := self._events.get(whole.frame.run)) is not None:
-            events += whole.readings
-        else:
-            self._hand_over(RunRecord(whole.frame.bus.source, None, 1.0, whole.readings), None)
+    def _write_run(self, run: Run, entries: list[Event | Spans]) -> None:
+        for subscription, weight in run.weights.items():
+            if subscription.observer is self:
+                self._hand_over(RunRecord(subscription.bus.state.source, run.id, weight, entries), run)
+                self._write_latencies(subscription)
+                break
+
+    def _hand_over_the_rest(self) -> None:
+        """A sink is closing. Save the requests that have finished inside a run whose scope is still open."""
+        for run, entries in list(self._entries.items()):
+            ends = [i + 1 for i, e in enumerate(entries) if isinstance(e, Event) and e.tag == RUN_TAG]
+            if run and ends:
+                finished = entries[: ends[-1]]
+                del entries[: ends[-1]]
+                self._write_run(run, finished)
+        for subscription in list(self._subscriptions):
+            self._write_latencies(subscription)
 
     def _hand_over(self, record: RunRecord, run: Run | None) -> None:
         for sink in self._sinks:

@@ -1,93 +1,104 @@
-"""Which runs an observer sees, and until when."""
+"""Samplers, which pick the runs that an observer sees."""
 
 from __future__ import annotations
 
-import itertools
 import math
 import random
 import sys
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Protocol
+from typing import Protocol
 
 from instrument.errors import UsageError
 
-if TYPE_CHECKING:
-    from instrument.core.subscription import Subscription
-
 
 class Sampler(Protocol):
-    """Picks runs for one subscription, which never calls it from two threads at once."""
+    """Picks runs for one subscription, which never calls it from two threads at once.
+
+    It may also have a method `skip() -> int`, called after each `decide`. That many of the next runs are then
+    skipped without asking, which is cheaper, and `record` is not told of them.
+    """
 
     def decide(self) -> float:
-        """0 skips the run that is starting; otherwise, how many runs this one stands for."""
+        """Return 0 to skip the run that is starting, or else how many runs this one stands for."""
 
     def record(self, observed: bool, duration_ns: int) -> None:
-        """What a run that `decide` was asked about took, with the observers' hooks."""
+        """Gets the duration of a run that `decide` was asked about, with the observers' hooks included."""
 
 
-class BurstSampler:
-    """Skips `warmup` runs, then takes `burst` runs in a row whenever the subclass starts a burst.
+class RestingSampler:
+    """The base of the built-in samplers. It skips `_rest` runs before it considers another."""
 
-    Bursts exist because the first run of a plan that has been idle is slower than the rest.
-    """
+    def __init__(self, warmup: int) -> None:
+        require_count("warmup", warmup, minimum=0)
+        self._rest = warmup
+
+    def decide(self) -> float:
+        if self._rest:
+            self._rest -= 1
+            return 0.0
+        return self._consider()
+
+    def skip(self) -> int:
+        """Hand the rest over to the caller, unless a subclass has its own `decide` to see every run with."""
+        rest = min(self._rest, sys.maxsize) if type(self).decide is RestingSampler.decide else 0
+        self._rest -= rest
+        return rest
+
+    def _consider(self) -> float:
+        raise NotImplementedError
+
+
+class BurstSampler(RestingSampler):
+    """Skips `warmup` runs, then takes `burst` runs in a row whenever the subclass starts a burst."""
+
+    def __init__(self, warmup: int, burst: int, rest_after_burst: int = 0) -> None:
+        super().__init__(warmup)
+        require_count("burst", burst, minimum=1)
+        self._burst, self._rest_after_burst = burst, rest_after_burst
+        self._burst_left = 0
+        self._weight = 0.0
 
     @property
     def tracks_cost(self) -> bool:
         """Whether calling `record` would do anything."""
         return type(self).record is not BurstSampler.record
 
-    def __init__(self, warmup: int, burst: int) -> None:
-        _require_count("warmup", warmup, minimum=0)
-        _require_count("burst", burst, minimum=1)
-        self._burst = burst
-        self._skips = itertools.repeat(True, warmup)
-        """One item for each run to skip. Any thread may take one, without a lock and in place of `decide`."""
-        self._burst_left = 0
-        self._weight = 0.0
-
-    def decide(self) -> float:
-        if self._burst_left:
-            self._burst_left -= 1
-            if not self._burst_left:
-                self._rest()
-        elif next(self._skips, False):
-            return 0.0
-        else:
-            self._weight = self._start_burst()
-            if self._weight:
-                self._burst_left = self._burst - 1
-                if not self._burst_left:
-                    self._rest()
-        return self._weight
-
     def record(self, observed: bool, duration_ns: int) -> None:
         """These samplers keep their rate whatever it costs."""
 
-    def _start_burst(self) -> float:
-        """The weight of each run of a burst that starts now, or 0 for no burst."""
-        raise NotImplementedError
+    def skip(self) -> int:
+        return 0 if self.tracks_cost else super().skip()
 
-    def _rest(self) -> None:
-        """A burst has ended."""
+    def _consider(self) -> float:
+        if not self._burst_left:
+            self._weight = self._start_burst()
+            if not self._weight:
+                return 0.0
+            self._burst_left = self._burst
+        self._burst_left -= 1
+        if not self._burst_left:
+            self._rest = self._rest_after_burst
+        return self._weight
+
+    def _start_burst(self) -> float:
+        """Return the weight of each run of a burst that starts now, or 0 for no burst."""
+        raise NotImplementedError
 
 
 class Every(BurstSampler):
-    """The first `burst` runs of every `n`."""
+    """Takes the first `burst` runs of every `n`."""
 
     def __init__(self, n: int, *, warmup: int = 0, burst: int = 1) -> None:
-        super().__init__(warmup, burst)
-        _require_count("n", n, minimum=1)
+        require_count("n", n, minimum=1)
+        require_count("burst", burst, minimum=1)
         if burst > n:
             raise UsageError(f"a burst of {burst} runs does not fit in every {n}; raise n or lower burst")
+        super().__init__(warmup, burst, n - burst)
         self._period = n
 
     def _start_burst(self) -> float:
         return self._period / self._burst
-
-    def _rest(self) -> None:
-        self._skips = itertools.repeat(True, min(self._period - self._burst, sys.maxsize))
 
 
 class Probability(BurstSampler):
@@ -108,13 +119,13 @@ class Probability(BurstSampler):
 
 
 class Interval(BurstSampler):
-    """A burst at once, then at most one every `seconds`."""
+    """Takes a burst at once, and then at most one every `seconds`."""
 
     def __init__(
         self, seconds: float, *, warmup: int = 0, burst: int = 1, clock: Callable[[], float] = time.monotonic
     ) -> None:
         super().__init__(warmup, burst)
-        _require_duration(seconds)
+        require_duration(seconds)
         self._seconds = seconds
         self._clock = clock
         self._due_s = -math.inf
@@ -131,34 +142,11 @@ class Interval(BurstSampler):
         return weight
 
 
-@dataclass(frozen=True)
-class Runs:
-    """Stop after exactly `n` observed runs, however many threads serve."""
-
-    n: int
-
-    def __post_init__(self) -> None:
-        _require_count("n", self.n, minimum=1)
-
-
-@dataclass(frozen=True)
-class Elapsed:
-    """Stop `seconds` after attaching, with or without traffic."""
-
-    seconds: float
-
-    def __post_init__(self) -> None:
-        _require_duration(self.seconds)
-
-
-StopRule = Runs | Elapsed | Callable[["Subscription"], bool]
-
-
-def _require_count(name: str, value: int, *, minimum: int) -> None:
+def require_count(name: str, value: int, *, minimum: int) -> None:
     if not hasattr(value, "__index__") or value < minimum:
         raise UsageError(f"{name} must be a whole number of at least {minimum}, not {value!r}")
 
 
-def _require_duration(seconds: float) -> None:
+def require_duration(seconds: float) -> None:
     if not 0 <= seconds < math.inf:
         raise UsageError(f"seconds must be finite and not negative, not {seconds!r}")

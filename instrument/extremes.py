@@ -1,7 +1,8 @@
-"""The extremes of many tensors in a few calls, where they lie side by side in an engine's memory."""
+"""Finds the minimum and maximum of many tensors quickly."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,11 +14,26 @@ _ITEM_BYTES = 4
 _MAX_PADDING_BYTES = 64  # far below a page, so what lies between two neighbours can be read
 
 
+def extremes_of(arrays: Sequence[NDArray[Any]], block: FloatBlock | None) -> list[float]:
+    """Return min, max, min, max, and so on. The `block`, if there is one, stands for the last arrays."""
+    known, bounds = block.extremes() if block else [], list[float]()
+    for array in arrays[: len(arrays) - len(known) // 2]:
+        if array.dtype.char in "fed" and array.size:
+            # These find NaN as `min` and `max` do, and cost a fraction as much to call.
+            bounds += array.item(array.argmin()), array.item(array.argmax())
+        else:
+            bounds += math.nan, math.nan
+    return bounds + known
+
+
 class FloatBlock:
-    """Arrays that keep their place from run to run. For one thread at a time."""
+    """Arrays that keep their addresses from run to run. Those that lie side by side are read in one pass.
+
+    Only one thread may use it at a time.
+    """
 
     def __init__(self, arrays: Sequence[NDArray[Any]]) -> None:
-        """Each must be one that the block `takes`."""
+        """`takes` must be true of each array."""
         self._arrays = arrays
         self._found = np.empty((2, 2 * len(arrays)), np.float32)
         """Minima and maxima, of each array and then of the padding after it, in the order of memory."""
@@ -41,7 +57,7 @@ class FloatBlock:
         return array.dtype == np.float32 and array.size > 0 and array.flags.carray
 
     def extremes(self) -> list[float]:
-        """Min, max, min, max, ... as the arrays are now; NaN for one that holds a NaN."""
+        """Return min, max, min, max, and so on, as the arrays are now. Both are NaN if one holds a NaN."""
         for span, edges, lows, highs in self._spans:
             np.minimum.reduceat(span, edges, 0, None, lows)
             np.maximum.reduceat(span, edges, 0, None, highs)
@@ -50,7 +66,7 @@ class FloatBlock:
 
 
 def _neighbours(arrays: Sequence[NDArray[Any]]) -> list[list[int]]:
-    """The arrays' positions, in stretches that only padding interrupts."""
+    """Group the arrays' positions into stretches of memory that only padding interrupts."""
     stretches: list[list[int]] = []
     end = 0
     for address, position in sorted((array.ctypes.data, position) for position, array in enumerate(arrays)):

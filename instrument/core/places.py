@@ -1,0 +1,152 @@
+"""A place is where code publishes from. It knows the run, the audience and the innermost open event.
+
+Each thread and asyncio task has a current place. Entering a run or a scope makes a new place inside the
+current one. A place that is closed is simply skipped, so it does not matter where, or whether, it is left.
+"""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import Token
+from time import perf_counter_ns
+from typing import Any
+
+from instrument.core.events import BusState, Event, EventType, Frame, ModelInfo, OperatorInfo, Run
+from instrument.core.routing import Audience, Receivers, deliver
+
+Delivery = Callable[[Receivers, Any], None]
+
+
+class Place(Frame):
+    """A frame that can publish."""
+
+    innermost: Event | None = None
+    """The open event that the next event will be inside."""
+    thread = 0
+    """The one thread whose `begin` calls move `innermost`. Events from other threads do not nest."""
+    is_closed = False
+    held: list[tuple[Delivery, Receivers, Any]] | None = None
+    """While this is a list, finished events wait in it, so that no hook's time gets into the run's."""
+    holder: Place | None = None
+    """The place around this one whose `held` list is used here too."""
+
+    def __init__(
+        self,
+        state: BusState,
+        audience: Audience,
+        run: Run | None,
+        model: ModelInfo | None,
+        outer: Place | None,
+    ) -> None:
+        self.state, self.audience, self.run = state, audience, run
+        self.model, self.outer = model, outer
+
+    @property
+    def mask(self) -> int:
+        """The event types that somebody hears here."""
+        return self.audience.mask
+
+    def nested(self, parent: Event | None) -> Place:
+        """Make a place inside this one for the calling thread, whose events will be children of `parent`."""
+        place = Place(self.state, self.audience, self.run, self.model, self)
+        place.plan, place.cold, place.holder = self.plan, self.cold, self.holder or self
+        place.innermost, place.thread = parent, self.state.thread.id
+        return place
+
+    @contextmanager
+    def entered(self) -> Iterator[Place]:
+        """Make this the caller's current place for a `with` block, and close it afterwards."""
+        token = self.state.place.set(self)
+        try:
+            yield self
+        finally:
+            self.is_closed = True
+            self.leave(token)
+
+    def leave(self, token: Token[Any]) -> None:
+        """Undo the `set` of the current place that gave `token`, if the caller is still in this place."""
+        if self.state.place.get() is self:
+            try:  # noqa: SIM105
+                self.state.place.reset(token)
+            except (ValueError, RuntimeError):  # it was entered in another context, or has been left already
+                pass
+
+    def new_event(
+        self, tag: str, type: EventType, metadata1: int, metadata2: int, operator: OperatorInfo | None
+    ) -> Event:
+        """Make an event that starts now, inside the innermost open one. Nobody is told of it yet."""
+        event, state = Event(), self.state
+        event.frame, event.id, event.tag = self, next(state.event_ids), tag
+        event.type, event.thread, event.parent = type, state.thread.id, self.innermost
+        event.metadata1, event.metadata2, event.operator = metadata1, metadata2, operator
+        event.start_ns = perf_counter_ns()
+        return event
+
+    def begin(
+        self, tag: str, type: EventType, metadata1: int, metadata2: int, operator: OperatorInfo | None = None
+    ) -> Event | None:
+        """Start an event and return it, or return None if nobody hears its type."""
+        route = self.audience.routes.get(type)
+        if route is None:
+            return None
+        event = self.new_event(tag, type, metadata1, metadata2, operator)
+        event.route = route
+        if route.began:
+            deliver(route.began, event)
+            event.start_ns = perf_counter_ns()
+        if event.thread == self.thread:
+            self.innermost = event
+        return event
+
+    def end(
+        self,
+        event: Event,
+        end_ns: int,
+        status: int,
+        metadata1: int | None = None,
+        metadata2: int | None = None,
+    ) -> None:
+        """End an event that began here, unless it has ended. Metadata that is given replaces its own."""
+        route, event.route = event.route, None
+        if route is None:
+            return
+        if self.innermost is event:
+            self.innermost = event.parent
+        else:
+            self._lift_child_of(event)
+        if metadata1 is not None or metadata2 is not None:
+            if route.began:  # an observer that kept the event from its begin keeps that metadata
+                event = copy.copy(event)
+            event.metadata1 = event.metadata1 if metadata1 is None else metadata1
+            event.metadata2 = event.metadata2 if metadata2 is None else metadata2
+        event.duration_ns, event.status = end_ns - event.start_ns, status
+        if route.began:
+            deliver(route.ended, event)
+        else:
+            self.send(deliver, route.ended, event)
+
+    def add(self, event: Event) -> None:
+        """Publish an event from `new_event` that is already finished."""
+        if route := self.audience.routes.get(event.type):
+            if route.began or event.type is EventType.TENSOR_EVENT:
+                deliver(route.added, event)
+            else:
+                self.send(deliver, route.added, event)
+
+    def send(self, delivery: Delivery, receivers: Receivers, item: object) -> None:
+        """Deliver an event or a batch now or, while an engine is running, when it has finished."""
+        held = (self.holder or self).held
+        if held is None:
+            delivery(receivers, item)
+        else:
+            held.append((delivery, receivers, item))
+
+    def _lift_child_of(self, ended: Event) -> None:
+        """An event that began inside `ended` and outlasts it becomes its sibling."""
+        event = self.innermost
+        while event is not None and event.parent is not ended:
+            event = event.parent
+        if event is not None:
+            event.parent = ended.parent
