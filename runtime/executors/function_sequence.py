@@ -10,13 +10,13 @@ from runtime.graph.model import Operator
 
 
 class Function(ABC):
-    """One step."""
+    """One step of an operator's work."""
 
     @abstractmethod
     def run(self) -> None: ...
 
     def prepare(self) -> None:  # noqa: B027
-        """Once, before the first run."""
+        """Do any set-up. It is called once, before the first run."""
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ class FunctionSequence(Function):
         self._functions = [wrapper(function) for function in self._functions]
 
     def enable_dynamic_shape_inferer(self, enable: bool = True) -> None:
-        """Once enabled, it stays so until `init_running`."""
+        """Turn shape inference on. Only `init_running` turns it off again."""
         self.infers_shapes = self.infers_shapes or enable
 
     def init_running(self) -> None:

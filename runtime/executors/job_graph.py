@@ -13,7 +13,7 @@ Cost = Callable[[Operator], float]
 
 
 class JobGraph:
-    """Jobs are known by their position in a list that can be run in order."""
+    """The dependencies between jobs, which are identified by their position in a runnable order."""
 
     def __init__(self, jobs: Sequence[Job], cost: Cost) -> None:
         producers = {tensor: position for position, job in enumerate(jobs) for tensor in job.region.outputs}
@@ -48,7 +48,7 @@ class ReadyJobs:
         return len(self._heap)
 
     def take(self) -> int:
-        """The ready job of the highest rank."""
+        """Remove the ready job of the highest rank and return its position."""
         return heapq.heappop(self._heap)[1]
 
     def finish(self, position: int) -> None:

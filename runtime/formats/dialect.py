@@ -17,7 +17,7 @@ EXTENDED_OPCODE = 127
 """In the one-byte opcode field, this says that the real code is in the four-byte one."""
 
 _TFLITE_FIELDS = {"adjointLhs": "adjX", "adjointRhs": "adjY"}
-"""For the option fields that circle names differently."""
+"""TFLite's names for the option fields that circle names differently."""
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ def circle_dialect() -> Dialect:
 
 
 class _CircleSchema:
-    """circle-schema has a module for each table, where LiteRT's has one for all."""
+    """Presents circle-schema, which has a module per table, as one module like LiteRT's."""
 
     def __getattr__(self, name: str) -> Any:
         return getattr(importlib.import_module(f"circle_schema.v0_10.circle.{name.removesuffix('T')}"), name)
@@ -58,7 +58,7 @@ def names_subgraphs(option: str) -> bool:
 
 @functools.cache
 def option_name(field: str) -> str:
-    """The graph's name for a field of an options table: TFLite's, in snake case."""
+    """Return the graph's name for a field of an options table: the TFLite name in snake case."""
     return re.sub("(?=[A-Z])", "_", _TFLITE_FIELDS.get(field, field)).lower()
 
 

@@ -21,9 +21,9 @@ from runtime.graph.model import Array, Model, Operator, Quantization, SignatureD
 
 MAX_TABLES = 2**22
 MIN_BYTES_PER_TABLE = 8
-"""A table's own header and the offset that points to it. More tables than that allows must overlap."""
+"""A table needs a header and an offset to it. A file that claims more tables has overlapping ones."""
 MAX_EXPANSION = 16
-"""How many times the file's size may be copied out of it, as names and lists that its tables share."""
+"""The names and lists copied out of a file may total this many times its size; tables can share them."""
 
 # The generated parser verifies nothing, so damage surfaces as whichever of these it runs into.
 _PARSER_ERRORS = (struct.error, LookupError, TypeError, ValueError, AttributeError, OverflowError)
@@ -39,7 +39,7 @@ def read_flatbuffer(content: bytes, dialect: Dialect) -> Model:
 
 
 class _MeteredBytes(np.ndarray[Any, np.dtype[np.uint8]]):
-    """The file as the parser sees it. It takes a slice for each string, which is counted as a copy."""
+    """The file's bytes, counting each slice that the parser takes (one per string) against a budget."""
 
     room_bytes: int
 
@@ -57,7 +57,7 @@ class _MeteredBytes(np.ndarray[Any, np.dtype[np.uint8]]):
 
 
 def _require_few_tables(root: Any, size_bytes: int) -> None:
-    """Counts by the vectors' lengths before the parser, which believes them, builds anything."""
+    """Refuse a file that claims too many tables, before the parser trusts the claim and builds them."""
     limit = min(MAX_TABLES, size_bytes // MIN_BYTES_PER_TABLE)
     count, pending = 0, [root]
     while pending:

@@ -11,7 +11,7 @@ from runtime.graph.model import Array
 
 
 def read_arrays(file: Path) -> dict[str, Array]:
-    """By name; an .npy is mapped, and goes by the file's stem. The caller names the file in an InputError."""
+    """Return the arrays by name; an .npy is mapped and named by its stem. InputError omits the path."""
     try:
         loaded = np.load(file, mmap_mode="r", allow_pickle=False)
         if isinstance(loaded, np.ndarray):

@@ -18,7 +18,7 @@ _BUFFER_ALIGNMENT_BYTES = 16
 
 
 def write_tflite(model: Model) -> bytes:
-    """Tensors and subgraphs keep their indexes. Raises ModelError for what the format cannot hold."""
+    """Encode the model with its indexes unchanged. Raise ModelError if the format cannot hold it."""
     return _Writer().write(model)
 
 

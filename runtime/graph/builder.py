@@ -36,7 +36,7 @@ class SubgraphBuilder:
     def operator(
         self, type: str, inputs: Sequence[int | Array], outputs: Sequence[int], **fields: Any
     ) -> None:
-        """An array among `inputs` becomes a constant. `fields` are those of `Operator`."""
+        """Add an operator. An array among `inputs` becomes a constant, and `fields` go to `Operator`."""
         indexes = [
             self.add(Tensor.constant(f"constant_{self._index}_{len(self.tensors)}", i))
             if isinstance(i, np.ndarray)
@@ -56,7 +56,7 @@ class SubgraphBuilder:
         name: str = "",
         **options: Any,
     ) -> int:
-        """An operator with one output, of this shape."""
+        """Add an operator with one output of this shape, and return that output."""
         output = self.tensor(shape, element_type, name)
         self.operator(type, inputs, [output], options=options, options_type=options_type)
         return output

@@ -9,7 +9,7 @@ from sinks.text import printable
 
 
 def as_dot(model: Model, backends: Mapping[tuple[int, int], str], *, with_constants: bool) -> str:
-    """`backends` has the name of each operator's, by subgraph and index."""
+    """Return the model as DOT text. `backends` maps (subgraph, operator index) to a backend's name."""
     lines = [f"digraph {_quoted(model.name)} {{"]
     for subgraph in model.subgraphs:
         number, tensors = subgraph.index, subgraph.tensors

@@ -15,13 +15,13 @@ _ONERT_NAMES = {
 
 
 def onert_name(operator_type: str) -> str:
-    """CONV_2D is Conv2D. A name that is not in capitals, as a custom operator's, stays."""
+    """Return onert's spelling, such as Conv2D for CONV_2D. A name not in capitals is left as it is."""
     if not operator_type.isupper():
         return operator_type
     return _ONERT_NAMES.get(operator_type) or operator_type.title().replace("_", "")
 
 
 def normalised_type(name: str) -> str:
-    """The same for every spelling of one type."""
+    """Return a key that is equal for every spelling of one operator type."""
     squeezed = name.replace("_", "").strip().upper()
     return next((v.upper() for k, v in _ONERT_NAMES.items() if k.replace("_", "") == squeezed), squeezed)

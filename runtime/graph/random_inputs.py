@@ -1,4 +1,4 @@
-"""Inputs for when there are no real ones."""
+"""Makes up inputs for a model when there are no real ones."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from runtime.graph.model import Array, Model, Subgraph
 
 
 def random_input(dtype: np.dtype[Any] | None, shape: Shape, generator: np.random.Generator) -> Array:
-    """Noise for floats and quantized values. Wide integers are usually indexes, so they stay at 0 or 1."""
+    """Return random values. Integers over 16 bits are usually indexes, so they get only 0 or 1."""
     if dtype is None or dtype.kind in "SO":
         return np.full(shape, b"text")
     if dtype.kind in "fc":
@@ -28,5 +28,5 @@ def random_inputs(subgraph: Subgraph, generator: np.random.Generator) -> list[Ar
 
 
 def takes_random_inputs(model: Model) -> bool:
-    """Made-up inputs might never end a loop."""
+    """Return False for a model with a loop, which random inputs might never end."""
     return not any(operator.type.upper() in ("WHILE", "LOOP") for _, operator in model.operators())

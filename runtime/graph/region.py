@@ -19,12 +19,12 @@ class Region:
     subgraph: Subgraph
     operators: tuple[Operator, ...]
     inputs: tuple[int, ...]
-    """What the operators read and do not produce, less constants and variables, each once."""
+    """The tensors that the operators read but do not produce, without constants or variables."""
     outputs: tuple[int, ...]
 
     @classmethod
     def around(cls, model: Model, subgraph: Subgraph, operators: Sequence[Operator]) -> Region:
-        """A lone operator gives all its outputs; several give those that the rest of the subgraph needs."""
+        """Cut these operators out. The outputs are those needed outside, or all of a lone operator's."""
         inside = set(operators)
         produced = dict.fromkeys(tensor for operator in operators for tensor in operator.outputs)
         read = dict.fromkeys(
@@ -47,7 +47,7 @@ class Region:
         return cls(model, subgraph, tuple(operators), tuple(inputs), tuple(outputs))
 
     def as_model(self) -> tuple[Model, Mapping[int, int]]:
-        """A model of these operators and the subgraphs they call, and each tensor's index in it."""
+        """Return a model of these operators and the subgraphs they call, and old to new tensor indexes."""
         tensors = self.subgraph.tensors
         used = [*self.inputs, *self.outputs]
         for operator in self.operators:

@@ -19,14 +19,14 @@ _HIDDEN_STATE = {
 
 
 class VariableKey(NamedTuple):
-    """A variable tensor."""
+    """Identifies a variable tensor."""
 
     subgraph: int
     tensor: int
 
 
 class ResourceKey(NamedTuple):
-    """A resource variable."""
+    """Identifies a resource variable."""
 
     container: bytes
     name: bytes
@@ -46,7 +46,7 @@ def is_stateful(model: Model) -> bool:
 
 
 def has_side_effects(operator: Operator) -> bool:
-    """Whether it must keep its place among such operators, and run even on constant inputs."""
+    """Return whether the operator must keep its order among others like it, and never be folded."""
     return bool(
         operator.type in RESOURCE_OPERATORS
         or operator.type in _HIDDEN_STATE
@@ -56,7 +56,7 @@ def has_side_effects(operator: Operator) -> bool:
 
 
 def resource_variables(model: Model) -> dict[ResourceKey, tuple[Operator, Tensor | None]]:
-    """For each resource variable, a VAR_HANDLE that names it and, if one is found, a tensor of its value."""
+    """Map each resource variable to a VAR_HANDLE that names it and a tensor of its value, if any."""
     found: dict[ResourceKey, tuple[Operator, Tensor | None]] = {}
     for subgraph, handle in model.operators():
         if handle.type == "VAR_HANDLE":
@@ -69,7 +69,7 @@ def resource_variables(model: Model) -> dict[ResourceKey, tuple[Operator, Tensor
 
 
 def why_state_is_fixed(model: Model) -> str | None:
-    """Why the model's state cannot leave the engine instance that holds it, or None if it can."""
+    """Return why the model's state cannot leave the engine instance that holds it, or None if it can."""
     for _, operator in model.operators():
         if operator.type in _HIDDEN_STATE:
             return f"the engine hides the state of {_HIDDEN_STATE[operator.type]} ({operator.type})"

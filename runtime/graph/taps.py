@@ -15,7 +15,7 @@ class Taps(NamedTuple):
 
 
 def taps_of(subgraph: Subgraph, operators: Iterable[Operator], *, with_inputs: bool = False) -> Taps:
-    """The subgraph's inputs and these operators' outputs, less those that numpy cannot hold."""
+    """Describe the operators' outputs, and the subgraph's inputs if asked, that numpy can hold."""
     number, tensors = subgraph.index, subgraph.tensors
     found = [
         (i, TensorInfo(tensors[i].name, number, position, INPUT, id=(number, i)))

@@ -11,7 +11,7 @@ from runtime.planning.placement import Placement
 
 
 def fold_constants(model: Model, placement: Placement) -> Model:
-    """The model with those operators gone and their outputs constant. All indexes stay as they were."""
+    """Return the model with constant operators replaced by their results. No index changes."""
     subgraphs = tuple(_fold(model, subgraph, placement) for subgraph in model.subgraphs)
     return replace(model, subgraphs=subgraphs)
 

@@ -18,13 +18,13 @@ def single_operators(subgraph: Subgraph, placement: Placement) -> list[list[Oper
 
 
 def neighbours(subgraph: Subgraph, placement: Placement) -> list[list[Operator]]:
-    """Operators that follow one another in the file, on one backend."""
+    """Group operators that are adjacent in the file and share a fusing backend."""
     groups = itertools.groupby(subgraph.operators, lambda op: _fusing_backend(subgraph, op, placement) or op)
     return [list(group) for _, group in groups]
 
 
 def branches(subgraph: Subgraph, placement: Placement) -> list[list[Operator]]:
-    """Chains with no fork or join inside, on one backend, so that independent ones can run side by side."""
+    """Group chains on one backend with no fork or join, so that independent ones can run in parallel."""
     chains: list[list[Operator]] = []
     ending_at: dict[Operator, list[Operator]] = {}
     for operator in subgraph.operators:

@@ -17,10 +17,10 @@ from runtime.graph.operator_names import normalised_type, onert_name
 from runtime.graph.region import Region
 
 OperatorKey = tuple[int, int]
-"""A subgraph's index and an operator's."""
+"""The index of a subgraph and of an operator in it."""
 
 Placement = dict[OperatorKey, Backend]
-"""Control flow and variables are not in it: they go with the engine, or the runtime runs them."""
+"""Each operator's backend. Control flow and variables have none: the engine or the runtime runs them."""
 
 Candidates = dict[OperatorKey, list[Backend]]
 
@@ -28,9 +28,9 @@ Candidates = dict[OperatorKey, list[Backend]]
 def find_candidates(
     model: Model, backends: Sequence[Backend], pinned: Mapping[str, Backend], config: Config, *, all: bool
 ) -> Candidates:
-    """For each operator, the backend that it is pinned to, or else the first (or `all`) that support it.
+    """Map each operator to its pinned backend, or else to the first (or `all`) that support it.
 
-    ModelError names the operators that none does.
+    Raise ModelError naming the operators that no backend supports.
     """
     candidates: Candidates = {}
     missing: dict[tuple[str, bool], None] = {}
@@ -64,7 +64,7 @@ def find_candidates(
 
 
 def _why_unsupported(model: Model, missing: Iterable[tuple[str, bool]], backends: Sequence[Backend]) -> str:
-    """`missing` has each operator's type, and whether it is a custom one."""
+    """Word the error for `missing`, which holds each operator's type and whether it is custom."""
     needs, advice = [], ""
     for is_custom, noun in ((False, "operator"), (True, "custom operator")):
         if types := [type for type, custom in missing if custom == is_custom]:

@@ -27,7 +27,7 @@ class Scheduler:
         """Each measured operator's mean time over its backends, from which the executors rank jobs."""
 
     def schedule(self, model: Model) -> None:
-        """`model` has its constants folded. An unmeasured operator stays on its first backend."""
+        """Update `placement` for a folded model. An unmeasured operator stays on its first backend."""
         for subgraph in model.subgraphs:
             operators = [op for op in subgraph.operators if (subgraph.index, op.index) in self._candidates]
             if operators:
@@ -35,7 +35,7 @@ class Scheduler:
                     self.placement[subgraph.index, operator.index] = backend
 
     def _choose(self, subgraph: Subgraph, operators: list[Operator]) -> list[Backend]:
-        """For each operator and backend, the earliest finish of all the ways to get there.
+        """Return a backend for each operator, along the path that finishes earliest overall.
 
         Choosing greedily would pay for a transfer out and not see the one back.
         """
@@ -69,7 +69,7 @@ class Scheduler:
         return path[::-1]
 
     def _fused_times_us(self, subgraph: Subgraph, operators: list[Operator]) -> list[dict[Backend, float]]:
-        """Each operator's time on each backend, scaled by what fusing the subgraph gained there."""
+        """Return each operator's time on each backend, scaled by what fusing the subgraph gained there."""
         times_us, size_bytes = [], 0
         infos = [describe_operator(subgraph, operator, "", {}) for operator in operators]
         for operator, info in zip(operators, infos, strict=True):

@@ -19,7 +19,7 @@ FORMAT_VERSION = 1
 
 @dataclass(frozen=True)
 class TrainingState:
-    """Never changed in place, so that a step that fails leaves it whole and inference can read it."""
+    """Weights and optimizer state. It never changes, so a failed step or a reader cannot see it torn."""
 
     weights: Mapping[int, Array]
     moments: Mapping[int, Moments]
@@ -39,7 +39,7 @@ def save(path: StrPath, state: TrainingState, fingerprint: str, optimizer: str, 
 
 
 def load(path: StrPath, like: TrainingState, fingerprint: str, optimizer: str) -> TrainingState:
-    """`like` gives the trained tensors and their shapes. Raises FormatError for any other trainer's file."""
+    """Load a state with the tensors and shapes of `like`. Raise FormatError for another trainer's file."""
     try:
         file = read_arrays(Path(path))
         if file["version"] > FORMAT_VERSION:

@@ -13,7 +13,7 @@ from runtime.training.windowed import Gradients
 
 Options = Mapping[str, Any]
 Backward = Callable[[Options, Sequence[Any], Array, Array, bool], Gradients]
-"""From the options, inputs, output, its gradient and whether the first input wants one, to each input's."""
+"""Takes (options, inputs, y, dy, whether the first input needs a gradient); returns input gradients."""
 
 WITH_WEIGHTS = frozenset({"CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED"})
 
@@ -28,7 +28,7 @@ _SLOPES: Mapping[str, Callable[[Array], Array]] = {
 
 
 def backward(operator: Operator, inputs: Sequence[Any], y: Array, dy: Array, wants_dx: bool) -> Gradients:
-    """It may give fewer gradients than there are inputs."""
+    """Return the gradients of the operator's inputs, in order. Trailing inputs may be left out."""
     if (activation := operator.options.get("fused_activation_function", "NONE")) != "NONE":
         dy = dy * _SLOPES[activation](y)
     if operator.type in _SLOPES:
@@ -64,7 +64,7 @@ def _arithmetic(partials: Callable[[Array, Array, Array, Array], tuple[Array, Ar
 
 
 def _summed_to(gradient: Array, x: Array) -> Array:
-    """Undoes broadcasting."""
+    """Sum the gradient over the axes along which `x` was broadcast."""
     shape = (1,) * (gradient.ndim - x.ndim) + x.shape
     axes = tuple(axis for axis, size in enumerate(shape) if size != gradient.shape[axis])
     return (gradient.sum(axes) if axes else gradient).reshape(x.shape)

@@ -28,7 +28,7 @@ LOSSES: Mapping[str, Callable[[Array, Array], tuple[float, Array]]] = {
     "mse": _mean_squared_error,
     "cross-entropy": _cross_entropy,
 }
-"""Each gives the sum over the batch, and its gradient."""
+"""Each returns the loss summed over the batch, and its gradient."""
 
 
 def _sgd(gradient: Array, moments: Moments, step: int) -> tuple[Array, Moments]:
@@ -46,4 +46,4 @@ OPTIMIZERS: Mapping[str, Callable[[Array, Moments, int], tuple[Array, Moments]]]
     "sgd": _sgd,
     "adam": _adam,
 }
-"""Each gives the direction to move against, and its new moments. Steps count from 1."""
+"""Each returns the direction to move against, and the new moments. Steps count from 1."""

@@ -33,7 +33,7 @@ class _Window:
         return _pad(x, self.pads, value)
 
     def taps(self, y: Array) -> Iterator[tuple[int, int, tuple[slice, ...]]]:
-        """Each place in the window, and what it reads of the padded input for the whole of `y`."""
+        """Yield each tap's row and column, and the slices of the padded input that it reads for `y`."""
         for place in np.ndindex(self.size):
             axes = zip(place, self.dilations, y.shape[1:3], self.strides, strict=True)
             yield (
@@ -43,7 +43,7 @@ class _Window:
             )
 
     def unfolded(self, padded: Array, y: Array, strides: Sequence[int]) -> Iterator[tuple[slice, Array]]:
-        """A few images at a time: a row for each position of `y`, of the window's values."""
+        """Yield a slice of the batch at a time, with a row of window values for each position of `y`."""
         views = sliding_window_view(padded, self.spans, axis=(1, 2))
         views = views[:, :: strides[0], :: strides[1], :, :: self.dilations[0], :: self.dilations[1]]
         views = views[:, : y.shape[1], : y.shape[2]].transpose(0, 1, 2, 4, 5, 3)
@@ -126,7 +126,7 @@ def average_pool_2d(
 def max_pool_2d(
     options: Mapping[str, Any], inputs: Sequence[Any], y: Array, dy: Array, wants_dx: bool
 ) -> Gradients:
-    """Of equal maxima, the first takes the gradient."""
+    """Send each window's gradient to its maximum, or to the first one if several are equal."""
     (x,) = inputs
     window = _Window(options, x, (options["filter_height"], options["filter_width"]))
     padded = window.padded(x, -np.inf)

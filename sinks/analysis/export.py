@@ -1,4 +1,4 @@
-"""A log, rewritten for other tools."""
+"""Exports a log as a Chrome trace, Parquet or CSV."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from sinks.files import StrPath, written_atomically
 _log = logging.getLogger("optap")
 
 MAX_CHROME_EVENTS = 2_000_000
-"""About 600 MB of JSON, beyond which a browser gives up."""
+"""This many events make about 600 MB of JSON, beyond which a browser gives up."""
 
 _FORMATS = {"chrome": ".json", "parquet": ".parquet", "csv": ".csv"}
 _ADDED = {
@@ -41,7 +41,7 @@ def export(
     select: Selection | None = None,
     overwrite: bool = False,
 ) -> int:
-    """Write the selected events as chrome, parquet or csv (by default as `out` ends), and return how many."""
+    """Write the selected events as chrome, parquet or csv (by default from the suffix); return how many."""
     by_suffix = {suffix: name for name, suffix in _FORMATS.items()}
     format = (format or by_suffix.get(Path(out).suffix.lower(), "chrome")).lower()
     if format not in _FORMATS:
@@ -101,7 +101,7 @@ class _Exporter:
         return (batch for batch in map(self._sieve.rows, read_event_batches(self._logs)) if batch.num_rows)
 
     def _counters(self, bounds_ns: tuple[int, int]) -> Iterator[pa.RecordBatch]:
-        """With a selection, those of its hosts and models, from the time that its events span."""
+        """Yield the counters. A selection keeps only its hosts and models, and times within `bounds_ns`."""
         for batch in read_counter_batches(self._logs):
             if batch.num_rows and self._sieve.selection != Selection():
                 times_ns = self._wall_ns(batch, "time_ns").to_numpy()
@@ -117,7 +117,7 @@ class _Exporter:
         return pc.add(batch[column], offsets_ns.take(sources.indices))
 
     def _flat(self, batch: pa.RecordBatch) -> pa.RecordBatch:
-        """With what the log's descriptions say of each event, since the file leaves them behind."""
+        """Add each event's wall time and its host, model and operator names, as the file has no catalog."""
         texts = [batch[name].cast(pa.string()).fill_null("") for name in OPERATOR_KEY]
         kinds = pc.binary_join_element_wise(*texts, "\0").dictionary_encode()
         examples = batch.select(OPERATOR_KEY).take(pc.index_in(kinds.dictionary, kinds.dictionary_decode()))
@@ -134,7 +134,7 @@ class _Exporter:
 
 
 def _defused(batch: pa.RecordBatch) -> pa.RecordBatch:
-    """An apostrophe before text that a spreadsheet would run as a formula."""
+    """Put an apostrophe before text that a spreadsheet would run as a formula."""
     columns = [
         pc.replace_substring_regex(column, r"^(\s*[=+\-@]|[\t\r])", r"'\1")
         if column.type == pa.string()

@@ -14,14 +14,14 @@ BUCKET_BITS = 13
 
 
 def buckets_of(durations_ns: Numbers) -> Numbers:
-    """A float's exponent and first mantissa bits are a logarithm already."""
+    """Return each duration's bucket: its float exponent and first mantissa bits, a cheap logarithm."""
     bits = np.maximum(durations_ns, 1).astype(np.float64).view(np.int64)
     return (bits >> 52 - _BUCKETS_PER_DOUBLING_BITS) - (1023 << _BUCKETS_PER_DOUBLING_BITS)
 
 
 @dataclass(frozen=True)
 class Histogram:
-    """Only the buckets in use, in rising order."""
+    """A histogram of durations that stores only the buckets in use, in rising order."""
 
     buckets: Numbers
     counts: Numbers
@@ -35,7 +35,7 @@ class Histogram:
 
     @classmethod
     def combined(cls, buckets: Numbers, counts: Numbers, sums_ns: Numbers) -> Histogram:
-        """From entries in any order, several to a bucket."""
+        """Build a histogram from entries in any order, adding up those that share a bucket."""
         order = np.argsort(buckets, kind="stable")
         ordered = buckets[order]
         starts = np.flatnonzero(np.diff(ordered, prepend=-1))
@@ -56,7 +56,7 @@ class Histogram:
         return int(self.sums_ns.sum())
 
     def quantile_ns(self, fraction: float) -> int:
-        """Interpolated as numpy's is, with each duration taken as its bucket's mean."""
+        """Return a quantile, interpolated as numpy does, taking each duration as its bucket's mean."""
         rank = fraction * (self.count - 1)
         around = np.searchsorted(self.counts.cumsum(), [np.floor(rank), np.ceil(rank)], side="right")
         low, high = self.sums_ns[around] / self.counts[around]

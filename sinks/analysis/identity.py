@@ -11,26 +11,26 @@ from sinks.arrow.catalog import Catalog, Row
 
 OperatorKey = tuple[int | None, int, int, str, str]
 OPERATOR_COLUMNS = "model", "subgraph", "index", "phase", "type"
-"""The parts of an `OperatorKey`, as a summary calls them."""
+"""The column names that a summary gives to the parts of an `OperatorKey`."""
 
 
 @dataclass(frozen=True)
 class ModelIdentity:
     number: int | None
-    """The index that it had on its bus, unless another model in the logs has that one."""
+    """The model's index on its bus, or the next free number if another model in the logs has that."""
     name: str
     hash: str = ""
     properties: str = "{}"
 
 
 def settings_of(properties: str) -> Row:
-    """A model's properties, by name. Those that JSON could not hold were written as one text."""
+    """Parse a model's properties. If they were stored as one text, return it under "properties"."""
     settings = json.loads(properties)
     return settings if isinstance(settings, dict) else {"properties": settings}
 
 
 class Models:
-    """Models are the same if their hashes are or, lacking those, their names. Twins on one bus stay apart."""
+    """Identifies models across sources by hash, or else by name. Two copies on one bus stay distinct."""
 
     def __init__(self, catalog: Catalog) -> None:
         self._known: dict[tuple[str, int | None], ModelIdentity] = {}

@@ -8,7 +8,7 @@ import pyarrow as pa
 
 
 class Result:
-    """For a dataclass whose fields are Arrow tables and plain values."""
+    """Adds `to_json` to a dataclass whose fields are Arrow tables and plain values."""
 
     def to_json(self) -> str:
         fields = {k: v.to_pylist() if isinstance(v, pa.Table) else v for k, v in vars(self).items()}

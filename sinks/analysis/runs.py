@@ -23,7 +23,7 @@ _MAX_NESTING = 1024
 
 
 class PlacedEvents:
-    """Arrays with an entry for each row. It rests on a batch holding whole runs."""
+    """Facts about a batch's events, as arrays with an entry per row. The batch must hold whole runs."""
 
     def __init__(self, batch: pa.RecordBatch) -> None:
         self.batch = batch
@@ -73,7 +73,7 @@ class PlacedEvents:
 
 
 def codes(texts: pa.Array) -> Numbers:
-    """Small integers that are equal where the texts are."""
+    """Number the texts with small integers, so that equal texts get equal numbers."""
     if texts[1:].equals(texts[:-1]):  # all alike, as most columns are
         return np.zeros(len(texts), np.int32)
     return _numbers(texts.dictionary_encode().indices, NOBODY)

@@ -22,7 +22,7 @@ Moment = datetime | str
 
 @dataclass(frozen=True, kw_only=True)
 class Selection:
-    """All that is given must hold. A run is taken whole, by the time that it began."""
+    """A filter on a log. Every field given must match; a run is kept whole, judged by its start time."""
 
     model: str | int | None = None
     """A name, a number as the summary shows it, or the first eight or more digits of a hash."""
@@ -36,7 +36,7 @@ class Selection:
 
 
 class Sieve:
-    """A selection, worked out against one catalog."""
+    """Applies a selection to the logs that one catalog describes."""
 
     def __init__(self, selection: Selection, catalog: Catalog, models: Models) -> None:
         self.selection = selection
@@ -57,7 +57,7 @@ class Sieve:
         return self._is_host(source) and (self.selection.model is None or self._is_model(source, model))
 
     def takes_counter(self, source: str, model: int | None) -> bool:
-        """A counter of the whole process goes with any model."""
+        """Return whether a counter is selected. A process-wide counter matches any model."""
         return self._is_host(source) if model is None else self.takes(source, model)
 
     def takes_operator(self, backend: str, phase: str) -> bool:
@@ -65,7 +65,7 @@ class Sieve:
         return all(choice is None or choice.lower() == value.lower() for choice, value in wanted)
 
     def whole_runs(self, batch: pa.RecordBatch) -> pa.RecordBatch:
-        """The rows of the selected runs, whatever their backend and phase."""
+        """Return the rows of the selected runs, whatever their backend and phase."""
         if not batch.num_rows or not (
             self.has_window or self.selection.host or self.selection.model is not None
         ):
@@ -96,7 +96,7 @@ class Sieve:
         return batch.filter(is_kept[is_first.cumsum() - 1])
 
     def rows(self, batch: pa.RecordBatch) -> pa.RecordBatch:
-        """`whole_runs`, less the operators of other backends and phases."""
+        """Return the rows of the selected runs, without operators of other backends and phases."""
         batch = self.whole_runs(batch)
         for name in ("backend", "phase"):
             if choice := getattr(self.selection, name):

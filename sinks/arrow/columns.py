@@ -34,7 +34,7 @@ def from_numbers(values: NDArray[Any], null: int | None = None) -> pa.Array:
 
 
 def as_int64(value: Any) -> int:
-    """Wrapped as C would, since TFLite's metrics are unsigned; 0 for what is no number."""
+    """Wrap a value into int64 as C does (TFLite's metrics are unsigned). A non-number becomes 0."""
     try:
         return (int(value) + 2**63) % 2**64 - 2**63
     except (TypeError, ValueError, OverflowError):

@@ -63,7 +63,7 @@ class IpcEncoder:
 def decode(
     content: pa.Buffer, name: str, schema: pa.Schema, columns: Sequence[str] | None, *, is_sealed: bool
 ) -> Iterator[pa.RecordBatch]:
-    """Each sound batch, and then DamageError if there is more. An unsealed file may end anywhere."""
+    """Yield intact batches and raise DamageError at the first damage. An unsealed file may end anywhere."""
     names = list(columns or schema.names)
     wanted = pa.schema(map(schema.field, names), schema.metadata)
     messages = _message_spans(content)
@@ -105,7 +105,7 @@ def _message_spans(content: pa.Buffer) -> Iterator[tuple[int, int]]:
 
 
 def _verify(message: memoryview) -> bool:
-    """False for a batch with no checksum, as another tool would write it."""
+    """Raise DamageError for a bad checksum. Return False if there is none, as in another tool's file."""
     header_bytes = 8 + int.from_bytes(message[4:8], "little")
     header = bytes(message[:header_bytes])
     stored = _CHECKSUM.search(header)
@@ -119,12 +119,12 @@ def _verify(message: memoryview) -> bool:
 
 
 def _may_be_torn(rest: pa.Buffer) -> bool:
-    """Whether what could not be read is at most one batch, as a kill or a write in progress leaves."""
+    """Return whether the unread rest is at most one batch, as a kill or a write in progress leaves."""
     return len(_CHECKSUM.findall(rest)) <= 1
 
 
 def _ends_well(content: pa.Buffer, last_message_end: int) -> bool:
-    """Whether the end marker and the footer, and nothing else, follow the last message that was read."""
+    """Return whether only the end marker and the footer follow the last message that was read."""
     tail = content[max(0, content.size - 10) :].to_pybytes()
     footer_start = content.size - len(tail) - int.from_bytes(tail[:4], "little")
     return bool(tail.endswith(_MAGIC) and 0 <= footer_start - last_message_end <= 8)

@@ -23,12 +23,12 @@ Logs = StrPath | Iterable[StrPath]
 
 
 def read_events(logs: Logs) -> pa.Table:
-    """Every event. A damaged segment gives a warning that names it, and its sound batches."""
+    """Return all events as one table. A damaged segment is read up to the damage, with a warning."""
     return pa.Table.from_batches(read_event_batches(logs), EVENTS)
 
 
 def read_event_batches(logs: Logs, columns: Sequence[str] | None = None) -> Iterator[pa.RecordBatch]:
-    """The same in batches, each of whole runs, with one segment in memory at a time."""
+    """Yield the events in batches of whole runs, holding one segment in memory at a time."""
     if unknown := set(columns or ()) - set(EVENTS.names):
         raise UsageError(f"there is no column {unknown.pop()!r}; choose from {', '.join(EVENTS.names)}")
     return (batch for segment in list_segments(logs, "events") for batch in segment.batches(EVENTS, columns))
@@ -89,7 +89,7 @@ def as_list(logs: Logs) -> list[StrPath]:
 
 
 def list_segments(logs: Logs, table: str) -> list[Segment]:
-    """Oldest writer first. A segment that two of the logs hold, as after a copy, is listed once.
+    """List a table's segments, oldest writer first. One that two of the logs hold is listed once.
 
     A copy may be older than its original, so the sealed or else the longer one is taken.
     """

@@ -15,14 +15,14 @@ from sinks.arrow.columns import from_numbers, from_rows
 from sinks.arrow.schema import COUNTERS
 
 PlacedReading = tuple[Source, int | None, Event]
-"""With its run, if it has one."""
+"""A counter event with its source and its run number, which is None outside a run."""
 
 _RECURRING = "source", "model", "counter_id", "name", "units", "category"
 _NO_RUN = -1
 
 
 def readings_to_arrow(readings: Sequence[PlacedReading], catalog: Catalog) -> pa.RecordBatch:
-    """The rows, once their sources are noted in `catalog`."""
+    """Return the readings as a batch, and note their sources in `catalog`."""
     kinds: dict[tuple[Any, ...], int] = {}
     numbers = [
         (

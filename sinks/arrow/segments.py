@@ -53,7 +53,7 @@ class SegmentWriter:
         )
 
     def forget_if_deleted(self) -> bool:
-        """Whether somebody has deleted the open segment; if so, the next batch starts a new one."""
+        """Return whether the open segment was deleted. If so, the next batch starts a new one."""
         if self._open is None or self._open.path.exists():
             return False
         self._abandon(self._open)
@@ -69,7 +69,7 @@ class SegmentWriter:
             segment.path.rename(segment.sealed_path)
 
     def _abandon(self, segment: _OpenSegment) -> None:
-        """Its whole batches stay readable. Writing on after a failure would not be."""
+        """Close a segment without sealing it. Its whole batches stay readable; later ones would not be."""
         self._open = None
         os.close(segment.descriptor)
         if not segment.size_bytes:
@@ -77,7 +77,7 @@ class SegmentWriter:
 
 
 def expire_oldest(log: Path, max_total_bytes: int) -> int:
-    """Delete segments, whoever wrote them, until the log fits. Returns how many."""
+    """Delete the oldest segments, whoever wrote them, until the log fits. Return how many."""
     files = []
     for path in log.glob("*/*"):
         with suppress(FileNotFoundError):  # another writer got there first

@@ -1,4 +1,4 @@
-"""From the log's rows to Chrome trace events, for the live sink and the export alike."""
+"""Encodes log rows as Chrome trace events, for both the live sink and the export."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _CATEGORIES = {int(type): str(type.name).lower().removesuffix("_event") for type
 
 
 class ChromeEncoder:
-    """Each model of each source is a process, and each of its threads a track."""
+    """Encodes one trace, in which each model of each source is a process and each thread a track."""
 
     def __init__(self, catalog: Catalog, origin_ns: int) -> None:
         """`origin_ns`, since the epoch, becomes time 0: viewers round times as large as the epoch's."""
@@ -36,7 +36,7 @@ class ChromeEncoder:
         self._to_json = json.JSONEncoder(allow_nan=False, separators=(",", ":")).encode
 
     def encode(self, events: pa.RecordBatch) -> Iterator[str]:
-        """Text to put after `HEADER`, a run at a time."""
+        """Yield the JSON text that follows `HEADER`, one run at a time."""
         for (source, run), rows in itertools.groupby(events.to_pylist(), lambda e: (e["source"], e["run"])):
             self._add_run(source, list(rows), is_run=run is not None)
             yield self._take()

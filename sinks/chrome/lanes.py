@@ -18,7 +18,7 @@ class _Lane:
         return not self.ends_ns or self.ends_ns[-1] <= start_ns
 
     def take(self, start_ns: int, end_ns: int) -> bool:
-        """Whether the span either encloses or follows each span here. If so, it is placed."""
+        """Place the span if it encloses or follows every span here, and return whether it was placed."""
         starts_ns, ends_ns = self.starts_ns, self.ends_ns
         first_inside = bisect.bisect_left(starts_ns, start_ns)
         if ends_ns and (ends_ns[-1] > end_ns or (first_inside and ends_ns[first_inside - 1] > start_ns)):
@@ -30,7 +30,7 @@ class _Lane:
 
 
 class Lanes:
-    """Spans come in the order that they ended. Lane 0 serves unless asyncio tasks or added events overlap."""
+    """Places spans, given in order of ending. Only asyncio tasks and added events need a second lane."""
 
     def __init__(self) -> None:
         self._lanes: list[_Lane] = []

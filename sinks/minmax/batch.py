@@ -1,4 +1,4 @@
-"""From a recorder's extremes to minmax.bin's runs and the companion's lines."""
+"""Encodes a recorder's extremes as minmax.bin runs and companion lines."""
 
 from __future__ import annotations
 
@@ -25,13 +25,13 @@ def position_of(model: ModelInfo | None) -> int:
 
 @dataclass
 class _Stretch:
-    """Runs in a row that published the same tensors."""
+    """Consecutive runs that published the same tensors."""
 
     layout: Layout
     bounds: array[float]
     runs: int
     excluded: dict[int, list[tuple[int, tuple[int, int, int]]]]
-    """By run: a tensor's column, and its counts."""
+    """Maps a run to (column, counts) for each tensor that had values excluded."""
 
 
 class ExtremesBatch(Batch):
@@ -66,7 +66,7 @@ class ExtremesBatch(Batch):
                     )
 
     def encode(self, first_run: int) -> tuple[bytes, list[dict[str, Any]]]:
-        """The runs, and a companion line for each that has more to say."""
+        """Return the runs' bytes, and a companion line for each run with further outputs or exclusions."""
         pieces, notes = [], []
         for stretch in (stretch for stretch in self._stretches if stretch.runs):
             keys, columns, bounds = _merged(stretch)
@@ -99,7 +99,7 @@ class ExtremesBatch(Batch):
 
 
 def _merged(stretch: _Stretch) -> tuple[NDArray[Any], dict[int, TensorKey], NDArray[Any]]:
-    """Each key once, operators before inputs; each column's key; and bounds as [run, key, 2].
+    """Return the distinct keys (operators first), each column's key, and the bounds as [run, key, 2].
 
     A loop's body comes many times in a run. Gradients are no part of the model, and are left out.
     """

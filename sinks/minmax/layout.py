@@ -33,7 +33,7 @@ def companion_of(path: Path) -> Path:
 def walk_runs(
     file: BinaryIO, path: Path, *, runs: int = 0, offset: int = HEADER.size
 ) -> Iterator[tuple[int, int, int]]:
-    """Each whole run's offset, operator count and input count, going on after `runs` runs at `offset`.
+    """Yield each whole run's offset, operator count and input count, resuming after `runs` at `offset`.
 
     The count in the header is written last. So a kill may leave more runs than it says, and a torn one after
     them, but never fewer.
@@ -62,7 +62,7 @@ def walk_runs(
 
 
 def walk_companion(path: Path, offset: int = 0) -> Iterator[tuple[dict[str, Any], int]]:
-    """Each whole line from `offset` on, with the offset of its end."""
+    """Yield each whole companion line from `offset` on, parsed, with the offset of its end."""
     companion = companion_of(path)
     if not companion.exists():
         return
@@ -85,6 +85,6 @@ def walk_companion(path: Path, offset: int = 0) -> Iterator[tuple[dict[str, Any]
 
 
 def claim_model(hashes: dict[int, str], position: int, hash: str, path: Path) -> None:
-    """Note which model the ranges at a position in the package are of; refuse a second one."""
+    """Record which model is at a position in the package. Raise FormatError if another one was."""
     if hash and hashes.setdefault(position, hash) != hash:
         raise FormatError(f"{path} has ranges of another model; keep each model's in files of their own")

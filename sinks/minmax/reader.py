@@ -42,7 +42,7 @@ class Exclusion(NamedTuple):
 class Recording:
     runs: int = 0
     hashes: dict[int, str] = field(default_factory=dict)
-    """By position in the package. Empty for onert's own files."""
+    """Each model's hash by its position in the package. It is empty for files that onert wrote."""
     names: dict[TensorKey, str] = field(default_factory=dict)
     extremes: dict[TensorKey, NDArray[np.float32]] = field(default_factory=dict)
     """For each tensor, a row of min and max for each run that gave it a value."""
@@ -51,7 +51,7 @@ class Recording:
     def ranges(
         self, rule: str = "percentile", *, percentiles: tuple[float, float] = (1, 99)
     ) -> dict[TensorKey, tuple[float, float]]:
-        """Only the moving average depends on the order of the runs."""
+        """Return each tensor's (low, high) by one of `RULES`. Only the moving average depends on order."""
         rule = rule.lower().replace("_", "-")
         if rule not in RULES:
             raise UsageError(f"there is no rule {rule!r}; choose from {', '.join(RULES)}")
@@ -81,7 +81,7 @@ class Recording:
 
 
 def read_ranges(paths: StrPath | Iterable[StrPath]) -> Recording:
-    """One file, or several of one model as if they were one."""
+    """Read a minmax.bin and its companion, or several files of the same model as one recording."""
     recording = Recording()
     parts: dict[TensorKey, list[Any]] = defaultdict(list)
     for path in map(Path, [paths] if isinstance(paths, str | os.PathLike) else paths):

@@ -34,7 +34,7 @@ class MinMaxSink(BackgroundSink):
         super().__init__(path, capacity, on_full)
 
     def write_extremes(self, parts: Sequence[Extremes]) -> None:
-        """One run. Raises FormatError if the file is of another model."""
+        """Queue one run's extremes. Raise FormatError if the file holds another model's."""
         tensors = 0
         for part in parts:
             tensors += len(part.group.tensors)
@@ -93,7 +93,7 @@ class _RangesOutput(Output[ExtremesBatch]):
 
     @contextmanager
     def caught_up(self) -> Iterator[BinaryIO]:
-        """The file, locked, with what others have appended taken in and what a kill left torn cut off."""
+        """Lock and open the file, take in what others appended, and cut off any run that a kill tore."""
         path = self._path
         path.parent.mkdir(parents=True, exist_ok=True)
         lock = FileLock(self._lock_path)

@@ -25,14 +25,14 @@ class Block:
 
 
 def aligned_bytes(size_bytes: int) -> Array:
-    """Uninitialised memory that starts on an alignment boundary."""
+    """Return uninitialised memory that starts on an alignment boundary."""
     memory = np.empty(size_bytes + ALIGNMENT_BYTES, np.uint8)
     start = -memory.ctypes.data % ALIGNMENT_BYTES
     return memory[start : start + size_bytes]
 
 
 def allocate(blocks: Sequence[Block], memory_planner: str) -> tuple[list[Array], int]:
-    """Each block's memory, and the size in bytes of the arena that holds them all."""
+    """Return each block's memory, and the size in bytes of the arena that holds them all."""
     offsets = _bump(blocks) if memory_planner == "bump" else _first_fit(blocks)
     ends = [offset + block.size_bytes for offset, block in zip(offsets, blocks, strict=True)]
     arena = aligned_bytes(_round_up(max(ends, default=0)))
@@ -51,7 +51,7 @@ def _bump(blocks: Sequence[Block]) -> list[int]:
 
 
 def _first_fit(blocks: Sequence[Block]) -> list[int]:
-    """Largest first, each block takes the lowest gap among the blocks that are live with it."""
+    """Place the blocks largest first, each in the lowest gap among those live at the same time."""
     offsets: dict[int, int] = {}
     placed_in: dict[int, list[int]] = defaultdict(list)  # by span of steps, so that the search stays local
     for index, block in sorted(enumerate(blocks), key=lambda entry: -entry[1].size_bytes):

@@ -15,7 +15,7 @@ from runtime.graph.region import Region
 
 
 class NumpyBackend(Backend):
-    """Float32 operators, and the integer and boolean ones that compute shapes and masks."""
+    """Runs float32 operators, and the integer and boolean ones that compute shapes and masks."""
 
     name = "numpy"
     fuses = is_repeatable = True
@@ -65,7 +65,7 @@ def _takes_inputs(implementation: Implementation, inputs: Inputs) -> bool:
 
 
 def _knows_options(implementation: Implementation, operator: Operator) -> bool:
-    """An option that the implementation does not read must be unset, which in the schema is zero or empty."""
+    """Check that every option the implementation ignores is unset (zero or empty in the schema)."""
     unread = [value for name, value in operator.options.items() if name not in implementation.defaults]
     return (
         not any(len(value) if isinstance(value, np.ndarray) else value for value in unread)

@@ -27,9 +27,9 @@ class Implementation:
     """How one type of operator is run."""
 
     plan: Callable[[Node], None]
-    """Asks for buffers and emits steps. It is called twice for one plan, and must ask for the same."""
+    """Asks for buffers and emits steps. It runs twice per plan and must ask for the same buffers."""
     input_counts: Collection[int] | None
-    """None allows any number."""
+    """The allowed numbers of inputs, or None for any number."""
     defaults: Mapping[str, Any] = field(default_factory=dict)
     """The options that it knows, with the schema's defaults."""
     types: Collection[str] = FLOAT
@@ -73,7 +73,7 @@ class Node:
         return position < len(self.operator.inputs) and self.operator.inputs[position] != ABSENT
 
     def __getitem__(self, position: int) -> Array:
-        """An input. Unless it is a constant or a shape input, it holds no values until the steps run."""
+        """Return an input. Only constants and shape inputs hold values before the steps run."""
         return self.arrays[self.operator.inputs[position]]
 
     @property
@@ -84,18 +84,18 @@ class Node:
         return self.tensors[self.operator.inputs[position]].is_constant
 
     def integers(self, position: int) -> list[int]:
-        """The values of a shape input, flattened."""
+        """Return the values of a shape input as a flat list."""
         return [int(value) for value in self[position].flat]
 
     def output(self, shape: Sequence[int], position: int = 0) -> Array:
         return self.memory.tensor(self.operator.outputs[position], tuple(shape))
 
     def scratch(self, shape: Sequence[int], dtype: DTypeLike = np.float32) -> Array:
-        """Memory that other operators may use before and after this one."""
+        """Return a buffer that other operators may reuse before and after this one."""
         return self.memory.scratch(tuple(shape), dtype)
 
     def filled(self, shape: Sequence[int], value: float) -> Array:
-        """Float memory that is filled once and that no other operator touches."""
+        """Return a float buffer that is filled once and that no other operator touches."""
         return self.memory.filled(tuple(shape), value)
 
     def emit(self, function: Callable[..., object], *arguments: Any, **keywords: Any) -> None:
@@ -107,7 +107,7 @@ class Node:
         self.emit(target.__setitem__, ..., source)
 
     def packed(self, position: int, view: Array) -> Array:
-        """A contiguous copy of `view`, a rearrangement of an input that depends on no other's shape.
+        """Return a contiguous copy of `view`, which rearranges an input whatever the others' shapes are.
 
         A constant is copied once in the kernel's life, and anything else in each run.
         """
@@ -121,7 +121,7 @@ class Node:
         return self.packed_weights[key]
 
     def tiled(self, position: int, view: Array, shape: Sequence[int]) -> Array:
-        """A contiguous copy of `view`, a rearrangement of an input, broadcast to `shape`."""
+        """Return a contiguous copy of `view`, a rearranged input, broadcast to `shape`."""
         view = np.broadcast_to(view, shape)
         return _aligned_copy(view) if self.is_constant(position) else self.packed(position, view)
 

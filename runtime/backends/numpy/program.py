@@ -18,7 +18,7 @@ from runtime.graph.region import Region
 
 
 class Program:
-    """Once `inputs` are filled, `run` fills `outputs`. Inputs and outputs never share memory."""
+    """A planned region: fill `inputs`, call `run`, read `outputs`. The two never share memory."""
 
     def __init__(
         self,
@@ -43,7 +43,7 @@ class Program:
 
 
 class _Pass:
-    """Plans every operator. Without `buffers`, it serves only to learn which blocks they ask for."""
+    """Plans every operator. Without `buffers`, it only records which blocks they ask for."""
 
     def __init__(self, region: Region, known: Mapping[int, Array], buffers: Sequence[Array] | None) -> None:
         self._region = region
@@ -59,7 +59,7 @@ class _Pass:
     def plan(
         self, shapes: Sequence[Shape], packed_weights: dict[tuple[Operator, int], Array]
     ) -> tuple[list[Array], list[Step]]:
-        """The buffers of the inputs, and the steps of a run."""
+        """Return the input buffers and the steps of a run."""
         inputs = [self.tensor(index, shape) for index, shape in zip(self._region.inputs, shapes, strict=True)]
         self.arrays.update(self._known)
         tensors = self._region.subgraph.tensors

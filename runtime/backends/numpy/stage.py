@@ -26,7 +26,7 @@ class Stage:
         self._planned_for: list[object] = []
 
     def program_for(self, inputs: Sequence[Array]) -> Program:
-        """The last program, or a new one if that does not fit these inputs."""
+        """Return the last program, or plan a new one if it does not fit these inputs."""
         key: list[object] = [array.shape for array in inputs]
         for position in self.shape_inputs:
             key.append(inputs[position].tobytes())
@@ -39,7 +39,7 @@ class Stage:
 
 
 def split_into_stages(region: Region) -> list[Region]:
-    """A new stage starts at each operator that takes a shape from a tensor computed in the current one."""
+    """Cut the region before each operator that takes a shape from a tensor of the current stage."""
     groups: list[list[Operator]] = [[]]
     produced: set[int] = set()
     for operator in region.operators:

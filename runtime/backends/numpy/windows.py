@@ -2,18 +2,18 @@
 
 
 def window_span(window: int, dilation: int = 1) -> int:
-    """The distance that a window covers, from its first tap to its last."""
+    """Return the distance that a window covers, from its first tap to its last."""
     return (window - 1) * dilation + 1
 
 
 def output_size(padding: str, size: int, window: int, stride: int, dilation: int = 1) -> int:
-    """How many positions the window takes."""
+    """Return how many positions the window takes."""
     starts = size if padding == "SAME" else size - window_span(window, dilation) + 1
     return max(0, -(-starts // stride))
 
 
 def padding_amounts(padding: str, size: int, window: int, stride: int, dilation: int = 1) -> tuple[int, int]:
-    """What is added before and after the input. An odd total has its larger half after."""
+    """Return the padding before and after the input. If the total is odd, the extra goes after."""
     positions = output_size(padding, size, window, stride, dilation)
     total = max(0, (positions - 1) * stride + window_span(window, dilation) - size)
     return total // 2, total - total // 2

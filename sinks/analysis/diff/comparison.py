@@ -41,17 +41,17 @@ _UNMATCHED = pa.schema({"side": _TEXT, **_PLACE, "median_ns": _INT})
 
 @dataclass(frozen=True)
 class Diff(Result):
-    """Matched operators are named as in the later log, and their `ratio` allows for the machine."""
+    """The result of `diff`. Operators are named as in the later log; `ratio` discounts machine speed."""
 
     regressions: pa.Table
-    """Worst first, by time lost per run."""
+    """The operators that became slower, ordered by time lost per run, worst first."""
     improvements: pa.Table
     operators: pa.Table
-    """All that were matched."""
+    """Every operator that was matched between the logs."""
     unmatched: pa.Table
     """Operators that ran on one `side` only: "before" or "after"."""
     machine_ratio: float | None
-    """After over before, of what all operators have in common. None if that cannot be told."""
+    """The slowdown shared by all operators (after / before), or None if it cannot be measured."""
     is_conclusive: bool
     """Whether every model that the logs share had enough comparable runs."""
     notes: tuple[str, ...]
@@ -162,7 +162,7 @@ class _Comparison:
     def _add_plan(
         self, twin: ModelIdentity, old: Sample, model: ModelIdentity, new: Sample, plan: str
     ) -> bool:
-        """Returns whether any operator could be judged."""
+        """Compare the operators of one plan, and return whether any had enough runs to be judged."""
         pairs = match_operators(old.operators_that_ran(), new.operators_that_ran())
         self._add_unmatched("before", twin, plan, old, set(pairs.values()))
         self._add_unmatched("after", model, plan, new, set(pairs))

@@ -1,4 +1,4 @@
-"""Which model and which operator of one log is which of the other."""
+"""Pairs the models and operators of one log with those of another."""
 
 from __future__ import annotations
 
@@ -13,13 +13,13 @@ from sinks.analysis.identity import ModelIdentity
 Operators = dict[Operator, Description]
 
 _VARIANT = re.compile(r" \(.*?\)")
-"""A delegate kernel's layout and precision, as in "Convolution (NHWC, F32) IGEMM"."""
+"""Matches a delegate kernel's layout and precision, as in "Convolution (NHWC, F32) IGEMM"."""
 
 
 def match_models(
     before: Iterable[ModelIdentity], after: Iterable[ModelIdentity]
 ) -> dict[ModelIdentity, ModelIdentity]:
-    """From after to before: by hash, then by name, and the rest in order if each side has as many."""
+    """Map later models to earlier ones by hash, then by name, then in order if equally many remain."""
     old, new = (sorted(side, key=lambda model: model.number or 0) for side in (before, after))
     pairs = {}
     for attribute in ("hash", "name"):
@@ -33,7 +33,7 @@ def match_models(
 
 
 def match_operators(before: Operators, after: Operators) -> dict[Operator, Operator]:
-    """From after to before: by unique name, then by aligning types with shapes, then types alone."""
+    """Map later operators to earlier ones by unique name, then by type and shape, then by type alone."""
     if before == after:
         return {operator: operator for operator in after}
     old_names, new_names = _by_unique_name(before), _by_unique_name(after)

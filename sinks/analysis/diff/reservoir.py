@@ -43,11 +43,11 @@ class Sample:
 
     @property
     def tick_ns(self) -> int:
-        """The clock's step: delegates and `add_event` give whole microseconds."""
+        """The resolution of the times: 1000 if all are whole microseconds, as from a delegate, or else 1."""
         return 1 if any((run_ns % 1000).any() for run_ns, _ in self.runs.values()) else 1000
 
     def matrices(self, operators: Sequence[Operator]) -> tuple[Numbers, Numbers]:
-        """A row for each run: the mean time of a call, NaN where there was none, and the number of calls."""
+        """Return two run-by-operator matrices: mean time per call (NaN if none) and number of calls."""
         total_ns, calls = np.zeros((2, len(self.runs), len(self.columns)))
         for row, (run_ns, run_calls) in self.runs.items():
             total_ns[row, : len(run_ns)], calls[row, : len(run_calls)] = run_ns, run_calls
@@ -57,7 +57,7 @@ class Sample:
         return call_ns[:, wanted], calls[:, wanted]
 
     def operators_that_ran(self) -> dict[Operator, Description]:
-        """Those in the runs that were kept, in the order that they were first seen."""
+        """Return the operators that appear in the kept runs, in the order they were first seen."""
         ordered = list(self.operators)
         calls = self.matrices(ordered)[1].sum(axis=0)
         return {op: self.operators[op] for op, count in zip(ordered, calls, strict=True) if count}
@@ -75,11 +75,11 @@ class Sample:
 
 
 ModelSamples = dict[tuple[str, bool], Sample]
-"""By plan, and by whether the runs were cold."""
+"""One model's samples, keyed by (plan, is_cold)."""
 
 
 def sample_runs(logs: Logs) -> dict[ModelIdentity, ModelSamples]:
-    """Each run is as likely as any other of its kind to be among the `MAX_RUNS` that are kept."""
+    """Draw a uniform sample of up to `MAX_RUNS` runs for each model and plan, warm and cold apart."""
     logs = as_list(logs)
     catalog = read_catalog(logs)
     models, chance = Models(catalog), random.Random(0)

@@ -17,23 +17,23 @@ _NEGLIGIBLE_WEIGHT = 0.005
 
 @dataclass(frozen=True)
 class Shifts:
-    """Logarithms of after over before, with an entry for each operator."""
+    """Changes in time as log(after / before). Each array has an entry per operator."""
 
     machine: float | None
-    """One for all, and None if there is only one operator to judge by."""
+    """The shift shared by all operators, or None if there is only one operator."""
     typical: Numbers
-    """Of the median, with each run divided by the pace of its other operators."""
+    """The shift of the median, after dividing each run by the pace of its other operators."""
     quiet: Numbers
-    """Of a low quantile, less that of the other operators."""
+    """The shift of a low quantile, minus that of the other operators."""
     raw: Numbers
-    """Of that low quantile as it was measured."""
+    """The shift of the same low quantile, uncorrected."""
     is_witnessed: Numbers
     """Whether the other operators are enough to vouch for the machine's speed."""
     p_values: Numbers
 
 
 def measure_shifts(before_ns: Numbers, after_ns: Numbers, per_run_ns: Numbers, min_shift: float) -> Shifts:
-    """The matrices have a row for each run, and NaN where an operator did not run."""
+    """Compare two run-by-operator matrices of times, which hold NaN where an operator did not run."""
     usual = np.nanmedian(np.log(before_ns), axis=0)
     before, after = np.log(before_ns) - usual, np.log(after_ns) - usual
     raw = np.nanquantile(after, _QUIET_QUANTILE, axis=0) - np.nanquantile(before, _QUIET_QUANTILE, axis=0)
@@ -60,7 +60,7 @@ def measure_shifts(before_ns: Numbers, after_ns: Numbers, per_run_ns: Numbers, m
 
 
 def rank_test(first: Numbers, second: Numbers) -> float:
-    """The two-sided p-value of the Mann-Whitney test, by the normal approximation with ties."""
+    """Return the two-sided p-value of the Mann-Whitney test, by the normal approximation with ties."""
     _, group, ties = np.unique(np.concatenate([first, second]), return_inverse=True, return_counts=True)
     ranks = (np.cumsum(ties) - (ties - 1) / 2)[group]
     total = len(ranks)
@@ -70,7 +70,7 @@ def rank_test(first: Numbers, second: Numbers) -> float:
 
 
 def holm(p_values: Numbers) -> Numbers:
-    """Adjusted so that a threshold bounds the chance of any false finding among them all."""
+    """Adjust p-values by Holm's method, so that a threshold bounds the chance of any false finding."""
     order = np.argsort(p_values)
     adjusted = np.empty(len(order))
     adjusted[order] = np.minimum(np.maximum.accumulate(p_values[order] * np.arange(len(order), 0, -1)), 1)
@@ -78,7 +78,7 @@ def holm(p_values: Numbers) -> Numbers:
 
 
 def _witness_weights(raw: Numbers, per_run_ns: Numbers, min_shift: float) -> Numbers:
-    """How much each operator says about the machine: by its time, and nothing if it stands out."""
+    """Weigh each operator as evidence of machine speed: by its time, or zero if its shift stands out."""
     # The heaviest counts as much as the next, so that it cannot outvote the rest.
     weights = np.minimum(per_run_ns, np.sort(per_run_ns)[-2])
     order = np.argsort(raw)
@@ -88,7 +88,7 @@ def _witness_weights(raw: Numbers, per_run_ns: Numbers, min_shift: float) -> Num
 
 
 def _paces(runs: Numbers, weights: Numbers) -> Numbers:
-    """Each row's weighted mean of its middle half. A row without witnesses gets the others' median."""
+    """Return the weighted mean of each row's middle half. A row with no weight gets the others' median."""
     order = np.argsort(runs, axis=1)
     ordered = np.take_along_axis(runs, order, axis=1)
     reached = np.cumsum(np.where(np.isnan(ordered), 0, weights[order]), axis=1)

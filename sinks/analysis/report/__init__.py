@@ -19,7 +19,7 @@ def report(
     baseline: Logs | None = None,
     overwrite: bool = False,
 ) -> None:
-    """Write the page. A `ranges` file adds tensor ranges, and a `baseline` log a diff against it.
+    """Write an HTML report to `out`. A `ranges` file adds tensor ranges, and a `baseline` log adds a diff.
 
     With exactly two logs and no baseline, the page covers both, and its diff is from the first to the second.
     """

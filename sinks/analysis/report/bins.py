@@ -22,7 +22,7 @@ class TimeBins:
         return self._keys << self._width_bits
 
     def add(self, times_ns: Numbers, values: Numbers) -> None:
-        """Takes at least one value."""
+        """Add values at these times. There must be at least one."""
         keys = np.concatenate([self._keys, times_ns >> self._width_bits])
         widening_bits = (int(keys.max() - keys.min()) // _MAX_BINS).bit_length()
         self._width_bits += widening_bits

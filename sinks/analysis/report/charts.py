@@ -34,7 +34,7 @@ def counter_over_time(bins: TimeBins, units: str) -> str:
 
 
 def distribution(latency: Histogram) -> str:
-    """On a logarithmic axis, so that one stall does not squeeze the rest into a single bar."""
+    """Draw latencies on a logarithmic axis, so that one stall does not squeeze the rest into one bar."""
     name, unit_ns = unit_for(latency.quantile_ns(0.5))
     values = np.maximum(latency.sums_ns / latency.counts, 1) / unit_ns
     edges = np.geomspace(values.min() * 0.97, values.max() * 1.03, _DISTRIBUTION_BARS + 1)
@@ -49,7 +49,7 @@ def distribution(latency: Histogram) -> str:
 
 
 def timeline(run: Timeline, end_ns: int) -> str:
-    """A lane for each operator type; those beyond the first few share the last."""
+    """Draw a run with a lane per operator type. Types beyond `_MAX_LANES` share one more lane."""
     name, unit_ns = unit_for(end_ns)
     lanes = list(dict.fromkeys(span["tag"] for span in run.spans))[:_MAX_LANES]
     rows = [
@@ -64,7 +64,7 @@ def timeline(run: Timeline, end_ns: int) -> str:
 
 
 def _over_time(bins: TimeBins, title: str, divisor: int) -> Any:
-    """The mean of each bin, on a stroke from its lowest value to its highest."""
+    """Draw each bin's mean as a dot, on a line from its lowest value to its highest."""
     starts_s = (bins.starts_ns - bins.starts_ns[0]) / 1e9
     name, unit_s = next((n, s) for n, s in (("hours", 3600), ("minutes", 60), ("seconds", 1))
                         if starts_s[-1] > 3 * s or s == 1)  # fmt: skip

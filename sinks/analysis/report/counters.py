@@ -14,7 +14,7 @@ from sinks.arrow.reader import Logs, read_counter_batches
 
 
 def bin_counters(logs: Logs, catalog: Catalog) -> dict[tuple[str, str], TimeBins]:
-    """By name and units, with all sources together. Values that are not finite are left out."""
+    """Bin the finite values of each counter, keyed by (name, units), with all sources together."""
     counters: dict[tuple[str, str], TimeBins] = defaultdict(TimeBins)
     for batch in read_counter_batches(logs):
         finite = pc.is_finite(batch["value"])

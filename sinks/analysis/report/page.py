@@ -27,7 +27,7 @@ _MAX_COUNTERS = 9
 def render(
     logs: list[StrPath], ranges: StrPath | None, compared: tuple[list[StrPath], list[StrPath]] | None
 ) -> str:
-    """`compared` is the logs before and after, for a diff."""
+    """Return the page's HTML. `compared` holds the logs before and after, if a diff is wanted."""
     recording = None if ranges is None else read_ranges(ranges)
     summary, catalog = summarize(logs), read_catalog(logs)
     busiest = sorted(
@@ -68,7 +68,7 @@ def _section(study: Study, summary: Summary) -> Row:
 
 
 def _names(logs: list[StrPath]) -> str:
-    """Without their folders, since a page is passed around."""
+    """List the logs' names without their folders, since a page is passed around."""
     return ", ".join(PurePath(log).name or str(log) for log in logs)
 
 

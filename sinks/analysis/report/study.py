@@ -1,4 +1,4 @@
-"""What a summary does not keep: when runs happened, two of them in full, and what the slow ones did."""
+"""Collects what a summary lacks: when runs happened, two full runs, and where slow runs lost time."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ class Timeline:
     run: int
     duration_ns: int
     spans: list[Row]
-    """The longest ones, in order, each with its `tag`, `duration_ns` and a `start_ns` within the run."""
+    """The longest spans in time order, each with `tag`, `duration_ns` and `start_ns` within the run."""
     span_count: int
 
     @classmethod
@@ -43,7 +43,7 @@ class Timeline:
 
 
 class Study:
-    """Of the runs that a summary's section has statistics for. Its size does not grow with their number."""
+    """Details of the runs in one section of a summary. Its size does not grow with their number."""
 
     def __init__(self, section: Row, models: Models) -> None:
         self.section = section
@@ -52,12 +52,12 @@ class Study:
         self.typical: Timeline | None = None
         self.slowest: Timeline | None = None
         self.runs: Counter[bool] = Counter()
-        """By whether they were slow, that is, above the 95th percentile."""
+        """The number of runs, keyed by whether they were slow (above the 95th percentile)."""
         self.operators_ns: dict[bool, Counter[OperatorKey]] = {False: Counter(), True: Counter()}
         self._models = models
 
     def add(self, events: PlacedEvents, invokes: Numbers, wall_offset_ns: int) -> None:
-        """`invokes` are the rows of successful runs of this section, all from one source."""
+        """Add the runs at rows `invokes`, which must be successful, of this section and from one source."""
         if self.section["warm_runs"]:
             invokes = invokes[~events.is_cold[invokes]]
         if not invokes.size:
@@ -90,7 +90,7 @@ class Study:
 
 
 def study_runs(logs: Logs, catalog: Catalog, sections: Sequence[Row]) -> list[Study]:
-    """A study for each section, from one pass over the events."""
+    """Return a study for each section, made in one pass over the events."""
     models = Models(catalog)
     studies = [Study(section, models) for section in sections]
     timed = {(s.section["model"], s.section["plan"]): s for s in studies if s.section["count"]}

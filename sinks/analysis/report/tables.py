@@ -12,7 +12,7 @@ from sinks.minmax.reader import Recording
 
 
 def slow_run_rows(study: Study, operators: list[Row]) -> list[Row]:
-    """Each operator's mean time in a slow run and in any other, the greatest excess first."""
+    """Return each operator's mean time in slow runs and in the others, greatest excess first."""
     if not study.runs[True] or not study.runs[False]:
         return []
     rows = []

@@ -6,7 +6,7 @@ _UNITS_NS = {"s": 10**9, "ms": 10**6, "µs": 10**3}
 
 
 def unit_for(duration_ns: float) -> tuple[str, int]:
-    """Its name, and its length in ns."""
+    """Return the name and the length in ns of the unit that suits this duration."""
     return next(((name, ns) for name, ns in _UNITS_NS.items() if abs(duration_ns) >= ns), ("µs", 10**3))
 
 

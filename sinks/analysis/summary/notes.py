@@ -1,4 +1,4 @@
-"""What a summary's reader must be told, lest its figures mislead."""
+"""Notes that warn a summary's reader where its figures could mislead."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from sinks.arrow.catalog import Catalog
 
 
 def differing_settings(all_properties: Iterable[str]) -> dict[str, list[str]]:
-    """For each setting that is not the same in all, its values in the order they come."""
+    """Map each setting that differs between the models to its values, in order of appearance."""
     described = list(map(settings_of, all_properties))
     values = {
         name: list(dict.fromkeys(str(settings.get(name, "unset")) for settings in described))
@@ -30,7 +30,7 @@ def mixed_settings(model: ModelIdentity, origins: Iterable[Origin], catalog: Cat
 
 
 def empty_selection(sieve: Sieve, all_series: Collection[Series]) -> Iterator[str]:
-    """`all_series` are those of the selected runs, whatever their backend and phase."""
+    """Yield a note if nothing was selected. `all_series` is not yet filtered by backend or phase."""
     selection = sieve.selection
     operators = [series for series in all_series if series.kind in (Kind.OPERATOR, Kind.KERNEL)]
     wanted = {name: value for name in ("backend", "phase") if (value := getattr(selection, name)) is not None}

@@ -1,4 +1,4 @@
-"""Tallies a log's segments, on this machine's threads or on a Dask cluster."""
+"""Tallies a log's segments, on local threads or on a Dask cluster."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""One section of a summary: its histograms, as rows."""
+"""Turns the histograms of one section of a summary into rows."""
 
 from __future__ import annotations
 
@@ -97,7 +97,7 @@ class Section:
 
 
 def _operator_key(series: Series) -> tuple[Any, ...]:
-    """Sorts in the order of the file; a training step goes forward, then backward, then updates."""
+    """Return a key that sorts in execution order: forward, then backward in reverse, then updates."""
     stage = {"backward": 1, "update": 2}.get(series.phase, 0)
     model = -1 if series.model.number is None else series.model.number
     position = -series.position if series.phase == "backward" else series.position

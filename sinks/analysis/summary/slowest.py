@@ -25,7 +25,7 @@ class SlowRun:
 
 
 class SlowestRuns:
-    """Cold and failed runs count too: a request waited for them all the same."""
+    """Keeps the `count` slowest runs, including cold and failed ones, since requests waited for those."""
 
     def __init__(self, count: int, models: Models) -> None:
         self.count = count

@@ -120,7 +120,7 @@ class Tally:
             self.slowest.add(events)
 
     def label(self, source: str, began_ns: int | None) -> str:
-        """The group that a run falls in. `began_ns` is since the epoch."""
+        """Return the name of a run's group, from its host and its start in ns since the epoch."""
         parts = [self._catalog.row("sources", source).get("host", "?")] if self._by_host else []
         if self._period_ns and began_ns is not None:
             period_start_s = (began_ns - began_ns % self._period_ns) // 10**9
@@ -178,7 +178,7 @@ class Tally:
 
 
 def _groups(keys: Sequence[Numbers]) -> tuple[Numbers, Numbers]:
-    """A number for each row, equal where all keys are, and one row of each number."""
+    """Group rows whose keys are all equal. Return each row's group, and one example row per group."""
     combined: Numbers = np.zeros(len(keys[0]), np.int64)
     combinations = 1
     for key in keys:

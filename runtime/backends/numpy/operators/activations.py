@@ -45,7 +45,7 @@ def logistic(x: Array, out: Array) -> None:
 
 
 def _long_rows(size: int, period: int) -> tuple[int, ...]:
-    """A shape for `size` elements whose rows are long and hold a whole number of periods."""
+    """Return a shape for `size` elements whose rows are long and hold a whole number of periods."""
     if size <= _ROW_ELEMENTS:
         return (size,)
     periods = size // period

@@ -56,7 +56,7 @@ def _padded(node: Node, x: Array, rows: _Axis, columns: _Axis, value: float = 0)
 
 
 def _slide(x: Array, axis: int, along: _Axis) -> Array:
-    """A view in which `axis` has become two: the window's position and its tap."""
+    """Return a view that splits `axis` in two: the window's position and the tap within it."""
     step = x.strides[axis]
     shape = *x.shape[:axis], along.positions, along.taps, *x.shape[axis + 1 :]
     strides = *x.strides[:axis], step * along.stride, step * along.dilation, *x.strides[axis + 1 :]
@@ -64,12 +64,12 @@ def _slide(x: Array, axis: int, along: _Axis) -> Array:
 
 
 def _windows(padded: Array, rows: _Axis, columns: _Axis) -> Array:
-    """A view by batch, row, column, row tap, column tap and channel."""
+    """Return a view indexed by batch, row, column, row tap, column tap and channel."""
     return _slide(_slide(padded, 2, columns), 1, rows).swapaxes(2, 3)
 
 
 def _gather_rows(node: Node, view: Array) -> Array:
-    """The view's values in contiguous memory. Its last axis must be contiguous already."""
+    """Return the view's values in contiguous memory. Its last axis must already be contiguous."""
     if view.flags.c_contiguous:
         return view
     copy = node.scratch(view.shape)
@@ -168,7 +168,7 @@ def _average_pool(node: Node) -> None:
 
 
 def _taps_inside(axis: _Axis) -> Array:
-    """For each position, how many taps fall on the image and not on its padding."""
+    """Count, for each window position, the taps that fall on the image and not on its padding."""
     starts = np.arange(axis.positions) * axis.stride - axis.before
     return np.asarray(np.minimum(starts + axis.taps, axis.size) - np.maximum(starts, 0))
 

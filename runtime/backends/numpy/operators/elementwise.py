@@ -26,7 +26,7 @@ def _map(
     types: Collection[str] = FLOAT,
     defaults: Mapping[str, Any] | None = None,
 ) -> Implementation:
-    """An operator that is `function(*inputs, out=output)`."""
+    """Implement an operator as the single call `function(*inputs, out=output)`."""
     return Implementation(partial(_apply, function), (input_count,), defaults or {}, types)
 
 

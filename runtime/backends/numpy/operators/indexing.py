@@ -44,7 +44,7 @@ def _strided_slice(node: Node) -> None:
 
 
 def _refuse_negative(indexes: Array) -> None:
-    """numpy would count them from the end."""
+    """Raise IndexError for a negative index, which numpy would count from the end."""
     if indexes.size and indexes.min() < 0:
         raise IndexError(f"index {indexes.min()} is out of bounds")
 

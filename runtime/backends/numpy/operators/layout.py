@@ -18,7 +18,7 @@ def give(node: Node, view: Array, position: int = 0) -> None:
 
 
 def sliced(x: Array, slices: list[slice]) -> Array:
-    """A view, even of a scalar."""
+    """Return `x[slices]` as a view, even if `x` is a scalar."""
     return x[tuple(slices)] if slices else x
 
 
@@ -111,7 +111,7 @@ def _split_v(node: Node) -> None:
 
 
 def _padded_output(node: Node) -> tuple[Array, list[slice]]:
-    """The output, and where in it the input goes."""
+    """Return the padded output, and the slices of it that the input fills."""
     amounts = node.integers(1)
     if min(amounts, default=0) < 0:
         raise ValueError(f"the padding {amounts} is negative")

@@ -19,7 +19,7 @@ def _kept_shape(x: Array, axes: Collection[int]) -> list[int]:
 
 
 def _reduction_output(node: Node) -> tuple[tuple[int, ...], Array]:
-    """The axes to reduce, and a view of the output that keeps them."""
+    """Return the axes to reduce, and a view of the output that keeps them with size 1."""
     x = node[0]
     axes = tuple(sorted({normalize_axis_index(axis, x.ndim) for axis in node.integers(1)})) if x.ndim else ()
     kept = _kept_shape(x, axes)
@@ -60,7 +60,7 @@ def _arg_extreme(method: str, node: Node) -> None:
 
 
 def _less_row_maximum(node: Node) -> tuple[Array, Array]:
-    """The output, set to the input less each row's maximum, and scratch space for a value per row."""
+    """Subtract each row's maximum into the output. Return it, and scratch for one value per row."""
     x = node[0]
     out, per_row = node.output(x.shape), node.scratch((*x.shape[:-1], 1))
     node.emit(np.maximum.reduce, x, -1, None, per_row, True, -np.inf)

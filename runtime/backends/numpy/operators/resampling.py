@@ -12,7 +12,7 @@ from runtime.graph.model import Array
 
 
 def _coordinates(node: Node, size: int, new_size: int) -> Array:
-    """Where each output pixel lies on the input's axis."""
+    """Return where each output pixel lies on the input's axis."""
     if size < 1 or new_size < 1:
         raise ValueError(f"an axis of {size} cannot be resized to {new_size}")
     ends = 1 if node.options["align_corners"] and new_size > 1 else 0
