@@ -51,9 +51,8 @@ class _CircleSchema:
 
 
 def names_subgraphs(option: str) -> bool:
-    return option in ("subgraph", "called_computations") or option.endswith(
-        ("subgraph_index", "subgraph_indices")
-    )
+    suffixes = "subgraph_index", "subgraph_indices"
+    return option in ("subgraph", "called_computations") or option.endswith(suffixes)
 
 
 @functools.cache

@@ -90,16 +90,13 @@ class _Reader:
 
     def model(self) -> Model:
         file = self._file
-        return Model(
-            subgraphs=tuple(self._subgraph(index, graph) for index, graph in enumerate(file.subgraphs or ())),
-            signatures=tuple(
-                SignatureDef(_text(s.signatureKey), s.subgraphIndex, _names(s.inputs), _names(s.outputs))
-                for s in file.signatureDefs or ()
-            ),
-            metadata={
-                _text(entry.name): self._bytes(self._buffers[entry.buffer]) for entry in file.metadata or ()
-            },
+        subgraphs = tuple(self._subgraph(index, graph) for index, graph in enumerate(file.subgraphs or ()))
+        signatures = tuple(
+            SignatureDef(_text(s.signatureKey), s.subgraphIndex, _names(s.inputs), _names(s.outputs))
+            for s in file.signatureDefs or ()
         )
+        metadata = {_text(m.name): self._bytes(self._buffers[m.buffer]) for m in file.metadata or ()}
+        return Model(subgraphs, signatures=signatures, metadata=metadata)
 
     def _buffer(self, buffer: Any) -> Array | None:
         if buffer.offset > 1:  # a model over 2 GB keeps its data after the flatbuffer
@@ -147,6 +144,7 @@ class _Reader:
                 options[option] = self._dialect.names(ENUM_OPTIONS[option])[options[option]]
         calls = {option: options.pop(option) for option in list(options) if names_subgraphs(option)}
         offset, size = operator.largeCustomOptionsOffset, operator.largeCustomOptionsSize
+        custom = bytes(self._meter[offset : offset + size]) if offset > 1 else None
         return Operator(
             index=index,
             type=_text(opcode.customCode) if builtin == "CUSTOM" else builtin,
@@ -156,9 +154,7 @@ class _Reader:
             options_type=type(table).__name__.removesuffix("T") if table else "",
             calls={option: i if isinstance(i, int) else self._ints(i) for option, i in calls.items()},
             is_custom=builtin == "CUSTOM",
-            custom_options=bytes(self._meter[offset : offset + size])
-            if offset > 1
-            else self._bytes(operator.customOptions),
+            custom_options=self._bytes(operator.customOptions) if custom is None else custom,
             intermediates=self._ints(operator.intermediates),
             version=opcode.version,
         )

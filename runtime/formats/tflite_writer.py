@@ -104,21 +104,19 @@ class _Writer:
         if quantization.details is not None:
             table.details = copy.copy(quantization.details)
             vars(table.details).update(quantization.detail_tensors)
-            table.detailsType = self._value(
-                "QuantizationDetails", type(table.details).__name__.removesuffix("T")
-            )
+            kind = type(table.details).__name__.removesuffix("T")
+            table.detailsType = self._value("QuantizationDetails", kind)
         return table
 
     def _operator(self, operator: Operator) -> Any:
         key = operator.type, operator.is_custom, operator.version
+        custom = operator.custom_options
         table = self._schema.OperatorT(
             opcodeIndex=self._opcodes.setdefault(key, len(self._opcodes)),
             inputs=operator.inputs,
             outputs=operator.outputs,
             intermediates=operator.intermediates or None,
-            customOptions=np.frombuffer(operator.custom_options, np.uint8)
-            if operator.custom_options
-            else None,
+            customOptions=np.frombuffer(custom, np.uint8) if custom else None,
         )
         for field, union in OPTION_UNIONS.items():
             if union_type := self._dialect.value(union, operator.options_type):

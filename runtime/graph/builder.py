@@ -62,6 +62,5 @@ class SubgraphBuilder:
         return output
 
     def build(self, *outputs: int) -> Subgraph:
-        return Subgraph(
-            self._index, tuple(self.tensors), tuple(self._operators), tuple(self._inputs), outputs
-        )
+        tensors, operators = tuple(self.tensors), tuple(self._operators)
+        return Subgraph(self._index, tensors, operators, tuple(self._inputs), outputs)

@@ -27,23 +27,12 @@ class Region:
         """Cut these operators out. The outputs are those needed outside, or all of a lone operator's."""
         inside = set(operators)
         produced = dict.fromkeys(tensor for operator in operators for tensor in operator.outputs)
-        read = dict.fromkeys(
-            tensor for operator in operators for tensor in operator.inputs if tensor != ABSENT
-        )
-        inputs = [
-            i
-            for i in read
-            if i not in produced
-            and not subgraph.tensors[i].is_constant
-            and not subgraph.tensors[i].is_variable
-        ]
-        outputs = [
-            i
-            for i in produced
-            if len(operators) == 1
-            or i in subgraph.outputs
-            or not inside.issuperset(subgraph.consumers.get(i, ()))
-        ]
+        read = {i: subgraph.tensors[i] for operator in operators for i in operator.inputs if i != ABSENT}
+        inputs = [i for i, t in read.items() if not (i in produced or t.is_constant or t.is_variable)]
+        outputs = list(produced)
+        if len(operators) > 1:
+            users = subgraph.consumers
+            outputs = [i for i in outputs if i in subgraph.outputs or not inside.issuperset(users.get(i, ()))]
         return cls(model, subgraph, tuple(operators), tuple(inputs), tuple(outputs))
 
     def as_model(self) -> tuple[Model, Mapping[int, int]]:
@@ -52,12 +41,8 @@ class Region:
         used = [*self.inputs, *self.outputs]
         for operator in self.operators:
             used += [i for i in (*operator.inputs, *operator.outputs, *operator.intermediates) if i != ABSENT]
-        used += [
-            i
-            for tensor in list(used)
-            if (q := tensors[tensor].quantization)
-            for i in q.detail_tensors.values()
-        ]
+        quantizations = [q for i in used if (q := tensors[i].quantization)]
+        used += [i for quantization in quantizations for i in quantization.detail_tensors.values()]
         new_tensor = {old: new for new, old in enumerate(dict.fromkeys(used))}
         new_subgraph = {old: new for new, old in enumerate(self._called_subgraphs(), start=1)}
 

@@ -16,6 +16,7 @@ _HIDDEN_STATE = {
     "RANDOM_STANDARD_NORMAL": "a random generator",
     "MULTINOMIAL": "a random generator",
 }
+_STATEFUL_OPERATORS = RESOURCE_OPERATORS.union(_HIDDEN_STATE)
 
 
 class VariableKey(NamedTuple):
@@ -40,19 +41,13 @@ State = dict[Hashable, Array]
 
 
 def is_stateful(model: Model) -> bool:
-    return any(
-        op.type in RESOURCE_OPERATORS or op.type in _HIDDEN_STATE for _, op in model.operators()
-    ) or any(tensor.is_variable for subgraph in model.subgraphs for tensor in subgraph.tensors)
+    has_variable = any(tensor.is_variable for subgraph in model.subgraphs for tensor in subgraph.tensors)
+    return has_variable or any(operator.type in _STATEFUL_OPERATORS for _, operator in model.operators())
 
 
 def has_side_effects(operator: Operator) -> bool:
     """Return whether the operator must keep its order among others like it, and never be folded."""
-    return bool(
-        operator.type in RESOURCE_OPERATORS
-        or operator.type in _HIDDEN_STATE
-        or operator.calls
-        or operator.is_custom
-    )
+    return operator.type in _STATEFUL_OPERATORS or bool(operator.calls) or operator.is_custom
 
 
 def resource_variables(model: Model) -> dict[ResourceKey, tuple[Operator, Tensor | None]]:

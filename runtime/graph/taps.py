@@ -23,20 +23,8 @@ def taps_of(subgraph: Subgraph, operators: Iterable[Operator], *, with_inputs: b
     ]
     for operator in operators:
         reads = tuple((number, i) for i in operator.inputs)
-        found += [
-            (
-                i,
-                TensorInfo(
-                    tensors[i].name,
-                    number,
-                    operator.index,
-                    position,
-                    operator.type,
-                    id=(number, i),
-                    reads=reads,
-                ),
-            )
-            for position, i in enumerate(operator.outputs)
-        ]
+        for position, i in enumerate(operator.outputs):
+            place = number, operator.index, position
+            found.append((i, TensorInfo(tensors[i].name, *place, operator.type, id=(number, i), reads=reads)))
     found = [(i, info) for i, info in found if tensors[i].dtype is not None]
     return Taps([i for i, _ in found], TensorGroup([info for _, info in found]))

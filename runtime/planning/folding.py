@@ -20,12 +20,9 @@ def _fold(model: Model, subgraph: Subgraph, placement: Placement) -> Subgraph:
     tensors = list(subgraph.tensors)
     kept = []
     for operator in subgraph.operators:
-        inputs = [i for i in operator.inputs if i != ABSENT]
-        if (
-            has_side_effects(operator)
-            or not all(tensors[i].is_constant for i in inputs)
-            or any(tensors[i].dtype is None for i in operator.outputs)
-        ):
+        is_constant = all(tensors[i].is_constant for i in operator.inputs if i != ABSENT)
+        is_foldable = is_constant and all(tensors[i].dtype is not None for i in operator.outputs)
+        if not is_foldable or has_side_effects(operator):
             kept.append(operator)
             continue
         # A view of the tensors as they stand, without copying the list for each operator.

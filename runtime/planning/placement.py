@@ -78,9 +78,7 @@ def check_pins(config: Config, models: Sequence[Model]) -> None:
     """Refuse a misspelt operator type, and warn of an index that matches nothing."""
     if config.op_backend_map and len(models) > 1:
         raise UsageError("OP_BACKEND_MAP cannot tell a package's models apart; use OP_BACKEND_<type>")
-    if unknown := [
-        index for index in config.op_backend_map if index >= len(models[0].subgraphs[0].operators)
-    ]:
+    if unknown := [i for i in config.op_backend_map if i >= len(models[0].subgraphs[0].operators)]:
         warnings.warn(f"OP_BACKEND_MAP names operator {unknown[0]}, which the model lacks", stacklevel=2)
     if config.op_backend_types:
         known = _spellings(operator.type for model in models for _, operator in model.operators())

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import statistics
-from collections.abc import Mapping
 
 from runtime.backends.base import Backend
 from runtime.executors.job import describe_operator
@@ -46,18 +45,13 @@ class Scheduler:
             size_bytes = sum(
                 t.size_bytes for i in operator.inputs if i >= 0 and not (t := subgraph.tensors[i]).is_constant
             )
-            starts = {
-                backend: min(
-                    (
-                        (us + self._transfer_us(last, backend, size_bytes), last)
-                        for last, us in finishes_us.items()
-                    ),
-                    key=lambda start: start[0],
-                )
-                for backend in options
-            }
-            came_from.append({backend: last for backend, (_, last) in starts.items()})
-            finishes_us = {backend: starts[backend][0] + options[backend] for backend in options}
+            best_last, next_us = {}, {}
+            for backend, own_us in options.items():
+                starts = {b: us + self._transfer_us(b, backend, size_bytes) for b, us in finishes_us.items()}
+                best_last[backend] = min(starts, key=starts.__getitem__)
+                next_us[backend] = starts[best_last[backend]] + own_us
+            came_from.append(best_last)
+            finishes_us = next_us
         path = [min(finishes_us, key=finishes_us.__getitem__)]
         for step in reversed(came_from):
             path.append(step[path[-1]])
@@ -85,9 +79,7 @@ class Scheduler:
                 self.costs_us[key] = statistics.fmean(measured.values())
             times_us.append(measured or {usable[0]: 0.0})
         for backend in times_us[0].copy():
-            records: Mapping[int, int] = self._times.records(
-                backend.name, WHOLE_SUBGRAPH, infos[0].is_quantized
-            )
+            records = self._times.records(backend.name, WHOLE_SUBGRAPH, infos[0].is_quantized)
             if size_bytes in records and all(backend in us for us in times_us):
                 share = records[size_bytes] / max(1.0, sum(us[backend] for us in times_us))
                 for options in times_us:

@@ -28,14 +28,9 @@ class TrainingState:
 
 def save(path: StrPath, state: TrainingState, fingerprint: str, optimizer: str, *, overwrite: bool) -> None:
     arrays = {f"tensor_{i}": np.stack([w, *state.moments.get(i, ())]) for i, w in state.weights.items()}
-    labels = {
-        "version": FORMAT_VERSION,
-        "fingerprint": fingerprint,
-        "optimizer": optimizer,
-        "steps": state.steps,
-    }
+    labels = {"version": FORMAT_VERSION, "fingerprint": fingerprint, "optimizer": optimizer}
     with written_atomically(path, overwrite=overwrite) as draft, draft.open("wb") as file:
-        np.savez(file, **labels, **arrays)  # type: ignore[arg-type]
+        np.savez(file, **labels, steps=state.steps, **arrays)  # type: ignore[arg-type]
 
 
 def load(path: StrPath, like: TrainingState, fingerprint: str, optimizer: str) -> TrainingState:

@@ -42,9 +42,8 @@ def has_gradient(subgraph: Subgraph, operator: Operator) -> bool:
         if x.shape[-1] != weights.shape[-1]:  # grouped
             return False
     activation = operator.options.get("fused_activation_function", "NONE")
-    return operator.type in _KERNELS.keys() | _SLOPES.keys() and (
-        activation == "NONE" or activation in _SLOPES
-    )
+    has_kernel = operator.type in _KERNELS or operator.type in _SLOPES
+    return has_kernel and (activation == "NONE" or activation in _SLOPES)
 
 
 def _fully_connected(

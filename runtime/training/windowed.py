@@ -24,23 +24,18 @@ class _Window:
         self.spans = tuple(map(window_span, size, self.dilations))
         axes = zip(x.shape[1:3], size, self.strides, self.dilations, strict=True)
         self.pads = [padding_amounts(options.get("padding", "SAME"), *axis) for axis in axes]
-        self.inside = (
-            slice(None),
-            *(slice(a, a + n) for (a, _), n in zip(self.pads, x.shape[1:3], strict=True)),
-        )
+        (top, _), (left, _) = self.pads
+        self.inside = slice(None), slice(top, top + x.shape[1]), slice(left, left + x.shape[2])
 
     def padded(self, x: Array, value: float = 0.0) -> Array:
         return _pad(x, self.pads, value)
 
     def taps(self, y: Array) -> Iterator[tuple[int, int, tuple[slice, ...]]]:
         """Yield each tap's row and column, and the slices of the padded input that it reads for `y`."""
-        for place in np.ndindex(self.size):
-            axes = zip(place, self.dilations, y.shape[1:3], self.strides, strict=True)
-            yield (
-                place[0],
-                place[1],
-                (slice(None), *(slice(i * d, i * d + (n - 1) * s + 1, s) for i, d, n, s in axes)),
-            )
+        for row, column in np.ndindex(self.size):
+            axes = zip((row, column), self.dilations, y.shape[1:3], self.strides, strict=True)
+            slices = [slice(i * d, i * d + (n - 1) * s + 1, s) for i, d, n, s in axes]
+            yield row, column, (slice(None), *slices)
 
     def unfolded(self, padded: Array, y: Array, strides: Sequence[int]) -> Iterator[tuple[slice, Array]]:
         """Yield a slice of the batch at a time, with a row of window values for each position of `y`."""
@@ -79,11 +74,8 @@ def conv_2d(
         for images, rows in window.unfolded(_pad(dy, pads), x, (1, 1)):
             np.matmul(rows, flipped, out=dx[images].reshape(-1, depth))
             d_flipped += rows.T @ x[images].reshape(-1, depth)
-        return (
-            dx,
-            d_flipped.reshape(height, width, filters, depth).transpose(2, 0, 1, 3)[:, ::-1, ::-1],
-            column_sums(dy),
-        )
+        d_flipped = d_flipped.reshape(height, width, filters, depth).transpose(2, 0, 1, 3)
+        return dx, d_flipped[:, ::-1, ::-1], column_sums(dy)
     padded, dw = window.padded(x), np.zeros((filters, height * width * depth), x.dtype)
     for images, rows in window.unfolded(padded, y, window.strides):
         dw += dy[images].reshape(-1, filters).T @ rows
@@ -104,9 +96,8 @@ def depthwise_conv_2d(
     for row, column, tap in window.taps(y):
         dw[0, row, column] = np.einsum("nhwc,nhwcm->cm", padded[tap], split).ravel()
         if wants_dx:
-            d_padded[tap] += np.einsum(
-                "nhwcm,cm->nhwc", split, weights[0, row, column].reshape(split.shape[3:])
-            )
+            tap_weights = weights[0, row, column].reshape(split.shape[3:])
+            d_padded[tap] += np.einsum("nhwcm,cm->nhwc", split, tap_weights)
     return d_padded[window.inside], dw, column_sums(dy)
 
 

@@ -27,12 +27,10 @@ class NumpyBackend(Backend):
             return False
         tensors = region.subgraph.tensors
         inputs = [None if index == ABSENT else tensors[index] for index in operator.inputs]
+        outputs = [tensors[index] for index in operator.outputs]
         return (
             _takes_inputs(implementation, inputs)
-            and all(
-                _is_plain(tensors[i]) and tensors[i].element_type in implementation.types
-                for i in operator.outputs
-            )
+            and all(_is_plain(tensor) and tensor.element_type in implementation.types for tensor in outputs)
             and _knows_options(implementation, operator)
             and implementation.accepts(implementation.options(operator), inputs)
         )

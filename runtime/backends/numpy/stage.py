@@ -67,8 +67,4 @@ def _shape_tensors(operator: Operator) -> list[int]:
 
 def _constants(region: Region) -> dict[int, Array]:
     read = {i: region.subgraph.tensors[i] for op in region.operators for i in op.inputs if i != ABSENT}
-    return {
-        index: np.require(tensor.data, requirements="A")
-        for index, tensor in read.items()
-        if tensor.is_constant
-    }
+    return {i: np.require(tensor.data, requirements="A") for i, tensor in read.items() if tensor.is_constant}

@@ -1,7 +1,7 @@
 """Sliding-window geometry along one axis. `padding` is "SAME" or "VALID"; all sizes are in elements."""
 
 
-def window_span(window: int, dilation: int = 1) -> int:
+def window_span(window: int, dilation: int) -> int:
     """Return the distance that a window covers, from its first tap to its last."""
     return (window - 1) * dilation + 1
 
@@ -12,7 +12,7 @@ def output_size(padding: str, size: int, window: int, stride: int, dilation: int
     return max(0, -(-starts // stride))
 
 
-def padding_amounts(padding: str, size: int, window: int, stride: int, dilation: int = 1) -> tuple[int, int]:
+def padding_amounts(padding: str, size: int, window: int, stride: int, dilation: int) -> tuple[int, int]:
     """Return the padding before and after the input. If the total is odd, the extra goes after."""
     positions = output_size(padding, size, window, stride, dilation)
     total = max(0, (positions - 1) * stride + window_span(window, dilation) - size)

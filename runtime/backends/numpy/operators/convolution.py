@@ -179,16 +179,13 @@ def _has_valid_window(options: Mapping[str, Any], inputs: Inputs) -> bool:
 
 _WINDOW = {**FUSED, "padding": "SAME", "stride_h": 0, "stride_w": 0}
 _CONV = {**_WINDOW, "dilation_h_factor": 1, "dilation_w_factor": 1}
+_DEPTHWISE = {**_CONV, "depth_multiplier": 0}
 _POOL = {**_WINDOW, "filter_height": 0, "filter_width": 0}
 
 IMPLEMENTATIONS = {
     "CONV_2D": Implementation(_conv, (2, 3), _CONV, optional_inputs=(2,), accepts=_has_valid_window),
     "DEPTHWISE_CONV_2D": Implementation(
-        _depthwise_conv,
-        (2, 3),
-        {**_CONV, "depth_multiplier": 0},
-        optional_inputs=(2,),
-        accepts=_has_valid_window,
+        _depthwise_conv, (2, 3), _DEPTHWISE, optional_inputs=(2,), accepts=_has_valid_window
     ),
     "TRANSPOSE_CONV": Implementation(
         _transpose_conv, (3, 4), _WINDOW, shape_inputs=(0,), optional_inputs=(3,), accepts=_has_valid_window

@@ -150,11 +150,7 @@ IMPLEMENTATIONS = {
     "FILL": Implementation(_fill, (2,), types=ALL_TYPES, shape_inputs=(0,)),
     "ZEROS_LIKE": Implementation(_zeros_like, (1,), types=NUMBERS),
     "CONCATENATION": Implementation(
-        _concatenation,
-        None,
-        {**FUSED, "axis": 0},
-        ALL_TYPES,
-        activations=("NONE",),
+        _concatenation, None, {**FUSED, "axis": 0}, ALL_TYPES, activations=("NONE",)
     ),
     "PACK": Implementation(_pack, None, {"axis": 0, "values_count": 0}, ALL_TYPES),
     "UNPACK": Implementation(_unpack, (1,), {"axis": 0, "num": 0}, ALL_TYPES),

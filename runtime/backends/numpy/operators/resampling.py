@@ -52,12 +52,7 @@ def _has_one_convention(options: Mapping[str, Any], inputs: Inputs) -> bool:
     return not (options["align_corners"] and options["half_pixel_centers"])
 
 
-_RESIZE = Implementation(
-    _resize,
-    (2,),
-    {"align_corners": False, "half_pixel_centers": False},
-    shape_inputs=(1,),
-    accepts=_has_one_convention,
-)
+_CONVENTIONS = {"align_corners": False, "half_pixel_centers": False}
+_RESIZE = Implementation(_resize, (2,), _CONVENTIONS, shape_inputs=(1,), accepts=_has_one_convention)
 
 IMPLEMENTATIONS = {"RESIZE_BILINEAR": _RESIZE, "RESIZE_NEAREST_NEIGHBOR": _RESIZE}
