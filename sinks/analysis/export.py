@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import logging
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
 import pyarrow as pa
@@ -87,11 +88,8 @@ class _Exporter:
         from pyarrow import csv, parquet
 
         count = 0
-        with (
-            parquet.ParquetWriter(path, _FLAT, compression="zstd")
-            if format == "parquet"
-            else csv.CSVWriter(path, _FLAT) as writer
-        ):
+        opener = partial(parquet.ParquetWriter, compression="zstd") if format == "parquet" else csv.CSVWriter
+        with opener(path, _FLAT) as writer:
             for batch in map(self._flat, self._events()):
                 writer.write_batch(_defused(batch) if format == "csv" else batch)
                 count += batch.num_rows
@@ -128,17 +126,12 @@ class _Exporter:
             [row("operators", *key).get("name") for key in keys],
         )
         columns = [pa.array(values, pa.string()).take(kinds.indices) for values in added]
-        return pa.record_batch(
-            [*batch.columns, self._wall_ns(batch, "start_ns").cast(_ADDED["time"]), *columns], _FLAT
-        )
+        times = self._wall_ns(batch, "start_ns").cast(_ADDED["time"])
+        return pa.record_batch([*batch.columns, times, *columns], _FLAT)
 
 
 def _defused(batch: pa.RecordBatch) -> pa.RecordBatch:
     """Put an apostrophe before text that a spreadsheet would run as a formula."""
-    columns = [
-        pc.replace_substring_regex(column, r"^(\s*[=+\-@]|[\t\r])", r"'\1")
-        if column.type == pa.string()
-        else column
-        for column in batch.columns
-    ]
+    defuse = partial(pc.replace_substring_regex, pattern=r"^(\s*[=+\-@]|[\t\r])", replacement=r"'\1")
+    columns = [defuse(column) if column.type == pa.string() else column for column in batch.columns]
     return pa.record_batch(columns, batch.schema)

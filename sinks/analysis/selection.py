@@ -46,9 +46,8 @@ class Sieve:
         self.has_window = any(part is not None for part in (self._since_ns, self._until_ns, self._runs))
         hosts = {row["host"].lower() for row in catalog.tables["sources"].values()}
         if selection.host is not None and selection.host.lower() not in hosts:
-            raise UsageError(
-                f"the logs have no host {selection.host!r}, only {', '.join(sorted(hosts)) or 'none'}"
-            )
+            names = ", ".join(sorted(hosts))
+            raise UsageError(f"the logs have no host {selection.host!r}, only {names or 'none'}")
         if selection.model is not None and not any(self._is_model(*key) for key in catalog.tables["models"]):
             names = ", ".join(sorted({row["name"] for row in catalog.tables["models"].values()}))
             raise UsageError(f"the logs have no model {selection.model!r}, only {names or 'none'}")
@@ -66,33 +65,27 @@ class Sieve:
 
     def whole_runs(self, batch: pa.RecordBatch) -> pa.RecordBatch:
         """Return the rows of the selected runs, whatever their backend and phase."""
-        if not batch.num_rows or not (
-            self.has_window or self.selection.host or self.selection.model is not None
-        ):
+        is_filtering = self.has_window or self.selection.host or self.selection.model is not None
+        if not batch.num_rows or not is_filtering:
             return batch
         source = codes(batch["source"])
         run, model = (batch[name].fill_null(NOBODY).to_numpy() for name in ("run", "model"))
-        is_first = (
-            (np.diff(run, prepend=NOBODY) != 0) | (np.diff(source, prepend=NOBODY) != 0) | (run == NOBODY)
-        )
+        is_first = (np.diff(run, prepend=NOBODY) != 0) | (np.diff(source, prepend=NOBODY) != 0)
+        is_first |= run == NOBODY
         starts = np.flatnonzero(is_first)
-        _, examples, kind = np.unique(
-            source.astype(np.int64) << 32 | model + 1, return_index=True, return_inverse=True
-        )
+        source_and_model = source.astype(np.int64) << 32 | model + 1
+        _, examples, kind = np.unique(source_and_model, return_index=True, return_inverse=True)
         places = batch.select(["source", "model"]).take(examples).to_pylist()
-        is_kept: Numbers = np.logical_or.reduceat(
-            np.array([self.takes(**place) for place in places])[kind], starts
-        )
+        is_taken = np.array([self.takes(**place) for place in places])
+        is_kept: Numbers = np.logical_or.reduceat(is_taken[kind], starts)
         if self._since_ns is not None or self._until_ns is not None:
             offsets_ns = np.array([self._catalog.wall_offset_ns(place["source"]) for place in places])
             began_ns = np.minimum.reduceat(batch["start_ns"].to_numpy() + offsets_ns[kind], starts)
-            is_kept &= (began_ns >= (self._since_ns or 0)) & (
-                began_ns < (2**63 if self._until_ns is None else self._until_ns)
-            )
+            until_ns = 2**63 if self._until_ns is None else self._until_ns
+            is_kept &= (began_ns >= (self._since_ns or 0)) & (began_ns < until_ns)
         if self._runs is not None:
-            is_kept &= np.any(
-                [(run[starts] >= first) & (run[starts] <= last) for first, last in self._runs], axis=0
-            )
+            numbers = run[starts]
+            is_kept &= np.any([(numbers >= first) & (numbers <= last) for first, last in self._runs], axis=0)
         return batch.filter(is_kept[is_first.cumsum() - 1])
 
     def rows(self, batch: pa.RecordBatch) -> pa.RecordBatch:
@@ -109,9 +102,8 @@ class Sieve:
 
     def _is_model(self, source: str, index: int | None) -> bool:
         model, wanted = self._models.of(source, index), str(self.selection.model).lower()
-        return wanted in (model.name.lower(), str(model.number)) or (
-            len(wanted) >= 8 and model.hash.startswith(wanted)
-        )
+        is_hash_prefix = len(wanted) >= 8 and model.hash.startswith(wanted)
+        return is_hash_prefix or wanted in (model.name.lower(), str(model.number))
 
 
 def _epoch_ns(moment: Moment | None) -> int | None:

@@ -28,9 +28,8 @@ def from_rows(rows: Iterable[Mapping[str, Any]], schema: pa.Schema) -> pa.Record
 
 def from_numbers(values: NDArray[Any], null: int | None = None) -> pa.Array:
     validity = None if null is None else pa.py_buffer(np.packbits(values != null, bitorder="little"))
-    return pa.Array.from_buffers(
-        pa.from_numpy_dtype(values.dtype), len(values), [validity, pa.py_buffer(values)]
-    )
+    buffers = [validity, pa.py_buffer(values)]
+    return pa.Array.from_buffers(pa.from_numpy_dtype(values.dtype), len(values), buffers)
 
 
 def as_int64(value: Any) -> int:

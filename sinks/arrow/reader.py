@@ -35,6 +35,7 @@ def read_event_batches(logs: Logs, columns: Sequence[str] | None = None) -> Iter
 
 
 def read_counters(logs: Logs) -> pa.Table:
+    """Return all counter readings as one table. Damage is handled as in `read_events`."""
     return pa.Table.from_batches(read_counter_batches(logs), COUNTERS)
 
 

@@ -87,10 +87,8 @@ def expire_oldest(log: Path, max_total_bytes: int) -> int:
     expired = 0
     for modified_s, path, size_bytes in sorted(files):
         is_orphan = path.suffix == UNSEALED_SUFFIX and time.time() - modified_s > 2 * SEGMENT_AGE_S
-        is_segment = path.parent.name in ("events", "counters") and (
-            path.suffix == SEALED_SUFFIX or is_orphan
-        )
-        if excess_bytes > 0 and is_segment:
+        is_finished = path.suffix == SEALED_SUFFIX or is_orphan
+        if excess_bytes > 0 and is_finished and path.parent.name in ("events", "counters"):
             path.unlink(missing_ok=True)
             excess_bytes -= size_bytes
             expired += 1

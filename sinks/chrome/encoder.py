@@ -45,14 +45,9 @@ class ChromeEncoder:
         for row in counters.to_pylist():
             if math.isfinite(row["value"]):  # anything else hangs Perfetto's importer
                 time_ns = row["time_ns"] + self._catalog.wall_offset_ns(row["source"]) - self._origin_ns
-                place = {
-                    "pid": self._pid(row["source"], row["model"]),
-                    "tid": 0,
-                    "ts": max(0, time_ns) / 1000,
-                }
-                self._entries.append(
-                    {"ph": "C", "name": row["name"], **place, "args": {row["units"] or "value": row["value"]}}
-                )
+                place = {"pid": self._pid(row["source"], row["model"]), "tid": 0}
+                reading = {"ts": max(0, time_ns) / 1000, "args": {row["units"] or "value": row["value"]}}
+                self._entries.append({"ph": "C", "name": row["name"], **place, **reading})
         return self._take()
 
     def _take(self) -> str:
@@ -72,18 +67,10 @@ class ChromeEncoder:
             if track not in first_lanes:
                 first_lanes[track] = self._lanes[track].first_free(run_start_ns) if is_run else 0
             lane = self._lanes[track].place(start_ns, start_ns + duration_ns, first_lanes[track])
-            self._entries.append(
-                {
-                    "ph": "X",
-                    "name": event["tag"],
-                    "cat": _CATEGORIES.get(event["event_type"], "other"),
-                    "pid": track[0],
-                    "tid": self._tid(*track, lane),
-                    "ts": start_ns / 1000,
-                    "dur": duration_ns / 1000,
-                    "args": self._args(event),
-                }
-            )
+            category = _CATEGORIES.get(event["event_type"], "other")
+            place = {"pid": track[0], "tid": self._tid(*track, lane)}
+            span = {"ts": start_ns / 1000, "dur": duration_ns / 1000, "args": self._args(event)}
+            self._entries.append({"ph": "X", "name": event["tag"], "cat": category, **place, **span})
 
     def _args(self, event: Row) -> Row:
         args = {name: event[name] for name in ("run", "model") if event[name] is not None}

@@ -36,9 +36,8 @@ class Lanes:
         self._lanes: list[_Lane] = []
 
     def first_free(self, start_ns: int) -> int:
-        return next(
-            (i for i, lane in enumerate(self._lanes) if lane.is_free_from(start_ns)), len(self._lanes)
-        )
+        free = (i for i, lane in enumerate(self._lanes) if lane.is_free_from(start_ns))
+        return next(free, len(self._lanes))
 
     def place(self, start_ns: int, end_ns: int, first: int) -> int:
         for index in range(first, len(self._lanes)):

@@ -71,9 +71,8 @@ class _TraceOutput(Output[EventBatch]):
         try:
             self.append(text)
         except OSError:  # the encoder names each track only once, and later runs need those names
-            self._unwritten_names = "".join(
-                f",\n{line}" for line in text.split(",\n") if line.startswith(_NAMING)
-            )
+            names = [line for line in text.split(",\n") if line.startswith(_NAMING)]
+            self._unwritten_names = "".join(f",\n{line}" for line in names)
             raise
         self._unwritten_names = ""
 

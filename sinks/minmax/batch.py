@@ -59,11 +59,8 @@ class ExtremesBatch(Batch):
         for model, group in {part: None for stretch in self._stretches for part in stretch.layout}:
             for info in group.tensors:
                 if info.phase == "forward":
-                    yield (
-                        model,
-                        TensorKey(position_of(model), info.subgraph, info.index, info.position),
-                        info.name,
-                    )
+                    key = TensorKey(position_of(model), info.subgraph, info.index, info.position)
+                    yield model, key, info.name
 
     def encode(self, first_run: int) -> tuple[bytes, list[dict[str, Any]]]:
         """Return the runs' bytes, and a companion line for each run with further outputs or exclusions."""
@@ -72,9 +69,8 @@ class ExtremesBatch(Batch):
             keys, columns, bounds = _merged(stretch)
             is_main, is_input = keys[:, 3] <= 0, keys[:, 3] == INPUT
             records = np.empty(bounds.shape[:2], RECORD)
-            for name, values in zip(
-                RECORD.names or (), (*keys.T[:3], bounds[..., 0], bounds[..., 1]), strict=True
-            ):
+            fields = *keys.T[:3], bounds[..., 0], bounds[..., 1]
+            for name, values in zip(RECORD.names or (), fields, strict=True):
                 records[name] = values
             is_there = ~np.isnan(bounds[..., 0])
             is_alike = (is_there == is_there[0]).all()
@@ -82,17 +78,13 @@ class ExtremesBatch(Batch):
                 kept = is_main & is_there[rows][0]
                 counts = RUN_HEADER.pack((kept & ~is_input).sum(), (kept & is_input).sum())
                 body = np.ascontiguousarray(records[rows][:, kept]).view(np.uint8)
-                pieces.append(
-                    np.hstack([np.tile(np.frombuffer(counts, np.uint8), (len(body), 1)), body]).tobytes()
-                )
+                headers = np.tile(np.frombuffer(counts, np.uint8), (len(body), 1))
+                pieces.append(np.hstack([headers, body]).tobytes())
             is_further = is_there & ~is_main
             for run in sorted({*np.flatnonzero(is_further.any(axis=1)).tolist(), *stretch.excluded}):
-                further = [
-                    keys[i].tolist() + bounds[run, i].tolist() for i in np.flatnonzero(is_further[run])
-                ]
-                excluded = [
-                    [*columns[i], *counts] for i, counts in stretch.excluded.get(run, ()) if i in columns
-                ]
+                present = np.flatnonzero(is_further[run])
+                further = [keys[i].tolist() + bounds[run, i].tolist() for i in present]
+                excluded = [[*columns[i], *n] for i, n in stretch.excluded.get(run, ()) if i in columns]
                 notes.append({"run": first_run + run, "further": further, "excluded": excluded})
             first_run += stretch.runs
         return b"".join(pieces), notes

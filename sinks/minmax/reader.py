@@ -102,9 +102,8 @@ def _read_runs(path: Path, recording: Recording, parts: dict[TensorKey, list[Any
     runs = list(layout.walk_runs(io.BytesIO(content), path))
     offsets, operators, inputs = np.array(runs, np.int64).reshape(-1, 3).T
     starts, sizes = offsets + layout.RUN_HEADER.size, (operators + inputs) * layout.RECORD.itemsize
-    records = np.frombuffer(
-        b"".join(content[a : a + n] for a, n in zip(starts, sizes, strict=True)), layout.RECORD
-    )
+    packed = b"".join(content[a : a + n] for a, n in zip(starts, sizes, strict=True))
+    records = np.frombuffer(packed, layout.RECORD)
     run = np.repeat(np.arange(len(runs)), operators + inputs) + recording.runs
     position = np.repeat(np.tile([0, INPUT], len(runs)), np.stack([operators, inputs], axis=1).ravel())
     keys = np.stack([records["model"], records["subgraph"], records["index"], position], axis=1)
@@ -137,9 +136,8 @@ def _read_companion(path: Path, runs: int, recording: Recording, parts: dict[Ten
                 parts[TensorKey(*map(int, key))].append([[low, high]])
             for *key, nans, infinities, masks in entry["excluded"]:
                 run = recording.runs + entry["run"]
-                recording.exclusions.append(
-                    Exclusion(TensorKey(*key), run, int(nans), int(infinities), int(masks))
-                )
+                counts = int(nans), int(infinities), int(masks)
+                recording.exclusions.append(Exclusion(TensorKey(*key), run, *counts))
 
 
 def _moving_maximum(values: NDArray[Any]) -> float:

@@ -106,10 +106,8 @@ class _RangesOutput(Output[ExtremesBatch]):
                 file.write(layout.header(0))
             runs, end = self._runs, self._end
             for offset, operators, inputs in layout.walk_runs(file, path, runs=runs, offset=end):
-                runs, end = (
-                    runs + 1,
-                    offset + layout.RUN_HEADER.size + (operators + inputs) * layout.RECORD.itemsize,
-                )
+                runs += 1
+                end = offset + layout.RUN_HEADER.size + (operators + inputs) * layout.RECORD.itemsize
             self._runs, self._end = runs, end
             self._read_companion()
             if status.st_size > end:

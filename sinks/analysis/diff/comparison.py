@@ -131,11 +131,10 @@ class _Comparison:
             title = _title(model, plan)
             is_cold = min(warm) < MIN_RUNS
             if is_cold and min(cold) < MIN_RUNS:
+                caveat = " Cold runs are never compared with warm ones." if max(cold) >= MIN_RUNS else ""
                 self._notes.append(
                     f"Too few runs to tell for {title}: {warm[0]:,} warm runs before and {warm[1]:,} after, "
-                    f"and each side needs {MIN_RUNS}."
-                    + " Cold runs are never compared with warm ones."
-                    * (max(cold) >= MIN_RUNS)
+                    f"and each side needs {MIN_RUNS}.{caveat}"
                 )
                 continue
             if is_cold:

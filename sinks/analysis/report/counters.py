@@ -21,8 +21,7 @@ def bin_counters(logs: Logs, catalog: Catalog) -> dict[tuple[str, str], TimeBins
         groups = pa.table(batch.filter(finite)).group_by(["source", "name", "units"], use_threads=False)
         series = groups.aggregate([("time_ns", "list"), ("value", "list")])
         for at, key in enumerate(series.select(["source", "name", "units"]).to_pylist()):
-            times_ns, values = (
-                np.asarray(series[name][at].values) for name in ("time_ns_list", "value_list")
-            )
+            times_ns = np.asarray(series["time_ns_list"][at].values)
+            values = np.asarray(series["value_list"][at].values)
             counters[key["name"], key["units"]].add(times_ns + catalog.wall_offset_ns(key["source"]), values)
     return counters

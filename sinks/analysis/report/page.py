@@ -30,9 +30,8 @@ def render(
     """Return the page's HTML. `compared` holds the logs before and after, if a diff is wanted."""
     recording = None if ranges is None else read_ranges(ranges)
     summary, catalog = summarize(logs), read_catalog(logs)
-    busiest = sorted(
-        summary.sections.to_pylist(), key=lambda row: -(row["count"] or 0) * (row["mean_ns"] or 0)
-    )
+    sections = summary.sections.to_pylist()
+    busiest = sorted(sections, key=lambda row: -(row["count"] or 0) * (row["mean_ns"] or 0))
     counters = bin_counters(logs, catalog)
     # Those that never moved come last, as they say least.
     shown = sorted(counters, key=lambda key: (counters[key].lows.min() == counters[key].highs.max(), key))

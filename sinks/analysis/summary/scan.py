@@ -21,9 +21,8 @@ _Partial = tuple[Tally, list[str]]
 
 def scan(segments: Sequence[Segment], new_tally: Callable[[], Tally], scheduler: str | None) -> Tally:
     total = new_tally()
-    for tally, warnings in (
-        _on_dask(segments, new_tally, scheduler) if scheduler else _on_threads(segments, new_tally)
-    ):
+    partials = _on_dask(segments, new_tally, scheduler) if scheduler else _on_threads(segments, new_tally)
+    for tally, warnings in partials:
         total.merge(tally)
         for warning in warnings:
             warn_of_damage(warning)

@@ -48,12 +48,8 @@ class Section:
             return (series.phase, "") if "phase" in by else (series.type, series.phase)
 
         types = [
-            {
-                "type": type,
-                "phase": phase,
-                "operators": len(_grouped(group, _operator_key)),
-                **self._part(group),
-            }
+            {"type": type, "phase": phase, "operators": len(_grouped(group, _operator_key))}
+            | self._part(group)
             for (type, phase), group in _grouped(self._selected(Kind.OPERATOR), type_of).items()
         ]
         scopes = _grouped(self._of(Kind.SCOPE), lambda series: series.type)

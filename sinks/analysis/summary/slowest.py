@@ -36,25 +36,19 @@ class SlowestRuns:
         durations_ns, invokes = events.numbers("duration_ns"), np.flatnonzero(events.is_invoke)
         least_ns = self.runs[-1].duration_ns if len(self.runs) == self.count else 0
         invokes = invokes[durations_ns[invokes] >= least_ns]
-        self.merge(
-            [
-                self._describe(events, at)
-                for at in invokes[np.argsort(-durations_ns[invokes], kind="stable")[: self.count]]
-            ]
-        )
+        slowest = invokes[np.argsort(-durations_ns[invokes], kind="stable")[: self.count]]
+        self.merge([self._describe(events, at) for at in slowest])
 
     def merge(self, runs: list[SlowRun]) -> None:
-        self.runs = sorted([*self.runs, *runs], key=lambda run: (-run.duration_ns, run.source, run.run))[
-            : self.count
-        ]
+        ordered = sorted([*self.runs, *runs], key=lambda run: (-run.duration_ns, run.source, run.run))
+        self.runs = ordered[: self.count]
 
     def _describe(self, events: PlacedEvents, at: int) -> SlowRun:
         (row,) = events.batch.slice(at, 1).to_pylist()
         inside = np.flatnonzero((events.owner == at) & (events.is_operator | events.is_kernel))
         operators_ns: Counter[OperatorKey] = Counter()
-        for part, self_ns in zip(
-            events.batch.take(inside).to_pylist(), events.self_ns[inside].tolist(), strict=True
-        ):
+        parts = events.batch.take(inside).to_pylist()
+        for part, self_ns in zip(parts, events.self_ns[inside].tolist(), strict=True):
             operators_ns[self._models.operator_of(part)] += self_ns
         model_and_plan = self._models.of(row["source"], row["model"]), row["plan"]
         identity = row["duration_ns"], row["source"], row["run"], row["start_ns"]

@@ -160,10 +160,8 @@ class Tally:
             return np.zeros(len(events.source), np.int8)
         sources = events.batch["source"].unique().to_pylist()
         offsets_ns = np.array([self._catalog.wall_offset_ns(source) for source in sources])
-        periods: Numbers = (
-            events.numbers("start_ns")[events.owner] + offsets_ns[events.source]
-        ) // self._period_ns
-        return periods
+        began_ns: Numbers = events.numbers("start_ns")[events.owner] + offsets_ns[events.source]
+        return began_ns // self._period_ns
 
     def _number(self, series: Series, name: Origin) -> int:
         self.names.setdefault(series, name)
