@@ -21,9 +21,9 @@ from runtime.graph.model import Array, Model, Operator, Quantization, SignatureD
 
 MAX_TABLES = 2**22
 MIN_BYTES_PER_TABLE = 8
-"""A table's own header and the offset that points to it. More tables than that allows must overlap."""
+"""A table needs a header and an offset to it. A file that claims more tables has overlapping ones."""
 MAX_EXPANSION = 16
-"""How many times the file's size may be copied out of it, as names and lists that its tables share."""
+"""The names and lists copied out of a file may total this many times its size; tables can share them."""
 
 # The generated parser verifies nothing, so damage surfaces as whichever of these it runs into.
 _PARSER_ERRORS = (struct.error, LookupError, TypeError, ValueError, AttributeError, OverflowError)
@@ -39,7 +39,7 @@ def read_flatbuffer(content: bytes, dialect: Dialect) -> Model:
 
 
 class _MeteredBytes(np.ndarray[Any, np.dtype[np.uint8]]):
-    """The file as the parser sees it. It takes a slice for each string, which is counted as a copy."""
+    """The file's bytes, counting each slice that the parser takes (one per string) against a budget."""
 
     room_bytes: int
 
@@ -57,7 +57,7 @@ class _MeteredBytes(np.ndarray[Any, np.dtype[np.uint8]]):
 
 
 def _require_few_tables(root: Any, size_bytes: int) -> None:
-    """Counts by the vectors' lengths before the parser, which believes them, builds anything."""
+    """Refuse a file that claims too many tables, before the parser trusts the claim and builds them."""
     limit = min(MAX_TABLES, size_bytes // MIN_BYTES_PER_TABLE)
     count, pending = 0, [root]
     while pending:
@@ -90,16 +90,13 @@ class _Reader:
 
     def model(self) -> Model:
         file = self._file
-        return Model(
-            subgraphs=tuple(self._subgraph(index, graph) for index, graph in enumerate(file.subgraphs or ())),
-            signatures=tuple(
-                SignatureDef(_text(s.signatureKey), s.subgraphIndex, _names(s.inputs), _names(s.outputs))
-                for s in file.signatureDefs or ()
-            ),
-            metadata={
-                _text(entry.name): self._bytes(self._buffers[entry.buffer]) for entry in file.metadata or ()
-            },
+        subgraphs = tuple(self._subgraph(index, graph) for index, graph in enumerate(file.subgraphs or ()))
+        signatures = tuple(
+            SignatureDef(_text(s.signatureKey), s.subgraphIndex, _names(s.inputs), _names(s.outputs))
+            for s in file.signatureDefs or ()
         )
+        metadata = {_text(m.name): self._bytes(self._buffers[m.buffer]) for m in file.metadata or ()}
+        return Model(subgraphs, signatures=signatures, metadata=metadata)
 
     def _buffer(self, buffer: Any) -> Array | None:
         if buffer.offset > 1:  # a model over 2 GB keeps its data after the flatbuffer
@@ -147,6 +144,7 @@ class _Reader:
                 options[option] = self._dialect.names(ENUM_OPTIONS[option])[options[option]]
         calls = {option: options.pop(option) for option in list(options) if names_subgraphs(option)}
         offset, size = operator.largeCustomOptionsOffset, operator.largeCustomOptionsSize
+        custom = bytes(self._meter[offset : offset + size]) if offset > 1 else None
         return Operator(
             index=index,
             type=_text(opcode.customCode) if builtin == "CUSTOM" else builtin,
@@ -156,9 +154,7 @@ class _Reader:
             options_type=type(table).__name__.removesuffix("T") if table else "",
             calls={option: i if isinstance(i, int) else self._ints(i) for option, i in calls.items()},
             is_custom=builtin == "CUSTOM",
-            custom_options=bytes(self._meter[offset : offset + size])
-            if offset > 1
-            else self._bytes(operator.customOptions),
+            custom_options=self._bytes(operator.customOptions) if custom is None else custom,
             intermediates=self._ints(operator.intermediates),
             version=opcode.version,
         )

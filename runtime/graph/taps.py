@@ -15,7 +15,7 @@ class Taps(NamedTuple):
 
 
 def taps_of(subgraph: Subgraph, operators: Iterable[Operator], *, with_inputs: bool = False) -> Taps:
-    """The subgraph's inputs and these operators' outputs, less those that numpy cannot hold."""
+    """Describe the operators' outputs, and the subgraph's inputs if asked, that numpy can hold."""
     number, tensors = subgraph.index, subgraph.tensors
     found = [
         (i, TensorInfo(tensors[i].name, number, position, INPUT, id=(number, i)))
@@ -23,20 +23,8 @@ def taps_of(subgraph: Subgraph, operators: Iterable[Operator], *, with_inputs: b
     ]
     for operator in operators:
         reads = tuple((number, i) for i in operator.inputs)
-        found += [
-            (
-                i,
-                TensorInfo(
-                    tensors[i].name,
-                    number,
-                    operator.index,
-                    position,
-                    operator.type,
-                    id=(number, i),
-                    reads=reads,
-                ),
-            )
-            for position, i in enumerate(operator.outputs)
-        ]
+        for position, i in enumerate(operator.outputs):
+            place = number, operator.index, position
+            found.append((i, TensorInfo(tensors[i].name, *place, operator.type, id=(number, i), reads=reads)))
     found = [(i, info) for i, info in found if tensors[i].dtype is not None]
     return Taps([i for i, _ in found], TensorGroup([info for _, info in found]))

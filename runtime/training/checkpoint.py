@@ -19,7 +19,7 @@ FORMAT_VERSION = 1
 
 @dataclass(frozen=True)
 class TrainingState:
-    """Never changed in place, so that a step that fails leaves it whole and inference can read it."""
+    """Weights and optimizer state. It never changes, so a failed step or a reader cannot see it torn."""
 
     weights: Mapping[int, Array]
     moments: Mapping[int, Moments]
@@ -28,18 +28,13 @@ class TrainingState:
 
 def save(path: StrPath, state: TrainingState, fingerprint: str, optimizer: str, *, overwrite: bool) -> None:
     arrays = {f"tensor_{i}": np.stack([w, *state.moments.get(i, ())]) for i, w in state.weights.items()}
-    labels = {
-        "version": FORMAT_VERSION,
-        "fingerprint": fingerprint,
-        "optimizer": optimizer,
-        "steps": state.steps,
-    }
+    labels = {"version": FORMAT_VERSION, "fingerprint": fingerprint, "optimizer": optimizer}
     with written_atomically(path, overwrite=overwrite) as draft, draft.open("wb") as file:
-        np.savez(file, **labels, **arrays)  # type: ignore[arg-type]
+        np.savez(file, **labels, steps=state.steps, **arrays)  # type: ignore[arg-type]
 
 
 def load(path: StrPath, like: TrainingState, fingerprint: str, optimizer: str) -> TrainingState:
-    """`like` gives the trained tensors and their shapes. Raises FormatError for any other trainer's file."""
+    """Load a state with the tensors and shapes of `like`. Raise FormatError for another trainer's file."""
     try:
         file = read_arrays(Path(path))
         if file["version"] > FORMAT_VERSION:

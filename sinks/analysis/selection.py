@@ -22,7 +22,7 @@ Moment = datetime | str
 
 @dataclass(frozen=True, kw_only=True)
 class Selection:
-    """All that is given must hold. A run is taken whole, by the time that it began."""
+    """A filter on a log. Every field given must match; a run is kept whole, judged by its start time."""
 
     model: str | int | None = None
     """A name, a number as the summary shows it, or the first eight or more digits of a hash."""
@@ -36,7 +36,7 @@ class Selection:
 
 
 class Sieve:
-    """A selection, worked out against one catalog."""
+    """Applies a selection to the logs that one catalog describes."""
 
     def __init__(self, selection: Selection, catalog: Catalog, models: Models) -> None:
         self.selection = selection
@@ -46,9 +46,8 @@ class Sieve:
         self.has_window = any(part is not None for part in (self._since_ns, self._until_ns, self._runs))
         hosts = {row["host"].lower() for row in catalog.tables["sources"].values()}
         if selection.host is not None and selection.host.lower() not in hosts:
-            raise UsageError(
-                f"the logs have no host {selection.host!r}, only {', '.join(sorted(hosts)) or 'none'}"
-            )
+            names = ", ".join(sorted(hosts))
+            raise UsageError(f"the logs have no host {selection.host!r}, only {names or 'none'}")
         if selection.model is not None and not any(self._is_model(*key) for key in catalog.tables["models"]):
             names = ", ".join(sorted({row["name"] for row in catalog.tables["models"].values()}))
             raise UsageError(f"the logs have no model {selection.model!r}, only {names or 'none'}")
@@ -57,7 +56,7 @@ class Sieve:
         return self._is_host(source) and (self.selection.model is None or self._is_model(source, model))
 
     def takes_counter(self, source: str, model: int | None) -> bool:
-        """A counter of the whole process goes with any model."""
+        """Return whether a counter is selected. A process-wide counter matches any model."""
         return self._is_host(source) if model is None else self.takes(source, model)
 
     def takes_operator(self, backend: str, phase: str) -> bool:
@@ -65,38 +64,32 @@ class Sieve:
         return all(choice is None or choice.lower() == value.lower() for choice, value in wanted)
 
     def whole_runs(self, batch: pa.RecordBatch) -> pa.RecordBatch:
-        """The rows of the selected runs, whatever their backend and phase."""
-        if not batch.num_rows or not (
-            self.has_window or self.selection.host or self.selection.model is not None
-        ):
+        """Return the rows of the selected runs, whatever their backend and phase."""
+        is_filtering = self.has_window or self.selection.host or self.selection.model is not None
+        if not batch.num_rows or not is_filtering:
             return batch
         source = codes(batch["source"])
         run, model = (batch[name].fill_null(NOBODY).to_numpy() for name in ("run", "model"))
-        is_first = (
-            (np.diff(run, prepend=NOBODY) != 0) | (np.diff(source, prepend=NOBODY) != 0) | (run == NOBODY)
-        )
+        is_first = (np.diff(run, prepend=NOBODY) != 0) | (np.diff(source, prepend=NOBODY) != 0)
+        is_first |= run == NOBODY
         starts = np.flatnonzero(is_first)
-        _, examples, kind = np.unique(
-            source.astype(np.int64) << 32 | model + 1, return_index=True, return_inverse=True
-        )
+        source_and_model = source.astype(np.int64) << 32 | model + 1
+        _, examples, kind = np.unique(source_and_model, return_index=True, return_inverse=True)
         places = batch.select(["source", "model"]).take(examples).to_pylist()
-        is_kept: Numbers = np.logical_or.reduceat(
-            np.array([self.takes(**place) for place in places])[kind], starts
-        )
+        is_taken = np.array([self.takes(**place) for place in places])
+        is_kept: Numbers = np.logical_or.reduceat(is_taken[kind], starts)
         if self._since_ns is not None or self._until_ns is not None:
             offsets_ns = np.array([self._catalog.wall_offset_ns(place["source"]) for place in places])
             began_ns = np.minimum.reduceat(batch["start_ns"].to_numpy() + offsets_ns[kind], starts)
-            is_kept &= (began_ns >= (self._since_ns or 0)) & (
-                began_ns < (2**63 if self._until_ns is None else self._until_ns)
-            )
+            until_ns = 2**63 if self._until_ns is None else self._until_ns
+            is_kept &= (began_ns >= (self._since_ns or 0)) & (began_ns < until_ns)
         if self._runs is not None:
-            is_kept &= np.any(
-                [(run[starts] >= first) & (run[starts] <= last) for first, last in self._runs], axis=0
-            )
+            numbers = run[starts]
+            is_kept &= np.any([(numbers >= first) & (numbers <= last) for first, last in self._runs], axis=0)
         return batch.filter(is_kept[is_first.cumsum() - 1])
 
     def rows(self, batch: pa.RecordBatch) -> pa.RecordBatch:
-        """`whole_runs`, less the operators of other backends and phases."""
+        """Return the rows of the selected runs, without operators of other backends and phases."""
         batch = self.whole_runs(batch)
         for name in ("backend", "phase"):
             if choice := getattr(self.selection, name):
@@ -109,9 +102,8 @@ class Sieve:
 
     def _is_model(self, source: str, index: int | None) -> bool:
         model, wanted = self._models.of(source, index), str(self.selection.model).lower()
-        return wanted in (model.name.lower(), str(model.number)) or (
-            len(wanted) >= 8 and model.hash.startswith(wanted)
-        )
+        is_hash_prefix = len(wanted) >= 8 and model.hash.startswith(wanted)
+        return is_hash_prefix or wanted in (model.name.lower(), str(model.number))
 
 
 def _epoch_ns(moment: Moment | None) -> int | None:

@@ -53,7 +53,7 @@ class SegmentWriter:
         )
 
     def forget_if_deleted(self) -> bool:
-        """Whether somebody has deleted the open segment; if so, the next batch starts a new one."""
+        """Return whether the open segment was deleted. If so, the next batch starts a new one."""
         if self._open is None or self._open.path.exists():
             return False
         self._abandon(self._open)
@@ -69,7 +69,7 @@ class SegmentWriter:
             segment.path.rename(segment.sealed_path)
 
     def _abandon(self, segment: _OpenSegment) -> None:
-        """Its whole batches stay readable. Writing on after a failure would not be."""
+        """Close a segment without sealing it. Its whole batches stay readable; later ones would not be."""
         self._open = None
         os.close(segment.descriptor)
         if not segment.size_bytes:
@@ -77,7 +77,7 @@ class SegmentWriter:
 
 
 def expire_oldest(log: Path, max_total_bytes: int) -> int:
-    """Delete segments, whoever wrote them, until the log fits. Returns how many."""
+    """Delete the oldest segments, whoever wrote them, until the log fits. Return how many."""
     files = []
     for path in log.glob("*/*"):
         with suppress(FileNotFoundError):  # another writer got there first
@@ -87,10 +87,8 @@ def expire_oldest(log: Path, max_total_bytes: int) -> int:
     expired = 0
     for modified_s, path, size_bytes in sorted(files):
         is_orphan = path.suffix == UNSEALED_SUFFIX and time.time() - modified_s > 2 * SEGMENT_AGE_S
-        is_segment = path.parent.name in ("events", "counters") and (
-            path.suffix == SEALED_SUFFIX or is_orphan
-        )
-        if excess_bytes > 0 and is_segment:
+        is_finished = path.suffix == SEALED_SUFFIX or is_orphan
+        if excess_bytes > 0 and is_finished and path.parent.name in ("events", "counters"):
             path.unlink(missing_ok=True)
             excess_bytes -= size_bytes
             expired += 1

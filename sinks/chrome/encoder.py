@@ -1,4 +1,4 @@
-"""From the log's rows to Chrome trace events, for the live sink and the export alike."""
+"""Encodes log rows as Chrome trace events, for both the live sink and the export."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _CATEGORIES = {int(type): str(type.name).lower().removesuffix("_event") for type
 
 
 class ChromeEncoder:
-    """Each model of each source is a process, and each of its threads a track."""
+    """Encodes one trace, in which each model of each source is a process and each thread a track."""
 
     def __init__(self, catalog: Catalog, origin_ns: int) -> None:
         """`origin_ns`, since the epoch, becomes time 0: viewers round times as large as the epoch's."""
@@ -36,7 +36,7 @@ class ChromeEncoder:
         self._to_json = json.JSONEncoder(allow_nan=False, separators=(",", ":")).encode
 
     def encode(self, events: pa.RecordBatch) -> Iterator[str]:
-        """Text to put after `HEADER`, a run at a time."""
+        """Yield the JSON text that follows `HEADER`, one run at a time."""
         for (source, run), rows in itertools.groupby(events.to_pylist(), lambda e: (e["source"], e["run"])):
             self._add_run(source, list(rows), is_run=run is not None)
             yield self._take()
@@ -45,14 +45,9 @@ class ChromeEncoder:
         for row in counters.to_pylist():
             if math.isfinite(row["value"]):  # anything else hangs Perfetto's importer
                 time_ns = row["time_ns"] + self._catalog.wall_offset_ns(row["source"]) - self._origin_ns
-                place = {
-                    "pid": self._pid(row["source"], row["model"]),
-                    "tid": 0,
-                    "ts": max(0, time_ns) / 1000,
-                }
-                self._entries.append(
-                    {"ph": "C", "name": row["name"], **place, "args": {row["units"] or "value": row["value"]}}
-                )
+                place = {"pid": self._pid(row["source"], row["model"]), "tid": 0}
+                reading = {"ts": max(0, time_ns) / 1000, "args": {row["units"] or "value": row["value"]}}
+                self._entries.append({"ph": "C", "name": row["name"], **place, **reading})
         return self._take()
 
     def _take(self) -> str:
@@ -72,18 +67,10 @@ class ChromeEncoder:
             if track not in first_lanes:
                 first_lanes[track] = self._lanes[track].first_free(run_start_ns) if is_run else 0
             lane = self._lanes[track].place(start_ns, start_ns + duration_ns, first_lanes[track])
-            self._entries.append(
-                {
-                    "ph": "X",
-                    "name": event["tag"],
-                    "cat": _CATEGORIES.get(event["event_type"], "other"),
-                    "pid": track[0],
-                    "tid": self._tid(*track, lane),
-                    "ts": start_ns / 1000,
-                    "dur": duration_ns / 1000,
-                    "args": self._args(event),
-                }
-            )
+            category = _CATEGORIES.get(event["event_type"], "other")
+            place = {"pid": track[0], "tid": self._tid(*track, lane)}
+            span = {"ts": start_ns / 1000, "dur": duration_ns / 1000, "args": self._args(event)}
+            self._entries.append({"ph": "X", "name": event["tag"], "cat": category, **place, **span})
 
     def _args(self, event: Row) -> Row:
         args = {name: event[name] for name in ("run", "model") if event[name] is not None}

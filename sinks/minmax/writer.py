@@ -34,7 +34,7 @@ class MinMaxSink(BackgroundSink):
         super().__init__(path, capacity, on_full)
 
     def write_extremes(self, parts: Sequence[Extremes]) -> None:
-        """One run. Raises FormatError if the file is of another model."""
+        """Queue one run's extremes. Raise FormatError if the file holds another model's."""
         tensors = 0
         for part in parts:
             tensors += len(part.group.tensors)
@@ -93,7 +93,7 @@ class _RangesOutput(Output[ExtremesBatch]):
 
     @contextmanager
     def caught_up(self) -> Iterator[BinaryIO]:
-        """The file, locked, with what others have appended taken in and what a kill left torn cut off."""
+        """Lock and open the file, take in what others appended, and cut off any run that a kill tore."""
         path = self._path
         path.parent.mkdir(parents=True, exist_ok=True)
         lock = FileLock(self._lock_path)
@@ -106,10 +106,8 @@ class _RangesOutput(Output[ExtremesBatch]):
                 file.write(layout.header(0))
             runs, end = self._runs, self._end
             for offset, operators, inputs in layout.walk_runs(file, path, runs=runs, offset=end):
-                runs, end = (
-                    runs + 1,
-                    offset + layout.RUN_HEADER.size + (operators + inputs) * layout.RECORD.itemsize,
-                )
+                runs += 1
+                end = offset + layout.RUN_HEADER.size + (operators + inputs) * layout.RECORD.itemsize
             self._runs, self._end = runs, end
             self._read_companion()
             if status.st_size > end:

@@ -27,12 +27,11 @@ _MAX_COUNTERS = 9
 def render(
     logs: list[StrPath], ranges: StrPath | None, compared: tuple[list[StrPath], list[StrPath]] | None
 ) -> str:
-    """`compared` is the logs before and after, for a diff."""
+    """Return the page's HTML. `compared` holds the logs before and after, if a diff is wanted."""
     recording = None if ranges is None else read_ranges(ranges)
     summary, catalog = summarize(logs), read_catalog(logs)
-    busiest = sorted(
-        summary.sections.to_pylist(), key=lambda row: -(row["count"] or 0) * (row["mean_ns"] or 0)
-    )
+    sections = summary.sections.to_pylist()
+    busiest = sorted(sections, key=lambda row: -(row["count"] or 0) * (row["mean_ns"] or 0))
     counters = bin_counters(logs, catalog)
     # Those that never moved come last, as they say least.
     shown = sorted(counters, key=lambda key: (counters[key].lows.min() == counters[key].highs.max(), key))
@@ -68,7 +67,7 @@ def _section(study: Study, summary: Summary) -> Row:
 
 
 def _names(logs: list[StrPath]) -> str:
-    """Without their folders, since a page is passed around."""
+    """List the logs' names without their folders, since a page is passed around."""
     return ", ".join(PurePath(log).name or str(log) for log in logs)
 
 
