@@ -1,11 +1,11 @@
 """Keeps `runtime.cli:main` and `python -m runtime.cli` working. The command itself is `optap.cli`."""
 
-import runpy
+import importlib
 
 
 def main() -> None:
     """Run the `optap` command with the arguments in `sys.argv`."""
-    runpy.run_module("optap.cli")
+    importlib.import_module("optap.cli").main()  # by name, since `runtime` must not import `optap`
 
 
 if __name__ == "__main__":

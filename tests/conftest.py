@@ -38,7 +38,7 @@ def optap(tmp_path):
 
     def run(*arguments, status=0, env=None):
         result = subprocess.run(
-            [sys.executable, "-m", "runtime.cli", *map(str, arguments)],
+            [sys.executable, "-m", "optap", *map(str, arguments)],
             cwd=tmp_path,
             env={**os.environ, "PYTHONPATH": str(ROOT), "COLUMNS": "120", **(env or {})},
             capture_output=True,

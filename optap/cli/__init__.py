@@ -1,82 +1,11 @@
 """The `optap` command. Each subcommand has a module, and loads heavy libraries only when it runs."""
 
-from __future__ import annotations
-
-import logging
-import os
-import sys
-import warnings
-from typing import TYPE_CHECKING
-
-# The rest is imported inside functions, where `main` can catch a Ctrl-C.
-if TYPE_CHECKING:
-    import typer
-
-_USER_ERROR = 2
-_INTERRUPTED = 130
-
-
-def build_app() -> typer.Typer:
-    import typer
-
-    from optap.cli import calibrate, demo, diff, export, inspect, profile, quantize, report, summary, train
-    from optap.cli.options import common_options
-
-    app = typer.Typer(
-        help="Tap a neural network while it serves.",
-        no_args_is_help=True,
-        add_completion=False,
-        pretty_exceptions_enable=False,
-        rich_markup_mode=None,
-    )
-    app.callback()(common_options)
-    for command in (
-        demo.demo,
-        profile.profile,
-        summary.summary,
-        diff.diff,
-        report.report,
-        export.export,
-        inspect.inspect,
-        calibrate.calibrate,
-        quantize.quantize,
-        train.train,
-    ):
-        # A short help that is given is wrapped; one that is derived is cut to the line.
-        app.command(short_help=(command.__doc__ or "").partition("\n\n")[0])(command)
-    return app
-
 
 def main() -> None:
+    """Run the `optap` command with the arguments in `sys.argv`. Ctrl-C ends it quietly, with status 130."""
     try:
-        _run()
+        from optap.cli.app import run  # imported here, so that a Ctrl-C during the imports is caught too
+
+        run()
     except KeyboardInterrupt:
-        sys.exit(_INTERRUPTED)
-
-
-def _run() -> None:
-    from instrument import OptapError
-
-    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
-    logging.getLogger("optap").addHandler(_Warnings(logging.WARNING))
-    warnings.showwarning = lambda message, *where, **more: _complain(f"warning: {message}")
-    try:
-        build_app()(prog_name="optap")
-    except OptapError as error:
-        _complain(str(error))
-        sys.exit(_USER_ERROR)
-    except OSError as error:
-        _complain(f"{error.filename}: {error.strerror}" if error.filename else str(error))
-        sys.exit(_USER_ERROR)
-
-
-class _Warnings(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        if record.levelno < logging.ERROR:  # a command raises its observers' errors itself
-            _complain(f"warning: {record.getMessage()}")
-
-
-def _complain(message: str) -> None:
-    from sinks.text import printable
-
-    print(f"optap: {printable(' '.join(message.split()))}", file=sys.stderr)
+        raise SystemExit(130) from None

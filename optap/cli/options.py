@@ -11,7 +11,8 @@ import typer
 from rich.console import Console
 from rich.progress import Progress
 
-from runtime.config.settings import Config
+import optap
+from runtime import Config
 
 ModelArgument = Annotated[
     Path, typer.Argument(help="A .tflite, .circle or .onnx file, or an nnpackage.", show_default=False)
@@ -29,12 +30,7 @@ ThreadsOption = Annotated[int | None, typer.Option(min=1, help="How many threads
 
 def _print_version(is_asked: bool) -> None:
     if is_asked:
-        from importlib import metadata
-
-        try:
-            print(f"optap {metadata.version('optap')}")
-        except metadata.PackageNotFoundError:
-            print("optap (not installed, so its version is unknown)")
+        print(f"optap {optap.__version__}")
         raise typer.Exit
 
 

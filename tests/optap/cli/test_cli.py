@@ -133,10 +133,11 @@ def python(code):
     return subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True, text=True)
 
 
-def test_ctrl_c_while_the_commands_are_imported_is_quiet():
-    result = python("""
+@pytest.mark.parametrize("module", ["logging", "typer", "instrument", "runtime"])
+def test_ctrl_c_while_the_commands_are_imported_is_quiet(module):
+    result = python(f"""
 import signal, sys
-sys.addaudithook(lambda event, args: event == "import" and args[0] == "typer" and signal.raise_signal(2))
+sys.addaudithook(lambda event, args: event == "import" and args[0] == {module!r} and signal.raise_signal(2))
 from optap.cli import main
 main()
 """)
@@ -144,7 +145,7 @@ main()
 
 
 def test_listing_the_commands_loads_no_heavy_library():
-    loaded = python("import sys, runtime.cli; runtime.cli.build_app(); print(*sys.modules)").stdout.split()
+    loaded = python("import sys, optap.cli.app as a; a.build_app(); print(*sys.modules)").stdout.split()
     assert "typer" in loaded and not {"ai_edge_litert", "onnxruntime", "pyarrow"} & set(loaded)
 
 

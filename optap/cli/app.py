@@ -1,0 +1,65 @@
+"""Puts the subcommands together, and turns a user's error into one line and exit status 2."""
+
+import logging
+import os
+import sys
+import warnings
+
+import typer
+
+from instrument import OptapError
+from optap.cli import calibrate, demo, diff, export, inspect, profile, quantize, report, summary, train
+from optap.cli.options import common_options
+from sinks.text import printable
+
+_USER_ERROR = 2
+
+
+def build_app() -> typer.Typer:
+    app = typer.Typer(
+        help="Tap a neural network while it serves.",
+        no_args_is_help=True,
+        add_completion=False,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+    )
+    app.callback()(common_options)
+    for command in (
+        demo.demo,
+        profile.profile,
+        summary.summary,
+        diff.diff,
+        report.report,
+        export.export,
+        inspect.inspect,
+        calibrate.calibrate,
+        quantize.quantize,
+        train.train,
+    ):
+        # A short help that is given is wrapped; one that is derived is cut to the line.
+        app.command(short_help=(command.__doc__ or "").partition("\n\n")[0])(command)
+    return app
+
+
+def run() -> None:
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+    logging.getLogger("optap").addHandler(_Warnings(logging.WARNING))
+    warnings.showwarning = lambda message, *where, **more: _complain(f"warning: {message}")
+    try:
+        build_app()(prog_name="optap")
+    except OptapError as error:
+        _complain(str(error))
+        sys.exit(_USER_ERROR)
+    except OSError as error:
+        _complain(f"{error.filename}: {error.strerror}" if error.filename else str(error))
+        sys.exit(_USER_ERROR)
+
+
+class _Warnings(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        if record.levelno < logging.ERROR:  # a command raises its observers' errors itself
+            _complain(f"warning: {record.getMessage()}")
+
+
+def _complain(message: str) -> None:
+    print(f"optap: {printable(' '.join(message.split()))}", file=sys.stderr)
