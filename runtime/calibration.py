@@ -12,10 +12,10 @@ import sinks
 from instrument import MinMaxRecorder
 from runtime.errors import InferenceError, InputError
 from runtime.graph.model import Array
-from runtime.inputs.files import counted
 from runtime.inputs.signature import Signature, format_shape, format_specs
 from runtime.session import Session
 from sinks.files import StrPath
+from sinks.text import counted
 
 _log = logging.getLogger("optap")
 
@@ -23,9 +23,10 @@ _log = logging.getLogger("optap")
 def calibrate(
     session: Session, samples: Iterable[Sequence[Array]], out: StrPath, *, signature: str | None = None
 ) -> int:
-    """Run each sample, a list of inputs, and append its extremes to the file `out`. Returns how many.
+    """Run each sample, a list of inputs, and append each tensor's minimum and maximum to the file `out`.
 
-    It raises rather than lose a run, and logs a warning if there are no samples, or some that hold no number.
+    Return the number of runs. A run that cannot be recorded raises an error. A warning is logged if there
+    are no samples, or if some hold no finite number.
     """
     session.prepare()
     entry, number, blank = session.signature(signature), 0, 0
@@ -55,7 +56,7 @@ def calibrate(
 
 
 def _checked(sample: Any, number: int, entry: Signature) -> Sequence[Array]:
-    """A bare array serves if its rows are the inputs."""
+    """Return the sample as checked arrays. A single array is accepted if its rows are the inputs."""
     is_iterable = isinstance(sample, Iterable) and getattr(sample, "ndim", None) != 0
     values = tuple(sample) if is_iterable else ()
     try:
@@ -83,7 +84,7 @@ def _described(value: Any) -> str:
 
 
 def _is_blank(arrays: Sequence[Array]) -> bool:
-    """An empty input beside others is sound, as a cache is before the first token."""
+    """Tell whether a sample gives no range. One empty input among others, such as a new cache, is fine."""
     filled = [array for array in arrays if array.size]
     is_empty = bool(arrays) and not filled
     return is_empty or any(array.dtype.kind == "f" and not np.isfinite(array).any() for array in filled)

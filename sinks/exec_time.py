@@ -12,6 +12,8 @@ from instrument.records import CostKey
 from sinks.errors import FormatError
 from sinks.files import StrPath, written_atomically
 
+__all__ = ["UNSUPPORTED_US", "ExecTimeSink", "ExecTimes", "read_exec_times"]
+
 UNSUPPORTED_US = 2**31 - 1
 MAX_FILE_BYTES = 64 * 2**20
 

@@ -10,6 +10,8 @@ from pathlib import Path
 
 from sinks.errors import OutputExistsError
 
+__all__ = ["StrPath", "refuse_existing", "written_atomically"]
+
 StrPath = str | os.PathLike[str]
 
 

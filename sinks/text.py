@@ -5,6 +5,8 @@ from __future__ import annotations
 import json
 from typing import Any
 
+__all__ = ["counted", "printable"]
+
 
 def as_text(value: object) -> str:
     """Valid UTF-8, with whatever was not written as backslash escapes."""
@@ -24,6 +26,11 @@ def as_json(value: Any) -> str:
 def printable(text: str) -> str:
     """With control characters written as escapes, so that a terminal does not obey them."""
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def counted(count: int, noun: str) -> str:
+    """Return the count with its noun, as in "1 run" and "1,200 runs"."""
+    return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 def _plain(value: Any) -> Any:

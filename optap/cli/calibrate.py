@@ -5,22 +5,19 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated, Any
 
 import typer
+from numpy.typing import NDArray
 from rich.console import Console
 
+import runtime
 import sinks
 from optap.cli.opening import open_session
 from optap.cli.options import ModelArgument, SignatureOption, ThreadsOption, config_for, progress_bar
 from optap.cli.tables import print_table, say, terminal
-from runtime import calibration
-from runtime.graph.model import Array
-from runtime.inputs.files import counted, read_samples
-from sinks.errors import OutputExistsError
-
-if TYPE_CHECKING:
-    from sinks.minmax.reader import Exclusion, Recording
+from runtime.inputs import read_samples
+from sinks.text import counted
 
 _SHOWN = 10
 
@@ -35,18 +32,18 @@ def calibrate(
 ) -> None:
     """Record the range of every float tensor, for `optap quantize`."""
     if export_json and export_json.exists() and (export_json.is_dir() or export_json.stat().st_size):
-        raise OutputExistsError(f"{export_json} exists; remove it, or give --export-json another name")
+        raise sinks.OutputExistsError(f"{export_json} exists; remove it, or give --export-json another name")
     with open_session(model, config_for(threads)) as session, progress_bar("Calibrating", None) as advance:
         specs = session.signature(signature).inputs
         for _ in read_samples(inputs, specs):  # so that a bad sample leaves no half of a recording
             pass
 
-        def samples() -> Iterator[list[Array]]:
+        def samples() -> Iterator[list[NDArray[Any]]]:
             for sample in read_samples(inputs, specs):
                 yield sample
                 advance(1)
 
-        runs = calibration.calibrate(session, samples(), out, signature=signature)
+        runs = runtime.calibrate(session, samples(), out, signature=signature)
     console, recording = terminal(), sinks.read_ranges(out)
     say(
         console,
@@ -58,14 +55,14 @@ def calibrate(
         recording.export_json(export_json)
 
 
-def _print_exclusions(console: Console, recording: Recording) -> None:
-    def row(found: list[Exclusion]) -> list[object]:
+def _print_exclusions(console: Console, recording: sinks.Recording) -> None:
+    rows = []
+    in_order = sorted(recording.exclusions, key=lambda e: (e.key.position >= 0, e.key, e.run))
+    for key, group in itertools.groupby(in_order, lambda exclusion: exclusion.key):
+        found = list(group)
         runs = ", ".join(str(exclusion.run) for exclusion in found[:3]) + ", ..." * (len(found) > 3)
         totals = [f"{sum(column):,}" for column in zip(*(exclusion[2:] for exclusion in found), strict=True)]
-        return [*totals, runs, recording.names.get(found[0].key, found[0].key)]
-
-    in_order = sorted(recording.exclusions, key=lambda e: (e.key.position >= 0, e.key, e.run))
-    rows = [row(list(found)) for _, found in itertools.groupby(in_order, lambda exclusion: exclusion.key)]
+        rows.append([*totals, runs, recording.names.get(key, key)])
     if rows:
         title = f"Values kept out of the ranges of {len(rows)} tensors"
         if len(rows) > _SHOWN:

@@ -16,8 +16,6 @@ from optap.cli.summary_tables import print_summary
 from optap.cli.tables import say, terminal
 from runtime import Config, Session, sample
 from runtime.quantization import State, quantize_on_device
-from runtime.quantization.errors import MissingQuantizerError
-from sinks.errors import OutputExistsError
 
 _PASSES = 12
 
@@ -30,7 +28,7 @@ def demo(
     """Serve a small digit classifier, tap it, read what was seen, and move it to int8."""
     folder = out or Path(tempfile.mkdtemp(prefix="optap-demo-"))
     if folder.exists() and any(folder.iterdir()):
-        raise OutputExistsError(f"{folder} is not empty; give a new folder")
+        raise sinks.OutputExistsError(f"{folder} is not empty; give a new folder")
     console = terminal()
     images, labels = sample.digits()
     console.print("Serving a digit classifier, and tracing 4 runs in every 100 until there are 160.")
@@ -55,7 +53,7 @@ def _quantize_while_serving(folder: Path, console: Console) -> None:
     with Session(sample.MODEL, Config(workspace=folder)) as session:
         try:
             job = quantize_on_device(session, sample=Every(2))
-        except MissingQuantizerError as error:
+        except ImportError as error:  # the quantizer is an optional package
             say(console, f"A session can also move itself to int8, but {error}")
             return
         say(console, "Serving again, while the session samples its traffic and moves itself to int8.")

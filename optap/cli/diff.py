@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 from rich.console import Console
@@ -19,9 +19,6 @@ from optap.cli.tables import (
     say,
     terminal,
 )
-
-if TYPE_CHECKING:
-    from sinks.analysis.diff.comparison import Diff
 
 
 def diff(
@@ -40,7 +37,7 @@ def diff(
         raise typer.Exit(1)
 
 
-def _print_diff(result: Diff, console: Console) -> None:
+def _print_diff(result: sinks.Diff, console: Console) -> None:
     say(console, _verdict(result), "bold")
     for note in result.notes:
         say(console, note)
@@ -55,7 +52,7 @@ def _print_diff(result: Diff, console: Console) -> None:
         print_table(console, "Unmatched (µs)", [*headings, "only", ">median", "name"], rows)
 
 
-def _verdict(result: Diff) -> str:
+def _verdict(result: sinks.Diff) -> str:
     compared = result.operators.num_rows
     if slower := result.regressions.num_rows:
         return f"{slower:,} of {compared:,} operators became slower."

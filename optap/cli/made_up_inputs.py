@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import Any
+
+from numpy.typing import NDArray
 
 from instrument.core.events import Shape
-from runtime.errors import InferenceError, InputError
-from runtime.graph.model import Array
-from runtime.inputs.files import random_samples
-from runtime.inputs.signature import TensorSpec, format_shape, format_specs
-from runtime.session import Session
+from runtime import InferenceError, InputError, Session, TensorSpec
+from runtime.inputs import format_shape, random_samples
 
 _SAMPLES = 8
 _MAX_SIZE_DIGITS = 18
@@ -18,8 +18,8 @@ _MAX_SIZE_DIGITS = 18
 
 def made_up_samples(
     session: Session, signature: str | None, shape_options: Sequence[str]
-) -> tuple[list[list[Array]], str]:
-    """Samples, of which the first has been seen to run, and a line that tells the user what they are."""
+) -> tuple[list[list[NDArray[Any]]], str]:
+    """Return random samples and a line that describes them. The first is run, to check that they work."""
     specs = session.signature(signature).inputs
     shapes = dict(_parse_shape(text, specs) for text in shape_options)
     described = _describe(specs, shapes)
@@ -37,7 +37,7 @@ def made_up_samples(
 
 def _parse_shape(text: str, specs: Sequence[TensorSpec]) -> tuple[TensorSpec, Shape]:
     name, equals, sizes = text.rpartition("=")
-    listing = format_specs(specs) or "no inputs"
+    listing = ", ".join(f"{spec.name!r} ({spec})" for spec in specs) or "no inputs"
     if not equals and len(specs) != 1:
         raise InputError(f"--shape {text} needs an input's name, as NAME={text}; the model takes {listing}")
     named = [s for s in specs if s.name == name] or [s for s in specs if s.tensor_name == name]

@@ -8,14 +8,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stderr
 from pathlib import Path
 
-from runtime.config.settings import Config
-from runtime.session import Session
+from runtime import Config, Session
 
 _STDERR = 2
 
 
 def open_session(model: Path, config: Config) -> Session:
-    """Prepared, so that a model that cannot run is refused before anything is written."""
+    """Open and prepare a session, so that a model that cannot run is refused before anything is written."""
     session = Session(model, config)
     prepare_quietly(session)
     return session

@@ -44,7 +44,7 @@ def common_options(
 
 
 def config_for(threads: int | None) -> Config:
-    """The command's options, and beneath them the OPTAP_ variables."""
+    """Return the settings of the OPTAP_ variables, with `--threads` taking precedence."""
     return Config.from_env() if threads is None else Config.from_env(threads=threads)
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import nullcontext
 from itertools import chain
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 from rich.console import Console
@@ -16,15 +16,9 @@ from optap.cli.opening import engine_banner_hidden
 from optap.cli.options import ForceOption, InputsOption, ModelArgument, OutFileOption, SignatureOption
 from optap.cli.tables import microseconds, print_table, say, terminal
 from runtime import Session, quantization
-from runtime.formats.loading import load_model
-from runtime.graph.model import Model
-from runtime.inputs.files import counted, read_samples
-from runtime.quantization.onnx_qdq import quantizable_operators
-from runtime.quantization.verification import size_bytes
+from runtime.inputs import read_samples
 from sinks.files import written_atomically
-
-if TYPE_CHECKING:
-    from sinks.minmax.reader import Recording
+from sinks.text import counted
 
 _WORST_OPERATORS = 10
 _RUINED_BELOW_DB = 10.0
@@ -56,12 +50,11 @@ def quantize(
             rest = read_samples(inputs, session.signature(signature).inputs)
         samples = chain([next(rest)], rest)  # inputs that do not fit are refused before anything is written
     recording = sinks.read_ranges(list(ranges)) if ranges else None
-    original = load_model(model)
     # A file that is there may be the float model itself, so it stays until the result is verified.
     writing = written_atomically(out, overwrite=force) if out.exists() else nullcontext(out)
     with writing as target, engine_banner_hidden():
         quantization.quantize(
-            original,
+            model,
             recording,
             target,
             scheme=scheme,
@@ -71,6 +64,7 @@ def quantize(
             overwrite=force,
         )
         report = quantization.verify(model, target, samples, signature=signature) if samples else None
+        float_bytes = quantization.model_size_bytes(model)
     if recording and scheme != "weight-only":
         _print_recording(console, recording)
     say(console, f"Wrote {out} ({scheme}, {out.stat().st_size:,} bytes).")
@@ -78,12 +72,12 @@ def quantize(
         say(console, "It is not verified; pass --inputs to compare it with the float model.")
     else:
         _print_report(console, report)
-        _print_hint(console, report, original, keep_float or [])
-    for warning in _warnings(report, size_bytes(original), out.stat().st_size):
+        _print_hint(console, report, keep_float or [])
+    for warning in _warnings(report, float_bytes, out.stat().st_size):
         say(console, f"Warning: {warning}", "bold yellow")
 
 
-def _print_recording(console: Console, recording: Recording) -> None:
+def _print_recording(console: Console, recording: sinks.Recording) -> None:
     say(console, f"The ranges come from {counted(recording.runs, 'run')}.")
     if rows := recording.exclusions:
         say(
@@ -115,11 +109,9 @@ def _print_report(console: Console, report: quantization.Report) -> None:
         print_table(console, "Noisiest operators", [">subgraph", ">#", "type", ">SQNR dB", "name"], rows)
 
 
-def _print_hint(console: Console, report: quantization.Report, model: Model, kept: list[int]) -> None:
+def _print_hint(console: Console, report: quantization.Report, kept: list[int]) -> None:
     """Names only an operator that was quantized, since keeping another would change nothing."""
-    operators = quantizable_operators(model) if model.onnx else [op for _, op in model.operators()]
-    choices = {operator.index for operator in operators}.difference(kept)
-    row = next((row for row in report.operators if row.index in choices), None)
+    row = next((row for row in report.operators if row.is_quantizable and row.index not in kept), None)
     if row and not any(output.reshaped_samples for output in report.outputs):
         say(console, f"To leave the noisiest quantized operator in float, pass --keep-float {row.index}")
 

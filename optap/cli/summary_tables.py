@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 from rich.console import Console
 
+import sinks
 from optap.cli.tables import (
     Row,
     microseconds,
@@ -17,16 +16,13 @@ from optap.cli.tables import (
     say,
 )
 
-if TYPE_CHECKING:
-    from sinks.analysis.summary.tables import Summary
-
 _TOP = 10
 _WIDE_COLUMNS = 100
 _QUANTILES = "median_ns", "p95_ns", "p99_ns"
 _TIME_HEADINGS = ">median", ">p95", ">p99"
 
 
-def print_summary(summary: Summary, console: Console, top: int | None = None) -> None:
+def print_summary(summary: sinks.Summary, console: Console, top: int | None = None) -> None:
     """With `top`, a longer table has only that many rows: those with the most time."""
     if not summary.sections.num_rows:
         say(console, "There are no observed runs.")

@@ -12,8 +12,8 @@ import typer
 from optap.cli.opening import open_session
 from optap.cli.options import ForceOption, OutFileOption, config_for, progress_bar
 from optap.cli.tables import say, terminal
-from runtime.errors import InferenceError, InputError
-from runtime.inputs.files import read_batch, read_targets
+from runtime import InferenceError, InputError
+from runtime.inputs import read_batch, read_targets
 from sinks.files import refuse_existing
 
 

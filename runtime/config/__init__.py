@@ -1,1 +1,5 @@
 """A session's settings, and onert's keys for them."""
+
+from runtime.config.keys import KEYS, TYPE_KEY_PREFIX
+
+__all__ = ["KEYS", "TYPE_KEY_PREFIX"]

@@ -14,7 +14,7 @@ from instrument.errors import UsageError
 from runtime.graph.operator_names import normalised_type
 
 Parser = Callable[[str, Any], Any]
-"""From a setting's name, for errors, and its text or value, to its value."""
+"""Takes a setting's name, which errors quote, and its text or value. Returns the checked value."""
 
 DEFAULT_BACKENDS = ("xnnpack", "litert", "numpy", "onnxruntime")
 DEFAULT_PROVIDERS = ("CPUExecutionProvider",)
@@ -54,7 +54,10 @@ _MAX_THREADS = 1024
 
 
 def parse_keys(texts: Mapping[str, Any], *, prefix: str = "", is_strict: bool = False) -> dict[str, Any]:
-    """Config's fields from keys. An empty value is unset. A key like none of ours warns, unless strict."""
+    """Turn onert's keys and their values into Config's fields. A key with an empty value is skipped.
+
+    A misspelt key raises UsageError. Any other unknown key gives a warning, or raises if `is_strict`.
+    """
     values: dict[str, Any] = {}
     for raw_key, text in texts.items():
         key = raw_key.strip().upper()

@@ -17,12 +17,12 @@ _PREFIX = "OPTAP_"
 
 @dataclass(frozen=True, kw_only=True)
 class Config:
-    """docs/configuration.md lists each field with its key and its effect."""
+    """A session's settings. docs/configuration.md lists each field with its key and its effect."""
 
     threads: int = 1
     """How many threads an engine may use for one run."""
     backends: tuple[str, ...] = DEFAULT_BACKENDS
-    """In order of preference."""
+    """The backends that may run operators, in order of preference."""
     providers: tuple[str, ...] = DEFAULT_PROVIDERS
     """onnxruntime's execution providers, in order of preference."""
     executor: str = "linear"
@@ -45,7 +45,7 @@ class Config:
     graph_dot_dump: int = 0
     log: bool = False
     _known: Mapping[str, tuple[str, Any]] = field(default_factory=dict, repr=False, compare=False)
-    """The origin and value of each field as it was first set, by which `dataclasses.replace` is noticed."""
+    """Each field's origin and first value. Another value means that `dataclasses.replace` changed it."""
 
     def __new__(cls, **given: Any) -> Self:
         # A value that equals the default still outranks a package's, so we note which were given.
@@ -68,24 +68,24 @@ class Config:
 
     @classmethod
     def from_env(cls, environ: Mapping[str, str] | None = None, **arguments: Any) -> Config:
-        """`arguments`, and beneath them the variables that start with OPTAP_."""
+        """Make a Config from the variables that start with OPTAP_. `arguments` take precedence over them."""
         variables = os.environ if environ is None else environ
         keys = {k[len(_PREFIX) :]: v for k, v in variables.items() if k.upper().startswith(_PREFIX)}
         return cls(**arguments).over(parse_keys(keys, prefix=_PREFIX), ENVIRONMENT)
 
     def origin(self, name: str) -> str:
-        """Where a field's value came from: argument, environment, package or default."""
+        """Return where a field's value came from: argument, environment, package or default."""
         return self._known[name][0]
 
     def over(self, values: Mapping[str, Any], origin: str) -> Config:
-        """With `values` for the fields that nothing has set yet."""
+        """Return a copy in which `values`, from `origin`, fill the fields that nothing has set yet."""
         taken = {name: value for name, value in values.items() if self.origin(name) == DEFAULT}
         config = self._with(taken, origin)
         types = {**values.get("op_backend_types", {}), **config.op_backend_types}
         return config._with({"op_backend_types": types}, config.origin("op_backend_types"))
 
     def updated(self, values: Mapping[str, Any]) -> Config:
-        """With `values` as arguments."""
+        """Return a copy in which `values` replace the present ones, as if they had been arguments."""
         if "op_backend_types" in values:
             values = {**values, "op_backend_types": {**self.op_backend_types, **values["op_backend_types"]}}
         return self._with(values, ARGUMENT)

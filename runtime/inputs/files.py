@@ -20,7 +20,7 @@ _SUFFIXES = (".npy", ".npz")
 
 
 def read_samples(path: str | os.PathLike[str], specs: Sequence[TensorSpec]) -> Iterator[list[Array]]:
-    """One list of arrays for each sample in a file, or in a folder's files in name order.
+    """Yield a list of arrays for each sample in a file, or in a folder's files in name order.
 
     An .npz names its arrays after the model's inputs; for a model with one input, the one array that
     fits is taken. Values are converted to the input's type if it can hold them, and never rescaled.
@@ -39,12 +39,12 @@ def read_samples(path: str | os.PathLike[str], specs: Sequence[TensorSpec]) -> I
 
 
 def read_batch(path: str | os.PathLike[str], specs: Sequence[TensorSpec]) -> list[Array]:
-    """For each input, all its samples, joined along the batch axis."""
+    """Return one array for each input, with all its samples joined along the batch axis."""
     return _joined(read_samples(path, specs), path)
 
 
 def read_targets(path: str | os.PathLike[str], specs: Sequence[TensorSpec]) -> list[Array]:
-    """For each output, all its expected values or class numbers, along the first axis."""
+    """Return one array for each output, with its expected values or class numbers along the first axis."""
     parts = []
     for file in _files(Path(path)):
         with _naming(file):
@@ -55,12 +55,9 @@ def read_targets(path: str | os.PathLike[str], specs: Sequence[TensorSpec]) -> l
 
 
 def random_samples(specs: Sequence[TensorSpec], count: int) -> list[list[Array]]:
+    """Return `count` samples of random inputs in the declared shapes. Every call gives the same ones."""
     generator = np.random.default_rng(0)
     return [[random_input(spec.dtype, spec.shape, generator) for spec in specs] for _ in range(count)]
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 def _files(path: Path) -> list[Path]:
@@ -86,7 +83,7 @@ def _joined(parts: Iterable[Sequence[Array]], path: str | os.PathLike[str]) -> l
 
 
 def _targets_of(arrays: Mapping[str, Array], specs: Sequence[TensorSpec]) -> list[Array]:
-    """A lone output takes a lone list of integers as class numbers, unless an array has its name."""
+    """Pick each output's array. If none has the only output's name, the only integer vector is taken."""
     labels = [array for array in arrays.values() if array.ndim == 1 and array.dtype.kind in "iu"]
     if len(specs) == len(labels) == 1 and specs[0].tensor_name not in arrays:
         arrays = {specs[0].name: labels[0], **arrays}
@@ -123,7 +120,7 @@ def _pick(arrays: Mapping[str, Array], spec: TensorSpec, *, is_only: bool) -> Ar
 
 
 def _stacked(array: Array, spec: TensorSpec) -> Array | None:
-    """The array as [samples, *input shape]. It may lack the batch axis, the samples axis, or both."""
+    """View the array as [samples, *input shape], adding missing batch or sample axes, or return None."""
     views = [array, array[:, None], array[None], array[None, None]] if array.ndim else [array[None]]
     return next((view for view in views if spec.fits(view.shape[1:])), None)
 

@@ -26,7 +26,7 @@ def tflite_bytes(model: Model) -> bytes:
 
 
 def uniquely_named(model: Model) -> Model:
-    """Quantizers address tensors by name, so an empty or repeated name gets its place appended."""
+    """Append its index to each empty or repeated tensor name, since quantizers address tensors by name."""
     taken = {""}
     subgraphs = []
     for subgraph in model.subgraphs:
@@ -42,7 +42,7 @@ def uniquely_named(model: Model) -> Model:
 
 
 def with_constants_folded(model: Model) -> Model:
-    """The graph as it is served and recorded: float16 weights, for one, become float32 constants."""
+    """Return the graph as it is served and recorded, in which float16 weights are float32 constants."""
     with Session(tflite_bytes(model)) as session:
         (planner,) = served_model(session).current().planners
         assert isinstance(planner, GraphPlanner)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib.util
 import logging
 import re
 import warnings
@@ -15,7 +14,7 @@ import numpy as np
 from runtime.formats.loading import load_model
 from runtime.formats.tflite_writer import write_tflite
 from runtime.graph.model import Model, Subgraph
-from runtime.quantization.errors import MissingQuantizerError, QuantizationError
+from runtime.quantization.errors import QuantizationError
 from runtime.quantization.ranges import Range, keyed_tensors
 
 _log = logging.getLogger("optap")
@@ -24,15 +23,10 @@ _EVERYWHERE = ".*"
 _WEIGHT_BITS = 8
 
 
-def require_quantizer() -> None:
-    if importlib.util.find_spec("litert_quantizer") is None:
-        raise MissingQuantizerError("quantizing needs litert-quantizer; run: pip install litert-quantizer")
-
-
-def quantize_with_litert(
+def quantize(
     model: Model, ranges: Mapping[str, Range], *, scheme: str, keep_float: Collection[int], float_io: bool
 ) -> bytes:
-    """A .tflite file's content. The tensors' names must be unique and the ranges already checked."""
+    """Return the quantized .tflite file's content. Tensor names must be unique, and the ranges checked."""
     from litert_quantizer import algorithm_manager, model_modifier, qtyping, quantizer
 
     class QuietQuantizer(quantizer.Quantizer):  # type: ignore[misc]

@@ -21,9 +21,9 @@ from instrument.forking import renew_after_fork
 from runtime.errors import SessionClosedError
 from runtime.graph.model import Model
 from runtime.quantization.errors import CancelledError, QuantizationError
-from runtime.quantization.float_graph import refuse_quantized, tflite_bytes
+from runtime.quantization.float_graph import tflite_bytes
+from runtime.quantization.formats import format_of
 from runtime.quantization.input_keeper import InputKeeper
-from runtime.quantization.litert import require_quantizer
 from runtime.quantization.progress import Progress
 from runtime.quantization.report import Report
 from runtime.quantization.worker_process import run_worker
@@ -37,7 +37,7 @@ _SAVE_EVERY_SAMPLES = 20
 
 
 class State(StrEnum):
-    """Float is serving in every state but SWAPPED."""
+    """How far the job has come. The float model is serving in every state but SWAPPED."""
 
     SAMPLING = "sampling"
     QUANTIZING = "quantizing"
@@ -85,12 +85,9 @@ def quantize_on_device(
     model, *others = prepared.package.models
     if others or len(model.entry_subgraphs) > 1:
         raise UsageError("quantize_on_device takes one model with one entry point; use `optap quantize`")
-    if model.onnx:
-        raise UsageError("an ONNX model cannot be quantized while it serves; use `optap quantize`")
     if prepared.is_stateful:
         raise UsageError("a model with state cannot be swapped while it serves; use `optap quantize`")
-    refuse_quantized(model)
-    require_quantizer()
+    format_of(model).check("int8", float_io=True, is_serving=True)
     settings = _Settings(sample or Every(10), kept_samples, settle, max_runs, min_same_answers, min_sqnr_db)
     return OnDeviceQuantization(session, model, settings, renewals)
 
@@ -108,14 +105,14 @@ class _CheckedRecorder(MinMaxRecorder):
 
 
 class OnDeviceQuantization:
-    """Returned by `quantize_on_device`. Its errors are logged and kept, and never reach a request."""
+    """The job that `quantize_on_device` starts. Its errors are logged and kept, and never reach a request."""
 
     def __init__(self, session: Session, model: Model, settings: _Settings, renewals: int = 0) -> None:
         self.state = State.SAMPLING
         self.report: Report | None = None
         """The verification, once there is one."""
         self.error: Exception | None = None
-        """Why it failed."""
+        """The cause, once the state is FAILED."""
         self._session, self._model, self._settings = session, model, settings
         self._renewals = renewals
         self._refuse_trained = partial(served_model(session).refuse_renewed_since, renewals)
@@ -135,11 +132,11 @@ class OnDeviceQuantization:
             threading.Thread(target=self._run, name="optap-quantization", daemon=True).start()
 
     def wait(self, timeout: float | None = None) -> bool:
-        """Block until the state is final. False if `timeout` seconds pass first. Sampling needs traffic."""
+        """Wait for the job to end, which takes traffic. Return False if `timeout` seconds pass first."""
         return self._finished.wait(timeout)
 
     def cancel(self) -> None:
-        """Stop, keeping the progress. It does not block, and does not undo a swap."""
+        """Ask the job to stop and keep its progress. This does not block, and does not undo a swap."""
         self._cancelled.set()
 
     def _after_fork(self) -> None:

@@ -3,47 +3,37 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from instrument.tensors import TensorKey
-from runtime.engines.onnxruntime.tapped import weighted_operators
-from runtime.graph.model import Model, Operator
+from runtime.graph.model import Model, OnnxFile, Operator
 from runtime.quantization.errors import QuantizationError
 from runtime.quantization.ranges import Range, is_usable, keyed_tensors
 
 _PER_CHANNEL_OPSET = 13
 _PER_CHANNEL_IR_VERSION = 7
-_QUANTIZED_TYPES = ("QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear", "MatMulNBits")
+QUANTIZED_TYPES = ("QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear", "MatMulNBits")
 
 
-def refuse_quantized_onnx(model: Model) -> None:
-    if any(operator.type in _QUANTIZED_TYPES for _, operator in model.operators()):
-        raise QuantizationError(f"{model.name} is already quantized; give its float original")
-
-
-def quantizable_operators(model: Model) -> list[Operator]:
-    source = model.subgraphs[0]
-    return [op for op in weighted_operators(source) if source.tensors[op.inputs[1]].element_type == "float32"]
-
-
-def quantize_onnx(model: Model, ranges: Mapping[TensorKey, Range], keep_float: Collection[int]) -> bytes:
-    """A QDQ model, in which each MatMul, Conv and Gemm with stored weights is uint8, by channel."""
+def quantize(
+    model: Model, file: OnnxFile, ranges: Mapping[TensorKey, Range], operators: list[Operator]
+) -> bytes:
+    """Return the content of a QDQ model in which `operators` use uint8, with a scale for each channel."""
     from onnxruntime.quantization import CalibrationMethod, QuantType
     from onnxruntime.quantization.calibrate import TensorsData
     from onnxruntime.quantization.qdq_quantizer import QDQQuantizer
 
     source = model.subgraphs[0]
-    operators = [operator for operator in quantizable_operators(model) if operator.index not in keep_float]
     if not operators:
         raise QuantizationError(
             f"{model.name} has no MatMul, Conv or Gemm with float32 weights to quantize, outside If and Loop"
         )
     bounds = _bounds_for(model, operators, ranges)
     try:
-        proto = _quantizable_proto(model)
+        proto = _quantizable_proto(file)
         chosen = {source.operator_name(operator) for operator in operators}
         nodes = [node for node in proto.graph.node if chosen.intersection(node.output)]
         for node in nodes:  # the quantizer picks nodes by name, which a file may omit
@@ -88,14 +78,13 @@ def _bounds_for(model: Model, operators: list[Operator], ranges: Mapping[TensorK
     return bounds
 
 
-def _quantizable_proto(model: Model) -> Any:
-    """With every weight a plain initializer, and an opset that has a scale for each channel."""
+def _quantizable_proto(file: OnnxFile) -> Any:
+    """Load the model with every weight as a plain initializer, in an opset that has per-channel scales."""
     import onnx
 
-    assert model.onnx is not None
-    proto = onnx.load_model_from_string(model.onnx.content)
-    if model.onnx.folder:
-        onnx.load_external_data_for_model(proto, str(model.onnx.folder))
+    proto = onnx.load_model_from_string(file.content)
+    if file.folder:
+        onnx.load_external_data_for_model(proto, str(file.folder))
     proto.ir_version = max(proto.ir_version, _PER_CHANNEL_IR_VERSION)
     if any(o.domain in ("", "ai.onnx") and o.version < _PER_CHANNEL_OPSET for o in proto.opset_import):
         proto = onnx.version_converter.convert_version(proto, _PER_CHANNEL_OPSET)

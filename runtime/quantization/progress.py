@@ -24,9 +24,9 @@ _POLL_S = 0.1
 
 
 class Progress:
-    """Samples and a verdict that cannot be read count as absent, so that their step is done again.
+    """The files of one job, in a folder that several processes may share.
 
-    Several processes may share the folder.
+    Samples or a verdict that cannot be read count as absent, so that their step is done again.
     """
 
     def __init__(self, folder: Path) -> None:
@@ -34,7 +34,7 @@ class Progress:
         self.samples = folder / "samples.npz"
         self.ranges = folder / "minmax.bin"
         self.recorded = folder / "recorded"
-        """Exists once there are enough ranges."""
+        """An empty file that exists once enough ranges are recorded."""
         self.float_model = folder / "float.tflite"
         self.quantized_model = folder / "int8.tflite"
         self.verdict = folder / "verdict.json"
@@ -57,7 +57,7 @@ class Progress:
             lock.release()
 
     def save_samples(self, samples: Sequence[Sequence[Array]]) -> None:
-        """Unless another job has saved as many."""
+        """Save the samples, unless another job has already saved at least as many."""
         from filelock import FileLock
 
         arrays = {f"{n}.{i}": array for n, sample in enumerate(samples) for i, array in enumerate(sample)}
@@ -79,7 +79,7 @@ class Progress:
             draft.write_text(json.dumps(verdict, indent=1))
 
     def load_verdict(self) -> Report | None:
-        """None unless it is about the very file that is there now."""
+        """Return the saved report, or None if there is none about the quantized file that is there now."""
         try:
             verdict = json.loads(self.verdict.read_bytes())
             if (verdict["version"], verdict["sha256"]) != (_VERDICT_VERSION, self._quantized_hash()):

@@ -7,23 +7,17 @@ import os
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-import sinks
 from instrument.errors import OptapError, UsageError
 from instrument.tensors import TensorKey
 from runtime.formats.loading import ModelSource, load_model
 from runtime.graph.model import Model
 from runtime.quantization.errors import QuantizationError
-from runtime.quantization.float_graph import refuse_quantized, uniquely_named, with_constants_folded
-from runtime.quantization.litert import quantize_with_litert, require_quantizer
-from runtime.quantization.onnx_qdq import quantize_onnx, refuse_quantized_onnx
-from runtime.quantization.ranges import Range, ranges_by_name, ranges_of_model
+from runtime.quantization.formats import format_of
+from runtime.quantization.ranges import Range, ranges_of_model
 from runtime.session import Session
+from sinks import Recording, read_ranges
 from sinks.files import StrPath, refuse_existing, written_atomically
-
-if TYPE_CHECKING:
-    from sinks.minmax.reader import Recording
 
 SCHEMES = ("int8", "int16", "weight-only")
 
@@ -50,30 +44,18 @@ def quantize(
         raise UsageError(f"there is no scheme {scheme!r}; choose one of {', '.join(SCHEMES)}")
     refuse_existing(out, overwrite)
     source = model if isinstance(model, Model) else load_model(model)
-    if source.onnx:
-        refuse_quantized_onnx(source)
-    else:
-        require_quantizer()
-        refuse_quantized(source)
+    file_format = format_of(source)
+    file_format.check(scheme, float_io)
     if unknown := set(keep_float) - {operator.index for _, operator in source.operators()}:
         raise UsageError(
             f"{source.name} has no operator {min(unknown)} to keep in float; see `optap inspect`"
         )
-    if source.onnx and (scheme != "int8" or not float_io):
-        raise UsageError("an ONNX model can be quantized only to int8, with float inputs and outputs")
     own: dict[TensorKey, Range] = {}
     if scheme != "weight-only":
         recording = _recording(ranges, scheme)
         own = ranges_of_model(source, recording.ranges(rule), recording.hashes)
     with _root_logger_kept():
-        if source.onnx:
-            content = quantize_onnx(source, own, keep_float)
-        else:
-            graph = uniquely_named(with_constants_folded(source))
-            named = {} if scheme == "weight-only" else ranges_by_name(graph, own)
-            content = quantize_with_litert(
-                graph, named, scheme=scheme, keep_float=keep_float, float_io=float_io
-            )
+        content = file_format.quantize(own, scheme, keep_float, float_io)
     _check_that_it_loads(content, scheme)
     with written_atomically(out, overwrite=overwrite) as draft:
         draft.write_bytes(content)
@@ -95,8 +77,8 @@ def _recording(ranges: StrPath | Sequence[StrPath] | Recording | None, scheme: s
     if not ranges:
         raise UsageError(f"{scheme} needs ranges; record them with `optap calibrate`, or choose weight-only")
     if isinstance(ranges, str | os.PathLike):
-        return sinks.read_ranges(ranges)
-    return sinks.read_ranges(list(ranges)) if isinstance(ranges, Sequence) else ranges
+        return read_ranges(ranges)
+    return read_ranges(list(ranges)) if isinstance(ranges, Sequence) else ranges
 
 
 def _check_that_it_loads(content: bytes, scheme: str) -> None:

@@ -19,7 +19,7 @@ def is_usable(low: float, high: float) -> bool:
 
 
 def keyed_tensors(model: Model) -> Iterator[tuple[TensorKey, Tensor]]:
-    """Every subgraph input and operator output, under the key that it is recorded by."""
+    """Yield every subgraph input and operator output, with the key under which its range is recorded."""
     for subgraph in model.subgraphs:
         for position, index in enumerate(subgraph.inputs):
             yield TensorKey(0, subgraph.index, position, INPUT), subgraph.tensors[index]
@@ -31,7 +31,7 @@ def keyed_tensors(model: Model) -> Iterator[tuple[TensorKey, Tensor]]:
 def ranges_of_model(
     model: Model, ranges: Mapping[TensorKey, Range], hashes: Mapping[int, str]
 ) -> dict[TensorKey, Range]:
-    """The model's own part of a recording, which may be a package's. Without hashes, structure decides."""
+    """Pick this model's ranges from a recording of one or more models, by hash or else by structure."""
     positions = [position for position, hash in hashes.items() if hash == model.hash] if hashes else [0]
     if not positions:
         raise QuantizationError(f"the ranges come from another model than {model.name}; {_RECORD_AGAIN}")
@@ -47,7 +47,7 @@ def ranges_of_model(
 
 
 def ranges_by_name(model: Model, ranges: Mapping[TensorKey, Range]) -> dict[str, Range]:
-    """A sound range for each float tensor that a run computes. The model's names must be unique."""
+    """Return each computed float tensor's range by its unique name. Raise if one is missing or unusable."""
     named = {}
     for key, tensor in keyed_tensors(model):
         if tensor.element_type != "float32":

@@ -13,10 +13,10 @@ import numpy as np
 from instrument import Event, EventType, Observer
 from runtime.errors import InputError
 from runtime.formats.loading import ModelSource, load_model
-from runtime.formats.tflite_writer import write_tflite
 from runtime.graph.model import Array, Model, Tensor
 from runtime.quantization.errors import QuantizationError
-from runtime.quantization.float_graph import tflite_bytes, uniquely_named
+from runtime.quantization.float_graph import uniquely_named
+from runtime.quantization.formats import format_of
 from runtime.quantization.report import OperatorNoise, OutputNoise, Report
 from runtime.session import Session
 
@@ -32,13 +32,13 @@ def verify(
     *,
     signature: str | None = None,
 ) -> Report:
-    """Each sample is a list of the float model's inputs. SQNR is reported within ±200 dB.
+    """Run both models on `samples`, each a list of the float model's inputs, and report how they differ.
 
-    Answers are compared on every sample, as the models are served; operators on the first 32.
+    Outputs are compared on every sample, and operators on the first 32. SQNR is limited to ±200 dB.
     """
     original, quantized = load_model(float_model), load_model(quantized_model)
-    float_source = float_model if original.onnx else write_tflite(uniquely_named(original))
-    quantized_source = quantized_model if quantized.onnx else tflite_bytes(quantized)
+    float_source = format_of(uniquely_named(original)).loadable(float_model)
+    quantized_source = format_of(quantized).loadable(quantized_model)
     with (
         _Side(original, float_source, signature) as reference,
         _Side(quantized, quantized_source, signature) as candidate,
@@ -75,8 +75,8 @@ def verify(
             skipped_samples=skipped,
             same_answers=statistics.fmean(same) if same and not reshaped else None,
             sqnr_db=-_SQNR_LIMIT_DB if reshaped else min(noise.sqnr_db() for noise in noises),
-            float_size_bytes=size_bytes(original),
-            quantized_size_bytes=size_bytes(quantized),
+            float_size_bytes=format_of(original).size_bytes(),
+            quantized_size_bytes=format_of(quantized).size_bytes(),
             float_latency_ns=statistics.median(pair[0] for pair in rounds),
             quantized_latency_ns=statistics.median(pair[1] for pair in rounds),
             operators=_operator_noise(reference, candidate, first),
@@ -91,8 +91,9 @@ def all_finite(arrays: Iterable[Array]) -> bool:
     return all(np.isfinite(array).all() for array in map(np.asarray, arrays) if array.dtype.kind == "f")
 
 
-def size_bytes(model: Model) -> int:
-    return model.onnx.size_bytes if model.onnx else len(tflite_bytes(model))
+def model_size_bytes(model: ModelSource) -> int:
+    """Return a model's size as a Report gives it: as a .tflite file, or as ONNX with its external weights."""
+    return format_of(load_model(model)).size_bytes()
 
 
 def _is_classification(inputs: Sequence[Array], outputs: Sequence[Array]) -> bool:
@@ -111,13 +112,12 @@ def _operator_noise(
         for name in expected.keys() & actual.keys():
             if expected[name].dtype.kind == "f" and expected[name].shape == actual[name].shape:
                 noises[name].add(expected[name], actual[name])
-    rows = []
+    rows, quantizable = [], {op.index for op in format_of(reference.model).quantizable_operators()}
     for subgraph, operator in reference.model.operators():
         names = [subgraph.tensors[i].name for i in operator.outputs]
         if levels_db := [noises[name].sqnr_db() for name in names if name in noises]:
-            rows.append(
-                OperatorNoise(subgraph.index, operator.index, operator.type, names[0], min(levels_db))
-            )
+            place = subgraph.index, operator.index, operator.type, names[0]
+            rows.append(OperatorNoise(*place, min(levels_db), operator.index in quantizable))
     return tuple(sorted(rows, key=lambda row: row.sqnr_db))
 
 
@@ -187,7 +187,7 @@ class _Side:
         return perf_counter_ns() - start_ns
 
     def tensors(self, sample: Sequence[Array]) -> dict[str, Array]:
-        """Empty for a model that cannot be tapped."""
+        """Return a run's tensors by name. There are none if the model cannot be tapped."""
         copier = _TensorCopier()
         with self._session.attach(copier):
             self.answer(sample)

@@ -16,7 +16,7 @@ _LOWEST_PRIORITY = 19
 
 
 def run_worker(folder: Path, model_hash: str, cancelled: threading.Event) -> None:
-    """Returns when the verdict is written or, having ended the process, once `cancelled` is set."""
+    """Run the worker until it has written the verdict. If `cancelled` is set first, kill it and return."""
     log = folder / "worker.log"
     search_path = os.pathsep.join(entry or str(Path.cwd()) for entry in map(str, sys.path))
     with log.open("wb") as output:

@@ -11,7 +11,7 @@ import numpy as np
 from runtime.formats.numpy_files import read_arrays
 from runtime.graph.model import Array
 from runtime.training.objective import Moments
-from sinks.errors import FormatError
+from sinks import FormatError
 from sinks.files import StrPath, written_atomically
 
 FORMAT_VERSION = 1

@@ -8,8 +8,6 @@ from instrument.errors import OptapError
 from sinks.arrow.reader import Logs, as_list
 from sinks.files import StrPath, refuse_existing, written_atomically
 
-__all__ = ["report"]
-
 
 def report(
     logs: Logs,
