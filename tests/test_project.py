@@ -1,40 +1,11 @@
-"""The import rule, and the wheel."""
+"""The wheel, and what stays unloaded."""
 
-import ast
-import importlib
 import os
 import subprocess
 import sys
 import zipfile
 
-import pytest
-
 from tests.conftest import ROOT
-
-
-def imported_packages(package):
-    names = set()
-    for file in (ROOT / package).rglob("*.py"):
-        for node in ast.walk(ast.parse(file.read_text(encoding="utf-8"))):
-            if isinstance(node, ast.Import):
-                names.update(alias.name for alias in node.names)
-            elif isinstance(node, ast.ImportFrom):
-                names.add(node.module)
-    return {name.split(".")[0] for name in names} - sys.stdlib_module_names - {package}
-
-
-def test_imports_run_one_way():
-    assert imported_packages("instrument") <= {"blinker", "numpy"}
-    assert not imported_packages("sinks") & {"runtime", "ai_edge_litert", "onnxruntime"}
-
-
-@pytest.mark.parametrize("package", ["instrument", "sinks", "runtime", "runtime.cli"])
-def test_importing_loads_no_heavy_library(package):
-    code = f"import sys, {package}; print(*sys.modules)"
-    loaded = subprocess.run(
-        [sys.executable, "-c", code], capture_output=True, text=True, check=True
-    ).stdout.split()
-    assert not {"ai_edge_litert", "onnxruntime", "pyarrow"} & set(loaded)
 
 
 def test_the_wheel_runs_outside_the_checkout(tmp_path):
@@ -64,29 +35,3 @@ with sinks.ArrowSink(sys.argv[1]) as log, instrument.Bus().attach(instrument.Tra
 print(log.statistics().written, "pandas" in sys.modules)
 """
     assert subprocess.check_output([sys.executable, "-c", code, tmp_path], cwd=ROOT, text=True) == "1 False\n"
-
-
-PUBLIC = {
-    "instrument": """Budget BufferedProfiler Bus Elapsed Event EventType Every FlightRecorder Interval
-        MinMaxRecorder NonFiniteWatch Observer OperatorInfo OptapError Probability ProfileObserver Run Runs
-        Sampler ScopedDelegateOperatorProfile ScopedOperatorProfile ScopedProfile
-        ScopedRuntimeInstrumentationProfile Status Subscription TracingObserver
-        add_runtime_instrumentation_event""",
-    "instrument.counters": """BackendProfilingContext BuiltinCounter Counter CounterClass CounterDirectory
-        CounterRegistrar CounterService Interpolation""",
-    "sinks": """ArrowSink ChromeTraceSink ExecTimeSink MinMaxSink ReplaySink Selection diff export
-        read_counters read_event_batches read_events read_ranges report summarize""",
-    "runtime": """Backend BackendRegistry Config FunctionSequence Kernel PrepareConfig RunConfig Session
-        calibrate""",
-    "runtime.quantization": """OnDeviceQuantization QuantizationError Report State quantize
-        quantize_on_device verify""",
-    "runtime.training": "Trainer",
-}
-
-
-@pytest.mark.parametrize("package", PUBLIC)
-def test_the_public_names(package):
-    """A name that is released stays for good, so adding one is a decision."""
-    module = importlib.import_module(package)
-    assert sorted(module.__all__) == sorted(PUBLIC[package].split())
-    assert all(callable(getattr(module, name)) for name in module.__all__)

@@ -25,7 +25,7 @@ def python(*arguments):
         ("import optap; hasattr(optap, '__wrapped__')", {"instrument", "sinks", "runtime", "numpy"}),
         ("from optap import __version__", {"instrument", "sinks", "runtime", "numpy"}),
         ("from optap import Bus", {"sinks", "runtime"}),
-        ("from optap import ChromeTraceSink", {"runtime"}),
+        ("from optap import read_ranges", {"runtime"}),
         ("import optap; optap.Session, dir(optap)", set()),
         ("import runtime.cli", {"optap"}),
     ],
@@ -49,7 +49,7 @@ def test_it_has_every_exported_name_and_no_other():
 def test_a_type_checker_knows_the_names(tmp_path):
     pytest.importorskip("mypy")
     code = "import optap\noptap.Bus, optap.ArrowSink, optap.Session, optap.__version__\noptap.Sesion"
-    said = python("-m", "mypy", "--config-file=", "--strict", "--follow-imports=silent", "-c", code).stdout
+    said = python("-m", "mypy", "-c", code).stdout
     (error,) = (line for line in said.splitlines() if "error:" in line)
     assert 'no attribute "Sesion"' in error
 

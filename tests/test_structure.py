@@ -1,0 +1,211 @@
+"""The rules that keep the four packages apart. Each checker is also shown to fail on a planted tree."""
+
+import ast
+import graphlib
+import importlib
+import re
+import sys
+from importlib.util import resolve_name
+
+import pytest
+
+from tests.conftest import ROOT
+
+LAYERS = "instrument", "sinks", "runtime", "optap"
+NAMED_TUPLE_MEMBERS = "_asdict", "_fields", "_make", "_replace"
+
+EXPORTS = {
+    "instrument": """Budget BufferedProfiler Bus Elapsed Event EventType Every FlightRecorder Interval
+        MinMaxRecorder NonFiniteWatch Observer OperatorInfo OptapError Probability ProfileObserver Run Runs
+        Sampler ScopedDelegateOperatorProfile ScopedOperatorProfile ScopedProfile
+        ScopedRuntimeInstrumentationProfile Status Subscription TracingObserver
+        add_runtime_instrumentation_event""",
+    "instrument.counters": """BackendProfilingContext BuiltinCounter Counter CounterClass CounterDirectory
+        CounterRegistrar CounterService Interpolation""",
+    "sinks": """ArrowSink ChromeTraceSink Diff ExecTimeSink FormatError MinMaxSink OutputExistsError Recording
+        ReplaySink Selection Summary diff export read_counters read_event_batches read_events read_ranges
+        report summarize""",
+    "sinks.exec_time": "ExecTimeSink ExecTimes UNSUPPORTED_US read_exec_times",
+    "sinks.files": "StrPath refuse_existing written_atomically",
+    "sinks.text": "counted printable",
+    "runtime": """Backend BackendRegistry Config FunctionSequence InferenceError InputError Kernel ModelError
+        PlanError PrepareConfig RunConfig Session SessionClosedError Signature TensorSpec calibrate""",
+    "runtime.config": "KEYS TYPE_KEY_PREFIX",
+    "runtime.inputs": "format_shape random_samples read_batch read_samples read_targets",
+    "runtime.quantization": """OnDeviceQuantization QuantizationError Report State model_size_bytes quantize
+        quantize_on_device verify""",
+    "runtime.sample": "MODEL digits",
+    "runtime.training": "Trainer",
+}
+
+
+def top(module):
+    return module.partition(".")[0]
+
+
+class Source:
+    """The four packages under `root`, parsed and never imported."""
+
+    def __init__(self, root):
+        self.texts, self.packages, self.exports = {}, {}, {}
+        for file in sorted(file for layer in LAYERS for file in (root / layer).rglob("*.py")):
+            parts = file.relative_to(root).with_suffix("").parts
+            module = ".".join(parts).removesuffix(".__init__")
+            self.texts[module], self.packages[module] = file.read_text(encoding="utf-8"), ".".join(parts[:-1])
+        self.nodes = {module: list(ast.walk(ast.parse(text))) for module, text in self.texts.items()}
+        for module, nodes in self.nodes.items():
+            for node in nodes:
+                if isinstance(node, ast.Assign) and ast.unparse(node.targets[0]) == "__all__":
+                    self.exports[module] = ast.literal_eval(node.value)
+
+    def imports(self, module):
+        """Yield (imported module, name taken from it or None, local name), wherever the import stands."""
+        for node in self.nodes[module]:
+            if isinstance(node, ast.Import):
+                yield from ((alias.name, None, alias.asname or alias.name) for alias in node.names)
+            elif isinstance(node, ast.ImportFrom):
+                origin = resolve_name("." * node.level + (node.module or ""), self.packages[module])
+                for alias in node.names:
+                    inner, local = f"{origin}.{alias.name}", alias.asname or alias.name
+                    if inner in self.nodes and alias.name not in self.exports.get(origin, ()):
+                        yield inner, None, local
+                    else:
+                        yield origin, alias.name, local
+
+
+def cycles(source):
+    graph = {module: {origin for origin, _, _ in source.imports(module)} for module in source.nodes}
+    try:
+        graphlib.TopologicalSorter(graph).prepare()
+    except graphlib.CycleError as error:
+        yield " imports ".join(reversed(error.args[1]))
+
+
+def upward_imports(source):
+    for module, nodes in source.nodes.items():
+        origins = [origin for origin, _, _ in source.imports(module)]
+        for node in nodes if module != "runtime.cli" else ():  # it forwards by name when it is called
+            if isinstance(node, ast.Call) and re.search(
+                "(import|run)_module$|__import__", ast.unparse(node.func)
+            ):
+                origins += [part.value for part in ast.walk(node) if isinstance(part, ast.Constant)]
+        above = LAYERS[LAYERS.index(top(module)) + 1 :]
+        yield from (f"{module} imports {origin}" for origin in origins if top(str(origin)) in above)
+
+
+def unexported_crossings(source):
+    for module, nodes in source.nodes.items():
+        attributes = [node for node in nodes if isinstance(node, ast.Attribute)]
+        for origin, name, local in source.imports(module):
+            if top(origin) not in LAYERS or top(origin) == top(module):
+                continue
+            if origin not in source.exports:
+                yield f"{module} uses {origin}{f'.{name}' if name else ''}, but that module has no __all__"
+                continue
+            used = {name} if name else {node.attr for node in attributes if ast.unparse(node.value) == local}
+            yield from (f"{module} uses {origin}.{n}" for n in sorted(used - {"*", *source.exports[origin]}))
+
+
+def private_touches(source):
+    for module, nodes in source.nodes.items():
+        for node in nodes if top(module) == "instrument" else ():
+            match node:
+                case ast.Attribute(owner, name) | ast.Call(
+                    ast.Name("getattr" | "setattr" | "hasattr"), [owner, ast.Constant(name), *_]
+                ):
+                    is_private = (
+                        name[0] == "_" and not name.endswith("__") and name not in NAMED_TUPLE_MEMBERS
+                    )
+                    if is_private and ast.unparse(owner) not in ("self", "cls", "super()"):
+                        yield f"{module}:{node.lineno} touches {ast.unparse(owner)}.{name}"
+
+
+def engines_in_serving(source):
+    for module, text in source.texts.items():
+        if module.split(".")[:2] == ["runtime", "serving"]:
+            for engine in sorted(set(re.findall("litert|xnnpack|onnx|torch", text.lower()))):
+                yield f"{module} names {engine}"
+
+
+def foreign_libraries(source):
+    for module in source.nodes:
+        libraries = {top(origin) for origin, _, _ in source.imports(module)} - {
+            *sys.stdlib_module_names,
+            *LAYERS,
+        }
+        banned = {
+            "instrument": libraries - {"blinker", "numpy"},
+            "sinks": libraries & {"ai_edge_litert", "onnx", "onnxruntime", "torch"},
+        }
+        yield from (f"{module} imports {library}" for library in banned.get(top(module), ()))
+
+
+CHECKERS = (
+    cycles,
+    upward_imports,
+    unexported_crossings,
+    private_touches,
+    engines_in_serving,
+    foreign_libraries,
+)
+
+
+@pytest.fixture(scope="module")
+def source():
+    return Source(ROOT)
+
+
+@pytest.mark.parametrize("checker", CHECKERS)
+def test_the_source_keeps_the_rule(source, checker):
+    found = list(checker(source))
+    assert not found, "\n".join(found)
+
+
+@pytest.mark.parametrize("module", EXPORTS)
+def test_the_exported_names(source, module):
+    """An exported name stays for good, so adding one is a decision."""
+    assert sorted(source.exports[module]) == sorted(EXPORTS[module].split())
+    assert all(hasattr(importlib.import_module(module), name) for name in source.exports[module])
+
+
+def test_no_other_module_exports(source):
+    assert source.exports.keys() == EXPORTS.keys()
+
+
+SOUND_TREE = {
+    "instrument/__init__.py": "from instrument.bus import Bus\n__all__ = ['Bus']",
+    "instrument/bus.py": "from instrument import key\nself._own, key._replace(), key.__doc__",
+    "instrument/key.py": "import numpy",
+    "sinks/__init__.py": "import instrument\ninstrument.Bus",
+    "runtime/cli.py": "import importlib\nimportlib.import_module('optap.cli')",
+    "runtime/serving/pool.py": "from instrument import Bus",
+    "optap/__init__.py": "from instrument import *",
+}
+
+
+@pytest.mark.parametrize(
+    ("checker", "file", "text"),
+    [
+        (cycles, "instrument/key.py", "if TYPE_CHECKING:\n    from instrument.bus import Bus"),
+        (cycles, "instrument/key.py", "def f():\n    from . import bus"),
+        (cycles, "instrument/key.py", "from instrument import Bus"),
+        (upward_imports, "sinks/log.py", "def f():\n    import runtime.session"),
+        (upward_imports, "sinks/log.py", "importlib.import_module('optap.cli')"),
+        (upward_imports, "runtime/cli.py", "from optap.cli import main"),
+        (unexported_crossings, "sinks/log.py", "from instrument.bus import Bus"),
+        (unexported_crossings, "sinks/log.py", "from instrument import Hidden"),
+        (unexported_crossings, "sinks/log.py", "from instrument import bus"),
+        (unexported_crossings, "sinks/log.py", "import instrument as i\ni.bus.Bus"),
+        (private_touches, "instrument/key.py", "self.bus._routes"),
+        (private_touches, "instrument/key.py", "getattr(sampler, '_left', 0)"),
+        (engines_in_serving, "runtime/serving/pool.py", "# as LiteRT does"),
+        (foreign_libraries, "instrument/key.py", "import pyarrow"),
+        (foreign_libraries, "sinks/log.py", "from onnxruntime import InferenceSession"),
+    ],
+)
+def test_a_checker_finds_a_planted_fault(tmp_path, checker, file, text):
+    for files, count in ((SOUND_TREE, 0), ({file: text}, 1)):
+        for name, content in files.items():
+            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+            (tmp_path / name).write_text(content)
+        assert len(list(checker(Source(tmp_path)))) == count
