@@ -8,13 +8,13 @@ demo: $(VENV)/.for-use
 	$(BIN)/optap demo
 
 test: $(VENV)/.for-development
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses auto
 
 # The quantizer pins an older LiteRT, so the core is also tested on the newest, with no extras.
 test-newest:
 	$(PYTHON) -m venv $(VENV)-newest
-	$(VENV)-newest/bin/python -m pip install --quiet --editable . pytest hypothesis
-	$(VENV)-newest/bin/pytest tests/instrument $(addprefix tests/runtime/test_,session.py plans.py corpus.py kernels.py shared_buffers.py)
+	$(VENV)-newest/bin/python -m pip install --quiet --editable . pytest pytest-xdist hypothesis
+	$(VENV)-newest/bin/pytest --numprocesses auto tests/instrument $(addprefix tests/runtime/,test_session.py serving/test_plans.py engines/litert)
 
 lint: $(VENV)/.for-development
 	$(BIN)/ruff check .
