@@ -20,7 +20,6 @@ GROUPS = (
     "training",
     "scale",
     "peers",
-    "stepping",
     "calibrators",
     "diff",
 )

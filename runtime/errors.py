@@ -1,6 +1,6 @@
 """What can go wrong between a model file and an answer."""
 
-from instrument.errors import OptapError, UsageError
+from instrument import OptapError, UsageError
 
 
 class ModelError(OptapError, ValueError):

@@ -6,29 +6,32 @@ import copy
 import os
 import threading
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from functools import partial
 from typing import Any, Self
 
-from instrument import Bus, Observer, Sampler, Subscription
-from instrument.core.publisher import Publisher
-from instrument.core.subscription import EndReason
-from instrument.errors import UsageError
-from instrument.forking import renew_after_fork
-from instrument.sampling.samplers import StopRule
+from instrument import Bus, EndReason, Observer, Sampler, StopRule, Subscription, UsageError, call_after_fork
+from instrument.counters import BuiltinCounter
 from runtime.backends.registry import BackendRegistry
 from runtime.config.keys import parse_flag, parse_keys
 from runtime.config.settings import PACKAGE, Config
+from runtime.engines.base import ModelDescription, Setup
+from runtime.engines.registry import EngineRegistry
 from runtime.errors import InputError, SessionClosedError
+from runtime.executors.function_sequence import FunctionSequence
 from runtime.formats.loading import ModelFiles, ModelSource
 from runtime.graph.model import Array
-from runtime.graph.package import Package
-from runtime.inputs.signature import Signature, TensorSpec, signatures_of
+from runtime.inputs.signature import Signature, TensorSpec
 from runtime.serving.background_runs import BackgroundRuns
 from runtime.serving.dumps import Dumps, PrepareConfig, RunConfig, configured_dumps, dump_graphs
-from runtime.serving.preparation import prepare
-from runtime.serving.served_model import ServedModel, build_plan_for
+from runtime.serving.package import Package
+from runtime.serving.preparation import Prepared
+from runtime.serving.requests import serve
+from runtime.serving.served_model import ServedModel
+
+_INFERENCES = BuiltinCounter.INFERENCES_RUN
+_NO_DUMPS = RunConfig(0)
 
 
 class Session:
@@ -44,6 +47,7 @@ class Session:
         *,
         bus: Bus | None = None,
         registry: BackendRegistry | None = None,
+        engines: EngineRegistry | None = None,
     ) -> None:
         if config and not isinstance(config, Config):
             raise UsageError(f"config must be a Config, such as Config(threads=2), not {config!r}")
@@ -51,19 +55,21 @@ class Session:
         self.config = (config or Config()).over(files.settings, PACKAGE)
         self.bus = bus or Bus()
         self.registry = registry or BackendRegistry()
-        package = files.load(use_mmap=self.config.use_mmap)
-        self._signatures = signatures_of(package)
+        self._engines = engines or EngineRegistry()
+        package = Package.open(files, self._engines, use_mmap=self.config.use_mmap)
+        self._signatures = package.signatures
         self._unprepared: tuple[ModelFiles, Package] | None = files, package
-        self._served: ServedModel | None = None
-        """After `close`, both are None."""
+        self._served = ServedModel(self.bus, self._engines)
+        self._publisher = self._served.publisher
         self._lock = threading.RLock()
         self._profiles = False
-        self._publisher = Publisher(self.bus)
-        self._owns_bus = bus is None
-        self._count_inference = self._publisher.count_inference
-        self._dumps: Dumps | None = None
+        self._visit_sequence: Callable[[FunctionSequence], object] | None = None
+        self._owns_bus, self._is_closed = bus is None, False
+        self._dumps = Dumps(partial(self.bus.attach, publisher=self._publisher))
+        self._due_dumps = _NO_DUMPS
+        """The dumps that start with the next run."""
         self._background = BackgroundRuns(self._publisher)
-        renew_after_fork(self)
+        call_after_fork(self._after_fork)
 
     @property
     def inputs(self) -> tuple[TensorSpec, ...]:
@@ -97,7 +103,7 @@ class Session:
         self._configure("set_config", parse_keys({key: value}, is_strict=True))
 
     def set_workspace(self, folder: str | os.PathLike[str]) -> None:
-        """Where the dumps that start from now on go."""
+        """Set the folder of the dumps that have not started yet."""
         with self._lock:
             self._require_open()
             self.config = self.config.updated({"workspace": folder})
@@ -113,23 +119,38 @@ class Session:
         self._configure("reset_prepare_config", {})
         self._profiles = False
 
+    def visit_sequences(self, visit: Callable[[FunctionSequence], object]) -> None:
+        """Before prepare: serve operator by operator, and call `visit` on each one's FunctionSequence.
+
+        It may iterate, append to or wrap the sequence. It is called again for each instance that is built.
+        """
+        self._configure("visit_sequences", {"disable_compile": True})
+        self._visit_sequence = visit
+
     def prepare(self) -> None:
         """Build the engine now, which the first run would otherwise do."""
         self._ready().current()
+
+    def describe(self) -> list[ModelDescription]:
+        """Describe each model. Where its operators run is known once `prepare` has been tried."""
+        with self._lock:
+            package = self._unprepared[1] if self._unprepared else self._served.current().package
+        return [engine.describe() for engine in package.engines]
 
     def set_execution_config(self, key: RunConfig, value: Any = None) -> None:
         """Start the dumps in `key` with the next run or, with a false `value`, stop them."""
         if not isinstance(key, RunConfig):
             raise UsageError(f"set_execution_config takes a RunConfig, not {key!r}")
         with self._lock:
-            self._ready()
+            self._require_open()
             if value is not None and not parse_flag("value", value):
-                self._own_dumps().stop(key)
+                self._due_dumps &= ~key
+                self._dumps.stop(key)
                 return
             if RunConfig.PROFILE in key and not (self._profiles or self.config.profiling_mode):
                 warnings.warn("RunConfig.PROFILE is ignored without PrepareConfig.PROFILE", stacklevel=2)
                 key &= ~RunConfig.PROFILE
-            self._own_dumps().start(key, self.config)
+            self._due_dumps |= key
 
     def reset_execution_config(self) -> None:
         """Stop every dump. Its file is up to date when this returns."""
@@ -137,20 +158,25 @@ class Session:
 
     def run(self, *inputs: Any, signature: str | None = None) -> list[Array]:
         """Run on arrays by position, or on one mapping by name. The caller owns the outputs."""
-        served = self._served or self._ready()
-        runner = served.runner or served.current().runner
+        runner = self._served.runner
+        if runner is None or self._due_dumps is not _NO_DUMPS:
+            runner = self._ready_to_run().runner
         entry = self._signatures.get(signature) or self.signature(signature)
-        arrays = entry.check(inputs)
-        self._count_inference()
-        if self.bus.idle:
-            return runner.run(entry.subgraph, arrays)
-        return self._publisher.serve(runner.info, runner.run, entry.subgraph, arrays)
+        request = entry.subgraph, entry.check(inputs)
+        self.bus.counters.increment(_INFERENCES)
+        outputs: list[Array]
+        outputs = (
+            runner.run(request) if self.bus.idle else serve(self._publisher, runner, request, entry.subgraph)
+        )
+        return outputs
 
     def run_async(self, *inputs: Any, signature: str | None = None) -> Future[list[Array]]:
         """`run` on another thread. Inputs are checked and copied now; with state, runs keep their order."""
-        prepared, entry = self._ready().current(), self.signature(signature)
-        arrays = copy.deepcopy(entry.check(inputs))
-        return self._background.submit(prepared.runner, entry.subgraph, arrays, in_order=prepared.is_stateful)
+        prepared, entry = self._ready_to_run(), self.signature(signature)
+        request = entry.subgraph, copy.deepcopy(entry.check(inputs))
+        self.bus.counters.increment(_INFERENCES)
+        run = partial(serve, self._publisher, prepared.runner, request, entry.subgraph)
+        return self._background.submit(run, in_order=prepared.is_stateful)
 
     def attach(
         self,
@@ -164,14 +190,9 @@ class Session:
         The plan that the observer needs is built here, off the serving path. If that cannot be done, the
         subscription comes back ended, with its `error`.
         """
-        with self._lock:
-            self._require_open()
-            runner = self._served.runner if self._served else None
-        error = build_plan_for(runner, observer) if runner and isinstance(observer, Observer) else None
+        self._require_open()
         subscription = self.bus.attach(observer, sample=sample, until=until, publisher=self._publisher)
-        if error:
-            subscription.fail(error)
-        elif not (self._unprepared or self._served):  # closed meanwhile
+        if self._is_closed:  # meanwhile
             subscription.detach(EndReason.CLOSED)
         return subscription
 
@@ -182,17 +203,14 @@ class Session:
     def close(self) -> None:
         """Detach this session's observers and free the model. Runs in flight finish. Safe to repeat."""
         with self._lock:
-            served, dumps = self._served, self._dumps
-            self._unprepared = self._served = self._dumps = None
+            self._is_closed, self._unprepared = True, None
         self._background.close()
-        if served:
-            served.close()
+        self._served.close()
         if self._owns_bus:
             self.bus.counters.capture()  # the last counts
             self.bus.counters.select(())
         self._publisher.close()
-        if dumps:
-            dumps.close()
+        self._dumps.close()
 
     def __enter__(self) -> Self:
         return self
@@ -204,13 +222,8 @@ class Session:
         self._lock = threading.RLock()
 
     def _require_open(self) -> None:
-        with self._lock:
-            if not (self._unprepared or self._served):
-                raise SessionClosedError
-
-    def _own_dumps(self) -> Dumps:
-        self._dumps = self._dumps or Dumps(self.attach)
-        return self._dumps
+        if self._is_closed:
+            raise SessionClosedError
 
     def _configure(self, call: str, values: Mapping[str, Any]) -> None:
         with self._lock:
@@ -221,28 +234,31 @@ class Session:
             self.registry.check(config)
             if config.use_mmap != self.config.use_mmap:
                 files, _ = self._unprepared
-                self._unprepared = files, files.load(use_mmap=config.use_mmap)
+                self._unprepared = files, Package.open(files, self._engines, use_mmap=config.use_mmap)
             self.config = config
+
+    def _ready_to_run(self) -> Prepared:
+        with self._lock:
+            prepared = self._ready().current()
+            self._dumps.start(self._due_dumps, self.config)
+            self._due_dumps = _NO_DUMPS
+            return prepared
 
     def _ready(self) -> ServedModel:
         with self._lock:
+            self._require_open()
             if self._unprepared:
-                config, profiles = self.config, self._profiles or self.config.profiling_mode
-                served = ServedModel(
-                    self._publisher,
-                    partial(prepare, config=config, registry=self.registry, bus=self.bus, profiles=profiles),
-                )
-                prepared = served.prepare(self._unprepared[1])
-                dump_graphs(config, prepared.planners)
-                if dumps := configured_dumps(config):
-                    self._own_dumps().start(dumps, config)
+                config, package, served = self.config, self._unprepared[1], self._served
+                tries_rivals = self._profiles or config.profiling_mode
+                served.setup = Setup(config, self.registry, tries_rivals, self._visit_sequence)
+                prepared = served.prepare(package)
+                dump_graphs(config, package.engines)
+                self._dumps.start(configured_dumps(config), config)
                 served.serve(prepared)
-                self._served, self._unprepared = served, None
-            if self._served is None:
-                raise SessionClosedError
+                self._unprepared = None
             return self._served
 
 
 def served_model(session: Session) -> ServedModel:
-    """Prepares the session. For the parts of optap that stand above it, such as training."""
+    """Prepare the session and return what serves it, for the parts of optap above it, such as training."""
     return session._ready()

@@ -1,6 +1,6 @@
 """What can be wrong with a file."""
 
-from instrument.errors import OptapError
+from instrument import OptapError
 
 
 class FormatError(OptapError, ValueError):

@@ -8,7 +8,7 @@ import threading
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
-from instrument.records import CostKey
+from instrument import CostKey
 from sinks.errors import FormatError
 from sinks.files import StrPath, written_atomically
 

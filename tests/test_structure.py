@@ -15,21 +15,25 @@ LAYERS = "instrument", "sinks", "runtime", "optap"
 NAMED_TUPLE_MEMBERS = "_asdict", "_fields", "_make", "_replace"
 
 EXPORTS = {
-    "instrument": """Budget BufferedProfiler Bus Elapsed Event EventType Every FlightRecorder Interval
-        MinMaxRecorder NonFiniteWatch Observer OperatorInfo OptapError Probability ProfileObserver Run Runs
-        Sampler ScopedDelegateOperatorProfile ScopedOperatorProfile ScopedProfile
-        ScopedRuntimeInstrumentationProfile Status Subscription TracingObserver
-        add_runtime_instrumentation_event""",
+    "instrument": """Budget BufferedProfiler Bus CostKey CostSink Elapsed EndReason Event EventSink EventType
+        Every Extremes FlightRecorder FloatBlock InputSink Interval LatencyRecord MinMaxRecorder ModelInfo
+        NonFiniteWatch Observer OperatorInfo OptapError Probability Probe ProfileObserver Publisher RUN_TAG
+        RangeSink Reading Run RunRecord Runs SUBGRAPH_TAG Sampler ScopedDelegateOperatorProfile
+        ScopedOperatorProfile ScopedProfile ScopedRuntimeInstrumentationProfile Source Spans Status Step Steps
+        StopRule Subscription TelemetrySource TensorGroup TensorInfo TensorKey Tensors TracingObserver
+        UsageError add_runtime_instrumentation_event call_after_fork raise_if_interruption""",
     "instrument.counters": """BackendProfilingContext BuiltinCounter Counter CounterClass CounterDirectory
-        CounterRegistrar CounterService Interpolation""",
+        CounterRegistrar CounterService Interpolation Report""",
     "sinks": """ArrowSink ChromeTraceSink Diff ExecTimeSink FormatError MinMaxSink OutputExistsError Recording
         ReplaySink Selection Summary diff export read_counters read_event_batches read_events read_ranges
         report summarize""",
     "sinks.exec_time": "ExecTimeSink ExecTimes UNSUPPORTED_US read_exec_times",
     "sinks.files": "StrPath refuse_existing written_atomically",
     "sinks.text": "counted printable",
-    "runtime": """Backend BackendRegistry Config FunctionSequence InferenceError InputError Kernel ModelError
-        PlanError PrepareConfig RunConfig Session SessionClosedError Signature TensorSpec calibrate""",
+    "runtime": """Backend BackendDescription BackendRegistry Config DynamicTensorContext Engine EngineRegistry
+        Function FunctionSequence InferenceError InputError Kernel ModelDescription ModelError ModelFile
+        OperatorDescription Plan PlanError PrepareConfig Region RunConfig Session SessionClosedError Setup
+        Signature TensorSpec WholeModel calibrate""",
     "runtime.config": "KEYS TYPE_KEY_PREFIX",
     "runtime.inputs": "format_shape random_samples read_batch read_samples read_targets",
     "runtime.quantization": """OnDeviceQuantization QuantizationError Report State model_size_bytes quantize

@@ -165,8 +165,8 @@ class Probe:
 
     def set_plan(self, name: str, *, cold: bool = False) -> None:
         """Name the way in which this run is executed. Statistics never mix runs of different plans."""
-        self.frame.plan = name
-        place: Place | None = self.frame
+        self.frame.plan = self._place().plan = name
+        place: Place | None = self._place()
         while cold and place and place.run is self.frame.run:  # the parts around it wait for it too
             place.cold, place = True, place.outer
 
@@ -213,9 +213,11 @@ class Probe:
             if subscription in self.frame.run.weights and Audience([subscription]).wants & wants:
                 subscription.fail(error)
 
-    def resume(self, parent: Event | None = None) -> AbstractContextManager[Place]:
-        """Go on with this run on a worker thread, for a `with` block whose events are inside `parent`."""
-        return self.frame.nested(parent or self.frame.innermost).entered()
+    def resumer(self) -> Callable[[], AbstractContextManager[Place]]:
+        """Return a function for worker threads. In `with function():` they publish as the caller would."""
+        place = self._place()
+        parent = place.innermost
+        return lambda: place.nested(parent).entered()
 
     def finish(self, *, failed: bool = False) -> None:
         """End this engine's part in the run. Any thread may call it, and later calls do nothing."""

@@ -1,6 +1,6 @@
 """Backend counters, after Arm NN's: a directory, the mapping of ids, and periodic capture."""
 
-from instrument.counters.context import BackendProfilingContext, CounterRegistrar
+from instrument.counters.context import BackendProfilingContext, CounterRegistrar, Report
 from instrument.counters.directory import Counter, CounterClass, CounterDirectory, Interpolation
 from instrument.counters.service import BuiltinCounter, CounterService
 
@@ -13,4 +13,5 @@ __all__ = [
     "CounterRegistrar",
     "CounterService",
     "Interpolation",
+    "Report",
 ]

@@ -8,19 +8,12 @@ from typing import Any
 
 from rich.console import Console
 
-from optap.cli.opening import engine_banner_hidden, prepare_quietly
+from optap.cli.opening import prepare_quietly
 from optap.cli.options import ModelArgument, ThreadsOption, config_for
 from optap.cli.tables import print_table, say, terminal
-from runtime.config.keys import KEYS, TYPE_KEY_PREFIX
-from runtime.config.settings import Config
-from runtime.errors import ModelError
-from runtime.executors.host_kernels import HOST_OPERATORS
-from runtime.formats.loading import ModelFiles
-from runtime.graph.model import Model
-from runtime.graph.region import Region
-from runtime.inputs.signature import format_shape
-from runtime.planning.placement import OperatorKey
-from runtime.session import Session, served_model
+from runtime import Config, ModelDescription, ModelError, Session
+from runtime.config import KEYS, TYPE_KEY_PREFIX
+from runtime.inputs import format_shape
 
 _DUMPS_OFF: Mapping[str, Any] = dict.fromkeys(("tracing_mode", "minmax_dump", "profiling_mode"), False)
 
@@ -35,13 +28,8 @@ def inspect(model: ModelArgument, threads: ThreadsOption = None) -> None:
             prepare_quietly(session)
         except ModelError as error:
             failure = error
-            for position, graph in enumerate(ModelFiles(model).load().models):
-                _print_model(console, position, graph, _support(graph, session))
-        else:
-            for position, planner in enumerate(served_model(session).current().planners):
-                _print_model(
-                    console, position, planner.model, planner.backend_names(), planner.why_state_is_fixed
-                )
+        for position, description in enumerate(session.describe()):
+            _print_model(console, position, description)
         for key, signature in (session.signatures or {"": session.signature()}).items():
             sides = ("input", signature.inputs), ("output", signature.outputs)
             ends = [[side, spec, spec.name] for side, specs in sides for spec in specs]
@@ -51,46 +39,22 @@ def inspect(model: ModelArgument, threads: ThreadsOption = None) -> None:
         raise failure
 
 
-def _print_model(
-    console: Console,
-    position: int,
-    graph: Model,
-    backends: Mapping[OperatorKey, str],
-    why_fused: str | None = None,
-) -> None:
-    say(console, f"{graph.name} (model {position}), SHA-256 {graph.hash[:16]}", "bold")
-    if why_fused:
-        say(console, f"It stays on the fused plan, unobserved inside: {why_fused}.")
+def _print_model(console: Console, position: int, model: ModelDescription) -> None:
+    say(console, f"{model.name} (model {position}), SHA-256 {model.hash[:16]}", "bold")
+    for note in model.notes:
+        say(console, note)
+    has_subgraphs = any(operator.subgraph for operator in model.operators)
     rows = [
         [
-            f"{subgraph.index}:{operator.index}" if len(graph.subgraphs) > 1 else operator.index,
+            f"{operator.subgraph}:{operator.index}" if has_subgraphs else operator.index,
             operator.type,
-            backends.get((subgraph.index, operator.index), "runtime"),
-            " ".join(
-                format_shape(subgraph.tensors[i].shape_signature or subgraph.tensors[i].shape)
-                for i in operator.outputs[:2]
-            ),
-            subgraph.operator_name(operator),
+            operator.backend,
+            " ".join(map(format_shape, operator.output_shapes[:2])),
+            operator.name,
         ]
-        for subgraph, operator in graph.operators()
+        for operator in model.operators
     ]
     print_table(console, "Operators", [">#", "type", "backend", "output", "name"], rows)
-
-
-def _support(graph: Model, session: Session) -> dict[OperatorKey, str]:
-    """The backend column of a model that cannot run: nothing is placed, so it marks only what is lacking."""
-    marks = {(subgraph.index, operator.index): "" for subgraph, operator in graph.operators()}
-    if graph.onnx:  # onnxruntime judges only whole files, and its error names the operator
-        return marks
-    config, registry = session.config, session.registry
-    pins = config.op_backend_all, *config.op_backend_types.values(), *config.op_backend_map.values()
-    backends = [registry.create(name, config) for name in {*registry.preferred_names(config), *pins} if name]
-    with engine_banner_hidden():
-        for subgraph, operator in graph.operators():
-            region = Region.around(graph, subgraph, [operator])
-            if operator.type not in HOST_OPERATORS and not any(b.supports(region) for b in backends):
-                marks[subgraph.index, operator.index] = "UNSUPPORTED"
-    return marks
 
 
 def _settings(config: Config) -> list[list[str]]:

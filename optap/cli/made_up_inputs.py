@@ -8,8 +8,8 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from instrument.core.events import Shape
 from runtime import InferenceError, InputError, Session, TensorSpec
+from runtime.graph.model import Shape
 from runtime.inputs import format_shape, random_samples
 
 _SAMPLES = 8

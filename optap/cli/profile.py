@@ -7,7 +7,7 @@ import math
 import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -25,10 +25,8 @@ from optap.cli.options import (
 )
 from optap.cli.summary_tables import print_summary
 from optap.cli.tables import print_table, say, terminal
-from runtime.errors import InputError
-from runtime.graph.model import Array
-from runtime.inputs.files import read_samples
-from runtime.session import Session, served_model
+from runtime import InputError, Session
+from runtime.inputs import read_samples
 
 _ROUNDS = 10
 _MAX_RUNS_PER_ROUND = 100
@@ -69,9 +67,6 @@ def profile(
         else:
             samples, note = made_up_samples(session, signature, shape or ())
             notes.append(note)
-        if kernels and (reason := _why_no_kernels(session)):
-            kernels = False
-            notes.append(f"--kernels was skipped: {reason}.")
         with sinks.ArrowSink(out or scratch, on_full="block") as log:
             masks = [TracingObserver.mask]
             if kernels:
@@ -86,6 +81,8 @@ def profile(
             raise error
         summary, readings = sinks.summarize(out or scratch), sinks.read_counters(out or scratch)
     print_summary(summary, console)
+    if kernels and not summary.kernels.num_rows:
+        notes += ["--kernels found none: this model runs no delegate whose kernels can be timed."]
     if counters:
         statistics = [("value", name) for name in ("count", "min", "mean", "max")]
         totals = readings.group_by(["name", "units"], use_threads=False).aggregate(statistics).to_pylist()
@@ -100,16 +97,6 @@ def profile(
         console.print()
     for note in notes:
         say(console, note)
-
-
-def _why_no_kernels(session: Session) -> str | None:
-    """None if any of the session's models may have kernel events."""
-    planners = served_model(session).current().planners
-    if not all(planner.model.onnx or planner.is_stateful for planner in planners):
-        return None
-    if planners[0].model.onnx:
-        return "an ONNX model's operators, above, are already onnxruntime's kernels"
-    return "a model with state has no kernel events"
 
 
 class _Switch:
@@ -127,7 +114,7 @@ class _Switch:
 def _record(
     session: Session,
     signature: str | None,
-    samples: Iterator[Sequence[Array]],
+    samples: Iterator[Sequence[Any]],
     runs: int,
     tracer: TracingObserver,
 ) -> None:

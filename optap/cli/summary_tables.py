@@ -106,6 +106,8 @@ def _print_latency(console: Console, section: Row) -> None:
         else:
             rows.append(["unobserved", "0", "", "", "", "nothing to compare with"])
         print_table(console, "Latency (µs)", ["", ">runs", *_TIME_HEADINGS, ""], rows)
+    if failed := section["unobserved_failed_runs"]:
+        say(console, f"{failed:,} of the unobserved runs failed, and are not in these times.")
 
 
 def _print_operators(console: Console, title: str, operators: list[Row], section: Row | None) -> None:

@@ -1,31 +1,16 @@
-"""What a backend offers: kernels for regions of a model and, optionally, an engine for all of it."""
+"""What a backend offers: kernels for regions of a model and, optionally, a way to run all of it."""
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
-from functools import partial
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from collections.abc import Mapping, Sequence
+from typing import Protocol
 
 from instrument.counters import BackendProfilingContext
+from runtime.config.settings import Config
 from runtime.graph.model import Array, Model
 from runtime.graph.region import Region
 from runtime.graph.state import State
-
-if TYPE_CHECKING:
-    from runtime.config.settings import Config
-
-
-class FixedCall(NamedTuple):
-    """Once the inputs are copied into `inputs`, `call` refills the arrays that `run` last returned."""
-
-    inputs: Sequence[Array]
-    call: Callable[[], object]
-    borrow: Callable[[int, Array], bool] | None = None
-    """Asks it to read the input at a position from that array, which then needs no copy. False if it cannot.
-
-    That lasts until `resize` or `load` is given another array.
-    """
 
 
 class Kernel(ABC):
@@ -36,9 +21,6 @@ class Kernel(ABC):
 
     output_shapes_vary: bool = False
     """The outputs' shapes may depend on the inputs' values, and not only on their shapes."""
-
-    fixed: FixedCall | None = None
-    """A shortcut for `load` and `run`, if it has one. Void at the next `resize`."""
 
     _inputs: Sequence[Array] = ()
 
@@ -69,16 +51,12 @@ class Kernel(ABC):
         """Take over those entries of `state` that it holds."""
 
 
-class Engine(ABC):
+class WholeModel(ABC):
     """A whole model in one backend, control flow and state included. One thread uses it at a time."""
 
     @abstractmethod
     def run(self, subgraph: int, inputs: Sequence[Array]) -> list[Array]:
         """The subgraph's outputs, which the caller owns."""
-
-    def caller_of(self, subgraph: int) -> Callable[[Sequence[Array]], list[Array]]:
-        """`run` for one subgraph, by the shortest way."""
-        return partial(self.run, subgraph)
 
     def run_borrowed(self, subgraph: int, inputs: Sequence[Array]) -> list[Array]:
         """The same, but the engine may reuse the outputs' memory in its next run."""
@@ -124,8 +102,8 @@ class Backend(ABC):
     def compile(self, region: Region) -> Kernel:
         """A new kernel for an operator that it supports or, if it `fuses`, for several."""
 
-    def load(self, model: Model) -> Engine | None:
-        """A new engine for a model that is placed here whole, or None to have it compiled by region."""
+    def load(self, model: Model) -> WholeModel | None:
+        """Load a model that is placed here whole, or return None to have it compiled region by region."""
         return None
 
     def profiling_context(self) -> BackendProfilingContext | None:

@@ -38,6 +38,8 @@ class _PythonKernel(Kernel):
     def run(self) -> Sequence[Array]:
         (operator,), tensors = self._region.operators, self._region.subgraph.tensors
         given = dict(zip(self._region.inputs, self._inputs, strict=True))
+        # Copies, because the function may keep them and the kernel before may free its memory.
+        given = {index: np.array(array) for index, array in given.items()}
         inputs = [np.asarray(given.get(i, tensors[i].data)).view() for i in operator.inputs if i != ABSENT]
         for array in inputs:
             array.flags.writeable = False

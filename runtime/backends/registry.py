@@ -5,13 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from instrument.errors import UsageError
+from instrument import UsageError
 from runtime.backends.base import Backend
 from runtime.backends.custom import CustomBackend, CustomKernel
 from runtime.backends.litert.backend import LiteRtBackend, XnnpackBackend
-from runtime.config.keys import DEFAULT_BACKENDS, suggestion
+from runtime.config.keys import DEFAULT_BACKENDS, ONNXRUNTIME, suggestion
 from runtime.config.settings import Config
-from runtime.engines.onnxruntime.opener import NAME as ONNXRUNTIME
 
 BackendFactory = Callable[[Config], Backend]
 

@@ -10,13 +10,15 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from instrument.errors import UsageError
+from instrument import UsageError
 from runtime.graph.operator_names import normalised_type
 
 Parser = Callable[[str, Any], Any]
 """Takes a setting's name, which errors quote, and its text or value. Returns the checked value."""
 
-DEFAULT_BACKENDS = ("xnnpack", "litert", "numpy", "onnxruntime")
+ONNXRUNTIME = "onnxruntime"
+"""An engine and not a backend, though `backends` may name it."""
+DEFAULT_BACKENDS = ("xnnpack", "litert", "numpy", ONNXRUNTIME)
 DEFAULT_PROVIDERS = ("CPUExecutionProvider",)
 
 KEYS = {

@@ -7,24 +7,22 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from time import perf_counter_ns
 
-from instrument import Bus, EventType, Status, bulk
-from instrument.core.events import SUBGRAPH_TAG, Shape
+from instrument import SUBGRAPH_TAG, EventType, Probe
 from runtime.errors import InferenceError
 from runtime.executors.job import Job, Values
-from runtime.graph.model import Array, Subgraph
+from runtime.graph.model import Array, Shape, Subgraph
 from runtime.graph.taps import Taps, taps_of
 
-_DEFAULT = EventType.DEFAULT
-_OPERATOR = EventType.OPERATOR_INVOKE_EVENT
-_DEFAULT_BIT, _OPERATOR_BIT, _TENSOR_BIT = int(_DEFAULT), int(_OPERATOR), int(EventType.TENSOR_EVENT)
+_DEFAULT, _OPERATORS = int(EventType.DEFAULT), int(EventType.OPERATOR_INVOKE_EVENT)
+_TENSORS = int(EventType.TENSOR_EVENT)
 
 
 @dataclass
 class Channel:
-    """Shared by a plan's executors: where events go, and which types to publish in the current run."""
+    """Shared by a plan's executors: the current run's probe, and the event types to publish through it."""
 
-    bus: Bus
-    mask: int = 0
+    probe: Probe | None = None
+    wants: int = 0
 
 
 class Executor(ABC):
@@ -35,14 +33,13 @@ class Executor(ABC):
         self.jobs = jobs
         self._values = values
         self._channel = channel
-        self._bus = channel.bus
         self._input_taps = taps_of(subgraph, (), with_inputs=True)
         self._sized_for: list[Shape] | None = None
         self._is_dynamic = False
 
     def run(self, inputs: Sequence[Array]) -> list[Array]:
         """The outputs are borrowed from the kernels: copy them before the next run."""
-        subgraph, values, bus = self.subgraph, self._values, self._bus
+        subgraph, values, probe = self.subgraph, self._values, self._channel.probe
         if self._is_dynamic:
             for job in self.jobs:
                 job.sequence.init_running()
@@ -50,17 +47,9 @@ class Executor(ABC):
         self._is_dynamic = shapes != self._sized_for
         self._sized_for = None  # a run that fails leaves some kernels resized and some not
         values.update(zip(subgraph.inputs, inputs, strict=True))
-        handle = None
-        if self._channel.mask & _DEFAULT_BIT:
-            handle = bus.begin_event(SUBGRAPH_TAG, _DEFAULT, 0, subgraph.index)
-        try:
-            if self._channel.mask & _TENSOR_BIT:
-                self._publish(self._input_taps)
+        with timing_subgraph(probe, self._channel.wants, subgraph.index):
+            self._publish(self._input_taps)
             self._run_jobs()
-        except BaseException:
-            bus.end_event(handle, status=Status.ERROR)
-            raise
-        bus.end_event(handle)
         self._sized_for = shapes
         return [values[tensor] for tensor in subgraph.outputs]
 
@@ -68,36 +57,54 @@ class Executor(ABC):
     def _run_jobs(self) -> None:
         """Call `_run_job` for every job, each after those whose outputs it reads."""
 
-    def _run_job(self, job: Job) -> None:
-        bus, kernel, operator, values = self._bus, job.kernel, job.operator, self._values
-        is_dynamic = self._is_dynamic
+    def _run_job(self, job: Job, times_ns: list[int] | None = None) -> None:
+        """With `times_ns`, the job's start and end go there in place of an event."""
+        channel, kernel, operator, values = self._channel, job.kernel, job.operator, self._values
+        is_dynamic, probe, event = self._is_dynamic, channel.probe, None
         if is_dynamic:
             job.sequence.enable_dynamic_shape_inferer()
         else:
             kernel.load([values[tensor] for tensor in job.region.inputs])
-        event = None
-        if self._channel.mask & _OPERATOR_BIT:
-            event = bus.begin_event(operator.type, _OPERATOR, operator.index, self.subgraph.index, job.info)
+        if times_ns is None and probe and channel.wants & _OPERATORS:
+            event = probe.begin(operator.type, operator.index, job.info, subgraph=self.subgraph.index)
+        is_failed, start_ns = True, perf_counter_ns()
         try:
-            if job.metered and (meter := job.metered.meter) and meter.is_on:
-                start_ns = perf_counter_ns()
-                job.sequence.run()
-                meter.count(perf_counter_ns() - start_ns)
-            else:
-                job.sequence.run()
-        except BaseException as error:
-            bus.end_event(event, status=Status.ERROR)
-            if isinstance(error, Exception) and not isinstance(error, InferenceError):
-                raise job.failure(error) from error
+            job.sequence.run()
+            is_failed = False
+        except InferenceError:
             raise
-        if is_dynamic or (kernel.output_shapes_vary and job.has_new_output_shapes()):
-            self._is_dynamic = True
-            job.note_shapes()
-            if event:
+        except Exception as error:
+            raise job.failure(error) from error
+        finally:
+            end_ns = perf_counter_ns()
+            if times_ns is not None:
+                times_ns += start_ns, end_ns
+            if not is_failed and (is_dynamic or (kernel.output_shapes_vary and job.has_new_output_shapes())):
+                self._is_dynamic = True
+                job.note_shapes()
+            if event and probe:
                 event.operator = job.info
-        bus.end_event(event)
-        if self._channel.mask & _TENSOR_BIT:
+                probe.end(event, failed=is_failed)
+        if job.metered and (meter := job.metered.meter) and meter.is_on:
+            meter.count(end_ns - start_ns)
+        if channel.wants & _TENSORS:
             self._publish(job.taps)
 
     def _publish(self, taps: Taps) -> None:
-        bulk.add_tensors(self._bus, taps.group, [self._values[tensor] for tensor in taps.tensors])
+        if self._channel.wants & _TENSORS and self._channel.probe:
+            self._channel.probe.tensors(taps.group, [self._values[tensor] for tensor in taps.tensors])
+
+
+class timing_subgraph:
+    """A context manager that publishes its body as a subgraph's `Invoke` event, if `wants` has that type."""
+
+    def __init__(self, probe: Probe | None, wants: int, subgraph: int) -> None:
+        self._probe, self._subgraph = probe if wants & _DEFAULT else None, subgraph
+
+    def __enter__(self) -> None:
+        if self._probe:
+            self._event = self._probe.begin(SUBGRAPH_TAG, 0, subgraph=self._subgraph, type=EventType.DEFAULT)
+
+    def __exit__(self, error_type: object, *exc_info: object) -> None:
+        if self._probe:
+            self._probe.end(self._event, failed=error_type is not None)

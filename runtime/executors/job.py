@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from functools import cached_property
 
-from instrument.core.events import OperatorInfo
+from instrument import OperatorInfo
 from runtime.backends.base import Backend, Kernel
 from runtime.errors import InferenceError
 from runtime.executors.function_sequence import DynamicTensorContext, Function, FunctionSequence
@@ -76,13 +76,6 @@ class Job:
     @cached_property
     def taps(self) -> Taps:
         return taps_of(self.region.subgraph, [self.operator])
-
-    @property
-    def is_plain(self) -> bool:
-        """Whether its sequence is still the kernel's call alone."""
-        functions: list[Function] = []
-        self.sequence.iterate(functions.append)
-        return [type(function) for function in functions] == [_KernelCall]
 
     def has_new_output_shapes(self) -> bool:
         return [self.values[tensor].shape for tensor in self.region.outputs] != self._output_shapes

@@ -5,9 +5,8 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 
-from instrument.places import current_place, resumed_at
 from runtime.executors.base import Channel, Executor
 from runtime.executors.job import Job, Values
 from runtime.executors.job_graph import JobGraph, ReadyJobs
@@ -35,10 +34,11 @@ class ParallelExecutor(Executor):
         self._workers = workers
 
     def _run_jobs(self) -> None:
-        place = current_place(self._bus)
+        probe = self._channel.probe
+        resume = probe.resumer() if probe else nullcontext
 
         def run_job(position: int) -> None:
-            with resumed_at(place):
+            with resume():
                 self._run_job(self.jobs[position])
 
         _Round(ReadyJobs(self._graph), run_job, self._workers).run()

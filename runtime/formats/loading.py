@@ -6,26 +6,38 @@ import hashlib
 import io
 import mmap
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from instrument.errors import UsageError
+from instrument import UsageError
 from runtime.errors import ModelError
 from runtime.formats.dialect import circle_dialect, tflite_dialect
 from runtime.formats.flatbuffer_reader import read_flatbuffer
 from runtime.formats.nnpackage import PackageFiles
 from runtime.formats.onnx_reader import is_onnx, read_onnx
-from runtime.graph.model import MappedFile, Model
-from runtime.graph.package import Package
+from runtime.graph.model import MappedFile, Model, OnnxModel
 from runtime.graph.validation import validate
+from runtime.graph.wiring import Wiring
 
 ModelSource = str | os.PathLike[str] | bytes | bytearray | memoryview
 
 _ZIP_MAGIC = b"PK\3\4"
 _LFS_POINTER_START = b"version https://git-lfs.github.com/spec/"
+
+
+@dataclass(frozen=True)
+class ModelFile:
+    """One model's file, as an engine is offered it."""
+
+    name: str
+    """The file's name without its suffix, or "model" if it came as bytes."""
+    content: Any
+    """Its bytes or, with `Config.use_mmap`, a read-only map of them."""
+    path: Path | None = None
+    mapped: MappedFile | None = None
 
 
 class ModelFiles:
@@ -41,19 +53,21 @@ class ModelFiles:
             self._origin, self._name = str(source), self._source.name
             archive = (self._source.is_dir() or _is_zip(self._source)) and self._source
         if archive:
-            with self._naming_the_origin():
+            with self.naming_the_origin():
                 self._package = PackageFiles(archive)
         self.settings = self._package.settings if self._package else {}
 
-    def load(self, *, use_mmap: bool = False) -> Package:
+    def read(self, *, use_mmap: bool = False) -> list[ModelFile]:
         """Unless it is mapped, a file is read whole, so changing it later does not disturb a session."""
-        with self._naming_the_origin():
-            if self._package:
-                return self._package.load(lambda source, name: _open(source, name, use_mmap))
-            return Package((_open(self._source, self._name, use_mmap),))
+        members = self._package.members() if self._package else [(self._source, self._name)]
+        return [_read(source, name, use_mmap) for source, name in members]
+
+    def wiring(self, signatures: Sequence[Any]) -> Wiring | None:
+        """Return how the models are connected, given each one's default Signature; None for a lone model."""
+        return self._package.wiring(signatures) if self._package else None
 
     @contextmanager
-    def _naming_the_origin(self) -> Iterator[None]:
+    def naming_the_origin(self) -> Iterator[None]:
         try:
             yield
         except (ModelError, UsageError) as error:
@@ -61,11 +75,43 @@ class ModelFiles:
 
 
 def load_model(source: ModelSource) -> Model:
-    """For work that takes one model, and not several connected ones."""
-    package = ModelFiles(source).load()
-    if len(package.models) > 1:
+    """Read a model in one of the built-in formats, for work that takes one model and not several."""
+    files = ModelFiles(source)
+    with files.naming_the_origin():
+        file, *others = files.read()
+        model = read_litert_model(file) or read_onnx_model(file)
+        if model is None:
+            raise unknown_format(file)
+    if others:
         raise ModelError("this takes a single model, not a package of several; give one of its files")
-    return package.models[0]
+    return model
+
+
+def read_litert_model(file: ModelFile) -> Model | None:
+    """Read a .tflite or .circle file. Return None for any other kind."""
+    if file.content[4:8] == b"TFL3":
+        model = replace(read_flatbuffer(file.content, tflite_dialect()), content=file.mapped or file.content)
+    elif file.content[4:8] == b"CIR0":
+        model = read_flatbuffer(file.content, circle_dialect())
+    else:
+        return None
+    validate(model)
+    return replace(model, name=file.name, hash=hashlib.sha256(file.content).hexdigest())
+
+
+def read_onnx_model(file: ModelFile) -> OnnxModel | None:
+    """Read an .onnx file. Return None for any other kind."""
+    folder = file.path.parent if file.path else None
+    return read_onnx(bytes(file.content), file.name, folder) if is_onnx(file.content) else None
+
+
+def unknown_format(file: ModelFile) -> ModelError:
+    """Make the error for a file that no engine takes."""
+    if file.content[: len(_LFS_POINTER_START)] == _LFS_POINTER_START:
+        return ModelError("it holds a Git LFS pointer in place of the model; run `git lfs pull` in its clone")
+    if not file.content:
+        return ModelError(f"{file.path.name if file.path else file.name} is empty")
+    return ModelError("it is not a .tflite, .circle, .onnx or nnpackage model")
 
 
 def _is_zip(path: Path) -> bool:
@@ -75,28 +121,13 @@ def _is_zip(path: Path) -> bool:
         return file.read(len(_ZIP_MAGIC)) == _ZIP_MAGIC
 
 
-def _open(source: Path | bytes, file_name: str, use_mmap: bool) -> Model:
-    content: Any = source
-    mapped = None
-    if isinstance(source, Path) and use_mmap and source.stat().st_size:
-        with source.open("rb") as file:
-            content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-            mapped = MappedFile(source.absolute(), os.fstat(file.fileno()))
-    elif isinstance(source, Path):
-        content = source.read_bytes()
-    if content[4:8] == b"TFL3":
-        model = read_flatbuffer(content, tflite_dialect())
-        model = replace(model, content=mapped or content)
-    elif content[4:8] == b"CIR0":
-        model = read_flatbuffer(content, circle_dialect())
-    elif is_onnx(content):
-        folder = source.absolute().parent if isinstance(source, Path) else None
-        return read_onnx(bytes(content), PurePosixPath(file_name).stem, folder)
-    elif content[: len(_LFS_POINTER_START)] == _LFS_POINTER_START:
-        raise ModelError("it holds a Git LFS pointer in place of the model; run `git lfs pull` in its clone")
-    elif not content:
-        raise ModelError(f"{file_name} is empty")
-    else:
-        raise ModelError("it is not a .tflite, .circle, .onnx or nnpackage model")
-    validate(model)
-    return replace(model, name=PurePosixPath(file_name).stem, hash=hashlib.sha256(content).hexdigest())
+def _read(source: Path | bytes, file_name: str, use_mmap: bool) -> ModelFile:
+    name = PurePosixPath(file_name).stem
+    if isinstance(source, bytes):
+        return ModelFile(name, source)
+    path = source.absolute()
+    if not (use_mmap and source.stat().st_size):
+        return ModelFile(name, source.read_bytes(), path)
+    with source.open("rb") as file:
+        content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        return ModelFile(name, content, path, MappedFile(path, os.fstat(file.fileno())))

@@ -6,15 +6,14 @@ import json
 import posixpath
 import zipfile
 import zlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
 from runtime.config.keys import parse_keys
 from runtime.errors import ModelError
-from runtime.graph.model import Model
-from runtime.graph.package import Package, Port
+from runtime.graph.wiring import Port, Wiring
 
 MAX_TEXT_BYTES = 2**20
 MAX_ZIPPED_MODEL_BYTES = 2**31
@@ -75,7 +74,7 @@ class _Zip:
 
 
 class PackageFiles:
-    """Opening reads the MANIFEST and the config file; `load` reads the models."""
+    """Opening reads the MANIFEST and the config file; `members` reads the models."""
 
     def __init__(self, source: Any) -> None:
         """`source` is a folder, or a zip's path or file object."""
@@ -92,20 +91,22 @@ class PackageFiles:
         self.settings = _settings(self._text(f"metadata/{_inside(configs[0])}")) if configs else {}
         """Config's fields."""
 
-    def load(self, open_model: Callable[[Path | bytes, str], Model]) -> Package:
-        """`open_model` takes a file or its content, and its name."""
+    def members(self) -> list[tuple[Path | bytes, str]]:
+        """Return each model's file or content, with its name."""
         names, files = [_inside(name) for name in _texts(self._manifest, "models")], self._files
         if not 0 < len(names) <= MAX_MODELS:
             raise ModelError(f"its MANIFEST must list from 1 to {MAX_MODELS} models")
-        models = tuple(
-            open_model(
-                files.locate(n) if isinstance(files, _Folder) else files.read(n, MAX_ZIPPED_MODEL_BYTES), n
-            )
-            for n in names
-        )
-        if len(models) == 1 and not (self._manifest.get("pkg-inputs") and self._manifest.get("pkg-outputs")):
-            return Package(models)
-        return _connect(models, self._manifest)
+        if isinstance(files, _Folder):
+            return [(files.locate(name), name) for name in names]
+        return [(files.read(name, MAX_ZIPPED_MODEL_BYTES), name) for name in names]
+
+    def wiring(self, signatures: Sequence[Any]) -> Wiring | None:
+        """Check the connections against each model's default Signature. A lone model may have none."""
+        if len(signatures) == 1 and not (
+            self._manifest.get("pkg-inputs") and self._manifest.get("pkg-outputs")
+        ):
+            return None
+        return _connect(signatures, self._manifest)
 
     def _text(self, name: str) -> str:
         try:
@@ -154,9 +155,7 @@ def _settings(text: str) -> dict[str, Any]:
     return settings
 
 
-def _connect(models: Sequence[Model], manifest: Mapping[str, Any]) -> Package:
-    graphs = [model.subgraphs[0] for model in models]
-
+def _connect(graphs: Sequence[Any], manifest: Mapping[str, Any]) -> Wiring:
     def port(text: str, side: str) -> Port:
         parts = [part.strip() for part in text.split(":")]
         if len(parts) != 3 or not all(part.isdecimal() and len(part) < 10 for part in parts):
@@ -175,18 +174,18 @@ def _connect(models: Sequence[Model], manifest: Mapping[str, Any]) -> Package:
     for entry in edges if isinstance(edges, list) else [edges]:
         edge = _fields(entry, "each model-connect entry")
         source = port(str(edge.get("from")), "outputs")
-        given = graphs[source.model].tensors[graphs[source.model].outputs[source.position]]
+        given = graphs[source.model].outputs[source.position]
         for text in _texts(edge, "to"):
             target = port(text, "inputs")
-            taken = graphs[target.model].tensors[graphs[target.model].inputs[target.position]]
+            taken = graphs[target.model].inputs[target.position]
             if target.model <= source.model:
                 raise ModelError(f"the connection to {text} must lead to a later model")
-            if given.element_type != taken.element_type:
-                raise ModelError(f"{text} takes {taken.element_type}, but is fed {given.element_type}")
+            if given.dtype != taken.dtype:
+                raise ModelError(f"{text} takes {taken.dtype}, but is fed {given.dtype}")
             sources[target] = source
             fed.append(target)
     for model, graph in enumerate(graphs):
         for position in range(len(graph.inputs)):
             if (count := fed.count(Port(model, position))) != 1:
                 raise ModelError(f"input {model}:0:{position} must have one source, but has {count}")
-    return Package(tuple(models), inputs, outputs, sources)
+    return Wiring(inputs, outputs, sources)

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from runtime.errors import ModelError
-from runtime.graph.model import ABSENT, MappedFile, Model, OnnxFile, Operator, Subgraph, Tensor
+from runtime.graph.model import ABSENT, MappedFile, OnnxFile, OnnxModel, Operator, Subgraph, Tensor
 
 _IR_VERSION_TAG = 0x08
 _NEWEST_PLAUSIBLE_IR_VERSION = 63
@@ -24,7 +24,7 @@ def is_onnx(content: bytes) -> bool:
     )
 
 
-def read_onnx(content: bytes, name: str, folder: Path | None) -> Model:
+def read_onnx(content: bytes, name: str, folder: Path | None) -> OnnxModel:
     """`folder` is where its external data lies. The hash covers that data too."""
     try:
         import onnx
@@ -45,11 +45,11 @@ def read_onnx(content: bytes, name: str, folder: Path | None) -> Model:
     for data_file in data_files:
         with data_file.path.open("rb") as file:
             digest.update(hashlib.file_digest(file, "sha256").digest())
-    return Model(
+    return OnnxModel(
         tuple(subgraphs[index] for index in sorted(subgraphs)),
         name=name,
         hash=digest.hexdigest(),
-        onnx=OnnxFile(content, folder if data_files else None, data_files),
+        file=OnnxFile(content, folder if data_files else None, data_files),
     )
 
 

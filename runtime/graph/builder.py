@@ -7,8 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from instrument.core.events import Shape
-from runtime.graph.model import Array, Operator, Subgraph, Tensor
+from runtime.graph.model import Array, Operator, Shape, Subgraph, Tensor
 
 
 class SubgraphBuilder:

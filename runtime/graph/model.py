@@ -13,9 +13,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from instrument.core.events import Shape
-
 Array = NDArray[Any]
+Shape = tuple[int, ...]
 
 ABSENT = -1
 """The tensor index of an optional input that was left out."""
@@ -181,8 +180,6 @@ class Model:
     hash: str = ""
     content: bytes | MappedFile | None = None
     """A file that an engine can load as it is, with the same tensor indexes and the same answers."""
-    onnx: OnnxFile | None = None
-    """For an ONNX model, what onnxruntime loads. The subgraphs then only describe it, and hold no weights."""
 
     @property
     def entry_subgraphs(self) -> list[int]:
@@ -193,3 +190,10 @@ class Model:
         for subgraph in self.subgraphs:
             for operator in subgraph.operators:
                 yield subgraph, operator
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class OnnxModel(Model):
+    """Its subgraphs only describe it, and hold no weights: onnxruntime loads the `file`."""
+
+    file: OnnxFile

@@ -6,8 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from instrument.core.events import Shape
-from runtime.graph.model import Array, Model, Subgraph
+from runtime.graph.model import Array, Model, Shape, Subgraph
 
 
 def random_input(dtype: np.dtype[Any] | None, shape: Shape, generator: np.random.Generator) -> Array:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from instrument.tensors import INPUT, TensorGroup, TensorInfo
+from instrument import TensorGroup, TensorInfo
 from runtime.graph.model import Operator, Subgraph
 
 
@@ -18,7 +18,7 @@ def taps_of(subgraph: Subgraph, operators: Iterable[Operator], *, with_inputs: b
     """Describe the operators' outputs, and the subgraph's inputs if asked, that numpy can hold."""
     number, tensors = subgraph.index, subgraph.tensors
     found = [
-        (i, TensorInfo(tensors[i].name, number, position, INPUT, id=(number, i)))
+        (i, TensorInfo(tensors[i].name, number, position, TensorInfo.INPUT, id=(number, i)))
         for position, i in enumerate(subgraph.inputs if with_inputs else ())
     ]
     for operator in operators:

@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from instrument.core.events import Shape
 from runtime.errors import InputError
-from runtime.graph.model import Array, Model, Subgraph, Tensor, boxed
-from runtime.graph.package import Package
+from runtime.graph.model import Array, Model, Shape, Subgraph, Tensor, boxed
 
 
 @dataclass(frozen=True)
@@ -137,21 +135,8 @@ class Signature:
         return [values[key] for key in keys]
 
 
-def signatures_of(package: Package) -> dict[str | None, Signature]:
-    """Each named signature, and under None the one that runs by default."""
-    if package.is_plain:
-        return _model_signatures(package.models[0])
-    members = [_model_signatures(model)[None] for model in package.models]
-    inputs = [members[port.model].inputs[port.position] for port in package.inputs]
-    if len({spec.name for spec in inputs}) < len(inputs):
-        inputs = [
-            replace(s, name=f"{port.model}:{s.name}") for port, s in zip(package.inputs, inputs, strict=True)
-        ]
-    outputs = (members[port.model].outputs[port.position] for port in package.outputs)
-    return {None: Signature(tuple(inputs), tuple(outputs))}
-
-
-def _model_signatures(model: Model) -> dict[str | None, Signature]:
+def signatures_of(model: Model) -> dict[str | None, Signature]:
+    """Return each named signature and, under None, the one that runs by default."""
     named = {s.key: _signature(model.subgraphs[s.subgraph], s.inputs, s.outputs) for s in model.signatures}
     default = next((s for s in named.values() if s.subgraph == 0), None) or _signature(
         model.subgraphs[0], {}, {}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from instrument import Bus
+from instrument import Probe
 from runtime.backends.base import Kernel
 from runtime.errors import PlanError
 from runtime.executors.base import Channel, Executor
@@ -15,7 +15,7 @@ from runtime.graph.region import Region
 from runtime.graph.state import ResourceKey, State
 from runtime.planning.partitioning import Partitioner
 from runtime.planning.placement import Placement
-from runtime.planning.plans import Plan
+from runtime.planning.plans import Plan, Request
 
 NewExecutor = Callable[[Subgraph, Sequence[Job], Values, Channel], Executor]
 
@@ -23,16 +23,18 @@ NewExecutor = Callable[[Subgraph, Sequence[Job], Values, Channel], Executor]
 class ExecutorPlan(Plan):
     """An executor for each subgraph, over single operators or partitions."""
 
+    publishes = -1
+    """The mask of the event types that it may publish."""
+
     def __init__(
-        self, model: Model, placement: Placement, bus: Bus, partition: Partitioner, new_executor: NewExecutor
+        self, model: Model, placement: Placement, partition: Partitioner, new_executor: NewExecutor
     ) -> None:
         """`model` has its constants folded."""
-        self.is_repeatable = all(backend.is_repeatable for backend in set(placement.values()))
         self.executors: dict[int, Executor] = {}
         self._model = model
         self._is_mixed = len(set(placement.values())) > 1
         self._placement = placement
-        self._channel = Channel(bus)
+        self._channel = Channel()
         self._partition = partition
         self._new_executor = new_executor
         self._resources: State = {}
@@ -41,9 +43,13 @@ class ExecutorPlan(Plan):
         for index in {op.called_subgraphs[0]: None for _, op in model.operators() if op.type == "CALL_ONCE"}:
             self._executor(index).run(())
 
-    def run(self, subgraph: int, inputs: Sequence[Array], mask: int) -> list[Array]:
-        self._channel.mask = mask
-        return [output.copy() for output in self.executors[subgraph].run(inputs)]
+    def run(self, request: Request, probe: Probe | None) -> list[Array]:
+        subgraph, inputs = request
+        self._channel.probe, self._channel.wants = probe, probe.wants & self.publishes if probe else 0
+        try:
+            return [output.copy() for output in self.executors[subgraph].run(inputs)]
+        finally:
+            self._channel.probe = None
 
     def read_state(self) -> State:
         state = dict(self._resources)

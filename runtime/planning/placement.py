@@ -5,7 +5,7 @@ from __future__ import annotations
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 
-from instrument.errors import UsageError
+from instrument import UsageError
 from runtime.backends.base import Backend
 from runtime.config.keys import TYPE_KEY_PREFIX, suggestion
 from runtime.config.settings import Config
@@ -28,12 +28,8 @@ Candidates = dict[OperatorKey, list[Backend]]
 def find_candidates(
     model: Model, backends: Sequence[Backend], pinned: Mapping[str, Backend], config: Config, *, all: bool
 ) -> Candidates:
-    """Map each operator to its pinned backend, or else to the first (or `all`) that support it.
-
-    Raise ModelError naming the operators that no backend supports.
-    """
+    """Map each operator to its pinned backend, or else to the first (or `all`) that support it."""
     candidates: Candidates = {}
-    missing: dict[tuple[str, bool], None] = {}
     unmet: dict[str, None] = {}
     for subgraph, operator in model.operators():
         if operator.type in HOST_OPERATORS:
@@ -54,34 +50,32 @@ def find_candidates(
                 if not all:
                     break
         candidates[subgraph.index, operator.index] = found
-        if not found:
-            missing[operator.type, operator.is_custom] = None
-    if missing:
-        raise ModelError(_why_unsupported(model, missing, backends))
     for problem in unmet:
         warnings.warn(f"{problem} in {model.name}, so it goes to another backend", stacklevel=2)
     return candidates
 
 
-def _why_unsupported(model: Model, missing: Iterable[tuple[str, bool]], backends: Sequence[Backend]) -> str:
-    """Word the error for `missing`, which holds each operator's type and whether it is custom."""
+def refuse_unsupported(model: Model, candidates: Candidates, backends: Sequence[Backend]) -> None:
+    """Raise a ModelError that names the operators without a candidate, if there are any."""
+    lacking = [op for s, op in model.operators() if candidates.get((s.index, op.index)) == []]
+    missing = dict.fromkeys((operator.type, operator.is_custom) for operator in lacking)
     needs, advice = [], ""
     for is_custom, noun in ((False, "operator"), (True, "custom operator")):
         if types := [type for type, custom in missing if custom == is_custom]:
             needs.append(f"the {noun}{'s' * (len(types) > 1)} {', '.join(types)}")
             advice = "; BackendRegistry.register_kernel takes a kernel of your own" * is_custom
     tried = ", ".join(backend.name for backend in backends)
-    return f"{model.name} needs {' and '.join(needs)}, which no backend has (tried {tried}){advice}"
+    if needs:
+        lack = f"{' and '.join(needs)}, which no backend has (tried {tried})"
+        raise ModelError(f"{model.name} needs {lack}{advice}")
 
 
-def check_pins(config: Config, models: Sequence[Model]) -> None:
+def check_pins(config: Config, model: Model) -> None:
     """Refuse a misspelt operator type, and warn of an index that matches nothing."""
-    if config.op_backend_map and len(models) > 1:
-        raise UsageError("OP_BACKEND_MAP cannot tell a package's models apart; use OP_BACKEND_<type>")
-    if unknown := [i for i in config.op_backend_map if i >= len(models[0].subgraphs[0].operators)]:
+    if unknown := [i for i in config.op_backend_map if i >= len(model.subgraphs[0].operators)]:
         warnings.warn(f"OP_BACKEND_MAP names operator {unknown[0]}, which the model lacks", stacklevel=2)
     if config.op_backend_types:
-        known = _spellings(operator.type for model in models for _, operator in model.operators())
+        known = _spellings(operator.type for _, operator in model.operators())
         if not config.op_backend_types.keys() <= known.keys():
             for dialect in (tflite_dialect(), circle_dialect()):
                 known |= _spellings(dialect.names("BuiltinOperator").values())

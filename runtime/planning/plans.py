@@ -1,16 +1,15 @@
-"""A plan is one way to run a model, built and ready. It serves one run at a time."""
+"""A plan is one way to run a model, built and ready."""
 
 from __future__ import annotations
 
-import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
-from types import MappingProxyType
+from collections.abc import Sequence
+from typing import Any
 
-from instrument import Bus, EventType, Status
-from instrument.core.events import SUBGRAPH_TAG
-from runtime.backends.base import Engine
+from instrument import Probe
+from runtime.backends.base import WholeModel
 from runtime.errors import InferenceError
+from runtime.executors.base import timing_subgraph
 from runtime.graph.model import Array
 from runtime.graph.state import State
 
@@ -20,61 +19,53 @@ STEPWISE = "stepwise"
 PROFILING = "profiling"
 KERNELS = "kernels"
 
-_DEFAULT = int(EventType.DEFAULT)
+Request = tuple[int, Sequence[Array]]
+"""What a Session asks of a plan: the `subgraph` of the chosen signature, and the inputs in order."""
 
 
 class Plan(ABC):
-    is_repeatable: bool = False
-    """Running a request twice has no effect but on the plan's state: it calls none of the user's code."""
+    """One instance of one way to run a model. An engine builds it, and optap gives it requests."""
 
-    last_run_ns: float = -math.inf
+    is_thread_safe = False
+    """Whether it takes several requests at once. If not, optap builds more instances as they are needed."""
 
-    callers: Mapping[int, Callable[[Sequence[Array]], list[Array]]] = MappingProxyType({})
-    """By subgraph, a quicker `run` with no events, whose exceptions are the engine's own."""
+    gives_answer = False
+    """Whether the outputs of its last run are sure to be the serving plan's, bit for bit.
 
-    @abstractmethod
-    def run(self, subgraph: int, inputs: Sequence[Array], mask: int) -> list[Array]:
-        """The outputs, which the caller owns. `mask` holds the event types to publish."""
-
-    @abstractmethod
-    def read_state(self) -> State: ...
+    If not, optap also runs the request on the serving plan, and the caller gets those outputs.
+    """
 
     @abstractmethod
-    def write_state(self, state: State) -> None: ...
+    def run(self, request: Any, probe: Probe | None) -> Any:
+        """Return the outputs, which the caller then owns. With a `probe`, publish what it `wants`."""
+
+    def read_state(self) -> Any:
+        """Return a copy of what the model remembers between runs, if the engine's `state` is "movable"."""
+        return {}
+
+    def write_state(self, state: Any) -> None:  # noqa: B027
+        """Take over a state that another plan of the same engine has given."""
 
 
-class EnginePlan(Plan):
-    """The fused plan of a model that lies on one backend: one call into its engine."""
+class WholeModelPlan(Plan):
+    """The fused plan of a model that lies on one backend: one call into it."""
 
-    def __init__(self, engine: Engine, bus: Bus, *, is_repeatable: bool, entries: Sequence[int] = ()) -> None:
-        """`entries` are the subgraphs to have `callers` for."""
-        self.callers = {subgraph: engine.caller_of(subgraph) for subgraph in entries}
-        self.is_repeatable = is_repeatable
-        self._engine = engine
-        self._call = engine.run
-        self._bus = bus
+    def __init__(self, whole: WholeModel) -> None:
+        self._whole = whole
+        self._call = whole.run
 
-    def run(self, subgraph: int, inputs: Sequence[Array], mask: int) -> list[Array]:
-        handle = (
-            self._bus.begin_event(SUBGRAPH_TAG, EventType.DEFAULT, 0, subgraph) if mask & _DEFAULT else None
-        )
+    def run(self, request: Request, probe: Probe | None) -> list[Array]:
+        subgraph, inputs = request
         try:
-            outputs = self._call(subgraph, inputs)
-        except BaseException as error:
-            self._bus.end_event(handle, status=Status.ERROR)
-            if isinstance(error, Exception):
-                raise engine_failure(error) from error
-            raise
-        if handle:
-            self._bus.end_event(handle)
-        return outputs
+            if probe is None:
+                return self._call(subgraph, inputs)
+            with timing_subgraph(probe, probe.wants, subgraph):
+                return self._call(subgraph, inputs)
+        except Exception as error:
+            raise InferenceError(f"the run failed: {error}") from error
 
     def read_state(self) -> State:
-        return self._engine.read_state()
+        return self._whole.read_state()
 
     def write_state(self, state: State) -> None:
-        self._engine.write_state(state)
-
-
-def engine_failure(error: Exception) -> InferenceError:
-    return InferenceError(f"the run failed: {error}")
+        self._whole.write_state(state)

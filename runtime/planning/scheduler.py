@@ -3,18 +3,33 @@
 from __future__ import annotations
 
 import statistics
+from pathlib import Path
 
 from runtime.backends.base import Backend
+from runtime.config.settings import Config
 from runtime.executors.job import describe_operator
 from runtime.graph.model import Model, Operator, Subgraph
 from runtime.graph.operator_names import onert_name
 from runtime.planning.placement import Candidates, OperatorKey, Placement
 from runtime.planning.trials import WHOLE_SUBGRAPH
-from sinks.exec_time import UNSUPPORTED_US, ExecTimes
+from sinks.exec_time import UNSUPPORTED_US, ExecTimes, ExecTimeSink, read_exec_times
+
+EXEC_TIME_FILE = "exec_time.json"
 
 _BYTES_PER_US_UNMEASURED = 400  # onert's figure
 _PARTITION_US = 8.0  # the executor's own work for one more job
 _MIXED_MUST_GAIN = 0.1  # timings are noisy, and one backend keeps the engine's whole-graph optimisations
+
+
+def exec_time_sink(path: Path | None) -> ExecTimeSink:
+    """Make a sink that spells operator types as onert does."""
+    return ExecTimeSink(path, spell=onert_name)
+
+
+def stored_times(config: Config) -> ExecTimes:
+    """Read the times in the workspace, if there are any."""
+    path = config.workspace and config.workspace / EXEC_TIME_FILE
+    return read_exec_times(path) if path and path.exists() else ExecTimes()
 
 
 class Scheduler:

@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import partial
 from time import perf_counter_ns
 
-from instrument import Bus, EventType, OperatorInfo
+from instrument import Bus, EventType, OperatorInfo, Probe, raise_if_interruption
 from runtime.backends.base import Backend, Kernel
 from runtime.executors.function_sequence import Function
 from runtime.executors.job import Job, Values
@@ -16,7 +16,7 @@ from runtime.graph.region import Region
 from runtime.graph.state import State, has_side_effects
 from runtime.planning.executor_plan import ExecutorPlan
 from runtime.planning.placement import Candidates, Placement
-from runtime.planning.plans import Plan
+from runtime.planning.plans import Plan, Request
 
 WHOLE_SUBGRAPH = "FusedSubgraph"
 """In exec_time.json, the time of a subgraph compiled as one partition, at the sum of its operators' sizes."""
@@ -37,11 +37,9 @@ class _Synchronized(Function):
 class ProfilingPlan(Plan):
     """After the served run it publishes a trial event for each timing that the scheduler needs."""
 
-    def __init__(self, stepwise: ExecutorPlan, placement: Placement, rivals: Candidates, bus: Bus) -> None:
+    def __init__(self, stepwise: ExecutorPlan, placement: Placement, rivals: Candidates) -> None:
         """`rivals` holds the backends to try each operator on; it is empty outside profiling mode."""
-        self.is_repeatable = stepwise.is_repeatable
         self._stepwise = stepwise
-        self._bus = bus
         self._trials: list[_Trial] = []
         for index, executor in stepwise.executors.items():
             for job in executor.jobs:
@@ -49,10 +47,10 @@ class ProfilingPlan(Plan):
                     job.sequence.wrap(partial(_Synchronized, backend))
             self._add_trials(index, executor.jobs, rivals)
 
-    def run(self, subgraph: int, inputs: Sequence[Array], mask: int) -> list[Array]:
-        outputs = self._stepwise.run(subgraph, inputs, mask)
-        if mask & EventType.TRIAL_EVENT:
-            self._trials = [trial for trial in self._trials if trial.attempt(self._bus)]
+    def run(self, request: Request, probe: Probe | None) -> list[Array]:
+        outputs = self._stepwise.run(request, probe)
+        if probe and probe.wants & EventType.TRIAL_EVENT:
+            self._trials = [trial for trial in self._trials if trial.attempt(probe.frame.bus)]
         return outputs
 
     def read_state(self) -> State:
@@ -105,16 +103,16 @@ class _Trial:
             self._kernel.run()
             self._backend.sync()
             end_ns = perf_counter_ns()
-        except Exception:
+        except Exception as error:
+            raise_if_interruption(error)
             return False
         first = self._jobs[0]
         size_bytes = sum(job.info.size_bytes for job in self._jobs)
         info = replace(first.info, backend=self._backend.name, size_bytes=size_bytes)
         tag = first.operator.type if len(self._jobs) == 1 else WHOLE_SUBGRAPH
         self._publish(bus, tag, info, end_ns - loaded_ns)
-        for (
-            sender
-        ) in self._senders:  # as in onert, a transfer goes by the name of the backend that it reaches
+        # As in onert, a transfer goes by the name of the backend that it reaches.
+        for sender in self._senders:
             transfer = OperatorInfo(backend=sender, size_bytes=sum(array.nbytes for array in inputs))
             self._publish(bus, self._backend.name, transfer, loaded_ns - start_ns)
         return True

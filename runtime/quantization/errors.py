@@ -1,6 +1,6 @@
 """What can go wrong between ranges and a quantized model."""
 
-from instrument.errors import OptapError
+from instrument import OptapError
 
 
 class QuantizationError(OptapError, ValueError):

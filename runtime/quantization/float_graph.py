@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from runtime.engines.litert.engine import GraphPlanner
+from runtime.engines.litert.engine import LiteRtEngine
 from runtime.formats.tflite_writer import write_tflite
 from runtime.graph.model import Model, Subgraph, Tensor
 from runtime.quantization.errors import QuantizationError
@@ -44,9 +44,9 @@ def uniquely_named(model: Model) -> Model:
 def with_constants_folded(model: Model) -> Model:
     """Return the graph as it is served and recorded, in which float16 weights are float32 constants."""
     with Session(tflite_bytes(model)) as session:
-        (planner,) = served_model(session).current().planners
-        assert isinstance(planner, GraphPlanner)
-        folded = planner.folded
+        (engine,) = served_model(session).current().package.engines
+        assert isinstance(engine, LiteRtEngine)
+        folded = engine.folded
     return replace(model, subgraphs=tuple(map(_without_unread_weights, folded.subgraphs)), content=None)
 
 

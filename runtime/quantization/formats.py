@@ -6,18 +6,17 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from importlib.util import find_spec
 
-from instrument.errors import UsageError
-from instrument.tensors import TensorKey
+from instrument import TensorKey, UsageError
 from runtime.engines.onnxruntime.tapped import weighted_operators
 from runtime.formats.loading import ModelSource
-from runtime.graph.model import Model, OnnxFile, Operator
+from runtime.graph.model import Model, OnnxFile, OnnxModel, Operator
 from runtime.quantization import float_graph, litert, onnx_qdq
 from runtime.quantization.errors import MissingQuantizerError, QuantizationError
 from runtime.quantization.ranges import Range, ranges_by_name
 
 
 def format_of(model: Model) -> LiteRTFormat | OnnxFormat:
-    return OnnxFormat(model, model.onnx) if model.onnx else LiteRTFormat(model)
+    return OnnxFormat(model, model.file) if isinstance(model, OnnxModel) else LiteRTFormat(model)
 
 
 @dataclass

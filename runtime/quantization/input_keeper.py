@@ -6,9 +6,7 @@ import threading
 
 import numpy as np
 
-from instrument import Event, EventType, Observer
-from instrument.core.runs import Run
-from instrument.tensors import INPUT
+from instrument import Event, EventType, Observer, Run, TensorInfo
 from runtime.graph.model import Array
 from runtime.quantization.verification import all_finite
 
@@ -29,7 +27,7 @@ class InputKeeper(Observer):
             self._keep(sample)
 
     def on_tensor(self, event: Event) -> None:
-        if event.metric == INPUT and event.metadata2 == self._subgraph:
+        if event.metric == TensorInfo.INPUT and event.metadata2 == self._subgraph:
             self._in_flight.setdefault(event.run, {})[event.metadata1] = np.array(event.data)
 
     def on_run_end(self, run: Run) -> None:

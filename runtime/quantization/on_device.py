@@ -13,11 +13,18 @@ from functools import partial
 from pathlib import Path
 
 import sinks
-from instrument import Every, MinMaxRecorder, Observer, Runs, Sampler
-from instrument.core.runs import Run
-from instrument.core.subscription import EndReason
-from instrument.errors import UsageError
-from instrument.forking import renew_after_fork
+from instrument import (
+    EndReason,
+    Every,
+    MinMaxRecorder,
+    Observer,
+    Run,
+    Runs,
+    Sampler,
+    UsageError,
+    call_after_fork,
+)
+from runtime.engines.graph_engine import GraphEngine
 from runtime.errors import SessionClosedError
 from runtime.graph.model import Model
 from runtime.quantization.errors import CancelledError, QuantizationError
@@ -82,8 +89,8 @@ def quantize_on_device(
         raise UsageError("kept_samples, max_runs and settle must be above 0")
     served = served_model(session)
     renewals, prepared = served.renewals, served.current()  # in this order, so that no training is missed
-    model, *others = prepared.package.models
-    if others or len(model.entry_subgraphs) > 1:
+    engine, *others = prepared.package.engines
+    if others or not isinstance(engine, GraphEngine) or len((model := engine.model).entry_subgraphs) > 1:
         raise UsageError("quantize_on_device takes one model with one entry point; use `optap quantize`")
     if prepared.is_stateful:
         raise UsageError("a model with state cannot be swapped while it serves; use `optap quantize`")
@@ -124,7 +131,7 @@ class OnDeviceQuantization:
             if workspace is None
             else Path(workspace).absolute() / "quantization" / model.hash
         )
-        renew_after_fork(self)
+        call_after_fork(self._after_fork)
         self.report = self._progress.load_verdict()
         if self.report:
             self._run()

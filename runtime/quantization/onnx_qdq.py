@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from instrument.tensors import TensorKey
+from instrument import TensorKey
 from runtime.graph.model import Model, OnnxFile, Operator
 from runtime.quantization.errors import QuantizationError
 from runtime.quantization.ranges import Range, is_usable, keyed_tensors

@@ -8,8 +8,7 @@ from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from instrument.errors import OptapError, UsageError
-from instrument.tensors import TensorKey
+from instrument import OptapError, TensorKey, UsageError
 from runtime.formats.loading import ModelSource, load_model
 from runtime.graph.model import Model
 from runtime.quantization.errors import QuantizationError

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Mapping
 
-from instrument.tensors import INPUT, TensorKey
+from instrument import TensorInfo, TensorKey
 from runtime.graph.model import Model, Tensor
 from runtime.quantization.errors import QuantizationError
 
@@ -22,7 +22,7 @@ def keyed_tensors(model: Model) -> Iterator[tuple[TensorKey, Tensor]]:
     """Yield every subgraph input and operator output, with the key under which its range is recorded."""
     for subgraph in model.subgraphs:
         for position, index in enumerate(subgraph.inputs):
-            yield TensorKey(0, subgraph.index, position, INPUT), subgraph.tensors[index]
+            yield TensorKey(0, subgraph.index, position, TensorInfo.INPUT), subgraph.tensors[index]
         for operator in subgraph.operators:
             for position, index in enumerate(operator.outputs):
                 yield TensorKey(0, subgraph.index, operator.index, position), subgraph.tensors[index]
@@ -40,7 +40,7 @@ def ranges_of_model(
         key = min(strangers)
         raise QuantizationError(
             f"the ranges come from another model: {model.name} has no such"
-            f" {'input' if key.position == INPUT else 'operator'} as {key.index} in subgraph {key.subgraph};"
+            f" {'input' if key.position < 0 else 'operator'} as {key.index} in subgraph {key.subgraph};"
             f" {_RECORD_AGAIN}"
         )
     return own

@@ -6,7 +6,7 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
-from instrument.errors import OptapError
+from instrument import OptapError
 from runtime.formats.loading import load_model
 from runtime.quantization.progress import Progress
 from runtime.quantization.quantizing import quantize

@@ -3,16 +3,13 @@
 from __future__ import annotations
 
 import os
-import threading
-from collections.abc import Sequence
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack, suppress
+from contextlib import nullcontext, suppress
+from typing import Any
 
-from instrument.core.publisher import Publisher
-from instrument.places import current_place, holding_run, resumed_at
+from instrument import Publisher
 from runtime.errors import SessionClosedError
-from runtime.graph.model import Array
-from runtime.serving.package import Runner
 
 
 class BackgroundRuns:
@@ -21,37 +18,31 @@ class BackgroundRuns:
         self._pools: dict[int, ThreadPoolExecutor] = {}  # by process, since a fork takes no threads along
         self._is_closed = False
 
-    def submit(
-        self, runner: Runner, subgraph: int, inputs: Sequence[Array], *, in_order: bool
-    ) -> Future[list[Array]]:
-        """A run that the caller is in stays open until this one has joined it and ended."""
+    def submit(self, serve: Callable[[], Any], *, in_order: bool) -> Future[Any]:
+        """Call `serve` on another thread. A run that the caller is in stays open until it has returned."""
+        pool = self._pools.get(pid := os.getpid()) or ThreadPoolExecutor(
+            1 if in_order else os.cpu_count(), "optap run"
+        )
+        pool = self._pools.setdefault(pid, pool)
         if self._is_closed:
             raise SessionClosedError
-        bus, release = self._publisher.bus, ExitStack()
-        place = current_place(bus)
-        release.enter_context(holding_run(place))
-        once = threading.Lock()
+        hold = self._publisher.hold()
 
-        def let_go(*_: object) -> None:
-            if once.acquire(blocking=False):
-                release.close()
+        def run() -> Any:
+            with (
+                hold or nullcontext()
+            ):  # it ends before the result is out, so a waiter finds the run complete
+                return serve()
 
-        def run() -> list[Array]:
-            self._publisher.count_inference()
-            try:
-                with resumed_at(place):
-                    return self._publisher.serve(runner.info, runner.run, subgraph, inputs)
-            finally:
-                let_go()  # before the result is out, so that whoever waits for it finds the run complete
-
-        workers = 1 if in_order else os.cpu_count()
-        pool = self._pools.setdefault(os.getpid(), ThreadPoolExecutor(workers, "optap run"))
+        future: Future[Any] = Future()
         try:
             future = pool.submit(run)
-        except BaseException:
-            let_go()
-            raise
-        future.add_done_callback(let_go)  # if it is cancelled
+        except RuntimeError as error:
+            future.cancel()
+            raise SessionClosedError if self._is_closed else error from None
+        finally:
+            if hold:
+                future.add_done_callback(lambda _: hold.finish())  # in case it is cancelled
         return future
 
     def close(self) -> None:

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import re
-import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from time import perf_counter_ns
-from typing import Any
 
-from instrument.counters import BackendProfilingContext, BuiltinCounter, Counter, CounterClass, CounterService
-from instrument.counters.context import Report
-from runtime.engines.litert.engine import Planner
+from instrument.counters import (
+    BackendProfilingContext,
+    BuiltinCounter,
+    Counter,
+    CounterClass,
+    CounterService,
+    Report,
+)
 from runtime.serving.host_counters import HOST, HostCounters
-from runtime.serving.package import PackageExecutor, Runner
 from runtime.serving.preparation import Prepared
 
 
@@ -24,18 +26,10 @@ class BackendMeter(BackendProfilingContext):
         self.weights_bytes: dict[object, int] = {}
         """By user."""
         self._category = re.sub(r"\W", "_", name, flags=re.ASCII)
-        self._whole: set[Runner] = set()
         self._durations_ns: list[int] = []
-        self._lock = threading.Lock()
 
     def count(self, duration_ns: int) -> None:
         self._durations_ns.append(duration_ns)
-
-    def follow(self, runner: Runner, follows: bool) -> None:
-        """Time the whole runs of a model that lies on this backend alone."""
-        with self._lock:
-            (self._whole.add if follows else self._whole.discard)(runner)
-            self._time(runner, follows and self.is_on)
 
     def register_counters(self, current_max_global_id: int) -> int:
         registrar, category = self.registrar(current_max_global_id), self._category
@@ -56,32 +50,13 @@ class BackendMeter(BackendProfilingContext):
         """All three are at hand whichever is selected."""
 
     def enable_profiling(self, flag: bool) -> None:
-        with self._lock:
-            self.is_on, self._durations_ns = flag, []
-            for runner in self._whole:
-                self._time(runner, flag)
+        self.is_on, self._durations_ns = flag, []
 
     def report_counter_values(self) -> Sequence[Report]:
         taken = self._durations_ns[:]
         del self._durations_ns[: len(taken)]
         values = len(taken), sum(taken) // 1000, sum(list(self.weights_bytes.values()))
         return [(perf_counter_ns(), list(enumerate(values)))]
-
-    def _time(self, runner: Runner, is_timed: bool) -> None:
-        # Shadowing the method for a while leaves nothing to test in a run that nobody counts.
-        vars(runner).pop("run", None)
-        if is_timed:
-            vars(runner)["run"] = self._timed(runner.run)
-
-    def _timed(self, run: Callable[..., Any]) -> Callable[..., Any]:
-        def timed(*arguments: Any) -> Any:
-            start_ns = perf_counter_ns()
-            try:
-                return run(*arguments)
-            finally:
-                self._durations_ns.append(perf_counter_ns() - start_ns)
-
-        return timed
 
 
 class LoadedCounters:
@@ -90,52 +65,31 @@ class LoadedCounters:
     def __init__(self, service: CounterService, prepared: Prepared) -> None:
         self._service = service
         self._meters: dict[str, BackendMeter] = {}
-        self._followed: list[tuple[BackendMeter, Runner]] = []
-        runners = (
-            prepared.runner.runners if isinstance(prepared.runner, PackageExecutor) else [prepared.runner]
-        )
-        with service._lock:
-            for backend in prepared.backends:
-                meter = service.contexts.get(backend.name) or BackendMeter(backend.name)
+        self._networks = len(prepared.dispatchers)
+        with service.lock:
+            for name, _, weights_bytes, _, own in prepared.backends:
+                meter = service.contexts.get(name) or BackendMeter(name)
                 if not isinstance(meter, BackendMeter):
                     continue  # the user's own context has that name
                 if not meter.weights_bytes:
-                    service.add_backend(backend.name, meter)
-                meter.weights_bytes[self] = sum(_weights_bytes(p, backend.name) for p in prepared.planners)
-                backend.meter = self._meters[backend.name] = meter
-                own_name = f"{backend.name}/own"
-                if own_name not in service.contexts and (own := backend.profiling_context()):
-                    service._add_context(own_name, own)
+                    service.add_backend(name, meter)
+                meter.weights_bytes[self], self._meters[name] = weights_bytes, meter
+                if own and f"{name}/own" not in service.contexts:
+                    service.add_backend(f"{name}/own", own, counted=False)
             if HOST not in service.contexts:
-                service._add_context(HOST, HostCounters())
-        for planner, runner in zip(prepared.planners, runners, strict=True):
-            names = set(planner.backend_names().values())
-            if len(names) == 1 and (whole := self._meters.get(names.pop())):
-                whole.follow(runner, True)
-                self._followed.append((whole, runner))
-        self._networks = len(runners)
-        for _ in range(self._networks):
+                service.add_backend(HOST, HostCounters(), counted=False)
+        for dispatcher, model in zip(prepared.dispatchers, prepared.descriptions, strict=True):
+            if len(model.backends) == 1:
+                dispatcher.meter = self._meters.get(model.backends[0].name)
+            else:
+                dispatcher.engine.use_meters(self._meters)
             service.increment(BuiltinCounter.NETWORK_LOADS)
 
     def unload(self) -> None:
-        for meter, runner in self._followed:
-            meter.follow(runner, False)
-        with self._service._lock:
+        with self._service.lock:
             for name, meter in self._meters.items():
                 del meter.weights_bytes[self]
                 if not meter.weights_bytes:
                     self._service.remove_backend(name)
         for _ in range(self._networks):
             self._service.increment(BuiltinCounter.NETWORK_UNLOADS)
-
-
-def _weights_bytes(planner: Planner, backend: str) -> int:
-    names = planner.backend_names()
-    weights = {
-        subgraph.tensors[i]
-        for subgraph, operator in planner.model.operators()
-        if names.get((subgraph.index, operator.index)) == backend
-        for i in operator.inputs
-        if i >= 0 and i not in subgraph.producers and i not in subgraph.inputs
-    }
-    return sum(tensor.size_bytes for tensor in weights)

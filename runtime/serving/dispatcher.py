@@ -2,232 +2,211 @@
 
 from __future__ import annotations
 
-import logging
 import os
 import threading
-from collections.abc import Sequence
 from functools import partial
 from time import perf_counter_ns
+from typing import Any
 
-from instrument.core.events import COSTLY_TYPES, EventType, ModelInfo
-from instrument.core.runs import Frame
-from instrument.forking import renew_after_fork
-from runtime.engines.litert.engine import Planner
-from runtime.errors import InferenceError, PlanError
-from runtime.graph.model import Array
-from runtime.planning.agreement import Agreement
-from runtime.planning.plans import KERNELS, Plan, engine_failure
+from instrument import (
+    EventType,
+    ModelInfo,
+    OptapError,
+    Probe,
+    UsageError,
+    call_after_fork,
+    raise_if_interruption,
+)
+from runtime.backends.base import Meter
+from runtime.engines.base import Engine
+from runtime.errors import InferenceError, ModelError, PlanError
+from runtime.planning.plans import Plan
 from runtime.serving.pool import PlanPool
 
-_log = logging.getLogger("optap")
+_OPERATORS, _TENSORS = int(EventType.OPERATOR_INVOKE_EVENT), int(EventType.TENSOR_EVENT)
+_REFUSABLE = _OPERATORS, _TENSORS, int(EventType.TRIAL_EVENT), int(EventType.DELEGATE_OPERATOR_INVOKE_EVENT)
 
-_OPERATORS = int(EventType.OPERATOR_INVOKE_EVENT)
-_KERNELS = int(EventType.DELEGATE_OPERATOR_INVOKE_EVENT)
-_TENSORS = int(EventType.TENSOR_EVENT)
-_TRIALS = int(EventType.TRIAL_EVENT)
-
-# A plan is cold after this long at rest, or after this many runs in a row on another plan.
 _COLD_AFTER_NS = 1_000_000_000
-_COLD_AFTER_RUNS = 2
 
 
 class Dispatcher:
-    """Serves a stateless model: runs go side by side, each on an instance of its own."""
+    """Serves a model without state to any number of threads.
 
-    def __init__(
-        self, planner: Planner, info: ModelInfo, max_instances: int = max(8, os.cpu_count() or 1)
-    ) -> None:
-        self.info = info
-        self.planner = planner
-        self._max_instances = max_instances
-        self._fused = self._new_pool(planner.serving_plan)
-        self._pools: dict[str, PlanPool | PlanError] = {self._fused.name: self._fused}
-        self._plan_names: dict[int, str] = {}  # by mask
-        self._agreements: dict[str, Agreement] = {}
-        self._building = threading.Lock()
-        self._last_pool = self._fused
-        self._runs_in_a_row = 0
-        self._warm_pools = {self._fused}
-        self._is_kernels_turn = False
-        self._has_kernels = True
-        renew_after_fork(self)
+    A *twin* is any plan but the serving one. It runs for observers, and its outputs reach the caller only if
+    they are sure to be the serving plan's.
+    """
 
-    def ready_for(self, mask: int) -> None:
-        """Build the plans for an audience with this mask, if they are new. Raises PlanError."""
-        if mask & _KERNELS:
-            self._kernels_pool()
-        self._pool_for(mask)
+    max_instances = max(8, os.cpu_count() or 1)
 
-    def run(self, subgraph: int, inputs: Sequence[Array], frame: Frame | None = None) -> list[Array]:
-        if frame is None or not frame.mask:
-            # `_run_fused`, written out: nearly all runs come this way, and on a small model each call shows.
-            pool = self._fused
-            if pool is not self._last_pool:
-                return self._run_fused(subgraph, inputs)
-            self._runs_in_a_row += 1
-            try:
-                plan = pool.idle.pop()
-            except IndexError:
-                plan = pool.take()
-            call = plan.callers.get(subgraph)
-            try:
-                return call(inputs) if call else plan.run(subgraph, inputs, 0)
-            except Exception as error:
-                if call:
-                    raise engine_failure(error) from error
-                raise
-            finally:
-                plan.last_run_ns = perf_counter_ns()
-                pool.idle.append(plan)
-                if pool.waiting:
-                    pool.wake()
+    def __init__(self, engine: Engine, info: ModelInfo) -> None:
+        self.engine, self.info = engine, info
+        self.meter: Meter | None = None
+        """Counts whole runs, for a model that lies on one backend."""
+        self._serving = PlanPool(partial(_build, engine, engine.serving_plans[0]), self.max_instances)
+        self._twins: dict[str, PlanPool] = {}
+        self._building = threading.RLock()
+        self._last = self._before_last = self._serving
+        call_after_fork(self._after_fork)
+
+    def ready_for(self, wants: int, wants_live: int) -> None:
+        """Build the plan for an audience that wants these event types, if it is new. Raises PlanError."""
+        self._pool_named(self.engine.plan_for(wants, wants_live))
+
+    def run(self, request: Any, probe: Probe | None = None) -> Any:
+        start_ns = perf_counter_ns() if self.meter and self.meter.is_on else 0
         try:
-            pool = self._pool_for(frame.mask)
-            if (
-                frame.mask & _KERNELS
-                and self._is_for_kernels(frame.mask)
-                and (kernels := self._kernels_pool())
-            ):
-                return self._run_kernels(kernels, subgraph, inputs, frame)
-            if pool is not self._fused:
-                return self._run_observed(pool, subgraph, inputs, frame)
-        except PlanError as error:
-            self._turn_away(frame, error)
-            frame.mask &= ~COSTLY_TYPES
-        return self._run_fused(subgraph, inputs, frame)
+            if probe is None:
+                return self._run_serving(request, None, "")
+            return self._run_observed(request, probe)
+        except InferenceError as error:
+            raise_if_interruption(error)
+            raise
+        finally:
+            if start_ns and self.meter:
+                self.meter.count(perf_counter_ns() - start_ns)
 
     def reset_state(self) -> None:
-        """There is none."""
+        """Do nothing, since there is no state."""
 
-    def _after_fork(self) -> None:
-        # An engine's worker threads do not come along, and one that is called without them may hang.
-        config, self._building = self.planner.config, threading.Lock()
-        has_threads = max(config.threads, config.xnnpack_threads or 1, config.litert_threads or 1) > 1
-        for pool in self._pools.values():
-            if isinstance(pool, PlanPool):
-                pool.after_fork(drops_instances=has_threads)
-
-    def _new_pool(self, name: str) -> PlanPool:
-        return PlanPool(name, partial(self.planner.build, name), self._max_instances)
-
-    def _new_observed_pool(self, name: str) -> PlanPool | PlanError:
+    def _run_observed(self, request: Any, probe: Probe) -> Any:
         try:
-            pool = self._new_pool(name)
+            name = self.engine.plan_for(probe.wants, probe.wants_live)
+            pool = self._pool_named(name)
         except PlanError as error:
-            return error
-        if self._fused.first.is_repeatable:
-            agreement = self._agreements[name] = Agreement(self.planner.model, name)
-            agreement.rehearse(self.planner.build(self._fused.name), pool.first)
-        return pool
+            self._refuse(probe, error)
+            name, pool = self.engine.serving_plans[0], self._serving
+        # Hooks between operators, and reading tensors, change the operators' times.
+        label = name + "-live" if probe.wants_live & _OPERATORS else name
+        if probe.wants & _OPERATORS and probe.wants & _TENSORS and "tapped" not in name:
+            label += "-tapped"
+        if pool is self._serving:
+            return self._run_serving(request, probe, label)
+        try:
+            outputs, is_answer = self._run_twin(pool, request, probe, label)
+        except (InferenceError, PlanError) as error:
+            raise_if_interruption(error)
+            if isinstance(error, InferenceError) and not self.engine.is_repeatable:
+                raise
+            answer = self._run_serving(request, None, "")  # this raises if the request itself is at fault
+            self._twins.pop(name, None)
+            self._refuse(probe, PlanError(f"the {name} plan fails where the serving plan runs: {error}"))
+            return answer
+        return outputs if is_answer else self._run_serving(request, None, "")
 
-    def _pool_for(self, mask: int) -> PlanPool:
-        name = self._plan_names.get(mask) or self._plan_names.setdefault(mask, self.planner.plan_for(mask))
-        pool = self._pools.get(name)
-        return pool if isinstance(pool, PlanPool) else self._pool_named(name)
+    def _run_serving(self, request: Any, probe: Probe | None, label: str) -> Any:
+        pool = self._serving
+        instance = pool.take()
+        try:
+            if probe is not None:
+                was_displaced = pool is not self._last and pool is not self._before_last
+                probe.set_plan(label, cold=was_displaced or not instance.last_run_ns)
+            self._before_last, self._last, instance.last_run_ns = self._last, pool, 1
+            return instance.plan.run(request, probe)
+        finally:
+            pool.give_back(instance)
+
+    def _run_twin(self, pool: PlanPool, request: Any, probe: Probe, label: str) -> tuple[Any, bool]:
+        """Return the twin's outputs, and whether they are the answer."""
+        instance = pool.take()
+        try:
+            has_rested = perf_counter_ns() - instance.last_run_ns > _COLD_AFTER_NS
+            probe.set_plan(label, cold=has_rested or pool not in (self._last, self._before_last))
+            self._before_last, self._last = self._last, pool
+            return self._run_on(instance.plan, request, probe)
+        finally:
+            instance.last_run_ns = perf_counter_ns()
+            pool.give_back(instance)
+
+    def _run_on(self, twin: Plan, request: Any, probe: Probe) -> tuple[Any, bool]:
+        return twin.run(request, probe), twin.gives_answer or not self.engine.is_repeatable
 
     def _pool_named(self, name: str) -> PlanPool:
-        if name not in self._pools:
+        if name in self.engine.serving_plans:
+            return self._serving
+        if (pool := self._twins.get(name)) is None:
             with self._building:
-                if name not in self._pools:
-                    self._pools[name] = self._new_observed_pool(name)
-        pool = self._pools[name]
-        if isinstance(pool, PlanError):
-            raise pool.with_traceback(None)
+                build = partial(_build, self.engine, name)
+                pool = self._twins.get(name) or PlanPool(build, self.max_instances, grows_aside=True)
+                self._twins[name] = pool
         return pool
 
-    def _kernels_pool(self) -> PlanPool | None:
+    def _refuse(self, probe: Probe, error: PlanError) -> None:
+        """End the subscriptions in this run that want what the serving plan cannot give."""
+        raise_if_interruption(error)
+        probe.refuse(sum(wants for wants in _REFUSABLE if not self._serves(wants, probe.wants_live)), error)
+
+    def _serves(self, wants: int, wants_live: int) -> bool:
         try:
-            return self._pool_named(KERNELS) if self._has_kernels else None
-        except PlanError as error:
-            self._give_up_kernels(error)
-            return None
+            return self.engine.plan_for(wants, wants & wants_live) in self.engine.serving_plans
+        except PlanError:
+            return False
 
-    def _give_up_kernels(self, error: PlanError) -> None:
-        """Kernels are an extra: those who asked keep their subscriptions, and their other events."""
-        if self._has_kernels:
-            self._has_kernels = False
-            _log.warning("carrying on without delegate kernel events: %s", error)
+    def _after_fork(self) -> None:
+        self._building = threading.RLock()
+        for pool in (self._serving, *self._twins.values()):
+            pool.after_fork(drops_instances=self.engine.has_threads)
 
-    def _is_for_kernels(self, mask: int) -> bool:
-        """Operators and kernels take turns, and trials come before both."""
-        if mask & _OPERATORS:
-            self._is_kernels_turn = not self._is_kernels_turn
-        return not mask & _TRIALS and (self._is_kernels_turn or not mask & _OPERATORS)
 
-    def _run_kernels(
-        self, pool: PlanPool, subgraph: int, inputs: Sequence[Array], frame: Frame
-    ) -> list[Array]:
-        mask = frame.mask
-        if mask & _TENSORS:  # a partition hides them, and a range must not miss a run
-            frame.mask = _TENSORS
+class StatefulDispatcher(Dispatcher):
+    """Serves one request at a time. The state lives in the serving instance, and a twin gets a copy."""
+
+    max_instances = 1
+
+    def __init__(self, engine: Engine, info: ModelInfo) -> None:
+        super().__init__(engine, info)
+        self._holder = self._serving.take().plan
+        self._initial = self._holder.read_state()
+        self._turn = threading.RLock()
+        self._is_running = False
+
+    def run(self, request: Any, probe: Probe | None = None) -> Any:
+        with self._turn:
+            self._take_turn()
             try:
-                self._run_observed(self._pool_for(_TENSORS), subgraph, inputs, frame)
+                self._is_running = True
+                return super().run(request, probe)
             finally:
-                frame.mask = mask
-        try:
-            return self._run_observed(pool, subgraph, inputs, frame)
-        except PlanError as error:  # one more instance could not be built
-            self._give_up_kernels(error)
-            return self._run_fused(subgraph, inputs, frame)
+                self._is_running = False
 
-    def _run_fused(self, subgraph: int, inputs: Sequence[Array], frame: Frame | None = None) -> list[Array]:
-        plan = self._take(self._fused, frame)
-        try:
-            self._hand_state_to(plan, False)
-            return plan.run(subgraph, inputs, frame.mask if frame else 0)
-        finally:
-            self._fused.give_back(plan)
-
-    def _run_observed(
-        self, pool: PlanPool, subgraph: int, inputs: Sequence[Array], frame: Frame
-    ) -> list[Array]:
-        agreement = self._agreements.get(pool.name)
-        plan = self._take(pool, frame)
-        is_trial = agreement is not None and agreement.wants_trial(frame.cold)
-        try:
-            self._hand_state_to(plan, is_trial)
-            outputs = plan.run(subgraph, inputs, frame.mask)
-        except InferenceError as error:
-            if agreement is None or (self.planner.is_stateful and not is_trial):
-                raise  # the run has had effects, and cannot be repeated
-            answer = self._run_fused(subgraph, inputs)  # raises if the request itself is at fault
-            broken = PlanError(f"the {pool.name} plan fails where the fused plan runs: {error}")
-            if pool.name == KERNELS:
-                self._give_up_kernels(broken)
+    def reset_state(self) -> None:
+        """Return the model to the state that it was built with."""
+        with self._turn:
+            self._take_turn()
+            if self.engine.state == "movable":
+                self._holder.write_state(self._initial)
             else:
-                self._pools[pool.name] = broken
-                self._turn_away(frame, broken)
-            return answer
-        finally:
-            pool.give_back(plan)
-        if agreement is None or not is_trial:
-            return outputs
-        answer = self._run_fused(subgraph, inputs)
-        agreement.compare(answer, outputs)
-        return answer
+                self._serving = PlanPool(partial(_build, self.engine, self.engine.serving_plans[0]), 1)
+                self._holder = self._serving.take().plan
 
-    def _turn_away(self, frame: Frame, error: PlanError) -> None:
-        """Give the error to those in this run who wanted what the serving plan cannot give."""
-        assert frame.run is not None
-        for subscription in frame.run.weights:
-            if self.planner.plan_for(subscription.mask) != self._fused.name:
-                subscription.fail(error)
+    def _take_turn(self) -> None:
+        if self._is_running:
+            raise UsageError(
+                "a model with state cannot be run or reset from inside its own run; use on_run_end"
+            )
+        instance = self._serving.take()
+        if instance.plan is not self._holder:  # a forked child has built its own
+            instance.plan.write_state(self._holder.read_state())
+            self._holder = instance.plan
+            self._serving.give_back(instance)
 
-    def _take(self, pool: PlanPool, frame: Frame | None) -> Plan:
-        plan = pool.take()
-        was_displaced = False
-        if pool is self._last_pool:
-            self._runs_in_a_row += 1
-        else:
-            if self._runs_in_a_row >= _COLD_AFTER_RUNS:
-                self._warm_pools = {self._last_pool}
-            was_displaced = pool not in self._warm_pools
-            self._warm_pools.add(pool)
-            self._last_pool, self._runs_in_a_row = pool, 1
-        if frame is not None:
-            frame.plan = pool.name
-            frame.cold = was_displaced or perf_counter_ns() - plan.last_run_ns > _COLD_AFTER_NS
-        return plan
+    def _run_on(self, twin: Plan, request: Any, probe: Probe) -> tuple[Any, bool]:
+        twin.write_state(self._holder.read_state())
+        outputs, is_answer = super()._run_on(twin, request, probe)
+        if is_answer:
+            self._holder.write_state(twin.read_state())
+        return outputs, is_answer
 
-    def _hand_state_to(self, plan: Plan, as_copy: bool) -> None:
-        """There is none."""
+    def _after_fork(self) -> None:
+        super()._after_fork()
+        self._turn, self._is_running = threading.RLock(), False
+
+
+def _build(engine: Engine, name: str) -> Plan:
+    """Failing to build the serving plan is a ModelError, and failing to build any other a PlanError."""
+    try:
+        return engine.build(name)
+    except Exception as error:
+        raise_if_interruption(error)
+        kind = ModelError if name in engine.serving_plans else PlanError
+        cause = error if isinstance(error, OptapError | RuntimeError | ValueError) else repr(error)
+        raise kind(f"cannot build the {name} plan of {engine.describe().name}: {cause}") from error

@@ -6,19 +6,16 @@ import itertools
 from collections.abc import Callable, Sequence
 from enum import IntEnum, IntFlag
 from pathlib import Path
+from typing import Any
 
 import sinks
-from instrument import MinMaxRecorder, Observer, ProfileObserver, Subscription, TracingObserver
-from instrument.errors import UsageError
+from instrument import MinMaxRecorder, Observer, ProfileObserver, Subscription, TracingObserver, UsageError
 from runtime.config.settings import Config
-from runtime.engines.litert.engine import Planner
-from runtime.graph.dot import as_dot
-from runtime.graph.operator_names import onert_name
-from sinks.delivery.background import BackgroundSink
-from sinks.exec_time import ExecTimes, ExecTimeSink, read_exec_times
+from runtime.engines.base import Engine
+from runtime.planning.scheduler import EXEC_TIME_FILE, exec_time_sink
 from sinks.files import written_atomically
 
-EXEC_TIME_FILE = "exec_time.json"
+_TRACE_STARTS = b'[{"ph":"M","name":"process_name","pid":0,', b'{"traceEvents"'  # ours, and onert's
 
 
 class PrepareConfig(IntEnum):
@@ -31,15 +28,6 @@ class RunConfig(IntFlag):
     PROFILE = 4
 
 
-def exec_time_sink(path: Path | None) -> ExecTimeSink:
-    return ExecTimeSink(path, spell=onert_name)
-
-
-def stored_times(config: Config) -> ExecTimes:
-    path = config.workspace and config.workspace / EXEC_TIME_FILE
-    return read_exec_times(path) if config.use_scheduler and path and path.exists() else ExecTimes()
-
-
 def configured_dumps(config: Config) -> RunConfig:
     return RunConfig(
         RunConfig.TRACE * bool(config.tracing_mode or config.trace_path)
@@ -48,12 +36,12 @@ def configured_dumps(config: Config) -> RunConfig:
     )
 
 
-def dump_graphs(config: Config, planners: Sequence[Planner]) -> None:
-    for position, planner in enumerate(planners if config.graph_dot_dump else ()):
+def dump_graphs(config: Config, engines: Sequence[Engine]) -> None:
+    for position, engine in enumerate(engines if config.graph_dot_dump else ()):
         path = _in_workspace(config, "GRAPH_DOT_DUMP", f"graph{position or ''}.dot")
-        text = as_dot(planner.model, planner.backend_names(), with_constants=config.graph_dot_dump > 1)
-        with written_atomically(path, overwrite=True) as draft:
-            draft.write_text(text, encoding="utf-8")
+        if text := engine.as_dot(with_constants=config.graph_dot_dump > 1):
+            with written_atomically(path, overwrite=True) as draft:
+                draft.write_text(text, encoding="utf-8")
 
 
 class Dumps:
@@ -61,7 +49,7 @@ class Dumps:
 
     def __init__(self, attach: Callable[[Observer], Subscription]) -> None:
         self._subscriptions: dict[RunConfig, Subscription] = {}
-        self._sinks: dict[Path, BackgroundSink] = {}
+        self._sinks: dict[Path, Any] = {}
         self._attach = attach
 
     def start(self, dumps: RunConfig, config: Config) -> None:
@@ -86,11 +74,11 @@ class Dumps:
             return ProfileObserver(exec_time_sink(path))
         if dump == RunConfig.DUMP_MINMAX:
             self._sinks[path] = self._sinks.get(path) or sinks.MinMaxSink(path)
-            return MinMaxRecorder(self._sinks[path])  # type: ignore[arg-type]
+            return MinMaxRecorder(self._sinks[path])
         if path not in self._sinks:
             _set_old_trace_aside(path)
             self._sinks[path] = sinks.ChromeTraceSink(path)
-        return TracingObserver(self._sinks[path])  # type: ignore[arg-type]
+        return TracingObserver(self._sinks[path])
 
 
 def _path_of(dump: RunConfig, config: Config) -> Path:
@@ -113,11 +101,9 @@ def _in_workspace(config: Config, purpose: str, name: str) -> Path:
 
 def _set_old_trace_aside(path: Path) -> None:
     """A service must be able to restart, and its last trace may be the one that matters."""
-    from sinks.chrome.encoder import HEADER
-
     if path.is_file():
         with path.open("rb") as file:
-            is_trace = file.read(len(HEADER)).startswith((HEADER.encode(), b'{"traceEvents"'))
+            is_trace = file.read(64).startswith(_TRACE_STARTS)
         if is_trace:
             names = (path.with_suffix(f".old{number}{path.suffix}") for number in itertools.count(1))
             path.rename(next(name for name in names if not name.exists()))

@@ -9,8 +9,7 @@ from io import FileIO
 from time import perf_counter_ns
 from typing import Any
 
-from instrument.counters import BackendProfilingContext, Counter, CounterClass
-from instrument.counters.context import Report
+from instrument.counters import BackendProfilingContext, Counter, CounterClass, Report
 
 HOST = "host"
 

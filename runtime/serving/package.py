@@ -1,62 +1,82 @@
-"""Runs a package's models one after another, each on the plan that suits the run."""
+"""A session's models: one, or the connected models of a package."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Protocol
+from dataclasses import dataclass, replace
+from functools import cached_property
 
-from instrument.core.events import ModelInfo
-from instrument.core.runs import Frame
-from instrument.places import resumed_at
+from instrument import Probe
+from runtime.engines.base import Engine
+from runtime.engines.registry import EngineRegistry
+from runtime.formats.loading import ModelFiles
 from runtime.graph.model import Array
-from runtime.graph.package import Package, Port
+from runtime.graph.wiring import Port, Wiring
+from runtime.inputs.signature import Signature
+from runtime.planning.plans import Request
+from runtime.serving.dispatcher import Dispatcher
 
 
-class Runner(Protocol):
-    """A prepared model or package, as a session sees it. Safe for any number of threads."""
+@dataclass(frozen=True)
+class Package:
+    """A plain model file is a package of one engine, with no wiring."""
 
-    info: ModelInfo
+    engines: Sequence[Engine]
+    wiring: Wiring | None = None
 
-    def run(self, subgraph: int, inputs: Sequence[Array], frame: Frame | None = None) -> list[Array]: ...
+    @classmethod
+    def open(cls, files: ModelFiles, registry: EngineRegistry, *, use_mmap: bool = False) -> Package:
+        with files.naming_the_origin():
+            engines = [registry.open(file) for file in files.read(use_mmap=use_mmap)]
+            return cls(engines, files.wiring([engine.signatures[None] for engine in engines]))
 
-    def ready_for(self, mask: int) -> None:
-        """Build what an audience with this mask needs, or raise PlanError."""
+    @cached_property
+    def signatures(self) -> dict[str | None, Signature]:
+        """Each named signature and, under None, the one that runs by default."""
+        if self.wiring is None:
+            return dict(self.engines[0].signatures)
+        members, ports = [engine.signatures[None] for engine in self.engines], self.wiring.inputs
+        inputs = [members[port.model].inputs[port.position] for port in ports]
+        if len({spec.name for spec in inputs}) < len(inputs):
+            inputs = [
+                replace(s, name=f"{port.model}:{s.name}") for port, s in zip(ports, inputs, strict=True)
+            ]
+        outputs = (members[port.model].outputs[port.position] for port in self.wiring.outputs)
+        return {None: Signature(tuple(inputs), tuple(outputs))}
 
-    def reset_state(self) -> None: ...
 
+class PackageRunner:
+    """Runs a package's models one after another. It has the methods of a `Dispatcher`."""
 
-class PackageExecutor:
-    def __init__(self, package: Package, runners: Sequence[Runner]) -> None:
-        self.info = runners[0].info
-        self._package = package
-        self.runners = runners
+    def __init__(self, wiring: Wiring, dispatchers: Sequence[Dispatcher]) -> None:
+        self.info = dispatchers[0].info
+        self._wiring, self._dispatchers = wiring, dispatchers
 
-    def run(self, subgraph: int, inputs: Sequence[Array], frame: Frame | None = None) -> list[Array]:
-        package = self._package
-        given = dict(zip(package.inputs, inputs, strict=True))
+    def run(self, request: Request, probe: Probe | None = None) -> list[Array]:
+        given = dict(zip(self._wiring.inputs, request[1], strict=True))
         results: list[list[Array]] = []
-        for number, (model, runner) in enumerate(zip(package.models, self.runners, strict=True)):
+        for number, dispatcher in enumerate(self._dispatchers):
             arrays = []
-            for position in range(len(model.subgraphs[0].inputs)):
-                source = package.sources.get(Port(number, position))
-                arrays.append(
-                    results[source.model][source.position] if source else given[Port(number, position)]
-                )
-            if frame is None or not frame.mask:
-                results.append(runner.run(0, arrays))
+            for position in range(len(dispatcher.engine.signatures[None].inputs)):
+                source = self._wiring.sources.get(port := Port(number, position))
+                arrays.append(results[source.model][source.position] if source else given[port])
+            if probe is None:
+                results.append(dispatcher.run((0, arrays)))
                 continue
-            with resumed_at(frame) as inner:
-                inner.model = runner.info
-                try:
-                    results.append(runner.run(0, arrays, inner))
-                finally:
-                    frame.plan, frame.cold = inner.plan, frame.cold or inner.cold
-        return [results[port.model][port.position] for port in package.outputs]
+            wants = probe.wants
+            with probe.resumer()() as place:
+                place.model = dispatcher.info
+                results.append(dispatcher.run((0, arrays), probe))
+            probe.wants = wants
+        return [results[port.model][port.position] for port in self._wiring.outputs]
 
-    def ready_for(self, mask: int) -> None:
-        for runner in self.runners:
-            runner.ready_for(mask)
+    def ready_for(self, wants: int, wants_live: int) -> None:
+        for dispatcher in self._dispatchers:
+            dispatcher.ready_for(wants, wants_live)
 
     def reset_state(self) -> None:
-        for runner in self.runners:
-            runner.reset_state()
+        for dispatcher in self._dispatchers:
+            dispatcher.reset_state()
+
+
+Runner = Dispatcher | PackageRunner

@@ -2,66 +2,99 @@
 
 from __future__ import annotations
 
+import ctypes
+import logging
 import threading
 from collections.abc import Callable
-from time import perf_counter_ns
+from contextlib import suppress
+from queue import Empty, SimpleQueue
+from weakref import WeakSet
 
 from runtime.planning.plans import Plan
 
+_log = logging.getLogger("optap")
+
+_RECHECK_S = 0.05
+
+
+class Instance:
+    """A place in a pool. If an interrupt makes a caller drop it, it is freed and the place opens again."""
+
+    plan: Plan
+    last_run_ns = 0
+    """Zero until it has run."""
+
 
 class PlanPool:
-    """Grows on demand up to `limit` instances; beyond that, callers wait their turn."""
+    """Grows on demand up to `limit` instances. Beyond that, callers wait their turn.
 
-    def __init__(self, name: str, build: Callable[[], Plan], limit: int) -> None:
-        self.name = name
-        self._build = build
-        self._limit, self._room = limit, limit - 1
-        self.waiting = 0
-        self._changed = threading.Condition()
-        self.first = build()
-        self.idle = [self.first]
+    With a limit of 1, or a plan that is thread-safe, all callers get the same instance. With `grows_aside`,
+    new instances are built on another thread, and the caller takes whichever is free first.
+    """
 
-    def take(self) -> Plan:
-        """The most recently used idle instance, whose memory is the likeliest to be in cache."""
+    def __init__(self, build: Callable[[], Plan], limit: int, *, grows_aside: bool = False) -> None:
+        self._build, self._limit, self._grows_aside = build, limit, grows_aside
+        first = Instance()
+        first.plan = build()
+        self._instances = WeakSet([first])
+        self._is_shared = limit == 1 or first.plan.is_thread_safe
+        self._shared = first if self._is_shared else None
+        self._idle = [] if self._is_shared else [first]
+        self._waiting = 0
+        self._wakings: SimpleQueue[None] = SimpleQueue()
+
+    def take(self) -> Instance:
+        """Return the most recently used idle instance, whose memory is the likeliest to be in cache."""
         try:
-            return self.idle.pop()
+            return self._shared or self._idle.pop()
         except IndexError:
             return self._grow_or_wait()
 
-    def give_back(self, plan: Plan) -> None:
-        plan.last_run_ns = perf_counter_ns()
-        self.idle.append(plan)
-        if self.waiting:
-            self.wake()
-
-    def wake(self) -> None:
-        with self._changed:
-            self._changed.notify()
+    def give_back(self, instance: Instance) -> None:
+        if self._is_shared:
+            self._shared = instance
+        else:
+            self._idle.append(instance)
+        if self._waiting:
+            self._wakings.put(None)
 
     def after_fork(self, *, drops_instances: bool) -> None:
-        """Instances that other threads were running are lost, and their places free."""
+        """Free the places of instances that other threads were running, or with `drops_instances` of all."""
         if drops_instances:
-            self._inherited = self.idle  # never freed, which would wait for their threads
-            self.idle = []
-        self._changed, self.waiting = threading.Condition(), 0
-        self._room = self._limit - len(self.idle)
+            for instance in self._instances:  # freeing one would wait for threads that the child lacks
+                ctypes.pythonapi.Py_IncRef(ctypes.py_object(instance.plan))
+            self._idle, self._shared = [], None
+        self._instances = WeakSet(filter(None, [*self._idle, self._shared]))
+        self._waiting, self._wakings = 0, SimpleQueue()
 
-    def _grow_or_wait(self) -> Plan:
-        with self._changed:
-            self.waiting += 1
-            try:
-                while not self._room:
-                    try:
-                        return self.idle.pop()
-                    except IndexError:
-                        self._changed.wait()
-            finally:
-                self.waiting -= 1
-            self._room -= 1
+    def _grow_or_wait(self) -> Instance:
+        has_asked = False
         try:
-            return self._build()
-        except BaseException:
-            with self._changed:
-                self._room += 1
-                self._changed.notify()
-            raise
+            self._waiting += 1
+            while True:
+                with suppress(IndexError):
+                    return self._shared or self._idle.pop()
+                if not has_asked and len(self._instances) < (1 if self._is_shared else self._limit):
+                    instance, has_asked = Instance(), True
+                    self._instances.add(instance)
+                    if not self._grows_aside or len(self._instances) == 1:
+                        instance.plan = self._build()
+                        return instance
+                    threading.Thread(
+                        target=self._grow, args=[instance], name="optap plan", daemon=True
+                    ).start()
+                    del instance
+                with suppress(Empty):
+                    self._wakings.get(timeout=_RECHECK_S)
+                has_asked = has_asked and bool(self._instances)
+        finally:
+            self._waiting -= 1
+
+    def _grow(self, instance: Instance) -> None:
+        try:
+            instance.plan = self._build()
+        except Exception as error:
+            self._limit = max(1, len(self._instances) - 1)
+            _log.warning("observed requests will take turns: %s", error)
+        else:
+            self.give_back(instance)

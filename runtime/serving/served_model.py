@@ -3,19 +3,16 @@
 from __future__ import annotations
 
 import threading
+import weakref
 from collections.abc import Callable
-from dataclasses import replace
 
-from instrument import Observer
-from instrument.core.publisher import Publisher
-from instrument.errors import UsageError
-from instrument.forking import renew_after_fork
-from runtime.errors import PlanError, SessionClosedError
-from runtime.formats.loading import load_model
-from runtime.graph.package import Package
-from runtime.inputs.signature import signatures_of
+from instrument import Bus, Publisher, UsageError, call_after_fork
+from runtime.engines.base import Setup
+from runtime.engines.registry import EngineRegistry
+from runtime.errors import SessionClosedError
+from runtime.formats.loading import ModelFile
 from runtime.serving.counters import LoadedCounters
-from runtime.serving.package import Runner
+from runtime.serving.package import Package, Runner
 from runtime.serving.preparation import Prepared
 from runtime.serving.telemetry import report_failed_prepare, report_prepared
 
@@ -23,18 +20,23 @@ from runtime.serving.telemetry import report_failed_prepare, report_prepared
 class ServedModel:
     """Safe for any number of threads. Runs in flight finish on the model that they began with."""
 
-    def __init__(self, publisher: Publisher, prepare: Callable[[Package], Prepared]) -> None:
-        self.publisher = publisher
+    def __init__(self, bus: Bus, engines: EngineRegistry) -> None:
+        # A subscription holds its publisher, which therefore must not keep the model alive.
+        ready_for = weakref.WeakMethod(self._ready_for)
+        self.publisher = Publisher(bus, prepare=lambda *wants: (method := ready_for()) and method(*wants))
+        self.setup: Setup
+        """The session sets it before the first `prepare`."""
+        self._bus, self._engines = bus, engines
+        self._next_runner: Runner | None = None
         self.runner: Runner | None = None
         """None whenever `current` has work to do first."""
         self.renewals = 0
         """How often the weights have changed."""
-        self._prepare = prepare
         self._prepared: Prepared | None = None
         self._counted: LoadedCounters | None = None
         self._renewal: Callable[[], bytes] | None = None
         self._lock = threading.RLock()
-        renew_after_fork(self)
+        call_after_fork(self._after_fork)
 
     @property
     def is_closed(self) -> bool:
@@ -45,29 +47,28 @@ class ServedModel:
             if self._prepared is None:
                 raise SessionClosedError
             if self._renewal:
-                renewed = self.prepare(_package_of(self._renewal(), self._prepared.package.models[0].name))
+                renewed = self.prepare(self._package_of(self._renewal(), self._prepared.descriptions[0].name))
                 self._renewal = None
                 self.serve(renewed)
             return self._prepared
 
     def prepare(self, package: Package) -> Prepared:
-        """With the session's settings, and without touching what serves."""
+        """Prepare a package with the session's settings, without touching what serves."""
         try:
-            return self._prepare(package)
+            return Prepared(package, self.setup, self._bus)
         except Exception:
-            report_failed_prepare(self.publisher)
+            report_failed_prepare(self._bus, self.publisher)
             raise
 
     def serve(self, prepared: Prepared) -> None:
-        """From the next run on. Observers stay, and get their plans first."""
-        bus = self.publisher.bus
+        """Serve it from the next run on. Observers stay, and their plans are built first."""
         with self._lock:
-            for subscription in bus.subscriptions:
-                is_ours = subscription.publisher in (None, self.publisher)
-                if is_ours and (error := build_plan_for(prepared.runner, subscription.observer)):
-                    subscription.fail(error)
-            self._replace(prepared, LoadedCounters(bus.counters, prepared))
-            report_prepared(self.publisher, prepared)
+            self._next_runner = prepared.runner
+            for subscription in self._bus.routing.listeners(self.publisher):
+                self.publisher.greet(subscription)
+            self._replace(prepared, LoadedCounters(self._bus.counters, prepared))
+            self.publisher.model = prepared.runner.info
+            report_prepared(self._bus, self.publisher, prepared)
 
     def renew_from(self, content: Callable[[], bytes]) -> None:
         """The model has new weights. They are compiled only when a run needs them."""
@@ -89,9 +90,9 @@ class ServedModel:
             raise UsageError(
                 "a model with state cannot be swapped while it serves, since the state would be lost"
             )
-        package = _package_of(content, name)
-        signatures = signatures_of(package)
-        for key, old in signatures_of(serving.package).items():
+        package = self._package_of(content, name)
+        signatures = package.signatures
+        for key, old in serving.package.signatures.items():
             if key not in signatures or not old.matches(signatures[key]):
                 raise UsageError(f"{name} does not have the inputs and outputs of the model that is serving")
         prepared = self.prepare(package)
@@ -112,7 +113,7 @@ class ServedModel:
     def _replace(self, prepared: Prepared | None, counted: LoadedCounters | None) -> None:
         old_prepared, old_counted = self._prepared, self._counted
         self._prepared, self._counted = prepared, counted
-        self.runner = prepared.runner if prepared else None
+        self.runner = self._next_runner = prepared.runner if prepared else None
         if old_prepared and old_counted:
             old_counted.unload()
             old_prepared.close()
@@ -120,14 +121,9 @@ class ServedModel:
     def _after_fork(self) -> None:
         self._lock = threading.RLock()
 
+    def _ready_for(self, wants: int, wants_live: int) -> None:
+        if runner := self._next_runner:
+            runner.ready_for(wants, wants_live)
 
-def build_plan_for(runner: Runner, observer: Observer) -> PlanError | None:
-    try:
-        runner.ready_for(int(observer.mask))
-    except PlanError as error:
-        return error
-    return None
-
-
-def _package_of(content: bytes, name: str) -> Package:
-    return Package((replace(load_model(content), name=name),))
+    def _package_of(self, content: bytes, name: str) -> Package:
+        return Package([self._engines.open(ModelFile(name, content))])

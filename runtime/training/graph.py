@@ -11,7 +11,8 @@ import numpy as np
 from instrument import OperatorInfo
 from runtime.backends.base import Kernel
 from runtime.backends.numpy.backend import NumpyBackend
-from runtime.engines.litert.engine import GraphPlanner, Planner
+from runtime.engines.base import Engine
+from runtime.engines.litert.engine import LiteRtEngine
 from runtime.errors import ModelError
 from runtime.executors.job import Values, describe_operator
 from runtime.formats.tflite_writer import write_tflite
@@ -21,16 +22,16 @@ from runtime.training.gradients import WITH_WEIGHTS, has_gradient
 
 
 class TrainingGraph:
-    def __init__(self, planner: Planner, last: int | None) -> None:
+    def __init__(self, engine: Engine, last: int | None) -> None:
         """The `last` operators of the file are trained, or all with None."""
-        name = planner.model.name
-        if not isinstance(planner, GraphPlanner) or planner.is_stateful or len(planner.model.subgraphs) > 1:
+        name = engine.describe().name
+        if not isinstance(engine, LiteRtEngine) or engine.state != "none" or len(engine.model.subgraphs) > 1:
             raise ModelError(
                 f"{name} cannot be trained: that takes a .tflite or .circle of one subgraph and no state"
             )
-        self.model = planner.folded
+        self.model = engine.folded
         graph = _for_any_batch(self.model.subgraphs[0])
-        self.operator_count = len(planner.model.subgraphs[0].operators)
+        self.operator_count = len(engine.model.subgraphs[0].operators)
         first = 0 if last is None else self.operator_count - last
         self.trained = {
             operator: [i for i in operator.inputs[1:] if i != ABSENT and graph.tensors[i].is_constant]
@@ -50,7 +51,7 @@ class TrainingGraph:
             raise ModelError(
                 f"there are no weights among the last {last or self.operator_count} operators of {name}"
             )
-        if self.weights and planner.model.content is None:
+        if self.weights and engine.model.content is None:
             # New weights are served and exported as .tflite, which lacks some of circle's operators.
             try:
                 write_tflite(self.model)
@@ -63,11 +64,11 @@ class TrainingGraph:
         self.varying = set(self.weights)
         """The tensors that depend on a trained weight."""
         self.path = self._trained_path()
-        numpy, self.forward = NumpyBackend(planner.config), dict[Operator, tuple[Region, Kernel, str]]()
+        numpy, self.forward = NumpyBackend(engine.config), dict[Operator, tuple[Region, Kernel, str]]()
         for operator in graph.operators:
             region = Region.around(replace(self.model, content=None), self.subgraph, [operator])
             is_frozen = self.varying.isdisjoint(operator.inputs)
-            backend = planner.placement[0, operator.index] if is_frozen else numpy
+            backend = engine.placement[0, operator.index] if is_frozen else numpy
             if not is_frozen and not numpy.supports(region):
                 raise ModelError(
                     f"the numpy backend cannot run operator {operator.index} ({operator.type}) of {name}"

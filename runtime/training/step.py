@@ -5,9 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from instrument import EventType, Status, bulk
-from instrument.core.runs import Frame
-from instrument.tensors import TensorGroup, TensorInfo
+from instrument import EventType, Probe, TensorGroup, TensorInfo, raise_if_interruption
 from runtime.errors import InferenceError, InputError
 from runtime.graph.model import Array, Operator
 from runtime.graph.taps import taps_of
@@ -20,10 +18,10 @@ _NUMPY = "numpy"
 
 
 class Step:
-    def __init__(self, graph: TrainingGraph, state: TrainingState, frame: Frame) -> None:
+    def __init__(self, graph: TrainingGraph, state: TrainingState, probe: Probe | None) -> None:
         self._graph = graph
         self._state = state
-        self._bus, self._mask = frame.bus, frame.mask
+        self._probe = probe
         self._values = {**graph.constants, **state.weights}
         self._gradients: dict[int, Array] = {}
 
@@ -90,29 +88,30 @@ class Step:
 
     @contextmanager
     def _timed(self, operator: Operator, phase: str, backend: str) -> Iterator[None]:
-        event = self._bus.begin_event(operator.type, EventType.OPERATOR_INVOKE_EVENT, operator.index, 0)
-        status = Status.ERROR
+        event = self._probe.begin(operator.type, operator.index) if self._probe else None
+        is_failed = True
         try:
             yield
-            status = Status.OK
+            is_failed = False
         except InputError:
             raise
         except Exception as error:
+            raise_if_interruption(error)
             raise InferenceError(
                 f"operator {operator.index} ({operator.type}) failed in {phase}: {error}"
             ) from error
         finally:
-            if event:
+            if event and self._probe:
                 event.operator = self._graph.describe(operator, phase, backend, self._values)
-            self._bus.end_event(event, status=status)
+                self._probe.end(event, failed=is_failed)
 
     def _publish_values(self, operators: Sequence[Operator], *, with_inputs: bool = False) -> None:
-        if self._mask & EventType.TENSOR_EVENT:
+        if self._probe and self._probe.wants & EventType.TENSOR_EVENT:
             taps = taps_of(self._graph.subgraph, operators, with_inputs=with_inputs)
-            bulk.add_tensors(self._bus, taps.group, [self._values[i] for i in taps.tensors])
+            self._probe.tensors(taps.group, [self._values[i] for i in taps.tensors])
 
     def _publish_gradients(self, operator: Operator, of: Sequence[int], inputs: Sequence[int]) -> None:
-        if self._mask & EventType.TENSOR_EVENT:
+        if self._probe and self._probe.wants & EventType.TENSOR_EVENT:
             tensors, found = self._graph.subgraph.tensors, [i for i in of if i in self._gradients]
             reads = (
                 *((0, i) for i in (*inputs, *operator.outputs)),
@@ -131,4 +130,4 @@ class Step:
                 )
                 for n, i in enumerate(found)
             ]
-            bulk.add_tensors(self._bus, TensorGroup(infos), [self._gradients[i] for i in found])
+            self._probe.tensors(TensorGroup(infos), [self._gradients[i] for i in found])

@@ -5,18 +5,17 @@ from __future__ import annotations
 import math
 import threading
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
-from time import perf_counter_ns
 from typing import Any
 
 import numpy as np
 
-from instrument.bulk import add_readings
-from instrument.core.events import SUBGRAPH_TAG, Reading
-from instrument.errors import UsageError
+from instrument import Reading, UsageError
 from runtime.config.keys import suggestion
 from runtime.errors import InputError, ModelError, SessionClosedError
+from runtime.executors.base import timing_subgraph
 from runtime.graph.model import Array
 from runtime.inputs.signature import TensorSpec
 from runtime.session import Session, served_model
@@ -55,10 +54,10 @@ class Trainer:
         """It may be changed between steps."""
         self._served = served_model(session)
         prepared = self._served.current()
-        if not prepared.package.is_plain:
+        if prepared.package.wiring:
             raise ModelError("a package of several models cannot be trained; open one of its files")
         self._session, self._info = session, prepared.runner.info
-        self._graph = TrainingGraph(prepared.planners[0], None if last == -1 else last)
+        self._graph = TrainingGraph(prepared.package.engines[0], None if last == -1 else last)
         self._state = checkpoint.TrainingState(self._graph.weights, {}, 0)
         entry = session.signature()
         if self._loss == "cross-entropy" and all(s.shape_signature[-1:] == (1,) for s in entry.outputs):
@@ -85,18 +84,22 @@ class Trainer:
         targets = self._targets(expected)
         if not (batch := len(arrays[0])):
             raise InputError("the batch is empty")
-        with self._lock, bus.run(self._info, self._served.publisher, serves=False) as frame:
+        with self._lock, self._served.publisher.admit(serves=False) or nullcontext() as probe:
             shapes = [array.shape for array in arrays]
-            frame.plan, frame.cold, self._last_shapes = "training", shapes != self._last_shapes, shapes
-            with bus.scope(SUBGRAPH_TAG), np.errstate(all="ignore"):
-                step = Step(self._graph, self._state, frame)
+            if probe:
+                probe.frame.model = self._info
+                probe.set_plan("training", cold=shapes != self._last_shapes)
+            self._last_shapes = shapes
+            with timing_subgraph(probe, probe.wants if probe else 0, 0), np.errstate(all="ignore"):
+                step = Step(self._graph, self._state, probe)
                 step.forward(arrays)
                 loss = step.loss(self._loss, targets, 1.0 if self._reduction == "sum" else 1 / batch)
                 if update and self._graph.weights:
                     step.backward()
                     # A numpy scalar, as a schedule gives, would make the weights float64.
                     self._adopt(step.update(self._optimizer, float(self.rate)))
-            add_readings(bus, [("Loss", -1, 0, perf_counter_ns(), Reading(loss, category="Training"))])
+            if probe:
+                bus.add_reading("Loss", Reading(loss, category="Training"))
         return loss
 
     def export(self, path: StrPath, *, overwrite: bool = False) -> None:

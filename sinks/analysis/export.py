@@ -11,7 +11,7 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from instrument.errors import UsageError
+from instrument import UsageError
 from sinks.analysis.identity import Models
 from sinks.analysis.selection import Selection, Sieve
 from sinks.arrow.reader import Logs, as_list, read_catalog, read_counter_batches, read_event_batches

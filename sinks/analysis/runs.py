@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from instrument.core.events import RUN_TAG, EventType
+from instrument import RUN_TAG, EventType
 
 Numbers = NDArray[Any]
 

@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from instrument.errors import UsageError
+from instrument import UsageError
 from sinks.analysis.identity import Models
 from sinks.analysis.runs import NOBODY, Numbers, codes
 from sinks.arrow.catalog import Catalog

@@ -4,16 +4,14 @@ from __future__ import annotations
 
 import functools
 import importlib.metadata
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterable
 from contextlib import suppress
-from itertools import chain
 from typing import Any
 
 import pyarrow as pa
 
-from instrument.core.events import ModelInfo, OperatorInfo
-from instrument.records import LatencyRecord, Source, latency_buckets_ns
+from instrument import LatencyRecord, ModelInfo, OperatorInfo, Source
 from sinks.arrow.columns import from_rows
 from sinks.arrow.schema import DESCRIPTIONS, KEY_COLUMNS
 from sinks.text import as_json, as_text
@@ -37,11 +35,11 @@ class Catalog:
         return from_rows(self.tables[table].values(), DESCRIPTIONS[table])
 
     def merge(self, table: str, rows: list[Row]) -> None:
-        """Take in another writer's rows. Latency counts add up; elsewhere the first row of a key stays."""
+        """Take in another writer's rows. Counts add up; elsewhere the first row of a key stays."""
         key_columns = DESCRIPTIONS[table].names[: KEY_COLUMNS[table]]
         for row in rows:
             known = self.tables[table].setdefault(tuple(row[column] for column in key_columns), row)
-            if table == "latencies" and known is not row:
+            if "count" in row and known is not row:
                 known["count"] += row["count"]
 
     def note_source(self, source: Source, model: ModelInfo | None) -> None:
@@ -64,19 +62,17 @@ class Catalog:
         return {column: value for column, value in described.items() if first[column] != value}
 
     def note_latencies(self, records: Iterable[LatencyRecord]) -> None:
-        by_model: dict[tuple[Source, ModelInfo | None], list[LatencyRecord]] = defaultdict(list)
         for record in records:
-            by_model[record.source, record.model].append(record)
-        for (source, model), own in by_model.items():
-            self.note_source(source, model)
-            counts = Counter(latency_buckets_ns(list(chain.from_iterable(r.durations_ns for r in own))))
-            for record in own:
-                if record.counts:
-                    counts.update(record.counts)
-            for latency_ns, count in counts.items():
-                key = source.id, model and model.index, latency_ns
-                (self.row("latencies", *key) or self._put("latencies", *key, 0))["count"] += count
-            self.changed.add("latencies")
+            self.note_source(record.source, record.model)
+            origin = record.source.id, record.model and record.model.index
+            for latency_ns, count in (*record.counts.items(), *Counter(record.durations_ns).items()):
+                self._count("latencies", (*origin, latency_ns), count)
+            if record.failed_runs:
+                self._count("failures", origin, record.failed_runs)
+
+    def _count(self, table: str, key: Key, count: int) -> None:
+        (self.row(table, *key) or self._put(table, *key, 0))["count"] += count
+        self.changed.add(table)
 
     def note_losses(self, writer: str, dropped_runs: int, expired_segments: int) -> None:
         if list(self.row("drops", writer).values()) != [writer, dropped_runs, expired_segments]:

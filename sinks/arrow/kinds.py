@@ -6,8 +6,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from instrument.core.events import ModelInfo, OperatorInfo
-from instrument.records import Source
+from instrument import ModelInfo, OperatorInfo, Source
 from sinks.arrow.catalog import Catalog
 from sinks.arrow.columns import as_int64, from_rows
 from sinks.arrow.schema import EVENTS

@@ -11,7 +11,7 @@ from pathlib import Path
 import pyarrow as pa
 from pyarrow import fs
 
-from instrument.errors import UsageError
+from instrument import UsageError
 from sinks.arrow.catalog import Catalog
 from sinks.arrow.ipc import DamageError, decode
 from sinks.arrow.schema import COUNTERS, DESCRIPTIONS, EVENTS, SEALED_SUFFIX, UNSEALED_SUFFIX

@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from instrument.core.events import Event
-from instrument.records import Source
+from instrument import Event, Source
 from sinks.arrow.catalog import Catalog
 from sinks.arrow.columns import from_numbers, from_rows
 from sinks.arrow.schema import COUNTERS

@@ -70,11 +70,19 @@ DESCRIPTIONS = {
         covers=pa.list_(_TEXT),
     ),
     "latencies": _table(source=_TEXT, model=pa.int32(), latency_ns=_INT, count=_INT),
+    "failures": _table(source=_TEXT, model=pa.int32(), count=_INT),
     "drops": _table(writer=_TEXT, dropped_runs=_INT, expired_segments=_INT),
 }
 
 OPERATOR_KEY = ("source", "model", "event_type", "metadata2", "metadata1", "phase", "tag")
 """The columns of an event that are its operator's key in `operators`."""
 
-KEY_COLUMNS = {"sources": 1, "models": 2, "operators": len(OPERATOR_KEY), "latencies": 3, "drops": 1}
+KEY_COLUMNS = {
+    "sources": 1,
+    "models": 2,
+    "operators": len(OPERATOR_KEY),
+    "latencies": 3,
+    "failures": 2,
+    "drops": 1,
+}
 """How many of each description's first columns make its key."""

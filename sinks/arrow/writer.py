@@ -6,8 +6,7 @@ import time
 import uuid
 from pathlib import Path
 
-from instrument.errors import UsageError
-from instrument.records import LatencyRecord
+from instrument import LatencyRecord, UsageError
 from sinks.arrow.batch import EventBatch
 from sinks.arrow.catalog import Catalog
 from sinks.arrow.ipc import IpcEncoder

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 
 import pyarrow as pa
 
-from instrument.core.events import OPERATOR_TYPES, EventType
+from instrument import EventType
 from sinks.arrow.catalog import Catalog, Row
 from sinks.arrow.schema import OPERATOR_KEY
 from sinks.chrome.lanes import Lanes
@@ -19,6 +19,7 @@ from sinks.chrome.lanes import Lanes
 HEADER = '[{"ph":"M","name":"process_name","pid":0,"tid":0,"args":{"name":"optap"}}'
 FOOTER = "\n]\n"
 
+_OPERATOR_TYPES = int(EventType.OPERATOR_INVOKE_EVENT | EventType.DELEGATE_OPERATOR_INVOKE_EVENT)
 _CATEGORIES = {int(type): str(type.name).lower().removesuffix("_event") for type in EventType}
 
 
@@ -76,7 +77,7 @@ class ChromeEncoder:
         args = {name: event[name] for name in ("run", "model") if event[name] is not None}
         args |= {name: event[name] for name in ("plan", "cold", "status", "backend", "phase") if event[name]}
         detail = json.loads(event["detail"] or "null")
-        if not event["event_type"] & OPERATOR_TYPES:
+        if not event["event_type"] & _OPERATOR_TYPES:
             args |= {name: event[name] for name in ("metadata1", "metadata2", "metric")}
             return args if detail is None else {**args, "data": detail}
         operator = self._catalog.row("operators", *(event[column] for column in OPERATOR_KEY))

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import multiprocessing.util
 import os
 import threading
+import weakref
 from abc import ABC, abstractmethod
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from instrument.errors import UsageError
-from instrument.records import LatencyRecord, RunRecord
+from instrument import LatencyRecord, RunRecord, UsageError
 from sinks.delivery.queue import CLOSE_TIMEOUT_S, Output, SinkStatistics, WriteQueue
 from sinks.files import StrPath
 
@@ -37,6 +38,7 @@ class BackgroundSink(ABC):
         # By process id. A child keeps its parent's entries untouched: their locks may be held for good.
         self._queues: dict[int, WriteQueue[Any]] = {}
         self._starting: dict[int, threading.Lock] = {}
+        self._before_close: weakref.WeakKeyDictionary[object, Any] = weakref.WeakKeyDictionary()
         self._queue()
 
     def flush(self, timeout_s: float | None = CLOSE_TIMEOUT_S) -> bool:
@@ -46,10 +48,17 @@ class BackgroundSink(ABC):
 
     def close(self, timeout_s: float | None = CLOSE_TIMEOUT_S) -> SinkStatistics:
         """Write what is queued; what is left after `timeout_s` counts as dropped. Safe to repeat."""
+        for holder, function in [] if self.closed else list(self._before_close.items()):
+            function(holder)
         self.closed = True
         if queue := self._queues.get(os.getpid()):
             queue.close(timeout_s)
+            self._exit_hook.cancel()
         return self.statistics()
+
+    def before_close(self, method: Any) -> None:
+        """Call this bound method as closing begins, if its object is still alive then."""
+        self._before_close[method.__self__] = method.__func__
 
     def statistics(self) -> SinkStatistics:
         queue = self._queues.get(os.getpid())
@@ -76,6 +85,8 @@ class BackgroundSink(ABC):
             if pid not in self._queues:
                 output = self._open(is_child=bool(self._queues))
                 self._queues[pid] = WriteQueue(output, str(self.path), self._capacity, blocks=self._blocks)
+                # Unlike an atexit hook, this also runs when a multiprocessing worker ends.
+                self._exit_hook = multiprocessing.util.Finalize(None, self.close, exitpriority=0)
             return self._queues[pid]
 
 
@@ -86,4 +97,4 @@ class BackgroundEventSink(BackgroundSink):
         self._put(record, record.run is not None, record.event_count)
 
     def write_latencies(self, record: LatencyRecord) -> None:
-        self._put(record, 0, 1 + len(record.durations_ns) // _DURATIONS_PER_ROW)
+        self._put(record, 0, 1 + (len(record.durations_ns) + len(record.counts)) // _DURATIONS_PER_ROW)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import multiprocessing.util
 import threading
 from abc import ABC, abstractmethod
 from collections import deque
@@ -79,8 +78,6 @@ class WriteQueue(Generic[_Batch]):
         self._is_abandoned = False
         self._thread = threading.Thread(target=self._serve, name="optap writer", daemon=True)
         self._thread.start()
-        # Unlike an atexit hook, this also runs when a multiprocessing worker ends.
-        self._exit_hook = multiprocessing.util.Finalize(None, self.close, exitpriority=0)
 
     def put(self, record: object, runs: int, rows: int) -> None:
         """A record larger than the whole queue is taken when the queue is empty."""
@@ -112,7 +109,6 @@ class WriteQueue(Generic[_Batch]):
         if self._is_abandoned:
             return
         self._thread.join(timeout_s)
-        self._exit_hook.cancel()
         with self._lock:
             if self._thread.is_alive():
                 self._is_abandoned = True

@@ -10,9 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from instrument.core.events import ModelInfo
-from instrument.records import Extremes
-from instrument.tensors import INPUT, TensorGroup, TensorKey
+from instrument import Extremes, ModelInfo, TensorGroup, TensorInfo, TensorKey
 from sinks.delivery.queue import Batch
 from sinks.minmax.layout import RECORD, RUN_HEADER
 
@@ -67,7 +65,7 @@ class ExtremesBatch(Batch):
         pieces, notes = [], []
         for stretch in (stretch for stretch in self._stretches if stretch.runs):
             keys, columns, bounds = _merged(stretch)
-            is_main, is_input = keys[:, 3] <= 0, keys[:, 3] == INPUT
+            is_main, is_input = keys[:, 3] <= 0, keys[:, 3] == TensorInfo.INPUT
             records = np.empty(bounds.shape[:2], RECORD)
             fields = *keys.T[:3], bounds[..., 0], bounds[..., 1]
             for name, values in zip(RECORD.names or (), fields, strict=True):
@@ -101,7 +99,9 @@ def _merged(stretch: _Stretch) -> tuple[NDArray[Any], dict[int, TensorKey], NDAr
         for column, (position, info) in enumerate(infos)
         if info.phase == "forward"
     }
-    order = sorted(columns, key=lambda column: (columns[column].position == INPUT, columns[column]))
+    order = sorted(
+        columns, key=lambda column: (columns[column].position == TensorInfo.INPUT, columns[column])
+    )
     starts = [i for i, column in enumerate(order) if not i or columns[column] != columns[order[i - 1]]]
     bounds = np.frombuffer(stretch.bounds, np.float32).reshape(stretch.runs, -1, 2)[:, order]
     if len(starts) < len(order):

@@ -15,9 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from instrument.errors import UsageError
-from instrument.observers.minmax import MASK_BELOW
-from instrument.tensors import INPUT, TensorKey
+from instrument import Extremes, TensorInfo, TensorKey, UsageError
 from sinks.errors import FormatError
 from sinks.files import StrPath, written_atomically
 from sinks.minmax import layout
@@ -105,13 +103,15 @@ def _read_runs(path: Path, recording: Recording, parts: dict[TensorKey, list[Any
     packed = b"".join(content[a : a + n] for a, n in zip(starts, sizes, strict=True))
     records = np.frombuffer(packed, layout.RECORD)
     run = np.repeat(np.arange(len(runs)), operators + inputs) + recording.runs
-    position = np.repeat(np.tile([0, INPUT], len(runs)), np.stack([operators, inputs], axis=1).ravel())
+    position = np.repeat(
+        np.tile([0, TensorInfo.INPUT], len(runs)), np.stack([operators, inputs], axis=1).ravel()
+    )
     keys = np.stack([records["model"], records["subgraph"], records["index"], position], axis=1)
     bounds = np.stack([records["min"], records["max"]], axis=1)
     if not (records["min"] <= records["max"]).all():
         raise FormatError(f"{path} is damaged: a minimum is NaN or above its maximum")
     # onert lets these in, and then the tensor's true extremes in that run are unknown.
-    is_infinite, is_masked = np.isinf(bounds).any(axis=1), bounds[:, 0] <= MASK_BELOW
+    is_infinite, is_masked = np.isinf(bounds).any(axis=1), bounds[:, 0] <= Extremes.MASK_BELOW
     for i in np.flatnonzero(is_infinite | is_masked):
         counts = 0, int(is_infinite[i]), int(not is_infinite[i])
         recording.exclusions.append(Exclusion(TensorKey(*keys[i].tolist()), int(run[i]), *counts))
@@ -131,7 +131,7 @@ def _read_companion(path: Path, runs: int, recording: Recording, parts: dict[Ten
                 recording.names[TensorKey(int(entry["model"]), *map(int, key))] = str(name)
         elif entry["run"] < runs:
             for *key, low, high in entry["further"]:
-                if not MASK_BELOW < low <= high < math.inf:
+                if not Extremes.MASK_BELOW < low <= high < math.inf:
                     raise ValueError(f"{low} to {high} is no range")
                 parts[TensorKey(*map(int, key))].append([[low, high]])
             for *key, nans, infinities, masks in entry["excluded"]:

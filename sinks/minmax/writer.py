@@ -11,8 +11,7 @@ from typing import Any, BinaryIO
 
 from filelock import FileLock
 
-from instrument.core.events import ModelInfo
-from instrument.records import Extremes
+from instrument import Extremes, ModelInfo
 from sinks.delivery.background import BackgroundSink, OnFull
 from sinks.delivery.queue import Output
 from sinks.errors import FormatError

@@ -5,8 +5,7 @@ import json
 
 import pytest
 
-from instrument import Bus, OperatorInfo, TracingObserver
-from instrument.records import Source
+from instrument import Bus, OperatorInfo, Source, TracingObserver
 from sinks import ArrowSink, export, report
 from tests.recorder import OPERATOR
 

@@ -3,19 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
 
-from runtime.backends.base import Backend, Engine, Kernel
+from runtime.backends.base import Backend, Kernel, WholeModel
 from runtime.backends.litert.interpreter import ENGINE_ERRORS, Interpreter
 from runtime.backends.litert.kernel import RegionKernel
-from runtime.backends.litert.whole_model import ModelEngine, engine_content
+from runtime.backends.litert.whole_model import LiteRtModel, engine_content
+from runtime.config.settings import Config
 from runtime.formats.dialect import tflite_dialect
 from runtime.formats.tflite_writer import write_tflite
 from runtime.graph.model import ABSENT, Model, Subgraph
 from runtime.graph.region import Region
-
-if TYPE_CHECKING:
-    from runtime.config.settings import Config
 
 
 class LiteRtBackend(Backend):
@@ -44,8 +41,8 @@ class LiteRtBackend(Backend):
     def compile(self, region: Region) -> Kernel:
         return RegionKernel(region, threads=self.threads, use_xnnpack=False)
 
-    def load(self, model: Model) -> Engine:
-        return ModelEngine(model, threads=self.threads, use_xnnpack=False)
+    def load(self, model: Model) -> WholeModel:
+        return LiteRtModel(model, threads=self.threads, use_xnnpack=False)
 
     def properties(self) -> Mapping[str, str]:
         import ai_edge_litert
@@ -86,8 +83,8 @@ class XnnpackBackend(LiteRtBackend):
             self._partitions[subgraph] = {index: number for number, part in parts for index in part}
         return self._partitions[subgraph]
 
-    def load(self, model: Model) -> Engine:
-        return ModelEngine(model, threads=self.threads, use_xnnpack=True)
+    def load(self, model: Model) -> WholeModel:
+        return LiteRtModel(model, threads=self.threads, use_xnnpack=True)
 
     def _ships(self, custom: Region) -> bool:
         """XNNPACK has MediaPipe's custom operators, whose weights may be constant only in the whole graph."""

@@ -1,7 +1,6 @@
 """An interpreter's TfLiteContext, the C structure through which delegates and kernels see the graph.
 
-Python has no call to share a buffer between two interpreters or to profile a delegate. Each takes one
-pointer in here.
+Python has no call to profile a delegate. That takes one pointer in here.
 """
 
 from __future__ import annotations
@@ -10,13 +9,9 @@ import ctypes
 from ctypes import c_bool, c_int, c_int64, c_size_t, c_void_p
 from typing import Any
 
-from runtime.graph.model import Array
-
 KNOWN_VERSIONS = ("2.3", "2.4")
 """The structures below are not a stable interface; these releases are known to have them."""
 
-_TENSOR_BYTES = 112
-_DATA_OFFSET_BYTES = 8
 _ALLOWS_DYNAMIC_TENSORS = 1
 _Prepare = ctypes.CFUNCTYPE(c_int, c_void_p, c_void_p)
 
@@ -74,11 +69,3 @@ class Context:
     def set_profiler(self, profiler: c_void_p) -> None:
         """Only delegates report to it. The interpreter's own events would each measure the whole heap."""
         self._context.profiler = profiler
-
-    def move_tensor(self, tensor: int, old: Array, new: Array) -> bool:
-        """Have runs find its data in `new`, which the caller keeps valid. False if it is not in `old`."""
-        data = c_void_p.from_address(self._context.tensors + tensor * _TENSOR_BYTES + _DATA_OFFSET_BYTES)
-        if data.value != old.ctypes.data:
-            return False
-        data.value = new.ctypes.data
-        return True

@@ -6,14 +6,13 @@ and refuse to run while a view of a tensor is held, which is what saves a copy b
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from instrument.core.events import Shape
-from runtime.graph.model import Array, Subgraph
+from runtime.graph.model import Array, Shape, Subgraph
 from runtime.graph.state import State
 
 ENGINE_ERRORS = (RuntimeError, ValueError)
@@ -128,29 +127,6 @@ class SubgraphRunner:
                 output = None
             outputs.append(output if type(output) is np.ndarray else self._read(tensor))
         return outputs
-
-    def caller(self) -> Callable[[Sequence[Array]], list[Array]]:
-        """As `run`. For one input and one output it has no loops, which show on a small model."""
-        if len(self._inputs) != 1 or len(self._outputs) != 1:
-            return self.run
-        (source,), (result,), index = self._inputs, self._outputs, self._index
-        set_tensor, invoke, get_tensor = self._set, self._invoke, self._get
-
-        def call(inputs: Sequence[Array]) -> list[Array]:
-            if self.shapes is None:
-                return self.run(inputs)
-            try:
-                set_tensor(source, inputs[0], index)
-            except ValueError:
-                return self.run(inputs)
-            invoke(index)
-            try:
-                output = get_tensor(result, index)
-            except ValueError:
-                output = None
-            return [output if type(output) is np.ndarray else self._read(result)]
-
-        return call
 
     def views(self) -> tuple[list[Array], list[Array]] | None:
         """The memory of the inputs and outputs, or None while a tensor has none. Void after `allocate`."""

@@ -7,9 +7,7 @@ from contextlib import suppress
 
 import numpy as np
 
-from runtime.backends.base import FixedCall, Kernel
-from runtime.backends.litert.context import Context, why_layout_is_unknown
-from runtime.backends.litert.inputs import InputMemory
+from runtime.backends.base import Kernel
 from runtime.backends.litert.interpreter import ENGINE_ERRORS, Interpreter, SubgraphRunner, may_be_static
 from runtime.formats.tflite_writer import write_tflite
 from runtime.graph.model import Array
@@ -29,12 +27,10 @@ class RegionKernel(Kernel):
             if subgraph.tensors[new].is_variable
         }
         interpreter = Interpreter(write_tflite(model), threads=threads, use_xnnpack=use_xnnpack)
-        self._context = None if why_layout_is_unknown() else Context(interpreter.wrapper)
-        self._input_tensors = subgraph.inputs
         self._runner = SubgraphRunner(interpreter, subgraph, variables)
         self._invoke = interpreter.wrapper.Invoke
         self.output_shapes_vary = not may_be_static(subgraph)
-        self._input_memory: InputMemory | None = None
+        self._input_views: list[Array] | None = None
         self._output_views: list[Array] = []
 
     def prepare(self) -> None:
@@ -46,20 +42,19 @@ class RegionKernel(Kernel):
     def resize(self, inputs: Sequence[Array]) -> None:
         shapes = [array.shape for array in inputs]
         if shapes != self._runner.shapes:
-            if self._input_memory:
-                self._input_memory.give_back()
-            self._input_memory = self.fixed = None
+            self._input_views = None
             self._runner.allocate(shapes)
             self._bind_views()
 
     def load(self, inputs: Sequence[Array]) -> None:
-        if self._input_memory is None:
+        if self._input_views is None:
             self._inputs = inputs
         else:
-            self._input_memory.load(inputs)
+            for position, view in enumerate(self._input_views):
+                view[...] = inputs[position]
 
     def run(self) -> Sequence[Array]:
-        if self._input_memory is None:
+        if self._input_views is None:
             return self._runner.run(self._inputs)
         self._invoke()
         return self._output_views
@@ -76,6 +71,4 @@ class RegionKernel(Kernel):
         if views is None:
             self.output_shapes_vary = True
         elif all(isinstance(view, np.ndarray) for side in views for view in side):  # a scalar comes as a copy
-            self._input_memory = InputMemory(self._input_tensors, views[0], self._context)
-            self._output_views = views[1]
-            self.fixed = FixedCall(views[0], self._invoke, self._input_memory.borrow)
+            self._input_views, self._output_views = views

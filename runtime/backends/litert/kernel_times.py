@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
-from runtime.backends.litert.context import why_layout_is_unknown
+from runtime.backends.litert.context import Context, why_layout_is_unknown
 from runtime.backends.litert.kernel import RegionKernel
 from runtime.graph.model import Array
 from runtime.graph.region import Region
@@ -43,7 +43,7 @@ class ProfiledKernel(RegionKernel):
             raise RuntimeError(f"LiteRtCreateProfiler gave status {status}")
         # Not at exit, when a daemon thread may be in a run.
         weakref.finalize(self, library.LiteRtDestroyProfiler, self._profiler).atexit = False
-        assert self._context is not None
+        self._context = Context(self._runner.interpreter.wrapper)
         self._context.set_profiler(self._profiler)
         self._count = ctypes.c_int()
         self._count_pointer = byref(self._count)

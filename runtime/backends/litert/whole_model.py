@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from runtime.backends.base import Engine
+from runtime.backends.base import WholeModel
 from runtime.backends.litert.interpreter import ENGINE_ERRORS, Interpreter, SubgraphRunner
 from runtime.backends.litert.resources import ExposedResources, expose_resources
 from runtime.formats.tflite_writer import write_tflite
@@ -14,7 +14,7 @@ from runtime.graph.model import Array, MappedFile, Model, Subgraph
 from runtime.graph.state import State, VariableKey, resource_variables, why_state_is_fixed
 
 
-class ModelEngine(Engine):
+class LiteRtModel(WholeModel):
     def __init__(self, model: Model, *, threads: int, use_xnnpack: bool) -> None:
         can_move_resources = resource_variables(model) and not why_state_is_fixed(model)
         resources = expose_resources(model) if can_move_resources else ExposedResources(model, [], {})
@@ -30,9 +30,6 @@ class ModelEngine(Engine):
 
     def run(self, subgraph: int, inputs: Sequence[Array]) -> list[Array]:
         return self._runners[subgraph].run(inputs)
-
-    def caller_of(self, subgraph: int) -> Callable[[Sequence[Array]], list[Array]]:
-        return self._runners[subgraph].caller()
 
     def run_borrowed(self, subgraph: int, inputs: Sequence[Array]) -> list[Array]:
         return self._runners[subgraph].run(inputs, borrows=True)

@@ -7,7 +7,7 @@ from contextlib import suppress
 
 import numpy as np
 
-from runtime.backends.base import FixedCall, Kernel
+from runtime.backends.base import Kernel
 from runtime.backends.numpy.program import Program
 from runtime.backends.numpy.stage import Stage, split_into_stages
 from runtime.graph.model import ABSENT, Array
@@ -45,10 +45,7 @@ class NumpyKernel(Kernel):
     def resize(self, inputs: Sequence[Array]) -> None:
         if self.output_shapes_vary:
             return
-        program = self._stages[0].program_for(inputs)
-        if program is not self._program:
-            self._program = program
-            self.fixed = FixedCall(program.inputs, program.run)
+        self._program = self._stages[0].program_for(inputs)
 
     def load(self, inputs: Sequence[Array]) -> None:
         if self._program is not None:

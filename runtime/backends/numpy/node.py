@@ -10,9 +10,8 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import DTypeLike
 
-from instrument.core.events import Shape
 from runtime.backends.numpy.arena import aligned_bytes
-from runtime.graph.model import ABSENT, Array, Operator, Tensor
+from runtime.graph.model import ABSENT, Array, Operator, Shape, Tensor
 
 Step = Callable[[], object]
 Inputs = Sequence[Tensor | None]

@@ -9,11 +9,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from instrument.core.events import Shape
 from runtime.backends.numpy.arena import Block, allocate
 from runtime.backends.numpy.node import Node, Step
 from runtime.backends.numpy.operators import IMPLEMENTATIONS
-from runtime.graph.model import Array, Operator
+from runtime.graph.model import Array, Operator, Shape
 from runtime.graph.region import Region
 
 

@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
 from functools import partial
 from graphlib import TopologicalSorter
 from time import perf_counter_ns
 
-from instrument import Bus, EventType, OperatorInfo, bulk
-from instrument.core.batches import Steps
+from instrument import EventType, OperatorInfo, Step, Steps
 from runtime.backends.base import Kernel
 from runtime.backends.litert.backend import XnnpackBackend
 from runtime.backends.litert.kernel_times import Lineup, ProfiledKernel
@@ -17,7 +15,7 @@ from runtime.executors.base import Channel
 from runtime.executors.function_sequence import Function
 from runtime.executors.job import Job
 from runtime.executors.linear import LinearExecutor
-from runtime.graph.model import Array, Model, Operator, Subgraph
+from runtime.graph.model import Model, Operator, Subgraph
 from runtime.graph.region import Region
 from runtime.planning.executor_plan import ExecutorPlan
 from runtime.planning.placement import Placement
@@ -31,10 +29,14 @@ _DEFAULT_BIT, _KERNEL_BIT = int(EventType.DEFAULT), int(_KERNEL)
 class KernelsPlan(ExecutorPlan):
     """For a model that is placed on `backend` alone."""
 
-    def __init__(self, model: Model, placement: Placement, backend: XnnpackBackend, bus: Bus) -> None:
+    publishes = _DEFAULT_BIT | _KERNEL_BIT
+
+    def __init__(self, model: Model, placement: Placement) -> None:
         """`model` has its constants folded."""
+        backend = next(iter(placement.values()))
+        assert isinstance(backend, XnnpackBackend)
         self._backend = backend
-        super().__init__(model, placement, bus, self._partitions, LinearExecutor)
+        super().__init__(model, placement, self._partitions, LinearExecutor)
         for executor in self.executors.values():
             positions = itertools.count()
             for job in executor.jobs:
@@ -42,9 +44,6 @@ class KernelsPlan(ExecutorPlan):
                     job.sequence.wrap(partial(_TimedPartition, self._channel, job, next(positions)))
                 elif (executor.subgraph.index, job.operator.index) in placement:
                     job.sequence.wrap(partial(_TimedOperator, self._channel, job))
-
-    def run(self, subgraph: int, inputs: Sequence[Array], mask: int) -> list[Array]:
-        return super().run(subgraph, inputs, mask & (_DEFAULT_BIT | _KERNEL_BIT))
 
     def _compile(self, region: Region) -> Kernel:
         if self._backend.takes(region):
@@ -71,13 +70,14 @@ class _TimedOperator(Function):
     def __init__(self, channel: Channel, job: Job, function: Function) -> None:
         self._channel = channel
         self._function = function
-        kernel = job.operator.type, job.operator.index, OperatorInfo(job.info.name, "litert")
-        self._steps = Steps(job.region.subgraph.index, [kernel], _KERNEL)
+        info, subgraph = OperatorInfo(job.info.name, "litert"), job.region.subgraph.index
+        self._steps = Steps([Step(job.operator.type, job.operator.index, info, subgraph, _KERNEL, -1, True)])
 
     def run(self) -> None:
         start_ns = perf_counter_ns()
         self._function.run()
-        bulk.add_finished_steps(self._channel.bus, self._steps, [start_ns, perf_counter_ns()])
+        if self._channel.probe:
+            self._channel.probe.spans(self._steps, [start_ns, perf_counter_ns()])
 
 
 class _TimedPartition(Function):
@@ -87,29 +87,24 @@ class _TimedPartition(Function):
         assert isinstance(job.kernel, ProfiledKernel)
         self._channel = channel
         self._kernel = job.kernel
-        self._position = position
         self._function = function
         covers = tuple(f"{operator.index} {operator.type}" for operator in job.region.operators)
-        self._info = OperatorInfo(backend="xnnpack", covers=covers)
+        info, subgraph = OperatorInfo(backend="xnnpack", covers=covers), job.region.subgraph.index
         self._lineup: Lineup = []
-        self._steps = Steps(job.region.subgraph.index, [], _KERNEL)
+        self._steps = Steps([Step(PARTITION_TAG, position, info, subgraph, EventType.DEFAULT, -1, True)])
 
     def run(self) -> None:
         start_ns = perf_counter_ns()
         self._function.run()
-        end_ns = perf_counter_ns()
-        bus, mask, subgraph = self._channel.bus, self._channel.mask, self._steps.subgraph
-        if not mask & _KERNEL_BIT:
-            return
-        lineup, elapsed_us = self._kernel.timings()
-        if lineup != self._lineup:
-            info = OperatorInfo(backend="xnnpack")
-            self._lineup = lineup
-            self._steps = Steps(subgraph, [(tag, index, info) for tag, index in lineup], _KERNEL)
-        parent = bulk.add_span(bus, PARTITION_TAG, self._position, subgraph, self._info, start_ns, end_ns)
-        times_ns = []
-        for duration_us in elapsed_us:
-            times_ns.append(start_ns)
-            start_ns += duration_us * 1000
-            times_ns.append(start_ns)
-        bulk.add_finished_steps(bus, self._steps, times_ns, parent)
+        times_ns = [start_ns, perf_counter_ns()]
+        if self._channel.probe:
+            lineup, elapsed_us = self._kernel.timings()
+            if lineup != self._lineup:
+                partition, info = self._steps[0], OperatorInfo(backend="xnnpack")
+                kernels = [
+                    Step(tag, index, info, partition.subgraph, _KERNEL, 0, True) for tag, index in lineup
+                ]
+                self._lineup, self._steps = lineup, Steps([partition, *kernels])
+            for duration_us in elapsed_us:
+                times_ns += start_ns, (start_ns := start_ns + duration_us * 1000)
+            self._channel.probe.spans(self._steps, times_ns)

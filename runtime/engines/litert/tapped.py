@@ -6,12 +6,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 from operator import is_
 
-from instrument import Bus, EventType, bulk
-from instrument.float_block import FloatBlock
-from runtime.backends.base import Engine
+from instrument import EventType, FloatBlock, Probe
+from runtime.backends.base import WholeModel
 from runtime.graph.model import Array, Model
 from runtime.graph.taps import taps_of
-from runtime.planning.plans import EnginePlan
+from runtime.planning.plans import Request, WholeModelPlan
 
 _TENSORS = int(EventType.TENSOR_EVENT)
 
@@ -34,25 +33,25 @@ class Tapping:
         self.model = replace(whole, subgraphs=tuple(subgraphs), content=None)
 
 
-class TappedPlan(EnginePlan):
-    def __init__(self, engine: Engine, tapping: Tapping, bus: Bus, *, is_repeatable: bool) -> None:
-        super().__init__(engine, bus, is_repeatable=is_repeatable)
-        self._call = engine.run_borrowed
+class TappedPlan(WholeModelPlan):
+    def __init__(self, whole: WholeModel, tapping: Tapping) -> None:
+        super().__init__(whole)
+        self._call = whole.run_borrowed
         self._routes = tapping.routes
         self._last_outputs: list[Array] = []
         self._tail: FloatBlock | None = None
 
-    def run(self, subgraph: int, inputs: Sequence[Array], mask: int) -> list[Array]:
-        outputs = super().run(subgraph, inputs, mask)
+    def run(self, request: Request, probe: Probe | None) -> list[Array]:
+        (subgraph, inputs), outputs = request, super().run(request, probe)
         group, places, answers = self._routes[subgraph]
-        if mask & _TENSORS:
+        if probe and probe.wants & _TENSORS:
             arrays = list(map([*inputs, *outputs].__getitem__, places))
             last = self._last_outputs
             if len(outputs) != len(last) or not all(map(is_, outputs, last)):
                 self._last_outputs, self._tail = list(outputs), None
             elif self._tail is None:
                 self._tail = _tail_of(arrays, places, len(inputs))
-            bulk.add_tensors(self._bus, group, arrays, self._tail)
+            probe.tensors(group, arrays, self._tail)
         return [output.copy() for output in outputs[:answers]]
 
 

@@ -1,4 +1,4 @@
-"""One InferenceSession as an engine."""
+"""One InferenceSession as a whole model."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from runtime.backends.base import Engine
+from runtime.backends.base import WholeModel
 from runtime.graph.model import Array, Subgraph, boxed
 
 
@@ -27,8 +27,8 @@ def as_array(value: Any) -> Array:
     return value if isinstance(value, np.ndarray) else boxed(value)
 
 
-class SessionEngine(Engine):
-    """Unlike other engines, it serves any number of threads at once."""
+class SessionModel(WholeModel):
+    """It serves any number of threads at once."""
 
     def __init__(self, session: Any, subgraph: Subgraph) -> None:
         self.output_names = [output.name for output in session.get_outputs()]

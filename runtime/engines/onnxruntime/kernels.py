@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from instrument.core.events import OperatorInfo
+from instrument import OperatorInfo
 from runtime.engines.onnxruntime.coverage import Coverage
-from runtime.engines.onnxruntime.opener import NAME, OnnxRuntimeBackend
+from runtime.engines.onnxruntime.opener import NAME, Opener
 from runtime.engines.onnxruntime.optimised import names_read_by, optimised_model
 from runtime.errors import PlanError
 from runtime.graph.model import Array, OnnxFile, Subgraph, Tensor
@@ -43,10 +43,10 @@ class KernelSequence:
     constant_outputs: Mapping[str, Array]
 
 
-def split_into_kernels(backend: OnnxRuntimeBackend, file: OnnxFile, source: Subgraph) -> KernelSequence:
+def split_into_kernels(opener: Opener, file: OnnxFile, source: Subgraph) -> KernelSequence:
     import onnx
 
-    with optimised_model(backend, file) as (proto, folder):
+    with optimised_model(opener, file) as (proto, folder):
         graph = proto.graph
         weights = {tensor.name: tensor for tensor in graph.initializer}
         types = {value.name: value.type for value in graph.input}
@@ -70,7 +70,7 @@ def split_into_kernels(backend: OnnxRuntimeBackend, file: OnnxFile, source: Subg
                 [onnx.ValueInfoProto(name=name) for name in outputs],
                 [weights[name] for name in reads if name in weights],
             )
-            session = backend.open_kernel(_saved(part, proto, folder))
+            session = opener.open_kernel(_saved(part, proto, folder))
             for output in session.get_outputs():
                 if any(name in output.type for name in _TYPES_NUMPY_LACKS):
                     raise PlanError(f"{output.name!r} is a {output.type}, which onnxruntime cannot hand over")

@@ -6,25 +6,19 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from runtime.backends.base import Backend, Kernel
-from runtime.config.keys import DEFAULT_PROVIDERS
+from runtime.config.keys import DEFAULT_PROVIDERS, ONNXRUNTIME
 from runtime.config.settings import Config
-from runtime.errors import ModelError, PlanError
+from runtime.errors import ModelError
 from runtime.graph.model import OnnxFile
-from runtime.graph.region import Region
 
-NAME = "onnxruntime"
+NAME = ONNXRUNTIME
 
 _LOG_ONLY_FATAL = 4
 
 
-class OnnxRuntimeBackend(Backend):
-    """It takes ONNX files whole, and no operator of another format."""
-
-    name = NAME
-
+class Opener:
     def __init__(self, config: Config) -> None:
-        super().__init__(config)
+        self.config = config
         try:
             import onnxruntime
         except ImportError as error:
@@ -34,12 +28,6 @@ class OnnxRuntimeBackend(Backend):
         available = onnxruntime.get_available_providers()
         if missing := [provider for provider in config.providers if provider not in available]:
             raise ModelError(f"this onnxruntime has no {missing[0]}; choose from {', '.join(available)}")
-
-    def supports(self, region: Region) -> bool:
-        return False
-
-    def compile(self, region: Region) -> Kernel:
-        raise PlanError(f"{NAME} runs only ONNX models")
 
     def properties(self) -> Mapping[str, str]:
         return {NAME: self._library.__version__, "providers": ";".join(self.config.providers)}

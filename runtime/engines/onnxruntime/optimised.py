@@ -8,19 +8,19 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from runtime.engines.onnxruntime.opener import OnnxRuntimeBackend
+from runtime.engines.onnxruntime.opener import Opener
 from runtime.formats.onnx_reader import nested_graphs
 from runtime.graph.model import OnnxFile
 
 
 @contextmanager
-def optimised_model(backend: OnnxRuntimeBackend, file: OnnxFile) -> Iterator[tuple[Any, Path]]:
+def optimised_model(opener: Opener, file: OnnxFile) -> Iterator[tuple[Any, Path]]:
     """Its ModelProto, and the temporary folder that holds its weights."""
     import onnx
 
     with tempfile.TemporaryDirectory(prefix="optap-", ignore_cleanup_errors=True) as folder:
         path = Path(folder, "optimised.onnx")
-        backend.open(file, save_optimised_as=path)
+        opener.open(file, save_optimised_as=path)
         yield onnx.load(path, load_external_data=False), path.parent
 
 

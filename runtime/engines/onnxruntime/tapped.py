@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import replace
 
-from instrument import Bus, EventType, bulk
-from instrument.tensors import TensorGroup
-from runtime.engines.onnxruntime.fused import SessionEngine
-from runtime.engines.onnxruntime.opener import OnnxRuntimeBackend
+from instrument import EventType, Probe, TensorGroup
+from runtime.engines.onnxruntime.fused import SessionModel
+from runtime.engines.onnxruntime.opener import Opener
 from runtime.engines.onnxruntime.optimised import optimised_model
 from runtime.graph.model import Array, OnnxFile, Operator, Subgraph
 from runtime.graph.taps import taps_of
-from runtime.planning.plans import EnginePlan, engine_failure
+from runtime.planning.plans import Request, WholeModelPlan
 
 _FLOAT_TYPES = {"tensor(float)": "float32", "tensor(float16)": "float16", "tensor(double)": "float64"}
 
@@ -33,24 +31,27 @@ def weighted_operators(source: Subgraph) -> list[Operator]:
     ]
 
 
-class TappedSession:
+class TappedPlan(WholeModelPlan):
     """Taps what survives onnxruntime's fusions, and what int8 needs: more would change the rounding."""
 
-    def __init__(self, backend: OnnxRuntimeBackend, file: OnnxFile, source: Subgraph) -> None:
+    is_thread_safe = True
+
+    def __init__(self, opener: Opener, file: OnnxFile, source: Subgraph) -> None:
         import onnx
 
-        wanted = _tensors_to_tap(backend, file, source)
+        wanted = _tensors_to_tap(opener, file, source)
         extra = [onnx.ValueInfoProto(name=source.tensors[i].name) for i in wanted if i not in source.outputs]
         # Protobuf merges messages that follow one another, so the weights need not be parsed.
         addition = onnx.ModelProto(graph=onnx.GraphProto(output=extra)).SerializeToString()
-        session = backend.open(replace(file, content=file.content + addition))
-        self.engine = SessionEngine(session, source)
-        self.answers = len(source.outputs)
+        session = opener.open(replace(file, content=file.content + addition))
+        whole = SessionModel(session, source)
+        super().__init__(whole)
+        self._answers = len(source.outputs)
 
         floats = {o.name: _FLOAT_TYPES[o.type] for o in session.get_outputs() if o.type in _FLOAT_TYPES}
         tensors = [replace(t, element_type=floats.get(t.name, t.element_type)) for t in source.tensors]
         infos = taps_of(replace(source, tensors=tensors), source.operators, with_inputs=True).group.tensors
-        names = [*(tensors[i].name for i in source.inputs), *self.engine.output_names]
+        names = [*(tensors[i].name for i in source.inputs), *whole.output_names]
         places = {name: place for place, name in enumerate(names)}
         tapped = [info for info in infos if info.name in places]
         ids = {info.id for info in tapped}
@@ -61,36 +62,18 @@ class TappedSession:
         self._group = TensorGroup([replace(info, reads=sources[info.id]) for info in tapped])
         self._places = [places[info.name] for info in tapped]
 
-    def publish(self, inputs: Sequence[Array], outputs: Sequence[Array], bus: Bus) -> list[Array]:
-        """The model's own outputs, from those of `engine`."""
-        arrays = [*inputs, *outputs]
-        bulk.add_tensors(bus, self._group, [arrays[place] for place in self._places])
-        return list(outputs[: self.answers])
-
-    def run_and_publish(self, inputs: Sequence[Array], bus: Bus) -> list[Array]:
-        try:
-            outputs = self.engine.run(0, inputs)
-        except Exception as error:
-            raise engine_failure(error) from error
-        return self.publish(inputs, outputs, bus)
+    def run(self, request: Request, probe: Probe | None) -> list[Array]:
+        outputs = super().run(request, probe)
+        if probe and probe.wants & EventType.TENSOR_EVENT:
+            arrays = [*request[1], *outputs]
+            probe.tensors(self._group, [arrays[place] for place in self._places])
+        return outputs[: self._answers]
 
 
-class TappedSessionPlan(EnginePlan):
-    def __init__(self, session: TappedSession, bus: Bus, *, is_repeatable: bool) -> None:
-        super().__init__(session.engine, bus, is_repeatable=is_repeatable)
-        self._session = session
-
-    def run(self, subgraph: int, inputs: Sequence[Array], mask: int) -> list[Array]:
-        outputs = super().run(subgraph, inputs, mask)
-        if mask & EventType.TENSOR_EVENT:
-            return self._session.publish(inputs, outputs, self._bus)
-        return outputs[: self._session.answers]
-
-
-def _tensors_to_tap(backend: OnnxRuntimeBackend, file: OnnxFile, source: Subgraph) -> list[int]:
+def _tensors_to_tap(opener: Opener, file: OnnxFile, source: Subgraph) -> list[int]:
     computed = [i for operator in source.operators if operator.type != "Constant" for i in operator.outputs]
-    if backend.is_on_cpu:  # other providers do not tell what they fuse
-        with optimised_model(backend, file) as (proto, _):
+    if opener.is_on_cpu:  # other providers do not tell what they fuse
+        with optimised_model(opener, file) as (proto, _):
             surviving = {name for node in proto.graph.node for name in node.output}
         needed = {i for op in weighted_operators(source) for i in (op.inputs[0], *op.outputs)}
         computed = [i for i in computed if i in needed or source.tensors[i].name in surviving]

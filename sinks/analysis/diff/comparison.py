@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
-from instrument.errors import UsageError
+from instrument import UsageError
 from sinks.analysis.diff.matching import match_models, match_operators
 from sinks.analysis.diff.reservoir import ModelSamples, Operator, Sample, sample_runs
 from sinks.analysis.diff.shifts import holm, measure_shifts

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from importlib.util import find_spec
 
-from instrument.errors import OptapError
+from instrument import OptapError
 from sinks.arrow.reader import Logs, as_list
 from sinks.files import StrPath, refuse_existing, written_atomically
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 
-from instrument.tensors import INPUT, TensorKey
+from instrument import TensorInfo, TensorKey
 from sinks.analysis.identity import OPERATOR_COLUMNS
 from sinks.analysis.report.study import Study
 from sinks.arrow.catalog import Row
@@ -40,5 +40,5 @@ def exclusion_rows(recording: Recording) -> list[Row]:
 
 
 def _tensor(recording: Recording, key: TensorKey) -> Row:
-    role = "input" if key.position == INPUT else f"output {key.position}"
+    role = "input" if key.position == TensorInfo.INPUT else f"output {key.position}"
     return key._asdict() | {"role": role, "name": recording.names.get(key, "")}

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
-from instrument.errors import UsageError
+from instrument import UsageError
 from sinks.analysis.runs import COLUMNS, PlacedEvents
 from sinks.analysis.summary.tally import Tally
 from sinks.arrow.reader import Segment, warn_of_damage

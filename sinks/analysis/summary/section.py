@@ -8,7 +8,7 @@ from functools import reduce
 from operator import add
 from typing import Any
 
-from instrument.core.events import EventType
+from instrument import EventType
 from sinks.analysis.histogram import Histogram
 from sinks.analysis.summary.tally import Kind, Series, Tally
 from sinks.arrow.catalog import Catalog, Row

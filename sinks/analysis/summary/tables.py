@@ -11,7 +11,7 @@ from operator import add
 
 import pyarrow as pa
 
-from instrument.errors import UsageError
+from instrument import UsageError
 from sinks.analysis.histogram import Histogram
 from sinks.analysis.identity import OPERATOR_COLUMNS, ModelIdentity, Models
 from sinks.analysis.result import Result
@@ -39,6 +39,7 @@ _SCHEMAS = {
         | {"group": _TEXT}
         | {"warm_runs": _INT, "cold_runs": _INT, "failed_runs": _INT, **_STATISTICS, "unattributed_ns": _INT}
         | {f"unobserved_{name}": _INT for name in _STATISTICS}
+        | {"unobserved_failed_runs": _INT}
     ),
     "operators": pa.schema(_OPERATOR),
     "kernels": pa.schema(_OPERATOR),
@@ -93,6 +94,10 @@ def summarize(
         list_segments(logs, "events"), partial(Tally, catalog, models, sieve, by, slowest), scheduler
     )
     histograms, unobserved = tally.histograms(), _unobserved(catalog, models, tally, by)
+    failures: Counter[tuple[ModelIdentity, str]] = Counter()
+    for (source, index), row in catalog.tables["failures"].items():
+        if not sieve.has_window and sieve.takes(source, index):
+            failures[models.of(source, index), tally.label(source, None)] += row["count"]
     sections: dict[SectionKey, dict[Series, Histogram]] = defaultdict(dict)
     for series, histogram in histograms.items():
         sections[series.section][series] = histogram
@@ -106,6 +111,7 @@ def summarize(
         if beside:
             statistics = reduce(add, map(Histogram.of, beside.values())).statistics()
             rows["sections"][0] |= {f"unobserved_{name}": value for name, value in statistics.items()}
+        rows["sections"][0]["unobserved_failed_runs"] = failures[model, group]
         notes += mixed_settings(model, {*tally.origins[model, plan, group], *beside}, catalog)
         for name, found in rows.items():
             tables[name] += [{"section": number, **row} for row in found]

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from instrument.core.events import SUBGRAPH_TAG
+from instrument import SUBGRAPH_TAG
 from sinks.analysis.histogram import BUCKET_BITS, Histogram, buckets_of
 from sinks.analysis.identity import ModelIdentity, Models
 from sinks.analysis.runs import NOBODY, Numbers, PlacedEvents, codes

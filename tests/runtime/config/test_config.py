@@ -110,7 +110,7 @@ def test_the_memory_planner_sets_the_arena():
     def arena_bytes(planner):
         session = configured(models.chain(*["TANH"] * 9), BACKENDS="numpy", CPU_MEMORY_PLANNER=planner)
         session.run(X)
-        return session._served.runner._fused.first.jobs()[0].kernel.arena_bytes
+        return session._served.runner._serving.take().plan.jobs()[0].kernel.arena_bytes
 
     assert arena_bytes("Bump") > arena_bytes("FirstFit") == arena_bytes("WIC")
 

@@ -4,8 +4,7 @@ import json
 
 import pytest
 
-from instrument import BufferedProfiler, OptapError
-from instrument.records import CostKey
+from instrument import BufferedProfiler, CostKey, OptapError
 from runtime import BackendRegistry, Config, PrepareConfig, RunConfig, Session
 from sinks.exec_time import UNSUPPORTED_US, ExecTimes, read_exec_times
 from tests import models

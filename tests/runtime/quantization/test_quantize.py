@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import sinks
-from instrument.errors import OptapError
+from instrument import OptapError
 from optap.cli.quantize import _warnings
 from runtime import Session, calibrate, sample
 from runtime.formats.loading import load_model

@@ -142,7 +142,7 @@ with ArrowSink(sys.argv[1]) as log, Session(sample.MODEL, Config(threads=2, back
     def work():
         assert (session.run(images)[0] == expected).all()
 
-    with session._lock, tap._lock, session.bus._runs_lock:  # as if other threads were in the midst of things
+    with session._lock, tap._lock, session.bus._lock:  # as if other threads were in the midst of things
         children = [multiprocessing.get_context("fork").Process(target=work, daemon=True) for _ in range(2)]
         starter = threading.Thread(target=lambda: [child.start() for child in children])
         starter.start()

@@ -170,7 +170,7 @@ def test_a_circle_model_that_cannot_be_written_is_refused_before_it_is_trained(m
     graph = SubgraphBuilder()
     x = graph.apply("RMS_NORM", [graph.input((1, 4)), noise(4)], (1, 4))
     model = Model((graph.build(models.dense(graph, x, 4, 4)),))
-    monkeypatch.setattr("runtime.formats.loading._open", lambda *source: model)
+    monkeypatch.setattr("runtime.engines.litert.engine.read_litert_model", lambda *source: model)
     with pytest.raises(OptapError, match="no BuiltinOperator RMS_NORM"):
         Trainer(Session(b"circle"))
 

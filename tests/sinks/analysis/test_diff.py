@@ -6,8 +6,7 @@ import json
 import numpy as np
 import pytest
 
-from instrument import Bus, OperatorInfo, TracingObserver
-from instrument.errors import UsageError
+from instrument import Bus, OperatorInfo, TracingObserver, UsageError
 from runtime import Config, Session, sample
 from sinks import ArrowSink, diff
 from sinks.analysis.diff import reservoir

@@ -8,9 +8,7 @@ from pathlib import Path
 import pyarrow.parquet
 import pytest
 
-from instrument import Bus, EventType, OperatorInfo, OptapError, TracingObserver
-from instrument.core.events import Reading
-from instrument.records import Source
+from instrument import Bus, EventType, OperatorInfo, OptapError, Reading, Source, TracingObserver
 from sinks import ArrowSink, Selection, export, read_events, summarize
 from tests.recorder import OPERATOR, serve
 

@@ -9,8 +9,7 @@ import pyarrow as pa
 import pyarrow.dataset
 import pytest
 
-from instrument import Bus, EventType, Every, Observer, OptapError, TracingObserver
-from instrument.core.events import Reading
+from instrument import Bus, EventType, Every, Observer, OptapError, Reading, TracingObserver
 from runtime import Session
 from sinks import ArrowSink, read_counters, read_event_batches, read_events, summarize
 from sinks.arrow.schema import VERSION_KEY

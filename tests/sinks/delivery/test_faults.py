@@ -18,8 +18,7 @@ from contextlib import suppress
 import numpy as np
 import pytest
 
-from instrument import Bus, EventType, MinMaxRecorder, OperatorInfo, TracingObserver
-from instrument.core.events import Reading
+from instrument import Bus, EventType, MinMaxRecorder, OperatorInfo, Reading, TracingObserver
 from sinks import ArrowSink, ChromeTraceSink, MinMaxSink, read_counters, read_events, read_ranges
 from sinks.arrow.reader import read_catalog
 from tests.conftest import ROOT

@@ -7,8 +7,7 @@ import sys
 import numpy as np
 import pytest
 
-from instrument import MinMaxRecorder, NonFiniteWatch, OptapError
-from instrument.tensors import INPUT, TensorKey
+from instrument import MinMaxRecorder, NonFiniteWatch, OptapError, TensorInfo, TensorKey
 from runtime import Config, RunConfig, Session, calibrate, sample
 from runtime.formats.loading import load_model
 from runtime.graph.builder import SubgraphBuilder
@@ -18,7 +17,7 @@ from tests import models
 from tests.conftest import ROOT
 
 NEGATE = models.chain("NEG")
-THE_INPUT, THE_OUTPUT = TensorKey(0, 0, 0, INPUT), TensorKey(0, 0, 0, 0)
+THE_INPUT, THE_OUTPUT = TensorKey(0, 0, 0, TensorInfo.INPUT), TensorKey(0, 0, 0, 0)
 
 
 def record(path, model, *samples, **settings):
@@ -37,7 +36,11 @@ def test_ranges_equal_those_of_litert_keeping_all_tensors(corpus, tmp_path, name
     ranges = record(tmp_path / "r.bin", path, x, **settings).ranges()
     assert len(ranges) > 16
     for key, bounds in ranges.items():
-        index = graph.inputs[0] if key.position == INPUT else graph.operators[key.index].outputs[key.position]
+        index = (
+            graph.inputs[0]
+            if key.position == TensorInfo.INPUT
+            else graph.operators[key.index].outputs[key.position]
+        )
         tensor = stock.interpreter.get_tensor(index)
         assert bounds == pytest.approx((tensor.min(), tensor.max()), rel=1e-4, abs=1e-5)
 

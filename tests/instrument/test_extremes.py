@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from instrument.float_block import FloatBlock
+from instrument import FloatBlock
 
 
 @pytest.mark.parametrize("seed", range(20))

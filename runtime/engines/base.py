@@ -1,0 +1,119 @@
+"""The Engine seam: what optap needs from anything that runs models."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple, Self
+
+from instrument import TelemetrySource
+from instrument.counters import BackendProfilingContext
+from runtime.backends.base import Backend, Meter
+from runtime.backends.registry import BackendRegistry
+from runtime.config.settings import Config
+from runtime.executors.function_sequence import FunctionSequence
+from runtime.formats.loading import ModelFile
+from runtime.inputs.signature import Signature
+from runtime.planning.plans import FUSED, Plan
+
+
+class OperatorDescription(NamedTuple):
+    """One operator of a model, as `optap inspect` lists it."""
+
+    subgraph: int
+    index: int  # type: ignore[assignment]
+    type: str
+    name: str = ""
+    backend: str = ""
+    output_shapes: Sequence[tuple[int, ...]] = ()
+
+
+class BackendDescription(NamedTuple):
+    """Something that does a model's arithmetic. Each gets telemetry events and counters under its name."""
+
+    name: str
+    properties: Mapping[str, str] = {}
+    weights_bytes: int = 0
+    source: TelemetrySource = TelemetrySource.CUSTOM_DELEGATE
+    counters: BackendProfilingContext | None = None
+
+
+@dataclass(frozen=True)
+class ModelDescription:
+    """What an engine says of its model, for logs, telemetry and `optap inspect`."""
+
+    name: str
+    hash: str = ""
+    operators: Sequence[OperatorDescription] = ()
+    backends: Sequence[BackendDescription] = ()
+    facts: Mapping[str, Any] = field(default_factory=dict)
+    """Anything more for the settings event, such as the number of subgraphs."""
+    notes: Sequence[str] = ()
+    """Sentences that tell a user what cannot be observed in this model, and why."""
+
+
+@dataclass
+class Setup:
+    """The settings with which a session prepares its engines."""
+
+    config: Config
+    registry: BackendRegistry
+    tries_rivals: bool = False
+    """Whether a ProfileObserver's runs should try every backend that supports an operator."""
+    visit_sequence: Callable[[FunctionSequence], object] | None = None
+    backends: dict[str, Backend] = field(default_factory=dict)
+    """The backends made so far, by name, which the models of a package share."""
+
+
+class Engine(ABC):
+    """Runs one model, in one or more ways called plans.
+
+    optap does the rest: it samples runs, picks a plan with `plan_for`, keeps instances for many threads,
+    carries state between plans, and sees that observing never changes an answer.
+    """
+
+    signatures: Mapping[str | None, Signature]
+    """The model's entry points by name and, under None, the default one."""
+
+    serving_plans: Sequence[str] = (FUSED,)
+    """The names under which the serving instance runs. It is built from the first, for unobserved runs."""
+
+    state: Literal["none", "movable", "hidden"] = "none"
+    """What the model remembers between runs. With any, it gets one request at a time."""
+
+    is_repeatable = True
+    """Whether a request may run twice. If not, a plan that observes always gives the answer too."""
+
+    has_threads = False
+    """Whether its plans have worker threads, so that a forked child must build new ones."""
+
+    @classmethod
+    def open(cls, file: ModelFile) -> Self | None:
+        """Read a model for a Session, or return None if it is not in this engine's format."""
+        return None
+
+    def prepare(self, setup: Setup) -> None:  # noqa: B027
+        """Take the session's final settings, before any plan is built. Raise ModelError if it cannot run."""
+
+    @abstractmethod
+    def describe(self) -> ModelDescription:
+        """Describe the model. This must work before `prepare` too, and after that has failed."""
+
+    def plan_for(self, wants: int, wants_live: int) -> str:
+        """Name the cheapest plan that publishes these event types, or raise PlanError with the reason."""
+        return self.serving_plans[0]
+
+    @abstractmethod
+    def build(self, name: str) -> Plan:
+        """Make a new instance of the plan with this name."""
+
+    def use_meters(self, meters: Mapping[str, Meter]) -> None:  # noqa: B027
+        """If it has several backends, count the calls into each on the meter of that name."""
+
+    def as_dot(self, *, with_constants: bool) -> str | None:
+        """Return the model as a Graphviz graph, if it can."""
+        return None
+
+    def close(self) -> None:  # noqa: B027
+        """Let its threads go. Runs in flight must still be able to finish."""

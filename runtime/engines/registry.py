@@ -1,0 +1,34 @@
+"""Finds the engine for a model."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from instrument import UsageError
+from runtime.engines.base import Engine
+from runtime.engines.litert.engine import LiteRtEngine
+from runtime.engines.onnxruntime.engine import OnnxEngine
+from runtime.formats.loading import ModelFile, unknown_format
+
+
+class EngineRegistry:
+    """Tries the given engines, then the built-in ones, then the entry points in the group `optap.engines`."""
+
+    def __init__(self, *engines: type[Engine]) -> None:
+        for engine in engines:
+            if not (isinstance(engine, type) and issubclass(engine, Engine)):
+                raise UsageError(f"an EngineRegistry takes subclasses of Engine, not {engine!r}")
+        self._engines: tuple[type[Engine], ...] = (*engines, LiteRtEngine, OnnxEngine)
+
+    def __iter__(self) -> Iterator[type[Engine]]:
+        yield from self._engines
+        from importlib.metadata import entry_points  # slow, and seldom reached
+
+        yield from (entry.load() for entry in entry_points(group="optap.engines"))
+
+    def open(self, file: ModelFile) -> Engine:
+        """Return the first engine that takes this file, or raise ModelError."""
+        for engine_type in self:
+            if engine := engine_type.open(file):
+                return engine
+        raise unknown_format(file)
