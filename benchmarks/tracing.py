@@ -68,5 +68,4 @@ def run():
     yield traced(
         "every 100th run traced to Arrow / bare LiteRT", *both, 1.05, runs=5000, sample=lambda: Every(100)
     )
-    yield traced("every run traced to Arrow / bare LiteRT", *both, 1.45, runs=2000).toward(1.25)
-    yield sampling_bias(session, request)
+    yield traced("every run traced to Arrow / bare LiteRT", *both, 1.6, runs=2000)

@@ -12,8 +12,9 @@
 
 One request goes like this. The engine calls `Publisher.admit`, which asks each subscription's sampler. If
 none takes the run, the engine serves it and reports only how long that took. Otherwise the engine gets a
-`Probe` and publishes through it. When the probe finishes, the observers get the events and the run ends.
+`Probe` and publishes through it. Tensors reach the observers at once, and most other events when the probe
+finishes. That ends the run, unless the program has opened a larger one around it with `bus.run()`.
 
-A signal handler may raise, or call into the bus, between any two calls in here. So every lock is reentrant,
-and every step that ends something is safe to repeat.
+An operating system's signal handler may raise, or call into the bus, between any two calls in here. So every
+lock is reentrant, and every step that ends something is safe to repeat.
 """

@@ -1,7 +1,7 @@
 """Batches: one object that stands for many events of a run.
 
-An `Event` costs about a microsecond to make and deliver. A batch costs the same whatever its size, because
-all that repeats from run to run (`Steps`, `TensorGroup`) is built once.
+An `Event` costs about a microsecond to make and deliver. An observer with a batch hook needs none, and all
+that repeats from run to run (`Steps`, `TensorGroup`) is built once.
 """
 
 from __future__ import annotations
@@ -39,22 +39,22 @@ class Steps(tuple[Step, ...]):
     def __init__(self, steps: Iterable[Step]) -> None:
         self.types = sum({int(step.type) for step in self})
         """The mask of the event types that occur in it."""
-        self._parts: dict[int, tuple[Steps, list[int]]] = {}
+        self._filtered: dict[int, tuple[Steps, list[int]]] = {}
 
-    def part(self, mask: int) -> tuple[Steps, list[int]]:
+    def filtered(self, mask: int) -> tuple[Steps, list[int]]:
         """Return the steps whose types are in `mask`, and the position that each has here."""
-        if mask not in self._parts:
+        if mask not in self._filtered:
             kept: list[Step] = []
             nearest = {-1: -1}  # from each position here to that of its nearest kept step, itself included
             for position, step in enumerate(self):
                 nearest[position] = len(kept) if step.type & mask else nearest[step.parent]
                 if step.type & mask:
                     kept.append(step._replace(parent=nearest[step.parent]))
-            self._parts[mask] = Steps(kept), [i for i, step in enumerate(self) if step.type & mask]
-        return self._parts[mask]
+            self._filtered[mask] = Steps(kept), [i for i, step in enumerate(self) if step.type & mask]
+        return self._filtered[mask]
 
     # Sinks look a layout up for every run, and comparing all its steps would be slow.
-    __hash__, __eq__ = object.__hash__, object.__eq__
+    __hash__, __eq__, __ne__ = object.__hash__, object.__eq__, object.__ne__
 
 
 class Spans:
@@ -74,6 +74,7 @@ class Spans:
     ) -> None:
         self.frame, self.parent, self.steps = frame, parent, steps
         self.times_ns, self.failed, self.thread = times_ns, failed, frame.state.thread.id
+        # This reserves consecutive ids in one call, so that no other thread can take one between them.
         self.first_id = next(islice(frame.state.event_ids, len(steps), None)) - len(steps)
         """The first step's event id. Those of the others follow it."""
 
@@ -86,9 +87,9 @@ class Spans:
         spans.first_id, spans.thread = event.id, event.thread
         return spans
 
-    def part(self, mask: int) -> Spans:
+    def filtered(self, mask: int) -> Spans:
         """Return a batch of only the spans whose types are in `mask`."""
-        steps, positions = self.steps.part(mask)
+        steps, positions = self.steps.filtered(mask)
         times_ns = [time_ns for i in positions for time_ns in self.times_ns[2 * i : 2 * i + 2]]
         failed = [new for new, old in enumerate(positions) if old in self.failed]
         return Spans(self.frame, self.parent, steps, times_ns, failed)

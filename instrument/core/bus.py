@@ -55,6 +55,10 @@ class BaseBus:
         """This bus's identity in logs. A forked child has its own."""
         return self.state.source
 
+    @source.setter
+    def source(self, source: Source) -> None:
+        self.state.source = source
+
     @property
     def subscriptions(self) -> tuple[Subscription, ...]:
         """The active subscriptions of observers, in the order they were attached."""

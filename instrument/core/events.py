@@ -16,9 +16,9 @@ from time import perf_counter_ns
 from typing import Any, NamedTuple
 
 RUN_TAG = "invoke"
-"""The tag of the event that spans a whole request."""
+"""The tag of the event that spans one call of an engine, or one `bus.run()` block."""
 SUBGRAPH_TAG = "Invoke"
-"""The tag of the event that spans one subgraph of a model. TFLite spells the two this way."""
+"""The tag of the event that spans one subgraph of a model. As in TFLite, only the case differs."""
 
 
 class EventType(IntFlag):
@@ -35,13 +35,14 @@ class EventType(IntFlag):
     TENSOR_EVENT = 1 << 16
     COUNTER_EVENT = 1 << 17
     TRIAL_EVENT = 1 << 18
-    """A timing for the scheduler, taken on copies beside the served run; `metric` is nanoseconds."""
+    """An operator was also timed on another backend, to help choose one; `metric` is nanoseconds."""
 
 
 # Masks are kept as plain ints, because IntFlag arithmetic is too slow for a serving path.
 OPERATOR_TYPES = int(EventType.OPERATOR_INVOKE_EVENT | EventType.DELEGATE_OPERATOR_INVOKE_EVENT)
 TELEMETRY_TYPES = sum(type for type in EventType if str(type.name).startswith("TELEMETRY"))
 COSTLY_TYPES = OPERATOR_TYPES | int(EventType.TENSOR_EVENT | EventType.TRIAL_EVENT)
+"""The types whose collection slows a run down."""
 
 
 class Status(IntEnum):
@@ -50,7 +51,7 @@ class Status(IntEnum):
     OK = 0
     ERROR = 1
     CANCELLED = 8
-    """The program never left this run's scope, so the bus ended it."""
+    """The bus ended this run, because its owner dropped it or kept it open past the limits in runs.py."""
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -91,7 +92,7 @@ class Reading(NamedTuple):
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Source:
-    """Names one bus in one process. `wall_ns` and `clock_ns` are one moment, on the epoch and event clock."""
+    """Names one bus in one process. `wall_ns` and `clock_ns` are one instant, by the date and event clock."""
 
     id: str
     host: str
@@ -125,7 +126,7 @@ class Run:
     id = -1
     """Counts the observed runs of a bus from 0."""
     weights: dict[Any, float]
-    """For each subscription that took this run, how many runs of the traffic it stands for."""
+    """For each subscription that took this run, its sampling weight: 100 if it takes one run in 100."""
     start_ns: int
     duration_ns = 0
     status = 0
@@ -134,7 +135,7 @@ class Run:
 
 
 class Frame:
-    """The facts that all events from one stretch of code share."""
+    """The run, model and plan that a group of events share."""
 
     state: BusState
     run: Run | None
@@ -153,7 +154,8 @@ class Event:
     """A span of work, or a point in time. Observers may keep it, and must not change it.
 
     For an operator, `tag` is its type, `metadata1` its index in the model file and `metadata2` its subgraph.
-    Times are on the `time.perf_counter_ns` clock, and `duration_ns` is 0 until the event ends.
+    Times are on the `time.perf_counter_ns` clock, and `duration_ns` is 0 until the event ends. `metric` holds
+    a number whose meaning depends on the type; docs/bus.md lists them.
     """
 
     frame: Frame

@@ -23,10 +23,10 @@ class Observer:
     """
 
     mask: EventType = EventType.DEFAULT | EventType.OPERATOR_INVOKE_EVENT
-    """The event types to hear, read once at attach. If you do not set it, a tensor hook adds tensors."""
+    """The event types to hear, read once at attach. Overriding a tensor hook adds tensors to this default."""
 
     satisfied: bool = False
-    """Set it to leave. The observer still gets the rest of the runs in flight, and then no new one."""
+    """Set it to True to detach. The observer still gets the rest of the runs in flight, but no new one."""
 
     def on_attach(self, subscription: Any) -> None:
         """Gets its `Subscription`, before any other hook. An error here goes to the caller of `attach`."""

@@ -7,6 +7,7 @@ current one. A place that is closed is simply skipped, so it does not matter whe
 from __future__ import annotations
 
 import copy
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import Token
@@ -27,10 +28,10 @@ class Place(Frame):
     thread = 0
     """The one thread whose `begin` calls move `innermost`. Events from other threads do not nest."""
     is_closed = False
-    held: list[tuple[Delivery, Receivers, Any]] | None = None
-    """While this is a list, finished events wait in it, so that no hook's time gets into the run's."""
-    holder: Place | None = None
-    """The place around this one whose `held` list is used here too."""
+    pending: deque[tuple[Delivery, Receivers, Any]] | None = None
+    """While this is a queue, finished events wait in it, so that no hook's time gets into the run's."""
+    pending_owner: Place | None = None
+    """The place around this one whose `pending` queue is used here too."""
 
     def __init__(
         self,
@@ -51,7 +52,7 @@ class Place(Frame):
     def nested(self, parent: Event | None) -> Place:
         """Make a place inside this one for the calling thread, whose events will be children of `parent`."""
         place = Place(self.state, self.audience, self.run, self.model, self)
-        place.plan, place.cold, place.holder = self.plan, self.cold, self.holder or self
+        place.plan, place.cold, place.pending_owner = self.plan, self.cold, self.pending_owner or self
         place.innermost, place.thread = parent, self.state.thread.id
         return place
 
@@ -94,6 +95,7 @@ class Place(Frame):
         event = self.new_event(tag, type, metadata1, metadata2, operator)
         event.route = route
         if route.began:
+            self.deliver_pending()
             deliver(route.began, event)
             event.start_ns = perf_counter_ns()
         if event.thread == self.thread:
@@ -122,26 +124,36 @@ class Place(Frame):
             event.metadata1 = event.metadata1 if metadata1 is None else metadata1
             event.metadata2 = event.metadata2 if metadata2 is None else metadata2
         event.duration_ns, event.status = end_ns - event.start_ns, status
-        if route.began:
-            deliver(route.ended, event)
-        else:
-            self.send(deliver, route.ended, event)
+        self.send(deliver, route.ended, event, is_urgent=bool(route.began))
 
     def add(self, event: Event) -> None:
         """Publish an event from `new_event` that is already finished."""
         if route := self.audience.routes.get(event.type):
-            if route.began or event.type is EventType.TENSOR_EVENT:
+            if event.type is EventType.TENSOR_EVENT:
                 deliver(route.added, event)
             else:
-                self.send(deliver, route.added, event)
+                self.send(deliver, route.added, event, is_urgent=bool(route.began))
 
-    def send(self, delivery: Delivery, receivers: Receivers, item: object) -> None:
-        """Deliver an event or a batch now or, while an engine is running, when it has finished."""
-        held = (self.holder or self).held
-        if held is None:
+    def send(self, delivery: Delivery, receivers: Receivers, item: object, is_urgent: bool = False) -> None:
+        """Deliver an event or a batch now or, while an engine is running, when it has finished.
+
+        An urgent one waits only if others are waiting before it, so that the order is kept.
+        """
+        pending = (self.pending_owner or self).pending
+        if pending is None or (is_urgent and not pending):
             delivery(receivers, item)
         else:
-            held.append((delivery, receivers, item))
+            pending.append((delivery, receivers, item))
+
+    def deliver_pending(self) -> None:
+        """Deliver all that is waiting."""
+        pending = (self.pending_owner or self).pending
+        while pending:
+            try:
+                delivery, receivers, item = pending.popleft()
+            except IndexError:  # a worker thread took the last one
+                break
+            delivery(receivers, item)
 
     def _lift_child_of(self, ended: Event) -> None:
         """An event that began inside `ended` and outlasts it becomes its sibling."""

@@ -1,7 +1,9 @@
-"""The Publisher seam: everything that an engine, or an executor of your own, calls on a bus."""
+"""The Publisher interface: everything that an engine, or an executor of your own, calls on a bus."""
 
 from __future__ import annotations
 
+import weakref
+from collections import deque
 from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager
 from time import perf_counter_ns
@@ -56,7 +58,7 @@ class Publisher:
             if subscription.awaited_costs and self.bus.current_place().run is None:
                 subscription.report_cost(False, duration_ns)
 
-    def hold(self) -> Probe | None:
+    def keep_run_open(self) -> Probe | None:
         """Keep the caller's run open for work that another thread will do. Return None outside a run.
 
         That thread works inside `with probe:`. If it never does, call `probe.finish()`.
@@ -65,9 +67,9 @@ class Publisher:
         if not isinstance(outer.run, OpenRun):
             return None
         part = Part(outer.state, outer.audience, outer.run, outer.model, None)
-        part.innermost, probe = outer.innermost, Probe(part)
+        part.innermost, part.plan, part.cold, probe = outer.innermost, outer.plan, outer.cold, Probe(part)
         outer.run.open_parts.add(part)
-        return probe
+        return None if outer.run.ended else probe
 
     def announcing(self, to: Sequence[Subscription] | None = None) -> AbstractContextManager[Place]:
         """Events published in this `with` block are in no run, and reach listeners whatever they sample."""
@@ -98,6 +100,7 @@ class Publisher:
         for subscription in self.bus.subscriptions:
             if subscription.publisher is self:
                 subscription.detach(EndReason.CLOSED)
+        self.bus.refresh()  # the old routing's caches hold this publisher
 
     def _publish_settings(self, to: Sequence[Subscription] | None) -> None:
         with self.announcing(to) as place:
@@ -115,7 +118,7 @@ def admit(
     A program's own `bus.run()` (`is_scope`) always gets a probe, since the engines inside it must join it.
     """
     outer = bus.current_place()
-    joined = outer.run if isinstance(outer.run, OpenRun) and outer.run.takes_more_parts() else None
+    joined = outer.run if isinstance(outer.run, OpenRun) and outer.run.admits_or_expires() else None
     if joined is None:
         routing, weights = bus.routing, {}
         asked = routing.listeners(publisher)
@@ -140,7 +143,7 @@ def admit(
         else:
             part.innermost = outer.innermost
         part.audience = audience = run.routing.audience(tuple(run.weights), publisher)
-        part.held = None if is_scope else []
+        part.pending = None if is_scope else deque()
         probe.wants, probe.wants_live = audience.wants, audience.live_mask
         part.begin_invoke()
     except BaseException:
@@ -162,12 +165,13 @@ class Probe:
 
     def __init__(self, part: Part) -> None:
         self.frame = part
+        part.watch = weakref.ref(self, part.abandon)
 
     def set_plan(self, name: str, *, cold: bool = False) -> None:
         """Name the way in which this run is executed. Statistics never mix runs of different plans."""
         self.frame.plan = self._place().plan = name
         place: Place | None = self._place()
-        while cold and place and place.run is self.frame.run:  # the parts around it wait for it too
+        while cold and place and place.run is self.frame.run:  # the parts around it include its time
             place.cold, place = True, place.outer
 
     def begin(
@@ -224,6 +228,7 @@ class Probe:
         self.frame.close(Status.ERROR if failed else 0)
 
     def __enter__(self) -> Self:
+        self.frame.thread = self.frame.state.thread.id
         self._token = self.frame.state.place.set(self.frame)
         return self
 
@@ -231,17 +236,10 @@ class Probe:
         try:
             # A generator that is closed early has not failed.
             self.frame.close(0 if error_type in (None, GeneratorExit) else Status.ERROR)
-        except BaseException:
-            self.frame.close(Status.ERROR)  # a signal's exception may have cut the first attempt short
-            raise
         finally:
             self.frame.leave(self._token)
-
-    def __del__(self) -> None:
-        if not self.frame.is_closed:  # nobody can finish it any more
-            self.frame.close(Status.CANCELLED)
 
     def _place(self) -> Place:
         """Return the caller's own place if that is in this run, as on a worker, and otherwise the part."""
         place: Place | None = self.frame.state.place.get()
-        return place if place and place.holder is self.frame and not place.is_closed else self.frame
+        return place if place and place.pending_owner is self.frame and not place.is_closed else self.frame

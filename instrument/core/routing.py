@@ -20,7 +20,7 @@ _MAX_CACHED = 256  # random samplers can combine in exponentially many ways
 
 
 class Route(NamedTuple):
-    """The receivers of one event type, for each of the bus's three signals."""
+    """The receivers of one event type, for each of the bus's three blinker signals."""
 
     began: Receivers
     ended: Receivers
@@ -54,7 +54,7 @@ class Audience:
         self.wants = (
             self.mask if operators and (operators.began or operators.ended) else self.mask & ~_OPERATORS
         )
-        """The event types worth an engine's effort. Its operators never reach `on_add`."""
+        """The types worth an engine's effort. Its operators never go to `on_add`, so that hook wants none."""
 
 
 class Routing:
@@ -104,4 +104,4 @@ def deliver_spans(receivers: Receivers, spans: Spans) -> None:
     for receiver in receivers:
         mask, types = receiver[0].hooks.mask, spans.steps.types
         if types & mask:
-            deliver((receiver,), spans.part(mask) if types & ~mask else spans)
+            deliver((receiver,), spans.filtered(mask) if types & ~mask else spans)

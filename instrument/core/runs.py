@@ -21,7 +21,7 @@ _INSTRUMENTATION = EventType.GENERAL_RUNTIME_INSTRUMENTATION_EVENT
 
 
 class OpenRun(Run):
-    """A run as the bus sees it. `asked` are the subscriptions that were offered it, and `weights` took it."""
+    """A run as the bus sees it. It was offered to those `asked`, and taken by the keys of `weights`."""
 
     ender: Part | None = None
     """The part that closed last, and so is the one to tell the subscriptions."""
@@ -44,12 +44,12 @@ class OpenRun(Run):
             self.id = next(state.run_ids)
             deliver(tuple([(s, s.hooks.run_begin) for s in self.weights if s.hooks.run_begin]), self)
 
-    def takes_more_parts(self) -> bool:
-        """Whether a new part should join this run. A run that is past its limits is ended here."""
+    def admits_or_expires(self) -> bool:
+        """Return whether a new part should join this run. If the run is past its limits, end its scopes."""
         if len(self.publishers) < MAX_PARTS and perf_counter_ns() - self.start_ns < MAX_AGE_NS:
             return bool(self.asked)  # if nobody was attached at its start, later observers need not miss out
         for part in [part for part in tuple(self.open_parts) if part.is_scope]:
-            part.close(Status.CANCELLED)
+            part.abandon()
         return False
 
     def end(self, end_ns: int) -> None:
@@ -89,7 +89,9 @@ class Part(Place):
     serves = True
     """Whether its duration is a request's latency, unlike that of a training step."""
     invoke: Event | None = None
-    start_ns = 0
+    start_ns = _closer = 0
+    watch: object = None
+    """A weak reference to the engine's handle on the part, which calls `abandon` if that is dropped."""
 
     def begin_invoke(self) -> None:
         """Start the part's clock and its `invoke` event."""
@@ -99,8 +101,18 @@ class Part(Place):
 
     def close(self, status: int) -> None:
         """End the part, and the run if it was the last. Any thread may call it, any number of times."""
-        end_ns, run = perf_counter_ns(), self.run
-        was_closed, self.is_closed = self.is_closed, True
+        try:
+            self._close(status)
+        except BaseException:
+            self._close(Status.ERROR)  # a signal's exception may have cut the first attempt short
+            raise
+
+    def _close(self, status: int) -> None:
+        end_ns, run, thread = perf_counter_ns(), self.run, self.state.thread.id
+        was_closed, self.is_closed, self.watch = self.is_closed, True, None
+        self._closer = self._closer or thread
+        if self._closer != thread:
+            return  # the first thread to come does all of it
         if self.state is not self.state.bus.state:
             return  # it was open at a fork, and the parent process reports it
         try:
@@ -117,15 +129,19 @@ class Part(Place):
                 run.end(end_ns)
                 run.ender = None
 
+    def abandon(self, watch: object = None) -> None:
+        """Close a part that its owner has failed to close."""
+        self.close(Status.CANCELLED)
+
     def _report(self, end_ns: int, status: int) -> None:
-        held, self.held, invoke, self.invoke = self.held, None, self.invoke, None
+        invoke, self.invoke = self.invoke, None
         try:
-            for delivery, receivers, item in held or ():
-                delivery(receivers, item)
+            self.deliver_pending()
         finally:
+            self.pending = None
             if invoke:
                 self.end(invoke, end_ns, status, 0, int(status))
-        # To those who skipped the run, it is an ordinary unobserved one unless others have made it slower.
+        # Those who skipped the run count its latency as unobserved, unless it collected costly events.
         is_ordinary = self.serves and not self.audience.wants & COSTLY_TYPES and status != Status.CANCELLED
         if is_ordinary and self.start_ns:
             for subscription in self.run.routing.listeners(self.publisher):

@@ -22,6 +22,7 @@ _log = logging.getLogger("optap")
 
 _FAILED = -1  # stands for a duration where unobserved runs are counted
 _SIGNIFICANT_BITS = 8
+_MAX_MODELS = 1024
 
 
 class EndReason(StrEnum):
@@ -49,6 +50,13 @@ class LatencyRecord:
     """From a duration in nanoseconds, rounded by at most 0.4%, to the number of runs that took that long."""
     failed_runs: int = 0
     """How many more runs raised an error. Their durations are not kept."""
+
+
+class _CountsByModel(dict[ModelInfo | None, dict[int, int]]):
+    def __missing__(self, model: ModelInfo | None) -> dict[int, int]:
+        if len(self) >= _MAX_MODELS:  # models come and go, and this observer never asks for their counts
+            self.clear()
+        return self.setdefault(model, defaultdict(int))
 
 
 class Subscription:
@@ -81,14 +89,17 @@ class Subscription:
         """Whether it has ended and has no run left in flight."""
         self.hooks = Hooks(observer)
         self.awaited_costs = 0
-        """How many runs the sampler has skipped itself and not yet been told the duration of."""
+        """How many runs the sampler's `decide` has turned down whose duration its `record` still awaits."""
         self._limits = Limits(until)
         self._tracks_cost = sampler is not None and getattr(sampler, "tracks_cost", True)
-        self._skip: Callable[[], int] = skip if callable(skip := getattr(sampler, "skip", None)) else int
+        self._skip: Callable[[], int] = (
+            skip if callable(skip := getattr(sampler, "skip", None)) else lambda: 0
+        )
         self._skips = repeat(True, 0)
         self._decisions_given_back: deque[float] = deque()
-        self._unobserved: dict[ModelInfo | None, dict[int, int]] = defaultdict(lambda: defaultdict(int))
-        # The runs in flight, each with whether `on_run_end` is still due. None stands for attaching itself.
+        self._unobserved: dict[ModelInfo | None, dict[int, int]] = _CountsByModel()
+        # The runs in flight, each with whether `on_run_end` is still due.
+        # The key None puts `on_detach` off until `attach` is done.
         self._in_flight: dict[Run | None, bool] = {None: False}
         self._lock = threading.RLock()
         self._detached = threading.Event()
@@ -100,7 +111,7 @@ class Subscription:
         return self.reason is None
 
     def detach(self, reason: EndReason = EndReason.DETACHED) -> None:
-        """Take no new run. This never blocks, so a hook may call it; `wait` waits for the runs in flight."""
+        """Take no new run. This does not wait for the runs in flight, so a hook may call it; `wait` does."""
         self.reason = self.reason or reason
         self._settle()
 
@@ -185,7 +196,7 @@ class Subscription:
     def enter(self, run: Run) -> bool:
         """Reserve a place in a run that it took. Return False if it has ended or reached a limit since."""
         with self._lock:
-            # Reserve before checking: `detach` does the two in the other order, and takes no lock.
+            # Reserve before checking: `detach` sets `reason` without the lock, and then looks at these.
             self._in_flight[run] = False
             if self.reason is None and self._limits.allow(self.runs + len(self._in_flight)):
                 self._in_flight[run] = True
@@ -194,20 +205,20 @@ class Subscription:
         self._settle()
         return False
 
-    def leave(self, run: Run, counts: bool) -> None:
-        """End its part in a run. If the run `counts`, it goes towards `runs` and the sampler's costs."""
+    def leave(self, run: Run, is_counted: bool) -> None:
+        """End its part in a run. If it `is_counted`, the run goes towards `runs` and the sampler's costs."""
         try:
             if self._in_flight.get(run):
                 self._in_flight[run] = False
                 if self.hooks.run_end and self.error is None:
                     self._guarded(self.hooks.run_end, run)
-                if counts and self._tracks_cost:
+                if is_counted and self._tracks_cost:
                     self.report_cost(True, time.perf_counter_ns() - run.start_ns)
         finally:
             with self._lock:
                 if run in self._in_flight:
                     del self._in_flight[run]
-                    self.runs += counts
+                    self.runs += is_counted
         if self.runs == self._limits.runs:
             self.reason = self.reason or EndReason.RUNS
         if self._limits.predicates or self.observer.satisfied:
@@ -242,7 +253,7 @@ class Subscription:
 
     def _settle(self) -> None:
         """If it has ended, have the bus stop offering it runs. After its last run, call `on_detach`."""
-        if self.reason is None or self._detached.is_set():
+        if self.reason is None:
             return
         is_last = False
         try:
@@ -250,10 +261,14 @@ class Subscription:
                 if not self._in_flight and not self.is_finished:
                     is_last = self.is_finished = True
             self.bus.refresh()
-            if is_last:
-                if self._timer:
-                    self._timer.cancel()
-                self._guarded(self.observer.on_detach, self)
         finally:
             if is_last:
-                self._detached.set()
+                self._say_goodbye()
+
+    def _say_goodbye(self) -> None:
+        try:
+            if self._timer:
+                self._timer.cancel()
+            self._guarded(self.observer.on_detach, self)
+        finally:
+            self._detached.set()

@@ -9,8 +9,9 @@ from typing import Any
 from numpy.typing import NDArray
 
 from runtime import InferenceError, InputError, Session, TensorSpec
-from runtime.graph.model import Shape
 from runtime.inputs import format_shape, random_samples
+
+Shape = tuple[int, ...]
 
 _SAMPLES = 8
 _MAX_SIZE_DIGITS = 18

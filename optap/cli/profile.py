@@ -82,7 +82,7 @@ def profile(
         summary, readings = sinks.summarize(out or scratch), sinks.read_counters(out or scratch)
     print_summary(summary, console)
     if kernels and not summary.kernels.num_rows:
-        notes += ["--kernels found none: this model runs no delegate whose kernels can be timed."]
+        notes.append("--kernels found none: this model runs no delegate whose kernels can be timed.")
     if counters:
         statistics = [("value", name) for name in ("count", "min", "mean", "max")]
         totals = readings.group_by(["name", "units"], use_threads=False).aggregate(statistics).to_pylist()

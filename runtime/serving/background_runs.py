@@ -26,7 +26,7 @@ class BackgroundRuns:
         pool = self._pools.setdefault(pid, pool)
         if self._is_closed:
             raise SessionClosedError
-        hold = self._publisher.hold()
+        hold = self._publisher.keep_run_open()
 
         def run() -> Any:
             with (

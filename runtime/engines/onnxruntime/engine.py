@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from typing import Self
 
 from instrument import EventType
-from runtime.engines.agreement import agree
 from runtime.engines.base import BackendDescription, Setup
 from runtime.engines.graph_engine import GraphEngine
 from runtime.engines.onnxruntime.fused import SessionModel
@@ -31,7 +30,7 @@ class OnnxEngine(GraphEngine):
     def __init__(self, model: OnnxModel) -> None:
         super().__init__(model)
         self._file, self._source = model.file, model.subgraphs[0]
-        self.is_repeatable = not any(op.type.startswith(_RANDOM_TYPES) for _, op in model.operators())
+        self.is_repeatable = not any(str(op.type).startswith(_RANDOM_TYPES) for _, op in model.operators())
 
     @classmethod
     def open(cls, file: ModelFile) -> Self | None:
@@ -62,7 +61,6 @@ class OnnxEngine(GraphEngine):
             plan = StepwisePlan(split_into_kernels(opener, self._file, self._source), self._source, tapped)
         else:
             raise PlanError("operators can be timed only when CPUExecutionProvider is the one provider")
-        plan.gives_answer = self.is_repeatable and agree(self.model, self.build(FUSED), plan)
         return plan
 
     def _backend_names(self) -> Mapping[OperatorKey, str]:

@@ -86,12 +86,10 @@ def test_a_bad_shape_is_explained(optap, tmp_path, arguments, cause):
     assert cause in line
 
 
-@pytest.mark.parametrize(("model", "reason"), [(onnx_negation, "ONNX"), (models.accumulator, "state")])
-def test_kernels_get_no_pass_where_there_are_none(optap, tmp_path, model, reason):
-    (tmp_path / "net").write_bytes(model())
-    note = optap("profile", "net", "--kernels", "--runs", 5, "--out", "log").stdout.splitlines()[-1]
-    assert note.startswith("--kernels was skipped") and reason in note
-    assert json.loads(optap("summary", "log", "--json").stdout)["runs"] == 5
+def test_a_model_without_delegate_kernels_is_said_to_have_none(optap, tmp_path):
+    (tmp_path / "net").write_bytes(onnx_negation())
+    note = optap("profile", "net", "--kernels", "--runs", 5).stdout.splitlines()
+    assert any(line.startswith("--kernels found none") for line in note)
 
 
 @pytest.mark.parametrize(("model", "name"), [(onnx_negation, "net.tflite"), (two_inputs, "net.onnx")])

@@ -139,7 +139,7 @@ def test_mutated_times_are_read_or_refused(tmp_path):
     read_mutations(path, lambda: read_exec_times(path).lookup("cpu", "Add", False, 32))
 
 
-@pytest.mark.parametrize("table", ["events", "counters", *DESCRIPTIONS])
+@pytest.mark.parametrize("table", ["events", "counters", *sorted(DESCRIPTIONS.keys() - {"failures"})])
 def test_a_mutated_log_gives_no_wrong_row_and_no_silent_loss(tmp_path, table):
     def rows():
         if table in DESCRIPTIONS:

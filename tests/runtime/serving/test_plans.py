@@ -143,7 +143,7 @@ def test_a_hook_cannot_reenter_a_model_with_state():
     session, ones = Session(models.accumulator()), np.ones((1, 4), np.float32)
 
     class Reentrant(Observer):
-        def on_end(self, event):
+        def on_begin(self, event):
             session.run(ones)
 
     tap = session.attach(Reentrant())

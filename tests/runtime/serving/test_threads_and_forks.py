@@ -116,7 +116,7 @@ TestAttachments = Attachments.TestCase
 
 def test_ctrl_c_in_a_run_leaves_the_session_usable():
     class Interrupt(Observer):
-        def on_end(self, event):
+        def on_begin(self, event):
             self.satisfied = True
             raise KeyboardInterrupt
 

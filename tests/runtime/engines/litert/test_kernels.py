@@ -71,7 +71,7 @@ def test_each_signature_has_its_kernels():
 def test_operators_and_kernels_take_turns_and_start_each_burst_cold():
     events = observed(Session(sample.MODEL), KERNEL | OPERATOR, *[IMAGE] * 40, sample=Every(10, burst=4))
     runs = list({e.run: (e.plan, e.cold) for e in events}.values())
-    burst = [("kernels", True), ("stepwise", True), ("kernels", False), ("stepwise", False)]
+    burst = [(f"{plan}-live", cold) for cold in (True, False) for plan in ("kernels", "stepwise")]
     assert runs[-4:] == burst
 
 
