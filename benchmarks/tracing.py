@@ -20,7 +20,7 @@ from sinks import ArrowSink, summarize
 MAJOR_SHARE = 0.05
 
 
-def traced(case, session, request, bare, bar, *, runs, sample=lambda: None, mask=None, block=100, rounds=7):
+def traced(case, session, request, bare, bar, *, runs, sample=lambda: None, mask=None, block=100, rounds=3):
     @contextmanager
     def observing(folder):
         with (

@@ -27,10 +27,15 @@ class RunRecord:
 
     @property
     def events(self) -> list[Event]:
-        """The entries, with each batch made into its events."""
-        return [
-            e for entry in self.entries for e in (entry.events() if isinstance(entry, Spans) else [entry])
-        ]
+        """The entries as single events, in the order that they ended."""
+        events = []
+        for entry in self.entries:
+            if isinstance(entry, Spans):
+                made = entry.events()
+                events += [made[position] for position in entry.steps.end_order if position < len(made)]
+            else:
+                events.append(entry)
+        return events
 
     @property
     def event_count(self) -> int:

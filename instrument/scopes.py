@@ -9,6 +9,7 @@ from __future__ import annotations
 import copy
 import functools
 import inspect
+import weakref
 from collections.abc import Callable
 from time import perf_counter_ns
 from typing import Any, Self, TypeVar, cast
@@ -16,7 +17,7 @@ from typing import Any, Self, TypeVar, cast
 from instrument.core.bus import BaseBus
 from instrument.core.events import Event, EventType, ModelInfo, Status
 from instrument.core.places import Place
-from instrument.core.publisher import Probe, admit
+from instrument.core.publisher import Entrance, Probe
 from instrument.errors import UsageError
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -25,22 +26,30 @@ _DEFAULT = EventType.DEFAULT
 _INSTRUMENTATION = EventType.GENERAL_RUNTIME_INSTRUMENTATION_EVENT
 
 
-class RunScope:
+class RunScope(Entrance):
     """What `Bus.run` returns. It may be left late, twice, in another thread or task, or never."""
 
+    is_scope = True
+
     def __init__(self, bus: BaseBus, model: ModelInfo | None, publisher: object, serves: bool) -> None:
-        self._bus, self._model, self._publisher, self._serves = bus, model, publisher, serves
+        super().__init__(bus, model, publisher)
+        self._serves = serves
         self._probes: list[Probe] = []
 
     def __enter__(self) -> Place:
-        probe = admit(self._bus, self._publisher, self._model, True, self._serves)
+        probe = self.admit(serves=self._serves)
         assert probe is not None
+        probe.frame.watch = weakref.ref(self, probe.frame.abandon)
         self._probes.append(probe.__enter__())
         return probe.frame
 
     def __exit__(self, error_type: type[BaseException] | None, *exc_info: object) -> None:
         if self._probes:
-            self._probes.pop().__exit__(error_type)
+            probe = self._probes.pop()
+            try:
+                probe.__exit__(error_type)
+            finally:
+                probe.frame.watch = None
 
 
 class ScopedProfile:

@@ -12,7 +12,6 @@ from functools import partial
 from typing import Any, Self
 
 from instrument import Bus, EndReason, Observer, Sampler, StopRule, Subscription, UsageError, call_after_fork
-from instrument.counters import BuiltinCounter
 from runtime.backends.registry import BackendRegistry
 from runtime.config.keys import parse_flag, parse_keys
 from runtime.config.settings import PACKAGE, Config
@@ -30,7 +29,6 @@ from runtime.serving.preparation import Prepared
 from runtime.serving.requests import serve
 from runtime.serving.served_model import ServedModel
 
-_INFERENCES = BuiltinCounter.INFERENCES_RUN
 _NO_DUMPS = RunConfig(0)
 
 
@@ -61,6 +59,7 @@ class Session:
         self._unprepared: tuple[ModelFiles, Package] | None = files, package
         self._served = ServedModel(self.bus, self._engines)
         self._publisher = self._served.publisher
+        self._count_inference = self.bus.counters.count_inference
         self._lock = threading.RLock()
         self._profiles = False
         self._visit_sequence: Callable[[FunctionSequence], object] | None = None
@@ -163,7 +162,7 @@ class Session:
             runner = self._ready_to_run().runner
         entry = self._signatures.get(signature) or self.signature(signature)
         request = entry.subgraph, entry.check(inputs)
-        self.bus.counters.increment(_INFERENCES)
+        self._count_inference()
         outputs: list[Array]
         outputs = (
             runner.run(request) if self.bus.idle else serve(self._publisher, runner, request, entry.subgraph)
@@ -174,7 +173,7 @@ class Session:
         """`run` on another thread. Inputs are checked and copied now; with state, runs keep their order."""
         prepared, entry = self._ready_to_run(), self.signature(signature)
         request = entry.subgraph, copy.deepcopy(entry.check(inputs))
-        self.bus.counters.increment(_INFERENCES)
+        self._count_inference()
         run = partial(serve, self._publisher, prepared.runner, request, entry.subgraph)
         return self._background.submit(run, in_order=prepared.is_stateful)
 

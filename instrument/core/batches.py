@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import islice
 from typing import Any, ClassVar, NamedTuple
 
@@ -31,6 +32,7 @@ class Step(NamedTuple):
     """The position in the batch of the step that encloses this one, or -1 if none does."""
     is_added: bool = False
     """Whether an observer of single events gets it through `on_add` and not `on_end`."""
+    metric: int = 0
 
 
 class Steps(tuple[Step, ...]):
@@ -39,19 +41,31 @@ class Steps(tuple[Step, ...]):
     def __init__(self, steps: Iterable[Step]) -> None:
         self.types = sum({int(step.type) for step in self})
         """The mask of the event types that occur in it."""
-        self._filtered: dict[int, tuple[Steps, list[int]]] = {}
+        self.cache: dict[object, Any] = {}
+        """Whatever the bus and the sinks derive from these steps, and need again in the next run."""
+
+    @cached_property
+    def end_order(self) -> list[int]:
+        """The steps' positions in the order that they end: each comes after the steps inside it."""
+        order, unended = list[int](), list[int]()
+        for position, step in enumerate(self):
+            while unended and unended[-1] != step.parent:
+                order.append(unended.pop())
+            unended.append(position)
+        return order + unended[::-1]
 
     def filtered(self, mask: int) -> tuple[Steps, list[int]]:
         """Return the steps whose types are in `mask`, and the position that each has here."""
-        if mask not in self._filtered:
+        if (key := ("filtered", mask)) not in self.cache:
             kept: list[Step] = []
             nearest = {-1: -1}  # from each position here to that of its nearest kept step, itself included
             for position, step in enumerate(self):
                 nearest[position] = len(kept) if step.type & mask else nearest[step.parent]
                 if step.type & mask:
                     kept.append(step._replace(parent=nearest[step.parent]))
-            self._filtered[mask] = Steps(kept), [i for i, step in enumerate(self) if step.type & mask]
-        return self._filtered[mask]
+            self.cache[key] = Steps(kept), [i for i, step in enumerate(self) if step.type & mask]
+        found: tuple[Steps, list[int]] = self.cache[key]
+        return found
 
     # Sinks look a layout up for every run, and comparing all its steps would be slow.
     __hash__, __eq__, __ne__ = object.__hash__, object.__eq__, object.__ne__
@@ -70,7 +84,7 @@ class Spans:
         parent: Event | None,
         steps: Steps,
         times_ns: Sequence[int],
-        failed: Collection[int],
+        failed: Collection[int] = (),
     ) -> None:
         self.frame, self.parent, self.steps = frame, parent, steps
         self.times_ns, self.failed, self.thread = times_ns, failed, frame.state.thread.id
@@ -107,8 +121,8 @@ class Spans:
             event.start_ns, event.duration_ns = start_ns, end_ns - start_ns
             if position in self.failed:
                 event.status = Status.ERROR
-            if step.type is EventType.DELEGATE_OPERATOR_INVOKE_EVENT:
-                event.metric = event.duration_ns // 1000
+            is_kernel = step.type is EventType.DELEGATE_OPERATOR_INVOKE_EVENT
+            event.metric = event.duration_ns // 1000 if is_kernel else step.metric
             events.append(event)
         return events
 
@@ -182,7 +196,7 @@ class Tensors:
             self.frame, next(state.event_ids), info.name, EventType.TENSOR_EVENT, state.thread.id
         )
         event.metadata1, event.metadata2, event.metric = info.index, info.subgraph, info.position
-        event.parent, event.data = getattr(self.frame, "innermost", None), self.array(position)
+        event.parent, event.data = self.frame.innermost, self.array(position)
         return event
 
     def expire(self) -> None:

@@ -144,6 +144,8 @@ class Frame:
     """The name of the way in which the engine runs the model, such as "fused"."""
     cold = False
     """Whether the engine was not warmed up, so that these timings are not typical."""
+    innermost: Event | None = None
+    """The open event that the next event will be inside."""
 
     @property
     def bus(self) -> Any:

@@ -23,8 +23,6 @@ Delivery = Callable[[Receivers, Any], None]
 class Place(Frame):
     """A frame that can publish."""
 
-    innermost: Event | None = None
-    """The open event that the next event will be inside."""
     thread = 0
     """The one thread whose `begin` calls move `innermost`. Events from other threads do not nest."""
     is_closed = False
@@ -78,9 +76,9 @@ class Place(Frame):
         self, tag: str, type: EventType, metadata1: int, metadata2: int, operator: OperatorInfo | None
     ) -> Event:
         """Make an event that starts now, inside the innermost open one. Nobody is told of it yet."""
-        event, state = Event(), self.state
+        event, state, parent = Event(), self.state, self.innermost
         event.frame, event.id, event.tag = self, next(state.event_ids), tag
-        event.type, event.thread, event.parent = type, state.thread.id, self.innermost
+        event.type, event.thread, event.parent = type, state.thread.id, parent
         event.metadata1, event.metadata2, event.operator = metadata1, metadata2, operator
         event.start_ns = perf_counter_ns()
         return event

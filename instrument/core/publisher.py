@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import weakref
-from collections import deque
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager
+from itertools import repeat
 from time import perf_counter_ns
 from typing import Any, Self
 
@@ -13,16 +12,93 @@ from instrument.core.batches import Spans, Steps, TensorGroup, Tensors
 from instrument.core.bus import BaseBus
 from instrument.core.events import Event, EventType, ModelInfo, OperatorInfo, Status
 from instrument.core.places import Place
-from instrument.core.routing import Audience, deliver, deliver_spans
+from instrument.core.routing import Audience, Routing, deliver, deliver_spans
 from instrument.core.runs import OpenRun, Part
 from instrument.core.subscription import EndReason, Subscription
 from instrument.extremes import FloatBlock
+
+_NO_SKIPS = repeat(True, 0)
 
 Setting = tuple[str, EventType, Any]
 """The tag, type and data of an event that describes an engine."""
 
 
-class Publisher:
+class Entrance:
+    """The one way into a run, for engines and for a program's own `bus.run()` alike."""
+
+    is_scope = False
+    """A program's own scope always gets a probe, because the engines inside it must find it and join."""
+
+    def __init__(self, bus: BaseBus, model: ModelInfo | None, identity: object) -> None:
+        self.bus = bus
+        self.model = model
+        """The model that its events name. Set it when another model takes over."""
+        self._identity = identity
+        # The routing at the last run, its listeners, and the runs that a lone listener has said to skip.
+        self._last: tuple[Routing | None, tuple[Subscription, ...], Iterator[bool]] = None, (), _NO_SKIPS
+
+    def admit(self, *, serves: bool = True) -> Probe | None:
+        """Join the run that the caller is in, or else ask the samplers. Return None if nobody takes it.
+
+        Pass `serves=False` for work whose duration is no request's latency, such as a training step.
+        """
+        bus, (routing, asked, skips) = self.bus, self._last
+        outer = bus.state.place.get()
+        if outer is None and routing is bus.routing and next(skips, False):
+            return None
+        outer = bus.outside if outer is None else bus.current_place()
+        run: Any = outer.run
+        is_joining = run is not None and run.admits_or_expires()
+        if not is_joining:
+            if routing is not bus.routing:
+                routing = bus.routing
+                asked = routing.listeners(self._identity)
+            weights = {}
+            for subscription in asked:
+                if weight := subscription.offer():
+                    weights[subscription] = weight
+            self._last = (
+                routing,
+                asked,
+                asked[0].skips if len(asked) == 1 and not self.is_scope else _NO_SKIPS,
+            )
+            if not (weights or self.is_scope):
+                return None
+            run = OpenRun()
+            run.routing, run.asked, run.weights = routing, asked, weights
+            run.open_parts, run.publishers, run.start_ns = set(), [], perf_counter_ns()
+        run.publishers.append(self._identity)
+        return self._open_part(run, outer, is_joining, serves) if run.weights or self.is_scope else None
+
+    def _open_part(self, run: OpenRun, outer: Place, is_joining: bool, serves: bool) -> Probe | None:
+        state, probe = self.bus.state, Probe()
+        part = probe.frame = Part(state, outer.audience, run, self.model, outer)
+        part.publisher, part.is_scope, part.serves = self._identity, self.is_scope, serves
+        try:
+            run.open_parts.add(part)
+            if is_joining and run.ended:  # its last part closed on another thread just now
+                return self.admit(serves=serves)
+            if is_joining:
+                part.parent = outer.innermost
+            else:
+                for subscription in tuple(run.weights):
+                    if not subscription.enter(run):
+                        subscription.give_back(run.weights.pop(subscription))
+                run.id = next(state.run_ids) if run.weights else -1
+            part.audience = audience = run.routing.audience(tuple(run.weights), self._identity)
+            probe.wants, probe.wants_live, part.thread = audience.wants, audience.live_mask, state.thread.id
+            if audience.run_begins and not is_joining:
+                deliver(audience.run_begins, run)
+            if audience.live_mask or self.is_scope:
+                part.begin_invoke()
+            part.start_ns = perf_counter_ns()
+        except BaseException:
+            probe.finish(failed=True)
+            raise
+        return probe
+
+
+class Publisher(Entrance):
     """Speaks for one engine on a bus. Any number of threads may use it.
 
     For each request, call `admit`. If that gives a probe, serve the request inside `with probe:` and publish
@@ -37,23 +113,15 @@ class Publisher:
         prepare: Callable[[int, int], object] | None = None,
     ) -> None:
         """`prepare(wants, wants_live)` is called at each attach; if it raises, that subscription ends."""
-        self.bus = bus
-        self.model = model
-        """The model that its events name. Set it when another model takes over."""
+        super().__init__(bus, model, self)
         self._prepare = prepare
         self._settings: Sequence[Setting] = ()
         bus.greeters[self] = None
 
-    def admit(self, *, serves: bool = True) -> Probe | None:
-        """Ask the samplers about a request that is starting. Return None if nobody takes it.
-
-        Pass `serves=False` for work whose duration is no request's latency, such as a training step.
-        """
-        return admit(self.bus, self, self.model, False, serves)
-
     def unobserved(self, duration_ns: int, *, failed: bool = False) -> None:
         """Report a request for which `admit` gave None, so that observers can compare it with theirs."""
-        for subscription in self.bus.routing.listeners(self):
+        routing, listeners, _ = self._last
+        for subscription in listeners if routing is self.bus.routing else self.bus.routing.listeners(self):
             subscription.count_unobserved(self.model, duration_ns, failed)
             if subscription.awaited_costs and self.bus.current_place().run is None:
                 subscription.report_cost(False, duration_ns)
@@ -66,8 +134,10 @@ class Publisher:
         outer = self.bus.current_place()
         if not isinstance(outer.run, OpenRun):
             return None
-        part = Part(outer.state, outer.audience, outer.run, outer.model, None)
-        part.innermost, part.plan, part.cold, probe = outer.innermost, outer.plan, outer.cold, Probe(part)
+        probe = Probe()
+        part = probe.frame = Part(outer.state, outer.audience, outer.run, outer.model, None)
+        part.innermost, part.plan, part.cold = outer.innermost, outer.plan, outer.cold  # it has no `invoke`
+        part.batch, part.serves = None, False
         outer.run.open_parts.add(part)
         return None if outer.run.ended else probe
 
@@ -110,48 +180,6 @@ class Publisher:
                 place.add(event)
 
 
-def admit(
-    bus: BaseBus, publisher: object, model: ModelInfo | None, is_scope: bool, serves: bool
-) -> Probe | None:
-    """Join the run that the caller is in, or else start one. This is the only place that asks the samplers.
-
-    A program's own `bus.run()` (`is_scope`) always gets a probe, since the engines inside it must join it.
-    """
-    outer = bus.current_place()
-    joined = outer.run if isinstance(outer.run, OpenRun) and outer.run.admits_or_expires() else None
-    if joined is None:
-        routing, weights = bus.routing, {}
-        asked = routing.listeners(publisher)
-        for subscription in asked:
-            if weight := subscription.offer():
-                weights[subscription] = weight
-        if not (weights or is_scope):
-            return None
-    run = joined or OpenRun(routing, asked, weights)
-    run.publishers.append(publisher)
-    if not (run.weights or is_scope):
-        return None
-    part = Part(bus.state, outer.audience, run, model, outer)
-    part.publisher, part.is_scope, part.serves = publisher, is_scope, serves
-    probe = Probe(part)
-    try:
-        run.open_parts.add(part)
-        if joined is None:
-            run.start(bus.state)
-        elif run.ended:  # its last part closed on another thread just now
-            return admit(bus, publisher, model, is_scope, serves)
-        else:
-            part.innermost = outer.innermost
-        part.audience = audience = run.routing.audience(tuple(run.weights), publisher)
-        part.pending = None if is_scope else deque()
-        probe.wants, probe.wants_live = audience.wants, audience.live_mask
-        part.begin_invoke()
-    except BaseException:
-        probe.finish(failed=True)
-        raise
-    return probe
-
-
 class Probe:
     """An engine's handle on one observed run. As a context manager it finishes on exit.
 
@@ -163,13 +191,15 @@ class Probe:
     wants_live = 0
     """The mask of event types that somebody must hear of before they start. Use `begin` for those."""
 
-    def __init__(self, part: Part) -> None:
-        self.frame = part
-        part.watch = weakref.ref(self, part.abandon)
+    frame: Part
+    """Where its events are published. Set its `model` or `subgraph` if those are not the usual ones."""
 
     def set_plan(self, name: str, *, cold: bool = False) -> None:
         """Name the way in which this run is executed. Statistics never mix runs of different plans."""
-        self.frame.plan = self._place().plan = name
+        self.frame.plan = name
+        if not cold and self.frame.batch:
+            return
+        self._place().plan = name
         place: Place | None = self._place()
         while cold and place and place.run is self.frame.run:  # the parts around it include its time
             place.cold, place = True, place.outer
@@ -193,6 +223,9 @@ class Probe:
 
     def spans(self, steps: Steps, times_ns: Sequence[int], *, failed: Collection[int] = ()) -> None:
         """Publish many finished spans at once, as `Spans` describes. This is far cheaper than `begin`."""
+        if self.frame.batch and not (self.frame.batch[0] or failed):
+            self.frame.batch = steps, times_ns  # the part publishes it as it closes
+            return
         place = self._place()
         if receivers := place.audience.spans:
             place.send(deliver_spans, receivers, Spans(place, place.innermost, steps, times_ns, failed))
@@ -225,7 +258,11 @@ class Probe:
 
     def finish(self, *, failed: bool = False) -> None:
         """End this engine's part in the run. Any thread may call it, and later calls do nothing."""
-        self.frame.close(Status.ERROR if failed else 0)
+        try:
+            self.frame.close(Status.ERROR if failed else 0)
+        except BaseException:
+            self.frame.close(Status.ERROR)  # a signal's exception may have cut the first attempt short
+            raise
 
     def __enter__(self) -> Self:
         self.frame.thread = self.frame.state.thread.id
@@ -235,7 +272,7 @@ class Probe:
     def __exit__(self, error_type: type[BaseException] | None, *exc_info: object) -> None:
         try:
             # A generator that is closed early has not failed.
-            self.frame.close(0 if error_type in (None, GeneratorExit) else Status.ERROR)
+            self.finish(failed=error_type not in (None, GeneratorExit))
         finally:
             self.frame.leave(self._token)
 

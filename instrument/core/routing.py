@@ -44,6 +44,7 @@ class Audience:
             )
             if any(route):
                 self.routes[type] = route
+        self.run_begins = tuple((s, s.hooks.run_begin) for s in subscriptions if s.hooks.run_begin)
         self.spans = receivers("spans", "ended", ~TENSORS)
         self.tensors = receivers("tensors", "added", TENSORS)
         self.mask = sum(self.routes)
@@ -101,7 +102,10 @@ def deliver(receivers: Receivers, item: object) -> None:
 
 def deliver_spans(receivers: Receivers, spans: Spans) -> None:
     """Give each receiver the part of a batch that its mask asks for."""
-    for receiver in receivers:
-        mask, types = receiver[0].hooks.mask, spans.steps.types
-        if types & mask:
-            deliver((receiver,), spans.filtered(mask) if types & ~mask else spans)
+    for subscription, hook in receivers:
+        mask, types = subscription.hooks.mask, spans.steps.types
+        if types & mask and subscription.error is None:
+            try:
+                hook(spans.filtered(mask) if types & ~mask else spans)
+            except Exception as error:
+                subscription.fail(error)

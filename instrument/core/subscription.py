@@ -95,7 +95,8 @@ class Subscription:
         self._skip: Callable[[], int] = (
             skip if callable(skip := getattr(sampler, "skip", None)) else lambda: 0
         )
-        self._skips = repeat(True, 0)
+        self.skips = repeat(True, 0)
+        """One item for each run to skip. Any thread may take one in place of calling `offer`."""
         self._decisions_given_back: deque[float] = deque()
         self._unobserved: dict[ModelInfo | None, dict[int, int]] = _CountsByModel()
         # The runs in flight, each with whether `on_run_end` is still due.
@@ -172,17 +173,18 @@ class Subscription:
             self._guarded(self._stop_if_due)
         if self.sampler is None:
             return 1.0
-        if not self._decisions_given_back and next(self._skips, False):
+        if not self._decisions_given_back and next(self.skips, False):
             return 0.0
         try:
             with self._lock:
                 if self._decisions_given_back:
                     return self._decisions_given_back.popleft()
-                if self.reason is not None or next(self._skips, False):
+                if self.reason is not None or next(self.skips, False):
                     return 0.0
                 weight = self.sampler.decide()
                 self.awaited_costs += self._tracks_cost and not weight
-                self._skips = repeat(True, self._skip())
+                if not self._limits.predicates:  # they must be called before every run
+                    self.skips = repeat(True, self._skip())
                 return weight
         except Exception as error:
             self.fail(error)
@@ -198,7 +200,8 @@ class Subscription:
         with self._lock:
             # Reserve before checking: `detach` sets `reason` without the lock, and then looks at these.
             self._in_flight[run] = False
-            if self.reason is None and self._limits.allow(self.runs + len(self._in_flight)):
+            limits = self._limits
+            if self.reason is None and (limits.is_endless or limits.allow(self.runs + len(self._in_flight))):
                 self._in_flight[run] = True
                 return True
             del self._in_flight[run]
@@ -207,18 +210,19 @@ class Subscription:
 
     def leave(self, run: Run, is_counted: bool) -> None:
         """End its part in a run. If it `is_counted`, the run goes towards `runs` and the sampler's costs."""
+        is_due, self._in_flight[run] = self._in_flight.get(run), False
         try:
-            if self._in_flight.get(run):
-                self._in_flight[run] = False
-                if self.hooks.run_end and self.error is None:
-                    self._guarded(self.hooks.run_end, run)
-                if is_counted and self._tracks_cost:
-                    self.report_cost(True, time.perf_counter_ns() - run.start_ns)
+            if is_due and self.hooks.run_end and self.error is None:
+                self.hooks.run_end(run)
+        except Exception as error:
+            self.fail(error)
         finally:
-            with self._lock:
-                if run in self._in_flight:
-                    del self._in_flight[run]
-                    self.runs += is_counted
+            self.runs += is_counted and is_due is not None  # None if it has left this run already
+            del self._in_flight[run]
+        if is_due and not is_counted:
+            self.give_back(run.weights[self])
+        elif is_due and self._tracks_cost:
+            self.report_cost(True, time.perf_counter_ns() - run.start_ns)
         if self.runs == self._limits.runs:
             self.reason = self.reason or EndReason.RUNS
         if self._limits.predicates or self.observer.satisfied:

@@ -65,6 +65,8 @@ class CounterService:
         self.lock = threading.RLock()
         """Hold it to make several calls that no other thread may come between."""
         self._counts = [_Count() for _ in BuiltinCounter]
+        self.count_inference = self._counts[BuiltinCounter.INFERENCES_RUN].add
+        """Call it for each request. It is `increment` for that counter, at a fraction of the cost."""
         self._stop: SimpleQueue[bool] | None = None
         self._thread: threading.Thread | None = None
         self._selected: dict[str | None, list[int]] = {}  # by backend, and None for the built-ins

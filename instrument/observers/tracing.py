@@ -8,6 +8,8 @@ from instrument.core.observer import Observer
 from instrument.core.subscription import EndReason, Subscription
 from instrument.records import EventSink, RunRecord, check_sink
 
+_LATENCIES_PERIOD_NS = 500_000_000
+
 
 class TracingObserver(Observer):
     """Hands each run it sees to every sink, whole, along with the latency of the runs it did not see.
@@ -31,21 +33,19 @@ class TracingObserver(Observer):
             check_sink(each, "write_run", "ArrowSink")
             if hasattr(each, "before_close"):
                 each.before_close(self._hand_over_the_rest)
-        self._entries: dict[Run | None, list[Event | Spans]] = {}
+        self._entries: dict[Run, list[Event | Spans]] = {}
         self._subscriptions: list[Subscription] = []
+        self._latencies_due_ns = 0
 
     def on_attach(self, subscription: Subscription) -> None:
         self._subscriptions.append(subscription)
 
-    def on_run_begin(self, run: Run) -> None:
-        self._entries[run] = []
-
     def _keep(self, entry: Event | Spans) -> None:
-        entries = self._entries.get(entry.frame.run)
-        if entries is not None:
-            entries.append(entry)
-        else:
+        run = entry.frame.run
+        if run is None or run.ended:
             self._hand_over(RunRecord(entry.frame.state.source, None, 1.0, [entry]), None)
+        else:
+            self._entries.setdefault(run, []).append(entry)
 
     on_end = on_add = on_spans = _keep  # type: ignore[assignment]
 
@@ -65,14 +65,18 @@ class TracingObserver(Observer):
         for subscription, weight in run.weights.items():
             if subscription.observer is self:
                 self._hand_over(RunRecord(subscription.bus.state.source, run.id, weight, entries), run)
-                self._write_latencies(subscription)
+                if run.start_ns >= self._latencies_due_ns:
+                    self._latencies_due_ns = run.start_ns + _LATENCIES_PERIOD_NS
+                    for each in self._subscriptions[:]:
+                        self._write_latencies(each)
                 break
 
     def _hand_over_the_rest(self) -> None:
         """A sink is closing. Save the requests that have finished inside a run whose scope is still open."""
         for run, entries in list(self._entries.items()):
-            ends = [i + 1 for i, e in enumerate(entries) if isinstance(e, Event) and e.tag == RUN_TAG]
-            if run and ends:
+            tags = [entry.steps[0].tag if isinstance(entry, Spans) else entry.tag for entry in entries[:]]
+            ends = [count for count, tag in enumerate(tags, 1) if tag == RUN_TAG]
+            if ends:
                 finished = entries[: ends[-1]]
                 del entries[: ends[-1]]
                 self._write_run(run, finished)

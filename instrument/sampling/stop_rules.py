@@ -48,6 +48,7 @@ class Limits:
         self.predicates = [rule for rule in rules if callable(rule)]
         stay_s = min((rule.seconds for rule in rules if isinstance(rule, Elapsed)), default=math.inf)
         self._deadline_s = time.monotonic() + stay_s
+        self.is_endless = self.runs == stay_s == math.inf
 
     def seconds_left(self) -> float:
         return self._deadline_s - time.monotonic()

@@ -3,14 +3,21 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
-from typing import Protocol
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple, Protocol
 
 from instrument.counters import BackendProfilingContext
 from runtime.config.settings import Config
 from runtime.graph.model import Array, Model
 from runtime.graph.region import Region
 from runtime.graph.state import State
+
+
+class FixedCall(NamedTuple):
+    """Once the inputs are copied into `inputs`, `call` refills the arrays that `run` last returned."""
+
+    inputs: Sequence[Array]
+    call: Callable[[], object]
 
 
 class Kernel(ABC):
@@ -21,6 +28,9 @@ class Kernel(ABC):
 
     output_shapes_vary: bool = False
     """The outputs' shapes may depend on the inputs' values, and not only on their shapes."""
+
+    fixed: FixedCall | None = None
+    """A shortcut for `load` and `run`, if it has one. It is void after the next `resize`."""
 
     _inputs: Sequence[Array] = ()
 

@@ -57,15 +57,14 @@ class Executor(ABC):
     def _run_jobs(self) -> None:
         """Call `_run_job` for every job, each after those whose outputs it reads."""
 
-    def _run_job(self, job: Job, times_ns: list[int] | None = None) -> None:
-        """With `times_ns`, the job's start and end go there in place of an event."""
+    def _run_job(self, job: Job) -> None:
         channel, kernel, operator, values = self._channel, job.kernel, job.operator, self._values
         is_dynamic, probe, event = self._is_dynamic, channel.probe, None
         if is_dynamic:
             job.sequence.enable_dynamic_shape_inferer()
         else:
             kernel.load([values[tensor] for tensor in job.region.inputs])
-        if times_ns is None and probe and channel.wants & _OPERATORS:
+        if probe and channel.wants & _OPERATORS:
             event = probe.begin(operator.type, operator.index, job.info, subgraph=self.subgraph.index)
         is_failed, start_ns = True, perf_counter_ns()
         try:
@@ -77,8 +76,6 @@ class Executor(ABC):
             raise job.failure(error) from error
         finally:
             end_ns = perf_counter_ns()
-            if times_ns is not None:
-                times_ns += start_ns, end_ns
             if not is_failed and (is_dynamic or (kernel.output_shapes_vary and job.has_new_output_shapes())):
                 self._is_dynamic = True
                 job.note_shapes()

@@ -77,6 +77,13 @@ class Job:
     def taps(self) -> Taps:
         return taps_of(self.region.subgraph, [self.operator])
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether its sequence is still the kernel's call alone."""
+        functions: list[Function] = []
+        self.sequence.iterate(functions.append)
+        return [type(function) for function in functions] == [_KernelCall]
+
     def has_new_output_shapes(self) -> bool:
         return [self.values[tensor].shape for tensor in self.region.outputs] != self._output_shapes
 

@@ -2,10 +2,16 @@
 
 from __future__ import annotations
 
-from functools import cached_property
+from collections.abc import Callable, Sequence
+from functools import partial
+from operator import call, itemgetter, setitem
+from time import perf_counter_ns
+from typing import Any
 
-from instrument import EventType, Step, Steps
+from instrument import SUBGRAPH_TAG, EventType, Step, Steps
+from runtime.errors import InferenceError
 from runtime.executors.base import Executor
+from runtime.graph.model import Array
 
 _OPERATORS = int(EventType.OPERATOR_INVOKE_EVENT)
 _INSIDE = _OPERATORS | int(EventType.TENSOR_EVENT)
@@ -14,30 +20,43 @@ _INSIDE = _OPERATORS | int(EventType.TENSOR_EVENT)
 class LinearExecutor(Executor):
     """Runs the jobs in the order that they are given."""
 
-    _steps: Steps | None = None
+    _calls: Sequence[Callable[[], Any]] = ()
+    """While no tensor moves: the copies, clock readings and kernels of a whole run."""
+
+    def run(self, inputs: Sequence[Array]) -> list[Array]:
+        probe = self._channel.probe
+        is_recorded = probe and self._channel.wants & _INSIDE == _OPERATORS and not probe.wants_live
+        if not (probe and is_recorded and self._calls and [a.shape for a in inputs] == self._sized_for):
+            return super().run(inputs)
+        self._values.update(zip(self.subgraph.inputs, inputs, strict=True))
+        try:
+            probe.spans(self._steps, self._pick_times(list(map(call, self._calls))))
+        except (RuntimeError, ValueError) as error:
+            raise InferenceError(f"the run failed: {error}") from error
+        return [self._values[tensor] for tensor in self.subgraph.outputs]
 
     def _run_jobs(self) -> None:
-        probe = self._channel.probe
-        is_recorded = (
-            probe and self._channel.wants & _INSIDE == _OPERATORS and not probe.wants_live & _OPERATORS
-        )
-        times_ns: list[int] | None = [] if is_recorded and self._is_flat else None
-        is_complete = False
-        try:
-            for job in self.jobs:
-                self._run_job(job, times_ns)
-            is_complete = True
-        finally:
-            if self._is_dynamic:
-                self._steps = None
-            if times_ns and probe:
-                self._steps = self._steps or Steps(
-                    Step(job.operator.type, job.operator.index, job.info, self.subgraph.index)
-                    for job in self.jobs
-                )
-                probe.spans(self._steps, times_ns, failed=() if is_complete else [len(times_ns) // 2 - 1])
+        for job in self.jobs:
+            self._run_job(job)
+        if self._is_dynamic:
+            is_fixed = all(job.kernel.fixed and job.is_plain and not job.metered for job in self.jobs)
+            self._calls = self._list_calls() if is_fixed and self.jobs else ()
 
-    @cached_property
-    def _is_flat(self) -> bool:
-        """Whether no job can have events inside it, which need an open event for their parent."""
-        return not any(job.operator.calls or job.operator.is_custom for job in self.jobs)
+    def _list_calls(self) -> list[Callable[[], Any]]:
+        calls: list[Callable[[], Any]] = []
+        index, values = self.subgraph.index, self._values
+        steps = [Step(SUBGRAPH_TAG, 0, None, index, EventType.DEFAULT)]
+        for job in self.jobs:
+            assert job.kernel.fixed is not None
+            for view, tensor in zip(job.kernel.fixed.inputs, job.region.inputs, strict=True):
+                if tensor in self.subgraph.inputs:  # it is another array in each run
+                    calls.append(
+                        partial(lambda view, tensor: setitem(view, ..., values[tensor]), view, tensor)
+                    )
+                else:
+                    calls.append(partial(setitem, view, ..., values[tensor]))
+            calls += perf_counter_ns, job.kernel.fixed.call, perf_counter_ns
+            steps.append(Step(job.operator.type, job.operator.index, job.info, index, parent=0))
+        marks = [mark for mark, function in enumerate(calls) if function is perf_counter_ns]
+        self._steps, self._pick_times = Steps(steps), itemgetter(marks[0], marks[-1], *marks)
+        return calls

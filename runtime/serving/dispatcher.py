@@ -53,48 +53,13 @@ class Dispatcher:
         self._pool_named(self.engine.plan_for(wants, wants_live))
 
     def run(self, request: Any, probe: Probe | None = None) -> Any:
+        """Return the request's outputs. With a `probe`, also publish what it wants."""
+        pool, label = self._serving, ""
+        if probe is not None:
+            name, label = self._choose(probe)
+            if name not in self.engine.serving_plans:
+                return self._run_beside(name, label, request, probe)
         start_ns = perf_counter_ns() if self.meter and self.meter.is_on else 0
-        try:
-            if probe is None:
-                return self._run_serving(request, None, "")
-            return self._run_observed(request, probe)
-        except InferenceError as error:
-            raise_if_interruption(error)
-            raise
-        finally:
-            if start_ns and self.meter:
-                self.meter.count(perf_counter_ns() - start_ns)
-
-    def reset_state(self) -> None:
-        """Do nothing, since there is no state."""
-
-    def _run_observed(self, request: Any, probe: Probe) -> Any:
-        try:
-            name = self.engine.plan_for(probe.wants, probe.wants_live)
-            pool = self._pool_named(name)
-        except PlanError as error:
-            self._refuse(probe, error)
-            name, pool = self.engine.serving_plans[0], self._serving
-        # Hooks between operators, and reading tensors, change the operators' times.
-        label = name + "-live" if probe.wants_live & _OPERATORS else name
-        if probe.wants & _OPERATORS and probe.wants & _TENSORS and "tapped" not in name:
-            label += "-tapped"
-        if pool is self._serving:
-            return self._run_serving(request, probe, label)
-        try:
-            outputs, is_answer = self._run_twin(pool, request, probe, label)
-        except (InferenceError, PlanError) as error:
-            raise_if_interruption(error)
-            if isinstance(error, InferenceError) and not self.engine.is_repeatable:
-                raise
-            answer = self._run_serving(request, None, "")  # this raises if the request itself is at fault
-            self._twins.pop(name, None)
-            self._refuse(probe, PlanError(f"the {name} plan fails where the serving plan runs: {error}"))
-            return answer
-        return outputs if is_answer else self._run_serving(request, None, "")
-
-    def _run_serving(self, request: Any, probe: Probe | None, label: str) -> Any:
-        pool = self._serving
         instance = pool.take()
         try:
             if probe is not None:
@@ -102,8 +67,46 @@ class Dispatcher:
                 probe.set_plan(label, cold=was_displaced or not instance.last_run_ns)
             self._before_last, self._last, instance.last_run_ns = self._last, pool, 1
             return instance.plan.run(request, probe)
+        except InferenceError as error:
+            raise_if_interruption(error)
+            raise
         finally:
             pool.give_back(instance)
+            if start_ns and self.meter:
+                self.meter.count(perf_counter_ns() - start_ns)
+
+    def reset_state(self) -> None:
+        """Do nothing, since there is no state."""
+
+    def _choose(self, probe: Probe) -> tuple[str, str]:
+        """Return the name of the plan for this run, and the name to log it under."""
+        try:
+            name = self.engine.plan_for(probe.wants, probe.wants_live)
+        except PlanError as error:
+            self._refuse(probe, error)
+            name = self.engine.serving_plans[0]
+        # Hooks between operators, and reading tensors, change the operators' times.
+        label = name + "-live" if probe.wants_live & _OPERATORS else name
+        is_mixed = probe.wants & _OPERATORS and probe.wants & _TENSORS and "tapped" not in name
+        return name, label + "-tapped" if is_mixed else label
+
+    def _run_beside(self, name: str, label: str, request: Any, probe: Probe) -> Any:
+        """Run a twin for the observers and, unless that gives the answer, the serving plan for the caller."""
+        start_ns = perf_counter_ns()
+        try:
+            outputs, is_answer = self._run_twin(self._pool_named(name), request, probe, label)
+        except (InferenceError, PlanError) as error:
+            raise_if_interruption(error)
+            if isinstance(error, InferenceError) and not self.engine.is_repeatable:
+                raise
+            answer = Dispatcher.run(self, request)  # this raises if the request itself is at fault
+            self._twins.pop(name, None)
+            broken = PlanError(f"the {name} plan fails where the serving plan runs: {error}")
+            self._refuse(probe, error if isinstance(error, PlanError) else broken)
+            return answer
+        if is_answer and self.meter and self.meter.is_on:
+            self.meter.count(perf_counter_ns() - start_ns)
+        return outputs if is_answer else Dispatcher.run(self, request)
 
     def _run_twin(self, pool: PlanPool, request: Any, probe: Probe, label: str) -> tuple[Any, bool]:
         """Return the twin's outputs, and whether they are the answer."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Sequence
+from array import array
 from typing import Any
 
 import numpy as np
@@ -20,9 +20,20 @@ from sinks.arrow.schema import EVENTS
 from sinks.delivery.queue import Batch
 from sinks.text import as_json, as_text
 
-_NUMBERS = ("kind", "event_id", "parent_id", "thread", "start_ns", "duration_ns", "metric", "status", "steps")
+_NUMBERS = (
+    "run",
+    "kind",
+    "event_id",
+    "parent_id",
+    "thread",
+    "start_ns",
+    "duration_ns",
+    "metric",
+    "status",
+    "steps",
+)
 _WIDTH = len(_NUMBERS)
-_NONE = -1
+_NONE = _IN_MICROSECONDS = -1
 _KERNEL = EventType.DELEGATE_OPERATOR_INVOKE_EVENT.value
 _PACKED_TOGETHER = 16
 
@@ -40,10 +51,11 @@ class EventBatch(Batch):
         self._unpacked: list[RunRecord] = []
         self._counters: list[PlacedReading] = []
         self._numbers: list[bytes] = []
-        self._times_ns: list[bytes] = []
-        self._runs: list[tuple[int, float, int]] = []
+        self._times_ns = array("q")
+        self._weights: list[float] = []
         self._kinds: list[Kind] = []
-        self._parent_steps: list[int] = []  # for each kind
+        self._shapes: list[tuple[int, int, int]] = []
+        """For each kind that is a step: its position among the steps, its parent's, and its metric."""
         self._kind_numbers: dict[tuple[Any, ...], int] = {}
 
     def add(self, record: RunRecord | LatencyRecord) -> None:
@@ -52,84 +64,66 @@ class EventBatch(Batch):
             return
         self._unpacked.append(record)
         # An event's data belongs to the caller, who may change it later.
-        if len(self._unpacked) >= _PACKED_TOGETHER or record.has_data:
+        is_batch = len(record.entries) == 1 and type(record.entries[0]) is Spans
+        if len(self._unpacked) >= _PACKED_TOGETHER or (not is_batch and record.has_data):
             self._pack()
 
     def _pack(self) -> None:
-        """The batch changes only at the end, so that a Ctrl-C on the way leaves it whole."""
+        """Pack the waiting records. The batch changes only at the end, so that a Ctrl-C leaves it whole."""
         numbers: list[int] = []
-        times_ns: list[int] = []
-        runs, counters = [], []
+        times_ns, weights, counters = array("q"), [], []
         for record in self._unpacked:
-            before = len(numbers)
-            for e in record.entries:
-                frame, parent_id = e.frame, _NONE if e.parent is None else e.parent.id
-                place = record.source, frame.model, frame.plan, frame.cold
-                if isinstance(e, Spans):
-                    if e.failed:
-                        numbers += (n for event in e.events() for n in self._row(place, event))
-                    elif steps := len(e.times_ns) // 2:
-                        numbers += (
-                            self._first_kind(place, e.steps),
-                            e.first_id,
-                            parent_id,
-                            e.thread,
-                            0,
-                            0,
-                            0,
-                            0,
-                            steps,
-                        )
-                        times_ns += e.times_ns
-                elif type(e.data) is Reading:
-                    counters.append((record.source, record.run, e))
-                else:
-                    numbers += self._row(place, e)
             run = _NONE if record.run is None else record.run
-            runs.append((run, record.weight, (len(numbers) - before) // _WIDTH))
-        packed_numbers, packed_times = _as_bytes(numbers), _as_bytes(times_ns)
+            for e in record.entries:
+                frame = e.frame
+                place = record.source, frame.model, frame.plan, frame.cold
+                if type(e) is Spans and not e.failed:
+                    kind = self._kind_numbers.get((place, e.steps))
+                    if kind is None:
+                        kind = self._add_steps(place, e.steps)
+                    parent_id = _NONE if e.parent is None else e.parent.id
+                    numbers += run, kind, e.first_id, parent_id, e.thread, 0, 0, 0, 0, len(e.steps)
+                    times_ns.extend(e.times_ns)
+                    weights.append(record.weight)
+                    continue
+                for event in e.events() if isinstance(e, Spans) else [e]:
+                    if type(event.data) is Reading:
+                        counters.append((record.source, record.run, event))
+                        continue
+                    parent_id = _NONE if event.parent is None else event.parent.id
+                    numbers += run, self._kind(place, event), event.id, parent_id, event.thread
+                    numbers += event.start_ns, event.duration_ns, event.metric, event.status, 0
+                    weights.append(record.weight)
+        packed = _as_bytes(numbers)
         self._unpacked = []
-        self._numbers += [packed_numbers]  # a signal's handler could run after a call to `append`
-        self._times_ns += [packed_times]
-        self._runs += runs
+        self._numbers += [packed]  # a signal's handler could run after a call to `append`
+        self._times_ns += times_ns
+        self._weights += weights
         self._counters += counters
-
-    def _row(self, place: Place, e: Event) -> tuple[int, ...]:
-        parent_id = _NONE if e.parent is None else e.parent.id
-        return (
-            self._kind(place, e),
-            e.id,
-            parent_id,
-            e.thread,
-            e.start_ns,
-            e.duration_ns,
-            e.metric,
-            e.status,
-            0,
-        )
 
     def _kind(self, place: Place, e: Event) -> int:
         data = None if e.data is None else as_json(e.data)
         kind = place, e.tag, e.type, e.metadata1, e.metadata2, e.operator, data
         try:
-            number = self._kind_numbers.get(kind)
-        except TypeError:  # something unhashable
+            hash(kind)
+        except TypeError:
             kind = place, as_text(e.tag), e.type, as_int64(e.metadata1), as_int64(e.metadata2), *kind[5:]
-            number = self._kind_numbers.get(kind)
-        return self._add_kinds(kind, [kind]) if number is None else number
+        number = self._kind_numbers.get(kind)
+        return self._add_kinds(kind, [kind], [(0, _NONE, 0)]) if number is None else number
 
-    def _first_kind(self, place: Place, steps: Steps) -> int:
-        """Those of the other steps follow it."""
-        if (number := self._kind_numbers.get((place, steps))) is not None:
-            return number
-        kinds = [(place, s.tag, s.type, s.index, s.subgraph, s.operator, None) for s in steps]
-        return self._add_kinds((place, steps), kinds, [step.parent for step in steps])
+    def _add_steps(self, place: Place, steps: Steps) -> int:
+        """Add a kind for each step, in the order that they end, and return the number of the first."""
+        ordered = [(position, steps[position]) for position in steps.end_order]
+        kinds = [(place, s.tag, s.type, s.index, s.subgraph, s.operator, None) for _, s in ordered]
+        shapes = [
+            (position, s.parent, _IN_MICROSECONDS if s.type == _KERNEL else s.metric)
+            for position, s in ordered
+        ]
+        return self._add_kinds((place, steps), kinds, shapes)
 
-    def _add_kinds(
-        self, key: tuple[Any, ...], kinds: Sequence[Kind], parents: Sequence[int] = (_NONE,)
-    ) -> int:
+    def _add_kinds(self, key: tuple[Any, ...], kinds: list[Any], shapes: list[tuple[int, int, int]]) -> int:
         first = len(self._kinds)
-        self._kinds[first:], self._parent_steps[first:] = kinds, parents
+        self._kinds[first:], self._shapes[first:] = kinds, shapes
         return self._kind_numbers.setdefault(key, first)
 
     def counters_to_arrow(self, catalog: Catalog) -> pa.RecordBatch | None:
@@ -152,26 +146,27 @@ class EventBatch(Batch):
         return pa.record_batch([columns[name] for name in EVENTS.names], EVENTS)
 
     def _numbers_by_column(self) -> dict[str, NDArray[Any]]:
-        """With each batch's row unfolded into one for each step."""
+        """Return the columns, with each batch's row unfolded into one row for each step."""
         packed = np.frombuffer(b"".join(self._numbers), np.int64).reshape(-1, _WIDTH).T
-        runs, weights, sizes = np.array(self._runs, np.float64).reshape(-1, 3).T
-        repeats = np.maximum(packed[-1], 1)
+        counts, repeats = packed[-1], np.maximum(packed[-1], 1)
         numbers = dict(zip(_NUMBERS, packed.repeat(repeats, axis=1), strict=True))
-        for name, values in (("run", runs.astype(np.int64)), ("weight", weights)):
-            numbers[name] = values.repeat(sizes.astype(np.int64)).repeat(repeats)
-        step = np.arange(repeats.sum()) - (repeats.cumsum() - repeats).repeat(repeats)
-        numbers["kind"] += step
-        parent_step = np.array(self._parent_steps)[numbers["kind"]]
-        numbers["parent_id"] = np.where(
-            parent_step < 0, numbers["parent_id"], numbers["event_id"] + parent_step
-        )
-        numbers["event_id"] += step
-        is_step = numbers.pop("steps") > 0
-        starts_ns, ends_ns = np.frombuffer(b"".join(self._times_ns), np.int64).reshape(-1, 2).T
-        numbers["start_ns"][is_step], numbers["duration_ns"][is_step] = starts_ns, ends_ns - starts_ns
-        is_kernel = is_step & (np.array([kind[2] for kind in self._kinds])[numbers["kind"]] == _KERNEL)
-        numbers["metric"][is_kernel] = numbers["duration_ns"][is_kernel] // 1000
+        numbers["weight"] = np.array(self._weights, np.float64).repeat(repeats)
+        numbers["kind"] += np.arange(repeats.sum()) - (repeats.cumsum() - repeats).repeat(repeats)
         numbers["status"] = numbers["status"].astype(np.int32)
+        is_step = numbers.pop("steps") > 0
+        if self._times_ns:
+            position, parent, metric = np.array(self._shapes, np.int64).T.take(numbers["kind"], axis=1)
+            np.copyto(numbers["parent_id"], numbers["event_id"] + parent, where=parent >= 0)
+            numbers["event_id"] += position
+            at = 2 * ((counts.cumsum() - counts).repeat(repeats) + position)
+            times_ns = np.frombuffer(self._times_ns, np.int64)
+            starts_ns, ends_ns = times_ns.take(at, mode="clip"), times_ns.take(at + 1, mode="clip")
+            np.copyto(numbers["start_ns"], starts_ns, where=is_step)
+            np.copyto(numbers["duration_ns"], ends_ns - starts_ns, where=is_step)
+            np.copyto(numbers["metric"], metric, where=is_step)
+            np.floor_divide(
+                numbers["duration_ns"], 1000, out=numbers["metric"], where=metric == _IN_MICROSECONDS
+            )
         return numbers
 
 

@@ -10,7 +10,7 @@ from abc import ABC, abstractmethod
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from instrument import LatencyRecord, RunRecord, UsageError
+from instrument import LatencyRecord, RunRecord, Spans, UsageError
 from sinks.delivery.queue import CLOSE_TIMEOUT_S, Output, SinkStatistics, WriteQueue
 from sinks.files import StrPath
 
@@ -94,7 +94,9 @@ class BackgroundEventSink(BackgroundSink):
     """A sink for tracers."""
 
     def write_run(self, record: RunRecord) -> None:
-        self._put(record, record.run is not None, record.event_count)
+        first = record.entries[0] if len(record.entries) == 1 else None
+        rows = len(first.steps) if isinstance(first, Spans) else record.event_count
+        self._put(record, record.run is not None, rows)
 
     def write_latencies(self, record: LatencyRecord) -> None:
         self._put(record, 0, 1 + (len(record.durations_ns) + len(record.counts)) // _DURATIONS_PER_ROW)

@@ -49,7 +49,9 @@ def test_it_has_every_exported_name_and_no_other():
 def test_a_type_checker_knows_the_names(tmp_path):
     pytest.importorskip("mypy")
     code = "import optap\noptap.Bus, optap.ArrowSink, optap.Session, optap.__version__\noptap.Sesion"
-    said = python("-m", "mypy", "-c", code).stdout
+    said = python(
+        "-m", "mypy", "--config-file=", "--follow-imports=silent", "--ignore-missing-imports", "-c", code
+    ).stdout
     (error,) = (line for line in said.splitlines() if "error:" in line)
     assert 'no attribute "Sesion"' in error
 

@@ -7,7 +7,7 @@ from contextlib import suppress
 
 import numpy as np
 
-from runtime.backends.base import Kernel
+from runtime.backends.base import FixedCall, Kernel
 from runtime.backends.litert.interpreter import ENGINE_ERRORS, Interpreter, SubgraphRunner, may_be_static
 from runtime.formats.tflite_writer import write_tflite
 from runtime.graph.model import Array
@@ -30,7 +30,6 @@ class RegionKernel(Kernel):
         self._runner = SubgraphRunner(interpreter, subgraph, variables)
         self._invoke = interpreter.wrapper.Invoke
         self.output_shapes_vary = not may_be_static(subgraph)
-        self._input_views: list[Array] | None = None
         self._output_views: list[Array] = []
 
     def prepare(self) -> None:
@@ -42,19 +41,19 @@ class RegionKernel(Kernel):
     def resize(self, inputs: Sequence[Array]) -> None:
         shapes = [array.shape for array in inputs]
         if shapes != self._runner.shapes:
-            self._input_views = None
+            self.fixed = None
             self._runner.allocate(shapes)
             self._bind_views()
 
     def load(self, inputs: Sequence[Array]) -> None:
-        if self._input_views is None:
+        if self.fixed is None:
             self._inputs = inputs
         else:
-            for position, view in enumerate(self._input_views):
+            for position, view in enumerate(self.fixed.inputs):
                 view[...] = inputs[position]
 
     def run(self) -> Sequence[Array]:
-        if self._input_views is None:
+        if self.fixed is None:
             return self._runner.run(self._inputs)
         self._invoke()
         return self._output_views
@@ -71,4 +70,4 @@ class RegionKernel(Kernel):
         if views is None:
             self.output_shapes_vary = True
         elif all(isinstance(view, np.ndarray) for side in views for view in side):  # a scalar comes as a copy
-            self._input_views, self._output_views = views
+            self.fixed, self._output_views = FixedCall(views[0], self._invoke), views[1]

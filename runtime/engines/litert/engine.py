@@ -55,6 +55,8 @@ from sinks.exec_time import ExecTimes
 
 _log = logging.getLogger("optap")
 
+_OPERATORS, _KERNELS = int(EventType.OPERATOR_INVOKE_EVENT), int(EventType.DELEGATE_OPERATOR_INVOKE_EVENT)
+_TENSORS, _TRIALS = int(EventType.TENSOR_EVENT), int(EventType.TRIAL_EVENT)
 _REHEARSED_RUNS = 9
 _SOURCES = {"xnnpack": TelemetrySource.XNNPACK, "litert": TelemetrySource.INTERPRETER}
 
@@ -106,15 +108,15 @@ class LiteRtEngine(GraphEngine):
         self.has_threads = max(config.threads, config.xnnpack_threads or 1, config.litert_threads or 1) > 1
 
     def plan_for(self, wants: int, wants_live: int) -> str:
-        if wants & EventType.TRIAL_EVENT:
+        if wants & _TRIALS:
             return PROFILING
-        if wants & EventType.DELEGATE_OPERATOR_INVOKE_EVENT and self._has_kernels:
-            wants_more = wants & (EventType.OPERATOR_INVOKE_EVENT | EventType.TENSOR_EVENT)
-            if not wants_more or (not wants & EventType.TENSOR_EVENT and next(self._kernels_turn)):
+        if wants & _KERNELS and self._has_kernels:
+            wants_more = wants & (_OPERATORS | _TENSORS)
+            if not wants_more or (not wants & _TENSORS and next(self._kernels_turn)):
                 return KERNELS
-        if wants & EventType.OPERATOR_INVOKE_EVENT:
+        if wants & _OPERATORS:
             return STEPWISE
-        if wants & EventType.TENSOR_EVENT:
+        if wants & _TENSORS:
             return TAPPED if self._can_tap else STEPWISE
         return self.serving_plans[0]
 

@@ -191,6 +191,6 @@ def test_a_publisher_of_ones_own():
         else:
             publisher.unobserved(1000)
     tracer.detach()
-    loop, add, invoke = sink.runs[0].events
+    add, loop, _status, invoke = sink.runs[0].events
     assert (add.parent, loop.parent, add.duration_ns, add.plan) == (loop, invoke, 10, "mine")
     assert (sink.unobserved, str(tensors.error)) == (1, "no tensors")

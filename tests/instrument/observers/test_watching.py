@@ -22,7 +22,10 @@ def test_a_budget_spends_half_of_its_share_and_no_more(observed_ns):
 
 def test_the_flight_recorder_hands_over_slow_and_failed_runs_with_those_before(tmp_path, monkeypatch):
     bus, skew_ns = Bus(strict=True), [0]
-    monkeypatch.setattr("instrument.core.runs.perf_counter_ns", lambda: time.perf_counter_ns() + skew_ns[0])
+    for module in ("runs", "publisher"):
+        monkeypatch.setattr(
+            f"instrument.core.{module}.perf_counter_ns", lambda: time.perf_counter_ns() + skew_ns[0]
+        )
     with ArrowSink(tmp_path) as log, bus.attach(FlightRecorder(log, before=2, slow_s=100)):
         for run in range(20):
             with contextlib.suppress(KeyError), bus.run():

@@ -183,3 +183,13 @@ def test_inspect_shows_where_each_value_came_from(optap, tmp_path):
     assert ["EXECUTOR", "package", "dataflow"] in lines
     assert ["BACKENDS", "environment", "numpy"] in lines
     assert ["1", "ABS", "numpy"] in [line[:3] for line in lines]
+
+
+def test_the_workspace_may_follow_the_dumps_and_resetting_them_prepares_nothing(tmp_path):
+    with Session(models.chain("NEG")) as session:
+        session.reset_execution_config()
+        session.set_execution_config(RunConfig.TRACE)
+        session.set_config("EXECUTOR", "dataflow")  # refused once the session is prepared
+        session.set_workspace(tmp_path)
+        session.run(models.noise(1, 4))
+    assert "NEG" in (tmp_path / "trace.chrome.json").read_text()
