@@ -39,7 +39,7 @@ class RunRecord:
 
     @property
     def event_count(self) -> int:
-        return sum([len(entry.times_ns) // 2 if isinstance(entry, Spans) else 1 for entry in self.entries])
+        return sum([entry.size if isinstance(entry, Spans) else 1 for entry in self.entries])
 
     @property
     def has_data(self) -> bool:

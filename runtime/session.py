@@ -134,7 +134,7 @@ class Session:
         """Describe each model. Where its operators run is known once `prepare` has been tried."""
         with self._lock:
             package = self._unprepared[1] if self._unprepared else self._served.current().package
-        return [engine.describe() for engine in package.engines]
+        return [engine.explain() for engine in package.engines]
 
     def set_execution_config(self, key: RunConfig, value: Any = None) -> None:
         """Start the dumps in `key` with the next run or, with a false `value`, stop them."""

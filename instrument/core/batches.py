@@ -6,7 +6,7 @@ that repeats from run to run (`Steps`, `TensorGroup`) is built once.
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
@@ -71,6 +71,9 @@ class Steps(tuple[Step, ...]):
     __hash__, __eq__, __ne__ = object.__hash__, object.__eq__, object.__ne__
 
 
+Timings = tuple[Steps, Sequence[int]]
+
+
 class Spans:
     """Finished spans of one run. Observers may keep it, and must not change it.
 
@@ -87,6 +90,8 @@ class Spans:
         failed: Collection[int] = (),
     ) -> None:
         self.frame, self.parent, self.steps = frame, parent, steps
+        self.types, self.size = steps.types, len(steps)
+        """The mask of its event types, and about how many spans it has. Reading these is always quick."""
         self.times_ns, self.failed, self.thread = times_ns, failed, frame.state.thread.id
         # This reserves consecutive ids in one call, so that no other thread can take one between them.
         self.first_id = next(islice(frame.state.event_ids, len(steps), None)) - len(steps)
@@ -125,6 +130,27 @@ class Spans:
             event.metric = event.duration_ns // 1000 if is_kernel else step.metric
             events.append(event)
         return events
+
+
+class LateSpans(Spans):
+    """Spans that are worked out only when they are first read, which a sink does on its own thread."""
+
+    failed = ()
+
+    def __init__(
+        self, frame: Frame, parent: Event | None, read: Callable[[], Timings], types: int, size: int
+    ) -> None:
+        self.frame, self.parent, self.thread = frame, parent, frame.state.thread.id
+        self.types, self.size, self._read = types, size, read
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in ("steps", "times_ns", "first_id"):
+            raise AttributeError(name)
+        # Two threads may both read; the first result is the one that stays.
+        spans = vars(self).get("_spans") or vars(self).setdefault(
+            "_spans", Spans(self.frame, None, *self._read())
+        )
+        return vars(self).setdefault(name, getattr(spans, name))
 
 
 @dataclass(frozen=True, slots=True)

@@ -8,7 +8,7 @@ from itertools import repeat
 from time import perf_counter_ns
 from typing import Any, Self
 
-from instrument.core.batches import Spans, Steps, TensorGroup, Tensors
+from instrument.core.batches import LateSpans, Spans, Steps, TensorGroup, Tensors, Timings
 from instrument.core.bus import BaseBus
 from instrument.core.events import Event, EventType, ModelInfo, OperatorInfo, Status
 from instrument.core.places import Place
@@ -229,6 +229,16 @@ class Probe:
         place = self._place()
         if receivers := place.audience.spans:
             place.send(deliver_spans, receivers, Spans(place, place.innermost, steps, times_ns, failed))
+
+    def spans_later(self, read: Callable[[], Timings], types: int, size: int) -> None:
+        """Like `spans`, but `read()` gives the steps and times, and is called only when somebody needs them.
+
+        If only sinks listen, that is on a writer thread. It must not raise, and may be called twice at once.
+        `types` is the mask of the event types that it may give, and `size` is about how many.
+        """
+        place = self._place()
+        if receivers := place.audience.spans:
+            place.send(deliver_spans, receivers, LateSpans(place, place.innermost, read, types, size))
 
     def tensors(self, group: TensorGroup, arrays: Sequence[Any], block: FloatBlock | None = None) -> None:
         """Publish one numpy array for each tensor of the group. They need stay valid only during this call.

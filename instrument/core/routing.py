@@ -103,7 +103,7 @@ def deliver(receivers: Receivers, item: object) -> None:
 def deliver_spans(receivers: Receivers, spans: Spans) -> None:
     """Give each receiver the part of a batch that its mask asks for."""
     for subscription, hook in receivers:
-        mask, types = subscription.hooks.mask, spans.steps.types
+        mask, types = subscription.hooks.mask, spans.types
         if types & mask and subscription.error is None:
             try:
                 hook(spans.filtered(mask) if types & ~mask else spans)

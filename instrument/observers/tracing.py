@@ -74,7 +74,7 @@ class TracingObserver(Observer):
     def _hand_over_the_rest(self) -> None:
         """A sink is closing. Save the requests that have finished inside a run whose scope is still open."""
         for run, entries in list(self._entries.items()):
-            tags = [entry.steps[0].tag if isinstance(entry, Spans) else entry.tag for entry in entries[:]]
+            tags = [_tag_of(entry) for entry in entries[:]]
             ends = [count for count, tag in enumerate(tags, 1) if tag == RUN_TAG]
             if ends:
                 finished = entries[: ends[-1]]
@@ -99,3 +99,8 @@ class TracingObserver(Observer):
         for record in subscription.take_unobserved():
             for sink in self._sinks:
                 sink.write_latencies(record)
+
+
+def _tag_of(entry: Event | Spans) -> str:
+    """Return an event's tag, or that of a batch's first step."""
+    return entry.tag if isinstance(entry, Event) else "".join(step.tag for step in entry.steps[:1])

@@ -26,6 +26,8 @@ class Config:
     providers: tuple[str, ...] = DEFAULT_PROVIDERS
     """onnxruntime's execution providers, in order of preference."""
     executor: str = "linear"
+    timing: str = "auto"
+    """How operators are timed: "auto" uses the serving engine's own clock if it can, "stepwise" never does."""
     xnnpack_threads: int | None = None
     litert_threads: int | None = None
     op_backend_all: str | None = None

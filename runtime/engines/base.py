@@ -27,6 +27,8 @@ class OperatorDescription(NamedTuple):
     name: str = ""
     backend: str = ""
     output_shapes: Sequence[tuple[int, ...]] = ()
+    note: str = ""
+    """Why it runs where it does, if that is not the first choice."""
 
 
 class BackendDescription(NamedTuple):
@@ -100,8 +102,15 @@ class Engine(ABC):
     def describe(self) -> ModelDescription:
         """Describe the model. This must work before `prepare` too, and after that has failed."""
 
+    def explain(self) -> ModelDescription:
+        """Describe the model for a person. Unlike `describe`, this may take time to find things out."""
+        return self.describe()
+
     def plan_for(self, wants: int, wants_live: int) -> str:
-        """Name the cheapest plan that publishes these event types, or raise PlanError with the reason."""
+        """Name the cheapest plan that publishes these event types, or raise PlanError with the reason.
+
+        It is first called at attach, off the serving path. A serving plan, once named, is remembered.
+        """
         return self.serving_plans[0]
 
     @abstractmethod

@@ -23,9 +23,6 @@ NewExecutor = Callable[[Subgraph, Sequence[Job], Values, Channel], Executor]
 class ExecutorPlan(Plan):
     """An executor for each subgraph, over single operators or partitions."""
 
-    publishes = -1
-    """The mask of the event types that it may publish."""
-
     def __init__(
         self, model: Model, placement: Placement, partition: Partitioner, new_executor: NewExecutor
     ) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from instrument import Probe
@@ -14,6 +14,7 @@ from runtime.graph.model import Array
 from runtime.graph.state import State
 
 FUSED = "fused"
+TIMED = "timed"
 TAPPED = "tapped"
 STEPWISE = "stepwise"
 PROFILING = "profiling"
@@ -34,6 +35,15 @@ class Plan(ABC):
 
     If not, optap also runs the request on the serving plan, and the caller gets those outputs.
     """
+
+    witness: Callable[[Plan, Any], Any] | None = None
+    """If set after a run that gave no answer, optap calls it in place of the serving plan's `run`.
+
+    It gets that plan and the request, and returns the outputs. So it can compare the two plans' arithmetic.
+    """
+
+    publishes = -1
+    """The mask of the event types that it can give. The serving plan is asked for any others that are wanted."""
 
     @abstractmethod
     def run(self, request: Any, probe: Probe | None) -> Any:

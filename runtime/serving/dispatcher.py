@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import os
 import threading
+from collections.abc import Callable
 from functools import partial
-from time import perf_counter_ns
-from typing import Any
+from time import perf_counter_ns, thread_time_ns
+from typing import Any, NamedTuple
 
 from instrument import (
     EventType,
     ModelInfo,
     OptapError,
     Probe,
+    Reading,
     UsageError,
     call_after_fork,
     raise_if_interruption,
@@ -20,13 +22,27 @@ from instrument import (
 from runtime.backends.base import Meter
 from runtime.engines.base import Engine
 from runtime.errors import InferenceError, ModelError, PlanError
-from runtime.planning.plans import Plan
+from runtime.planning.plans import TAPPED, Plan
 from runtime.serving.pool import PlanPool
 
 _OPERATORS, _TENSORS = int(EventType.OPERATOR_INVOKE_EVENT), int(EventType.TENSOR_EVENT)
 _REFUSABLE = _OPERATORS, _TENSORS, int(EventType.TRIAL_EVENT), int(EventType.DELEGATE_OPERATOR_INVOKE_EVENT)
 
+_TIMES = _OPERATORS | int(EventType.DELEGATE_OPERATOR_INVOKE_EVENT)
+
+_NOTABLE_WAIT_NS = 4_000_000  # a busy thread keeps the interpreter lock for 5 ms
 _COLD_AFTER_NS = 1_000_000_000
+
+
+Witness = Callable[[Plan, Any], Any] | None
+
+
+class _Outcome(NamedTuple):
+    """What a twin said after a run, read before another thread can take it."""
+
+    is_answer: bool
+    publishes: int
+    witness: Witness
 
 
 class Dispatcher:
@@ -44,6 +60,10 @@ class Dispatcher:
         """Counts whole runs, for a model that lies on one backend."""
         self._serving = PlanPool(partial(_build, engine, engine.serving_plans[0]), self.max_instances)
         self._twins: dict[str, PlanPool] = {}
+        self._needed_ns: dict[str, int] = {}
+        """When each twin was last asked for."""
+        self._labels: dict[tuple[int, int], str] = {}
+        """By what an audience wants, the name of its plan if the serving instance runs that."""
         self._building = threading.RLock()
         self._last = self._before_last = self._serving
         call_after_fork(self._after_fork)
@@ -52,31 +72,45 @@ class Dispatcher:
         """Build the plan for an audience that wants these event types, if it is new. Raises PlanError."""
         self._pool_named(self.engine.plan_for(wants, wants_live))
 
+    def free_twins(self, unused_since_ns: int) -> bool:
+        """Free the twins that nobody has asked for since that time. Return whether any is left."""
+        for name in list(self._twins):
+            if self._needed_ns.get(name, 0) < unused_since_ns:
+                self._twins.pop(name, None)
+        return bool(self._twins)
+
     def run(self, request: Any, probe: Probe | None = None) -> Any:
         """Return the request's outputs. With a `probe`, also publish what it wants."""
-        pool, label = self._serving, ""
-        if probe is not None:
+        if probe is None:
+            return self._serve(request, None, None)
+        label = self._labels.get((probe.wants, probe.wants_live))
+        if label is None:
             name, label = self._choose(probe)
             if name not in self.engine.serving_plans:
                 return self._run_beside(name, label, request, probe)
-        start_ns = perf_counter_ns() if self.meter and self.meter.is_on else 0
+        return self._serve(request, probe, label)
+
+    def reset_state(self) -> None:
+        """Do nothing, since there is no state."""
+
+    def _serve(self, request: Any, probe: Probe | None, label: str | None, witness: Witness = None) -> Any:
+        """Run the request on a serving instance."""
+        pool, meter = self._serving, self.meter
+        start_ns = perf_counter_ns() if meter and meter.is_on else 0
         instance = pool.take()
         try:
-            if probe is not None:
+            if label and probe:
                 was_displaced = pool is not self._last and pool is not self._before_last
                 probe.set_plan(label, cold=was_displaced or not instance.last_run_ns)
             self._before_last, self._last, instance.last_run_ns = self._last, pool, 1
-            return instance.plan.run(request, probe)
+            return witness(instance.plan, request) if witness else instance.plan.run(request, probe)
         except InferenceError as error:
             raise_if_interruption(error)
             raise
         finally:
             pool.give_back(instance)
-            if start_ns and self.meter:
-                self.meter.count(perf_counter_ns() - start_ns)
-
-    def reset_state(self) -> None:
-        """Do nothing, since there is no state."""
+            if start_ns and meter:
+                meter.count(perf_counter_ns() - start_ns)
 
     def _choose(self, probe: Probe) -> tuple[str, str]:
         """Return the name of the plan for this run, and the name to log it under."""
@@ -84,48 +118,67 @@ class Dispatcher:
             name = self.engine.plan_for(probe.wants, probe.wants_live)
         except PlanError as error:
             self._refuse(probe, error)
-            name = self.engine.serving_plans[0]
+            return self.engine.serving_plans[0], self.engine.serving_plans[0]
         # Hooks between operators, and reading tensors, change the operators' times.
         label = name + "-live" if probe.wants_live & _OPERATORS else name
-        is_mixed = probe.wants & _OPERATORS and probe.wants & _TENSORS and "tapped" not in name
-        return name, label + "-tapped" if is_mixed else label
+        if probe.wants & _OPERATORS and probe.wants & _TENSORS and TAPPED not in name:
+            label += f"-{TAPPED}"
+        if name in self.engine.serving_plans:
+            self._labels[probe.wants, probe.wants_live] = label
+        return name, label
 
     def _run_beside(self, name: str, label: str, request: Any, probe: Probe) -> Any:
         """Run a twin for the observers and, unless that gives the answer, the serving plan for the caller."""
-        start_ns = perf_counter_ns()
+        start_ns, wants = perf_counter_ns(), probe.wants
         try:
-            outputs, is_answer = self._run_twin(self._pool_named(name), request, probe, label)
+            outputs, twin = self._run_twin(self._pool_named(name), request, probe, label)
         except (InferenceError, PlanError) as error:
             raise_if_interruption(error)
             if isinstance(error, InferenceError) and not self.engine.is_repeatable:
                 raise
-            answer = Dispatcher.run(self, request)  # this raises if the request itself is at fault
+            answer = self._serve(request, None, None)  # this raises if the request itself is at fault
             self._twins.pop(name, None)
             broken = PlanError(f"the {name} plan fails where the serving plan runs: {error}")
             self._refuse(probe, error if isinstance(error, PlanError) else broken)
             return answer
-        if is_answer and self.meter and self.meter.is_on:
+        probe.wants = wants & ~twin.publishes
+        if probe.wants & _TIMES:
+            return self._serve(request, probe, None)
+        if not twin.is_answer:
+            return self._serve(request, None, None, twin.witness)
+        if self.meter and self.meter.is_on:
             self.meter.count(perf_counter_ns() - start_ns)
-        return outputs if is_answer else Dispatcher.run(self, request)
+        return outputs
 
-    def _run_twin(self, pool: PlanPool, request: Any, probe: Probe, label: str) -> tuple[Any, bool]:
-        """Return the twin's outputs, and whether they are the answer."""
-        instance = pool.take()
+    def _run_twin(self, pool: PlanPool, request: Any, probe: Probe, label: str) -> tuple[Any, _Outcome]:
+        instance, wants = pool.take(), probe.wants
         try:
-            has_rested = perf_counter_ns() - instance.last_run_ns > _COLD_AFTER_NS
-            probe.set_plan(label, cold=has_rested or pool not in (self._last, self._before_last))
-            self._before_last, self._last = self._last, pool
-            return self._run_on(instance.plan, request, probe)
+            start_ns = perf_counter_ns()
+            has_rested = start_ns - instance.last_run_ns > _COLD_AFTER_NS
+            probe.set_plan(
+                label, cold=has_rested or (pool is not self._last and pool is not self._before_last)
+            )
+            self._before_last, self._last, probe.wants = self._last, pool, wants & instance.plan.publishes
+            if not probe.wants & _OPERATORS:
+                return self._run_on(instance.plan, request, probe)
+            start_cpu_ns = thread_time_ns()
+            result = self._run_on(instance.plan, request, probe)
+            _report_waiting(probe, perf_counter_ns() - start_ns, thread_time_ns() - start_cpu_ns)
+            return result
         finally:
-            instance.last_run_ns = perf_counter_ns()
+            instance.last_run_ns, probe.wants = perf_counter_ns(), wants
             pool.give_back(instance)
 
-    def _run_on(self, twin: Plan, request: Any, probe: Probe) -> tuple[Any, bool]:
-        return twin.run(request, probe), twin.gives_answer or not self.engine.is_repeatable
+    def _run_on(self, twin: Plan, request: Any, probe: Probe) -> tuple[Any, _Outcome]:
+        outputs = twin.run(request, probe)
+        return outputs, _Outcome(
+            twin.gives_answer or not self.engine.is_repeatable, twin.publishes, twin.witness
+        )
 
     def _pool_named(self, name: str) -> PlanPool:
         if name in self.engine.serving_plans:
             return self._serving
+        self._needed_ns[name] = perf_counter_ns()
         if (pool := self._twins.get(name)) is None:
             with self._building:
                 build = partial(_build, self.engine, name)
@@ -192,16 +245,23 @@ class StatefulDispatcher(Dispatcher):
             self._holder = instance.plan
             self._serving.give_back(instance)
 
-    def _run_on(self, twin: Plan, request: Any, probe: Probe) -> tuple[Any, bool]:
+    def _run_on(self, twin: Plan, request: Any, probe: Probe) -> tuple[Any, _Outcome]:
         twin.write_state(self._holder.read_state())
-        outputs, is_answer = super()._run_on(twin, request, probe)
-        if is_answer:
-            self._holder.write_state(twin.read_state())
-        return outputs, is_answer
+        outputs, outcome = super()._run_on(twin, request, probe)
+        if self.engine.is_repeatable:  # the serving instance runs it too, and so moves its own state on
+            return outputs, outcome._replace(is_answer=False)
+        self._holder.write_state(twin.read_state())
+        return outputs, outcome
 
     def _after_fork(self) -> None:
         super()._after_fork()
         self._turn, self._is_running = threading.RLock(), False
+
+
+def _report_waiting(probe: Probe, wall_ns: int, cpu_ns: int) -> None:
+    """Put it on record if a run that steps from Python spent much of its time off the processor."""
+    if (waited_ns := wall_ns - cpu_ns) > max(_NOTABLE_WAIT_NS, wall_ns // 4):
+        probe.frame.bus.add_reading("Waiting between steps", Reading(waited_ns / 1000, "us", "Runtime"))
 
 
 def _build(engine: Engine, name: str) -> Plan:

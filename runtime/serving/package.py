@@ -74,6 +74,9 @@ class PackageRunner:
         for dispatcher in self._dispatchers:
             dispatcher.ready_for(wants, wants_live)
 
+    def free_twins(self, unused_since_ns: int) -> bool:
+        return any([dispatcher.free_twins(unused_since_ns) for dispatcher in self._dispatchers])  # noqa: C419
+
     def reset_state(self) -> None:
         for dispatcher in self._dispatchers:
             dispatcher.reset_state()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 import weakref
 from collections.abc import Callable
+from time import perf_counter_ns
 
 from instrument import Bus, Publisher, UsageError, call_after_fork
 from runtime.engines.base import Setup
@@ -15,6 +16,8 @@ from runtime.serving.counters import LoadedCounters
 from runtime.serving.package import Package, Runner
 from runtime.serving.preparation import Prepared
 from runtime.serving.telemetry import report_failed_prepare, report_prepared
+
+UNUSED_PLAN_S = 15.0
 
 
 class ServedModel:
@@ -28,6 +31,7 @@ class ServedModel:
         """The session sets it before the first `prepare`."""
         self._bus, self._engines = bus, engines
         self._next_runner: Runner | None = None
+        self._sweeper: threading.Timer | None = None
         self.runner: Runner | None = None
         """None whenever `current` has work to do first."""
         self.renewals = 0
@@ -109,6 +113,8 @@ class ServedModel:
     def close(self) -> None:
         with self._lock:
             self._replace(None, None)
+            if self._sweeper:
+                self._sweeper.cancel()
 
     def _replace(self, prepared: Prepared | None, counted: LoadedCounters | None) -> None:
         old_prepared, old_counted = self._prepared, self._counted
@@ -124,6 +130,23 @@ class ServedModel:
     def _ready_for(self, wants: int, wants_live: int) -> None:
         if runner := self._next_runner:
             runner.ready_for(wants, wants_live)
+            self._sweep_later(runner)
+
+    def _sweep_later(self, runner: Runner) -> None:
+        if not (self._sweeper and self._sweeper.is_alive()) and runner.free_twins(0):
+            sweep = weakref.WeakMethod(self._sweep)
+            self._sweeper = threading.Timer(UNUSED_PLAN_S, lambda: (method := sweep()) and method())
+            self._sweeper.daemon = True
+            self._sweeper.start()
+
+    def _sweep(self) -> None:
+        """Free the plans that no run has used for a while, unless a subscription may still need them."""
+        for subscription in self._bus.routing.listeners(self.publisher):
+            self.publisher.greet(subscription)
+        if runner := self._next_runner:
+            runner.free_twins(perf_counter_ns() - int(UNUSED_PLAN_S * 1e9))
+            self._sweeper = None
+            self._sweep_later(runner)
 
     def _package_of(self, content: bytes, name: str) -> Package:
         return Package([self._engines.open(ModelFile(name, content))])

@@ -49,6 +49,8 @@ class EventBatch(Batch):
     def __init__(self) -> None:
         self.latencies: list[LatencyRecord] = []
         self._unpacked: list[RunRecord] = []
+        self._late: list[RunRecord] = []
+        """Records whose spans are still to be worked out, which is left to the writer thread."""
         self._counters: list[PlacedReading] = []
         self._numbers: list[bytes] = []
         self._times_ns = array("q")
@@ -62,10 +64,16 @@ class EventBatch(Batch):
         if isinstance(record, LatencyRecord):
             self.latencies.append(record)
             return
-        self._unpacked.append(record)
-        # An event's data belongs to the caller, who may change it later.
-        is_batch = len(record.entries) == 1 and type(record.entries[0]) is Spans
-        if len(self._unpacked) >= _PACKED_TOGETHER or (not is_batch and record.has_data):
+        if len(record.entries) == 1 and type(record.entries[0]) is Spans:
+            self._unpacked.append(record)
+        elif record.has_data:  # that belongs to the caller, who may change it later
+            self._unpacked.append(record)
+            self._pack()
+        elif any(isinstance(entry, Spans) and type(entry) is not Spans for entry in record.entries):
+            self._late.append(record)
+        else:
+            self._unpacked.append(record)
+        if len(self._unpacked) >= _PACKED_TOGETHER:
             self._pack()
 
     def _pack(self) -> None:
@@ -77,7 +85,7 @@ class EventBatch(Batch):
             for e in record.entries:
                 frame = e.frame
                 place = record.source, frame.model, frame.plan, frame.cold
-                if type(e) is Spans and not e.failed:
+                if isinstance(e, Spans) and not e.failed and e.steps:
                     kind = self._kind_numbers.get((place, e.steps))
                     if kind is None:
                         kind = self._add_steps(place, e.steps)
@@ -100,6 +108,10 @@ class EventBatch(Batch):
         self._times_ns += times_ns
         self._weights += weights
         self._counters += counters
+
+    def _pack_all(self) -> None:
+        self._unpacked, self._late = self._unpacked + self._late, []
+        self._pack()
 
     def _kind(self, place: Place, e: Event) -> int:
         data = None if e.data is None else as_json(e.data)
@@ -127,12 +139,12 @@ class EventBatch(Batch):
         return self._kind_numbers.setdefault(key, first)
 
     def counters_to_arrow(self, catalog: Catalog) -> pa.RecordBatch | None:
-        self._pack()
+        self._pack_all()
         return readings_to_arrow(self._counters, catalog) if self._counters else None
 
     def to_arrow(self, kinds: KindTable) -> pa.RecordBatch | None:
         """The rows, if there are any."""
-        self._pack()
+        self._pack_all()
         if not any(self._numbers):
             return None
         numbers = self._numbers_by_column()

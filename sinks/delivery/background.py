@@ -95,7 +95,7 @@ class BackgroundEventSink(BackgroundSink):
 
     def write_run(self, record: RunRecord) -> None:
         first = record.entries[0] if len(record.entries) == 1 else None
-        rows = len(first.steps) if isinstance(first, Spans) else record.event_count
+        rows = first.size if isinstance(first, Spans) else record.event_count
         self._put(record, record.run is not None, rows)
 
     def write_latencies(self, record: LatencyRecord) -> None:
