@@ -1,6 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+CLOCK := runtime/backends/litert/clock.c
 
 .PHONY: demo test test-newest lint benchmarks
 
@@ -27,10 +28,10 @@ benchmarks: $(VENV)/.for-development
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
-$(VENV)/.for-use: pyproject.toml | $(BIN)/python
+$(VENV)/.for-use: pyproject.toml $(CLOCK) | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable ".[quantize]"
 	touch $@
 
-$(VENV)/.for-development: pyproject.toml | $(BIN)/python
+$(VENV)/.for-development: pyproject.toml $(CLOCK) | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable ".[dev]"
 	touch $@

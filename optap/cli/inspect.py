@@ -51,10 +51,16 @@ def _print_model(console: Console, position: int, model: ModelDescription) -> No
             operator.backend,
             " ".join(map(format_shape, operator.output_shapes[:2])),
             operator.name,
+            operator.note,
         ]
         for operator in model.operators
     ]
-    print_table(console, "Operators", [">#", "type", "backend", "output", "name"], rows)
+    print_table(
+        console,
+        "Operators",
+        [">#", "type", "backend", "output", "name", "why" * any(row[-1] for row in rows)],
+        rows,
+    )
 
 
 def _settings(config: Config) -> list[list[str]]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from rich.console import Console
@@ -28,6 +28,12 @@ JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON instead of 
 ThreadsOption = Annotated[int | None, typer.Option(min=1, help="How many threads the engine may use.")]
 
 
+TimingOption = Annotated[
+    str | None,
+    typer.Option(help="auto uses the serving engine's own clock; stepwise runs each operator alone."),
+]
+
+
 def _print_version(is_asked: bool) -> None:
     if is_asked:
         print(f"optap {optap.__version__}")
@@ -43,9 +49,10 @@ def common_options(
     """The options that come before a command's name."""
 
 
-def config_for(threads: int | None) -> Config:
-    """Return the settings of the OPTAP_ variables, with `--threads` taking precedence."""
-    return Config.from_env() if threads is None else Config.from_env(threads=threads)
+def config_for(threads: int | None, timing: str | None = None) -> Config:
+    """Make the settings from the command's options and, beneath them, the OPTAP_ variables."""
+    given: dict[str, Any] = {"threads": threads, "timing": timing}
+    return Config.from_env(**{name: value for name, value in given.items() if value is not None})
 
 
 @contextmanager

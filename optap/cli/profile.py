@@ -20,6 +20,7 @@ from optap.cli.options import (
     ModelArgument,
     SignatureOption,
     ThreadsOption,
+    TimingOption,
     config_for,
     progress_bar,
 )
@@ -48,6 +49,7 @@ def profile(
     ] = False,
     signature: SignatureOption = None,
     threads: ThreadsOption = None,
+    timing: TimingOption = None,
     shape: Annotated[
         list[str] | None,
         typer.Option(
@@ -60,7 +62,10 @@ def profile(
     if inputs and shape:
         raise InputError("--shape is for random inputs, and --inputs have their own shapes; give only one")
     console, notes = terminal(), []
-    with open_session(model, config_for(threads)) as session, tempfile.TemporaryDirectory() as scratch:
+    with (
+        open_session(model, config_for(threads, timing)) as session,
+        tempfile.TemporaryDirectory() as scratch,
+    ):
         specs = session.signature(signature).inputs
         if inputs:
             samples = list(itertools.islice(read_samples(inputs, specs), _MAX_SAMPLES_KEPT))

@@ -27,7 +27,7 @@ class Config:
     """onnxruntime's execution providers, in order of preference."""
     executor: str = "linear"
     timing: str = "auto"
-    """How operators are timed: "auto" uses the serving engine's own clock if it can, "stepwise" never does."""
+    """How operators are timed: "auto" uses the serving engine's clock if it can, "stepwise" never does."""
     xnnpack_threads: int | None = None
     litert_threads: int | None = None
     op_backend_all: str | None = None

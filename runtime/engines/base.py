@@ -85,7 +85,7 @@ class Engine(ABC):
     """What the model remembers between runs. With any, it gets one request at a time."""
 
     is_repeatable = True
-    """Whether a request may run twice. If not, a plan that observes always gives the answer too."""
+    """Whether a request may run twice. If not, a twin without a `witness` always gives the answer too."""
 
     has_threads = False
     """Whether its plans have worker threads, so that a forked child must build new ones."""

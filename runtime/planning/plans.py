@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from functools import cache
+from time import perf_counter_ns
 from typing import Any
 
-from instrument import Probe
+from instrument import SUBGRAPH_TAG, EventType, Probe, Step, Steps
 from runtime.backends.base import WholeModel
 from runtime.errors import InferenceError
 from runtime.executors.base import timing_subgraph
@@ -19,6 +21,8 @@ TAPPED = "tapped"
 STEPWISE = "stepwise"
 PROFILING = "profiling"
 KERNELS = "kernels"
+
+_DEFAULT = int(EventType.DEFAULT)
 
 Request = tuple[int, Sequence[Array]]
 """What a Session asks of a plan: the `subgraph` of the chosen signature, and the inputs in order."""
@@ -43,7 +47,7 @@ class Plan(ABC):
     """
 
     publishes = -1
-    """The mask of the event types that it can give. The serving plan is asked for any others that are wanted."""
+    """The mask of the event types that it can give. The serving plan is asked for the others."""
 
     @abstractmethod
     def run(self, request: Any, probe: Probe | None) -> Any:
@@ -61,7 +65,7 @@ class WholeModelPlan(Plan):
     """The fused plan of a model that lies on one backend: one call into it."""
 
     def __init__(self, whole: WholeModel) -> None:
-        self._whole = whole
+        self.whole = whole
         self._call = whole.run
 
     def run(self, request: Request, probe: Probe | None) -> list[Array]:
@@ -69,13 +73,25 @@ class WholeModelPlan(Plan):
         try:
             if probe is None:
                 return self._call(subgraph, inputs)
-            with timing_subgraph(probe, probe.wants, subgraph):
-                return self._call(subgraph, inputs)
+            if probe.wants_live or not probe.wants & _DEFAULT:
+                with timing_subgraph(probe, probe.wants, subgraph):
+                    return self._call(subgraph, inputs)
+            start_ns, failed = perf_counter_ns(), [0]
+            try:
+                outputs, failed = self._call(subgraph, inputs), []
+                return outputs
+            finally:
+                probe.spans(_invoke_of(subgraph), (start_ns, perf_counter_ns()), failed=failed)
         except Exception as error:
             raise InferenceError(f"the run failed: {error}") from error
 
     def read_state(self) -> State:
-        return self._whole.read_state()
+        return self.whole.read_state()
 
     def write_state(self, state: State) -> None:
-        self._whole.write_state(state)
+        self.whole.write_state(state)
+
+
+@cache
+def _invoke_of(subgraph: int) -> Steps:
+    return Steps([Step(SUBGRAPH_TAG, 0, None, subgraph, EventType.DEFAULT)])

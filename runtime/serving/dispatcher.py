@@ -171,9 +171,8 @@ class Dispatcher:
 
     def _run_on(self, twin: Plan, request: Any, probe: Probe) -> tuple[Any, _Outcome]:
         outputs = twin.run(request, probe)
-        return outputs, _Outcome(
-            twin.gives_answer or not self.engine.is_repeatable, twin.publishes, twin.witness
-        )
+        is_answer = twin.gives_answer or not (self.engine.is_repeatable or twin.witness)
+        return outputs, _Outcome(is_answer, twin.publishes, twin.witness)
 
     def _pool_named(self, name: str) -> PlanPool:
         if name in self.engine.serving_plans:

@@ -12,18 +12,24 @@ from typing import Any
 
 import numpy as np
 
-from runtime.graph.model import Array, Shape, Subgraph
+from runtime.backends.litert.clock import Clock, find_contexts
+from runtime.backends.litert.clock_check import why_no_clock
+from runtime.graph.model import Array, Model, Shape, Subgraph
 from runtime.graph.state import State
 
 ENGINE_ERRORS = (RuntimeError, ValueError)
 
+_RECORDS_PER_OPERATOR, _LOOP_RECORDS = 16, 200_000
 _SHAPE_TYPES = ("int32", "int64")
 
 
 class Interpreter:
     """A loaded .tflite file. Not safe for two threads at once."""
 
-    def __init__(self, content: bytes | Path, *, threads: int, use_xnnpack: bool) -> None:
+    def __init__(
+        self, content: bytes | Path, *, threads: int, use_xnnpack: bool, timed: Model | None = None
+    ) -> None:
+        """It gets a `clock` if the content's model is given as `timed`, and this LiteRT allows it."""
         from ai_edge_litert import interpreter as litert
 
         resolvers = litert.OpResolverType
@@ -36,6 +42,16 @@ class Interpreter:
             else resolvers.BUILTIN_WITHOUT_DEFAULT_DELEGATES,
         )
         self.wrapper: Any = self._owner._interpreter
+        self.clock: Clock | None = None
+        # LiteRT offers delegates no subgraph that is marked for validation, so those would shift our count.
+        if (
+            timed
+            and not why_no_clock()
+            and len(contexts := find_contexts(self.wrapper)) == len(timed.subgraphs)
+        ):
+            operators = [operator for _, operator in timed.operators()]
+            loop_records = _LOOP_RECORDS * any(operator.calls for operator in operators)
+            self.clock = Clock(contexts, _RECORDS_PER_OPERATOR * (len(operators) + 2) + loop_records)
 
     def delegate_boundaries(self) -> list[tuple[set[int], list[int]]]:
         """The input and output tensors of each delegated part of the first subgraph, once it is allocated."""
@@ -91,6 +107,8 @@ class SubgraphRunner:
         for tensor, shape in zip(self._inputs, shapes or (), strict=False):
             self._wrapper.ResizeInputTensor(tensor, np.array(shape, np.int32), False, self._index)
         self._wrapper.AllocateTensors(self._index)
+        if self.interpreter.clock:
+            self.interpreter.clock.wrap_nodes()
         self.shapes = self._declared_shapes if shapes is None else shapes
         self.write_state(self._state_to_restore)
         views = self.views() if self._may_be_static else None

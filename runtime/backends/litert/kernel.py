@@ -26,7 +26,8 @@ class RegionKernel(Kernel):
             for old, new in new_index.items()
             if subgraph.tensors[new].is_variable
         }
-        interpreter = Interpreter(write_tflite(model), threads=threads, use_xnnpack=use_xnnpack)
+        interpreter = Interpreter(write_tflite(model), threads=threads, use_xnnpack=use_xnnpack, timed=model)
+        self.clock = interpreter.clock
         self._runner = SubgraphRunner(interpreter, subgraph, variables)
         self._invoke = interpreter.wrapper.Invoke
         self.output_shapes_vary = not may_be_static(subgraph)

@@ -18,27 +18,31 @@ class LiteRtModel(WholeModel):
     def __init__(self, model: Model, *, threads: int, use_xnnpack: bool) -> None:
         can_move_resources = resource_variables(model) and not why_state_is_fixed(model)
         resources = expose_resources(model) if can_move_resources else ExposedResources(model, [], {})
-        model = resources.model
-        interpreter = Interpreter(engine_content(model), threads=threads, use_xnnpack=use_xnnpack)
-        self._runners = [SubgraphRunner(interpreter, s, _variables(s)) for s in model.subgraphs]
-        self._entries = [self._runners[index] for index in model.entry_subgraphs]
+        self.model = model = resources.model
+        self.content = engine_content(model)
+        self.interpreter = interpreter = Interpreter(
+            self.content, threads=threads, use_xnnpack=use_xnnpack, timed=model
+        )
+        self.clock = interpreter.clock
+        self.runners = [SubgraphRunner(interpreter, s, _variables(s)) for s in model.subgraphs]
+        self._entries = [self.runners[index] for index in model.entry_subgraphs]
         self._accessors = resources.accessors
         for runner in self._entries:
             runner.allocate()
         for index in resources.initializers:
-            self._runners[index].run(())
+            self.runners[index].run(())
 
     def run(self, subgraph: int, inputs: Sequence[Array]) -> list[Array]:
-        return self._runners[subgraph].run(inputs)
+        return self.runners[subgraph].run(inputs)
 
     def run_borrowed(self, subgraph: int, inputs: Sequence[Array]) -> list[Array]:
-        return self._runners[subgraph].run(inputs, borrows=True)
+        return self.runners[subgraph].run(inputs, borrows=True)
 
     def read_state(self) -> State:
         state = {key: value for runner in self._entries for key, value in runner.read_state().items()}
         for key, (reader, _) in self._accessors.items():
             with suppress(*ENGINE_ERRORS):  # a variable has no value until the model assigns one
-                (state[key],) = self._runners[reader].run(())
+                (state[key],) = self.runners[reader].run(())
         return state
 
     def write_state(self, state: State) -> None:
@@ -46,7 +50,7 @@ class LiteRtModel(WholeModel):
             runner.write_state(state)
         for key, (_, writer) in self._accessors.items():
             if key in state:
-                self._runners[writer].run([state[key]])
+                self.runners[writer].run([state[key]])
 
 
 def engine_content(model: Model) -> bytes | Path:

@@ -1,4 +1,4 @@
-"""The kernels plan: XNNPACK's partitions whole, with LiteRT's profiler on, and the other operators singly."""
+"""Kernel events for an install without the clock: a twin of whole partitions, with LiteRT's profiler on."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from instrument import EventType, OperatorInfo, Step, Steps
 from runtime.backends.base import Kernel
 from runtime.backends.litert.backend import XnnpackBackend
 from runtime.backends.litert.kernel_times import Lineup, ProfiledKernel
+from runtime.engines.litert.layout import PARTITION_TAG
 from runtime.executors.base import Channel
 from runtime.executors.function_sequence import Function
 from runtime.executors.job import Job
@@ -20,16 +21,13 @@ from runtime.graph.region import Region
 from runtime.planning.executor_plan import ExecutorPlan
 from runtime.planning.placement import Placement
 
-PARTITION_TAG = "TfLiteXNNPackDelegate"
-
 _KERNEL = EventType.DELEGATE_OPERATOR_INVOKE_EVENT
-_DEFAULT_BIT, _KERNEL_BIT = int(EventType.DEFAULT), int(_KERNEL)
 
 
 class KernelsPlan(ExecutorPlan):
     """For a model that is placed on `backend` alone."""
 
-    publishes = _DEFAULT_BIT | _KERNEL_BIT
+    publishes = ~int(EventType.OPERATOR_INVOKE_EVENT)
 
     def __init__(self, model: Model, placement: Placement) -> None:
         """`model` has its constants folded."""

@@ -1,0 +1,213 @@
+"""From the records of a timed run to the steps that are published, one for each operator of the file."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from instrument import SUBGRAPH_TAG, EventType, OperatorInfo, Step, Steps
+from runtime.backends.litert.clock import Node, Record
+from runtime.engines.litert.alignment import Stretch, align
+from runtime.graph.model import ABSENT, Model, Operator, Subgraph
+
+PARTITION_TAG = "TfLiteXNNPackDelegate"
+
+_DEFAULT, _OPERATOR = EventType.DEFAULT, EventType.OPERATOR_INVOKE_EVENT
+_KERNEL = EventType.DELEGATE_OPERATOR_INVOKE_EVENT
+_XNNPACK = OperatorInfo(backend="xnnpack")
+_UNMAPPED_PER_OPERATOR = 10
+
+Describe = Callable[[Subgraph, Operator, str], OperatorInfo]
+
+
+class Layout(NamedTuple):
+    steps: Steps
+    positions: list[int]
+    """Where on the tape each step's start and end are."""
+    failed: list[int]
+
+
+def constant_operators(subgraph: Subgraph) -> set[Operator]:
+    """Return the operators that read only constants. XNNPACK computes them once, when it loads the model."""
+    known = {ABSENT, *(index for index, tensor in enumerate(subgraph.tensors) if tensor.is_constant)}
+    found = set()
+    for operator in subgraph.operators:
+        if operator.inputs and known.issuperset(operator.inputs):
+            found.add(operator)
+            known.update(operator.outputs)
+    return found
+
+
+class Mapper:
+    """Lays out the runs of one model. It remembers how it aligned each partition."""
+
+    def __init__(self, model: Model) -> None:
+        self.model = model
+        self._aligned: dict[tuple[Node, tuple[str, ...]], tuple[list[Operator], list[Stretch]]] = {}
+
+    def aligned(self, node: Node, names: tuple[str, ...]) -> tuple[list[Operator], list[Stretch]]:
+        """Return the operators of a partition that do work in a run, and their stretches."""
+        if (node, names) not in self._aligned:
+            subgraph = self.model.subgraphs[node.subgraph]
+            constant = constant_operators(subgraph)
+            operators = [
+                op for position in node.operators if (op := subgraph.operators[position]) not in constant
+            ]
+            self._aligned[node, names] = operators, align(operators, names)
+        return self._aligned[node, names]
+
+    def lay_out(self, records: Sequence[Record], wants: int, has_invoke: bool, describe: Describe) -> Layout:
+        """Without `has_invoke`, the outermost subgraph gets no step of its own."""
+        writer = _Writer(self, records, wants, describe)
+        while writer.at < len(records):
+            writer.add_subgraph(-1, has_invoke)
+        return Layout(Steps(writer.steps), writer.positions, writer.failed)
+
+
+class _Writer:
+    """Walks the records once. A node is followed by what ran inside it, one level deeper."""
+
+    def __init__(self, mapper: Mapper, records: Sequence[Record], wants: int, describe: Describe) -> None:
+        self._mapper, self._records, self._wants, self._describe = mapper, records, wants, describe
+        self.steps: list[Step] = []
+        self.positions: list[int] = []
+        self.failed: list[int] = []
+        self.at = 0
+
+    def add_subgraph(self, parent: int, has_invoke: bool = True) -> None:
+        """Add one call of a subgraph: the nodes that follow one another in its plan."""
+        first = self._records[self.at]
+        assert isinstance(first.what, Node)
+        subgraph, order, invoke = self._mapper.model.subgraphs[first.what.subgraph], -1, parent
+        if has_invoke:
+            invoke = self._add(Step(SUBGRAPH_TAG, 0, None, subgraph.index, _DEFAULT, parent), first, first)
+        while (record := self._next_at(first.depth)) and isinstance(node := record.what, Node):
+            if node.subgraph != subgraph.index or node.order <= order:
+                break
+            self.at, order = self.at + 1, node.order
+            if node.partition is None:
+                self._add_builtin(subgraph, node, record, invoke)
+            else:
+                self._add_partition(subgraph, node, record, invoke)
+            if invoke != parent:
+                self.positions[2 * invoke + 1] = record.start_at + 1
+                self.failed += [invoke] * record.has_failed
+
+    def _add_builtin(self, subgraph: Subgraph, node: Node, record: Record, parent: int) -> None:
+        operator = subgraph.operators[node.operators[0]]
+        step = Step(
+            operator.type, operator.index, self._describe(subgraph, operator, "litert"), subgraph.index
+        )
+        parent = self._add(step._replace(parent=parent), record, record)
+        if not operator.calls:
+            self._add(step._replace(type=_KERNEL, parent=parent, is_added=True), record, record)
+        while inside := self._next_at(record.depth + 1):
+            if isinstance(inside.what, Node):
+                self.add_subgraph(parent)
+            else:
+                self.at += 1
+
+    def _add_partition(self, subgraph: Subgraph, node: Node, record: Record, parent: int) -> None:
+        kernels = list(
+            itertools.takewhile(
+                lambda r: isinstance(r.what, str),
+                map(self._records.__getitem__, range(self.at, len(self._records))),
+            )
+        )
+        self.at += len(kernels)
+        operators, stretches = self._mapper.aligned(node, tuple(str(kernel.what) for kernel in kernels))
+        if self._wants & _KERNEL:
+            info = OperatorInfo(backend="xnnpack", covers=tuple(f"{op.index} {op.type}" for op in operators))
+            step = Step(PARTITION_TAG, node.partition or 0, info, subgraph.index, _DEFAULT, parent, True)
+            parent = self._add(step, record, record)
+        working = [operators[s.operators[-1]] for s in stretches if _is_mapped(s)]
+        covered: dict[Operator, list[Operator]] = {operator: [] for operator in working}
+        for stretch in stretches:
+            members = [operators[position] for position in stretch.operators]
+            for operator in members if not stretch.kernels or members[-1] in covered else ():
+                if host := (members[-1] if stretch.kernels else _host_of(operator, subgraph, covered)):
+                    covered[host].append(operator)
+        idle_at = record.start_at  # the time of an operator that has no kernel of its own
+        for stretch in stretches:
+            members = [operators[position] for position in stretch.operators]
+            host = members[-1] if members and members[-1] in covered else None
+            for operator in members[: -1 if host else None]:
+                self._add_operator(subgraph, operator, [], parent, idle_at, idle_at)
+            numbered = [(number, kernels[number]) for number in stretch.kernels]
+            if numbered:
+                idle_at = numbered[-1][1].start_at + 1
+            if host:
+                inside = self._add_operator(
+                    subgraph, host, covered[host], parent, numbered[0][1].start_at, idle_at
+                )
+                self._add_kernels(subgraph, numbered, inside)
+            elif numbered or not kernels:
+                self._add_unmapped(subgraph, members, numbered or [(0, record)], parent)
+
+    def _add_operator(
+        self, subgraph: Subgraph, operator: Operator, covered: list[Operator], parent: int, *positions: int
+    ) -> int:
+        info = self._describe(subgraph, operator, "xnnpack")
+        if len(covered) > 1:
+            info = replace(info, covers=tuple(map(subgraph.operator_name, covered)))
+        return self._put(Step(operator.type, operator.index, info, subgraph.index, parent=parent), positions)
+
+    def _add_unmapped(
+        self, subgraph: Subgraph, members: list[Operator], numbered: list[tuple[int, Record]], parent: int
+    ) -> None:
+        """Add each kernel as itself, under a negative index, naming the operators that it may serve."""
+        names = tuple(map(subgraph.operator_name, members))
+        for number, kernel in numbered:
+            tag = kernel.what if isinstance(kernel.what, str) else PARTITION_TAG
+            span = f"operators {members[0].index}-{members[-1].index}" if members else "no operator"
+            info = OperatorInfo(f"unmapped, among {span}", "xnnpack", covers=names)
+            index = (
+                -2 - (members[0].index if members else 0) * _UNMAPPED_PER_OPERATOR - number + numbered[0][0]
+            )
+            inside = self._add(Step(tag, index, info, subgraph.index, parent=parent), kernel, kernel)
+            self._add_kernels(subgraph, [(number, kernel)] * isinstance(kernel.what, str), inside)
+
+    def _add_kernels(self, subgraph: Subgraph, numbered: list[tuple[int, Record]], parent: int) -> None:
+        for number, kernel in numbered:
+            self._add(
+                Step(str(kernel.what), number, _XNNPACK, subgraph.index, _KERNEL, parent, True),
+                kernel,
+                kernel,
+            )
+
+    def _add(self, step: Step, first: Record, last: Record) -> int:
+        position = self._put(step, (first.start_at, last.start_at + 1))
+        self.failed += [position] * (last.has_failed and position != step.parent)
+        return position
+
+    def _put(self, step: Step, positions: Iterable[int]) -> int:
+        """Add the step if its type is wanted. Return the position of the parent for whatever is inside it."""
+        if not self._wants & step.type.value:
+            return step.parent
+        self.steps.append(step)
+        self.positions += positions
+        return len(self.steps) - 1
+
+    def _next_at(self, depth: int) -> Record | None:
+        record = self._records[self.at] if self.at < len(self._records) else None
+        return record if record and record.depth == depth else None
+
+
+def _is_mapped(stretch: Stretch) -> bool:
+    """Whether its kernels serve one operator, or are one kernel that does the work of several."""
+    return min(len(stretch.operators), len(stretch.kernels)) == 1
+
+
+def _host_of(
+    merged: Operator, subgraph: Subgraph, working: dict[Operator, list[Operator]]
+) -> Operator | None:
+    """Return the operator that took over one with no kernel: that before an activation, else that after."""
+    before = subgraph.producers.get(merged.inputs[0])
+    if merged.type.startswith(("RELU", "MINIMUM", "MAXIMUM")) and before in working:
+        return before
+    users = subgraph.consumers.get(merged.outputs[0], [])
+    if len(users) != 1:
+        return None
+    return users[0] if users[0] in working else None
