@@ -15,7 +15,8 @@ from instrument.core.events import (
     Status,
 )
 from instrument.core.observer import Observer
-from instrument.core.publisher import Probe, Publisher
+from instrument.core.probe import Probe
+from instrument.core.publisher import Publisher
 from instrument.core.subscription import EndReason, LatencyRecord, Subscription
 from instrument.errors import OptapError, UsageError, raise_if_interruption
 from instrument.extremes import FloatBlock

@@ -17,7 +17,8 @@ from typing import Any, Self, TypeVar, cast
 from instrument.core.bus import BaseBus
 from instrument.core.events import Event, EventType, ModelInfo, Status
 from instrument.core.places import Place
-from instrument.core.publisher import Entrance, Probe
+from instrument.core.probe import Probe
+from instrument.core.publisher import Entrance
 from instrument.errors import UsageError
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -38,10 +39,10 @@ class RunScope(Entrance):
 
     def __enter__(self) -> Place:
         probe = self.admit(serves=self._serves)
-        assert probe is not None
-        probe.frame.watch = weakref.ref(self, probe.frame.abandon)
+        assert probe is not None and probe.part is not None
+        probe.part.watch = weakref.ref(self, probe.part.abandon)
         self._probes.append(probe.__enter__())
-        return probe.frame
+        return probe.part
 
     def __exit__(self, error_type: type[BaseException] | None, *exc_info: object) -> None:
         if self._probes:
@@ -49,7 +50,8 @@ class RunScope(Entrance):
             try:
                 probe.__exit__(error_type)
             finally:
-                probe.frame.watch = None
+                assert probe.part is not None
+                probe.part.watch = None
 
 
 class ScopedProfile:

@@ -7,8 +7,9 @@
 5. routing.py: which hooks hear which type of event in a run.
 6. places.py: publishing, and how an event finds its run and its parent.
 7. runs.py: how a run begins, is joined by others, and ends.
-8. bus.py: attaching, and the blinker signals.
-9. publisher.py: what an engine calls.
+8. probe.py: an engine's handle on a run.
+9. bus.py: attaching, and the blinker signals.
+10. publisher.py: how an engine gets that handle.
 
 One request goes like this. The engine calls `Publisher.admit`, which asks each subscription's sampler. If
 none takes the run, the engine serves it and reports only how long that took. Otherwise the engine gets a

@@ -9,7 +9,6 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import islice
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -39,6 +38,7 @@ class Steps(tuple[Step, ...]):
     """The steps of a batch, in the order that they begin. Build it once and reuse it."""
 
     def __init__(self, steps: Iterable[Step]) -> None:
+        self.size = len(self)
         self.types = sum({int(step.type) for step in self})
         """The mask of the event types that occur in it."""
         self.cache: dict[object, Any] = {}
@@ -88,13 +88,14 @@ class Spans:
         steps: Steps,
         times_ns: Sequence[int],
         failed: Collection[int] = (),
+        thread: int = 0,
     ) -> None:
         self.frame, self.parent, self.steps = frame, parent, steps
-        self.types, self.size = steps.types, len(steps)
+        self.times_ns, self.failed, self.thread = times_ns, failed, thread or frame.state.thread.id
+        self.types, self.size = steps.types, steps.size
         """The mask of its event types, and about how many spans it has. Reading these is always quick."""
-        self.times_ns, self.failed, self.thread = times_ns, failed, frame.state.thread.id
-        # This reserves consecutive ids in one call, so that no other thread can take one between them.
-        self.first_id = next(islice(frame.state.event_ids, len(steps), None)) - len(steps)
+        state = frame.state
+        self.first_id, state.events = state.events, state.events + self.size
         """The first step's event id. Those of the others follow it."""
 
     @classmethod
@@ -111,7 +112,7 @@ class Spans:
         steps, positions = self.steps.filtered(mask)
         times_ns = [time_ns for i in positions for time_ns in self.times_ns[2 * i : 2 * i + 2]]
         failed = [new for new, old in enumerate(positions) if old in self.failed]
-        return Spans(self.frame, self.parent, steps, times_ns, failed)
+        return Spans(self.frame, self.parent, steps, times_ns, failed, self.thread)
 
     def events(self) -> list[Event]:
         """Make the events that it stands for, in the order that they began."""
@@ -218,9 +219,8 @@ class Tensors:
     def event(self, position: int) -> Event:
         """Make the tensor event for this position in the group."""
         info, state = self.group.tensors[position], self.frame.state
-        event = Event.at(
-            self.frame, next(state.event_ids), info.name, EventType.TENSOR_EVENT, state.thread.id
-        )
+        id, state.events = state.events, state.events + 1
+        event = Event.at(self.frame, id, info.name, EventType.TENSOR_EVENT, state.thread.id)
         event.metadata1, event.metadata2, event.metric = info.index, info.subgraph, info.position
         event.parent, event.data = self.frame.innermost, self.array(position)
         return event

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import os
 import platform
 import threading
@@ -114,7 +113,8 @@ class BusState:
         self.source = Source(
             uuid.uuid4().hex, platform.node(), os.getpid(), time.time_ns(), perf_counter_ns()
         )
-        self.event_ids, self.run_ids = itertools.count(), itertools.count()
+        self.events = self.runs = 0
+        """The next ids. No thread can come between reading one and adding to it, if no call does."""
         self.thread = _ThreadIdentity()
         self.place: ContextVar[Any] = ContextVar("optap place", default=None)
         """The `Place` that the calling thread or asyncio task last entered."""
@@ -123,15 +123,16 @@ class BusState:
 class Run:
     """One request, as observers see it. It is hashable, so they can keep a run's data under it."""
 
-    id = -1
+    # Classes on a run's way have no defaults, because Python reads and sets attributes slowly if they do.
+    id: int
     """Counts the observed runs of a bus from 0."""
     weights: dict[Any, float]
     """For each subscription that took this run, its sampling weight: 100 if it takes one run in 100."""
     start_ns: int
-    duration_ns = 0
-    status = 0
+    duration_ns: int
+    status: int
     """`Status.ERROR` if any part of the request raised."""
-    ended = False
+    ended: bool
 
 
 class Frame:
@@ -140,11 +141,11 @@ class Frame:
     state: BusState
     run: Run | None
     model: ModelInfo | None
-    plan = ""
+    plan: str
     """The name of the way in which the engine runs the model, such as "fused"."""
-    cold = False
+    cold: bool
     """Whether the engine was not warmed up, so that these timings are not typical."""
-    innermost: Event | None = None
+    innermost: Event | None
     """The open event that the next event will be inside."""
 
     @property
@@ -160,18 +161,26 @@ class Event:
     a number whose meaning depends on the type; docs/bus.md lists them.
     """
 
+    __slots__ = (
+        "data", "duration_ns", "frame", "id", "metadata1", "metadata2", "metric", "operator", "parent",
+        "route", "start_ns", "status", "tag", "thread", "type",
+    )  # fmt: skip
     frame: Frame
     id: int
     tag: str
     type: EventType
     thread: int
     start_ns: int
-    parent: Event | None = None
+    duration_ns: int
+    metadata1: int
+    metadata2: int
+    status: int
+    metric: int
+    operator: OperatorInfo | None
+    data: Any
+    parent: Event | None
     """The nearest enclosing event that any observer heard."""
-    metadata1 = metadata2 = duration_ns = status = metric = 0
-    operator: OperatorInfo | None = None
-    data: Any = None
-    route: Any = None
+    route: Any
     """For the bus alone: who will hear its end. It is None once the event has ended."""
 
     @classmethod
@@ -180,6 +189,8 @@ class Event:
         event = cls()
         event.frame, event.id, event.tag = frame, id, tag
         event.type, event.thread, event.start_ns = type, thread, perf_counter_ns()
+        event.metadata1 = event.metadata2 = event.duration_ns = event.status = event.metric = 0
+        event.operator = event.data = event.parent = event.route = None
         return event
 
     @property

@@ -23,12 +23,12 @@ Delivery = Callable[[Receivers, Any], None]
 class Place(Frame):
     """A frame that can publish."""
 
-    thread = 0
+    thread: int
     """The one thread whose `begin` calls move `innermost`. Events from other threads do not nest."""
-    is_closed = False
-    pending: deque[tuple[Delivery, Receivers, Any]] | None = None
+    is_closed: bool
+    pending: deque[tuple[Delivery, Receivers, Any]] | None
     """While this is a queue, finished events wait in it, so that no hook's time gets into the run's."""
-    pending_owner: Place | None = None
+    pending_owner: Place | None
     """The place around this one whose `pending` queue is used here too."""
 
     def __init__(
@@ -40,7 +40,9 @@ class Place(Frame):
         outer: Place | None,
     ) -> None:
         self.state, self.audience, self.run = state, audience, run
-        self.model, self.outer = model, outer
+        self.model, self.outer, self.plan = model, outer, ""
+        self.thread, self.cold, self.is_closed = 0, False, False
+        self.innermost = self.pending = self.pending_owner = None
 
     @property
     def mask(self) -> int:
@@ -76,10 +78,13 @@ class Place(Frame):
         self, tag: str, type: EventType, metadata1: int, metadata2: int, operator: OperatorInfo | None
     ) -> Event:
         """Make an event that starts now, inside the innermost open one. Nobody is told of it yet."""
-        event, state, parent = Event(), self.state, self.innermost
-        event.frame, event.id, event.tag = self, next(state.event_ids), tag
-        event.type, event.thread, event.parent = type, state.thread.id, parent
+        event, state = Event(), self.state
+        event.id, state.events = state.events, state.events + 1
+        event.frame, event.tag, event.type = self, tag, type
+        event.thread, event.parent = state.thread.id, self.innermost
         event.metadata1, event.metadata2, event.operator = metadata1, metadata2, operator
+        event.duration_ns = event.status = event.metric = 0
+        event.data = event.route = None
         event.start_ns = perf_counter_ns()
         return event
 
@@ -93,7 +98,8 @@ class Place(Frame):
         event = self.new_event(tag, type, metadata1, metadata2, operator)
         event.route = route
         if route.began:
-            self.deliver_pending()
+            if (self.pending_owner or self).pending:
+                self.deliver_pending()
             deliver(route.began, event)
             event.start_ns = perf_counter_ns()
         if event.thread == self.thread:
@@ -122,7 +128,7 @@ class Place(Frame):
             event.metadata1 = event.metadata1 if metadata1 is None else metadata1
             event.metadata2 = event.metadata2 if metadata2 is None else metadata2
         event.duration_ns, event.status = end_ns - event.start_ns, status
-        self.send(deliver, route.ended, event, is_urgent=bool(route.began))
+        self.send(deliver, route.ended, event, route.began)
 
     def add(self, event: Event) -> None:
         """Publish an event from `new_event` that is already finished."""
@@ -130,9 +136,9 @@ class Place(Frame):
             if event.type is EventType.TENSOR_EVENT:
                 deliver(route.added, event)
             else:
-                self.send(deliver, route.added, event, is_urgent=bool(route.began))
+                self.send(deliver, route.added, event, route.began)
 
-    def send(self, delivery: Delivery, receivers: Receivers, item: object, is_urgent: bool = False) -> None:
+    def send(self, delivery: Delivery, receivers: Receivers, item: object, is_urgent: object = False) -> None:
         """Deliver an event or a batch now or, while an engine is running, when it has finished.
 
         An urgent one waits only if others are waiting before it, so that the order is kept.

@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from itertools import repeat
 from time import perf_counter_ns
-from typing import Any, Self
+from typing import Any
 
-from instrument.core.batches import LateSpans, Spans, Steps, TensorGroup, Tensors, Timings
 from instrument.core.bus import BaseBus
-from instrument.core.events import Event, EventType, ModelInfo, OperatorInfo, Status
+from instrument.core.events import EventType, ModelInfo, Status
 from instrument.core.places import Place
-from instrument.core.routing import Audience, Routing, deliver, deliver_spans
+from instrument.core.probe import Probe
+from instrument.core.routing import Audience, Routing, deliver
 from instrument.core.runs import OpenRun, Part
 from instrument.core.subscription import EndReason, Subscription
-from instrument.extremes import FloatBlock
 
 _NO_SKIPS = repeat(True, 0)
 
@@ -43,66 +42,65 @@ class Entrance:
         Pass `serves=False` for work whose duration is no request's latency, such as a training step.
         """
         bus, (routing, asked, skips) = self.bus, self._last
-        outer = bus.state.place.get()
-        if outer is None and routing is bus.routing and next(skips, False):
+        state = bus.state
+        if state.place.get() is not None:
+            outer = bus.current_place()
+            if isinstance(outer.run, OpenRun) and outer.run.admits_or_expires():
+                return self._join(outer, outer.run, serves)
+        if routing is not bus.routing:
+            routing = bus.routing
+            asked = routing.listeners(self._identity)
+            self._last = routing, asked, _NO_SKIPS
+        elif next(skips, False):
             return None
-        outer = bus.outside if outer is None else bus.current_place()
-        run: Any = outer.run
-        is_joining = run is not None and run.admits_or_expires()
-        if not is_joining:
-            if routing is not bus.routing:
-                routing = bus.routing
-                asked = routing.listeners(self._identity)
-            weights = {}
-            for subscription in asked:
-                if weight := subscription.offer():
-                    weights[subscription] = weight
-            self._last = (
-                routing,
-                asked,
-                asked[0].skips if len(asked) == 1 and not self.is_scope else _NO_SKIPS,
-            )
-            if not (weights or self.is_scope):
-                return None
-            run = OpenRun()
-            run.routing, run.asked, run.weights = routing, asked, weights
-            run.open_parts, run.publishers, run.start_ns = set(), [], perf_counter_ns()
-        run.publishers.append(self._identity)
-        return self._open_part(run, outer, is_joining, serves) if run.weights or self.is_scope else None
-
-    def _open_part(self, run: OpenRun, outer: Place, is_joining: bool, serves: bool) -> Probe | None:
-        state, probe = self.bus.state, Probe()
-        part = probe.frame = Part(state, outer.audience, run, self.model, outer)
-        part.publisher, part.is_scope, part.serves = self._identity, self.is_scope, serves
+        weights = {}
+        for subscription in asked:
+            if weight := subscription.offer():
+                weights[subscription] = weight
+            if subscription.skips is not skips and len(asked) == 1:
+                self._last = routing, asked, subscription.skips
+        if not (weights or self.is_scope):
+            return None
+        run = OpenRun(routing, asked, weights, self._identity)
         try:
-            run.open_parts.add(part)
-            if is_joining and run.ended:  # its last part closed on another thread just now
-                return self.admit(serves=serves)
-            if is_joining:
-                part.parent = outer.innermost
-            else:
-                for subscription in tuple(run.weights):
-                    if not subscription.enter(run):
-                        subscription.give_back(run.weights.pop(subscription))
-                run.id = next(state.run_ids) if run.weights else -1
-            part.audience = audience = run.routing.audience(tuple(run.weights), self._identity)
-            probe.wants, probe.wants_live, part.thread = audience.wants, audience.live_mask, state.thread.id
-            if audience.run_begins and not is_joining:
+            for subscription in asked:
+                if subscription in weights and not subscription.enter(run):
+                    subscription.give_back(weights.pop(subscription))
+            if weights:
+                run.id, state.runs = state.runs, state.runs + 1
+            audience = routing.audience(tuple(weights), self._identity)
+            probe = Probe(state, run, audience, self.model, self._identity)
+            if audience.run_begins:
                 deliver(audience.run_begins, run)
-            if audience.live_mask or self.is_scope:
-                part.begin_invoke()
-            part.start_ns = perf_counter_ns()
+                run.start_ns = perf_counter_ns()
+            if audience.live_mask or self.is_scope or not serves:
+                probe.open_part(None, is_scope=self.is_scope, serves=serves)
+        except BaseException:
+            run.status, run.ended = Status.ERROR, True
+            run.end(perf_counter_ns(), bus.outside)
+            raise
+        return probe
+
+    def _join(self, outer: Place, run: OpenRun, serves: bool) -> Probe | None:
+        run.publishers.append(self._identity)
+        if not (run.weights or self.is_scope):
+            return None
+        audience = run.routing.audience(tuple(run.weights), self._identity)
+        probe = Probe(outer.state, run, audience, self.model, self._identity)
+        try:
+            probe.open_part(outer, is_scope=self.is_scope, serves=serves)
         except BaseException:
             probe.finish(failed=True)
             raise
-        return probe
+        # Its last part may have closed on another thread just now.
+        return self.admit(serves=serves) if run.ended else probe
 
 
 class Publisher(Entrance):
     """Speaks for one engine on a bus. Any number of threads may use it.
 
-    For each request, call `admit`. If that gives a probe, serve the request inside `with probe:` and publish
-    what it `wants`. If it gives None, serve the request plainly and call `unobserved`.
+    For each request, call `admit`. If that gives a probe, serve the request, publish what it `wants`, and
+    finish it. If it gives None, serve the request plainly and call `unobserved`.
     """
 
     def __init__(
@@ -134,11 +132,10 @@ class Publisher(Entrance):
         outer = self.bus.current_place()
         if not isinstance(outer.run, OpenRun):
             return None
-        probe = Probe()
-        part = probe.frame = Part(outer.state, outer.audience, outer.run, outer.model, None)
-        part.innermost, part.plan, part.cold = outer.innermost, outer.plan, outer.cold  # it has no `invoke`
-        part.batch, part.serves = None, False
-        outer.run.open_parts.add(part)
+        probe = Probe(outer.state, outer.run, outer.audience, outer.model, self)
+        part = probe.part = Part(outer.state, outer.audience, outer.run, outer.model, None)
+        part.innermost, part.plan, part.cold, part.serves = outer.innermost, outer.plan, outer.cold, False
+        outer.run.open_parts[part] = None
         return None if outer.run.ended else probe
 
     def announcing(self, to: Sequence[Subscription] | None = None) -> AbstractContextManager[Place]:
@@ -178,115 +175,3 @@ class Publisher(Entrance):
                 event = place.new_event(tag, type, 0, 0, None)
                 event.data = data
                 place.add(event)
-
-
-class Probe:
-    """An engine's handle on one observed run. As a context manager it finishes on exit.
-
-    Inside the `with` block, the program's own scopes and any other engines belong to this run.
-    """
-
-    wants = 0
-    """The mask of event types that somebody hears. Producing any other is wasted work."""
-    wants_live = 0
-    """The mask of event types that somebody must hear of before they start. Use `begin` for those."""
-
-    frame: Part
-    """Where its events are published. Set its `model` or `subgraph` if those are not the usual ones."""
-
-    def set_plan(self, name: str, *, cold: bool = False) -> None:
-        """Name the way in which this run is executed. Statistics never mix runs of different plans."""
-        self.frame.plan = name
-        if not cold and self.frame.batch:
-            return
-        self._place().plan = name
-        place: Place | None = self._place()
-        while cold and place and place.run is self.frame.run:  # the parts around it include its time
-            place.cold, place = True, place.outer
-
-    def begin(
-        self,
-        tag: str,
-        index: int,
-        operator: OperatorInfo | None = None,
-        *,
-        subgraph: int = 0,
-        type: EventType = EventType.OPERATOR_INVOKE_EVENT,
-    ) -> Event | None:
-        """Start one event, by default an operator of type `tag`. Pass the result to `end`."""
-        return self._place().begin(tag, type, index, subgraph, operator)
-
-    def end(self, event: Event | None, *, failed: bool = False) -> None:
-        """End an event from `begin`."""
-        if event is not None and isinstance(event.frame, Place):
-            event.frame.end(event, perf_counter_ns(), Status.ERROR if failed else Status.OK)
-
-    def spans(self, steps: Steps, times_ns: Sequence[int], *, failed: Collection[int] = ()) -> None:
-        """Publish many finished spans at once, as `Spans` describes. This is far cheaper than `begin`."""
-        if self.frame.batch and not (self.frame.batch[0] or failed):
-            self.frame.batch = steps, times_ns  # the part publishes it as it closes
-            return
-        place = self._place()
-        if receivers := place.audience.spans:
-            place.send(deliver_spans, receivers, Spans(place, place.innermost, steps, times_ns, failed))
-
-    def spans_later(self, read: Callable[[], Timings], types: int, size: int) -> None:
-        """Like `spans`, but `read()` gives the steps and times, and is called only when somebody needs them.
-
-        If only sinks listen, that is on a writer thread. It must not raise, and may be called twice at once.
-        `types` is the mask of the event types that it may give, and `size` is about how many.
-        """
-        place = self._place()
-        if receivers := place.audience.spans:
-            place.send(deliver_spans, receivers, LateSpans(place, place.innermost, read, types, size))
-
-    def tensors(self, group: TensorGroup, arrays: Sequence[Any], block: FloatBlock | None = None) -> None:
-        """Publish one numpy array for each tensor of the group. They need stay valid only during this call.
-
-        If the last arrays keep their addresses from run to run, a `block` of them makes `extremes` quicker.
-        """
-        place = self._place()
-        if arrays and (receivers := place.audience.tensors):
-            tensors = Tensors(place, group, arrays, block)
-            try:
-                deliver(receivers, tensors)
-            finally:
-                tensors.expire()
-
-    def refuse(self, wants: int, error: Exception) -> None:
-        """Say that the event types in `wants` cannot be given. Those who asked for any end with `error`."""
-        self.wants &= ~wants
-        for subscription in self.frame.run.routing.listeners(self.frame.publisher):
-            if subscription in self.frame.run.weights and Audience([subscription]).wants & wants:
-                subscription.fail(error)
-
-    def resumer(self) -> Callable[[], AbstractContextManager[Place]]:
-        """Return a function for worker threads. In `with function():` they publish as the caller would."""
-        place = self._place()
-        parent = place.innermost
-        return lambda: place.nested(parent).entered()
-
-    def finish(self, *, failed: bool = False) -> None:
-        """End this engine's part in the run. Any thread may call it, and later calls do nothing."""
-        try:
-            self.frame.close(Status.ERROR if failed else 0)
-        except BaseException:
-            self.frame.close(Status.ERROR)  # a signal's exception may have cut the first attempt short
-            raise
-
-    def __enter__(self) -> Self:
-        self.frame.thread = self.frame.state.thread.id
-        self._token = self.frame.state.place.set(self.frame)
-        return self
-
-    def __exit__(self, error_type: type[BaseException] | None, *exc_info: object) -> None:
-        try:
-            # A generator that is closed early has not failed.
-            self.finish(failed=error_type not in (None, GeneratorExit))
-        finally:
-            self.frame.leave(self._token)
-
-    def _place(self) -> Place:
-        """Return the caller's own place if that is in this run, as on a worker, and otherwise the part."""
-        place: Place | None = self.frame.state.place.get()
-        return place if place and place.pending_owner is self.frame and not place.is_closed else self.frame

@@ -35,6 +35,7 @@ class Audience:
             hooks = [(s, getattr(s.hooks, hook)) for s in subscriptions if s.hooks.mask & types]
             return () if signal in muted else tuple(pair for pair in hooks if pair[1])
 
+        self.subscriptions = subscriptions
         self.routes: dict[int, Route] = {}
         for type in map(int, EventType):
             route = Route(

@@ -6,16 +6,12 @@ same run, with an `invoke` event of its own. The first part starts the run, and 
 
 from __future__ import annotations
 
-from array import array
 from collections import deque
-from collections.abc import Sequence
 from time import perf_counter_ns
-from typing import Any
 
-from instrument.core.batches import Spans, Step, Steps
-from instrument.core.events import COSTLY_TYPES, RUN_TAG, SUBGRAPH_TAG, Event, EventType, Run, Status
+from instrument.core.events import COSTLY_TYPES, RUN_TAG, SUBGRAPH_TAG, Event, EventType, Frame, Run, Status
 from instrument.core.places import Place
-from instrument.core.routing import Routing, deliver_spans
+from instrument.core.routing import Routing
 from instrument.core.subscription import Subscription
 from instrument.telemetry import TelemetrySource
 
@@ -23,19 +19,25 @@ from instrument.telemetry import TelemetrySource
 MAX_PARTS = 256
 MAX_AGE_NS = 60 * 10**9
 
-_INSTRUMENTATION = EventType.GENERAL_RUNTIME_INSTRUMENTATION_EVENT
-
 
 class OpenRun(Run):
     """A run as the bus sees it. It was offered to those `asked`, and taken by the keys of `weights`."""
 
-    routing: Routing
-    asked: tuple[Subscription, ...]
-    open_parts: set[Part]
-    publishers: list[object]
-    """The publisher of each part so far, with None for a program's own `bus.run()`."""
-    ender: Part | None = None
-    """The part that closed last, and so is the one to tell the subscriptions."""
+    def __init__(
+        self,
+        routing: Routing,
+        asked: tuple[Subscription, ...],
+        weights: dict[Subscription, float],
+        publisher: object,
+    ) -> None:
+        self.routing, self.asked, self.weights = routing, asked, weights
+        self.id, self.duration_ns, self.status = -1, 0, 0
+        self.publishers = [publisher]
+        """The publisher of each part so far, with None for a program's own `bus.run()`."""
+        self.open_parts: dict[Part, None] = {}
+        self.ender: Part | None = None
+        """The part that closed last, and so is the one to tell the subscriptions."""
+        self.ended, self.start_ns = False, perf_counter_ns()
 
     def admits_or_expires(self) -> bool:
         """Return whether a new part should join this run. If the run is past its limits, end its scopes."""
@@ -45,34 +47,23 @@ class OpenRun(Run):
             part.abandon()
         return False
 
-    def end(self, end_ns: int) -> None:
+    def end(self, end_ns: int, last: Frame) -> None:
         """Let every subscription go. If one of them raises, calling it again lets the others go."""
-        self.duration_ns = self.duration_ns or end_ns - self.start_ns
+        self.duration_ns, publishers = self.duration_ns or end_ns - self.start_ns, self.publishers
         for subscription in self.asked:
             # A run that only other publishers served does not count for one that listens to a single one.
-            wanted, publishers = subscription.publisher, self.publishers
+            wanted = subscription.publisher
             is_counted = wanted in publishers or wanted is None or not any(publishers)
             if subscription in self.weights:
-                subscription.leave(self, is_counted)
+                subscription.leave(self, is_counted, last)
             elif not is_counted:
                 subscription.give_back(0.0)
             elif subscription.awaited_costs:
                 subscription.report_cost(False, self.duration_ns)
 
 
-class _InvokeOnDemand:
-    """Stands for a part's `innermost` until that is first read or set."""
-
-    def __get__(self, part: Part, owner: type) -> Event | None:
-        return part.begin_invoke()
-
-
 class Part(Place):
-    """The place of one part of a run.
-
-    Usually an engine publishes one batch and nothing else. The part then adds its own `invoke` and status to
-    that batch, and makes no `Event` at all. It makes `invoke` only when an event needs it as a parent.
-    """
+    """The place of one part of a run."""
 
     run: OpenRun
     publisher: object = None
@@ -80,26 +71,23 @@ class Part(Place):
     """Whether it is a program's own `bus.run()`, as opposed to an engine's call."""
     serves = True
     """Whether its duration is a request's latency, unlike that of a training step."""
-    subgraph = start_ns = _closer = 0
-    parent: Event | None = None
-    """The event of the enclosing part that this one is inside."""
-    batch: tuple[Steps, Sequence[int]] | None = (Steps(()), ())
-    """The one batch published so far, which may be empty. It is None once `invoke` has been made."""
     watch: object = None
     """For a scope, a weak reference to it that calls `abandon` if the program drops it."""
-    innermost: Any = _InvokeOnDemand()
+    subgraph = _start_ns = _closer = 0
     _invoke: Event | None = None
 
-    def begin_invoke(self) -> Event | None:
-        """Make the `invoke` event. This happens at the latest when anything first reads `innermost`."""
-        batch, self.batch, self.innermost = self.batch, None, self.parent
+    def open(self, start_ns: int) -> None:
+        """Join the run and begin the `invoke` event, at `start_ns` if that is not 0."""
+        self.run.open_parts[self] = None
+        if self.run.ended:
+            self.is_closed = True
+            return
+        self.thread, self.innermost = self.state.thread.id, self.outer.innermost if self.outer else None
         self.pending = None if self.is_scope else deque()
-        self._invoke = self.begin(RUN_TAG, _INSTRUMENTATION, -1, -1)
-        if self._invoke and self.start_ns:
-            self._invoke.start_ns = self.start_ns
-        if batch and batch[0]:
-            self.send(deliver_spans, self.audience.spans, Spans(self, self._invoke or self.parent, *batch))
-        return self._invoke or self.parent
+        self._invoke = self.begin(RUN_TAG, EventType.GENERAL_RUNTIME_INSTRUMENTATION_EVENT, -1, -1)
+        self._start_ns = start_ns or perf_counter_ns()
+        if self._invoke and start_ns:
+            self._invoke.start_ns = start_ns
 
     def abandon(self, watch: object = None) -> None:
         """Close a part that its owner has failed to close."""
@@ -115,46 +103,29 @@ class Part(Place):
             if not was_closed:
                 self._report(end_ns, status)
         finally:
-            run.open_parts.discard(self)
+            run.open_parts.pop(self, None)
             # There is no call between this test and the assignment, so no other thread can come between.
             if not run.open_parts and not run.ended:
                 run.ended, run.ender = True, self
             if run.ender is self:
-                run.end(end_ns)
+                run.end(end_ns, self)
                 run.ender = None
 
     def _report(self, end_ns: int, status: int) -> None:
-        run, has_status = self.run, self.serves and not self.is_scope
-        if self.batch and has_status and not status:
-            (steps, times_ns), self.batch, self.innermost = self.batch, None, self.parent
-            times_ns = (
-                array("q", (self.start_ns, end_ns)) + array("q", times_ns) + array("q", (end_ns, end_ns))
-            )
-            whole = steps.cache.get(self.subgraph) or _whole(steps, self.subgraph)
-            deliver_spans(self.audience.spans, Spans(self, self.parent, whole, times_ns))
-        else:
-            run.status = Status.ERROR if status == Status.ERROR else run.status
-            event = self.new_event(SUBGRAPH_TAG, EventType.TELEMETRY_EVENT, -1, self.subgraph, None)
-            event.metric, event.start_ns = TelemetrySource.INTERPRETER.metric(status), end_ns
-            try:
-                if has_status:
-                    self.add(event)
-                self.deliver_pending()
-            finally:
-                self.pending, invoke, self._invoke = None, self._invoke, None
-                if invoke:
-                    self.end(invoke, end_ns, status, 0, int(status))
+        run = self.run
+        run.status = Status.ERROR if status == Status.ERROR else run.status
+        try:
+            if self.serves and not self.is_scope and EventType.TELEMETRY_EVENT in self.audience.routes:
+                event = self.new_event(SUBGRAPH_TAG, EventType.TELEMETRY_EVENT, -1, self.subgraph, None)
+                event.metric, event.start_ns = TelemetrySource.INTERPRETER.metric(status), end_ns
+                self.add(event)
+            self.deliver_pending()
+        finally:
+            self.pending, invoke, self._invoke = None, self._invoke, None
+            if invoke:
+                self.end(invoke, end_ns, status, 0, int(status))
         # Those who skipped the run count its latency as unobserved, unless it collected costly events.
-        if not self.audience.wants & COSTLY_TYPES and self.serves and status != Status.CANCELLED:
-            for subscription in run.routing.listeners(self.publisher):
-                if subscription not in run.weights:
-                    subscription.count_unobserved(self.model, end_ns - self.start_ns, bool(status))
-
-
-def _whole(steps: Steps, subgraph: int) -> Steps:
-    """Put an engine's steps inside `invoke`, with the status of a successful run after them."""
-    success = TelemetrySource.INTERPRETER.metric(Status.OK)
-    status = Step(SUBGRAPH_TAG, -1, None, subgraph, EventType.TELEMETRY_EVENT, 0, True, success)
-    inside = (step._replace(parent=step.parent + 1) for step in steps)
-    whole = steps.cache[subgraph] = Steps([Step(RUN_TAG, 0, type=_INSTRUMENTATION), *inside, status])
-    return whole
+        is_ordinary = self.serves and not self.audience.wants & COSTLY_TYPES and status != Status.CANCELLED
+        for subscription in run.routing.listeners(self.publisher) if is_ordinary and self._start_ns else ():
+            if subscription not in run.weights:
+                subscription.count_unobserved(self.model, end_ns - self._start_ns, bool(status))

@@ -12,7 +12,7 @@ from enum import StrEnum
 from itertools import repeat
 from typing import Any, Self
 
-from instrument.core.events import ModelInfo, Run, Source
+from instrument.core.events import Frame, ModelInfo, Run, Source
 from instrument.core.observer import Hooks, Observer
 from instrument.errors import UsageError, raise_if_interruption
 from instrument.sampling.samplers import Sampler
@@ -23,6 +23,7 @@ _log = logging.getLogger("optap")
 _FAILED = -1  # stands for a duration where unobserved runs are counted
 _SIGNIFICANT_BITS = 8
 _MAX_MODELS = 1024
+_ALL_FELT_RUNS, _FELT_PERIOD = 256, 17  # after the first runs, what the caller waited is only sampled
 
 
 class EndReason(StrEnum):
@@ -50,6 +51,8 @@ class LatencyRecord:
     """From a duration in nanoseconds, rounded by at most 0.4%, to the number of runs that took that long."""
     failed_runs: int = 0
     """How many more runs raised an error. Their durations are not kept."""
+    felt_ns: Sequence[tuple[str, int]] = ()
+    """For a sample of the runs that the observer did see: the plan, and how long the caller waited in all."""
 
 
 class _CountsByModel(dict[ModelInfo | None, dict[int, int]]):
@@ -91,6 +94,8 @@ class Subscription:
         self.awaited_costs = 0
         """How many runs the sampler's `decide` has turned down whose duration its `record` still awaits."""
         self._limits = Limits(until)
+        self._has_stop_rules = not self._limits.is_endless or bool(self._limits.predicates)
+        self._felt_ns: deque[tuple[ModelInfo | None, str, int]] = deque(maxlen=_ALL_FELT_RUNS)
         self._tracks_cost = sampler is not None and getattr(sampler, "tracks_cost", True)
         self._skip: Callable[[], int] = (
             skip if callable(skip := getattr(sampler, "skip", None)) else lambda: 0
@@ -131,12 +136,11 @@ class Subscription:
             raise error
 
     def take_unobserved(self) -> list[LatencyRecord]:
-        """Return a record for each model with runs that the observer did not see since the last call."""
-        records = []
-        for model in list(self._unobserved):
-            if counts := self._unobserved.pop(model, None):
-                failed_runs = counts.pop(_FAILED, 0)
-                records.append(LatencyRecord(self.bus.source, model, (), counts, failed_runs))
+        """Return, for each model, a record of the latencies since the last call."""
+        felt, records = [self._felt_ns.popleft() for _ in range(len(self._felt_ns)) if self._felt_ns], []
+        for model in dict.fromkeys([*self._unobserved, *(entry[0] for entry in felt)]):
+            counts, own = self._unobserved.pop(model, {}), [entry[1:] for entry in felt if entry[0] is model]
+            records.append(LatencyRecord(self.bus.source, model, (), counts, counts.pop(_FAILED, 0), own))
         return records
 
     def __enter__(self) -> Self:
@@ -197,18 +201,20 @@ class Subscription:
 
     def enter(self, run: Run) -> bool:
         """Reserve a place in a run that it took. Return False if it has ended or reached a limit since."""
+        # Reserve before checking: `detach` sets `reason`, and then looks at these.
+        if self._limits.is_endless:
+            self._in_flight[run] = True
+            if self.reason is None:
+                return True
         with self._lock:
-            # Reserve before checking: `detach` sets `reason` without the lock, and then looks at these.
-            self._in_flight[run] = False
-            limits = self._limits
-            if self.reason is None and (limits.is_endless or limits.allow(self.runs + len(self._in_flight))):
-                self._in_flight[run] = True
+            self._in_flight[run] = True
+            if self.reason is None and self._limits.allow(self.runs + len(self._in_flight)):
                 return True
             del self._in_flight[run]
         self._settle()
         return False
 
-    def leave(self, run: Run, is_counted: bool) -> None:
+    def leave(self, run: Run, is_counted: bool, last: Frame) -> None:
         """End its part in a run. If it `is_counted`, the run goes towards `runs` and the sampler's costs."""
         is_due, self._in_flight[run] = self._in_flight.get(run), False
         try:
@@ -221,11 +227,9 @@ class Subscription:
             del self._in_flight[run]
         if is_due and not is_counted:
             self.give_back(run.weights[self])
-        elif is_due and self._tracks_cost:
-            self.report_cost(True, time.perf_counter_ns() - run.start_ns)
-        if self.runs == self._limits.runs:
-            self.reason = self.reason or EndReason.RUNS
-        if self._limits.predicates or self.observer.satisfied:
+        elif is_due and (self._tracks_cost or self.runs < _ALL_FELT_RUNS or not self.runs % _FELT_PERIOD):
+            self._note_cost(last, time.perf_counter_ns() - run.start_ns)
+        if self._has_stop_rules or self.observer.satisfied:
             self._guarded(self._stop_if_due)
         if self.reason is not None:
             self._settle()
@@ -243,8 +247,16 @@ class Subscription:
             self.awaited_costs -= not observed
             self._guarded(self.sampler.record, observed, duration_ns)
 
+    def _note_cost(self, last: Frame, duration_ns: int) -> None:
+        if not last.cold and last.run and not last.run.status:
+            self._felt_ns.append((last.model, last.plan, duration_ns))
+        if self._tracks_cost:
+            self.report_cost(True, duration_ns)
+
     def _stop_if_due(self) -> None:
-        if self.reason is None and self.observer.satisfied:
+        if self.reason is None and self.runs == self._limits.runs:
+            self.detach(EndReason.RUNS)
+        elif self.reason is None and self.observer.satisfied:
             self.detach(EndReason.SATISFIED)
         elif self.reason is None and any(predicate(self) for predicate in self._limits.predicates):
             self.detach(EndReason.PREDICATE)

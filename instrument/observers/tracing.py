@@ -51,8 +51,14 @@ class TracingObserver(Observer):
 
     def on_run_end(self, run: Run) -> None:
         # It is None the second time if this tracer is attached twice to one bus.
-        if (entries := self._entries.pop(run, None)) is not None:
-            self._write_run(run, entries)
+        entries = self._entries.pop(run, None)
+        for subscription, weight in run.weights.items() if entries else ():
+            if subscription.observer is self and entries:
+                self._hand_over(RunRecord(entries[0].frame.state.source, run.id, weight, entries), run)
+                if run.start_ns >= self._latencies_due_ns:
+                    self._latencies_due_ns = run.start_ns + _LATENCIES_PERIOD_NS
+                    self._write_all_latencies()
+                break
 
     def on_detach(self, subscription: Subscription) -> None:
         self._subscriptions.remove(subscription)
@@ -60,16 +66,6 @@ class TracingObserver(Observer):
 
     def on_fork(self) -> None:
         self._entries = {}
-
-    def _write_run(self, run: Run, entries: list[Event | Spans]) -> None:
-        for subscription, weight in run.weights.items():
-            if subscription.observer is self:
-                self._hand_over(RunRecord(subscription.bus.state.source, run.id, weight, entries), run)
-                if run.start_ns >= self._latencies_due_ns:
-                    self._latencies_due_ns = run.start_ns + _LATENCIES_PERIOD_NS
-                    for each in self._subscriptions[:]:
-                        self._write_latencies(each)
-                break
 
     def _hand_over_the_rest(self) -> None:
         """A sink is closing. Save the requests that have finished inside a run whose scope is still open."""
@@ -79,7 +75,11 @@ class TracingObserver(Observer):
             if ends:
                 finished = entries[: ends[-1]]
                 del entries[: ends[-1]]
-                self._write_run(run, finished)
+                weight = next(weight for s, weight in run.weights.items() if s.observer is self)
+                self._hand_over(RunRecord(finished[0].frame.state.source, run.id, weight, finished), run)
+        self._write_all_latencies()
+
+    def _write_all_latencies(self) -> None:
         for subscription in list(self._subscriptions):
             self._write_latencies(subscription)
 

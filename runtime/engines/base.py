@@ -87,6 +87,12 @@ class Engine(ABC):
     is_repeatable = True
     """Whether a request may run twice. If not, a twin without a `witness` always gives the answer too."""
 
+    is_sealed = False
+    """Whether its plans run none of the program's own code, which might open scopes.
+
+    Runs are then cheaper.
+    """
+
     has_threads = False
     """Whether its plans have worker threads, so that a forked child must build new ones."""
 
@@ -109,7 +115,7 @@ class Engine(ABC):
     def plan_for(self, wants: int, wants_live: int) -> str:
         """Name the cheapest plan that publishes these event types, or raise PlanError with the reason.
 
-        It is first called at attach, off the serving path. A serving plan, once named, is remembered.
+        It is first called at attach, off the serving path. Its answers are remembered.
         """
         return self.serving_plans[0]
 

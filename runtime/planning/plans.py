@@ -71,9 +71,9 @@ class WholeModelPlan(Plan):
     def run(self, request: Request, probe: Probe | None) -> list[Array]:
         subgraph, inputs = request
         try:
-            if probe is None:
+            if probe is None or not probe.wants & _DEFAULT:
                 return self._call(subgraph, inputs)
-            if probe.wants_live or not probe.wants & _DEFAULT:
+            if probe.wants_live:
                 with timing_subgraph(probe, probe.wants, subgraph):
                     return self._call(subgraph, inputs)
             start_ns, failed = perf_counter_ns(), [0]

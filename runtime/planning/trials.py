@@ -50,7 +50,8 @@ class ProfilingPlan(Plan):
     def run(self, request: Request, probe: Probe | None) -> list[Array]:
         outputs = self._stepwise.run(request, probe)
         if probe and probe.wants & EventType.TRIAL_EVENT:
-            self._trials = [trial for trial in self._trials if trial.attempt(probe.frame.bus)]
+            with probe.resumer()():
+                self._trials = [trial for trial in self._trials if trial.attempt(probe.bus)]
         return outputs
 
     def read_state(self) -> State:

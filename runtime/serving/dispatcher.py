@@ -55,15 +55,15 @@ class Dispatcher:
     max_instances = max(8, os.cpu_count() or 1)
 
     def __init__(self, engine: Engine, info: ModelInfo) -> None:
-        self.engine, self.info = engine, info
+        self.engine, self.info, self.is_sealed = engine, info, engine.is_sealed
         self.meter: Meter | None = None
         """Counts whole runs, for a model that lies on one backend."""
         self._serving = PlanPool(partial(_build, engine, engine.serving_plans[0]), self.max_instances)
         self._twins: dict[str, PlanPool] = {}
         self._needed_ns: dict[str, int] = {}
         """When each twin was last asked for."""
-        self._labels: dict[tuple[int, int], str] = {}
-        """By what an audience wants, the name of its plan if the serving instance runs that."""
+        self._choices: dict[tuple[int, int], tuple[str, str]] = {}
+        """By what an audience wants: the name of its twin, if it needs one, and the name to log."""
         self._building = threading.RLock()
         self._last = self._before_last = self._serving
         call_after_fork(self._after_fork)
@@ -79,31 +79,23 @@ class Dispatcher:
                 self._twins.pop(name, None)
         return bool(self._twins)
 
-    def run(self, request: Any, probe: Probe | None = None) -> Any:
-        """Return the request's outputs. With a `probe`, also publish what it wants."""
-        if probe is None:
-            return self._serve(request, None, None)
-        label = self._labels.get((probe.wants, probe.wants_live))
-        if label is None:
-            name, label = self._choose(probe)
-            if name not in self.engine.serving_plans:
-                return self._run_beside(name, label, request, probe)
-        return self._serve(request, probe, label)
-
-    def reset_state(self) -> None:
-        """Do nothing, since there is no state."""
-
-    def _serve(self, request: Any, probe: Probe | None, label: str | None, witness: Witness = None) -> Any:
-        """Run the request on a serving instance."""
+    def run(self, request: Any, probe: Probe | None = None, twin: _Outcome | None = None) -> Any:
+        """Return the request's outputs. With a `probe`, also publish what it wants, unless a `twin` has."""
         pool, meter = self._serving, self.meter
+        if probe is not None and twin is None:
+            name, label = self._choices.get((probe.wants, probe.wants_live)) or self._choose(probe)
+            if name:
+                return self._run_beside(name, label, request, probe)
         start_ns = perf_counter_ns() if meter and meter.is_on else 0
         instance = pool.take()
         try:
-            if label and probe:
+            if probe is not None and twin is None:
                 was_displaced = pool is not self._last and pool is not self._before_last
                 probe.set_plan(label, cold=was_displaced or not instance.last_run_ns)
             self._before_last, self._last, instance.last_run_ns = self._last, pool, 1
-            return witness(instance.plan, request) if witness else instance.plan.run(request, probe)
+            if twin and twin.witness and not probe:
+                return twin.witness(instance.plan, request)
+            return instance.plan.run(request, probe)
         except InferenceError as error:
             raise_if_interruption(error)
             raise
@@ -112,20 +104,24 @@ class Dispatcher:
             if start_ns and meter:
                 meter.count(perf_counter_ns() - start_ns)
 
+    def reset_state(self) -> None:
+        """Do nothing, since there is no state."""
+
     def _choose(self, probe: Probe) -> tuple[str, str]:
-        """Return the name of the plan for this run, and the name to log it under."""
+        """Return the name of the twin for this run, which is empty if it needs none, and the name to log."""
         try:
             name = self.engine.plan_for(probe.wants, probe.wants_live)
         except PlanError as error:
             self._refuse(probe, error)
-            return self.engine.serving_plans[0], self.engine.serving_plans[0]
+            return "", self.engine.serving_plans[0]
         # Hooks between operators, and reading tensors, change the operators' times.
         label = name + "-live" if probe.wants_live & _OPERATORS else name
         if probe.wants & _OPERATORS and probe.wants & _TENSORS and TAPPED not in name:
             label += f"-{TAPPED}"
-        if name in self.engine.serving_plans:
-            self._labels[probe.wants, probe.wants_live] = label
-        return name, label
+        choice = "" if name in self.engine.serving_plans else name, label
+        if probe.wants & _TIMES != _TIMES:  # an engine may give operators and kernels in turns
+            self._choices[probe.wants, probe.wants_live] = choice
+        return choice
 
     def _run_beside(self, name: str, label: str, request: Any, probe: Probe) -> Any:
         """Run a twin for the observers and, unless that gives the answer, the serving plan for the caller."""
@@ -136,16 +132,16 @@ class Dispatcher:
             raise_if_interruption(error)
             if isinstance(error, InferenceError) and not self.engine.is_repeatable:
                 raise
-            answer = self._serve(request, None, None)  # this raises if the request itself is at fault
+            answer = Dispatcher.run(self, request)  # this raises if the request itself is at fault
             self._twins.pop(name, None)
             broken = PlanError(f"the {name} plan fails where the serving plan runs: {error}")
             self._refuse(probe, error if isinstance(error, PlanError) else broken)
             return answer
         probe.wants = wants & ~twin.publishes
         if probe.wants & _TIMES:
-            return self._serve(request, probe, None)
+            return Dispatcher.run(self, request, probe, twin)
         if not twin.is_answer:
-            return self._serve(request, None, None, twin.witness)
+            return Dispatcher.run(self, request, None, twin)
         if self.meter and self.meter.is_on:
             self.meter.count(perf_counter_ns() - start_ns)
         return outputs
@@ -214,7 +210,7 @@ class StatefulDispatcher(Dispatcher):
         self._turn = threading.RLock()
         self._is_running = False
 
-    def run(self, request: Any, probe: Probe | None = None) -> Any:
+    def run(self, request: Any, probe: Probe | None = None, twin: _Outcome | None = None) -> Any:
         with self._turn:
             self._take_turn()
             try:
@@ -260,7 +256,8 @@ class StatefulDispatcher(Dispatcher):
 def _report_waiting(probe: Probe, wall_ns: int, cpu_ns: int) -> None:
     """Put it on record if a run that steps from Python spent much of its time off the processor."""
     if (waited_ns := wall_ns - cpu_ns) > max(_NOTABLE_WAIT_NS, wall_ns // 4):
-        probe.frame.bus.add_reading("Waiting between steps", Reading(waited_ns / 1000, "us", "Runtime"))
+        with probe.resumer()():
+            probe.bus.add_reading("Waiting between steps", Reading(waited_ns / 1000, "us", "Runtime"))
 
 
 def _build(engine: Engine, name: str) -> Plan:

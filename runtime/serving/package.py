@@ -49,7 +49,7 @@ class PackageRunner:
     """Runs a package's models one after another. It has the methods of a `Dispatcher`."""
 
     def __init__(self, wiring: Wiring, dispatchers: Sequence[Dispatcher]) -> None:
-        self.info = dispatchers[0].info
+        self.info, self.is_sealed = dispatchers[0].info, False
         self._wiring, self._dispatchers = wiring, dispatchers
 
     def run(self, request: Request, probe: Probe | None = None) -> list[Array]:

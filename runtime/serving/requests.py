@@ -22,9 +22,13 @@ def serve(publisher: Publisher, runner: Runner, request: Any, subgraph: int) -> 
         publisher.unobserved(perf_counter_ns() - start_ns)
         return outputs
     try:
+        probe.model, probe.subgraph = runner.info, subgraph  # another model may have taken over just now
+        if runner.is_sealed and not probe.wants_live:
+            outputs = runner.run(request, probe)
+            probe.finish()
+            return outputs
         with probe:
-            probe.frame.model, probe.frame.subgraph = runner.info, subgraph  # the model may have just changed
             return runner.run(request, probe)
     except BaseException:
-        probe.finish(failed=True)  # a signal's exception may have come before `with` took charge
+        probe.finish(failed=True)
         raise

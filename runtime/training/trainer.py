@@ -5,14 +5,14 @@ from __future__ import annotations
 import math
 import threading
 from collections.abc import Collection, Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from instrument import Reading, UsageError
+from instrument import Probe, Reading, UsageError
 from runtime.config.keys import suggestion
 from runtime.errors import InputError, ModelError, SessionClosedError
 from runtime.executors.base import timing_subgraph
@@ -84,10 +84,9 @@ class Trainer:
         targets = self._targets(expected)
         if not (batch := len(arrays[0])):
             raise InputError("the batch is empty")
-        with self._lock, self._served.publisher.admit(serves=False) or nullcontext() as probe:
+        with self._lock, self._admitted() as probe:
             shapes = [array.shape for array in arrays]
             if probe:
-                probe.frame.model = self._info
                 probe.set_plan("training", cold=shapes != self._last_shapes)
             self._last_shapes = shapes
             with timing_subgraph(probe, probe.wants if probe else 0, 0), np.errstate(all="ignore"):
@@ -114,6 +113,14 @@ class Trainer:
         """Go on from the weights, the optimizer's moments and the step count in that file."""
         with self._lock:
             self._adopt(checkpoint.load(path, self._state, self._graph.fingerprint(), self._optimizer))
+
+    def _admitted(self) -> AbstractContextManager[Probe | None]:
+        probe = self._served.publisher.admit(serves=False)
+        if probe:
+            probe.model = (
+                self._info
+            )  # the steps stay one model, while each set of weights serves as a new one
+        return probe or nullcontext()
 
     def _adopt(self, state: checkpoint.TrainingState) -> None:
         self._state = state

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import struct
-from array import array
 from typing import Any
 
 import numpy as np
@@ -17,6 +16,7 @@ from sinks.arrow.columns import as_int64, from_numbers
 from sinks.arrow.kinds import Kind, KindTable, Place
 from sinks.arrow.readings import PlacedReading, readings_to_arrow
 from sinks.arrow.schema import EVENTS
+from sinks.delivery.background import JsonText
 from sinks.delivery.queue import Batch
 from sinks.text import as_json, as_text
 
@@ -35,86 +35,55 @@ _NUMBERS = (
 _WIDTH = len(_NUMBERS)
 _NONE = _IN_MICROSECONDS = -1
 _KERNEL = EventType.DELEGATE_OPERATOR_INVOKE_EVENT.value
-_PACKED_TOGETHER = 16
 
 
 class EventBatch(Batch):
     """Each event is a few integers, one of which names its kind: all that recurs from run to run.
 
-    A batch of spans is one such row, that of its first step, and its times. Serving threads pack the rows, a
-    few runs at a time so that the code is in cache. That leaves the writer almost no Python to run, so it
-    does not hold up requests with the interpreter lock.
+    A batch of spans is one such row, that of its first step, and its times. numpy unfolds those rows, so the
+    writer runs little Python and does not hold up requests with the interpreter lock.
     """
 
     def __init__(self) -> None:
         self.latencies: list[LatencyRecord] = []
-        self._unpacked: list[RunRecord] = []
-        self._late: list[RunRecord] = []
-        """Records whose spans are still to be worked out, which is left to the writer thread."""
         self._counters: list[PlacedReading] = []
-        self._numbers: list[bytes] = []
-        self._times_ns = array("q")
+        self._numbers: list[int] = []
+        self._times_ns: list[int] = []
         self._weights: list[float] = []
         self._kinds: list[Kind] = []
         self._shapes: list[tuple[int, int, int]] = []
         """For each kind that is a step: its position among the steps, its parent's, and its metric."""
         self._kind_numbers: dict[tuple[Any, ...], int] = {}
 
-    def add(self, record: RunRecord | LatencyRecord) -> None:
-        if isinstance(record, LatencyRecord):
-            self.latencies.append(record)
-            return
-        if len(record.entries) == 1 and type(record.entries[0]) is Spans:
-            self._unpacked.append(record)
-        elif record.has_data:  # that belongs to the caller, who may change it later
-            self._unpacked.append(record)
-            self._pack()
-        elif any(isinstance(entry, Spans) and type(entry) is not Spans for entry in record.entries):
-            self._late.append(record)
-        else:
-            self._unpacked.append(record)
-        if len(self._unpacked) >= _PACKED_TOGETHER:
-            self._pack()
-
-    def _pack(self) -> None:
-        """Pack the waiting records. The batch changes only at the end, so that a Ctrl-C leaves it whole."""
-        numbers: list[int] = []
-        times_ns, weights, counters = array("q"), [], []
-        for record in self._unpacked:
+    def fill(self, records: list[RunRecord | LatencyRecord]) -> None:
+        numbers, times_ns, weights, known = self._numbers, self._times_ns, self._weights, self._kind_numbers
+        for record in records:
+            if isinstance(record, LatencyRecord):
+                self.latencies.append(record)
+                continue
             run = _NONE if record.run is None else record.run
             for e in record.entries:
                 frame = e.frame
                 place = record.source, frame.model, frame.plan, frame.cold
-                if isinstance(e, Spans) and not e.failed and e.steps:
-                    kind = self._kind_numbers.get((place, e.steps))
-                    if kind is None:
-                        kind = self._add_steps(place, e.steps)
+                if isinstance(e, Spans) and not e.failed and (steps := e.steps):
+                    kind = known.get((place, steps))
+                    kind = self._add_steps(place, steps) if kind is None else kind
                     parent_id = _NONE if e.parent is None else e.parent.id
-                    numbers += run, kind, e.first_id, parent_id, e.thread, 0, 0, 0, 0, len(e.steps)
-                    times_ns.extend(e.times_ns)
+                    numbers += run, kind, e.first_id, parent_id, e.thread, 0, 0, 0, 0, len(steps)
+                    times_ns += e.times_ns
                     weights.append(record.weight)
                     continue
                 for event in e.events() if isinstance(e, Spans) else [e]:
                     if type(event.data) is Reading:
-                        counters.append((record.source, record.run, event))
+                        self._counters.append((record.source, record.run, event))
                         continue
                     parent_id = _NONE if event.parent is None else event.parent.id
                     numbers += run, self._kind(place, event), event.id, parent_id, event.thread
                     numbers += event.start_ns, event.duration_ns, event.metric, event.status, 0
                     weights.append(record.weight)
-        packed = _as_bytes(numbers)
-        self._unpacked = []
-        self._numbers += [packed]  # a signal's handler could run after a call to `append`
-        self._times_ns += times_ns
-        self._weights += weights
-        self._counters += counters
-
-    def _pack_all(self) -> None:
-        self._unpacked, self._late = self._unpacked + self._late, []
-        self._pack()
 
     def _kind(self, place: Place, e: Event) -> int:
-        data = None if e.data is None else as_json(e.data)
+        data = e.data if e.data is None or type(e.data) is JsonText else as_json(e.data)
         kind = place, e.tag, e.type, e.metadata1, e.metadata2, e.operator, data
         try:
             hash(kind)
@@ -139,13 +108,11 @@ class EventBatch(Batch):
         return self._kind_numbers.setdefault(key, first)
 
     def counters_to_arrow(self, catalog: Catalog) -> pa.RecordBatch | None:
-        self._pack_all()
         return readings_to_arrow(self._counters, catalog) if self._counters else None
 
     def to_arrow(self, kinds: KindTable) -> pa.RecordBatch | None:
         """The rows, if there are any."""
-        self._pack_all()
-        if not any(self._numbers):
+        if not self._numbers:
             return None
         numbers = self._numbers_by_column()
         kind = from_numbers(numbers.pop("kind"))
@@ -159,7 +126,7 @@ class EventBatch(Batch):
 
     def _numbers_by_column(self) -> dict[str, NDArray[Any]]:
         """Return the columns, with each batch's row unfolded into one row for each step."""
-        packed = np.frombuffer(b"".join(self._numbers), np.int64).reshape(-1, _WIDTH).T
+        packed = _as_array(self._numbers).reshape(-1, _WIDTH).T
         counts, repeats = packed[-1], np.maximum(packed[-1], 1)
         numbers = dict(zip(_NUMBERS, packed.repeat(repeats, axis=1), strict=True))
         numbers["weight"] = np.array(self._weights, np.float64).repeat(repeats)
@@ -171,7 +138,7 @@ class EventBatch(Batch):
             np.copyto(numbers["parent_id"], numbers["event_id"] + parent, where=parent >= 0)
             numbers["event_id"] += position
             at = 2 * ((counts.cumsum() - counts).repeat(repeats) + position)
-            times_ns = np.frombuffer(self._times_ns, np.int64)
+            times_ns = _as_array(self._times_ns)
             starts_ns, ends_ns = times_ns.take(at, mode="clip"), times_ns.take(at + 1, mode="clip")
             np.copyto(numbers["start_ns"], starts_ns, where=is_step)
             np.copyto(numbers["duration_ns"], ends_ns - starts_ns, where=is_step)
@@ -182,8 +149,8 @@ class EventBatch(Batch):
         return numbers
 
 
-def _as_bytes(numbers: list[int]) -> bytes:
+def _as_array(numbers: list[int]) -> NDArray[np.int64]:
     try:
-        return struct.pack(f"{len(numbers)}q", *numbers)
+        return np.frombuffer(struct.pack(f"{len(numbers)}q", *numbers), np.int64)
     except struct.error:
-        return struct.pack(f"{len(numbers)}q", *map(as_int64, numbers))
+        return _as_array(list(map(as_int64, numbers)))

@@ -67,6 +67,8 @@ class Catalog:
             origin = record.source.id, record.model and record.model.index
             for latency_ns, count in (*record.counts.items(), *Counter(record.durations_ns).items()):
                 self._count("latencies", (*origin, latency_ns), count)
+            for plan, latency_ns in record.felt_ns:  # to three digits, so that the table stays small
+                self._count("felt", (*origin, as_text(plan), int(float(f"{latency_ns:.2e}"))), 1)
             if record.failed_runs:
                 self._count("failures", origin, record.failed_runs)
 

@@ -70,6 +70,7 @@ DESCRIPTIONS = {
         covers=pa.list_(_TEXT),
     ),
     "latencies": _table(source=_TEXT, model=pa.int32(), latency_ns=_INT, count=_INT),
+    "felt": _table(source=_TEXT, model=pa.int32(), plan=_TEXT, latency_ns=_INT, count=_INT),
     "failures": _table(source=_TEXT, model=pa.int32(), count=_INT),
     "drops": _table(writer=_TEXT, dropped_runs=_INT, expired_segments=_INT),
 }
@@ -82,6 +83,7 @@ KEY_COLUMNS = {
     "models": 2,
     "operators": len(OPERATOR_KEY),
     "latencies": 3,
+    "felt": 4,
     "failures": 2,
     "drops": 1,
 }

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import copy
 import multiprocessing.util
-import os
 import threading
 import weakref
 from abc import ABC, abstractmethod
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from instrument import LatencyRecord, RunRecord, Spans, UsageError
+from instrument import Event, LatencyRecord, Reading, RunRecord, Spans, UsageError, call_after_fork
 from sinks.delivery.queue import CLOSE_TIMEOUT_S, Output, SinkStatistics, WriteQueue
 from sinks.files import StrPath
+from sinks.text import as_json
 
 OnFull = Literal["drop", "block"]
 
@@ -35,24 +37,23 @@ class BackgroundSink(ABC):
         self.closed = False
         self._capacity = capacity
         self._blocks = on_full == "block"
-        # By process id. A child keeps its parent's entries untouched: their locks may be held for good.
-        self._queues: dict[int, WriteQueue[Any]] = {}
-        self._starting: dict[int, threading.Lock] = {}
         self._before_close: weakref.WeakKeyDictionary[object, Any] = weakref.WeakKeyDictionary()
-        self._queue()
+        self._starting = threading.RLock()
+        self._queue: WriteQueue[Any] | None = None
+        self._start(is_child=False)
+        call_after_fork(self._after_fork)
 
     def flush(self, timeout_s: float | None = CLOSE_TIMEOUT_S) -> bool:
         """Wait until all that was offered so far is written or counted as dropped. False on a timeout."""
-        queue = self._queues.get(os.getpid())
-        return queue is None or queue.flush(timeout_s)
+        return self._queue is None or self._queue.flush(timeout_s)
 
     def close(self, timeout_s: float | None = CLOSE_TIMEOUT_S) -> SinkStatistics:
         """Write what is queued; what is left after `timeout_s` counts as dropped. Safe to repeat."""
         for holder, function in [] if self.closed else list(self._before_close.items()):
             function(holder)
         self.closed = True
-        if queue := self._queues.get(os.getpid()):
-            queue.close(timeout_s)
+        if self._queue:
+            self._queue.close(timeout_s)
             self._exit_hook.cancel()
         return self.statistics()
 
@@ -61,8 +62,7 @@ class BackgroundSink(ABC):
         self._before_close[method.__self__] = method.__func__
 
     def statistics(self) -> SinkStatistics:
-        queue = self._queues.get(os.getpid())
-        return queue.statistics() if queue else SinkStatistics(0, 0, 0, None)
+        return self._queue.statistics() if self._queue else SinkStatistics(0, 0, 0, None)
 
     def __enter__(self) -> Self:
         return self
@@ -75,28 +75,47 @@ class BackgroundSink(ABC):
         """In a child this runs on a serving thread, so it must leave the disk to the writer."""
 
     def _put(self, record: object, runs: int, rows: int) -> None:
-        queue = self._queues.get(os.getpid())
-        if queue is not None or not self.closed:
-            (queue or self._queue()).put(record, runs, rows)
+        if queue := self._queue or (not self.closed and self._start(is_child=True)):
+            queue.put(record, runs, rows)
 
-    def _queue(self) -> WriteQueue[Any]:
-        pid = os.getpid()
-        with self._starting.setdefault(pid, threading.Lock()):
-            if pid not in self._queues:
-                output = self._open(is_child=bool(self._queues))
-                self._queues[pid] = WriteQueue(output, str(self.path), self._capacity, blocks=self._blocks)
+    def _start(self, *, is_child: bool) -> WriteQueue[Any]:
+        with self._starting:
+            if self._queue is None:
+                output = self._open(is_child=is_child)
+                self._queue = WriteQueue(output, str(self.path), self._capacity, blocks=self._blocks)
                 # Unlike an atexit hook, this also runs when a multiprocessing worker ends.
                 self._exit_hook = multiprocessing.util.Finalize(None, self.close, exitpriority=0)
-            return self._queues[pid]
+            return self._queue
+
+    def _after_fork(self) -> None:
+        # The parent's queue is kept, since freeing its records could remove files that the parent will read.
+        self._inherited = getattr(self, "_inherited", None), self._queue
+        self._starting, self._queue = threading.RLock(), None
 
 
 class BackgroundEventSink(BackgroundSink):
     """A sink for tracers."""
 
     def write_run(self, record: RunRecord) -> None:
-        first = record.entries[0] if len(record.entries) == 1 else None
-        rows = first.size if isinstance(first, Spans) else record.event_count
-        self._put(record, record.run is not None, rows)
+        entries = record.entries
+        if len(entries) == 1 and type(entries[0]) is Spans and self._queue:
+            self._queue.put(record, record.run is not None, entries[0].size)
+            return
+        if record.has_data:  # that belongs to the caller, who may change it later
+            record = replace(record, entries=list(map(_with_data_as_text, entries)))
+        self._put(record, record.run is not None, record.event_count)
 
     def write_latencies(self, record: LatencyRecord) -> None:
-        self._put(record, 0, 1 + (len(record.durations_ns) + len(record.counts)) // _DURATIONS_PER_ROW)
+        durations = len(record.durations_ns) + len(record.counts) + len(record.felt_ns)
+        self._put(record, 0, 1 + durations // _DURATIONS_PER_ROW)
+
+
+class JsonText(str):
+    """An event's data, already written as JSON."""
+
+
+def _with_data_as_text(entry: Event | Spans) -> Event | Spans:
+    if isinstance(entry, Event) and not isinstance(entry.data, Reading | None):
+        entry = copy.copy(entry)
+        entry.data = JsonText(as_json(entry.data))
+    return entry

@@ -6,7 +6,9 @@ import logging
 import threading
 from abc import ABC, abstractmethod
 from collections import deque
+from contextlib import suppress
 from dataclasses import dataclass
+from queue import Empty, SimpleQueue
 from typing import Any, Generic, TypeVar
 
 _log = logging.getLogger("optap")
@@ -27,13 +29,13 @@ class SinkStatistics:
 
 
 class Batch(ABC):
-    """Whole runs, in a compact form that holds on to nothing of the caller's."""
+    """Whole runs, which the writer thread gathers and writes together."""
 
     runs = 0
     rows = 0
 
     @abstractmethod
-    def add(self, record: Any) -> None: ...
+    def fill(self, records: list[Any]) -> None: ...
 
 
 _Batch = TypeVar("_Batch", bound=Batch)
@@ -59,7 +61,10 @@ class Output(ABC, Generic[_Batch]):
 
 
 class WriteQueue(Generic[_Batch]):
-    """Serving threads fill batches, and never touch the disk. It belongs to the process that made it."""
+    """Serving threads only append to it, and take no lock. It belongs to the process that made it.
+
+    The counts are changed by statements that call nothing, so neither a thread nor a signal can split one.
+    """
 
     def __init__(self, output: Output[_Batch], name: str, capacity_rows: int, *, blocks: bool) -> None:
         self.closed = False
@@ -68,106 +73,95 @@ class WriteQueue(Generic[_Batch]):
         self._capacity_rows = capacity_rows
         self._batch_rows = min(output.batch_rows, max(1, capacity_rows // 2))
         self._blocks = blocks
-        self._lock = threading.RLock()
-        self._changed = threading.Condition(self._lock)
-        self._filling: _Batch | None = None
-        self._full: deque[_Batch] = deque()
+        self._records: deque[tuple[object, int, int]] = deque()
         self._queued_rows = self._offered = self._written = self._dropped = 0
-        self._flushes_asked = self._flushes_done = 0
+        self._wake_at_rows = self._batch_rows
+        self._calls: SimpleQueue[SimpleQueue[None] | None] = SimpleQueue()
+        """Wakes the writer. If the item is a queue, the writer answers on it after the next round."""
         self._error: Exception | None = None
         self._is_abandoned = False
         self._thread = threading.Thread(target=self._serve, name="optap writer", daemon=True)
         self._thread.start()
 
     def put(self, record: object, runs: int, rows: int) -> None:
-        """A record larger than the whole queue is taken when the queue is empty."""
-        with self._lock:
-            while rows and self._queued_rows and self._queued_rows + rows > self._capacity_rows:
-                if self.closed or not self._blocks:
-                    break
-                self._hand_over()
-                self._changed.wait()
-            else:
-                if not self.closed:
-                    self._add(record, runs, rows)
-                    return
-            self._offered += runs
-            self._dropped += runs
+        """Queue a record or count it as dropped.
+
+        One larger than the whole queue is taken when that is empty.
+        """
+        while self._queued_rows + rows > self._capacity_rows and self._queued_rows and rows:
+            if self.closed or not self._blocks:
+                break
+            self.flush(_FLUSH_PERIOD_S)
+        else:
+            if not self.closed:
+                self._queued_rows += rows
+                self._offered += runs
+                self._records.append((record, runs, rows))
+                if self._queued_rows >= self._wake_at_rows:
+                    self._wake_at_rows = self._queued_rows + self._batch_rows
+                    self._calls.put(None)
+                return
+        self._offered += runs
+        self._dropped += runs
 
     def flush(self, timeout_s: float | None) -> bool:
-        with self._lock:
-            if self.closed:
-                return not self._thread.is_alive()
-            ticket = self._flushes_asked = self._flushes_asked + 1
-            self._changed.notify_all()
-            return self._changed.wait_for(lambda: self._flushes_done >= ticket, timeout_s)
+        answer: SimpleQueue[None] = SimpleQueue()
+        self._calls.put(answer)
+        if self.closed:
+            return not self._thread.is_alive()
+        try:
+            answer.get(timeout=timeout_s)
+        except Empty:
+            return False
+        return True
 
     def close(self, timeout_s: float | None = CLOSE_TIMEOUT_S) -> None:
-        with self._lock:
-            was_closed, self.closed = self.closed, True
-            self._changed.notify_all()
+        was_closed, self.closed = self.closed, True
+        self._calls.put(None)
         if self._is_abandoned:
             return
         self._thread.join(timeout_s)
-        with self._lock:
-            if self._thread.is_alive():
-                self._is_abandoned = True
-                self._dropped = self._offered - self._written
-                self._note(TimeoutError(f"the disk did not answer within {timeout_s:g} s"))
+        if self._thread.is_alive():
+            self._is_abandoned, self._dropped = True, self._offered - self._written
+            self._note(TimeoutError(f"the disk did not answer within {timeout_s:g} s"))
         if self._dropped and not was_closed:
             _log.warning("%s lost %d of %d runs", self._name, self._dropped, self._offered)
 
     def statistics(self) -> SinkStatistics:
-        with self._lock:
-            return SinkStatistics(self._offered, self._written, self._dropped, self._error)
-
-    def _add(self, record: object, runs: int, rows: int) -> None:
-        batch = self._filling = self._filling or self._output.new_batch()
-        batch.add(record)
-        batch.runs += runs
-        batch.rows += rows
-        self._offered += runs
-        self._queued_rows += rows
-        if batch.rows >= self._batch_rows:
-            self._hand_over()
-
-    def _hand_over(self) -> None:
-        if self._filling is not None:
-            self._full.append(self._filling)
-            self._filling = None
-            self._changed.notify_all()
+        return SinkStatistics(self._offered, self._written, self._dropped, self._error)
 
     def _serve(self) -> None:
         is_last_round = False
         while not is_last_round:
-            with self._lock:
-                self._changed.wait_for(self._has_work, _FLUSH_PERIOD_S)
-                ticket, is_last_round = self._flushes_asked, self.closed
-                self._hand_over()
-                waiting = len(self._full)
-            for _ in range(waiting):
-                self._write(self._full.popleft())
+            callers = []
+            with suppress(Empty):
+                callers.append(self._calls.get(timeout=_FLUSH_PERIOD_S))
+            is_last_round = self.closed
+            while not self._calls.empty():
+                callers.append(self._calls.get())
+            waiting = len(self._records)
+            while waiting:
+                waiting -= self._write_a_batch(waiting)
             self._attempt(self._output.tend, self._dropped)
             if is_last_round:
                 self._attempt(self._output.finish)
-            with self._lock:
-                self._flushes_done = ticket
-                self._changed.notify_all()
+            self._wake_at_rows = self._batch_rows
+            for caller in filter(None, callers):
+                caller.put(None)
 
-    def _has_work(self) -> bool:
-        return bool(self._full) or self.closed or self._flushes_asked > self._flushes_done
-
-    def _write(self, batch: _Batch) -> None:
-        is_written = not self._is_abandoned and self._attempt(self._output.write, batch)
-        with self._lock:
-            self._queued_rows -= batch.rows
-            if self._is_abandoned:
-                self._dropped -= batch.runs  # `close` counted it already
-            if is_written:
-                self._written += batch.runs
-            else:
-                self._dropped += batch.runs
-            self._changed.notify_all()
+    def _write_a_batch(self, at_most: int) -> int:
+        """Write up to that many records, and return how many they were."""
+        batch, records = self._output.new_batch(), list[object]()
+        while len(records) < at_most and batch.rows < self._batch_rows:
+            record, runs, rows = self._records.popleft()
+            records.append(record)
+            batch.runs, batch.rows = batch.runs + runs, batch.rows + rows
+        is_written = not self._is_abandoned and self._attempt(batch.fill, records)
+        is_written = is_written and self._attempt(self._output.write, batch)
+        self._queued_rows -= batch.rows
+        self._dropped += batch.runs * ((not is_written) - self._is_abandoned)  # `close` counts all as dropped
+        self._written += batch.runs * is_written
+        return len(records)
 
     def _attempt(self, action: Any, *arguments: object) -> bool:
         try:

@@ -36,22 +36,18 @@ class ExtremesBatch(Batch):
     def __init__(self) -> None:
         self._stretches: list[_Stretch] = []
 
-    def add(self, record: Sequence[Extremes]) -> None:
-        layout = tuple([(part.model, part.group) for part in record])
-        if not self._stretches or self._stretches[-1].layout != layout:
-            self._stretches.append(_Stretch(layout, array("f"), 0, {}))
-        stretch, column = self._stretches[-1], 0
-        try:
+    def fill(self, records: list[Sequence[Extremes]]) -> None:
+        for record in records:
+            layout = tuple([(part.model, part.group) for part in record])
+            if not self._stretches or self._stretches[-1].layout != layout:
+                self._stretches.append(_Stretch(layout, array("f"), 0, {}))
+            stretch, column = self._stretches[-1], 0
             for part in record:
                 stretch.bounds.fromlist(part.bounds)
                 for tensor, counts in part.excluded.items():
                     stretch.excluded.setdefault(stretch.runs, []).append((column + tensor, counts))
                 column += len(part.group.tensors)
             stretch.runs += 1
-        except BaseException:  # after a Ctrl-C, a part of a run would shift every later one
-            del stretch.bounds[stretch.runs * sum(len(part.bounds) for part in record) :]
-            stretch.excluded.pop(stretch.runs, None)
-            raise
 
     def tensors(self) -> Iterator[tuple[ModelInfo | None, TensorKey, str]]:
         for model, group in {part: None for stretch in self._stretches for part in stretch.layout}:
@@ -63,7 +59,7 @@ class ExtremesBatch(Batch):
     def encode(self, first_run: int) -> tuple[bytes, list[dict[str, Any]]]:
         """Return the runs' bytes, and a companion line for each run with further outputs or exclusions."""
         pieces, notes = [], []
-        for stretch in (stretch for stretch in self._stretches if stretch.runs):
+        for stretch in self._stretches:
             keys, columns, bounds = _merged(stretch)
             is_main, is_input = keys[:, 3] <= 0, keys[:, 3] == TensorInfo.INPUT
             records = np.empty(bounds.shape[:2], RECORD)

@@ -22,7 +22,7 @@ from runtime.backends.litert.backend import LiteRtBackend, XnnpackBackend
 from runtime.backends.litert.clock_check import why_no_clock
 from runtime.backends.litert.context import why_layout_is_unknown
 from runtime.backends.litert.whole_model import LiteRtModel
-from runtime.config.keys import ONNXRUNTIME
+from runtime.config.keys import DEFAULT_BACKENDS, ONNXRUNTIME
 from runtime.engines.base import BackendDescription, ModelDescription, Setup
 from runtime.engines.graph_engine import GraphEngine
 from runtime.engines.litert.delegation import why_not_delegated
@@ -81,6 +81,7 @@ class LiteRtEngine(GraphEngine):
         self._workers = ThreadPoolExecutor(max(2, os.cpu_count() or 1), "optap worker")
         self._kernels_turn = itertools.cycle((True, False))
         self._verdicts: dict[str, dict[Hashable, bool]] = {}
+        self._has_control_flow = any(operator.type in ("IF", "WHILE") for _, operator in model.operators())
         self._mapper: Mapper | None = None
         self._replay: Replay | None = None
         self._said: set[str] = set()
@@ -115,6 +116,9 @@ class LiteRtEngine(GraphEngine):
         ):
             warnings.warn(f"FP16_ENABLE has no effect on {', '.join(without)}", stacklevel=2)
         self.is_repeatable = all(backend.is_repeatable for backend in self.placement.values())
+        self.is_sealed = not setup.visit_sequence and {b.name for b in self.placement.values()} <= set(
+            DEFAULT_BACKENDS
+        )
         self.has_threads = max(config.threads, config.xnnpack_threads or 1, config.litert_threads or 1) > 1
         self.serving_plans = (STEPWISE if config.disable_compile else FUSED,)
         can_replay = all(backend.is_repeatable or not backend.fuses for backend in self.placement.values())
@@ -310,9 +314,10 @@ class LiteRtEngine(GraphEngine):
         """Whether one backend runs it whole, with no control flow to hide tensors in."""
         backends = set(self.placement.values())
         loads_whole = len(backends) == 1 and type(backends.pop()).load is not Backend.load
-        has_control_flow = any(operator.type in ("IF", "WHILE") for _, operator in self.model.operators())
         return (
-            loads_whole and self.serving_plans[0] == FUSED and not (self._splits_branches or has_control_flow)
+            loads_whole
+            and self.serving_plans[0] == FUSED
+            and not (self._splits_branches or self._has_control_flow)
         )
 
     @cached_property

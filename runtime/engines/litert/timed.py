@@ -8,13 +8,12 @@ from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
-from instrument import EventType, Probe, Steps
+from instrument import SUBGRAPH_TAG, EventType, Probe, Steps
 from runtime.backends.litert.clock import COUNT, IS_ON, SIGNATURE, Clock, Node
 from runtime.backends.litert.whole_model import LiteRtModel
 from runtime.engines.litert.layout import Layout, Mapper
 from runtime.engines.litert.shapes import RunShapes
 from runtime.errors import InferenceError
-from runtime.executors.base import timing_subgraph
 from runtime.graph.model import Array
 from runtime.planning.plans import Request, WholeModelPlan
 
@@ -92,20 +91,19 @@ class TimedPlan(WholeModelPlan):
         try:
             if probe is None:
                 return self._runners[subgraph].run(inputs)
-            if probe.wants & _TIMES and not probe.wants_live & probe.wants & _DEFAULT:
-                return self._run_timed(subgraph, inputs, probe)
             if probe.wants & _TIMES:
-                with timing_subgraph(probe, _DEFAULT, subgraph):
-                    return self._run_timed(subgraph, inputs, probe)
+                tape, invoke, is_failed = self._reader.tape, None, True
+                if probe.wants_live & probe.wants & _DEFAULT:
+                    invoke = probe.begin(SUBGRAPH_TAG, 0, subgraph=subgraph, type=EventType.DEFAULT)
+                try:
+                    tape[COUNT], tape[IS_ON] = 0, 1
+                    outputs, is_failed = self._runners[subgraph].run(inputs), False
+                    return outputs
+                finally:
+                    tape[IS_ON] = 0
+                    self._reader.publish(probe)
+                    if invoke:
+                        probe.end(invoke, failed=is_failed)
         except (RuntimeError, ValueError, MemoryError) as error:
             raise InferenceError(f"the run failed: {error}") from error
         return super().run(request, probe)
-
-    def _run_timed(self, subgraph: int, inputs: Sequence[Array], probe: Probe) -> list[Array]:
-        tape = self._reader.tape
-        try:
-            tape[COUNT], tape[IS_ON] = 0, 1
-            return self._runners[subgraph].run(inputs)
-        finally:
-            tape[IS_ON] = 0
-            self._reader.publish(probe)
