@@ -101,8 +101,7 @@ def read_litert_model(file: ModelFile) -> Model | None:
 
 def read_onnx_model(file: ModelFile) -> OnnxModel | None:
     """Read an .onnx file. Return None for any other kind."""
-    folder = file.path.parent if file.path else None
-    return read_onnx(bytes(file.content), file.name, folder) if is_onnx(file.content) else None
+    return read_onnx(bytes(file.content), file.name, file.path) if is_onnx(file.content) else None
 
 
 def unknown_format(file: ModelFile) -> ModelError:

@@ -24,8 +24,8 @@ def is_onnx(content: bytes) -> bool:
     )
 
 
-def read_onnx(content: bytes, name: str, folder: Path | None) -> OnnxModel:
-    """`folder` is where its external data lies. The hash covers that data too."""
+def read_onnx(content: bytes, name: str, path: Path | None) -> OnnxModel:
+    """Its external data lies beside `path`. The hash covers that data too."""
     try:
         import onnx
     except ImportError as error:
@@ -40,8 +40,9 @@ def read_onnx(content: bytes, name: str, folder: Path | None) -> OnnxModel:
         _read_graph(onnx.shape_inference.infer_shapes(proto).graph, subgraphs)
     except Exception as error:  # protobuf and onnx share no base class for their errors
         raise ModelError(f"it is a damaged ONNX file ({' '.join(str(error).split())})") from error
-    data_files = tuple(_data_file(folder, location) for location in locations)
-    digest = hashlib.sha256(content)
+    data_files = tuple(_data_file(path.parent if path else None, location) for location in locations)
+    onnx_file, graphs = OnnxFile(content, path, data_files), list(_graphs(proto.graph))
+    digest = onnx_file.digest.copy()
     for data_file in data_files:
         with data_file.path.open("rb") as file:
             digest.update(hashlib.file_digest(file, "sha256").digest())
@@ -49,7 +50,9 @@ def read_onnx(content: bytes, name: str, folder: Path | None) -> OnnxModel:
         tuple(subgraphs[index] for index in sorted(subgraphs)),
         name=name,
         hash=digest.hexdigest(),
-        file=OnnxFile(content, folder if data_files else None, data_files),
+        file=onnx_file,
+        node_names={index: [node.name for node in graph.node] for index, graph in enumerate(graphs)},
+        constant_names=frozenset(name for graph in graphs for name in _constant_names(graph)),
     )
 
 
@@ -58,22 +61,36 @@ def nested_graphs(node: Any) -> Iterator[tuple[str, Any]]:
     return ((attribute.name, attribute.g) for attribute in node.attribute if attribute.HasField("g"))
 
 
-def _stored_tensors(graph: Any) -> Iterator[Any]:
-    yield from graph.initializer
+def stored_tensors(graph: Any) -> Iterator[Any]:
+    """Yield the weights and tensor attributes of a graph and of those nested in it."""
+    for each in _graphs(graph):
+        yield from each.initializer
+        yield from (
+            attribute.t for node in each.node for attribute in node.attribute if attribute.HasField("t")
+        )
+
+
+def _graphs(graph: Any) -> Iterator[Any]:
+    """Yield a graph and those nested in it, in the order of their subgraph indexes."""
+    yield graph
     for node in graph.node:
-        yield from (attribute.t for attribute in node.attribute if attribute.HasField("t"))
         for _, nested in nested_graphs(node):
-            yield from _stored_tensors(nested)
+            yield from _graphs(nested)
+
+
+def _constant_names(graph: Any) -> Iterator[str]:
+    yield from (tensor.name for tensor in graph.initializer)
+    yield from (name for node in graph.node if node.op_type == "Constant" for name in node.output)
 
 
 def _external_locations(graph: Any) -> list[str]:
-    entries = (entry for tensor in _stored_tensors(graph) for entry in tensor.external_data)
+    entries = (entry for tensor in stored_tensors(graph) for entry in tensor.external_data)
     return sorted({entry.value for entry in entries if entry.key == "location"})
 
 
 def _drop_weights(graph: Any) -> None:
     """Shape inference copies the model twice, and reads only small constants."""
-    for tensor in _stored_tensors(graph):
+    for tensor in stored_tensors(graph):
         if np.prod(tensor.dims) > _LARGEST_SHAPE_CONSTANT_ELEMENTS:
             tensor.ClearField("raw_data")
 

@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import hashlib
 import math
+import mmap
 import os
+import tempfile
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -12,6 +16,8 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+
+from runtime.errors import ModelError
 
 Array = NDArray[Any]
 Shape = tuple[int, ...]
@@ -159,16 +165,46 @@ class MappedFile:
         return os.path.samestat(now, self.status) and now.st_mtime_ns == self.status.st_mtime_ns
 
 
-@dataclass(frozen=True, eq=False)
 class OnnxFile:
-    content: bytes
-    folder: Path | None = None
-    """Where its external data lies, if it has any."""
-    data_files: tuple[MappedFile, ...] = ()
+    """Gives an ONNX file's bytes. It holds them until `release`, and after that reads them when asked."""
 
-    @property
-    def size_bytes(self) -> int:
-        return len(self.content) + sum(file.status.st_size for file in self.data_files)
+    def __init__(self, content: bytes, path: Path | None, data_files: tuple[MappedFile, ...]) -> None:
+        self.data_files = data_files
+        self.folder = path.parent if path and data_files else None
+        """Where its external data lies, if it has any."""
+        self.size_bytes = len(content) + sum(file.status.st_size for file in data_files)
+        self.digest = hashlib.sha256(content)
+        """The hash of the file itself. Copy it before adding to it."""
+        self._path = path
+        self._kept: bytes | mmap.mmap | None = content
+
+    def read(self) -> bytes:
+        """Return the bytes that were opened, or raise ModelError if they are no longer to be had."""
+        if (kept := self._kept) is not None:
+            content = kept[:]
+            if isinstance(kept, mmap.mmap) and hasattr(mmap, "MADV_DONTNEED"):
+                kept.madvise(mmap.MADV_DONTNEED)  # or the pages just read would stay resident
+            return content
+        with suppress(OSError):
+            content = self._path.read_bytes() if self._path else b""
+            if hashlib.sha256(content).digest() == self.digest.digest():
+                return content
+        raise ModelError(f"{self._path} has changed or gone since the model was opened; open it again")
+
+    def release(self, *, keeps_copy: bool) -> None:
+        """Free the bytes if they came from a regular file, which `read` then needs to find unchanged.
+
+        With `keeps_copy` they go to a temporary file without a name instead, or stay if there is no room.
+        """
+        if not (isinstance(self._kept, bytes) and self._path and self._path.is_file()):
+            return
+        if not keeps_copy:
+            self._kept = None
+            return
+        with suppress(OSError), tempfile.TemporaryFile() as copy:
+            copy.write(self._kept)
+            copy.flush()
+            self._kept = mmap.mmap(copy.fileno(), 0, access=mmap.ACCESS_READ)
 
 
 @dataclass(frozen=True, eq=False)
@@ -197,3 +233,7 @@ class OnnxModel(Model):
     """Its subgraphs only describe it, and hold no weights: onnxruntime loads the `file`."""
 
     file: OnnxFile
+    node_names: Mapping[int, Sequence[str]]
+    """For each subgraph, the name of each node, which may be empty."""
+    constant_names: frozenset[str]
+    """The names of the weights and of the outputs of Constant nodes, in all subgraphs."""

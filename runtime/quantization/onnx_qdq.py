@@ -82,7 +82,7 @@ def _quantizable_proto(file: OnnxFile) -> Any:
     """Load the model with every weight as a plain initializer, in an opset that has per-channel scales."""
     import onnx
 
-    proto = onnx.load_model_from_string(file.content)
+    proto = onnx.load_model_from_string(file.read())
     if file.folder:
         onnx.load_external_data_for_model(proto, str(file.folder))
     proto.ir_version = max(proto.ir_version, _PER_CHANNEL_IR_VERSION)

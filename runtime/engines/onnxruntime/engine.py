@@ -2,35 +2,47 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Self
 
-from instrument import EventType
-from runtime.engines.base import BackendDescription, Setup
+import numpy as np
+
+from instrument import EventType, raise_if_interruption
+from runtime.engines.base import BackendDescription, ModelDescription, Setup
 from runtime.engines.graph_engine import GraphEngine
 from runtime.engines.onnxruntime.fused import SessionModel
 from runtime.engines.onnxruntime.kernels import split_into_kernels
-from runtime.engines.onnxruntime.opener import NAME, Opener
+from runtime.engines.onnxruntime.opener import CPU_PROVIDER, NAME, Opener
+from runtime.engines.onnxruntime.profiler import RunProfiler
+from runtime.engines.onnxruntime.reader import ProfileReader
+from runtime.engines.onnxruntime.serving import ServingPlan, Timing
 from runtime.engines.onnxruntime.stepwise import StepwisePlan
 from runtime.engines.onnxruntime.tapped import TappedPlan
 from runtime.errors import ModelError, PlanError
 from runtime.formats.loading import ModelFile, read_onnx_model
 from runtime.graph.model import OnnxModel
+from runtime.graph.random_inputs import random_inputs
 from runtime.planning.placement import OperatorKey
-from runtime.planning.plans import FUSED, STEPWISE, TAPPED, Plan, WholeModelPlan
+from runtime.planning.plans import FUSED, STEPWISE, TAPPED, TIMED, Plan
 
-_RANDOM_TYPES = ("Random", "Multinomial", "Bernoulli")
+_log = logging.getLogger("optap")
+
 _STEPWISE_AND_TAPPED = f"{STEPWISE}-{TAPPED}"
+_TAPPED_AND_TIMED = f"{TAPPED}-{TIMED}"
 
 
 class OnnxEngine(GraphEngine):
+    model: OnnxModel
+    serving_plans = FUSED, TIMED
     notes = ("Its operator events are onnxruntime's kernels, so it has no delegate kernel events.",)
     _opener: Opener | None = None
-
-    def __init__(self, model: OnnxModel) -> None:
-        super().__init__(model)
-        self._file, self._source = model.file, model.subgraphs[0]
-        self.is_repeatable = not any(str(op.type).startswith(_RANDOM_TYPES) for _, op in model.operators())
+    _serving: ServingPlan | None = None
+    _timing: Timing | None = None
+    _fallback_note = ""
+    """Says why the serving instance cannot be timed, once that has been found."""
+    _has_warned = False
 
     @classmethod
     def open(cls, file: ModelFile) -> Self | None:
@@ -41,27 +53,77 @@ class OnnxEngine(GraphEngine):
             raise ModelError(f"{self.model.name} is an ONNX model; add {NAME} to the backends")
         self._opener, self.has_threads = Opener(setup.config), setup.config.threads > 1
 
+    def explain(self) -> ModelDescription:
+        """Give each operator the provider that its events name."""
+        description = self.describe()
+        if self._opener is None:
+            return description
+        notes = description.notes if self._can_time() else (*description.notes, self._fallback_note)
+        providers = self._providers(self._opener)
+        operators = [
+            operator._replace(backend=provider)
+            if (provider := providers.get((operator.subgraph, operator.index)))
+            else operator._replace(note="a trial run did not show its provider")
+            for operator in description.operators
+        ]
+        return replace(description, operators=operators, notes=notes)
+
     def plan_for(self, wants: int, wants_live: int) -> str:
-        if wants & (EventType.OPERATOR_INVOKE_EVENT | EventType.TRIAL_EVENT):
-            return _STEPWISE_AND_TAPPED if wants & EventType.TENSOR_EVENT else STEPWISE
-        return TAPPED if wants & EventType.TENSOR_EVENT else FUSED
+        assert self._opener is not None
+        has_tensors = wants & EventType.TENSOR_EVENT
+        if not wants & EventType.OPERATOR_INVOKE_EVENT:
+            return TAPPED if has_tensors else FUSED
+        if not wants_live & EventType.OPERATOR_INVOKE_EVENT and self._opener.config.timing != STEPWISE:
+            if self._can_time():
+                return _TAPPED_AND_TIMED if has_tensors else TIMED
+            if not self._has_warned:
+                self._has_warned = True
+                _log.warning("%s: %s", self.model.name, self._fallback_note)
+        if not self._opener.is_on_cpu:
+            raise PlanError(f"operators can be stepped only when {CPU_PROVIDER} is the one provider")
+        return _STEPWISE_AND_TAPPED if has_tensors else STEPWISE
 
     def build(self, name: str) -> Plan:
-        opener = self._opener
+        opener, model = self._opener, self.model
         assert opener is not None
-        plan: Plan
-        if name == FUSED:
-            plan = WholeModelPlan(SessionModel(opener.open(self._file), self._source))
-            plan.is_thread_safe = True
+        if name in self.serving_plans:
+            self._serving = ServingPlan(
+                SessionModel(opener.open(model.file), model.subgraphs[0]), self._timing
+            )
+            # With threads, a forked child must build its own instance, whatever has become of the file.
+            model.file.release(keeps_copy=self.has_threads)
+            return self._serving
+        if name in (TAPPED, _TAPPED_AND_TIMED):
+            plan = TappedPlan(opener, model)
+            if name == _TAPPED_AND_TIMED:
+                plan.publishes = int(EventType.TENSOR_EVENT)
             return plan
-        if name == TAPPED:
-            plan = TappedPlan(opener, self._file, self._source)
-        elif opener.is_on_cpu:
-            tapped = TappedPlan(opener, self._file, self._source) if name == _STEPWISE_AND_TAPPED else None
-            plan = StepwisePlan(split_into_kernels(opener, self._file, self._source), self._source, tapped)
-        else:
-            raise PlanError("operators can be timed only when CPUExecutionProvider is the one provider")
-        return plan
+        tapped = TappedPlan(opener, model) if name == _STEPWISE_AND_TAPPED else None
+        return StepwisePlan(split_into_kernels(opener, model), model.subgraphs[0], tapped)
+
+    def _can_time(self) -> bool:
+        """Set the timed plan up, the first time. Return whether this onnxruntime allows it."""
+        if not (self._timing or self._fallback_note):
+            try:
+                timing = Timing(RunProfiler(), ProfileReader(self.model))
+            except PlanError as error:
+                self._fallback_note = f"Operators are timed stepwise, on a slower copy of the model: {error}."
+            else:
+                if self._serving:
+                    self._serving.timing = timing
+                self._timing = timing
+        return self._timing is not None
+
+    def _providers(self, opener: Opener) -> Mapping[OperatorKey, str]:
+        """Among several providers, only a run shows which one has an operator."""
+        if opener.is_on_cpu:
+            return dict.fromkeys(self._backend_names(), CPU_PROVIDER)
+        try:
+            inputs = random_inputs(self.model.subgraphs[0], np.random.default_rng(0))
+            return self._serving.providers_in((0, inputs)) if self._serving else {}
+        except Exception as error:  # the model may refuse made-up inputs, with an error of any class
+            raise_if_interruption(error)
+            return {}
 
     def _backend_names(self) -> Mapping[OperatorKey, str]:
         return {(subgraph.index, operator.index): NAME for subgraph, operator in self.model.operators()}

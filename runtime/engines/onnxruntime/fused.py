@@ -35,5 +35,7 @@ class SessionModel(WholeModel):
         self._session = session
         self._subgraph = subgraph
 
-    def run(self, subgraph: int, inputs: Sequence[Array]) -> list[Array]:
-        return list(map(as_array, self._session.run(self.output_names, feeds_of(self._subgraph, inputs))))
+    def run(self, subgraph: int, inputs: Sequence[Array], options: Any = None) -> list[Array]:
+        """`options` are onnxruntime's RunOptions."""
+        feeds = feeds_of(self._subgraph, inputs)
+        return list(map(as_array, self._session.run(self.output_names, feeds, options)))

@@ -9,12 +9,15 @@ from typing import Any
 
 import numpy as np
 
-from instrument import OperatorInfo
-from runtime.engines.onnxruntime.coverage import Coverage
-from runtime.engines.onnxruntime.opener import NAME, Opener
+from instrument import Step
+from runtime.engines.onnxruntime.dataflow import Dataflow
+from runtime.engines.onnxruntime.mapping import KernelMap
+from runtime.engines.onnxruntime.naming import steps_of
+from runtime.engines.onnxruntime.opener import CPU_PROVIDER, Opener
 from runtime.engines.onnxruntime.optimised import names_read_by, optimised_model
+from runtime.engines.onnxruntime.profile import Kernel
 from runtime.errors import PlanError
-from runtime.graph.model import Array, OnnxFile, Subgraph, Tensor
+from runtime.graph.model import Array, OnnxModel, Tensor
 
 _FIRST_IR_WITH_PLAIN_INITIALIZERS = 4
 _TYPES_NUMPY_LACKS = ("bfloat16", "float8", "float4", "int4", "int2")
@@ -22,11 +25,10 @@ _TYPES_NUMPY_LACKS = ("bfloat16", "float8", "float4", "int4", "int2")
 
 @dataclass(frozen=True)
 class OptimisedKernel:
-    type: str
-    index: int
-    """That of the last node it covers, or if it is unmapped one below -1, rising in the order of the run."""
-    info: OperatorInfo
+    step: Step
     """Without what depends on the request's shapes."""
+    merged: list[Step]
+    """The steps of the other nodes whose work it does."""
     run: Callable[[list[str], dict[str, Any]], list[Any]]
     inputs: list[str]
     """Those that are fed, which weights are not."""
@@ -43,10 +45,10 @@ class KernelSequence:
     constant_outputs: Mapping[str, Array]
 
 
-def split_into_kernels(opener: Opener, file: OnnxFile, source: Subgraph) -> KernelSequence:
+def split_into_kernels(opener: Opener, model: OnnxModel) -> KernelSequence:
     import onnx
 
-    with optimised_model(opener, file) as (proto, folder):
+    with optimised_model(opener, model.file) as (_, proto, folder):
         graph = proto.graph
         weights = {tensor.name: tensor for tensor in graph.initializer}
         types = {value.name: value.type for value in graph.input}
@@ -57,7 +59,7 @@ def split_into_kernels(opener: Opener, file: OnnxFile, source: Subgraph) -> Kern
             for name in (*names_read_by(node), *node.output)
             if name not in answers
         }
-        coverage = Coverage(source, {*last_users, *answers})
+        steps = _steps_of_nodes(graph.node, Dataflow(model, model.subgraphs[0]))
         kernels = []
         for position, node in enumerate(graph.node):
             reads = names_read_by(node)
@@ -75,19 +77,10 @@ def split_into_kernels(opener: Opener, file: OnnxFile, source: Subgraph) -> Kern
                 if any(name in output.type for name in _TYPES_NUMPY_LACKS):
                     raise PlanError(f"{output.name!r} is a {output.type}, which onnxruntime cannot hand over")
                 types[output.name] = _parse_type(output.type)
-            covered = coverage.claim(inputs, outputs)
-            covers = tuple(map(source.operator_name, covered))
-            info = OperatorInfo(
-                covers[-1] if covers else f"unmapped {node.name or outputs[0]}",
-                NAME,
-                covers=covers,
-                is_quantized=node.op_type.startswith(("QLinear", "QGemm")) or "Integer" in node.op_type,
-            )
             kernels.append(
                 OptimisedKernel(
-                    node.op_type,
-                    covered[-1].index if covered else position - len(graph.node) - 1,
-                    info,
+                    steps[position][0],
+                    steps[position][1:],
                     session.run,
                     inputs,
                     outputs,
@@ -97,6 +90,22 @@ def split_into_kernels(opener: Opener, file: OnnxFile, source: Subgraph) -> Kern
             )
         constants = {n: onnx.numpy_helper.to_array(weights[n], str(folder)) for n in answers & weights.keys()}
     return KernelSequence(kernels, constants)
+
+
+def _steps_of_nodes(nodes: Sequence[Any], flow: Dataflow) -> list[list[Step]]:
+    """Map the saved graph as a profile is mapped. It lacks the nodes' numbers, which their outputs tell."""
+    numbers = {node: number for number, node in enumerate(flow.loaded)}
+    kernels = []
+    for position, node in enumerate(nodes):
+        maker = flow.makers.get(next(filter(None, node.output), ""), -1)
+        is_kept = maker in numbers and (flow.operators[maker].type, flow.names[maker]) == (
+            node.op_type,
+            node.name,
+        )
+        number = numbers[maker] if is_kept else len(numbers) + position
+        kernels.append(Kernel(node.name or f"{node.op_type}_{number}", node.op_type, number, CPU_PROVIDER))
+    roles = KernelMap(flow, kernels).roles
+    return [steps_of(kernel, role, flow.subgraph) for kernel, role in zip(kernels, roles, strict=True)]
 
 
 def _saved(part: Any, whole: Any, folder: Path) -> Path:

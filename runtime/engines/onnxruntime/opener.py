@@ -12,6 +12,8 @@ from runtime.errors import ModelError
 from runtime.graph.model import OnnxFile
 
 NAME = ONNXRUNTIME
+CPU_PROVIDER = "CPUExecutionProvider"
+WEIGHTS_FILE = "optimised-weights.bin"
 
 _LOG_ONLY_FATAL = 4
 
@@ -32,8 +34,8 @@ class Opener:
     def properties(self) -> Mapping[str, str]:
         return {NAME: self._library.__version__, "providers": ";".join(self.config.providers)}
 
-    def open(self, file: OnnxFile, *, save_optimised_as: Path | None = None) -> Any:
-        """A fully optimised InferenceSession."""
+    def open(self, file: OnnxFile, *, addition: bytes = b"", save_optimised_as: Path | None = None) -> Any:
+        """Return a fully optimised InferenceSession. `addition` is a ModelProto to merge into the file's."""
         if changed := [data.path.name for data in file.data_files if not data.is_unchanged()]:
             raise ModelError(f"{changed[0]} has changed since the model was opened; open it again")
         options = self._options()
@@ -44,9 +46,10 @@ class Opener:
         if save_optimised_as:
             options.optimized_model_filepath = str(save_optimised_as)
             options.add_session_config_entry(
-                "session.optimized_model_external_initializers_file_name", "weights.bin"
+                "session.optimized_model_external_initializers_file_name", WEIGHTS_FILE
             )
-        return self._session(file.content, options)
+        # Protobuf merges messages that follow one another, so the weights need not be parsed.
+        return self._session(file.read() + addition, options)
 
     def open_kernel(self, path: Path) -> Any:
         """An InferenceSession for one node of an optimised graph."""
@@ -54,7 +57,9 @@ class Opener:
         options.graph_optimization_level = self._library.GraphOptimizationLevel.ORT_DISABLE_ALL
         # With an arena each, no kernel could reuse the memory that the one before left in the cache.
         options.enable_cpu_mem_arena = options.enable_mem_pattern = False
-        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        options.intra_op_num_threads = (
+            1  # sessions cannot share a pool, so more would be more for each kernel
+        )
         return self._session(str(path), options)
 
     def _options(self) -> Any:

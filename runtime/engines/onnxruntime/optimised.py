@@ -2,26 +2,53 @@
 
 from __future__ import annotations
 
+import hashlib
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from runtime.engines.onnxruntime.opener import Opener
-from runtime.formats.onnx_reader import nested_graphs
+from runtime.engines.onnxruntime.opener import WEIGHTS_FILE, Opener
+from runtime.formats.onnx_reader import nested_graphs, stored_tensors
 from runtime.graph.model import OnnxFile
 
 
+class Optimised(NamedTuple):
+    """A session, with the graph that it runs."""
+
+    session: Any
+    proto: Any
+    folder: Path
+    """The temporary folder that holds the graph's weights."""
+
+    def fingerprint(self) -> list[bytes]:
+        """Return what is equal for two sessions only if they run the same kernels on the same weights."""
+        graph = type(self.proto.graph)()
+        graph.CopyFrom(self.proto.graph)
+        for tensor in stored_tensors(graph):
+            place = {entry.key: entry.value for entry in tensor.external_data}
+            # onnxruntime may leave the weights of the user's own data files where they are.
+            if place.get("location") == WEIGHTS_FILE:
+                with (self.folder / WEIGHTS_FILE).open("rb") as file:
+                    file.seek(int(place.get("offset", 0)))
+                    tensor.raw_data = hashlib.sha256(file.read(int(place.get("length", -1)))).digest()
+                tensor.ClearField("external_data")
+        for node in graph.node:
+            node.ClearField("name")
+            node.attribute.sort(key=lambda attribute: attribute.name)
+        return sorted(part.SerializeToString() for part in (*graph.node, *graph.initializer))
+
+
 @contextmanager
-def optimised_model(opener: Opener, file: OnnxFile) -> Iterator[tuple[Any, Path]]:
-    """Its ModelProto, and the temporary folder that holds its weights."""
+def optimised_model(opener: Opener, file: OnnxFile, addition: bytes = b"") -> Iterator[Optimised]:
+    """Open a session that saves its graph. The session may be kept after the `with` block."""
     import onnx
 
     with tempfile.TemporaryDirectory(prefix="optap-", ignore_cleanup_errors=True) as folder:
         path = Path(folder, "optimised.onnx")
-        opener.open(file, save_optimised_as=path)
-        yield onnx.load(path, load_external_data=False), path.parent
+        session = opener.open(file, addition=addition, save_optimised_as=path)
+        yield Optimised(session, onnx.load(path, load_external_data=False), path.parent)
 
 
 def names_read_by(node: Any) -> list[str]:

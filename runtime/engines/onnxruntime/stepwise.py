@@ -31,7 +31,7 @@ class StepwisePlan(Plan):
         self._source = source
         self._tapped = tapped
         self._output_names = [source.tensors[tensor].name for tensor in source.outputs]
-        self._infos = [kernel.info for kernel in self._kernels]
+        self._infos = [kernel.step.operator for kernel in self._kernels]
         self._shapes: list[object] = [None] * len(self._kernels)
         self._steps: Steps | None = None
 
@@ -41,7 +41,7 @@ class StepwisePlan(Plan):
             self._run_kernels(values, probe)
         if probe and self._tapped:
             probe.wants &= ~EventType.DEFAULT.value
-            return self._tapped.run(request, probe)  # with random operators, the draw that observers saw
+            return self._tapped.run(request, probe)
         return [as_array(values[name]).copy() for name in self._output_names]
 
     def _run_kernels(self, values: dict[str, Any], probe: Probe | None) -> None:
@@ -50,21 +50,25 @@ class StepwisePlan(Plan):
         is_failed = False
         try:
             for position, kernel in enumerate(self._kernels):
-                feeds = {name: values[name] for name in kernel.inputs}
-                event = live.begin(kernel.type, kernel.index, self._infos[position]) if live else None
-                is_failed, start_ns = True, perf_counter_ns()
+                feeds, step = {name: values[name] for name in kernel.inputs}, kernel.step
+                event = live.begin(step.tag, step.index, self._infos[position]) if live else None
+                is_failed, start_ns, count = True, perf_counter_ns(), len(times_ns)
                 try:
                     outputs = kernel.run(kernel.outputs, feeds)
                     times_ns += start_ns, perf_counter_ns()
                     self._keep(position, feeds, outputs, values)
                     is_failed = False
                 except Exception as error:
-                    times_ns[2 * position :] = start_ns, perf_counter_ns()
-                    raise _failure(kernel, error) from error
+                    times_ns[count:] = start_ns, perf_counter_ns()
+                    raise _failure(step, error) from error
                 finally:
                     if live and event:
                         event.operator = self._infos[position]
                         live.end(event, failed=is_failed)
+                times_ns += times_ns[-1:] * (2 * len(kernel.merged))
+                if live:
+                    for merged in kernel.merged:
+                        live.end(live.begin(merged.tag, merged.index, merged.operator))
         finally:
             if probe and not live:
                 probe.spans(self._current_steps(), times_ns, failed=[len(times_ns) // 2 - 1] * is_failed)
@@ -83,15 +87,20 @@ class StepwisePlan(Plan):
     def _current_steps(self) -> Steps:
         if self._steps is None:
             pairs = zip(self._kernels, self._infos, strict=True)
-            self._steps = Steps(Step(kernel.type, kernel.index, info) for kernel, info in pairs)
+            self._steps = Steps(
+                step
+                for kernel, info in pairs
+                for step in (kernel.step._replace(operator=info), *kernel.merged)
+            )
         return self._steps
 
 
 def _describe(kernel: OptimisedKernel, feeds: Mapping[str, Any], outputs: Sequence[Any]) -> OperatorInfo:
     read = [item if isinstance(item, Tensor) else as_array(feeds[item]) for item in kernel.operands]
     written = list(map(as_array, outputs))
+    assert kernel.step.operator is not None
     return replace(
-        kernel.info,
+        kernel.step.operator,
         input_shapes=tuple(item.shape for item in read),
         output_shapes=tuple(array.shape for array in written),
         size_bytes=sum(array.nbytes for array in written)
@@ -99,5 +108,5 @@ def _describe(kernel: OptimisedKernel, feeds: Mapping[str, Any], outputs: Sequen
     )
 
 
-def _failure(kernel: OptimisedKernel, error: Exception) -> InferenceError:
-    return InferenceError(f"operator {kernel.index} ({kernel.type}) on {NAME} failed: {error}")
+def _failure(step: Step, error: Exception) -> InferenceError:
+    return InferenceError(f"operator {step.index} ({step.tag}) on {NAME} failed: {error}")

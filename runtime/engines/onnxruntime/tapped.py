@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from typing import Any
 
 from instrument import EventType, Probe, TensorGroup
 from runtime.engines.onnxruntime.fused import SessionModel
 from runtime.engines.onnxruntime.opener import Opener
 from runtime.engines.onnxruntime.optimised import optimised_model
-from runtime.graph.model import Array, OnnxFile, Operator, Subgraph
+from runtime.graph.model import Array, OnnxFile, OnnxModel, Operator, Subgraph
 from runtime.graph.taps import taps_of
 from runtime.planning.plans import Request, WholeModelPlan
 
+_RANDOM_TYPES = ("Random", "Multinomial", "Bernoulli")
 _FLOAT_TYPES = {"tensor(float)": "float32", "tensor(float16)": "float16", "tensor(double)": "float64"}
 
 
@@ -36,14 +38,10 @@ class TappedPlan(WholeModelPlan):
 
     is_thread_safe = True
 
-    def __init__(self, opener: Opener, file: OnnxFile, source: Subgraph) -> None:
-        import onnx
-
-        wanted = _tensors_to_tap(opener, file, source)
-        extra = [onnx.ValueInfoProto(name=source.tensors[i].name) for i in wanted if i not in source.outputs]
-        # Protobuf merges messages that follow one another, so the weights need not be parsed.
-        addition = onnx.ModelProto(graph=onnx.GraphProto(output=extra)).SerializeToString()
-        session = opener.open(replace(file, content=file.content + addition))
+    def __init__(self, opener: Opener, model: OnnxModel) -> None:
+        source = model.subgraphs[0]
+        session, has_same_kernels = _open_tapped(opener, model.file, source)
+        self.gives_answer = has_same_kernels and not any(_is_random(op) for _, op in model.operators())
         whole = SessionModel(session, source)
         super().__init__(whole)
         self._answers = len(source.outputs)
@@ -70,11 +68,33 @@ class TappedPlan(WholeModelPlan):
         return outputs[: self._answers]
 
 
-def _tensors_to_tap(opener: Opener, file: OnnxFile, source: Subgraph) -> list[int]:
+def _open_tapped(opener: Opener, file: OnnxFile, source: Subgraph) -> tuple[Any, bool]:
+    """Return the session, and whether its optimised graph is the same as the serving session's."""
     computed = [i for operator in source.operators if operator.type != "Constant" for i in operator.outputs]
-    if opener.is_on_cpu:  # other providers do not tell what they fuse
-        with optimised_model(opener, file) as (proto, _):
-            surviving = {name for node in proto.graph.node for name in node.output}
-        needed = {i for op in weighted_operators(source) for i in (op.inputs[0], *op.outputs)}
-        computed = [i for i in computed if i in needed or source.tensors[i].name in surviving]
-    return [i for i in computed if source.tensors[i].element_type in (*_FLOAT_TYPES.values(), "unknown")]
+    if not opener.is_on_cpu:  # other providers do not tell what they fuse
+        return opener.open(file, addition=_as_outputs(source, computed)), False
+    with optimised_model(opener, file) as plain:
+        surviving = {name for node in plain.proto.graph.node for name in node.output}
+        fingerprint = plain.fingerprint()
+    del plain  # its session holds a copy of the weights
+    needed = {i for op in weighted_operators(source) for i in (op.inputs[0], *op.outputs)}
+    wanted = [i for i in computed if i in needed or source.tensors[i].name in surviving]
+    with optimised_model(opener, file, _as_outputs(source, wanted)) as tapped:
+        return tapped.session, tapped.fingerprint() == fingerprint
+
+
+def _as_outputs(source: Subgraph, tensors: list[int]) -> bytes:
+    """Return a ModelProto that makes outputs of those of these tensors that may be float."""
+    import onnx
+
+    floats = [i for i in tensors if source.tensors[i].element_type in (*_FLOAT_TYPES.values(), "unknown")]
+    extra = [onnx.ValueInfoProto(name=source.tensors[i].name) for i in floats if i not in source.outputs]
+    return bytes(onnx.ModelProto(graph=onnx.GraphProto(output=extra)).SerializeToString())
+
+
+def _is_random(operator: Operator) -> bool:
+    """Each session has its own generators. A node of a type outside the standard may hide one."""
+    from onnx import defs
+
+    is_training_dropout = operator.type == "Dropout" and len(operator.inputs) > 2
+    return is_training_dropout or operator.type.startswith(_RANDOM_TYPES) or not defs.has(operator.type)

@@ -2,43 +2,21 @@ import numpy as np
 import pytest
 
 import sinks
-from instrument import EventType, NonFiniteWatch, Observer
+from instrument import EventType, NonFiniteWatch
 from runtime import Config, Session, quantization
 from runtime.calibration import calibrate
 from runtime.errors import InferenceError, ModelError
 from runtime.formats.loading import load_model
-
-onnx = pytest.importorskip("onnx")
-onnxruntime = pytest.importorskip("onnxruntime")
-
-OPERATORS, TENSORS = EventType.OPERATOR_INVOKE_EVENT, EventType.TENSOR_EVENT
-X = np.random.default_rng(0).normal(size=(3, 32)).astype(np.float32)
-
-
-class Listener(Observer):
-    def __init__(self, mask):
-        self.mask, self.operators, self.tensors = mask, [], {}
-
-    def on_end(self, event):
-        self.operators.append(event)
-
-    def on_tensor(self, event):
-        self.tensors[event.tag] = np.array(event.data)
-
-
-def parsed(text, **weights):
-    model = onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["" : 17]> {text}')
-    model.graph.initializer.extend(onnx.numpy_helper.from_array(v, name) for name, v in weights.items())
-    return model
-
-
-def dense(seed=1):
-    generator = np.random.default_rng(seed)
-    return parsed(
-        "g (float[N, 32] x) => (float[N, 16] y) { m = MatMul(x, w) a = Add(m, b) y = Relu(a) }",
-        w=generator.normal(size=(32, 16)).astype(np.float32),
-        b=generator.normal(size=16).astype(np.float32),
-    )
+from tests.runtime.engines.onnxruntime.common import (
+    OPERATORS,
+    TENSORS,
+    Listener,
+    X,
+    dense,
+    onnx,
+    onnxruntime,
+    parsed,
+)
 
 
 def assert_same_as_bare(source, *requests):
@@ -60,19 +38,20 @@ def assert_same_as_bare(source, *requests):
 
 
 def test_a_fused_kernel_names_the_nodes_that_it_covers():
-    event = assert_same_as_bare(dense().SerializeToString(), {"x": X[:1]}, {"x": X}).operators[-1]
-    assert (event.metadata1, event.operator.covers) == (2, ("m", "a", "y"))
-    assert (event.operator.backend, event.operator.output_shapes) == ("onnxruntime", ((3, 16),))
+    event = assert_same_as_bare(dense().SerializeToString(), {"x": X[:1]}, {"x": X}).operators[-3]
+    assert (event.metadata1, event.operator.covers) == (0, ("m", "a", "y"))
+    assert (event.operator.backend, event.operator.output_shapes) == ("CPUExecutionProvider", ((3, 16),))
+    assert event.operator.input_shapes == ((3, 32), (32, 16), (16,))
     assert event.operator.size_bytes == 4 * (3 * 32 + 32 * 16 + 16 + 3 * 16)
 
 
-def test_if_reads_the_outer_scope_and_is_one_kernel():
+def test_if_reads_the_outer_scope():
     model = parsed("""g (float[N, 32] x, bool c) => (float[N, 32] y) {
         e = Exp(x)
         y = If(c) <then_branch = t () => (float[N, 32] a) { a = Neg(e) },
                    else_branch = f () => (float[N, 32] b) { b = Add(e, x) }> }""").SerializeToString()
     heard = assert_same_as_bare(model, *({"x": X, "c": np.array(c)} for c in (True, False)))
-    assert [event.tag for event in heard.operators] == ["Exp", "If"] * 2
+    assert [event.tag for event in heard.operators] == ["Exp", "Neg", "If", "Exp", "Add", "If"]
     assert len(load_model(model).subgraphs) == 3
 
 
@@ -151,10 +130,8 @@ def test_the_corpus_answers_as_bare_onnxruntime_does(corpus, name):
         "ultraface_rfb_320": {"input": generator.random((1, 3, 240, 320), np.float32)},
     }[name]
     events = assert_same_as_bare(corpus / "models" / f"{name}.onnx", feeds).operators
-    assert len({event.metadata1 for event in events}) == len(events)
-    for event in events:
-        is_unmapped = event.operator.name.startswith("unmapped")
-        assert is_unmapped == (event.metadata1 < 0) == (not event.operator.covers)
+    assert len({(event.metadata2, event.metadata1) for event in events}) == len(events)
+    assert all(event.metadata1 >= 0 or event.operator.name.startswith("layout change") for event in events)
 
 
 @pytest.fixture(scope="module")
@@ -173,7 +150,10 @@ def padded_sentence(length):
 
 
 def test_minilm_answers_as_bare_onnxruntime_does(minilm):
-    assert_same_as_bare(minilm, padded_sentence(8), padded_sentence(20))
+    events = assert_same_as_bare(minilm, padded_sentence(8), padded_sentence(20)).operators
+    assert min(event.metadata1 for event in events) >= 0
+    sizes = {(event.tag, len(event.operator.covers)) for event in events if event.operator.covers}
+    assert sizes == {("LayerNormalization", 9), ("BiasGelu", 6), ("FusedMatMul", 2)}
 
 
 def test_minilm_is_quantized_from_padded_sentences_of_any_length(minilm, tmp_path):
@@ -209,7 +189,7 @@ def test_a_type_that_numpy_lacks_is_served_but_not_stepped():
     model = parsed(
         "g (float[3, 32] x) => (float[32, 3] y) { b = Cast<to = 16>(x) t = Transpose(b) y = Cast<to = 1>(t) }"
     )
-    with Session(model.SerializeToString()) as session:
+    with Session(model.SerializeToString(), Config(timing="stepwise")) as session:
         (answer,) = session.run(X)
         assert "bfloat16" in str(session.attach(Listener(OPERATORS)).error)
         np.testing.assert_array_equal(session.run(X)[0], answer)

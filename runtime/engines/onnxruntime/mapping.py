@@ -1,0 +1,176 @@
+"""Finds which of the file's nodes each of a graph's kernels stands for, without the optimised graph.
+
+The evidence is, in this order: the number and name that a node keeps if onnxruntime leaves it in place; the
+node or tensor that a new kernel is named after; and the order of the run, if it leaves only one node that a
+kernel of that type can have come from. A kernel for which none of these decides stays unmapped.
+"""
+
+from __future__ import annotations
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from runtime.engines.onnxruntime.dataflow import Dataflow
+from runtime.engines.onnxruntime.fusions import ACTIVATIONS, FOLDED_INTO_WEIGHTS, FUSED_CONV, FUSIONS, Fusion
+from runtime.engines.onnxruntime.profile import Kernel
+
+# onnxruntime adds a token to a name that is taken.
+_TOKENS = re.compile(r"(_token_\d+)+$")
+_BLOCKED = re.compile(r"(.+?)(_bn|_mul)?_nchwc")
+_DERIVED = re.compile(r"(.*?)(/\w+Fusion/?(_token_\d+)?)+")
+# These come from a function or a branch, and so from no node of this graph.
+_INLINED = re.compile(r"_inlfunc_|_if_(then|else)_branch")
+_NO_FUSION = Fusion(frozenset())
+
+
+class Role(NamedTuple):
+    """The nodes that a kernel stands for."""
+
+    node: int
+    """The one that gets the kernel's time."""
+    merged: list[int]
+    """The others, in the file's order."""
+
+
+class KernelMap:
+    """`roles` has an entry for each kernel, which is None if the kernel is unmapped.
+
+    The kernels come in the order of the run. If that failed, `is_whole` is False: a node without a kernel may
+    then simply not have been reached, so nothing is concluded from it.
+    """
+
+    def __init__(self, flow: Dataflow, kernels: Sequence[Kernel], *, is_whole: bool = True) -> None:
+        self._flow, self._kernels = flow, kernels
+        self._positions: dict[int, int] = {}
+        """For each node that has a kernel, that kernel's position in the run."""
+        self.is_contradicted = False
+        """Whether some kernel cannot be from this graph, as when another branch of an If has run."""
+        self._place_by_number()
+        self._place_by_name()
+        while is_whole and self._place_by_order():
+            pass
+        roles = {position: Role(node, []) for node, position in self._positions.items()}
+        for node, position in sorted(self._merged().items()) if is_whole else ():
+            roles[position].merged.append(node)
+        self.roles = [roles.get(position) for position in range(len(kernels))]
+
+    def _place_by_number(self) -> None:
+        flow = self._flow
+        for position, kernel in enumerate(self._kernels):
+            if kernel.node_index < len(flow.loaded):
+                node = flow.loaded[kernel.node_index]
+                name = flow.names[node] or f"{kernel.type}_{kernel.node_index}"
+                if (kernel.name, kernel.type) == (name, self._type(node)):
+                    self._positions[node] = position
+                else:
+                    self.is_contradicted = True
+
+    def _place_by_name(self) -> None:
+        counts = Counter(self._flow.names)
+        named = {name: node for node, name in enumerate(self._flow.names) if name and counts[name] == 1}
+        claims = defaultdict(list)
+        for position, kernel in self._unplaced():
+            if (node := self._namesake(kernel, named)) is not None and node not in self._positions:
+                claims[node].append(position)
+        self._positions.update((node, found[0]) for node, found in claims.items() if len(found) == 1)
+
+    def _namesake(self, kernel: Kernel, named: dict[str, int]) -> int | None:
+        name, fusion = _TOKENS.sub("", kernel.name), _fusion_of(kernel)
+        if (blocked := _BLOCKED.fullmatch(name)) and blocked[1] in self._flow.makers:
+            node = self._flow.makers[blocked[1]]
+            # It is named after the output of the last node that had been merged into it by then.
+            while kernel.type == "Conv" and not blocked[2] and self._type(node) != "Conv":
+                feeders = self._flow.feeders[node]
+                if len(feeders) != 1 or self._type(node) not in ACTIVATIONS | FOLDED_INTO_WEIGHTS:
+                    return None
+                node = feeders[0]
+            return node
+        if derived := _DERIVED.fullmatch(name.removeprefix("fused ")):
+            return named.get(derived[1])
+        for candidate in (kernel.name, name, name.removeprefix("fused ")):
+            # A kernel that is named after its own type has no namesake but by chance.
+            if candidate in named and candidate != kernel.type:
+                is_related = self._type(named[candidate]) in (kernel.type, *fusion.cores)
+                return named[candidate] if is_related else None
+        return None
+
+    def _place_by_order(self) -> bool:
+        """Place the kernels for which only one node is left. Return whether there was any."""
+        families = defaultdict(list)
+        for position, kernel in self._unplaced():
+            if (cores := _fusion_of(kernel).cores) and not _INLINED.search(kernel.name):
+                families[cores].append(position)
+        for cores, positions in families.items():
+            after, before = self._flow.windows(self._positions, len(self._kernels))
+            nodes = [node for node in self._flow.varying_inputs if self._is_free(node, cores)]
+            # If there are as many of each, every node has one of these kernels, and they keep its order.
+            relatives = self._flow.relatives(nodes) if len(nodes) == len(positions) else {}
+            claims = defaultdict(list)
+            for rank, position in enumerate(positions):
+                fitting = [
+                    node
+                    for node in nodes
+                    if after[node] < position < before[node]
+                    and (not relatives or relatives[node][0] <= rank < len(nodes) - relatives[node][1])
+                ]
+                if len(fitting) == 1:
+                    claims[fitting[0]].append(position)
+            if sure := {node: found[0] for node, found in claims.items() if len(found) == 1}:
+                self._positions.update(sure)
+                return True
+        return False
+
+    def _merged(self) -> dict[int, int]:
+        """Return, for each node that was merged into a kernel, that kernel's position."""
+        after, before = self._flow.windows(self._positions, len(self._kernels))
+        merged: dict[int, int] = {}
+        # A chain has first call on a node, since a formula's types also fit the bias before it.
+        for find in (self._chain, self._formula):
+            claims = defaultdict(set)
+            for core, position in self._positions.items():
+                for node in find(core, _fusion_of(self._kernels[position]), merged):
+                    if after[node] <= position <= before[node]:
+                        claims[node].add(position)
+            merged.update((node, found.pop()) for node, found in claims.items() if len(found) == 1)
+        return merged
+
+    def _chain(self, core: int, fusion: Fusion, taken: dict[int, int]) -> list[int]:
+        flow, last = self._flow, core
+        chain = [
+            i for i in flow.feeders[core] if self._is_free(i, fusion.before) and len(flow.readers[i]) == 1
+        ]
+        for types in fusion.after:
+            if len(flow.readers[last]) != 1 or not self._is_free(node := flow.readers[last][0], types):
+                continue
+            is_unfoldable = types is FOLDED_INTO_WEIGHTS and flow.varying_inputs[node] > 1
+            has_own_bias = self._type(core) == "Gemm" and self._type(node) not in ACTIVATIONS
+            if not (is_unfoldable or has_own_bias):
+                chain.append(last := node)
+        return chain
+
+    def _formula(self, core: int, fusion: Fusion, taken: dict[int, int]) -> list[int]:
+        kernel = self._kernels[self._positions[core]]
+        if self._type(core) == kernel.type:  # the file has the whole formula as one node
+            return []
+        found, types = [core], fusion.around and fusion.around | fusion.cores
+        for node in found:
+            neighbours = *self._flow.feeders[node], *self._flow.readers[node]
+            found += [i for i in neighbours if self._is_free(i, types) and i not in taken and i not in found]
+        return found[1:]
+
+    def _unplaced(self) -> list[tuple[int, Kernel]]:
+        placed, count = set(self._positions.values()), len(self._flow.loaded)
+        return [(i, k) for i, k in enumerate(self._kernels) if i not in placed and k.node_index >= count]
+
+    def _is_free(self, node: int, types: frozenset[str]) -> bool:
+        return node not in self._positions and self._type(node) in types
+
+    def _type(self, node: int) -> str:
+        return self._flow.operators[node].type
+
+
+def _fusion_of(kernel: Kernel) -> Fusion:
+    is_blocked = kernel.type == "Conv" and "_nchwc" in kernel.name
+    return FUSED_CONV if is_blocked else FUSIONS.get(kernel.type, _NO_FUSION)
