@@ -9,6 +9,8 @@ from benchmarks.harness import CORPUS
 GROUPS = (
     "bus",
     "tracing",
+    "corpus",
+    "busy",
     "numpy_backend",
     "executors",
     "scheduler",
@@ -42,9 +44,9 @@ def report(group):
     for result in importlib.import_module(f"benchmarks.{group}").run():
         verdict = ""
         if result.bar is not None:
-            verdict = f"{'within' if result.ratio <= result.bar else 'OVER'} {result.bar:g}"
+            verdict = f"{'within' if result.meets(result.bar) else 'MISSES'} {result.bar:g}"
         if result.goal is not None:
-            verdict += f", {'at' if result.ratio <= result.goal else 'short of'} goal {result.goal:g}"
+            verdict += f", {'at' if result.meets(result.goal) else 'short of'} goal {result.goal:g}"
         print(f"  {result.case:<62} {result.ratio:7.3f}  {verdict:<32} {result.note}", flush=True)
 
 

@@ -12,7 +12,7 @@ from time import perf_counter_ns
 import sinks
 from benchmarks.harness import RESNET, Result, cifar_images
 from instrument import TracingObserver
-from runtime import BackendRegistry, Session
+from runtime import BackendRegistry, Config, Session
 from runtime.backends.litert.backend import XnnpackBackend
 
 PAIRS = 20
@@ -33,7 +33,7 @@ def dawdling(call):
 
 
 def record(folder, slow_index):
-    """Trace ResNet-8, with a busy-wait after the kernel of the operator at `slow_index`, if any."""
+    """Trace ResNet-8 stepwise, with a busy-wait after the kernel of the operator at `slow_index`, if any."""
 
     class Dawdling(XnnpackBackend):
         def compile(self, region):
@@ -47,7 +47,7 @@ def record(folder, slow_index):
     registry.register(Dawdling)
     with (
         sinks.ArrowSink(folder, on_full="block") as log,
-        Session(RESNET, registry=registry) as session,
+        Session(RESNET, Config(timing="stepwise"), registry=registry) as session,
         session.attach(TracingObserver(log)),
     ):
         for image in itertools.islice(itertools.cycle(cifar_images()), RUNS + 1):  # the first is cold

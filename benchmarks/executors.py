@@ -7,7 +7,7 @@ from tests import models
 
 
 def serving(model, x, times, *, stepwise=False, **settings):
-    session = Session(model, Config(**settings))
+    session = Session(model, Config(timing="stepwise", **settings))
     if stepwise:
         session.attach(BufferedProfiler(1))
     seconds(lambda: session.run(x), 5)

@@ -2,6 +2,8 @@
 
 import os
 import statistics
+import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Callable
@@ -10,7 +12,10 @@ from pathlib import Path
 
 import numpy as np
 
-CORPUS = Path(os.environ.get("BENCHMARK_CORPUS", Path(__file__).resolve().parents[2] / "shared" / "corpus"))
+_ROOT = Path(__file__).resolve().parents[1]
+_BLOCK_S = 0.01
+
+CORPUS = Path(os.environ.get("BENCHMARK_CORPUS", _ROOT.parent / "shared" / "corpus"))
 RESNET = CORPUS / "models" / "resnet8_float.tflite"
 
 
@@ -21,6 +26,11 @@ class Result:
     bar: float | None = None
     note: str = ""
     goal: float | None = None
+    is_floor: bool = False
+    """Whether the bar and the goal are the least that the ratio should be, and not the most."""
+
+    def meets(self, limit: float) -> bool:
+        return self.ratio >= limit if self.is_floor else self.ratio <= limit
 
     def toward(self, goal: float) -> "Result":
         return replace(self, goal=goal)
@@ -52,45 +62,80 @@ def compare(case: str, ours: Callable[[], float], peer: Callable[[], float], bar
 
 
 def summarised(case: str, pairs: list[tuple[float, float]], bar=None) -> Result:
-    low, ratio, high = statistics.quantiles([mine / theirs for mine, theirs in pairs], n=4)
+    low, ratio, high = statistics.quantiles(
+        [mine / theirs for mine, theirs in pairs], n=4, method="inclusive"
+    )
     peer_us = statistics.median(theirs for _, theirs in pairs) * 1e6
     return Result(case, ratio, bar, f"quartiles {low:.2f}-{high:.2f}; peer {peer_us:,.1f} µs")
 
 
-def compare_in_blocks(case, observing, request, peer, bar, *, runs, block, rounds) -> Result:
-    """Our total time inside `observing(folder)`, opening and closing too, with the peer's runs in between.
+def compare_observed(case, observing, request, peer, bar, goal=None, *, round_s=1.0, runs=None, rounds=5):
+    """Two results: the wall time that our caller sees, and the whole process's CPU time, over the peer's.
 
-    `observing` is a context manager that yields a check, which is called once the clock has stopped.
+    `observing(folder)` is a context manager that yields its sink. A round lasts about `round_s`, or `runs`
+    requests. It takes turns with the peer every 10 ms, and which of the two goes first alternates.
     """
-
-    def measure():
-        with tempfile.TemporaryDirectory() as folder:
-            start, theirs = time.perf_counter(), 0
-            with observing(folder) as check:
-                for _ in range(runs // block):
-                    seconds(request, block)
-                    theirs += seconds(peer, block)
-            ours = time.perf_counter() - start - theirs
-        assert check()
-        return ours / runs, theirs / runs
-
-    return summarised(case, [measure() for _ in range(rounds + 1)][1:], bar)
+    once_s = min(seconds(peer) for _ in range(5))
+    block = max(1, round(_BLOCK_S / once_s))
+    turns = max(2, runs // block if runs else round(round_s / 2 / (block * once_s)))
+    measured = [_observed_round(observing, request, peer, block, turns) for _ in range(rounds)]
+    for clock, pairs in zip(("wall", "CPU"), zip(*measured, strict=True), strict=True):
+        yield replace(summarised(f"{case}, {clock}", pairs, bar), goal=goal)
 
 
-def bare_litert(path: Path, x: np.ndarray) -> Callable[[], object]:
+def _observed_round(observing, request, peer, block, turns):
+    wall_s = peer_wall_s = peer_cpu_s = 0.0
+    with tempfile.TemporaryDirectory() as folder, observing(folder) as sink:
+        seconds(request, 3)  # the first runs open the files and map the kernels
+        sink.flush()
+        start_cpu_s = time.process_time()
+        for turn in range(2 * turns):
+            if turn % 4 in (0, 3):
+                wall_s += seconds(request, block)
+                continue
+            process_s, thread_s = time.process_time(), time.thread_time()
+            took_s = seconds(peer, block)
+            process_s, thread_s = time.process_time() - process_s, time.thread_time() - thread_s
+            # Where the peer waited while our writer thread was at work, the wait is ours.
+            waited_s = max(0.0, min(took_s - thread_s, process_s - thread_s))
+            wall_s += waited_s
+            peer_wall_s += took_s - waited_s
+            peer_cpu_s += thread_s
+        sink.flush()
+        cpu_s = time.process_time() - start_cpu_s - peer_cpu_s
+        assert sink.statistics().written and not sink.statistics().dropped
+    runs = block * turns
+    return (wall_s / runs, peer_wall_s / runs), (cpu_s / runs, peer_cpu_s / runs)
+
+
+def bare_litert(path: Path, *inputs: np.ndarray) -> Callable[[], object]:
     """One request on a stock Interpreter: set, invoke, get."""
     from ai_edge_litert.interpreter import Interpreter
 
     interpreter = Interpreter(model_content=path.read_bytes(), num_threads=1)
+    feeds = [(detail["index"], x) for detail, x in zip(interpreter.get_input_details(), inputs, strict=True)]
+    for index, x in feeds:
+        interpreter.resize_tensor_input(index, x.shape)
     interpreter.allocate_tensors()
-    source, result = interpreter.get_input_details()[0]["index"], interpreter.get_output_details()[0]["index"]
+    results = [detail["index"] for detail in interpreter.get_output_details()]
 
     def request():
-        interpreter.set_tensor(source, x)
+        for index, x in feeds:
+            interpreter.set_tensor(index, x)
         interpreter.invoke()
-        return interpreter.get_tensor(result)
+        for index in results:
+            interpreter.get_tensor(index)
 
     return request
+
+
+def added_megabytes(setup: str, step: str) -> float:
+    """The resident memory that `step` adds to a new process which has run `setup`."""
+    resident = "gc.collect(); print(psutil.Process().memory_info().rss)"
+    script = "\n".join(["import gc, psutil", setup, resident, step, resident])
+    output = subprocess.run([sys.executable, "-c", script], cwd=_ROOT, check=True, capture_output=True).stdout
+    before, after = map(int, output.split())
+    return (after - before) / 1e6
 
 
 def cifar_images(name: str = "cifar10_test") -> np.ndarray:

@@ -12,17 +12,10 @@ from runtime.graph.region import Region
 def run():
     image = cifar_images()[0]
     bare, session = bare_litert(RESNET, image), Session(RESNET)
-    yield traced(
-        "kernel events on every run, to Arrow / bare LiteRT",
-        session,
-        lambda: session.run(image),
-        bare,
-        1.7,
-        runs=1000,
-        mask=EventType.DELEGATE_OPERATOR_INVOKE_EVENT,
-    )
+    both, mask = (session, lambda: session.run(image), bare), EventType.DELEGATE_OPERATOR_INVOKE_EVENT
+    yield from traced("kernel events on every run, to Arrow", *both, 1.12, mask=mask)
     model = load_model(RESNET)
     whole = Region.around(model, model.subgraphs[0], model.subgraphs[0].operators)
     kernel = ProfiledKernel(whole, threads=1)
     profiled = repeated(lambda: (kernel([image]), kernel.timings()), 20)
-    yield compare("XNNPACK reporting to LiteRT's profiler alone / bare LiteRT", profiled, repeated(bare, 20))
+    yield compare("LiteRT's own profiler, read but not stored", profiled, repeated(bare, 20))

@@ -1,14 +1,12 @@
 """What serving and observing MiniLM cost, against bare onnxruntime."""
 
 import os
-import subprocess
-import sys
 import tempfile
 from pathlib import Path
 
 import numpy as np
 
-from benchmarks.harness import Result, compare, repeated, seconds
+from benchmarks.harness import Result, added_megabytes, compare, repeated, seconds
 from benchmarks.ranges import recorded
 from benchmarks.tracing import traced
 from instrument import Every
@@ -16,18 +14,12 @@ from runtime import Session
 
 SEQUENCE_LENGTH = 128
 
-IDLE_SCRIPT = """
-import gc
+IMPORTS = """
 from functools import partial
-import numpy as np, onnx, onnxruntime, psutil
-from benchmarks.minilm import Session, bare_onnxruntime
-
-path, ids = {path!r}, np.ones((1, {length}), np.int64)
-before = psutil.Process().memory_info().rss
-serve = {opening}
-serve(dict(input_ids=ids, attention_mask=ids, token_type_ids=ids))
-gc.collect()
-print(psutil.Process().memory_info().rss - before)
+import numpy as np, onnx, onnxruntime
+from benchmarks.minilm import SEQUENCE_LENGTH, Session, bare_onnxruntime
+ids = np.ones((1, SEQUENCE_LENGTH), np.int64)
+feeds = dict(input_ids=ids, attention_mask=ids, token_type_ids=ids)
 """
 
 
@@ -55,19 +47,12 @@ def own_profiler(path, feeds, bare, *, runs=20):
         )
 
 
-def idle_bytes(path, opening):
-    """The memory that a new process gains by opening the model and serving one request, imports apart."""
-    script = IDLE_SCRIPT.format(path=path, opening=opening, length=SEQUENCE_LENGTH)
-    root = Path(__file__).resolve().parents[1]
-    return int(
-        subprocess.run([sys.executable, "-c", script], cwd=root, check=True, capture_output=True).stdout
-    )
-
-
 def idle_memory(path):
-    ours = idle_bytes(path, "Session(path).run")
-    bare = idle_bytes(path, "partial(bare_onnxruntime(path).run, None)")
-    note = f"{ours / 1e6:.0f} MB; peer {bare / 1e6:.0f} MB"
+    ours, bare = (
+        added_megabytes(IMPORTS, f"serve = {opening}; serve(feeds)")
+        for opening in (f"Session({path!r}).run", f"partial(bare_onnxruntime({path!r}).run, None)")
+    )
+    note = f"{ours:.0f} MB; peer {bare:.0f} MB"
     return Result("MiniLM, an idle session's memory / bare onnxruntime", ours / bare, 1.15, note, 1.05)
 
 
@@ -89,20 +74,10 @@ def run():
     both = session, request, bare
     idle = repeated(request, 1), repeated(bare, 1)
     yield compare("MiniLM, nothing attached / bare onnxruntime", *idle, 1.03, rounds=61)
-    yield traced("MiniLM, every run traced to Arrow / bare", *both, 1.15, runs=20, block=10, rounds=5).toward(
-        1.10
+    yield from traced("MiniLM, every run traced", *both, 1.15, 1.10, runs=30, rounds=7)
+    yield from traced(
+        "MiniLM, every 100th run traced", *both, 1.03, sample=lambda: Every(100), runs=100, rounds=3
     )
-    yield traced(
-        "MiniLM, every 100th run traced to Arrow / bare",
-        *both,
-        1.05,
-        runs=100,
-        sample=lambda: Every(100),
-        block=10,
-        rounds=3,
-    )
-    yield recorded("MiniLM, min/max on every run / bare", *both, 1.8, runs=20, block=10, rounds=5).toward(
-        1.46
-    )
+    yield from recorded("MiniLM, min/max on every run", *both, 1.8, 1.46, runs=20)
     yield own_profiler(path, feeds, bare)
     yield idle_memory(path)

@@ -6,19 +6,19 @@ import tracemalloc
 from contextlib import contextmanager
 from pathlib import Path
 
-from benchmarks.harness import RESNET, Result, bare_litert, cifar_images, compare_in_blocks, seconds
+from benchmarks.harness import RESNET, Result, bare_litert, cifar_images, compare_observed, seconds
 from instrument import MinMaxRecorder
 from runtime import Session, sample
 from sinks import MinMaxSink
 
 
-def recorded(case, session, request, bare, bar, *, runs=1000, block=100, rounds=7):
+def recorded(case, session, request, bare, bar, goal=None, **timing):
     @contextmanager
     def observing(folder):
         with MinMaxSink(Path(folder, "minmax.bin")) as sink, session.attach(MinMaxRecorder(sink)):
-            yield lambda: sink.statistics().written == runs
+            yield sink
 
-    return compare_in_blocks(case, observing, request, bare, bar, runs=runs, block=block, rounds=rounds)
+    return compare_observed(case, observing, request, bare, bar, goal, **timing)
 
 
 def bytes_kept_per_run(first=5000, last=50_000):
@@ -38,5 +38,5 @@ def bytes_kept_per_run(first=5000, last=50_000):
 def run():
     image, session = cifar_images()[0], Session(RESNET)
     requests = (lambda: session.run(image)), bare_litert(RESNET, image)
-    yield recorded("min/max on every run / bare LiteRT", session, *requests, 1.40).toward(1.15)
+    yield from recorded("ResNet-8, min/max on every run", session, *requests, 1.40, 1.15, rounds=9)
     yield bytes_kept_per_run()

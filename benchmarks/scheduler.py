@@ -35,4 +35,4 @@ def run():
     registry.register(toy_backend("a", slow_on=["NEG"], delay_s=0.0005))
     registry.register(toy_backend("b", slow_on=["ABS"], delay_s=0.0005))
     model = models.chain("NEG", "ABS", "NEG", "ABS")
-    yield scheduled("two backends, each slow on one type / the better", model, ["a", "b"], 0.70, registry)
+    yield scheduled("two toy backends with injected delays / the better", model, ["a", "b"], 0.70, registry)

@@ -1,54 +1,84 @@
-"""What serving and tracing ResNet-8 cost, against a bare LiteRT Interpreter."""
+"""What serving and tracing cost, against a bare LiteRT Interpreter."""
 
 import tempfile
 from contextlib import contextmanager
 
 from benchmarks.harness import (
+    CORPUS,
     RESNET,
     Result,
+    added_megabytes,
     bare_litert,
     cifar_images,
     compare,
-    compare_in_blocks,
+    compare_observed,
     repeated,
     seconds,
 )
 from instrument import BufferedProfiler, Every, TracingObserver
-from runtime import Session
+from runtime import Config, Session
+from runtime.inputs import random_samples
 from sinks import ArrowSink, summarize
 
 MAJOR_SHARE = 0.05
 
+SERVING = """
+from instrument import BufferedProfiler, EventType
+from runtime import Config, Session
+from runtime.inputs import random_samples
+session = Session({path!r}, Config(timing={timing!r}))
+(inputs,) = random_samples(session.inputs, 1)
+for _ in range(3):
+    session.run(*inputs)
+"""
+OBSERVING = """
+session.attach(BufferedProfiler(1, mask=EventType.{event_type}))
+for _ in range(10):
+    session.run(*inputs)
+"""
 
-def traced(case, session, request, bare, bar, *, runs, sample=lambda: None, mask=None, block=100, rounds=3):
+
+def traced(case, session, request, bare, bar, goal=None, *, sample=lambda: None, mask=None, **timing):
     @contextmanager
     def observing(folder):
-        with (
-            ArrowSink(folder) as log,
-            session.attach(TracingObserver(log, mask=mask), sample=sample()) as tap,
-        ):
-            yield lambda: log.statistics().written == tap.runs > 0
+        with ArrowSink(folder) as log, session.attach(TracingObserver(log, mask=mask), sample=sample()):
+            yield log
 
-    return compare_in_blocks(case, observing, request, bare, bar, runs=runs, block=block, rounds=rounds)
+    return compare_observed(case, observing, request, bare, bar, goal, **timing)
+
+
+def with_peer(path, **settings):
+    """A session, a request to it, and the same request to bare LiteRT."""
+    session = Session(path, Config(**settings))
+    (inputs,) = random_samples(session.inputs, 1)
+    return session, lambda: session.run(*inputs), bare_litert(path, *inputs)
+
+
+def worst_major_operator(log, reference_log):
+    """The ratio of medians, and the index, of the major operator that is furthest above the reference."""
+    pairs = zip(*(summarize(one).operators.to_pylist() for one in (log, reference_log)), strict=True)
+    return max(
+        (ours["median_ns"] / reference["median_ns"], ours["index"])
+        for ours, reference in pairs
+        if reference["share"] >= MAJOR_SHARE
+    )
 
 
 def sampling_bias(session, request):
-    """The major operator whose sampled median is furthest above its median when every run is traced."""
     with tempfile.TemporaryDirectory() as sampled, tempfile.TemporaryDirectory() as full:
         with ArrowSink(sampled) as sampled_log, ArrowSink(full) as full_log:
             for _ in range(100):
-                with session.attach(TracingObserver(sampled_log), sample=Every(400, burst=4, warmup=396)):
-                    seconds(request, 400)
+                with session.attach(TracingObserver(sampled_log), sample=Every(100, warmup=99)):
+                    seconds(request, 100)
                 with session.attach(TracingObserver(full_log)):
                     seconds(request, 30)
-        pairs = list(zip(*(summarize(log).operators.to_pylist() for log in (sampled, full)), strict=True))
-    ratio, index = max(
-        (ours["median_ns"] / reference["median_ns"], ours["index"])
-        for ours, reference in pairs
-        if reference["index"] is not None and reference["share"] >= MAJOR_SHARE
-    )
-    return Result(
-        "operator median, Every(400, burst=4) / every run", ratio, 1.15, f"worst is operator {index}"
+        ratio, index = worst_major_operator(sampled, full)
+    return Result("operator median, Every(100) / every run", ratio, 1.15, f"worst is operator {index}")
+
+
+def plan_megabytes(path, event_type, timing="auto"):
+    return added_megabytes(
+        SERVING.format(path=str(path), timing=timing), OBSERVING.format(event_type=event_type)
     )
 
 
@@ -60,12 +90,19 @@ def run():
         return session.run(image)
 
     idle = repeated(request, 20), repeated(bare, 20)
-    yield compare("nothing attached / bare LiteRT", *idle, 1.03, rounds=201).toward(1.01)
+    yield compare("ResNet-8, nothing attached", *idle, 1.03, rounds=201).toward(1.01)
     with session.attach(BufferedProfiler()):
         seconds(request, 10)
-    yield compare("after a detach / bare LiteRT", *idle, 1.03, rounds=201)
+    yield compare("ResNet-8, after a detach", *idle, 1.03, rounds=201)
     both = session, request, bare
-    yield traced(
-        "every 100th run traced to Arrow / bare LiteRT", *both, 1.05, runs=5000, sample=lambda: Every(100)
+    yield from traced(
+        "ResNet-8, every 100th run traced", *both, 1.03, 1.01, sample=lambda: Every(100), rounds=11
     )
-    yield traced("every run traced to Arrow / bare LiteRT", *both, 1.6, runs=2000)
+    yield from traced("ResNet-8, every run traced", *both, 1.12, 1.05, rounds=11)
+    yield from traced("ResNet-8, every run traced stepwise", *with_peer(RESNET, timing="stepwise"), 1.6)
+    yield sampling_bias(session, request)
+    yield from traced(
+        "anomaly, every run traced", *with_peer(CORPUS / "models/anomaly_float.tflite"), 2.0, 1.5
+    )
+    added_mb = plan_megabytes(CORPUS / "models/deeplabv3_257_float.tflite", "OPERATOR_INVOKE_EVENT")
+    yield Result("DeepLab, MB that a tracer adds, the sink apart", added_mb, 10, goal=2)

@@ -12,7 +12,7 @@ from sinks import ArrowSink
 def run():
     image, session, plain = cifar_images()[0], Session(RESNET), Session(RESNET)
     requests = (lambda: session.run(image)), (lambda: plain.run(image))
-    yield traced(
+    yield from traced(
         "Budget(0.02) / unobserved",
         session,
         *requests,

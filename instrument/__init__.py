@@ -5,6 +5,7 @@ from instrument.core.batches import Spans, Step, Steps, TensorGroup, TensorInfo,
 from instrument.core.events import (
     RUN_TAG,
     SUBGRAPH_TAG,
+    WAITING_COUNTER,
     Event,
     EventType,
     ModelInfo,
@@ -52,6 +53,7 @@ from instrument.telemetry import TelemetrySource
 __all__ = [
     "RUN_TAG",
     "SUBGRAPH_TAG",
+    "WAITING_COUNTER",
     "Budget",
     "BufferedProfiler",
     "Bus",

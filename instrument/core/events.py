@@ -18,6 +18,8 @@ RUN_TAG = "invoke"
 """The tag of the event that spans one call of an engine, or one `bus.run()` block."""
 SUBGRAPH_TAG = "Invoke"
 """The tag of the event that spans one subgraph of a model. As in TFLite, only the case differs."""
+WAITING_COUNTER = "Waiting between steps"
+"""The name of a reading that says how long a stepwise run was kept off the processor."""
 
 
 class EventType(IntFlag):
@@ -133,6 +135,8 @@ class Run:
     status: int
     """`Status.ERROR` if any part of the request raised."""
     ended: bool
+    felt: tuple[list[Any], ...]
+    """For the bus alone: the subscriptions' notes of how long the caller waited, kept up as hooks return."""
 
 
 class Frame:

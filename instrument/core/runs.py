@@ -31,7 +31,7 @@ class OpenRun(Run):
         publisher: object,
     ) -> None:
         self.routing, self.asked, self.weights = routing, asked, weights
-        self.id, self.duration_ns, self.status = -1, 0, 0
+        self.id, self.duration_ns, self.status, self.felt = -1, 0, 0, ()
         self.publishers = [publisher]
         """The publisher of each part so far, with None for a program's own `bus.run()`."""
         self.open_parts: dict[Part, None] = {}
@@ -60,6 +60,8 @@ class OpenRun(Run):
                 subscription.give_back(0.0)
             elif subscription.awaited_costs:
                 subscription.report_cost(False, self.duration_ns)
+        for note in self.felt:
+            note[-1] = perf_counter_ns() - self.start_ns
 
 
 class Part(Place):

@@ -95,7 +95,8 @@ class Subscription:
         """How many runs the sampler's `decide` has turned down whose duration its `record` still awaits."""
         self._limits = Limits(until)
         self._has_stop_rules = not self._limits.is_endless or bool(self._limits.predicates)
-        self._felt_ns: deque[tuple[ModelInfo | None, str, int]] = deque(maxlen=_ALL_FELT_RUNS)
+        self._felt_ns: deque[list[Any]] = deque(maxlen=_ALL_FELT_RUNS)
+        """The model, plan and felt duration of each of the latest runs."""
         self._tracks_cost = sampler is not None and getattr(sampler, "tracks_cost", True)
         self._skip: Callable[[], int] = (
             skip if callable(skip := getattr(sampler, "skip", None)) else lambda: 0
@@ -139,7 +140,10 @@ class Subscription:
         """Return, for each model, a record of the latencies since the last call."""
         felt, records = [self._felt_ns.popleft() for _ in range(len(self._felt_ns)) if self._felt_ns], []
         for model in dict.fromkeys([*self._unobserved, *(entry[0] for entry in felt)]):
-            counts, own = self._unobserved.pop(model, {}), [entry[1:] for entry in felt if entry[0] is model]
+            counts, own = (
+                self._unobserved.pop(model, {}),
+                [(plan, ns) for of, plan, ns in felt if of is model],
+            )
             records.append(LatencyRecord(self.bus.source, model, (), counts, counts.pop(_FAILED, 0), own))
         return records
 
@@ -249,7 +253,8 @@ class Subscription:
 
     def _note_cost(self, last: Frame, duration_ns: int) -> None:
         if not last.cold and last.run and not last.run.status:
-            self._felt_ns.append((last.model, last.plan, duration_ns))
+            self._felt_ns.append(note := [last.model, last.plan, duration_ns])
+            last.run.felt += (note,)
         if self._tracks_cost:
             self.report_cost(True, duration_ns)
 

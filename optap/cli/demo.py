@@ -31,9 +31,9 @@ def demo(
         raise sinks.OutputExistsError(f"{folder} is not empty; give a new folder")
     console = terminal()
     images, labels = sample.digits()
-    console.print("Serving a digit classifier, and tracing 4 runs in every 100 until there are 160.")
+    console.print("Serving a digit classifier, and tracing one run in every 25 until there are 160.")
     with sinks.ArrowSink(folder / "log") as log, Session(sample.MODEL) as session:
-        tap = session.attach(TracingObserver(log), sample=Every(100, burst=4), until=Runs(160))
+        tap = session.attach(TracingObserver(log), sample=Every(25), until=Runs(160))
         for _ in range(_PASSES):
             answers = [session.run(image[None])[0].argmax() for image in images]
     console.print(

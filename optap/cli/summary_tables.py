@@ -95,14 +95,19 @@ def _print_latency(console: Console, section: Row) -> None:
     runs = f"{warm:,} warm runs" if warm or not cold else f"{cold:,} cold runs"
     say(console, f"{name}{plan}: {runs}" + f"; {' and '.join(left_out)} left out" * bool(left_out), "bold")
     if cold and not warm:
-        say(console, "No run was warm, so these times are too high. Sample in bursts: Every(400, burst=4).")
+        is_twin = section["plan"].startswith(("stepwise", "tapped", "kernels"))
+        advice = "Sample in bursts: Every(400, burst=4)." if is_twin else "Observe more runs."
+        say(console, f"No run was warm, so these times are too high. {advice}")
     if section["count"]:
         rows = [["observed", f"{section['count']:,}", *_times(section), ""]]
+        if felt_ns := section["felt_median_ns"]:
+            rows.append(["with observers' hooks", "", microseconds(felt_ns), "", "", ""])
         if section["unobserved_count"]:
+            ratio = (felt_ns or section["median_ns"]) / max(1, section["unobserved_median_ns"])
+            rows[-1][-1] = f"{ratio:.2f} x unobserved"
             rows.append(
                 ["unobserved", f"{section['unobserved_count']:,}", *_times(section, "unobserved_"), ""]
             )
-            rows[0][-1] = f"{section['median_ns'] / max(1, section['unobserved_median_ns']):.2f} x unobserved"
         else:
             rows.append(["unobserved", "0", "", "", "", "nothing to compare with"])
         print_table(console, "Latency (µs)", ["", ">runs", *_TIME_HEADINGS, ""], rows)
@@ -111,7 +116,7 @@ def _print_latency(console: Console, section: Row) -> None:
 
 
 def _print_operators(console: Console, title: str, operators: list[Row], section: Row | None) -> None:
-    """With a `section`, the last row is the rest of its mean run."""
+    """With a `section`, the last rows are the rest of its mean run."""
     place = place_columns(operators)
     is_wide = console.width >= _WIDE_COLUMNS
     texts = ["backend"] * (is_wide or len({row["backend"] for row in operators}) > 1) + ["name"] * is_wide
@@ -124,27 +129,29 @@ def _print_operators(console: Console, title: str, operators: list[Row], section
         ]
         for row in operators
     ]
-    if section and (rest := _rest(section)):
-        rows.append(["", *rest])
+    rows += _rest(section) if section else []
     headings = [place_heading(place), "type", *_TIME_HEADINGS, ">per run", ">share", *texts]
     print_table(console, f"{title} (µs)", headings, rows)
 
 
 def _print_types(console: Console, types: list[Row], section: Row) -> None:
     rows = [[row["operators"], operator_type(row), *_part(row)] for row in types]
-    if rest := _rest(section):
-        rows.append(["", *rest])
+    rows += _rest(section)
     print_table(
         console, "By operator type (µs)", [">ops", "type", *_TIME_HEADINGS, ">per run", ">share"], rows
     )
 
 
-def _rest(section: Row) -> list[str]:
-    rest_ns = section["unattributed_ns"]
-    if rest_ns is None:
+def _rest(section: Row) -> list[list[str]]:
+    """Return the rows for the part of a mean run that no operator was billed for."""
+    if section["unattributed_ns"] is None:
         return []
-    label = "unattributed" if rest_ns >= 0 else "unattributed, less overlap"
-    return [label, "", "", "", microseconds(rest_ns), percent(rest_ns / max(1, section["mean_ns"]))]
+    rounding_ns = section["rounding_ns"]
+    rest_ns = section["unattributed_ns"] - rounding_ns
+    parts = [("lost to whole µs, about", rounding_ns)] * bool(rounding_ns)
+    parts.append(("unattributed" if rest_ns >= 0 else "unattributed, less overlap", rest_ns))
+    mean_ns = max(1, section["mean_ns"])
+    return [["", label, "", "", "", microseconds(ns), percent(ns / mean_ns)] for label, ns in parts]
 
 
 def _times(row: Row, prefix: str = "") -> list[str]:

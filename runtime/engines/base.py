@@ -88,10 +88,7 @@ class Engine(ABC):
     """Whether a request may run twice. If not, a twin without a `witness` always gives the answer too."""
 
     is_sealed = False
-    """Whether its plans run none of the program's own code, which might open scopes.
-
-    Runs are then cheaper.
-    """
+    """Whether its plans run none of the program's own code, which might open scopes. Runs then cost less."""
 
     has_threads = False
     """Whether its plans have worker threads, so that a forked child must build new ones."""

@@ -10,6 +10,7 @@ from time import perf_counter_ns, thread_time_ns
 from typing import Any, NamedTuple
 
 from instrument import (
+    WAITING_COUNTER,
     EventType,
     ModelInfo,
     OptapError,
@@ -257,7 +258,7 @@ def _report_waiting(probe: Probe, wall_ns: int, cpu_ns: int) -> None:
     """Put it on record if a run that steps from Python spent much of its time off the processor."""
     if (waited_ns := wall_ns - cpu_ns) > max(_NOTABLE_WAIT_NS, wall_ns // 4):
         with probe.resumer()():
-            probe.bus.add_reading("Waiting between steps", Reading(waited_ns / 1000, "us", "Runtime"))
+            probe.bus.add_reading(WAITING_COUNTER, Reading(waited_ns / 1000, "us", "Runtime"))
 
 
 def _build(engine: Engine, name: str) -> Plan:

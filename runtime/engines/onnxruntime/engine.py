@@ -36,6 +36,7 @@ _TAPPED_AND_TIMED = f"{TAPPED}-{TIMED}"
 class OnnxEngine(GraphEngine):
     model: OnnxModel
     serving_plans = FUSED, TIMED
+    is_sealed = True
     notes = ("Its operator events are onnxruntime's kernels, so it has no delegate kernel events.",)
     _opener: Opener | None = None
     _serving: ServingPlan | None = None

@@ -179,9 +179,10 @@ class _Comparison:
         is_vouched_for = shifts.is_witnessed & (twin.hash == model.hash)
         # A process's memory layout alone can move a small operator by half.
         is_small = per_run_ns < _SMALL_SHARE * per_run_ns.sum()
+        ticks_ns = np.maximum(old.ticks_ns([*pairs.values()]), new.ticks_ns([*pairs]))
         is_meaningful = (
             has_enough
-            & (old_median_ns * np.abs(np.expm1(shifts.typical)) >= _MIN_TICKS * max(old.tick_ns, new.tick_ns))
+            & (old_median_ns * np.abs(np.expm1(shifts.typical)) >= _MIN_TICKS * ticks_ns)
             & (np.minimum(np.abs(shifts.typical), direction * shifts.quiet) >= self._min_shift)
             & (is_vouched_for | (direction * shifts.raw >= self._min_shift))
             & (np.abs(lost_ns) >= self._min_share * np.where(is_small, 2, 1) * per_run_ns.sum())

@@ -41,20 +41,23 @@ class Sample:
     runs: dict[int, tuple[Numbers, Numbers]] = field(default_factory=dict)
     """For each place in the reservoir, the self time and the number of calls in each column."""
 
-    @property
-    def tick_ns(self) -> int:
-        """The resolution of the times: 1000 if all are whole microseconds, as from a delegate, or else 1."""
-        return 1 if any((run_ns % 1000).any() for run_ns, _ in self.runs.values()) else 1000
+    def ticks_ns(self, operators: Sequence[Operator]) -> Numbers:
+        """Return the resolution of each operator's times: 1000 if all are whole microseconds, or else 1."""
+        return np.where((self._totals(operators)[0] % 1000).any(axis=0), 1, 1000)
 
     def matrices(self, operators: Sequence[Operator]) -> tuple[Numbers, Numbers]:
         """Return two run-by-operator matrices: mean time per call (NaN if none) and number of calls."""
+        total_ns, calls = self._totals(operators)
+        # A call too short for its clock counts as one tick, so that it has a logarithm.
+        call_ns = np.maximum(total_ns / np.maximum(calls, 1), self.ticks_ns(operators))
+        return np.where(calls > 0, call_ns, np.nan), calls
+
+    def _totals(self, operators: Sequence[Operator]) -> tuple[Numbers, Numbers]:
         total_ns, calls = np.zeros((2, len(self.runs), len(self.columns)))
         for row, (run_ns, run_calls) in self.runs.items():
             total_ns[row, : len(run_ns)], calls[row, : len(run_calls)] = run_ns, run_calls
-        # A call too short for its clock counts as one tick, so that it has a logarithm.
-        call_ns = np.where(calls > 0, np.maximum(total_ns / np.maximum(calls, 1), self.tick_ns), np.nan)
         wanted = [self.columns[operator] for operator in operators]
-        return call_ns[:, wanted], calls[:, wanted]
+        return total_ns[:, wanted], calls[:, wanted]
 
     def operators_that_ran(self) -> dict[Operator, Description]:
         """Return the operators that appear in the kept runs, in the order they were first seen."""

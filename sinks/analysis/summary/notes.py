@@ -2,12 +2,21 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
+from statistics import median
 
-from sinks.analysis.identity import ModelIdentity, settings_of
+import pyarrow.compute as pc
+
+from instrument import WAITING_COUNTER
+from sinks.analysis.identity import ModelIdentity, Models, settings_of
 from sinks.analysis.selection import Selection, Sieve
 from sinks.analysis.summary.tally import Kind, Origin, Series
-from sinks.arrow.catalog import Catalog
+from sinks.arrow.catalog import Catalog, Row
+from sinks.arrow.reader import Logs, read_counter_batches
+
+_NOTABLE_ROUNDING = 0.1
+_NOTABLE_SHARE_OF_RUNS = 0.05  # from here on the waits reach p95
 
 
 def differing_settings(all_properties: Iterable[str]) -> dict[str, list[str]]:
@@ -27,6 +36,37 @@ def mixed_settings(model: ModelIdentity, origins: Iterable[Origin], catalog: Cat
             f"The figures of {model.name} mix runs with different settings: {', '.join(differences)}. "
             "Summarize each recording alone, or compare two with `optap diff`."
         )
+
+
+def coarse_clock(section: Row) -> Iterator[str]:
+    """Yield a note if the engine's whole microseconds lose a notable part of the operators' time."""
+    if rounding_ns := section.get("rounding_ns"):
+        share = rounding_ns / (section["mean_ns"] - section["unattributed_ns"] + rounding_ns)
+        if share > _NOTABLE_ROUNDING:
+            yield (
+                f"The operators of {section['name']} are too quick for the engine's whole microseconds, "
+                f"which lose about {share:.0%} of their time. Use `--timing stepwise` for finer times."
+            )
+
+
+def waits_between_steps(logs: Logs, sections: Iterable[Row], models: Models, sieve: Sieve) -> Iterator[str]:
+    """Yield a note for each model whose stepwise runs often waited to run Python."""
+    stepwise_runs: dict[int | None, int] = defaultdict(int)
+    for section in sections:
+        if section["plan"].startswith("stepwise"):
+            stepwise_runs[section["model"]] += section["warm_runs"] + section["cold_runs"]
+    waits_us: dict[ModelIdentity, list[float]] = defaultdict(list)
+    for batch in read_counter_batches(logs) if stepwise_runs else ():
+        for row in batch.filter(pc.equal(batch["name"], WAITING_COUNTER)).to_pylist():
+            if sieve.takes(row["source"], row["model"]):
+                waits_us[models.of(row["source"], row["model"])].append(row["value"])
+    for model, waits in waits_us.items():
+        if 0 < stepwise_runs[model.number] * _NOTABLE_SHARE_OF_RUNS <= len(waits):
+            yield (
+                f"The stepwise times of {model.name} are spoilt: {len(waits):,} runs waited a median of "
+                f"{median(waits) / 1000:,.0f} ms for the interpreter lock or a processor, and their "
+                "operators were billed for it. Use the timed plan, or profile in a quiet process."
+            )
 
 
 def empty_selection(sieve: Sieve, all_series: Collection[Series]) -> Iterator[str]:

@@ -13,6 +13,7 @@ from sinks.analysis.histogram import Histogram
 from sinks.analysis.summary.tally import Kind, Series, Tally
 from sinks.arrow.catalog import Catalog, Row
 
+_MEAN_CUT_NS = 500
 _EVENT_TYPES = {
     Kind.OPERATOR: EventType.OPERATOR_INVOKE_EVENT,
     Kind.KERNEL: EventType.DELEGATE_OPERATOR_INVOKE_EVENT,
@@ -41,6 +42,7 @@ class Section:
             if parts := self._of(Kind.OPERATOR) or self._of(Kind.KERNEL):
                 rest_ns = self._latency.total_ns - self._sum(parts).total_ns
                 section["unattributed_ns"] = round(rest_ns / self._latency.count)
+                section["rounding_ns"] = min(self._rounding_ns(parts), max(0, rest_ns)) // self._latency.count
 
         def type_of(series: Series) -> tuple[str, str]:
             if "backend" in by:
@@ -60,6 +62,11 @@ class Section:
             "types": sorted(types, key=lambda row: (-row["mean_ns"] * row["count"], row["type"])),
             "scopes": [{"name": name, **self._sum(scopes[name]).statistics()} for name in sorted(scopes)],
         }
+
+    def _rounding_ns(self, parts: Iterable[Series]) -> int:
+        """Estimate the total that was cut off the times which an engine gave in whole microseconds."""
+        timed = (self._used[series] for series in parts if self._used[series].total_ns)
+        return sum(times.count * _MEAN_CUT_NS for times in timed if not (times.sums_ns % 1000).any())
 
     def _operators(self, kind: Kind) -> list[Row]:
         rows = []
@@ -96,8 +103,9 @@ def _operator_key(series: Series) -> tuple[Any, ...]:
     """Return a key that sorts in execution order: forward, then backward in reverse, then updates."""
     stage = {"backward": 1, "update": 2}.get(series.phase, 0)
     model = -1 if series.model.number is None else series.model.number
-    position = -series.position if series.phase == "backward" else series.position
-    return stage, model, series.subgraph, position, series.phase, series.type
+    position = -series.position if series.phase == "backward" else abs(series.position)
+    is_unmapped = series.position < 0  # it has no place among the file's operators, so it comes after them
+    return stage, model, series.subgraph, is_unmapped, position, series.phase, series.type
 
 
 def _grouped(all_series: Iterable[Series], key: Any) -> dict[Any, list[Series]]:

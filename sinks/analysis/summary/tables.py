@@ -16,7 +16,7 @@ from sinks.analysis.histogram import Histogram
 from sinks.analysis.identity import OPERATOR_COLUMNS, ModelIdentity, Models
 from sinks.analysis.result import Result
 from sinks.analysis.selection import Selection, Sieve
-from sinks.analysis.summary.notes import empty_selection, mixed_settings
+from sinks.analysis.summary.notes import coarse_clock, empty_selection, mixed_settings, waits_between_steps
 from sinks.analysis.summary.scan import scan
 from sinks.analysis.summary.section import Section
 from sinks.analysis.summary.slowest import SlowRun
@@ -39,7 +39,7 @@ _SCHEMAS = {
         | {"group": _TEXT}
         | {"warm_runs": _INT, "cold_runs": _INT, "failed_runs": _INT, **_STATISTICS, "unattributed_ns": _INT}
         | {f"unobserved_{name}": _INT for name in _STATISTICS}
-        | {"unobserved_failed_runs": _INT}
+        | {"unobserved_failed_runs": _INT, "felt_median_ns": _INT, "rounding_ns": _INT}
     ),
     "operators": pa.schema(_OPERATOR),
     "kernels": pa.schema(_OPERATOR),
@@ -70,7 +70,7 @@ class Summary(Result):
     scopes: pa.Table
     slowest: pa.Table
     notes: tuple[str, ...] = ()
-    """Sentences about runs of different settings that were merged, or a selection that matches nothing."""
+    """Sentences that warn where the figures could mislead, or that the selection matches nothing."""
 
 
 def summarize(
@@ -93,7 +93,8 @@ def summarize(
     tally = scan(
         list_segments(logs, "events"), partial(Tally, catalog, models, sieve, by, slowest), scheduler
     )
-    histograms, unobserved = tally.histograms(), _unobserved(catalog, models, tally, by)
+    histograms = tally.histograms()
+    unobserved, felt = (_latencies(table, catalog, models, tally, by) for table in ("latencies", "felt"))
     failures: Counter[tuple[ModelIdentity, str]] = Counter()
     for (source, index), row in catalog.tables["failures"].items():
         if not sieve.has_window and sieve.takes(source, index):
@@ -107,14 +108,18 @@ def summarize(
     for number, (model, plan, group) in enumerate(in_order):
         rows = Section(sections[model, plan, group], tally, catalog).rows(by)
         rows["sections"][0] |= {**vars(model), "model": model.number, "plan": plan, "group": group}
-        beside = unobserved.get((model, group), {}) if plan != "training" else {}
+        if own := felt.get((model, plan, group)):
+            rows["sections"][0]["felt_median_ns"] = _statistics(own)["median_ns"]
+        beside = unobserved.get((model, "", group), {}) if plan != "training" else {}
         if beside:
-            statistics = reduce(add, map(Histogram.of, beside.values())).statistics()
+            statistics = _statistics(beside)
             rows["sections"][0] |= {f"unobserved_{name}": value for name, value in statistics.items()}
         rows["sections"][0]["unobserved_failed_runs"] = failures[model, group]
         notes += mixed_settings(model, {*tally.origins[model, plan, group], *beside}, catalog)
+        notes += coarse_clock(rows["sections"][0])
         for name, found in rows.items():
             tables[name] += [{"section": number, **row} for row in found]
+    notes += waits_between_steps(logs, tables["sections"], models, sieve)
     tables["slowest"] = [_explained(run, tables, tally, catalog) for run in tally.slowest.runs]
     dropped_runs = sum(row["dropped_runs"] for row in catalog.tables["drops"].values())
     arrow = {name: pa.Table.from_pylist(rows, _SCHEMAS[name]) for name, rows in tables.items()}
@@ -129,18 +134,22 @@ def _parse_groups(by: Collection[str]) -> set[str]:
     return names
 
 
-def _unobserved(
-    catalog: Catalog, models: Models, tally: Tally, by: set[str]
-) -> dict[tuple[ModelIdentity, str], dict[Origin, dict[int, int]]]:
-    """By model and group, how often each origin had each latency."""
-    found: dict[tuple[ModelIdentity, str], dict[Origin, dict[int, int]]] = defaultdict(dict)
-    # The log keeps no times for unobserved runs, so they cannot stand beside a stretch of time.
+def _latencies(
+    table: str, catalog: Catalog, models: Models, tally: Tally, by: set[str]
+) -> dict[SectionKey, dict[Origin, dict[int, int]]]:
+    """By section, how often each origin had each latency. Unobserved runs have a plan with no name."""
+    found: dict[SectionKey, dict[Origin, dict[int, int]]] = defaultdict(dict)
+    # The log does not say when these runs were, so they cannot stand beside a stretch of time.
     if not (tally.sieve.has_window or by & PERIODS_S.keys()):
-        for row in catalog.tables["latencies"].values():
+        for row in catalog.tables[table].values():
             if tally.sieve.takes(*(origin := (row["source"], row["model"]))):
-                place = models.of(*origin), tally.label(row["source"], None)
-                found[place].setdefault(origin, {})[row["latency_ns"]] = row["count"]
+                section = models.of(*origin), row.get("plan", ""), tally.label(row["source"], None)
+                found[section].setdefault(origin, {})[row["latency_ns"]] = row["count"]
     return found
+
+
+def _statistics(counts: Mapping[Origin, dict[int, int]]) -> Row:
+    return reduce(add, map(Histogram.of, counts.values())).statistics()
 
 
 def _explained(run: SlowRun, tables: Mapping[str, list[Row]], tally: Tally, catalog: Catalog) -> Row:
