@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 CLOCK := runtime/backends/litert/clock.c
 
-.PHONY: demo test test-newest lint benchmarks
+.PHONY: demo test test-newest test-installs lint benchmarks
 
 demo: $(VENV)/.for-use
 	$(BIN)/optap demo
@@ -16,6 +16,10 @@ test-newest:
 	$(PYTHON) -m venv $(VENV)-newest
 	$(VENV)-newest/bin/python -m pip install --quiet --editable . pytest pytest-xdist hypothesis
 	$(VENV)-newest/bin/pytest --numprocesses auto tests/instrument $(addprefix tests/runtime/,test_session.py serving/test_plans.py engines/litert)
+
+# Installs a wheel built with a compiler and one built without, and profiles a model with each.
+test-installs: $(VENV)/.for-development
+	$(BIN)/python .ci/check_installs.py
 
 lint: $(VENV)/.for-development
 	$(BIN)/ruff check .

@@ -33,6 +33,11 @@ def why_no_clock() -> str | None:
     if not clock.LIBRARY.exists():
         return "optap was installed without a C compiler"
     try:
+        clock.library()
+    except OSError as error:
+        raise_if_interruption(error)
+        return f"optap's clock cannot be loaded, so install optap again ({error})"
+    try:
         _check()
     except Exception as error:
         raise_if_interruption(error)

@@ -39,12 +39,16 @@ KERNELS_OF = {
     "STRIDED_SLICE": "Slice", "SUM": "Sum|Normalize", "TRANSPOSE": "Transpose",
     "TRANSPOSE_CONV": "Deconvolution", "Convolution2DTransposeBias": "Deconvolution",
     "MaxPoolingWithArgmax2D": "ArgMax Pooling", "MaxUnpooling2D": "Unpooling",
+    "READ_VARIABLE": "Copy", "ASSIGN_VARIABLE": "Copy",
 }  # fmt: skip
 """For each operator type that XNNPACK takes, the kinds of kernel that may do its main work."""
 
 _PRODUCTS = ("FULLY_CONNECTED", "CONV_2D", "DEPTHWISE_CONV_2D", "BATCH_MATMUL", "TRANSPOSE_CONV")
 _PREPARATIONS = ("Static Reshape", "Convert", "Pack LH")
-_OFTEN_MERGED = ("RELU", "PAD", "RESHAPE", "SQUEEZE", "EXPAND_DIMS", "QUANTIZE", "DEQUANTIZE", "TRANSPOSE")
+_OFTEN_MERGED = (
+    "RELU", "PAD", "RESHAPE", "SQUEEZE", "EXPAND_DIMS", "QUANTIZE", "DEQUANTIZE", "TRANSPOSE",
+    "READ_VARIABLE", "ASSIGN_VARIABLE",
+)  # fmt: skip
 
 # What an explanation costs. One that fits the table costs nothing.
 _USUAL_MERGE, _UNUSUAL_MERGE, _UNEXPLAINED = 2, 3, 5
@@ -98,6 +102,9 @@ def _stretches(cuts: list[tuple[int, int, int]]) -> list[Stretch]:
 
 def _explanations(operator: Operator, kinds: Sequence[str], start: int) -> Iterator[tuple[int, int]]:
     """Yield the end and the cost of each run of kernels from `start` that the operator might have made."""
+    if operator.type == "VAR_HANDLE":  # it only names a variable
+        yield start, 0
+        return
     yield start, _USUAL_MERGE if operator.type.startswith(_OFTEN_MERGED) else _UNUSUAL_MERGE
     for end in range(start + 1, min(start + _MAX_UNEXPLAINED_KERNELS, len(kinds)) + 1):
         yield end, _UNEXPLAINED * (end - start)

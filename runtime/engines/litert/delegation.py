@@ -1,14 +1,37 @@
-"""Says why XNNPACK leaves an operator to LiteRT's builtin kernels, as far as that can be known."""
+"""Says which operators XNNPACK takes and, as far as that can be known, why it leaves the others."""
 
 from __future__ import annotations
 
+from runtime.backends.litert.backend import XnnpackBackend
+from runtime.backends.litert.whole_model import LiteRtModel
 from runtime.engines.litert.alignment import KERNELS_OF
+from runtime.engines.litert.building import PlanBuilder
+from runtime.engines.litert.timed import TimedPlan
 from runtime.graph.model import ABSENT, Operator, Subgraph
+from runtime.graph.region import Region
+from runtime.planning.placement import OperatorKey
+from runtime.planning.plans import FUSED
 
 _TYPES = ("float32", "float16", "int8", "uint8")
 _WITH_WEIGHTS = ("CONV_2D", "DEPTHWISE_CONV_2D", "PRELU")
 _WITH_PARAMETERS = ("MEAN", "PAD", "RESHAPE", "RESIZE_BILINEAR", "SLICE", "STRIDED_SLICE", "SUM", "TRANSPOSE")
 _MAX_RANK = 6
+
+
+def delegated_operators(plans: PlanBuilder, has_clock: bool) -> set[OperatorKey]:
+    """Return the operators that XNNPACK runs in the serving plan."""
+    serving = plans.build(FUSED) if has_clock else None
+    if isinstance(serving, TimedPlan) and isinstance(whole := serving.whole, LiteRtModel) and whole.clock:
+        nodes = [node for node in whole.clock.nodes().values() if node.partition is not None]
+        graphs = whole.model.subgraphs
+        return {(n.subgraph, graphs[n.subgraph].operators[i].index) for n in nodes for i in n.operators}
+    folded, placement = plans.folded, plans.placement
+    return {
+        (subgraph.index, operator.index)
+        for subgraph, operator in folded.operators()
+        if isinstance(backend := placement.get((subgraph.index, operator.index)), XnnpackBackend)
+        and backend.takes(Region.around(folded, subgraph, [operator]))
+    }
 
 
 def why_not_delegated(subgraph: Subgraph, operator: Operator) -> str:

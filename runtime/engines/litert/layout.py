@@ -204,10 +204,10 @@ def _host_of(
     merged: Operator, subgraph: Subgraph, working: dict[Operator, list[Operator]]
 ) -> Operator | None:
     """Return the operator that took over one with no kernel: that before an activation, else that after."""
-    before = subgraph.producers.get(merged.inputs[0])
-    if merged.type.startswith(("RELU", "MINIMUM", "MAXIMUM")) and before in working:
+    is_activation = merged.type.startswith(("RELU", "MINIMUM", "MAXIMUM"))
+    if is_activation and (before := subgraph.producers.get(merged.inputs[0])) in working:
         return before
-    users = subgraph.consumers.get(merged.outputs[0], [])
+    users = [user for output in merged.outputs for user in subgraph.consumers.get(output, [])]
     if len(users) != 1:
         return None
     return users[0] if users[0] in working else None

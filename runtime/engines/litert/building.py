@@ -1,0 +1,210 @@
+"""Builds the plans of a model whose operators have been placed on backends."""
+
+from __future__ import annotations
+
+import copy
+import os
+import warnings
+from collections.abc import Hashable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import replace
+from functools import cached_property, partial
+
+import numpy as np
+
+from instrument import Bus, ProfileObserver, Publisher
+from runtime.backends.base import Backend
+from runtime.backends.litert.backend import LiteRtBackend
+from runtime.backends.litert.clock_check import why_no_clock
+from runtime.backends.litert.whole_model import LiteRtModel
+from runtime.engines.base import Setup
+from runtime.engines.litert.kernels import KernelsPlan
+from runtime.engines.litert.layout import Mapper
+from runtime.engines.litert.proof import ProvingPlan, are_identical, can_be_proved, run_listing_kernels
+from runtime.engines.litert.replay import Replay
+from runtime.engines.litert.tapped import TappedPlan, Tapping
+from runtime.engines.litert.timed import TimedPlan
+from runtime.errors import InferenceError, PlanError
+from runtime.executors.base import Channel, Executor
+from runtime.executors.dataflow import DataflowExecutor
+from runtime.executors.job import Job, Values
+from runtime.executors.job_graph import JobGraph
+from runtime.executors.linear import LinearExecutor
+from runtime.executors.parallel import ParallelExecutor
+from runtime.graph.model import Model, Operator, Subgraph
+from runtime.graph.random_inputs import random_inputs, takes_random_inputs
+from runtime.graph.state import is_stateful, why_state_is_fixed
+from runtime.planning import partitioning
+from runtime.planning.executor_plan import ExecutorPlan
+from runtime.planning.folding import fold_constants
+from runtime.planning.placement import (
+    Candidates,
+    OperatorKey,
+    Placement,
+)
+from runtime.planning.plans import FUSED, KERNELS, PROFILING, TAPPED, Plan, WholeModelPlan
+from runtime.planning.scheduler import Scheduler, exec_time_sink, stored_times
+from runtime.planning.trials import ProfilingPlan
+from sinks.exec_time import ExecTimes
+
+_REHEARSED_RUNS = 9
+
+
+class PlanBuilder:
+    """Each call makes a new instance. What it knows of the model is worked out when first needed."""
+
+    def __init__(self, model: Model, setup: Setup, candidates: Candidates) -> None:
+        self.model, self.config, self._setup, self._candidates = model, setup.config, setup, candidates
+        self._why_state_is_fixed = why_state_is_fixed(model)
+        self.placement: Placement = {key: backends[0] for key, backends in candidates.items()}
+        self._costs_us: dict[OperatorKey, float] = {}
+        self._workers = ThreadPoolExecutor(max(2, os.cpu_count() or 1), "optap worker")
+        self._mapper: Mapper | None = None
+        self._verdicts: dict[str, dict[Hashable, bool]] = {}
+        self._replay: Replay | None = None
+        config = self.config
+        self.has_threads = max(config.threads, config.xnnpack_threads or 1, config.litert_threads or 1) > 1
+        if config.use_scheduler and not self._why_state_is_fixed:
+            scheduler = Scheduler(stored_times(config) or self._rehearsed_times(), candidates)
+            scheduler.schedule(self.folded)
+            self.placement, self._costs_us = scheduler.placement, scheduler.costs_us
+        backends = set(self.placement.values())
+        self.is_repeatable = all(backend.is_repeatable for backend in backends)
+        can_replay = all(backend.is_repeatable or not backend.fuses for backend in backends)
+        if can_replay and not (self.is_repeatable or config.disable_compile or is_stateful(model)):
+            self._replay = Replay()
+
+    @cached_property
+    def folded(self) -> Model:
+        """The model with the operators whose inputs are all constant computed."""
+        return fold_constants(self.model, self.placement)
+
+    def build(self, name: str) -> Plan:
+        if name == FUSED:
+            return self._executor_plan(partitioning.branches) if self._splits_branches else self._fused()
+        if self._why_state_is_fixed:
+            raise PlanError(self._why_state_is_fixed)
+        if name == KERNELS:
+            return KernelsPlan(self.folded, self.placement)
+        if name == TAPPED:
+            tapping = Tapping(self.model, self.folded)
+            whole = next(iter(self.placement.values())).load(tapping.model)
+            assert whole is not None
+            return TappedPlan(whole, tapping)
+        stepwise = self._stepwise()
+        for job in stepwise.jobs() if self._setup.visit_sequence else ():
+            self._setup.visit_sequence(job.sequence)  # type: ignore[misc]
+        if name == PROFILING:
+            return ProfilingPlan(
+                stepwise, self.placement, self._candidates if self._setup.tries_rivals else {}
+            )
+        return stepwise
+
+    def proving(self, name: str, twin: Plan) -> Plan:
+        """Wrap a twin of a model without state, so that it answers only where that is proved safe."""
+        if not (self.is_repeatable or self._replay):
+            return twin
+        kind, _, also = name.partition("-")
+        # A stepped operator has one thread, and the number of threads may change the order of a sum.
+        is_provable = not why_no_clock() and (kind == TAPPED or not self.has_threads)
+        is_provable &= can_be_proved(self.model, None if kind == TAPPED else self.folded)
+        verdicts = self._verdicts.setdefault(name, {}) if is_provable and not also else None
+        return ProvingPlan(twin, f"the {name} plan of {self.model.name!r}", verdicts, self._replay)
+
+    @cached_property
+    def can_tap(self) -> bool:
+        """Whether one backend runs it whole, with no control flow to hide tensors in."""
+        backends = set(self.placement.values())
+        loads_whole = len(backends) == 1 and type(backends.pop()).load is not Backend.load
+        has_control_flow = any(operator.type in ("IF", "WHILE") for _, operator in self.model.operators())
+        return loads_whole and not (self.config.disable_compile or self._splits_branches or has_control_flow)
+
+    def close(self) -> None:
+        self._workers.shutdown(wait=False)
+
+    def _fused(self) -> Plan:
+        backends = set(self.placement.values())
+        if len(backends) > 1:  # a folded operator needs no backend any more
+            keys = {(subgraph.index, operator.index) for subgraph, operator in self.folded.operators()}
+            backends = {self.placement[key] for key in keys & self.placement.keys()}
+        if len(backends) == 1 and (backend := backends.pop()).fuses:
+            is_whole = all(placed is backend for placed in self.placement.values())
+            if whole := backend.load(self.model if is_whole else replace(self.folded, content=None)):
+                if not (isinstance(whole, LiteRtModel) and whole.clock):
+                    return WholeModelPlan(whole)
+                self._mapper = self._mapper or Mapper(whole.model)
+                return TimedPlan(whole, self._mapper)
+        return self._executor_plan(partitioning.neighbours)
+
+    def _stepwise(self) -> ExecutorPlan:
+        """LiteRT would give each operator a thread pool of its own, so here each has one thread."""
+        alone = {
+            backend: copy.copy(backend)
+            for backend in set(self.placement.values())
+            if isinstance(backend, LiteRtBackend)
+        }
+        for backend in alone.values():
+            backend.threads = 1
+        placement = {
+            key: alone.get(b, b) if isinstance(b, LiteRtBackend) else b for key, b in self.placement.items()
+        }
+        return self._executor_plan(partitioning.single_operators, placement if self.has_threads else None)
+
+    def _rehearsed_times(self) -> ExecTimes:
+        """With no times on file, measure them now on random inputs, out of every observer's hearing."""
+        publisher, sink, generator = Publisher(Bus()), exec_time_sink(None), np.random.default_rng(0)
+        with suppress(InferenceError, PlanError), publisher.bus.attach(ProfileObserver(sink)):
+            stepwise = self._executor_plan(partitioning.single_operators)
+            plan = ProfilingPlan(stepwise, self.placement, self._candidates)
+            for index in self.model.entry_subgraphs * _REHEARSED_RUNS * takes_random_inputs(self.model):
+                if probe := publisher.admit():
+                    with probe:
+                        plan.run((index, random_inputs(self.model.subgraphs[index], generator)), probe)
+        if not sink.times:
+            problem = f"the scheduler has no times for {self.model.name}"
+            warnings.warn(f"{problem}; run it with PROFILING_MODE first", stacklevel=2)
+        return sink.times
+
+    @cached_property
+    def _splits_branches(self) -> bool:
+        """Whether the parallel executor has anything to gain, and gives the other executors' answers."""
+        if self.config.executor != "parallel" or self._why_state_is_fixed:
+            return False
+        if all(len(partitioning.branches(s, self.placement)) <= 1 for s in self.folded.subgraphs):
+            return False
+        if not self.is_repeatable:
+            return True
+        generator = np.random.default_rng(0)
+        plans = self._fused(), self._executor_plan(partitioning.branches)
+        with suppress(InferenceError):  # the model may refuse made-up inputs
+            for index in self.model.entry_subgraphs * takes_random_inputs(self.model):
+                request = index, random_inputs(self.model.subgraphs[index], generator)
+                whole, split = (run_listing_kernels(p, request, partial(p.run, request, None)) for p in plans)
+                if not are_identical(whole[0], split[0]) or (not why_no_clock() and whole[1] != split[1]):
+                    return False
+        return True
+
+    def _executor_plan(
+        self, partition: partitioning.Partitioner, placement: Placement | None = None
+    ) -> ExecutorPlan:
+        plan = ExecutorPlan(self.folded, placement or self.placement, partition, self._executor)
+        for job in plan.jobs() if self._replay else ():
+            backend = self.placement.get((job.region.subgraph.index, job.operator.index))
+            if self._replay and backend and not backend.is_repeatable:
+                self._replay.cover(job)
+        return plan
+
+    def _executor(
+        self, subgraph: Subgraph, jobs: Sequence[Job], values: Values, channel: Channel
+    ) -> Executor:
+        if self.config.executor == "linear":
+            return LinearExecutor(subgraph, jobs, values, channel)
+        graph = JobGraph(jobs, partial(self._cost, subgraph))
+        if self.config.executor == "dataflow":
+            return DataflowExecutor(subgraph, jobs, values, channel, graph)
+        return ParallelExecutor(subgraph, jobs, values, channel, graph, self._workers)
+
+    def _cost(self, subgraph: Subgraph, operator: Operator) -> float:
+        """Return its measured time or, with nothing measured, 1."""
+        return self._costs_us.get((subgraph.index, operator.index), 1.0)
