@@ -6,6 +6,7 @@ import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext, suppress
+from contextvars import copy_context
 
 from runtime.executors.base import Channel, Executor
 from runtime.executors.job import Job, Values
@@ -90,5 +91,5 @@ class _Round:
     def _call_helpers(self) -> None:
         with suppress(RuntimeError):  # the session has closed, or no thread can be started
             while self._helpers_called < len(self._ready):
-                self._workers.submit(self._work, waits=False)
+                self._workers.submit(copy_context().run, self._work, waits=False)
                 self._helpers_called += 1

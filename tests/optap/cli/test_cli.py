@@ -158,7 +158,7 @@ def test_demo(optap, tmp_path):
         (["profile", "absent.tflite"], "absent.tflite: No such file"),
         (["profile", "x.npy"], "cannot open x.npy"),
         (["profile", "custom.tflite"], "custom operator Triple"),
-        (["profile", "random.tflite"], "RANDOM_UNIFORM"),
+        (["profile", "random.tflite", "--timing", "stepwise"], "RANDOM_UNIFORM"),
         (["profile", sample.MODEL, "--inputs", "x.npy"], "input 'image' is float32"),
         (["summary", "absent"], "absent"),
     ],

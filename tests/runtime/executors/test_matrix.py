@@ -93,6 +93,8 @@ def test_it_sees_every_operator_and_changes_no_answer(executor, backend, kind, o
             x = np.abs(models.noise(1, 4, seed=seed))
             models.assert_identical(session.run(x), plain.run(x))
     assert (tap.runs, tap.error) == (RUNS // 2, None)
+    if executor == "linear" and backend != "numpy" and observe is not profile:
+        types = types - {"CALL_ONCE"}  # the serving interpreter ran it when it was built
     assert next(steps) == {ranges: FLOAT_TENSORS[kind], non_finite: None}.get(observe, types)
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from instrument import BufferedProfiler, EventType, Every, Observer, Runs
-from runtime import Session, sample
+from runtime import Config, Session, sample
 from runtime.backends.litert.kernel import RegionKernel
 from tests import models
 from tests.models import StockLiteRt, assert_identical, noise
@@ -61,14 +61,18 @@ def test_events_of_one_run():
     assert 0 < sum(event.duration_ns for event in operators) <= subgraph.duration_ns <= run.duration_ns
 
 
-def test_the_audience_picks_the_plan_and_a_bursts_first_run_is_cold():
-    session = Session(models.lookup())
+@pytest.mark.parametrize(
+    ("timing", "plans", "colds"),
+    [("auto", "fftttffftt", "1000000000"), ("stepwise", "ffsssfffss", "1010010010")],
+)
+def test_the_audience_picks_the_plan_and_only_a_change_of_instance_makes_a_run_cold(timing, plans, colds):
+    session = Session(models.lookup(), Config(timing=timing))
     session.attach(runs := BufferedProfiler(mask=RUNS))
     session.attach(BufferedProfiler(mask=OPERATORS), sample=Every(6, warmup=2, burst=3))
     for _ in range(10):
         session.run(models.ints(0))
-    assert [event.plan[0] for event in runs.events] == list("ffsssfffss")
-    assert [int(event.cold) for event in runs.events] == [1, 0, 1, 0, 0, 1, 0, 0, 1, 0]
+    assert [event.plan[0] for event in runs.events] == list(plans)
+    assert [event.cold for event in runs.events] == [digit == "1" for digit in colds]
 
 
 def test_constant_operators_are_folded_and_indexes_kept():
@@ -101,7 +105,8 @@ def test_reset_state(case, observed):
 
 @pytest.mark.parametrize("through_bus", [False, True])
 def test_hidden_state_keeps_the_model_on_one_plan(through_bus):
-    session, stock, x = Session(models.random_generator()), StockLiteRt(models.random_generator()), noise(4)
+    session = Session(models.random_generator(), Config(timing="stepwise"))
+    stock, x = StockLiteRt(models.random_generator()), noise(4)
     first = session.run(x)
     tap = (session.bus if through_bus else session).attach(BufferedProfiler())
     assert_identical(first, stock.run(x))
@@ -112,7 +117,7 @@ def test_hidden_state_keeps_the_model_on_one_plan(through_bus):
 
 
 def test_a_stepwise_plan_that_breaks_costs_the_subscription_and_not_the_request(monkeypatch):
-    session, x = Session(models.lookup()), models.ints(2)
+    session, x = Session(models.lookup(), Config(timing="stepwise")), models.ints(2)
     expected = session.run(x)
     tap = session.attach(BufferedProfiler())
     session.run(x)

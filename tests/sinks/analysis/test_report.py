@@ -7,7 +7,7 @@ import time
 import numpy as np
 import pytest
 
-from instrument import Bus, Every, MinMaxRecorder, OptapError, TracingObserver
+from instrument import Bus, MinMaxRecorder, OptapError, TracingObserver
 from runtime import Session, sample
 from sinks import ArrowSink, MinMaxSink, report
 from sinks.analysis.report.bins import TimeBins
@@ -87,7 +87,7 @@ def test_names_from_a_bare_bus_stay_text_and_the_slow_operator_comes_first(tmp_p
 
 def test_an_empty_log_and_cold_runs_say_so(tmp_path):
     report(record(tmp_path / "empty", 0), tmp_path / "empty.html")
-    report(record(tmp_path / "cold", 30, Every(10)), tmp_path / "cold.html")
+    report(record(tmp_path / "cold", 1), tmp_path / "cold.html")
     assert "no observed runs" in (tmp_path / "empty.html").read_text()
     assert "No run was warm" in (tmp_path / "cold.html").read_text()
 

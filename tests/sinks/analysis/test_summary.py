@@ -3,19 +3,20 @@
 import contextlib
 import re
 import shutil
+import time
 
 import numpy as np
 import pytest
 
-from instrument import Bus, Every, TracingObserver
+from instrument import Bus, Every, Observer, Publisher, Step, Steps, TracingObserver
 from runtime import Config, Session, sample
 from sinks import ArrowSink, read_events, summarize
 from tests import models
 from tests.recorder import OPERATOR
 
 
-def record(folder, model, requests, sampler=None):
-    with ArrowSink(folder) as log, Session(model) as session:
+def record(folder, model, requests, sampler=None, timing="auto"):
+    with ArrowSink(folder) as log, Session(model, Config(timing=timing)) as session:
         session.attach(TracingObserver(log), sample=sampler)
         for request in requests:
             with contextlib.suppress(RuntimeError):
@@ -36,7 +37,7 @@ def test_quantiles_are_within_one_percent(tmp_path):
 
 
 def test_warm_runs_count_and_the_unobserved_stand_beside_them(tmp_path):
-    summary = record(tmp_path, sample.MODEL, sample.digits()[0][:100, None], Every(20, burst=4))
+    summary = record(tmp_path, sample.MODEL, sample.digits()[0][:100, None], Every(20, burst=4), "stepwise")
     (section,) = summary.sections.to_pylist()
     assert (summary.runs, section["warm_runs"], section["cold_runs"], section["unobserved_count"]) == (
         20,
@@ -49,9 +50,56 @@ def test_warm_runs_count_and_the_unobserved_stand_beside_them(tmp_path):
 
 
 def test_with_no_warm_run_the_cold_ones_are_used_and_it_says_so(tmp_path, optap):
-    summary = record(tmp_path / "log", sample.MODEL, sample.digits()[0][:30, None], Every(10))
+    summary = record(tmp_path / "log", sample.MODEL, sample.digits()[0][:30, None], Every(10), "stepwise")
     assert summary.operators["count"].to_pylist() == [3] * 6
     assert "No run was warm" in optap("summary", "log").stdout
+
+
+def test_the_felt_time_includes_every_observers_hooks(tmp_path, optap):
+    class Slow(Observer):
+        def on_run_end(self, run):
+            time.sleep(0.02)
+
+    with ArrowSink(tmp_path / "log") as log, Session(sample.MODEL) as session:
+        session.attach(TracingObserver(log))
+        session.attach(Slow())
+        for image in sample.digits()[0][:5]:
+            session.run(image[None])
+    (section,) = summarize(tmp_path / "log").sections.to_pylist()
+    assert section["felt_median_ns"] >= section["median_ns"] + 19_000_000
+    assert "with observers' hooks" in optap("summary", "log").stdout
+
+
+@pytest.mark.parametrize(
+    ("duration_ns", "rounding_ns", "is_coarse"), [(2000, 500, 1), (9000, 500, 0), (2001, 0, 0)]
+)
+def test_what_whole_microseconds_lose_is_shown(tmp_path, optap, duration_ns, rounding_ns, is_coarse):
+    bus = Bus()
+    publisher = Publisher(bus, bus.describe_model("net", "abc"))
+    with ArrowSink(tmp_path / "log") as log, bus.attach(TracingObserver(log)):
+        for _ in range(5):
+            with publisher.admit() as probe:
+                start_ns = time.perf_counter_ns()
+                time.sleep(0.001)
+                probe.spans(Steps([Step("ADD", 0)]), [start_ns, start_ns + duration_ns])
+    summary = summarize(tmp_path / "log")
+    assert summary.sections["rounding_ns"].to_pylist() == [rounding_ns]
+    assert sum("--timing stepwise" in note for note in summary.notes) == is_coarse
+    assert ("lost to whole µs" in optap("summary", "log").stdout) == bool(rounding_ns)
+
+
+def test_stepwise_times_that_include_waiting_are_called_spoilt(tmp_path):
+    class Absent(Observer):
+        def on_begin(self, event):
+            time.sleep(0.005)  # as long as a busy thread keeps the interpreter lock
+
+    with ArrowSink(tmp_path) as log, Session(sample.MODEL) as session:
+        session.attach(TracingObserver(log))
+        session.attach(Absent())
+        for image in sample.digits()[0][:4]:
+            session.run(image[None])
+    (note,) = summarize(tmp_path).notes
+    assert "are spoilt: 4 runs waited" in note
 
 
 def test_the_parts_add_up_with_operators_inside_a_loop(tmp_path):

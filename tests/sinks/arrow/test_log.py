@@ -34,17 +34,17 @@ def test_a_sampled_session_is_logged(tmp_path):
     tags = ["FULLY_CONNECTED", "FULLY_CONNECTED", "ADD", "SOFTMAX", "Invoke", "invoke"]
     assert [event["tag"] for event in events] == tags * 6
     assert len({event["event_id"] for event in events}) == 36
-    assert [event["cold"] for event in events[5::6]] == [True, False] * 3
+    assert [event["cold"] for event in events[5::6]] == [True] + [False] * 5
     *operators, subgraph, run = events[-6:]
     assert [event["parent_id"] for event in events[-6:]] == [subgraph["event_id"]] * 4 + [
         run["event_id"],
         None,
     ]
     assert [(e["metadata1"], e["backend"], e["plan"], e["weight"]) for e in operators] == [
-        (index, "xnnpack", "stepwise", 5.0) for index in range(4)
+        (index, "xnnpack", "timed", 5.0) for index in range(4)
     ]
-    assert subgraph["start_ns"] <= operators[0]["start_ns"] < operators[1]["start_ns"]
-    assert 0 < sum(event["duration_ns"] for event in operators) < subgraph["duration_ns"]
+    assert subgraph["start_ns"] <= operators[0]["start_ns"] <= operators[1]["start_ns"]
+    assert 0 <= sum(event["duration_ns"] for event in operators) < subgraph["duration_ns"]
     assert pa.dataset.dataset(tmp_path / "events", format="arrow").to_table().to_pylist() == events
 
 
