@@ -62,9 +62,9 @@ static void sign_shapes(Tape *tape, const Context *context, const IntArray *tens
     }
 }
 
-/* The second half of the tape is kept for the outermost nodes, so a long loop loses only its later turns. */
+/* Inner nodes get only the first half of the tape, so a long loop loses its later turns and nothing else. */
 static Record *new_record(Tape *tape, int64_t what) {
-    if (tape->count >= (tape->depth ? tape->capacity / 2 : tape->capacity)) return NULL;
+    if (tape->count >= (tape->depth && what >= 0 ? tape->capacity / 2 : tape->capacity)) return NULL;
     Record *record = &tape->records[tape->count++];
     record->what = what;
     record->depth = tape->depth;
@@ -74,7 +74,7 @@ static Record *new_record(Tape *tape, int64_t what) {
 
 /* XNNPACK calls this for each kernel once a partition has run. It gives no start times. */
 static void add_event(Tape *tape, const char *name, int type, uint64_t elapsed_us) {
-    if (!tape->is_on || !tape->depth || (type != 4 && type != 8)) return;
+    if (!tape->is_on || !tape->depth || !tape->kernel_ns || (type != 4 && type != 8)) return;
     Record *record = new_record(tape, -1 - tape->names_used);
     if (!record) return;
     record->start_ns = tape->kernel_ns;
@@ -107,7 +107,7 @@ static int timed(Invoke invoke, Context *context, Node *node) {
     if (!tape->count) tape->signature = tape->depth = tape->names_used = 0;
     Record *record = new_record(tape, (int64_t)(intptr_t)node);
     tape->depth++;
-    int64_t start_ns = tape->kernel_ns = now_ns();
+    int64_t start_ns = tape->kernel_ns = record ? now_ns() : 0; /* 0 keeps its kernels off the tape too */
     int status = invoke(context, node);
     int64_t end_ns = now_ns();
     tape->depth--;

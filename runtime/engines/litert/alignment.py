@@ -65,6 +65,8 @@ class Stretch(NamedTuple):
 
 def align(operators: Sequence[Operator], kernel_names: Sequence[str]) -> list[Stretch]:
     """Divide both sequences into as many matching stretches as is certain."""
+    if not kernel_names:
+        return [Stretch(range(len(operators)), range(0))]
     kinds = [name.partition(" (")[0] for name in kernel_names]
     # For each count of operators explained: from the count of kernels used to the least cost, and the ways
     # there.

@@ -95,8 +95,9 @@ class LiteRtEngine(GraphEngine):
         ):
             self._say_once(f"timing the operators of {self.model.name} stepwise: {reason}")
         if wants & _KERNELS and not has_clock and self._has_kernels_twin():
-            wants_more = wants & (_OPERATORS | _TENSORS)
-            if not wants_more or (not wants_tensors and next(self._kernels_turn)):
+            if wants_tensors:
+                self._say_once("without the clock, runs that give tensors give no delegate kernel events")
+            elif not wants & _OPERATORS or next(self._kernels_turn):
                 return KERNELS
         steps = wants & _OPERATORS and (wants_live & _OPERATORS or not self._is_timed())
         if steps or (wants_tensors and not self._plans.can_tap):

@@ -6,8 +6,16 @@ from instrument import BufferedProfiler, EventType
 from runtime.graph.builder import SubgraphBuilder
 from tests import models
 from tests.models import assert_identical, ints, noise
+from tests.recorder import Recorder
 
 OPERATOR, KERNEL = EventType.OPERATOR_INVOKE_EVENT, EventType.DELEGATE_OPERATOR_INVOKE_EVENT
+
+
+class Listener(Recorder):
+    """Hears tensors too, if its mask has them."""
+
+    def on_tensor(self, event):
+        self.events.append(event)
 
 
 def recorded(session, *requests, mask=OPERATOR, signature=None):

@@ -80,5 +80,5 @@ def test_the_commands_agree(optap, tmp_path):
         ("2", "FULLY_CONNECTED", "xnnpack"),
     }
     for result in (inspected, profiled):
-        assert set(re.findall(r"(\d) +([A-Z_]+) +(xnnpack|litert)", result.stdout)) == expected
+        assert set(re.findall(r"(\d) +([A-Z_]+) [ \d.,%]*(xnnpack|litert)", result.stdout)) == expected
     assert "XNNPACK has no such kernel" in inspected.stdout

@@ -14,7 +14,7 @@ from sinks import ArrowSink, summarize
 from tests import models
 from tests.models import assert_identical, ints, noise
 from tests.recorder import OPERATOR, Recorder
-from tests.runtime.engines.litert.observing import KERNEL, two_partitions
+from tests.runtime.engines.litert.observing import KERNEL, Listener, two_partitions
 
 IMAGE = sample.digits()[0][:1]
 
@@ -22,7 +22,7 @@ IMAGE = sample.digits()[0][:1]
 def observed(session, mask, *requests, **options):
     """The events of these requests, whose answers must be the unobserved ones."""
     expected = [session.run(request) for request in requests]
-    recorder = Recorder(mask)
+    recorder = Listener(mask)
     with session.attach(recorder, **options) as subscription:
         for request, answer in zip(requests, expected, strict=True):
             assert_identical(session.run(request), answer)
@@ -33,6 +33,7 @@ def observed(session, mask, *requests, **options):
 @pytest.fixture(params=["with_clock", "without_clock"])
 def either_way(request):
     request.getfixturevalue(request.param)
+    return request.param
 
 
 def test_kernels_lie_end_to_end_in_their_partitions(either_way, caplog):
@@ -75,12 +76,14 @@ def test_the_twins_of_operators_and_of_kernels_take_turns(without_clock):
 
 
 @pytest.mark.parametrize("mask", [KERNEL, KERNEL | OPERATOR])
-def test_tensors_come_in_every_run(either_way, mask):
+def test_tensors_come_in_every_run(either_way, mask, caplog):
     session = Session(sample.MODEL)
     alone = observed(session, EventType.TENSOR_EVENT, *[IMAGE] * 4)
     events = observed(session, mask | EventType.TENSOR_EVENT, *[IMAGE] * 4)
-    assert sum(e.type == EventType.TENSOR_EVENT for e in events) == len(alone)
-    assert any(e.type == KERNEL for e in events)
+    assert sum(e.type == EventType.TENSOR_EVENT for e in events) == len(alone) > 0
+    has_clock = either_way == "with_clock"
+    assert any(e.type == KERNEL for e in events) == has_clock
+    assert caplog.text.count("no delegate kernel events") == (0 if has_clock else 1)
 
 
 def test_a_log_holds_each_kernel_once(either_way, tmp_path):

@@ -10,12 +10,14 @@ import numpy as np
 import psutil
 import pytest
 
-from instrument import BufferedProfiler, EventType, Every, Status
+from instrument import BufferedProfiler, EventType, Every, OperatorInfo, Status
 from runtime import Config, InferenceError, Session, sample
-from runtime.backends.litert.interpreter import Interpreter
+from runtime.backends.litert import interpreter
+from runtime.backends.litert.clock import DELEGATE_CODE, Node, Record
 from runtime.engines.litert import alignment
+from runtime.engines.litert.layout import PARTITION_TAG, Mapper
 from runtime.graph.builder import SubgraphBuilder
-from runtime.graph.model import ABSENT, Quantization, Tensor
+from runtime.graph.model import ABSENT, Model, Quantization, Tensor
 from tests import models
 from tests.models import StockLiteRt, assert_identical, ints, noise
 from tests.runtime.engines.litert import observing
@@ -55,7 +57,9 @@ def test_each_operator_has_one_event_with_its_index_in_the_file(caplog):
 def test_tracing_makes_no_interpreter_and_calls_the_engine_once(monkeypatch):
     session, reference = Session(models.accumulator()), StockLiteRt(models.accumulator())
     session.prepare()
-    monkeypatch.setattr(Interpreter, "__init__", lambda *_, **__: pytest.fail("a second interpreter"))
+    monkeypatch.setattr(
+        interpreter.Interpreter, "__init__", lambda *_, **__: pytest.fail("a second interpreter")
+    )
     with session.attach(profiler := BufferedProfiler(mask=OPERATOR)):
         for seed in range(3):  # a second call would add the input twice
             assert_identical(session.run(x := noise(1, 4, seed=seed)), reference.run(x))
@@ -119,6 +123,43 @@ def test_each_turn_nests_in_its_while():
         assert counts == {"WHILE": 1, "LESS": 4, "ADD": 3, "TANH": 3, "CONCATENATION": 3, "NEG": 1}
         assert all(e.parent.parent is loop for e in operators(events) if e.metadata2)
         assert_nested(events)
+
+
+def long_loop(turns):
+    main, cond, body = (SubgraphBuilder(index) for index in range(3))
+    x, count, y = main.input((1, 4)), main.tensor((), "int32"), main.tensor((1, 4))
+    calls = {"cond_subgraph_index": 1, "body_subgraph_index": 2}
+    main.operator("WHILE", [np.zeros((), np.int32), x], [count, y], options_type="WhileOptions", calls=calls)
+    turn, _ = cond.input((), "int32"), cond.input((1, 4))
+    goes_on = cond.apply("LESS", [turn, np.array(turns, np.int32)], (), element_type="bool")
+    turn, row = body.input((), "int32"), body.input((1, 4))
+    next_turn = body.apply("ADD", [turn, np.ones((), np.int32)], (), "AddOptions", element_type="int32")
+    row = body.apply("LOGISTIC", [body.apply("TANH", [row], (1, 4))], (1, 4))
+    y = main.apply("LOGISTIC", [main.apply("TANH", [y], (1, 4))], (1, 4))
+    return models.tflite(main.build(y), cond.build(goes_on), body.build(next_turn, row))
+
+
+@pytest.mark.parametrize("room", range(0, 10, 2))
+def test_a_loop_that_outruns_the_tape_loses_only_its_later_turns(monkeypatch, room):
+    monkeypatch.setattr(interpreter, "_LOOP_RECORDS", room)
+    (events,) = recorded(Session(long_loop(100)), noise(1, 4))
+    assert places(e for e in events if not e.metadata2) == [
+        (0, 0, "WHILE"),
+        (0, 1, "TANH"),
+        (0, 2, "LOGISTIC"),
+    ]
+    assert 0 < sum(e.tag == "LESS" for e in events) < 100
+    assert all(e.metadata1 >= 0 and not e.operator.covers for e in events)
+
+
+def test_a_partition_that_reports_no_kernel_is_counted_once():
+    graph = SubgraphBuilder()
+    y = graph.apply("ABS", [graph.apply("NEG", [graph.input((4,))], (4,))], (4,))
+    model, node = Model((graph.build(y),)), Node(0, 0, DELEGATE_CODE, (0, 1), 0)
+    records = [Record(node, 0, 12, has_failed=True)]
+    steps, positions, failed = Mapper(model).lay_out(records, int(OPERATOR), False, lambda *_: OperatorInfo())
+    assert [step.tag for step in steps] == ["NEG", "ABS", PARTITION_TAG]
+    assert (positions, failed) == ([12, 12, 12, 12, 12, 13], [2])
 
 
 def test_the_body_of_a_composite_nests_in_it():

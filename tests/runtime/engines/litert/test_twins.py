@@ -8,15 +8,14 @@ import psutil
 import pytest
 
 from instrument import BufferedProfiler, EventType, UsageError
-from runtime import Config, Session
+from runtime import BackendRegistry, Config, Session
 from runtime.backends.litert.whole_model import LiteRtModel
 from runtime.engines.litert.engine import LiteRtEngine
 from runtime.serving import served_model
 from tests import models
 from tests.models import StockLiteRt, assert_identical, noise
-from tests.recorder import Recorder
 from tests.runtime.engines.litert import observing
-from tests.runtime.engines.litert.observing import OPERATOR, places, recorded
+from tests.runtime.engines.litert.observing import OPERATOR, Listener, places, recorded
 
 STEPWISE = Config(timing="stepwise")
 TWINS = pytest.mark.parametrize("mask", [OPERATOR, EventType.TENSOR_EVENT], ids=["stepwise", "tapped"])
@@ -54,7 +53,7 @@ def twins(monkeypatch):
 
 
 def observe(session, mask, *requests):
-    with session.attach(recorder := Recorder(mask)):
+    with session.attach(recorder := Listener(mask)):
         for request in requests:
             session.run(request)
     assert len({event.run for event in recorder.events}) == len(requests)
@@ -75,6 +74,22 @@ def test_stepwise_timing_gives_merged_operators_times_of_their_own():
     assert {(e.plan, e.operator.covers, e.duration_ns > 0) for e in events} == {("stepwise", (), True)}
 
 
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"executor": "dataflow"},
+        {"executor": "parallel"},
+        {"disable_compile": True},
+        {"use_scheduler": True, "timing": "stepwise"},
+    ],
+    ids=str,
+)
+def test_settings_that_ask_for_optaps_executors_get_them(settings, tmp_path):
+    session = Session(models.two_branches(), Config(workspace=tmp_path, **settings))
+    (events,) = recorded(session, noise(1, 8))
+    assert sorted((e.metadata1, e.plan) for e in events) == [(index, "stepwise") for index in range(6)]
+
+
 def test_an_unknown_timing_is_refused():
     with pytest.raises(UsageError, match="stepwise"):
         Config(timing="fast")
@@ -82,7 +97,7 @@ def test_an_unknown_timing_is_refused():
 
 def test_an_observer_that_is_called_before_each_operator_is_stepped():
     session = Session(models.chain("NEG", "ABS"))
-    with session.attach(recorder := Recorder(OPERATOR)):
+    with session.attach(recorder := Listener(OPERATOR)):
         session.run(noise(1, 4))
     assert recorder.calls[1:5] == ["+NEG", "-NEG", "+ABS", "-ABS"]
     assert {e.plan for e in recorder.events} == {"stepwise-live"}
@@ -93,7 +108,7 @@ def test_an_observer_that_is_called_before_each_operator_is_stepped():
 def test_a_twin_that_mostly_agrees_never_answers(mask, seed, served):
     content = observing.normalised_score(seed)
     session, stock = Session(content, STEPWISE), StockLiteRt(content)
-    with session.attach(Recorder(mask)) as subscription:
+    with session.attach(Listener(mask)) as subscription:
         for x in noise(100, 1, 96, seed=seed):
             assert_identical(session.run(x), stock.run(x))
     assert subscription.runs == len(served) == 100
@@ -108,7 +123,7 @@ def test_running_twice_is_reported_once(with_clock, mask, caplog):
 @TWINS
 def test_a_twin_with_the_same_kernels_is_proved_once_for_each_shape(with_clock, mask, served, caplog):
     session, stock = Session(observing.two_partitions(), STEPWISE), StockLiteRt(observing.two_partitions())
-    with session.attach(Recorder(mask)):
+    with session.attach(Listener(mask)):
         for seed, rows in enumerate((1, 1, 5, 1, 5, 7)):
             assert_identical(session.run(x := noise(rows, 4, seed=seed)), stock.run(x))
     assert [len(inputs[0]) for _, inputs in served] == [1, 5, 7]
@@ -138,6 +153,17 @@ def test_without_the_clock_nothing_is_proved(without_clock, mask, served):
     assert len(served) == 3
 
 
+def test_a_kernel_of_the_users_is_called_once_though_two_plans_run(served):
+    registry, calls = BackendRegistry(), []
+    registry.register_kernel("Triple", lambda inputs, options: calls.append(1) or inputs[0] * 3)
+    session = Session(models.custom(), registry=registry)
+    session.run(x := noise(1, 4))
+    with session.attach(BufferedProfiler()):
+        calls.clear()
+        assert_identical(session.run(x), [abs(x * 3)])
+    assert (len(calls), len(served)) == (1, 2)
+
+
 def test_stepping_takes_no_thread_pool_for_each_operator():
     session = Session(models.two_branches(depth=10), Config(timing="stepwise", threads=4))
     session.run(x := noise(1, 8))
@@ -150,7 +176,7 @@ def test_stepping_takes_no_thread_pool_for_each_operator():
 def test_a_twin_is_kept_for_its_observer_and_freed_after_it(mask, twins):
     session = Session(observing.two_partitions(), STEPWISE)
     answer = session.run(x := noise(1, 4))
-    with session.attach(Recorder(mask)):
+    with session.attach(Listener(mask)):
         time.sleep(5 * served_model.UNUSED_PLAN_S)
         assert_identical(session.run(x), answer)
         assert len(twins) == 1
