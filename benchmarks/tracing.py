@@ -96,9 +96,9 @@ def run():
     yield compare("ResNet-8, after a detach", *idle, 1.03, rounds=201)
     both = session, request, bare
     yield from traced(
-        "ResNet-8, every 100th run traced", *both, 1.03, 1.01, sample=lambda: Every(100), rounds=11
+        "ResNet-8, every 100th run traced", *both, 1.03, 1.01, sample=lambda: Every(100), round_s=5
     )
-    yield from traced("ResNet-8, every run traced", *both, 1.12, 1.05, rounds=11)
+    yield from traced("ResNet-8, every run traced", *both, 1.12, 1.05, round_s=3)
     yield from traced("ResNet-8, every run traced stepwise", *with_peer(RESNET, timing="stepwise"), 1.6)
     yield sampling_bias(session, request)
     yield from traced(

@@ -78,6 +78,7 @@ class Dispatcher:
         for name in list(self._twins):
             if self._needed_ns.get(name, 0) < unused_since_ns:
                 self._twins.pop(name, None)
+                self._last = self._before_last = self._serving  # they would keep it alive
         return bool(self._twins)
 
     def run(self, request: Any, probe: Probe | None = None, twin: _Outcome | None = None) -> Any:

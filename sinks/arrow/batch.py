@@ -115,12 +115,11 @@ class EventBatch(Batch):
         if not self._numbers:
             return None
         numbers = self._numbers_by_column()
-        kind = from_numbers(numbers.pop("kind"))
+        described = kinds.rows(self._kinds, numbers.pop("kind"))
         columns = {
             name: from_numbers(values, _NONE if name in ("run", "parent_id") else None)
             for name, values in numbers.items()
         }
-        described = kinds.rows(self._kinds).take(kind)
         columns.update(zip(described.column_names, described.columns, strict=True))
         return pa.record_batch([columns[name] for name in EVENTS.names], EVENTS)
 

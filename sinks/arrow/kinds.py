@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from instrument import ModelInfo, OperatorInfo, Source
 from sinks.arrow.catalog import Catalog
-from sinks.arrow.columns import as_int64, from_rows
+from sinks.arrow.columns import as_int64, from_numbers, from_rows
 from sinks.arrow.schema import EVENTS
 from sinks.text import as_json, as_text
 
@@ -31,12 +33,17 @@ class KindTable:
         self._catalog = catalog
         self._kinds: list[Kind] | None = None
         self._rows: pa.RecordBatch
+        self._taken: tuple[NDArray[Any], pa.RecordBatch] | None = None
 
-    def rows(self, kinds: list[Kind]) -> pa.RecordBatch:
-        if kinds != self._kinds:  # steady traffic brings the same ones in every batch
+    def rows(self, kinds: list[Kind], numbers: NDArray[Any]) -> pa.RecordBatch:
+        """Return a row for each of `numbers`, which are positions in `kinds`."""
+        # Steady traffic brings the same kinds in every batch, and in the same order.
+        if kinds != self._kinds:
             described = (dict(zip(_COLUMNS, self._describe(kind), strict=True)) for kind in kinds)
-            self._rows, self._kinds = from_rows(described, EVENTS).select(_COLUMNS), kinds
-        return self._rows
+            self._rows, self._kinds, self._taken = from_rows(described, EVENTS).select(_COLUMNS), kinds, None
+        if self._taken is None or not np.array_equal(self._taken[0][: len(numbers)], numbers):
+            self._taken = numbers.copy(), self._rows.take(from_numbers(numbers))
+        return self._taken[1].slice(0, len(numbers))
 
     def _describe(self, kind: Kind) -> tuple[Any, ...]:
         (source, model, plan, cold), tag, event_type, metadata1, metadata2, operator, detail = kind

@@ -44,7 +44,7 @@ _Batch = TypeVar("_Batch", bound=Batch)
 class Output(ABC, Generic[_Batch]):
     """One process's files. The writer thread calls `write`, `tend` and `finish`."""
 
-    batch_rows = 16_384
+    batch_rows = 8192  # larger batches no longer fit the processor's cache
 
     @abstractmethod
     def new_batch(self) -> _Batch: ...

@@ -65,8 +65,12 @@ class Section:
 
     def _rounding_ns(self, parts: Iterable[Series]) -> int:
         """Estimate the total that was cut off the times which an engine gave in whole microseconds."""
-        timed = (self._used[series] for series in parts if self._used[series].total_ns)
-        return sum(times.count * _MEAN_CUT_NS for times in timed if not (times.sums_ns % 1000).any())
+        whole = [times for series in parts if not ((times := self._used[series]).sums_ns % 1000).any()]
+        calls = sum(times.count for times in whole)
+        # An operator that always reads zero was merged into another, unless they are all that quick.
+        if sum(times.total_ns for times in whole) > calls * _MEAN_CUT_NS:
+            calls = sum(times.count for times in whole if times.total_ns)
+        return calls * _MEAN_CUT_NS
 
     def _operators(self, kind: Kind) -> list[Row]:
         rows = []

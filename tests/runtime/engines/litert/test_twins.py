@@ -186,7 +186,6 @@ def test_a_twin_is_kept_for_its_observer_and_freed_after_it(mask, twins):
     assert is_freed(twins[1], lambda: session.run(x))
 
 
-@pytest.mark.xfail(reason="the dispatcher holds on to the two plans that ran last")
 def test_a_twin_is_freed_though_no_request_follows(twins):
     observe(session := Session(observing.two_partitions()), OPERATOR, noise(1, 4))
     assert is_freed(twins[0], session.prepare)
