@@ -1,7 +1,9 @@
 """Tracing beside a Python thread that never rests: what the caller waits, and what the operators read."""
 
+import sys
 import tempfile
 import threading
+import time
 from contextlib import contextmanager
 
 from benchmarks.harness import CORPUS, RESNET, Result, compare, seconds
@@ -45,14 +47,24 @@ def beside_busy_thread(name, path, bar, goal):
     with tempfile.TemporaryDirectory() as folder:
         with ArrowSink(f"{folder}/cost") as log, busy_thread():
             cost = compare(f"{name}, traced / untraced", lambda: serve_traced(log), serve, bar, rounds=21)
-        with ArrowSink(f"{folder}/busy") as busy, ArrowSink(f"{folder}/quiet") as quiet:
+        with (
+            ArrowSink(f"{folder}/busy") as busy,
+            ArrowSink(f"{folder}/quiet") as quiet,
+            ArrowSink(f"{folder}/paused") as paused,
+        ):
             for _ in range(15):
                 serve_traced(quiet)
                 with busy_thread():
                     serve_traced(busy)
+                with session.attach(TracingObserver(paused)):
+                    for _ in range(BLOCK):
+                        time.sleep(sys.getswitchinterval())
+                        session.run(*inputs)
+        paused_ratio, _ = worst_major_operator(f"{folder}/paused", f"{folder}/quiet")
         ratio, index = worst_major_operator(f"{folder}/busy", f"{folder}/quiet")
     yield cost.toward(goal)
     yield Result(f"{name}, worst major operator / its quiet median", ratio, 1.3, f"operator {index}", 1.1)
+    yield Result(f"{name}, the same with no busy thread, after a pause as long", paused_ratio)
 
 
 def run():

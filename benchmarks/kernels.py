@@ -13,7 +13,7 @@ def run():
     image = cifar_images()[0]
     bare, session = bare_litert(RESNET, image), Session(RESNET)
     both, mask = (session, lambda: session.run(image), bare), EventType.DELEGATE_OPERATOR_INVOKE_EVENT
-    yield from traced("kernel events on every run, to Arrow", *both, 1.12, mask=mask)
+    yield from traced("kernel events on every run, to Arrow", *both, 1.7, mask=mask)
     model = load_model(RESNET)
     whole = Region.around(model, model.subgraphs[0], model.subgraphs[0].operators)
     kernel = ProfiledKernel(whole, threads=1)

@@ -1,7 +1,7 @@
 """The event bus and its observers. Knows no model format, file format or engine."""
 
 from instrument.bus import Bus
-from instrument.core.batches import Spans, Step, Steps, TensorGroup, TensorInfo, Tensors
+from instrument.core.batches import Spans, Step, Steps, TensorGroup, TensorInfo, Tensors, WholeRun
 from instrument.core.events import (
     RUN_TAG,
     SUBGRAPH_TAG,
@@ -105,6 +105,7 @@ __all__ = [
     "Tensors",
     "TracingObserver",
     "UsageError",
+    "WholeRun",
     "add_runtime_instrumentation_event",
     "call_after_fork",
     "raise_if_interruption",

@@ -21,7 +21,8 @@ EXPORTS = {
         RangeSink Reading Run RunRecord Runs SUBGRAPH_TAG Sampler ScopedDelegateOperatorProfile
         ScopedOperatorProfile ScopedProfile ScopedRuntimeInstrumentationProfile Source Spans Status Step Steps
         StopRule Subscription TelemetrySource TensorGroup TensorInfo TensorKey Tensors TracingObserver
-        UsageError WAITING_COUNTER add_runtime_instrumentation_event call_after_fork raise_if_interruption""",
+        UsageError WAITING_COUNTER WholeRun add_runtime_instrumentation_event call_after_fork
+        raise_if_interruption""",
     "instrument.counters": """BackendProfilingContext BuiltinCounter Counter CounterClass CounterDirectory
         CounterRegistrar CounterService Interpolation Report""",
     "sinks": """ArrowSink ChromeTraceSink Diff ExecTimeSink FormatError MinMaxSink OutputExistsError Recording

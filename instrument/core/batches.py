@@ -6,6 +6,7 @@ that repeats from run to run (`Steps`, `TensorGroup`) is built once.
 
 from __future__ import annotations
 
+import struct
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -14,7 +15,7 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from instrument.core.events import Event, EventType, Frame, OperatorInfo, Status
+from instrument.core.events import Event, EventType, Frame, ModelInfo, OperatorInfo, Source, Status
 from instrument.errors import UsageError
 from instrument.extremes import FloatBlock, extremes_of
 
@@ -41,6 +42,7 @@ class Steps(tuple[Step, ...]):
         self.size = len(self)
         self.types = sum({int(step.type) for step in self})
         """The mask of the event types that occur in it."""
+        self.pack_times = struct.Struct(f"{2 * self.size}q").pack
         self.cache: dict[object, Any] = {}
         """Whatever the bus and the sinks derive from these steps, and need again in the next run."""
 
@@ -152,6 +154,20 @@ class LateSpans(Spans):
             "_spans", Spans(self.frame, None, *self._read())
         )
         return vars(self).setdefault(name, getattr(spans, name))
+
+
+class WholeRun(NamedTuple):
+    """A run that succeeded and was a single batch, in the form that is cheapest to make and to store."""
+
+    kind: tuple[Source, ModelInfo | None, str, bool, Steps]
+    """What recurs from run to run: the source, model and plan, whether it was cold, and the steps."""
+    run: int
+    weight: float
+    first_id: int
+    thread: int
+    start_ns: int
+    times: bytes
+    """Each step's start and end in nanoseconds, as native 64-bit integers."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from instrument.core.batches import Spans, Tensors
+from instrument.core.batches import Spans, Tensors, WholeRun
 from instrument.core.events import Event, EventType, Run
 
 Hook = Callable[[Any], object]
@@ -78,6 +78,11 @@ class Observer:
     def on_run_end(self, run: Run) -> None:
         """The run is over, whether it failed or not."""
 
+    @property
+    def on_whole_run(self) -> Callable[[WholeRun], object] | None:
+        """An optional shortcut. A simple run that no other observer hears comes to this function alone."""
+        return None
+
     def on_detach(self, subscription: Any) -> None:
         """Called once, after the last run in flight has ended."""
 
@@ -105,6 +110,7 @@ class Hooks:
             return (lambda event: getattr(observer, name)(wrap(event))) if own(name) else None
 
         self.run_begin, self.begin, self.run_end = own("on_run_begin"), own("on_begin"), own("on_run_end")
+        self.whole_run = observer.on_whole_run
         self.end = own("on_end") or wrapping("on_spans", Spans.of)
         self.add = own("on_add") or wrapping("on_spans", Spans.of)
         self.tensor = own("on_tensor") or wrapping("on_tensors", Tensors.of)

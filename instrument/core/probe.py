@@ -31,7 +31,7 @@ from instrument.core.runs import OpenRun, Part
 from instrument.extremes import FloatBlock
 from instrument.telemetry import TelemetrySource
 
-_NO_STEPS = Steps(())
+NO_STEPS = Steps(())
 
 
 class Probe(Frame):
@@ -54,7 +54,7 @@ class Probe(Frame):
         """The mask of event types that somebody must hear of before they start. Use `begin` for those."""
         self.plan, self.cold, self.innermost = "", False, None
         self.part: Part | None = None
-        self._steps, self._finisher = _NO_STEPS, 0
+        self._steps, self._finisher = NO_STEPS, 0
         self._times_ns: Sequence[int] = ()
 
     def set_plan(self, name: str, *, cold: bool = False) -> None:
@@ -85,7 +85,7 @@ class Probe(Frame):
 
     def spans(self, steps: Steps, times_ns: Sequence[int], *, failed: Collection[int] = ()) -> None:
         """Publish many finished spans at once, as `Spans` describes. This is far cheaper than `begin`."""
-        if self.part is None and self._steps is _NO_STEPS and not failed:
+        if self.part is None and self._steps is NO_STEPS and not failed:
             self._steps, self._times_ns = steps, times_ns
         else:
             place = self._place()
@@ -172,7 +172,7 @@ class Probe(Frame):
         if self._finisher != thread or state is not state.bus.state:
             return  # the first thread to come does it all; after a fork, the parent process does
         if is_first and self.audience.spans:
-            steps = self._steps.cache.get(self.subgraph) or _whole(self._steps, self.subgraph)
+            steps = self._steps.cache.get(self.subgraph) or inside_invoke(self._steps, self.subgraph)
             times_ns = run.start_ns, end_ns, *self._times_ns, end_ns, end_ns
             deliver_spans(self.audience.spans, Spans(self, None, steps, times_ns, (), thread))
         run.ended = True
@@ -185,7 +185,7 @@ class Probe(Frame):
         return place if place and place.pending_owner is part and not place.is_closed else part
 
 
-def _whole(steps: Steps, subgraph: int) -> Steps:
+def inside_invoke(steps: Steps, subgraph: int) -> Steps:
     """Put an engine's steps inside `invoke`, with the status of a successful run after them."""
     invoke = Step(RUN_TAG, 0, type=EventType.GENERAL_RUNTIME_INSTRUMENTATION_EVENT)
     success = TelemetrySource.INTERPRETER.metric(Status.OK)

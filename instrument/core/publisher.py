@@ -9,6 +9,7 @@ from time import perf_counter_ns
 from typing import Any
 
 from instrument.core.bus import BaseBus
+from instrument.core.direct import DirectProbe, Lane
 from instrument.core.events import EventType, ModelInfo, Status
 from instrument.core.places import Place
 from instrument.core.probe import Probe
@@ -35,6 +36,7 @@ class Entrance:
         self._identity = identity
         # The routing at the last run, its listeners, and the runs that a lone listener has said to skip.
         self._last: tuple[Routing | None, tuple[Subscription, ...], Iterator[bool]] = None, (), _NO_SKIPS
+        self._lane: Lane | None = None
 
     def admit(self, *, serves: bool = True) -> Probe | None:
         """Join the run that the caller is in, or else ask the samplers. Return None if nobody takes it.
@@ -51,7 +53,25 @@ class Entrance:
             routing = bus.routing
             asked = routing.listeners(self._identity)
             self._last = routing, asked, _NO_SKIPS
+            self._lane = None if self.is_scope else Lane.of(routing, self._identity)
         elif next(skips, False):
+            return None
+        lane = self._lane
+        if lane and serves and lane.routing is routing:
+            taker = lane.taker
+            weight = taker.offer()
+            if taker.skips is not skips:
+                self._last = routing, asked, taker.skips
+            if not weight:
+                return None
+            direct = DirectProbe(state, lane, self.model, weight)
+            try:
+                if taker.enter(direct):
+                    return direct
+            except BaseException:
+                taker.leave_whole(direct, None)
+                raise
+            taker.give_back(weight)
             return None
         weights = {}
         for subscription in asked:

@@ -12,6 +12,7 @@ from enum import StrEnum
 from itertools import repeat
 from typing import Any, Self
 
+from instrument.core.batches import WholeRun
 from instrument.core.events import Frame, ModelInfo, Run, Source
 from instrument.core.observer import Hooks, Observer
 from instrument.errors import UsageError, raise_if_interruption
@@ -107,7 +108,7 @@ class Subscription:
         self._unobserved: dict[ModelInfo | None, dict[int, int]] = _CountsByModel()
         # The runs in flight, each with whether `on_run_end` is still due.
         # The key None puts `on_detach` off until `attach` is done.
-        self._in_flight: dict[Run | None, bool] = {None: False}
+        self._in_flight: dict[object, bool] = {None: False}
         self._lock = threading.RLock()
         self._detached = threading.Event()
         self._timer: threading.Timer | None = None
@@ -203,7 +204,7 @@ class Subscription:
         if self.sampler is not None:
             self._decisions_given_back.append(weight)
 
-    def enter(self, run: Run) -> bool:
+    def enter(self, run: object) -> bool:
         """Reserve a place in a run that it took. Return False if it has ended or reached a limit since."""
         # Reserve before checking: `detach` sets `reason`, and then looks at these.
         if self._limits.is_endless:
@@ -232,10 +233,35 @@ class Subscription:
         if is_due and not is_counted:
             self.give_back(run.weights[self])
         elif is_due and (self._tracks_cost or self.runs < _ALL_FELT_RUNS or not self.runs % _FELT_PERIOD):
-            self._note_cost(last, time.perf_counter_ns() - run.start_ns)
+            run.felt += ([last.model, last.plan, time.perf_counter_ns() - run.start_ns],)
+            self._note_cost(run.felt[-1], not (last.cold or run.status))
         if self._has_stop_rules or self.observer.satisfied:
             self._guarded(self._stop_if_due)
         if self.reason is not None:
+            self._settle()
+
+    def transfer(self, stand_in: object, run: Run) -> None:
+        """Move a place that was reserved before its run existed."""
+        if stand_in in self._in_flight:
+            self._in_flight[run] = True
+            del self._in_flight[stand_in]
+
+    def leave_whole(self, stand_in: object, whole: WholeRun | None) -> None:
+        """Like `leave`, for a run that goes to `on_whole_run`. Without `whole`, only give up the place."""
+        try:
+            if whole and self.error is None:
+                self.hooks.whole_run(whole)  # type: ignore[misc]
+        except Exception as error:
+            self.fail(error)
+        finally:
+            if stand_in in self._in_flight:  # nothing here is a call, so no thread or signal comes between
+                self.runs += 1
+                del self._in_flight[stand_in]
+        if whole and (self._tracks_cost or self.runs < _ALL_FELT_RUNS or not self.runs % _FELT_PERIOD):
+            _, model, plan, is_cold, _ = whole.kind
+            self._note_cost([model, plan, time.perf_counter_ns() - whole.start_ns], not is_cold)
+        if self._has_stop_rules or self.reason or self.observer.satisfied:
+            self._guarded(self._stop_if_due)
             self._settle()
 
     def count_unobserved(self, model: ModelInfo | None, duration_ns: int, failed: bool) -> None:
@@ -251,12 +277,11 @@ class Subscription:
             self.awaited_costs -= not observed
             self._guarded(self.sampler.record, observed, duration_ns)
 
-    def _note_cost(self, last: Frame, duration_ns: int) -> None:
-        if not last.cold and last.run and not last.run.status:
-            self._felt_ns.append(note := [last.model, last.plan, duration_ns])
-            last.run.felt += (note,)
+    def _note_cost(self, note: list[Any], is_typical: bool) -> None:
+        if is_typical:
+            self._felt_ns.append(note)
         if self._tracks_cost:
-            self.report_cost(True, duration_ns)
+            self.report_cost(True, note[-1])
 
     def _stop_if_due(self) -> None:
         if self.reason is None and self.runs == self._limits.runs:

@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
-from instrument.core.batches import Spans
+from collections.abc import Callable
+from time import perf_counter_ns
+from typing import Any
+
+from instrument.core.batches import Spans, WholeRun
 from instrument.core.events import RUN_TAG, TELEMETRY_TYPES, Event, EventType, Run
 from instrument.core.observer import Observer
 from instrument.core.subscription import EndReason, Subscription
@@ -56,9 +60,23 @@ class TracingObserver(Observer):
             if subscription.observer is self and entries:
                 self._hand_over(RunRecord(entries[0].frame.state.source, run.id, weight, entries), run)
                 if run.start_ns >= self._latencies_due_ns:
-                    self._latencies_due_ns = run.start_ns + _LATENCIES_PERIOD_NS
                     self._write_all_latencies()
                 break
+
+    @property
+    def on_whole_run(self) -> Callable[[WholeRun], object] | None:
+        # A subclass of the tracer or of its sink may count on the calls that this shortcut leaves out.
+        is_plain = type(self) is TracingObserver and "write_whole_run" in vars(type(self._sinks[0]))
+        return self._write_whole_run if is_plain and len(self._sinks) == 1 else None
+
+    def _write_whole_run(self, run: WholeRun) -> None:
+        sink: Any = self._sinks[0]
+        if sink.closed:
+            self._leave_if_closed()
+            return
+        sink.write_whole_run(run)
+        if run.start_ns >= self._latencies_due_ns:
+            self._write_all_latencies()
 
     def on_detach(self, subscription: Subscription) -> None:
         self._subscriptions.remove(subscription)
@@ -80,6 +98,7 @@ class TracingObserver(Observer):
         self._write_all_latencies()
 
     def _write_all_latencies(self) -> None:
+        self._latencies_due_ns = perf_counter_ns() + _LATENCIES_PERIOD_NS
         for subscription in list(self._subscriptions):
             self._write_latencies(subscription)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import struct
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,18 @@ import pyarrow as pa
 import pyarrow.compute  # `take` would import it on the writer thread, in the middle of serving
 from numpy.typing import NDArray
 
-from instrument import Event, EventType, LatencyRecord, Reading, RunRecord, Spans, Steps
+from instrument import (
+    Event,
+    EventType,
+    LatencyRecord,
+    ModelInfo,
+    Reading,
+    RunRecord,
+    Source,
+    Spans,
+    Steps,
+    WholeRun,
+)
 from sinks.arrow.catalog import Catalog
 from sinks.arrow.columns import as_int64, from_numbers
 from sinks.arrow.kinds import Kind, KindTable, Place
@@ -48,16 +60,24 @@ class EventBatch(Batch):
         self.latencies: list[LatencyRecord] = []
         self._counters: list[PlacedReading] = []
         self._numbers: list[int] = []
-        self._times_ns: list[int] = []
+        self._times = bytearray()
         self._weights: list[float] = []
         self._kinds: list[Kind] = []
         self._shapes: list[tuple[int, int, int]] = []
         """For each kind that is a step: its position among the steps, its parent's, and its metric."""
         self._kind_numbers: dict[tuple[Any, ...], int] = {}
 
-    def fill(self, records: list[RunRecord | LatencyRecord]) -> None:
-        numbers, times_ns, weights, known = self._numbers, self._times_ns, self._weights, self._kind_numbers
+    def fill(self, records: list[WholeRun | RunRecord | LatencyRecord]) -> None:
+        numbers, times, weights, known = self._numbers, self._times, self._weights, self._kind_numbers
         for record in records:
+            if isinstance(record, WholeRun):
+                key, run, weight, first_id, thread, _, packed = record
+                kind = known.get(key)
+                kind = self._add_steps(key) if kind is None else kind
+                numbers += run, kind, first_id, _NONE, thread, 0, 0, 0, 0, key[-1].size
+                times += packed
+                weights.append(weight)
+                continue
             if isinstance(record, LatencyRecord):
                 self.latencies.append(record)
                 continue
@@ -66,11 +86,11 @@ class EventBatch(Batch):
                 frame = e.frame
                 place = record.source, frame.model, frame.plan, frame.cold
                 if isinstance(e, Spans) and not e.failed and (steps := e.steps):
-                    kind = known.get((place, steps))
-                    kind = self._add_steps(place, steps) if kind is None else kind
+                    kind = known.get(key := (*place, steps))
+                    kind = self._add_steps(key) if kind is None else kind
                     parent_id = _NONE if e.parent is None else e.parent.id
                     numbers += run, kind, e.first_id, parent_id, e.thread, 0, 0, 0, 0, len(steps)
-                    times_ns += e.times_ns
+                    times += _packed(e.times_ns)
                     weights.append(record.weight)
                     continue
                 for event in e.events() if isinstance(e, Spans) else [e]:
@@ -92,15 +112,16 @@ class EventBatch(Batch):
         number = self._kind_numbers.get(kind)
         return self._add_kinds(kind, [kind], [(0, _NONE, 0)]) if number is None else number
 
-    def _add_steps(self, place: Place, steps: Steps) -> int:
+    def _add_steps(self, key: tuple[Source, ModelInfo | None, str, bool, Steps]) -> int:
         """Add a kind for each step, in the order that they end, and return the number of the first."""
+        place, steps = key[:-1], key[-1]
         ordered = [(position, steps[position]) for position in steps.end_order]
         kinds = [(place, s.tag, s.type, s.index, s.subgraph, s.operator, None) for _, s in ordered]
         shapes = [
             (position, s.parent, _IN_MICROSECONDS if s.type == _KERNEL else s.metric)
             for position, s in ordered
         ]
-        return self._add_kinds((place, steps), kinds, shapes)
+        return self._add_kinds(key, kinds, shapes)
 
     def _add_kinds(self, key: tuple[Any, ...], kinds: list[Any], shapes: list[tuple[int, int, int]]) -> int:
         first = len(self._kinds)
@@ -125,19 +146,19 @@ class EventBatch(Batch):
 
     def _numbers_by_column(self) -> dict[str, NDArray[Any]]:
         """Return the columns, with each batch's row unfolded into one row for each step."""
-        packed = _as_array(self._numbers).reshape(-1, _WIDTH).T
+        packed = np.frombuffer(_packed(self._numbers), np.int64).reshape(-1, _WIDTH).T
         counts, repeats = packed[-1], np.maximum(packed[-1], 1)
         numbers = dict(zip(_NUMBERS, packed.repeat(repeats, axis=1), strict=True))
         numbers["weight"] = np.array(self._weights, np.float64).repeat(repeats)
         numbers["kind"] += np.arange(repeats.sum()) - (repeats.cumsum() - repeats).repeat(repeats)
         numbers["status"] = numbers["status"].astype(np.int32)
         is_step = numbers.pop("steps") > 0
-        if self._times_ns:
+        if self._times:
             position, parent, metric = np.array(self._shapes, np.int64).T.take(numbers["kind"], axis=1)
             np.copyto(numbers["parent_id"], numbers["event_id"] + parent, where=parent >= 0)
             numbers["event_id"] += position
             at = 2 * ((counts.cumsum() - counts).repeat(repeats) + position)
-            times_ns = _as_array(self._times_ns)
+            times_ns = np.frombuffer(self._times, np.int64)
             starts_ns, ends_ns = times_ns.take(at, mode="clip"), times_ns.take(at + 1, mode="clip")
             np.copyto(numbers["start_ns"], starts_ns, where=is_step)
             np.copyto(numbers["duration_ns"], ends_ns - starts_ns, where=is_step)
@@ -148,8 +169,8 @@ class EventBatch(Batch):
         return numbers
 
 
-def _as_array(numbers: list[int]) -> NDArray[np.int64]:
+def _packed(numbers: Sequence[int]) -> bytes:
     try:
-        return np.frombuffer(struct.pack(f"{len(numbers)}q", *numbers), np.int64)
+        return struct.pack(f"{len(numbers)}q", *numbers)
     except struct.error:
-        return _as_array(list(map(as_int64, numbers)))
+        return _packed(list(map(as_int64, numbers)))

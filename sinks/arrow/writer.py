@@ -6,7 +6,7 @@ import time
 import uuid
 from pathlib import Path
 
-from instrument import LatencyRecord, UsageError
+from instrument import LatencyRecord, UsageError, WholeRun
 from sinks.arrow.batch import EventBatch
 from sinks.arrow.catalog import Catalog
 from sinks.arrow.ipc import IpcEncoder
@@ -44,6 +44,13 @@ class ArrowSink(BackgroundEventSink):
         self._segment_bytes = segment_bytes
         self._max_total_bytes = max_total_bytes
         super().__init__(path, capacity, on_full)
+
+    def write_whole_run(self, run: WholeRun) -> None:
+        """Take a run by the shortcut of `Observer.on_whole_run`."""
+        if queue := self._queue:
+            queue.put(run, 1, run.kind[-1].size)
+        else:
+            self._put(run, 1, run.kind[-1].size)
 
     def _open(self, *, is_child: bool) -> _LogOutput:
         if not is_child:

@@ -1,6 +1,7 @@
 """A run's life: scopes that are left badly, interrupts at every moment, and forks."""
 
 import asyncio
+import contextlib
 import contextvars
 import gc
 import itertools
@@ -154,6 +155,58 @@ def test_an_interruption_at_any_moment_reaches_the_caller_and_breaks_nothing(bui
         assert (error, tap.runs, tap.error) == (interruption, before + 1, None)
     tap.detach()
     assert tap.wait(0)
+
+
+def test_an_interruption_of_a_direct_run_leaves_the_log_sound(tmp_path):
+    def interrupt():
+        raise KeyboardInterrupt
+
+    with optap.Session(models.chain("NEG")) as session, optap.ArrowSink(tmp_path) as log:
+        tap = session.attach(optap.TracingObserver(log), sample=optap.Every(1))
+        for _ in range(3):
+            session.run(X)
+            log.flush()
+        for error in at_every_moment(lambda: session.run(X), interrupt):
+            before = tap.runs
+            session.run(X)
+            assert (error, tap.runs, tap.error) == (KeyboardInterrupt, before + 1, None)
+        tap.detach()
+        assert tap.wait(0)
+    ids = optap.read_events(tmp_path)["event_id"].to_pylist()
+    assert len(set(ids)) == len(ids) > 20 and log.statistics().error is None
+
+
+def test_direct_runs_are_logged_like_any_other(tmp_path):
+    def logged(folder, *others):
+        with optap.Session(models.lookup()) as session, optap.ArrowSink(folder) as log:
+            tap = session.attach(optap.TracingObserver(log), sample=optap.Every(2), until=optap.Runs(6))
+            for other in others:
+                session.attach(other)
+            for number in range(20):
+                with contextlib.suppress(optap.InferenceError):
+                    session.run(models.ints(9 if number == 6 else 0))
+                log.flush()
+        assert tap.wait(0) and tap.runs == 6
+        rows = optap.read_events(folder).to_pylist()
+        tags = {row["event_id"]: row["tag"] for row in rows}
+        columns = (
+            "tag",
+            "event_type",
+            "metadata1",
+            "metadata2",
+            "status",
+            "backend",
+            "plan",
+            "weight",
+            "thread",
+        )
+        return [
+            (tags.get(row["parent_id"]), *map(row.get, columns)) for row in rows if row["run"] is not None
+        ]
+
+    direct = logged(tmp_path / "direct")
+    assert direct == logged(tmp_path / "general", optap.Observer())
+    assert sum(row[1] == "invoke" for row in direct) == 6
 
 
 def test_a_signal_handler_may_attach_detach_and_read_at_any_moment(session):
