@@ -4,6 +4,7 @@ from runtime.backends.base import Backend, Kernel, WholeModel
 from runtime.backends.registry import BackendRegistry
 from runtime.calibration import calibrate
 from runtime.config.settings import Config
+from runtime.engines.adoption import Adoption
 from runtime.engines.base import BackendDescription, Engine, ModelDescription, OperatorDescription, Setup
 from runtime.engines.registry import EngineRegistry
 from runtime.errors import InferenceError, InputError, ModelError, PlanError, SessionClosedError
@@ -14,8 +15,10 @@ from runtime.inputs.signature import Signature, TensorSpec
 from runtime.planning.plans import Plan
 from runtime.serving.dumps import PrepareConfig, RunConfig
 from runtime.session import Session
+from runtime.tap import Tap, tap
 
 __all__ = [
+    "Adoption",
     "Backend",
     "BackendDescription",
     "BackendRegistry",
@@ -41,7 +44,9 @@ __all__ = [
     "SessionClosedError",
     "Setup",
     "Signature",
+    "Tap",
     "TensorSpec",
     "WholeModel",
     "calibrate",
+    "tap",
 ]

@@ -121,6 +121,24 @@ class Probe(Frame):
             if Audience([subscription]).wants & wants:
                 subscription.fail(error)
 
+    def skip(self, wants: int) -> None:
+        """Say that the event types in `wants` cannot be given this once.
+
+        Those who asked for any leave the run, which does not count towards their stop rules.
+        """
+        self.wants &= ~wants
+        run = self.run
+        leaving = [s for s in run.weights if s.hooks.mask & wants]
+        run.asked = tuple(s for s in run.asked if s not in leaving)
+        self.audience = run.routing.audience(
+            tuple(s for s in run.weights if s not in leaving), self.publisher
+        )
+        if self.part:
+            self.part.audience = self.audience
+        for subscription in leaving:
+            subscription.leave(run, False, self)
+            del run.weights[subscription]
+
     def resumer(self) -> Callable[[], AbstractContextManager[Place]]:
         """Return a function for worker threads. In `with function():` they publish as the caller would."""
         place = self._place()

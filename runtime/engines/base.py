@@ -5,13 +5,14 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple, Self
+from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 from instrument import TelemetrySource
 from instrument.counters import BackendProfilingContext
 from runtime.backends.base import Backend, Meter
 from runtime.backends.registry import BackendRegistry
 from runtime.config.settings import Config
+from runtime.engines.adoption import Adoption
 from runtime.executors.function_sequence import FunctionSequence
 from runtime.formats.loading import ModelFile
 from runtime.inputs.signature import Signature
@@ -78,6 +79,9 @@ class Engine(ABC):
     signatures: Mapping[str | None, Signature]
     """The model's entry points by name and, under None, the default one."""
 
+    adopts: ClassVar[str] = ""
+    """What `adopt` accepts, in words that fit into a list, such as "a torch.nn.Module"."""
+
     serving_plans: Sequence[str] = (FUSED,)
     """The names under which the serving instance runs. It is built from the first, for unobserved runs."""
 
@@ -96,6 +100,14 @@ class Engine(ABC):
     @classmethod
     def open(cls, file: ModelFile) -> Self | None:
         """Read a model for a Session, or return None if it is not in this engine's format."""
+        return None
+
+    @classmethod
+    def adopt(cls, target: object) -> Adoption | None:
+        """Take hold of an application's own object for `tap`, or return None if it is not this engine's.
+
+        It must not import a library that the application has not: an object of that library cannot exist.
+        """
         return None
 
     def prepare(self, setup: Setup) -> None:  # noqa: B027

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from instrument import UsageError
+from runtime.engines.adoption import Adoption
 from runtime.engines.base import Engine
 from runtime.engines.litert.engine import LiteRtEngine
 from runtime.engines.onnxruntime.engine import OnnxEngine
@@ -32,3 +33,17 @@ class EngineRegistry:
             if engine := engine_type.open(file):
                 return engine
         raise unknown_format(file)
+
+    def adopt(self, target: object) -> Adoption:
+        """Return the first engine's hold on this object, or raise UsageError with what is accepted."""
+        for engine_type in self:
+            if adoption := engine_type.adopt(target):
+                return adoption
+        raise UsageError(
+            f"cannot tap a {type(target).__name__}; tap takes {self.adoptable()}. "
+            "For a model's path or bytes, use Session"
+        )
+
+    def adoptable(self) -> str:
+        """List what `adopt` accepts."""
+        return "; ".join(engine_type.adopts for engine_type in self if engine_type.adopts)

@@ -1,0 +1,1 @@
+"""Observing a program from outside its code: the agent behind `optap run`, and the control socket."""

@@ -1,0 +1,48 @@
+"""The part of the Engine seam that `tap` uses: optap's hold on an object that the application made."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+from instrument import Publisher
+
+if TYPE_CHECKING:
+    from runtime.engines.base import ModelDescription
+
+
+class Adoption(ABC):
+    """Makes one object's calls publish runs, without changing what they take, return or raise.
+
+    It must hold the object only weakly. Whatever `install` leaves on the object must hold the adoption, so
+    that the two live equally long.
+    """
+
+    properties: Mapping[str, str] = {}
+    """The settings that bear on the model's speed, such as "threads" and "backends", for the log."""
+
+    skipped_runs = 0
+    """How many runs the tensor observers missed because their twin was behind."""
+
+    @abstractmethod
+    def identify(self) -> tuple[str, str]:
+        """Return the model's name and, if it came from a file or from bytes, their SHA-256 in hex."""
+
+    @abstractmethod
+    def describe(self) -> ModelDescription:
+        """Describe the model and its operators. This may take time."""
+
+    @abstractmethod
+    def install(self, publisher: Publisher) -> None:
+        """Start to publish the object's calls. While `publisher.bus.idle`, they must cost next to nothing."""
+
+    def ready_for(self, wants: int, wants_live: int) -> None:  # noqa: B027
+        """Get ready, off the serving path, for an audience that wants these event types.
+
+        Raise PlanError if that audience could get nothing of what it asks for.
+        """
+
+    @abstractmethod
+    def remove(self) -> None:
+        """Leave the object, if it is still alive, as it was. Calls in flight must be able to finish."""

@@ -1,0 +1,86 @@
+"""The second way in: observe a model that the application runs itself."""
+
+from __future__ import annotations
+
+import logging
+import weakref
+from collections.abc import Sequence
+from typing import Self
+
+from instrument import Bus, EndReason, Observer, Sampler, StopRule, Subscription, UsageError
+from runtime.engines.base import ModelDescription
+from runtime.engines.registry import EngineRegistry
+from runtime.tapping.hold import Hold
+
+_log = logging.getLogger("optap")
+
+
+def tap(
+    target: object, *, bus: Bus | None = None, name: str | None = None, engines: EngineRegistry | None = None
+) -> Tap:
+    """Put an InferenceSession, an Interpreter or a torch.nn.Module on a bus. Its calls stay as they were.
+
+    `name` is the model's name in logs. An object is on one bus at a time: a second tap shares the first
+    one's, unless it names another, which closes the first.
+    """
+    hold = Hold.on(target)
+    if hold and bus not in (None, hold.bus):
+        _log.warning("%s was tapped already; it moves to the new bus", hold.name)
+        hold.release()
+        hold = None
+    return Tap(hold or Hold(target, (engines or EngineRegistry()).adopt(target), bus, name))
+
+
+class Tap:
+    """What `tap` returns. It does not keep the object alive, and as a context manager it closes on exit."""
+
+    def __init__(self, hold: Hold) -> None:
+        self.bus = hold.bus
+        self._hold, self._is_closed = hold, False
+        self._subscriptions: weakref.WeakSet[Subscription] = weakref.WeakSet()
+        hold.taps += 1
+
+    @property
+    def closed(self) -> bool:
+        """Whether it has been closed, or its object is gone."""
+        return self._is_closed or self._hold.is_released
+
+    @property
+    def skipped_runs(self) -> int:
+        """How many runs the tensor observers missed because their twin was still busy with earlier ones."""
+        return self._hold.adoption.skipped_runs
+
+    def attach(
+        self,
+        observer: Observer,
+        *,
+        sample: Sampler | None = None,
+        until: StopRule | Sequence[StopRule] | None = None,
+    ) -> Subscription:
+        """As `Session.attach`: the observer hears this object alone, and leaves when the tap closes."""
+        if self.closed:
+            raise UsageError("the tap is closed")
+        subscription = self.bus.attach(observer, sample=sample, until=until, publisher=self._hold.publisher)
+        self._subscriptions.add(subscription)
+        if self.closed:  # meanwhile
+            subscription.detach(EndReason.CLOSED)
+        return subscription
+
+    def describe(self) -> ModelDescription:
+        """Describe the model. Its notes say what cannot be observed, and why."""
+        return self._hold.adoption.describe()
+
+    def close(self) -> None:
+        """Detach this tap's observers and, if it is the last, leave the object as it was. Safe to repeat."""
+        was_closed, self._is_closed = self._is_closed, True
+        self._hold.taps -= not was_closed
+        if not self._hold.taps:
+            self._hold.release()
+        for subscription in list(self._subscriptions):
+            subscription.detach(EndReason.CLOSED)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()

@@ -1,0 +1,1 @@
+"""Observing an object that the application made. It names no engine."""
