@@ -31,10 +31,10 @@ EXPORTS = {
     "sinks.exec_time": "ExecTimeSink ExecTimes UNSUPPORTED_US read_exec_times",
     "sinks.files": "StrPath refuse_existing written_atomically",
     "sinks.text": "counted printable",
-    "runtime": """Backend BackendDescription BackendRegistry Config DynamicTensorContext Engine EngineRegistry
-        Function FunctionSequence InferenceError InputError Kernel ModelDescription ModelError ModelFile
-        OperatorDescription Plan PlanError PrepareConfig Region RunConfig Session SessionClosedError Setup
-        Signature TensorSpec WholeModel calibrate""",
+    "runtime": """Adoption Backend BackendDescription BackendRegistry Config DynamicTensorContext Engine
+        EngineRegistry Function FunctionSequence InferenceError InputError Kernel ModelDescription ModelError
+        ModelFile OperatorDescription Plan PlanError PrepareConfig Region RunConfig Session SessionClosedError
+        Setup Signature Tap TensorSpec WholeModel calibrate tap""",
     "runtime.config": "KEYS TYPE_KEY_PREFIX",
     "runtime.inputs": "format_shape random_samples read_batch read_samples read_targets",
     "runtime.quantization": """OnDeviceQuantization QuantizationError Report State model_size_bytes quantize
