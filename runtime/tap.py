@@ -38,7 +38,15 @@ class Tap:
         self.bus = hold.bus
         self._hold, self._is_closed = hold, False
         self._subscriptions: weakref.WeakSet[Subscription] = weakref.WeakSet()
+        self.is_first = not hold.taps
+        """Whether the object was untapped until this tap."""
         hold.taps += 1
+
+    @staticmethod
+    def bus_of(target: object) -> Bus | None:
+        """Return the bus that an object is on, or None if it is not tapped."""
+        hold = Hold.on(target)
+        return hold.bus if hold else None
 
     @property
     def closed(self) -> bool:

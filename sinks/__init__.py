@@ -37,7 +37,7 @@ else:
     def __getattr__(name: str) -> object:
         for module, names in _LAZY.items():
             if name in names:
-                return getattr(importlib.import_module(f"sinks.{module}"), name)
+                return getattr(importlib.import_module(f"{__name__}.{module}"), name)
         raise AttributeError(f"module 'sinks' has no attribute {name!r}")
 
 

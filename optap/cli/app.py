@@ -10,6 +10,8 @@ import typer
 from instrument import OptapError
 from optap.cli import calibrate, demo, diff, export, inspect, profile, quantize, report, summary, train
 from optap.cli.options import common_options
+from optap.cli.run import HELP as RUN_HELP
+from optap.cli.run import run as start_program
 from sinks.text import printable
 
 _USER_ERROR = 2
@@ -24,6 +26,8 @@ def build_app() -> typer.Typer:
         rich_markup_mode=None,
     )
     app.callback()(common_options)
+    unparsed = {"allow_extra_args": True, "ignore_unknown_options": True}
+    app.command("run", short_help=RUN_HELP, context_settings=unparsed, add_help_option=False)(_run_program)
     for command in (
         demo.demo,
         profile.profile,
@@ -53,6 +57,10 @@ def run() -> None:
     except OSError as error:
         _complain(f"{error.filename}: {error.strerror}" if error.filename else str(error))
         sys.exit(_USER_ERROR)
+
+
+def _run_program(context: typer.Context) -> None:
+    start_program(context.args)
 
 
 class _Warnings(logging.Handler):

@@ -6,6 +6,10 @@ import functools
 import gc
 
 from instrument import Bus
+from optap.live.existing import existing_models
+from optap.live.faults import contained
+from optap.live.hooks import hooks
+from runtime import Tap, tap
 
 
 class Agent:
@@ -14,12 +18,24 @@ class Agent:
     def __init__(self) -> None:
         self.bus = Bus()
 
+    def tap(self, model: object) -> Tap | None:
+        """Tap a model for as long as it lives, unless it is tapped already."""
+        return None if Tap.bus_of(model) else tap(model, bus=self.bus)
+
     def buses(self) -> list[Bus]:
         """Return every bus in the process: the agent's, and those of the program's own sessions and taps."""
-        return [found for found in gc.get_objects() if type(found) is Bus]
+        return [self.bus, *(each for each in gc.get_objects() if type(each) is Bus and each is not self.bus)]
+
+
+_first: dict[type, Agent] = {}  # a cache alone would let two threads make one each
 
 
 @functools.cache
 def agent() -> Agent:
     """Return this process's agent. The first call starts it, and taps the models that exist already."""
-    return Agent()
+    started = _first.setdefault(Agent, Agent())
+    if hooks().install(started.tap):  # under `optap run` they were there before any model
+        for model in existing_models():
+            with contained(f"a {type(model).__name__} is not observed"):
+                started.tap(model)
+    return started

@@ -1,0 +1,92 @@
+"""`optap run`. It is parsed without typer, because whatever it imports delays the program's start."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import re
+import signal
+from collections.abc import Sequence
+from typing import NoReturn
+
+from optap.live.faults import say
+from optap.live.settings import DEFAULT_BUDGET, Settings
+
+HELP = "Start a Python program with every model in it, and in its child processes, tapped."
+_USER_ERROR = 2
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        say(message)
+        raise SystemExit(_USER_ERROR)
+
+
+def run(arguments: Sequence[str]) -> NoReturn:
+    """Become the program, so that its process ID, streams, signals and exit status are the command's."""
+    parser = _parser()
+    options = parser.parse_args(arguments)
+    command = options.command[options.command[:1] == ["--"] :]
+    if not command or not command[0]:
+        parser.error("give the program to start, as in: optap run --out log -- python app.py")
+    if options.out is None and (options.every, options.budget) != (None, None):
+        parser.error("--every and --budget say which runs to record; add --out LOG")
+    if options.every is not None and options.every < 1:
+        parser.error(f"--every must be at least 1, not {options.every}")
+    if options.budget is not None and not 0 < options.budget <= 1:
+        parser.error(f"--budget is a share above 0 and at most 1, such as 0.02, not {options.budget:g}")
+    try:
+        out = None if options.out is None else _log_folder(options.out)
+    except OSError as error:
+        parser.error(f"cannot write a log in {options.out}: {error.strerror}; give --out another folder")
+    if flag := _flag_that_skips_the_bootstrap(command):
+        say(f"warning: the program runs unobserved, because {flag} keeps Python from loading optap")
+    for name in "SIGPIPE", "SIGXFSZ":  # Python ignores these, and the program would inherit that
+        if hasattr(signal, name):
+            signal.signal(getattr(signal, name), signal.SIG_DFL)
+    try:
+        os.execvpe(command[0], command, Settings(out, options.every, options.budget).environment())
+    except OSError as error:
+        fix = f"try: python {command[0]}" if command[0].endswith(".py") else "check its name and the PATH"
+        parser.error(f"cannot start {command[0]}: {error.strerror}; {fix}")
+
+
+def _parser() -> _Parser:
+    usage = "optap run [--out LOG] [--every N | --budget F] -- COMMAND..."
+    parser = _Parser(usage=usage, description=HELP, allow_abbrev=False)
+    parser.add_argument(
+        "--out", metavar="LOG", help="Record to this folder. Without it, wait for `optap record` or `top`."
+    )
+    sampling = parser.add_mutually_exclusive_group()
+    sampling.add_argument("--every", metavar="N", type=int, help="Record one run in N of each model.")
+    sampling.add_argument(
+        "--budget",
+        metavar="F",
+        type=float,
+        help=f"Record as many runs as add this share to a model's time; by default {DEFAULT_BUDGET}.",
+    )
+    parser.add_argument("command", nargs=argparse.REMAINDER, help="The program and its arguments.")
+    return parser
+
+
+def _log_folder(given: str) -> str:
+    """Make the folder now, so that a mistake stops the command and not the recording."""
+    import errno
+    from pathlib import Path
+
+    if "://" in given or not given:
+        raise OSError(errno.EINVAL, "it is not a local folder")
+    events = Path(given).absolute() / "events"
+    events.mkdir(parents=True, exist_ok=True)
+    if not os.access(events, os.W_OK):
+        raise OSError(errno.EACCES, os.strerror(errno.EACCES))
+    return str(events.parent)
+
+
+def _flag_that_skips_the_bootstrap(command: Sequence[str]) -> str | None:
+    for argument in command[1:] if re.search(r"(^|/)python[\d.]*$", command[0]) else ():
+        if re.match(r"-[bBdiOPqsuvx]*[EIS]", argument):
+            return argument
+        if not re.fullmatch(r"-[bBdiOPqsuvx]+", argument):
+            break
+    return None

@@ -1,0 +1,65 @@
+"""What each Python process under `optap run` does at start-up. The rest is imported when a model appears."""
+
+from __future__ import annotations
+
+import os
+import time
+from typing import TYPE_CHECKING
+
+from optap.live.faults import contained
+from optap.live.hooks import hooks
+from optap.live.settings import Settings, outermost_pid
+
+if TYPE_CHECKING:
+    from optap.live.run_log import RunLog
+    from runtime import Session, Tap
+
+_FILE_CLOCK_LAG_S = 0.05
+
+
+def start() -> None:
+    """Watch for models, and open the control socket."""
+    process = _Process(Settings.inherited())
+    if process.settings.out:
+        from optap.live.endings import call_at_end
+
+        call_at_end(process.finish)
+    hooks().install(process.tap, process.record if process.settings.out else None)
+    with contained("`optap record` cannot reach this process"):
+        from optap.live.control import listen
+
+        listen()
+
+
+class _Process:
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self._log: RunLog | None = None
+        self._start_s = time.time() - _FILE_CLOCK_LAG_S
+        self._farewell_pid: int | None = outermost_pid()
+
+    def tap(self, model: object) -> None:
+        with contained("a model is not observed"):
+            from optap.live.agent import agent
+
+            agent().tap(model)
+
+    def record(self, model: Session | Tap) -> None:
+        """Each session and each model's first tap comes here, whether the program or the agent made it."""
+        with contained(f"cannot record to {self.settings.out}"):
+            from optap.live.run_log import RunLog
+
+            if getattr(model, "is_first", True):
+                self._log = self._log or RunLog(self.settings)
+                self._log.record(model)
+
+    def finish(self) -> None:
+        with contained("the log may be incomplete"):
+            if self._log:
+                self._log.seal()
+        with contained("there is no summary"):
+            if self.settings.out and self._farewell_pid == os.getpid():
+                self._farewell_pid = None
+                from optap.live.farewell import say_farewell
+
+                say_farewell(self.settings.out, self._start_s)
