@@ -37,9 +37,9 @@ class _EagerBudget(Budget):
 
     _undecided = _unreported = _FIRST_RUNS
 
-    def decide(self) -> float:
+    def _consider(self) -> float:
         if not self._undecided:
-            return super().decide()
+            return super()._consider()
         self._undecided -= 1
         return 1.0
 
