@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import weakref
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Self
 
 from instrument import Bus, EndReason, Observer, Sampler, StopRule, Subscription, UsageError
@@ -47,7 +48,7 @@ class Tap:
 
     @property
     def skipped_runs(self) -> int:
-        """How many runs the tensor observers missed because their twin was still busy with earlier ones."""
+        """How many runs the tensor observers missed because their twin was behind or could not be fed."""
         return self._hold.adoption.skipped_runs
 
     def attach(
@@ -68,14 +69,19 @@ class Tap:
 
     def describe(self) -> ModelDescription:
         """Describe the model. Its notes say what cannot be observed, and why."""
-        return self._hold.adoption.describe()
+        return replace(self._hold.adoption.describe(), name=self._hold.name)
 
     def close(self) -> None:
-        """Detach this tap's observers and, if it is the last, leave the object as it was. Safe to repeat."""
+        """Detach this tap's observers and, if it is the last, leave the object as it was. Safe to repeat.
+
+        The runs that are waiting for the twin are finished first.
+        """
         was_closed, self._is_closed = self._is_closed, True
         self._hold.taps -= not was_closed
         if not self._hold.taps:
             self._hold.release()
+        elif not was_closed:
+            self._hold.adoption.drain()
         for subscription in list(self._subscriptions):
             subscription.detach(EndReason.CLOSED)
 

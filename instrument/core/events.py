@@ -135,6 +135,8 @@ class Run:
     status: int
     """`Status.ERROR` if any part of the request raised."""
     ended: bool
+    deferred: tuple[threading.Event, ...]
+    """One for each part that a tap has left to its twin, set once that part is done."""
     felt: tuple[list[Any], ...]
     """For the bus alone: the subscriptions' notes of how long the caller waited, kept up as hooks return."""
 

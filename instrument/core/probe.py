@@ -128,7 +128,7 @@ class Probe(Frame):
         """
         self.wants &= ~wants
         run = self.run
-        leaving = [s for s in run.weights if s.hooks.mask & wants]
+        leaving = [s for s in self.audience.subscriptions if s in run.weights and s.hooks.mask & wants]
         run.asked = tuple(s for s in run.asked if s not in leaving)
         self.audience = run.routing.audience(
             tuple(s for s in run.weights if s not in leaving), self.publisher

@@ -31,7 +31,7 @@ class OpenRun(Run):
         publisher: object,
     ) -> None:
         self.routing, self.asked, self.weights = routing, asked, weights
-        self.id, self.duration_ns, self.status, self.felt = -1, 0, 0, ()
+        self.id, self.duration_ns, self.status, self.felt, self.deferred = -1, 0, 0, (), ()
         self.publishers = [publisher]
         """The publisher of each part so far, with None for a program's own `bus.run()`."""
         self.open_parts: dict[Part, None] = {}

@@ -23,6 +23,7 @@ _FLOAT32_MAX = float(np.finfo(np.float32).max)
 _CHECK_EVERY_RUNS = 100
 _CALM_CHECKS = 2
 _RECENT_RUNS = 2000
+_TWIN_TIMEOUT_S = 30
 
 
 class MinMaxRecorder(Observer):
@@ -41,6 +42,8 @@ class MinMaxRecorder(Observer):
         self._sink = sink
         self._parts: dict[Run | None, list[Extremes]] = {}
         self._settling = None if settle is None else _Settling(settle)
+        if before_close := getattr(sink, "before_close", None):
+            before_close(self._await_twins)
 
     def on_run_begin(self, run: Run) -> None:
         self._parts[run] = []
@@ -66,7 +69,17 @@ class MinMaxRecorder(Observer):
         parts.append(Extremes(tensors.frame.model, tensors.group, bounds, excluded))
 
     def on_run_end(self, run: Run) -> None:
-        parts = self._parts.pop(run, None)
+        try:
+            self._write(run, self._parts.get(run))
+        finally:
+            self._parts.pop(run, None)  # only now, so that a closing sink waits for the write
+
+    def on_fork(self) -> None:
+        self._parts = {}
+        if self._settling:
+            self._settling.lock = threading.RLock()
+
+    def _write(self, run: Run, parts: list[Extremes] | None) -> None:
         if self._sink.closed:
             for subscription in run.weights:
                 if subscription.observer is self:
@@ -76,10 +89,11 @@ class MinMaxRecorder(Observer):
             if self._settling and self._settling.is_settled_after(parts):
                 self.satisfied = True
 
-    def on_fork(self) -> None:
-        self._parts = {}
-        if self._settling:
-            self._settling.lock = threading.RLock()
+    def _await_twins(self) -> None:
+        """Let the runs that have been answered, and are waiting for a tap's twin, reach the sink."""
+        for run in list(self._parts):
+            if run and not all(done.wait(_TWIN_TIMEOUT_S) for done in run.deferred):
+                return
 
 
 def _sound_extremes(array: NDArray[Any]) -> tuple[float, float, tuple[int, int, int]]:

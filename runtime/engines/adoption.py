@@ -27,7 +27,10 @@ class Adoption(ABC):
 
     @abstractmethod
     def identify(self) -> tuple[str, str]:
-        """Return the model's name and, if it came from a file or from bytes, their SHA-256 in hex."""
+        """Return the model's name and, if it came from a file or from bytes, their SHA-256 in hex.
+
+        A hash that is costly may be left empty at first. It is asked for again after `ready_for`.
+        """
 
     @abstractmethod
     def describe(self) -> ModelDescription:
@@ -42,6 +45,9 @@ class Adoption(ABC):
 
         Raise PlanError if that audience could get nothing of what it asks for.
         """
+
+    def drain(self) -> None:  # noqa: B027
+        """Wait until the runs that are queued for a twin have ended."""
 
     @abstractmethod
     def remove(self) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 
-from instrument import Bus, EventType, Publisher, TelemetrySource
+from instrument import Bus, EventType, ModelInfo, Publisher, TelemetrySource
 from instrument.counters import BuiltinCounter
 from runtime.engines.adoption import Adoption
 from runtime.serving.host_counters import HOST, HostCounters
@@ -24,6 +24,7 @@ class Hold:
         self.taps, self.is_released = 0, False
         own_name, hash = adoption.identify()
         self.name = name or own_name
+        self._identity = {"name": self.name, "hash": hash}
         model = self.bus.describe_model(self.name, hash, adoption.properties)
         # The adoption holds the publisher, and this method holds the rest.
         self.publisher = Publisher(self.bus, model, prepare=self._ready_for)
@@ -36,8 +37,7 @@ class Hold:
         for subscription in self.bus.routing.listeners(self.publisher):
             self.publisher.greet(subscription)
         self.bus.counters.increment(BuiltinCounter.NETWORK_LOADS)
-        models = [{"name": self.name, "hash": hash}]
-        settings = {"source": TelemetrySource.INTERPRETER, **adoption.properties, "models": models}
+        settings = {"source": TelemetrySource.INTERPRETER, **adoption.properties, "models": [self._identity]}
         self.publisher.announce([("Prepare", EventType.TELEMETRY_REPORT_SETTINGS, settings)])
 
     @staticmethod
@@ -58,3 +58,6 @@ class Hold:
 
     def _ready_for(self, wants: int, wants_live: int) -> None:
         self.adoption.ready_for(wants, wants_live)
+        if (model := self.publisher.model) and not model.hash and (hash := self.adoption.identify()[1]):
+            self._identity["hash"] = hash
+            self.publisher.model = ModelInfo(model.index, model.name, hash, model.properties)

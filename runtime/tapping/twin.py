@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import threading
+import weakref
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from time import perf_counter_ns
 from typing import Any
 
 from instrument import EventType, OptapError, Probe, Publisher, call_after_fork
@@ -13,6 +16,7 @@ from runtime.planning.plans import TAPPED, Plan
 
 TENSORS = int(EventType.TENSOR_EVENT)
 MAX_WAITING_RUNS = 16
+SWEEP_PERIOD_S = 10.0
 
 
 class BackgroundTwin:
@@ -26,6 +30,7 @@ class BackgroundTwin:
         self.skipped_runs = 0
         self._publisher, self._build = publisher, build
         self._plan: Plan | None = None
+        self._is_closed = False
         self._start()
         call_after_fork(self._after_fork)
 
@@ -33,55 +38,97 @@ class BackgroundTwin:
         """Build the twin if there is none. Raises PlanError."""
         with self._building:
             try:
-                self._plan = self._plan or self._build()
+                plan = self._plan = self._plan or self._build()
             except (OptapError, OSError, RuntimeError, ValueError) as error:
                 raise PlanError(f"cannot build a twin to read tensors from: {error}") from error
-            return self._plan
+            self._sweep_later()
+            return plan
 
     def has_room(self, probe: Probe) -> bool:
         """If the twin is behind, count a skip, and take the run away from those who want its tensors."""
         if self._waiting < MAX_WAITING_RUNS:
             return True
+        self.skip(probe)
+        return False
+
+    def skip(self, probe: Probe) -> None:
+        """Count a run that the twin will not repeat, and take it away from those who want its tensors."""
         self.skipped_runs += 1
         probe.skip(TENSORS)
-        return False
 
     def submit(self, request: Any) -> None:
         """Queue a request whose arrays nobody else will change."""
-        if probe := self._publisher.keep_run_open():
-            self._waiting += 1
-            try:
-                self._worker.submit(self._run, request, probe)
-            except RuntimeError:  # it has closed, or Python is shutting down
-                self._waiting -= 1
-                probe.finish()
+        if not (probe := self._publisher.keep_run_open()):
+            return
+        run, done = probe.run, threading.Event()
+        if len(run.publishers) == 1:  # the caller does not wait for the twin
+            run.duration_ns = perf_counter_ns() - run.start_ns
+        run.deferred += (done,)
+        self._waiting += 1
+        try:
+            self._worker.submit(self._run, request, probe, done)
+        except RuntimeError:  # it has closed, or Python is shutting down
+            self._waiting -= 1
+            self.skipped_runs += 1
+            done.set()
+            probe.finish()
+
+    def drain(self) -> None:
+        """Finish the requests that are waiting."""
+        if self._waiting and threading.get_ident() != self._worker_id:
+            with suppress(RuntimeError):  # it has closed, or Python is shutting down
+                self._worker.submit(int).result()
 
     def close(self) -> None:
         """Finish the requests that are waiting, and free the twin."""
-        self._worker.shutdown(wait=not threading.current_thread().name.startswith("optap twin"))
-        self._plan = None
+        self._is_closed = True
+        self._worker.shutdown(wait=threading.get_ident() != self._worker_id)
+        if self._sweeper:
+            self._sweeper.cancel()
+        self._free_if_unwanted()
 
-    def _run(self, request: Any, probe: Probe) -> None:
+    def _run(self, request: Any, probe: Probe, done: threading.Event) -> None:
+        self._worker_id = threading.get_ident()
         try:
             with probe:
                 probe.wants, probe.wants_live = TENSORS, 0
                 probe.set_plan(TAPPED)
                 try:
-                    self.ready().run(request, probe)
+                    (self._plan or self.ready()).run(request, probe)
                 except Exception as error:
                     probe.refuse(
                         TENSORS, PlanError(f"the twin fails where the application's model runs: {error}")
                     )
         finally:
             self._waiting -= 1
-            if not any(
-                s.hooks.mask & TENSORS for s in self._publisher.bus.routing.listeners(self._publisher)
-            ):
-                self._plan = None if not self._waiting else self._plan
+            self._free_if_unwanted()
+            done.set()
+
+    def _free_if_unwanted(self) -> None:
+        listeners = () if self._is_closed else self._publisher.bus.routing.listeners(self._publisher)
+        if not (self._waiting or any(s.hooks.mask & TENSORS for s in listeners)):
+            self._plan = None
+
+    def _sweep_later(self) -> None:
+        """An observer may leave between two runs, and nobody is told of that."""
+        if self._plan and not (self._sweeper or self._is_closed):
+            sweep = weakref.WeakMethod(self._sweep)
+            self._sweeper = threading.Timer(SWEEP_PERIOD_S, lambda: (method := sweep()) and method())
+            self._sweeper.daemon = True
+            with suppress(RuntimeError):  # Python is shutting down
+                self._sweeper.start()
+
+    def _sweep(self) -> None:
+        self._sweeper = None
+        self._free_if_unwanted()
+        self._sweep_later()
 
     def _start(self) -> None:
-        self._waiting, self._building = 0, threading.RLock()
+        self._waiting, self._worker_id, self._building = 0, 0, threading.RLock()
         self._worker = ThreadPoolExecutor(1, "optap twin")
+        self._sweeper: threading.Timer | None = None
 
     def _after_fork(self) -> None:
+        if self._waiting:  # a thread that is gone may hold its locks, so it can be neither used nor freed
+            self._inherited, self._plan = (getattr(self, "_inherited", None), self._plan), None
         self._start()

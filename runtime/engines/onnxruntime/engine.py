@@ -10,8 +10,10 @@ from typing import Self
 import numpy as np
 
 from instrument import EventType, raise_if_interruption
+from runtime.engines.adoption import Adoption
 from runtime.engines.base import BackendDescription, ModelDescription, Setup
 from runtime.engines.graph_engine import GraphEngine
+from runtime.engines.onnxruntime.adoption import SessionAdoption, session_class
 from runtime.engines.onnxruntime.fused import SessionModel
 from runtime.engines.onnxruntime.kernels import split_into_kernels
 from runtime.engines.onnxruntime.opener import CPU_PROVIDER, NAME, Opener
@@ -35,6 +37,7 @@ _TAPPED_AND_TIMED = f"{TAPPED}-{TIMED}"
 
 class OnnxEngine(GraphEngine):
     model: OnnxModel
+    adopts = "an onnxruntime.InferenceSession"
     serving_plans = FUSED, TIMED
     is_sealed = True
     notes = ("Its operator events are onnxruntime's kernels, so it has no delegate kernel events.",)
@@ -44,6 +47,12 @@ class OnnxEngine(GraphEngine):
     _fallback_note = ""
     """Says why the serving instance cannot be timed, once that has been found."""
     _has_warned = False
+
+    @classmethod
+    def adopt(cls, target: object) -> Adoption | None:
+        if not isinstance(target, session_class() or ()):
+            return None
+        return SessionAdoption(target, lambda model: cls(model).describe())
 
     @classmethod
     def open(cls, file: ModelFile) -> Self | None:

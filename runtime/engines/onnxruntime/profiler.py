@@ -15,7 +15,12 @@ from runtime.engines.onnxruntime.profile import Profile
 from runtime.engines.onnxruntime.switch import ProfilingSwitch
 from runtime.errors import PlanError
 
-_TEST_MODEL = '<ir_version: 8, opset_import: ["" : 17]> test (float[2] x) => (float[2] y) { y = Neg(x) }'
+# This is `test (float[2] x) => (float[2] y) { y = Neg(x) }`, serialised, since onnx may not be installed.
+_TEST_MODEL = (
+    b"\x08\x08:5\n\x0b\n\x01x\x12\x01y\x22\x03Neg\x12\x04test"
+    b"Z\x0f\n\x01x\x12\n\n\x08\x08\x01\x12\x04\n\x02\x08\x02"
+    b"b\x0f\n\x01y\x12\n\n\x08\x08\x01\x12\x04\n\x02\x08\x02B\x02\x10\x11"
+)
 
 
 class RunProfiler:
@@ -62,15 +67,13 @@ class RunProfiler:
 @cache
 def self_test() -> tuple[ProfilingSwitch, type[Capture]]:
     """Profile a model of one node. Return the way that works, or raise PlanError with the reason."""
-    import onnx
     import onnxruntime
 
     try:
         switch = ProfilingSwitch()
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = 1
-        model = onnx.parser.parse_model(_TEST_MODEL).SerializeToString()
-        session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+        session = onnxruntime.InferenceSession(_TEST_MODEL, options, providers=["CPUExecutionProvider"])
         for capture_type in (MemoryCapture, FolderCapture):
             with suppress(AttributeError, OSError, PlanError, ValueError):  # the first needs Linux
                 if _profiles(session, capture_type(switch, onnxruntime.RunOptions())):

@@ -28,8 +28,9 @@ class _Layout(NamedTuple):
 class ProfileReader:
     """Reads the profiles of one session of this model. Any number of threads may use it."""
 
-    def __init__(self, model: OnnxModel) -> None:
-        self._flows = [Dataflow(model, subgraph) for subgraph in model.subgraphs]
+    def __init__(self, model: OnnxModel | None) -> None:
+        """Without a model, every kernel stays unmapped."""
+        self._flows = [Dataflow(model, subgraph) for subgraph in model.subgraphs] if model else []
         self._layouts: dict[Hashable, _Layout] = {}
         self._maps: dict[Hashable, list[list[Step]]] = {}
 
@@ -80,7 +81,7 @@ class ProfileReader:
                 steps.extend(other._replace(parent=parent) for other in merged)
                 picks.extend([end, end] * len(merged))
 
-        add(profile.calls(), (0,), -1)
+        add(profile.calls(), (0,) if self._flows else (), -1)
         return _Layout(Steps(steps), picks)
 
     def _graphs_inside(self, step: Step) -> tuple[int, ...]:

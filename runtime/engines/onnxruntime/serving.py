@@ -16,7 +16,7 @@ from runtime.graph.model import Array
 from runtime.planning.plans import Request, WholeModelPlan
 
 _OPERATOR = int(EventType.OPERATOR_INVOKE_EVENT)
-_TYPICAL_EVENT_BYTES = 500
+TYPICAL_EVENT_BYTES = 500
 
 
 class Timing(NamedTuple):
@@ -56,7 +56,7 @@ class ServingPlan(WholeModelPlan):
                 raise InferenceError(f"the run failed: {failure}") from failure
             if content:
                 read = partial(timing.reader.read, content, start_ns)
-                probe.spans_later(read, _OPERATOR, len(content) // _TYPICAL_EVENT_BYTES)
+                probe.spans_later(read, _OPERATOR, len(content) // TYPICAL_EVENT_BYTES)
             return outputs
 
     def providers_in(self, request: Request) -> dict[tuple[int, int], str]:
