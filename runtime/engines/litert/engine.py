@@ -14,12 +14,16 @@ from runtime.backends.base import Backend, Meter
 from runtime.backends.litert.backend import XnnpackBackend
 from runtime.backends.litert.clock_check import why_no_clock
 from runtime.backends.litert.context import why_layout_is_unknown
+from runtime.backends.registry import BackendRegistry
 from runtime.config.keys import DEFAULT_BACKENDS, ONNXRUNTIME
+from runtime.config.settings import Config
+from runtime.engines.adoption import Adoption
 from runtime.engines.base import BackendDescription, ModelDescription, Setup
 from runtime.engines.graph_engine import GraphEngine
+from runtime.engines.litert.adoption import adopt
 from runtime.engines.litert.building import PlanBuilder
 from runtime.engines.litert.delegation import delegated_operators, why_not_delegated
-from runtime.engines.litert.timed import TimedPlan
+from runtime.engines.litert.timed import TIMED_PLANS, TimedPlan
 from runtime.engines.litert.variables import ClearingPlan
 from runtime.formats.loading import ModelFile, read_litert_model
 from runtime.graph.model import Model
@@ -38,11 +42,12 @@ _log = logging.getLogger("optap")
 
 _OPERATORS, _KERNELS = int(EventType.OPERATOR_INVOKE_EVENT), int(EventType.DELEGATE_OPERATOR_INVOKE_EVENT)
 _TENSORS, _TRIALS = int(EventType.TENSOR_EVENT), int(EventType.TRIAL_EVENT)
-_TIMED_PLANS = {_OPERATORS: TIMED, _KERNELS: KERNELS, _OPERATORS | _KERNELS: f"{TIMED}-{KERNELS}"}
 _SOURCES = {"xnnpack": TelemetrySource.XNNPACK, "litert": TelemetrySource.INTERPRETER}
 
 
 class LiteRtEngine(GraphEngine):
+    adopts = "a LiteRT Interpreter, SignatureRunner or CompiledModel"
+
     def __init__(self, model: Model) -> None:
         super().__init__(model)
         self._why_state_is_fixed = why_state_is_fixed(model)
@@ -56,6 +61,17 @@ class LiteRtEngine(GraphEngine):
     @classmethod
     def open(cls, file: ModelFile) -> Self | None:
         return cls(model) if (model := read_litert_model(file)) else None
+
+    @classmethod
+    def adopt(cls, target: object) -> Adoption | None:
+        return adopt(target, cls, cls._twin_of)
+
+    @classmethod
+    def _twin_of(cls, model: Model) -> Plan:
+        """Build a plan that publishes tensors for a tap. It answers nobody, so it needs no proof."""
+        engine = cls(model)
+        engine.prepare(Setup(Config(), BackendRegistry()))
+        return engine._plans.build(TAPPED if engine._plans.can_tap else STEPWISE)
 
     def prepare(self, setup: Setup) -> None:
         self.config = config = setup.config
@@ -105,13 +121,13 @@ class LiteRtEngine(GraphEngine):
         times = wants & (_OPERATORS | _KERNELS) if has_clock else 0
         if wants_tensors:
             return f"{TAPPED}-{TIMED}" if times else TAPPED
-        return _TIMED_PLANS[times] if times else self.serving_plans[0]
+        return TIMED_PLANS[times] if times else self.serving_plans[0]
 
     def build(self, name: str) -> Plan:
         kind, _, also = name.partition("-")
         plan = self._plans.build(kind)
         if isinstance(plan, TimedPlan):
-            self.serving_plans = (FUSED, *_TIMED_PLANS.values())
+            self.serving_plans = (FUSED, *TIMED_PLANS.values())
         if self.state != "none":
             plan = ClearingPlan(plan, self.model)
         if also:  # the serving instance gives those times

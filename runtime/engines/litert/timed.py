@@ -15,10 +15,12 @@ from runtime.engines.litert.layout import Layout, Mapper
 from runtime.engines.litert.shapes import RunShapes
 from runtime.errors import InferenceError
 from runtime.graph.model import Array
-from runtime.planning.plans import Request, WholeModelPlan
+from runtime.planning.plans import KERNELS, TIMED, Request, WholeModelPlan
 
 _DEFAULT = int(EventType.DEFAULT)
-_TIMES = int(EventType.OPERATOR_INVOKE_EVENT | EventType.DELEGATE_OPERATOR_INVOKE_EVENT)
+_OPERATORS, _KERNELS = int(EventType.OPERATOR_INVOKE_EVENT), int(EventType.DELEGATE_OPERATOR_INVOKE_EVENT)
+_TIMES = _OPERATORS | _KERNELS
+TIMED_PLANS = {_OPERATORS: TIMED, _KERNELS: KERNELS, _TIMES: f"{TIMED}-{KERNELS}"}
 _MAX_LAYOUTS = 128
 _MAX_CACHED_RECORDS = 5000  # a loop's layout differs with its number of turns, and a long one is large
 
