@@ -9,6 +9,7 @@ from benchmarks.harness import CORPUS
 GROUPS = (
     "bus",
     "tracing",
+    "tap_litert",
     "corpus",
     "busy",
     "numpy_backend",

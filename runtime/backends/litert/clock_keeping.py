@@ -23,7 +23,7 @@ class _Keeper(weakref.ref[Any]):
 
 
 def clock_of(wrapper: Any, *, has_delegates: bool) -> Clock | str:
-    """Return the interpreter's clock, fitting one if that is still safe, or else the reason why it has none."""
+    """Return the interpreter's clock, fitting one if that is still safe, or else why it has none."""
     for keeper in weakref.getweakrefs(wrapper):
         if isinstance(keeper, _Keeper):
             return keeper.clock

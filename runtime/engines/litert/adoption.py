@@ -11,14 +11,22 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from instrument import SUBGRAPH_TAG, EventType, Probe, Publisher, call_after_fork, raise_if_interruption
+from instrument import (
+    SUBGRAPH_TAG,
+    EventType,
+    Probe,
+    Publisher,
+    UsageError,
+    call_after_fork,
+    raise_if_interruption,
+)
 from runtime.backends.litert.clock import COUNT, IS_ON, Clock
 from runtime.backends.litert.clock_keeping import clock_of
 from runtime.engines.adoption import Adoption
 from runtime.engines.base import Engine, ModelDescription
 from runtime.engines.litert.layout import Mapper
 from runtime.engines.litert.origin import Mapping, find_mapping
-from runtime.engines.litert.stand_in import counting_older_views, native_of, other_holders, rewire_runners
+from runtime.engines.litert.stand_in import native_of, other_holders, rewire_runners, unchecked
 from runtime.engines.litert.timed import TIMED_PLANS, TapeReader
 from runtime.engines.litert.whole_runs import TIMES, WholeRunAdoption
 from runtime.errors import ModelError, PlanError
@@ -45,6 +53,8 @@ def adopt(target: Any, make_engine: MakeEngine, make_twin: MakeTwin) -> Adoption
         if isinstance(target, (getattr(module, "Interpreter", ()), getattr(module, "SignatureRunner", ()))):
             return InterpreterAdoption(target, module, make_engine, make_twin)
     if isinstance(target, getattr(sys.modules.get("ai_edge_litert.compiled_model"), "CompiledModel", ())):
+        if vars(target).get("_model") is None:
+            raise UsageError("cannot tap a CompiledModel that is closed; tap it before its close()")
         return WholeRunAdoption(target, "_model", "a CompiledModel hides its graph; use an Interpreter")
     return None
 
@@ -59,21 +69,18 @@ class InterpreterAdoption(WholeRunAdoption):
         interpreter = target._interpreter if self._is_runner else target
         # Both are held weakly: LiteRT refuses to run while anything else refers to the native one.
         self._interpreter = weakref.ref(interpreter)
-        self._native = weakref.ref(native_of(interpreter._interpreter))
         self._mapping: Mapping | None = None
         self._model: Model | None = None
         self._clock: Clock | None = None
         self._reader: TapeReader | None = None
         self._twin: BackgroundTwin | None = None
         self._has_new_nodes, self._is_resized, self._is_removed = True, False, False
+        self._is_wrapped = False
         self._new_lock()
         call_after_fork(self._new_lock)
-        if content := getattr(interpreter, "_model_content", None):
-            self._hash = hashlib.sha256(content).hexdigest()
-        elif mapping := find_mapping(self._native()):
-            self._mapping, self._name, self._hash = mapping, mapping.path.stem, mapping.digest()
-        else:
-            self._give_up("its file cannot be found; make the Interpreter from model_content")
+        with unchecked(interpreter):
+            self._native = weakref.ref(native_of(interpreter._interpreter))
+            self._find_model(interpreter)
 
     @property
     def skipped_runs(self) -> int:  # type: ignore[override]
@@ -88,15 +95,14 @@ class InterpreterAdoption(WholeRunAdoption):
 
     def install(self, publisher: Publisher) -> None:
         interpreter: Any = self._interpreter()
-        self._fit_clock(interpreter)
-        holders = 0 if self._is_runner else other_holders(interpreter)
-        super().install(publisher)
-        if holders:
-            inner = interpreter._interpreter._inner
-            rewire_runners(self._module.SignatureRunner, inner, interpreter._interpreter)
-            del inner
-            if views := holders - other_holders(interpreter):
-                interpreter._safe_to_run = counting_older_views(interpreter, views)
+        with unchecked(interpreter):
+            self._fit_clock(interpreter)
+            has_runners = not self._is_runner and other_holders(interpreter)
+            super().install(publisher)
+            if has_runners:
+                rewire_runners(
+                    self._module.SignatureRunner, interpreter._interpreter._inner, self._stand_in()
+                )
 
     def ready_for(self, wants: int, wants_live: int) -> None:
         with self._lock:
@@ -113,15 +119,27 @@ class InterpreterAdoption(WholeRunAdoption):
             super().ready_for(wants, wants_live)
 
     def remove(self) -> None:
-        interpreter, stand_in = self._interpreter(), self._stand_in()
-        if interpreter and not self._is_runner:
-            vars(interpreter).pop("_safe_to_run", None)
-        super().remove()
-        if interpreter and stand_in and not self._is_runner and sys.getrefcount(stand_in) > 2:
-            rewire_runners(self._module.SignatureRunner, stand_in, stand_in.retire())
+        if not self._is_runner and (interpreter := self._interpreter()):
+            with unchecked(interpreter):
+                super().remove()
+                self._restore_runners()
+        else:
+            super().remove()
         if self._twin:
             self._twin.close()
         self._is_removed, self._model, self._reader, self._clock = True, None, None, None
+
+    def _find_model(self, interpreter: Any) -> None:
+        if content := getattr(interpreter, "_model_content", None):
+            self._hash = hashlib.sha256(content).hexdigest()
+        elif mapping := find_mapping(self._native()):
+            self._mapping, self._name, self._hash = mapping, mapping.path.stem, mapping.digest()
+        else:
+            self._give_up("its file cannot be found; make the Interpreter from model_content")
+
+    def _restore_runners(self) -> None:
+        if stand_in := self._stand_in():  # only runners and views can still hold it
+            rewire_runners(self._module.SignatureRunner, stand_in, stand_in.retire())
 
     def _fit_clock(self, interpreter: Any) -> None:
         if self._module.__name__ != _LITERT:
@@ -129,13 +147,14 @@ class InterpreterAdoption(WholeRunAdoption):
         elif not self._why_untimed:
             found = clock_of(self._native(), has_delegates=bool(interpreter._delegates))
             self._clock, self._why_untimed = (None, found) if isinstance(found, str) else (found, "")
+            self._is_cold = self._clock is not None
 
     def _overrides(self, inner: Any) -> dict[str, Callable[..., Any]]:
-        allocate, resize = inner.AllocateTensors, inner.ResizeInputTensor
+        owner: Callable[[], Any] = weakref.ref(inner)
 
         def allocating(*subgraph: int) -> Any:
             self._has_new_nodes = True
-            result, self._is_resized = allocate(*subgraph), False
+            result, self._is_resized = owner().AllocateTensors(*subgraph), False
             # Unwrapped nodes cost an idle run a little. A runner allocates on every call, so it wraps once.
             if (clock := self._clock) and not (subgraph and self._is_wrapped):
                 clock.wrap_nodes()
@@ -144,10 +163,9 @@ class InterpreterAdoption(WholeRunAdoption):
 
         def resizing(*arguments: Any) -> Any:
             self._is_resized = True
-            return resize(*arguments)
+            return owner().ResizeInputTensor(*arguments)
 
-        self._is_wrapped = False
-        invoking = self._publishing(inner.Invoke)
+        invoking = self._publishing(inner, "Invoke")
         return {"Invoke": invoking, "AllocateTensors": allocating, "ResizeInputTensor": resizing}
 
     def _observe(self, probe: Probe, call: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
@@ -167,11 +185,11 @@ class InterpreterAdoption(WholeRunAdoption):
     def _invoke(self, probe: Probe, call: Callable[..., Any], arguments: tuple[Any, ...]) -> None:
         reader, clock, times = self._reader, self._clock, probe.wants & TIMES
         if not (times and reader and clock):
-            probe.set_plan(FUSED)
+            probe.set_plan(FUSED, cold=probe.cold)
             with timing_subgraph(probe, probe.wants, probe.subgraph):
                 call(*arguments)
             return
-        probe.set_plan(TIMED_PLANS[times])
+        probe.set_plan(TIMED_PLANS[times], cold=probe.cold)
         if self._has_new_nodes:
             self._has_new_nodes = False
             clock.wrap_nodes()

@@ -35,7 +35,7 @@ class Mapping(NamedTuple):
         return ""
 
     def read(self, digest: str) -> bytes:
-        """Return the model, from memory if the file has been replaced. Keep the interpreter alive meanwhile."""
+        """Return the model, from memory if the file has been replaced. The interpreter must be alive."""
         with suppress(OSError):
             if digest and hashlib.sha256(content := self.path.read_bytes()).hexdigest() == digest:
                 return content
@@ -88,5 +88,5 @@ def _tensor_addresses(wrapper: Any) -> Iterator[int]:
 
 def _read_memory(address: int, size_bytes: int) -> bytes:
     """Read through the kernel, so that a map which is no longer there gives an error and no crash."""
-    with open("/proc/self/mem", "rb", buffering=0) as memory:
+    with Path("/proc/self/mem").open("rb", buffering=0) as memory:
         return os.pread(memory.fileno(), size_bytes, address)

@@ -8,19 +8,30 @@ from __future__ import annotations
 
 import gc
 import sys
+import threading
+import time
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
+
+_CHECK = "_safe_to_run"
+_YIELD_S = 0.001
 
 
 class StandIn:
-    """Has the public methods of `inner`, apart from those in `overrides`, which must not refer to it."""
+    """Has the public methods of `inner`, apart from those in `overrides`.
+
+    Those must hold neither it nor `inner` strongly: LiteRT refuses to run while anything else refers to the
+    native object, and a traceback that the application keeps would.
+    """
 
     def __init__(self, inner: Any, overrides: Mapping[str, Callable[..., Any]]) -> None:
         self._inner, self._overridden = inner, tuple(overrides)
-        for name in dir(inner):
-            if not name.startswith("_"):
-                setattr(self, name, overrides.get(name) or getattr(inner, name))
+        names = [name for name in dir(inner) if not name.startswith("_")]
+        self._own_references = 1 + len(names) - len(overrides)
+        for name in names:
+            setattr(self, name, overrides.get(name) or getattr(inner, name))
 
     def retire(self) -> Any:
         """Pass every call straight on from now, and return the object that should take its place."""
@@ -49,13 +60,26 @@ def rewire_runners(runner_type: type, old: object, new: object) -> None:
             runner._interpreter_wrapper = new  # type: ignore[attr-defined]
 
 
-def counting_older_views(interpreter: Any, views: int) -> Callable[[], bool]:
-    """Return a `_safe_to_run` that also sees the `views` that hold the object behind the stand-in."""
-    owner = weakref.ref(interpreter)
-    own_references = sys.getrefcount(interpreter._interpreter._inner) - views
+@contextmanager
+def unchecked(interpreter: Any) -> Iterator[None]:
+    """Suspend LiteRT's count of references, so that ours fail no call on another thread. Drop them inside.
 
-    def is_safe_to_run() -> bool:
-        alive: Any = owner()
-        return not other_holders(alive) and sys.getrefcount(alive._interpreter._inner) <= own_references
+    Afterwards the count also covers any view from before the tap, which holds the object behind the stand-in.
+    """
+    setattr(interpreter, _CHECK, lambda: True)
+    try:
+        if threading.active_count() > 1:
+            time.sleep(_YIELD_S)  # a thread may be inside the count just now
+        yield
+    finally:
+        if _older_views(interpreter):
+            owner = weakref.ref(interpreter)
+            setattr(interpreter, _CHECK, lambda: not (other_holders(owner()) or _older_views(owner())))
+        else:
+            vars(interpreter).pop(_CHECK, None)
 
-    return is_safe_to_run
+
+def _older_views(interpreter: Any) -> bool:
+    return isinstance(interpreter._interpreter, StandIn) and (
+        sys.getrefcount(interpreter._interpreter._inner) - 1 > interpreter._interpreter._own_references
+    )

@@ -6,9 +6,9 @@ import logging
 import weakref
 from collections.abc import Callable
 from time import perf_counter_ns
-from typing import Any
+from typing import Any, cast
 
-from instrument import EventType, Probe, Publisher
+from instrument import Bus, EventType, Probe, Publisher
 from runtime.engines.adoption import Adoption
 from runtime.engines.base import ModelDescription
 from runtime.engines.litert.stand_in import StandIn
@@ -29,7 +29,7 @@ class WholeRunAdoption(Adoption):
         self._target, self._attribute = weakref.ref(target), attribute
         self._name, self._hash = "model", ""
         self._why_untimed = self._why_no_tensors = why_opaque
-        self._has_warned = False
+        self._has_warned = self._is_cold = False
 
     def identify(self) -> tuple[str, str]:
         return self._name, self._hash
@@ -62,19 +62,25 @@ class WholeRunAdoption(Adoption):
                 setattr(target, self._attribute, inner)
 
     def _overrides(self, inner: Any) -> dict[str, Callable[..., Any]]:
-        return {name: self._publishing(getattr(inner, name)) for name in dir(inner) if name.startswith("Run")}
+        return {name: self._publishing(inner, name) for name in dir(inner) if name.startswith("Run")}
 
-    def _publishing(self, call: Callable[..., Any]) -> Callable[..., Any]:
+    def _publishing(self, inner: Any, name: str) -> Callable[..., Any]:
+        owner = weakref.ref(inner)
         publisher, observe = self._publisher, self._observe
         bus, admit, unobserved = publisher.bus, publisher.admit, publisher.unobserved
-        count_inference = bus.counters.count_inference
+        count_inference = cast(Bus, bus).counters.count_inference
+
+        def call(*arguments: Any) -> Any:
+            return getattr(owner(), name)(*arguments)
 
         def run(*arguments: Any) -> Any:
             count_inference()
+            is_cold, self._is_cold = self._is_cold, False
             if bus.idle:
-                return call(*arguments)
+                return getattr(owner(), name)(*arguments)
             if probe := admit():
                 try:
+                    probe.cold = is_cold
                     return observe(probe, call, arguments)
                 except BaseException:
                     probe.finish(failed=True)
@@ -92,7 +98,7 @@ class WholeRunAdoption(Adoption):
         """Serve one observed call, and finish the probe if it succeeds."""
         if probe.wants & TENSORS:
             probe.refuse(TENSORS, self._no_tensors())
-        probe.set_plan(FUSED)
+        probe.set_plan(FUSED, cold=probe.cold)
         with probe, timing_subgraph(probe, probe.wants, probe.subgraph):
             return call(*arguments)
 

@@ -3,6 +3,7 @@
 import gc
 import hashlib
 import os
+import threading
 import weakref
 
 import numpy as np
@@ -129,7 +130,7 @@ def test_runners_made_before_and_after_are_heard_and_restored():
         for runner in (first, second, first):
             recorder.events.clear()
             runner(**feeds(runner))
-            assert {event.subgraph for event in operators(recorder)} == {runner._subgraph_index}
+            assert {event.metadata2 for event in operators(recorder)} == {runner._subgraph_index}
         with tap(second) as own:
             alone = listening(own)
             first(**feeds(first)), second(**feeds(second))
@@ -146,15 +147,63 @@ def test_the_engines_error_passes_and_the_interpreter_is_freed(tmp_path):
         weakref.ref(interpreter._interpreter._inner),
     )
     recorder = listening(tapped)
-    with MinMaxSink(tmp_path / "ranges") as sink, tapped.attach(MinMaxRecorder(sink)):
-        with pytest.raises(RuntimeError, match="not ready"):
-            invoke()
+    with (
+        MinMaxSink(tmp_path / "ranges") as sink,
+        tapped.attach(MinMaxRecorder(sink)),
+        pytest.raises(RuntimeError, match="not ready"),
+    ):
+        invoke()
     interpreter.allocate_tensors()
     del interpreter
     invoke()
     assert runs(recorder) == 2
     del invoke
     assert native() is None and tapped.closed
+
+
+def test_a_kept_exception_does_not_count_as_a_view():
+    interpreter = Interpreter(str(MODEL))
+    with tap(interpreter) as tapped, pytest.raises(RuntimeError) as kept:
+        listening(tapped)
+        interpreter.invoke()
+    interpreter.allocate_tensors()
+    assert kept.value.__traceback__ and ask(interpreter)
+
+
+def test_taps_come_and_go_while_another_thread_serves():
+    interpreter, is_done, errors = Interpreter(str(MODEL)), threading.Event(), []
+    with tap(interpreter):
+        interpreter.allocate_tensors()
+
+    def serve():
+        try:
+            while not is_done.is_set():
+                ask(interpreter)
+        except Exception as error:
+            errors.append(error)
+
+    (thread := threading.Thread(target=serve)).start()
+    try:
+        for _ in range(20):
+            with tap(interpreter) as tapped:
+                listening(tapped)
+    finally:
+        is_done.set()
+        thread.join()
+    assert errors == []
+
+
+@pytest.mark.parametrize("make", [models.conditional, models.loop])
+def test_control_flow_gives_times_and_tensors(make, tmp_path):
+    interpreter = Interpreter(model_content=make())
+    with MinMaxSink(tmp_path / "ranges") as sink, tap(interpreter) as tapped:
+        interpreter.allocate_tensors()
+        recorder, subscription = listening(tapped), tapped.attach(MinMaxRecorder(sink))
+        for detail in interpreter.get_input_details():
+            interpreter.set_tensor(detail["index"], np.ones(detail["shape"], detail["dtype"]))
+        interpreter.invoke()
+    assert subscription.error is None and read_ranges(tmp_path / "ranges").ranges()
+    assert len({event.metadata2 for event in operators(recorder)}) > 1
 
 
 def test_a_deleted_file_is_read_from_memory(tmp_path):
