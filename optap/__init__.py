@@ -22,7 +22,7 @@ else:  # hidden from type checkers, which would otherwise accept any misspelt na
         if name == "__version__":
             return _installed_version()
         if name == "__all__":
-            return sorted({export for package in packages for export in package.__all__})
+            return sorted({export for package in packages for export in package.__all__} | {"listen"})
         for package in () if name.startswith("_") else packages:
             if name in package.__all__:
                 return globals().setdefault(name, getattr(package, name))
@@ -30,6 +30,16 @@ else:  # hidden from type checkers, which would otherwise accept any misspelt na
 
     def __dir__() -> list[str]:
         return [*__getattr__("__all__"), "__version__"]
+
+
+def listen() -> None:
+    """Let `optap ps`, `optap record` and `optap top` reach this process, and the children that it forks.
+
+    Every model that exists or is made later is tapped, and idles until it is asked. Only the same user can
+    connect. It is safe to repeat, and a socket that cannot be made is a warning on the "optap" logger.
+    """
+    importlib.import_module("optap.live.control").listen()
+    importlib.import_module("optap.live.agent").agent()
 
 
 def _installed_version() -> str:

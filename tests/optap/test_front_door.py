@@ -38,6 +38,7 @@ def test_a_name_loads_only_what_it_needs(code, unloaded):
 
 def test_it_has_every_exported_name_and_no_other():
     exports = [(name, getattr(p, name)) for p in (instrument, sinks, runtime) for name in p.__all__]
+    exports.append(("listen", optap.listen))
     starred = {}
     exec("from optap import *", starred)
     assert all(starred[name] is getattr(optap, name) is value for name, value in exports)

@@ -1,0 +1,58 @@
+"""An observer, its sink and its sampler, as data that a client can send."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any
+
+from optap.live.protocol import RequestError
+
+TIMES, RANGES, NAN, TOP = KINDS = "times", "ranges", "nan", "top"
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """Making one checks it, and raises RequestError."""
+
+    kind: str
+    out: str | None = None
+    """The absolute path of the log, of the ranges, or of the inputs that led to NaN."""
+    model: str | None = None
+    """The name of the one model to observe."""
+    every: int | None = None
+    budget: float | None = None
+    runs: int | None = None
+    """How many runs to observe, in all the processes that are given the same `tally`."""
+    tally: str | None = None
+    """The name of a file beside the sockets, in which those processes count their runs."""
+
+    def __post_init__(self) -> None:
+        if self.kind not in KINDS:
+            raise RequestError(f"kind must be one of {', '.join(KINDS)}")
+        for name in "out", "model", "tally":
+            if not isinstance(getattr(self, name), str | None):
+                raise RequestError(f"{name} must be text")
+        for name in "every", "runs":
+            count = getattr(self, name)
+            if count is not None and (type(count) is not int or not 0 < count < 2**63):
+                raise RequestError(f"{name} must be a whole number of at least 1")
+        if self.budget is not None and (type(self.budget) not in (int, float) or not 0 < self.budget <= 1):
+            raise RequestError("budget must be a share above 0 and at most 1, such as 0.02")
+        if self.every and self.budget:
+            raise RequestError("give --every or --budget, not both")
+        if self.out is None and self.kind in (TIMES, RANGES):
+            raise RequestError(f"give --out, to say where the {self.kind} go")
+        if self.out is not None and not Path(self.out).is_absolute():
+            raise RequestError("out must be an absolute path")
+        if (self.runs is None) != (self.tally is None):
+            raise RequestError("runs and tally go together")
+        if self.tally is not None and (Path(self.tally).name != self.tally or not self.tally.endswith(".tally")):
+            raise RequestError("tally must be a file's name that ends in .tally, without a folder")
+
+    @classmethod
+    def from_json(cls, data: Any) -> Recipe:
+        names = [field.name for field in fields(cls)]
+        if not isinstance(data, dict) or "kind" not in data or not data.keys() <= set(names):
+            raise RequestError(f"a recipe is an object with a kind, and no keys but {', '.join(names)}")
+        return cls(**data)

@@ -1,0 +1,126 @@
+"""A recipe at work in the observed process: its observer on every bus, until the client leaves."""
+
+from __future__ import annotations
+
+import time
+import weakref
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import instrument
+import sinks
+from instrument import Budget, Bus, Every, Observer, Publisher, Sampler, Subscription, call_after_fork
+from optap.live.protocol import private_folder
+from optap.live.quota import Quota, Tally
+from optap.live.recipe import NAN, RANGES, TIMES, Recipe
+from optap.live.totals import TotalsSink
+
+_LAST_RUNS_WAIT_S = 30
+
+
+def publishers(bus: Bus) -> list[Publisher]:
+    """Other threads may add models meanwhile, so this does not iterate over the dictionary itself."""
+    found = [reference() for reference in bus.greeters.keyrefs()]
+    return [publisher for publisher in found if isinstance(publisher, Publisher)]
+
+
+class Stay:
+    """Only the client's thread calls it. It opens its sink when it first finds a model."""
+
+    def __init__(self, recipe: Recipe) -> None:
+        self._recipe = recipe
+        self._tally = None
+        if recipe.tally and recipe.runs:
+            self._tally = Tally(Path(private_folder(), recipe.tally), recipe.runs)
+        self._buses: weakref.WeakSet[Bus] = weakref.WeakSet()
+        self._joined: weakref.WeakSet[Bus | Publisher] = weakref.WeakSet()
+        self._subscriptions: list[Subscription] = []
+        self._observer: Observer | None = None
+        self._sink: Any = None
+
+    @property
+    def runs(self) -> int:
+        return sum(subscription.runs for subscription in self._subscriptions)
+
+    def spread(self, more_buses: Iterable[Bus]) -> None:
+        """Attach to the models that it has not met yet, on these buses and on those it was given before."""
+        self._buses.update(more_buses)
+        for bus in list(self._buses):
+            for publisher in publishers(bus):
+                if self._recipe.model is None:
+                    self._join(bus, None)
+                elif publisher.model and publisher.model.name == self._recipe.model:
+                    self._join(bus, publisher)
+
+    def progress(self) -> dict[str, Any]:
+        """Return the runs so far, what has gone wrong, and what the recipe has found."""
+        errors = [subscription.error for subscription in self._subscriptions]
+        progress: dict[str, Any] = {"runs": self.runs}
+        if isinstance(self._sink, TotalsSink):
+            progress["totals"] = self._sink.take(self._subscriptions)
+        elif self._sink:
+            errors.append(self._sink.statistics().error)
+        if finding := getattr(self._observer, "finding", None):
+            progress["finding"] = f"{finding.model.name}: {finding}" if finding.model else str(finding)
+        progress["runs_with_bad_inputs"] = getattr(self._observer, "runs_with_bad_inputs", 0)
+        progress["problems"] = sorted({str(error) for error in errors if error})
+        progress["has_failed"] = bool(errors) and all(s.error for s in self._subscriptions) and any(errors)
+        return progress
+
+    def leave(self) -> None:
+        """Detach, let the runs in flight end, and close the sink."""
+        try:
+            for subscription in self._subscriptions:
+                subscription.detach()
+            deadline_s = time.monotonic() + _LAST_RUNS_WAIT_S
+            for subscription in self._subscriptions:
+                subscription.wait(max(0, deadline_s - time.monotonic()))
+        finally:
+            if self._tally:
+                self._tally.close()
+            if self._sink:
+                self._sink.close()
+
+    def _join(self, bus: Bus, publisher: Publisher | None) -> None:
+        if (publisher or bus) not in self._joined:
+            self._observer = self._observer or self._make_observer()
+            self._joined.add(publisher or bus)
+            guard = _ParentOnly()
+            guard.subscription = bus.attach(
+                self._observer, sample=self._make_sampler(), publisher=publisher
+            )
+            self._subscriptions.append(guard.subscription)
+            # The observer outlives this thread in a forked child, so it is what holds the guard.
+            vars(self._observer).setdefault("fork_guards", []).append(guard)
+
+    def _make_observer(self) -> Observer:
+        kind, out = self._recipe.kind, self._recipe.out or ""
+        if kind == NAN:
+            return instrument.NonFiniteWatch(sinks.ReplaySink(out) if out else None)
+        if kind == RANGES:
+            self._sink = sinks.MinMaxSink(out)
+            return instrument.MinMaxRecorder(self._sink)
+        self._sink = sinks.ArrowSink(out) if kind == TIMES else TotalsSink()
+        return instrument.TracingObserver(self._sink)
+
+    def _make_sampler(self) -> Sampler | None:
+        every, budget = self._recipe.every, self._recipe.budget
+        sampler: Sampler | None = Every(every) if every else Budget(budget) if budget else None
+        return Quota(self._tally, sampler) if self._tally else sampler
+
+
+class _ParentOnly:
+    """Ends a subscription in a forked child, which has no client to do that.
+
+    It is made after the bus and the sink, so it is called once they are ready for the child.
+    """
+
+    def __init__(self) -> None:
+        self.subscription: Subscription | None = None
+        call_after_fork(self._after_fork)
+
+    def _after_fork(self) -> None:
+        if self.subscription and not self.subscription.is_finished:
+            self.subscription.take_unobserved()  # the parent reports these
+            self.subscription.detach()
