@@ -25,6 +25,7 @@ GROUPS = (
     "peers",
     "calibrators",
     "diff",
+    "service",
 )
 
 

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import shlex
+import subprocess
+import sys
 import tempfile
 from pathlib import Path
 from typing import Annotated
@@ -11,13 +14,28 @@ import typer
 from rich.console import Console
 
 import sinks
-from instrument import Every, Runs, TracingObserver
+from instrument import Every, OptapError, Runs, TracingObserver
 from optap.cli.summary_tables import print_summary
 from optap.cli.tables import say, terminal
 from runtime import Config, Session, sample
 from runtime.quantization import State, quantize_on_device
 
 _PASSES = 12
+_PLAIN_PROGRAM = """\
+import numpy as np
+from ai_edge_litert.interpreter import Interpreter
+
+interpreter = Interpreter({model!r})
+interpreter.allocate_tensors()
+(image,), (scores,) = interpreter.get_input_details(), interpreter.get_output_details()
+digits = np.load({data!r})
+right = 0
+for pixels, label in zip(digits["held_out_images"], digits["held_out_labels"]):
+    interpreter.set_tensor(image["index"], pixels[None, ..., None].astype(np.float32) / 16)
+    interpreter.invoke()
+    right += interpreter.get_tensor(scores["index"]).argmax() == label
+print("app.py read", right, "of", len(digits["held_out_labels"]), "digits right.")
+"""
 
 
 def demo(
@@ -25,7 +43,7 @@ def demo(
         Path | None, typer.Option(help="A folder to keep the files in; by default a new one.")
     ] = None,
 ) -> None:
-    """Serve a small digit classifier, tap it, read what was seen, and move it to int8."""
+    """Serve a small digit classifier, tap it, read what was seen, move it to int8, and show `optap run`."""
     folder = out or Path(tempfile.mkdtemp(prefix="optap-demo-"))
     if folder.exists() and any(folder.iterdir()):
         raise sinks.OutputExistsError(f"{folder} is not empty; give a new folder")
@@ -43,8 +61,25 @@ def demo(
     print_summary(sinks.summarize(folder / "log"), console)
     sinks.export(folder / "log", folder / "trace.json")
     _quantize_while_serving(folder, console)
+    _observe_unchanged_program(folder, console)
     console.print(f"\nThe log is in {folder / 'log'}", soft_wrap=True)
     console.print(f"Open {folder / 'trace.json'} at https://ui.perfetto.dev", soft_wrap=True)
+
+
+def _observe_unchanged_program(folder: Path, console: Console) -> None:
+    program, data = folder / "app.py", sample.MODEL.with_suffix(".npz")
+    program.write_text(_PLAIN_PROGRAM.format(model=str(sample.MODEL), data=str(data)), encoding="utf-8")
+    arguments = ["run", "--out", str(folder / "app-log"), "--every", "5", "--", sys.executable, str(program)]
+    console.print()
+    say(console, "A program needs no change to be observed. app.py uses LiteRT alone:")
+    say(console, f"$ optap {shlex.join(arguments)}", "bold")
+    result = subprocess.run(
+        [sys.executable, "-m", "optap", *arguments], stdout=subprocess.PIPE, stderr=subprocess.STDOUT
+    )
+    for line in result.stdout.decode(errors="replace").splitlines():
+        say(console, line)
+    if result.returncode:
+        raise OptapError(f"{program} ended with status {result.returncode}; its output is above")
 
 
 def _quantize_while_serving(folder: Path, console: Console) -> None:
