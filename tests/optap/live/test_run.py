@@ -1,6 +1,7 @@
 """`optap run`, on programs that know nothing of optap."""
 
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -38,7 +39,7 @@ def needs(*libraries):
 def run(tmp_path):
     def start(code, *options, prefix=QUIET, program=("app.py",), path=(), stdin=""):
         (tmp_path / "app.py").write_text(code)
-        return subprocess.run(
+        result = subprocess.run(
             [*RUN, *options, "--", *prefix, sys.executable, *program],
             cwd=tmp_path,
             env={**os.environ, "PYTHONPATH": os.pathsep.join(map(str, [ROOT, *path]))},
@@ -48,6 +49,8 @@ def run(tmp_path):
             timeout=300,
             preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
         )
+        result.stderr = re.sub(r"INFO: Created TensorFlow Lite.*\n", "", result.stderr)
+        return result
 
     return start
 
