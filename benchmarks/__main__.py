@@ -17,6 +17,7 @@ GROUPS = (
     "ranges",
     "quantization",
     "minilm",
+    "tap_onnx",
     "kernels",
     "watching",
     "training",

@@ -26,6 +26,8 @@ class BackgroundTwin:
     that succeeds call `submit` inside `with probe:`. The run ends once the twin has done its part.
     """
 
+    _sweeper: threading.Timer | None
+
     def __init__(self, publisher: Publisher, build: Callable[[], Plan]) -> None:
         self.skipped_runs = 0
         self._publisher, self._build = publisher, build
@@ -126,7 +128,7 @@ class BackgroundTwin:
     def _start(self) -> None:
         self._waiting, self._worker_id, self._building = 0, 0, threading.RLock()
         self._worker = ThreadPoolExecutor(1, "optap twin")
-        self._sweeper: threading.Timer | None = None
+        self._sweeper = None
 
     def _after_fork(self) -> None:
         if self._waiting:  # a thread that is gone may hold its locks, so it can be neither used nor freed

@@ -9,11 +9,11 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from time import perf_counter_ns
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
-from instrument import SUBGRAPH_TAG, Event, EventType, Probe, Publisher, raise_if_interruption
+from instrument import SUBGRAPH_TAG, Bus, Event, EventType, Probe, Publisher, raise_if_interruption
 from runtime.engines.onnxruntime.lending import Loan
 from runtime.engines.onnxruntime.serving import TYPICAL_EVENT_BYTES, Timing, failed_steps
 from runtime.graph.model import Array, Subgraph, boxed
@@ -42,7 +42,7 @@ class Calls:
     """Any number of threads may use it. A fault in it costs one warning, and later calls are plain."""
 
     def __init__(self, session: Any, publisher: Publisher, twin: BackgroundTwin) -> None:
-        self.bus, self._publisher, self._twin = publisher.bus, publisher, twin
+        self.bus, self._publisher, self._twin = cast(Bus, publisher.bus), publisher, twin
         self.count: Callable[[], object] = self.bus.counters.count_inference
         self.timing: Timing | None = None
         """Set it before anybody wants operators. Without it they get whole runs."""

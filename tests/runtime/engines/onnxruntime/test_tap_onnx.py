@@ -12,6 +12,7 @@ import threading
 import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -216,8 +217,7 @@ def test_a_session_keeps_its_own_profile(tmp_path, caplog):
     session = opened(enable_profiling=True, profile_file_prefix=str(tmp_path / "own"))
     with tap(session) as tapped, tapped.attach(Listener(OPERATORS)) as subscription:
         session.run(None, FEEDS)
-    with open(session.end_profiling()) as profile:
-        assert "kernel_time" in profile.read()
+    assert "kernel_time" in Path(session.end_profiling()).read_text()
     assert subscription.runs == 1 and "enable_profiling" in caplog.text
 
 
@@ -380,11 +380,14 @@ def test_a_fork_while_the_twin_is_behind():
 def test_magika_untouched(tmp_path):
     identifier, text = pytest.importorskip("magika").Magika(), b"def f(x):\n    return x + 1\n" * 20
     expected = identifier.identify_bytes(text)
-    with ArrowSink(tmp_path / "log") as log, MinMaxSink(tmp_path / "ranges") as ranges:
-        with tap(identifier._onnx_session, name="magika") as tapped:
-            tapped.attach(TracingObserver(log))
-            tapped.attach(MinMaxRecorder(ranges))
-            results = [identifier.identify_bytes(text) for _ in range(3)]
+    with (
+        tap(identifier._onnx_session, name="magika") as tapped,
+        MinMaxSink(tmp_path / "ranges") as ranges,
+        ArrowSink(tmp_path / "log") as log,
+    ):
+        tapped.attach(TracingObserver(log))
+        tapped.attach(MinMaxRecorder(ranges))
+        results = [identifier.identify_bytes(text) for _ in range(3)]
     assert {(result.output.label, result.score) for result in results} == {("python", expected.score)}
-    assert ranges.statistics().written == 3
+    assert ranges.statistics().written == log.statistics().written == 3
     assert any("Conv" in tag for tag in read_events(tmp_path / "log")["tag"].to_pylist())
