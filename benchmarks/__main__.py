@@ -18,6 +18,7 @@ GROUPS = (
     "ranges",
     "quantization",
     "minilm",
+    "tap_onnx",
     "kernels",
     "watching",
     "training",
