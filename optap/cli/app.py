@@ -8,7 +8,21 @@ import warnings
 import typer
 
 from instrument import OptapError
-from optap.cli import calibrate, demo, diff, export, inspect, profile, quantize, report, summary, train
+from optap.cli import (
+    calibrate,
+    demo,
+    diff,
+    export,
+    inspect,
+    profile,
+    ps,
+    quantize,
+    record,
+    report,
+    summary,
+    top,
+    train,
+)
 from optap.cli.options import common_options
 from sinks.text import printable
 
@@ -27,6 +41,9 @@ def build_app() -> typer.Typer:
     for command in (
         demo.demo,
         profile.profile,
+        ps.ps,
+        record.record,
+        top.top,
         summary.summary,
         diff.diff,
         report.report,

@@ -47,7 +47,9 @@ class Recipe:
             raise RequestError("out must be an absolute path")
         if (self.runs is None) != (self.tally is None):
             raise RequestError("runs and tally go together")
-        if self.tally is not None and (Path(self.tally).name != self.tally or not self.tally.endswith(".tally")):
+        if self.tally is not None and (
+            Path(self.tally).name != self.tally or not self.tally.endswith(".tally")
+        ):
             raise RequestError("tally must be a file's name that ends in .tally, without a folder")
 
     @classmethod

@@ -65,7 +65,7 @@ class Stay:
             progress["finding"] = f"{finding.model.name}: {finding}" if finding.model else str(finding)
         progress["runs_with_bad_inputs"] = getattr(self._observer, "runs_with_bad_inputs", 0)
         progress["problems"] = sorted({str(error) for error in errors if error})
-        progress["has_failed"] = bool(errors) and all(s.error for s in self._subscriptions) and any(errors)
+        progress["has_failed"] = any(errors) and all(s.error for s in self._subscriptions)
         return progress
 
     def leave(self) -> None:
@@ -87,9 +87,7 @@ class Stay:
             self._observer = self._observer or self._make_observer()
             self._joined.add(publisher or bus)
             guard = _ParentOnly()
-            guard.subscription = bus.attach(
-                self._observer, sample=self._make_sampler(), publisher=publisher
-            )
+            guard.subscription = bus.attach(self._observer, sample=self._make_sampler(), publisher=publisher)
             self._subscriptions.append(guard.subscription)
             # The observer outlives this thread in a forked child, so it is what holds the guard.
             vars(self._observer).setdefault("fork_guards", []).append(guard)

@@ -37,8 +37,8 @@ class TotalsSink:
     def take(self, subscriptions: Iterable[Subscription]) -> dict[str, list[list[Any]]]:
         """Return what has happened since the last call, as rows whose last columns can be summed.
 
-        `traffic` is model and runs; `latencies` is model, nanoseconds and runs; `runs` is model, plan, cold,
-        runs and nanoseconds; `operators` is model, plan, cold, place, type, name and nanoseconds.
+        `traffic` is model and runs; `latencies` is model, nanoseconds and runs; `runs` is one run's model,
+        plan, cold and nanoseconds; `operators` is model, plan, cold, place, type, name and nanoseconds.
         """
         seen, self._seen = self._seen, defaultdict(int)
         traffic = Counter(dict(seen))
@@ -53,7 +53,7 @@ class TotalsSink:
         for events in [self._runs.popleft().events for _ in range(len(self._runs))]:
             for event in events:
                 if event.tag == RUN_TAG and not event.operator and not event.status:
-                    runs.append([*_section(event), 1, event.duration_ns])
+                    runs.append([*_section(event), event.duration_ns])
                     shift = max(0, event.duration_ns.bit_length() - _SIGNIFICANT_BITS)
                     latencies[_name(event.frame.model), event.duration_ns >> shift << shift] += 1
             if not any(event.status for event in events):

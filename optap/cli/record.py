@@ -1,0 +1,150 @@
+"""`optap record`."""
+
+from __future__ import annotations
+
+import math
+import time
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from rich.console import Console
+
+import sinks
+from instrument import OptapError, UsageError
+from optap.cli import reaching
+from optap.cli.options import progress_bar
+from optap.cli.summary_tables import print_summary
+from optap.cli.tables import say, terminal
+from optap.live.recipe import NAN, RANGES, TIMES
+from sinks.text import counted
+
+if TYPE_CHECKING:
+    from optap.live.client import Family
+
+_DEFAULT_RUNS = 100
+_SHOWN_ROWS = 40
+_POLL_S = 0.2
+_STALL_S = 3
+
+
+def record(
+    pid: reaching.PidArgument,
+    out: Annotated[
+        Path | None,
+        typer.Option(help="The new log folder, ranges file or, with --nan, .npz for the inputs at fault."),
+    ] = None,
+    runs: Annotated[
+        int | None,
+        typer.Option(
+            min=1, help=f"How many runs, in all workers together; {_DEFAULT_RUNS} without --seconds or --nan."
+        ),
+    ] = None,
+    seconds: Annotated[float | None, typer.Option(min=0, help="Leave after this long at most.")] = None,
+    ranges: Annotated[bool, typer.Option("--ranges", help="Record ranges for `optap quantize`.")] = False,
+    nan: Annotated[bool, typer.Option("--nan", help="Wait for the first NaN or infinity.")] = False,
+    model: reaching.ModelOption = None,
+    every: reaching.EveryOption = None,
+    budget: reaching.BudgetOption = None,
+) -> None:
+    """Attach to a running process, record its runs, leave, and print the summary."""
+    from optap.live.client import Family, tally_file
+
+    if ranges and nan:
+        raise UsageError("give --ranges or --nan, not both")
+    if runs is None and seconds is None and not nan:
+        runs = _DEFAULT_RUNS
+    with Family(pid) as family, tally_file() as tally:
+        kind = RANGES if ranges else NAN if nan else TIMES
+        path = str(out.absolute()) if out else None
+        recipe = reaching.checked_recipe(kind, out=path, model=model, every=every, budget=budget)
+        if runs:
+            recipe = reaching.checked_recipe(**vars(recipe) | {"runs": runs, "tally": tally.name})
+        if out:
+            _refuse_existing(out, is_folder=kind == TIMES)
+        models = family.models(model)
+        if ranges and len(models) > 1:
+            names = ", ".join(name for name, _ in models)
+            raise UsageError(f"a ranges file holds one model; give --model one of {names}")
+        if ranges and models:  # so that a model that is loaded later stays out of the file
+            recipe = replace(recipe, model=models[0][0])
+        if not models:
+            reaching.warn(f"process {pid} has no model yet; waiting for one")
+        with reaching.stop_requests() as is_asked_to_stop, progress_bar("Recording", runs) as advance:
+            family.attach(recipe)
+            end, shown = _End(family, runs, tally, seconds), 0
+            while not (is_asked_to_stop() or end.has_come()):
+                time.sleep(_POLL_S)
+                family.refresh()
+                advance(family.runs - shown)
+                shown = family.runs
+            if family.has_ended:
+                reaching.warn(f"process {pid} has ended")
+            family.leave()
+    _report(terminal(), family, kind, out)
+
+
+class _End:
+    """Says when a recording has all that it will get."""
+
+    def __init__(self, family: Family, runs: int | None, tally: Path, seconds: float | None) -> None:
+        self._family, self._runs, self._tally = family, runs or math.inf, tally
+        self._deadline_s = time.monotonic() + (math.inf if seconds is None else seconds)
+        self._last_runs, self._last_change_s = 0, time.monotonic()
+
+    def has_come(self) -> bool:
+        family, now_s = self._family, time.monotonic()
+        if family.runs != self._last_runs or self._tally.stat().st_size < self._runs:
+            self._last_runs, self._last_change_s = family.runs, now_s
+        # Every run is taken and yet some never end if, say, a worker died in the middle of one.
+        is_stalled = now_s - self._last_change_s > _STALL_S
+        is_satisfied = family.runs >= self._runs or _finding(family) is not None
+        is_cut_short = family.has_ended or reaching.has_failed(family) or now_s >= self._deadline_s
+        return is_satisfied or is_stalled or is_cut_short
+
+
+def _refuse_existing(out: Path, *, is_folder: bool) -> None:
+    if out.exists() and (
+        out.is_dir() != is_folder or (any(out.iterdir()) if is_folder else out.stat().st_size)
+    ):
+        raise sinks.OutputExistsError(f"{out} exists; remove it, or give --out another name")
+
+
+def _finding(family: Family) -> str | None:
+    findings = (f"Process {p.pid}, {p.progress['finding']}." for p in family.peers if "finding" in p.progress)
+    return next(findings, None)
+
+
+def _report(console: Console, family: Family, kind: str, out: Path | None) -> None:
+    finding, problems = _finding(family), reaching.problems(family)
+    is_written = out is not None and out.exists()
+    if reaching.has_failed(family) and not finding:
+        kept = f"; {out} has the runs before that" * bool(is_written and family.runs)
+        raise OptapError(f"the recording failed: {'; '.join(problems)}{kept}")
+    for problem in problems:
+        reaching.warn(problem)
+    if kind == NAN:
+        say(console, finding or f"No operator made a NaN or an infinity in {counted(family.runs, 'run')}.")
+        if is_written:
+            say(console, f"That run's inputs are in {out}.")
+        if bad := sum(peer.progress.get("runs_with_bad_inputs", 0) for peer in family.peers):
+            say(console, f"The inputs themselves held NaN or infinity in {counted(bad, 'run')}.")
+    # A process that has ended may have written runs of which it never told.
+    elif not (out and is_written and (family.runs or _has_runs(out, kind))):
+        say(console, "No run was observed.")
+    elif kind == RANGES:
+        recording = sinks.read_ranges(out)
+        say(
+            console,
+            f"{out} holds {counted(recording.runs, 'run')},"
+            f" with ranges for {counted(len(recording.extremes), 'tensor')}.",
+        )
+    else:
+        print_summary(sinks.summarize([str(out)]), console, _SHOWN_ROWS)
+        console.print()
+        say(console, f"The log is in {out}.")
+
+
+def _has_runs(out: Path, kind: str) -> bool:
+    return bool(sinks.read_ranges(out).runs) if kind == RANGES else any(out.glob("events/*"))

@@ -1,0 +1,87 @@
+"""The tables of `optap top`, from the totals that each process sends."""
+
+from __future__ import annotations
+
+import itertools
+import time
+from collections import Counter, defaultdict, deque
+from typing import Any
+
+from rich.console import Console
+
+from optap.cli.tables import microseconds, percent, print_table, say
+from sinks.text import counted
+
+Totals = dict[str, list[list[Any]]]
+
+_REMEMBERED_REFRESHES = 10
+_QUANTILES = 0.5, 0.95, 0.99
+
+
+class Board:
+    """Remembers the last refreshes and, for each model, the last ones in which it was observed."""
+
+    def __init__(self) -> None:
+        self._times_s = deque([time.monotonic()], maxlen=_REMEMBERED_REFRESHES + 1)
+        self._recent: deque[list[Totals]] = deque(maxlen=_REMEMBERED_REFRESHES)
+        self._observed: dict[str, deque[list[Totals]]] = defaultdict(
+            lambda: deque(maxlen=_REMEMBERED_REFRESHES)
+        )
+
+    def add(self, totals: list[Totals]) -> None:
+        """Take one refresh: the totals of each process."""
+        self._times_s.append(time.monotonic())
+        self._recent.append(totals)
+        for model in {row[0] for each in totals for row in each["runs"]}:
+            self._observed[model].append(totals)
+
+    def print(self, console: Console, max_rows: int) -> None:
+        traffic = _summed(self._recent, "traffic")
+        models = sorted({model for (model,) in traffic} | set(self._observed))
+        if not models:
+            say(console, "No run yet.")
+            return
+        window_s, latencies = self._times_s[-1] - self._times_s[0], _summed(self._recent, "latencies")
+        rows = []
+        for model in models:
+            counts = {ns: runs for (of, ns), runs in latencies.items() if of == model}
+            quantiles = [microseconds(_quantile_ns(counts, share)) for share in _QUANTILES]
+            rows.append([model, f"{traffic[(model,)] / window_s:,.1f}", *quantiles])
+        headings = ["name", ">runs/s", ">median", ">p95", ">p99"]
+        print_table(console, f"Latency over {window_s:.1f} s (µs)", headings, rows)
+        for model in sorted(self._observed):
+            self._print_operators(console, model, max_rows)
+
+    def _print_operators(self, console: Console, model: str, max_rows: int) -> None:
+        """Times of different plans do not mix, so it shows the commonest one, and warm runs if it can."""
+        runs, runs_ns = Counter[tuple[Any, ...]](), _summed(self._observed[model], "runs")
+        for totals in itertools.chain.from_iterable(self._observed[model]):
+            runs.update(tuple(row[:3]) for row in totals["runs"] if row[0] == model)
+        shown = _, plan, is_cold = max(runs, key=lambda key: (not key[2], runs[key]))
+        operators = [
+            (key[3:], ns)
+            for key, ns in _summed(self._observed[model], "operators").most_common()
+            if key[:3] == shown
+        ]
+        rows = [
+            [place, type, microseconds(ns / runs[shown]), percent(ns / max(1, runs_ns[shown])), name]
+            for (place, type, name), ns in operators[:max_rows]
+        ]
+        title = f"{model}, {plan} plan: {counted(runs[shown], 'cold run' if is_cold else 'warm run')} (µs)"
+        if rows:
+            print_table(console, title, [">#", "type", ">per run", ">share", "name"], rows)
+
+
+def _summed(refreshes: deque[list[Totals]], table: str) -> Counter[tuple[Any, ...]]:
+    """Add up the last column of the rows that agree in the others."""
+    sums = Counter[tuple[Any, ...]]()
+    for totals in itertools.chain.from_iterable(refreshes):
+        for *key, value in totals[table]:
+            sums[tuple(key)] += value
+    return sums
+
+
+def _quantile_ns(counts: dict[int, int], share: float) -> int | None:
+    rank, ordered = share * sum(counts.values()), sorted(counts)
+    ranks = itertools.accumulate(counts[ns] for ns in ordered)
+    return next((ns for ns, reached in zip(ordered, ranks, strict=True) if reached >= rank), None)

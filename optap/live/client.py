@@ -1,0 +1,196 @@
+"""The other end of the control socket: reaches a process, or a server's master with its workers."""
+
+from __future__ import annotations
+
+import logging
+import os
+import socket
+import time
+import uuid
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, Self
+
+import psutil
+
+from instrument import UsageError
+from optap.live import protocol
+from optap.live.recipe import Recipe
+
+Reply = dict[str, Any]
+
+_log = logging.getLogger("optap")
+
+_ANSWER_TIMEOUT_S = 120  # attaching may build a twin of a large model
+_SEARCH_PERIOD_S = 1
+
+
+class Peer:
+    """A connection to one process. Making it raises OSError if that process does not listen."""
+
+    def __init__(self, pid: int, timeout_s: float = _ANSWER_TIMEOUT_S) -> None:
+        self.pid = pid
+        self.progress: Reply = {"runs": 0}
+        """What it last said of its recipe."""
+        self.refusal: str | None = None
+        """Why it did not answer, unless it has simply ended."""
+        self.is_open = True
+        connection = socket.socket(socket.AF_UNIX)
+        try:
+            connection.settimeout(timeout_s)
+            connection.connect(protocol.socket_path(protocol.private_folder(), pid))
+            if not protocol.is_same_user(connection):
+                raise PermissionError(f"the socket of process {pid} is another user's")
+        except OSError:
+            connection.close()
+            raise
+        self._channel = protocol.Channel(connection, protocol.MAX_REPLY_BYTES)
+
+    def send(self, request: Reply) -> None:
+        with suppress(OSError):  # `receive` finds out why
+            self._channel.send({"version": protocol.VERSION, **request})
+
+    def receive(self) -> Reply | None:
+        """If the process has ended or refuses, close the connection and return None."""
+        try:
+            reply = self._channel.receive()
+            if "error" not in reply:
+                return reply
+            self.refusal = str(reply["error"])
+        except TimeoutError:
+            self.refusal = "it does not answer; it may be stopped, or busy in a long native call"
+        except protocol.RequestError as error:
+            self.refusal = str(error)
+        except OSError:
+            pass
+        self.close()
+        return None
+
+    def close(self) -> None:
+        self.is_open = False
+        self._channel.connection.close()
+
+
+def connect(pids: Sequence[int], timeout_s: float = _ANSWER_TIMEOUT_S) -> list[Peer]:
+    """Connect to those of these processes that listen."""
+    peers = []
+    for pid in pids:
+        with suppress(OSError):
+            peers.append(Peer(pid, timeout_s))
+    return peers
+
+
+def ask(peers: Sequence[Peer], request: Reply) -> list[tuple[Peer, Reply]]:
+    """Let the processes work on a request side by side. Return those that answer, with their replies."""
+    peers = [peer for peer in peers if peer.is_open]
+    for peer in peers:
+        peer.send(request)
+    return [(peer, reply) for peer in peers if (reply := peer.receive()) is not None]
+
+
+def listening_pids() -> list[int]:
+    return [pid for pid in protocol.sweep(protocol.private_folder()) if pid != os.getpid()]
+
+
+class Family:
+    """A process and its descendants, as far as they listen. As a context manager it disconnects on exit."""
+
+    def __init__(self, pid: int) -> None:
+        self.peers: list[Peer] = []
+        self._pid, self._search_due_s = pid, 0.0
+        self._recipe: Recipe | None = None
+        try:
+            self._root = psutil.Process(pid)
+        except (psutil.Error, ValueError, OverflowError):
+            raise UsageError(f"there is no process {pid}; `optap ps` lists those within reach") from None
+        if not self._find_new_peers():
+            raise UsageError(
+                f"process {pid} does not listen; start it with `optap run -- COMMAND` or have it call"
+                " optap.listen(), and run this command as the same user"
+            )
+
+    @property
+    def runs(self) -> int:
+        """How many runs have been observed, in processes that have ended too."""
+        return sum(peer.progress["runs"] for peer in self.peers)
+
+    @property
+    def has_ended(self) -> bool:
+        return not any(peer.is_open for peer in self.peers)
+
+    def models(self, name: str | None = None) -> list[tuple[str, str]]:
+        """Return each distinct model's name and hash. With a `name`, return only those, of which one must be."""
+        replies = self._ask(self.peers, {"ask": "describe"})
+        models = sorted({(model["name"], model["hash"]) for _, reply in replies for model in reply["models"]})
+        chosen = [model for model in models if name in (None, model[0])]
+        if models and not chosen:
+            names = ", ".join(dict(models))
+            raise UsageError(f"process {self._pid} has no model {name!r}; give --model one of {names}")
+        return chosen
+
+    def attach(self, recipe: Recipe) -> None:
+        self._recipe = recipe
+        self._update(self.peers, {"ask": "attach", "recipe": asdict(recipe)})
+
+    def refresh(self) -> None:
+        """Fetch each process's progress, and attach to the workers that have started since."""
+        if self._recipe and time.monotonic() >= self._search_due_s:
+            self._update(self._find_new_peers(), {"ask": "attach", "recipe": asdict(self._recipe)})
+        self._update(self.peers, {"ask": "progress"})
+
+    def leave(self) -> None:
+        """Return once every process has detached and closed its files."""
+        self._update(self.peers, {"ask": "leave"})
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        for peer in self.peers:
+            peer.close()
+
+    def _find_new_peers(self) -> list[Peer]:
+        self._search_due_s = time.monotonic() + _SEARCH_PERIOD_S
+        known = {peer.pid for peer in self.peers if peer.is_open or peer.refusal}
+        found = connect([pid for pid in listening_pids() if pid not in known and self._is_kin(pid)])
+        self.peers += found
+        return found
+
+    def _is_kin(self, pid: int) -> bool:
+        try:
+            process = psutil.Process(pid)
+            return bool(process == self._root or self._root in process.parents())
+        except psutil.Error:
+            return False
+
+    def _update(self, peers: Sequence[Peer], request: Reply) -> None:
+        for peer, reply in self._ask(peers, request):
+            peer.progress = reply
+
+    def _ask(self, peers: Sequence[Peer], request: Reply) -> list[tuple[Peer, Reply]]:
+        """A refusal is a warning while other processes can go on, and otherwise an error."""
+        asked = [peer for peer in peers if peer.is_open]
+        replies = ask(asked, request)
+        refusals = [f"process {peer.pid}: {peer.refusal}" for peer in asked if peer.refusal]
+        if refusals and self.has_ended:
+            raise UsageError(refusals[0])
+        for refusal in refusals:
+            _log.warning("%s", refusal)
+        return replies
+
+
+@contextmanager
+def tally_file() -> Iterator[Path]:
+    """Yield an empty file beside the sockets, for a recipe's `tally`. Those of dead clients are removed."""
+    folder = Path(protocol.private_folder())
+    for old in folder.glob("*-*.tally"):
+        if (pid := old.name.partition("-")[0]).isdecimal() and not psutil.pid_exists(int(pid)):
+            old.unlink(missing_ok=True)
+    path = folder / f"{os.getpid()}-{uuid.uuid4().hex}.tally"
+    path.touch(0o600)
+    try:
+        yield path
+    finally:
+        path.unlink(missing_ok=True)
