@@ -3,13 +3,17 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 CLOCK := runtime/backends/litert/clock.c
 
-.PHONY: demo test test-newest test-installs lint benchmarks
+.PHONY: demo torch test test-newest test-installs lint benchmarks
 
 demo: $(VENV)/.for-use
 	$(BIN)/optap demo
 
 test: $(VENV)/.for-development
 	$(BIN)/pytest --numprocesses auto
+
+# Tests and benchmarks of PyTorch need this. No extra asks for it, since the download can be gigabytes.
+torch: $(VENV)/.for-development
+	$(BIN)/python -m pip install --quiet torch==2.13.0
 
 # The quantizer pins an older LiteRT, so the core is also tested on the newest, with no extras.
 test-newest:

@@ -17,6 +17,7 @@ GROUPS = (
     "ranges",
     "quantization",
     "minilm",
+    "tap_torch",
     "kernels",
     "watching",
     "training",

@@ -3,6 +3,7 @@
 from instrument.bus import Bus
 from instrument.core.batches import Spans, Step, Steps, TensorGroup, TensorInfo, Tensors, WholeRun
 from instrument.core.events import (
+    LAUNCH_SUFFIX,
     RUN_TAG,
     SUBGRAPH_TAG,
     WAITING_COUNTER,
@@ -51,6 +52,7 @@ from instrument.scopes import (
 from instrument.telemetry import TelemetrySource
 
 __all__ = [
+    "LAUNCH_SUFFIX",
     "RUN_TAG",
     "SUBGRAPH_TAG",
     "WAITING_COUNTER",

@@ -22,7 +22,7 @@ EXPORTS = {
         ScopedOperatorProfile ScopedProfile ScopedRuntimeInstrumentationProfile Source Spans Status Step Steps
         StopRule Subscription TelemetrySource TensorGroup TensorInfo TensorKey Tensors TracingObserver
         UsageError WAITING_COUNTER WholeRun add_runtime_instrumentation_event call_after_fork
-        raise_if_interruption""",
+        raise_if_interruption LAUNCH_SUFFIX""",
     "instrument.counters": """BackendProfilingContext BuiltinCounter Counter CounterClass CounterDirectory
         CounterRegistrar CounterService Interpolation Report""",
     "sinks": """ArrowSink ChromeTraceSink Diff ExecTimeSink FormatError MinMaxSink OutputExistsError Recording

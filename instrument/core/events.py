@@ -20,6 +20,8 @@ SUBGRAPH_TAG = "Invoke"
 """The tag of the event that spans one subgraph of a model. As in TFLite, only the case differs."""
 WAITING_COUNTER = "Waiting between steps"
 """The name of a reading that says how long a stepwise run was kept off the processor."""
+LAUNCH_SUFFIX = "-launch"
+"""Ends the name of a plan whose times say how long it took to queue work on a device, and not to do it."""
 
 
 class EventType(IntFlag):

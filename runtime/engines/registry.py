@@ -9,6 +9,7 @@ from runtime.engines.adoption import Adoption
 from runtime.engines.base import Engine
 from runtime.engines.litert.engine import LiteRtEngine
 from runtime.engines.onnxruntime.engine import OnnxEngine
+from runtime.engines.torch.engine import TorchEngine
 from runtime.formats.loading import ModelFile, unknown_format
 
 
@@ -19,7 +20,7 @@ class EngineRegistry:
         for engine in engines:
             if not (isinstance(engine, type) and issubclass(engine, Engine)):
                 raise UsageError(f"an EngineRegistry takes subclasses of Engine, not {engine!r}")
-        self._engines: tuple[type[Engine], ...] = (*engines, LiteRtEngine, OnnxEngine)
+        self._engines: tuple[type[Engine], ...] = (*engines, LiteRtEngine, OnnxEngine, TorchEngine)
 
     def __iter__(self) -> Iterator[type[Engine]]:
         yield from self._engines

@@ -8,7 +8,7 @@ from statistics import median
 
 import pyarrow.compute as pc
 
-from instrument import WAITING_COUNTER
+from instrument import LAUNCH_SUFFIX, WAITING_COUNTER
 from sinks.analysis.identity import ModelIdentity, Models, settings_of
 from sinks.analysis.selection import Selection, Sieve
 from sinks.analysis.summary.tally import Kind, Origin, Series
@@ -47,6 +47,15 @@ def coarse_clock(section: Row) -> Iterator[str]:
                 f"The operators of {section['name']} are too quick for the engine's whole microseconds, "
                 f"which lose about {share:.0%} of their time. Use `--timing stepwise` for finer times."
             )
+
+
+def launch_times(section: Row) -> Iterator[str]:
+    """Yield a note if the model ran on a device that works asynchronously."""
+    if section["plan"].endswith(LAUNCH_SUFFIX):
+        yield (
+            f"The times of {section['name']} are launch times: they say how long it took to queue work on "
+            "the device, which may have done it later. Use the device's own profiler for kernel times."
+        )
 
 
 def waits_between_steps(logs: Logs, sections: Iterable[Row], models: Models, sieve: Sieve) -> Iterator[str]:

@@ -16,7 +16,13 @@ from sinks.analysis.histogram import Histogram
 from sinks.analysis.identity import OPERATOR_COLUMNS, ModelIdentity, Models
 from sinks.analysis.result import Result
 from sinks.analysis.selection import Selection, Sieve
-from sinks.analysis.summary.notes import coarse_clock, empty_selection, mixed_settings, waits_between_steps
+from sinks.analysis.summary.notes import (
+    coarse_clock,
+    empty_selection,
+    launch_times,
+    mixed_settings,
+    waits_between_steps,
+)
 from sinks.analysis.summary.scan import scan
 from sinks.analysis.summary.section import Section
 from sinks.analysis.summary.slowest import SlowRun
@@ -117,6 +123,7 @@ def summarize(
         rows["sections"][0]["unobserved_failed_runs"] = failures[model, group]
         notes += mixed_settings(model, {*tally.origins[model, plan, group], *beside}, catalog)
         notes += coarse_clock(rows["sections"][0])
+        notes += launch_times(rows["sections"][0])
         for name, found in rows.items():
             tables[name] += [{"section": number, **row} for row in found]
     notes += waits_between_steps(logs, tables["sections"], models, sieve)

@@ -1,0 +1,1 @@
+"""PyTorch modules, for `tap`. Only `engine` may be imported before the application has imported torch."""

@@ -1,0 +1,147 @@
+"""Publishes the calls of an application's torch.nn.Module."""
+
+from __future__ import annotations
+
+import logging
+import weakref
+from itertools import chain
+from time import perf_counter_ns
+from typing import Any
+
+import torch
+
+from instrument import LAUNCH_SUFFIX, EventType, Probe, Publisher
+from runtime.engines.adoption import Adoption
+from runtime.engines.base import BackendDescription, ModelDescription, OperatorDescription
+from runtime.engines.torch.door import Call, Door, close_door, is_being_traced
+from runtime.engines.torch.recording import OPERATORS, Layouts, LiveRecording, Recording, TensorRecording
+from runtime.engines.torch.tensors import RunTensors, TensorNames
+from runtime.engines.torch.tree import Tree, why_leaf
+from runtime.engines.torch.values import named_tensors
+from runtime.engines.torch.wiring import Caller, Wiring
+from runtime.planning.plans import FUSED, STEPWISE, TAPPED, TIMED
+
+_log = logging.getLogger("optap")
+
+_TENSORS = int(EventType.TENSOR_EVENT)
+_CPU = "cpu"
+
+
+class ModuleAdoption(Adoption):
+    """The outermost call is a run, and each call of a submodule inside it is an operator."""
+
+    def __init__(self, module: Any) -> None:
+        self._module = weakref.ref(module)
+        self._tree, self._caller, self._layouts = Tree(module), Caller(), Layouts()
+        self._wiring = Wiring(self._tree, self._caller)
+        self._tensor_names: TensorNames | None = None
+        self._is_off = False
+        self.properties = {
+            "torch": str(torch.__version__),
+            "threads": str(torch.get_num_threads()),
+            "backends": _device_of(module),
+        }
+
+    def identify(self) -> tuple[str, str]:
+        return self._tree.root.type, ""
+
+    def describe(self) -> ModelDescription:
+        root, name = self._module(), self._tree.root.type
+        if root is None:
+            return ModelDescription(name)
+        device, found = _device_of(root), self._tree.walk(root)
+        operators = [OperatorDescription(0, node.index, node.type, node.path, device) for node, _ in found]
+        leaves = dict.fromkeys(
+            (node.type, why)
+            for node, module in [(self._tree.root, root), *found]
+            if (why := why_leaf(module))
+        )
+        notes = [f"{type} is observed as a whole, because {why}." for type, why in leaves]
+        if device != _CPU:
+            notes.append(f"Times on {device} are launch times: the device may do the work later.")
+        weights_bytes = sum(p.nbytes for p in root.parameters() if not torch.nn.parameter.is_lazy(p))
+        backend = BackendDescription(device, weights_bytes=weights_bytes)
+        return ModelDescription(name, "", operators, [backend], notes=notes)
+
+    def install(self, publisher: Publisher) -> None:
+        self._publisher, self._bus = publisher, publisher.bus
+        Door(self._module(), self._serve)
+
+    def remove(self) -> None:
+        self._is_off = True
+        if (module := self._module()) is not None:
+            close_door(module)
+
+    def _serve(self, module: Any, forward: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        caller = self._caller
+        if self._is_off or caller.is_inside or is_being_traced():
+            return forward(*args, **kwargs)
+        try:
+            caller.is_inside = True
+            self._bus.counters.count_inference()
+            if self._bus.idle:
+                return forward(*args, **kwargs)
+            if probe := self._guarded(self._publisher.admit):
+                with probe:
+                    return self._observed(probe, module, forward, args, kwargs)
+            start_ns, failed = perf_counter_ns(), True
+            try:
+                result, failed = forward(*args, **kwargs), False
+                return result
+            finally:
+                self._publisher.unobserved(perf_counter_ns() - start_ns, failed=failed)
+        finally:
+            caller.is_inside = False
+
+    def _observed(self, probe: Probe, module: Any, forward: Call, args: Any, kwargs: Any) -> Any:
+        timed = None
+        try:
+            timed, tensors = self._guarded(self._start, probe, module, args, kwargs) or (None, None)
+            result = forward(*args, **kwargs)
+            if tensors:
+                self._guarded(tensors.outputs, self._tree.root, result)
+            return result
+        finally:
+            self._caller.recording = None
+            self._wiring.disconnect()
+            if timed:
+                self._guarded(timed.publish, self._layouts)
+
+    def _start(
+        self, probe: Probe, module: Any, args: Any, kwargs: Any
+    ) -> tuple[Recording | None, RunTensors | None]:
+        device, plan = _device_of(module, args, kwargs), FUSED
+        timed = tensors = None
+        if probe.wants_live & OPERATORS:
+            timed, plan = LiveRecording(probe, device), STEPWISE
+        elif probe.wants & OPERATORS:
+            timed, plan = Recording(probe, device), TIMED
+        if probe.wants & _TENSORS:
+            self._tensor_names = self._tensor_names or TensorNames(self._tree.root, module.forward)
+            tensors, plan = RunTensors(self._tensor_names, probe), TAPPED
+        probe.set_plan(plan if device == _CPU else plan + LAUNCH_SUFFIX)
+        if tensors:
+            tensors.inputs(args, kwargs)
+        if timed or tensors:
+            self._wiring.connect(module)
+            self._caller.recording = TensorRecording(tensors, timed, self._guarded) if tensors else timed
+        return timed, tensors
+
+    def _guarded(self, function: Call, *args: Any) -> Any:
+        """Do some of optap's own work. If it fails, warn once and observe no later run."""
+        try:
+            return function(*args)
+        except Exception as error:
+            if not self._is_off:
+                _log.warning(
+                    "%s is no longer observed, because optap failed: %r", self._tree.root.type, error
+                )
+            self._is_off = True
+            return None
+
+
+def _device_of(module: Any, *inputs: Any) -> str:
+    """Name the kind of device of the first weight or of any input, if that is not the CPU."""
+    weight = next(chain(module.parameters(), module.buffers()), None)
+    tensors = [weight, *(tensor for _, tensor in named_tensors(inputs))]
+    return next((str(t.device.type) for t in tensors if t is not None and not t.is_cpu), _CPU)
