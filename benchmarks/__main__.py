@@ -19,6 +19,7 @@ GROUPS = (
     "quantization",
     "minilm",
     "tap_onnx",
+    "tap_torch",
     "kernels",
     "watching",
     "training",
