@@ -10,9 +10,8 @@ from collections.abc import Callable, Iterator
 from types import FrameType, ModuleType
 from typing import Any
 
-import wrapt
-
 from optap.live.faults import contained
+from optap.live.imports import call_after_import
 from optap.live.isolation import PRIVATE, is_ours
 
 ENGINE_CLASSES = {
@@ -44,12 +43,14 @@ class Hooks:
         was_installed, self._is_installed = self._is_installed, True
         if was_installed:
             return False
+        patches = {TORCH_MODULES: functools.partial(self._watch_torch, on_model)}
         for module, name in ENGINE_CLASSES.items():
-            wrapt.register_post_import_hook(functools.partial(self._watch_class, name, on_model), module)
-        wrapt.register_post_import_hook(functools.partial(self._watch_torch, on_model), TORCH_MODULES)
-        for module, name in _OWN_CLASSES.items() if on_own else ():
-            for alias in module, f"{PRIVATE}.{module}":
-                wrapt.register_post_import_hook(functools.partial(self._watch_own, name, on_own), alias)
+            patches[module] = functools.partial(self._watch_class, name, on_model)
+        if on_own:
+            for module, name in _OWN_CLASSES.items():
+                patch = functools.partial(self._watch_own, name, on_own)
+                patches[module] = patches[f"{PRIVATE}.{module}"] = patch
+        call_after_import(patches)
         return True
 
     def _watch_own(self, name: str, listener: Listener, module: ModuleType) -> None:
