@@ -105,15 +105,15 @@ class _End:
 
 
 def _refuse_existing(out: Path, *, is_folder: bool) -> None:
-    if out.exists() and (
-        out.is_dir() != is_folder or (any(out.iterdir()) if is_folder else out.stat().st_size)
-    ):
+    if out.exists() and not (is_folder and out.is_dir() and not any(out.iterdir())):
         raise sinks.OutputExistsError(f"{out} exists; remove it, or give --out another name")
 
 
 def _finding(family: Family) -> str | None:
-    findings = (f"Process {p.pid}, {p.progress['finding']}." for p in family.peers if "finding" in p.progress)
-    return next(findings, None)
+    """Of several, return the one whose inputs were saved."""
+    finders = [peer for peer in family.peers if "finding" in peer.progress]
+    first = max(finders, key=lambda peer: peer.progress["has_saved_inputs"], default=None)
+    return f"Process {first.pid}, {first.progress['finding']}." if first else None
 
 
 def _report(console: Console, family: Family, kind: str, out: Path | None) -> None:
@@ -125,6 +125,8 @@ def _report(console: Console, family: Family, kind: str, out: Path | None) -> No
     for problem in problems:
         reaching.warn(problem)
     if kind == NAN:
+        if is_written and not finding:  # the process ended before it was asked
+            finding = "The process found a NaN or an infinity, and logged where."
         say(console, finding or f"No operator made a NaN or an infinity in {counted(family.runs, 'run')}.")
         if is_written:
             say(console, f"That run's inputs are in {out}.")

@@ -121,7 +121,7 @@ class Family:
         return not any(peer.is_open for peer in self.peers)
 
     def models(self, name: str | None = None) -> list[tuple[str, str]]:
-        """Return each distinct model's name and hash. With a `name`, return only those, of which one must be."""
+        """Return each distinct model's name and hash. A `name` picks among them, and must fit one."""
         replies = self._ask(self.peers, {"ask": "describe"})
         models = sorted({(model["name"], model["hash"]) for _, reply in replies for model in reply["models"]})
         chosen = [model for model in models if name in (None, model[0])]

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 _PACKAGES = "instrument", "sinks", "runtime"
 _MODEL_LIBRARIES = "instrument", "onnxruntime", "ai_edge_litert", "tflite_runtime", "tensorflow", "torch"
+_ISOLATED = "_optap"  # under `optap run`, the packages are loaded inside this one and clash with nothing
 _SEARCH_PERIOD_S = 2
 
 
@@ -104,8 +105,9 @@ def _models() -> list[dict[str, str]]:
 
 def _buses() -> list[Bus]:
     """A process that can have no model yet, such as a server's master, is not made to load anything."""
-    _refuse_namesakes()
-    if not any(name in sys.modules for name in _MODEL_LIBRARIES):
+    if _ISOLATED not in sys.modules:
+        _refuse_namesakes()
+    if not any(name in sys.modules for name in (*_MODEL_LIBRARIES, f"{_ISOLATED}.instrument")):
         return []
     from optap.live.agent import agent
 

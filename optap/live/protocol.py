@@ -5,6 +5,7 @@ so both keep to the cheapest parts of the standard library.
 """
 
 # ruff: noqa: PTH
+# ruff: noqa: PTH100, PTH102, PTH108, PTH118, PTH208
 from __future__ import annotations
 
 import os

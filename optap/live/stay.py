@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -38,6 +38,7 @@ class Stay:
         self._subscriptions: list[Subscription] = []
         self._observer: Observer | None = None
         self._sink: Any = None
+        self._inputs: _FirstInputs | None = None
 
     @property
     def runs(self) -> int:
@@ -63,6 +64,7 @@ class Stay:
             errors.append(self._sink.statistics().error)
         if finding := getattr(self._observer, "finding", None):
             progress["finding"] = f"{finding.model.name}: {finding}" if finding.model else str(finding)
+            progress["has_saved_inputs"] = bool(self._inputs and self._inputs.are_saved)
         progress["runs_with_bad_inputs"] = getattr(self._observer, "runs_with_bad_inputs", 0)
         progress["problems"] = sorted({str(error) for error in errors if error})
         progress["has_failed"] = any(errors) and all(s.error for s in self._subscriptions)
@@ -95,7 +97,8 @@ class Stay:
     def _make_observer(self) -> Observer:
         kind, out = self._recipe.kind, self._recipe.out or ""
         if kind == NAN:
-            return instrument.NonFiniteWatch(sinks.ReplaySink(out) if out else None)
+            self._inputs = _FirstInputs(Path(out)) if out else None
+            return instrument.NonFiniteWatch(self._inputs)
         if kind == RANGES:
             self._sink = sinks.MinMaxSink(out)
             return instrument.MinMaxRecorder(self._sink)
@@ -106,6 +109,23 @@ class Stay:
         every, budget = self._recipe.every, self._recipe.budget
         sampler: Sampler | None = Every(every) if every else Budget(budget) if budget else None
         return Quota(self._tally, sampler) if self._tally else sampler
+
+
+class _FirstInputs:
+    """Several workers may each find a NaN before they are told to leave. The first one gets the file."""
+
+    def __init__(self, path: Path) -> None:
+        self.are_saved = False
+        self._path = path
+
+    def write_inputs(self, inputs: Mapping[str, Any]) -> None:
+        self._path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            self._path.touch(exist_ok=False)
+        except FileExistsError:
+            return
+        sinks.ReplaySink(self._path).write_inputs(inputs)
+        self.are_saved = True
 
 
 class _ParentOnly:

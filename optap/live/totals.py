@@ -67,7 +67,7 @@ class TotalsSink:
 
 
 def _add_own_times(events: list[Event], totals_ns: Counter[tuple[Any, ...]]) -> None:
-    """An operator's own time leaves out the operators inside it. Kernels stand in if there are no operators."""
+    """An operator's own time leaves out the operators inside it. Without operators, kernels stand in."""
     timed = [event for event in events if event.type == EventType.OPERATOR_INVOKE_EVENT] or [
         event for event in events if event.type == EventType.DELEGATE_OPERATOR_INVOKE_EVENT
     ]

@@ -13,6 +13,7 @@ from runtime.config.keys import DEFAULT_BACKENDS, DEFAULT_PROVIDERS, PARSERS, pa
 ARGUMENT, ENVIRONMENT, PACKAGE, DEFAULT = "argument", "environment", "package", "default"
 
 _PREFIX = "OPTAP_"
+_KEYS_OF_COMMANDS = "CONTROL_DIR", "RUN_"  # they share the prefix, and are no settings of a session
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,6 +74,7 @@ class Config:
         """Make a Config from the variables that start with OPTAP_. `arguments` take precedence over them."""
         variables = os.environ if environ is None else environ
         keys = {k[len(_PREFIX) :]: v for k, v in variables.items() if k.upper().startswith(_PREFIX)}
+        keys = {k: v for k, v in keys.items() if not k.startswith(_KEYS_OF_COMMANDS)}
         return cls(**arguments).over(parse_keys(keys, prefix=_PREFIX), ENVIRONMENT)
 
     def origin(self, name: str) -> str:
