@@ -58,9 +58,8 @@ def record(
     with Family(pid) as family, tally_file() as tally:
         kind = RANGES if ranges else NAN if nan else TIMES
         path = str(out.absolute()) if out else None
-        recipe = reaching.checked_recipe(kind, out=path, model=model, every=every, budget=budget)
-        if runs:
-            recipe = reaching.checked_recipe(**vars(recipe) | {"runs": runs, "tally": tally.name})
+        quota = {"runs": runs, "tally": tally.name} if runs else {}
+        recipe = reaching.checked_recipe(kind, out=path, model=model, every=every, budget=budget, **quota)
         if out:
             _refuse_existing(out, is_folder=kind == TIMES)
         models = family.models(model)

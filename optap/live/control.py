@@ -1,6 +1,5 @@
 """The control socket of a process. Until a client connects, it is one sleeping thread."""
 
-# ruff: noqa: PTH
 # ruff: noqa: PTH101, PTH108, PTH110
 # pathlib is slow to import.
 from __future__ import annotations

@@ -4,7 +4,6 @@ A message is one JSON object on one line. A process that only listens loads noth
 so both keep to the cheapest parts of the standard library.
 """
 
-# ruff: noqa: PTH
 # ruff: noqa: PTH100, PTH102, PTH108, PTH118, PTH208
 from __future__ import annotations
 

@@ -134,7 +134,7 @@ def test_the_peer_must_be_the_same_user(monkeypatch):
 def test_ps_lists_the_master_and_its_workers(server, optap):
     processes = json.loads(optap("ps", "--json").stdout)["processes"]
     assert sum(server.pid in (row["pid"], row["parent_pid"]) for row in processes) == 4
-    assert all(len(row["models"]) == 1 and not row["error"] for row in processes)
+    assert all(len(row["models"]) == 1 and not row["error"] for row in processes), processes
     assert processes[0]["models"][0]["name"] in optap("ps").stdout
 
 
