@@ -1,8 +1,10 @@
 """Models and their execution. A session publishes events; it opens no log unless its settings ask for one."""
 
+import importlib
+from typing import TYPE_CHECKING
+
 from runtime.backends.base import Backend, Kernel, WholeModel
 from runtime.backends.registry import BackendRegistry
-from runtime.calibration import calibrate
 from runtime.config.settings import Config
 from runtime.engines.adoption import Adoption
 from runtime.engines.base import BackendDescription, Engine, ModelDescription, OperatorDescription, Setup
@@ -13,9 +15,30 @@ from runtime.formats.loading import ModelFile
 from runtime.graph.region import Region
 from runtime.inputs.signature import Signature, TensorSpec
 from runtime.planning.plans import Plan
-from runtime.serving.dumps import PrepareConfig, RunConfig
-from runtime.session import Session
 from runtime.tap import Tap, tap
+
+# These modules are imported on first use, because a tap needs none of them and `optap run` must start fast.
+_LAZY = {
+    "calibrate": "calibration",
+    "PrepareConfig": "serving.dumps",
+    "RunConfig": "serving.dumps",
+    "Session": "session",
+}
+
+if TYPE_CHECKING:
+    from runtime.calibration import calibrate
+    from runtime.serving.dumps import PrepareConfig, RunConfig
+    from runtime.session import Session
+else:
+
+    def __getattr__(name: str) -> object:
+        if name not in _LAZY:
+            raise AttributeError(f"module 'runtime' has no attribute {name!r}")
+        return getattr(importlib.import_module(f"{__name__}.{_LAZY[name]}"), name)
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *_LAZY})
+
 
 __all__ = [
     "Adoption",

@@ -7,9 +7,6 @@ from collections.abc import Iterator
 from instrument import UsageError
 from runtime.engines.adoption import Adoption
 from runtime.engines.base import Engine
-from runtime.engines.litert.engine import LiteRtEngine
-from runtime.engines.onnxruntime.engine import OnnxEngine
-from runtime.engines.torch.engine import TorchEngine
 from runtime.formats.loading import ModelFile, unknown_format
 
 
@@ -20,10 +17,20 @@ class EngineRegistry:
         for engine in engines:
             if not (isinstance(engine, type) and issubclass(engine, Engine)):
                 raise UsageError(f"an EngineRegistry takes subclasses of Engine, not {engine!r}")
-        self._engines: tuple[type[Engine], ...] = (*engines, LiteRtEngine, OnnxEngine, TorchEngine)
+        self._engines = engines
 
     def __iter__(self) -> Iterator[type[Engine]]:
+        # Each is imported only if it is reached, which spares a tapped program's start-up.
         yield from self._engines
+        from runtime.engines.litert.engine import LiteRtEngine
+
+        yield LiteRtEngine
+        from runtime.engines.onnxruntime.engine import OnnxEngine
+
+        yield OnnxEngine
+        from runtime.engines.torch.engine import TorchEngine
+
+        yield TorchEngine
         from importlib.metadata import entry_points  # slow, and seldom reached
 
         yield from (entry.load() for entry in entry_points(group="optap.engines"))

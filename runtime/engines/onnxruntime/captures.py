@@ -12,8 +12,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import psutil
-
 from runtime.engines.onnxruntime.switch import ProfilingSwitch
 
 _FOLDER_PREFIX = "optap-profile-"
@@ -72,6 +70,8 @@ class FolderCapture(Capture):
 
 def sweep_folders() -> None:
     """Remove the folders of this user's processes that were killed during a profiled run."""
+    import psutil  # slow to import, and an idle tap never comes here
+
     with suppress(OSError):
         for folder in Path(tempfile.gettempdir()).glob(f"{_FOLDER_PREFIX}*"):
             with suppress(OSError, ValueError, OverflowError):

@@ -163,7 +163,9 @@ def test_a_fault_is_one_warning(run):
 def test_an_interpreter_without_optap_runs_and_says_so(run, tmp_path):
     venv.create(tmp_path / "bare", symlinks=True)
     code = "import sys; print('ran', [entry for entry in sys.path if 'bootstrap' in entry])"
-    result = run(code, prefix=("sh", "-c", 'shift; PYTHONPATH=${PYTHONPATH%%:*} "$0" "$@"', "bare/bin/python"))
+    result = run(
+        code, prefix=("sh", "-c", 'shift; PYTHONPATH=${PYTHONPATH%%:*} "$0" "$@"', "bare/bin/python")
+    )
     (warning,) = result.stderr.splitlines()
     assert (result.stdout, "runs unobserved" in warning) == ("ran []\n", True)
 
