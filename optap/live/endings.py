@@ -35,7 +35,7 @@ def call_at_end(finish: Callable[[], None]) -> None:
 def _stand_in_for_default_action(finish: Callable[[], None]) -> None:
     """The program's own handlers are untouched, and where ours stands the program sees SIG_DFL.
 
-    Setting ours once would not do: uvicorn under gunicorn ends by putting SIG_DFL back and raising the signal.
+    Setting ours once would not do: uvicorn under gunicorn ends by restoring SIG_DFL and raising the signal.
     """
     set_handler, get_handler = signal.signal, signal.getsignal
 
