@@ -8,6 +8,7 @@ from contextlib import suppress
 
 from optap.cli.options import JsonOption
 from optap.cli.tables import Row, print_table, say, terminal
+from optap.live.recipe import model_label
 
 _ANSWER_TIMEOUT_S = 20
 
@@ -25,7 +26,7 @@ def ps(as_json: JsonOption = False) -> None:
     rows = [
         [row["pid"], row["parent_pid"], name, shlex.join(row["command"])]
         for row in processes
-        for name in [model["name"] for model in row["models"]] or [""]
+        for name in [model_label(model["name"], model["hash"]) for model in row["models"]] or [""]
     ]
     print_table(console, "Processes", [">pid", ">parent", "model", "command"], rows)
     for row in processes:

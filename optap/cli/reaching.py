@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 PidArgument = Annotated[
     int, typer.Argument(help="A process that `optap ps` lists, or its server's master.", show_default=False)
 ]
-ModelOption = Annotated[str | None, typer.Option(help="Observe only the model of this name.")]
+ModelOption = Annotated[str | None, typer.Option(help="Observe only the model with this name or hash.")]
 EveryOption = Annotated[int | None, typer.Option(min=1, help="Observe one run in this many.")]
 BudgetOption = Annotated[
     float | None, typer.Option(help="Observe as many runs as add this share to the serving time.")

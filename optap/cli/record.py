@@ -17,7 +17,7 @@ from optap.cli import reaching
 from optap.cli.options import progress_bar
 from optap.cli.summary_tables import print_summary
 from optap.cli.tables import say, terminal
-from optap.live.recipe import NAN, RANGES, TIMES
+from optap.live.recipe import NAN, RANGES, TIMES, model_label
 from sinks.text import counted
 
 if TYPE_CHECKING:
@@ -64,10 +64,12 @@ def record(
             _refuse_existing(out, is_folder=kind == TIMES)
         models = family.models(model)
         if ranges and len(models) > 1:
-            names = ", ".join(name for name, _ in models)
-            raise UsageError(f"a ranges file holds one model; give --model one of {names}")
+            names = ", ".join(model_label(*each) for each in models)
+            raise UsageError(
+                f"a ranges file holds one model; give --model the name or hash of one of {names}"
+            )
         if ranges and models:  # so that a model that is loaded later stays out of the file
-            recipe = replace(recipe, model=models[0][0])
+            recipe = replace(recipe, model=models[0][1] or models[0][0])
         if not models:
             reaching.warn(f"process {pid} has no model yet; waiting for one")
         with reaching.stop_requests() as is_asked_to_stop, progress_bar("Recording", runs) as advance:

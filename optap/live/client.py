@@ -17,7 +17,7 @@ import psutil
 
 from instrument import UsageError
 from optap.live import protocol
-from optap.live.recipe import Recipe
+from optap.live.recipe import Recipe, is_model, model_label
 
 Reply = dict[str, Any]
 
@@ -124,9 +124,9 @@ class Family:
         """Return each distinct model's name and hash. A `name` picks among them, and must fit one."""
         replies = self._ask(self.peers, {"ask": "describe"})
         models = sorted({(model["name"], model["hash"]) for _, reply in replies for model in reply["models"]})
-        chosen = [model for model in models if name in (None, model[0])]
+        chosen = [model for model in models if name is None or is_model(name, *model)]
         if models and not chosen:
-            names = ", ".join(dict(models))
+            names = ", ".join(model_label(*model) for model in models)
             raise UsageError(f"process {self._pid} has no model {name!r}; give --model one of {names}")
         return chosen
 

@@ -10,6 +10,17 @@ from optap.live.protocol import RequestError
 
 TIMES, RANGES, NAN, TOP = KINDS = "times", "ranges", "nan", "top"
 
+SHORT_HASH = 8
+
+
+def is_model(wanted: str, name: str, hash: str) -> bool:
+    """A model goes by its name or, since many files are called model.onnx, by the start of its hash."""
+    return wanted == name or (len(wanted) >= SHORT_HASH and hash.startswith(wanted))
+
+
+def model_label(name: str, hash: str) -> str:
+    return f"{name} ({hash[:SHORT_HASH]})" if hash else name
+
 
 @dataclass(frozen=True)
 class Recipe:
@@ -19,7 +30,7 @@ class Recipe:
     out: str | None = None
     """The absolute path of the log, of the ranges, or of the inputs that led to NaN."""
     model: str | None = None
-    """The name of the one model to observe."""
+    """The one model to observe: see `is_model`."""
     every: int | None = None
     budget: float | None = None
     runs: int | None = None

@@ -13,7 +13,7 @@ import sinks
 from instrument import Budget, Bus, Every, Observer, Publisher, Sampler, Subscription, call_after_fork
 from optap.live.protocol import private_folder
 from optap.live.quota import Quota, Tally
-from optap.live.recipe import NAN, RANGES, TIMES, Recipe
+from optap.live.recipe import NAN, RANGES, TIMES, Recipe, is_model
 from optap.live.totals import TotalsSink
 
 _LAST_RUNS_WAIT_S = 30
@@ -51,7 +51,7 @@ class Stay:
             for publisher in publishers(bus):
                 if self._recipe.model is None:
                     self._join(bus, None)
-                elif publisher.model and publisher.model.name == self._recipe.model:
+                elif (model := publisher.model) and is_model(self._recipe.model, model.name, model.hash):
                     self._join(bus, publisher)
 
     def progress(self) -> dict[str, Any]:

@@ -6,7 +6,8 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Iterable
 from typing import Any
 
-from instrument import RUN_TAG, Event, EventType, LatencyRecord, RunRecord, Subscription
+from instrument import RUN_TAG, Event, EventType, LatencyRecord, ModelInfo, RunRecord, Subscription
+from optap.live.recipe import model_label
 
 _MAX_RUNS = 64  # between two takes; reading a run costs the process about a microsecond for each event
 _MAX_LATENCY_RECORDS = 4096
@@ -90,5 +91,5 @@ def _section(event: Event) -> tuple[str, str, bool]:
     return _name(event.frame.model), event.frame.plan or "", bool(event.frame.cold)
 
 
-def _name(model: Any) -> str:
-    return str(model.name) if model else ""
+def _name(model: ModelInfo | None) -> str:
+    return model_label(model.name, model.hash) if model else ""

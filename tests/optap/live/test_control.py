@@ -26,6 +26,7 @@ from runtime import sample
 
 optap.listen()
 session, images = optap.Session(sample.MODEL), sample.digits()[0]
+session.run(images[:1])
 for is_busy in True, True, False:
     if not os.fork():
         break
@@ -36,9 +37,8 @@ while True:
     for image in images:
         if is_busy:
             session.run(image[None] * (3e38 if Path("poison").exists() else 1))
-        Path(f"{os.getpid()}.attached").touch() if session.bus.subscriptions else Path(
-            f"{os.getpid()}.attached"
-        ).unlink(missing_ok=True)
+        mark = Path(f"{os.getpid()}.attached")
+        mark.touch() if session.bus.subscriptions else mark.unlink(missing_ok=True)
         time.sleep(0.02)
 """
 LIGHT = "import os, sys; from optap.live.control import listen; listen(); "
@@ -179,6 +179,13 @@ def test_observers_leave_with_their_client(server, tmp_path, number):
 def test_top_without_a_terminal(server, optap):
     said = optap("top", server.pid, "--count", 2, "--interval", 0.5).stdout
     assert said.count("(4 processes)") == 2 and "CONV_2D" in said and "runs/s" in said and "\x1b" not in said
+
+
+def test_top_on_a_terminal_for_one_model(server, optap):
+    options = "-n", 1, "--every", 1, "--model", "digits"
+    said = optap("top", server.pid, *options, env={"FORCE_COLOR": "1", "TERM": "xterm"}).stdout
+    assert "\x1b[2J" in said and "CONV_2D" in said
+    assert "one of digits" in optap("top", server.pid, "--model", "other", status=2).stderr
 
 
 def test_bad_requests_get_errors_and_harm_nothing(server, folder):
