@@ -10,6 +10,7 @@ import copy
 import weakref
 from collections.abc import Callable
 from functools import partial
+from types import MethodType
 from typing import Any
 
 import torch
@@ -55,6 +56,11 @@ class Door:
     def __wrapped__(self) -> Any:
         module = self._owner()
         return type(module).forward.__get__(module) if self._inner is None else self._inner
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        # TorchScript asks `inspect` for the source, which it finds only for a real method or function.
+        return MethodType if self._inner is None else Door
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.__wrapped__, name)

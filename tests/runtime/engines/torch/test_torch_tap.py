@@ -262,6 +262,37 @@ def test_compiled_modules_compile_once(case):
     assert ends.names == ["0", "1"] * (case == "child")
 
 
+@pytest.mark.parametrize("case", ["forward", "graph break", "function inside"])
+def test_observers_do_not_disturb_the_compiler(case):
+    def count_graphs(is_tapped):
+        torch._dynamo.reset()
+        graphs, inner = [], net()
+        compiled = torch.compile(backend=lambda graph, _: graphs.append(graph) or graph.forward)
+        pause = Does(torch.compiler.disable(torch.neg)) if case == "graph break" else nn.Identity()
+        model = call = Does(nn.Sequential(inner, pause, nn.Tanh()))
+        other = net()
+        tapped = tap(model if is_tapped else other)
+        if case == "forward":
+            model.forward = compiled(model.forward)
+        elif case == "graph break":
+            call = compiled(model)
+        else:
+            model.function[0], model.inner = Does(compiled(lambda x: inner(x))), inner
+        expected = call(X)
+        with tapped.attach(Ends()):
+            assert torch.equal(call(X), expected)
+        call(X)
+        return len(graphs)
+
+    assert count_graphs(True) == count_graphs(False)
+
+
+def test_export():
+    model = Does(net())
+    expected, ends = model(X), heard(model)
+    assert torch.equal(torch.export.export(model, (X,)).module()(X), expected) and not ends.runs
+
+
 def test_torchscript():
     model = net()
     expected, ends = model(X), heard(model)
