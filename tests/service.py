@@ -34,7 +34,7 @@ def serving(prefix, model, *options, env=None, **popen):
     root = os.path.dirname(os.path.dirname(__file__))  # noqa: PTH120
     with socket.create_server(("127.0.0.1", 0)) as listener:
         server = [sys.executable, "-m", "gunicorn", "-k", "uvicorn.workers.UvicornWorker", *options]
-        server += ["--keep-alive", "60", "--bind", f"fd://{listener.fileno()}"]
+        server += ["--no-control-socket", "--keep-alive", "60", "--bind", f"fd://{listener.fileno()}"]
         master = subprocess.Popen(
             [*map(str, prefix), *server, "tests.service:make_app()"],
             env={**os.environ, "PYTHONPATH": root, "MODEL": str(model), **(env or {})},

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import functools
-import gc
 
 from instrument import Bus
-from optap.live.existing import existing_models
+from optap.live.existing import existing_models, instances
 from optap.live.faults import contained
 from optap.live.hooks import hooks
 from runtime import Tap, tap
@@ -24,7 +23,7 @@ class Agent:
 
     def buses(self) -> list[Bus]:
         """Return every bus in the process: the agent's, and those of the program's own sessions and taps."""
-        return [self.bus, *(each for each in gc.get_objects() if type(each) is Bus and each is not self.bus)]
+        return [self.bus, *(each for each in instances([Bus]) if each is not self.bus)]
 
 
 _first: dict[type, Agent] = {}  # a cache alone would let two threads make one each

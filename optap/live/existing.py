@@ -1,9 +1,16 @@
-"""Finds the models that a program made before the agent started."""
+"""Finds the models that a program made before the agent started.
+
+LiteRT refuses to run while anything else refers to its native interpreter. So `gc.get_objects` is not used:
+a request on another thread would fail while that list lived.
+"""
 
 from __future__ import annotations
 
 import gc
 import sys
+from collections.abc import Iterable, Iterator
+from functools import partial
+from itertools import chain
 from types import MethodType
 from typing import Any
 
@@ -16,32 +23,53 @@ _CONTAINER_DEPTH = 3
 
 def existing_models() -> list[object]:
     """Return the engines' objects that optap's sessions do not own, and the torch modules with no parent."""
-    engines, modules = _loaded(ENGINE_CLASSES), _loaded({TORCH_MODULES: "Module"})
-    everything = gc.get_objects() if engines or modules else []
-    models = [each for each in everything if issubclass(type(each), engines)]
-    owned = _held_by_optap(everything) if models else set()
+    models = instances(_with_subclasses(_loaded(ENGINE_CLASSES)))
+    owned = _held_by_optap() if models else set()
+    modules = instances(_with_subclasses(_loaded({TORCH_MODULES: "Module"})))
     # One that is still being constructed has no children yet, and is noticed at its first call.
-    layers = [each for each in everything if issubclass(type(each), modules) and "_modules" in vars(each)]
+    layers = [module for module in modules if "_modules" in vars(module)]
     owned.update(id(child) for layer in layers for child in list(layer._modules.values()))
     return [each for each in (*models, *filter(is_torch_model, layers)) if id(each) not in owned]
 
 
-def _loaded(classes: dict[str, str]) -> tuple[type, ...]:
+def instances(classes: Iterable[type]) -> list[Any]:
+    """Return the objects of exactly these classes. Each refers to its class, which is how it is found."""
+    kinds = set(classes)
+    return [each for each in gc.get_referrers(*kinds) if type(each) in kinds] if kinds else []
+
+
+def _loaded(classes: dict[str, str]) -> list[type]:
     found = (getattr(sys.modules.get(module), name, None) for module, name in classes.items())
-    return tuple(each for each in found if isinstance(each, type))
+    return [each for each in found if isinstance(each, type)]
 
 
-def _held_by_optap(everything: list[Any]) -> set[int]:
-    ours = {
-        name
+def _with_subclasses(classes: Iterable[type]) -> Iterator[type]:
+    for each in classes:
+        yield each
+        yield from _with_subclasses(type.__subclasses__(each))
+
+
+def _held_by_optap() -> set[int]:
+    """Return the ids of what the runtime's objects hold, directly or in containers."""
+    holders = instances(
+        value
         for name, module in list(sys.modules.items())
         if "runtime" in name and is_ours(getattr(module, "__dict__", {}).get("__file__"))
-    }
-    kinds = {kind for kind in set(map(type, everything)) if str(kind.__module__) in ours}
-    holders = [each for each in everything if type(each) in kinds]
+        for value in list(vars(module).values())
+        # A stand-in for a native interpreter is such a class too, and it is not to be held.
+        if isinstance(value, type) and value.__module__ == name and not name.endswith(".stand_in")
+    )
     held: set[int] = set()
     for _ in range(_CONTAINER_DEPTH):
-        reached = gc.get_referents(*holders)
-        held.update(map(id, reached))
-        holders = [each for each in reached if type(each) in _CONTAINERS]
+        # Each of these loops runs in C, so no other thread gets a turn while it holds a native interpreter.
+        held.update(map(id, _referents(holders)))
+        holders = [
+            each
+            for kind in _CONTAINERS
+            for each in list(filter(partial(type.__instancecheck__, kind), _referents(holders)))
+        ]
     return held
+
+
+def _referents(holders: list[object]) -> Iterator[object]:
+    return chain.from_iterable(map(gc.get_referents, holders))

@@ -200,6 +200,26 @@ print(Tap.bus_of(early) is Tap.bus_of(late) is bus, len(bus.greeters), session.b
     assert subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True) == "True 2 True\n"
 
 
+def test_looking_for_models_and_buses_fails_no_request():
+    code = """
+import sys, threading
+from ai_edge_litert.interpreter import Interpreter
+from optap.live.agent import agent
+from optap.live.existing import existing_models
+from runtime import sample
+model = Interpreter(str(sample.MODEL))
+model.allocate_tensors()
+agent()
+sys.setswitchinterval(1e-4)
+looker = threading.Thread(target=lambda: [(agent().buses(), existing_models()) for _ in range(2)])
+looker.start()
+while looker.is_alive():
+    model.invoke()
+"""
+    result = subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True, text=True)
+    assert "Traceback" not in result.stderr
+
+
 @needs("torch")
 def test_only_the_outermost_torch_module_is_a_model(run, tmp_path):
     code = """
@@ -220,7 +240,7 @@ assert torch.compile(lambda x, new=nn.Linear(4, 2): new(x), backend="eager", ful
 
 @needs("magika")
 def test_magika(run, tmp_path):
-    code = "import magika; print(magika.Magika().identify_bytes(open(magika.__file__, 'rb').read()).output.label)"
+    code = "import magika; print(magika.Magika().identify_stream(open(magika.__file__, 'rb')).output.label)"
     assert run(code, *RECORD).stdout == "python\n"
     assert sealed_runs(tmp_path) == 1
     assert summarize(tmp_path / "log").operators.num_rows
