@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import logging
 import weakref
-from itertools import chain
 from time import perf_counter_ns
 from typing import Any
 
@@ -14,11 +13,18 @@ from instrument import LAUNCH_SUFFIX, EventType, Probe, Publisher
 from runtime.engines.adoption import Adoption
 from runtime.engines.base import BackendDescription, ModelDescription, OperatorDescription
 from runtime.engines.torch.door import Call, Door, close_door, is_being_traced
-from runtime.engines.torch.recording import OPERATORS, Layouts, LiveRecording, Recording, TensorRecording
+from runtime.engines.torch.recording import (
+    OPERATORS,
+    Caller,
+    Layouts,
+    LiveRecording,
+    Recording,
+    TensorRecording,
+)
 from runtime.engines.torch.tensors import RunTensors, TensorNames
 from runtime.engines.torch.tree import Tree, why_leaf
-from runtime.engines.torch.values import named_tensors
-from runtime.engines.torch.wiring import Caller, Wiring
+from runtime.engines.torch.values import tensors_in
+from runtime.engines.torch.wiring import Wiring
 from runtime.planning.plans import FUSED, STEPWISE, TAPPED, TIMED
 
 _log = logging.getLogger("optap")
@@ -94,38 +100,38 @@ class ModuleAdoption(Adoption):
             caller.is_inside = False
 
     def _observed(self, probe: Probe, module: Any, forward: Call, args: Any, kwargs: Any) -> Any:
-        timed = None
+        caller = self._caller
         try:
-            timed, tensors = self._guarded(self._start, probe, module, args, kwargs) or (None, None)
+            tensors = self._guarded(self._start, probe, module, args, kwargs)
             result = forward(*args, **kwargs)
             if tensors:
                 self._guarded(tensors.outputs, self._tree.root, result)
             return result
         finally:
-            self._caller.recording = None
+            recording, caller.recording, caller.detour = caller.recording, None, None
             self._wiring.disconnect()
-            if timed:
-                self._guarded(timed.publish, self._layouts)
+            if recording:
+                self._guarded(recording.publish, self._layouts)
 
-    def _start(
-        self, probe: Probe, module: Any, args: Any, kwargs: Any
-    ) -> tuple[Recording | None, RunTensors | None]:
-        device, plan = _device_of(module, args, kwargs), FUSED
-        timed = tensors = None
-        if probe.wants_live & OPERATORS:
-            timed, plan = LiveRecording(probe, device), STEPWISE
-        elif probe.wants & OPERATORS:
-            timed, plan = Recording(probe, device), TIMED
+    def _start(self, probe: Probe, module: Any, args: Any, kwargs: Any) -> RunTensors | None:
+        device, caller, tensors = _device_of(module, *args, *kwargs.values()), self._caller, None
         if probe.wants & _TENSORS:
             self._tensor_names = self._tensor_names or TensorNames(self._tree.root, module.forward)
-            tensors, plan = RunTensors(self._tensor_names, probe), TAPPED
+            plan, tensors = TAPPED, RunTensors(self._tensor_names, probe)
+            timed = LiveRecording(probe, device) if probe.wants & OPERATORS else None
+            caller.detour = TensorRecording(tensors, timed, self._guarded)
+        elif probe.wants_live & OPERATORS:
+            plan, caller.detour = STEPWISE, LiveRecording(probe, device)
+        elif probe.wants & OPERATORS:
+            plan, caller.recording = TIMED, Recording(probe, device)
+        else:
+            plan = FUSED
         probe.set_plan(plan if device == _CPU else plan + LAUNCH_SUFFIX)
         if tensors:
             tensors.inputs(args, kwargs)
-        if timed or tensors:
+        if plan != FUSED:
             self._wiring.connect(module)
-            self._caller.recording = TensorRecording(tensors, timed, self._guarded) if tensors else timed
-        return timed, tensors
+        return tensors
 
     def _guarded(self, function: Call, *args: Any) -> Any:
         """Do some of optap's own work. If it fails, warn once and observe no later run."""
@@ -142,6 +148,20 @@ class ModuleAdoption(Adoption):
 
 def _device_of(module: Any, *inputs: Any) -> str:
     """Name the kind of device of the first weight or of any input, if that is not the CPU."""
-    weight = next(chain(module.parameters(), module.buffers()), None)
-    tensors = [weight, *(tensor for _, tensor in named_tensors(inputs))]
-    return next((str(t.device.type) for t in tensors if t is not None and not t.is_cpu), _CPU)
+    for tensor in tensors_in((_first_weight(module), *inputs)):
+        if not tensor.is_cpu:
+            return str(tensor.device.type)
+    return _CPU
+
+
+def _first_weight(module: Any) -> Any:
+    """It is several times as quick as `next(module.parameters())`."""
+    level, seen = [module], set()
+    while level:
+        module = level.pop()
+        if module is not None and id(module) not in seen:
+            seen.add(id(module))
+            for weight in module._parameters.values():
+                return weight
+            level += list(module._modules.values())[::-1]
+    return None

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable
 from functools import lru_cache
 from time import perf_counter_ns
-from typing import Any
+from typing import Any, NamedTuple
 
-from torch import Tensor
+from torch import Size, Tensor
+from torch.compiler import is_dynamo_compiling
 
 from instrument import EventType, OperatorInfo, Probe, Step, Steps
 from runtime.engines.torch.door import Call
@@ -18,81 +20,125 @@ from runtime.engines.torch.values import Shapes, shapes_of
 OPERATORS = int(EventType.OPERATOR_INVOKE_EVENT)
 
 _KEPT_LAYOUTS = 128
-_KEPT_STEPS = 16384
+_KEPT_OPERATORS = 16384
 
-Visit = tuple[Node, int, Shapes, Shapes]
-"""One call of a submodule: its node, the position of the call around it, and its input and output shapes."""
+Trail = tuple[Any, ...]
+"""A run's calls in order: a node and its input shapes where one begins, and its output shapes where it ends.
+
+A lone `Size` stands for a tuple of one, and None for the outputs of a call that raised.
+"""
+
+
+class Caller(threading.local):
+    """What one thread is doing in the tapped module."""
+
+    is_inside = False
+    recording: Recording | None = None
+    detour: LiveRecording | TensorRecording | None = None
+    """Makes the submodules' calls if there is no `recording`."""
+
+
+def relay(caller: Caller, node: Node, call: Call, /, *args: Any, **kwargs: Any) -> Any:
+    """Make one submodule's call. It is written out in one piece, because each further call would show."""
+    if is_dynamo_compiling():
+        return call(*args, **kwargs)
+    recording = caller.recording
+    if recording is None:
+        detour = caller.detour
+        return call(*args, **kwargs) if detour is None else detour.call(node, call, args, kwargs)
+    trail, readings_ns = recording.trail, recording.readings_ns
+    if kwargs or len(args) != 1 or type(args[0]) is not Tensor or args[0].is_nested:
+        trail += node, shapes_of((*args, *kwargs.values()))
+    else:
+        trail += node, args[0].shape
+    readings_ns.append(perf_counter_ns())
+    try:
+        result = call(*args, **kwargs)
+    except BaseException:
+        readings_ns.append(perf_counter_ns())
+        trail.append(None)
+        raise
+    readings_ns.append(perf_counter_ns())
+    trail.append(result.shape if type(result) is Tensor and not result.is_nested else shapes_of((result,)))
+    return result
+
+
+class Layout(NamedTuple):
+    """All that follows from a trail."""
+
+    steps: Steps
+    order: list[int]
+    """For each step's start and end, its position among the clock's readings."""
+    failed: list[int]
 
 
 class Layouts:
-    """Remembers the steps of the latest kinds of run, so that the bus and the sinks can reuse their work."""
+    """Remembers the latest kinds of run, so that the bus and the sinks can reuse their work."""
 
     def __init__(self) -> None:
-        step = lru_cache(_KEPT_STEPS)(_step)
-        self.steps: Callable[[tuple[Visit, ...], str], Steps] = lru_cache(_KEPT_LAYOUTS)(
-            lambda visits, device: Steps([step(visit, device) for visit in visits])
+        operator = lru_cache(_KEPT_OPERATORS)(_operator)
+        self.of: Callable[[Trail, str], Layout] = lru_cache(_KEPT_LAYOUTS)(
+            lambda trail, device: _layout(trail, device, operator)
         )
 
 
-def _step(visit: Visit, device: str) -> Step:
-    node, parent, inputs, outputs = visit
-    return Step(node.type, node.index, _operator(node, device, inputs, outputs), parent=parent)
+def _layout(trail: Trail, device: str, operator: Callable[..., OperatorInfo]) -> Layout:
+    steps: list[Any] = []
+    order, failed, unended = list[int](), list[int](), list[tuple[int, Node, Any]]()
+    items = iter(trail)
+    for reading, item in enumerate(items):
+        if type(item) is Node:
+            unended.append((len(steps), item, next(items)))
+            steps.append(None)
+            order += reading, reading
+            continue
+        position, node, inputs = unended.pop()
+        parent = unended[-1][0] if unended else -1
+        steps[position] = Step(node.type, node.index, operator(node, device, inputs, item), parent=parent)
+        order[2 * position + 1] = reading
+        if item is None:
+            failed.append(position)
+    return Layout(Steps(steps), order, failed)
 
 
-def _operator(node: Node, device: str, inputs: Shapes, outputs: Shapes) -> OperatorInfo:
-    def plain(shapes: Shapes) -> Shapes:  # a jagged tensor has a symbolic size
-        return tuple(tuple(size if type(size) is int else -1 for size in shape) for shape in shapes)
+def _operator(node: Node, device: str, inputs: Any, outputs: Any) -> OperatorInfo:
+    return OperatorInfo(node.path, device, input_shapes=_plain(inputs), output_shapes=_plain(outputs))
 
-    return OperatorInfo(node.path, device, input_shapes=plain(inputs), output_shapes=plain(outputs))
+
+def _plain(shapes: Any) -> Shapes:
+    """Turn `Size`s into tuples, with -1 for a jagged tensor's symbolic size."""
+    several = (shapes,) if type(shapes) is Size else shapes or ()
+    return tuple(tuple(size if type(size) is int else -1 for size in shape) for shape in several)
 
 
 class Recording:
-    """Collects a run's spans, to be published as one batch."""
+    """Collects a run's spans, to be published as one batch. `relay` writes into it."""
 
     def __init__(self, probe: Probe, device: str) -> None:
         self._probe, self._device = probe, device
-        self._visits: list[Any] = []
-        self._times_ns: list[int] = []
-        self._failed: list[int] = []
-        self._open = -1
+        self.trail: list[Any] = []
+        self.readings_ns: list[int] = []
+
+    def publish(self, layouts: Layouts) -> None:
+        """Publish what has been collected, unless a signal's exception has left it incomplete."""
+        trail, readings_ns = tuple(self.trail), self.readings_ns
+        if not trail or 2 * len(trail) != 3 * len(readings_ns):
+            return
+        try:
+            steps, order, failed = layouts.of(trail, self._device)
+        except TypeError:  # a symbolic size cannot be hashed
+            steps, order, failed = _layout(trail, self._device, _operator)
+        self._probe.spans(steps, [readings_ns[i] for i in order], failed=failed)
+
+
+class LiveRecording:
+    """Publishes each span as it happens. An event's output shapes are there once it has ended."""
+
+    def __init__(self, probe: Probe, device: str) -> None:
+        self._probe, self._device = probe, device
 
     def call(self, node: Node, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Make one submodule's call."""
-        visits, times_ns, parent = self._visits, self._times_ns, self._open
-        inputs = shapes_of((*args, *kwargs.values()) if kwargs else args)
-        position = self._open = len(visits)
-        visits.append(None)
-        times_ns += 0, 0
-        start_ns = perf_counter_ns()
-        try:
-            result = call(*args, **kwargs)
-        except BaseException:
-            times_ns[2 * position : 2 * position + 2] = start_ns, perf_counter_ns()
-            visits[position], self._open = (node, parent, inputs, ()), parent
-            self._failed.append(position)
-            raise
-        times_ns[2 * position + 1] = perf_counter_ns()
-        times_ns[2 * position] = start_ns
-        is_dense = type(result) is Tensor and not result.is_nested
-        visits[position] = node, parent, inputs, (result.shape,) if is_dense else shapes_of((result,))
-        self._open = parent
-        return result
-
-    def publish(self, layouts: Layouts) -> None:
-        """Publish what has been collected."""
-        if not self._visits or None in self._visits:  # a signal's exception came between two of our lines
-            return
-        try:
-            steps = layouts.steps(tuple(self._visits), self._device)
-        except TypeError:  # a symbolic size cannot be hashed
-            steps = Steps([_step(visit, self._device) for visit in self._visits])
-        self._probe.spans(steps, self._times_ns, failed=self._failed)
-
-
-class LiveRecording(Recording):
-    """Publishes each span as it happens. An event's output shapes are there once it has ended."""
-
-    def call(self, node: Node, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         inputs = shapes_of((*args, *kwargs.values()))
         event = self._probe.begin(node.type, node.index, _operator(node, self._device, inputs, ()))
         try:
@@ -107,9 +153,9 @@ class LiveRecording(Recording):
 
 
 class TensorRecording:
-    """Publishes tensors around the calls of another recording, if there is one."""
+    """Publishes tensors around each call, and its span too if somebody wants that."""
 
-    def __init__(self, tensors: RunTensors, timed: Recording | None, guarded: Call) -> None:
+    def __init__(self, tensors: RunTensors, timed: LiveRecording | None, guarded: Call) -> None:
         self._tensors, self._timed, self._guarded = tensors, timed, guarded
         self._open: Node | None = None
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Iterable, Iterator, Mapping
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from torch import Tensor
 Shapes = tuple[tuple[int, ...], ...]
 
 _MAX_DEPTH = 4
+_SHAPE = attrgetter("shape")
 _PLAIN = {type(None), bool, int, float, str}
 _NUMPY_FLOATS = torch.float16, torch.float32, torch.float64
 
@@ -38,18 +40,26 @@ def named_tensors(value: Any, name: str = "", depth: int = _MAX_DEPTH) -> Iterat
             yield from named_tensors(item, f"{name}:{key}", depth - 1)
 
 
+def tensors_in(values: Iterable[Any], depth: int = _MAX_DEPTH) -> list[Any]:
+    """List the tensors among these values and inside them, more quickly than `named_tensors` would."""
+    tensors = []
+    for value in values:
+        kind = type(value)
+        if kind is Tensor:
+            tensors.append(value)
+        elif kind is tuple and depth:
+            tensors += tensors_in(value, depth - 1)
+        elif kind not in _PLAIN:
+            tensors += [tensor for _, tensor in named_tensors(value, "", depth)]
+    return tensors
+
+
 def shapes_of(values: Iterable[Any]) -> Shapes:
-    """Return the shapes of the tensors among these values. A nested tensor has none. It never raises."""
-    shapes = []
+    """Return the shapes of the tensors among these values, or none if one is nested. It never raises."""
     try:
-        for value in values:
-            if type(value) is Tensor:
-                shapes.append(value.shape)
-            elif type(value) not in _PLAIN:
-                shapes += [tensor.shape for _, tensor in named_tensors(value)]
+        return tuple(map(_SHAPE, tensors_in(values)))
     except Exception:
         return ()
-    return tuple(shapes)
 
 
 def as_array(tensor: Any) -> NDArray[Any] | None:

@@ -3,20 +3,39 @@
 from __future__ import annotations
 
 import threading
+import weakref
+from itertools import chain
 from typing import Any
 
-from torch.compiler import is_dynamo_compiling
+from torch import nn
 
 from instrument import call_after_fork
 from runtime.engines.torch.door import COMPILED_CALL, Call, Uncopied
+from runtime.engines.torch.recording import Caller, relay
 from runtime.engines.torch.tree import Node, Tree
 
 
-class Caller(threading.local):
-    """What one thread is doing in the tapped module."""
+class _Survey:
+    """One walk of the tree, held weakly. To check that it still holds is far quicker than to walk again."""
 
-    is_inside = False
-    recording: Any = None
+    def __init__(self, tree: Tree, root: nn.Module) -> None:
+        found = tree.walk(root)
+        self.nodes: list[Node] = [node for node, _ in found]
+        self._modules = [weakref.ref(module) for module in (root, *(module for _, module in found))]
+        self._outline = _outline([vars(root), *(vars(module) for _, module in found)])
+
+    def modules(self) -> list[Any] | None:
+        """Return the module of each node, or None if any has been added, removed, replaced or compiled."""
+        modules: list[Any] = [module() for module in self._modules]
+        if None in modules or _outline(list(map(vars, modules))) != self._outline:
+            return None
+        return modules[1:]
+
+
+def _outline(states: list[Any]) -> object:
+    children = [inside for state in states if (inside := state.get("_modules")) and isinstance(inside, dict)]
+    compiled = [id(state) for state in states if COMPILED_CALL in state]
+    return list(chain(*children)), list(map(id, chain(*map(dict.values, children)))), compiled
 
 
 class Wiring:
@@ -31,6 +50,7 @@ class Wiring:
         self._lock = threading.RLock()
         self._threads: set[int] = set()
         self._wires: list[tuple[dict[str, Any], Uncopied, Call | None]] = []
+        self._survey: _Survey | None = None
         call_after_fork(self._after_fork)
 
     def connect(self, root: Any) -> None:
@@ -39,12 +59,17 @@ class Wiring:
             self._threads.add(threading.get_ident())
             if self._wires:
                 return
-            for node, module in self._tree.walk(root):
+            survey, caller, wires = self._survey, self._caller, self._wires
+            modules = survey.modules() if survey else None
+            if not survey or modules is None:
+                survey = self._survey = _Survey(self._tree, root)
+                modules = survey.modules() or []
+            for node, module in zip(survey.nodes, modules, strict=False):
                 state = module.__dict__
                 compiled = state.get(COMPILED_CALL)
                 if type(compiled) is not Uncopied:  # or else the tap of a module around this one has it
-                    wire = Uncopied(_relay, self._caller, node, compiled or module._call_impl)
-                    self._wires.append((state, wire, compiled))
+                    wire = Uncopied(relay, caller, node, compiled or module._call_impl)
+                    wires.append((state, wire, compiled))
                     state[COMPILED_CALL] = wire
 
     def disconnect(self) -> None:
@@ -68,9 +93,3 @@ class Wiring:
         self._threads &= {threading.get_ident()}
         if not self._threads:
             self._unwire()
-
-
-def _relay(caller: Caller, node: Node, call: Call, /, *args: Any, **kwargs: Any) -> Any:
-    if is_dynamo_compiling() or (recording := caller.recording) is None:
-        return call(*args, **kwargs)
-    return recording.call(node, call, args, kwargs)

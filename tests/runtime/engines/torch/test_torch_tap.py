@@ -118,6 +118,9 @@ def test_shared_replaced_and_reentrant_modules():
     model[1] = nn.Tanh()
     model(X)
     assert (ends.events[-2].tag, ends.events[-2].metadata1) == ("Tanh", 3)
+    model.append(nn.Sigmoid())
+    model(X)
+    assert ends.events[-1].tag == "Sigmoid"
 
 
 def test_an_exception_passes_through():
