@@ -50,7 +50,7 @@ def _service(serving_s):
         recorded = sinks.summarize(log).runs
     assert recorded
     for percentile, bar in (50, 1.03), (99, 1.15):
-        ours_s, peer_s = (np.percentile(each, percentile) for each in latencies_s.values())
+        ours_s, peer_s = (float(np.percentile(each, percentile)) for each in latencies_s.values())
         note = f"peer {peer_s * 1e6:,.0f} µs; {recorded:,} of {len(latencies_s[observed]):,} runs recorded"
         yield Result(f"ResNet-8 service under optap run --out, p{percentile}", ours_s / peer_s, bar, note)
 

@@ -33,6 +33,8 @@ def serving(prefix, model, *options, env=None, **popen):
     """Start it under gunicorn on loopback. Yield the master and a function that makes one request."""
     root = os.path.dirname(os.path.dirname(__file__))  # noqa: PTH120
     with socket.create_server(("127.0.0.1", 0)) as listener:
+        # Connections inherit this. Without it, a response in two writes can wait 40 ms for an ACK.
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         server = [sys.executable, "-m", "gunicorn", "-k", "uvicorn.workers.UvicornWorker", *options]
         server += ["--no-control-socket", "--keep-alive", "60", "--bind", f"fd://{listener.fileno()}"]
         master = subprocess.Popen(
