@@ -1,5 +1,6 @@
 """What `optap run` costs a FastAPI service under gunicorn, and a program that nobody asks about."""
 
+import os
 import statistics
 import subprocess
 import sys
@@ -27,7 +28,13 @@ print(psutil.Process().memory_info().rss, flush=True)
 
 
 def run(serving_s=24.0, starts=9):
-    yield from _service(serving_s)
+    # The servers inherit the one core. Otherwise which of them shares the client's would decide the ratio.
+    cores = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, [max(cores)])
+    try:
+        yield from _service(serving_s)
+    finally:
+        os.sched_setaffinity(0, cores)
     yield from _start_up(starts)
 
 
