@@ -9,6 +9,7 @@ from benchmarks.harness import CORPUS
 GROUPS = (
     "bus",
     "tracing",
+    "tap_litert",
     "corpus",
     "busy",
     "numpy_backend",
@@ -17,6 +18,8 @@ GROUPS = (
     "ranges",
     "quantization",
     "minilm",
+    "tap_onnx",
+    "tap_torch",
     "kernels",
     "watching",
     "training",
@@ -24,6 +27,7 @@ GROUPS = (
     "peers",
     "calibrators",
     "diff",
+    "service",
 )
 
 
