@@ -5,11 +5,11 @@ from __future__ import annotations
 import logging
 import weakref
 from time import perf_counter_ns
-from typing import Any
+from typing import Any, cast
 
 import torch
 
-from instrument import LAUNCH_SUFFIX, EventType, Probe, Publisher
+from instrument import LAUNCH_SUFFIX, Bus, EventType, Probe, Publisher
 from runtime.engines.adoption import Adoption
 from runtime.engines.base import BackendDescription, ModelDescription, OperatorDescription
 from runtime.engines.torch.door import Call, Door, close_door, is_being_traced
@@ -70,7 +70,7 @@ class ModuleAdoption(Adoption):
         return ModelDescription(name, "", operators, [backend], notes=notes)
 
     def install(self, publisher: Publisher) -> None:
-        self._publisher, self._bus = publisher, publisher.bus
+        self._publisher, self._bus = publisher, cast(Bus, publisher.bus)
         Door(self._module(), self._serve)
 
     def remove(self) -> None:

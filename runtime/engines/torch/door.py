@@ -34,7 +34,8 @@ class Door:
 
     def __init__(self, module: Any, serve: Serve) -> None:
         self._serve: Serve | None = serve
-        self._state, self._class = vars(module), type(module)
+        self._state: dict[str, Any] = vars(module)
+        self._class: Any = type(module)
         self._module = weakref.ref(module, partial(_close_if_alive, weakref.ref(self)))
         self._displaced: dict[str, tuple[Any, Any]] = {}
         self._open(module)

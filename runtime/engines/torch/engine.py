@@ -5,11 +5,13 @@ from __future__ import annotations
 import sys
 
 from runtime.engines.adoption import Adoption
-from runtime.engines.base import Engine
+from runtime.engines.base import Engine, ModelDescription
+from runtime.errors import PlanError
+from runtime.planning.plans import Plan
 
 
 class TorchEngine(Engine):
-    """It opens no file and is never instantiated: a module is always the application's own."""
+    """It opens no file and so serves no Session: a module is always the application's own."""
 
     adopts = "a torch.nn.Module"
 
@@ -20,3 +22,9 @@ class TorchEngine(Engine):
         from runtime.engines.torch.adoption import ModuleAdoption
 
         return ModuleAdoption(target)
+
+    def describe(self) -> ModelDescription:
+        return ModelDescription("PyTorch")
+
+    def build(self, name: str) -> Plan:
+        raise PlanError("a Session cannot run PyTorch; use `tap` on the module")
