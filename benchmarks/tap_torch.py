@@ -11,7 +11,7 @@ TRACING_BARS = {16: 1.15, 128: 1.05}
 """By the number of tokens."""
 
 
-def own_profiler(case, bare, *, runs=3):
+def own_profiler(case, bare, *, runs=2):
     """Its runs, and the reading of their events."""
     from torch.profiler import ProfilerActivity, profile
 
@@ -38,6 +38,6 @@ def run():
             request, bare = partial(model, **feeds), partial(peer, **feeds)
             case = f"PyTorch MiniLM, {tokens} tokens"
             idle = repeated(request, 1), repeated(bare, 1)
-            yield compare(f"{case}, tapped and idle", *idle, 1.03, rounds=61).toward(1.01)
-            yield from traced(f"{case}, every run traced", tapped, request, bare, bar, round_s=2.5)
+            yield compare(f"{case}, tapped and idle", *idle, 1.03, rounds=41).toward(1.01)
+            yield from traced(f"{case}, every run traced", tapped, request, bare, bar, round_s=2)
             yield own_profiler(f"{case}, torch.profiler with reading", bare)

@@ -38,8 +38,11 @@ class Caller(threading.local):
     """Makes the submodules' calls if there is no `recording`."""
 
 
-def relay(caller: Caller, node: Node, call: Call, /, *args: Any, **kwargs: Any) -> Any:
-    """Make one submodule's call. It is written out in one piece, because each further call would show."""
+def relay(
+    caller: Caller, node: Node, module: Call, compiled: Call | None, /, *args: Any, **kwargs: Any
+) -> Any:
+    """Call the weakly held submodule. This is written out in one piece, because each further call shows."""
+    call = compiled or module()._call_impl
     if is_dynamo_compiling():
         return call(*args, **kwargs)
     recording = caller.recording

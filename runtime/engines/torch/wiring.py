@@ -12,24 +12,25 @@ from torch import nn
 from instrument import call_after_fork
 from runtime.engines.torch.door import COMPILED_CALL, Call, Uncopied
 from runtime.engines.torch.recording import Caller, relay
-from runtime.engines.torch.tree import Node, Tree
+from runtime.engines.torch.tree import Tree
 
 
 class _Survey:
     """One walk of the tree, held weakly. To check that it still holds is far quicker than to walk again."""
 
-    def __init__(self, tree: Tree, root: nn.Module) -> None:
+    def __init__(self, tree: Tree, root: nn.Module, caller: Caller) -> None:
         found = tree.walk(root)
-        self.nodes: list[Node] = [node for node, _ in found]
+        self.wires = [Uncopied(relay, caller, node, weakref.ref(module), None) for node, module in found]
         self._modules = [weakref.ref(module) for module in (root, *(module for _, module in found))]
         self._outline = _outline([vars(root), *(vars(module) for _, module in found)])
 
-    def modules(self) -> list[Any] | None:
-        """Return the module of each node, or None if any has been added, removed, replaced or compiled."""
-        modules: list[Any] = [module() for module in self._modules]
-        if None in modules or _outline(list(map(vars, modules))) != self._outline:
+    def states(self) -> list[dict[str, Any]] | None:
+        """Return each wire's `__dict__`, or None if a module was added, removed, replaced or compiled."""
+        try:
+            states = [vars(module()) for module in self._modules]
+        except TypeError:  # one has been freed
             return None
-        return modules[1:]
+        return states[1:] if _outline(states) == self._outline else None
 
 
 def _outline(states: list[Any]) -> object:
@@ -59,18 +60,19 @@ class Wiring:
             self._threads.add(threading.get_ident())
             if self._wires:
                 return
-            survey, caller, wires = self._survey, self._caller, self._wires
-            modules = survey.modules() if survey else None
-            if not survey or modules is None:
-                survey = self._survey = _Survey(self._tree, root)
-                modules = survey.modules() or []
-            for node, module in zip(survey.nodes, modules, strict=False):
-                state = module.__dict__
+            survey, wires = self._survey, self._wires
+            states = survey.states() if survey else None
+            if not survey or states is None:
+                survey = self._survey = _Survey(self._tree, root, self._caller)
+                states = survey.states() or []
+            for state, wire in zip(states, survey.wires, strict=False):
                 compiled = state.get(COMPILED_CALL)
-                if type(compiled) is not Uncopied:  # or else the tap of a module around this one has it
-                    wire = Uncopied(relay, caller, node, compiled or module._call_impl)
-                    wires.append((state, wire, compiled))
-                    state[COMPILED_CALL] = wire
+                if compiled is not None:
+                    if type(compiled) is Uncopied:  # the tap of a module around this one has it
+                        continue
+                    wire = Uncopied(relay, *wire.args[:-1], compiled)
+                wires.append((state, wire, compiled))
+                state[COMPILED_CALL] = wire
 
     def disconnect(self) -> None:
         """Take the wires off, if no other thread needs them."""

@@ -235,7 +235,9 @@ def test_the_transformer_fast_path_stays_on(monkeypatch):
     assert "fused kernel" in tap(model).describe().notes[0]
 
 
-@pytest.mark.parametrize("case", ["around", "wrapper", "child", "in place before", "in place after"])
+@pytest.mark.parametrize(
+    "case", ["around", "wrapper", "child", "child in place", "in place before", "in place after"]
+)
 def test_compiled_modules_compile_once(case):
     torch._dynamo.reset()
     graphs = []
@@ -246,6 +248,9 @@ def test_compiled_modules_compile_once(case):
         model = torch.compile(model, **options)
     elif case == "child":
         model[1] = torch.compile(model[1], **options)
+    elif case == "child in place":
+        model[1] = Does(model[1])
+        model[1].compile(**options)
     elif case == "in place before":
         model = Does(model)
         model.compile(**options)
@@ -262,7 +267,7 @@ def test_compiled_modules_compile_once(case):
         assert torch.equal(call(X), expected)
     call(X)
     assert len(graphs) == 1 and len(ends.runs) == (case != "around")
-    assert ends.names == ["0", "1"] * (case == "child")
+    assert ends.names == ["0", "1"] * case.startswith("child")
 
 
 @pytest.mark.parametrize("case", ["forward", "graph break", "function inside"])
