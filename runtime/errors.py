@@ -7,6 +7,10 @@ class ModelError(OptapError, ValueError):
     """The model cannot be read, or holds something that no backend runs."""
 
 
+class ModelSourceError(UsageError, TypeError):
+    """What was given as a model is neither a path nor bytes."""
+
+
 class InputError(OptapError, ValueError):
     """The inputs do not fit the model."""
 

@@ -17,9 +17,9 @@ from runtime.config.keys import parse_flag, parse_keys
 from runtime.config.settings import PACKAGE, Config
 from runtime.engines.base import ModelDescription, Setup
 from runtime.engines.registry import EngineRegistry
-from runtime.errors import InputError, SessionClosedError
+from runtime.errors import InputError, ModelSourceError, SessionClosedError
 from runtime.executors.function_sequence import FunctionSequence
-from runtime.formats.loading import ModelFiles, ModelSource
+from runtime.formats.loading import FORMATS, ModelFiles, ModelSource
 from runtime.graph.model import Array
 from runtime.inputs.signature import Signature, TensorSpec
 from runtime.serving.background_runs import BackgroundRuns
@@ -49,11 +49,17 @@ class Session:
     ) -> None:
         if config and not isinstance(config, Config):
             raise UsageError(f"config must be a Config, such as Config(threads=2), not {config!r}")
+        self._engines = engines or EngineRegistry()
+        if not isinstance(model, str | os.PathLike | bytes | bytearray | memoryview):
+            live = self._engines.adoptable() or "no object here"
+            raise ModelSourceError(
+                f"Session takes the path or the bytes of a {FORMATS} model, not {type(model).__name__!r}. "
+                f"To observe an object that your program runs itself, use optap.tap, which takes {live}"
+            )
         files = ModelFiles(model)
         self.config = (config or Config()).over(files.settings, PACKAGE)
         self.bus = bus or Bus()
         self.registry = registry or BackendRegistry()
-        self._engines = engines or EngineRegistry()
         package = Package.open(files, self._engines, use_mmap=self.config.use_mmap)
         self._signatures = package.signatures
         self._unprepared: tuple[ModelFiles, Package] | None = files, package

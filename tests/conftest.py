@@ -51,6 +51,20 @@ def optap(tmp_path):
     return run
 
 
+@pytest.fixture(scope="session")
+def compiled(tmp_path_factory):
+    """Compiles a C file into a shared library, and gives its path."""
+    if not shutil.which("cc"):
+        pytest.skip("needs a C compiler")
+
+    def compile(source):
+        library = tmp_path_factory.mktemp("native") / f"lib{source.stem}.so"
+        subprocess.run(["cc", "-shared", "-fPIC", "-o", library, source], check=True)
+        return library
+
+    return compile
+
+
 @pytest.fixture
 def perfetto(shared):
     """Loads a trace in Perfetto's importer. By default it gives the slice count and the import errors."""

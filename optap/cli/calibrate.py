@@ -14,7 +14,17 @@ from rich.console import Console
 import runtime
 import sinks
 from optap.cli.opening import open_session
-from optap.cli.options import ModelArgument, SignatureOption, ThreadsOption, config_for, progress_bar
+from optap.cli.options import (
+    CustomOpsOption,
+    DelegateOption,
+    ModelArgument,
+    OnnxOption,
+    ProviderOption,
+    SignatureOption,
+    ThreadsOption,
+    config_for,
+    progress_bar,
+)
 from optap.cli.tables import print_table, say, terminal
 from runtime.inputs import read_samples
 from sinks.text import counted
@@ -29,11 +39,18 @@ def calibrate(
     export_json: Annotated[Path | None, typer.Option(help="Also write the JSON of litert-quantizer.")] = None,
     signature: SignatureOption = None,
     threads: ThreadsOption = None,
+    provider: ProviderOption = None,
+    onnx_option: OnnxOption = None,
+    custom_ops: CustomOpsOption = None,
+    delegate: DelegateOption = None,
 ) -> None:
     """Record the range of every float tensor, for `optap quantize`."""
     if export_json and export_json.exists() and (export_json.is_dir() or export_json.stat().st_size):
         raise sinks.OutputExistsError(f"{export_json} exists; remove it, or give --export-json another name")
-    with open_session(model, config_for(threads)) as session, progress_bar("Calibrating", None) as advance:
+    config = config_for(
+        threads, providers=provider, onnx_options=onnx_option, custom_ops=custom_ops, delegates=delegate
+    )
+    with open_session(model, config) as session, progress_bar("Calibrating", None) as advance:
         specs = session.signature(signature).inputs
         for _ in read_samples(inputs, specs):  # so that a bad sample leaves no half of a recording
             pass

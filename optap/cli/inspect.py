@@ -9,19 +9,37 @@ from typing import Any
 from rich.console import Console
 
 from optap.cli.opening import prepare_quietly
-from optap.cli.options import ModelArgument, ThreadsOption, config_for
+from optap.cli.options import (
+    CustomOpsOption,
+    DelegateOption,
+    ModelArgument,
+    OnnxOption,
+    ProviderOption,
+    ThreadsOption,
+    config_for,
+)
 from optap.cli.tables import print_table, say, terminal
 from runtime import Config, ModelDescription, ModelError, Session
-from runtime.config import KEYS, TYPE_KEY_PREFIX
+from runtime.config import KEYS, TYPE_KEY_PREFIX, as_text
 from runtime.inputs import format_shape
 
 _DUMPS_OFF: Mapping[str, Any] = dict.fromkeys(("tracing_mode", "minmax_dump", "profiling_mode"), False)
 
 
-def inspect(model: ModelArgument, threads: ThreadsOption = None) -> None:
+def inspect(
+    model: ModelArgument,
+    threads: ThreadsOption = None,
+    provider: ProviderOption = None,
+    onnx_option: OnnxOption = None,
+    custom_ops: CustomOpsOption = None,
+    delegate: DelegateOption = None,
+) -> None:
     """Show a model's operators, where each would run, and the settings in effect."""
     console, failure = terminal(), None
-    with Session(model, config_for(threads)) as session:
+    config = config_for(
+        threads, providers=provider, onnx_options=onnx_option, custom_ops=custom_ops, delegates=delegate
+    )
+    with Session(model, config) as session:
         config = session.config
         session.config = replace(config, **_DUMPS_OFF, trace_path=None, minmax_path=None)
         try:
@@ -65,10 +83,6 @@ def _print_model(console: Console, position: int, model: ModelDescription) -> No
 
 def _settings(config: Config) -> list[list[str]]:
     keys = {field: key for key, field in KEYS.items()} | {"op_backend_types": f"{TYPE_KEY_PREFIX}<type>"}
-    return [[keys[name], config.origin(name), _text(getattr(config, name))] for name in config.field_names()]
-
-
-def _text(value: Any) -> str:
-    if isinstance(value, Mapping):
-        return ";".join(f"{key}={backend}" for key, backend in value.items())
-    return ";".join(value) if isinstance(value, tuple) else "" if value is None else str(value)
+    return [
+        [keys[name], config.origin(name), as_text(getattr(config, name))] for name in config.field_names()
+    ]

@@ -15,7 +15,7 @@ import optap
 from runtime import Config
 
 ModelArgument = Annotated[
-    Path, typer.Argument(help="A .tflite, .circle or .onnx file, or an nnpackage.", show_default=False)
+    Path, typer.Argument(help="A .tflite, .circle, .onnx or .ort file, or an nnpackage.", show_default=False)
 ]
 InputsOption = Annotated[
     Path | None, typer.Option(help="A .npy, an .npz or a folder of them, with samples along the first axis.")
@@ -25,8 +25,29 @@ LogsArgument = Annotated[list[str], typer.Argument(help="Log folders or URIs.", 
 OutFileOption = Annotated[Path, typer.Option(help="The file to write.", show_default=False)]
 ForceOption = Annotated[bool, typer.Option("--force", help="Replace the output if it exists.")]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON instead of tables.")]
-ThreadsOption = Annotated[int | None, typer.Option(min=1, help="How many threads the engine may use.")]
+ThreadsOption = Annotated[
+    str | None,
+    typer.Option(metavar="N|auto", help="How many threads the engine may use; auto leaves that to it."),
+]
 
+
+def _repeated(flag: str, metavar: str, help: str) -> Any:
+    return typer.Option(flag, metavar=metavar, help=help, rich_help_panel="Engine (each may be repeated)")
+
+
+ProviderOption = Annotated[
+    list[str] | None, _repeated("--provider", "NAME[:KEY=VALUE,...]", "An onnxruntime execution provider.")
+]
+OnnxOption = Annotated[
+    list[str] | None,
+    _repeated("--onnx-option", "KEY=VALUE", "An onnxruntime session option or config entry."),
+]
+CustomOpsOption = Annotated[
+    list[str] | None, _repeated("--custom-ops", "LIBRARY", "A library of custom operators for onnxruntime.")
+]
+DelegateOption = Annotated[
+    list[str] | None, _repeated("--delegate", "LIBRARY[:KEY=VALUE,...]", "A LiteRT delegate.")
+]
 
 TimingOption = Annotated[
     str | None,
@@ -49,9 +70,24 @@ def common_options(
     """The options that come before a command's name."""
 
 
-def config_for(threads: int | None, timing: str | None = None) -> Config:
+def config_for(
+    threads: int | str | None,
+    timing: str | None = None,
+    *,
+    providers: list[str] | None = None,
+    onnx_options: list[str] | None = None,
+    custom_ops: list[str] | None = None,
+    delegates: list[str] | None = None,
+) -> Config:
     """Make the settings from the command's options and, beneath them, the OPTAP_ variables."""
-    given: dict[str, Any] = {"threads": threads, "timing": timing}
+    given: dict[str, Any] = {
+        "threads": threads,
+        "timing": timing,
+        "providers": providers or None,
+        "onnx_options": ";".join(onnx_options or ()) or None,
+        "custom_op_libraries": custom_ops or None,
+        "delegates": delegates or None,
+    }
     return Config.from_env(**{name: value for name, value in given.items() if value is not None})
 
 

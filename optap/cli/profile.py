@@ -16,8 +16,12 @@ from instrument import BufferedProfiler, EventType, TracingObserver
 from optap.cli.made_up_inputs import made_up_samples
 from optap.cli.opening import open_session
 from optap.cli.options import (
+    CustomOpsOption,
+    DelegateOption,
     InputsOption,
     ModelArgument,
+    OnnxOption,
+    ProviderOption,
     SignatureOption,
     ThreadsOption,
     TimingOption,
@@ -57,13 +61,25 @@ def profile(
             help="The shape of a random input; repeat it for several. A lone input needs no NAME=.",
         ),
     ] = None,
+    provider: ProviderOption = None,
+    onnx_option: OnnxOption = None,
+    custom_ops: CustomOpsOption = None,
+    delegate: DelegateOption = None,
 ) -> None:
     """Time each operator of a model, on your inputs or on random ones."""
     if inputs and shape:
         raise InputError("--shape is for random inputs, and --inputs have their own shapes; give only one")
     console, notes = terminal(), []
+    config = config_for(
+        threads,
+        timing,
+        providers=provider,
+        onnx_options=onnx_option,
+        custom_ops=custom_ops,
+        delegates=delegate,
+    )
     with (
-        open_session(model, config_for(threads, timing)) as session,
+        open_session(model, config) as session,
         tempfile.TemporaryDirectory() as scratch,
     ):
         specs = session.signature(signature).inputs

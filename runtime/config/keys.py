@@ -8,9 +8,15 @@ import os
 import warnings
 from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Final
 
 from instrument import UsageError
+from runtime.config.engine_options import (
+    parse_delegates,
+    parse_libraries,
+    parse_onnx_options,
+    parse_providers,
+)
 from runtime.graph.operator_names import normalised_type
 
 Parser = Callable[[str, Any], Any]
@@ -20,11 +26,16 @@ ONNXRUNTIME = "onnxruntime"
 """An engine and not a backend, though `backends` may name it."""
 DEFAULT_BACKENDS = ("xnnpack", "litert", "numpy", ONNXRUNTIME)
 DEFAULT_PROVIDERS = ("CPUExecutionProvider",)
+AUTO_THREADS: Final = "auto"
+"""As `threads`, it leaves the number to the engine."""
 
 KEYS = {
     "NUM_THREADS": "threads",
     "BACKENDS": "backends",
     "ONNX_PROVIDERS": "providers",
+    "ONNX_OPTIONS": "onnx_options",
+    "ONNX_CUSTOM_OPS": "custom_op_libraries",
+    "DELEGATES": "delegates",
     "EXECUTOR": "executor",
     "TIMING": "timing",
     "XNNPACK_THREADS": "xnnpack_threads",
@@ -114,6 +125,15 @@ def _threads(default: int | None) -> Parser:
     )
 
 
+def _threads_or_auto(name: str, value: Any) -> Any:
+    if isinstance(value, str) and value.strip().lower() == AUTO_THREADS:
+        return AUTO_THREADS
+    try:
+        return _threads(1)(name, value)
+    except UsageError as error:
+        raise UsageError(f"{error}; {AUTO_THREADS} leaves the number to the engine") from None
+
+
 def _our_backends(name: str, words: list[str]) -> tuple[str, ...]:
     backends: list[str] = []
     for word in filter(None, (word.strip().lower() for word in words)):
@@ -138,13 +158,6 @@ def _backends(name: str, value: Any) -> tuple[str, ...]:
     if not words:
         raise UsageError(f"{name} must name at least one backend")
     return _our_backends(name, words) or DEFAULT_BACKENDS
-
-
-def _providers(name: str, value: Any) -> tuple[str, ...]:
-    words = _words(name, value, DEFAULT_PROVIDERS[0])
-    if not any(word.strip() for word in words):
-        raise UsageError(f"{name} takes names such as CPUExecutionProvider, not {value!r}")
-    return tuple(word.strip() for word in words if word.strip())
 
 
 def _backend(name: str, value: Any) -> str | None:
@@ -176,9 +189,12 @@ def _path(name: str, value: Any) -> Path | None:
 parse_flag = _choice(_FLAGS)
 
 PARSERS: Mapping[str, Parser] = {
-    "threads": _threads(1),
+    "threads": _threads_or_auto,
     "backends": _backends,
-    "providers": _providers,
+    "providers": parse_providers,
+    "onnx_options": parse_onnx_options,
+    "custom_op_libraries": parse_libraries,
+    "delegates": parse_delegates,
     "executor": _choice({name: name for name in ("linear", "dataflow", "parallel")}),
     "timing": _choice({name: name for name in ("auto", "stepwise")}),
     "xnnpack_threads": _threads(None),

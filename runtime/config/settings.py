@@ -6,9 +6,10 @@ import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, Self
 
-from runtime.config.keys import DEFAULT_BACKENDS, DEFAULT_PROVIDERS, PARSERS, parse_keys
+from runtime.config.engine_options import WithOptions
+from runtime.config.keys import AUTO_THREADS, DEFAULT_BACKENDS, DEFAULT_PROVIDERS, PARSERS, parse_keys
 
 ARGUMENT, ENVIRONMENT, PACKAGE, DEFAULT = "argument", "environment", "package", "default"
 
@@ -19,12 +20,18 @@ _PREFIX = "OPTAP_"
 class Config:
     """A session's settings. docs/configuration.md lists each field with its key and its effect."""
 
-    threads: int = 1
-    """How many threads an engine may use for one run."""
+    threads: int | Literal["auto"] = 1
+    """How many threads an engine may use for one run. "auto" is the engine's own default."""
     backends: tuple[str, ...] = DEFAULT_BACKENDS
     """The backends that may run operators, in order of preference."""
-    providers: tuple[str, ...] = DEFAULT_PROVIDERS
-    """onnxruntime's execution providers, in order of preference."""
+    providers: tuple[str | WithOptions, ...] = field(default=DEFAULT_PROVIDERS, hash=False)
+    """onnxruntime's execution providers, in order of preference: names, or (name, options) pairs."""
+    onnx_options: Any = field(default_factory=dict, hash=False)
+    """An onnxruntime.SessionOptions, which is left unchanged, or a mapping of its attributes and entries."""
+    custom_op_libraries: tuple[str, ...] = ()
+    """Shared libraries with custom operators for onnxruntime."""
+    delegates: tuple[Any, ...] = field(default=(), hash=False)
+    """LiteRT delegates, in order: libraries' paths, (path, options) pairs, or loaded delegates."""
     executor: str = "linear"
     timing: str = "auto"
     """How operators are timed: "auto" uses the serving engine's clock if it can, "stepwise" never does."""
@@ -74,6 +81,10 @@ class Config:
         variables = os.environ if environ is None else environ
         keys = {k[len(_PREFIX) :]: v for k, v in variables.items() if k.upper().startswith(_PREFIX)}
         return cls(**arguments).over(parse_keys(keys, prefix=_PREFIX), ENVIRONMENT)
+
+    def litert_thread_count(self, for_backend: int | None = None) -> int:
+        """Return a LiteRT backend's own setting, or else `threads`. LiteRT's default is one thread."""
+        return for_backend or (1 if self.threads == AUTO_THREADS else self.threads)
 
     def origin(self, name: str) -> str:
         """Return where a field's value came from: argument, environment, package or default."""

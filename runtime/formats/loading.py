@@ -18,11 +18,14 @@ from runtime.formats.dialect import circle_dialect, tflite_dialect
 from runtime.formats.flatbuffer_reader import read_flatbuffer
 from runtime.formats.nnpackage import PackageFiles
 from runtime.formats.onnx_reader import is_onnx, read_onnx
+from runtime.formats.ort_reader import is_ort, read_ort
 from runtime.graph.model import MappedFile, Model, OnnxModel
 from runtime.graph.validation import validate
 from runtime.graph.wiring import Wiring
 
 ModelSource = str | os.PathLike[str] | bytes | bytearray | memoryview
+
+FORMATS = ".tflite, .circle, .onnx, .ort or nnpackage"
 
 _ZIP_MAGIC = b"PK\3\4"
 _LFS_POINTER_START = b"version https://git-lfs.github.com/spec/"
@@ -100,7 +103,9 @@ def read_litert_model(file: ModelFile) -> Model | None:
 
 
 def read_onnx_model(file: ModelFile) -> OnnxModel | None:
-    """Read an .onnx file. Return None for any other kind."""
+    """Read an .onnx or .ort file. Return None for any other kind."""
+    if is_ort(file.content):
+        return read_ort(bytes(file.content), file.name, file.path)
     return read_onnx(bytes(file.content), file.name, file.path) if is_onnx(file.content) else None
 
 
@@ -110,7 +115,7 @@ def unknown_format(file: ModelFile) -> ModelError:
         return ModelError("it holds a Git LFS pointer in place of the model; run `git lfs pull` in its clone")
     if not file.content:
         return ModelError(f"{file.path.name if file.path else file.name} is empty")
-    return ModelError("it is not a .tflite, .circle, .onnx or nnpackage model")
+    return ModelError(f"it is not a {FORMATS} model")
 
 
 def _is_zip(path: Path) -> bool:

@@ -150,6 +150,13 @@ def _settings(text: str) -> dict[str, Any]:
         elif key.strip():
             raise ModelError(f"line {number} of its config file is not KEY=value")
     settings = parse_keys(keys)
+    # These load native code or write files anywhere, which only the user may ask for.
+    has_provider_options = not all(isinstance(provider, str) for provider in settings.get("providers", ()))
+    if has_provider_options or settings.keys() & {"onnx_options", "custom_op_libraries", "delegates"}:
+        raise ModelError(
+            "its config file cannot set DELEGATES, ONNX_CUSTOM_OPS, ONNX_OPTIONS or a provider's options; "
+            "give them in Config or on the command line"
+        )
     for name in settings.keys() & _PATH_FIELDS:
         _inside(str(settings[name]))
     return settings

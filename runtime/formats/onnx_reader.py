@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from runtime.errors import ModelError
-from runtime.graph.model import ABSENT, MappedFile, OnnxFile, OnnxModel, Operator, Subgraph, Tensor
+from runtime.formats.onnx_weights import all_graphs, data_files_of, densify, nested_graphs, stored_tensors
+from runtime.graph.model import ABSENT, OnnxFile, OnnxModel, Operator, Subgraph, Tensor
 
 _IR_VERSION_TAG = 0x08
 _NEWEST_PLAUSIBLE_IR_VERSION = 63
@@ -24,58 +25,56 @@ def is_onnx(content: bytes) -> bool:
     )
 
 
-def read_onnx(content: bytes, name: str, path: Path | None) -> OnnxModel:
-    """Its external data lies beside `path`. The hash covers that data too."""
+def require_onnx() -> Any:
+    """Return the onnx library, or raise ModelError with the way to install it."""
     try:
         import onnx
     except ImportError as error:
         raise ModelError("ONNX models need an extra: pip install onnx onnxruntime") from error
-    subgraphs: dict[int, Subgraph] = {}
+    return onnx
+
+
+def read_onnx(content: bytes, name: str, path: Path | None) -> OnnxModel:
+    """Its external data lies beside `path`. The hash covers that data too."""
+    onnx = require_onnx()
     try:
         proto = onnx.load_model_from_string(content)
         if not proto.graph.output or not proto.opset_import:
             raise ValueError("it has no outputs or no operator set")
-        locations = _external_locations(proto.graph)
+        file = OnnxFile(content, path, data_files_of(proto.graph, path))
+        densify(proto.graph, with_values=False)
         _drop_weights(proto.graph)
-        _read_graph(onnx.shape_inference.infer_shapes(proto).graph, subgraphs)
+        return describe_onnx(onnx.shape_inference.infer_shapes(proto).graph, name, _hash_of(file), file)
+    except (ModelError, OSError):
+        raise
     except Exception as error:  # protobuf and onnx share no base class for their errors
         raise ModelError(f"it is a damaged ONNX file ({' '.join(str(error).split())})") from error
-    data_files = tuple(_data_file(path.parent if path else None, location) for location in locations)
-    onnx_file, graphs = OnnxFile(content, path, data_files), list(_graphs(proto.graph))
-    digest = onnx_file.digest.copy()
-    for data_file in data_files:
-        with data_file.path.open("rb") as file:
-            digest.update(hashlib.file_digest(file, "sha256").digest())
+
+
+def describe_onnx(
+    graph: Any, name: str, hash: str, file: OnnxFile, ort_numbering: Mapping[int, list[int]] | None = None
+) -> OnnxModel:
+    """Make the model of a GraphProto whose shapes have been inferred."""
+    subgraphs: dict[int, Subgraph] = {}
+    _read_graph(graph, subgraphs)
+    graphs = list(all_graphs(graph))
     return OnnxModel(
         tuple(subgraphs[index] for index in sorted(subgraphs)),
         name=name,
-        hash=digest.hexdigest(),
-        file=onnx_file,
-        node_names={index: [node.name for node in graph.node] for index, graph in enumerate(graphs)},
-        constant_names=frozenset(name for graph in graphs for name in _constant_names(graph)),
+        hash=hash,
+        file=file,
+        node_names={index: [node.name for node in each.node] for index, each in enumerate(graphs)},
+        constant_names=frozenset(name for each in graphs for name in _constant_names(each)),
+        ort_numbering=ort_numbering or {},
     )
 
 
-def nested_graphs(node: Any) -> Iterator[tuple[str, Any]]:
-    """The branches or body of a node, each with its attribute's name."""
-    return ((attribute.name, attribute.g) for attribute in node.attribute if attribute.HasField("g"))
-
-
-def stored_tensors(graph: Any) -> Iterator[Any]:
-    """Yield the weights and tensor attributes of a graph and of those nested in it."""
-    for each in _graphs(graph):
-        yield from each.initializer
-        yield from (
-            attribute.t for node in each.node for attribute in node.attribute if attribute.HasField("t")
-        )
-
-
-def _graphs(graph: Any) -> Iterator[Any]:
-    """Yield a graph and those nested in it, in the order of their subgraph indexes."""
-    yield graph
-    for node in graph.node:
-        for _, nested in nested_graphs(node):
-            yield from _graphs(nested)
+def _hash_of(file: OnnxFile) -> str:
+    digest = file.digest.copy()
+    for data_file in file.data_files:
+        with data_file.path.open("rb") as data:
+            digest.update(hashlib.file_digest(data, "sha256").digest())
+    return digest.hexdigest()
 
 
 def _constant_names(graph: Any) -> Iterator[str]:
@@ -83,27 +82,11 @@ def _constant_names(graph: Any) -> Iterator[str]:
     yield from (name for node in graph.node if node.op_type == "Constant" for name in node.output)
 
 
-def _external_locations(graph: Any) -> list[str]:
-    entries = (entry for tensor in stored_tensors(graph) for entry in tensor.external_data)
-    return sorted({entry.value for entry in entries if entry.key == "location"})
-
-
 def _drop_weights(graph: Any) -> None:
     """Shape inference copies the model twice, and reads only small constants."""
     for tensor in stored_tensors(graph):
         if np.prod(tensor.dims) > _LARGEST_SHAPE_CONSTANT_ELEMENTS:
             tensor.ClearField("raw_data")
-
-
-def _data_file(folder: Path | None, location: str) -> MappedFile:
-    if folder is None:
-        raise ModelError(f"its weights are in {location!r}; open the model by its path, beside that file")
-    if Path(location).anchor or ".." in Path(location).parts:
-        raise ModelError(f"its external data {location!r} lies outside the model's folder")
-    path = folder / location
-    if not path.is_file():
-        raise ModelError(f"its external data {location!r} is missing; put that file beside the model")
-    return MappedFile(path, path.stat())
 
 
 def _read_graph(graph: Any, subgraphs: dict[int, Subgraph]) -> int:

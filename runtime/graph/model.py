@@ -175,7 +175,7 @@ class OnnxFile:
         self.size_bytes = len(content) + sum(file.status.st_size for file in data_files)
         self.digest = hashlib.sha256(content)
         """The hash of the file itself. Copy it before adding to it."""
-        self._path = path
+        self.path = path
         self._kept: bytes | mmap.mmap | None = content
 
     def read(self) -> bytes:
@@ -186,17 +186,17 @@ class OnnxFile:
                 kept.madvise(mmap.MADV_DONTNEED)  # or the pages just read would stay resident
             return content
         with suppress(OSError):
-            content = self._path.read_bytes() if self._path else b""
+            content = self.path.read_bytes() if self.path else b""
             if hashlib.sha256(content).digest() == self.digest.digest():
                 return content
-        raise ModelError(f"{self._path} has changed or gone since the model was opened; open it again")
+        raise ModelError(f"{self.path} has changed or gone since the model was opened; open it again")
 
     def release(self, *, keeps_copy: bool) -> None:
         """Free the bytes if they came from a regular file, which `read` then needs to find unchanged.
 
         With `keeps_copy` they go to a temporary file without a name instead, or stay if there is no room.
         """
-        if not (isinstance(self._kept, bytes) and self._path and self._path.is_file()):
+        if not (isinstance(self._kept, bytes) and self.path and self.path.is_file()):
             return
         if not keeps_copy:
             self._kept = None
@@ -237,3 +237,5 @@ class OnnxModel(Model):
     """For each subgraph, the name of each node, which may be empty."""
     constant_names: frozenset[str]
     """The names of the weights and of the outputs of Constant nodes, in all subgraphs."""
+    ort_numbering: Mapping[int, list[int]] = field(default_factory=dict)
+    """Only for a .ort file: for each subgraph, the node that has each of onnxruntime's numbers."""

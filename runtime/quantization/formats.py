@@ -16,6 +16,8 @@ from runtime.quantization.ranges import Range, ranges_by_name
 
 
 def format_of(model: Model) -> LiteRTFormat | OnnxFormat:
+    if isinstance(model, OnnxModel) and model.ort_numbering:
+        raise QuantizationError(f"{model.name} is a .ort file; quantize the .onnx file that it was made from")
     return OnnxFormat(model, model.file) if isinstance(model, OnnxModel) else LiteRTFormat(model)
 
 

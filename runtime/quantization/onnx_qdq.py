@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from instrument import TensorKey
+from runtime.formats.onnx_weights import densify, without_links
 from runtime.graph.model import Model, OnnxFile, Operator
 from runtime.quantization.errors import QuantizationError
 from runtime.quantization.ranges import Range, is_usable, keyed_tensors
@@ -82,9 +83,11 @@ def _quantizable_proto(file: OnnxFile) -> Any:
     """Load the model with every weight as a plain initializer, in an opset that has per-channel scales."""
     import onnx
 
-    proto = onnx.load_model_from_string(file.read())
-    if file.folder:
-        onnx.load_external_data_for_model(proto, str(file.folder))
+    content, folder = without_links(file)
+    proto = onnx.load_model_from_string(content)
+    densify(proto.graph, folder)
+    if folder:
+        onnx.load_external_data_for_model(proto, str(folder))
     proto.ir_version = max(proto.ir_version, _PER_CHANNEL_IR_VERSION)
     if any(o.domain in ("", "ai.onnx") and o.version < _PER_CHANNEL_OPSET for o in proto.opset_import):
         proto = onnx.version_converter.convert_version(proto, _PER_CHANNEL_OPSET)

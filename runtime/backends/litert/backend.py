@@ -23,7 +23,7 @@ class LiteRtBackend(Backend):
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)
-        self.threads = config.litert_threads or config.threads
+        self.threads = config.litert_thread_count(config.litert_threads)
         self._dialect = tflite_dialect()
         self._ships_custom: dict[str, bool] = {}
 
@@ -60,7 +60,7 @@ class XnnpackBackend(LiteRtBackend):
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)
-        self.threads = config.xnnpack_threads or config.threads
+        self.threads = config.litert_thread_count(config.xnnpack_threads)
         self._partitions: dict[Subgraph, dict[int, int]] = {}
 
     def compile(self, region: Region) -> Kernel:

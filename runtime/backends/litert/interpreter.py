@@ -6,6 +6,7 @@ and refuse to run while a view of a tensor is held, which is what saves a copy b
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Hashable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,9 @@ from runtime.graph.model import Array, Model, Shape, Subgraph
 from runtime.graph.state import State
 
 ENGINE_ERRORS = (RuntimeError, ValueError)
+
+PartitionKey = tuple[int, tuple[int, ...]]
+"""The index of a subgraph, and the positions in it of the operators that a delegate runs as one node."""
 
 _RECORDS_PER_OPERATOR, _LOOP_RECORDS = 16, 200_000
 _SHAPE_TYPES = ("int32", "int64")
@@ -32,6 +36,8 @@ class Interpreter:
         """It gets a `clock` if the content's model is given as `timed`, and this LiteRT allows it."""
         from ai_edge_litert import interpreter as litert
 
+        self.partition_owners: dict[PartitionKey, str] = {}
+        """The name of the delegate behind each partition that `apply` has made, if there is a clock."""
         resolvers = litert.OpResolverType
         self._owner = litert.Interpreter(  # keeps `content` alive
             model_path=str(content) if isinstance(content, Path) else None,
@@ -52,6 +58,21 @@ class Interpreter:
             operators = [operator for _, operator in timed.operators()]
             loop_records = _LOOP_RECORDS * any(operator.calls for operator in operators)
             self.clock = Clock(contexts, _RECORDS_PER_OPERATOR * (len(operators) + 2) + loop_records)
+
+    def apply(self, name: str, delegate: Any) -> None:
+        """Offer the graph to a loaded delegate. Call it before tensors are allocated."""
+        # A delegate must outlive the compiled interpreter, which a reference to `wrapper` may keep alive.
+        weakref.finalize(self.wrapper, _outlive, delegate).atexit = False
+        try:
+            self.wrapper.ModifyGraphWithDelegate(delegate._get_native_delegate_pointer())
+        except ENGINE_ERRORS as error:
+            raise RuntimeError(f"the delegate {name} refuses the model. {error}".strip()) from error
+        if self.clock:
+            nodes = self.clock.nodes()
+            for node in nodes.values():
+                if node.partition is not None:
+                    self.partition_owners.setdefault((node.subgraph, node.operators), name)
+            nodes.clear()  # the clock must list them anew after the next delegate
 
     def delegate_boundaries(self) -> list[tuple[set[int], list[int]]]:
         """The input and output tensors of each delegated part of the first subgraph, once it is allocated."""
@@ -74,6 +95,10 @@ class Interpreter:
                     pending += [tensor for tensor in producer.inputs if tensor not in inputs]
             parts.append(part)
         return parts
+
+
+def _outlive(delegate: Any) -> None:
+    """Do nothing. A finaliser holds its arguments until it has run."""
 
 
 class SubgraphRunner:

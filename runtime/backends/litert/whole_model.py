@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from runtime.backends.base import WholeModel
 from runtime.backends.litert.interpreter import ENGINE_ERRORS, Interpreter, SubgraphRunner
@@ -15,7 +16,10 @@ from runtime.graph.state import State, VariableKey, resource_variables, why_stat
 
 
 class LiteRtModel(WholeModel):
-    def __init__(self, model: Model, *, threads: int, use_xnnpack: bool) -> None:
+    def __init__(
+        self, model: Model, *, threads: int, use_xnnpack: bool, delegates: Sequence[tuple[str, Any]] = ()
+    ) -> None:
+        """`delegates` are loaded ones, each with its name. They come before XNNPACK."""
         can_move_resources = resource_variables(model) and not why_state_is_fixed(model)
         resources = expose_resources(model) if can_move_resources else ExposedResources(model, [], {})
         self.model = model = resources.model
@@ -23,6 +27,8 @@ class LiteRtModel(WholeModel):
         self.interpreter = interpreter = Interpreter(
             self.content, threads=threads, use_xnnpack=use_xnnpack, timed=model
         )
+        for name, delegate in delegates:
+            interpreter.apply(name, delegate)
         self.clock = interpreter.clock
         self.runners = [SubgraphRunner(interpreter, s, _variables(s)) for s in model.subgraphs]
         self._entries = [self.runners[index] for index in model.entry_subgraphs]

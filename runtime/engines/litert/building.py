@@ -64,7 +64,9 @@ class PlanBuilder:
         self._verdicts: dict[str, dict[Hashable, bool]] = {}
         self._replay: Replay | None = None
         config = self.config
-        self.has_threads = max(config.threads, config.xnnpack_threads or 1, config.litert_threads or 1) > 1
+        self.has_threads = (
+            max(map(config.litert_thread_count, (None, config.xnnpack_threads, config.litert_threads))) > 1
+        )
         if config.use_scheduler and not self._why_state_is_fixed:
             scheduler = Scheduler(stored_times(config) or self._rehearsed_times(), candidates)
             scheduler.schedule(self.folded)

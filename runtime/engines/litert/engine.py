@@ -18,9 +18,11 @@ from runtime.config.keys import DEFAULT_BACKENDS, ONNXRUNTIME
 from runtime.engines.base import BackendDescription, ModelDescription, Setup
 from runtime.engines.graph_engine import GraphEngine
 from runtime.engines.litert.building import PlanBuilder
+from runtime.engines.litert.delegated import DelegatedPlans
 from runtime.engines.litert.delegation import delegated_operators, why_not_delegated
 from runtime.engines.litert.timed import TimedPlan
 from runtime.engines.litert.variables import ClearingPlan
+from runtime.errors import PlanError
 from runtime.formats.loading import ModelFile, read_litert_model
 from runtime.graph.model import Model
 from runtime.graph.state import is_stateful, why_state_is_fixed
@@ -50,6 +52,8 @@ class LiteRtEngine(GraphEngine):
         self.placement: Placement = {}
         self._candidates: Candidates = {}
         self._builder: PlanBuilder | None = None
+        self._delegated: DelegatedPlans | None = None
+        """It stands in for the builder if the Config has delegates."""
         self._kernels_turn = itertools.cycle((True, False))
         self._said: set[str] = set()
 
@@ -60,6 +64,10 @@ class LiteRtEngine(GraphEngine):
     def prepare(self, setup: Setup) -> None:
         self.config = config = setup.config
         self._setup = setup
+        self._delegated = DelegatedPlans(self.model, setup) if config.delegates else None
+        if self._delegated:
+            self.is_sealed = self.has_threads = True  # a delegate may have threads of its own
+            return
         check_pins(config, self.model)
         names = setup.registry.preferred_names(config)
         pins = {config.op_backend_all, *config.op_backend_types.values(), *config.op_backend_map.values()}
@@ -84,6 +92,8 @@ class LiteRtEngine(GraphEngine):
         self.serving_plans = (STEPWISE if config.disable_compile else FUSED,)
 
     def plan_for(self, wants: int, wants_live: int) -> str:
+        if self._delegated:
+            return self._delegated_plan_for(self._delegated, wants, wants_live)
         if wants & _TRIALS:
             return PROFILING
         has_clock, wants_tensors = TIMED in self.serving_plans, wants & _TENSORS
@@ -109,13 +119,15 @@ class LiteRtEngine(GraphEngine):
 
     def build(self, name: str) -> Plan:
         kind, _, also = name.partition("-")
-        plan = self._plans.build(kind)
+        plan = (self._delegated or self._plans).build(kind)
         if isinstance(plan, TimedPlan):
             self.serving_plans = (FUSED, *_TIMED_PLANS.values())
         if self.state != "none":
             plan = ClearingPlan(plan, self.model)
         if also:  # the serving instance gives those times
             plan.publishes = ~_KERNELS if also == KERNELS else _TENSORS
+        if self._delegated:
+            return self._delegated.for_all_threads(plan) if name in self.serving_plans else plan
         if name in self.serving_plans or self.state != "none":
             return plan
         return self._plans.proving(name, plan)
@@ -123,6 +135,8 @@ class LiteRtEngine(GraphEngine):
     def explain(self) -> ModelDescription:
         """Say which of the xnnpack backend's operators XNNPACK really takes, and how operators are timed."""
         description, operators = self.describe(), []
+        if self._delegated:
+            return replace(description, notes=self._delegated.notes)
         is_timed = self._is_timed()
         delegated = delegated_operators(self._plans, TIMED in self.serving_plans) if self.placement else set()
         for row, (subgraph, operator) in zip(description.operators, self.model.operators(), strict=True):
@@ -156,8 +170,23 @@ class LiteRtEngine(GraphEngine):
 
     @property
     def _plans(self) -> PlanBuilder:
+        if self._delegated:
+            raise UsageError("this needs a session without delegates")
         assert self._builder, "prepare comes first"
         return self._builder
+
+    def _delegated_plan_for(self, plans: DelegatedPlans, wants: int, wants_live: int) -> str:
+        steps = wants & _OPERATORS and (wants_live & _OPERATORS or self.config.timing != "auto")
+        if steps or wants & _TRIALS:
+            raise PlanError(
+                f"operators cannot be stepped under {plans.name}; open the model without delegates"
+            )
+        if wants & (_OPERATORS | _KERNELS | _TENSORS):
+            self._say_once(f"{self.model.name}: {' '.join(plans.notes)}")
+        times = wants & (_OPERATORS | _KERNELS) if TIMED in self.serving_plans else 0
+        if wants & _TENSORS:
+            return f"{TAPPED}-{TIMED}" if times else TAPPED
+        return _TIMED_PLANS[times] if times else FUSED
 
     def _is_timed(self) -> bool:
         """Whether operators are timed on the serving instance."""
@@ -170,10 +199,15 @@ class LiteRtEngine(GraphEngine):
         return [backend for backend in self._setup.backends.values() if backend in in_use] if in_use else []
 
     def _backend_names(self) -> Mapping[OperatorKey, str]:
+        if plans := self._delegated:
+            keys = ((subgraph.index, operator.index) for subgraph, operator in self.model.operators())
+            return {key: plans.backend_names.get(key, plans.name) for key in keys}
         placed = {key: backend.name for key, backend in self.placement.items()}
         return placed or {key: "" if found else "UNSUPPORTED" for key, found in self._candidates.items()}
 
     def _describe_backends(self) -> list[BackendDescription]:
+        if plans := self._delegated:
+            return [BackendDescription(plans.name, plans.properties, self._weights_bytes(plans.name))]
         return [
             BackendDescription(
                 backend.name,

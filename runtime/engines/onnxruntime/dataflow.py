@@ -13,7 +13,8 @@ class Dataflow:
     def __init__(self, model: OnnxModel, subgraph: Subgraph) -> None:
         self.subgraph, self.operators = subgraph, subgraph.operators
         self.names = model.node_names[subgraph.index]
-        self.loaded = [operator.index for operator in self.operators if operator.type != "Constant"]
+        unfolded = [operator.index for operator in self.operators if operator.type != "Constant"]
+        self.loaded = model.ort_numbering.get(subgraph.index, unfolded)
         """The nodes in the order in which onnxruntime numbers them."""
         self.makers = {subgraph.tensors[i].name: op.index for op in self.operators for i in op.outputs}
         """The node that makes each tensor, by the tensor's name."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Self
 
@@ -31,13 +31,16 @@ _log = logging.getLogger("optap")
 
 _STEPWISE_AND_TAPPED = f"{STEPWISE}-{TAPPED}"
 _TAPPED_AND_TIMED = f"{TAPPED}-{TIMED}"
+_IS_ORT = "the graph of a .ort file cannot be changed; open the .onnx file that it was made from"
 
 
 class OnnxEngine(GraphEngine):
     model: OnnxModel
     serving_plans = FUSED, TIMED
     is_sealed = True
-    notes = ("Its operator events are onnxruntime's kernels, so it has no delegate kernel events.",)
+    notes: Sequence[str] = (
+        "Its operator events are onnxruntime's kernels, so it has no delegate kernel events.",
+    )
     _opener: Opener | None = None
     _serving: ServingPlan | None = None
     _timing: Timing | None = None
@@ -52,7 +55,13 @@ class OnnxEngine(GraphEngine):
     def prepare(self, setup: Setup) -> None:
         if NAME not in setup.config.backends:
             raise ModelError(f"{self.model.name} is an ONNX model; add {NAME} to the backends")
-        self._opener, self.has_threads = Opener(setup.config), setup.config.threads > 1
+        self._opener = Opener(setup.config)
+        self.has_threads = self._opener.has_threads
+        if self.model.ort_numbering:
+            self.notes = (
+                *OnnxEngine.notes,
+                f"It cannot be stepped, and its tensors cannot be read: {_IS_ORT}.",
+            )
 
     def explain(self) -> ModelDescription:
         """Give each operator the provider that its events name."""
@@ -70,6 +79,12 @@ class OnnxEngine(GraphEngine):
         return replace(description, operators=operators, notes=notes)
 
     def plan_for(self, wants: int, wants_live: int) -> str:
+        name = self._cheapest_plan(wants, wants_live)
+        if self.model.ort_numbering and name not in self.serving_plans:
+            raise PlanError(f"{self.model.name} has no {name} plan: {_IS_ORT}")
+        return name
+
+    def _cheapest_plan(self, wants: int, wants_live: int) -> str:
         assert self._opener is not None
         has_tensors = wants & EventType.TENSOR_EVENT
         if not wants & EventType.OPERATOR_INVOKE_EVENT:
@@ -89,13 +104,14 @@ class OnnxEngine(GraphEngine):
         assert opener is not None
         if name in self.serving_plans:
             self._serving = ServingPlan(
-                SessionModel(opener.open(model.file), model.subgraphs[0]), self._timing
+                SessionModel(opener.open_serving(model.file), model.subgraphs[0]), self._timing
             )
             # With threads, a forked child must build its own instance, whatever has become of the file.
             model.file.release(keeps_copy=self.has_threads)
             return self._serving
         if name in (TAPPED, _TAPPED_AND_TIMED):
             plan = TappedPlan(opener, model)
+            plan.gives_answer &= not opener.has_hidden_kernels
             if name == _TAPPED_AND_TIMED:
                 plan.publishes = int(EventType.TENSOR_EVENT)
             return plan

@@ -6,19 +6,25 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from runtime.config.keys import DEFAULT_PROVIDERS, ONNXRUNTIME
-from runtime.config.settings import Config
+from instrument import UsageError
+from runtime.config.engine_options import as_text
+from runtime.config.keys import AUTO_THREADS, ONNXRUNTIME
+from runtime.config.settings import DEFAULT, Config
+from runtime.engines.onnxruntime.session_options import OptionsMaker
 from runtime.errors import ModelError
+from runtime.formats.onnx_weights import without_links
 from runtime.graph.model import OnnxFile
 
 NAME = ONNXRUNTIME
 CPU_PROVIDER = "CPUExecutionProvider"
 WEIGHTS_FILE = "optimised-weights.bin"
 
-_LOG_ONLY_FATAL = 4
+_UNKNOWN_OPERATOR = "is not a registered function/op"
 
 
 class Opener:
+    """The serving session and its twins get the same options, but for those that write files."""
+
     def __init__(self, config: Config) -> None:
         self.config = config
         try:
@@ -26,35 +32,64 @@ class Opener:
         except ImportError as error:
             raise ModelError("ONNX models need an extra: pip install onnx onnxruntime") from error
         self._library = onnxruntime
-        self.is_on_cpu = config.providers == DEFAULT_PROVIDERS
+        names = [provider if isinstance(provider, str) else provider[0] for provider in config.providers]
         available = onnxruntime.get_available_providers()
-        if missing := [provider for provider in config.providers if provider not in available]:
+        if missing := [name for name in names if name not in available]:
             raise ModelError(f"this onnxruntime has no {missing[0]}; choose from {', '.join(available)}")
+        self._maker = maker = OptionsMaker(onnxruntime, config)
+        self._has_own_providers = (
+            config.origin("providers") == DEFAULT and getattr(maker.given, "has_providers", bool)()
+        )
+        if self._has_own_providers and not maker.serves_as_given:
+            raise UsageError(
+                "a SessionOptions with providers of its own cannot be added to; "
+                "set the threads and the custom-operator libraries on it, and not in Config"
+            )
+        self.is_on_cpu = names == [CPU_PROVIDER] and not self._has_own_providers
+        self.has_threads = maker.has_threads
+        self.has_hidden_kernels = bool(maker.given or config.custom_op_libraries)
+        """Whether two sessions with the same graph may still differ, so that a twin must never answer."""
 
     def properties(self) -> Mapping[str, str]:
-        return {NAME: self._library.__version__, "providers": ";".join(self.config.providers)}
+        config = self.config
+        settings = {
+            name: as_text(getattr(config, name))
+            for name in ("providers", "onnx_options", "custom_op_libraries")
+        }
+        return {
+            NAME: self._library.__version__,
+            "threads": str(self._maker.threads or AUTO_THREADS),
+            **{name: text for name, text in settings.items() if text},
+        }
+
+    def open_serving(self, file: OnnxFile) -> Any:
+        """Return the InferenceSession that answers requests."""
+        if not self._maker.serves_as_given:
+            return self._open(file, b"", self._maker.for_serving())
+        # Nothing may be added to the user's options, so only the model's path can lead to its external data.
+        source: bytes | str = file.read()
+        if file.folder and file.path:
+            _require_unchanged(file)
+            if not file.path.is_file() or file.path.read_bytes() != source:
+                raise ModelError(f"{file.path} has changed or gone since the model was opened; open it again")
+            source = str(file.path)
+        return self._session(source, self._maker.given)
 
     def open(self, file: OnnxFile, *, addition: bytes = b"", save_optimised_as: Path | None = None) -> Any:
-        """Return a fully optimised InferenceSession. `addition` is a ModelProto to merge into the file's."""
-        if changed := [data.path.name for data in file.data_files if not data.is_unchanged()]:
-            raise ModelError(f"{changed[0]} has changed since the model was opened; open it again")
+        """Return a twin of the serving session. `addition` is a ModelProto to merge into the file's."""
         options = self._options()
-        if file.folder:
-            options.add_session_config_entry(
-                "session.model_external_initializers_file_folder_path", str(file.folder)
-            )
         if save_optimised_as:
             options.optimized_model_filepath = str(save_optimised_as)
             options.add_session_config_entry(
                 "session.optimized_model_external_initializers_file_name", WEIGHTS_FILE
             )
-        # Protobuf merges messages that follow one another, so the weights need not be parsed.
-        return self._session(file.read() + addition, options)
+        return self._open(file, addition, options)
 
     def open_kernel(self, path: Path) -> Any:
         """An InferenceSession for one node of an optimised graph."""
         options = self._options()
         options.graph_optimization_level = self._library.GraphOptimizationLevel.ORT_DISABLE_ALL
+        options.execution_mode = self._library.ExecutionMode.ORT_SEQUENTIAL
         # With an arena each, no kernel could reuse the memory that the one before left in the cache.
         options.enable_cpu_mem_arena = options.enable_mem_pattern = False
         options.intra_op_num_threads = (
@@ -63,16 +98,32 @@ class Opener:
         return self._session(str(path), options)
 
     def _options(self) -> Any:
-        options = self._library.SessionOptions()
-        options.intra_op_num_threads = self.config.threads
-        options.log_severity_level = _LOG_ONLY_FATAL  # errors reach the caller as exceptions
-        return options
+        return self._maker.for_twin()
+
+    def _open(self, file: OnnxFile, addition: bytes, options: Any) -> Any:
+        _require_unchanged(file)
+        content, folder = without_links(file)
+        if folder:
+            options.add_session_config_entry(
+                "session.model_external_initializers_file_folder_path", str(folder)
+            )
+        # Protobuf merges messages that follow one another, so the weights need not be parsed.
+        return self._session(content + addition, options)
 
     def _session(self, source: bytes | str, options: Any) -> Any:
+        providers = None if self._has_own_providers else list(self.config.providers)
         try:
-            session = self._library.InferenceSession(source, options, providers=list(self.config.providers))
+            # With the fallback, a provider that refuses its options would quietly give way to the CPU.
+            session = self._library.InferenceSession(source, options, providers=providers, enable_fallback=0)
         except Exception as error:  # onnxruntime's errors derive straight from Exception
-            raise ModelError(" ".join(str(error).split())) from error
+            advice = "; name its library in Config(custom_op_libraries=...), or with --custom-ops"
+            message = " ".join(str(error).split())
+            raise ModelError(message + advice * (_UNKNOWN_OPERATOR in message)) from error
         session.disable_fallback()
         session._model_bytes = None  # a copy of the weights, which only the fallback needs
         return session
+
+
+def _require_unchanged(file: OnnxFile) -> None:
+    if changed := [data.path.name for data in file.data_files if not data.is_unchanged()]:
+        raise ModelError(f"{changed[0]} has changed since the model was opened; open it again")

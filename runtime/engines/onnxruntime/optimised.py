@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from runtime.engines.onnxruntime.opener import WEIGHTS_FILE, Opener
-from runtime.formats.onnx_reader import nested_graphs, stored_tensors
+from runtime.formats.onnx_weights import densify, nested_graphs, stored_tensors
 from runtime.graph.model import OnnxFile
 
 
@@ -48,7 +48,9 @@ def optimised_model(opener: Opener, file: OnnxFile, addition: bytes = b"") -> It
     with tempfile.TemporaryDirectory(prefix="optap-", ignore_cleanup_errors=True) as folder:
         path = Path(folder, "optimised.onnx")
         session = opener.open(file, addition=addition, save_optimised_as=path)
-        yield Optimised(session, onnx.load(path, load_external_data=False), path.parent)
+        proto = onnx.load(path, load_external_data=False)
+        densify(proto.graph, path.parent)
+        yield Optimised(session, proto, path.parent)
 
 
 def names_read_by(node: Any) -> list[str]:
