@@ -14,7 +14,7 @@ from runtime.engines.base import BackendDescription, ModelDescription, Setup
 from runtime.engines.graph_engine import GraphEngine
 from runtime.engines.onnxruntime.fused import SessionModel
 from runtime.engines.onnxruntime.kernels import split_into_kernels
-from runtime.engines.onnxruntime.opener import CPU_PROVIDER, NAME, Opener
+from runtime.engines.onnxruntime.opener import CPU_PROVIDER, NAME, ORT_HAS_NO_TWIN, Opener
 from runtime.engines.onnxruntime.profiler import RunProfiler
 from runtime.engines.onnxruntime.reader import ProfileReader
 from runtime.engines.onnxruntime.serving import ServingPlan, Timing
@@ -31,7 +31,6 @@ _log = logging.getLogger("optap")
 
 _STEPWISE_AND_TAPPED = f"{STEPWISE}-{TAPPED}"
 _TAPPED_AND_TIMED = f"{TAPPED}-{TIMED}"
-_IS_ORT = "the graph of a .ort file cannot be changed; open the .onnx file that it was made from"
 
 
 class OnnxEngine(GraphEngine):
@@ -60,7 +59,7 @@ class OnnxEngine(GraphEngine):
         if self.model.ort_numbering:
             self.notes = (
                 *OnnxEngine.notes,
-                f"It cannot be stepped, and its tensors cannot be read: {_IS_ORT}.",
+                f"It cannot be stepped or give tensors: {ORT_HAS_NO_TWIN}.",
             )
 
     def explain(self) -> ModelDescription:
@@ -81,7 +80,7 @@ class OnnxEngine(GraphEngine):
     def plan_for(self, wants: int, wants_live: int) -> str:
         name = self._cheapest_plan(wants, wants_live)
         if self.model.ort_numbering and name not in self.serving_plans:
-            raise PlanError(f"{self.model.name} has no {name} plan: {_IS_ORT}")
+            raise PlanError(f"{self.model.name} has no {name} plan: {ORT_HAS_NO_TWIN}")
         return name
 
     def _cheapest_plan(self, wants: int, wants_live: int) -> str:

@@ -11,13 +11,15 @@ from runtime.config.engine_options import as_text
 from runtime.config.keys import AUTO_THREADS, ONNXRUNTIME
 from runtime.config.settings import DEFAULT, Config
 from runtime.engines.onnxruntime.session_options import OptionsMaker
-from runtime.errors import ModelError
+from runtime.errors import ModelError, PlanError
 from runtime.formats.onnx_weights import without_links
+from runtime.formats.ort_reader import is_ort
 from runtime.graph.model import OnnxFile
 
 NAME = ONNXRUNTIME
 CPU_PROVIDER = "CPUExecutionProvider"
 WEIGHTS_FILE = "optimised-weights.bin"
+ORT_HAS_NO_TWIN = "the graph of a .ort file cannot be changed; open the .onnx file that it was made from"
 
 _UNKNOWN_OPERATOR = "is not a registered function/op"
 
@@ -65,7 +67,8 @@ class Opener:
     def open_serving(self, file: OnnxFile) -> Any:
         """Return the InferenceSession that answers requests."""
         if not self._maker.serves_as_given:
-            return self._open(file, b"", self._maker.for_serving())
+            options = self._maker.for_serving()
+            return self._session(_content_for(options, file), options)
         # Nothing may be added to the user's options, so only the model's path can lead to its external data.
         source: bytes | str = file.read()
         if file.folder and file.path:
@@ -77,17 +80,20 @@ class Opener:
 
     def open(self, file: OnnxFile, *, addition: bytes = b"", save_optimised_as: Path | None = None) -> Any:
         """Return a twin of the serving session. `addition` is a ModelProto to merge into the file's."""
-        options = self._options()
+        options = self._maker.for_twin()
         if save_optimised_as:
             options.optimized_model_filepath = str(save_optimised_as)
             options.add_session_config_entry(
                 "session.optimized_model_external_initializers_file_name", WEIGHTS_FILE
             )
-        return self._open(file, addition, options)
+        if is_ort(content := _content_for(options, file)):
+            raise PlanError(ORT_HAS_NO_TWIN)
+        # Protobuf merges messages that follow one another, so the weights need not be parsed.
+        return self._session(content + addition, options)
 
     def open_kernel(self, path: Path) -> Any:
         """An InferenceSession for one node of an optimised graph."""
-        options = self._options()
+        options = self._maker.for_twin()
         options.graph_optimization_level = self._library.GraphOptimizationLevel.ORT_DISABLE_ALL
         options.execution_mode = self._library.ExecutionMode.ORT_SEQUENTIAL
         # With an arena each, no kernel could reuse the memory that the one before left in the cache.
@@ -96,19 +102,6 @@ class Opener:
             1  # sessions cannot share a pool, so more would be more for each kernel
         )
         return self._session(str(path), options)
-
-    def _options(self) -> Any:
-        return self._maker.for_twin()
-
-    def _open(self, file: OnnxFile, addition: bytes, options: Any) -> Any:
-        _require_unchanged(file)
-        content, folder = without_links(file)
-        if folder:
-            options.add_session_config_entry(
-                "session.model_external_initializers_file_folder_path", str(folder)
-            )
-        # Protobuf merges messages that follow one another, so the weights need not be parsed.
-        return self._session(content + addition, options)
 
     def _session(self, source: bytes | str, options: Any) -> Any:
         providers = None if self._has_own_providers else list(self.config.providers)
@@ -122,6 +115,15 @@ class Opener:
         session.disable_fallback()
         session._model_bytes = None  # a copy of the weights, which only the fallback needs
         return session
+
+
+def _content_for(options: Any, file: OnnxFile) -> bytes:
+    """Return the model's bytes, and tell `options` where its external data lies."""
+    _require_unchanged(file)
+    content, folder = without_links(file)
+    if folder:
+        options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(folder))
+    return content
 
 
 def _require_unchanged(file: OnnxFile) -> None:

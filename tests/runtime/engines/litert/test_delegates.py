@@ -42,16 +42,16 @@ def test_each_way_to_name_a_delegate_serves_many_threads(scaler):
 
 
 @pytest.mark.skipif(why_no_clock(), reason="needs the clock")
-@pytest.mark.parametrize(("options", "rest"), [({}, "xnnpack"), ({"static": 1}, "litert")])
-def test_a_partition_is_timed_whole_and_says_so(scaler, options, rest, caplog, tmp_path):
+@pytest.mark.parametrize(("backends", "rest"), [("xnnpack;litert", "xnnpack"), ("litert", "litert")])
+def test_a_partition_is_timed_whole_and_says_so(scaler, backends, rest, caplog, tmp_path):
     listener = Listener(EventType.OPERATOR_INVOKE_EVENT)
-    with Session(MODEL, Config(delegates=[(scaler, options)])) as session:
+    with Session(MODEL, Config(delegates=scaler, backends=backends)) as session:
         with session.attach(listener):
             np.testing.assert_array_equal(session.run(X)[0], 8 * abs(X))
         with ArrowSink(tmp_path) as log, session.attach(TracingObserver(log)):
             session.run(X)
         (description,) = session.describe()
-    seen = [(e.tag, e.index, e.operator.backend, len(e.operator.covers)) for e in listener.events]
+    seen = [(e.tag, e.metadata1, e.operator.backend, len(e.operator.covers)) for e in listener.events]
     assert seen == [("DELEGATE", -2, "scaler", 2), ("ABS", 2, rest, 0), ("NEG", 3, "scaler", 0)]
     assert [operator.backend for operator in description.operators] == ["scaler", "scaler", rest, "scaler"]
     assert caplog.text.count("timed together") == 1
@@ -69,6 +69,7 @@ def test_a_loaded_delegate_answers_while_a_twin_gives_tensors(scaler, caplog):
 
 def test_stepping_is_refused_and_serving_goes_on(scaler):
     with Session(MODEL, Config(delegates=scaler, timing="stepwise")) as session:
+        session.prepare()
         error = session.attach(Listener(EventType.OPERATOR_INVOKE_EVENT)).error
         assert isinstance(error, PlanError)
         assert "under scaler" in str(error)

@@ -12,6 +12,7 @@ static void *create(void) { return calloc(1, sizeof(int)); }
 static const char *name(void) { return "Abs"; }
 static const char *any_provider(void) { return NULL; }
 static size_t one(void) { return 1; } /* as a count, and as the code of float */
+static int plain(void) { return 0; }  /* a required input or output, in ordinary memory */
 
 static void compute(int *runs, void *context) {
     void *input, *output;
@@ -26,7 +27,7 @@ static void compute(int *runs, void *context) {
 }
 
 static struct { uint32_t version; void *functions[64]; } operator = {
-    1, {create, name, any_provider, one, one, one, one, compute, free}};
+    13, {create, name, any_provider, one, one, one, one, compute, free, plain, plain, plain}};
 
 void *RegisterCustomOps(void *options, void **(*const *get_api)(uint32_t)) {
     void *domain;

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from instrument import UsageError
-from runtime import Config, ModelError, PlanError, Session, calibrate, quantize
+from runtime import Config, ModelError, PlanError, Session, calibrate
+from runtime.quantization import quantize
 from tests.runtime.engines.onnxruntime.common import (
     OPERATORS,
     TENSORS,
@@ -94,6 +95,7 @@ def test_the_users_options_stay_unchanged_and_only_the_serving_session_writes(tm
 def test_threads_and_provider_options_are_on_record():
     providers = [("CPUExecutionProvider", {"arena_extend_strategy": "kSameAsRequested"})]
     with Session(DENSE, Config(threads="auto", providers=providers, timing="stepwise")) as session:
+        session.prepare()
         assert session.attach(Listener(OPERATORS)).error is None
         np.testing.assert_array_equal(session.run(X)[0], bare(DENSE))
         properties = session.describe()[0].backends[0].properties
@@ -170,9 +172,10 @@ def test_an_ort_file_is_served_and_timed(tmp_path):
     for source in (path, path.read_bytes()):
         listener = observed(source)
         np.testing.assert_array_equal(listener.answer, bare(path))
-        assert [(e.tag, e.index, e.operator.name) for e in listener.operators] == [("FusedGemm", 0, "y")]
+        assert [(e.tag, e.metadata1, e.operator.name) for e in listener.operators] == [("FusedGemm", 0, "y")]
     with Session(path) as session:
         assert [(spec.name, spec.shape_signature) for spec in session.inputs] == [("x", (-1, 32))]
+        session.prepare()
         error = session.attach(Listener(TENSORS)).error
     assert isinstance(error, PlanError)
     assert ".onnx file" in str(error)
