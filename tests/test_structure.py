@@ -35,7 +35,7 @@ EXPORTS = {
         EngineRegistry Function FunctionSequence InferenceError InputError Kernel ModelDescription ModelError
         ModelFile OperatorDescription Plan PlanError PrepareConfig Region RunConfig Session SessionClosedError
         Setup Signature Tap TensorSpec WholeModel calibrate tap""",
-    "runtime.config": "KEYS TYPE_KEY_PREFIX",
+    "runtime.config": "KEYS TYPE_KEY_PREFIX as_text",
     "runtime.inputs": "format_shape random_samples read_batch read_samples read_targets",
     "runtime.quantization": """OnDeviceQuantization QuantizationError Report State model_size_bytes quantize
         quantize_on_device verify""",

@@ -121,6 +121,8 @@ class OnnxEngine(GraphEngine):
         """Set the timed plan up, the first time. Return whether this onnxruntime allows it."""
         if not (self._timing or self._fallback_note):
             try:
+                if self._opener and self._opener.profiles_every_run:
+                    raise PlanError("with enable_profiling set, onnxruntime does not profile single runs")
                 timing = Timing(RunProfiler(), ProfileReader(self.model))
             except PlanError as error:
                 self._fallback_note = f"Operators are timed stepwise, on a slower copy of the model: {error}."

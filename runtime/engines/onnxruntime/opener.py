@@ -48,7 +48,7 @@ class Opener:
                 "set the threads and the custom-operator libraries on it, and not in Config"
             )
         self.is_on_cpu = names == [CPU_PROVIDER] and not self._has_own_providers
-        self.has_threads = maker.has_threads
+        self.has_threads, self.profiles_every_run = maker.has_threads, maker.profiles_every_run
         self.has_hidden_kernels = bool(maker.given or config.custom_op_libraries)
         """Whether two sessions with the same graph may still differ, so that a twin must never answer."""
 

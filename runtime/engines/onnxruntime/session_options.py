@@ -41,6 +41,7 @@ class OptionsMaker:
         """Whether there is nothing to add to `given`, so that the serving session can have it as it is."""
         self._snapshot = self.given and self._copy_of(self.given)
         options = self.for_serving()  # a bad setting is refused before the model is loaded
+        self.profiles_every_run: bool = options.enable_profiling
         self.threads: int = options.intra_op_num_threads
         """Zero leaves the number to onnxruntime."""
         self.has_threads = self.threads != 1 or options.execution_mode != library.ExecutionMode.ORT_SEQUENTIAL
@@ -68,9 +69,10 @@ class OptionsMaker:
         return options
 
     def for_twin(self) -> Any:
-        """Return the same, but for the settings that make a session write files."""
+        """Return the same, but for the settings that make a session write files and logs."""
         options = self.for_serving()
         options.optimized_model_filepath, options.enable_profiling = "", False
+        options.log_severity_level = _LOG_ONLY_FATAL
         for key, value in _TWIN_ENTRIES.items():
             with suppress(RuntimeError):  # it has no such entry
                 if options.get_session_config_entry(key) != value:
