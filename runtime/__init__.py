@@ -7,7 +7,8 @@ from runtime.backends.base import Backend, Kernel, WholeModel
 from runtime.backends.registry import BackendRegistry
 from runtime.config.settings import Config
 from runtime.engines.adoption import Adoption
-from runtime.engines.base import BackendDescription, Engine, ModelDescription, OperatorDescription, Setup
+from runtime.engines.base import Engine, Setup
+from runtime.engines.description import BackendDescription, ModelDescription, OperatorDescription
 from runtime.engines.registry import EngineRegistry
 from runtime.errors import InferenceError, InputError, ModelError, PlanError, SessionClosedError
 from runtime.executors.function_sequence import DynamicTensorContext, Function, FunctionSequence

@@ -15,7 +15,8 @@ from instrument import Bus, EndReason, Observer, Sampler, StopRule, Subscription
 from runtime.backends.registry import BackendRegistry
 from runtime.config.keys import parse_flag, parse_keys
 from runtime.config.settings import PACKAGE, Config
-from runtime.engines.base import ModelDescription, Setup
+from runtime.engines.base import Setup
+from runtime.engines.description import ModelDescription
 from runtime.engines.registry import EngineRegistry
 from runtime.errors import InputError, ModelSourceError, SessionClosedError
 from runtime.executors.function_sequence import FunctionSequence

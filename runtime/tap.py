@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import Self
 
 from instrument import Bus, EndReason, Observer, Sampler, StopRule, Subscription, UsageError
-from runtime.engines.base import ModelDescription
+from runtime.engines.description import ModelDescription
 from runtime.engines.registry import EngineRegistry
 from runtime.tapping.hold import Hold
 

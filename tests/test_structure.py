@@ -16,13 +16,13 @@ NAMED_TUPLE_MEMBERS = "_asdict", "_fields", "_make", "_replace"
 
 EXPORTS = {
     "instrument": """Budget BufferedProfiler Bus CostKey CostSink Elapsed EndReason Event EventSink EventType
-        Every Extremes FlightRecorder FloatBlock InputSink Interval LatencyRecord MinMaxRecorder ModelInfo
-        NonFiniteWatch Observer OperatorInfo OptapError Probability Probe ProfileObserver Publisher RUN_TAG
-        RangeSink Reading Run RunRecord Runs SUBGRAPH_TAG Sampler ScopedDelegateOperatorProfile
+        Every Extremes FlightRecorder FloatBlock InputSink Interval LAUNCH_SUFFIX LatencyRecord MinMaxRecorder
+        ModelInfo NonFiniteWatch Observer OperatorInfo OptapError Probability Probe ProfileObserver Publisher
+        RUN_TAG RangeSink Reading Run RunRecord Runs SUBGRAPH_TAG Sampler ScopedDelegateOperatorProfile
         ScopedOperatorProfile ScopedProfile ScopedRuntimeInstrumentationProfile Source Spans Status Step Steps
         StopRule Subscription TelemetrySource TensorGroup TensorInfo TensorKey Tensors TracingObserver
         UsageError WAITING_COUNTER WholeRun add_runtime_instrumentation_event call_after_fork
-        raise_if_interruption LAUNCH_SUFFIX""",
+        raise_if_interruption""",
     "instrument.counters": """BackendProfilingContext BuiltinCounter Counter CounterClass CounterDirectory
         CounterRegistrar CounterService Interpolation Report""",
     "sinks": """ArrowSink ChromeTraceSink Diff ExecTimeSink FormatError MinMaxSink OutputExistsError Recording

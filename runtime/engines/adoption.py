@@ -4,12 +4,9 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
 
 from instrument import Publisher
-
-if TYPE_CHECKING:
-    from runtime.engines.base import ModelDescription
+from runtime.engines.description import ModelDescription
 
 
 class Adoption(ABC):

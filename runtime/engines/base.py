@@ -5,55 +5,17 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Literal, NamedTuple, Self
+from typing import ClassVar, Literal, Self
 
-from instrument import TelemetrySource
-from instrument.counters import BackendProfilingContext
 from runtime.backends.base import Backend, Meter
 from runtime.backends.registry import BackendRegistry
 from runtime.config.settings import Config
 from runtime.engines.adoption import Adoption
+from runtime.engines.description import ModelDescription
 from runtime.executors.function_sequence import FunctionSequence
 from runtime.formats.loading import ModelFile
 from runtime.inputs.signature import Signature
 from runtime.planning.plans import FUSED, Plan
-
-
-class OperatorDescription(NamedTuple):
-    """One operator of a model, as `optap inspect` lists it."""
-
-    subgraph: int
-    index: int  # type: ignore[assignment]
-    type: str
-    name: str = ""
-    backend: str = ""
-    output_shapes: Sequence[tuple[int, ...]] = ()
-    note: str = ""
-    """Why it runs where it does, if that is not the first choice."""
-
-
-class BackendDescription(NamedTuple):
-    """Something that does a model's arithmetic. Each gets telemetry events and counters under its name."""
-
-    name: str
-    properties: Mapping[str, str] = {}
-    weights_bytes: int = 0
-    source: TelemetrySource = TelemetrySource.CUSTOM_DELEGATE
-    counters: BackendProfilingContext | None = None
-
-
-@dataclass(frozen=True)
-class ModelDescription:
-    """What an engine says of its model, for logs, telemetry and `optap inspect`."""
-
-    name: str
-    hash: str = ""
-    operators: Sequence[OperatorDescription] = ()
-    backends: Sequence[BackendDescription] = ()
-    facts: Mapping[str, Any] = field(default_factory=dict)
-    """Anything more for the settings event, such as the number of subgraphs."""
-    notes: Sequence[str] = ()
-    """Sentences that tell a user what cannot be observed in this model, and why."""
 
 
 @dataclass

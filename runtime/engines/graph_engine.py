@@ -5,7 +5,8 @@ from __future__ import annotations
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 
-from runtime.engines.base import BackendDescription, Engine, ModelDescription, OperatorDescription
+from runtime.engines.base import Engine
+from runtime.engines.description import BackendDescription, ModelDescription, OperatorDescription
 from runtime.graph.dot import as_dot
 from runtime.graph.model import Model
 from runtime.inputs.signature import signatures_of

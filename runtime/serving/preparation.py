@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from instrument import Bus, UsageError
-from runtime.engines.base import BackendDescription, ModelDescription, Setup
+from runtime.engines.base import Setup
+from runtime.engines.description import BackendDescription, ModelDescription
 from runtime.serving.dispatcher import Dispatcher, StatefulDispatcher
 from runtime.serving.package import Package, PackageRunner, Runner
 from sinks.text import printable

@@ -23,7 +23,8 @@ from instrument import (
 from runtime.backends.litert.clock import COUNT, IS_ON, Clock
 from runtime.backends.litert.clock_keeping import clock_of
 from runtime.engines.adoption import Adoption
-from runtime.engines.base import Engine, ModelDescription
+from runtime.engines.base import Engine
+from runtime.engines.description import ModelDescription
 from runtime.engines.litert.layout import Mapper
 from runtime.engines.litert.origin import Mapping, find_mapping
 from runtime.engines.litert.stand_in import native_of, other_holders, rewire_runners, unchecked
@@ -117,6 +118,10 @@ class InterpreterAdoption(WholeRunAdoption):
                 except PlanError as error:
                     self._why_no_tensors = str(error)
             super().ready_for(wants, wants_live)
+
+    def drain(self) -> None:
+        if self._twin:
+            self._twin.drain()
 
     def remove(self) -> None:
         if not self._is_runner and (interpreter := self._interpreter()):

@@ -18,7 +18,8 @@ from runtime.backends.registry import BackendRegistry
 from runtime.config.keys import DEFAULT_BACKENDS, ONNXRUNTIME
 from runtime.config.settings import Config
 from runtime.engines.adoption import Adoption
-from runtime.engines.base import BackendDescription, ModelDescription, Setup
+from runtime.engines.base import Setup
+from runtime.engines.description import BackendDescription, ModelDescription
 from runtime.engines.graph_engine import GraphEngine
 from runtime.engines.litert.adoption import adopt
 from runtime.engines.litert.building import PlanBuilder
@@ -202,7 +203,7 @@ class LiteRtEngine(GraphEngine):
         times = wants & (_OPERATORS | _KERNELS) if TIMED in self.serving_plans else 0
         if wants & _TENSORS:
             return f"{TAPPED}-{TIMED}" if times else TAPPED
-        return _TIMED_PLANS[times] if times else FUSED
+        return TIMED_PLANS[times] if times else FUSED
 
     def _is_timed(self) -> bool:
         """Whether operators are timed on the serving instance."""

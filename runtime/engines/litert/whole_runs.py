@@ -10,7 +10,7 @@ from typing import Any, cast
 
 from instrument import Bus, EventType, Probe, Publisher
 from runtime.engines.adoption import Adoption
-from runtime.engines.base import ModelDescription
+from runtime.engines.description import ModelDescription
 from runtime.engines.litert.stand_in import StandIn
 from runtime.errors import PlanError
 from runtime.executors.base import timing_subgraph

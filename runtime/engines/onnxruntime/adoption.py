@@ -11,7 +11,7 @@ from typing import Any
 from instrument import EventType, Publisher
 from runtime.config.settings import Config
 from runtime.engines.adoption import Adoption
-from runtime.engines.base import BackendDescription, ModelDescription
+from runtime.engines.description import BackendDescription, ModelDescription
 from runtime.engines.onnxruntime.calls import Calls
 from runtime.engines.onnxruntime.interception import set_class, tapped_class
 from runtime.engines.onnxruntime.opener import NAME, Opener

@@ -11,7 +11,8 @@ import numpy as np
 
 from instrument import EventType, raise_if_interruption
 from runtime.engines.adoption import Adoption
-from runtime.engines.base import BackendDescription, ModelDescription, Setup
+from runtime.engines.base import Setup
+from runtime.engines.description import BackendDescription, ModelDescription
 from runtime.engines.graph_engine import GraphEngine
 from runtime.engines.onnxruntime.adoption import SessionAdoption, session_class
 from runtime.engines.onnxruntime.fused import SessionModel

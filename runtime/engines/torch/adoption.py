@@ -11,7 +11,7 @@ import torch
 
 from instrument import LAUNCH_SUFFIX, Bus, EventType, Probe, Publisher
 from runtime.engines.adoption import Adoption
-from runtime.engines.base import BackendDescription, ModelDescription, OperatorDescription
+from runtime.engines.description import BackendDescription, ModelDescription, OperatorDescription
 from runtime.engines.torch.door import Call, Door, close_door, is_being_traced
 from runtime.engines.torch.recording import (
     OPERATORS,

@@ -5,7 +5,8 @@ from __future__ import annotations
 import sys
 
 from runtime.engines.adoption import Adoption
-from runtime.engines.base import Engine, ModelDescription
+from runtime.engines.base import Engine
+from runtime.engines.description import ModelDescription
 from runtime.errors import PlanError
 from runtime.planning.plans import Plan
 
