@@ -120,6 +120,6 @@ def _spans(runs: Collection[int] | str | None) -> list[tuple[int, int]] | None:
     if not isinstance(runs, str):
         return None if runs is None else [(run, run) for run in runs]
     found = [re.fullmatch(r"(\d+)(?:-(\d+))?", part) for part in "".join(runs.split()).split(",")]
-    if not all(span and int(span[1]) <= int(span[2] or span[1]) for span in found):
+    if not all(found):
         raise UsageError(f"{runs!r} is not a selection of runs; write it as 3,10-20")
     return [(int(span[1]), int(span[2] or span[1])) for span in found if span]
