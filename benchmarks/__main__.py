@@ -1,34 +1,15 @@
 """Runs the named groups of benchmarks, or all, and prints each ratio beside its bar."""
 
 import importlib
+import pkgutil
 import subprocess
 import sys
+from pathlib import Path
 
 from benchmarks.harness import CORPUS
 
-GROUPS = (
-    "bus",
-    "tracing",
-    "tap_litert",
-    "corpus",
-    "busy",
-    "numpy_backend",
-    "executors",
-    "scheduler",
-    "ranges",
-    "quantization",
-    "minilm",
-    "tap_onnx",
-    "tap_torch",
-    "kernels",
-    "watching",
-    "training",
-    "scale",
-    "peers",
-    "calibrators",
-    "diff",
-    "service",
-)
+_MODULES = (module.name for module in pkgutil.iter_modules([str(Path(__file__).parent)]))
+GROUPS = tuple(name for name in _MODULES if name != "harness" and not name.startswith("_"))
 
 
 def main(groups):

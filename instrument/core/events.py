@@ -83,6 +83,14 @@ class OperatorInfo:
     size_bytes: int = 0
     """The total size of its inputs, weights and outputs."""
     is_quantized: bool = False
+    layer: tuple[str, ...] = ()
+    """The layers of the network that it lies in, from the outermost to the innermost."""
+    dtype: str = ""
+    """The type that it computes in, by numpy's name."""
+    multiply_adds: int = 0
+    """How many one call does, or 0 if its shapes do not tell."""
+    memory_bytes: int = 0
+    """What the engine says that one call allocates, or 0 if it does not say."""
 
 
 class Reading(NamedTuple):
