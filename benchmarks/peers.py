@@ -3,18 +3,16 @@
 import tempfile
 
 from benchmarks.bus import Listener, statement
-from benchmarks.harness import CORPUS, RESNET, Result, compare, repeated
+from benchmarks.harness import CORPUS, RESNET, Result, added_megabytes, compare, repeated
 from benchmarks.ranges import recorded
-from benchmarks.tracing import plan_megabytes, with_peer
+from benchmarks.tracing import SERVING, with_peer
 from instrument import Bus, TracingObserver
 from sinks import ArrowSink
 from tests.recorder import serve
 
-PLANS = {
-    "timed": ("OPERATOR_INVOKE_EVENT", "auto"),
-    "stepwise": ("OPERATOR_INVOKE_EVENT", "stepwise"),
-    "tapped": ("TENSOR_EVENT", "auto"),
-}
+TIMES = "session.attach(BufferedProfiler(1, mask=EventType.OPERATOR_INVOKE_EVENT))"
+TENSORS = "import instrument; session.attach(instrument.NonFiniteWatch())"
+PLANS = {"timed": (TIMES, "auto"), "stepwise": (TIMES, "stepwise"), "tapped": (TENSORS, "auto")}
 
 
 def scopes():
@@ -59,6 +57,8 @@ def run():
     for name in ("vww", "anomaly"):
         yield from small_model(name)
     for path in (RESNET, CORPUS / "models/deeplabv3_257_float.tflite"):
-        for plan, audience in PLANS.items():
-            yield Result(f"{path.stem}, MB that the {plan} plan adds", plan_megabytes(path, *audience))
+        for plan, (attach, timing) in PLANS.items():
+            serving = SERVING.format(path=str(path), timing=timing)
+            added = added_megabytes(serving, f"{attach}\nfor _ in range(10): session.run(*inputs)")
+            yield Result(f"{path.stem}, MB that the {plan} plan adds", added)
     yield long_recording()
