@@ -12,8 +12,8 @@ from typing import Any
 import pyarrow as pa
 
 from instrument import LatencyRecord, ModelInfo, OperatorInfo, Source
-from sinks.arrow.columns import from_rows
-from sinks.arrow.schema import DESCRIPTIONS, KEY_COLUMNS
+from sinks.arrow.columns import as_int64, from_rows
+from sinks.arrow.schema import AMOUNTS, DESCRIPTIONS, KEY_COLUMNS
 from sinks.text import as_json, as_text
 
 Row = dict[str, Any]
@@ -58,8 +58,24 @@ class Catalog:
             "output_shapes": [list(map(int, shape)) for shape in operator.output_shapes],
             "covers": list(map(as_text, operator.covers)),
         }
+        is_new = not self.row("operators", *key)
         first = self.row("operators", *key) or self._put("operators", *key, *described.values())
-        return {column: value for column, value in described.items() if first[column] != value}
+        differences = {column: value for column, value in described.items() if first[column] != value}
+        return differences | self._note_facts(key, operator, is_new=is_new)
+
+    def _note_facts(self, key: Key, operator: OperatorInfo, *, is_new: bool) -> Row:
+        """Returns the amounts that differ from the first ones, and notes that they vary."""
+        amounts = {name: as_int64(getattr(operator, name)) for name in AMOUNTS}
+        if not (first := self.row("operator_facts", *key)):
+            if not (operator.layer or operator.dtype or any(amounts.values())):
+                return {}
+            texts = list(map(as_text, operator.layer)), as_text(operator.dtype)
+            first = self._put("operator_facts", *key, *texts, *(n * is_new for n in amounts.values()), [])
+        differences = {name: amount for name, amount in amounts.items() if first[name] != amount}
+        if newly_varying := [name for name in differences if name not in first["varying"]]:
+            first["varying"] += newly_varying
+            self.changed.add("operator_facts")
+        return differences
 
     def note_latencies(self, records: Iterable[LatencyRecord]) -> None:
         for record in records:

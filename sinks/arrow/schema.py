@@ -53,21 +53,24 @@ COUNTERS = _table(
     category=_TEXT,
 )
 
+AMOUNTS = ("multiply_adds", "size_bytes", "memory_bytes")
+"""The facts about an operator that follow its shapes, and so may differ from call to call."""
+
+_OPERATOR = {"source": _TEXT, "model": pa.int32(), "event_type": pa.int32(), "subgraph": _INT, "index": _INT}
+_OPERATOR |= {"phase": _TEXT, "type": _TEXT}
+
 DESCRIPTIONS = {
     "sources": _table(source=_TEXT, host=_TEXT, pid=_INT, wall_ns=_INT, clock_ns=_INT, optap=_TEXT),
     "models": _table(source=_TEXT, model=pa.int32(), name=_TEXT, hash=_TEXT, properties=_TEXT),
     "operators": _table(
-        source=_TEXT,
-        model=pa.int32(),
-        event_type=pa.int32(),
-        subgraph=_INT,
-        index=_INT,
-        phase=_TEXT,
-        type=_TEXT,
-        name=_TEXT,
-        input_shapes=_SHAPES,
-        output_shapes=_SHAPES,
-        covers=pa.list_(_TEXT),
+        **_OPERATOR, name=_TEXT, input_shapes=_SHAPES, output_shapes=_SHAPES, covers=pa.list_(_TEXT)
+    ),
+    "operator_facts": _table(
+        **_OPERATOR,
+        layer=pa.list_(_TEXT),
+        dtype=_TEXT,
+        **dict.fromkeys(AMOUNTS, _INT),
+        varying=pa.list_(_TEXT),
     ),
     "latencies": _table(source=_TEXT, model=pa.int32(), latency_ns=_INT, count=_INT),
     "felt": _table(source=_TEXT, model=pa.int32(), plan=_TEXT, latency_ns=_INT, count=_INT),
@@ -82,6 +85,7 @@ KEY_COLUMNS = {
     "sources": 1,
     "models": 2,
     "operators": len(OPERATOR_KEY),
+    "operator_facts": len(OPERATOR_KEY),
     "latencies": 3,
     "felt": 4,
     "failures": 2,

@@ -1,0 +1,106 @@
+"""Joins what a log says about each operator to its times."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import pyarrow as pa
+
+from instrument import EventType
+from sinks.analysis.identity import OPERATOR_COLUMNS, Models, OperatorKey
+from sinks.arrow.catalog import Catalog, Row
+from sinks.arrow.schema import AMOUNTS
+from sinks.layer_names import Layer, layer_of_name, shared_start
+
+OPERATOR_FACT_COLUMNS = {
+    "layer": pa.string(),
+    "dtype": pa.string(),
+    "multiply_adds": pa.int64(),
+    "bytes": pa.int64(),
+    "gflops": pa.float64(),
+    "memory_bytes": pa.int64(),
+}
+
+_OPERATOR = int(EventType.OPERATOR_INVOKE_EVENT)
+_UNMAPPED_PREFIXES = "unmapped ", "layout change "
+# onnxruntime cuts its times to whole microseconds, so a rate from less than this could be far too high.
+_SHORTEST_FOR_RATE_NS = 2000
+
+
+class Facts(NamedTuple):
+    """What is known of one operator. An amount is for one call, and None if it is not known."""
+
+    layer: Layer
+    separator: str
+    """What stands between the parts of its layer: a dot for a PyTorch module, and otherwise a slash."""
+    dtype: str | None
+    multiply_adds: int | None
+    size_bytes: int | None
+    memory_bytes: int | None
+    is_work_unknown: bool
+    """Whether it does multiply-adds, but not the same number in every call."""
+
+
+def with_operator_facts(operator_rows: Iterable[Row], catalog: Catalog, models: Models) -> list[Row]:
+    """Return copies of a summary's operator rows, with the `OPERATOR_FACT_COLUMNS` added."""
+    return [
+        row
+        | {"layer": facts.separator.join(facts.layer), "dtype": facts.dtype}
+        | {"multiply_adds": facts.multiply_adds, "bytes": facts.size_bytes}
+        | {"gflops": gflops(facts.multiply_adds, row["mean_ns"]), "memory_bytes": facts.memory_bytes}
+        for row, facts in facts_of(operator_rows, catalog, models)
+    ]
+
+
+def gflops(multiply_adds: float | None, duration_ns: float) -> float | None:
+    """A multiply-add counts as two operations."""
+    return 2 * multiply_adds / duration_ns if multiply_adds and duration_ns >= _SHORTEST_FOR_RATE_NS else None
+
+
+def facts_of(operator_rows: Iterable[Row], catalog: Catalog, models: Models) -> list[tuple[Row, Facts]]:
+    """Pair each row with its facts. A row's `mean_amounts`, if it has them, replace the catalog's."""
+    described = _by_operator(catalog, "operator_facts", models)
+    unmapped = _by_operator(catalog, "operators", models, only_unmapped=True)
+    pairs = []
+    for row in operator_rows:
+        key = tuple(row[column] for column in OPERATOR_COLUMNS)
+        logged = described.get(key, [])
+        layer = tuple(logged[0]["layer"]) if logged else ()
+        layer = layer or _layer_in_names(row, unmapped[key][0]["covers"] if key in unmapped else ())
+        amounts = row.get("mean_amounts") or {name: _steady(logged, name) for name in AMOUNTS}
+        multiply_adds, size_bytes, memory_bytes = (amounts[name] or None for name in AMOUNTS)
+        separator = "." if ".".join(layer) == row["name"] else "/"
+        dtype = ", ".join(sorted({each["dtype"] for each in logged} - {""})) or None
+        is_unknown = not multiply_adds and any(each["multiply_adds"] for each in logged)
+        pairs.append(
+            (row, Facts(layer, separator, dtype, multiply_adds, size_bytes, memory_bytes, is_unknown))
+        )
+    return pairs
+
+
+def _by_operator(
+    catalog: Catalog, table: str, models: Models, *, only_unmapped: bool = False
+) -> dict[OperatorKey, list[Row]]:
+    """Gather the rows in which different processes describe the same operator."""
+    found: dict[OperatorKey, list[Row]] = {}
+    for (source, model, event_type, subgraph, index, phase, type), row in catalog.tables[table].items():
+        if event_type == _OPERATOR and (index < 0 or not only_unmapped):
+            found.setdefault((models.of(source, model).number, subgraph, index, phase, type), []).append(row)
+    return found
+
+
+def _steady(logged: list[Row], amount: str) -> int | None:
+    """Return the amount only if every call had the same, since one call's would not fit the mean time."""
+    values = {None if amount in row["varying"] else row[amount] for row in logged}
+    return values.pop() if len(values) == 1 else None
+
+
+def _layer_in_names(row: Row, covers: Iterable[str]) -> Layer:
+    """A kernel that serves several operators lies in the layer that holds them all."""
+    if layers := [layer for name in covers if (layer := layer_of_name(name))]:
+        return shared_start(layers)
+    name = row["name"] or ""
+    for prefix in _UNMAPPED_PREFIXES if row["index"] < 0 else ():
+        name = name.removeprefix(prefix)
+    return layer_of_name(name, row["type"])
