@@ -28,8 +28,10 @@ EXPORTS = {
     "sinks": """ArrowSink ChromeTraceSink Diff ExecTimeSink FormatError MinMaxSink OutputExistsError Recording
         ReplaySink Selection Summary diff export read_counters read_event_batches read_events read_ranges
         report summarize""",
+    "sinks.analysis.layers": "LAYERS_SCHEMA OPERATOR_FACT_COLUMNS layer_rows with_operator_facts",
     "sinks.exec_time": "ExecTimeSink ExecTimes UNSUPPORTED_US read_exec_times",
     "sinks.files": "StrPath refuse_existing written_atomically",
+    "sinks.layer_names": "Layer NO_LAYER layer_of_module layer_of_name",
     "sinks.text": "counted printable",
     "runtime": """Adoption Backend BackendDescription BackendRegistry Config DynamicTensorContext Engine
         EngineRegistry Function FunctionSequence InferenceError InputError Kernel ModelDescription ModelError
