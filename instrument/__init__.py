@@ -1,5 +1,6 @@
 """The event bus and its observers. Knows no model format, file format or engine."""
 
+from instrument.annotations import annotate
 from instrument.bus import Bus
 from instrument.core.batches import Spans, Step, Steps, TensorGroup, TensorInfo, Tensors, WholeRun
 from instrument.core.events import (
@@ -16,6 +17,7 @@ from instrument.core.events import (
     Source,
     Status,
 )
+from instrument.core.facts import RequestFacts
 from instrument.core.observer import Observer
 from instrument.core.probe import Probe
 from instrument.core.publisher import Publisher
@@ -85,6 +87,7 @@ __all__ = [
     "Publisher",
     "RangeSink",
     "Reading",
+    "RequestFacts",
     "Run",
     "RunRecord",
     "Runs",
@@ -109,6 +112,7 @@ __all__ = [
     "UsageError",
     "WholeRun",
     "add_runtime_instrumentation_event",
+    "annotate",
     "call_after_fork",
     "raise_if_interruption",
 ]

@@ -10,8 +10,11 @@ from numpy.typing import NDArray
 
 from instrument.core.batches import Spans, TensorGroup
 from instrument.core.events import Event, ModelInfo, Reading, Source
+from instrument.core.facts import RequestFacts
 from instrument.core.subscription import LatencyRecord
 from instrument.errors import UsageError
+
+_UNCHANGING = type(None), RequestFacts, Reading
 
 
 @dataclass(slots=True)
@@ -44,7 +47,7 @@ class RunRecord:
     @property
     def has_data(self) -> bool:
         """Whether an event carries an object of the caller's, which may change after `write_run` returns."""
-        return any(isinstance(e, Event) and not isinstance(e.data, Reading | None) for e in self.entries)
+        return any(isinstance(e, Event) and not isinstance(e.data, _UNCHANGING) for e in self.entries)
 
 
 class EventSink(Protocol):

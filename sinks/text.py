@@ -5,6 +5,9 @@ from __future__ import annotations
 import json
 from typing import Any
 
+from instrument import RequestFacts
+from sinks.facts import facts_as_json
+
 __all__ = ["counted", "printable"]
 
 
@@ -16,6 +19,8 @@ def as_text(value: object) -> str:
 
 def as_json(value: Any) -> str:
     """Strict JSON. NaN and the infinities become strings, as does anything else that JSON lacks."""
+    if type(value) is RequestFacts:
+        return facts_as_json([value])[0]
     try:
         plain = json.loads(json.dumps(value, default=_plain), parse_constant=str)
     except (TypeError, ValueError, RecursionError):  # keys that are not text, or a cycle

@@ -1,6 +1,6 @@
 """The bus and the life of a run. Read the files in this order; each imports only those before it.
 
-1. events.py: what is published, one event at a time.
+1. events.py: what is published, one event at a time. facts.py has what a run's own event carries.
 2. batches.py: many events in one object, which is much cheaper.
 3. observer.py: the hooks that receive both.
 4. subscription.py: one observer's stay on a bus, and which runs it takes.

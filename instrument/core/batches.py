@@ -15,7 +15,8 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from instrument.core.events import Event, EventType, Frame, ModelInfo, OperatorInfo, Source, Status
+from instrument.core.events import RUN_TYPE, Event, EventType, Frame, ModelInfo, OperatorInfo, Source, Status
+from instrument.core.facts import RequestFacts
 from instrument.errors import UsageError
 from instrument.extremes import FloatBlock, extremes_of
 
@@ -91,7 +92,10 @@ class Spans:
         times_ns: Sequence[int],
         failed: Collection[int] = (),
         thread: int = 0,
+        facts: RequestFacts | None = None,
     ) -> None:
+        self.facts = facts
+        """The request's facts, if the first step is its `invoke`."""
         self.frame, self.parent, self.steps = frame, parent, steps
         self.times_ns, self.failed, self.thread = times_ns, failed, thread or frame.state.thread.id
         self.types, self.size = steps.types, steps.size
@@ -107,6 +111,7 @@ class Spans:
         times_ns = event.start_ns, event.start_ns + event.duration_ns
         spans = cls(event.frame, event.parent, steps, times_ns, [0] * bool(event.status))
         spans.first_id, spans.thread = event.id, event.thread
+        spans.facts = event.data if type(event.data) is RequestFacts else None
         return spans
 
     def filtered(self, mask: int) -> Spans:
@@ -114,7 +119,8 @@ class Spans:
         steps, positions = self.steps.filtered(mask)
         times_ns = [time_ns for i in positions for time_ns in self.times_ns[2 * i : 2 * i + 2]]
         failed = [new for new, old in enumerate(positions) if old in self.failed]
-        return Spans(self.frame, self.parent, steps, times_ns, failed, self.thread)
+        facts = self.facts if mask & RUN_TYPE else None
+        return Spans(self.frame, self.parent, steps, times_ns, failed, self.thread, facts)
 
     def events(self) -> list[Event]:
         """Make the events that it stands for, in the order that they began."""
@@ -132,13 +138,15 @@ class Spans:
             is_kernel = step.type is EventType.DELEGATE_OPERATOR_INVOKE_EVENT
             event.metric = event.duration_ns // 1000 if is_kernel else step.metric
             events.append(event)
+        if events:
+            events[0].data = self.facts
         return events
 
 
 class LateSpans(Spans):
     """Spans that are worked out only when they are first read, which a sink does on its own thread."""
 
-    failed = ()
+    failed, facts = (), None
 
     def __init__(
         self, frame: Frame, parent: Event | None, read: Callable[[], Timings], types: int, size: int
@@ -168,6 +176,7 @@ class WholeRun(NamedTuple):
     start_ns: int
     times: bytes
     """Each step's start and end in nanoseconds, as native 64-bit integers."""
+    facts: RequestFacts
 
 
 @dataclass(frozen=True, slots=True)

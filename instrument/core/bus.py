@@ -11,12 +11,13 @@ from weakref import WeakKeyDictionary
 
 import blinker
 
-from instrument.core.events import TELEMETRY_TYPES, BusState, Event, EventType, ModelInfo, Source
+from instrument.core.events import RUN_TYPE, TELEMETRY_TYPES, BusState, Event, EventType, ModelInfo, Source
 from instrument.core.observer import Observer
 from instrument.core.places import Place
 from instrument.core.routing import Audience, Routing, deliver
 from instrument.core.subscription import Subscription
 from instrument.forking import call_after_fork
+from instrument.pauses import watch_pauses
 from instrument.sampling.samplers import Sampler
 from instrument.sampling.stop_rules import StopRule
 
@@ -131,6 +132,7 @@ class BaseBus:
         }
         self.outside.audience.routes, self.outside.audience.mask = routes, sum(routes)
         self.idle = not attached
+        watch_pauses(self, any(s.hooks.mask & RUN_TYPE for s in attached))
 
     def _after_fork(self) -> None:
         self._lock, self.state = threading.RLock(), BusState(self)

@@ -7,18 +7,18 @@ as a run needs more, it opens its `Run` after all and goes on as any other.
 from __future__ import annotations
 
 import struct
-from time import perf_counter_ns
-from typing import Any, NamedTuple
+from time import perf_counter_ns, thread_time_ns
+from typing import NamedTuple
 
+from instrument.annotations import current_context
 from instrument.core.batches import WholeRun
 from instrument.core.events import BusState, ModelInfo
+from instrument.core.facts import Outset, facts_since, new_tuple
 from instrument.core.places import Place
 from instrument.core.probe import NO_STEPS, Probe, inside_invoke
 from instrument.core.routing import Audience, Routing
 from instrument.core.runs import OpenRun, Part
 from instrument.core.subscription import Subscription
-
-_new_tuple: Any = tuple.__new__  # a NamedTuple's own constructor runs Python
 
 
 class Lane(NamedTuple):
@@ -49,6 +49,8 @@ class DirectProbe(Probe):
         self.state, self.model, self._weight = state, model, weight
         self.subgraph = self.wants_live = self._finisher = 0
         self.plan, self.cold, self.part, self._steps, self._times_ns = "", False, None, NO_STEPS, ()
+        self.input_shapes = ()
+        self._outset: Outset = state.thread.id, current_context(), thread_time_ns()
         self._start_ns = perf_counter_ns()
 
     def open_part(self, outer: Place | None, *, is_scope: bool = False, serves: bool = True) -> Part:
@@ -71,8 +73,10 @@ class DirectProbe(Probe):
                     self._finisher, run, first_id = -1, state.runs, state.events
                     state.runs, state.events = run + 1, first_id + steps.size
                     kind = state.source, self.model, self.plan, self.cold, steps
-                    whole = kind, run, self._weight, first_id, state.thread.id, self._start_ns, times
-                    taker.leave_whole(self, _new_tuple(WholeRun, whole))
+                    thread, start_ns = state.thread.id, self._start_ns
+                    facts = facts_since(self._outset, thread, start_ns, end_ns, self.input_shapes)
+                    whole = kind, run, self._weight, first_id, thread, start_ns, times, facts
+                    taker.leave_whole(self, new_tuple(WholeRun, whole))
                     return
         self._open_run()
         super()._finish(failed)

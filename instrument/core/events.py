@@ -42,6 +42,8 @@ class EventType(IntFlag):
 
 
 # Masks are kept as plain ints, because IntFlag arithmetic is too slow for a serving path.
+RUN_TYPE = int(EventType.GENERAL_RUNTIME_INSTRUMENTATION_EVENT)
+"""The type of a run's own event."""
 OPERATOR_TYPES = int(EventType.OPERATOR_INVOKE_EVENT | EventType.DELEGATE_OPERATOR_INVOKE_EVENT)
 TELEMETRY_TYPES = sum(type for type in EventType if str(type.name).startswith("TELEMETRY"))
 COSTLY_TYPES = OPERATOR_TYPES | int(EventType.TENSOR_EVENT | EventType.TRIAL_EVENT)

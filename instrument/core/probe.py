@@ -9,13 +9,15 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager
-from time import perf_counter_ns
+from time import perf_counter_ns, thread_time_ns
 from typing import Any, Self
 
+from instrument.annotations import current_context
 from instrument.core.batches import LateSpans, Spans, Step, Steps, TensorGroup, Tensors, Timings
 from instrument.core.events import (
     COSTLY_TYPES,
     RUN_TAG,
+    RUN_TYPE,
     SUBGRAPH_TAG,
     BusState,
     Event,
@@ -25,6 +27,7 @@ from instrument.core.events import (
     OperatorInfo,
     Status,
 )
+from instrument.core.facts import Outset, Shapes, facts_since
 from instrument.core.places import Place
 from instrument.core.routing import Audience, deliver, deliver_spans
 from instrument.core.runs import OpenRun, Part
@@ -56,6 +59,11 @@ class Probe(Frame):
         self.part: Part | None = None
         self._steps, self._finisher = NO_STEPS, 0
         self._times_ns: Sequence[int] = ()
+        self.input_shapes: Shapes = ()
+        """Set it to the shapes of the request's inputs, at any time before `finish`."""
+        self._outset: Outset | None = None
+        if audience.mask & RUN_TYPE:
+            self._outset = state.thread.id, current_context(), thread_time_ns()
 
     def set_plan(self, name: str, *, cold: bool = False) -> None:
         """Name the way in which this run is executed. Statistics never mix runs of different plans."""
@@ -173,7 +181,7 @@ class Probe(Frame):
         part = Part(self.state, self.audience, self.run, self.model, outer)
         part.plan, part.cold, part.subgraph = self.plan, self.cold, self.subgraph
         part.publisher, part.is_scope, part.serves = self.publisher, is_scope, serves
-        self.part = part
+        self.part, part.outset = part, self._outset
         part.open(start_ns=0 if self.wants_live or outer else self.run.start_ns)
         if self._steps:
             self.spans(self._steps, self._times_ns)
@@ -184,6 +192,7 @@ class Probe(Frame):
         has_skippers = len(run.asked) > len(run.weights) and not self.wants & COSTLY_TYPES
         if self.part or (not self._finisher and (failed or has_skippers)):
             part = self.part or self.open_part(None)
+            part.input_shapes = self.input_shapes or part.input_shapes
             part.close(Status.ERROR if failed else 0)
             return
         is_first, self._finisher = not self._finisher, self._finisher or thread
@@ -192,7 +201,10 @@ class Probe(Frame):
         if is_first and self.audience.spans:
             steps = self._steps.cache.get(self.subgraph) or inside_invoke(self._steps, self.subgraph)
             times_ns = run.start_ns, end_ns, *self._times_ns, end_ns, end_ns
-            deliver_spans(self.audience.spans, Spans(self, None, steps, times_ns, (), thread))
+            facts = self._outset and facts_since(
+                self._outset, thread, run.start_ns, end_ns, self.input_shapes
+            )
+            deliver_spans(self.audience.spans, Spans(self, None, steps, times_ns, (), thread, facts))
         run.ended = True
         run.end(end_ns, self)
 

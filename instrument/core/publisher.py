@@ -153,7 +153,7 @@ class Publisher(Entrance):
         if not isinstance(outer.run, OpenRun):
             return None
         probe = Probe(outer.state, outer.run, outer.audience, outer.model, self)
-        part = probe.part = Part(outer.state, outer.audience, outer.run, outer.model, None)
+        part = probe.part = Part(outer.state, outer.audience, outer.run, outer.model, outer)
         part.innermost, part.plan, part.cold, part.serves = outer.innermost, outer.plan, outer.cold, False
         outer.run.open_parts[part] = None
         return None if outer.run.ended else probe

@@ -9,7 +9,9 @@ from __future__ import annotations
 from collections import deque
 from time import perf_counter_ns
 
+from instrument.annotations import NO_CONTEXT, Context, merged
 from instrument.core.events import COSTLY_TYPES, RUN_TAG, SUBGRAPH_TAG, Event, EventType, Frame, Run, Status
+from instrument.core.facts import Outset, RequestFacts, Shapes, facts_since
 from instrument.core.places import Place
 from instrument.core.routing import Routing
 from instrument.core.subscription import Subscription
@@ -75,6 +77,11 @@ class Part(Place):
     """Whether its duration is a request's latency, unlike that of a training step."""
     watch: object = None
     """For a scope, a weak reference to it that calls `abandon` if the program drops it."""
+    outset: Outset | None = None
+    """None if nobody hears its `invoke` event."""
+    input_shapes: Shapes = ()
+    inner_context: Context = NO_CONTEXT
+    """What the parts inside it were told about the request."""
     subgraph = _start_ns = _closer = 0
     _invoke: Event | None = None
 
@@ -113,8 +120,26 @@ class Part(Place):
                 run.end(end_ns, self)
                 run.ender = None
 
+    def _facts(self, outset: Outset, start_ns: int, end_ns: int) -> RequestFacts:
+        """Return this part's facts. A program's own scope learns from them what it was not told itself."""
+        thread, context, cpu_ns = outset
+        if self.inner_context is not NO_CONTEXT:
+            context = merged(context, self.inner_context)
+        facts = facts_since((thread, context, cpu_ns), self._closer, start_ns, end_ns, self.input_shapes)
+        place = self.outer
+        while place and place.run is self.run:
+            if isinstance(place, Part) and place.is_scope:
+                place.input_shapes = place.input_shapes or self.input_shapes
+                if context is not NO_CONTEXT:
+                    place.inner_context = merged(place.inner_context, context)
+                break
+            place = place.outer
+        return facts
+
     def _report(self, end_ns: int, status: int) -> None:
         run = self.run
+        if self._invoke and self.outset:
+            self._invoke.data = self._facts(self.outset, self._invoke.start_ns, end_ns)
         run.status = Status.ERROR if status == Status.ERROR else run.status
         try:
             if self.serves and not self.is_scope and EventType.TELEMETRY_EVENT in self.audience.routes:

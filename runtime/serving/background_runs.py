@@ -6,6 +6,7 @@ import os
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import nullcontext, suppress
+from contextvars import copy_context
 from typing import Any
 
 from instrument import Publisher
@@ -19,7 +20,7 @@ class BackgroundRuns:
         self._is_closed = False
 
     def submit(self, serve: Callable[[], Any], *, in_order: bool) -> Future[Any]:
-        """Call `serve` on another thread. A run that the caller is in stays open until it has returned."""
+        """Call `serve` on another thread, in the caller's context. The caller's run stays open till then."""
         pool = self._pools.get(pid := os.getpid()) or ThreadPoolExecutor(
             1 if in_order else os.cpu_count(), "optap run"
         )
@@ -36,7 +37,7 @@ class BackgroundRuns:
 
         future: Future[Any] = Future()
         try:
-            future = pool.submit(run)
+            future = pool.submit(copy_context().run, run)
         except RuntimeError as error:
             future.cancel()
             raise SessionClosedError if self._is_closed else error from None

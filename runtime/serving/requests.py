@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from operator import attrgetter
 from time import perf_counter_ns
 from typing import Any
 
 from instrument import Publisher
 from runtime.serving.package import Runner
+
+_SHAPE = attrgetter("shape")
 
 
 def serve(publisher: Publisher, runner: Runner, request: Any, subgraph: int) -> Any:
@@ -23,6 +26,7 @@ def serve(publisher: Publisher, runner: Runner, request: Any, subgraph: int) -> 
         return outputs
     try:
         probe.model, probe.subgraph = runner.info, subgraph  # another model may have taken over just now
+        probe.input_shapes = tuple(map(_SHAPE, request[1]))
         if runner.is_sealed and not probe.wants_live:
             outputs = runner.run(request, probe)
             probe.finish()

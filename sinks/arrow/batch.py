@@ -17,6 +17,7 @@ from instrument import (
     LatencyRecord,
     ModelInfo,
     Reading,
+    RequestFacts,
     RunRecord,
     Source,
     Spans,
@@ -24,12 +25,13 @@ from instrument import (
     WholeRun,
 )
 from sinks.arrow.catalog import Catalog
-from sinks.arrow.columns import as_int64, from_numbers
+from sinks.arrow.columns import as_int64, from_lines, from_numbers
 from sinks.arrow.kinds import Kind, KindTable, Place
 from sinks.arrow.readings import PlacedReading, readings_to_arrow
 from sinks.arrow.schema import EVENTS
 from sinks.delivery.background import JsonText
 from sinks.delivery.queue import Batch
+from sinks.facts import facts_as_json
 from sinks.text import as_json, as_text
 
 _NUMBERS = (
@@ -62,6 +64,8 @@ class EventBatch(Batch):
         self._numbers: list[int] = []
         self._times = bytearray()
         self._weights: list[float] = []
+        self._facts: dict[int, RequestFacts] = {}
+        """By the position of their row. They differ from run to run, so they are no part of a kind."""
         self._kinds: list[Kind] = []
         self._shapes: list[tuple[int, int, int]] = []
         """For each kind that is a step: its position among the steps, its parent's, and its metric."""
@@ -69,9 +73,10 @@ class EventBatch(Batch):
 
     def fill(self, records: list[WholeRun | RunRecord | LatencyRecord]) -> None:
         numbers, times, weights, known = self._numbers, self._times, self._weights, self._kind_numbers
+        facts = self._facts
         for record in records:
             if isinstance(record, WholeRun):
-                key, run, weight, first_id, thread, _, packed = record
+                key, run, weight, first_id, thread, _, packed, facts[len(weights)] = record
                 kind = known.get(key)
                 kind = self._add_steps(key) if kind is None else kind
                 numbers += run, kind, first_id, _NONE, thread, 0, 0, 0, 0, key[-1].size
@@ -91,19 +96,24 @@ class EventBatch(Batch):
                     parent_id = _NONE if e.parent is None else e.parent.id
                     numbers += run, kind, e.first_id, parent_id, e.thread, 0, 0, 0, 0, len(steps)
                     times += _packed(e.times_ns)
+                    if e.facts:
+                        facts[len(weights)] = e.facts
                     weights.append(record.weight)
                     continue
                 for event in e.events() if isinstance(e, Spans) else [e]:
                     if type(event.data) is Reading:
                         self._counters.append((record.source, record.run, event))
                         continue
+                    if type(event.data) is RequestFacts:
+                        facts[len(weights)] = event.data
                     parent_id = _NONE if event.parent is None else event.parent.id
                     numbers += run, self._kind(place, event), event.id, parent_id, event.thread
                     numbers += event.start_ns, event.duration_ns, event.metric, event.status, 0
                     weights.append(record.weight)
 
     def _kind(self, place: Place, e: Event) -> int:
-        data = e.data if e.data is None or type(e.data) is JsonText else as_json(e.data)
+        data = None if type(e.data) is RequestFacts else e.data
+        data = data if data is None or type(data) is JsonText else as_json(data)
         kind = place, e.tag, e.type, e.metadata1, e.metadata2, e.operator, data
         try:
             hash(kind)
@@ -136,13 +146,23 @@ class EventBatch(Batch):
         if not self._numbers:
             return None
         numbers = self._numbers_by_column()
-        described = kinds.rows(self._kinds, numbers.pop("kind"))
+        described, last_rows = kinds.rows(self._kinds, numbers.pop("kind")), numbers.pop("last_rows")
         columns = {
             name: from_numbers(values, _NONE if name in ("run", "parent_id") else None)
             for name, values in numbers.items()
         }
         columns.update(zip(described.column_names, described.columns, strict=True))
+        if self._facts:
+            columns["detail"] = self._with_facts(columns["detail"], last_rows)
         return pa.record_batch([columns[name] for name in EVENTS.names], EVENTS)
+
+    def _with_facts(self, details: pa.Array, last_rows: NDArray[Any]) -> pa.Array:
+        """Put each request's facts in the row of its `invoke`, which is the last step of a batch to end."""
+        positions = np.arange(len(details))
+        rows = last_rows[np.fromiter(self._facts, np.int64)]
+        positions[rows] = np.arange(len(details), len(details) + len(rows))
+        texts = from_lines(facts_as_json(self._facts.values()))
+        return pa.concat_arrays([details, texts]).take(from_numbers(positions))
 
     def _numbers_by_column(self) -> dict[str, NDArray[Any]]:
         """Return the columns, with each batch's row unfolded into one row for each step."""
@@ -152,6 +172,7 @@ class EventBatch(Batch):
         numbers["weight"] = np.array(self._weights, np.float64).repeat(repeats)
         numbers["kind"] += np.arange(repeats.sum()) - (repeats.cumsum() - repeats).repeat(repeats)
         numbers["status"] = numbers["status"].astype(np.int32)
+        numbers["last_rows"] = repeats.cumsum() - 1
         is_step = numbers.pop("steps") > 0
         if self._times:
             position, parent, metric = np.array(self._shapes, np.int64).T.take(numbers["kind"], axis=1)

@@ -6,7 +6,7 @@ That would cost a serving process a second and 40 MB for nothing.
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -30,6 +30,18 @@ def from_numbers(values: NDArray[Any], null: int | None = None) -> pa.Array:
     validity = None if null is None else pa.py_buffer(np.packbits(values != null, bitorder="little"))
     buffers = [validity, pa.py_buffer(values)]
     return pa.Array.from_buffers(pa.from_numpy_dtype(values.dtype), len(values), buffers)
+
+
+def from_lines(lines: Sequence[str]) -> pa.Array:
+    """Make a column of strings, none of which has a line break."""
+    text = "\n".join([*lines, ""]).encode(errors="replace")
+    ends = np.flatnonzero(np.frombuffer(text, np.uint8) == ord("\n")) - np.arange(len(lines))
+    buffers = [
+        None,
+        pa.py_buffer(np.append(0, ends).astype(np.int32)),
+        pa.py_buffer(text.replace(b"\n", b"")),
+    ]
+    return pa.Array.from_buffers(pa.string(), len(lines), buffers)
 
 
 def as_int64(value: Any) -> int:

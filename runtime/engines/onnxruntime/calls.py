@@ -14,6 +14,7 @@ from typing import Any, cast
 import numpy as np
 
 from instrument import SUBGRAPH_TAG, Bus, Event, EventType, Probe, Publisher, raise_if_interruption
+from runtime.engines.onnxruntime.feeds import bound_arrays, fed_shapes
 from runtime.engines.onnxruntime.lending import Loan
 from runtime.engines.onnxruntime.serving import TYPICAL_EVENT_BYTES, Timing, failed_steps
 from runtime.graph.model import Array, Subgraph, boxed
@@ -49,6 +50,7 @@ class Calls:
         self.graph: Subgraph | None = None
         """Set it before anybody wants tensors."""
         self._session: Callable[[], Any] = weakref.ref(session)
+        self._input_names = [spec.name for spec in getattr(session, "_inputs_meta", None) or ()]
         self._said: set[str] = set()
 
     def stop(self) -> None:
@@ -64,7 +66,7 @@ class Calls:
         """Return `method(*arguments, options)`. The first argument is the session."""
         if arguments[0] is not self._session():
             return method(*arguments, options)
-        call = self._begin(feeds, options, may_borrow=True)
+        call = self._begin(feeds, options, may_borrow=True, binding=arguments[1])
         try:
             outputs = method(*arguments, call.options)
         except BaseException as error:
@@ -93,7 +95,8 @@ class Calls:
             self._end(call, error)
             raise
 
-    def _begin(self, feeds: Any, options: Any, may_borrow: bool) -> _Call:
+    def _begin(self, feeds: Any, options: Any, may_borrow: bool, binding: Any = None) -> _Call:
+        """Without `feeds`, the inputs are in the IOBinding `binding`."""
         call = _Call()
         call.options = options
         try:
@@ -116,6 +119,9 @@ class Calls:
                         "run_async, were in use by an unobserved run, or cannot be profiled here"
                     )
             if probe:
+                probe.input_shapes = fed_shapes(
+                    self._input_names, (bound_arrays(binding) if feeds is None else feeds) or {}
+                )
                 probe.set_plan(TIMED if is_timed else FUSED)
                 if probe.wants & _DEFAULT:
                     call.event = probe.begin(SUBGRAPH_TAG, 0, type=EventType.DEFAULT)

@@ -23,7 +23,7 @@ from runtime.engines.torch.recording import (
 )
 from runtime.engines.torch.tensors import RunTensors, TensorNames
 from runtime.engines.torch.tree import Tree, why_leaf
-from runtime.engines.torch.values import tensors_in
+from runtime.engines.torch.values import shapes_of, tensors_in
 from runtime.engines.torch.wiring import Wiring
 from runtime.planning.plans import FUSED, STEPWISE, TAPPED, TIMED
 
@@ -115,6 +115,7 @@ class ModuleAdoption(Adoption):
 
     def _start(self, probe: Probe, module: Any, args: Any, kwargs: Any) -> RunTensors | None:
         device, caller, tensors = _device_of(module, *args, *kwargs.values()), self._caller, None
+        probe.input_shapes = shapes_of((*args, *kwargs.values()))
         if probe.wants & _TENSORS:
             self._tensor_names = self._tensor_names or TensorNames(self._tree.root, module.forward)
             plan, tensors = TAPPED, RunTensors(self._tensor_names, probe)

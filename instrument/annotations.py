@@ -1,0 +1,139 @@
+"""What the program says about the request that it is serving: its attributes, and its OpenTelemetry span."""
+
+from __future__ import annotations
+
+import functools
+import logging
+import math
+import sys
+from collections.abc import Mapping
+from contextvars import ContextVar
+from typing import Any
+
+import numpy as np
+
+from instrument.errors import raise_if_interruption
+
+MAX_ATTRIBUTES = 16
+MAX_NAME_LENGTH = 64
+MAX_TEXT_LENGTH = 256
+
+Value = str | int | float | bool
+Context = tuple[Mapping[str, Value], str, str, int]
+"""The attributes, and the span's trace id, own id and flags. Observed runs share it, so never change it."""
+
+NO_CONTEXT: Context = {}, "", "", 0
+
+# Each open block is a list of its attributes as given, the block around it, and its Context once a run has
+# needed that. So a request that nobody observes converts nothing.
+_BLOCK: ContextVar[list[Any]] = ContextVar("optap annotations", default=[{}, None, NO_CONTEXT])  # noqa: B039
+
+
+class annotate:
+    """Put these attributes on every run that starts inside a `with` block, on any bus.
+
+    It holds for the calling thread or asyncio task, and for the tasks that it starts. An inner block adds to
+    the outer one, and wins where names are the same; the value None takes an attribute away.
+
+    No value is refused. Booleans and finite numbers stay as they are, and anything else becomes text. A run
+    keeps the first 16 attributes, with names cut to 64 characters and text to 256.
+    """
+
+    __slots__ = ("_attributes",)
+
+    def __init__(self, /, **attributes: object) -> None:
+        self._attributes = attributes
+
+    def __enter__(self) -> None:
+        _BLOCK.set([self._attributes, _BLOCK.get(), None])
+
+    def __exit__(self, *exc_info: object) -> None:
+        block = _BLOCK.get()
+        if block[0] is self._attributes:
+            _BLOCK.set(block[1])
+            return
+        # Generators may leave their blocks in any order, and in a context that never entered them.
+        blocks = _blocks_from(block)
+        for depth, (attributes, outer, _) in enumerate(blocks):
+            if attributes is self._attributes:
+                for inner in reversed(blocks[:depth]):
+                    outer = [inner[0], outer, None]
+                _BLOCK.set(outer)
+                break
+
+
+def current_context() -> Context:
+    """Return what holds for the calling thread or task."""
+    block = _BLOCK.get()
+    context: Context = block[2] or _convert(block)
+    if "opentelemetry.trace" in sys.modules:
+        try:
+            span = sys.modules["opentelemetry.trace"].get_current_span().get_span_context()
+            if trace_id := span.trace_id:
+                return context[0], f"{trace_id:032x}", f"{span.span_id:016x}", int(span.trace_flags)
+        except Exception as error:  # another thread may be in the middle of importing it
+            raise_if_interruption(error)
+    return context
+
+
+def merged(outer: Context, inner: Context) -> Context:
+    """Return `outer`, with what it lacks taken from `inner`."""
+    added = [item for item in inner[0].items() if item[0] not in outer[0]]
+    attributes = dict([*outer[0].items(), *added][:MAX_ATTRIBUTES]) if added else outer[0]
+    return attributes, *(outer if outer[1] else inner)[1:]
+
+
+def _blocks_from(block: list[Any]) -> list[list[Any]]:
+    """List this block and those around it, from the innermost outwards."""
+    blocks = []
+    while block[1] is not None:
+        blocks.append(block)
+        block = block[1]
+    return blocks
+
+
+def _convert(block: list[Any]) -> Context:
+    given = block[0]
+    if block[1][1] is not None:
+        given = {name: value for each in reversed(_blocks_from(block)) for name, value in each[0].items()}
+    block[2] = NO_CONTEXT  # a value's `__str__` may itself run a model
+    attributes: dict[str, Value] = {}
+    for name, value in given.items():
+        if value is not None:
+            if len(attributes) == MAX_ATTRIBUTES:
+                _warn_of_too_many()
+                break
+            attributes[_bounded(name, MAX_NAME_LENGTH)] = _plain(value)
+    context = block[2] = attributes, "", "", 0
+    return context
+
+
+def _plain(value: Any) -> Value:
+    try:
+        if type(value) is not str:
+            value = value.item() if isinstance(value, np.generic) else value
+            kind = type(value)
+            if (
+                kind is bool
+                or (kind is int and abs(value) < 2**63)
+                or (kind is float and math.isfinite(value))
+            ):
+                return value  # type: ignore[no-any-return]
+            value = value[: 4 * MAX_TEXT_LENGTH + 4].decode(errors="replace") if kind is bytes else str(value)
+        return _bounded(value, MAX_TEXT_LENGTH)
+    except Exception as error:
+        raise_if_interruption(error)
+        return _bounded(f"<{type(value).__name__}>", MAX_TEXT_LENGTH)
+
+
+def _bounded(text: str, length: int) -> str:
+    """Return valid Unicode of at most that length. Text that was cut ends with an ellipsis."""
+    text = text if len(text) <= length else text[: length - 1] + "…"
+    return text if text.isascii() else text.encode(errors="replace").decode()
+
+
+@functools.cache
+def _warn_of_too_many() -> None:
+    logging.getLogger("optap").warning(
+        "a run keeps only its first %d attributes; give optap.annotate fewer", MAX_ATTRIBUTES
+    )
