@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from instrument import RUN_TAG, EventType
@@ -58,18 +59,30 @@ class PlacedEvents:
         return _numbers(self.batch[column], NOBODY)
 
     def _parent_rows(self) -> Numbers:
+        ids, wanted = self.numbers("event_id"), self.numbers("parent_id")
+        found, is_unique = _find(ids, wanted, self.source)
+        if not is_unique:  # a run is there twice, as when two sinks on one bus wrote to the log
+            run = self.numbers("run")
+            is_new_run = (run[1:] != run[:-1]) | (self.source[1:] != self.source[:-1])
+            found, _ = _find(ids, wanted, np.concatenate([[0], is_new_run.cumsum()]))
+        return found
+
+
+def _find(ids: Numbers, wanted: Numbers, group: Numbers) -> tuple[Numbers, bool]:
+    """Return the row that has each wanted id in the same group, or NOBODY, and whether no id is repeated."""
+    if group.any():
         # Ids count up from 0 in each source, so they leave the high bits free.
-        offset = self.source.astype(np.int64) << 48
-        ids, wanted = self.numbers("event_id") + offset, self.numbers("parent_id") + offset
-        low = ids.min()
-        if (span := ids.max() - low + 1) <= 4 * len(ids):
-            rows = np.full(span + 1, NOBODY)
-            rows[ids - low] = np.arange(len(ids))
-            found = rows[np.clip(wanted - low, -1, span)]
-        else:
-            order = np.argsort(ids, kind="stable")
-            found = order[np.minimum(np.searchsorted(ids[order], wanted), len(ids) - 1)]
-        return np.where(ids[found] == wanted, found, NOBODY)
+        offset = group.astype(np.int64) << 44
+        ids, wanted = ids + offset, wanted + offset
+    low = ids.min()
+    if (span := ids.max() - low + 1) > 4 * len(ids):
+        keys = pa.array(ids)
+        places = pc.index_in(pa.concat_arrays([keys, pa.array(wanted)]), keys)
+        own, found = _numbers(places, NOBODY).astype(np.int64).reshape(2, -1)
+        return found, np.array_equal(own, np.arange(len(ids)))
+    rows = np.full(span + 1, NOBODY)
+    rows[ids - low] = np.arange(len(ids))
+    return rows[np.clip(wanted - low, -1, span)], bool(np.count_nonzero(rows != NOBODY) == len(ids))
 
 
 def codes(texts: pa.Array) -> Numbers:

@@ -14,6 +14,7 @@ from collections.abc import Iterator, Sequence
 
 import pyarrow as pa
 
+from sinks.arrow.joining import Message, can_join, join
 from sinks.arrow.schema import FORMAT_VERSION, VERSION_KEY
 from sinks.errors import FormatError
 
@@ -60,34 +61,51 @@ class IpcEncoder:
         return piece
 
 
-def decode(
-    content: pa.Buffer, name: str, schema: pa.Schema, columns: Sequence[str] | None, *, is_sealed: bool
-) -> Iterator[pa.RecordBatch]:
-    """Yield intact batches and raise DamageError at the first damage. An unsealed file may end anywhere."""
-    names = list(columns or schema.names)
-    wanted = pa.schema(map(schema.field, names), schema.metadata)
-    messages = _message_spans(content)
-    _, end = next(messages, (0, 0))
-    if not end:
-        if is_sealed or not _may_be_torn(content):
-            raise DamageError("it is not an Arrow file")
-        return
-    try:
-        stream = content.slice(_PREAMBLE_BYTES)
-        found = pa.ipc.open_stream(stream).schema
-        _check_schema(found, schema, name)
-        fields = sorted(found.get_field_index(column) for column in names)
-        options = pa.ipc.IpcReadOptions(included_fields=fields, use_threads=False)
-        reader = pa.ipc.open_stream(stream, options=options)
-        for start, end in messages:
-            is_checked = _verify(memoryview(content)[start:end])
-            batch = reader.read_next_batch().select(names)
-            batch.validate(full=not is_checked)
-            yield pa.record_batch(batch.columns, wanted)  # no checksum covers the file's own schema
-    except (pa.ArrowException, OSError, UnicodeError, StopIteration) as error:
-        raise DamageError(str(error)) from error
-    if not (_ends_well(content, end) if is_sealed else _may_be_torn(content[end:])):
-        raise DamageError("it is cut short or damaged")
+class IpcDecoder:
+    """Reads some columns of one table's files."""
+
+    def __init__(self, schema: pa.Schema, columns: Sequence[str] | None) -> None:
+        self._schema = schema
+        self._wanted = pa.schema(map(schema.field, columns or schema.names), schema.metadata)
+        self._schemas: dict[bytes, tuple[pa.Schema, bool]] = {}
+
+    def decode(self, content: pa.Buffer, name: str, *, is_sealed: bool) -> Iterator[pa.RecordBatch | Message]:
+        """Yield intact batches and raise DamageError at the first damage. An unsealed file may end anywhere.
+
+        A batch that is quicker to decode with others is yielded as a message, for `join`.
+        """
+        spans = _message_spans(content)
+        _, end = next(spans, (0, 0))
+        if not end:
+            if is_sealed or not _may_be_torn(content):
+                raise DamageError("it is not an Arrow file")
+            return
+        try:
+            view = memoryview(content)
+            found, is_joinable = self._schema_of(bytes(view[_PREAMBLE_BYTES:end]), name)
+            for start, end in spans:
+                is_checked = _verify(view[start:end])
+                if is_checked and is_joinable:
+                    yield Message.parse(view[start:end])
+                else:
+                    batch = pa.ipc.read_record_batch(content[start:end], found).select(self._wanted.names)
+                    batch.validate(full=not is_checked)
+                    yield pa.record_batch(batch.columns, self._wanted)  # no checksum covers the file's schema
+        except (pa.ArrowException, OSError, UnicodeError) as error:
+            raise DamageError(str(error)) from error
+        if not (_ends_well(content, end) if is_sealed else _may_be_torn(content[end:])):
+            raise DamageError("it is cut short or damaged")
+
+    def join(self, messages: Sequence[Message]) -> pa.RecordBatch:
+        return join(messages, self._schema, self._wanted)
+
+    def _schema_of(self, message: bytes, name: str) -> tuple[pa.Schema, bool]:
+        """Return a file's schema, and whether its batches can be joined. Most files have the same."""
+        if message not in self._schemas:
+            found = pa.ipc.open_stream(message).schema
+            _check_schema(found, self._schema, name)
+            self._schemas[message] = found, found.equals(self._schema) and can_join(found)
+        return self._schemas[message]
 
 
 def _message_spans(content: pa.Buffer) -> Iterator[tuple[int, int]]:

@@ -2,24 +2,31 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from pyarrow import fs
 
 from instrument import UsageError
 from sinks.arrow.catalog import Catalog
-from sinks.arrow.ipc import DamageError, decode
+from sinks.arrow.ipc import DamageError, IpcDecoder
+from sinks.arrow.joining import Message
 from sinks.arrow.schema import COUNTERS, DESCRIPTIONS, EVENTS, SEALED_SUFFIX, UNSEALED_SUFFIX
 from sinks.errors import DamagedLogWarning, FormatError
 from sinks.files import StrPath
 
 Logs = StrPath | Iterable[StrPath]
 """A log's folder or URI, or several."""
+
+_BATCH_ROWS = 50_000
+_BATCH_MESSAGES = 2000
 
 
 def read_events(logs: Logs) -> pa.Table:
@@ -28,10 +35,10 @@ def read_events(logs: Logs) -> pa.Table:
 
 
 def read_event_batches(logs: Logs, columns: Sequence[str] | None = None) -> Iterator[pa.RecordBatch]:
-    """Yield the events in batches of whole runs, holding one segment in memory at a time."""
+    """Yield the events in batches of whole runs, in bounded memory. A batch may span several processes."""
     if unknown := set(columns or ()) - set(EVENTS.names):
         raise UsageError(f"there is no column {unknown.pop()!r}; choose from {', '.join(EVENTS.names)}")
-    return (batch for segment in list_segments(logs, "events") for batch in segment.batches(EVENTS, columns))
+    return read_segments(list_segments(logs, "events"), EVENTS, columns)
 
 
 def read_counters(logs: Logs) -> pa.Table:
@@ -40,15 +47,14 @@ def read_counters(logs: Logs) -> pa.Table:
 
 
 def read_counter_batches(logs: Logs) -> Iterator[pa.RecordBatch]:
-    return (batch for segment in list_segments(logs, "counters") for batch in segment.batches(COUNTERS))
+    return read_segments(list_segments(logs, "counters"), COUNTERS)
 
 
 def read_catalog(logs: Logs) -> Catalog:
     catalog = Catalog()
     for table, schema in DESCRIPTIONS.items():
-        for segment in list_segments(logs, table):
-            for batch in segment.batches(schema):
-                catalog.merge(table, batch.to_pylist())
+        for batch in read_segments(list_segments(logs, table), schema):
+            catalog.merge(table, batch.to_pylist())
     return catalog
 
 
@@ -62,27 +68,59 @@ class Segment:
     folder: str
     stem: str
     is_sealed: bool
+    size_bytes: int
 
     @property
     def path(self) -> str:
         name = f"{self.stem}{SEALED_SUFFIX}" if self.is_sealed else f"_{self.stem}{UNSEALED_SUFFIX}"
         return f"{self.folder}/{name}"
 
-    def batches(
-        self,
-        schema: pa.Schema,
-        columns: Sequence[str] | None = None,
-        warn: Callable[[str], None] = warn_of_damage,
-    ) -> Iterator[pa.RecordBatch]:
+    def parts(self, decoder: IpcDecoder, warn: Callable[[str], None]) -> Iterator[pa.RecordBatch | Message]:
         try:
             with self.filesystem.open_input_file(self.path) as file:
                 content = file.read_buffer()
-            yield from decode(content, self.path, schema, columns, is_sealed=self.is_sealed)
+            yield from decoder.decode(content, self.path, is_sealed=self.is_sealed)
         except (DamageError, OSError) as error:
             if isinstance(error, FileNotFoundError) and not self.is_sealed:  # sealed since it was listed
-                yield from replace(self, is_sealed=True).batches(schema, columns, warn)
+                yield from replace(self, is_sealed=True).parts(decoder, warn)
             else:
                 warn(f"{self.path} is not read in full: {error}")
+
+
+def read_segments(
+    segments: Iterable[Segment],
+    schema: pa.Schema,
+    columns: Sequence[str] | None = None,
+    warn: Callable[[str], None] = warn_of_damage,
+) -> Iterator[pa.RecordBatch]:
+    """Yield the segments' rows in order. Stored batches are joined into large ones, and never split."""
+    decoder = IpcDecoder(schema, columns)
+    waiting: list[Message] = []
+    rows = 0
+    for part in itertools.chain.from_iterable(segment.parts(decoder, warn) for segment in segments):
+        is_message = isinstance(part, Message)
+        if waiting and (not is_message or rows >= _BATCH_ROWS or len(waiting) >= _BATCH_MESSAGES):
+            yield from _cut_between_copies(decoder.join(waiting), waiting)
+            waiting, rows = [], 0
+        if not is_message:
+            yield part
+        elif part.rows:
+            waiting.append(part)
+            rows += part.rows
+    if waiting:
+        yield from _cut_between_copies(decoder.join(waiting), waiting)
+
+
+def _cut_between_copies(batch: pa.RecordBatch, messages: Sequence[Message]) -> Iterator[pa.RecordBatch]:
+    """Keep a run apart from its copy, which a second sink may write. Side by side they look like one."""
+    cuts = []
+    if len(messages) > 1 and {"source", "run", "event_id"} <= set(batch.schema.names):
+        joints = np.cumsum([message.rows for message in messages[:-1]])
+        before, after = (batch.select(["source", "run"]).take(rows) for rows in (joints - 1, joints))
+        is_same = pc.and_(*map(pc.equal, before.columns, after.columns))
+        cuts = pa.array(joints).filter(is_same).to_pylist()
+    for start, end in itertools.pairwise([0, *cuts, batch.num_rows]):
+        yield batch[start:end]
 
 
 def as_list(logs: Logs) -> list[StrPath]:
@@ -94,7 +132,7 @@ def list_segments(logs: Logs, table: str) -> list[Segment]:
 
     A copy may be older than its original, so the sealed or else the longer one is taken.
     """
-    found: list[tuple[Segment, int]] = []
+    found: list[Segment] = []
     for log in as_list(logs):
         filesystem, root = _locate(log)
         folder = f"{root}/{table}"
@@ -102,12 +140,12 @@ def list_segments(logs: Logs, table: str) -> list[Segment]:
             name = file.base_name
             if name.endswith(SEALED_SUFFIX) and not name.startswith(("_", ".")):
                 stem = name.removesuffix(SEALED_SUFFIX)
-                found.append((Segment(filesystem, folder, stem, True), file.size or 0))
+                found.append(Segment(filesystem, folder, stem, True, file.size or 0))
             elif name.endswith(UNSEALED_SUFFIX) and name.startswith("_"):
                 stem = name[1:].removesuffix(UNSEALED_SUFFIX)
-                found.append((Segment(filesystem, folder, stem, False), file.size or 0))
-    found.sort(key=lambda pair: (pair[0].stem, pair[0].is_sealed, pair[1]))
-    return list({segment.stem: segment for segment, _ in found}.values())
+                found.append(Segment(filesystem, folder, stem, False, file.size or 0))
+    found.sort(key=lambda segment: (segment.stem, segment.is_sealed, segment.size_bytes))
+    return list({segment.stem: segment for segment in found}.values())
 
 
 def _locate(log: StrPath) -> tuple[fs.FileSystem, str]:

@@ -10,18 +10,22 @@ from functools import partial
 from instrument import UsageError
 from sinks.analysis.runs import COLUMNS, PlacedEvents
 from sinks.analysis.summary.tally import Tally
-from sinks.arrow.reader import Segment, warn_of_damage
+from sinks.arrow.reader import Segment, read_segments, warn_of_damage
 from sinks.arrow.schema import EVENTS
 
 _MAX_THREADS = 4
+_SHARE_BYTES = 8 * 2**20  # enough that setting up and merging a tally costs little beside filling it
 _CONNECT_TIMEOUT_S = 10
 
 _Partial = tuple[Tally, list[str]]
+_Share = list[Segment]
+"""The segments that one worker tallies in one go."""
 
 
 def scan(segments: Sequence[Segment], new_tally: Callable[[], Tally], scheduler: str | None) -> Tally:
     total = new_tally()
-    partials = _on_dask(segments, new_tally, scheduler) if scheduler else _on_threads(segments, new_tally)
+    shares = list(_shares(segments))
+    partials = _on_dask(shares, new_tally, scheduler) if scheduler else _on_threads(shares, new_tally)
     for tally, warnings in partials:
         total.merge(tally)
         for warning in warnings:
@@ -29,26 +33,35 @@ def scan(segments: Sequence[Segment], new_tally: Callable[[], Tally], scheduler:
     return total
 
 
-def _tally(new_tally: Callable[[], Tally], segment: Segment) -> _Partial:
+def _shares(segments: Sequence[Segment]) -> Iterator[_Share]:
+    share, size_bytes = list[Segment](), 0
+    for segment in segments:
+        share.append(segment)
+        if (size_bytes := size_bytes + segment.size_bytes) >= _SHARE_BYTES:
+            yield share
+            share, size_bytes = [], 0
+    if share:
+        yield share
+
+
+def _tally(new_tally: Callable[[], Tally], share: _Share) -> _Partial:
     tally, warnings = new_tally(), list[str]()
     columns = [*COLUMNS, "start_ns"] if tally.needs_times else COLUMNS
-    for batch in segment.batches(EVENTS, columns, warnings.append):
+    for batch in read_segments(share, EVENTS, columns, warnings.append):
         if (batch := tally.sieve.whole_runs(batch)).num_rows:
             tally.add(PlacedEvents(batch))
     tally.compact()
     return tally, warnings
 
 
-def _on_threads(segments: Sequence[Segment], new_tally: Callable[[], Tally]) -> Iterator[_Partial]:
+def _on_threads(shares: Sequence[_Share], new_tally: Callable[[], Tally]) -> Iterator[_Partial]:
     threads = min(_MAX_THREADS, os.cpu_count() or 1)
     with ThreadPoolExecutor(threads) as pool:
-        for first in range(0, len(segments), 2 * threads):  # a few at a time, so that results do not pile up
-            yield from pool.map(partial(_tally, new_tally), segments[first : first + 2 * threads])
+        for first in range(0, len(shares), 2 * threads):  # a few at a time, so that results do not pile up
+            yield from pool.map(partial(_tally, new_tally), shares[first : first + 2 * threads])
 
 
-def _on_dask(
-    segments: Sequence[Segment], new_tally: Callable[[], Tally], scheduler: str
-) -> Iterator[_Partial]:
+def _on_dask(shares: Sequence[_Share], new_tally: Callable[[], Tally], scheduler: str) -> Iterator[_Partial]:
     try:
         from distributed import Client, as_completed
     except ImportError:
@@ -58,7 +71,7 @@ def _on_dask(
     except (OSError, ValueError) as error:
         raise UsageError(f"cannot reach a Dask scheduler at {scheduler}: {error}") from error
     with client:
-        futures = client.map(partial(_tally, new_tally), segments, pure=False)
+        futures = client.map(partial(_tally, new_tally), shares, pure=False)
         for future in as_completed(futures, loop=client.loop):
             yield future.result()
             future.release()

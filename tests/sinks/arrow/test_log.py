@@ -66,9 +66,7 @@ def test_each_batch_has_its_own_events_whether_or_not_they_recur(tmp_path):
             with bus.run(), bus.scope(tag):
                 pass
             assert log.flush()
-    assert [batch["tag"].to_pylist() for batch in read_event_batches(tmp_path)] == [
-        [tag, "invoke"] for tag in tags
-    ]
+    assert read_events(tmp_path)["tag"].to_pylist() == [name for tag in tags for name in (tag, "invoke")]
 
 
 def test_an_open_log_is_readable_after_a_flush(tmp_path):
