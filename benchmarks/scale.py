@@ -1,17 +1,21 @@
-"""A summary of ten million events, against duckdb on the same segments. Each runs in a process of its own."""
+"""Analysis of large logs: ten million events against duckdb, and many small segments of many processes.
 
-import shutil
+Each measurement runs in a process of its own.
+"""
+
+import statistics
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks.harness import RESNET, Result, cifar_images, seconds, summarised
-from instrument import TracingObserver
-from runtime import Session
-from sinks import ArrowSink
+from benchmarks.harness import Result, summarised
+from benchmarks.large_logs import Recording
 
-SEGMENT_RUNS = 13_200  # a quarter of a million events
+BATCH_ROWS = 8192  # as a busy sink writes them
+SEGMENT_BATCHES = 31  # a quarter of a million events
+PROCESSES, SEGMENTS_EACH = 500, 32
+ROUNDS = 3
 
 TIMED = """
 import re, sys, time, pyarrow.dataset, duckdb
@@ -20,12 +24,13 @@ start = time.perf_counter()
 {}
 print(time.perf_counter() - start, re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
 """
-OURS = TIMED.format("sinks.summarize(sys.argv[1])")
+SUMMARY = TIMED.format("sinks.summarize(sys.argv[1])")
+REPORT = TIMED.format("sinks.report(sys.argv[1], sys.argv[1] + '.html', overwrite=True)")
 DUCKDB = TIMED.format("""
 events = pyarrow.dataset.dataset(sys.argv[1] + "/events", format="arrow")
 duckdb.sql('''
     select model, plan, event_type, metadata2, metadata1, phase, tag, backend,
-           count(*), avg(duration_ns), quantile_cont(duration_ns, [0.5, 0.95, 0.99])
+           count(*), avg(duration_ns), approx_quantile(duration_ns, [0.5, 0.95, 0.99])
     from events where not cold and status = 0 group by all''').fetchall()
 """)
 
@@ -36,19 +41,29 @@ def measure(code, log):
 
 
 def run():
-    """One segment is really recorded, and the logs are copies of it."""
-    image = cifar_images()[0]
     with tempfile.TemporaryDirectory() as folder:
-        small, large = Path(folder, "small"), Path(folder, "large")
-        with ArrowSink(small) as log, Session(RESNET) as session, session.attach(TracingObserver(log)):
-            seconds(lambda: session.run(image), SEGMENT_RUNS)
-        shutil.copytree(small, large)
-        for path, segments in ((small, 4), (large, 40)):
-            (segment,) = (path / "events").iterdir()
-            for number in range(1, segments):
-                shutil.copy(segment, segment.with_stem(f"copy-{number}"))
-        rounds = [(measure(OURS, large), measure(DUCKDB, large), measure(OURS, small)) for _ in range(3)]
-    yield summarised("summary of 10 million events / duckdb", [(a[0], b[0]) for a, b, _ in rounds], 2.0)
+        recording = Recording(Path(folder, "recorded"))
+        yield from many_events(recording, Path(folder, "small"), Path(folder, "large"))
+        yield from many_segments(recording, Path(folder, "fleet"))
+
+
+def many_events(recording, small, large):
+    for log, segments in ((small, 4), (large, 40)):
+        recording.write(log, 1, segments, SEGMENT_BATCHES, BATCH_ROWS // recording.run_rows)
+    rounds = [
+        (measure(SUMMARY, large), measure(DUCKDB, large), measure(SUMMARY, small)) for _ in range(ROUNDS)
+    ]
+    pairs = [(a[0], b[0]) for a, b, _ in rounds]
+    yield summarised("summary of 10 million events / duckdb, both approximate", pairs, 1.6).toward(1.0)
     yield Result("its peak memory, MB", max(a[1] for a, *_ in rounds), 500, f"duckdb {rounds[0][1][1]:.0f}")
     yield summarised("time, 10 million events / 1 million", [(a[0], c[0]) for a, _, c in rounds], 12)
     yield Result("memory, 10 million events / 1 million", max(a[1] / c[1] for a, _, c in rounds), 1.2)
+
+
+def many_segments(recording, log):
+    """Lightly sampled processes, whose segments are sealed by age with only a few runs in each."""
+    recording.write(log, PROCESSES, SEGMENTS_EACH, batches=2, batch_runs=2)
+    for name, code in (("summary", SUMMARY), ("report", REPORT)):
+        times_s, peaks_mb = zip(*(measure(code, log) for _ in range(ROUNDS)), strict=True)
+        case = f"{name} of {PROCESSES * SEGMENTS_EACH:,} small segments from {PROCESSES} processes, s"
+        yield Result(case, statistics.median(times_s), 10, f"peak {max(peaks_mb):.0f} MB")

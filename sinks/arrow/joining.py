@@ -107,16 +107,14 @@ class _Buffers:
 
 
 def _pieces(data: _Numbers, starts: _Numbers, lengths: _Numbers) -> _Numbers:
-    """Return stretches of the bytes, laid end to end. They must be in order and not overlap."""
+    """Return stretches of the bytes, laid end to end."""
     ends = starts + lengths
     if np.array_equal(starts[1:], ends[:-1]):
         return data[starts[0] : ends[-1]]
-    edges = pa.py_buffer(np.column_stack([starts, ends]).astype(np.int64).ravel())
-    with_gaps = pa.Array.from_buffers(
-        pa.large_binary(), 2 * len(starts) - 1, [None, edges, pa.py_buffer(data)]
+    view = data.data
+    return np.frombuffer(
+        b"".join([view[a:b] for a, b in zip(starts.tolist(), ends.tolist(), strict=True)]), np.uint8
     )
-    taken = with_gaps.take(np.arange(0, len(with_gaps), 2))
-    return np.frombuffer(taken.buffers()[2], np.uint8, int(lengths.sum()))
 
 
 def _starts_of(lengths: _Numbers) -> _Numbers:

@@ -15,10 +15,18 @@ import pyarrow.compute as pc
 from pyarrow import fs
 
 from instrument import UsageError
-from sinks.arrow.catalog import Catalog
+from sinks.arrow.catalog import Catalog, Row
 from sinks.arrow.ipc import DamageError, IpcDecoder
 from sinks.arrow.joining import Message
-from sinks.arrow.schema import COUNTERS, DESCRIPTIONS, EVENTS, SEALED_SUFFIX, UNSEALED_SUFFIX
+from sinks.arrow.schema import (
+    COUNTERS,
+    DESCRIPTIONS,
+    EVENTS,
+    KEY_COLUMNS,
+    OPERATOR_KEY,
+    SEALED_SUFFIX,
+    UNSEALED_SUFFIX,
+)
 from sinks.errors import DamagedLogWarning, FormatError
 from sinks.files import StrPath
 
@@ -51,11 +59,22 @@ def read_counter_batches(logs: Logs) -> Iterator[pa.RecordBatch]:
 
 
 def read_catalog(logs: Logs) -> Catalog:
-    catalog = Catalog()
+    catalog, logs = Catalog(), as_list(logs)
     for table, schema in DESCRIPTIONS.items():
+        converted: dict[bytes, list[Row]] = {}
         for batch in read_segments(list_segments(logs, table), schema):
-            catalog.merge(table, batch.to_pylist())
+            is_by_operator = KEY_COLUMNS[table] == len(OPERATOR_KEY)
+            catalog.merge(table, _operator_rows(batch, converted) if is_by_operator else batch.to_pylist())
     return catalog
+
+
+def _operator_rows(batch: pa.RecordBatch, converted: dict[bytes, list[Row]]) -> list[Row]:
+    """Processes that serve one model describe its operators alike, so their rows are made from the first one's."""
+    rest = batch.drop_columns(["source"])
+    if (content := rest.serialize().to_pybytes()) not in converted:
+        converted[content] = rest.to_pylist()
+    pairs = zip(batch["source"].to_pylist(), converted[content], strict=True)
+    return [{"source": source, **row} for source, row in pairs]
 
 
 def warn_of_damage(message: str) -> None:

@@ -10,7 +10,8 @@ from instrument import Bus, TracingObserver
 from sinks import ArrowSink, read_event_batches, read_events
 from sinks.analysis.runs import PlacedEvents
 from sinks.arrow.ipc import IpcEncoder
-from sinks.arrow.schema import EVENTS
+from sinks.arrow.reader import read_catalog
+from sinks.arrow.schema import DESCRIPTIONS, EVENTS
 from sinks.errors import DamagedLogWarning
 
 
@@ -79,3 +80,18 @@ def test_events_stay_with_their_run_among_other_processes_and_copies(tmp_path, r
     assert sum(len(events.owner) for events in placed) == 8 * runs
     for events in placed:
         assert events.owner.tolist() == [row | 1 for row in range(len(events.owner))]
+
+
+def test_each_process_keeps_its_own_description_of_an_operator(tmp_path):
+    (tmp_path / "events").mkdir()
+    (tmp_path / "operators").mkdir()
+    schema, names = DESCRIPTIONS["operators"], {"a": "conv", "b": "conv", "c": "other"}
+    for source, name in names.items():
+        row = {"source": source, "model": 0, "type": "CONV", "name": name, "input_shapes": [[1, 2]]}
+        encoder = IpcEncoder(schema)
+        content = encoder.encode(pa.RecordBatch.from_pylist([row], schema)) + encoder.footer()
+        (tmp_path / "operators" / f"{source}.arrow").write_bytes(content)
+    rows = read_catalog(tmp_path).tables["operators"]
+    assert [(key[0], row["source"], row["name"]) for key, row in rows.items()] == [
+        (source, source, name) for source, name in names.items()
+    ]
