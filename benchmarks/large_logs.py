@@ -15,6 +15,7 @@ from sinks.arrow.ipc import IpcEncoder
 from sinks.arrow.schema import DESCRIPTIONS, EVENTS
 
 RECORDED_RUNS = 200
+_UNOBSERVED_NS = np.geomspace(400_000, 1_600_000, 256).astype(int).tolist()  # as a sampled service has them
 _TENANTS = ("eu", "us", "asia")
 
 
@@ -30,6 +31,8 @@ class Recording:
             for table in DESCRIPTIONS
             for path in folder.glob(f"{table}/*.arrow")
         }
+        unobserved = [{"model": 0, "latency_ns": ns, "count": 50} for ns in _UNOBSERVED_NS]
+        self._descriptions["latencies"] = pa.RecordBatch.from_pylist(unobserved, DESCRIPTIONS["latencies"])
         events = read_events(folder).combine_chunks().to_batches()[0]
         self._events = events.filter(events["run"].fill_null(0).to_numpy() > 0)  # the first run is cold
         self._is_invoke = self._events["tag"].to_numpy(zero_copy_only=False) == RUN_TAG

@@ -69,7 +69,7 @@ def read_catalog(logs: Logs) -> Catalog:
 
 
 def _operator_rows(batch: pa.RecordBatch, converted: dict[bytes, list[Row]]) -> list[Row]:
-    """Processes that serve one model describe its operators alike, so their rows are made from the first one's."""
+    """Processes that serve one model describe it alike, so their rows are made from the first one's."""
     rest = batch.drop_columns(["source"])
     if (content := rest.serialize().to_pybytes()) not in converted:
         converted[content] = rest.to_pylist()
