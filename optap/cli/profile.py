@@ -7,6 +7,7 @@ import math
 import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from time import perf_counter_ns
 from typing import Annotated, Any
 
 import typer
@@ -32,11 +33,13 @@ from optap.cli.summary_tables import print_summary
 from optap.cli.tables import print_table, say, terminal
 from runtime import InputError, Session
 from runtime.inputs import read_samples
+from sinks.yardstick import Yardstick
 
 _ROUNDS = 10
 _MAX_RUNS_PER_ROUND = 100
 _WARMUP_RUNS = 3
 _MIN_UNOBSERVED_RUNS = 5
+_YARDSTICK_READINGS = 3
 _MAX_SAMPLES_KEPT = 256
 
 
@@ -139,19 +142,26 @@ def _record(
     runs: int,
     tracer: TracingObserver,
 ) -> None:
-    """Alternate unobserved and observed runs, so that a change in the machine's speed touches both alike."""
+    """Alternate unobserved runs, the yardstick and observed runs, so that all meet the same machine."""
 
-    def serve(count: int) -> None:
+    def serve(count: int) -> int:
+        """Return how long the quickest of the runs took, in nanoseconds."""
+        durations_ns = []
         for sample in itertools.islice(samples, count):
+            start_ns = perf_counter_ns()
             session.run(*sample, signature=signature)
+            durations_ns.append(perf_counter_ns() - start_ns)
+        return min(durations_ns)
 
     serve(_WARMUP_RUNS)
-    switch = _Switch()
+    switch, yardstick = _Switch(), Yardstick()
     runs_per_round = min(math.ceil(runs / _ROUNDS), _MAX_RUNS_PER_ROUND)
     with session.attach(tracer, sample=switch) as tap, progress_bar("Profiling", runs) as advance:
         while tap.active and tap.runs < runs:
             count = min(runs_per_round, runs - tap.runs)
-            serve(max(count // 2, _MIN_UNOBSERVED_RUNS))
+            run_ns = serve(max(count // 2, _MIN_UNOBSERVED_RUNS))
+            for _ in range(_YARDSTICK_READINGS):
+                yardstick.measure(session.bus, run_ns)
             with session.attach(BufferedProfiler(1, mask=tracer.mask)):  # warms the plan up, off the record
                 serve(_WARMUP_RUNS)
             switch.is_on = True

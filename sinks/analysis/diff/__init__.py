@@ -1,1 +1,1 @@
-"""Which operators became slower or faster between two logs."""
+"""Whether a model became slower between two logs, and which operators did. See docs/diff.md."""

@@ -1,18 +1,29 @@
-"""Which operators became slower or faster between two logs. docs/diff.md explains the method."""
+"""Whether a model became slower between two logs, and which operators did. docs/diff.md has the method."""
 
 from __future__ import annotations
 
 import logging
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import pyarrow as pa
 
 from instrument import UsageError
+from sinks.analysis.diff.findings import about_operators, about_runs, caveats
 from sinks.analysis.diff.matching import match_models, match_operators
-from sinks.analysis.diff.reservoir import ModelSamples, Operator, Sample, sample_runs
-from sinks.analysis.diff.shifts import holm, measure_shifts
+from sinks.analysis.diff.operators import MATCHED, UNMATCHED, matched_rows, unmatched_rows
+from sinks.analysis.diff.reservoir import Kind, ModelRuns, Sample, read_runs
+from sinks.analysis.diff.shifts import holm
+from sinks.analysis.diff.whole_runs import (
+    FASTER,
+    MIN_RUNS,
+    SLOWER,
+    UNCHANGED,
+    UNKNOWN,
+    WholeRuns,
+    compare_runs,
+)
 from sinks.analysis.identity import ModelIdentity
 from sinks.analysis.result import Result
 from sinks.analysis.summary.notes import differing_settings
@@ -21,47 +32,57 @@ from sinks.arrow.reader import Logs
 
 _log = logging.getLogger("optap")
 
-MIN_RUNS = 20
-
 _SIGNIFICANCE = 0.01
-_MIN_TICKS = 2
-_SMALL_SHARE = 0.045
-_NOTABLE_MACHINE_RATIO = 1.05
+_PLENTY_OF_RUNS = 100
+_SUSPICIOUS_LIMIT = 5
+_WORST_FIRST = SLOWER, UNKNOWN, FASTER, UNCHANGED
 
 _TEXT, _INT, _REAL = pa.string(), pa.int64(), pa.float64()
-_PLACE = {"model": _INT, "plan": _TEXT, "subgraph": _INT, "index": _INT}
-_PLACE |= {"phase": _TEXT, "type": _TEXT, "name": _TEXT}
-_MATCHED = pa.schema(
-    _PLACE
-    | {"before_index": _INT, "before_median_ns": _INT, "after_median_ns": _INT}
-    | {"ratio": _REAL, "lost_per_run_ns": _INT, "p_value": _REAL}
+_RUNS = pa.schema(
+    {"model": _INT, "name": _TEXT, "before_median_ns": _INT, "after_median_ns": _INT}
+    | {"ratio": _REAL, "ratio_low": _REAL, "ratio_high": _REAL, "machine_ratio": _REAL, "verdict": _TEXT}
+    | {"before_runs": _INT, "after_runs": _INT, "before_plan": _TEXT, "after_plan": _TEXT}
 )
-_UNMATCHED = pa.schema({"side": _TEXT, **_PLACE, "median_ns": _INT})
 
 
 @dataclass(frozen=True)
 class Diff(Result):
-    """The result of `diff`. Operators are named as in the later log; `ratio` discounts machine speed."""
+    """The result of `diff`. Models and operators are named as in the later log."""
 
     regressions: pa.Table
     """The operators that became slower, ordered by time lost per run, worst first."""
     improvements: pa.Table
     operators: pa.Table
-    """Every operator that was matched between the logs."""
+    """Every matched operator. `raw_ratio` is as measured, and `ratio` allows for the machine's speed."""
     unmatched: pa.Table
     """Operators that ran on one `side` only: "before" or "after"."""
     machine_ratio: float | None
-    """The slowdown shared by all operators (after / before), or None if it cannot be measured."""
+    """The yardstick's time after over its time before, or None if a log has no yardstick."""
     is_conclusive: bool
-    """Whether every model that the logs share had enough comparable runs."""
+    """Whether every model that the logs share could be judged."""
     notes: tuple[str, ...]
+    runs: pa.Table = field(default_factory=_RUNS.empty_table)
+    """The whole runs of each model that the logs share. `ratio` is as measured, with its 95% interval."""
+    findings: tuple[str, ...] = ()
+    """The answer in sentences, whole runs first."""
+    verdict: str = UNKNOWN
+    """One of "slower", "unknown", "faster" and "unchanged": the first that holds for any model."""
 
 
-def diff(before: Logs, after: Logs, *, min_effect: float = 0.10, min_share: float = 0.008) -> Diff:
-    """Compare the successful runs of two logs, plan by plan, and warm with warm.
+def diff(
+    before: Logs,
+    after: Logs,
+    *,
+    min_effect: float = 0.10,
+    min_share: float = 0.008,
+    max_slowdown: float | None = None,
+) -> Diff:
+    """Compare the successful runs of two logs: each model's whole runs, and then its operators.
 
-    An operator is reported if its change is significant, is at least `min_effect` of its own time, and
-    is at least `min_share` of all operators' time in a run, or twice that for a small operator.
+    A change counts from `min_effect`, a fraction. An operator's must also be significant, and be at least
+    `min_share` of all operators' time in a run, or twice that for a small operator. With `max_slowdown`, the
+    verdict is "slower" only if a median latency as measured grew by more than that. Below 1 it is a fraction
+    and from 1 on a ratio, so 0.1 and 1.1 both allow 10%.
     """
     if not (0 < min_effect < math.inf and 0 <= min_share <= 1):
         raise UsageError("min_effect must be above 0 and min_share from 0 to 1; 0.1 means 10%")
@@ -70,77 +91,67 @@ def diff(before: Logs, after: Logs, *, min_effect: float = 0.10, min_share: floa
             "the minimum effect is a fraction: %g hides every slowdown below %g%%; for %g%%, give %g",
             *(min_effect * factor for factor in (1, 100, 1, 0.01)),
         )
-    old, new = sample_runs(before), sample_runs(after)
-    comparison = _Comparison(math.log1p(min_effect), min_share)
+    comparison = _Comparison(math.log1p(min_effect), min_share, _as_ratio(max_slowdown))
+    old, new = read_runs(before), read_runs(after)
     twins = match_models(old, new)
     for model, twin in twins.items():
         comparison.add_model(twin, old[twin], model, new[model])
-    for side, samples, matched in (("before", old, set(twins.values())), ("after", new, set(twins))):
-        if not samples:
-            comparison.give_up(f"Too few runs to tell: the {side} log has no successful run with operators.")
-        for model, kinds in samples.items():
+    for side, models, matched in (("before", old, set(twins.values())), ("after", new, set(twins))):
+        if not models:
+            comparison.notes.append(f"Too few runs to tell: the {side} log has no successful run.")
+        for model, runs in models.items():
             if model not in matched:
-                comparison.add_lone_model(side, model, kinds)
+                comparison.add_lone_model(side, model, runs)
     return comparison.result()
+
+
+def _as_ratio(max_slowdown: float | None) -> float | None:
+    if max_slowdown is None:
+        return None
+    if not 0 <= max_slowdown < math.inf:
+        raise UsageError(f"the maximum slowdown cannot be {max_slowdown:g}; give 0.1 or 1.1 to allow 10%")
+    if max_slowdown >= _SUSPICIOUS_LIMIT:
+        _log.warning(
+            "a maximum slowdown of %g allows runs %g times as long; for %g%%, give %g",
+            *(max_slowdown, max_slowdown, max_slowdown, 1 + max_slowdown / 100),
+        )
+    return max_slowdown + (max_slowdown < 1)
 
 
 class _Comparison:
     """Gathers the findings of each model and plan, since their p-values are adjusted together."""
 
-    def __init__(self, min_shift: float, min_share: float) -> None:
-        self._min_shift = min_shift
-        self._min_share = min_share
+    def __init__(self, min_shift: float, min_share: float, max_ratio: float | None) -> None:
+        self._min_shift, self._min_share, self._max_ratio = min_shift, min_share, max_ratio
+        self._runs: list[Row] = []
         self._matched: list[Row] = []
         self._unmatched: list[Row] = []
-        self._notes: list[str] = []
-        self._machine_ratios: list[tuple[float, float]] = []
-        self._is_conclusive = True
+        self.notes: list[str] = []
 
-    def give_up(self, note: str) -> None:
-        self._is_conclusive = False
-        self._notes.append(note)
+    def add_lone_model(self, side: str, model: ModelIdentity, runs: ModelRuns) -> None:
+        self.notes.append(f"{model.name} is only in the {side} log.")
+        if runs.samples:
+            kind, sample = max(runs.samples.items(), key=lambda item: item[1].offered_runs)
+            self._add_unmatched(side, model, kind, unmatched_rows(sample, set()))
 
-    def add_lone_model(self, side: str, model: ModelIdentity, kinds: ModelSamples) -> None:
-        self._notes.append(f"{model.name} is only in the {side} log.")
-        (plan, _), sample = max(kinds.items(), key=lambda item: item[1].offered_runs)
-        self._add_unmatched(side, model, plan, sample, set())
-
-    def add_model(
-        self, twin: ModelIdentity, old: ModelSamples, model: ModelIdentity, new: ModelSamples
-    ) -> None:
-        old_plans, new_plans = ({plan for plan, _ in side} for side in (old, new))
-        if old_plans != new_plans:
-            listed = [", ".join(sorted(p or "unnamed" for p in plans)) for plans in (old_plans, new_plans)]
-            self._notes.append(
-                f"The plans of {model.name} differ: {listed[0]} before, {listed[1]} after. "
-                "One plan is never compared with another."
-            )
-        if twin.hash != model.hash:
-            self._notes.append(
-                f"The model changed from {twin.name} to {model.name}. "
-                "What that did to all operators alike cannot be told from the machine's speed."
-            )
-        for name, (before, after) in differing_settings([twin.properties, model.properties]).items():
-            self._notes.append(f"A setting of {model.name} changed: {name}, from {before} to {after}.")
-        is_compared = False
-        for plan in sorted(old_plans & new_plans):
-            warm, cold = (
-                [side.get((plan, is_cold), Sample()).offered_runs for side in (old, new)]
-                for is_cold in (False, True)
-            )
-            title = _title(model, plan)
-            is_cold = min(warm) < MIN_RUNS
-            if is_cold and min(cold) < MIN_RUNS:
-                caveat = " Cold runs are never compared with warm ones." if max(cold) >= MIN_RUNS else ""
-                self._notes.append(
-                    f"Too few runs to tell for {title}: {warm[0]:,} warm runs before and {warm[1]:,} after, "
-                    f"and each side needs {MIN_RUNS}.{caveat}"
-                )
-                continue
-            if is_cold:
-                self._notes.append(f"{title} has too few warm runs, so cold runs are compared with cold.")
-            is_compared |= self._add_plan(twin, old[plan, is_cold], model, new[plan, is_cold], plan)
-        self._is_conclusive &= is_compared
+    def add_model(self, twin: ModelIdentity, old: ModelRuns, model: ModelIdentity, new: ModelRuns) -> None:
+        settings = differing_settings([twin.properties, model.properties])
+        # An engine's idle threads spin, which slows the yardstick and would excuse the model.
+        has_same_threads = not any("threads" in name for name in settings)
+        whole = compare_runs(old, new, self._min_shift, uses_yardstick=has_same_threads)
+        kinds, is_short_of_runs = self._comparable_kinds(model, old, new)
+        self.notes += caveats(twin, old, model, new, whole, settings)
+        for kind in kinds:
+            is_same = twin.hash == model.hash and not settings
+            self._add_plan(twin, old.samples[kind], model, new.samples[kind], kind, whole, is_same=is_same)
+        verdict = whole.verdict if self._max_ratio is None else whole.against(self._max_ratio)
+        is_thin = is_short_of_runs and self._max_ratio is None and min(whole.counts) < _PLENTY_OF_RUNS
+        if is_thin and verdict == UNCHANGED:
+            verdict = UNKNOWN
+        machine_ratio = None if whole.machine is None else math.exp(whole.machine)
+        values = model.number, model.name, *whole.medians_ns, whole.ratio, *whole.interval, machine_ratio
+        described = verdict, *whole.counts, *(kind.plan for kind in whole.kinds)
+        self._runs.append(dict(zip(_RUNS.names, (*values, *described), strict=True)) | {"whole": whole})
 
     def result(self) -> Diff:
         rows = self._matched
@@ -148,83 +159,87 @@ class _Comparison:
             row["p_value"] = float(p_value)
         changed = [row for row in rows if row["is_meaningful"] and row["p_value"] < _SIGNIFICANCE]
         changed.sort(key=lambda row: -abs(row["lost_per_run_ns"]))
+        regressions = [row for row in changed if row["ratio"] > 1]
+        runs = sorted(self._runs, key=lambda row: _WORST_FIRST.index(row["verdict"]))
+        verdicts = [row["verdict"] for row in runs] or [UNKNOWN]
+        findings = [
+            sentence
+            for row in runs
+            for sentence in about_runs(row["name"], row["verdict"], row["whole"], self._max_ratio)
+        ] or ["Cannot tell whether anything became slower: no model has successful runs in both logs."]
         return Diff(
-            regressions=pa.Table.from_pylist([row for row in changed if row["ratio"] > 1], _MATCHED),
-            improvements=pa.Table.from_pylist([row for row in changed if row["ratio"] < 1], _MATCHED),
-            operators=pa.Table.from_pylist(rows, _MATCHED),
-            unmatched=pa.Table.from_pylist(self._unmatched, _UNMATCHED),
-            machine_ratio=max(self._machine_ratios)[1] if self._machine_ratios else None,
-            is_conclusive=self._is_conclusive and bool(rows),
-            notes=tuple(dict.fromkeys(self._notes)),
+            regressions=pa.Table.from_pylist(regressions, MATCHED),
+            improvements=pa.Table.from_pylist([row for row in changed if row["ratio"] < 1], MATCHED),
+            operators=pa.Table.from_pylist(rows, MATCHED),
+            unmatched=pa.Table.from_pylist(self._unmatched, UNMATCHED),
+            machine_ratio=next((row["machine_ratio"] for row in runs if row["machine_ratio"]), None),
+            is_conclusive=UNKNOWN not in verdicts,
+            notes=tuple(dict.fromkeys(self.notes)),
+            runs=pa.Table.from_pylist(runs, _RUNS),
+            findings=(*findings, *about_operators(changed, self._unmatched, len(rows))),
+            verdict=SLOWER if regressions and self._max_ratio is None else verdicts[0],
         )
+
+    def _comparable_kinds(
+        self, model: ModelIdentity, old: ModelRuns, new: ModelRuns
+    ) -> tuple[list[Kind], bool]:
+        """Return the kinds of run whose operators can be compared, and whether more runs would give any."""
+        old_plans, new_plans = ({kind.plan for kind in side.samples} for side in (old, new))
+        if old_plans != new_plans:
+            listed = [
+                ", ".join(sorted(p or "unnamed" for p in plans)) or "none" for plans in (old_plans, new_plans)
+            ]
+            self.notes.append(
+                f"The plans that timed the operators of {model.name} differ: {listed[0]} before, "
+                f"{listed[1]} after. The operators of one plan are never compared with those of another."
+            )
+        kinds = []
+        for plan in sorted(old_plans & new_plans):
+            warm, cold = (
+                [side.samples.get(Kind(plan, is_cold), Sample()).offered_runs for side in (old, new)]
+                for is_cold in (False, True)
+            )
+            title = f"{model.name} ({plan} plan)" if plan else model.name
+            if min(warm) >= MIN_RUNS:
+                kinds.append(Kind(plan))
+            elif min(cold) >= MIN_RUNS:
+                kinds.append(Kind(plan, is_cold=True))
+                self.notes.append(f"{title} has too few warm runs, so cold runs are compared with cold.")
+            else:
+                caveat = " Cold runs are never compared with warm ones." if max(cold) >= MIN_RUNS else ""
+                self.notes.append(
+                    f"Too few runs to tell for the operators of {title}: {warm[0]:,} warm runs before and "
+                    f"{warm[1]:,} after, and each side needs {MIN_RUNS}.{caveat}"
+                )
+        return kinds, bool(old_plans & new_plans) and not kinds
 
     def _add_plan(
-        self, twin: ModelIdentity, old: Sample, model: ModelIdentity, new: Sample, plan: str
-    ) -> bool:
-        """Compare the operators of one plan, and return whether any had enough runs to be judged."""
-        pairs = match_operators(old.operators_that_ran(), new.operators_that_ran())
-        self._add_unmatched("before", twin, plan, old, set(pairs.values()))
-        self._add_unmatched("after", model, plan, new, set(pairs))
-        if not pairs:
-            self._notes.append(f"No operator of {model.name} is in both logs.")
-            return False
-        (old_ns, old_calls), (new_ns, new_calls) = old.matrices([*pairs.values()]), new.matrices([*pairs])
-        old_median_ns, new_median_ns = np.nanmedian(old_ns, axis=0), np.nanmedian(new_ns, axis=0)
-        per_run_ns = old_median_ns * old_calls.mean(axis=0)
-        shifts = measure_shifts(old_ns, new_ns, per_run_ns, self._min_shift)
-        lost_ns = old_median_ns * new_calls.mean(axis=0) * np.expm1(shifts.typical)
-        direction = np.sign(shifts.typical)
-        has_enough = np.minimum((old_calls > 0).sum(axis=0), (new_calls > 0).sum(axis=0)) >= MIN_RUNS
-        # Where the others cannot vouch for the machine, the clock itself has to show the change.
-        is_vouched_for = shifts.is_witnessed & (twin.hash == model.hash)
-        # A process's memory layout alone can move a small operator by half.
-        is_small = per_run_ns < _SMALL_SHARE * per_run_ns.sum()
-        ticks_ns = np.maximum(old.ticks_ns([*pairs.values()]), new.ticks_ns([*pairs]))
-        is_meaningful = (
-            has_enough
-            & (old_median_ns * np.abs(np.expm1(shifts.typical)) >= _MIN_TICKS * ticks_ns)
-            & (np.minimum(np.abs(shifts.typical), direction * shifts.quiet) >= self._min_shift)
-            & (is_vouched_for | (direction * shifts.raw >= self._min_shift))
-            & (np.abs(lost_ns) >= self._min_share * np.where(is_small, 2, 1) * per_run_ns.sum())
-        )
-        self._matched += [
-            _place(model, plan, new, operator)
-            | {"before_index": earlier.position, "before_median_ns": round(old_median_ns[i])}
-            | {"after_median_ns": round(new_median_ns[i]), "ratio": math.exp(shifts.typical[i])}
-            | {"lost_per_run_ns": round(lost_ns[i]), "is_meaningful": is_meaningful[i]}
-            | {"p_value": shifts.p_values[i] if has_enough[i] else 1.0}
-            for i, (operator, earlier) in enumerate(pairs.items())
-        ]
-        if rare := np.count_nonzero(~has_enough):
-            self._notes.append(f"Too few runs to tell for {rare} of the operators of {model.name}.")
-        self._note_machine(_title(model, plan), shifts.machine, per_run_ns.sum() * new.offered_runs)
-        return bool(has_enough.any())
-
-    def _note_machine(self, title: str, shift: float | None, total_ns: float) -> None:
-        if shift is None:
-            self._notes.append(f"{title} has one operator to compare, so a slower machine counts too.")
-            return
-        self._machine_ratios.append((total_ns, math.exp(shift)))
-        if (factor := math.exp(abs(shift))) >= _NOTABLE_MACHINE_RATIO:
-            self._notes.append(
-                f"The whole machine was {factor:.2f} times {'slower' if shift > 0 else 'faster'} for "
-                f"{title}, or every operator was. The ratios allow for that."
-            )
-
-    def _add_unmatched(
-        self, side: str, model: ModelIdentity, plan: str, sample: Sample, matched: set[Operator]
+        self,
+        twin: ModelIdentity,
+        old: Sample,
+        model: ModelIdentity,
+        new: Sample,
+        kind: Kind,
+        whole: WholeRuns,
+        *,
+        is_same: bool,
     ) -> None:
-        if alone := [operator for operator in sample.operators_that_ran() if operator not in matched]:
-            medians_ns = np.nanmedian(sample.matrices(alone)[0], axis=0)
-            self._unmatched += [
-                {"side": side, **_place(model, plan, sample, operator), "median_ns": round(median_ns)}
-                for operator, median_ns in zip(alone, medians_ns, strict=True)
-            ]
+        before, after = old.operators_that_ran(), new.operators_that_ran()
+        pairs = match_operators(before, after)
+        self._add_unmatched("before", twin, kind, unmatched_rows(old, set(pairs.values())))
+        self._add_unmatched("after", model, kind, unmatched_rows(new, set(pairs)))
+        if not pairs:
+            self.notes.append(f"No operator of {model.name} is in both logs.")
+            return
+        if is_same and any(after[op].output_shapes != before[was].output_shapes for op, was in pairs.items()):
+            self.notes.append(f"The tensors of {model.name} changed shape, so its inputs probably did too.")
+            is_same = False
+        rows = matched_rows(
+            old, new, pairs, whole, is_same_work=is_same, min_shift=self._min_shift, min_share=self._min_share
+        )
+        self._matched += [{"model": model.number, "plan": kind.plan, **row} for row in rows]
+        if rare := sum(not row["has_enough"] for row in rows):
+            self.notes.append(f"Too few runs to tell for {rare} of the operators of {model.name}.")
 
-
-def _title(model: ModelIdentity, plan: str) -> str:
-    return f"{model.name} ({plan} plan)" if plan else model.name
-
-
-def _place(model: ModelIdentity, plan: str, sample: Sample, operator: Operator) -> Row:
-    return dict(zip(_PLACE, (model.number, plan, *operator, sample.operators[operator].name), strict=True))
+    def _add_unmatched(self, side: str, model: ModelIdentity, kind: Kind, rows: list[Row]) -> None:
+        self._unmatched += [{"side": side, "model": model.number, "plan": kind.plan, **row} for row in rows]

@@ -19,8 +19,6 @@ _NEGLIGIBLE_WEIGHT = 0.005
 class Shifts:
     """Changes in time as log(after / before). Each array has an entry per operator."""
 
-    machine: float | None
-    """The shift shared by all operators, or None if there is only one operator."""
     typical: Numbers
     """The shift of the median, after dividing each run by the pace of its other operators."""
     quiet: Numbers
@@ -55,8 +53,19 @@ def measure_shifts(before_ns: Numbers, after_ns: Numbers, per_run_ns: Numbers, m
             np.count_nonzero(others) >= _MIN_WITNESSES
             and per_run_ns[others > 0].sum() >= _MIN_WITNESS_SHARE * per_run_ns.sum()
         )
-    machine = float(np.median(paces[1]) - np.median(paces[0])) if count > 1 else None
-    return Shifts(machine, typical, quiet, raw, is_witnessed, p_values)
+    return Shifts(typical, quiet, raw, is_witnessed, p_values)
+
+
+def shifts_beside(machine: float, before_ns: Numbers, after_ns: Numbers) -> Shifts:
+    """As `measure_shifts`, but correct every operator by the machine's known shift, and not by the others."""
+    before, after = np.log(before_ns), np.log(after_ns) - machine
+    typical, quiet = (
+        np.nanquantile(after, fraction, axis=0) - np.nanquantile(before, fraction, axis=0)
+        for fraction in (0.5, _QUIET_QUANTILE)
+    )
+    columns = zip(before.T, after.T, strict=True)
+    p_values = np.array([rank_test(old[~np.isnan(old)], new[~np.isnan(new)]) for old, new in columns])
+    return Shifts(typical, quiet, quiet + machine, np.zeros(len(typical), bool), p_values)
 
 
 def rank_test(first: Numbers, second: Numbers) -> float:

@@ -6,29 +6,46 @@ import json
 import numpy as np
 import pytest
 
-from instrument import Bus, OperatorInfo, TracingObserver, UsageError
+from instrument import Bus, Every, OperatorInfo, Reading, TracingObserver, UsageError
 from runtime import Config, Session, sample
-from sinks import ArrowSink, diff
+from sinks import ArrowSink, diff, read_events
 from sinks.analysis.diff import reservoir
 from sinks.analysis.diff.shifts import holm, rank_test
+from sinks.yardstick import COUNTERS
+from tests.conftest import ROOT
 from tests.recorder import OPERATOR
 
 TIMES_US = [300, 200, 250, 100, 80, 40, 2]
+STRETCH = 1000
+"""Made-up times are this much longer, so that they outlast the real run however busy the machine is."""
 
 
-def record(folder, times_us, *, types=None, names=None, runs=60, calls=None, fails=False):
-    """The machine is 1.4 times slower in a third of the runs."""
+def record(
+    folder,
+    times_us,
+    *,
+    types=None,
+    names=None,
+    runs=60,
+    calls=None,
+    fails=False,
+    machine=None,
+    stretch=STRETCH,
+):
+    """The machine is 1.4 times slower in a third of the runs. With `machine`, a yardstick says so."""
     bus, chance = Bus(), np.random.default_rng(list(folder.name.encode()))
     types = types or [f"OP{index}" for index in range(len(times_us))]
     with ArrowSink(folder, on_full="block") as log, bus.attach(TracingObserver(log)):
-        for _ in range(runs):
-            pace = chance.choice([1, 1, 1.4])
+        for run in range(runs):
+            pace = (1.4 if run % 3 == 2 else 1) * (machine or 1)
+            for name in COUNTERS if machine else ():
+                bus.add_reading(name, Reading(5000 * pace * chance.lognormal(0, 0.01)))
             with contextlib.suppress(RuntimeError), bus.run():
                 for index, time_us in enumerate(times_us):
                     info = names and OperatorInfo(names[index])
                     for _ in range(chance.integers(calls) if calls else 1):
                         elapsed_us = round(time_us * pace * chance.lognormal(0, 0.02))
-                        bus.add_event(types[index], OPERATOR, elapsed_us, index, operator=info)
+                        bus.add_event(types[index], OPERATOR, elapsed_us * stretch, index, operator=info)
                 if fails:
                     raise RuntimeError
     return folder
@@ -42,13 +59,64 @@ def indices(table):
     return table["index"].to_pylist()
 
 
-@pytest.mark.parametrize("machine", [1, 1.5, 0.6])
-@pytest.mark.parametrize("times_us", [TIMES_US, [500, 100]])
-def test_a_uniform_change_is_the_machines(tmp_path, times_us, machine):
-    result = compare(tmp_path, times_us, np.multiply(times_us, machine))
-    assert (indices(result.regressions), indices(result.improvements), result.is_conclusive) == ([], [], True)
-    assert result.machine_ratio == pytest.approx(machine, rel=0.05)
-    assert any("whole machine" in note for note in result.notes) == (machine != 1)
+@pytest.mark.parametrize(
+    ("model", "machine", "verdict"),
+    [
+        (1, 1, "unchanged"),
+        (1, 1.3, "unchanged"),
+        (1, 0.8, "unchanged"),
+        (1.2, 1, "slower"),
+        (1.2, 1.2, "slower"),
+        (1.2, 0.85, "slower"),
+        (0.5, 1.2, "faster"),
+        (1.2, 3, "unknown"),
+        (1.2, 0.4, "unknown"),
+    ],
+)
+def test_the_yardstick_tells_the_model_from_the_machine(tmp_path, model, machine, verdict):
+    before = record(tmp_path / "a", TIMES_US, machine=1)
+    result = diff(before, record(tmp_path / "b", np.multiply(TIMES_US, model), machine=machine))
+    (row,) = result.runs.to_pylist()
+    assert (result.verdict, row["verdict"], result.is_conclusive) == (verdict, verdict, verdict != "unknown")
+    assert row["ratio_low"] < row["ratio"] == pytest.approx(model * machine, rel=0.03)
+    assert result.machine_ratio == pytest.approx(machine, rel=0.03)
+    assert (0 in indices(result.regressions)) == (verdict == "slower")
+    assert any("yardstick" in finding for finding in result.findings) == (machine != 1)
+
+
+@pytest.mark.parametrize(("factor", "verdict"), [(1.2, "slower"), (2.2, "slower"), (1 / 2.9, "faster")])
+def test_without_a_yardstick_the_machine_is_not_blamed(tmp_path, factor, verdict):
+    before = record(tmp_path / "a", TIMES_US)
+    result = diff(before, record(tmp_path / "b", np.multiply(TIMES_US, factor), machine=1))
+    assert (result.verdict, result.machine_ratio) == (verdict, None)
+    assert verdict in result.findings[0]
+    assert result.notes[0].startswith("The before log has no yardstick")
+    assert bool(result.improvements.num_rows) == (verdict == "faster")
+    first = result.operators.to_pylist()[0]
+    assert first["raw_ratio"] == pytest.approx(factor, rel=0.03)
+    assert first["raw_change_per_run_ns"] == pytest.approx(300e3 * STRETCH * (factor - 1), rel=0.15)
+
+
+def test_new_operators_make_a_model_slower(tmp_path):
+    result = compare(tmp_path, TIMES_US, [*TIMES_US, 150, 150])
+    assert (result.verdict, indices(result.regressions)) == ("slower", [])
+    assert result.findings[1].startswith("Only the after log has 2 operators")
+
+
+@pytest.mark.parametrize(("factor", "verdict"), [(1, "unknown"), (1.2, "unknown"), (2.2, "slower")])
+def test_a_few_runs_show_only_a_plain_change(tmp_path, factor, verdict):
+    assert compare(tmp_path, TIMES_US, np.multiply(TIMES_US, factor), runs=10).verdict == verdict
+
+
+@pytest.mark.parametrize(
+    ("limit", "verdict"), [(0.1, "slower"), (1.1, "slower"), (0.5, "unchanged"), (1.5, "unchanged")]
+)
+def test_a_limit_gates_on_the_raw_latency_alone(tmp_path, limit, verdict):
+    before = record(tmp_path / "a", TIMES_US, machine=1)
+    after = record(tmp_path / "b", np.multiply(TIMES_US, [1, 1, 1, 1, 1, 2, 1]), machine=1.2)
+    result = diff(before, after, max_slowdown=limit)
+    assert (result.verdict, indices(result.regressions)) == (verdict, [5])
+    assert f"limit of {limit % 1:.0%} slower" in result.findings[0]
 
 
 @pytest.mark.parametrize("factor", [1.25, 10])
@@ -63,13 +131,14 @@ def test_the_slower_operator_alone_is_named(tmp_path, times_us, slow, factor):
 
 
 def test_changes_are_ordered_by_time_and_trifles_left_out(tmp_path):
-    result = compare(tmp_path, TIMES_US, np.multiply(TIMES_US, [1, 1, 1, 1.6, 0.5, 2, 2]) * 1.3)
+    after_us = np.multiply(TIMES_US, [1, 1, 1, 1.6, 0.5, 2, 2])
+    result = diff(record(tmp_path / "a", TIMES_US, machine=1), record(tmp_path / "b", after_us, machine=1.3))
     assert (indices(result.regressions), indices(result.improvements)) == ([3, 5], [4])
 
 
 def test_a_tick_of_a_coarse_clock_is_no_regression(tmp_path):
-    result = compare(tmp_path, [20, 20, 20, 0, 1], [20, 20, 20, 1, 2])
-    assert indices(result.regressions) == []
+    result = compare(tmp_path, [20, 20, 20, 0, 1], [20, 20, 20, 1, 2], stretch=1)
+    assert not {3, 4} & set(indices(result.regressions))
 
 
 def test_operators_may_run_several_times_or_not_at_all(tmp_path):
@@ -99,21 +168,32 @@ def test_too_few_successful_runs_are_inconclusive(tmp_path, options):
     assert "Too few runs" in result.notes[0]
 
 
-def test_plans_are_not_compared_with_each_other(tmp_path):
-    with ArrowSink(tmp_path / "a") as log, Session(sample.MODEL) as session:
-        session.attach(TracingObserver(log))
-        for digit in sample.digits()[0][:30, None]:
+def serve(folder, timing, sampler=None):
+    with ArrowSink(folder) as log, Session(sample.MODEL, Config(timing=timing)) as session:
+        session.attach(TracingObserver(log), sample=sampler)
+        for digit in sample.digits()[0][:60, None]:
             session.run(digit)
-    assert diff(tmp_path / "a", tmp_path / "a").is_conclusive
-    result = diff(tmp_path / "a", record(tmp_path / "b", TIMES_US))
-    assert not result.is_conclusive
+    return folder
+
+
+@pytest.mark.parametrize(("every", "plans"), [(1, ("stepwise", "timed")), (2, ("unobserved", "unobserved"))])
+def test_other_plans_are_compared_by_whole_runs_only(tmp_path, every, plans):
+    result = diff(*(serve(tmp_path / timing, timing, Every(every)) for timing in ("stepwise", "auto")))
+    (row,) = result.runs.to_pylist()
+    assert (row["before_plan"], row["after_plan"], result.operators.num_rows) == (*plans, 0)
     assert "never compared" in result.notes[0]
+    assert any("cost of observing" in note for note in result.notes) == (every == 1)
+
+
+def test_the_last_releases_log_is_compared_by_whole_runs(tmp_path):
+    result = diff(ROOT / "tests/released/fixtures/v1/log", serve(tmp_path, "auto"))
+    assert (result.runs["before_runs"].to_pylist(), result.verdict) == ([3], "unknown")
 
 
 def test_the_sample_is_bounded(tmp_path, monkeypatch):
     monkeypatch.setattr(reservoir, "MAX_RUNS", 25)
-    (kinds,) = reservoir.sample_runs(record(tmp_path, TIMES_US)).values()
-    assert max(len(kept.runs) for kept in kinds.values()) == 25
+    (runs,) = reservoir.read_runs(record(tmp_path, TIMES_US)).values()
+    assert max(len(kept.runs) for kept in runs.samples.values()) == 25
 
 
 def test_the_statistics_match_worked_examples():
@@ -125,6 +205,8 @@ def test_the_statistics_match_worked_examples():
 def test_a_senseless_threshold_is_refused(tmp_path):
     with pytest.raises(UsageError, match="min_effect"):
         diff(tmp_path, tmp_path, min_effect=-1)
+    with pytest.raises(UsageError, match="to allow 10%"):
+        diff(tmp_path, tmp_path, max_slowdown=float("nan"))
 
 
 def test_the_command_exits_with_1_only_on_a_regression(tmp_path, optap):
@@ -133,6 +215,24 @@ def test_the_command_exits_with_1_only_on_a_regression(tmp_path, optap):
     assert "1 of 2 operators became slower" in optap("diff", before, after, status=1).stdout
     assert json.loads(optap("diff", after, before, "--json").stdout)["improvements"][0]["index"] == 1
     assert "Too few runs" in optap("diff", before, few).stdout
+    optap("diff", before, few, "--strict", status=3)
+    assert "within the limit of 80%" in optap("diff", before, after, "--max-slowdown", 1.8, "--strict").stdout
+
+
+def test_markdown_keeps_names_as_text(tmp_path, optap):
+    names = ["a|b <img> [x](http://y) @me `z`", "c"]
+    logs = [record(tmp_path / str(us), [us, 100], names=names) for us in (100, 200)]
+    lines = optap("diff", *logs, "--markdown", status=1).stdout.splitlines()
+    assert lines[0] == "### optap diff: Slower."
+    (row,) = (line for line in lines if line.startswith("| 0 | OP0"))
+    assert row.endswith(r"| a\|b &lt;img&gt; \[x\](http:<!---->//y) @<!---->me \`z\` |")
+
+
+def test_profile_logs_a_yardstick_and_no_cold_run(tmp_path, optap):
+    optap("profile", sample.MODEL, "--runs", 20, "--out", "log")
+    result = diff(tmp_path / "log", tmp_path / "log")
+    assert (result.machine_ratio, result.notes) == (1, ())
+    assert not any(read_events(tmp_path / "log")["cold"].to_pylist())
 
 
 def test_a_minimum_effect_in_percent_gives_a_warning(tmp_path, optap):

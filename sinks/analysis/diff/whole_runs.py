@@ -1,0 +1,144 @@
+"""Judges a model by its whole runs. Changes are logarithms of after over before, so they add up."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from sinks.analysis.diff.reservoir import UNOBSERVED, Kind, ModelRuns
+from sinks.analysis.runs import Numbers
+from sinks.yardstick import ARITHMETIC, MEMORY, PYTHON
+
+SLOWER, FASTER, UNCHANGED, UNKNOWN = "slower", "faster", "unchanged", "unknown"
+
+MIN_RUNS = 20
+_MIN_RUNS_FOR_A_PLAIN_CHANGE = 8
+_PLAIN_CHANGE = math.log(1.5)
+
+# A disturbance only ever adds time, so the quicker half of the runs says most about the model.
+_QUANTILES = np.array([0.1, 0.25, 0.5])
+_Z_95 = 1.96
+_PYTHON_PER_RUN_NS = 20_000
+_TRUSTED_MACHINE_CHANGE = math.log(1.25)
+_USUAL_UNSTEADINESS = math.log(1.15)
+_COSTLY_PLANS = "stepwise", "tapped", "profiling"
+
+
+@dataclass(frozen=True)
+class WholeRuns:
+    """One model's latency before and after."""
+
+    kinds: tuple[Kind, Kind]
+    counts: tuple[int, int]
+    medians_ns: tuple[int, int]
+    sampling_error: float
+    """Half the width of the 95% interval of the change in the median."""
+    machine: float | None
+    """The yardstick's change, if both logs have one."""
+    own: float
+    """The change that is left once the machine's is taken out."""
+    verdict: str
+
+    @property
+    def ratio(self) -> float:
+        return self.medians_ns[1] / self.medians_ns[0]
+
+    @property
+    def interval(self) -> tuple[float, float]:
+        return self.ratio / math.exp(self.sampling_error), self.ratio * math.exp(self.sampling_error)
+
+    def against(self, max_ratio: float) -> str:
+        """Return the verdict of a limit on the ratio as measured, whatever the machine did."""
+        low, high = self.interval
+        if self.ratio > max_ratio and low > 1 and min(self.counts) >= _MIN_RUNS_FOR_A_PLAIN_CHANGE:
+            return SLOWER
+        if high > max_ratio or min(self.counts) < MIN_RUNS:
+            return UNKNOWN
+        return FASTER if self.verdict == FASTER else UNCHANGED
+
+
+def compare_runs(old: ModelRuns, new: ModelRuns, min_shift: float, *, uses_yardstick: bool) -> WholeRuns:
+    kinds = _most_alike(old, new)
+    counts = old.count(kinds[0]), new.count(kinds[1])
+    before, before_error = _log_quantiles(old.latencies_ns[kinds[0]])
+    after, after_error = _log_quantiles(new.latencies_ns[kinds[1]])
+    raw, errors = after - before, np.hypot(before_error, after_error)
+    machine, doubt = None, 0.0
+    if uses_yardstick and old.yardstick_ns and new.yardstick_ns:
+        machine, doubt = _machine_change(old, new, math.exp(before[-1]))
+    own = raw if machine is None else raw - machine
+    doubt += float(np.median(errors))
+    typical = float(np.median(own))
+    direction = math.copysign(1, typical)
+    if bias := _cost_of_observing(kinds[1]) - _cost_of_observing(kinds[0]):
+        is_against_bias = bias * direction < 0 and abs(typical) >= min_shift
+        doubt += 0 if is_against_bias else _PLAIN_CHANGE
+    needed = min_shift if min(counts) >= MIN_RUNS else max(min_shift, _PLAIN_CHANGE)
+    is_changed = (
+        min(counts) >= _MIN_RUNS_FOR_A_PLAIN_CHANGE
+        and abs(typical) >= max(needed, doubt)
+        and (direction * own).min() >= (needed if machine is None else needed / 2)
+        and direction * np.median(raw) > -min_shift / 2
+    )
+    is_unchanged = min(counts) >= MIN_RUNS and abs(typical) < min_shift and doubt < 2 * min_shift
+    return WholeRuns(
+        kinds,
+        counts,
+        (round(math.exp(before[-1])), round(math.exp(after[-1]))),
+        float(errors[-1]),
+        None if machine is None else float(np.median(machine)),
+        typical,
+        (SLOWER if typical > 0 else FASTER) if is_changed else UNCHANGED if is_unchanged else UNKNOWN,
+    )
+
+
+def _most_alike(old: ModelRuns, new: ModelRuns) -> tuple[Kind, Kind]:
+    """Choose the runs to compare: enough of them, of one kind, warm, and as little observed as possible."""
+
+    def merits(pair: tuple[Kind, Kind]) -> Iterator[int]:
+        fewest = min(old.count(pair[0]), new.count(pair[1]))
+        yield fewest >= MIN_RUNS
+        yield fewest >= _MIN_RUNS_FOR_A_PLAIN_CHANGE
+        yield pair[0] == pair[1]
+        yield -sum(kind.is_cold for kind in pair)
+        yield -sum(map(_cost_of_observing, pair))
+        yield pair.count(UNOBSERVED)
+        yield fewest
+
+    pairs = [(first, second) for first in old.latencies_ns for second in new.latencies_ns]
+    return max(pairs, key=lambda pair: list(merits(pair)))
+
+
+def _cost_of_observing(kind: Kind) -> int:
+    """Count the reasons why such runs take much longer than the requests that nobody observes."""
+    return kind.plan.startswith(_COSTLY_PLANS) + kind.is_cold
+
+
+def _log_quantiles(counts: Counter[int]) -> tuple[Numbers, Numbers]:
+    """Return the logarithm of each quantile, and half the width of its 95% interval."""
+    times_ns = sorted(counts)
+    reached = np.cumsum([counts[time_ns] for time_ns in times_ns])
+    spread = _Z_95 * np.sqrt(_QUANTILES * (1 - _QUANTILES) / reached[-1])
+    ranks = np.clip([_QUANTILES - spread, _QUANTILES, _QUANTILES + spread], 0, 1) * reached[-1]
+    low, middle, high = np.log(np.maximum(times_ns, 1))[np.searchsorted(reached, ranks)]
+    return middle, (high - low) / 2
+
+
+def _machine_change(old: ModelRuns, new: ModelRuns, run_ns: float) -> tuple[Numbers, float]:
+    """Return the yardstick's change at each quantile, and how far the model's may differ from it."""
+    python = 0.1 + 0.3 * min(1, _PYTHON_PER_RUN_NS / run_ns)  # a short run is largely the call to it
+    weights = {ARITHMETIC: (1 - python) / 2, MEMORY: (1 - python) / 2, PYTHON: python}
+    before, after = (
+        np.array([np.log(np.quantile(side.yardstick_ns[name], _QUANTILES)) for name in weights])
+        for side in (old, new)
+    )
+    change = np.average(after - before, axis=0, weights=list(weights.values()))
+    # No model follows the yardstick exactly, least of all through a large or unsteady disturbance.
+    size = float(np.abs(change).max())
+    unsteadiness = max(np.ptp(side[:2], axis=1).max() for side in (before, after))
+    doubt = 0.3 * size + max(0, size - _TRUSTED_MACHINE_CHANGE) + max(0, unsteadiness - _USUAL_UNSTEADINESS)
+    return change, doubt
