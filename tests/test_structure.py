@@ -33,6 +33,7 @@ EXPORTS = {
     "sinks.files": "StrPath refuse_existing written_atomically",
     "sinks.layer_names": "Layer NO_LAYER layer_of_module layer_of_name",
     "sinks.text": "counted printable",
+    "sinks.yardstick": "Yardstick",
     "runtime": """Adoption Backend BackendDescription BackendRegistry Config DynamicTensorContext Engine
         EngineRegistry Function FunctionSequence InferenceError InputError Kernel ModelDescription ModelError
         ModelFile OperatorDescription Plan PlanError PrepareConfig Region RunConfig Session SessionClosedError
