@@ -67,7 +67,7 @@ class IpcDecoder:
     def __init__(self, schema: pa.Schema, columns: Sequence[str] | None) -> None:
         self._schema = schema
         self._wanted = pa.schema(map(schema.field, columns or schema.names), schema.metadata)
-        self._schemas: dict[bytes, tuple[pa.Schema, bool]] = {}
+        self._ways: dict[bytes, tuple[pa.ipc.IpcReadOptions, bool]] = {}
 
     def decode(self, content: pa.Buffer, name: str, *, is_sealed: bool) -> Iterator[pa.RecordBatch | Message]:
         """Yield intact batches and raise DamageError at the first damage. An unsealed file may end anywhere.
@@ -82,16 +82,18 @@ class IpcDecoder:
             return
         try:
             view = memoryview(content)
-            found, is_joinable = self._schema_of(bytes(view[_PREAMBLE_BYTES:end]), name)
+            head = bytes(view[_PREAMBLE_BYTES:end])
+            options, is_joinable = self._how_to_read(head, name)
             for start, end in spans:
                 is_checked = _verify(view[start:end])
                 if is_checked and is_joinable:
                     yield Message.parse(view[start:end])
                 else:
-                    batch = pa.ipc.read_record_batch(content[start:end], found).select(self._wanted.names)
+                    reader = pa.ipc.open_stream(head + view[start:end], options=options)
+                    batch = reader.read_next_batch().select(self._wanted.names)
                     batch.validate(full=not is_checked)
                     yield pa.record_batch(batch.columns, self._wanted)  # no checksum covers the file's schema
-        except (pa.ArrowException, OSError, UnicodeError) as error:
+        except (pa.ArrowException, OSError, UnicodeError, StopIteration) as error:
             raise DamageError(str(error)) from error
         if not (_ends_well(content, end) if is_sealed else _may_be_torn(content[end:])):
             raise DamageError("it is cut short or damaged")
@@ -99,13 +101,15 @@ class IpcDecoder:
     def join(self, messages: Sequence[Message]) -> pa.RecordBatch:
         return join(messages, self._schema, self._wanted)
 
-    def _schema_of(self, message: bytes, name: str) -> tuple[pa.Schema, bool]:
-        """Return a file's schema, and whether its batches can be joined. Most files have the same."""
-        if message not in self._schemas:
-            found = pa.ipc.open_stream(message).schema
+    def _how_to_read(self, head: bytes, name: str) -> tuple[pa.ipc.IpcReadOptions, bool]:
+        """Check a file's schema. Return the options for its batches, and whether they can be joined."""
+        if head not in self._ways:
+            found = pa.ipc.open_stream(head).schema
             _check_schema(found, self._schema, name)
-            self._schemas[message] = found, found.equals(self._schema) and can_join(found)
-        return self._schemas[message]
+            fields = sorted(map(found.get_field_index, self._wanted.names))
+            options = pa.ipc.IpcReadOptions(included_fields=fields, use_threads=False)
+            self._ways[head] = options, found.equals(self._schema) and can_join(found)
+        return self._ways[head]
 
 
 def _message_spans(content: pa.Buffer) -> Iterator[tuple[int, int]]:

@@ -58,9 +58,12 @@ def read_counter_batches(logs: Logs) -> Iterator[pa.RecordBatch]:
     return read_segments(list_segments(logs, "counters"), COUNTERS)
 
 
-def read_catalog(logs: Logs) -> Catalog:
+def read_catalog(logs: Logs, *, counts: bool = True) -> Catalog:
+    """Without `counts`, the tables that count runs stay empty. With many processes they are the largest."""
     catalog, logs = Catalog(), as_list(logs)
     for table, schema in DESCRIPTIONS.items():
+        if "count" in schema.names and not counts:
+            continue
         converted: dict[bytes, list[Row]] = {}
         for batch in read_segments(list_segments(logs, table), schema):
             is_by_operator = KEY_COLUMNS[table] == len(OPERATOR_KEY)

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import os
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 
 from instrument import UsageError
@@ -57,8 +58,13 @@ def _tally(new_tally: Callable[[], Tally], share: _Share) -> _Partial:
 def _on_threads(shares: Sequence[_Share], new_tally: Callable[[], Tally]) -> Iterator[_Partial]:
     threads = min(_MAX_THREADS, os.cpu_count() or 1)
     with ThreadPoolExecutor(threads) as pool:
-        for first in range(0, len(shares), 2 * threads):  # a few at a time, so that results do not pile up
-            yield from pool.map(partial(_tally, new_tally), shares[first : first + 2 * threads])
+        begun: deque[Future[_Partial]] = deque()
+        for share in shares:
+            begun.append(pool.submit(_tally, new_tally, share))
+            if len(begun) > threads:  # only a few ahead, so that results do not pile up
+                yield begun.popleft().result()
+        while begun:
+            yield begun.popleft().result()
 
 
 def _on_dask(shares: Sequence[_Share], new_tally: Callable[[], Tally], scheduler: str) -> Iterator[_Partial]:

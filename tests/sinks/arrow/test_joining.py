@@ -7,7 +7,7 @@ import pyarrow as pa
 import pytest
 
 from instrument import Bus, TracingObserver
-from sinks import ArrowSink, read_event_batches, read_events
+from sinks import ArrowSink, read_event_batches, read_events, summarize
 from sinks.analysis.runs import PlacedEvents
 from sinks.arrow.ipc import IpcEncoder
 from sinks.arrow.reader import read_catalog
@@ -91,7 +91,17 @@ def test_each_process_keeps_its_own_description_of_an_operator(tmp_path):
         encoder = IpcEncoder(schema)
         content = encoder.encode(pa.RecordBatch.from_pylist([row], schema)) + encoder.footer()
         (tmp_path / "operators" / f"{source}.arrow").write_bytes(content)
-    rows = read_catalog(tmp_path).tables["operators"]
+    rows = read_catalog(tmp_path, counts=False).tables["operators"]
     assert [(key[0], row["source"], row["name"]) for key, row in rows.items()] == [
         (source, source, name) for source, name in names.items()
     ]
+
+
+def test_a_summary_is_the_same_however_the_segments_are_shared_out(tmp_path, monkeypatch):
+    for _ in range(12):
+        bus = Bus(strict=True)
+        with ArrowSink(tmp_path) as log, bus.attach(TracingObserver(log)), bus.run(), bus.scope("work"):
+            pass
+    together = summarize(tmp_path)
+    monkeypatch.setattr("sinks.analysis.summary.scan._SHARE_BYTES", 1)
+    assert together.runs == 12 and summarize(tmp_path) == together
