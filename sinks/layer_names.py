@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Sequence
 from itertools import takewhile
 
-__all__ = ["NO_LAYER", "Layer", "layer_of_module", "layer_of_name"]
+__all__ = ["NO_LAYER", "Layer", "layer_of_module", "layer_of_name", "shared_start"]
 
 Layer = tuple[str, ...]
 """The layers that something lies in, from the outermost to the innermost."""
@@ -20,6 +20,7 @@ _WRAPPER = re.compile(
     r"|.*__Inline_\d+__|"
 )
 _WEIGHTED_TYPE = re.compile(r"CONV|FULLY_CONNECTED|MATMUL")
+_MODULE = re.compile(r"\d+(?![^.])|[^.]+(?:\.\d+(?![^.]))?")
 _BIAS = re.compile(r"BiasAdd[_\d]*")
 _PRODUCT = re.compile(r"(Conv\dD|conv\dd(_transpose)?|convolution|depthwise|MatMul|Einsum)[_\d]*")
 # LiteRT's converter for PyTorch writes a module as its class's full name, "_" and its own name.
@@ -46,7 +47,7 @@ def layer_of_name(name: str, operator_type: str = "") -> Layer:
 
 def layer_of_module(path: str) -> Layer:
     """Split a PyTorch module's path at its dots. A number stays with its list, as in `layer.0`."""
-    return tuple(part for part in re.split(r"\.(?!\d+(?:\.|$))", path) if part)[:_MAX_DEPTH]
+    return tuple(_MODULE.findall(path))[:_MAX_DEPTH]
 
 
 def shared_start(paths: Iterable[Sequence[str]]) -> Layer:

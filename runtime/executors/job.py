@@ -11,6 +11,7 @@ from runtime.executors.function_sequence import DynamicTensorContext, Function, 
 from runtime.graph.model import ABSENT, Array, Operator, Subgraph
 from runtime.graph.region import Region
 from runtime.graph.taps import Taps, taps_of
+from runtime.graph.work import computing_type, litert_multiply_adds
 
 Values = dict[int, Array]
 """A subgraph's tensors in the current run, by index."""
@@ -21,15 +22,23 @@ def describe_operator(subgraph: Subgraph, operator: Operator, backend: str, valu
     tensors = subgraph.tensors
     inputs, outputs = ([i for i in side if i != ABSENT] for side in (operator.inputs, operator.outputs))
     shapes = {i: (values[i] if i in values else tensors[i]).shape for i in (*inputs, *outputs)}
+    output_shapes = tuple(shapes[i] for i in outputs)
+    operands = [shapes[i] for i in inputs[:1] + [i for i in inputs[1:] if not tensors[i].is_variable]]
+    multiply_adds = litert_multiply_adds(operator.type, operands, output_shapes)
+    input_types, output_types = ([tensors[i].element_type for i in side[:2]] for side in (inputs, outputs))
+    is_hybrid = multiply_adds and input_types == ["float32", "int8"]  # it quantizes its input as it goes
     return OperatorInfo(
         name=subgraph.operator_name(operator),
         backend=backend,
         input_shapes=tuple(shapes[i] for i in inputs),
-        output_shapes=tuple(shapes[i] for i in outputs),
+        output_shapes=output_shapes,
         size_bytes=sum(
             values[i].nbytes if i in values else tensors[i].size_bytes for i in (*inputs, *outputs)
         ),
         is_quantized=bool(inputs) and tensors[inputs[0]].quantization is not None,
+        layer=subgraph.layers.get(operator, ()),
+        dtype="int8" if is_hybrid else computing_type(input_types, output_types),
+        multiply_adds=multiply_adds,
     )
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ from runtime.graph.model import ABSENT, OnnxFile, OnnxModel, Operator, Subgraph,
 _IR_VERSION_TAG = 0x08
 _NEWEST_PLAUSIBLE_IR_VERSION = 63
 _LARGEST_SHAPE_CONSTANT_ELEMENTS = 64
+_TORCH_SCOPES_KEY = "pkg.torch.onnx.name_scopes"
 
 
 def is_onnx(content: bytes) -> bool:
@@ -108,6 +110,11 @@ def _read_graph(graph: Any, subgraphs: dict[int, Subgraph]) -> int:
             node.op_type,
             tuple(map(place, node.input)),
             tuple(place(name) for name in node.output if name),
+            {a.name: a.s.decode(errors="replace") for a in node.attribute}
+            if node.op_type == "Einsum"
+            else {},
+            node_name=node.name if isinstance(node.name, str) else "",
+            torch_origin=_torch_origin(node),
             calls={name: _read_graph(nested, subgraphs) for name, nested in nested_graphs(node)},
         )
         for position, node in enumerate(graph.node)
@@ -116,6 +123,14 @@ def _read_graph(graph: Any, subgraphs: dict[int, Subgraph]) -> int:
     tensors = tuple(known.get(name) or Tensor(name, "unknown", (), has_rank=False) for name in places)
     subgraphs[index] = Subgraph(index, tensors, operators, inputs, outputs, graph.name)
     return index
+
+
+def _torch_origin(node: Any) -> tuple[str, str] | None:
+    """The exporter writes a Python list: the path of each enclosing module, and then the name of the call."""
+    for entry in getattr(node, "metadata_props", ()):
+        if entry.key == _TORCH_SCOPES_KEY and (scopes := re.findall(r"'([^']*)'", str(entry.value))):
+            return scopes[-2] if len(scopes) > 1 else "", scopes[-1]
+    return None
 
 
 def _tensor(value: Any) -> Tensor:

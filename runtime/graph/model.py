@@ -18,6 +18,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from runtime.errors import ModelError
+from runtime.graph.layers import layer_of_weights, with_gaps_filled
+from sinks.layer_names import Layer, layer_of_module, layer_of_name
 
 Array = NDArray[Any]
 Shape = tuple[int, ...]
@@ -106,6 +108,10 @@ class Operator:
     custom_options: bytes = b""
     intermediates: tuple[int, ...] = ()
     version: int = 1
+    node_name: str = ""
+    """Only in an ONNX file."""
+    torch_origin: tuple[str, str] | None = None
+    """If PyTorch's exporter noted them, the path of the module and the name of the call that it came from."""
 
     @property
     def called_subgraphs(self) -> list[int]:
@@ -140,6 +146,34 @@ class Subgraph:
     def operator_name(self, operator: Operator) -> str:
         """Model files name tensors, not operators, so an operator goes by its first output."""
         return self.tensors[operator.outputs[0]].name if operator.outputs else ""
+
+    @cached_property
+    def layers(self) -> Mapping[Operator, Layer]:
+        """Each operator's layer, as its names tell it, or else those of its weights or its neighbours."""
+        positions = {i: position for position, op in enumerate(self.operators) for i in op.outputs}
+        feeders = [[positions[i] for i in op.inputs if i in positions] for op in self.operators]
+        layers = with_gaps_filled(list(map(self._own_layer, self.operators)), feeders)
+        return dict(zip(self.operators, layers, strict=True))
+
+    def _own_layer(self, operator: Operator) -> Layer:
+        if operator.torch_origin:
+            return layer_of_module(operator.torch_origin[0])
+        named = layer_of_name(operator.node_name) or layer_of_name(
+            self.operator_name(operator), operator.type
+        )
+        stored = (self.stored_input(i) for i in operator.inputs if len(self.consumers[i]) == 1)
+        return named or layer_of_weights(tensor.name for tensor in stored if tensor)
+
+    def stored_input(self, index: int) -> Tensor | None:
+        """Return the tensor if it is a weight, or the weight that it is dequantized from."""
+        producer = self.producers.get(index)
+        if producer and producer.type in ("DEQUANTIZE", "DequantizeLinear") and producer.inputs:
+            index = producer.inputs[0]
+        return (
+            None
+            if index == ABSENT or index in self.producers or index in self.inputs
+            else self.tensors[index]
+        )
 
 
 @dataclass(frozen=True, eq=False)

@@ -11,6 +11,7 @@ from instrument import SUBGRAPH_TAG, EventType, OperatorInfo, Step, Steps
 from runtime.backends.litert.clock import Node, Record
 from runtime.engines.litert.alignment import Stretch, align
 from runtime.graph.model import ABSENT, Model, Operator, Subgraph
+from sinks.layer_names import shared_start
 
 PARTITION_TAG = "TfLiteXNNPackDelegate"
 
@@ -129,12 +130,14 @@ class _Writer:
             for operator in members if not stretch.kernels or members[-1] in covered else ():
                 if host := (members[-1] if stretch.kernels else _host_of(operator, subgraph, covered)):
                     covered[host].append(operator)
+        merged = {operator for operators in covered.values() for operator in operators}
         idle_at = record.start_at  # the time of an operator that has no kernel of its own
         for stretch in stretches:
             members = [operators[position] for position in stretch.operators]
             host = members[-1] if members and members[-1] in covered else None
             for operator in members[: -1 if host else None]:
-                self._add_operator(subgraph, operator, [], parent, idle_at, idle_at)
+                done = [] if operator in merged else [operator]
+                self._add_operator(subgraph, operator, done, parent, idle_at, idle_at)
             numbered = [(number, kernels[number]) for number in stretch.kernels]
             if numbered:
                 idle_at = numbered[-1][1].start_at + 1
@@ -149,9 +152,11 @@ class _Writer:
     def _add_operator(
         self, subgraph: Subgraph, operator: Operator, covered: list[Operator], parent: int, *positions: int
     ) -> int:
+        """`covered` are the operators whose work is in its time, and so in its multiply-adds."""
         info = self._describe(subgraph, operator, "xnnpack")
-        if len(covered) > 1:
-            info = replace(info, covers=tuple(map(subgraph.operator_name, covered)))
+        if covered != [operator]:
+            work = sum(self._describe(subgraph, each, "xnnpack").multiply_adds for each in covered)
+            info = replace(info, covers=tuple(map(subgraph.operator_name, covered)), multiply_adds=work)
         return self._put(Step(operator.type, operator.index, info, subgraph.index, parent=parent), positions)
 
     def _add_unmapped(
@@ -159,10 +164,11 @@ class _Writer:
     ) -> None:
         """Add each kernel as itself, under a negative index, naming the operators that it may serve."""
         names = tuple(map(subgraph.operator_name, members))
+        layer = shared_start(subgraph.layers[member] for member in members)
         for number, kernel in numbered:
             tag = kernel.what if isinstance(kernel.what, str) else PARTITION_TAG
             span = f"operators {members[0].index}-{members[-1].index}" if members else "no operator"
-            info = OperatorInfo(f"unmapped, among {span}", "xnnpack", covers=names)
+            info = OperatorInfo(f"unmapped, among {span}", "xnnpack", covers=names, layer=layer)
             index = (
                 -2 - (members[0].index if members else 0) * _UNMAPPED_PER_OPERATOR - number + numbered[0][0]
             )

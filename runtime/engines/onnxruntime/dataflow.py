@@ -36,8 +36,8 @@ class Dataflow:
 
     def matrices(self, node: int) -> list[tuple[int, Tensor]]:
         """Return the weights of two or more axes that a node reads, each with its place as an input."""
-        inputs = enumerate(self.subgraph.tensors[i] for i in self.operators[node].inputs if i >= 0)
-        return [(i, tensor) for i, tensor in inputs if tensor.name in self._stored and len(tensor.shape) > 1]
+        inputs = enumerate(self.subgraph.stored_input(i) for i in self.operators[node].inputs if i >= 0)
+        return [(i, t) for i, t in inputs if t and t.name in self._stored and len(t.shape) > 1]
 
     def windows(self, positions: Mapping[int, int], count: int) -> tuple[list[int], list[int]]:
         """Bound when each node's work was done, given the positions at which some of `count` kernels ran.

@@ -16,6 +16,7 @@ from runtime.engines.onnxruntime.naming import steps_of
 from runtime.engines.onnxruntime.opener import CPU_PROVIDER, Opener
 from runtime.engines.onnxruntime.optimised import names_read_by, optimised_model
 from runtime.engines.onnxruntime.profile import Kernel
+from runtime.engines.onnxruntime.work import Work
 from runtime.errors import PlanError
 from runtime.graph.model import Array, OnnxModel, Tensor
 
@@ -29,6 +30,7 @@ class OptimisedKernel:
     """Without what depends on the request's shapes."""
     merged: list[Step]
     """The steps of the other nodes whose work it does."""
+    work: Work
     run: Callable[[list[str], dict[str, Any]], list[Any]]
     inputs: list[str]
     """Those that are fed, which weights are not."""
@@ -81,6 +83,7 @@ def split_into_kernels(opener: Opener, model: OnnxModel) -> KernelSequence:
                 OptimisedKernel(
                     steps[position][0],
                     steps[position][1:],
+                    Work(node.op_type, node.name, model.subgraphs[0], steps[position][0].index),
                     session.run,
                     inputs,
                     outputs,

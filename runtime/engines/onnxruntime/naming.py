@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from instrument import OperatorInfo, Step
 from runtime.engines.onnxruntime.fusions import LAYOUT_CHANGES
 from runtime.engines.onnxruntime.mapping import Role
 from runtime.engines.onnxruntime.profile import Kernel
-from runtime.graph.model import Subgraph
+from runtime.graph.model import Operator, Subgraph
+from sinks.layer_names import layer_of_name
 
 UNKNOWN_SUBGRAPH = -1
 
@@ -16,16 +19,29 @@ def steps_of(kernel: Kernel, role: Role | None, subgraph: Subgraph | None) -> li
     is_quantized = kernel.type.startswith(("QLinear", "QGemm", "DynamicQuantize")) or "Integer" in kernel.type
     if role is None or subgraph is None:
         name = f"{'layout change' if kernel.type in LAYOUT_CHANGES else 'unmapped'} {kernel.name}"
-        info = OperatorInfo(name, kernel.provider, is_quantized=is_quantized)
+        info = OperatorInfo(
+            name, kernel.provider, is_quantized=is_quantized, layer=layer_of_name(kernel.name)
+        )
         # An index of -1 means that an event has none.
         return [
             Step(kernel.type, -2 - kernel.node_index, info, subgraph.index if subgraph else UNKNOWN_SUBGRAPH)
         ]
-    names = {i: subgraph.operator_name(subgraph.operators[i]) for i in sorted([role.node, *role.merged])}
-    covers = tuple(names.values()) if role.merged else ()
-    info = OperatorInfo(names[role.node], kernel.provider, covers=covers, is_quantized=is_quantized)
-    merged = (
-        Step(subgraph.operators[i].type, i, OperatorInfo(names[i], kernel.provider), subgraph.index)
-        for i in role.merged
-    )
+    nodes = {i: subgraph.operators[i] for i in sorted([role.node, *role.merged])}
+    infos = {
+        i: OperatorInfo(_name_of(subgraph, node), kernel.provider, layer=subgraph.layers[node])
+        for i, node in nodes.items()
+    }
+    covers = tuple(info.name for info in infos.values()) if role.merged else ()
+    info = replace(infos[role.node], covers=covers, is_quantized=is_quantized)
+    merged = (Step(nodes[i].type, i, infos[i], subgraph.index) for i in role.merged)
     return [Step(kernel.type, role.node, info, subgraph.index), *merged]
+
+
+def _name_of(subgraph: Subgraph, node: Operator) -> str:
+    """PyTorch's exporter names tensors `val_115` or `linear_4`, so say which module and call made them."""
+    tensor_name = subgraph.operator_name(node)
+    if node.torch_origin is None:
+        return tensor_name
+    module, call = node.torch_origin
+    is_whole_call = tensor_name == call
+    return "/".join(filter(None, (module, call, "" if is_whole_call else node.type)))

@@ -20,6 +20,7 @@ _EVENT = re.compile(
     rb'"cat" : "(\w+)","pid" :\d+,"tid" :(\d+),"dur" :\d+,"ts" :(\d+),"ph" : "X",'
     rb'"name" :"((?s:.*?))","args" : (\{.*\})\}'
 )
+_SIZED_PARTS = "activation", "parameter", "output"
 _KERNEL_SUFFIX = b"_kernel_time"
 _GRAPH_RUN = b"SequentialExecutor::Execute"
 
@@ -45,6 +46,9 @@ class Call(NamedTuple):
     size_bytes: int
     weights_bytes: int
     """The part of `size_bytes` that is constant inputs."""
+    output_bytes: int
+    element_types: tuple[list[str], list[str]]
+    """Those of its inputs and of its outputs, by onnxruntime's names."""
     bodies: list[list[Call]]
     """For If, Loop and Scan, the calls of each run of a graph inside it."""
 
@@ -95,12 +99,10 @@ def _call(raw_name: bytes, arguments: dict[str, Any], position: int, bodies: lis
     if "\\" in name:
         with suppress(ValueError):
             name = json.loads(f'"{name}"')
-    inputs, outputs = (
-        tuple(tuple(shape) for typed in arguments.get(key, ()) for shape in typed.values())
-        for key in ("input_type_shape", "output_type_shape")
-    )
-    size_bytes = sum(int(arguments.get(f"{part}_size", 0)) for part in ("activation", "parameter", "output"))
+    sides = [arguments.get(key, ()) for key in ("input_type_shape", "output_type_shape")]
+    inputs, outputs = (tuple(tuple(shape) for typed in side for shape in typed.values()) for side in sides)
+    input_types, output_types = ([name for typed in side for name in typed] for side in sides)
+    activations, weights, results = (int(arguments.get(f"{part}_size", 0)) for part in _SIZED_PARTS)
     kernel = Kernel(name, arguments["op_name"], int(arguments["node_index"]), arguments["provider"])
-    return Call(
-        kernel, position, inputs, outputs, size_bytes, int(arguments.get("parameter_size", 0)), bodies
-    )
+    sizes_bytes = activations + weights + results, weights, results
+    return Call(kernel, position, inputs, outputs, *sizes_bytes, (input_types, output_types), bodies)

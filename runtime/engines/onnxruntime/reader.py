@@ -11,6 +11,7 @@ from runtime.engines.onnxruntime.dataflow import Dataflow
 from runtime.engines.onnxruntime.mapping import KernelMap
 from runtime.engines.onnxruntime.naming import steps_of
 from runtime.engines.onnxruntime.profile import Call, Kernel, Profile
+from runtime.engines.onnxruntime.work import Work
 from runtime.graph.model import OnnxModel
 
 _KEPT_LAYOUTS = 64
@@ -131,7 +132,15 @@ class ProfileReader:
             if tensor.size_bytes > call.weights_bytes and tensor.shape not in call.input_shapes[place:]:
                 inputs.insert(place, tensor.shape)
                 size_bytes += tensor.size_bytes
+        subgraph = self._flows[step.subgraph].subgraph if step.index >= 0 else None
+        work = Work(call.kernel.type, call.kernel.name, subgraph, step.index)
         info = replace(
-            step.operator, input_shapes=tuple(inputs), output_shapes=call.output_shapes, size_bytes=size_bytes
+            step.operator,
+            input_shapes=tuple(inputs),
+            output_shapes=call.output_shapes,
+            size_bytes=size_bytes,
+            dtype=work.dtype(*call.element_types),
+            multiply_adds=work.multiply_adds(call.input_shapes, call.output_shapes),
+            memory_bytes=call.output_bytes,
         )
         return step._replace(operator=info)

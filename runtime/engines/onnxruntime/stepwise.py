@@ -98,14 +98,21 @@ class StepwisePlan(Plan):
 def _describe(kernel: OptimisedKernel, feeds: Mapping[str, Any], outputs: Sequence[Any]) -> OperatorInfo:
     read = [item if isinstance(item, Tensor) else as_array(feeds[item]) for item in kernel.operands]
     written = list(map(as_array, outputs))
+    input_shapes, output_shapes = (tuple(item.shape for item in side) for side in (read, written))
     assert kernel.step.operator is not None
     return replace(
         kernel.step.operator,
-        input_shapes=tuple(item.shape for item in read),
-        output_shapes=tuple(array.shape for array in written),
+        input_shapes=input_shapes,
+        output_shapes=output_shapes,
+        dtype=kernel.work.dtype(list(map(_element_type, read[:1])), list(map(_element_type, written[:1]))),
+        multiply_adds=kernel.work.multiply_adds(input_shapes, output_shapes),
         size_bytes=sum(array.nbytes for array in written)
         + sum(item.nbytes if isinstance(item, np.ndarray) else item.size_bytes for item in read),
     )
+
+
+def _element_type(item: Tensor | Array) -> str:
+    return item.element_type if isinstance(item, Tensor) else item.dtype.name
 
 
 def _failure(step: Step, error: Exception) -> InferenceError:

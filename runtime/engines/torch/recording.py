@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable
 from functools import lru_cache
+from itertools import chain
 from time import perf_counter_ns
 from typing import Any, NamedTuple
 
@@ -19,6 +20,7 @@ from runtime.engines.torch.values import Shapes, shapes_of
 
 OPERATORS = int(EventType.OPERATOR_INVOKE_EVENT)
 
+_INT_ALONE = frozenset([int])
 _KEPT_LAYOUTS = 128
 _KEPT_OPERATORS = 16384
 
@@ -105,13 +107,25 @@ def _layout(trail: Trail, device: str, operator: Callable[..., OperatorInfo]) ->
 
 
 def _operator(node: Node, device: str, inputs: Any, outputs: Any) -> OperatorInfo:
-    return OperatorInfo(node.path, device, input_shapes=_plain(inputs), output_shapes=_plain(outputs))
+    inputs, outputs, work = _plain(inputs), _plain(outputs), node.work
+    return OperatorInfo(
+        node.path,
+        device,
+        input_shapes=inputs,
+        output_shapes=outputs,
+        size_bytes=work.item_bytes and work.size_bytes(inputs, outputs),
+        layer=node.layer,
+        dtype=work.dtype,
+        multiply_adds=work.multiply_adds(inputs, outputs) if work.formula else 0,
+    )
 
 
 def _plain(shapes: Any) -> Shapes:
     """Turn `Size`s into tuples, with -1 for a jagged tensor's symbolic size."""
-    several = (shapes,) if type(shapes) is Size else shapes or ()
-    return tuple(tuple(size if type(size) is int else -1 for size in shape) for shape in several)
+    plain = (tuple(shapes),) if type(shapes) is Size else tuple(map(tuple, shapes or ()))
+    if _INT_ALONE.issuperset(map(type, chain(*plain))):
+        return plain
+    return tuple(tuple(size if type(size) is int else -1 for size in shape) for shape in plain)
 
 
 class Recording:

@@ -8,6 +8,8 @@ from typing import Any
 from torch import jit, nn
 
 from runtime.engines.torch.door import COMPILED_CALL, Uncopied
+from runtime.engines.torch.work import Work, work_of
+from sinks.layer_names import Layer, layer_of_module
 
 _FUSED = nn.TransformerEncoderLayer, nn.MultiheadAttention
 _WHOLE = *_FUSED, jit.ScriptModule, nn.DataParallel
@@ -20,6 +22,8 @@ class Node:
     index: int
     type: str
     path: str
+    layer: Layer
+    work: Work
 
 
 def why_leaf(module: Any) -> str:
@@ -40,7 +44,7 @@ class Tree:
 
     def __init__(self, root: Any) -> None:
         self._nodes = {
-            (path, type(module)): Node(index, _type_name(module), path)
+            (path, type(module)): _node(index, path, module)
             for index, (path, module) in enumerate(root.named_modules())
         }
         self.root = next(iter(self._nodes.values()))
@@ -61,10 +65,14 @@ class Tree:
             path = prefix + name
             node = nodes.get((path, type(module)))
             if node is None:
-                node = nodes.setdefault((path, type(module)), Node(len(nodes), _type_name(module), path))
+                node = nodes.setdefault((path, type(module)), _node(len(nodes), path, module))
             found.append((node, module))
             if module._modules and not why_leaf(module):
                 self._visit(module._modules, path + ".", seen, found)
+
+
+def _node(index: int, path: str, module: Any) -> Node:
+    return Node(index, _type_name(module), path, layer_of_module(path), work_of(module))
 
 
 def _type_name(module: Any) -> str:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import pyarrow as pa
 
 from instrument import EventType
-from sinks.analysis.identity import OPERATOR_COLUMNS, Models, OperatorKey
+from sinks.analysis.identity import Models, OperatorKey
 from sinks.arrow.catalog import Catalog, Row
 from sinks.arrow.schema import AMOUNTS
 from sinks.layer_names import Layer, layer_of_name, shared_start
@@ -62,21 +62,33 @@ def facts_of(operator_rows: Iterable[Row], catalog: Catalog, models: Models) -> 
     """Pair each row with its facts. A row's `mean_amounts`, if it has them, replace the catalog's."""
     described = _by_operator(catalog, "operator_facts", models)
     unmapped = _by_operator(catalog, "operators", models, only_unmapped=True)
-    pairs = []
+    operator_rows, pairs = list(operator_rows), []
+    from_torch = {
+        row["model"]
+        for row in operator_rows
+        for logged in described.get(_key_of(row), [])[:1]
+        if len(logged["layer"]) > 1 and ".".join(logged["layer"]) == row["name"].partition("/")[0]
+    }
     for row in operator_rows:
-        key = tuple(row[column] for column in OPERATOR_COLUMNS)
+        key = _key_of(row)
         logged = described.get(key, [])
         layer = tuple(logged[0]["layer"]) if logged else ()
         layer = layer or _layer_in_names(row, unmapped[key][0]["covers"] if key in unmapped else ())
         amounts = row.get("mean_amounts") or {name: _steady(logged, name) for name in AMOUNTS}
         multiply_adds, size_bytes, memory_bytes = (amounts[name] or None for name in AMOUNTS)
-        separator = "." if ".".join(layer) == row["name"] else "/"
+        if row["phase"] not in ("", "forward"):  # the shapes describe the forward pass
+            logged, multiply_adds, size_bytes = [each | {"multiply_adds": 0} for each in logged], None, None
+        separator = "." if row["model"] in from_torch else "/"
         dtype = ", ".join(sorted({each["dtype"] for each in logged} - {""})) or None
         is_unknown = not multiply_adds and any(each["multiply_adds"] for each in logged)
         pairs.append(
             (row, Facts(layer, separator, dtype, multiply_adds, size_bytes, memory_bytes, is_unknown))
         )
     return pairs
+
+
+def _key_of(row: Row) -> OperatorKey:
+    return row["model"], row["subgraph"], row["index"], row["phase"], row["type"]
 
 
 def _by_operator(
