@@ -31,7 +31,7 @@ EXPORTS = {
     "sinks.analysis.layers": "LAYERS_SCHEMA OPERATOR_FACT_COLUMNS layer_rows with_operator_facts",
     "sinks.exec_time": "ExecTimeSink ExecTimes UNSUPPORTED_US read_exec_times",
     "sinks.files": "StrPath refuse_existing written_atomically",
-    "sinks.layer_names": "Layer NO_LAYER layer_of_module layer_of_name",
+    "sinks.layer_names": "Layer NO_LAYER layer_of_module layer_of_name shared_start",
     "sinks.text": "counted printable",
     "sinks.yardstick": "Yardstick",
     "runtime": """Adoption Backend BackendDescription BackendRegistry Config DynamicTensorContext Engine
