@@ -24,8 +24,9 @@ def export(
     until: selecting.UntilFilter = None,
     runs: selecting.RunsFilter = None,
     force: ForceOption = False,
+    where: selecting.WhereFilter = None,
 ) -> None:
     """Rewrite a log for Perfetto, duckdb or a spreadsheet."""
-    select = sinks.Selection(model=model, host=host, since=since, until=until, runs=runs)
+    select = sinks.Selection(model=model, host=host, since=since, until=until, runs=runs, where=where)
     count = sinks.export(logs, out, format=format, select=select, overwrite=force)
     say(terminal(), f"Wrote {count:,} events to {out}")

@@ -15,3 +15,10 @@ SinceFilter = Annotated[
 ]
 UntilFilter = Annotated[str | None, typer.Option(help="Only runs that began before this time.")]
 RunsFilter = Annotated[str | None, typer.Option(help="Only these run numbers, as 3,10-20.")]
+WhereFilter = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="KEY=VALUE",
+        help="Only runs with this attribute, as tenant=eu, tokens=100..200 or shape=1x128; repeatable.",
+    ),
+]

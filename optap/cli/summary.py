@@ -24,19 +24,24 @@ def summary(
     since: selecting.SinceFilter = None,
     until: selecting.UntilFilter = None,
     runs: selecting.RunsFilter = None,
+    where: selecting.WhereFilter = None,
     by: Annotated[
         list[str] | None,
-        typer.Option(help="Split by model, host, backend, phase, minute, hour or day; repeatable."),
+        typer.Option(
+            help="Split by layer, shape, an attribute, model, host, backend, phase, minute, hour or day; "
+            "repeatable."
+        ),
     ] = None,
-    slowest: Annotated[int, typer.Option(min=0, help="List this many of the slowest runs.")] = 0,
+    slowest: Annotated[int, typer.Option(min=0, help="Explain this many of the slowest requests.")] = 0,
     scheduler: Annotated[str | None, typer.Option(help="The address of a Dask scheduler to work on.")] = None,
     top: Annotated[
-        int | None, typer.Option(min=1, help="Cut each table to this many rows: those with the most time.")
+        int | None, typer.Option(min=1, help="Show this many rows of each table: those with the most time.")
     ] = None,
+    show_all: Annotated[bool, typer.Option("--all", help="Show every table, with every row.")] = False,
 ) -> None:
-    """Say where the time goes, operator by operator."""
+    """Say where the time goes, and why slow requests were slow."""
     select = sinks.Selection(
-        model=model, host=host, backend=backend, phase=phase, since=since, until=until, runs=runs
+        model=model, host=host, backend=backend, phase=phase, since=since, until=until, runs=runs, where=where
     )
     result = sinks.summarize(logs, select=select, by=by or (), slowest=slowest, scheduler=scheduler)
     if as_json:
@@ -44,4 +49,5 @@ def summary(
             logging.getLogger("optap").warning("--top cuts only tables; the JSON has every row")
         print(result.to_json())
     else:
-        print_summary(result, terminal(), top)
+        by_layer = "layer" in [name.strip().lower() for part in by or () for name in part.split(",")]
+        print_summary(result, terminal(), top, show_all=show_all, by_layer=by_layer)

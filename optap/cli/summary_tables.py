@@ -1,162 +1,110 @@
-"""A summary, as the terminal shows it."""
+"""A summary, as the terminal shows it: findings first, and by default no more than one screen for a model."""
 
 from __future__ import annotations
+
+import itertools
+from collections import defaultdict
+from collections.abc import Sequence
 
 from rich.console import Console
 
 import sinks
-from optap.cli.tables import (
-    Row,
-    microseconds,
-    operator_type,
-    percent,
-    place_columns,
-    place_heading,
-    print_table,
-    say,
-)
+from optap.cli.layer_tables import SCREEN_ROWS, print_layers
+from optap.cli.operator_tables import print_breakdown
+from optap.cli.request_tables import print_groups, print_slowest
+from optap.cli.tables import Row, microseconds, print_rows, say, say_wrapped
 
-_TOP = 10
-_WIDE_COLUMNS = 100
 _QUANTILES = "median_ns", "p95_ns", "p99_ns"
-_TIME_HEADINGS = ">median", ">p95", ">p99"
+_TABLES = "operators", "types", "kernels", "scopes", "layers"
 
 
-def print_summary(summary: sinks.Summary, console: Console, top: int | None = None) -> None:
-    """With `top`, a longer table has only that many rows: those with the most time."""
-    if not summary.sections.num_rows:
+def print_summary(
+    summary: sinks.Summary,
+    console: Console,
+    top: int | None = None,
+    *,
+    show_all: bool = False,
+    by_layer: bool = False,
+) -> None:
+    """With `top`, a longer table has only that many rows: those with the most time.
+
+    Groups are compared in one table, and the slowest requests take the place of the tables of operators,
+    unless `top` or `show_all` asks for those.
+    """
+    sections = summary.sections.to_pylist()
+    if not sections:
         say(console, "There are no observed runs.")
-    tables = [t.to_pylist() for t in (summary.operators, summary.types, summary.kernels, summary.scopes)]
-    for section in summary.sections.to_pylist():
-        operators, types, kernels, scopes = (
-            [row for row in rows if row["section"] == section["section"]] for rows in tables
-        )
-        if section["section"]:
-            console.print()
-        _print_latency(console, section)
-        if operators:
-            if top is None or len(operators) <= top:
-                _print_operators(console, "Run order", operators, section)
-            _print_operators(console, "Top by time", _by_time(operators)[: top or _TOP], None)
-            _say_left_out(console, operators, top)
-            _print_types(console, _kept(types, top), section)
-            _say_left_out(console, types, top)
-        if kernels:
-            _print_operators(console, "Delegate kernels", _kept(kernels, top), None if operators else section)
-            _say_left_out(console, kernels, top)
-        if scopes:
-            rows = [[row["name"], f"{row['count']:,}", *_times(row)] for row in _kept(scopes, top)]
-            print_table(console, "Scopes (µs)", ["name", ">count", *_TIME_HEADINGS], rows)
-            _say_left_out(console, scopes, top)
+    for finding in summary.findings:
+        say_wrapped(console, finding)
+    tables = {name: _by_section(getattr(summary, name).to_pylist()) for name in _TABLES}
+    is_detailed, is_cut = bool(show_all or top), False
+    for _, found in itertools.groupby(sections, lambda section: (section["model"], section["plan"])):
+        groups = list(found)
+        if len(groups) > 1:
+            _print_heading(console, groups, "")
+            print_groups(console, groups, tables["types"])
+        for section in groups if len(groups) == 1 or is_detailed or by_layer else ():
+            own = {name: rows[section["section"]] for name, rows in tables.items()}
+            _print_heading(console, [section], section["group"])
+            if not by_layer or show_all:
+                _print_latency(console, section)
+            if by_layer or (show_all and own["layers"]):
+                print_layers(console, own["layers"], top or (None if show_all else SCREEN_ROWS))
+            if show_all or (not by_layer and (top or not summary.slowest.num_rows)):
+                is_cut |= print_breakdown(console, section, own, top, show_all=show_all)
     if summary.slowest.num_rows:
-        rows = [_slow_run(row) for row in summary.slowest.to_pylist()]
-        print_table(
-            console, "Slowest runs (µs)", [">run", "host", "began (UTC)", ">took", "", "above usual"], rows
-        )
-    if summary.dropped_runs:
+        print_slowest(console, summary.slowest.to_pylist(), sections)
+    is_cut &= not is_detailed
+    if summary.dropped_runs or summary.notes or is_cut:
         console.print()
+    if summary.dropped_runs:
         say(console, f"{summary.dropped_runs:,} more runs were dropped: the writer failed or fell behind.")
     for note in summary.notes:
-        console.print()
-        say(console, note, "bold")
+        say_wrapped(console, note, "bold")
+    if is_cut:
+        say(console, "`optap summary` shows more with --all, --top N, --by layer or --slowest N.", "dim")
 
 
-def _by_time(rows: list[Row]) -> list[Row]:
-    return sorted(rows, key=lambda row: -row["mean_ns"] * row["count"])
+def _by_section(rows: list[Row]) -> dict[int, list[Row]]:
+    found = defaultdict(list)
+    for row in rows:
+        found[row["section"]].append(row)
+    return found
 
 
-def _kept(rows: list[Row], top: int | None) -> list[Row]:
-    return rows if top is None or len(rows) <= top else _by_time(rows)[:top]
-
-
-def _say_left_out(console: Console, rows: list[Row], top: int | None) -> None:
-    if top is not None and (rest := _by_time(rows)[top:]):
-        share = sum(row.get("share") or 0 for row in rest)
-        time = f", with {percent(share)} of the time" if share else ""
-        say(console, f"{len(rest):,} of {len(rows):,} rows left out{time}.")
-
-
-def _slow_run(row: Row) -> list[object]:
-    causes = ", ".join(
-        f"{c['index']} {operator_type(c)} +{microseconds(c['excess_ns'])}" for c in row["causes"][:2]
+def _print_heading(console: Console, sections: Sequence[Row], group: str) -> None:
+    section = sections[0]
+    warm, cold, failed = (
+        sum(row[f"{state}_runs"] for row in sections) for state in ("warm", "cold", "failed")
     )
-    state = "failed" if row["failed"] else "cold" * row["cold"]
-    return [row["run"], row["host"], row["time"][:19], microseconds(row["duration_ns"]), state, causes]
-
-
-def _print_latency(console: Console, section: Row) -> None:
-    warm, cold, failed = (section[f"{state}_runs"] for state in ("warm", "cold", "failed"))
     name = section["name"] if section["model"] is None else f"{section['name']} (model {section['model']})"
     plan = f", {section['plan']} plan" if section["plan"] else ""
-    plan += f", {section['group']}" * bool(section["group"])
-    left_out = [
-        f"{count:,} {state}" for state, count in (("cold", cold * bool(warm)), ("failed", failed)) if count
-    ]
+    plan += f", {group}" * bool(group)
+    unused = sum(row["cold_runs"] for row in sections if row["warm_runs"])
+    left_out = [f"{count:,} {state}" for state, count in (("cold", unused), ("failed", failed)) if count]
     runs = f"{warm:,} warm runs" if warm or not cold else f"{cold:,} cold runs"
+    console.print()
     say(console, f"{name}{plan}: {runs}" + f"; {' and '.join(left_out)} left out" * bool(left_out), "bold")
     if cold and not warm:
         is_twin = section["plan"].startswith(("stepwise", "tapped", "kernels"))
         advice = "Sample in bursts: Every(400, burst=4)." if is_twin else "Observe more runs."
         say(console, f"No run was warm, so these times are too high. {advice}")
+
+
+def _print_latency(console: Console, section: Row) -> None:
     if section["count"]:
         rows = [["observed", f"{section['count']:,}", *_times(section), ""]]
         if felt_ns := section["felt_median_ns"]:
             rows.append(["with observers' hooks", "", microseconds(felt_ns), "", "", ""])
         if section["unobserved_count"]:
             ratio = (felt_ns or section["median_ns"]) / max(1, section["unobserved_median_ns"])
-            rows[-1][-1] = f"{ratio:.2f} x unobserved"
-            rows.append(
-                ["unobserved", f"{section['unobserved_count']:,}", *_times(section, "unobserved_"), ""]
-            )
-        else:
-            rows.append(["unobserved", "0", "", "", "", "nothing to compare with"])
-        print_table(console, "Latency (µs)", ["", ">runs", *_TIME_HEADINGS, ""], rows)
+            rows[-1][-1] = f"{ratio:.2f} x"
+            rows.append(["unobserved", f"{section['unobserved_count']:,}", *_times(section, "unobserved_")])
+        compared = ">of unobserved" if section["unobserved_count"] else ">"
+        print_rows(console, ["Latency (µs)", ">runs", ">median", ">p95", ">p99", compared], rows)
     if failed := section["unobserved_failed_runs"]:
         say(console, f"{failed:,} of the unobserved runs failed, and are not in these times.")
 
 
-def _print_operators(console: Console, title: str, operators: list[Row], section: Row | None) -> None:
-    """With a `section`, the last rows are the rest of its mean run."""
-    place = place_columns(operators)
-    is_wide = console.width >= _WIDE_COLUMNS
-    texts = ["backend"] * (is_wide or len({row["backend"] for row in operators}) > 1) + ["name"] * is_wide
-    rows = [
-        [
-            ":".join(str(row[key]) for key in place),
-            operator_type(row),
-            *_part(row),
-            *(row[t] for t in texts),
-        ]
-        for row in operators
-    ]
-    rows += _rest(section) if section else []
-    headings = [place_heading(place), "type", *_TIME_HEADINGS, ">per run", ">share", *texts]
-    print_table(console, f"{title} (µs)", headings, rows)
-
-
-def _print_types(console: Console, types: list[Row], section: Row) -> None:
-    rows = [[row["operators"], operator_type(row), *_part(row)] for row in types]
-    rows += _rest(section)
-    print_table(
-        console, "By operator type (µs)", [">ops", "type", *_TIME_HEADINGS, ">per run", ">share"], rows
-    )
-
-
-def _rest(section: Row) -> list[list[str]]:
-    """Return the rows for the part of a mean run that no operator was billed for."""
-    if section["unattributed_ns"] is None:
-        return []
-    rounding_ns = section["rounding_ns"]
-    rest_ns = section["unattributed_ns"] - rounding_ns
-    parts = [("lost to whole µs, about", rounding_ns)] * bool(rounding_ns)
-    parts.append(("unattributed" if rest_ns >= 0 else "unattributed, less overlap", rest_ns))
-    mean_ns = max(1, section["mean_ns"])
-    return [["", label, "", "", "", microseconds(ns), percent(ns / mean_ns)] for label, ns in parts]
-
-
 def _times(row: Row, prefix: str = "") -> list[str]:
     return [microseconds(row[prefix + quantile]) for quantile in _QUANTILES]
-
-
-def _part(row: Row) -> list[str]:
-    return [*_times(row), microseconds(row["per_run_ns"]), percent(row["share"])]

@@ -3,49 +3,115 @@
 from __future__ import annotations
 
 import io
+import os
 import sys
-from collections.abc import Iterable, Sequence
+import textwrap
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
-from rich import box
+from rich.cells import cell_len
 from rich.console import Console
-from rich.table import Table
 from rich.text import Text
 
+from sinks.analysis.shortening import shortened
 from sinks.text import printable
 
 Row = dict[str, Any]
 
+_GAP = "  "
+_NARROWEST_TEXT = 12
+
 
 def terminal() -> Console:
-    """Text that goes to a pipe is not squeezed into 80 columns. What the encoding lacks is escaped."""
+    """A pipe gets 140 columns, unless COLUMNS says otherwise. What the encoding lacks is escaped."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     console = Console(markup=False, highlight=False, emoji=False)
-    if not console.is_terminal:
+    if not _has_edge(console):
         console.width = max(console.width, 140)
     return console
 
 
 def say(console: Console, text: str, style: str = "") -> None:
-    console.print(Text(printable(text), style), soft_wrap=True)
+    """Print a line. A terminal would break it anywhere, even in a number, so there it is wrapped first."""
+    if console.is_terminal and cell_len(printable(text)) > console.width:
+        say_wrapped(console, text, style)
+    else:
+        _print_line(console, printable(text), style)
+
+
+def say_wrapped(console: Console, text: str, style: str = "", indent: str = "") -> None:
+    """Print sentences in lines that fit, breaking them only at spaces. A pipe gets them in one line."""
+    wrapper = textwrap.TextWrapper(
+        console.width, indent, indent, break_long_words=False, break_on_hyphens=False
+    )
+    for line in wrapper.wrap(printable(text)) if _has_edge(console) else [indent + printable(text)]:
+        _print_line(console, line, style)
 
 
 def print_table(
     console: Console, title: str, headings: Sequence[str], rows: Iterable[Sequence[object]]
 ) -> None:
-    """A heading that starts with > is set to the right. The name column gives way when space is short."""
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
-    cells = [[Text(printable(str(cell)), no_wrap=True, overflow="ellipsis") for cell in row] for row in rows]
-    for heading in headings:
-        is_name = heading == "name"
-        justify = "right" if heading.startswith(">") else "left"
-        table.add_column(heading.lstrip(">"), justify=justify, no_wrap=not is_name, max_width=48)  # type: ignore[arg-type]
-    for row in cells:
-        table.add_row(*row)
+    """Print a table under a title, after a blank line."""
     console.print()
     say(console, title, "bold")
-    console.print(table)
+    print_rows(console, headings, rows)
+
+
+def print_rows(
+    console: Console, headings: Sequence[str], rows: Iterable[Sequence[object]], among: Collection[str] = ()
+) -> None:
+    """Print a table's headings and rows, without cutting a number however narrow the terminal is.
+
+    A heading that starts with > is that of numbers, set to the right, and one that starts with < is that of
+    text to keep whole. Other text is shortened so that it stays apart from the rest of its column and, in the
+    column "name", from the names `among`. If that is not enough, each row is printed as a paragraph.
+    """
+    lines = [[heading.lstrip("<>") for heading in headings]]
+    lines += [[printable(str(cell)) for cell in row] + [""] * (len(headings) - len(row)) for row in rows]
+    columns = list(zip(*lines, strict=True))
+    widths = _widths(headings, columns, console.width)
+    if sum(widths) + len(_GAP) * (len(widths) - 1) > console.width:
+        for line in lines[1:]:
+            pairs = zip(lines[0], line, strict=True)
+            say_wrapped(console, "; ".join(f"{heading} {cell}".strip() for heading, cell in pairs if cell))
+        return
+    fitted = [
+        _fitted(heading, column, width, among if heading == "name" else ())
+        for heading, column, width in zip(headings, columns, widths, strict=True)
+    ]
+    for number, cells in enumerate(zip(*fitted, strict=True)):
+        _print_line(console, _GAP.join(cells).rstrip(), "" if number else "bold underline")
+
+
+def _widths(headings: Sequence[str], columns: Sequence[Sequence[str]], room: int) -> list[int]:
+    """Narrow the widest column of text again and again, until the table fits or none can give more."""
+    widths = [max(map(cell_len, column)) for column in columns]
+    least = {
+        at: max(_NARROWEST_TEXT, len(text)) for at, text in enumerate(headings) if text[:1] not in ("<", ">")
+    }
+    widths = [min(width, room) if at in least else width for at, width in enumerate(widths)]
+    for _ in range(sum(widths) + len(_GAP) * (len(widths) - 1) - room):
+        if giving := [at for at in least if widths[at] > least[at]]:
+            widths[max(reversed(giving), key=widths.__getitem__)] -= 1
+    return widths
+
+
+def _fitted(heading: str, column: Sequence[str], width: int, among: Collection[str]) -> list[str]:
+    cells, letters = list(column), width
+    while max(map(cell_len, cells)) > width:  # more than once only for characters that are two cells wide
+        short = shortened([*column, *map(printable, among)], letters)
+        cells, letters = [short[cell] for cell in column], letters - 1
+    padded = ((cell, " " * (width - cell_len(cell))) for cell in cells)
+    return [space + cell if heading.startswith(">") else cell + space for cell, space in padded]
+
+
+def _has_edge(console: Console) -> bool:
+    return console.is_terminal or "COLUMNS" in os.environ
+
+
+def _print_line(console: Console, line: str, style: str) -> None:
+    console.print(Text(line, style), soft_wrap=True)
 
 
 def microseconds(duration_ns: float | None) -> str:

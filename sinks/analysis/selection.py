@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
@@ -12,6 +12,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from instrument import UsageError
+from sinks.analysis.conditions import Conditions
+from sinks.analysis.facts import request_numbers
 from sinks.analysis.identity import Models
 from sinks.analysis.runs import NOBODY, Numbers, codes
 from sinks.arrow.catalog import Catalog
@@ -33,6 +35,11 @@ class Selection:
     until: Moment | None = None
     runs: Collection[int] | str | None = None
     """Run numbers, or text such as "3,10-20"."""
+    where: Mapping[str, object] | Collection[str] | str | None = None
+    """Attributes that a run must have, as a mapping or as texts such as "tenant=eu" and "tokens=100..200".
+
+    "shape" and "trace_id" count as attributes. Of several values for one name, any may match.
+    """
 
 
 class Sieve:
@@ -43,7 +50,10 @@ class Sieve:
         self._catalog, self._models = catalog, models
         self._since_ns, self._until_ns = _epoch_ns(selection.since), _epoch_ns(selection.until)
         self._runs = _spans(selection.runs)
-        self.has_window = any(part is not None for part in (self._since_ns, self._until_ns, self._runs))
+        self.conditions = Conditions(selection.where) if selection.where else None
+        choices = self._since_ns, self._until_ns, self._runs, self.conditions
+        self.has_window = any(choice is not None for choice in choices)
+        """Whether it chooses among one model's runs, which it cannot do for the unobserved ones."""
         hosts = {row["host"].lower() for row in catalog.tables["sources"].values()}
         if selection.host is not None and selection.host.lower() not in hosts:
             names = ", ".join(sorted(hosts))
@@ -70,9 +80,8 @@ class Sieve:
             return batch
         source = codes(batch["source"])
         run, model = (batch[name].fill_null(NOBODY).to_numpy() for name in ("run", "model"))
-        is_first = (np.diff(run, prepend=NOBODY) != 0) | (np.diff(source, prepend=NOBODY) != 0)
-        is_first |= run == NOBODY
-        starts = np.flatnonzero(is_first)
+        request = request_numbers(batch)
+        starts = np.flatnonzero(np.diff(request, prepend=NOBODY))
         source_and_model = source.astype(np.int64) << 32 | model + 1
         _, examples, kind = np.unique(source_and_model, return_index=True, return_inverse=True)
         places = batch.select(["source", "model"]).take(examples).to_pylist()
@@ -86,7 +95,9 @@ class Sieve:
         if self._runs is not None:
             numbers = run[starts]
             is_kept &= np.any([(numbers >= first) & (numbers <= last) for first, last in self._runs], axis=0)
-        return batch.filter(is_kept[is_first.cumsum() - 1])
+        if self.conditions:
+            is_kept &= self.conditions.met_by(batch, request)
+        return batch.filter(is_kept[request])
 
     def rows(self, batch: pa.RecordBatch) -> pa.RecordBatch:
         """Return the rows of the selected runs, without operators of other backends and phases."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from statistics import median
 
 import pyarrow.compute as pc
@@ -11,11 +11,12 @@ import pyarrow.compute as pc
 from instrument import LAUNCH_SUFFIX, WAITING_COUNTER
 from sinks.analysis.identity import ModelIdentity, Models, settings_of
 from sinks.analysis.selection import Selection, Sieve
-from sinks.analysis.summary.tally import Kind, Origin, Series
+from sinks.analysis.summary.series import Kind, Origin, Series
 from sinks.arrow.catalog import Catalog, Row
 from sinks.arrow.reader import Logs, read_counter_batches
 
 _NOTABLE_ROUNDING = 0.1
+_VERY_DIFFERENT_SIZES = 2
 _NOTABLE_SHARE_OF_RUNS = 0.05  # from here on the waits reach p95
 
 
@@ -35,6 +36,15 @@ def mixed_settings(model: ModelIdentity, origins: Iterable[Origin], catalog: Cat
         yield (
             f"The figures of {model.name} mix runs with different settings: {', '.join(differences)}. "
             "Summarize each recording alone, or compare two with `optap diff`."
+        )
+
+
+def mixed_shapes(section: Row, sizes: Sequence[Row]) -> Iterator[str]:
+    """Yield a note if a section's inputs differ much in size. `sizes` are its rows of that table."""
+    if sizes and sizes[-1]["max_elements"] >= _VERY_DIFFERENT_SIZES * max(1, sizes[0]["min_elements"]):
+        yield (
+            f"The figures of {section['name']} mix input shapes from {sizes[0]['smallest']} to "
+            f"{sizes[-1]['largest']}. Compare them with `--by shape`."
         )
 
 

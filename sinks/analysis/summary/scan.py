@@ -9,7 +9,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 
 from instrument import UsageError
-from sinks.analysis.runs import COLUMNS, PlacedEvents
+from sinks.analysis.runs import PlacedEvents
 from sinks.analysis.summary.tally import Tally
 from sinks.arrow.reader import Segment, read_segments, warn_of_damage
 from sinks.arrow.schema import EVENTS
@@ -47,8 +47,7 @@ def _shares(segments: Sequence[Segment]) -> Iterator[_Share]:
 
 def _tally(new_tally: Callable[[], Tally], share: _Share) -> _Partial:
     tally, warnings = new_tally(), list[str]()
-    columns = [*COLUMNS, "start_ns"] if tally.needs_times else COLUMNS
-    for batch in read_segments(share, EVENTS, columns, warnings.append):
+    for batch in read_segments(share, EVENTS, tally.columns, warnings.append):
         if (batch := tally.sieve.whole_runs(batch)).num_rows:
             tally.add(PlacedEvents(batch))
     tally.compact()

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
-from functools import reduce
-from operator import add
 from typing import Any
+
+import numpy as np
 
 from instrument import EventType
 from sinks.analysis.histogram import Histogram
-from sinks.analysis.summary.tally import Kind, Series, Tally
+from sinks.analysis.summary.series import Kind, Series
+from sinks.analysis.summary.tally import Tally
 from sinks.arrow.catalog import Catalog, Row
 
 _MEAN_CUT_NS = 500
@@ -60,8 +61,19 @@ class Section:
             "operators": self._operators(Kind.OPERATOR),
             "kernels": self._operators(Kind.KERNEL),
             "types": sorted(types, key=lambda row: (-row["mean_ns"] * row["count"], row["type"])),
-            "scopes": [{"name": name, **self._sum(scopes[name]).statistics()} for name in sorted(scopes)],
+            "scopes": [{"name": name, **self._part(scopes[name])} for name in sorted(scopes)],
+            "sizes": self._sizes(),
         }
+
+    def _sizes(self) -> list[Row]:
+        rows = []
+        for _, group in sorted(_grouped(self._of(Kind.SIZE), lambda series: series.position).items()):
+            smallest, *_, largest = sorted(end for series in group for end in self._tally.shapes[series])
+            rows.append(
+                {"smallest": smallest.text, "largest": largest.text, **self._sum(group).statistics()}
+                | {"min_elements": smallest.elements, "max_elements": largest.elements}
+            )
+        return rows
 
     def _rounding_ns(self, parts: Iterable[Series]) -> int:
         """Estimate the total that was cut off the times which an engine gave in whole microseconds."""
@@ -100,7 +112,9 @@ class Section:
         return [series for series in self._used if series.kind == kind]
 
     def _sum(self, group: Iterable[Series]) -> Histogram:
-        return reduce(add, (self._used[series] for series in group))
+        first, *others = (self._used[series] for series in group)
+        columns = zip(*((part.buckets, part.counts, part.sums_ns) for part in (first, *others)), strict=True)
+        return Histogram.combined(*map(np.concatenate, columns)) if others else first
 
 
 def _operator_key(series: Series) -> tuple[Any, ...]:

@@ -1,55 +1,125 @@
-"""The slowest runs of a log, with where each spent its time."""
+"""Keeps the slowest requests of a log, and a sample of ordinary ones to hold them against."""
 
 from __future__ import annotations
 
+import hashlib
 from collections import Counter
-from dataclasses import dataclass
+from collections.abc import Callable
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
-from sinks.analysis.identity import ModelIdentity, Models, OperatorKey
-from sinks.analysis.runs import PlacedEvents
+from sinks.analysis.facts import request_numbers, shapes_at, size_class
+from sinks.analysis.identity import Models
+from sinks.analysis.runs import NOBODY, Numbers, PlacedEvents, codes
 
-
-@dataclass(frozen=True)
-class SlowRun:
-    duration_ns: int
-    source: str
-    run: int
-    start_ns: int
-    model: ModelIdentity
-    plan: str
-    is_cold: bool
-    is_failed: bool
-    operators_ns: Counter[OperatorKey]
+PEERS = 15
+_MAX_PENDING_TABLES = 8
+_EVENT_COLUMNS = (
+    "model", "event_id", "parent_id", "tag", "event_type", "metadata1", "metadata2", "start_ns",
+    "duration_ns", "status", "plan", "cold", "phase", "detail",
+)  # fmt: skip
+_LAST = 1 << 62
 
 
-class SlowestRuns:
-    """Keeps the `count` slowest runs, including cold and failed ones, since requests waited for those."""
+class SlowestRequests:
+    """Keeps the `count` slowest requests, with cold and failed ones, since callers waited for those too.
 
-    def __init__(self, count: int, models: Models) -> None:
+    Requests that begin with the same model and plan have one *route*. For each route and class of input size
+    it also keeps a few requests drawn by lot. The lot is a hash, so the order of reading does not matter.
+    """
+
+    def __init__(self, count: int, models: Models, place_of: Callable[[str], str]) -> None:
+        """Requests are compared only with those whose source has the same `place_of`."""
         self.count = count
-        self.runs: list[SlowRun] = []
-        self._models = models
+        self.totals: Counter[tuple[int, int]] = Counter()
+        """How many requests each route had of each class of size."""
+        self._models, self._place_of = models, place_of
+        self._tables: list[pa.Table] = []
 
     def add(self, events: PlacedEvents) -> None:
-        durations_ns, invokes = events.numbers("duration_ns"), np.flatnonzero(events.is_invoke)
-        least_ns = self.runs[-1].duration_ns if len(self.runs) == self.count else 0
-        invokes = invokes[durations_ns[invokes] >= least_ns]
-        slowest = invokes[np.argsort(-durations_ns[invokes], kind="stable")[: self.count]]
-        self.merge([self._describe(events, at) for at in slowest])
+        batch, run = events.batch, events.numbers("run")
+        invokes = np.flatnonzero(events.is_invoke & (run != NOBODY))
+        if not invokes.size:
+            return
+        request = request_numbers(batch)
+        starts = np.flatnonzero(np.diff(request[invokes], prepend=NOBODY))
+        start_ns = events.numbers("start_ns")[invokes]
+        end_ns = np.maximum.reduceat(start_ns + events.numbers("duration_ns")[invokes], starts)
+        index, shapes = shapes_at(batch, invokes)
+        elements = np.array([found.elements if found else 0 for found in shapes], np.float64)[index]
+        is_odd = np.logical_or.reduceat((events.is_cold | events.is_failed)[invokes], starts)
+        has_no_model = events.numbers("model")[invokes] == NOBODY
+        first = invokes[np.lexsort((start_ns, has_no_model, request[invokes]))[starts]]
+        route, seed = self._routes(events, first)
+        requests = pa.table(
+            {
+                "source": batch["source"].take(first).cast(pa.string()),
+                "run": run[first],
+                "duration_ns": end_ns - np.minimum.reduceat(start_ns, starts),
+                "route": route,
+                "size_class": size_class(np.add.reduceat(elements, starts)),
+                "lot": _scrambled(seed + run[first]) | is_odd * _LAST,
+            }
+        )
+        for row in requests.group_by(["route", "size_class"]).aggregate([([], "count_all")]).to_pylist():
+            self.totals[row["route"], row["size_class"]] += row["count_all"]
+        kept = self._worth_keeping(requests)
+        columns = [batch[name] for name in _EVENT_COLUMNS]
+        rows = pa.StructArray.from_arrays([*columns, pa.array(events.self_ns)], [*_EVENT_COLUMNS, "self_ns"])
+        offsets = np.flatnonzero(np.diff(request, prepend=NOBODY, append=NOBODY))
+        whole = pa.ListArray.from_arrays(pa.array(offsets, pa.int32()), rows).take(request[first[kept]])
+        self._keep([requests.take(kept).append_column("events", whole)])
 
-    def merge(self, runs: list[SlowRun]) -> None:
-        ordered = sorted([*self.runs, *runs], key=lambda run: (-run.duration_ns, run.source, run.run))
-        self.runs = ordered[: self.count]
+    def merge(self, other: SlowestRequests) -> None:
+        self.totals.update(other.totals)
+        self._keep(other._tables)
 
-    def _describe(self, events: PlacedEvents, at: int) -> SlowRun:
-        (row,) = events.batch.slice(at, 1).to_pylist()
-        inside = np.flatnonzero((events.owner == at) & (events.is_operator | events.is_kernel))
-        operators_ns: Counter[OperatorKey] = Counter()
-        parts = events.batch.take(inside).to_pylist()
-        for part, self_ns in zip(parts, events.self_ns[inside].tolist(), strict=True):
-            operators_ns[self._models.operator_of(part)] += self_ns
-        model_and_plan = self._models.of(row["source"], row["model"]), row["plan"]
-        identity = row["duration_ns"], row["source"], row["run"], row["start_ns"]
-        return SlowRun(*identity, *model_and_plan, row["cold"], bool(row["status"]), operators_ns)
+    def kept(self) -> pa.Table | None:
+        """Return the kept requests, slowest first, each with the list of its `events`."""
+        if len(self._tables) > 1:
+            requests = pa.concat_tables(self._tables)
+            self._tables = [requests.take(self._worth_keeping(requests))]
+        return self._tables[0] if self._tables else None
+
+    def _keep(self, tables: list[pa.Table]) -> None:
+        self._tables += tables
+        if len(self._tables) > _MAX_PENDING_TABLES:
+            self.kept()
+
+    def _worth_keeping(self, requests: pa.Table) -> Numbers:
+        route, size, lot = (requests[name].to_numpy() for name in ("route", "size_class", "lot"))
+        drawn = np.lexsort((lot, size, route))
+        route, size = route[drawn], size[drawn]
+        is_kept = np.ones(len(drawn), bool)
+        is_kept[drawn[PEERS:]] = (route[PEERS:] != route[:-PEERS]) | (size[PEERS:] != size[:-PEERS])
+        order = [("duration_ns", "descending"), ("source", "ascending"), ("run", "ascending")]
+        slowest_first: Numbers = pc.sort_indices(requests, order).to_numpy().astype(np.int64)
+        is_kept[slowest_first[: self.count]] = True
+        return slowest_first[is_kept[slowest_first]]
+
+    def _routes(self, events: PlacedEvents, rows: Numbers) -> tuple[Numbers, Numbers]:
+        """Return a hash of each row's route, and one of its source."""
+        plan = codes(events.batch["plan"].take(rows))
+        kind = events.source[rows].astype(np.int64) << 40 | plan.astype(np.int64) << 24
+        kind |= events.numbers("model")[rows] + 1
+        _, examples, index = np.unique(kind, return_index=True, return_inverse=True)
+        routes, seeds = [], []
+        for row in events.batch.select(["source", "model", "plan"]).take(rows[examples]).to_pylist():
+            model = self._models.of(row["source"], row["model"])
+            routes.append(_hashed(self._place_of(row["source"]), model.number, row["plan"]))
+            seeds.append(_hashed(row["source"]))
+        return np.array(routes)[index], np.array(seeds)[index]
+
+
+def _hashed(*parts: object) -> int:
+    return int.from_bytes(hashlib.blake2b(ascii(parts).encode(), digest_size=7).digest())
+
+
+def _scrambled(numbers: Numbers) -> Numbers:
+    """Turn consecutive numbers into ones that look random, all below `_LAST`."""
+    bits = numbers.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15)
+    bits = (bits ^ bits >> np.uint64(31)) * np.uint64(0x9E3779B97F4A7C15)
+    scrambled: Numbers = (bits >> np.uint64(2)).astype(np.int64)
+    return scrambled

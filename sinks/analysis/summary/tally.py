@@ -3,20 +3,22 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from datetime import UTC, datetime
-from enum import IntEnum
-from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
 from instrument import SUBGRAPH_TAG
+from sinks.analysis.facts import Shapes, shapes_at, size_class
 from sinks.analysis.histogram import BUCKET_BITS, Histogram, buckets_of
-from sinks.analysis.identity import ModelIdentity, Models
-from sinks.analysis.runs import NOBODY, Numbers, PlacedEvents, codes
+from sinks.analysis.identity import Models
+from sinks.analysis.runs import COLUMNS, NOBODY, Numbers, PlacedEvents, codes
 from sinks.analysis.selection import Sieve
-from sinks.analysis.summary.slowest import SlowestRuns
+from sinks.analysis.summary.distinct import groups_of, models_at
+from sinks.analysis.summary.grouping import Grouping, Label
+from sinks.analysis.summary.series import Kind, Origin, SectionKey, Series
+from sinks.analysis.summary.slowest import SlowestRequests
 from sinks.arrow.catalog import Catalog
 
 PERIODS_S = {"minute": 60, "hour": 3600, "day": 86_400}
@@ -24,111 +26,69 @@ PERIODS_S = {"minute": 60, "hour": 3600, "day": 86_400}
 _MAX_PENDING_ROWS = 100_000
 _NAMING_COLUMNS = ("source", "model", "metadata1", "metadata2", "phase", "tag", "backend")
 
-SectionKey = tuple[ModelIdentity, str, str]
-"""Model, plan and group."""
-
-
-class Kind(IntEnum):
-    RUN = 1
-    OPERATOR = 2
-    KERNEL = 3
-    SCOPE = 4
-
-
-class Series(NamedTuple):
-    """What one histogram counts. The first five fields describe the run that the events were in."""
-
-    group: str
-    owner: ModelIdentity
-    plan: str
-    is_cold: bool
-    is_failed: bool
-    kind: Kind
-    model: ModelIdentity
-    subgraph: int
-    position: int
-    phase: str
-    type: str
-    backend: str
-
-    @property
-    def section(self) -> SectionKey:
-        return self.owner, self.plan, self.group
-
-
-Origin = tuple[str, int | None]
-"""A source and a model's index in it, by which the catalog describes the model."""
-
 
 class Tally:
     def __init__(
-        self, catalog: Catalog, models: Models, sieve: Sieve, by: Collection[str], slowest: int
+        self,
+        catalog: Catalog,
+        models: Models,
+        sieve: Sieve,
+        by: Collection[str],
+        grouping: Grouping | None,
+        slowest: int,
     ) -> None:
         """`by` may hold "host" and one of `PERIODS_S`."""
         self.sieve = sieve
-        self.slowest = SlowestRuns(slowest, models)
-        self._catalog = catalog
+        self.slowest = SlowestRequests(slowest, models, self._host)
+        self._catalog, self._grouping = catalog, grouping
         self._by_host = "host" in by
         self._period_ns = min((PERIODS_S[name] * 10**9 for name in by if name in PERIODS_S), default=0)
-        self.needs_times = bool(slowest or self._period_ns or sieve.has_window)
+        needs_times = bool(slowest or self._period_ns or sieve.has_window)
+        self.columns = (*COLUMNS, "detail", *["start_ns"] * needs_times)
         self.runs = 0
         self.names: dict[Series, Origin] = {}
         """For each series, where the catalog describes its operator."""
         self.origins: dict[SectionKey, set[Origin]] = defaultdict(set)
         """For each section, where its runs came from."""
+        self.shapes: dict[Series, tuple[Shapes, Shapes]] = {}
+        """For each series of a size, the smallest and the largest inputs in it."""
+        self.group_order: dict[str, tuple[str, tuple[Label, ...]]] = {}
         self._models = models
         self._numbers: dict[Series, int] = {}
+        self._series: list[Series] = []
         # One histogram for all series, with a series' number in the bits above the bucket.
         self._parts: list[Histogram] = []
         self._pending_rows = 0
 
     def add(self, events: PlacedEvents) -> None:
-        batch = events.batch
         run = events.numbers("run")
         is_new_run = run != NOBODY
         is_new_run[1:] &= (run[1:] != run[:-1]) | (events.source[1:] != events.source[:-1])
         self.runs += int(np.count_nonzero(is_new_run))
         kind = events.is_operator * np.int8(Kind.OPERATOR) + events.is_invoke * np.int8(Kind.RUN)
         kind += events.is_kernel * np.int8(Kind.KERNEL) + events.is_scope * np.int8(Kind.SCOPE)
-        model, is_indexed = events.numbers("model"), events.is_operator | events.is_kernel
-        keys = [events.source, model[events.owner], codes(batch["plan"])[events.owner], events.is_cold]
-        keys += [events.is_failed, kind, model, events.tag, codes(batch["phase"]), codes(batch["backend"])]
-        keys += [events.numbers(name) * is_indexed for name in ("metadata1", "metadata2")]
-        periods = self._periods(events)
-        group, examples = _groups([*keys, periods])
-        rows = batch.select(_NAMING_COLUMNS).take(examples).to_pylist()
-        owners = batch.select(("model", "plan")).take(events.owner[examples]).to_pylist()
-        numbers = np.full(len(rows), NOBODY)
-        for position, (at, row, owner) in enumerate(zip(examples, rows, owners, strict=True)):
-            if (own_kind := int(kind[at])) and (own_kind, row["tag"]) != (Kind.SCOPE, SUBGRAPH_TAG):
-                source, indexed = row["source"], int(is_indexed[at])
-                series = Series(
-                    self.label(source, int(periods[at]) * self._period_ns),
-                    self._models.of(source, owner["model"]), owner["plan"], bool(events.is_cold[at]),
-                    bool(events.is_failed[at]), Kind(own_kind), self._models.of(source, row["model"]),
-                    row["metadata2"] * indexed, row["metadata1"] * indexed,
-                    row["phase"], row["tag"], row["backend"],
-                )  # fmt: skip
-                numbers[position] = self._number(series, (source, row["model"]))
-                self.origins[series.section].add((source, owner["model"]))
-        number = numbers[group]
+        number = self._series_numbers(events, kind)
         is_counted = number != NOBODY
-        durations_ns = events.self_ns[is_counted]
-        buckets = number[is_counted] << BUCKET_BITS | buckets_of(durations_ns)
-        self._keep(Histogram(buckets, np.ones(len(buckets), np.int64), durations_ns))
+        self._count(number[is_counted], events.self_ns[is_counted])
+        self._add_sizes(events, number)
         if self.slowest.count:
             self.slowest.add(events)
 
-    def label(self, source: str, began_ns: int | None) -> str:
-        """Return the name of a run's group, from its host and its start in ns since the epoch."""
-        parts = [self._catalog.row("sources", source).get("host", "?")] if self._by_host else []
+    def label(self, source: str, began_ns: int | None = None, labels: tuple[Label, ...] = ()) -> str:
+        """Return the name of a run's group, from its host, its start in ns since the epoch and its facts."""
+        parts = [self._host(source)] if self._by_host else []
         if self._period_ns and began_ns is not None:
             period_start_s = (began_ns - began_ns % self._period_ns) // 10**9
             parts.append(f"{datetime.fromtimestamp(period_start_s, UTC):%Y-%m-%dT%H:%MZ}")
-        return ", ".join(parts)
+        name = ", ".join([*parts, *(text for _, text in labels)])
+        self.group_order[name] = ", ".join(parts), labels
+        return name
 
     def merge(self, other: Tally) -> None:
-        self.slowest.merge(other.slowest.runs)
+        self.slowest.merge(other.slowest)
+        self.group_order |= other.group_order
+        for series, ends in other.shapes.items():
+            self._note_shapes(series, *ends)
         self.runs += other.runs
         for section, origins in other.origins.items():
             self.origins[section] |= origins
@@ -155,6 +115,73 @@ class Tally:
             self._parts = [Histogram(*(sums[name].to_numpy() for name in ("bucket", "count_sum", "ns_sum")))]
             self._pending_rows = 0
 
+    def _series_numbers(self, events: PlacedEvents, kind: Numbers) -> Numbers:
+        """Return the number of each row's series, or NOBODY for a row that is not counted."""
+        batch, owner, periods = events.batch, events.owner, self._periods(events)
+        model, is_indexed = events.numbers("model"), events.is_operator | events.is_kernel
+        keys = [codes(batch["plan"])[owner], events.is_cold, events.is_failed, kind, events.tag, periods]
+        keys += [codes(batch["phase"]), codes(batch["backend"])]
+        keys += [events.numbers(name) * is_indexed for name in ("metadata1", "metadata2")]
+        label, labels = self._grouping.labels(events) if self._grouping else (np.zeros_like(kind), [()])
+        keys.append(label)
+        own_group, own = groups_of([events.source, model[owner], model, *keys])
+        # Many processes run the same model, and their groups are put together before Python sees them.
+        places = [models_at(events, rows, self._models)[0] for rows in (own, owner[own])]
+        places += [events.source[own]] * self._by_host
+        group, examples = groups_of([*places, *(key[own] for key in keys)])
+        examples = own[examples]
+        rows = batch.select(_NAMING_COLUMNS).take(examples).to_pylist()
+        owners = batch.select(("model", "plan")).take(owner[examples]).to_pylist()
+        numbers = np.full(len(rows), NOBODY)
+        for position, (at, row, run) in enumerate(zip(examples, rows, owners, strict=True)):
+            if (own_kind := int(kind[at])) and (own_kind, row["tag"]) != (Kind.SCOPE, SUBGRAPH_TAG):
+                source, indexed = row["source"], int(is_indexed[at])
+                series = Series(
+                    self.label(source, int(periods[at]) * self._period_ns, labels[label[at]]),
+                    self._models.of(source, run["model"]), run["plan"], bool(events.is_cold[at]),
+                    bool(events.is_failed[at]), Kind(own_kind), self._models.of(source, row["model"]),
+                    row["metadata2"] * indexed, row["metadata1"] * indexed,
+                    row["phase"], row["tag"], row["backend"],
+                )  # fmt: skip
+                numbers[position] = self._number(series, (source, row["model"]))
+        numbers = numbers[group]
+        is_owner = (owner[own] == own) & (numbers != NOBODY)
+        origins = batch.select(("source", "model")).take(own[is_owner]).to_pylist()
+        for number, origin in zip(numbers[is_owner].tolist(), origins, strict=True):
+            self.origins[self._series[number].section].add((origin["source"], origin["model"]))
+        return numbers[own_group]
+
+    def _add_sizes(self, events: PlacedEvents, number: Numbers) -> None:
+        invokes = np.flatnonzero(events.is_invoke)
+        index, found = shapes_at(events.batch, invokes)
+        if not (shapes := sorted({known for known in found if known})):
+            return
+        ranks = {known: rank for rank, known in enumerate(shapes)}
+        rank = np.array([ranks[known] if known else NOBODY for known in found])[index]
+        invokes, rank = invokes[rank != NOBODY], rank[rank != NOBODY]
+        size = size_class([known.elements for known in shapes])[rank]
+        group, examples = groups_of([number[invokes], size])
+        lowest, highest, numbers = rank[examples], rank[examples], np.empty_like(examples)
+        np.minimum.at(lowest, group, rank)
+        np.maximum.at(highest, group, rank)
+        for position, at in enumerate(examples):
+            runs = self._series[number[invokes[at]]]
+            series = runs._replace(kind=Kind.SIZE, position=int(size[at]))
+            numbers[position] = self._number(series, self.names[runs])
+            self._note_shapes(series, shapes[lowest[position]], shapes[highest[position]])
+        self._count(numbers[group], events.self_ns[invokes])
+
+    def _note_shapes(self, series: Series, *shapes: Shapes) -> None:
+        shapes += self.shapes.get(series, ())
+        self.shapes[series] = min(shapes), max(shapes)
+
+    def _host(self, source: str) -> str:
+        return str(self._catalog.row("sources", source).get("host", "?")) if self._by_host else ""
+
+    def _count(self, numbers: Numbers, durations_ns: Numbers) -> None:
+        buckets = numbers << BUCKET_BITS | buckets_of(durations_ns)
+        self._keep(Histogram(buckets, np.ones(len(buckets), np.int64), durations_ns))
+
     def _periods(self, events: PlacedEvents) -> Numbers:
         if not self._period_ns:
             return np.zeros(len(events.source), np.int8)
@@ -164,37 +191,16 @@ class Tally:
         return began_ns // self._period_ns
 
     def _number(self, series: Series, name: Origin) -> int:
-        self.names.setdefault(series, name)
-        return self._numbers.setdefault(series, len(self._numbers))
+        number = self._numbers.setdefault(series, len(self._series))
+        if number == len(self._series):
+            self._series.append(series)
+            self.names[series] = name
+        return number
 
     def _keep(self, part: Histogram) -> None:
         if len(part.buckets):
             self._parts.append(part)
             self._pending_rows += len(part.buckets)
-        if self._pending_rows > _MAX_PENDING_ROWS:
+        # Waiting for as many rows as are compacted keeps the work linear, however many series there are.
+        if self._pending_rows > _MAX_PENDING_ROWS and self._pending_rows >= len(self._parts[0].buckets):
             self.compact()
-
-
-def _groups(keys: Sequence[Numbers]) -> tuple[Numbers, Numbers]:
-    """Group rows whose keys are all equal. Return each row's group, and one example row per group."""
-    combined: Numbers = np.zeros(len(keys[0]), np.int64)
-    combinations = 1
-    for key in keys:
-        low, high = int(key.min()), int(key.max())
-        if high - low >= len(key):
-            key, low, high = _dense(key), 0, len(key)
-        if high > low:
-            if combinations * (high - low + 1) >= 2**62:
-                combined, combinations = _dense(combined), len(key)
-            combined *= high - low + 1
-            combined += key - np.int64(low) if low else key
-            combinations *= high - low + 1
-    group = _dense(combined)
-    examples = np.empty(group.max() + 1, np.int64)
-    examples[group] = np.arange(len(group))
-    return group, examples
-
-
-def _dense(values: Numbers) -> Numbers:
-    dense: Numbers = pa.array(values).dictionary_encode().indices.to_numpy().astype(np.int64)
-    return dense

@@ -90,7 +90,7 @@ def test_groups(log):
 def test_the_slowest_run_is_explained(log, optap):
     (row,) = json.loads(optap("summary", log, "--slowest", 1, "--json").stdout)["slowest"]
     assert (row["host"], row["run"], row["causes"][0]["type"]) == ("b", 7, "CONV")
-    assert "0 CONV +" in optap("summary", log, "--slowest", 2, "--by", "host").stdout
+    assert "CONV #0" in optap("summary", log, "--slowest", 2, "--by", "host").stdout
 
 
 def test_a_slow_run_is_held_against_its_own_host(tmp_path):

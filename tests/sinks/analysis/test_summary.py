@@ -148,7 +148,7 @@ def test_top_cuts_each_table_and_says_by_how_much(tmp_path, optap):
         for index, duration_us in enumerate([1, 40, 2, 30, 3]):
             bus.add_event(f"OP{duration_us}", OPERATOR, duration_us, index)
     text = optap("summary", "log", "--top", 2).stdout
-    assert re.findall(r"OP\d+", text) == ["OP40", "OP30"] * 2
+    assert re.findall(r"OP\d+", text.partition("By operator type")[2]) == ["OP40", "OP30"] * 2
     assert text.count("3 of 5 rows left out") == 2
-    assert optap("summary", "log", "--top", 5).stdout == optap("summary", "log").stdout
+    assert optap("summary", "log", "--top", 5).stdout == optap("summary", "log", "--all").stdout
     assert "every row" in optap("summary", "log", "--top", 2, "--json").stderr

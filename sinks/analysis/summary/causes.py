@@ -1,0 +1,164 @@
+"""Finds the likeliest cause of a slow request, by holding it against ordinary ones."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from statistics import median_low
+from typing import TypeVar
+
+from sinks.analysis.identity import OperatorKey
+from sinks.analysis.summary.request import Request
+from sinks.analysis.summary.wording import duration, operator, times
+
+_Key = TypeVar("_Key")
+
+_MAIN_SHARE = 0.5
+_NOTABLE_SHARE = 0.25
+_SLOW_RATIO = 1.15
+_LARGER_RATIO = 1.15
+_SHOWN_OPERATORS = 3
+
+
+class Explanation:
+    """Why a request took longer than usual.
+
+    `alike` are other requests with inputs of about its size, and `usual` those with inputs of the usual size.
+    What `alike` take beyond `usual` is put down to the input. The rest has a cause of its own.
+    """
+
+    def __init__(self, request: Request, alike: Sequence[Request], usual: Sequence[Request]) -> None:
+        self._request, self._peers = request, alike or usual
+        self._usual = usual or alike
+        self.usual_ns = _median(self._usual, lambda peer: peer.duration_ns) if self._usual else None
+        self._scopes_ns = _excesses(request.scopes_ns, [peer.scopes_ns for peer in self._peers])
+        timed = [peer.operators_ns for peer in self._peers if peer.operators_ns]
+        self.operators_ns = _excesses(request.operators_ns, timed) if timed else Counter()
+        """By how much each operator exceeded its time in requests like this one."""
+        self._lost_ns = {
+            "collection": (request.gc_ns or 0) - _median(self._peers, lambda peer: peer.gc_ns or 0),
+            "scope": min(self._scopes_ns.total(), self._beyond(lambda peer: peer.scopes_ns.total())),
+            "waiting": self._waiting_ns(),
+            "operators": self._beyond(lambda peer: peer.operators_ns.total()) if timed else 0,
+        }
+        self._excess_ns = request.duration_ns - (self.usual_ns or 0)
+        self._input_ns = self._time_for_input_ns(alike)
+        if (
+            self._input_ns and not alike
+        ):  # its operators had more to do than any that they could be held against
+            self.operators_ns, self._lost_ns["operators"] = Counter(), 0
+        self.kind, self.sentence = self._conclusion()
+
+    def _conclusion(self) -> tuple[str, str]:
+        own_ns = self._excess_ns - self._input_ns
+        own = self._own_cause(own_ns)
+        if self._input_ns and self._input_ns >= own_ns:
+            is_notable = own != "unknown" and own_ns >= _NOTABLE_SHARE * self._excess_ns
+            return "input", self._input() + (_also(self._describe(own)) if is_notable else "")
+        if self.usual_ns and self._request.duration_ns < _SLOW_RATIO * self.usual_ns:
+            return "unknown", f"It was hardly slower than the usual {duration(self.usual_ns)}."
+        is_notable = self._input_ns >= _NOTABLE_SHARE * self._excess_ns > 0
+        return own, self._describe(own) + (_also(self._input()) if is_notable else "")
+
+    def _own_cause(self, own_ns: int) -> str:
+        """Causes overlap, as a pause falls in some scope or operator, so the most specific comes first."""
+        shares = {kind: lost_ns / max(1, own_ns) for kind, lost_ns in self._lost_ns.items()}
+        if self._request.is_cold:
+            shares = {"collection": shares["collection"], "scope": shares["scope"], "cold": _MAIN_SHARE}
+        main = next((kind for kind, share in shares.items() if share >= _MAIN_SHARE), None)
+        largest = max(shares, key=shares.__getitem__)
+        return main or (largest if shares[largest] >= _NOTABLE_SHARE else "unknown")
+
+    def _beyond(self, measure: Callable[[Request], int]) -> int:
+        return measure(self._request) - _median(self._peers, measure)
+
+    def _waiting_ns(self) -> int:
+        """Return the wall time beyond what its CPU time usually takes, as an engine's threads take a part."""
+        request = self._request
+        if request.cpu_ns is None:
+            return 0
+        ratios = [peer.clocked_ns / peer.cpu_ns for peer in self._peers if peer.cpu_ns]
+        return request.clocked_ns - round(request.cpu_ns * max(1.0, median_low(ratios or [1.0])))
+
+    def _time_for_input_ns(self, alike: Sequence[Request]) -> int:
+        usual_elements = _median(self._usual, lambda peer: peer.elements)
+        if not (self.usual_ns and 0 < usual_elements * _LARGER_RATIO < self._request.elements):
+            return 0
+        if alike:
+            alike_ns = min(self._request.duration_ns, _median(alike, lambda peer: peer.duration_ns))
+            return max(0, alike_ns - self.usual_ns)
+        # With nothing to go by, the input gets what the other causes leave, up to the square of its growth.
+        left_ns = self._excess_ns - max(0, *(self._lost_ns[k] for k in ("collection", "scope", "waiting")))
+        return max(
+            0, min(left_ns, round(self.usual_ns * ((self._request.elements / usual_elements) ** 2 - 1)))
+        )
+
+    def _describe(self, kind: str) -> str:
+        request, waiting_ns = self._request, self._lost_ns["waiting"]
+        if kind == "collection":
+            return f"A garbage collection paused it for {duration(request.gc_ns or 0)}."
+        if kind == "scope":
+            ((name, lost_ns),) = self._scopes_ns.most_common(1)
+            how = ", spent waiting rather than computing" * (waiting_ns >= _MAIN_SHARE * lost_ns)
+            return f"The scope '{name}' took {duration(lost_ns)} longer than usual{how}."
+        if kind == "waiting":
+            where = "".join(
+                f" in {_named(key)}"
+                for key, lost_ns in self.operators_ns.most_common(1)
+                if lost_ns >= _MAIN_SHARE * waiting_ns
+            )
+            return (
+                f"It was waiting for about {duration(waiting_ns)}{where}, as for a lock, I/O or a core: "
+                f"its thread used {duration(request.cpu_ns or 0)} of CPU in {duration(request.clocked_ns)}."
+            )
+        if kind == "cold":
+            return "It was a cold run, such as a model's first, in which the engine prepares its memory."
+        return (self._operators() if kind == "operators" else self._unknown()) + (
+            " The log has no shapes or CPU time for it, so a larger input or a wait may lie behind that."
+            * (request.cpu_ns is None and not request.input_shapes)
+        )
+
+    def _input(self) -> str:
+        request = self._request
+        usual = sorted(self._usual, key=lambda peer: peer.elements)[(len(self._usual) - 1) // 2]
+        cost = f"which adds about {duration(self._input_ns)}"
+        if request.calls > usual.calls:
+            return (
+                f"A larger input: {request.calls:,} calls of a model, not the usual {usual.calls:,}, {cost}."
+            )
+        size = times(request.elements / usual.elements)
+        return f"A larger input: {request.shapes} is {size} the size of the usual {usual.shapes}, {cost}."
+
+    def _operators(self) -> str:
+        lost_ns, worst = self._lost_ns["operators"], self.operators_ns.most_common(_SHOWN_OPERATORS)
+        notable = [(key, ns) for key, ns in worst if ns >= _NOTABLE_SHARE * worst[0][1]]
+        named = ", ".join(f"{_named(key)} (+{duration(ns)})" for key, ns in notable)
+        if sum(ns for _, ns in notable) < _MAIN_SHARE * lost_ns:
+            return f"Many operators took longer than usual, by {duration(lost_ns)} in all, led by {named}."
+        return f"{'These operators' if notable[1:] else 'One operator'} took longer than usual: {named}."
+
+    def _unknown(self) -> str:
+        if self.usual_ns is None:
+            return "There is no ordinary request to compare it with."
+        lost = f"It took {duration(max(0, self._excess_ns - self._input_ns))} longer than usual"
+        if self._request.operators_ns:
+            return f"{lost}, outside its operators and scopes."
+        return f"{lost}, and the log has no operator times to say where."
+
+
+def _named(key: OperatorKey) -> str:
+    _, _, index, phase, type = key
+    return operator(index, type, phase)
+
+
+def _also(sentence: str) -> str:
+    return f" Also, {sentence[0].lower()}{sentence[1:]}"
+
+
+def _median(requests: Iterable[Request], measure: Callable[[Request], int]) -> int:
+    return median_low([measure(request) for request in requests] or [0])
+
+
+def _excesses(own_ns: Mapping[_Key, int], peers_ns: Sequence[Counter[_Key]]) -> Counter[_Key]:
+    usual_ns = {key: median_low([peer[key] for peer in peers_ns] or [0]) for key in own_ns}
+    return +Counter({key: ns - usual_ns[key] for key, ns in own_ns.items()})
