@@ -1,7 +1,8 @@
 """Large logs, made quickly from a short real recording by repeating its runs with new numbers and times."""
 
 import json
-import shutil
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -37,25 +38,24 @@ class Recording:
         self._events = events.filter(events["run"].fill_null(0).to_numpy() > 0)  # the first run is cold
         self._is_invoke = self._events["tag"].to_numpy(zero_copy_only=False) == RUN_TAG
         self.run_rows = self._events.num_rows // int(self._is_invoke.sum())
-        self._chance = np.random.default_rng(0)
 
     def write(self, log: Path, processes: int, segments: int, batches: int, batch_runs: int) -> None:
-        """Write `segments` for each process, each of `batches` with `batch_runs` runs.
+        """Write `segments` for each process, each of `batches` with `batch_runs` runs."""
+        with ThreadPoolExecutor(2) as pool:
+            list(pool.map(partial(self._write_process, log, segments, batches, batch_runs), range(processes)))
 
-        To save time, a process's segments after the first are copies.
-        """
+    def _write_process(self, log: Path, segments: int, batches: int, batch_runs: int, process: int) -> None:
+        source, writer = f"{process:016x}", f"20300101T000000Z-{process:012x}"
+        for table, described in self._descriptions.items():
+            own = _replaced(described, source=source, pid=1000 + process, host=f"host-{process % 20}")
+            _write(log / table / f"{writer}.arrow", DESCRIPTIONS[table], [own])
+        events = self._runs(source, segments * batches * batch_runs, np.random.default_rng(process))
         rows = batch_runs * self.run_rows
-        for process in range(processes):
-            source, writer = f"{process:016x}", f"20300101T000000Z-{process:012x}"
-            for table, described in self._descriptions.items():
-                own = _replaced(described, source=source, pid=1000 + process, host=f"host-{process % 20}")
-                _write(log / table / f"{writer}.arrow", DESCRIPTIONS[table], [own])
-            events, first = self._runs(source, batches * batch_runs), log / f"events/{writer}-000000.arrow"
-            _write(first, EVENTS, [events.slice(batch * rows, rows) for batch in range(batches)])
-            for number in range(1, segments):
-                shutil.copyfile(first, first.with_stem(f"{writer}-{number:06d}"))
+        for number in range(segments):
+            own = [events.slice((number * batches + batch) * rows, rows) for batch in range(batches)]
+            _write(log / f"events/{writer}-{number:06d}.arrow", EVENTS, own)
 
-    def _runs(self, source: str, runs: int) -> pa.RecordBatch:
+    def _runs(self, source: str, runs: int, chance: np.random.Generator) -> pa.RecordBatch:
         laps, rows = np.divmod(np.arange(runs * self.run_rows), self._events.num_rows)
         events, changed = self._events.take(rows), {}
         for name in ("run", "event_id", "start_ns"):
@@ -64,9 +64,7 @@ class Recording:
         parent = events["parent_id"].fill_null(-1).to_numpy()
         moved = parent + changed["event_id"] - events["event_id"].to_numpy()
         changed["parent_id"] = pa.array(moved, mask=parent < 0)
-        changed["duration_ns"] = events["duration_ns"].to_numpy() + self._chance.integers(
-            1000, size=len(rows)
-        )
+        changed["duration_ns"] = events["duration_ns"].to_numpy() + chance.integers(1000, size=len(rows))
         details = events["detail"].to_pylist()
         for run, at in enumerate(np.flatnonzero(self._is_invoke[rows]).tolist()):
             facts = {"input_shapes": [[1, 32, 32, 3]], "cpu_ns": int(changed["duration_ns"][at]) * 99 // 100}

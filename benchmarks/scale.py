@@ -48,8 +48,8 @@ def run():
 
 
 def many_events(recording, small, large):
-    for log, segments in ((small, 4), (large, 40)):
-        recording.write(log, 1, segments, SEGMENT_BATCHES, BATCH_ROWS // recording.run_rows)
+    for log, processes in ((small, 2), (large, 20)):
+        recording.write(log, processes, 2, SEGMENT_BATCHES, BATCH_ROWS // recording.run_rows)
     rounds = [
         (measure(SUMMARY, large), measure(DUCKDB, large), measure(SUMMARY, small)) for _ in range(ROUNDS)
     ]

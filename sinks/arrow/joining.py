@@ -59,7 +59,7 @@ class _Buffers:
     def __init__(self, messages: Sequence[Message]) -> None:
         rows, tables, bodies = zip(*messages, strict=True)
         self._rows = np.array(rows)
-        self._bodies = np.frombuffer(b"".join(bodies), np.uint8)
+        self._bodies = b"".join(bodies)
         places = np.frombuffer(b"".join(tables), "<i8").reshape(len(messages), -1, 2)
         self._starts = places[:, :, 0].T + _starts_of(np.array(list(map(len, bodies))))
         self._lengths = places[:, :, 1].T
@@ -71,39 +71,42 @@ class _Buffers:
         elif kind == pa.bool_():
             values = [self._bits(first + 1)]
         else:
-            data, sizes = self._decompressed(first + 1)
-            values = [_pieces(data, _starts_of(sizes), self._rows * kind.byte_width)]
+            data, starts = self._decompressed(first + 1)
+            values = [_pieces(data, starts, self._rows * kind.byte_width)]
         buffers = [None if part is None else pa.py_buffer(part) for part in (valid, *values)]
         return pa.Array.from_buffers(kind, int(self._rows.sum()), buffers)
 
     def _bits(self, buffer: int) -> _Numbers:
         """A message that lacks the bitmap has no nulls, and counts as all ones."""
-        data, sizes = self._decompressed(buffer)
-        bits, has_bits = np.ones(self._rows.sum(), np.uint8), sizes > 0
+        data, starts = self._decompressed(buffer)
+        bits, has_bits = np.ones(self._rows.sum(), np.uint8), self._lengths[buffer] > 0
         stored = np.unpackbits(data, bitorder="little")
-        stored = _pieces(stored, 8 * _starts_of(sizes)[has_bits], self._rows[has_bits])
+        stored = _pieces(stored, 8 * starts[has_bits], self._rows[has_bits])
         bits[has_bits.repeat(self._rows)] = stored
         return np.packbits(bits, bitorder="little")
 
     def _texts(self, buffer: int) -> list[_Numbers]:
-        (data, sizes), (text, text_sizes) = self._decompressed(buffer), self._decompressed(buffer + 1)
-        stored, firsts = data.view("<i4"), _starts_of(sizes) // 4
+        (data, starts), (text, text_starts) = self._decompressed(buffer), self._decompressed(buffer + 1)
+        stored, firsts = data.view("<i4"), starts // 4
         begins, lengths = stored[firsts], stored[firsts + self._rows] - stored[firsts]
         offsets = np.zeros(self._rows.sum() + 1, np.int32)
-        ends = _pieces(data, 4 * firsts + 4, 4 * self._rows).view("<i4")
+        ends = _pieces(data, starts + 4, 4 * self._rows).view("<i4")
         np.add(ends, (_starts_of(lengths) - begins).astype(np.int32).repeat(self._rows), out=offsets[1:])
-        return [offsets, _pieces(text, _starts_of(text_sizes) + begins, lengths)]
+        return [offsets, _pieces(text, text_starts + begins, lengths)]
 
     def _decompressed(self, buffer: int) -> tuple[_Numbers, _Numbers]:
-        """Return the buffer's bytes from all messages, and how many each gave, which may include padding."""
-        is_stored = self._lengths[buffer] > 0
-        starts, lengths = self._starts[buffer][is_stored], self._lengths[buffer][is_stored]
-        sizes = np.zeros(len(self._rows), np.int64)
-        sizes[is_stored] = self._bodies[starts[:, None] + np.arange(_PREFIX_BYTES)].view("<i8").ravel()
-        if not sizes.any():
-            return np.empty(0, np.uint8), sizes
-        frames = _pieces(self._bodies, starts + _PREFIX_BYTES, lengths - _PREFIX_BYTES)
-        return np.frombuffer(pa.decompress(frames, int(sizes.sum()), "zstd"), np.uint8), sizes
+        """Return the buffer's bytes from all messages, and where each message's begin.
+
+        A steady service writes many columns alike in batch after batch, and those are decompressed once.
+        """
+        starts, bodies = self._starts[buffer], self._bodies
+        spans = zip(starts.tolist(), (starts + self._lengths[buffer]).tolist(), strict=True)
+        distinct: dict[bytes, int] = {}
+        which = [distinct.setdefault(bodies[start:end], len(distinct)) for start, end in spans]
+        sizes = np.array([_INT64(stored)[0] if stored else 0 for stored in distinct])
+        frames = b"".join([stored[_PREFIX_BYTES:] for stored in distinct])
+        data = pa.decompress(frames, int(sizes.sum()), "zstd") if sizes.any() else b""
+        return np.frombuffer(data, np.uint8), _starts_of(sizes)[which]
 
 
 def _pieces(data: _Numbers, starts: _Numbers, lengths: _Numbers) -> _Numbers:
