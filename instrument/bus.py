@@ -7,6 +7,7 @@ from typing import Any
 
 from instrument.core.bus import BaseBus
 from instrument.core.events import OPERATOR_TYPES, Event, EventType, ModelInfo, OperatorInfo, Reading, Status
+from instrument.core.facts import Shapes
 from instrument.core.places import Place
 from instrument.counters import CounterService
 from instrument.scopes import RunScope, ScopedProfile
@@ -23,14 +24,20 @@ class Bus(BaseBus):
         self.counters = CounterService(self.add_reading)
 
     def run(
-        self, model: ModelInfo | None = None, publisher: object = None, *, serves: bool = True
+        self,
+        model: ModelInfo | None = None,
+        publisher: object = None,
+        *,
+        serves: bool = True,
+        input_shapes: Shapes = (),
     ) -> RunScope:
         """Return a context manager around one request. The outermost is sampled, and those inside join it.
 
         It yields the run's frame, whose `mask` says which event types are worth producing. Without
-        `serves`, as for a training step, it never counts towards the model's unobserved latency.
+        `serves`, as for a training step, it never counts towards the model's unobserved latency. Without
+        `input_shapes` it takes those of the first run inside it.
         """
-        return RunScope(self, model, publisher, serves)
+        return RunScope(self, model, publisher, serves, input_shapes)
 
     def scope(self, tag: str) -> ScopedProfile:
         """Time a block or a function as a DEFAULT event."""

@@ -16,6 +16,7 @@ from typing import Any, Self, TypeVar, cast
 
 from instrument.core.bus import BaseBus
 from instrument.core.events import Event, EventType, ModelInfo, Status
+from instrument.core.facts import Shapes
 from instrument.core.places import Place
 from instrument.core.probe import Probe
 from instrument.core.publisher import Entrance
@@ -32,14 +33,17 @@ class RunScope(Entrance):
 
     is_scope = True
 
-    def __init__(self, bus: BaseBus, model: ModelInfo | None, publisher: object, serves: bool) -> None:
+    def __init__(
+        self, bus: BaseBus, model: ModelInfo | None, publisher: object, serves: bool, input_shapes: Shapes
+    ) -> None:
         super().__init__(bus, model, publisher)
-        self._serves = serves
+        self._serves, self._input_shapes = serves, input_shapes
         self._probes: list[Probe] = []
 
     def __enter__(self) -> Place:
         probe = self.admit(serves=self._serves)
         assert probe is not None and probe.part is not None
+        probe.input_shapes = self._input_shapes
         probe.part.watch = weakref.ref(self, probe.part.abandon)
         self._probes.append(probe.__enter__())
         return probe.part

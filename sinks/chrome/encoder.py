@@ -10,7 +10,7 @@ from collections.abc import Iterator
 
 import pyarrow as pa
 
-from instrument import EventType
+from instrument import RUN_TAG, EventType
 from sinks.arrow.catalog import Catalog, Row
 from sinks.arrow.schema import OPERATOR_KEY
 from sinks.chrome.lanes import Lanes
@@ -77,6 +77,9 @@ class ChromeEncoder:
         args = {name: event[name] for name in ("run", "model") if event[name] is not None}
         args |= {name: event[name] for name in ("plan", "cold", "status", "backend", "phase") if event[name]}
         detail = json.loads(event["detail"] or "null")
+        if event["tag"] == RUN_TAG and isinstance(detail, dict) and "gc_ns" in detail:  # a request's facts
+            shapes = {"input_shapes": json.dumps(detail["input_shapes"])} if "input_shapes" in detail else {}
+            args, detail = args | detail | shapes, None
         if not event["event_type"] & _OPERATOR_TYPES:
             args |= {name: event[name] for name in ("metadata1", "metadata2", "metric")}
             return args if detail is None else {**args, "data": detail}

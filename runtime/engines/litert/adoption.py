@@ -25,6 +25,7 @@ from runtime.backends.litert.clock_keeping import clock_of
 from runtime.engines.adoption import Adoption
 from runtime.engines.base import Engine
 from runtime.engines.description import ModelDescription
+from runtime.engines.litert.input_shapes import interpreter_shapes
 from runtime.engines.litert.layout import Mapper
 from runtime.engines.litert.origin import Mapping, find_mapping
 from runtime.engines.litert.stand_in import native_of, other_holders, rewire_runners, unchecked
@@ -63,6 +64,8 @@ def adopt(target: Any, make_engine: MakeEngine, make_twin: MakeTwin) -> Adoption
 class InterpreterAdoption(WholeRunAdoption):
     """A run is one `Invoke` of the native interpreter. The model is parsed once somebody needs it."""
 
+    _ask_shapes = staticmethod(interpreter_shapes)
+
     def __init__(self, target: Any, module: Any, make_engine: MakeEngine, make_twin: MakeTwin) -> None:
         self._is_runner = not isinstance(target, module.Interpreter)
         super().__init__(target, "_interpreter_wrapper" if self._is_runner else "_interpreter", "")
@@ -75,7 +78,7 @@ class InterpreterAdoption(WholeRunAdoption):
         self._clock: Clock | None = None
         self._reader: TapeReader | None = None
         self._twin: BackgroundTwin | None = None
-        self._has_new_nodes, self._is_resized, self._is_removed = True, False, False
+        self._has_new_nodes, self._is_removed = True, False
         self._is_wrapped = False
         self._new_lock()
         call_after_fork(self._new_lock)
@@ -166,11 +169,7 @@ class InterpreterAdoption(WholeRunAdoption):
                 self._has_new_nodes, self._is_wrapped = False, True
             return result
 
-        def resizing(*arguments: Any) -> Any:
-            self._is_resized = True
-            return owner().ResizeInputTensor(*arguments)
-
-        invoking = self._publishing(inner, "Invoke")
+        invoking, resizing = self._publishing(inner, "Invoke"), self._resizing(inner, "ResizeInputTensor")
         return {"Invoke": invoking, "AllocateTensors": allocating, "ResizeInputTensor": resizing}
 
     def _observe(self, probe: Probe, call: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:

@@ -8,9 +8,10 @@ from collections.abc import Callable
 from time import perf_counter_ns
 from typing import Any, cast
 
-from instrument import Bus, EventType, Probe, Publisher
+from instrument import Bus, EventType, Probe, Publisher, raise_if_interruption
 from runtime.engines.adoption import Adoption
 from runtime.engines.description import ModelDescription
+from runtime.engines.litert.input_shapes import Shapes, compiled_model_shapes
 from runtime.engines.litert.stand_in import StandIn
 from runtime.errors import PlanError
 from runtime.executors.base import timing_subgraph
@@ -25,11 +26,15 @@ TIMES = int(EventType.OPERATOR_INVOKE_EVENT | EventType.DELEGATE_OPERATOR_INVOKE
 class WholeRunAdoption(Adoption):
     """Puts a stand-in for the native object that the target keeps under `attribute`."""
 
+    _ask_shapes: Callable[..., Shapes] = staticmethod(compiled_model_shapes)
+
     def __init__(self, target: object, attribute: str, why_opaque: str) -> None:
         self._target, self._attribute = weakref.ref(target), attribute
         self._name, self._hash = "model", ""
         self._why_untimed = self._why_no_tensors = why_opaque
-        self._has_warned = self._is_cold = False
+        self._has_warned = self._is_cold = self._is_resized = False
+        self._shapes: dict[tuple[Any, ...], Shapes] = {}
+        """Those of each entry point's inputs, until one is resized."""
 
     def identify(self) -> tuple[str, str]:
         return self._name, self._hash
@@ -62,7 +67,27 @@ class WholeRunAdoption(Adoption):
                 setattr(target, self._attribute, inner)
 
     def _overrides(self, inner: Any) -> dict[str, Callable[..., Any]]:
-        return {name: self._publishing(inner, name) for name in dir(inner) if name.startswith("Run")}
+        runs = {name: self._publishing(inner, name) for name in dir(inner) if name.startswith("Run")}
+        return runs | {name: self._resizing(inner, name) for name in dir(inner) if name.startswith("Resize")}
+
+    def _resizing(self, inner: Any, name: str) -> Callable[..., Any]:
+        owner = weakref.ref(inner)
+
+        def resize(*arguments: Any) -> Any:
+            self._is_resized, self._shapes = True, {}
+            return getattr(owner(), name)(*arguments)
+
+        return resize
+
+    def _shapes_of(self, owner: Callable[[], Any], entry: tuple[Any, ...]) -> Shapes:
+        """`entry` holds the argument that says which entry point runs, if there is one."""
+        try:
+            return self._shapes.get(entry) or self._shapes.setdefault(
+                entry, self._ask_shapes(owner(), *entry)
+            )
+        except Exception as error:  # the call itself tells the application what is wrong
+            raise_if_interruption(error)
+            return ()
 
     def _publishing(self, inner: Any, name: str) -> Callable[..., Any]:
         owner = weakref.ref(inner)
@@ -80,7 +105,7 @@ class WholeRunAdoption(Adoption):
                 return getattr(owner(), name)(*arguments)
             if probe := admit():
                 try:
-                    probe.cold = is_cold
+                    probe.cold, probe.input_shapes = is_cold, self._shapes_of(owner, arguments[:1])
                     return observe(probe, call, arguments)
                 except BaseException:
                     probe.finish(failed=True)
