@@ -15,7 +15,7 @@ from benchmarks.harness import (
     repeated,
     seconds,
 )
-from instrument import BufferedProfiler, Every, TracingObserver
+from instrument import BufferedProfiler, EventType, Every, TracingObserver
 from runtime import Config, Session
 from runtime.inputs import random_samples
 from sinks import ArrowSink, summarize
@@ -99,6 +99,10 @@ def run():
         "ResNet-8, every 100th run traced", *both, 1.03, 1.01, sample=lambda: Every(100), round_s=5
     )
     yield from traced("ResNet-8, every run traced", *both, 1.12, 1.05, round_s=3)
+    runs_only = EventType.GENERAL_RUNTIME_INSTRUMENTATION_EVENT
+    yield from traced(
+        "ResNet-8, every run traced without operators", *both, 1.12, 1.05, mask=runs_only, round_s=3
+    )
     yield from traced("ResNet-8, every run traced stepwise", *with_peer(RESNET, timing="stepwise"), 1.6)
     yield sampling_bias(session, request)
     yield from traced(

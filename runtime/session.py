@@ -168,20 +168,19 @@ class Session:
         if runner is None or self._due_dumps is not _NO_DUMPS:
             runner = self._ready_to_run().runner
         entry = self._signatures.get(signature) or self.signature(signature)
-        request = entry.subgraph, entry.check(inputs)
+        arrays = entry.check(inputs)
         self._count_inference()
-        outputs: list[Array]
-        outputs = (
-            runner.run(request) if self.bus.idle else serve(self._publisher, runner, request, entry.subgraph)
-        )
-        return outputs
+        if self.bus.idle:
+            return runner.run((entry.subgraph, arrays))
+        shapes = entry.input_shapes if arrays is inputs else ()
+        return serve(self._publisher, runner, (entry.subgraph, arrays), shapes)  # type: ignore[no-any-return]
 
     def run_async(self, *inputs: Any, signature: str | None = None) -> Future[list[Array]]:
         """`run` on another thread. Inputs are checked and copied now; with state, runs keep their order."""
         prepared, entry = self._ready_to_run(), self.signature(signature)
         request = entry.subgraph, copy.deepcopy(entry.check(inputs))
         self._count_inference()
-        run = partial(serve, self._publisher, prepared.runner, request, entry.subgraph)
+        run = partial(serve, self._publisher, prepared.runner, request)
         return self._background.submit(run, in_order=prepared.is_stateful)
 
     def attach(

@@ -15,28 +15,43 @@ MAX_SHAPES = 64
 _to_json = json.JSONEncoder(separators=(",", ":"), ensure_ascii=False, default=str).encode
 
 
-def facts_as_json(all_facts: Iterable[RequestFacts]) -> list[str]:
+PackedFacts = tuple[Any, ...]
+"""As a WholeRun ends: the shapes, the two times, and one tuple with the attributes and the span."""
+
+
+def packed_facts(facts: RequestFacts) -> PackedFacts:
+    return *facts[:3], facts[3:]
+
+
+def facts_as_json(all_facts: Iterable[PackedFacts]) -> list[str]:
     """Return compact JSON for each. What recurs from one run to the next is encoded once."""
     texts: list[str] = []
     heads: dict[Any, str] = {}
-    last_attributes, tail = None, ""
-    for shapes, cpu_ns, gc_ns, attributes, trace_id, span_id, trace_flags in all_facts:
-        try:
-            head = heads[shapes]
-        except KeyError:
-            head = heads[shapes] = _head(shapes)
-        except TypeError:  # a publisher gave lists
-            head = _head(shapes)
-        if attributes is not last_attributes:
-            last_attributes = attributes
-            tail = f',"attributes":{_to_json(dict(attributes))}' if attributes else ""
-        span = (
-            f',"trace_id":"{trace_id}","span_id":"{span_id}","trace_flags":{trace_flags}' if trace_id else ""
+    last_shapes: Any = object()
+    last_context = last_attributes = None
+    for shapes, cpu_ns, gc_ns, context in all_facts:
+        if shapes is not last_shapes:
+            try:
+                head = heads.get(shapes) or heads.setdefault(shapes, _head(shapes))
+            except TypeError:  # a publisher gave lists
+                head = _head(shapes)
+            last_shapes = shapes
+        if context is not last_context:
+            attributes, trace_id, span_id, trace_flags = last_context = context
+            if attributes is not last_attributes:
+                last_attributes, named = (
+                    attributes,
+                    f',"attributes":{_to_json(attributes)}' if attributes else "",
+                )
+            span = (
+                f',"trace_id":"{trace_id}","span_id":"{span_id}","trace_flags":{trace_flags}'
+                if trace_id
+                else ""
+            )
+            tail = f"{named}{span}}}"
+        texts.append(
+            f'{head}"cpu_ns":{cpu_ns},"gc_ns":{gc_ns}{tail}' if cpu_ns else f'{head}"gc_ns":{gc_ns}{tail}'
         )
-        if cpu_ns:
-            texts.append(f'{head}"cpu_ns":{cpu_ns},"gc_ns":{gc_ns}{tail}{span}}}')
-        else:
-            texts.append(f'{head}"gc_ns":{gc_ns}{tail}{span}}}')
     return texts
 
 

@@ -6,7 +6,7 @@ import json
 from typing import Any
 
 from instrument import RequestFacts
-from sinks.facts import facts_as_json
+from sinks.facts import facts_as_json, packed_facts
 
 __all__ = ["counted", "printable"]
 
@@ -20,7 +20,7 @@ def as_text(value: object) -> str:
 def as_json(value: Any) -> str:
     """Strict JSON. NaN and the infinities become strings, as does anything else that JSON lacks."""
     if type(value) is RequestFacts:
-        return facts_as_json([value])[0]
+        return facts_as_json([packed_facts(value)])[0]
     try:
         plain = json.loads(json.dumps(value, default=_plain), parse_constant=str)
     except (TypeError, ValueError, RecursionError):  # keys that are not text, or a cycle

@@ -15,8 +15,9 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from instrument.annotations import Context
 from instrument.core.events import RUN_TYPE, Event, EventType, Frame, ModelInfo, OperatorInfo, Source, Status
-from instrument.core.facts import RequestFacts
+from instrument.core.facts import RequestFacts, Shapes
 from instrument.errors import UsageError
 from instrument.extremes import FloatBlock, extremes_of
 
@@ -176,7 +177,15 @@ class WholeRun(NamedTuple):
     start_ns: int
     times: bytes
     """Each step's start and end in nanoseconds, as native 64-bit integers."""
-    facts: RequestFacts
+    input_shapes: Shapes
+    cpu_ns: int
+    gc_ns: int
+    context: Context
+
+    @property
+    def facts(self) -> RequestFacts:
+        """The last four fields, as the `data` of its `invoke` event has them."""
+        return RequestFacts(self.input_shapes, self.cpu_ns, self.gc_ns, *self.context)
 
 
 @dataclass(frozen=True, slots=True)

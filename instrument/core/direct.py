@@ -7,18 +7,22 @@ as a run needs more, it opens its `Run` after all and goes on as any other.
 from __future__ import annotations
 
 import struct
+from collections.abc import Callable
 from time import perf_counter_ns, thread_time_ns
 from typing import NamedTuple
 
 from instrument.annotations import current_context
-from instrument.core.batches import WholeRun
-from instrument.core.events import BusState, ModelInfo
-from instrument.core.facts import Outset, facts_since, new_tuple
+from instrument.core.batches import Steps, WholeRun
+from instrument.core.events import RUN_TYPE, BusState, ModelInfo
+from instrument.core.facts import Outset, new_tuple
 from instrument.core.places import Place
 from instrument.core.probe import NO_STEPS, Probe, inside_invoke
 from instrument.core.routing import Audience, Routing
 from instrument.core.runs import OpenRun, Part
 from instrument.core.subscription import Subscription
+from instrument.pauses import PAUSES, paused_ns
+
+_BYTES_PER_STEP = struct.calcsize("2q")
 
 
 class Lane(NamedTuple):
@@ -62,22 +66,30 @@ class DirectProbe(Probe):
         if self._finisher < 0 or state is not state.bus.state:  # it is done, or this is a forked child
             taker.leave_whole(self, None)
             return
-        if not (self.part or failed or self._finisher):
-            steps = self._steps.cache.get(self.subgraph) or inside_invoke(self._steps, self.subgraph)
-            if not steps.types & ~taker.hooks.mask:
-                try:
-                    times = steps.pack_times(self._start_ns, end_ns, *self._times_ns, end_ns, end_ns)
-                except struct.error:
-                    pass
-                else:
-                    self._finisher, run, first_id = -1, state.runs, state.events
-                    state.runs, state.events = run + 1, first_id + steps.size
-                    kind = state.source, self.model, self.plan, self.cold, steps
-                    thread, start_ns = state.thread.id, self._start_ns
-                    facts = facts_since(self._outset, thread, start_ns, end_ns, self.input_shapes)
-                    whole = kind, run, self._weight, first_id, thread, start_ns, times, facts
-                    taker.leave_whole(self, new_tuple(WholeRun, whole))
-                    return
+        thread, context, cpu_ns = self._outset
+        if thread == state.thread.id and not (self.part or failed or self._finisher):
+            cpu_ns, start_ns, key = (
+                thread_time_ns() - cpu_ns,
+                self._start_ns,
+                (self.subgraph, taker.hooks.mask),
+            )
+            try:
+                steps, pack_times, heard = self._steps.cache.get(key) or _as_heard(self._steps, *key)
+                times = pack_times(start_ns, end_ns, *self._times_ns, end_ns, end_ns)[heard]
+            except struct.error:
+                pass
+            else:
+                self._finisher, run, first_id = -1, state.runs, state.events
+                state.runs, state.events = run + 1, first_id + steps.size
+                if cpu_ns > end_ns - start_ns:  # as in `facts_since`, whose call would cost too much here
+                    cpu_ns = end_ns - start_ns
+                gc_ns = paused_ns(start_ns, end_ns, cpu_ns) if PAUSES[-1][0] > start_ns else 0
+                whole = (
+                    (state.source, self.model, self.plan, self.cold, steps), run, self._weight, first_id,
+                    thread, start_ns, times, self.input_shapes, cpu_ns, gc_ns, context,
+                )  # fmt: skip
+                taker.leave_whole(self, new_tuple(WholeRun, whole))
+                return
         self._open_run()
         super()._finish(failed)
 
@@ -87,3 +99,19 @@ class DirectProbe(Probe):
             run.start_ns, self.innermost = self._start_ns, None
             self.run, run.id, self.state.runs = run, self.state.runs, self.state.runs + 1
         self._taker.transfer(self, self.run)
+
+
+def _as_heard(steps: Steps, subgraph: int, mask: int) -> tuple[Steps, Callable[..., bytes], slice]:
+    """Return the steps of the whole run that are in `mask`, what packs all the times, and which are theirs.
+
+    Only the status, which is the last step, may be left out. Otherwise the times are refused.
+    """
+    whole = steps.cache.get(subgraph) or inside_invoke(steps, subgraph)
+    heard = whole.filtered(mask)[0] if whole.types & ~mask else whole
+    pack_times = _refuse_times if (steps.types | RUN_TYPE) & ~mask else whole.pack_times
+    found = steps.cache[subgraph, mask] = heard, pack_times, slice(heard.size * _BYTES_PER_STEP)
+    return found
+
+
+def _refuse_times(*times_ns: int) -> bytes:
+    raise struct.error

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -93,8 +94,16 @@ class Signature:
     outputs: tuple[TensorSpec, ...]
     subgraph: int = field(default=0, repr=False)
 
+    @cached_property
+    def input_shapes(self) -> tuple[Shape, ...]:
+        """The shapes that the file declares."""
+        return tuple(spec.shape for spec in self.inputs)
+
     def check(self, values: Sequence[Any]) -> Sequence[Array]:
-        """Arrays by position, from arrays by position or from one mapping by name."""
+        """Arrays by position, from arrays by position or from one mapping by name.
+
+        It returns `values` itself only if they have the declared `input_shapes`.
+        """
         specs = self.inputs
         if len(values) == len(specs):
             position = 0

@@ -7,13 +7,17 @@ from time import perf_counter_ns
 from typing import Any
 
 from instrument import Publisher
+from runtime.graph.model import Shape
 from runtime.serving.package import Runner
 
 _SHAPE = attrgetter("shape")
 
 
-def serve(publisher: Publisher, runner: Runner, request: Any, subgraph: int) -> Any:
-    """Run the request, observed if a sampler takes it and otherwise only timed."""
+def serve(publisher: Publisher, runner: Runner, request: Any, shapes: tuple[Shape, ...] = ()) -> Any:
+    """Run the request, observed if a sampler takes it and otherwise only timed.
+
+    `shapes` are those of its inputs, if the caller knows them already.
+    """
     probe = publisher.admit()
     if probe is None:
         start_ns = perf_counter_ns()
@@ -25,8 +29,8 @@ def serve(publisher: Publisher, runner: Runner, request: Any, subgraph: int) -> 
         publisher.unobserved(perf_counter_ns() - start_ns)
         return outputs
     try:
-        probe.model, probe.subgraph = runner.info, subgraph  # another model may have taken over just now
-        probe.input_shapes = tuple(map(_SHAPE, request[1]))
+        probe.model, probe.subgraph = runner.info, request[0]  # another model may have taken over just now
+        probe.input_shapes = shapes or tuple(map(_SHAPE, request[1]))
         if runner.is_sealed and not probe.wants_live:
             outputs = runner.run(request, probe)
             probe.finish()

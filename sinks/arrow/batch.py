@@ -31,7 +31,7 @@ from sinks.arrow.readings import PlacedReading, readings_to_arrow
 from sinks.arrow.schema import EVENTS
 from sinks.delivery.background import JsonText
 from sinks.delivery.queue import Batch
-from sinks.facts import facts_as_json
+from sinks.facts import PackedFacts, facts_as_json, packed_facts
 from sinks.text import as_json, as_text
 
 _NUMBERS = (
@@ -64,7 +64,7 @@ class EventBatch(Batch):
         self._numbers: list[int] = []
         self._times = bytearray()
         self._weights: list[float] = []
-        self._facts: dict[int, RequestFacts] = {}
+        self._facts: dict[int, PackedFacts] = {}
         """By the position of their row. They differ from run to run, so they are no part of a kind."""
         self._kinds: list[Kind] = []
         self._shapes: list[tuple[int, int, int]] = []
@@ -76,7 +76,8 @@ class EventBatch(Batch):
         facts = self._facts
         for record in records:
             if isinstance(record, WholeRun):
-                key, run, weight, first_id, thread, _, packed, facts[len(weights)] = record
+                key, run, weight, first_id, thread, _, packed, shapes, cpu_ns, gc_ns, context = record
+                facts[len(weights)] = shapes, cpu_ns, gc_ns, context
                 kind = known.get(key)
                 kind = self._add_steps(key) if kind is None else kind
                 numbers += run, kind, first_id, _NONE, thread, 0, 0, 0, 0, key[-1].size
@@ -97,7 +98,7 @@ class EventBatch(Batch):
                     numbers += run, kind, e.first_id, parent_id, e.thread, 0, 0, 0, 0, len(steps)
                     times += _packed(e.times_ns)
                     if e.facts:
-                        facts[len(weights)] = e.facts
+                        facts[len(weights)] = packed_facts(e.facts)
                     weights.append(record.weight)
                     continue
                 for event in e.events() if isinstance(e, Spans) else [e]:
@@ -105,7 +106,7 @@ class EventBatch(Batch):
                         self._counters.append((record.source, record.run, event))
                         continue
                     if type(event.data) is RequestFacts:
-                        facts[len(weights)] = event.data
+                        facts[len(weights)] = packed_facts(event.data)
                     parent_id = _NONE if event.parent is None else event.parent.id
                     numbers += run, self._kind(place, event), event.id, parent_id, event.thread
                     numbers += event.start_ns, event.duration_ns, event.metric, event.status, 0

@@ -124,11 +124,13 @@ class SubgraphRunner:
         self._state_to_restore: State = {}
         self._may_be_static = may_be_static(subgraph)
         self._fixed_outputs: list[Array] | None = None
+        self._lone_ends: tuple[int, ...] = ()
+        """The input and the output, if there is one of each and tensors are allocated."""
 
     def allocate(self, shapes: list[Shape] | None = None) -> None:
         """Size the tensors for these input shapes, or the declared ones. Variables keep their values."""
         self._state_to_restore = self.read_state()
-        self.shapes = self._fixed_outputs = None
+        self.shapes, self._fixed_outputs, self._lone_ends = None, None, ()
         for tensor, shape in zip(self._inputs, shapes or (), strict=False):
             self._wrapper.ResizeInputTensor(tensor, np.array(shape, np.int32), False, self._index)
         self._wrapper.AllocateTensors(self._index)
@@ -136,13 +138,29 @@ class SubgraphRunner:
             self.interpreter.clock.wrap_nodes()
         self.shapes = self._declared_shapes if shapes is None else shapes
         self.write_state(self._state_to_restore)
+        if len(self._inputs) == len(self._outputs) == 1:
+            self._lone_ends = *self._inputs, *self._outputs
         views = self.views() if self._may_be_static else None
         if views and all(isinstance(view, np.ndarray) for view in views[1]):
             self._fixed_outputs = views[1]
 
     def run(self, inputs: Sequence[Array], borrows: bool = False) -> list[Array]:
         """Copies in, runs, and copies out or, if the caller `borrows`, gives views."""
-        index, position = self._index, 0
+        index = self._index
+        if not borrows and self._lone_ends:  # the usual case, without the loops that show on a small model
+            source, result = self._lone_ends
+            try:
+                self._set(source, inputs[0], index)
+            except ValueError:
+                pass
+            else:
+                self._invoke(index)
+                try:
+                    output = self._get(result, index)
+                except ValueError:
+                    output = None
+                return [output if type(output) is np.ndarray else self._read(result)]
+        position = 0
         if self.shapes is None:
             self.allocate([array.shape for array in inputs])
         try:
