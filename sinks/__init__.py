@@ -18,6 +18,8 @@ _LAZY = {
     "arrow.writer": ("ArrowSink",),
     "chrome.writer": ("ChromeTraceSink",),
     "minmax.writer": ("MinMaxSink",),
+    "opentelemetry.sink": ("OpenTelemetrySink",),
+    "prometheus.sink": ("PrometheusSink",),
     "replay": ("ReplaySink",),
 }
 
@@ -31,6 +33,8 @@ if TYPE_CHECKING:
     from sinks.arrow.writer import ArrowSink
     from sinks.chrome.writer import ChromeTraceSink
     from sinks.minmax.writer import MinMaxSink
+    from sinks.opentelemetry.sink import OpenTelemetrySink
+    from sinks.prometheus.sink import PrometheusSink
     from sinks.replay import ReplaySink
 else:
 
@@ -48,7 +52,9 @@ __all__ = [
     "ExecTimeSink",
     "FormatError",
     "MinMaxSink",
+    "OpenTelemetrySink",
     "OutputExistsError",
+    "PrometheusSink",
     "Recording",
     "ReplaySink",
     "Selection",

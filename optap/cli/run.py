@@ -13,6 +13,8 @@ from optap.live.faults import say
 from optap.live.settings import DEFAULT_BUDGET, Settings
 
 HELP = "Start a Python program with every model in it, and in its child processes, tapped."
+_IDLE = "Without --out, --prometheus or --otel, the program waits for `optap record` or `optap top`."
+_HOST = r"[A-Za-z0-9_.-]*|\[[0-9A-Fa-f:.]+\]"
 _USER_ERROR = 2
 
 
@@ -29,12 +31,16 @@ def run(arguments: Sequence[str]) -> NoReturn:
     command = options.command[options.command[:1] == ["--"] :]
     if not command or not command[0]:
         parser.error("give the program to start, as in: optap run --out log -- python app.py")
-    if options.out is None and (options.every, options.budget) != (None, None):
-        parser.error("--every and --budget say which runs to record; add --out LOG")
+    has_sink = options.out is not None or options.prometheus or options.otel
+    if not has_sink and (options.every, options.budget) != (None, None):
+        parser.error("--every and --budget say which runs to record; add --out LOG, --prometheus or --otel")
     if options.every is not None and options.every < 1:
         parser.error(f"--every must be at least 1, not {options.every}")
     if options.budget is not None and not 0 < options.budget <= 1:
         parser.error(f"--budget is a share above 0 and at most 1, such as 0.02, not {options.budget:g}")
+    if options.otel and not _is_installed("opentelemetry.sdk.trace"):
+        parser.error("--otel needs the OpenTelemetry SDK; install it with: pip install 'optap[otel]'")
+    metrics = _serve_metrics(parser, *options.prometheus) if options.prometheus else None
     try:
         out = None if options.out is None else _log_folder(options.out)
     except OSError as error:
@@ -44,19 +50,25 @@ def run(arguments: Sequence[str]) -> NoReturn:
     for name in "SIGPIPE", "SIGXFSZ":  # Python ignores these, and the program would inherit that
         if hasattr(signal, name):
             signal.signal(getattr(signal, name), signal.SIG_DFL)
+    settings = Settings(out, options.every, options.budget, metrics, options.otel)
     try:
-        os.execvpe(command[0], command, Settings(out, options.every, options.budget).environment())
+        os.execvpe(command[0], command, settings.environment())
     except OSError as error:
         fix = f"try: python {command[0]}" if command[0].endswith(".py") else "check its name and the PATH"
         parser.error(f"cannot start {command[0]}: {error.strerror}; {fix}")
 
 
 def _parser() -> _Parser:
-    usage = "optap run [--out LOG] [--every N | --budget F] -- COMMAND..."
-    parser = _Parser(usage=usage, description=HELP, allow_abbrev=False)
+    usage = "optap run [--out LOG] [--every N | --budget F] [--prometheus [HOST:]PORT] [--otel] -- COMMAND..."
+    parser = _Parser(usage=usage, description=HELP, epilog=_IDLE, allow_abbrev=False)
+    parser.add_argument("--out", metavar="LOG", help="Record to this folder.")
     parser.add_argument(
-        "--out", metavar="LOG", help="Record to this folder. Without it, wait for `optap record` or `top`."
+        "--prometheus",
+        metavar="[HOST:]PORT",
+        type=_address,
+        help="Serve metrics on this port, on loopback unless a host is given.",
     )
+    parser.add_argument("--otel", action="store_true", help="Send the recorded runs as OpenTelemetry spans.")
     sampling = parser.add_mutually_exclusive_group()
     sampling.add_argument("--every", metavar="N", type=int, help="Record one run in N of each model.")
     sampling.add_argument(
@@ -67,6 +79,38 @@ def _parser() -> _Parser:
     )
     parser.add_argument("command", nargs=argparse.REMAINDER, help="The program and its arguments.")
     return parser
+
+
+def _address(given: str) -> tuple[str, int]:
+    host, _, port = given.rpartition(":")
+    if not re.fullmatch("[0-9]{1,5}", port) or not 0 < int(port) < 2**16 or not re.fullmatch(_HOST, host):
+        raise argparse.ArgumentTypeError(f"give a port, as in 9464 or 0.0.0.0:9464, not {given!r}")
+    return host.strip("[]") or "127.0.0.1", int(port)
+
+
+def _serve_metrics(parser: _Parser, host: str, port: int) -> str:
+    from optap.live.endpoint import listening_socket, start_endpoint
+
+    if not _is_installed("prometheus_client"):
+        parser.error("--prometheus needs prometheus-client; install it with: pip install 'optap[prometheus]'")
+    try:
+        listener = listening_socket(host, port)
+    except OSError as error:
+        cause = str(error.strerror).partition(" (while")[0]
+        parser.error(f"cannot serve metrics on {host}:{port}: {cause}; give --prometheus another address")
+    try:
+        return start_endpoint(listener)
+    except OSError as error:
+        parser.error(f"--prometheus needs a temporary folder: {error.strerror}; set TMPDIR")
+
+
+def _is_installed(module: str) -> bool:
+    from importlib.util import find_spec
+
+    try:
+        return find_spec(module) is not None
+    except ImportError:  # a package that it lies in is missing
+        return False
 
 
 def _log_folder(given: str) -> str:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from optap.live.faults import contained
 from optap.live.hooks import hooks
-from optap.live.settings import Settings, outermost_pid
+from optap.live.settings import Settings, lock_metrics, outermost_pid
 
 if TYPE_CHECKING:
     from optap.live.run_log import RunLog
@@ -20,11 +20,14 @@ _FILE_CLOCK_LAG_S = 0.05
 def start() -> None:
     """Watch for models, and open the control socket."""
     process = _Process(Settings.inherited())
-    if process.settings.out:
+    if process.settings.metrics:
+        with contained("the metrics are not served"):
+            lock_metrics(process.settings.metrics, is_writer=True)
+    if process.settings.records:
         from optap.live.endings import call_at_end
 
         call_at_end(process.finish)
-    hooks().install(process.tap, process.record if process.settings.out else None)
+    hooks().install(process.tap, process.record if process.settings.records else None)
     with contained("`optap record` cannot reach this process"):
         from optap.live.control import listen
 
@@ -46,7 +49,7 @@ class _Process:
 
     def record(self, model: Session | Tap) -> None:
         """Each session and each model's first tap comes here, whether the program or the agent made it."""
-        with contained(f"cannot record to {self.settings.out}"):
+        with contained("a model is not recorded"):
             from optap.live.run_log import RunLog
 
             if getattr(model, "is_first", True):
@@ -54,7 +57,7 @@ class _Process:
                 self._log.record(model)
 
     def finish(self) -> None:
-        with contained("the log may be incomplete"):
+        with contained("the last runs may be missing"):
             if self._log:
                 self._log.seal()
         with contained("there is no summary"):

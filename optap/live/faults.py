@@ -23,6 +23,10 @@ def contained(consequence: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if consequence not in _said:
-            _said.add(consequence)
-            say(f"warning: {consequence}: {type(error).__name__}: {error}")
+        warn_once(consequence, f"{type(error).__name__}: {error}")
+
+
+def warn_once(consequence: str, cause: str) -> None:
+    if consequence not in _said:
+        _said.add(consequence)
+        say(f"warning: {consequence}: {cause}")

@@ -1,11 +1,13 @@
-"""The log of `optap run --out`, as one process writes it."""
+"""What `optap run` records in one process: the log, the metrics and the spans."""
 
 from __future__ import annotations
 
 import weakref
+from typing import Any
 
 import sinks
 from instrument import Budget, Every, TracingObserver
+from optap.live.faults import contained
 from optap.live.settings import DEFAULT_BUDGET, Settings
 from runtime import Session, Tap
 
@@ -16,20 +18,41 @@ class RunLog:
     """Samples each model apart, so that a busy one cannot hide a rare one."""
 
     def __init__(self, settings: Settings) -> None:
-        assert settings.out
         self._settings = settings
-        self._sink = sinks.ArrowSink(settings.out)
-        self._tracer = TracingObserver(self._sink)
+        self._sinks = _open_sinks(settings)
+        self._tracer = TracingObserver(*self._sinks) if self._sinks else None
 
     def record(self, model: Session | Tap) -> None:
-        _, every, budget = self._settings
+        if self._tracer is None:
+            return
+        every, budget = self._settings.every, self._settings.budget
         sampler = Every(every) if every else _EagerBudget(budget or DEFAULT_BUDGET)
         subscription = model.attach(self._tracer, sample=sampler)
         if isinstance(model, Session):  # which the program may drop without closing it
             weakref.finalize(model, subscription.detach).atexit = False
 
     def seal(self) -> None:
-        self._sink.close()
+        for sink in self._sinks:
+            sink.close()
+
+
+def _open_sinks(settings: Settings) -> list[Any]:
+    """Open those that can be opened, so that one's fault does not stop the others."""
+    opened: list[Any] = []
+    if settings.out:
+        with contained(f"cannot record to {settings.out}"):
+            opened.append(sinks.ArrowSink(settings.out))
+    if settings.metrics:
+        with contained("there are no metrics"):
+            from sinks.prometheus.sink import MetricsFolderSink
+
+            opened.append(MetricsFolderSink(settings.metrics))
+    if settings.otel:
+        with contained("there are no spans"):
+            from optap.live.spans import RunSpanSink
+
+            opened.append(RunSpanSink())
+    return opened
 
 
 class _EagerBudget(Budget):

@@ -1,4 +1,4 @@
-"""What the file sinks share: a background writer in each process, and its closing."""
+"""What the sinks share: a background writer in each process, and its closing."""
 
 from __future__ import annotations
 
@@ -22,18 +22,18 @@ DEFAULT_CAPACITY = 250_000
 _DURATIONS_PER_ROW = 8  # so that latencies cannot pile up behind a stalled disk
 
 
-class BackgroundSink(ABC):
+class QueuedSink(ABC):
     """Any number of threads may write to it. As a context manager it closes on exit.
 
     A forked child gets a queue, a writer and counts of its own at its first record.
     """
 
-    def __init__(self, path: StrPath, capacity: int, on_full: OnFull) -> None:
+    def __init__(self, name: str, capacity: int, on_full: OnFull) -> None:
         if on_full not in ("drop", "block"):
             raise UsageError(f"on_full must be 'drop' or 'block', not {on_full!r}")
         if capacity < 1:
             raise UsageError(f"capacity must be at least 1, not {capacity!r}")
-        self.path = Path(path).absolute()
+        self._name = name
         self.closed = False
         self._capacity = capacity
         self._blocks = on_full == "block"
@@ -82,15 +82,26 @@ class BackgroundSink(ABC):
         with self._starting:
             if self._queue is None:
                 output = self._open(is_child=is_child)
-                self._queue = WriteQueue(output, str(self.path), self._capacity, blocks=self._blocks)
-                # Unlike an atexit hook, this also runs when a multiprocessing worker ends.
-                self._exit_hook = multiprocessing.util.Finalize(None, self.close, exitpriority=0)
+                self._queue = WriteQueue(output, self._name, self._capacity, blocks=self._blocks)
+                self._close_at_exit()
             return self._queue
+
+    def _close_at_exit(self) -> None:
+        # Unlike an atexit hook, this also runs when a multiprocessing worker ends.
+        self._exit_hook = multiprocessing.util.Finalize(None, self.close, exitpriority=0)
 
     def _after_fork(self) -> None:
         # The parent's queue is kept, since freeing its records could remove files that the parent will read.
         self._inherited = getattr(self, "_inherited", None), self._queue
         self._starting, self._queue = threading.RLock(), None
+
+
+class BackgroundSink(QueuedSink):
+    """A sink that writes to a file or a folder."""
+
+    def __init__(self, path: StrPath, capacity: int, on_full: OnFull) -> None:
+        self.path = Path(path).absolute()
+        super().__init__(str(self.path), capacity, on_full)
 
 
 class BackgroundEventSink(BackgroundSink):

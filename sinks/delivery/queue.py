@@ -42,9 +42,10 @@ _Batch = TypeVar("_Batch", bound=Batch)
 
 
 class Output(ABC, Generic[_Batch]):
-    """One process's files. The writer thread calls `write`, `tend` and `finish`."""
+    """Where one process's records go. The writer thread calls `write`, `tend` and `finish`."""
 
     batch_rows = 8192  # larger batches no longer fit the processor's cache
+    destination = "the disk"
 
     @abstractmethod
     def new_batch(self) -> _Batch: ...
@@ -123,7 +124,7 @@ class WriteQueue(Generic[_Batch]):
         self._thread.join(timeout_s)
         if self._thread.is_alive():
             self._is_abandoned, self._dropped = True, self._offered - self._written
-            self._note(TimeoutError(f"the disk did not answer within {timeout_s:g} s"))
+            self._note(TimeoutError(f"{self._output.destination} did not answer within {timeout_s:g} s"))
         if self._dropped and not was_closed:
             _log.warning("%s lost %d of %d runs", self._name, self._dropped, self._offered)
 

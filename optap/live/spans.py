@@ -1,0 +1,89 @@
+"""The sink of `optap run --otel`, which exports the spans itself if the program has no provider."""
+
+from __future__ import annotations
+
+import importlib
+import logging
+import os
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+from opentelemetry import trace
+from opentelemetry.sdk.trace import ReadableSpan, TracerProvider
+from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExporter, SpanExportResult
+
+import sinks
+from optap.live.faults import warn_once
+
+_EXIT_WAIT_S = 2.0
+
+
+class RunSpanSink(sinks.OpenTelemetrySink):
+    """Its own provider never becomes the global one, so the program can still set that at any time."""
+
+    def __init__(self) -> None:
+        self._own: TracerProvider | None = None
+        if not _has_provider():  # now, since a fork must not find the writer thread inside an import
+            self._own = TracerProvider(shutdown_on_exit=False)
+            if os.environ.get("OTEL_TRACES_EXPORTER") != "none" and (exporter := _otlp_exporter()):
+                self._own.add_span_processor(BatchSpanProcessor(_QuietExporter(exporter)))
+        super().__init__()
+
+    def close(self, timeout_s: float | None = _EXIT_WAIT_S) -> Any:
+        """A dead collector may delay the program's exit only briefly."""
+        return super().close(timeout_s)
+
+    def _provider(self) -> trace.TracerProvider:
+        return self._own if self._own and not _has_provider() else trace.get_tracer_provider()
+
+    def _finish(self) -> None:
+        # After SIGTERM or `os._exit`, nobody else would send what the program's provider still holds.
+        for provider in self._own, trace.get_tracer_provider():
+            getattr(provider, "force_flush", lambda: None)()
+
+
+def _has_provider() -> bool:
+    return not isinstance(trace.get_tracer_provider(), trace.ProxyTracerProvider)
+
+
+def _otlp_exporter() -> Any:
+    general = os.environ.get("OTEL_EXPORTER_OTLP_PROTOCOL", "")
+    protocol = "grpc" if os.environ.get("OTEL_EXPORTER_OTLP_TRACES_PROTOCOL", general) == "grpc" else "http"
+    try:
+        module = importlib.import_module(f"opentelemetry.exporter.otlp.proto.{protocol}.trace_exporter")
+    except ImportError as error:
+        fix = f"pip install opentelemetry-exporter-otlp-proto-{protocol}"
+        warn_once("there are no spans unless the program sets a provider", f"{error}; try: {fix}")
+        return None
+    return module.OTLPSpanExporter()
+
+
+class _QuietExporter(SpanExporter):
+    """The OTLP exporter, with one warning in place of its log lines about every failed attempt."""
+
+    def __init__(self, exporter: SpanExporter) -> None:
+        self._exporter = exporter
+        self._exporting = threading.local()
+        for name in list(logging.root.manager.loggerDict):
+            if name.startswith("opentelemetry.exporter"):
+                logging.getLogger(name).addFilter(self._is_of_another_exporter)
+
+    def export(self, spans: Sequence[ReadableSpan]) -> SpanExportResult:
+        self._exporting.is_active = True
+        try:
+            return self._exporter.export(spans)
+        except Exception as error:
+            self._warn(str(error))
+            return SpanExportResult.FAILURE
+        finally:
+            self._exporting.is_active = False
+
+    def _is_of_another_exporter(self, record: logging.LogRecord) -> bool:
+        is_ours = getattr(self._exporting, "is_active", False)
+        if is_ours and record.levelno >= logging.WARNING:
+            self._warn(record.getMessage())
+        return not is_ours
+
+    def _warn(self, cause: str) -> None:
+        warn_once("spans do not reach the collector (check OTEL_EXPORTER_OTLP_ENDPOINT)", cause)

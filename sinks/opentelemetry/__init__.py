@@ -1,0 +1,1 @@
+"""Sampled runs as OpenTelemetry spans."""

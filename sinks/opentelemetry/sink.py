@@ -1,0 +1,129 @@
+"""OpenTelemetrySink: a tracer's runs, into spans."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from instrument import LatencyRecord, RunRecord, UsageError, WholeRun
+from sinks.delivery.background import QueuedSink
+from sinks.delivery.queue import Batch, Output
+
+if TYPE_CHECKING:
+    from opentelemetry.trace import TracerProvider
+
+DEFAULT_MAX_LAYERS = 32
+_QUEUED_RUNS = 1024
+_PROVIDER_WAIT_S = 2.0
+
+_Record = RunRecord | WholeRun
+
+
+class OpenTelemetrySink(QueuedSink):
+    """Makes each sampled run a child of the span that was current when the run began.
+
+    The spans go to `tracer_provider`, by default the global one, which may be set later. Up to `max_layers`
+    of a run's layers get spans beneath it. Closing the sink leaves the provider open.
+    """
+
+    def __init__(
+        self, tracer_provider: TracerProvider | None = None, *, max_layers: int = DEFAULT_MAX_LAYERS
+    ) -> None:
+        try:
+            from opentelemetry import trace
+
+            from sinks.opentelemetry.spans import emit_spans
+        except ImportError as error:
+            raise UsageError(f"{error}; install it with: pip install 'optap[otel]'") from None
+        if tracer_provider is not None and not hasattr(tracer_provider, "get_tracer"):
+            raise UsageError(
+                f"tracer_provider takes an OpenTelemetry TracerProvider, not {tracer_provider!r}"
+            )
+        if type(max_layers) is not int or max_layers < 0:
+            raise UsageError(f"max_layers must be a whole number of at least 0, not {max_layers!r}")
+        self._max_layers, self._emit_spans = max_layers, emit_spans
+        self._current_provider = (lambda: tracer_provider) if tracer_provider else trace.get_tracer_provider
+        self._followed: object = None
+        super().__init__("the OpenTelemetry spans", _QUEUED_RUNS, "drop")
+
+    def write_run(self, record: RunRecord) -> None:
+        if record.run is not None:
+            self.write_whole_run(record)
+
+    def write_whole_run(self, run: _Record) -> None:
+        """Take a run by the shortcut of `Observer.on_whole_run`."""
+        if (provider := self._current_provider()) is not self._followed:
+            self._followed = provider
+            _FlushFirst(self).join(provider)
+        self._put(run, 1, 1)
+
+    def write_latencies(self, record: LatencyRecord) -> None:
+        """Runs that were not sampled get no span."""
+
+    def _provider(self) -> TracerProvider:
+        """Return the provider that gets the spans. The writer thread calls this."""
+        return self._current_provider()
+
+    def _finish(self) -> None:
+        """The writer thread calls this after the last span."""
+
+    def _open(self, *, is_child: bool) -> _SpanOutput:
+        return _SpanOutput(self._emit, self._finish)
+
+    def _emit(self, records: list[_Record]) -> None:
+        tracer = self._provider().get_tracer("optap")
+        for record in records:
+            self._emit_spans(tracer, record, self._max_layers)
+
+
+class _FlushFirst:
+    """A span processor through which flushing or shutting down a provider takes in the runs still queued."""
+
+    def __init__(self, sink: OpenTelemetrySink) -> None:
+        self._sink = weakref.ref(sink)
+
+    def join(self, provider: object) -> None:
+        # `add_span_processor` would put it last, after the exporters have shut down.
+        chain: Any = getattr(provider, "_active_span_processor", None)
+        if isinstance(processors := getattr(chain, "_span_processors", None), tuple):
+            kept = [each for each in processors if not isinstance(each, _FlushFirst) or each._open_sink()]
+            chain._span_processors = self, *kept
+
+    def force_flush(self, timeout_millis: int = 0) -> bool:
+        if sink := self._open_sink():
+            sink.flush(_PROVIDER_WAIT_S)
+        return True
+
+    shutdown = force_flush
+
+    def on_start(self, span: object, parent_context: object = None) -> None:
+        """It has no interest in spans."""
+
+    on_end = _on_ending = on_start
+
+    def _open_sink(self) -> OpenTelemetrySink | None:
+        sink = self._sink()
+        return sink if sink and not sink.closed else None
+
+
+class _Runs(Batch):
+    def fill(self, records: list[_Record]) -> None:
+        self.records = records
+
+
+class _SpanOutput(Output[_Runs]):
+    batch_rows = 16  # so that the spans come in no greater bursts than an exporter's queue can take
+    destination = "the collector"
+
+    def __init__(self, emit: Callable[[list[_Record]], None], finish: Callable[[], None]) -> None:
+        self._emit, self._finish = emit, finish
+
+    def new_batch(self) -> _Runs:
+        return _Runs()
+
+    def write(self, batch: _Runs) -> None:
+        self._emit(batch.records)
+
+    def finish(self) -> None:
+        self._finish()

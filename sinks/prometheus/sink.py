@@ -1,0 +1,106 @@
+"""PrometheusSink: a tracer's runs, into metrics."""
+
+from __future__ import annotations
+
+import multiprocessing.util
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from instrument import LatencyRecord, RunRecord, UsageError, WholeRun
+from sinks.delivery.background import DEFAULT_CAPACITY, QueuedSink
+from sinks.delivery.queue import CLOSE_TIMEOUT_S, Output
+from sinks.prometheus import metrics, store
+from sinks.prometheus.tally import Tally
+
+if TYPE_CHECKING:
+    from prometheus_client import CollectorRegistry
+
+__all__ = ["MetricsFolderSink"]
+
+
+class MetricsFolderSink(QueuedSink):
+    """Adds to the metrics in a folder, which other processes may add to as well, and another may serve."""
+
+    def __init__(self, folder: str | Path) -> None:
+        self._folder = Path(folder)
+        super().__init__("the Prometheus metrics", DEFAULT_CAPACITY, "drop")
+        multiprocessing.util.register_after_fork(self, MetricsFolderSink._close_at_exit)
+
+    def write_run(self, record: RunRecord) -> None:
+        self._put(record, record.run is not None, record.event_count)
+
+    def write_whole_run(self, run: WholeRun) -> None:
+        """Take a run by the shortcut of `Observer.on_whole_run`."""
+        self._put(run, 1, run.kind[-1].size)
+
+    def write_latencies(self, record: LatencyRecord) -> None:
+        self._put(record, 0, 0)  # of no size, so that a full queue still takes it
+
+    def flush(self, timeout_s: float | None = CLOSE_TIMEOUT_S) -> bool:
+        """Wait until the metrics count every run so far, sampled or not. False on a timeout."""
+        self._ask_for_latencies()
+        return super().flush(timeout_s)
+
+    def _ask_for_latencies(self) -> None:
+        """Tracers hand these over with a sampled run, and there may be none for a long time."""
+        for tracer in self._before_close.keyrefs():
+            getattr(tracer(), "_write_all_latencies", lambda: None)()
+
+    def _open(self, *, is_child: bool) -> _MetricsOutput:
+        return _MetricsOutput(self._folder, self._ask_for_latencies)
+
+    def _after_fork(self) -> None:
+        super()._after_fork()
+        if not self.closed:  # a worker's runs must be counted even if it never samples one
+            self._start(is_child=True)
+
+
+class PrometheusSink(MetricsFolderSink):
+    """Keeps metrics on a `prometheus_client.CollectorRegistry`, by default the library's own.
+
+    The metrics stay after the sink is closed, and another sink on the registry adds to them. So do forked
+    children, and all processes that share a PROMETHEUS_MULTIPROC_DIR.
+    """
+
+    def __init__(self, registry: CollectorRegistry | None = None) -> None:
+        try:
+            from sinks.prometheus.collector import FolderCollector
+        except ImportError as error:
+            raise UsageError(f"{error}; install it with: pip install 'optap[prometheus]'") from None
+        self._collector = FolderCollector.on(registry)
+        super().__init__(self._collector.folder)
+        self._collector.sinks.add(self)
+
+    write_whole_run = MetricsFolderSink.write_whole_run  # a tracer looks for it on the sink's very class
+
+
+class _MetricsOutput(Output[Tally]):
+    """What could not be stored is kept, and tried again in the next round."""
+
+    def __init__(self, folder: Path, ask_for_latencies: Callable[[], None]) -> None:
+        self._folder, self._ask_for_latencies = folder, ask_for_latencies
+        self._unstored = Tally()
+        self._unstored.add(metrics.DROPPED, (), 0)
+        self._dropped_runs = 0
+
+    def new_batch(self) -> Tally:
+        return Tally()
+
+    def write(self, batch: Tally) -> None:
+        self._unstored.absorb(batch)
+
+    def tend(self, dropped_runs: int) -> None:
+        self._ask_for_latencies()
+        if dropped_runs > self._dropped_runs:
+            self._unstored.add(metrics.DROPPED, (), dropped_runs - self._dropped_runs)
+            self._dropped_runs = dropped_runs
+        self.finish()
+
+    def finish(self) -> None:
+        unstored = self._unstored.changes
+        for type in store.FILES:
+            if changes := {series: values for series, values in unstored.items() if series[0].type == type}:
+                store.apply_changes(self._folder, type, changes)
+                for series in changes:
+                    del unstored[series]

@@ -1,0 +1,135 @@
+"""The sums of all processes, in a folder that prometheus-client's multiprocess mode can read.
+
+There is one file for each type of metric, so it does not grow as workers come and go, and the limits on
+series hold for all of them together. A writer replaces the file whole, so a reader needs no lock.
+
+The files are written without the library. Importing it would fix its mode before the application has chosen
+one, and its writers share a lock that a fork could leave held.
+"""
+
+from __future__ import annotations
+
+import fcntl
+import functools
+import json
+import os
+import struct
+import time
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from sinks.prometheus import metrics
+from sinks.prometheus.metrics import OTHER, Changes, Metric, Series
+
+FILES = {
+    "counter": "counter_optap.db",
+    "histogram": "histogram_optap.db",
+    "gauge": "gauge_mostrecent_optap.db",
+}
+_LENGTH, _HEADER, _VALUE = struct.Struct("i"), struct.Struct("i4x"), struct.Struct("dd")
+_REMEMBERED_SERIES = 8192
+
+_Samples = dict[bytes, tuple[float, float]]
+"""From a sample's key to its value, and the time at which a gauge was set."""
+
+
+def apply_changes(folder: Path, type: str, changes: Changes) -> None:
+    """Apply the changes to metrics of one type: all of them or, if it raises, none."""
+    path = folder / FILES[type]
+    folder.mkdir(0o700, exist_ok=True)  # a cleaner of temporary files may have removed it
+    with _locked(folder):
+        samples = dict(_decoded(path.read_bytes())) if path.exists() else {}
+        room = None
+        for series, values in changes.items():
+            if _keys(series)[0] not in samples:
+                room = room or _Room(samples)
+                series = room.admit(series)
+            for key, value in zip(_keys(series), values, strict=True):
+                before, _ = samples.get(key, (0.0, 0.0))
+                samples[key] = (value, time.time()) if type == "gauge" else (before + value, 0.0)
+        draft = path.with_suffix(".draft")
+        draft.write_bytes(_encoded(samples))
+        draft.replace(path)
+
+
+class _Room:
+    """Keeps the number of series within the limits."""
+
+    def __init__(self, samples: _Samples) -> None:
+        self._known: set[tuple[str, tuple[str, ...]]] = set()
+        self._counts: Counter[object] = Counter()
+        for key in samples:
+            self._note(*_series_of(key))
+
+    def admit(self, series: Series) -> Series:
+        """Return the series itself if there is room for it, or else the one that takes the overflow."""
+        metric, values = series
+        model, details = values[: len(metrics.MODEL_LABELS)], values[len(metrics.MODEL_LABELS) :]
+        of_metric, of_model = self._counts[metric.name], self._counts[metric.name, model]
+        if not of_model and self._counts[metric.name, "models"] >= metrics.MAX_MODELS:
+            values = (OTHER,) * len(values)
+        elif of_metric >= metrics.MAX_SERIES or of_model >= metrics.MAX_SERIES_OF_A_MODEL:
+            values = values if (metric.name, values) in self._known else model + (OTHER,) * len(details)
+        self._note(metric.name, values)
+        return metric, values
+
+    def _note(self, name: str, values: tuple[str, ...]) -> None:
+        if (name, values) not in self._known:
+            self._known.add((name, values))
+            model = values[: len(metrics.MODEL_LABELS)]
+            self._counts[name, "models"] += not self._counts[name, model]
+            self._counts.update([name, (name, model)])
+
+
+@functools.lru_cache(_REMEMBERED_SERIES)
+def _keys(series: Series) -> list[bytes]:
+    metric, values = series
+    labels = dict(zip(metric.labels, values, strict=True))
+    if metric.type == "histogram":
+        buckets = [_key(metric, "_bucket", labels | {"le": bound}) for bound in metrics.BOUND_LABELS]
+        return [*buckets, _key(metric, "_sum", labels)]
+    return [_key(metric, "_total" if metric.type == "counter" else "", labels)]
+
+
+def _key(metric: Metric, suffix: str, labels: dict[str, str]) -> bytes:
+    return json.dumps([metric.name, metric.name + suffix, labels, metric.help]).encode()
+
+
+@functools.lru_cache(_REMEMBERED_SERIES)
+def _series_of(key: bytes) -> tuple[str, tuple[str, ...]]:
+    name, _, labels, _ = json.loads(key)
+    return name, tuple(value for label, value in labels.items() if label != "le")
+
+
+def _padding(key_bytes: int) -> int:
+    return 8 - (_LENGTH.size + key_bytes) % 8
+
+
+def _encoded(samples: _Samples) -> bytes:
+    body = b"".join(
+        _LENGTH.pack(len(key)) + key + b" " * _padding(len(key)) + _VALUE.pack(*value)
+        for key, value in samples.items()
+    )
+    return _HEADER.pack(_HEADER.size + len(body)) + body
+
+
+def _decoded(data: bytes) -> Iterator[tuple[bytes, tuple[float, float]]]:
+    at = _HEADER.size
+    while at < len(data):
+        (length,) = _LENGTH.unpack_from(data, at)
+        start = at + _LENGTH.size
+        at = start + length + _padding(length) + _VALUE.size
+        yield data[start : start + length], _VALUE.unpack_from(data, at - _VALUE.size)
+
+
+@contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+    finally:
+        fcntl.flock(descriptor, fcntl.LOCK_UN)  # closing would not release it if a child had been forked
+        os.close(descriptor)
