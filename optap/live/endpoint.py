@@ -93,8 +93,8 @@ def _serve_in_background(listener: socket.socket, folder: str) -> None:
 def _wait_for(pid: int) -> None:
     import psutil
 
-    with suppress(AttributeError, OSError), open(os.pidfd_open(pid)) as ending:  # Linux alone has this
-        select.select([ending], [], [])
+    with suppress(AttributeError, OSError):  # Linux alone has this
+        select.select([os.pidfd_open(pid)], [], [])
         return
     with suppress(psutil.NoSuchProcess):
         process = psutil.Process(pid)

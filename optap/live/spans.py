@@ -32,7 +32,12 @@ class RunSpanSink(sinks.OpenTelemetrySink):
 
     def close(self, timeout_s: float | None = _EXIT_WAIT_S) -> Any:
         """A dead collector may delay the program's exit only briefly."""
-        return super().close(timeout_s)
+        log = logging.getLogger("optap")
+        log.addFilter(_is_no_timeout)
+        try:
+            return super().close(timeout_s)
+        finally:
+            log.removeFilter(_is_no_timeout)
 
     def _provider(self) -> trace.TracerProvider:
         return self._own if self._own and not _has_provider() else trace.get_tracer_provider()
@@ -41,6 +46,18 @@ class RunSpanSink(sinks.OpenTelemetrySink):
         # After SIGTERM or `os._exit`, nobody else would send what the program's provider still holds.
         for provider in self._own, trace.get_tracer_provider():
             getattr(provider, "force_flush", lambda: None)()
+
+
+def _is_no_timeout(record: logging.LogRecord) -> bool:
+    """Turn the sink's complaint about a silent collector into the one warning."""
+    timeouts = [each for each in record.args or () if isinstance(each, TimeoutError)]
+    if timeouts:
+        _warn(str(timeouts[0]))
+    return not timeouts
+
+
+def _warn(cause: str) -> None:
+    warn_once("spans do not reach the collector (check OTEL_EXPORTER_OTLP_ENDPOINT)", cause)
 
 
 def _has_provider() -> bool:
@@ -74,7 +91,7 @@ class _QuietExporter(SpanExporter):
         try:
             return self._exporter.export(spans)
         except Exception as error:
-            self._warn(str(error))
+            _warn(str(error))
             return SpanExportResult.FAILURE
         finally:
             self._exporting.is_active = False
@@ -82,8 +99,5 @@ class _QuietExporter(SpanExporter):
     def _is_of_another_exporter(self, record: logging.LogRecord) -> bool:
         is_ours = getattr(self._exporting, "is_active", False)
         if is_ours and record.levelno >= logging.WARNING:
-            self._warn(record.getMessage())
+            _warn(record.getMessage())
         return not is_ours
-
-    def _warn(self, cause: str) -> None:
-        warn_once("spans do not reach the collector (check OTEL_EXPORTER_OTLP_ENDPOINT)", cause)

@@ -5,9 +5,21 @@ from __future__ import annotations
 from array import array
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from instrument import RUN_TAG, Event, EventType, ModelInfo, RunRecord, Spans, Step, Steps, WholeRun
+from instrument import (
+    RUN_TAG,
+    Event,
+    EventType,
+    ModelInfo,
+    RequestFacts,
+    RunRecord,
+    Spans,
+    Status,
+    Step,
+    Steps,
+    WholeRun,
+)
 
 _OPERATOR, _KERNEL = EventType.OPERATOR_INVOKE_EVENT, EventType.DELEGATE_OPERATOR_INVOKE_EVENT
 _TIMED = int(_OPERATOR | _KERNEL)
@@ -22,7 +34,7 @@ class Call(NamedTuple):
     is_cold: bool
     start_ns: int
     end_ns: int
-    facts: Any
+    facts: RequestFacts
     steps: Steps
     """Its operators or kernels are among these."""
     times_ns: Sequence[int]
@@ -52,15 +64,14 @@ def calls_of(record: RunRecord | WholeRun) -> list[Call]:
     if isinstance(record, WholeRun):
         _, model, plan, is_cold, steps = record.kind
         times_ns = array("q", record.times)
-        return [Call(model, plan, is_cold, times_ns[0], times_ns[1], None, steps, times_ns)]
+        return [Call(model, plan, is_cold, times_ns[0], times_ns[1], record.facts, steps, times_ns)]
     invokes: list[Event] = []
     timed: dict[int | None, list[Event | Spans]] = defaultdict(list)
     for entry in record.entries:
         if isinstance(entry, Event) and _is_invoke(entry):
             invokes.append(entry)
         elif isinstance(entry, Spans) and entry.steps and _is_invoke(entry.steps[0]):
-            first = Spans(entry.frame, entry.parent, entry.steps, entry.times_ns[:2], entry.failed)
-            invokes += first.events()
+            invokes.append(_first_event(entry))
             timed[invokes[-1].id].append(entry)
         elif _TIMED & (entry.types if isinstance(entry, Spans) else int(entry.type)):
             timed[_invoke_around(entry)].append(entry)
@@ -99,6 +110,16 @@ def _is_invoke(event: Event | Step) -> bool:
     return event.tag == RUN_TAG and event.type == EventType.GENERAL_RUNTIME_INSTRUMENTATION_EVENT
 
 
+def _first_event(spans: Spans) -> Event:
+    """This is `spans.events()[0]`, without the cost of the others."""
+    step = spans.steps[0]
+    event = Event.at(spans.frame, spans.first_id, step.tag, step.type, spans.thread)
+    event.start_ns, event.duration_ns = spans.times_ns[0], spans.times_ns[1] - spans.times_ns[0]
+    event.parent, event.data = spans.parent, spans.facts
+    event.status = Status.ERROR if 0 in spans.failed else Status.OK
+    return event
+
+
 def _invoke_around(entry: Event | Spans) -> int | None:
     outer = entry.parent
     while outer and not _is_invoke(outer):
@@ -112,7 +133,8 @@ def _call(invoke: Event, timed: list[Event | Spans]) -> Call:
     else:
         steps, times_ns = _as_one_batch(timed) if timed else (_NO_STEPS, ())
     start_ns, end_ns = invoke.start_ns, invoke.start_ns + invoke.duration_ns
-    described = invoke.model, invoke.plan, invoke.cold, start_ns, end_ns, invoke.data
+    facts = invoke.data if isinstance(invoke.data, RequestFacts) else RequestFacts()
+    described = invoke.model, invoke.plan, invoke.cold, start_ns, end_ns, facts
     is_request = getattr(invoke.frame, "serves", True)
     return Call(*described, steps, times_ns, invoke.status, is_request, invoke.id, _invoke_around(invoke))
 

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-import weakref
+import sys
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from contextlib import suppress
+from typing import TYPE_CHECKING
 
 from instrument import LatencyRecord, RunRecord, UsageError, WholeRun
 from sinks.delivery.background import QueuedSink
@@ -15,7 +16,6 @@ if TYPE_CHECKING:
 
 DEFAULT_MAX_LAYERS = 32
 _QUEUED_RUNS = 1024
-_PROVIDER_WAIT_S = 2.0
 
 _Record = RunRecord | WholeRun
 
@@ -43,7 +43,7 @@ class OpenTelemetrySink(QueuedSink):
         if type(max_layers) is not int or max_layers < 0:
             raise UsageError(f"max_layers must be a whole number of at least 0, not {max_layers!r}")
         self._max_layers, self._emit_spans = max_layers, emit_spans
-        self._current_provider = (lambda: tracer_provider) if tracer_provider else trace.get_tracer_provider
+        self._current_provider: Callable[[], TracerProvider] = (lambda: tracer_provider) if tracer_provider else trace.get_tracer_provider
         self._followed: object = None
         super().__init__("the OpenTelemetry spans", _QUEUED_RUNS, "drop")
 
@@ -55,7 +55,11 @@ class OpenTelemetrySink(QueuedSink):
         """Take a run by the shortcut of `Observer.on_whole_run`."""
         if (provider := self._current_provider()) is not self._followed:
             self._followed = provider
-            _FlushFirst(self).join(provider)
+            if "opentelemetry.sdk.trace" in sys.modules:
+                with suppress(ImportError):  # another thread may be in the middle of importing the SDK
+                    from sinks.opentelemetry.flushing import flush_with
+
+                    flush_with(provider, self)
         self._put(run, 1, 1)
 
     def write_latencies(self, record: LatencyRecord) -> None:
@@ -75,36 +79,6 @@ class OpenTelemetrySink(QueuedSink):
         tracer = self._provider().get_tracer("optap")
         for record in records:
             self._emit_spans(tracer, record, self._max_layers)
-
-
-class _FlushFirst:
-    """A span processor through which flushing or shutting down a provider takes in the runs still queued."""
-
-    def __init__(self, sink: OpenTelemetrySink) -> None:
-        self._sink = weakref.ref(sink)
-
-    def join(self, provider: object) -> None:
-        # `add_span_processor` would put it last, after the exporters have shut down.
-        chain: Any = getattr(provider, "_active_span_processor", None)
-        if isinstance(processors := getattr(chain, "_span_processors", None), tuple):
-            kept = [each for each in processors if not isinstance(each, _FlushFirst) or each._open_sink()]
-            chain._span_processors = self, *kept
-
-    def force_flush(self, timeout_millis: int = 0) -> bool:
-        if sink := self._open_sink():
-            sink.flush(_PROVIDER_WAIT_S)
-        return True
-
-    shutdown = force_flush
-
-    def on_start(self, span: object, parent_context: object = None) -> None:
-        """It has no interest in spans."""
-
-    on_end = _on_ending = on_start
-
-    def _open_sink(self) -> OpenTelemetrySink | None:
-        sink = self._sink()
-        return sink if sink and not sink.closed else None
 
 
 class _Runs(Batch):

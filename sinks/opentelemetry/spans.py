@@ -8,7 +8,7 @@ from typing import Any
 from opentelemetry import trace
 from opentelemetry.context import Context
 
-from instrument import RunRecord, Status, WholeRun
+from instrument import RequestFacts, RunRecord, Status, WholeRun
 from sinks.delivery.calls import Call, calls_of
 from sinks.opentelemetry.layers import layers_of
 from sinks.text import as_text
@@ -21,8 +21,8 @@ def emit_spans(tracer: trace.Tracer, record: RunRecord | WholeRun, max_layers: i
     for call in calls_of(record):
         outer, context = calls.get(call.outer_id, (None, Context()))
         # The program may have begun a span of its own between an outer call and this one.
-        if outer is None or _request_span(call) != _request_span(outer):
-            context = _request_context(call)
+        if outer is None or call.facts.span_id != outer.facts.span_id:
+            context = _request_context(call.facts)
         name = f"invoke {as_text(call.model.name)}" if call.model else "invoke"
         attributes = _attributes(call, record.weight)
         span = tracer.start_span(name, context, attributes=attributes, start_time=call.start_ns + to_date_ns)
@@ -39,7 +39,7 @@ def _emit_layers(tracer: trace.Tracer, run: trace.Span, call: Call, limit: int, 
     run.set_attribute("optap.layers_left_out", left_out)
     spans: dict[tuple[str, ...], trace.Span] = {(): run}
     for layer in layers:
-        attributes = {
+        attributes: dict[str, Any] = {
             "optap.layer.path": "/".join(map(as_text, layer.path)),
             "optap.layer.operators": layer.operators,
             "optap.layer.busy_ns": layer.busy_ns,
@@ -49,31 +49,29 @@ def _emit_layers(tracer: trace.Tracer, run: trace.Span, call: Call, limit: int, 
             as_text(layer.path[-1]),
             context,
             attributes=attributes,
-            start_time=layer.start_ns + to_date_ns,  # type: ignore[arg-type]
+            start_time=layer.start_ns + to_date_ns,
         )
         span.end(layer.end_ns + to_date_ns)
 
 
-def _request_span(call: Call) -> str:
-    return getattr(call.facts, "span_id", "")
-
-
-def _request_context(call: Call) -> Context:
-    if not _request_span(call):
+def _request_context(facts: RequestFacts) -> Context:
+    if not facts.span_id:
         return Context()
-    ids = int(call.facts.trace_id, 16), int(call.facts.span_id, 16)
-    parent = trace.SpanContext(*ids, is_remote=False, trace_flags=trace.TraceFlags(call.facts.trace_flags))
+    ids = int(facts.trace_id, 16), int(facts.span_id, 16)
+    parent = trace.SpanContext(*ids, is_remote=False, trace_flags=trace.TraceFlags(facts.trace_flags))
     return trace.set_span_in_context(trace.NonRecordingSpan(parent), Context())
 
 
 def _attributes(call: Call, weight: float) -> dict[str, Any]:
-    attributes: dict[str, Any] = {"optap.plan": call.plan, "optap.cold": call.is_cold, "optap.weight": weight}
+    attributes: dict[str, Any] = {
+        **call.facts.attributes,
+        "optap.plan": call.plan,
+        "optap.cold": call.is_cold,
+        "optap.weight": weight,
+        "optap.input_shapes": [str(list(shape)) for shape in call.facts.input_shapes],
+        "optap.cpu_ns": call.facts.cpu_ns,
+        "optap.gc_ns": call.facts.gc_ns,
+    }
     if call.model:
         attributes |= {"optap.model.name": as_text(call.model.name), "optap.model.hash": call.model.hash}
-    if facts := call.facts:
-        attributes |= {"optap.cpu_ns": facts.cpu_ns, "optap.gc_ns": facts.gc_ns}
-        attributes["optap.input_shapes"] = [str(list(shape)) for shape in facts.input_shapes]
-        for key, value in facts.attributes.items():
-            is_number = isinstance(value, float) or (isinstance(value, int) and abs(value) < 2**63)
-            attributes.setdefault(as_text(key), value if is_number else as_text(value))
-    return {key: value for key, value in attributes.items() if value is not None}
+    return attributes
