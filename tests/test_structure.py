@@ -25,15 +25,17 @@ EXPORTS = {
         call_after_fork raise_if_interruption""",
     "instrument.counters": """BackendProfilingContext BuiltinCounter Counter CounterClass CounterDirectory
         CounterRegistrar CounterService Interpolation Report""",
-    "sinks": """ArrowSink ChromeTraceSink Diff ExecTimeSink FormatError MinMaxSink OutputExistsError Recording
-        ReplaySink Selection Summary diff export read_counters read_event_batches read_events read_ranges
-        report summarize""",
+    "sinks": """ArrowSink ChromeTraceSink Diff ExecTimeSink FormatError MinMaxSink OpenTelemetrySink
+        OutputExistsError PrometheusSink Recording ReplaySink Selection Summary diff export read_counters
+        read_event_batches read_events read_ranges report summarize""",
     "sinks.analysis.facts": "Shapes",
     "sinks.analysis.layers": "LAYERS_SCHEMA OPERATOR_FACT_COLUMNS layer_rows with_operator_facts",
     "sinks.analysis.shortening": "shortened",
     "sinks.exec_time": "ExecTimeSink ExecTimes UNSUPPORTED_US read_exec_times",
     "sinks.files": "StrPath refuse_existing written_atomically",
     "sinks.layer_names": "Layer NO_LAYER layer_of_module layer_of_name shared_start",
+    "sinks.prometheus.collector": "FolderCollector",
+    "sinks.prometheus.sink": "MetricsFolderSink",
     "sinks.text": "counted printable",
     "sinks.yardstick": "Yardstick",
     "runtime": """Adoption Backend BackendDescription BackendRegistry Config DynamicTensorContext Engine

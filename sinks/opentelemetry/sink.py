@@ -43,7 +43,9 @@ class OpenTelemetrySink(QueuedSink):
         if type(max_layers) is not int or max_layers < 0:
             raise UsageError(f"max_layers must be a whole number of at least 0, not {max_layers!r}")
         self._max_layers, self._emit_spans = max_layers, emit_spans
-        self._current_provider: Callable[[], TracerProvider] = (lambda: tracer_provider) if tracer_provider else trace.get_tracer_provider
+        self._current_provider: Callable[[], TracerProvider] = (
+            (lambda: tracer_provider) if tracer_provider else trace.get_tracer_provider
+        )
         self._followed: object = None
         super().__init__("the OpenTelemetry spans", _QUEUED_RUNS, "drop")
 
