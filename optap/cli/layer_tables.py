@@ -38,7 +38,7 @@ def print_layers(console: Console, layers: Sequence[Row], top: int | None = SCRE
         _print_lines(console, "Repeated layers, added together", together)
     unnamed = sum(row["share"] for row in tree if row["label"].endswith(NO_LAYER))
     if unnamed > _MOSTLY_UNNAMED * sum(row["share"] for row in tree if not row["depth"]):
-        say(console, f"The names tell no layer for {percent(unnamed)} of the time, so that is shown by type.")
+        say(console, "Most of the time is in operators whose names tell no layer, so they are shown by type.")
 
 
 def _repeated(layers: Sequence[Row], tree: list[Row]) -> list[Row]:
@@ -84,6 +84,9 @@ def _lines_below(
     chosen = [row for row in inside if row["name"] in shown]
     if not chosen:
         return
+    has_own_work = bool(parent and parent["own_share"])
+    if len(chosen) == len(inside) - 1 and not has_own_work:  # it takes no more room than "1 more" would
+        chosen = inside
     for row in chosen:
         work = f"{row['multiply_adds'] / 1e6:,.2f}" if row["multiply_adds"] else ""
         rate = f"{row['gflops']:,.1f}" if row["gflops"] else ""
@@ -95,7 +98,7 @@ def _lines_below(
     }
     if rest["per_run_ns"]:
         others = [f"{len(inside) - len(chosen):,} more"] * (len(inside) > len(chosen))
-        own = ["its own work"] * bool(parent and parent["own_share"])
+        own = ["its own work"] * has_own_work
         yield [f"{indent}({' and '.join(others + own)})", *_time_cells(rest), "", ""]
 
 

@@ -41,6 +41,10 @@ class Catalog:
             known = self.tables[table].setdefault(tuple(row[column] for column in key_columns), row)
             if "count" in row and known is not row:
                 known["count"] += row["count"]
+            elif "varying" in row and known != row:
+                # One bus was logged twice, and nothing says which writer's first amounts an event refers to.
+                unknown = {name: 0 for name in AMOUNTS if known[name] != row[name]}
+                known |= {**unknown, "varying": sorted({*known["varying"], *row["varying"], *unknown})}
 
     def note_source(self, source: Source, model: ModelInfo | None) -> None:
         if not self.row("sources", source.id):

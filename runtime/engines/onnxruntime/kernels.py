@@ -107,8 +107,7 @@ def _steps_of_nodes(nodes: Sequence[Any], flow: Dataflow) -> list[list[Step]]:
         )
         number = numbers[maker] if is_kept else len(numbers) + position
         kernels.append(Kernel(node.name or f"{node.op_type}_{number}", node.op_type, number, CPU_PROVIDER))
-    roles = KernelMap(flow, kernels).roles
-    return [steps_of(kernel, role, flow.subgraph) for kernel, role in zip(kernels, roles, strict=True)]
+    return steps_of(kernels, KernelMap(flow, kernels).roles, flow.subgraph)
 
 
 def _saved(part: Any, whole: Any, folder: Path) -> Path:

@@ -2,19 +2,38 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from instrument import OperatorInfo, Step
 from runtime.engines.onnxruntime.fusions import LAYOUT_CHANGES
 from runtime.engines.onnxruntime.mapping import Role
 from runtime.engines.onnxruntime.profile import Kernel
+from runtime.graph.layers import with_gaps_filled
 from runtime.graph.model import Operator, Subgraph
 from sinks.layer_names import layer_of_name
 
 UNKNOWN_SUBGRAPH = -1
 
 
-def steps_of(kernel: Kernel, role: Role | None, subgraph: Subgraph | None) -> list[Step]:
+def steps_of(
+    kernels: Sequence[Kernel], roles: Sequence[Role | None], subgraph: Subgraph | None
+) -> list[list[Step]]:
+    """Return the steps of each kernel of a run.
+
+    One that onnxruntime added, such as a change of layout, lies in the layer of the kernels around it.
+    """
+    named = [_steps_of(kernel, role, subgraph) for kernel, role in zip(kernels, roles, strict=True)]
+    infos = [steps[0].operator or OperatorInfo() for steps in named]
+    before = [[position - 1] if position else [] for position in range(len(named))]
+    layers = with_gaps_filled([info.layer for info in infos], before)
+    return [
+        [first if role else first._replace(operator=replace(info, layer=layer)), *merged]
+        for (first, *merged), role, info, layer in zip(named, roles, infos, layers, strict=True)
+    ]
+
+
+def _steps_of(kernel: Kernel, role: Role | None, subgraph: Subgraph | None) -> list[Step]:
     """Return the step that gets the kernel's time, without shapes, and then one for each merged node."""
     is_quantized = kernel.type.startswith(("QLinear", "QGemm", "DynamicQuantize")) or "Integer" in kernel.type
     if role is None or subgraph is None:

@@ -99,10 +99,9 @@ class ProfileReader:
         if (named := self._maps.get(key := (kernels, graphs, is_whole))) is None:
             maps = {graph: KernelMap(self._flows[graph], kernels, is_whole=is_whole) for graph in graphs}
             if (graph := self._graph_that_ran(maps, is_whole)) is None:
-                named = [steps_of(kernel, None, None) for kernel in kernels]
+                named = steps_of(kernels, [None] * len(kernels), None)
             else:
-                subgraph = self._flows[graph].subgraph
-                named = [steps_of(*pair, subgraph) for pair in zip(kernels, maps[graph].roles, strict=True)]
+                named = steps_of(kernels, maps[graph].roles, self._flows[graph].subgraph)
             if len(self._maps) >= _KEPT_MAPS:
                 self._maps.clear()
             self._maps[key] = named

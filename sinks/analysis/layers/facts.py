@@ -39,7 +39,7 @@ class Facts(NamedTuple):
     size_bytes: int | None
     memory_bytes: int | None
     is_work_unknown: bool
-    """Whether it does multiply-adds, but not the same number in every call."""
+    """Whether it does multiply-adds, but the log does not tell how many."""
 
 
 def with_operator_facts(operator_rows: Iterable[Row], catalog: Catalog, models: Models) -> list[Row]:
@@ -59,32 +59,32 @@ def gflops(multiply_adds: float | None, duration_ns: float) -> float | None:
 
 
 def facts_of(operator_rows: Iterable[Row], catalog: Catalog, models: Models) -> list[tuple[Row, Facts]]:
-    """Pair each row with its facts. A row's `mean_amounts`, if it has them, replace the catalog's."""
+    """Pair each of a summary's operator rows with its facts."""
     described = _by_operator(catalog, "operator_facts", models)
     unmapped = _by_operator(catalog, "operators", models, only_unmapped=True)
-    operator_rows, pairs = list(operator_rows), []
-    from_torch = {
-        row["model"]
-        for row in operator_rows
-        for logged in described.get(_key_of(row), [])[:1]
-        if len(logged["layer"]) > 1 and ".".join(logged["layer"]) == row["name"].partition("/")[0]
-    }
-    for row in operator_rows:
-        key = _key_of(row)
-        logged = described.get(key, [])
-        layer = tuple(logged[0]["layer"]) if logged else ()
-        layer = layer or _layer_in_names(row, unmapped[key][0]["covers"] if key in unmapped else ())
-        amounts = row.get("mean_amounts") or {name: _steady(logged, name) for name in AMOUNTS}
-        multiply_adds, size_bytes, memory_bytes = (amounts[name] or None for name in AMOUNTS)
-        if row["phase"] not in ("", "forward"):  # the shapes describe the forward pass
-            logged, multiply_adds, size_bytes = [each | {"multiply_adds": 0} for each in logged], None, None
+    found = [(row, described.get(_key_of(row), [])) for row in operator_rows]
+    from_torch = {row["model"] for row, logged in found if logged and _is_module(row, logged[0]["layer"])}
+    pairs = []
+    for row, logged in found:
+        covers = [name for each in unmapped.get(_key_of(row), [])[:1] for name in each["covers"]]
+        layer = tuple(logged[0]["layer"] if logged else ()) or _layer_in_names(row, covers)
         separator = "." if row["model"] in from_torch else "/"
         dtype = ", ".join(sorted({each["dtype"] for each in logged} - {""})) or None
-        is_unknown = not multiply_adds and any(each["multiply_adds"] for each in logged)
-        pairs.append(
-            (row, Facts(layer, separator, dtype, multiply_adds, size_bytes, memory_bytes, is_unknown))
-        )
+        pairs.append((row, Facts(layer, separator, dtype, *_amounts(row, logged))))
     return pairs
+
+
+def _is_module(row: Row, layer: list[str]) -> bool:
+    return len(layer) > 1 and ".".join(layer) == row["name"].partition("/")[0]
+
+
+def _amounts(row: Row, logged: list[Row]) -> tuple[int | None, int | None, int | None, bool]:
+    """Return the last four of the `Facts`."""
+    has_work = any(each["multiply_adds"] or "multiply_adds" in each["varying"] for each in logged)
+    if row["phase"] not in ("", "forward"):  # the amounts describe the forward pass
+        return None, None, None, has_work
+    multiply_adds, size_bytes, memory_bytes = (_steady(logged, name) for name in AMOUNTS)
+    return multiply_adds or None, size_bytes or None, memory_bytes or None, has_work and multiply_adds is None
 
 
 def _key_of(row: Row) -> OperatorKey:

@@ -24,6 +24,8 @@ LAYERS_SCHEMA = pa.schema(
 
 _NUMBER = re.compile(r"\d+(?![\dA-Za-z])|(?<=block)\d+[a-z]")
 _LAST_NUMBER = re.compile(r"(?<=..)[._]?\*$")
+_ONLY_NUMBER = re.compile(r"[./][\d*]+")
+_BETWEEN_WORDS = re.compile(r"[./](?![\d*])")
 _BLOCK_AND_PART = re.compile(r"(.+?(?:\d|block\d+[a-z]))(_[A-Za-z\d].*)")
 
 _Path = tuple[str, ...]
@@ -101,6 +103,8 @@ def _rows_below(node: _Node, name: str | None, depth: int, is_inside_repeated: b
                 break
             label, inner = label + next_part, only
         whole = label[1:] if name is None else name + label
+        if name and _ONLY_NUMBER.fullmatch(part):  # "mlp.1.0" says more than "0"
+            label = f"/{_BETWEEN_WORDS.split(name)[-1]}{label}"
         place = {
             "name": whole,
             "label": label[1:],
@@ -141,17 +145,17 @@ def _totals(node: _Node, innermost: _Node) -> Row:
     """`innermost` is the end of the chain of only children that is shown as one row."""
     operators = node.operators()
     per_run_ns = sum(row.get("per_run_ns") or 0 for row, _ in operators)
-    multiply_adds = None
-    if not any(facts.is_work_unknown for _, facts in operators):
-        multiply_adds = round(sum((f.multiply_adds or 0) * _calls_per_run(row) for row, f in operators))
+    is_known = not any(facts.is_work_unknown for _, facts in operators)
+    work = [(row, (facts.multiply_adds or 0) * _calls_per_run(row) * is_known) for row, facts in operators]
     return {
         "operators": len(operators),
         "per_run_ns": per_run_ns,
         "share": sum(row.get("share") or 0.0 for row, _ in operators),
         "own_share": sum(row.get("share") or 0.0 for row, _ in innermost.own),
         "repeats": node.repeats,
-        "multiply_adds": multiply_adds or None,
-        "gflops": gflops(multiply_adds, per_run_ns),
+        "multiply_adds": round(sum(amount for _, amount in work)) or None,
+        # An operator with no time of its own was timed in another layer, or was too quick for the clock.
+        "gflops": gflops(sum(amount for row, amount in work if row["mean_ns"]), per_run_ns),
     }
 
 
