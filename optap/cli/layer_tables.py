@@ -88,8 +88,7 @@ def _lines_below(
     if len(chosen) == len(inside) - 1 and not has_own_work:  # it takes no more room than "1 more" would
         chosen = inside
     for row in chosen:
-        work = f"{row['multiply_adds'] / 1e6:,.2f}" if row["multiply_adds"] else ""
-        rate = f"{row['gflops']:,.1f}" if row["gflops"] else ""
+        work, rate = _amount((row["multiply_adds"] or 0) / 1e6, 2), _amount(row["gflops"] or 0, 1)
         yield [indent + printable(row["label"]), *_time_cells(row), work, rate]
         yield from _lines_below(row, children, shown, indent + "  ")
     rest = {
@@ -100,6 +99,11 @@ def _lines_below(
         others = [f"{len(inside) - len(chosen):,} more"] * (len(inside) > len(chosen))
         own = ["its own work"] * has_own_work
         yield [f"{indent}({' and '.join(others + own)})", *_time_cells(rest), "", ""]
+
+
+def _amount(value: float, decimals: int) -> str:
+    least = 10**-decimals
+    return "" if not value else f"<{least}" if value < least else f"{value:,.{decimals}f}"
 
 
 def _time_cells(row: Row) -> list[str]:

@@ -22,6 +22,7 @@ LAYERS_SCHEMA = pa.schema(
     | {"is_repeated": pa.bool_(), "multiply_adds": _INT, "gflops": _FLOAT}
 )
 
+_MAX_UNTIMED_PART = 0.05
 _NUMBER = re.compile(r"\d+(?![\dA-Za-z])|(?<=block)\d+[a-z]")
 _LAST_NUMBER = re.compile(r"(?<=..)[._]?\*$")
 _ONLY_NUMBER = re.compile(r"[./][\d*]+")
@@ -147,15 +148,17 @@ def _totals(node: _Node, innermost: _Node) -> Row:
     per_run_ns = sum(row.get("per_run_ns") or 0 for row, _ in operators)
     is_known = not any(facts.is_work_unknown for _, facts in operators)
     work = [(row, (facts.multiply_adds or 0) * _calls_per_run(row) * is_known) for row, facts in operators]
+    multiply_adds = sum(amount for _, amount in work)
+    # An operator with no time of its own was timed in another layer, or was too quick for the clock.
+    is_timed = sum(amount for row, amount in work if not row["mean_ns"]) <= _MAX_UNTIMED_PART * multiply_adds
     return {
         "operators": len(operators),
         "per_run_ns": per_run_ns,
         "share": sum(row.get("share") or 0.0 for row, _ in operators),
         "own_share": sum(row.get("share") or 0.0 for row, _ in innermost.own),
         "repeats": node.repeats,
-        "multiply_adds": round(sum(amount for _, amount in work)) or None,
-        # An operator with no time of its own was timed in another layer, or was too quick for the clock.
-        "gflops": gflops(sum(amount for row, amount in work if row["mean_ns"]), per_run_ns),
+        "multiply_adds": round(multiply_adds) or None,
+        "gflops": gflops(multiply_adds, per_run_ns) if is_timed else None,
     }
 
 
