@@ -39,7 +39,7 @@ def test_in_the_terminal(tmp_path, optap, encoding, last):
 
 
 def test_in_the_page(tmp_path):
-    pytest.importorskip("vl_convert")
+    pytest.importorskip("jinja2")
     report([record(tmp_path / "a", NAME), record(tmp_path / "<img b", NAME, 100)], tmp_path / "r.html")
     page = (tmp_path / "r.html").read_text(encoding="utf-8")
     assert "&lt;img" in page and "<img" not in page and "\x1b" not in page

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from importlib.util import find_spec
+from os.path import abspath
 
 from instrument import OptapError
 from sinks.arrow.reader import Logs, as_list
@@ -19,19 +20,22 @@ def report(
 ) -> None:
     """Write an HTML report to `out`. A `ranges` file adds tensor ranges, and a `baseline` log adds a diff.
 
-    With exactly two logs and no baseline, the page covers both, and its diff is from the first to the second.
+    Exactly two logs with no baseline are compared, from the first to the second, and each is described
+    apart. Ranges that were recorded on another model give a warning, on the page and on the "optap" logger.
     """
-    if not all(map(find_spec, ("altair", "jinja2", "vl_convert"))):
-        raise OptapError("a report needs more packages: pip install altair jinja2 vl-convert-python")
+    if not find_spec("jinja2"):
+        raise OptapError("a report needs one more package: pip install jinja2")
     from sinks.analysis.report.page import render
 
     refuse_existing(out, overwrite)
     logs = as_list(logs)
-    compared = None
     if baseline is not None:
-        compared = as_list(baseline), logs
+        before = as_list(baseline)
+        after = [log for log in logs if abspath(log) not in map(abspath, before)]  # noqa: PTH100, for URIs too
+        page = render(after or logs, before, ranges)
     elif len(logs) == 2:
-        compared = logs[:1], logs[1:]
-    page = render(logs, ranges, compared)
+        page = render(logs[1:], logs[:1], ranges, describe_baseline=True)
+    else:
+        page = render(logs, [], ranges)
     with written_atomically(out, overwrite=overwrite) as draft:
         draft.write_text(page, encoding="utf-8")

@@ -3,10 +3,20 @@
 from __future__ import annotations
 
 import numpy as np
+import pyarrow as pa
 
 from sinks.analysis.runs import Numbers
+from sinks.arrow.catalog import Catalog
 
-_MAX_BINS = 200
+_MAX_BINS = 120
+
+
+def wall_times_ns(batch: pa.RecordBatch, column: str, catalog: Catalog) -> Numbers:
+    """Turn a column of times on each source's own clock into nanoseconds since the epoch."""
+    sources = batch["source"].dictionary_encode()
+    offsets_ns = np.array([catalog.wall_offset_ns(name) for name in sources.dictionary.to_pylist()], np.int64)
+    times_ns: Numbers = batch[column].to_numpy() + offsets_ns[sources.indices.to_numpy()]
+    return times_ns
 
 
 class TimeBins:

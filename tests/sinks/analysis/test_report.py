@@ -1,5 +1,6 @@
 """The report, as a browser shows it."""
 
+import re
 import shutil
 import sys
 import time
@@ -7,9 +8,9 @@ import time
 import numpy as np
 import pytest
 
-from instrument import Bus, MinMaxRecorder, OptapError, TracingObserver
+from instrument import Bus, Every, MinMaxRecorder, OperatorInfo, OptapError, TracingObserver, annotate
 from runtime import Session, sample
-from sinks import ArrowSink, MinMaxSink, report
+from sinks import ArrowSink, MinMaxSink, report, summarize
 from sinks.analysis.report.bins import TimeBins
 from tests.recorder import OPERATOR
 
@@ -52,37 +53,112 @@ def record(folder, runs, sampler=None):
     return folder
 
 
-def test_a_page_has_charts_ranges_and_tables_that_sort(tmp_path, opened):
-    with MinMaxSink(tmp_path / "ranges.bin") as sink, Session(sample.MODEL) as session:
+def publish(folder, operators_us, *, runs=30, name="net", hash="a" * 64):
+    """Logs a made-up model. `operators_us` maps each operator's (type, name) to its time."""
+    bus = Bus()
+    model = bus.describe_model(name, hash)
+    with ArrowSink(folder) as log, bus.attach(TracingObserver(log)):
+        for _ in range(runs):
+            with bus.run(model):
+                for index, ((type, operator), time_us) in enumerate(operators_us.items()):
+                    bus.add_event(type, OPERATOR, time_us, index, 0, OperatorInfo(operator))
+    return folder
+
+
+def record_ranges(path):
+    with MinMaxSink(path) as sink, Session(sample.MODEL) as session:
         session.attach(MinMaxRecorder(sink))
         session.run(sample.digits()[0][:1])
-    page = opened(record(tmp_path / "log", 60), ranges=tmp_path / "ranges.bin")
-    assert page.locator("svg").count() == 4
-    assert page.locator("#ranges tbody tr").count() == 7
-    table = page.locator("h3:text('Time by operator') + div")
+    return path
+
+
+def cells(page, table, column):
+    return page.locator(f"{table} tbody tr:visible td:nth-child({column})").all_inner_texts()
+
+
+def test_a_page_opens_with_findings_and_has_ranges_and_tables_that_sort(tmp_path, opened):
+    log = record(tmp_path / "log", 60, Every(2))
+    page = opened(log, ranges=record_ranges(tmp_path / "ranges.bin"))
+    findings = page.locator("section").first.locator("li").all_inner_texts()
+    assert summarize(log).findings[0] in findings
+    assert findings[-1].startswith("Observing") and "30 of 60 runs were observed" in findings[-1]
+    assert len(cells(page, ".tensors", 1)) == 7 and "another" not in page.inner_text("#ranges")
     for expected in ("012345", "543210"):
-        table.locator("th").first.click()
-        assert table.locator("td:first-child").all_inner_texts() == list(expected)
+        page.locator(".operators th").first.click()
+        assert re.findall(r"#(\d)", " ".join(cells(page, ".operators", 1))) == list(expected)
 
 
-def test_two_logs_give_a_diff(tmp_path, opened):
-    page = opened([record(tmp_path / name, 60) for name in ("before", "after")])
-    assert page.locator("#diff details tbody tr").count() == 6
+def test_ranges_of_another_model_give_a_warning(tmp_path, opened, caplog):
+    page = opened(publish(tmp_path / "log", {("ADD", "add"): 10}), ranges=record_ranges(tmp_path / "r.bin"))
+    for text in (caplog.text, page.inner_text("#findings"), page.inner_text("#ranges")):
+        assert "r.bin were recorded on another model than net" in text
 
 
-def test_names_from_a_bare_bus_stay_text_and_the_slow_operator_comes_first(tmp_path, opened):
+def test_every_row_can_be_reached_and_long_names_stay_distinct(tmp_path, opened):
+    names = [f"{'outer_scope/' * 6}block_{n}/{'inner_scope/' * 6}Add" for n in range(150)]
+    page = opened(publish(tmp_path / "log", {("ADD", name): 10 for name in names}, runs=2))
+    assert len(cells(page, ".operators", 1)) == 10
+    page.click(".operators .more")
+    assert len(set(page.locator(".operators tr:visible small").all_inner_texts())) == 150
+    page.fill(".operators input", "OUTER_scope/block_149/ add")
+    assert [text.split()[1] for text in cells(page, ".operators", 1)] == ["#149"]
+
+
+def test_the_flame_graph_has_each_layer_as_wide_as_its_time_and_zooms(tmp_path, opened):
+    times_us = {("CONV", "stem/a/conv"): 1000, ("CONV", "head/b/conv"): 1000, ("ADD", "head/c/add"): 2000}
+    page = opened(publish(tmp_path / "log", times_us))
+
+    def width(layer):
+        return page.locator(f".flame button[data-tip^='{layer}']").first.bounding_box()["width"]
+
+    assert width("head") == pytest.approx(3 * width("stem"), rel=0.02)
+    page.locator(".flame button[data-tip^='head/c']").click()
+    assert width("head/c") == page.locator(".flame").bounding_box()["width"]
+
+
+def test_a_diff_has_raw_ratios_and_keeps_the_logs_apart(tmp_path, opened):
+    before, after = (
+        publish(tmp_path / name / "log", {("CONV", "conv"): 100 * factor, ("ADD", "add"): 10 * factor})
+        for name, factor in (("before", 1), ("after", 3))
+    )
+    page = opened([before, after])
+    assert [cells(page, ".changed", column)[0] for column in (2, 3, 4)] == ["100 µs", "300 µs", "3.00\xd7"]
+    assert "before/log, 30 observed runs" in page.inner_text("#diff .cards")
+    assert cells(page, "#model-0 .operators", 2) == ["300 µs", "30.0 µs"]
+    page.click("#baseline > summary")
+    assert cells(page, "#baseline .operators", 2) == ["100 µs", "10.0 µs"]
+
+
+def test_the_slowest_run_names_its_scope_and_operator_as_text_on_a_phone(tmp_path, opened):
     bus = Bus()
     with ArrowSink(tmp_path / "log") as log, bus.attach(TracingObserver(log)):
         for run in range(40):
-            with bus.run():
-                bus.add_event("ADD", OPERATOR, 100, 0)
-                operator = bus.begin_event(HOSTILE, OPERATOR, 1)
-                time.sleep(0.1 * (run == 20))
+            with annotate(tenant=f"t{run}"), bus.run(), bus.scope("decode"):
+                for index in range(20):
+                    bus.add_event(f"CHEAP_{index}", OPERATOR, 1, index)
+                operator = bus.begin_event(HOSTILE, OPERATOR, 20)
+                time.sleep(0.5 * (run == 20))
                 bus.end_event(operator)
     page = opened(tmp_path / "log")
+    page.set_viewport_size({"width": 390, "height": 800})
     assert page.locator("img").count() == 0
-    assert page.locator("svg text", has_text="</script>").count() == 2
-    assert page.locator("h3:has-text('What differed') + div td.type").first.text_content() == HOSTILE
+    assert "tenant=t20" in page.inner_text(".slowest") and HOSTILE in page.inner_text(".slowest li")
+    assert page.locator(".slowest .lane b span").all_inner_texts()[:2] == ["scope decode", HOSTILE]
+    page.locator(".slowest .operator i").first.hover()
+    assert re.fullmatch(rf"{re.escape(HOSTILE)} #20\s+[\d.]+ m?s", page.inner_text("#tip"))
+    assert page.locator(".slow td").first.text_content().startswith(HOSTILE)
+    assert page.evaluate("document.documentElement.scrollWidth") == 390
+    share = page.locator(".operators td.share").first.bounding_box()
+    assert share["x"] + share["width"] <= 390
+
+
+def test_latency_is_drawn_against_input_size(tmp_path, opened, corpus):
+    with ArrowSink(tmp_path / "log") as log, Session(corpus / "models/magika_v3_3.onnx") as session:
+        session.attach(TracingObserver(log))
+        for batch in (1, 2, 4) * 3:
+            session.run(np.zeros((batch, 2048), np.int32))
+    points = opened(tmp_path / "log").locator(".chart:has-text('against input size') .point").all()
+    assert [point.get_attribute("data-tip").split()[1] for point in points] == ["1x2048", "2x2048", "4x2048"]
 
 
 def test_an_empty_log_and_cold_runs_say_so(tmp_path):
@@ -102,8 +178,8 @@ def test_a_file_is_not_replaced_unasked(tmp_path, optap):
 
 
 def test_a_missing_package_is_named(tmp_path, monkeypatch):
-    monkeypatch.setitem(sys.modules, "altair", None)
-    with pytest.raises(OptapError, match="pip install altair"):
+    monkeypatch.setitem(sys.modules, "jinja2", None)
+    with pytest.raises(OptapError, match="pip install jinja2"):
         report(tmp_path, tmp_path / "r.html")
 
 
@@ -111,5 +187,5 @@ def test_bins_stay_few_and_lose_nothing():
     bins = TimeBins()
     for part in np.split(np.arange(100_000), 10):
         bins.add(part * 10**6, part)
-    assert 100 <= len(bins.counts) <= 201
+    assert 60 <= len(bins.counts) <= 121
     assert (bins.counts.sum(), bins.lows.min(), bins.highs.max()) == (100_000, 0, 99_999)

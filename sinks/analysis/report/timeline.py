@@ -1,0 +1,163 @@
+"""Lays out one run in time: the user's scopes, the models, and a lane for each costly type of operator."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow.compute as pc
+
+from instrument import SUBGRAPH_TAG
+from sinks.analysis.facts import facts_of
+from sinks.analysis.identity import Models, OperatorKey
+from sinks.analysis.report import units
+from sinks.analysis.report.axes import Axis
+from sinks.analysis.report.names import operator_label
+from sinks.analysis.report.study import Example
+from sinks.analysis.runs import NOBODY, Numbers, PlacedEvents
+from sinks.arrow.catalog import Catalog, Row
+
+_MAX_SPANS = 200
+_MAX_LANES = {"scope": 8, "model": 4, "operator": 8}
+_REST = {"scope": "other scopes", "model": "other models", "operator": "other types"}
+_NAMED_OPERATORS = 3
+_NOTABLE_PART_OF_WORST = 0.05
+
+
+class Span(NamedTuple):
+    start_ns: int
+    end_ns: int
+    tip: str
+
+
+class Lane(NamedTuple):
+    kind: str
+    """One of "scope", "model" and "operator"."""
+    name: str
+    total_ns: int
+    spans: list[Span]
+
+
+@dataclass(frozen=True)
+class Timeline:
+    run: Row
+    """The `invoke` event, with its `time`, `host`, `pid`, and the `facts` that it recorded."""
+    axis: Axis
+    lanes: list[Lane]
+    hidden_spans: int
+    """How many spans were too short to earn a place."""
+    operators: list[Row]
+    """The operators that most exceeded their usual time, with `run_ns` and `usual_ns`."""
+
+
+def timeline_of(
+    example: Example, operators: Mapping[OperatorKey, Row], catalog: Catalog, models: Models
+) -> Timeline:
+    """Lay out a run. `operators` are the summary's rows, with `short_name` and `usual_ns`."""
+    (run,) = example.batch.slice(example.row, 1).to_pylist()
+    events = _surroundings(example, run)
+    start_ns, end_ns = _window(events, run)
+    begins_ns = events.numbers("start_ns")
+    # An event belongs with its `invoke`, because some engines' start times are only estimates.
+    anchors_ns = np.where(events.is_scope, begins_ns, begins_ns[events.owner])
+    is_inside = (anchors_ns >= start_ns) & (anchors_ns <= end_ns) & (_ends_ns(events) <= end_ns)
+    is_inside |= events.numbers("event_id")[events.owner] == run["event_id"]
+    is_part = events.is_operator if (is_inside & events.is_operator).any() else events.is_kernel
+    kinds = {
+        "scope": _is_users_scope(events),
+        "model": events.is_invoke & (events.numbers("model") != NOBODY),
+    }
+    lanes: list[Lane] = []
+    hidden_spans, run_ns = 0, Counter[OperatorKey]()
+    for kind, is_kind in (kinds | {"operator": is_part}).items():
+        rows = np.flatnonzero(is_inside & is_kind & (events.numbers("duration_ns") > 0))
+        rows = rows[np.argsort(-events.numbers("duration_ns")[rows], kind="stable")]
+        found = events.batch.take(rows).to_pylist()
+        for event, self_ns in zip(found, events.self_ns[rows].tolist(), strict=True):
+            name = models.of(run["source"], event["model"]).name if kind == "model" else event["tag"]
+            event |= {"lane": name, "title": name, "self_ns": self_ns}
+            if kind == "operator" and (operator := operators.get(key := models.operator_of(event))):
+                event["title"] = f"{operator_label(operator)} {operator['short_name']}"
+                run_ns[key] += self_ns
+        lanes += _lanes(kind, found, start_ns)
+        hidden_spans += max(0, len(found) - _MAX_SPANS)
+    excess_ns = Counter({key: ns - operators[key]["usual_ns"] for key, ns in run_ns.items()})
+    least_ns = max([0, *excess_ns.values()]) * _NOTABLE_PART_OF_WORST
+    named = [
+        operators[key] | {"run_ns": run_ns[key]}
+        for key, ns in excess_ns.most_common(_NAMED_OPERATORS)
+        if ns > least_ns
+    ]
+    axis = Axis("", 0, max(1, end_ns - start_ns), units.round_duration)
+    return Timeline(_described(run, catalog), axis, lanes, hidden_spans, named)
+
+
+def _surroundings(example: Example, run: Row) -> PlacedEvents:
+    """Return the events of the run's request, and those of its thread that belong to no run."""
+    table = example.batch.filter(pc.equal(example.batch["source"], run["source"]))
+    is_loose = pc.and_(pc.is_null(table["run"]), pc.equal(table["thread"], run["thread"]))
+    return PlacedEvents(table.filter(pc.or_kleene(is_loose, pc.equal(table["run"], run["run"]))))
+
+
+def _window(events: PlacedEvents, run: Row) -> tuple[int, int]:
+    """Return the start and end of the widest scope or request that holds no other run of this model."""
+    starts_ns, ends_ns = events.numbers("start_ns"), _ends_ns(events)
+    window = run["start_ns"], run["start_ns"] + run["duration_ns"]
+    is_twin = events.is_invoke & (
+        events.numbers("model") == (NOBODY if run["model"] is None else run["model"])
+    )
+    is_around = (
+        (events.is_invoke | _is_users_scope(events)) & (starts_ns <= window[0]) & (ends_ns >= window[1])
+    )
+    for at in sorted(np.flatnonzero(is_around), key=lambda at: ends_ns[at] - starts_ns[at]):
+        if np.count_nonzero(is_twin & (starts_ns >= starts_ns[at]) & (ends_ns <= ends_ns[at])) == 1:
+            window = int(starts_ns[at]), int(ends_ns[at])
+    return window
+
+
+def _ends_ns(events: PlacedEvents) -> Numbers:
+    ends_ns: Numbers = events.numbers("start_ns") + events.numbers("duration_ns")
+    return ends_ns
+
+
+def _is_users_scope(events: PlacedEvents) -> Numbers:
+    """Engines publish scopes too: a subgraph's, and a partition's, which names its backend."""
+    is_own = pc.and_(pc.not_equal(events.batch["tag"], SUBGRAPH_TAG), pc.equal(events.batch["backend"], ""))
+    is_users: Numbers = events.is_scope & is_own.fill_null(True).to_numpy(zero_copy_only=False)
+    return is_users
+
+
+def _lanes(kind: str, longest_first: list[Row], start_ns: int) -> list[Lane]:
+    """Give the costliest names a lane each, and the rest one more."""
+    totals_ns: Counter[str] = Counter()
+    for event in longest_first:
+        totals_ns[event["lane"]] += event["self_ns"]
+    own = dict(totals_ns.most_common(_MAX_LANES[kind]))
+    spans: dict[str | None, list[Span]] = defaultdict(list)
+    for event in longest_first[:_MAX_SPANS]:
+        began_ns, tip = (
+            event["start_ns"] - start_ns,
+            f"{event['title']}\n{units.duration(event['duration_ns'])}",
+        )
+        lane = event["lane"] if event["lane"] in own else None
+        spans[lane].append(Span(began_ns, began_ns + event["duration_ns"], tip))
+    lanes = [Lane(kind, name, total_ns, spans[name]) for name, total_ns in own.items()]
+    if kind != "operator":
+        lanes.sort(key=lambda lane: min(lane.spans, default=Span(0, 0, "")).start_ns)
+    if len(totals_ns) > len(own):
+        rest = f"{len(totals_ns) - len(own):,} {_REST[kind]}"
+        lanes.append(Lane(kind, rest, totals_ns.total() - sum(own.values()), spans[None]))
+    return lanes
+
+
+def _described(run: Row, catalog: Catalog) -> Row:
+    source = catalog.row("sources", run["source"])
+    return run | {
+        "time": units.moment(run["start_ns"] + catalog.wall_offset_ns(run["source"])),
+        "host": source.get("host"),
+        "pid": source.get("pid"),
+        "facts": facts_of(run["detail"]),
+    }
