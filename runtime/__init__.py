@@ -21,6 +21,8 @@ from runtime.tap import Tap, tap
 # These modules are imported on first use, because a tap needs none of them and `optap run` must start fast.
 _LAZY = {
     "calibrate": "calibration",
+    "compare": "comparing.comparison",
+    "Comparison": "comparing.comparison",
     "PrepareConfig": "serving.dumps",
     "RunConfig": "serving.dumps",
     "Session": "session",
@@ -28,6 +30,7 @@ _LAZY = {
 
 if TYPE_CHECKING:
     from runtime.calibration import calibrate
+    from runtime.comparing.comparison import Comparison, compare
     from runtime.serving.dumps import PrepareConfig, RunConfig
     from runtime.session import Session
 else:
@@ -46,6 +49,7 @@ __all__ = [
     "Backend",
     "BackendDescription",
     "BackendRegistry",
+    "Comparison",
     "Config",
     "DynamicTensorContext",
     "Engine",
@@ -72,5 +76,6 @@ __all__ = [
     "TensorSpec",
     "WholeModel",
     "calibrate",
+    "compare",
     "tap",
 ]

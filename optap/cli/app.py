@@ -10,6 +10,7 @@ import typer
 from instrument import OptapError
 from optap.cli import (
     calibrate,
+    compare,
     demo,
     diff,
     export,
@@ -50,6 +51,7 @@ def build_app() -> typer.Typer:
         top.top,
         summary.summary,
         diff.diff,
+        compare.compare,
         report.report,
         export.export,
         inspect.inspect,

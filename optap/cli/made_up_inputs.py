@@ -17,6 +17,11 @@ _SAMPLES = 8
 _MAX_SIZE_DIGITS = 18
 
 
+def refuse_shape_with_inputs(inputs: object, shape_options: Sequence[str] | None) -> None:
+    if inputs and shape_options:
+        raise InputError("--shape is for random inputs, and --inputs have their own shapes; give only one")
+
+
 def made_up_samples(
     session: Session, signature: str | None, shape_options: Sequence[str]
 ) -> tuple[list[list[NDArray[Any]]], str]:

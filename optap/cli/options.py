@@ -49,6 +49,13 @@ DelegateOption = Annotated[
     list[str] | None, _repeated("--delegate", "LIBRARY[:KEY=VALUE,...]", "A LiteRT delegate.")
 ]
 
+ShapeOption = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="NAME=1,128",
+        help="The shape of a random input; repeat it for several. A lone input needs no NAME=.",
+    ),
+]
 TimingOption = Annotated[
     str | None,
     typer.Option(help="auto uses the serving engine's own clock; stepwise runs each operator alone."),

@@ -14,7 +14,7 @@ import typer
 
 import sinks
 from instrument import BufferedProfiler, EventType, TracingObserver
-from optap.cli.made_up_inputs import made_up_samples
+from optap.cli.made_up_inputs import made_up_samples, refuse_shape_with_inputs
 from optap.cli.opening import open_session
 from optap.cli.options import (
     CustomOpsOption,
@@ -23,6 +23,7 @@ from optap.cli.options import (
     ModelArgument,
     OnnxOption,
     ProviderOption,
+    ShapeOption,
     SignatureOption,
     ThreadsOption,
     TimingOption,
@@ -31,7 +32,7 @@ from optap.cli.options import (
 )
 from optap.cli.summary_tables import print_summary
 from optap.cli.tables import print_table, say, terminal
-from runtime import InputError, Session
+from runtime import Session
 from runtime.inputs import read_samples
 from sinks.yardstick import Yardstick
 
@@ -57,21 +58,14 @@ def profile(
     signature: SignatureOption = None,
     threads: ThreadsOption = None,
     timing: TimingOption = None,
-    shape: Annotated[
-        list[str] | None,
-        typer.Option(
-            metavar="NAME=1,128",
-            help="The shape of a random input; repeat it for several. A lone input needs no NAME=.",
-        ),
-    ] = None,
+    shape: ShapeOption = None,
     provider: ProviderOption = None,
     onnx_option: OnnxOption = None,
     custom_ops: CustomOpsOption = None,
     delegate: DelegateOption = None,
 ) -> None:
     """Time each operator of a model, on your inputs or on random ones."""
-    if inputs and shape:
-        raise InputError("--shape is for random inputs, and --inputs have their own shapes; give only one")
+    refuse_shape_with_inputs(inputs, shape)
     console, notes = terminal(), []
     config = config_for(
         threads,

@@ -6,6 +6,7 @@ import math
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -19,17 +20,20 @@ from runtime.inputs.signature import TensorSpec, format_shape
 _SUFFIXES = (".npy", ".npz")
 
 
-def read_samples(path: str | os.PathLike[str], specs: Sequence[TensorSpec]) -> Iterator[list[Array]]:
+def read_samples(
+    path: str | os.PathLike[str], specs: Sequence[TensorSpec], *, keeps_real_numbers: bool = False
+) -> Iterator[list[Array]]:
     """Yield a list of arrays for each sample in a file, or in a folder's files in name order.
 
     An .npz names its arrays after the model's inputs; for a model with one input, the one array that
-    fits is taken. Values are converted to the input's type if it can hold them, and never rescaled.
+    fits is taken. Values are converted to the input's type if it can hold them, and never rescaled. With
+    `keeps_real_numbers`, values for a quantized input that are not of its type are given as float32.
     """
     path = Path(path)
     files, is_empty = _files(path), True
     for file in files:
         with _naming(file):
-            for sample in _samples_of(read_arrays(file), specs):
+            for sample in _samples_of(read_arrays(file), specs, keeps_real_numbers):
                 is_empty = False
                 yield sample
     if is_empty and files:
@@ -96,13 +100,20 @@ def _targets_of(arrays: Mapping[str, Array], specs: Sequence[TensorSpec]) -> lis
     return targets
 
 
-def _samples_of(arrays: Mapping[str, Array], specs: Sequence[TensorSpec]) -> Iterator[list[Array]]:
+def _samples_of(
+    arrays: Mapping[str, Array], specs: Sequence[TensorSpec], keeps_real_numbers: bool
+) -> Iterator[list[Array]]:
     stacks = [_as_stack(_pick(arrays, spec, is_only=len(specs) == 1), spec) for spec in specs]
     if len({len(stack) for stack in stacks}) > 1:
         counts = ", ".join(
             f"{len(stack)} for {spec.name!r}" for spec, stack in zip(specs, stacks, strict=True)
         )
         raise InputError(f"every input needs the same number of samples, but there are {counts}")
+    if keeps_real_numbers:
+        specs = [
+            replace(spec, dtype=np.dtype(np.float32)) if spec.scale and stack.dtype != spec.dtype else spec
+            for spec, stack in zip(specs, stacks, strict=True)
+        ]
     for sample in zip(*stacks, strict=True):
         yield [_convert(np.asarray(array), spec) for array, spec in zip(sample, specs, strict=True)]
 

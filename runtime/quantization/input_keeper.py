@@ -7,8 +7,8 @@ import threading
 import numpy as np
 
 from instrument import Event, EventType, Observer, Run, TensorInfo
+from runtime.comparing.noise import all_finite
 from runtime.graph.model import Array
-from runtime.quantization.verification import all_finite
 
 _MAX_BYTES = 64 << 20
 

@@ -1,0 +1,151 @@
+"""`optap compare`."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import runtime
+from instrument import UsageError
+from optap.cli.made_up_inputs import made_up_samples, refuse_shape_with_inputs
+from optap.cli.opening import engine_banner_hidden, open_session
+from optap.cli.options import (
+    CustomOpsOption,
+    DelegateOption,
+    InputsOption,
+    JsonOption,
+    ModelArgument,
+    OnnxOption,
+    ProviderOption,
+    ShapeOption,
+    SignatureOption,
+    ThreadsOption,
+    config_for,
+)
+from optap.cli.tables import microseconds, percent, print_table, say, terminal
+from runtime import Config
+from runtime.config import KEYS
+from sinks.text import counted
+
+_IDENTICAL_DB = 200
+
+
+def _setting(side: str) -> Any:
+    return typer.Option(
+        metavar="KEY=VALUE", help=f"A setting for {side} alone, as threads=4; repeat it for several."
+    )
+
+
+def compare(
+    a: ModelArgument,
+    b: Annotated[
+        Path | None,
+        typer.Argument(help="The model to hold against A; by default A again.", show_default=False),
+    ] = None,
+    inputs: InputsOption = None,
+    labels: Annotated[
+        Path | None, typer.Option(help="A .npy or .npz with each sample's class number, for the accuracy.")
+    ] = None,
+    as_json: JsonOption = False,
+    set_a: Annotated[list[str] | None, _setting("A")] = None,
+    set_b: Annotated[list[str] | None, _setting("B")] = None,
+    rounds: Annotated[int, typer.Option(help="How many turns each model is timed for.")] = 51,
+    top: Annotated[int, typer.Option(min=1, help="How many of the noisiest tensors to show.")] = 20,
+    signature: SignatureOption = None,
+    threads: ThreadsOption = None,
+    shape: ShapeOption = None,
+    provider: ProviderOption = None,
+    onnx_option: OnnxOption = None,
+    custom_ops: CustomOpsOption = None,
+    delegate: DelegateOption = None,
+) -> None:
+    """Run two models, or one under two settings, in turns, and compare their speed and their answers."""
+    refuse_shape_with_inputs(inputs, shape)
+    if labels and not inputs:
+        raise UsageError("--labels belong to real samples; give those with --inputs")
+    if not (b or set_a or set_b):
+        raise UsageError(
+            "there is nothing to compare; give a second model, or a setting such as --set-b threads=2"
+        )
+    shared = config_for(
+        threads, providers=provider, onnx_options=onnx_option, custom_ops=custom_ops, delegates=delegate
+    )
+    configs = [shared.updated(dict(map(_parse_setting, texts or ()))) for texts in (set_a, set_b)]
+    with open_session(a, configs[0]) as first, open_session(b or a, configs[1]) as second:
+        samples, note = (inputs, "") if inputs else made_up_samples(first, signature, shape or ())
+        with engine_banner_hidden():
+            result = runtime.compare(
+                first, second, samples, labels=labels, signature=signature, rounds=rounds
+            )
+    if note:
+        result = replace(result, notes=(*result.notes, note))
+    if as_json:
+        print(result.to_json())
+    else:
+        _print_comparison(result, [" ".join(texts or ()) for texts in (set_a, set_b)], top)
+
+
+def _parse_setting(text: str) -> tuple[str, str]:
+    key, equals, value = (part.strip() for part in text.partition("="))
+    name = KEYS.get(key.upper(), key.lower().replace("-", "_"))
+    if not equals or name not in Config.field_names():
+        raise UsageError(
+            f"{text!r} is not a setting; give KEY=VALUE, with a key from {', '.join(Config.field_names())}"
+        )
+    return name, value
+
+
+def _print_comparison(result: runtime.Comparison, settings: list[str], top: int) -> None:
+    console = terminal()
+    say(console, _speed(result), "bold")
+    if agreement := _agreement(result):
+        say(console, f"On {counted(result.samples, 'sample')}: {agreement}.", "bold")
+    has_labels = result.a_accuracy is not None
+    sides = (
+        ("A", result.a_latency_ns, result.a_accuracy, f"{result.a_name} {settings[0]}"),
+        ("B", result.b_latency_ns, result.b_accuracy, f"{result.b_name} {settings[1]}"),
+    )
+    rows = [[side, microseconds(ns), *[percent(right)] * has_labels, name] for side, ns, right, name in sides]
+    print_table(console, "Models", ["", ">median µs", *[">accuracy"] * has_labels, "name"], rows)
+    if len(result.outputs) > 1:
+        rows = [[*_errors(row.sqnr_db, row.max_error), row.name] for row in result.outputs]
+        print_table(console, "Outputs", [">SQNR dB", ">max error", "name"], rows)
+    differing = [row for row in result.tensors if row.sqnr_db < _IDENTICAL_DB]
+    noisiest = set(sorted(differing, key=lambda row: row.sqnr_db)[:top])
+    if rows := [
+        [str(r.index), r.type, *_errors(r.sqnr_db, r.max_error), r.name] for r in differing if r in noisiest
+    ]:
+        title = (
+            f"Tensors that differ most, in the order they are made ({len(rows)} of {len(result.tensors):,})"
+        )
+        print_table(console, title, [">#", "type", ">SQNR dB", ">max error", "name"], rows)
+    if result.notes:
+        console.print()
+    for note in result.notes:
+        say(console, note)
+
+
+def _speed(result: runtime.Comparison) -> str:
+    ratio, low, high = result.latency_ratio, result.latency_ratio_low, result.latency_ratio_high
+    verdict = (
+        "B is slower than A" if low > 1 else "B is faster than A" if high < 1 else "Neither is clearly faster"
+    )
+    return f"{verdict}: B takes {ratio:.3f} times as long (95% interval {low:.3f} to {high:.3f})."
+
+
+def _agreement(result: runtime.Comparison) -> str:
+    if result.sqnr_db is None:
+        return ""
+    if result.sqnr_db >= _IDENTICAL_DB:
+        return "the outputs are identical"
+    same = (
+        "" if result.same_answers is None else f"{result.same_answers:.1%} of the answers are the same, and "
+    )
+    return f"{same}the {'noisiest ' * (len(result.outputs) > 1)}output's SQNR is {result.sqnr_db:.1f} dB"
+
+
+def _errors(sqnr_db: float, max_error: float | None) -> list[str]:
+    return [f"{sqnr_db:.1f}", "" if max_error is None else f"{max_error:.3g}"]

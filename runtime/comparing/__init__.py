@@ -1,0 +1,1 @@
+"""Two models, or one under two settings, side by side in one process. See docs/compare.md."""

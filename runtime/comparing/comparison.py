@@ -1,0 +1,182 @@
+"""Compares two sessions' speed and answers on the same inputs."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass
+
+import numpy as np
+
+from instrument import UsageError
+from runtime.comparing.latency import MIN_ROUNDS, time_in_turns
+from runtime.comparing.noise import SQNR_LIMIT_DB, Noise, all_finite, is_classification
+from runtime.comparing.pairing import Inputs, Labels, class_numbers, line_up, real_samples
+from runtime.comparing.side import TAPPED_SAMPLES, Side, tensor_noises
+from runtime.errors import InputError
+from runtime.graph.model import Array
+from runtime.session import Session
+
+
+@dataclass(frozen=True)
+class TensorError:
+    """How far one of B's tensors is from A's."""
+
+    name: str
+    sqnr_db: float
+    """A's signal over the difference, from -200 dB to 200 dB, which means no difference."""
+    max_error: float | None
+    """The largest difference in one element, or None if it is not a finite number."""
+    type: str = ""
+    """The type of the operator that makes the tensor in A. It is empty for the rows of outputs."""
+    subgraph: int | None = None
+    index: int | None = None
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """The result of `compare`. A is the reference."""
+
+    a_name: str
+    b_name: str
+    a_latency_ns: float
+    b_latency_ns: float
+    latency_ratio: float
+    """B's latency over A's. The next two fields are its 95% interval."""
+    latency_ratio_low: float
+    latency_ratio_high: float
+    samples: int
+    same_answers: float | None
+    """The share of equal top-1 answers; None unless the models have one output of [batch, classes]."""
+    sqnr_db: float | None
+    """The noisiest output's SQNR, or None if the models have different numbers of outputs."""
+    a_accuracy: float | None
+    b_accuracy: float | None
+    outputs: tuple[TensorError, ...]
+    tensors: tuple[TensorError, ...]
+    """The tensors that have the same name and shape in both models, in the order of A's operators."""
+    notes: tuple[str, ...]
+
+    def to_json(self) -> str:
+        return json.dumps(asdict(self), indent=1, allow_nan=False)
+
+
+def compare(
+    a: Session,
+    b: Session,
+    inputs: Inputs,
+    *,
+    labels: Labels | None = None,
+    signature: str | None = None,
+    rounds: int = 51,
+) -> Comparison:
+    """Run both sessions on `inputs`: a file or a folder of samples, or samples that are lists of arrays.
+
+    Outputs are compared on every sample. The first 32 are also timed, for `rounds` turns of each model, and
+    give the error of the tensors inside. `labels` has a class number for each sample, or is a file of them.
+    """
+    if rounds < MIN_ROUNDS:
+        raise UsageError(f"an interval needs at least {MIN_ROUNDS} rounds, not {rounds}")
+    first, second = Side(a, signature), Side(b, signature)
+    line_up(first, second)
+    classes = None if labels is None else class_numbers(labels, first.outputs[0])
+    answers = _Answers(first, second)
+    for sample in real_samples(inputs, first, second):
+        answers.add(sample)
+    if not answers.compared:
+        raise InputError("there is no sample free of NaN and infinity to compare with; give other inputs")
+    a_accuracy, b_accuracy = (None, None) if classes is None else answers.accuracies(classes)
+    latencies = time_in_turns(first, second, answers.kept, rounds)
+    tensors = tuple(_tensor_errors(first, tensor_noises(first, second, answers.kept)))
+    notes = list(answers.notes())
+    if not tensors:
+        notes.append("The models share no tensor's name and shape, so only their outputs are compared.")
+    outputs = tuple(_error(s.name, noise) for s, noise in zip(first.outputs, answers.noises, strict=False))
+    return Comparison(
+        first.name,
+        second.name,
+        *latencies,
+        answers.compared,
+        answers.agreement(),
+        min((output.sqnr_db for output in outputs), default=None),
+        a_accuracy,
+        b_accuracy,
+        outputs,
+        tensors,
+        tuple(notes),
+    )
+
+
+class _Answers:
+    """Runs both models sample by sample, and keeps only what the result needs."""
+
+    def __init__(self, a: Side, b: Side) -> None:
+        self._a, self._b = a, b
+        self.noises = [Noise() for _ in a.outputs] if len(a.outputs) == len(b.outputs) else []
+        self.kept: list[Sequence[Array]] = []
+        self.compared = self._skipped = self._class_count = 0
+        self._choices: list[Array] = []
+        """For each sample, a row per answer: A's class, B's class, and whether the sample counts."""
+        self._is_classifier = True
+
+    def add(self, sample: Sequence[Array]) -> None:
+        expected, actual = self._a.answer(sample), self._b.answer(sample)
+        counts = all_finite([*sample, *expected])
+        self.compared += counts
+        self._skipped += not counts
+        if counts and len(self.kept) < TAPPED_SAMPLES:
+            self.kept.append(sample)
+        for noise, wanted, got in zip(self.noises if counts else (), expected, actual, strict=False):
+            noise.add(wanted, got)
+        self._is_classifier &= is_classification(sample, expected) and [expected[0].shape] == [
+            got.shape for got in actual
+        ]
+        if self._is_classifier:
+            self._class_count = expected[0].shape[1]
+            choices = expected[0].argmax(-1), np.where(np.isnan(actual[0]).any(-1), -1, actual[0].argmax(-1))
+            self._choices.append(np.column_stack([*choices, np.full(len(choices[0]), counts)]))
+
+    def agreement(self) -> float | None:
+        if not self._is_classifier:
+            return None
+        a, b, counts = np.concatenate(self._choices).T
+        return float(np.average(a == b, weights=counts))
+
+    def accuracies(self, classes: Array) -> tuple[float, float]:
+        if not self._is_classifier:
+            raise InputError("labels need two models whose one output is [batch, classes]; leave them out")
+        a, b, counts = np.concatenate(self._choices).T
+        if len(classes) != len(a):
+            raise InputError(f"there are {len(classes):,} labels for {len(a):,} samples; give one for each")
+        if not np.isin(classes, range(self._class_count)).all():
+            raise InputError(f"the labels must be class numbers from 0 to {self._class_count - 1}")
+        return float(np.average(a == classes, weights=counts)), float(
+            np.average(b == classes, weights=counts)
+        )
+
+    def notes(self) -> Iterator[str]:
+        if self._skipped:
+            yield f"Samples left out because they, or A's outputs, hold NaN or infinity: {self._skipped:,}."
+        if not self.noises:
+            yield "The models have different numbers of outputs, so their answers are not compared."
+        for spec, noise in zip(self._a.outputs, self.noises, strict=False):
+            if noise.reshaped:
+                yield f"The shapes of output {spec.name!r} differ on {noise.reshaped:,} of the samples."
+
+
+def _tensor_errors(reference: Side, noises: dict[str, Noise]) -> Iterator[TensorError]:
+    for model in reference.models:
+        for subgraph, operator in model.operators():
+            for name in (subgraph.tensors[i].name for i in operator.outputs):
+                if name in noises:
+                    yield _error(name, noises[name], operator.type, subgraph.index, operator.index)
+
+
+def _error(
+    name: str, noise: Noise, type: str = "", subgraph: int | None = None, index: int | None = None
+) -> TensorError:
+    max_error = noise.max_error if noise.compared and math.isfinite(noise.max_error) else None
+    return TensorError(
+        name, -SQNR_LIMIT_DB if noise.reshaped else noise.sqnr_db(), max_error, type, subgraph, index
+    )

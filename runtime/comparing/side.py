@@ -1,0 +1,117 @@
+"""One of two compared models. It takes and gives real numbers, however it stores them."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from time import perf_counter_ns
+
+import numpy as np
+
+from instrument import Event, EventType, Observer
+from runtime.comparing.noise import Noise
+from runtime.engines.graph_engine import GraphEngine
+from runtime.graph.model import Array
+from runtime.inputs.signature import TensorSpec
+from runtime.session import Session, served_model
+
+TAPPED_SAMPLES = 32
+
+
+class Side:
+    def __init__(self, session: Session, signature: str | None) -> None:
+        self._session, self._signature = session, signature
+        entry = session.signature(signature)
+        self.inputs, self.outputs = entry.inputs, entry.outputs
+        self._input_order, self._output_order = (list(range(len(s))) for s in (self.inputs, self.outputs))
+        engines = served_model(session).current().package.engines
+        self.name = "+".join(description.name for description in session.describe())
+        self.models = [engine.model for engine in engines if isinstance(engine, GraphEngine)]
+        tensors = [tensor for model in self.models for graph in model.subgraphs for tensor in graph.tensors]
+        uses = Counter(tensor.name for tensor in tensors)
+        self._specs = {t.name: TensorSpec.of(t, t.name) for t in tensors if uses[t.name] == 1}
+
+    def follow(self, other: Side) -> None:
+        """Take the other's order of inputs, and of outputs, wherever the two have the same names."""
+        self.inputs, self._input_order = _in_order_of(other.inputs, self.inputs)
+        self.outputs, order = _in_order_of(other.outputs, self.outputs)
+        self._output_order = np.argsort(order).tolist()
+
+    def shapes(self) -> list[list[object]]:
+        return [[spec.shape for spec in specs] for specs in (self.inputs, self.outputs)]
+
+    def stored(self, sample: Sequence[Array]) -> list[Array]:
+        """Return a sample of real numbers as the model takes it."""
+        if len(sample) != len(self.inputs):
+            return list(sample)  # the session says what is wrong
+        return [_as_stored(sample[i], self.inputs[i]) for i in self._input_order]
+
+    def answer(self, sample: Sequence[Array]) -> list[Array]:
+        outputs = self._session.run(*self.stored(sample), signature=self._signature)
+        return [as_real(outputs[i], spec) for i, spec in zip(self._output_order, self.outputs, strict=True)]
+
+    def time_ns(self, stored: Sequence[Array]) -> int:
+        start_ns = perf_counter_ns()
+        self._session.run(*stored, signature=self._signature)
+        return perf_counter_ns() - start_ns
+
+    def tensors(self, sample: Sequence[Array]) -> dict[str, Array]:
+        """Return a run's tensors that have a name of their own, or none if the model cannot be tapped."""
+        copier = _TensorCopier()
+        with self._session.attach(copier):
+            self.answer(sample)
+        return {
+            name: as_real(a, self._specs[name]) for name, a in copier.arrays.items() if name in self._specs
+        }
+
+
+def tensor_noises(reference: Side, candidate: Side, samples: Sequence[Sequence[Array]]) -> dict[str, Noise]:
+    """Return the error of each tensor of real numbers that has the same name and shape in both models."""
+    noises: dict[str, Noise] = defaultdict(Noise)
+    for sample in samples:
+        expected, actual = reference.tensors(sample), candidate.tensors(sample)
+        for name in expected.keys() & actual.keys():
+            if expected[name].dtype.kind == "f" and expected[name].shape == actual[name].shape:
+                noises[name].add(expected[name], actual[name])
+    return dict(noises)
+
+
+def is_quantized(spec: TensorSpec) -> bool:
+    return bool(spec.scale) and spec.dtype.kind in "iu"
+
+
+def as_real(array: Array, spec: TensorSpec) -> Array:
+    if not spec.scale or array.dtype.kind not in "iu":
+        return array
+    return ((array.astype(np.float64) - (spec.zero_point or 0)) * spec.scale).astype(np.float32)
+
+
+def _in_order_of(
+    leading: Sequence[TensorSpec], specs: Sequence[TensorSpec]
+) -> tuple[tuple[TensorSpec, ...], list[int]]:
+    """Return `specs` in the order of `leading`, and the new position of each."""
+    names, by_name = [spec.name for spec in leading], {spec.name: spec for spec in specs}
+    if sorted(names) != sorted(by_name) or len(by_name) != len(specs):
+        return tuple(specs), list(range(len(specs)))
+    return tuple(by_name[name] for name in names), [names.index(spec.name) for spec in specs]
+
+
+def _as_stored(array: Array, spec: TensorSpec) -> Array:
+    if spec.scale and is_quantized(spec):
+        limits = np.iinfo(spec.dtype)
+        steps = np.round(np.asarray(array) / spec.scale) + (spec.zero_point or 0)
+        stored: Array = np.clip(steps, limits.min, limits.max).astype(spec.dtype)
+        return stored
+    if isinstance(array, np.ndarray) and array.dtype.kind == spec.dtype.kind and spec.dtype.kind in "fi":
+        return array.astype(spec.dtype, copy=False)  # one export takes int64 ids and the other int32
+    return array
+
+
+class _TensorCopier(Observer):
+    mask = EventType.TENSOR_EVENT
+
+    def __init__(self) -> None:
+        self.arrays: dict[str, Array] = {}
+
+    def on_tensor(self, event: Event) -> None:
+        self.arrays[event.tag] = np.array(event.data)
