@@ -38,10 +38,10 @@ EXPORTS = {
     "sinks.prometheus.sink": "MetricsFolderSink",
     "sinks.text": "counted printable",
     "sinks.yardstick": "Yardstick",
-    "runtime": """Adoption Backend BackendDescription BackendRegistry Config DynamicTensorContext Engine
-        EngineRegistry Function FunctionSequence InferenceError InputError Kernel ModelDescription ModelError
-        ModelFile OperatorDescription Plan PlanError PrepareConfig Region RunConfig Session SessionClosedError
-        Setup Signature Tap TensorSpec WholeModel calibrate tap""",
+    "runtime": """Adoption Backend BackendDescription BackendRegistry Comparison Config DynamicTensorContext
+        Engine EngineRegistry Function FunctionSequence InferenceError InputError Kernel ModelDescription
+        ModelError ModelFile OperatorDescription Plan PlanError PrepareConfig Region RunConfig Session
+        SessionClosedError Setup Signature Tap TensorSpec WholeModel calibrate compare tap""",
     "runtime.config": "KEYS TYPE_KEY_PREFIX as_text",
     "runtime.inputs": "format_shape random_samples read_batch read_samples read_targets",
     "runtime.quantization": """OnDeviceQuantization QuantizationError Report State model_size_bytes quantize
