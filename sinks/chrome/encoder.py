@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from instrument import RUN_TAG, EventType
 from sinks.arrow.catalog import Catalog, Row
-from sinks.arrow.schema import OPERATOR_KEY
+from sinks.arrow.schema import AMOUNTS, OPERATOR_KEY
 from sinks.chrome.lanes import Lanes
 
 # The array form, which Perfetto opens even when it is cut short. It refuses an empty one.
@@ -83,13 +83,15 @@ class ChromeEncoder:
         if not event["event_type"] & _OPERATOR_TYPES:
             args |= {name: event[name] for name in ("metadata1", "metadata2", "metric")}
             return args if detail is None else {**args, "data": detail}
-        operator = self._catalog.row("operators", *(event[column] for column in OPERATOR_KEY))
+        key = [event[column] for column in OPERATOR_KEY]
+        operator = self._catalog.row("operators", *key) | self._catalog.row("operator_facts", *key)
         operator = operator | detail if isinstance(detail, dict) else operator
         args |= {"index": event["metadata1"], "subgraph": event["metadata2"]}
+        args |= {name: operator[name] for name in ("dtype", *AMOUNTS) if operator.get(name)}
         # As text, which the viewer shows on one line instead of a row for each axis.
         return args | {
             name: value if name == "name" else json.dumps(value)
-            for name in ("name", "input_shapes", "output_shapes", "covers")
+            for name in ("name", "input_shapes", "output_shapes", "covers", "layer")
             if (value := operator.get(name))
         }
 
