@@ -96,7 +96,6 @@ def _convert(block: list[Any]) -> Context:
     given = block[0]
     if block[1][1] is not None:
         given = {name: value for each in reversed(_blocks_from(block)) for name, value in each[0].items()}
-    block[2] = NO_CONTEXT  # a value's `__str__` may itself run a model
     attributes: dict[str, Value] = {}
     for name, value in given.items():
         if value is not None:

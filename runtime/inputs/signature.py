@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any
 
 import numpy as np
+from numpy import ndarray  # looking it up in numpy would cost every request a little
 
 from runtime.errors import InputError
 from runtime.graph.model import Array, Model, Shape, Subgraph, Tensor, boxed
@@ -93,11 +93,11 @@ class Signature:
     inputs: tuple[TensorSpec, ...]
     outputs: tuple[TensorSpec, ...]
     subgraph: int = field(default=0, repr=False)
+    input_shapes: tuple[Shape, ...] = field(init=False, repr=False, compare=False)
+    """The shapes that the file declares."""
 
-    @cached_property
-    def input_shapes(self) -> tuple[Shape, ...]:
-        """The shapes that the file declares."""
-        return tuple(spec.shape for spec in self.inputs)
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "input_shapes", tuple(spec.shape for spec in self.inputs))
 
     def check(self, values: Sequence[Any]) -> Sequence[Array]:
         """Arrays by position, from arrays by position or from one mapping by name.
@@ -110,11 +110,7 @@ class Signature:
             for value in values:  # every request comes this way, and `enumerate` would show
                 spec = specs[position]
                 position += 1  # noqa: SIM113
-                if (
-                    type(value) is not np.ndarray
-                    or value.dtype is not spec.dtype
-                    or value.shape != spec.shape
-                ):
+                if type(value) is not ndarray or value.dtype is not spec.dtype or value.shape != spec.shape:
                     break
             else:
                 return values

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy import ndarray
 
 from runtime.backends.litert.clock import Clock, find_contexts
 from runtime.backends.litert.clock_check import why_no_clock
@@ -159,7 +160,7 @@ class SubgraphRunner:
                     output = self._get(result, index)
                 except ValueError:
                     output = None
-                return [output if type(output) is np.ndarray else self._read(result)]
+                return [output if type(output) is ndarray else self._read(result)]
         position = 0
         if self.shapes is None:
             self.allocate([array.shape for array in inputs])
@@ -186,7 +187,7 @@ class SubgraphRunner:
                 )
             except ValueError:
                 output = None
-            outputs.append(output if type(output) is np.ndarray else self._read(tensor))
+            outputs.append(output if type(output) is ndarray else self._read(tensor))
         return outputs
 
     def views(self) -> tuple[list[Array], list[Array]] | None:
