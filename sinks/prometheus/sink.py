@@ -11,7 +11,7 @@ from instrument import LatencyRecord, RunRecord, UsageError, WholeRun
 from sinks.delivery.background import DEFAULT_CAPACITY, QueuedSink
 from sinks.delivery.queue import CLOSE_TIMEOUT_S, Output
 from sinks.prometheus import metrics, store
-from sinks.prometheus.tally import Tally
+from sinks.prometheus.tally import Tally, Weigher
 
 if TYPE_CHECKING:
     from prometheus_client import CollectorRegistry
@@ -80,12 +80,13 @@ class _MetricsOutput(Output[Tally]):
 
     def __init__(self, folder: Path, ask_for_latencies: Callable[[], None]) -> None:
         self._folder, self._ask_for_latencies = folder, ask_for_latencies
-        self._unstored = Tally()
+        self._weigher = Weigher()
+        self._unstored = self.new_batch()
         self._unstored.add(metrics.DROPPED, (), 0)
         self._dropped_runs = 0
 
     def new_batch(self) -> Tally:
-        return Tally()
+        return Tally(self._weigher)
 
     def write(self, batch: Tally) -> None:
         self._unstored.absorb(batch)

@@ -23,10 +23,29 @@ _SHORT_HASH = 8
 _Model = tuple[str, str]
 
 
+class Weigher:
+    """Says how many runs a sampled one stands for.
+
+    A model's first run is cold, and may be a hundred times slower than those that were skipped after it. So
+    it stands for itself, and the next sampled run for the rest.
+    """
+
+    def __init__(self) -> None:
+        self._owed: dict[_Model, float] = {}
+
+    def weight(self, model: _Model, sampled_weight: float, is_cold: bool) -> float:
+        owed = self._owed.get(model)
+        if owed is None and len(self._owed) >= metrics.MAX_SERIES:
+            return sampled_weight
+        self._owed[model] = sampled_weight - 1 if owed is None and is_cold else 0.0
+        return sampled_weight + (owed or 0.0) - self._owed[model]
+
+
 class Tally(Batch):
     """The changes that some records make."""
 
-    def __init__(self) -> None:
+    def __init__(self, weigher: Weigher) -> None:
+        self._weigher = weigher
         self.changes: Changes = {}
 
     def fill(self, records: list[WholeRun | RunRecord | LatencyRecord]) -> None:
@@ -42,7 +61,8 @@ class Tally(Batch):
                     self._add_runs(model, call.end_ns - call.start_ns, 0 if call.status else 1)
                     self.add(metrics.ERRORS, model, bool(call.status))
                 if not call.status and len(call.times_ns) == 2 * call.steps.size:
-                    alike[model, call.steps].append((record.weight, call.times_ns))
+                    weight = self._weigher.weight(model, record.weight, call.is_cold)
+                    alike[model, call.steps].append((weight, call.times_ns))
             for entry in record.entries if isinstance(record, RunRecord) else ():
                 if isinstance(entry, Event) and isinstance(entry.data, Reading):
                     labels = *_labels_of(entry.model), _label(entry.tag), _label(entry.data.units)

@@ -84,6 +84,18 @@ def test_an_operator_inside_another_is_not_counted_twice(registry):
     assert seconds == pytest.approx({"While": 0.9, "Add": 0.1})
 
 
+def test_a_cold_first_run_stands_for_itself_alone(registry):
+    model = Scripted(("Add",))
+    with optap.PrometheusSink(registry) as sink:
+        model.bus.attach(optap.TracingObserver(sink), sample=optap.Every(10))
+        for duration_ns in [10**9] + [10**6] * 29:
+            if probe := model.publisher.admit():
+                probe.cold = duration_ns == 10**9
+                probe.spans(model.steps, [0, duration_ns])
+                probe.finish()
+    assert total(scrape(registry), "optap_operator_seconds_total") == pytest.approx(1.029)
+
+
 def test_a_forked_worker_that_samples_nothing_is_counted_while_it_idles(registry):
     model, context = Scripted(*NETWORK), multiprocessing.get_context("fork")
     done = context.Event()
