@@ -6,10 +6,11 @@ from collections.abc import Callable, Mapping
 
 from rich.console import Console
 
-from optap.cli.tables import Row, microseconds, operator_type, percent, place_columns, print_rows, say
+from optap.cli.tables import Row, microseconds, operator_type, percent, place_columns, print_rows, say_wrapped
 
 _SCREEN_ROWS = {"types": 3, "operators": 5, "kernels": 5, "scopes": 3}
 _TOP_BESIDE_ALL = 10
+_NARROW_COLUMNS = 70
 _WIDE_COLUMNS = 100
 _VERY_WIDE_COLUMNS = 130
 
@@ -53,7 +54,7 @@ def print_breakdown(
         _print_operators(console, "Delegate kernels", kept["kernels"], kernels)
         _say_left_out(console, kernels, kept["kernels"])
         for row in () if operators else _rest(section):
-            say(
+            say_wrapped(
                 console,
                 f"{row['type']}: {microseconds(row['per_run_ns'])} µs per run, {percent(row['share'])}",
             )
@@ -67,7 +68,7 @@ def print_breakdown(
         if left_out := len(tables["scopes"]) - len(
             kept["scopes"]
         ):  # scopes nest, so they have no joint share
-            say(console, f"{left_out:,} of {len(tables['scopes']):,} rows left out.")
+            say_wrapped(console, f"{left_out:,} of {len(tables['scopes']):,} rows left out.")
     return any(len(rows) < len(tables[name]) for name, rows in kept.items())
 
 
@@ -77,7 +78,11 @@ def _print_operators(console: Console, title: str, shown: list[Row], operators: 
         (">" + ":".join([*place[:-1], "#"]), lambda row: ":".join(_place(row[key]) for key in place)),
         (f"{title} (µs)", operator_type),
         *_PART,
-        *([_MEDIAN, _P95, _P99] if console.width >= _WIDE_COLUMNS else [_P99]),
+        *(
+            [_MEDIAN, _P95, _P99]
+            if console.width >= _WIDE_COLUMNS
+            else [_P99] * (console.width >= _NARROW_COLUMNS)
+        ),
     ]
     if console.width >= _WIDE_COLUMNS:
         columns.append(_scaled("GFLOP/s", "gflops", 1))
@@ -117,7 +122,7 @@ def _say_left_out(console: Console, rows: list[Row], kept: list[Row]) -> None:
     if rest := _by_time(rows)[len(kept) :]:
         share = sum(row["share"] or 0 for row in rest)
         time = f", with {percent(share)} of the time" if share else ""
-        say(console, f"{len(rest):,} of {len(rows):,} rows left out{time}.")
+        say_wrapped(console, f"{len(rest):,} of {len(rows):,} rows left out{time}.")
 
 
 def _rest(section: Row) -> list[Row]:

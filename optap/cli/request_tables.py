@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 
 from rich.console import Console
 
-from optap.cli.tables import Row, microseconds, operator_type, percent, print_rows, say, say_wrapped
+from optap.cli.tables import Row, microseconds, operator_type, percent, print_rows, say_wrapped
 from sinks.analysis.facts import Shapes
 
 _INDENT = "   "
@@ -16,7 +16,7 @@ _WIDE_COLUMNS = 100
 def print_slowest(console: Console, requests: Sequence[Row], sections: Sequence[Row]) -> None:
     names = {section["model"]: section["name"] for section in sections if section["model"] is not None}
     console.print()
-    say(console, "Slowest requests (µs; times of day in UTC)", "bold")
+    say_wrapped(console, "Slowest requests (µs; times of day in UTC)", "bold")
     for rank, row in enumerate(requests, 1):
         run = f"run {row['run']}" + (f" of {names[row['model']]}" if row["model"] in names else "")
         state = " (failed)" if row["failed"] else " (cold)" * row["cold"]

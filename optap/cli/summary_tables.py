@@ -12,7 +12,7 @@ import sinks
 from optap.cli.layer_tables import SCREEN_ROWS, print_layers
 from optap.cli.operator_tables import print_breakdown
 from optap.cli.request_tables import print_groups, print_slowest
-from optap.cli.tables import Row, microseconds, print_rows, say, say_wrapped
+from optap.cli.tables import Row, microseconds, print_rows, say_wrapped
 
 _QUANTILES = "median_ns", "p95_ns", "p99_ns"
 _TABLES = "operators", "types", "kernels", "scopes", "layers"
@@ -33,7 +33,7 @@ def print_summary(
     """
     sections = summary.sections.to_pylist()
     if not sections:
-        say(console, "There are no observed runs.")
+        say_wrapped(console, "There are no observed runs.")
     for finding in summary.findings:
         say_wrapped(console, finding)
     tables = {name: _by_section(getattr(summary, name).to_pylist()) for name in _TABLES}
@@ -58,11 +58,15 @@ def print_summary(
     if summary.dropped_runs or summary.notes or is_cut:
         console.print()
     if summary.dropped_runs:
-        say(console, f"{summary.dropped_runs:,} more runs were dropped: the writer failed or fell behind.")
+        say_wrapped(
+            console, f"{summary.dropped_runs:,} more runs were dropped: the writer failed or fell behind."
+        )
     for note in summary.notes:
         say_wrapped(console, note, "bold")
     if is_cut:
-        say(console, "`optap summary` shows more with --all, --top N, --by layer or --slowest N.", "dim")
+        say_wrapped(
+            console, "`optap summary` shows more with --all, --top N, --by layer or --slowest N.", "dim"
+        )
 
 
 def _by_section(rows: list[Row]) -> dict[int, list[Row]]:
@@ -84,11 +88,13 @@ def _print_heading(console: Console, sections: Sequence[Row], group: str) -> Non
     left_out = [f"{count:,} {state}" for state, count in (("cold", unused), ("failed", failed)) if count]
     runs = f"{warm:,} warm runs" if warm or not cold else f"{cold:,} cold runs"
     console.print()
-    say(console, f"{name}{plan}: {runs}" + f"; {' and '.join(left_out)} left out" * bool(left_out), "bold")
+    say_wrapped(
+        console, f"{name}{plan}: {runs}" + f"; {' and '.join(left_out)} left out" * bool(left_out), "bold"
+    )
     if cold and not warm:
         is_twin = section["plan"].startswith(("stepwise", "tapped", "kernels"))
         advice = "Sample in bursts: Every(400, burst=4)." if is_twin else "Observe more runs."
-        say(console, f"No run was warm, so these times are too high. {advice}")
+        say_wrapped(console, f"No run was warm, so these times are too high. {advice}")
 
 
 def _print_latency(console: Console, section: Row) -> None:
@@ -103,7 +109,7 @@ def _print_latency(console: Console, section: Row) -> None:
         compared = ">of unobserved" if section["unobserved_count"] else ">"
         print_rows(console, ["Latency (µs)", ">runs", ">median", ">p95", ">p99", compared], rows)
     if failed := section["unobserved_failed_runs"]:
-        say(console, f"{failed:,} of the unobserved runs failed, and are not in these times.")
+        say_wrapped(console, f"{failed:,} of the unobserved runs failed, and are not in these times.")
 
 
 def _times(row: Row, prefix: str = "") -> list[str]:

@@ -72,9 +72,7 @@ def print_rows(
     columns = list(zip(*lines, strict=True))
     widths = _widths(headings, columns, console.width)
     if sum(widths) + len(_GAP) * (len(widths) - 1) > console.width:
-        for line in lines[1:]:
-            pairs = zip(lines[0], line, strict=True)
-            say_wrapped(console, "; ".join(f"{heading} {cell}".strip() for heading, cell in pairs if cell))
+        _print_paragraphs(console, headings, columns)
         return
     fitted = [
         _fitted(heading, column, width, among if heading == "name" else ())
@@ -82,6 +80,21 @@ def print_rows(
     ]
     for number, cells in enumerate(zip(*fitted, strict=True)):
         _print_line(console, _GAP.join(cells).rstrip(), "" if number else "bold underline")
+
+
+def _print_paragraphs(console: Console, headings: Sequence[str], columns: Sequence[Sequence[str]]) -> None:
+    """The first column of text names each paragraph, and its heading stands above them all."""
+    lead = next((at for at, heading in enumerate(headings) if not heading.startswith(">")), 0)
+    for at, heading in enumerate(headings):
+        if not heading.startswith(("<", ">")):
+            short = shortened(columns[at][1:], max(_NARROWEST_TEXT, console.width - len(_GAP)))
+            columns = [*columns[:at], [heading, *map(short.__getitem__, columns[at][1:])], *columns[at + 1 :]]
+    labels, *rows = zip(*columns, strict=True)
+    say_wrapped(console, labels[lead], "bold underline")
+    for row in rows:
+        say_wrapped(console, row[lead])
+        facts = (f"{labels[at]} {cell}".strip() for at, cell in enumerate(row) if cell and at != lead)
+        say_wrapped(console, "; ".join(facts), indent=_GAP)
 
 
 def _widths(headings: Sequence[str], columns: Sequence[Sequence[str]], room: int) -> list[int]:

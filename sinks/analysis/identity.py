@@ -22,6 +22,9 @@ class ModelIdentity:
     hash: str = ""
     properties: str = "{}"
 
+    def __hash__(self) -> int:
+        return self.number or 0  # no two models of the logs have the same, and it is hashed very often
+
 
 def settings_of(properties: str) -> Row:
     """Parse a model's properties. If they were stored as one text, return it under "properties"."""

@@ -53,8 +53,15 @@ def _fitted(words: list[str], needed: list[int], width: int) -> str:
     for at in needed:
         if at and words[at][0].isdigit():  # a number means little without the word before it
             keep(at - 1)
-    for at in reversed(range(len(words))):
-        if not keep(at):
+    essential, start = set(kept), len(words)
+    while start and keep(start - 1):
+        start -= 1
+    # The end reads best from the start of a part of the path, unless that gives up much of the room.
+    for at in range(start, len(words)) if start else ():
+        if len("".join(words[start:at])) > width // 2:
+            break
+        if words[at - 1].endswith(("/", ";")):
+            kept.difference_update(set(range(start, at)) - essential)
             break
     return _joined(words, kept)
 

@@ -18,6 +18,8 @@ _NOTABLE_SHARE = 0.25
 _SLOW_RATIO = 1.15
 _LARGER_RATIO = 1.15
 _SHOWN_OPERATORS = 3
+_MORE_WORK_RATIO = 3
+_MORE_WORK_SHARE = 0.2
 
 
 class Explanation:
@@ -38,14 +40,13 @@ class Explanation:
         self._lost_ns = {
             "collection": (request.gc_ns or 0) - _median(self._peers, lambda peer: peer.gc_ns or 0),
             "scope": min(self._scopes_ns.total(), self._beyond(lambda peer: peer.scopes_ns.total())),
-            "waiting": self._waiting_ns(),
+            "waiting": 0 if self._worked_more() else self._waiting_ns(),
             "operators": self._beyond(lambda peer: peer.operators_ns.total()) if timed else 0,
         }
         self._excess_ns = request.duration_ns - (self.usual_ns or 0)
         self._input_ns = self._time_for_input_ns(alike)
-        if (
-            self._input_ns and not alike
-        ):  # its operators had more to do than any that they could be held against
+        if not alike and self._input_ns >= _MAIN_SHARE * self._excess_ns > 0:
+            # Its operators had more to do than any that they could be held against.
             self.operators_ns, self._lost_ns["operators"] = Counter(), 0
         self.kind, self.sentence = self._conclusion()
 
@@ -79,6 +80,13 @@ class Explanation:
             return 0
         ratios = [peer.clocked_ns / peer.cpu_ns for peer in self._peers if peer.cpu_ns]
         return request.clocked_ns - round(request.cpu_ns * max(1.0, median_low(ratios or [1.0])))
+
+    def _worked_more(self) -> bool:
+        """On a busy machine more work also means more waiting for a core, which is then not the cause."""
+        more_ns = self._beyond(lambda peer: peer.cpu_ns or 0)
+        usual_ns = (self._request.cpu_ns or 0) - more_ns
+        is_much = more_ns >= _MORE_WORK_SHARE * self._beyond(lambda peer: peer.clocked_ns)
+        return is_much and more_ns + usual_ns >= _MORE_WORK_RATIO * usual_ns > 0
 
     def _time_for_input_ns(self, alike: Sequence[Request]) -> int:
         usual_elements = _median(self._usual, lambda peer: peer.elements)

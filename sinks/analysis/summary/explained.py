@@ -37,7 +37,8 @@ def slowest_rows(slowest: SlowestRequests, catalog: Catalog, models: Models) -> 
 
     rows = []
     for at, (route, size) in enumerate(classes[: slowest.count]):
-        request, alike = request_at(at), peers((route, size), at)
+        request = request_at(at)
+        alike = peers((route, size), at) or peers((route, size - 1), at) or peers((route, size + 1), at)
         same = [peer for peer in alike if peer.shapes == request.shapes]
         alike = same if len(same) >= _ENOUGH_PEERS else alike
         usual_size = _median_size(slowest, route)

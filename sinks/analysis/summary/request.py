@@ -53,7 +53,7 @@ class Request:
 
     def _add_up_clocks(self, facts: dict[int, Row]) -> None:
         """Add up the outermost calls that have a CPU time, since theirs includes that of the inner ones."""
-        clocked = {number for number, found in facts.items() if found.get("cpu_ns") is not None}
+        clocked = {number for number, found in facts.items() if found.get("cpu_ns")}
         outermost = [number for number in clocked if self._enclosing(number, clocked) is None]
         self.cpu_ns: int | None = sum(facts[number]["cpu_ns"] for number in outermost) if clocked else None
         self.clocked_ns: int = sum(self._events[number]["duration_ns"] for number in outermost)

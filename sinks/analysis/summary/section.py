@@ -35,6 +35,7 @@ class Section:
         self._used = {series: histogram for series, histogram in sound.items() if not series.is_cold} or sound
         runs = self._of(Kind.RUN)
         self._latency = self._sum(runs) if runs else None
+        self._runs, self._runs_ns = (self._latency.count, self._latency.total_ns) if self._latency else (0, 0)
 
     def rows(self, by: Collection[str]) -> dict[str, list[Row]]:
         section: Row = dict(self._run_counts)
@@ -98,11 +99,11 @@ class Section:
         return rows
 
     def _part(self, group: Iterable[Series]) -> Row:
-        histogram, latency = self._sum(group), self._latency
-        if not latency:
+        histogram = self._sum(group)
+        if not self._runs:
             return histogram.statistics()
-        per_run_ns = round(histogram.total_ns / latency.count)
-        share = histogram.total_ns / max(1, latency.total_ns)
+        total_ns = histogram.total_ns
+        per_run_ns, share = round(total_ns / self._runs), total_ns / max(1, self._runs_ns)
         return {**histogram.statistics(), "per_run_ns": per_run_ns, "share": share}
 
     def _selected(self, kind: Kind) -> list[Series]:
@@ -113,8 +114,10 @@ class Section:
 
     def _sum(self, group: Iterable[Series]) -> Histogram:
         first, *others = (self._used[series] for series in group)
+        if not others:
+            return first
         columns = zip(*((part.buckets, part.counts, part.sums_ns) for part in (first, *others)), strict=True)
-        return Histogram.combined(*map(np.concatenate, columns)) if others else first
+        return Histogram.combined(*map(np.concatenate, columns))
 
 
 def _operator_key(series: Series) -> tuple[Any, ...]:

@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
-from functools import partial, reduce
-from operator import add
+from functools import partial
 from typing import Any, cast
 
 import pyarrow as pa
@@ -113,7 +112,7 @@ def _section_tables(
     failures: Counter[tuple[ModelIdentity, str]] = Counter()
     for (source, index), row in catalog.tables["failures"].items():
         if not sieve.has_window and sieve.takes(source, index):
-            failures[models.of(source, index), tally.label(source, None)] += row["count"]
+            failures[models.of(source, index), tally.label(source)] += row["count"]
     sections: dict[SectionKey, dict[Series, Histogram]] = defaultdict(dict)
     for series, histogram in histograms.items():
         sections[series.section][series] = histogram
@@ -158,12 +157,17 @@ def _latencies(
     found: dict[SectionKey, dict[Origin, dict[int, int]]] = defaultdict(dict)
     # The log does not say when these runs were, so they cannot stand beside a stretch of time.
     if not (tally.sieve.has_window or by & PERIODS_S.keys()):
+        counts: dict[tuple[str, int | None, str], dict[int, int]] = defaultdict(dict)
         for row in catalog.tables[table].values():
-            if tally.sieve.takes(*(origin := (row["source"], row["model"]))):
-                section = models.of(*origin), row.get("plan", ""), tally.label(row["source"], None)
-                found[section].setdefault(origin, {})[row["latency_ns"]] = row["count"]
+            counts[row["source"], row["model"], row.get("plan", "")][row["latency_ns"]] = row["count"]
+        for (source, index, plan), own in counts.items():
+            if tally.sieve.takes(source, index):
+                found[models.of(source, index), plan, tally.label(source)][source, index] = own
     return found
 
 
 def _statistics(counts: Mapping[Origin, dict[int, int]]) -> Row:
-    return reduce(add, map(Histogram.of, counts.values())).statistics()
+    total: Counter[int] = Counter()
+    for own in counts.values():
+        total.update(own)
+    return Histogram.of(total).statistics()

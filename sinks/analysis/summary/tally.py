@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Collection
 from datetime import UTC, datetime
+from itertools import pairwise
 
 import numpy as np
 import pyarrow as pa
@@ -24,6 +25,7 @@ from sinks.arrow.catalog import Catalog
 PERIODS_S = {"minute": 60, "hour": 3600, "day": 86_400}
 
 _MAX_PENDING_ROWS = 100_000
+_BUCKET_MASK = (1 << BUCKET_BITS) - 1
 _NAMING_COLUMNS = ("source", "model", "metadata1", "metadata2", "phase", "tag", "backend")
 
 
@@ -92,19 +94,23 @@ class Tally:
         self.runs += other.runs
         for section, origins in other.origins.items():
             self.origins[section] |= origins
-        for series, histogram in other.histograms().items():
-            buckets = self._number(series, other.names[series]) << BUCKET_BITS | histogram.buckets
-            self._keep(Histogram(buckets, histogram.counts, histogram.sums_ns))
+        other.compact()
+        numbers = np.array([self._number(series, name) for series, name in other.names.items()], np.int64)
+        for part in other._parts:
+            buckets = numbers[part.buckets >> BUCKET_BITS] << BUCKET_BITS | part.buckets & _BUCKET_MASK
+            self._keep(Histogram(buckets, part.counts, part.sums_ns))
 
     def histograms(self) -> dict[Series, Histogram]:
         self.compact()
         if not self._numbers:
             return {}
         (whole,) = self._parts
-        cuts = np.searchsorted(whole.buckets >> BUCKET_BITS, np.arange(1, len(self._numbers)))
-        columns = whole.buckets & (1 << BUCKET_BITS) - 1, whole.counts, whole.sums_ns
-        pieces = zip(*(np.split(column, cuts) for column in columns), strict=True)
-        return {series: Histogram(*piece) for series, piece in zip(self._numbers, pieces, strict=True)}
+        cuts = np.searchsorted(whole.buckets >> BUCKET_BITS, np.arange(len(self._numbers) + 1)).tolist()
+        buckets = whole.buckets & _BUCKET_MASK
+        return {
+            series: Histogram(buckets[start:end], whole.counts[start:end], whole.sums_ns[start:end])
+            for series, (start, end) in zip(self._series, pairwise(cuts), strict=True)
+        }
 
     def compact(self) -> None:
         if self._pending_rows:

@@ -1,0 +1,150 @@
+"""Groups by shape and attribute, `where`, and the causes of slow requests."""
+
+import json
+
+import numpy as np
+import pyarrow as pa
+import pytest
+
+from benchmarks import causes
+from instrument import EventType, OptapError, TracingObserver, annotate
+from runtime import Session
+from sinks import ArrowSink, Selection, export, summarize
+from sinks.arrow.schema import EVENTS
+from tests import models
+
+MS = 1_000_000
+INVOKE = int(EventType.GENERAL_RUNTIME_INSTRUMENTATION_EVENT)
+
+
+def write(folder, requests):
+    """Write a log with made-up times. Each request is the arguments of `events`, times in milliseconds."""
+    rows = [row for run, request in enumerate(requests) for row in events(run, **request)]
+    (folder / "events").mkdir(parents=True)
+    with pa.ipc.new_file(folder / "events/made-up.arrow", EVENTS) as file:
+        file.write_table(pa.Table.from_pylist(rows, EVENTS))
+    return folder
+
+
+def events(run, rows=8, ops=(4, 4), scope=1, rest=1, cpu=None, gc=0, cold=False, facts=True, **attributes):
+    """A program's run, with a scope and then a call of a model."""
+    wall = sum(ops) + scope + rest
+    detail = {"input_shapes": [[rows, 4]], "cpu_ns": int((cpu or wall) * MS), "gc_ns": gc * MS}
+    detail = json.dumps(detail | {"attributes": attributes}, separators=(",", ":")) if facts else None
+    spans = [("invoke", INVOKE, None, None, wall), ("prepare", 1, 0, None, scope)]
+    spans += [("invoke", INVOKE, 0, 0, sum(ops)), *((f"OP{at}", 2, 2, 0, ms) for at, ms in enumerate(ops))]
+    for at, (tag, type, parent, model, ms) in enumerate(spans):
+        yield (
+            {"source": "s", "model": model, "run": run, "event_id": 10 * run + at, "tag": tag, "status": 0}
+            | {"parent_id": None if parent is None else 10 * run + parent, "event_type": type, "cold": cold}
+            | {"metadata1": at - 3, "metadata2": 0, "start_ns": run * 1000 * MS, "duration_ns": int(ms * MS)}
+            | {"backend": "", "plan": "", "phase": "", "detail": None if at else detail}
+        )
+
+
+LARGE = {"rows": 256, "ops": (100, 100)}
+
+
+@pytest.mark.parametrize(
+    ("usual", "slow", "kind", "words"),
+    [
+        ({}, [LARGE] * 3, "input", "256x4 is 32 times the size of the usual 8x4"),
+        ({}, [LARGE], "input", "256x4"),
+        ({}, [LARGE | {"cpu": 70}], "input", "256x4"),  # on a busy machine
+        ({}, [LARGE] * 3 + [{"rows": 256, "ops": (100, 900)}], "operators", "OP1 #1 (+800 ms)"),
+        ({}, [{"rows": 12, "ops": (4, 90)}], "operators", "OP1 #1"),
+        ({}, [{"ops": (4, 90), "cpu": 40}], "operators", "OP1 #1"),  # on a busy machine
+        ({}, [{"scope": 50}], "scope", "'prepare' took 49.0 ms longer than usual."),
+        ({}, [{"scope": 50, "cpu": 10}], "scope", "'prepare' took 49.0 ms longer than usual, spent waiting"),
+        ({}, [{"scope": 50, "gc": 48}], "collection", "48.0 ms"),
+        ({}, [{"rest": 50, "cpu": 10}], "waiting", "49.0 ms"),
+        ({}, [{"ops": (50, 4), "cpu": 10}], "waiting", "in OP0 #0"),
+        ({"cpu": 2}, [{"ops": (4, 14), "cpu": 4}], "operators", "OP1 #1"),  # the engine has threads
+        ({}, [{"ops": (30, 30), "cold": True}], "cold", "cold"),
+        ({"ops": ()}, [{"ops": (), "rest": 50}], "unknown", "no operator times"),
+        ({"facts": False}, [{"ops": (4, 90), "facts": False}], "operators", "no shapes or CPU time"),
+        ({}, [{"rest": 1.1}], "unknown", "hardly slower"),
+    ],
+)
+def test_the_likeliest_cause(tmp_path, usual, slow, kind, words):
+    first, second = summarize(write(tmp_path, [usual] * 40 + slow), slowest=2).slowest.to_pylist()
+    assert first["cause_kind"] == kind and words in first["cause"]
+    assert first["run"] >= 40 and first["run"] != second["run"] and first["model"] == 0
+
+
+@pytest.mark.parametrize("cause", ["a sleep in a scope", "one operator"])
+def test_a_cause_planted_in_a_real_run_is_mentioned(cause):
+    with Session(causes.model()) as session:
+        rows = causes.trial(session, cause, seed=0, requests=12, listed=99)
+    assert sorted(row["run"] for row in rows) == list(range(12))
+    (row,) = (row for row in rows if ("planted", "true") in row["attributes"])
+    assert causes.EXPECTED[cause][1] in row["cause"]
+    assert row["pid"] and row["cpu_ns"] and row["input_shapes"][0][1] == causes.WIDTH
+
+
+def groups(log, by, **selection):
+    sections = summarize(log, by=by, select=Selection(**selection)).sections.to_pylist()
+    return {row["group"]: row["warm_runs"] for row in sections if row["model"] == 0}
+
+
+def test_many_values_become_few_groups(tmp_path):
+    log = write(tmp_path, [{"rows": n + 1, "n": n, "user": f"u{n % 2 * n}"} for n in range(200)] + [LARGE])
+    by_number, by_user = groups(log, "n"), groups(log, "user")
+    assert list(by_number)[:2] == ["n=0 to 24", "n=25 to 49"] and by_number["n=(none)"] == 1
+    assert (by_user["user=u0"], by_user["user=(other)"], len(by_user)) == (100, 90, 13)
+    assert sum(by_number.values()) == sum(by_user.values()) == 201
+
+
+def test_a_rare_giant_gets_a_range_of_its_own(tmp_path):
+    log = write(tmp_path, [{"rows": 20 + n} for n in range(100)] + [{"rows": 9000}])
+    sections = summarize(log, by="shape").sections.to_pylist()
+    assert sections[-1]["group"] == "shape=9000x4" and sections[-1]["warm_runs"] == 1
+
+
+@pytest.fixture(scope="module")
+def served(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("served")
+    with ArrowSink(folder) as log, Session(models.chain("NEG", shape=(-1, 4))) as session:
+        session.attach(TracingObserver(log))
+        for number in range(21):
+            with annotate(Tenant='e"u}' if number % 4 else "us", number=number, paid=number > 15):
+                session.run(np.ones((64 if number % 10 == 9 else 2, 4), np.float32))
+    return folder
+
+
+def test_a_mix_of_shapes_is_noted_and_can_be_split(served, optap):
+    assert any("from 2x4 to 64x4" in note for note in summarize(served).notes)
+    assert not any("64x4" in note for note in summarize(served, select=Selection(where="shape=2x4")).notes)
+    assert list(groups(served, "SHAPE")) == ["shape=2x4", "shape=64x4"]
+    assert optap("summary", served, "--by", "shape", "--by", "Tenant").stdout.count("Latency") == 1
+
+
+@pytest.mark.parametrize(
+    ("where", "runs"),
+    [
+        ("Tenant=us", 6),
+        (['Tenant=e"u}', "number=..3"], 3),
+        (["number=1", "number=2.0"], 2),
+        ({"paid": True}, 5),
+        ({"number": [3, 4], "shape": "2x4"}, 2),
+        ("shape=64x4", 2),
+    ],
+)
+def test_where(served, where, runs):
+    assert summarize(served, select=Selection(where=where)).runs == runs
+
+
+def test_a_wrong_name_or_value_gets_help(served, tmp_path):
+    with pytest.raises(OptapError, match=r"did you mean 'Tenant'.*Tenant, number, paid"):
+        summarize(served, by="tenant")
+    with pytest.raises(OptapError, match="tenant=eu"):
+        export(served, tmp_path / "e.csv", select=Selection(where="Tenant"))
+    assert "did you mean 'number'" in summarize(served, select=Selection(where="numbr=1")).notes[-1]
+    assert 'Tenant e"u}, us' in summarize(served, select=Selection(where="Tenant=asia")).notes[-1]
+
+
+def test_the_commands_take_where(served, optap):
+    text = optap("summary", served, "--where", "number=9", "--slowest", 3, "--json").stdout
+    (row,) = json.loads(text)["slowest"]
+    assert (row["attributes"]["number"], row["input_shapes"]) == ("9", [[64, 4]])
+    assert "Wrote 4 events" in optap("export", served, "--where", "number=9", "--out", "e.csv").stdout
