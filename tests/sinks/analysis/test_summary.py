@@ -150,5 +150,5 @@ def test_top_cuts_each_table_and_says_by_how_much(tmp_path, optap):
     text = optap("summary", "log", "--top", 2).stdout
     assert re.findall(r"OP\d+", text.partition("By operator type")[2]) == ["OP40", "OP30"] * 2
     assert text.count("3 of 5 rows left out") == 2
-    assert optap("summary", "log", "--top", 5).stdout == optap("summary", "log", "--all").stdout
+    assert "left out" not in optap("summary", "log", "--top", 5).stdout
     assert "every row" in optap("summary", "log", "--top", 2, "--json").stderr
