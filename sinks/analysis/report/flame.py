@@ -10,6 +10,7 @@ from typing import NamedTuple
 from sinks.analysis.report import units
 from sinks.analysis.report.names import operator_label
 from sinks.arrow.catalog import Row
+from sinks.layer_names import NO_LAYER
 from sinks.text import counted
 
 _LEAST_SHARE = 0.0005
@@ -33,13 +34,13 @@ def flame_of(section: Row, layers: list[Row], operators: list[Row]) -> Box:
             layers_in[layer["parent"]].append(layer)
     operators_in: dict[str, list[Row]] = defaultdict(list)
     for operator in operators:
-        operators_in[operator["layer"]].append(operator)
+        operators_in[operator["layer"] or f"{NO_LAYER}/{operator['type']}"].append(operator)
     mean_ns = max(1, section["mean_ns"])
 
     def box(label: str, title: str, per_run_ns: int, children: list[Box]) -> Box:
         tip = f"{title}\n{units.duration(per_run_ns)} per run, {per_run_ns / mean_ns:.1%}"
         # Alike blocks, whose names differ only in a number, get one colour.
-        hue = zlib.crc32(re.sub(r"[\d_.]", "", label).encode()) % _HUES
+        hue = zlib.crc32(re.sub(r"[\d_.# ]", "", label).encode()) % _HUES
         return Box(
             label, per_run_ns, tip, hue, [c for c in children if c.per_run_ns > _LEAST_SHARE * mean_ns]
         )
@@ -51,7 +52,7 @@ def flame_of(section: Row, layers: list[Row], operators: list[Row]) -> Box:
             boxes.append(box(layer["label"], title, layer["per_run_ns"], inside(layer["name"])))
         for row in operators_in[name] if name else ():
             boxes.append(
-                box(row["type"], f"{operator_label(row)} {row['short_name']}", row["per_run_ns"], [])
+                box(operator_label(row), f"{operator_label(row)} {row['short_name']}", row["per_run_ns"], [])
             )
         return boxes
 

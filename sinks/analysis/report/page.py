@@ -9,10 +9,11 @@ from pathlib import PurePath
 import jinja2
 
 from sinks.analysis.diff.comparison import diff
-from sinks.analysis.report import changes, units
+from sinks.analysis.report import changes, units, wording
 from sinks.analysis.report.names import operator_label
 from sinks.analysis.report.ranges import ranges_of
 from sinks.analysis.report.sections import describe
+from sinks.analysis.selection import Selection
 from sinks.arrow.reader import read_catalog
 from sinks.files import StrPath
 from sinks.text import counted, printable
@@ -21,20 +22,26 @@ _log = logging.getLogger("optap")
 
 
 def render(
-    logs: list[StrPath], baseline: list[StrPath], ranges: StrPath | None, *, describe_baseline: bool = False
+    logs: list[StrPath],
+    baseline: list[StrPath],
+    ranges: StrPath | None,
+    select: Selection,
+    *,
+    describe_baseline: bool,
 ) -> str:
     """Return the HTML of a page about `logs`, with a diff if `baseline` is not empty."""
     tensors = None
     if ranges is not None:
-        tensors = ranges_of(ranges, read_catalog([*logs, *baseline]).tables["models"].values())
+        tensors = ranges_of(ranges, read_catalog([*logs, *baseline], counts=False).tables["models"].values())
         if tensors.warning:
             _log.warning("%s", printable(tensors.warning))
     names = _names([*logs, *baseline])
     return _template().render(
         name=", ".join(names[: len(logs)]),
         baseline_name=", ".join(names[len(logs) :]),
-        log=describe(logs),
-        baseline=describe(baseline) if describe_baseline else None,
+        log=describe(logs, select),
+        selection=wording.selection_in_words(select),
+        baseline=describe(baseline, select) if describe_baseline else None,
         diff=diff(baseline, logs) if baseline else None,
         ranges=tensors,
     )
@@ -66,7 +73,7 @@ def _template() -> jinja2.Template:
         lstrip_blocks=True,
     )
     writers = units.duration, units.change, units.amount, units.shapes, operator_label, counted
-    readers = changes.changed_operators, changes.lone_operators
+    readers = changes.changed_operators, changes.lone_operators, wording.own_findings
     environment.filters |= {function.__name__: function for function in (*writers, *readers)}
     environment.filters["grouped"] = "{:,}".format
     return environment.get_template("page.html")

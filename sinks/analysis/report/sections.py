@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -14,6 +15,7 @@ from sinks.analysis.report.flame import flame_of
 from sinks.analysis.report.names import with_short_names
 from sinks.analysis.report.study import Study, study_runs
 from sinks.analysis.report.timeline import Timeline, timeline_of
+from sinks.analysis.selection import Selection
 from sinks.analysis.summary.tables import Summary, summarize
 from sinks.arrow.catalog import Catalog, Row
 from sinks.arrow.reader import Logs, read_catalog
@@ -35,18 +37,22 @@ class Described:
     """The slowest requests."""
     counters: list[tuple[str, charts.Chart]]
     steady_counters: list[Row]
-    """The counters that get no chart, as they never moved or are too many."""
+    """The counters that get no chart, as they never moved, were hardly read or are too many."""
 
 
-def describe(logs: Logs) -> Described:
-    summary, catalog = summarize(logs, slowest=_EXPLAINED_REQUESTS), read_catalog(logs)
+def describe(logs: Logs, select: Selection) -> Described:
+    summary = summarize(logs, select=select, slowest=_EXPLAINED_REQUESTS)
+    catalog = read_catalog(logs, counts=False)
     models = Models(catalog)
+    plans = Counter(summary.sections["model"].to_pylist())
     overview = [
-        row | {"title": wording.title_of(row), "how": wording.plan_in_words(row["plan"])}
+        row
+        | {"title": wording.title_of(row), "how": wording.plan_in_words(row["plan"])}
+        | {"has_other_plans": plans[row["model"]] > 1}
         for row in summary.sections.to_pylist()
     ]
     overview.sort(key=lambda row: -(row["count"] or 0) * (row["mean_ns"] or 0))
-    studies = study_runs(logs, catalog, models, overview[:_MAX_SECTIONS])
+    studies = study_runs(logs, select, catalog, models, overview[:_MAX_SECTIONS])
     sections = [_section(study, summary, catalog, models) for study in studies]
     titles = {row["model"]: row["name"] for row in overview if row["model"] is not None}
     requests = [
@@ -57,7 +63,7 @@ def describe(logs: Logs) -> Described:
     rest = []
     for (name, unit), bins in sorted(bin_counters(logs, catalog).items()):
         low, high = bins.lows.min(), bins.highs.max()
-        if low < high and len(counters) < _MAX_COUNTERS:
+        if low < high and len(bins.counts) > 2 and len(counters) < _MAX_COUNTERS:
             counters.append((name, charts.counter_over_time(bins, unit)))
         else:
             rest.append(

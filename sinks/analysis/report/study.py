@@ -14,6 +14,7 @@ from sinks.analysis.histogram import Histogram, buckets_of
 from sinks.analysis.identity import Models, OperatorKey
 from sinks.analysis.report.bins import TimeBins, wall_times_ns
 from sinks.analysis.runs import COLUMNS, Numbers, PlacedEvents
+from sinks.analysis.selection import Selection, Sieve
 from sinks.arrow.catalog import Catalog, Row
 from sinks.arrow.reader import Logs, read_event_batches
 from sinks.arrow.schema import OPERATOR_KEY
@@ -81,11 +82,14 @@ class Study:
             self.slow_operators_ns[self._models.operator_of(row)] += row["ns_sum"]
 
 
-def study_runs(logs: Logs, catalog: Catalog, models: Models, sections: Sequence[Row]) -> list[Study]:
+def study_runs(
+    logs: Logs, select: Selection, catalog: Catalog, models: Models, sections: Sequence[Row]
+) -> list[Study]:
     """Return a study for each section, made in one pass over the events."""
     studies = [Study(section, catalog, models) for section in sections]
     timed = {(s.section["model"], s.section["plan"]): s for s in studies if s.section["count"]}
-    for batch in read_event_batches(logs, _COLUMNS) if timed else ():
+    batches = read_event_batches(logs, _COLUMNS) if timed else ()
+    for batch in map(Sieve(select, catalog, models).whole_runs, batches):
         for key, rows in _successful_runs(batch, models).items():
             if key in timed:
                 timed[key].add(batch, np.concatenate(rows))

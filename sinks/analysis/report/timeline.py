@@ -24,7 +24,8 @@ _MAX_SPANS = 200
 _MAX_LANES = {"scope": 8, "model": 4, "operator": 8}
 _REST = {"scope": "other scopes", "model": "other models", "operator": "other types"}
 _NAMED_OPERATORS = 3
-_NOTABLE_PART_OF_WORST = 0.05
+_NOTABLE_PART_OF_RUN = 0.02
+_ADJOINING_NS = 1_000_000
 
 
 class Span(NamedTuple):
@@ -51,6 +52,8 @@ class Timeline:
     """How many spans were too short to earn a place."""
     operators: list[Row]
     """The operators that most exceeded their usual time, with `run_ns` and `usual_ns`."""
+    longest: Row | None
+    """The operator that took the most time, described likewise."""
 
 
 def timeline_of(
@@ -59,7 +62,7 @@ def timeline_of(
     """Lay out a run. `operators` are the summary's rows, with `short_name` and `usual_ns`."""
     (run,) = example.batch.slice(example.row, 1).to_pylist()
     events = _surroundings(example, run)
-    start_ns, end_ns = _window(events, run)
+    start_ns, end_ns = _with_neighbours(events, *_window(events, run))
     begins_ns = events.numbers("start_ns")
     # An event belongs with its `invoke`, because some engines' start times are only estimates.
     anchors_ns = np.where(events.is_scope, begins_ns, begins_ns[events.owner])
@@ -85,14 +88,15 @@ def timeline_of(
         lanes += _lanes(kind, found, start_ns)
         hidden_spans += max(0, len(found) - _MAX_SPANS)
     excess_ns = Counter({key: ns - operators[key]["usual_ns"] for key, ns in run_ns.items()})
-    least_ns = max([0, *excess_ns.values()]) * _NOTABLE_PART_OF_WORST
+    least_ns = run["duration_ns"] * _NOTABLE_PART_OF_RUN
     named = [
         operators[key] | {"run_ns": run_ns[key]}
         for key, ns in excess_ns.most_common(_NAMED_OPERATORS)
         if ns > least_ns
     ]
     axis = Axis("", 0, max(1, end_ns - start_ns), units.round_duration)
-    return Timeline(_described(run, catalog), axis, lanes, hidden_spans, named)
+    longest = next((operators[key] | {"run_ns": ns} for key, ns in run_ns.most_common(1)), None)
+    return Timeline(_described(run, catalog), axis, lanes, hidden_spans, named, longest)
 
 
 def _surroundings(example: Example, run: Row) -> PlacedEvents:
@@ -116,6 +120,21 @@ def _window(events: PlacedEvents, run: Row) -> tuple[int, int]:
         if np.count_nonzero(is_twin & (starts_ns >= starts_ns[at]) & (ends_ns <= ends_ns[at])) == 1:
             window = int(starts_ns[at]), int(ends_ns[at])
     return window
+
+
+def _with_neighbours(events: PlacedEvents, start_ns: int, end_ns: int) -> tuple[int, int]:
+    """Widen a window by the scopes outside any run that come just before it and just after it."""
+    starts_ns, ends_ns = events.numbers("start_ns"), _ends_ns(events)
+    is_loose = _is_users_scope(events) & (events.numbers("run") == NOBODY)
+    earlier = np.flatnonzero(is_loose & (ends_ns <= start_ns) & (ends_ns > start_ns - _ADJOINING_NS))
+    later = np.flatnonzero(is_loose & (starts_ns >= end_ns) & (starts_ns < end_ns + _ADJOINING_NS))
+    for side, distances_ns in ((earlier, -ends_ns), (later, starts_ns)):
+        if side.size:
+            at = side[distances_ns[side].argmin()]
+            # A scope whose name the window already holds belongs to another request.
+            if events.tag[at] not in events.tag[is_loose & (starts_ns >= start_ns) & (ends_ns <= end_ns)]:
+                start_ns, end_ns = min(start_ns, int(starts_ns[at])), max(end_ns, int(ends_ns[at]))
+    return start_ns, end_ns
 
 
 def _ends_ns(events: PlacedEvents) -> Numbers:

@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
 from sinks.analysis.report.units import duration
+from sinks.analysis.selection import Selection
 from sinks.arrow.catalog import Row
+from sinks.text import counted
 
 _PLANS = {
     "fused": "whole runs only",
@@ -19,12 +23,46 @@ _FEW_RUNS = 5
 
 
 def title_of(section: Row) -> str:
-    return "Whole requests" if section["model"] is None else str(section["name"])
+    if section["model"] is not None:
+        return str(section["name"])
+    return "Whole requests" if section["count"] or section["failed_runs"] else "Scopes outside runs"
 
 
 def plan_in_words(plan: str) -> str:
     """Explain the known parts of a plan's name, such as "tapped-timed"."""
     return "; ".join(_PLANS[part] for part in plan.split("-") if part in _PLANS)
+
+
+def selection_in_words(select: Selection) -> str:
+    """Return what is asked for, as in "host edge-1, where tenant=eu", or nothing for all runs."""
+
+    def written(value: object) -> str:
+        if isinstance(value, Mapping):
+            return ", ".join(f"{key}={wanted}" for key, wanted in value.items())
+        return ", ".join(map(str, value)) if isinstance(value, list | tuple | set) else str(value)
+
+    chosen = {name: written(value) for name, value in vars(select).items() if value is not None}
+    return ", ".join(f"{name} {text}" for name, text in chosen.items() if text)
+
+
+def own_findings(sections: list[Row]) -> list[str]:
+    """Return what the page adds to a summary's findings: failed runs, and the cost of observing."""
+    failures = {section["model"]: section["unobserved_failed_runs"] or 0 for section in sections}
+    for section in sections:
+        failures[section["model"]] += section["failed_runs"]
+    sentences = [
+        f"{counted(count, 'run')} of {_subject(section)} failed; the figures leave failures out."
+        for section in sections
+        if (count := failures[section["model"]])
+    ]
+    timed = [section for section in sections if section["count"]]
+    # The program's runs hold those of its models, so they would state the same cost again.
+    sentences += [s["cost"]["sentence"] for s in timed if s["model"] is not None or len(timed) == 1]
+    return list(dict.fromkeys(sentences))
+
+
+def _subject(section: Row) -> str:
+    return "the program" if section["model"] is None else str(section["name"])
 
 
 def cost_of_observing(section: Row) -> Row:
@@ -33,7 +71,7 @@ def cost_of_observing(section: Row) -> Row:
         section["felt_median_ns"] or section["median_ns"],
         section["unobserved_median_ns"],
     )
-    name = "whole requests" if section["model"] is None else section["name"]
+    name = _subject(section)
     if not observed_ns or not unobserved_ns:
         sentence = (
             f"The cost of observing {name} is not known, because the log has no "
@@ -50,9 +88,10 @@ def cost_of_observing(section: Row) -> Row:
         if ratio > 1
         else "had no measurable cost"
     )
+    plan = f" with the {section['plan']} plan" * section["has_other_plans"]
     sentence = (
-        f"Observing {name} {cost}. At the median, callers waited {duration(observed_ns)} for an observed run "
-        f"and {duration(unobserved_ns)} for an unobserved one. "
+        f"Observing {name}{plan} {cost}. At the median, callers waited {duration(observed_ns)} "
+        f"for an observed run and {duration(unobserved_ns)} for an unobserved one. "
         f"{observed:,} of {observed + unobserved:,} runs were observed."
     )
     if not section["warm_runs"]:

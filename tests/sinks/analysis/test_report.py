@@ -10,7 +10,7 @@ import pytest
 
 from instrument import Bus, Every, MinMaxRecorder, OperatorInfo, OptapError, TracingObserver, annotate
 from runtime import Session, sample
-from sinks import ArrowSink, MinMaxSink, report, summarize
+from sinks import ArrowSink, MinMaxSink, Selection, report, summarize
 from sinks.analysis.report.bins import TimeBins
 from tests.recorder import OPERATOR
 
@@ -159,6 +159,29 @@ def test_latency_is_drawn_against_input_size(tmp_path, opened, corpus):
             session.run(np.zeros((batch, 2048), np.int32))
     points = opened(tmp_path / "log").locator(".chart:has-text('against input size') .point").all()
     assert [point.get_attribute("data-tip").split()[1] for point in points] == ["1x2048", "2x2048", "4x2048"]
+
+
+def test_scopes_outside_runs_are_on_the_timeline_and_failures_among_the_findings(tmp_path, opened):
+    with ArrowSink(tmp_path / "log") as log, Session(sample.MODEL) as session:
+        session.attach(TracingObserver(log))
+        for image in sample.digits()[0][:3]:
+            with session.bus.scope("handler"):
+                session.run(image[None])
+        with pytest.raises(KeyError), session.bus.run():
+            raise KeyError
+    page = opened(tmp_path / "log")
+    assert page.locator(".slowest .scope b span").all_inner_texts() == ["scope handler"]
+    assert page.locator(".slowest .scope i").count() == 1
+    assert "1 run of the program failed" in page.inner_text("#findings")
+
+
+def test_a_selection_holds_for_the_charts_too_and_is_stated(tmp_path, opened):
+    log, select = publish(tmp_path / "log", {("ADD", "add"): 10}), Selection(runs="7")
+    page = opened(log, select=select)
+    assert "only: runs 7." in page.inner_text("#findings") and "run 7" in page.inner_text(".slowest h3")
+    assert page.locator(".point").count() == 1
+    with pytest.raises(OptapError, match="compares whole logs"):
+        report(log, tmp_path / "other.html", baseline=log, select=select)
 
 
 def test_an_empty_log_and_cold_runs_say_so(tmp_path):
