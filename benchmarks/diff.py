@@ -1,4 +1,4 @@
-"""Whether `optap diff` stays quiet about unchanged logs, and names an operator that really is slower."""
+"""Whether `optap diff` stays quiet about unchanged logs, and finds a model or an operator that is slower."""
 
 import itertools
 import multiprocessing
@@ -8,6 +8,9 @@ import tempfile
 from contextlib import contextmanager
 from pathlib import Path
 from time import perf_counter_ns
+
+import numpy as np
+from onnx import TensorProto, helper, numpy_helper
 
 import sinks
 from benchmarks.harness import RESNET, Result, cifar_images
@@ -19,6 +22,8 @@ PAIRS = 20
 RUNS = 200
 SLOWDOWN = 0.20
 MIN_SHARE = 0.05
+LAYERS, ROWS, WIDTH = 10, 80, 256
+PLAIN_LOGS = 8
 
 
 def dawdling(call):
@@ -65,27 +70,83 @@ def busy_core(is_busy):
             spinner.wait()
 
 
-def record_apart(folder, slow_index=None, is_busy=False):
+def record_apart(folder, slow_index=None):
     """In a new interpreter, which has a memory layout of its own."""
-    with busy_core(is_busy):
-        process = multiprocessing.get_context("spawn").Process(target=record, args=(folder, slow_index))
-        process.start()
-        process.join()
+    process = multiprocessing.get_context("spawn").Process(target=record, args=(folder, slow_index))
+    process.start()
+    process.join()
     if process.exitcode:
         raise RuntimeError(f"recording {folder} failed")
     return folder
 
 
+def profile(folder, *arguments, is_busy=False):
+    with busy_core(is_busy):
+        command = [sys.executable, "-m", "optap", "profile", *map(str, arguments), "--out", folder]
+        subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+    return folder
+
+
+def write_network(path, layers):
+    """Dense layers, and a fifth of `LAYERS` more on a constant, which onnxruntime usually computes once."""
+    chance, nodes, constants = np.random.default_rng(0), [], {"c": np.ones((ROWS, WIDTH))}
+
+    def dense(x, count):
+        for _ in range(count):
+            constants[f"{x}w"] = chance.normal(size=(WIDTH, WIDTH)) / WIDTH**0.5
+            nodes.append(helper.make_node("MatMul", [x, f"{x}w"], [f"{x}m"]))
+            nodes.append(helper.make_node("Tanh", [f"{x}m"], [f"{x}t"]))
+            x += "t"
+        return x
+
+    nodes.append(helper.make_node("ReduceMax", [dense("c", round(LAYERS * SLOWDOWN))], ["bias"], axes=[0]))
+    nodes.append(helper.make_node("Add", [dense("x", layers), "bias"], ["y"]))
+    x, y = (helper.make_tensor_value_info(name, TensorProto.FLOAT, ["rows", WIDTH]) for name in "xy")
+    weights = [numpy_helper.from_array(array.astype(np.float32), name) for name, array in constants.items()]
+    graph = helper.make_graph(nodes, "dense", [x], [y], weights)
+    model = helper.make_model(graph, ir_version=8, opset_imports=[helper.make_opsetid("", 17)])
+    path.write_bytes(model.SerializeToString())
+    return path
+
+
+def whole_models(scratch):
+    network = write_network(scratch / "dense.onnx", LAYERS)
+    deeper = write_network(scratch / "deeper.onnx", round(LAYERS * (1 + SLOWDOWN)))
+    usual = ["--shape", f"{ROWS},{WIDTH}"]
+    pairs = []
+    for arguments in ([RESNET], [network, *usual]):
+        stem = scratch / arguments[0].stem
+        plain = [profile(f"{stem}{i}", *arguments, is_busy=i % 3 == 2) for i in range(PLAIN_LOGS)]
+        pairs += [*itertools.pairwise(plain), *zip(plain, plain[2:], strict=False)][: PAIRS // 2]
+    flagged = sum(sinks.diff(*pair).verdict == "slower" for pair in pairs)
+    yield Result("diff: unchanged pairs flagged", flagged, 1, f"of {len(pairs)}; a quarter of the logs busy")
+
+    ways = {
+        "new operators": [deeper, *usual],
+        "all operators": [network, "--shape", f"{round(ROWS * (1 + SLOWDOWN))},{WIDTH}"],
+        "a setting": [network, *usual, "--onnx-option", "graph_optimization_level=none"],
+    }
+    misses, ratios = 0, {way: [] for way in ways}
+    for i, way, baseline in zip(range(PAIRS), itertools.cycle(ways), itertools.cycle(plain)):
+        result = sinks.diff(baseline, profile(scratch / f"slower{i}", *ways[way]))
+        misses += result.verdict != "slower"
+        ratios[way].append(result.runs["ratio"][0].as_py() / result.machine_ratio)
+    measured = ", ".join(f"{way} {np.median(found):.2f}" for way, found in ratios.items())
+    yield Result("diff: whole model 20% slower and missed", misses, 1, f"of {PAIRS}; {measured}")
+
+
+def single_operators(scratch):
+    plain = [record_apart(scratch / f"plain{i}") for i in range(PLAIN_LOGS // 2)]
+    operators = sinks.summarize(plain[0]).operators.to_pylist()
+    heavy = [row["index"] for row in operators if row["share"] >= MIN_SHARE]
+    misses = 0
+    for i, index, baseline in zip(range(PAIRS), itertools.cycle(heavy), itertools.cycle(plain)):
+        slowed = record_apart(scratch / f"slowed{i}", index)
+        misses += sinks.diff(baseline, slowed).regressions["index"].to_pylist()[:1] != [index]
+    yield Result("diff: 20% slower and not named first", misses, 1, f"of {PAIRS}; operators {heavy}")
+
+
 def run():
     with tempfile.TemporaryDirectory() as scratch:
-        plain = [record_apart(Path(scratch, f"plain{i}"), is_busy=i % 3 == 2) for i in range(PAIRS + 1)]
-        flagged = sum(bool(sinks.diff(*pair).regressions.num_rows) for pair in itertools.pairwise(plain))
-        yield Result("diff: unchanged pairs flagged", flagged, 1, f"of {PAIRS}; a third of the logs busy")
-
-        operators = sinks.summarize(plain[0]).operators.to_pylist()
-        heavy = [row["index"] for row in operators if row["share"] >= MIN_SHARE]
-        misses = 0
-        for i, index in zip(range(PAIRS), itertools.cycle(heavy)):
-            slowed = record_apart(Path(scratch, f"slowed{i}"), index)
-            misses += sinks.diff(plain[i], slowed).regressions["index"].to_pylist()[:1] != [index]
-        yield Result("diff: 20% slower and not named first", misses, 1, f"of {PAIRS}; operators {heavy}")
+        yield from whole_models(Path(scratch))
+        yield from single_operators(Path(scratch))

@@ -36,12 +36,15 @@ from runtime import Session
 from runtime.inputs import read_samples
 from sinks.yardstick import Yardstick
 
-_ROUNDS = 10
+_MIN_ROUNDS, _MAX_ROUNDS = 10, 50
+_RUNS_IN_SHORTEST_ROUND = 10
 _MAX_RUNS_PER_ROUND = 100
 _WARMUP_RUNS = 3
 _MIN_UNOBSERVED_RUNS = 5
 _YARDSTICK_READINGS = 3
 _MAX_SAMPLES_KEPT = 256
+_MIN_RUNS_FOR_A_DIFF = 20
+_SPAN_FOR_A_DIFF_NS = 1_500_000_000  # a shorter recording may fall wholly within one disturbance
 
 
 def profile(
@@ -92,8 +95,10 @@ def profile(
                     masks[0] ^ EventType.OPERATOR_INVOKE_EVENT | EventType.DELEGATE_OPERATOR_INVOKE_EVENT
                 )
             session.bus.counters.select(None if counters else ())
+            span_ns = _SPAN_FOR_A_DIFF_NS // len(masks) if out and runs >= _MIN_RUNS_FOR_A_DIFF else 0
             for mask in masks:
-                _record(session, signature, itertools.cycle(samples), runs, TracingObserver(log, mask=mask))
+                tracer = TracingObserver(log, mask=mask)
+                _record(session, signature, itertools.cycle(samples), runs, tracer, span_ns)
             session.bus.counters.select(())
         if error := log.statistics().error:
             raise error
@@ -135,25 +140,31 @@ def _record(
     samples: Iterator[Sequence[Any]],
     runs: int,
     tracer: TracingObserver,
+    span_ns: int = 0,
 ) -> None:
-    """Alternate unobserved runs, the yardstick and observed runs, so that all meet the same machine."""
+    """Alternate unobserved runs, the yardstick and observed runs, so that all meet the same machine.
 
-    def serve(count: int) -> int:
+    A quick model gets more unobserved runs, in more rounds, to fill about `span_ns`.
+    """
+
+    def serve(count: int, at_least_ns: int = 0) -> int:
         """Return how long the quickest of the runs took, in nanoseconds."""
-        durations_ns = []
-        for sample in itertools.islice(samples, count):
-            start_ns = perf_counter_ns()
+        durations_ns: list[int] = []
+        end_ns = perf_counter_ns() + at_least_ns
+        while len(durations_ns) < count or perf_counter_ns() < end_ns:
+            sample, start_ns = next(samples), perf_counter_ns()
             session.run(*sample, signature=signature)
             durations_ns.append(perf_counter_ns() - start_ns)
         return min(durations_ns)
 
-    serve(_WARMUP_RUNS)
+    run_ns = serve(_WARMUP_RUNS)
+    rounds = min(max(span_ns // run_ns // _RUNS_IN_SHORTEST_ROUND, _MIN_ROUNDS), _MAX_ROUNDS)
     switch, yardstick = _Switch(), Yardstick()
-    runs_per_round = min(math.ceil(runs / _ROUNDS), _MAX_RUNS_PER_ROUND)
+    runs_per_round = min(math.ceil(runs / rounds), _MAX_RUNS_PER_ROUND)
     with session.attach(tracer, sample=switch) as tap, progress_bar("Profiling", runs) as advance:
         while tap.active and tap.runs < runs:
             count = min(runs_per_round, runs - tap.runs)
-            run_ns = serve(max(count // 2, _MIN_UNOBSERVED_RUNS))
+            run_ns = serve(max(count // 2, _MIN_UNOBSERVED_RUNS), span_ns * count // runs)
             for _ in range(_YARDSTICK_READINGS):
                 yardstick.measure(session.bus, run_ns)
             with session.attach(BufferedProfiler(1, mask=tracer.mask)):  # warms the plan up, off the record

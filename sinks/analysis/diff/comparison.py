@@ -33,7 +33,6 @@ from sinks.arrow.reader import Logs
 _log = logging.getLogger("optap")
 
 _SIGNIFICANCE = 0.01
-_PLENTY_OF_RUNS = 100
 _SUSPICIOUS_LIMIT = 5
 _WORST_FIRST = SLOWER, UNKNOWN, FASTER, UNCHANGED
 
@@ -145,8 +144,7 @@ class _Comparison:
             is_same = twin.hash == model.hash and not settings
             self._add_plan(twin, old.samples[kind], model, new.samples[kind], kind, whole, is_same=is_same)
         verdict = whole.verdict if self._max_ratio is None else whole.against(self._max_ratio)
-        is_thin = is_short_of_runs and self._max_ratio is None and min(whole.counts) < _PLENTY_OF_RUNS
-        if is_thin and verdict == UNCHANGED:
+        if is_short_of_runs and self._max_ratio is None and verdict == UNCHANGED:
             verdict = UNKNOWN
         machine_ratio = None if whole.machine is None else math.exp(whole.machine)
         values = model.number, model.name, *whole.medians_ns, whole.ratio, *whole.interval, machine_ratio

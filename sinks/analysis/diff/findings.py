@@ -65,7 +65,7 @@ def caveats(
 ) -> Iterator[str]:
     """Yield notes on what else differs between the two recordings of a model."""
     if twin.hash != model.hash and twin.name == model.name:
-        yield f"The model {model.name} changed."
+        yield f"The content of {model.name} changed."
     elif twin.hash != model.hash:
         yield f"The model changed from {twin.name} to {model.name}."
     for name, (before, after) in settings.items():

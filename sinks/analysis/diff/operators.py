@@ -14,6 +14,7 @@ from sinks.arrow.catalog import Row
 
 _MIN_TICKS = 2
 _SMALL_SHARE = 0.045
+_SHARE_PER_UNEVENNESS = 0.1
 _USUAL_DRIFT = math.log(1.3)
 
 _TEXT, _INT, _REAL = pa.string(), pa.int64(), pa.float64()
@@ -60,12 +61,15 @@ def matched_rows(
     # A process's memory layout alone can move a small operator by half.
     is_small = per_run_ns < _SMALL_SHARE * per_run_ns.sum()
     ticks_ns = np.maximum(old.ticks_ns([*pairs.values()]), new.ticks_ns([*pairs]))
+    # With no known cause for a change, it has to exceed what the machine does to one kind of work alone.
+    slack = whole.unevenness if is_same_work else 0
+    needed_ns = (min_share * np.where(is_small, 2, 1) + _SHARE_PER_UNEVENNESS * slack) * per_run_ns.sum()
     is_meaningful = (
         has_enough
         & (old_median_ns * np.abs(np.expm1(shifts.typical)) >= _MIN_TICKS * ticks_ns)
-        & (np.minimum(np.abs(shifts.typical), direction * shifts.quiet) >= min_shift)
+        & (np.minimum(np.abs(shifts.typical), direction * shifts.quiet) >= max(min_shift, slack))
         & (is_vouched_for | (direction * (shifts.raw - machine) >= min_shift))
-        & (np.abs(lost_ns) >= min_share * np.where(is_small, 2, 1) * per_run_ns.sum())
+        & (np.abs(lost_ns) >= needed_ns)
     )
     raw_change_ns = new_median_ns * new_calls.mean(axis=0) - per_run_ns
     return [

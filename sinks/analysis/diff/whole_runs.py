@@ -24,7 +24,7 @@ _QUANTILES = np.array([0.1, 0.25, 0.5])
 _Z_95 = 1.96
 _PYTHON_PER_RUN_NS = 20_000
 _TRUSTED_MACHINE_CHANGE = math.log(1.25)
-_USUAL_UNSTEADINESS = math.log(1.15)
+_USUAL_UNSTEADINESS = math.log(1.1)
 _COSTLY_PLANS = "stepwise", "tapped", "profiling"
 
 
@@ -35,10 +35,12 @@ class WholeRuns:
     kinds: tuple[Kind, Kind]
     counts: tuple[int, int]
     medians_ns: tuple[int, int]
-    sampling_error: float
-    """Half the width of the 95% interval of the change in the median."""
+    interval: tuple[float, float]
+    """The 95% interval of the ratio of the medians."""
     machine: float | None
     """The yardstick's change, if both logs have one."""
+    unevenness: float
+    """How far the changes of the yardstick's parts lie apart. Operators follow the machine as unevenly."""
     own: float
     """The change that is left once the machine's is taken out."""
     verdict: str
@@ -46,10 +48,6 @@ class WholeRuns:
     @property
     def ratio(self) -> float:
         return self.medians_ns[1] / self.medians_ns[0]
-
-    @property
-    def interval(self) -> tuple[float, float]:
-        return self.ratio / math.exp(self.sampling_error), self.ratio * math.exp(self.sampling_error)
 
     def against(self, max_ratio: float) -> str:
         """Return the verdict of a limit on the ratio as measured, whatever the machine did."""
@@ -64,16 +62,17 @@ class WholeRuns:
 def compare_runs(old: ModelRuns, new: ModelRuns, min_shift: float, *, uses_yardstick: bool) -> WholeRuns:
     kinds = _most_alike(old, new)
     counts = old.count(kinds[0]), new.count(kinds[1])
-    before, before_error = _log_quantiles(old.latencies_ns[kinds[0]])
-    after, after_error = _log_quantiles(new.latencies_ns[kinds[1]])
-    raw, errors = after - before, np.hypot(before_error, after_error)
-    machine, doubt = None, 0.0
+    before, before_below, before_above = _log_quantiles(old.latencies_ns[kinds[0]])
+    after, after_below, after_above = _log_quantiles(new.latencies_ns[kinds[1]])
+    raw = after - before
+    below, above = np.hypot(before_above, after_below), np.hypot(before_below, after_above)
+    machine, doubt, unevenness = None, 0.0, 0.0
     if uses_yardstick and old.yardstick_ns and new.yardstick_ns:
-        machine, doubt = _machine_change(old, new, math.exp(before[-1]))
+        machine, doubt, unevenness = _machine_change(old, new, math.exp(before[-1]))
     own = raw if machine is None else raw - machine
-    doubt += float(np.median(errors))
     typical = float(np.median(own))
     direction = math.copysign(1, typical)
+    doubt += float(np.median(below if typical >= min_shift else above))
     if bias := _cost_of_observing(kinds[1]) - _cost_of_observing(kinds[0]):
         is_against_bias = bias * direction < 0 and abs(typical) >= min_shift
         doubt += 0 if is_against_bias else _PLAIN_CHANGE
@@ -89,8 +88,9 @@ def compare_runs(old: ModelRuns, new: ModelRuns, min_shift: float, *, uses_yards
         kinds,
         counts,
         (round(math.exp(before[-1])), round(math.exp(after[-1]))),
-        float(errors[-1]),
+        (math.exp(raw[-1] - below[-1]), math.exp(raw[-1] + above[-1])),
         None if machine is None else float(np.median(machine)),
+        unevenness,
         typical,
         (SLOWER if typical > 0 else FASTER) if is_changed else UNCHANGED if is_unchanged else UNKNOWN,
     )
@@ -118,18 +118,18 @@ def _cost_of_observing(kind: Kind) -> int:
     return kind.plan.startswith(_COSTLY_PLANS) + kind.is_cold
 
 
-def _log_quantiles(counts: Counter[int]) -> tuple[Numbers, Numbers]:
-    """Return the logarithm of each quantile, and half the width of its 95% interval."""
+def _log_quantiles(counts: Counter[int]) -> tuple[Numbers, Numbers, Numbers]:
+    """Return the logarithm of each quantile, and how far its 95% interval reaches below and above it."""
     times_ns = sorted(counts)
     reached = np.cumsum([counts[time_ns] for time_ns in times_ns])
     spread = _Z_95 * np.sqrt(_QUANTILES * (1 - _QUANTILES) / reached[-1])
     ranks = np.clip([_QUANTILES - spread, _QUANTILES, _QUANTILES + spread], 0, 1) * reached[-1]
     low, middle, high = np.log(np.maximum(times_ns, 1))[np.searchsorted(reached, ranks)]
-    return middle, (high - low) / 2
+    return middle, middle - low, high - middle
 
 
-def _machine_change(old: ModelRuns, new: ModelRuns, run_ns: float) -> tuple[Numbers, float]:
-    """Return the yardstick's change at each quantile, and how far the model's may differ from it."""
+def _machine_change(old: ModelRuns, new: ModelRuns, run_ns: float) -> tuple[Numbers, float, float]:
+    """Return the yardstick's change at each quantile, how far a model's may differ, and its unevenness."""
     python = 0.1 + 0.3 * min(1, _PYTHON_PER_RUN_NS / run_ns)  # a short run is largely the call to it
     weights = {ARITHMETIC: (1 - python) / 2, MEMORY: (1 - python) / 2, PYTHON: python}
     before, after = (
@@ -138,7 +138,7 @@ def _machine_change(old: ModelRuns, new: ModelRuns, run_ns: float) -> tuple[Numb
     )
     change = np.average(after - before, axis=0, weights=list(weights.values()))
     # No model follows the yardstick exactly, least of all through a large or unsteady disturbance.
-    size = float(np.abs(change).max())
-    unsteadiness = max(np.ptp(side[:2], axis=1).max() for side in (before, after))
+    size = float(np.median(np.abs(change)))
+    unsteadiness = max((side[:2, 1] - side[:2, 0]).max() for side in (before, after))
     doubt = 0.3 * size + max(0, size - _TRUSTED_MACHINE_CHANGE) + max(0, unsteadiness - _USUAL_UNSTEADINESS)
-    return change, doubt
+    return change, doubt, float(np.ptp(after - before, axis=0).max()) + doubt
