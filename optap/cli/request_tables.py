@@ -16,12 +16,14 @@ _WIDE_COLUMNS = 100
 def print_slowest(console: Console, requests: Sequence[Row], sections: Sequence[Row]) -> None:
     names = {section["model"]: section["name"] for section in sections if section["model"] is not None}
     console.print()
-    say_wrapped(console, "Slowest requests (µs; times of day in UTC)", "bold")
+    say_wrapped(console, "Slowest requests (times of day in UTC)", "bold")
     for rank, row in enumerate(requests, 1):
         run = f"run {row['run']}" + (f" of {names[row['model']]}" if row["model"] in names else "")
         state = " (failed)" if row["failed"] else " (cold)" * row["cold"]
         began = row["time"][:23].replace("T", " ")
-        say_wrapped(console, f"{rank}. {microseconds(row['duration_ns'])}: {run}{state} at {began}", "bold")
+        say_wrapped(
+            console, f"{rank}. {microseconds(row['duration_ns'])} µs: {run}{state} at {began}", "bold"
+        )
         facts = [f"pid {row['pid']} on {row['host']}"] if row["host"] is not None else []
         facts += [f"inputs {Shapes.of(row['input_shapes']).text}"] if row["input_shapes"] else []
         facts += [f"{name}={value}" for name, value in row["attributes"]]

@@ -46,7 +46,9 @@ def _matches(value: object, wanted: str) -> bool:
     if value is None:
         return False
     if isinstance(value, Shapes):
-        return wanted.lower() in (value.text, *(part.split()[0] for part in value.text.split(", ")))
+        shapes = {part.split()[0] for part in value.text.strip("()").split(", ")}
+        asked = wanted.lower().replace("[", "").replace("]", "")
+        return asked == value.text or asked.replace(" ", "").replace(",", "x") in shapes
     if attribute_text(value) == (wanted.lower() if value in ("true", "false") else wanted):
         return True
     if isinstance(value, int | float):

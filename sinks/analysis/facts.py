@@ -32,7 +32,7 @@ class Shapes(NamedTuple):
 
     elements: int
     text: str
-    """Such as "1x128, 1x4", or "1x128 (3 inputs)" for several alike."""
+    """Such as "(1x128, 1x4)", or "1x128 (3 inputs)" for several alike."""
 
     @classmethod
     def of(cls, shapes: list[list[int]]) -> Shapes:
@@ -40,7 +40,8 @@ class Shapes(NamedTuple):
         distinct = [
             text + f" ({texts.count(text)} inputs)" * (texts.count(text) > 1) for text in dict.fromkeys(texts)
         ]
-        return cls(sum(abs(math.prod(shape)) for shape in shapes), ", ".join(distinct))
+        text = f"({', '.join(distinct)})" if len(distinct) > 1 else "".join(distinct)
+        return cls(sum(abs(math.prod(shape)) for shape in shapes), text)
 
 
 def size_class(elements: Any) -> Any:

@@ -18,6 +18,7 @@ _NOTABLE_SHARE = 0.25
 _SLOW_RATIO = 1.15
 _LARGER_RATIO = 1.15
 _SHOWN_OPERATORS = 3
+_MORE_CALLS_RATIO = 1.5
 _MORE_WORK_RATIO = 3
 _MORE_WORK_SHARE = 0.2
 
@@ -88,7 +89,13 @@ class Explanation:
         is_much = more_ns >= _MORE_WORK_SHARE * self._beyond(lambda peer: peer.clocked_ns)
         return is_much and more_ns + usual_ns >= _MORE_WORK_RATIO * usual_ns > 0
 
+    def _makes_more_calls(self) -> bool:
+        """As a longer text does, if a model is called for each of its tokens."""
+        return self._request.calls >= _MORE_CALLS_RATIO * _median(self._usual, lambda peer: peer.calls) > 0
+
     def _time_for_input_ns(self, alike: Sequence[Request]) -> int:
+        if self._makes_more_calls():
+            return max(0, self._request.calls_ns - _median(self._usual, lambda peer: peer.calls_ns))
         usual_elements = _median(self._usual, lambda peer: peer.elements)
         if not (self.usual_ns and 0 < usual_elements * _LARGER_RATIO < self._request.elements):
             return 0
@@ -130,10 +137,9 @@ class Explanation:
         request = self._request
         usual = sorted(self._usual, key=lambda peer: peer.elements)[(len(self._usual) - 1) // 2]
         cost = f"which adds about {duration(self._input_ns)}"
-        if request.calls > usual.calls:
-            return (
-                f"A larger input: {request.calls:,} calls of a model, not the usual {usual.calls:,}, {cost}."
-            )
+        usual_calls = _median(self._usual, lambda peer: peer.calls)
+        if self._makes_more_calls() or (request.calls > usual_calls and request.shapes == usual.shapes):
+            return f"A larger input: {request.calls:,} model calls, not the usual {usual_calls:,}, {cost}."
         size = times(request.elements / usual.elements)
         return f"A larger input: {request.shapes} is {size} the size of the usual {usual.shapes}, {cost}."
 

@@ -13,6 +13,8 @@ from sinks.layer_names import NO_LAYER
 _MAX_MODELS = 3
 _LONG_TAIL = 2
 _RUNS_FOR_A_TAIL = 20
+_RUNS_FOR_A_MEDIAN = 5
+_FAR_SLOWER = 3
 _NOTABLE_RATIO = 1.25
 _NOTABLE_SHARE = 0.1
 _MOST_OF_A_MODEL = 0.7
@@ -122,8 +124,18 @@ def _time(own: Mapping[str, list[Row]]) -> Iterator[str]:
 
 def _groups(sections: Sequence[Row]) -> Iterator[str]:
     """Compare the groups by their medians or, if those are alike, by their slow runs."""
-    warm = [section for section in sections if section["warm_runs"]]
-    subject, compared = _subject(sections[0]), warm if len(warm) > 1 else sections
+    usual_ns = max(sections, key=lambda section: section["count"])["median_ns"]
+    # A few runs differ by chance, so a small group counts only if it is far slower than the largest.
+    warm = [
+        section
+        for section in sections
+        if section["warm_runs"] >= _RUNS_FOR_A_MEDIAN or section["median_ns"] >= _FAR_SLOWER * usual_ns
+        if section["warm_runs"]
+    ]
+    if len(warm) < 2:
+        yield f"Runs of {_subject(sections[0])} fall into {len(sections):,} groups, too small to compare."
+        return
+    subject, compared = _subject(sections[0]), warm
     for column, name in (("median_ns", "the median"), ("p95_ns", "p95")):
         quick, *_, slow = sorted(compared, key=lambda section: section[column])
         if (ratio := slow[column] / max(1, quick[column])) >= _NOTABLE_RATIO:
@@ -135,7 +147,7 @@ def _groups(sections: Sequence[Row]) -> Iterator[str]:
         compared = [section for section in compared if section["count"] >= _RUNS_FOR_A_TAIL]
         if len(compared) < 2:
             break
-    yield f"Runs of {subject} take about as long in all {len(sections):,} groups."
+    yield f"Runs of {subject} take about as long in each of {len(warm):,} groups."
 
 
 def _slowest(rows: Sequence[Row]) -> Iterator[str]:

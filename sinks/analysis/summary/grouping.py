@@ -41,6 +41,7 @@ class Census:
 
     def add(self, events: PlacedEvents) -> None:
         batch, invokes = events.batch, np.flatnonzero(events.is_invoke)
+        request = request_numbers(batch)
         self.runs += len(invokes)
         if len(self.attribute_names) < _MAX_COUNTED_VALUES:
             self.attribute_names.update(*attributes_at(batch, invokes)[1])
@@ -48,7 +49,8 @@ class Census:
             for model, rows in _by_model(events, invokes, name, self._models):
                 index, values = values_at(batch, rows, name)
                 counts = self.counts[name, model]
-                for value, count in zip(values, np.bincount(index).tolist(), strict=True):
+                once = np.unique(request[rows] * len(values) + index) % len(values)  # for each request
+                for value, count in zip(values, np.bincount(once).tolist(), strict=True):
                     if value is not None:
                         counts[value] += count
 

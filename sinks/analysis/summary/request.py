@@ -25,7 +25,7 @@ class Request:
         longest = max(calls, key=lambda event: event["duration_ns"])
         self.model, self.plan = models.of(self.source, longest["model"]), longest["plan"]
         """Those of the call that took the longest."""
-        self.calls = len(calls)
+        self.calls, self.calls_ns = len(calls), sum(event["duration_ns"] for event in calls)
         self.start_ns: int = invokes[0]["start_ns"]
         self.is_cold = any(event["cold"] for event in invokes)
         self.is_failed = any(event["status"] for event in invokes)

@@ -82,6 +82,25 @@ def test_a_cause_planted_in_a_real_run_is_mentioned(cause):
     assert row["pid"] and row["cpu_ns"] and row["input_shapes"][0][1] == causes.WIDTH
 
 
+def test_a_request_with_many_more_calls_had_a_larger_input(tmp_path):
+    x = models.noise(1, 4)
+    with ArrowSink(tmp_path) as log, Session(models.chain("NEG")) as session:
+        session.attach(TracingObserver(log))
+        for calls in [2] * 9 + [200]:
+            with session.bus.run():
+                for _ in range(calls):
+                    session.run(x)
+    rows = summarize(tmp_path, slowest=99).slowest.to_pylist()
+    assert len(rows) == 10
+    assert "200 model calls, not the usual 2" in next(row["cause"] for row in rows if row["run"] == 9)
+
+
+def test_findings_name_the_slow_group_but_not_one_of_a_few_runs(tmp_path):
+    requests = [{"tier": "a"}] * 20 + [{"tier": "b", "ops": (8, 8)}] * 9 + [{"tier": "c", "ops": (9, 9)}]
+    (finding,) = summarize(write(tmp_path, requests), by="tier").findings
+    assert "slowest with tier=b: 16.0 ms at the median, 2.0 times as long as with tier=a" in finding
+
+
 def groups(log, by, **selection):
     sections = summarize(log, by=by, select=Selection(**selection)).sections.to_pylist()
     return {row["group"]: row["warm_runs"] for row in sections if row["model"] == 0}
@@ -128,6 +147,7 @@ def test_a_mix_of_shapes_is_noted_and_can_be_split(served, optap):
         ({"paid": True}, 5),
         ({"number": [3, 4], "shape": "2x4"}, 2),
         ("shape=64x4", 2),
+        ("shape=[64, 4]", 2),
     ],
 )
 def test_where(served, where, runs):
