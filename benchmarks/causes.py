@@ -112,6 +112,7 @@ def summary_seconds(distinct, by):
 
 def run(trials=TRIALS, distinct=5_000):
     with Session(model()) as session:
+        trial(session, "", seed=0)  # it takes the session's cold run, which would be slower than any cause
         for cause in EXPECTED:
             named = sum(is_named(trial(session, cause, seed)[0], cause) for seed in range(trials))
             yield Result(f"named first, of {trials}: {cause}", named, trials - 1, is_floor=True)

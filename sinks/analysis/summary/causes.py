@@ -18,6 +18,8 @@ _NOTABLE_SHARE = 0.25
 _SLOW_RATIO = 1.15
 _LARGER_RATIO = 1.15
 _SHOWN_OPERATORS = 3
+_GIANT_RATIO = 4
+_ORDINARY_SPREAD = 2
 _MORE_CALLS_RATIO = 1.5
 _MORE_WORK_RATIO = 3
 _MORE_WORK_SHARE = 0.2
@@ -46,7 +48,7 @@ class Explanation:
         }
         self._excess_ns = request.duration_ns - (self.usual_ns or 0)
         self._input_ns = self._time_for_input_ns(alike)
-        if not alike and self._input_ns >= _MAIN_SHARE * self._excess_ns > 0:
+        if self._makes_more_calls() or (not alike and self._input_ns >= _MAIN_SHARE * self._excess_ns > 0):
             # Its operators had more to do than any that they could be held against.
             self.operators_ns, self._lost_ns["operators"] = Counter(), 0
         self.kind, self.sentence = self._conclusion()
@@ -54,7 +56,9 @@ class Explanation:
     def _conclusion(self) -> tuple[str, str]:
         own_ns = self._excess_ns - self._input_ns
         own = self._own_cause(own_ns)
-        if self._input_ns and self._input_ns >= own_ns:
+        # Requests with far larger inputs also vary far more, and their operators are where that shows.
+        is_spread = own in ("operators", "unknown") and self._is_ordinary_for_a_giant()
+        if self._input_ns and (self._input_ns >= own_ns or is_spread):
             is_notable = own != "unknown" and own_ns >= _NOTABLE_SHARE * self._excess_ns
             return "input", self._input() + (_also(self._describe(own)) if is_notable else "")
         if self.usual_ns and self._request.duration_ns < _SLOW_RATIO * self.usual_ns:
@@ -88,6 +92,13 @@ class Explanation:
         usual_ns = (self._request.cpu_ns or 0) - more_ns
         is_much = more_ns >= _MORE_WORK_SHARE * self._beyond(lambda peer: peer.clocked_ns)
         return is_much and more_ns + usual_ns >= _MORE_WORK_RATIO * usual_ns > 0
+
+    def _is_ordinary_for_a_giant(self) -> bool:
+        request, usual_elements = self._request, _median(self._usual, lambda peer: peer.elements)
+        alike_ns = (self.usual_ns or 0) + self._input_ns
+        is_giant = request.elements >= _GIANT_RATIO * usual_elements
+        is_notable = self._input_ns >= _NOTABLE_SHARE * self._excess_ns
+        return is_giant and is_notable and request.duration_ns <= _ORDINARY_SPREAD * alike_ns
 
     def _makes_more_calls(self) -> bool:
         """As a longer text does, if a model is called for each of its tokens."""

@@ -85,7 +85,7 @@ class Census:
                 yield f"The runs have {name} {_listed([_text(value) for value, _ in counts.most_common()])}."
             else:
                 guess = self._guess(name, [SHAPE])
-                yield f"No run has {name!r}{guess}; of attributes, {self._listed_names()}."
+                yield f"No run has the attribute {name!r}{guess}; {self._listed_names()}."
 
     def _guess(self, name: str, others: Collection[str]) -> str:
         known = {known.lower(): known for known in (*others, *sorted(self.attribute_names)) if known != name}

@@ -159,6 +159,6 @@ def test_dask_gives_the_same_result_and_the_same_warning(log):
     ) as cluster:
         for scheduler in (None, cluster.scheduler_address):
             with pytest.warns(UserWarning, match="junk.arrow"):
-                results.append(summarize(log, slowest=3, scheduler=scheduler))
+                results.append(summarize(log, by=["shape"], slowest=3, scheduler=scheduler))
     assert results[0] == results[1]
     assert results[0].runs == 20

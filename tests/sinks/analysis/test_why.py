@@ -50,6 +50,7 @@ LARGE = {"rows": 256, "ops": (100, 100)}
     [
         ({}, [LARGE] * 3, "input", "256x4 is 32 times the size of the usual 8x4"),
         ({}, [LARGE], "input", "256x4"),
+        ({}, [{"rows": 256, "ops": (ms, ms)} for ms in (7, 7, 12)], "input", "256x4"),
         ({}, [LARGE | {"cpu": 70}], "input", "256x4"),  # on a busy machine
         ({}, [LARGE] * 3 + [{"rows": 256, "ops": (100, 900)}], "operators", "OP1 #1 (+800 ms)"),
         ({}, [{"rows": 12, "ops": (4, 90)}], "operators", "OP1 #1"),
@@ -163,8 +164,12 @@ def test_a_wrong_name_or_value_gets_help(served, tmp_path):
     assert 'Tenant e"u}, us' in summarize(served, select=Selection(where="Tenant=asia")).notes[-1]
 
 
-def test_the_commands_take_where(served, optap):
+def test_the_commands_take_where(served, optap, tmp_path):
     text = optap("summary", served, "--where", "number=9", "--slowest", 3, "--json").stdout
     (row,) = json.loads(text)["slowest"]
     assert (row["attributes"]["number"], row["input_shapes"]) == ("9", [[64, 4]])
     assert "Wrote 4 events" in optap("export", served, "--where", "number=9", "--out", "e.csv").stdout
+    pytest.importorskip("jinja2")
+    optap("report", served, "--where", "shape=2x4", "--out", "r.html")
+    page = (tmp_path / "r.html").read_text(encoding="utf-8")
+    assert "2x4" in page and "64x4" not in page
