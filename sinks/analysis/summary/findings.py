@@ -94,7 +94,8 @@ def _tail(section: Row, sizes: Sequence[Row], is_explained: bool) -> Iterator[st
             f"{times(ratio)} as long as the median."
         )
     elif section["count"] >= _RUNS_FOR_A_TAIL and section["p99_ns"] >= slow_ns > 0 and not is_explained:
-        yield f"p99 is {times(section['p99_ns'] / section['median_ns'])} the median; `--slowest 5` says why."
+        ratio = section["p99_ns"] / max(1, section["median_ns"])
+        yield f"p99 is {times(ratio)} the median; `optap summary --slowest 5` says why."
 
 
 def _time(own: Mapping[str, list[Row]]) -> Iterator[str]:
