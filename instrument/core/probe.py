@@ -205,6 +205,9 @@ class Probe(Frame):
                 self._outset, thread, run.start_ns, end_ns, self.input_shapes
             )
             deliver_spans(self.audience.spans, Spans(self, None, steps, times_ns, (), thread, facts))
+        for subscription in run.asked if is_first and len(run.asked) > len(run.weights) else ():
+            if subscription not in run.weights:
+                subscription.count_slowed(self.model, end_ns - run.start_ns, False)
         run.ended = True
         run.end(end_ns, self)
 

@@ -151,8 +151,10 @@ class Part(Place):
             self.pending, invoke, self._invoke = None, self._invoke, None
             if invoke:
                 self.end(invoke, end_ns, status, 0, int(status))
-        # Those who skipped the run count its latency as unobserved, unless it collected costly events.
-        is_ordinary = self.serves and not self.audience.wants & COSTLY_TYPES and status != Status.CANCELLED
-        for subscription in run.routing.listeners(self.publisher) if is_ordinary and self._start_ns else ():
+        # Those who skipped the run count its latency as unobserved or, with costly events, as slowed.
+        is_request = self.serves and status != Status.CANCELLED
+        for subscription in run.routing.listeners(self.publisher) if is_request and self._start_ns else ():
             if subscription not in run.weights:
-                subscription.count_unobserved(self.model, end_ns - self._start_ns, bool(status))
+                is_slowed = self.audience.wants & COSTLY_TYPES
+                count = subscription.count_slowed if is_slowed else subscription.count_unobserved
+                count(self.model, end_ns - self._start_ns, bool(status))

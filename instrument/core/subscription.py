@@ -7,7 +7,7 @@ import threading
 import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import StrEnum
 from itertools import repeat
 from typing import Any, Self
@@ -54,6 +54,8 @@ class LatencyRecord:
     """How many more runs raised an error. Their durations are not kept."""
     felt_ns: Sequence[tuple[str, int]] = ()
     """For a sample of the runs that the observer did see: the plan, and how long the caller waited in all."""
+    slowed_counts: Mapping[int, int] = field(default_factory=dict)
+    """Like `counts`, for the runs that another observer slowed down, and that `counts` leaves out."""
 
 
 class _CountsByModel(dict[ModelInfo | None, dict[int, int]]):
@@ -145,7 +147,9 @@ class Subscription:
                 self._unobserved.pop(model, {}),
                 [(plan, ns) for of, plan, ns in felt if of is model],
             )
-            records.append(LatencyRecord(self.bus.source, model, (), counts, counts.pop(_FAILED, 0), own))
+            failed_runs = counts.pop(_FAILED, 0)
+            slowed = {_FAILED - 1 - key: counts.pop(key) for key in list(counts) if key < _FAILED}
+            records.append(LatencyRecord(self.bus.source, model, (), counts, failed_runs, own, slowed))
         return records
 
     def __enter__(self) -> Self:
@@ -269,6 +273,11 @@ class Subscription:
         if (shift := duration_ns.bit_length() - _SIGNIFICANT_BITS) > 0:
             duration_ns = (duration_ns >> shift << 1 | 1) << shift - 1
         self._unobserved[model][_FAILED if failed else duration_ns] += 1
+
+    def count_slowed(self, model: ModelInfo | None, duration_ns: int, failed: bool) -> None:
+        """Count a run that the observer did not see and another slowed down, under a key below `_FAILED`."""
+        shift = max(0, duration_ns.bit_length() - _SIGNIFICANT_BITS)
+        self._unobserved[model][_FAILED if failed else _FAILED - 1 - (duration_ns >> shift << shift)] += 1
 
     def report_cost(self, observed: bool, duration_ns: int) -> None:
         """Tell the sampler how long a run took that it was asked about."""

@@ -82,7 +82,9 @@ class Tally(Batch):
     def _add_unobserved(self, record: LatencyRecord) -> None:
         model = _labels_of(record.model)
         self.add(metrics.ERRORS, model, record.failed_runs)
-        for duration_ns, runs in chain(list(record.counts.items()), ((ns, 1) for ns in record.durations_ns)):
+        for duration_ns, runs in chain(
+            list(record.counts.items()), record.slowed_counts.items(), ((ns, 1) for ns in record.durations_ns)
+        ):
             self._add_runs(model, duration_ns, runs)
 
     def _add_runs(self, model: _Model, duration_ns: int, runs: int) -> None:

@@ -213,3 +213,17 @@ def test_a_wrong_registry_or_folder_is_refused(registry, monkeypatch, tmp_path):
     monkeypatch.setenv("PROMETHEUS_MULTIPROC_DIR", str(tmp_path / "missing"))
     with pytest.raises(optap.UsageError, match="PROMETHEUS_MULTIPROC_DIR"):
         optap.PrometheusSink(registry)
+
+
+def test_runs_that_only_another_observer_takes_are_counted(registry):
+    model = Scripted(*NETWORK)
+    with optap.PrometheusSink(registry) as sink:
+        model.bus.attach(optap.TracingObserver(sink), sample=optap.Every(10))
+        model.bus.attach(optap.BufferedProfiler(1000), sample=optap.Every(3))
+        model.run(60)
+        model.run(9, failed=True)
+        with model.bus.run():
+            model.run(1)
+    text = scrape(registry)
+    assert by(text, "optap_run_duration_seconds_count", "model") == {"scripted": 61, "(none)": 1}
+    assert total(text, "optap_run_errors_total") == 9
