@@ -28,6 +28,7 @@ _HEADLINES = {
     "slower": "Slower.",
     "faster": "Faster. No regression.",
     "unchanged": "No regression.",
+    "allowed": "Within the limit.",
     "unknown": "Cannot tell.",
 }
 

@@ -11,13 +11,13 @@ import pyarrow as pa
 
 from instrument import UsageError
 from sinks.analysis.diff.findings import about_operators, about_runs, caveats
-from sinks.analysis.diff.matching import match_models, match_operators
+from sinks.analysis.diff.matching import match_kinds, match_models, match_operators
 from sinks.analysis.diff.operators import MATCHED, UNMATCHED, matched_rows, unmatched_rows
 from sinks.analysis.diff.reservoir import Kind, ModelRuns, Sample, read_runs
 from sinks.analysis.diff.shifts import holm
 from sinks.analysis.diff.whole_runs import (
+    ALLOWED,
     FASTER,
-    MIN_RUNS,
     SLOWER,
     UNCHANGED,
     UNKNOWN,
@@ -34,7 +34,7 @@ _log = logging.getLogger("optap")
 
 _SIGNIFICANCE = 0.01
 _SUSPICIOUS_LIMIT = 5
-_WORST_FIRST = SLOWER, UNKNOWN, FASTER, UNCHANGED
+_WORST_FIRST = SLOWER, UNKNOWN, FASTER, UNCHANGED, ALLOWED
 
 _TEXT, _INT, _REAL = pa.string(), pa.int64(), pa.float64()
 _RUNS = pa.schema(
@@ -65,7 +65,10 @@ class Diff(Result):
     findings: tuple[str, ...] = ()
     """The answer in sentences, whole runs first."""
     verdict: str = UNKNOWN
-    """One of "slower", "unknown", "faster" and "unchanged": the first that holds for any model."""
+    """One of "slower", "unknown", "faster" and "unchanged": the first that holds for any model.
+
+    With `max_slowdown` it is "slower", "unknown" or "allowed".
+    """
 
 
 def diff(
@@ -138,13 +141,13 @@ class _Comparison:
         # An engine's idle threads spin, which slows the yardstick and would excuse the model.
         has_same_threads = not any("threads" in name for name in settings)
         whole = compare_runs(old, new, self._min_shift, uses_yardstick=has_same_threads)
-        kinds, is_short_of_runs = self._comparable_kinds(model, old, new)
+        kinds, is_short_of_runs = match_kinds(model, old, new, self.notes)
         self.notes += caveats(twin, old, model, new, whole, settings)
         for kind in kinds:
             is_same = twin.hash == model.hash and not settings
             self._add_plan(twin, old.samples[kind], model, new.samples[kind], kind, whole, is_same=is_same)
         verdict = whole.verdict if self._max_ratio is None else whole.against(self._max_ratio)
-        if is_short_of_runs and self._max_ratio is None and verdict == UNCHANGED:
+        if is_short_of_runs and verdict == UNCHANGED:
             verdict = UNKNOWN
         machine_ratio = None if whole.machine is None else math.exp(whole.machine)
         values = model.number, model.name, *whole.medians_ns, whole.ratio, *whole.interval, machine_ratio
@@ -177,39 +180,6 @@ class _Comparison:
             findings=(*findings, *about_operators(changed, self._unmatched, len(rows))),
             verdict=SLOWER if regressions and self._max_ratio is None else verdicts[0],
         )
-
-    def _comparable_kinds(
-        self, model: ModelIdentity, old: ModelRuns, new: ModelRuns
-    ) -> tuple[list[Kind], bool]:
-        """Return the kinds of run whose operators can be compared, and whether more runs would give any."""
-        old_plans, new_plans = ({kind.plan for kind in side.samples} for side in (old, new))
-        if old_plans != new_plans:
-            listed = [
-                ", ".join(sorted(p or "unnamed" for p in plans)) or "none" for plans in (old_plans, new_plans)
-            ]
-            self.notes.append(
-                f"The plans that timed the operators of {model.name} differ: {listed[0]} before, "
-                f"{listed[1]} after. The operators of one plan are never compared with those of another."
-            )
-        kinds = []
-        for plan in sorted(old_plans & new_plans):
-            warm, cold = (
-                [side.samples.get(Kind(plan, is_cold), Sample()).offered_runs for side in (old, new)]
-                for is_cold in (False, True)
-            )
-            title = f"{model.name} ({plan} plan)" if plan else model.name
-            if min(warm) >= MIN_RUNS:
-                kinds.append(Kind(plan))
-            elif min(cold) >= MIN_RUNS:
-                kinds.append(Kind(plan, is_cold=True))
-                self.notes.append(f"{title} has too few warm runs, so cold runs are compared with cold.")
-            else:
-                caveat = " Cold runs are never compared with warm ones." if max(cold) >= MIN_RUNS else ""
-                self.notes.append(
-                    f"Too few runs to tell for the operators of {title}: {warm[0]:,} warm runs before and "
-                    f"{warm[1]:,} after, and each side needs {MIN_RUNS}.{caveat}"
-                )
-        return kinds, bool(old_plans & new_plans) and not kinds
 
     def _add_plan(
         self,

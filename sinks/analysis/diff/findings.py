@@ -12,12 +12,17 @@ from sinks.arrow.catalog import Row
 from sinks.text import counted
 
 _NOTABLE_MACHINE_CHANGE = math.log(1.05)
+_NOTABLE_GAP = math.log(1.1)
+_MAX_NAME_LENGTH = 60
 
 
 def about_runs(name: str, verdict: str, whole: WholeRuns, max_ratio: float | None) -> Iterator[str]:
     """Yield the verdict on one model's whole runs, and then the machine's part in it."""
     before, after = map(_duration, whole.medians_ns)
     measured = f"a run took {before} before and {after} after"
+    is_median_misleading = abs(math.log(whole.ratio) - whole.own - (whole.machine or 0)) > _NOTABLE_GAP
+    if is_median_misleading and max_ratio is None:
+        measured += f" (the quickest quarter, up to {' and '.join(map(_duration, whole.quartiles_ns))})"
     machine = whole.machine if whole.machine and abs(whole.machine) >= _NOTABLE_MACHINE_CHANGE else 0
     allowing = ", allowing for the machine" if machine else ""
     if max_ratio is not None:
@@ -25,7 +30,8 @@ def about_runs(name: str, verdict: str, whole: WholeRuns, max_ratio: float | Non
         limit = f"the limit of {(max_ratio - 1) * 100:g}% slower"
         yield f"{name} {side} {limit}: {measured}, which is {_change(whole.ratio)}."
     elif verdict in (SLOWER, FASTER):
-        yield f"{name} is {_change(math.exp(whole.own) if machine else whole.ratio)}{allowing}: {measured}."
+        ratio = math.exp(whole.own) if machine or is_median_misleading else whole.ratio
+        yield f"{name} is {_change(ratio)}{allowing}: {measured}."
     elif verdict == UNCHANGED:
         yield f"{name} is about as fast as it was{allowing}: {measured}."
     else:
@@ -44,7 +50,9 @@ def about_operators(changed: Sequence[Row], unmatched: Sequence[Row], compared: 
     for word, verb, sign in ((SLOWER, "lost", 1), (FASTER, "gained", -1)):
         if rows := [row for row in changed if sign * (row["ratio"] - 1) > 0]:
             first = rows[0]
-            name = first["name"] or f"operator {first['index']}"
+            name = (
+                first["name"] if 0 < len(first["name"]) <= _MAX_NAME_LENGTH else f"operator {first['index']}"
+            )
             yield (
                 f"{len(rows):,} of {compared:,} operators became {word}. {first['type']} ({name}) "
                 f"{verb} the most: {_duration(abs(first['lost_per_run_ns']))} in each run."

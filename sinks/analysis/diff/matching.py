@@ -1,4 +1,4 @@
-"""Pairs the models and operators of one log with those of another."""
+"""Pairs the models, runs and operators of one log with those of another."""
 
 from __future__ import annotations
 
@@ -7,7 +7,8 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Iterable
 from difflib import SequenceMatcher
 
-from sinks.analysis.diff.reservoir import Description, Operator
+from sinks.analysis.diff.reservoir import Description, Kind, ModelRuns, Operator, Sample
+from sinks.analysis.diff.whole_runs import MIN_RUNS
 from sinks.analysis.identity import ModelIdentity
 
 Operators = dict[Operator, Description]
@@ -30,6 +31,43 @@ def match_models(
                 old.remove(twin)
                 new.remove(model)
     return pairs | dict(zip(new, old, strict=True)) if len(old) == len(new) else pairs
+
+
+def match_kinds(
+    model: ModelIdentity, old: ModelRuns, new: ModelRuns, notes: list[str]
+) -> tuple[list[Kind], bool]:
+    """Return the kinds of run whose operators can be compared, and whether more runs would give any.
+
+    What stands in the way is added to `notes`.
+    """
+    old_plans, new_plans = ({kind.plan for kind in side.samples} for side in (old, new))
+    if old_plans != new_plans:
+        listed = [
+            ", ".join(sorted(p or "unnamed" for p in plans)) or "none" for plans in (old_plans, new_plans)
+        ]
+        notes.append(
+            f"The plans that timed the operators of {model.name} differ: {listed[0]} before, "
+            f"{listed[1]} after. The operators of one plan are never compared with those of another."
+        )
+    kinds = []
+    for plan in sorted(old_plans & new_plans):
+        warm, cold = (
+            [side.samples.get(Kind(plan, is_cold), Sample()).offered_runs for side in (old, new)]
+            for is_cold in (False, True)
+        )
+        title = f"{model.name} ({plan} plan)" if plan else model.name
+        if min(warm) >= MIN_RUNS:
+            kinds.append(Kind(plan))
+        elif min(cold) >= MIN_RUNS:
+            kinds.append(Kind(plan, is_cold=True))
+            notes.append(f"{title} has too few warm runs, so cold runs are compared with cold.")
+        else:
+            caveat = " Cold runs are never compared with warm ones." if max(cold) >= MIN_RUNS else ""
+            notes.append(
+                f"Too few runs to tell for the operators of {title}: {warm[0]:,} warm runs before and "
+                f"{warm[1]:,} after, and each side needs {MIN_RUNS}.{caveat}"
+            )
+    return kinds, bool(old_plans & new_plans) and not kinds
 
 
 def match_operators(before: Operators, after: Operators) -> dict[Operator, Operator]:

@@ -14,6 +14,7 @@ from sinks.analysis.runs import Numbers
 from sinks.yardstick import ARITHMETIC, MEMORY, PYTHON
 
 SLOWER, FASTER, UNCHANGED, UNKNOWN = "slower", "faster", "unchanged", "unknown"
+ALLOWED = "allowed"
 
 MIN_RUNS = 20
 _MIN_RUNS_FOR_A_PLAIN_CHANGE = 8
@@ -35,6 +36,8 @@ class WholeRuns:
     kinds: tuple[Kind, Kind]
     counts: tuple[int, int]
     medians_ns: tuple[int, int]
+    quartiles_ns: tuple[int, int]
+    """The times that the quickest quarter of the runs stayed within."""
     interval: tuple[float, float]
     """The 95% interval of the ratio of the medians."""
     machine: float | None
@@ -56,7 +59,7 @@ class WholeRuns:
             return SLOWER
         if high > max_ratio or min(self.counts) < MIN_RUNS:
             return UNKNOWN
-        return FASTER if self.verdict == FASTER else UNCHANGED
+        return ALLOWED
 
 
 def compare_runs(old: ModelRuns, new: ModelRuns, min_shift: float, *, uses_yardstick: bool) -> WholeRuns:
@@ -83,11 +86,23 @@ def compare_runs(old: ModelRuns, new: ModelRuns, min_shift: float, *, uses_yards
         and (direction * own).min() >= (needed if machine is None else needed / 2)
         and direction * np.median(raw) > -min_shift / 2
     )
-    is_unchanged = min(counts) >= MIN_RUNS and abs(typical) < min_shift and doubt < 2 * min_shift
+    # The median alone moves if only some inputs became slower, but also under a disturbance.
+    median_rise = own[-1] - below[-1]
+    median_doubt = doubt + (0 if machine is None else 2 * abs(machine[-1]))
+    if (
+        not is_changed
+        and min(counts) >= MIN_RUNS
+        and median_rise >= max(min_shift, _PLAIN_CHANGE) + median_doubt
+    ):
+        is_changed, typical = True, float(own[-1])
+    is_unchanged = (
+        min(counts) >= MIN_RUNS and abs(typical) < min_shift and max(doubt, median_rise) < 2 * min_shift
+    )
     return WholeRuns(
         kinds,
         counts,
         (round(math.exp(before[-1])), round(math.exp(after[-1]))),
+        (round(math.exp(before[1])), round(math.exp(after[1]))),
         (math.exp(raw[-1] - below[-1]), math.exp(raw[-1] + above[-1])),
         None if machine is None else float(np.median(machine)),
         unevenness,
@@ -130,8 +145,8 @@ def _log_quantiles(counts: Counter[int]) -> tuple[Numbers, Numbers, Numbers]:
 
 def _machine_change(old: ModelRuns, new: ModelRuns, run_ns: float) -> tuple[Numbers, float, float]:
     """Return the yardstick's change at each quantile, how far a model's may differ, and its unevenness."""
-    python = 0.1 + 0.3 * min(1, _PYTHON_PER_RUN_NS / run_ns)  # a short run is largely the call to it
-    weights = {ARITHMETIC: (1 - python) / 2, MEMORY: (1 - python) / 2, PYTHON: python}
+    python = 0.15 + 0.25 * min(1, _PYTHON_PER_RUN_NS / run_ns)  # a short run is largely the call to it
+    weights = {ARITHMETIC: (1 - python) * 2 / 3, MEMORY: (1 - python) / 3, PYTHON: python}
     before, after = (
         np.array([np.log(np.quantile(side.yardstick_ns[name], _QUANTILES)) for name in weights])
         for side in (old, new)

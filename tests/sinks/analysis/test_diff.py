@@ -97,6 +97,12 @@ def test_without_a_yardstick_the_machine_is_not_blamed(tmp_path, factor, verdict
     assert first["raw_change_per_run_ns"] == pytest.approx(300e3 * STRETCH * (factor - 1), rel=0.15)
 
 
+def test_a_model_that_is_slower_for_most_inputs_only(tmp_path):
+    record(tmp_path / "b", TIMES_US, machine=1)
+    after = record(tmp_path / "b", np.multiply(TIMES_US, 2), runs=120, machine=1)
+    assert diff(record(tmp_path / "a", TIMES_US, machine=1), after).runs["verdict"].to_pylist() == ["slower"]
+
+
 def test_new_operators_make_a_model_slower(tmp_path):
     result = compare(tmp_path, TIMES_US, [*TIMES_US, 150, 150])
     assert (result.verdict, indices(result.regressions)) == ("slower", [])
@@ -109,7 +115,7 @@ def test_a_few_runs_show_only_a_plain_change(tmp_path, factor, verdict):
 
 
 @pytest.mark.parametrize(
-    ("limit", "verdict"), [(0.1, "slower"), (1.1, "slower"), (0.5, "unchanged"), (1.5, "unchanged")]
+    ("limit", "verdict"), [(0.1, "slower"), (1.1, "slower"), (0.5, "allowed"), (1.5, "allowed")]
 )
 def test_a_limit_gates_on_the_raw_latency_alone(tmp_path, limit, verdict):
     before = record(tmp_path / "a", TIMES_US, machine=1)
