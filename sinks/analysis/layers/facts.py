@@ -59,7 +59,10 @@ def gflops(multiply_adds: float | None, duration_ns: float) -> float | None:
 
 
 def facts_of(operator_rows: Iterable[Row], catalog: Catalog, models: Models) -> list[tuple[Row, Facts]]:
-    """Pair each of a summary's operator rows with its facts."""
+    """Pair each of a summary's operator rows with its facts.
+
+    Where amounts vary, they are known only for a row that brings its `mean_amounts`.
+    """
     described = _by_operator(catalog, "operator_facts", models)
     unmapped = _by_operator(catalog, "operators", models, only_unmapped=True)
     found = [(row, described.get(_key_of(row), [])) for row in operator_rows]
@@ -83,7 +86,8 @@ def _amounts(row: Row, logged: list[Row]) -> tuple[int | None, int | None, int |
     has_work = any(each["multiply_adds"] or "multiply_adds" in each["varying"] for each in logged)
     if row["phase"] not in ("", "forward"):  # the amounts describe the forward pass
         return None, None, None, has_work
-    multiply_adds, size_bytes, memory_bytes = (_steady(logged, name) for name in AMOUNTS)
+    means = row.get("mean_amounts") or {name: _steady(logged, name) for name in AMOUNTS}
+    multiply_adds, size_bytes, memory_bytes = (means[name] for name in AMOUNTS)
     return multiply_adds or None, size_bytes or None, memory_bytes or None, has_work and multiply_adds is None
 
 

@@ -86,7 +86,7 @@ class Section:
         return calls * _MEAN_CUT_NS
 
     def _operators(self, kind: Kind) -> list[Row]:
-        rows = []
+        rows: list[Row] = []
         for _, group in sorted(_grouped(self._selected(kind), _operator_key).items()):
             series = group[0]
             key = _EVENT_TYPES[kind], series.subgraph, series.position, series.phase, series.type
@@ -96,6 +96,8 @@ class Section:
                 | {"name": self._catalog.row("operators", *self._tally.names[series], *key).get("name", "")}
                 | {"backend": ", ".join(sorted({series.backend for series in group})), **self._part(group)}
             )
+            if self._tally.amounts and kind == Kind.OPERATOR:
+                rows[-1]["mean_amounts"] = self._tally.amounts.means(group, rows[-1]["count"])
         return rows
 
     def _part(self, group: Iterable[Series]) -> Row:

@@ -16,6 +16,7 @@ from sinks.analysis.identity import ModelIdentity, Models
 from sinks.analysis.layers import layer_rows, with_operator_facts
 from sinks.analysis.result import Result
 from sinks.analysis.selection import Selection, Sieve
+from sinks.analysis.summary.amounts import amounts_vary
 from sinks.analysis.summary.explained import slowest_rows
 from sinks.analysis.summary.findings import findings
 from sinks.analysis.summary.grouping import Census, Grouping
@@ -85,7 +86,11 @@ def summarize(
         return cast(Census, scan(segments, cast(Any, partial(Census, names, models, sieve)), scheduler))
 
     grouping = Grouping(facts, census(facts, sieve).checked(_GROUPS), models) if facts else None
-    tally = scan(segments, partial(Tally, catalog, models, sieve, by, grouping, slowest), scheduler)
+    tally = scan(
+        segments,
+        partial(Tally, catalog, models, sieve, by, grouping, slowest, amounts_vary(catalog, models)),
+        scheduler,
+    )
     tables, notes = _section_tables(tally, catalog, models, by)
     if sieve.conditions and not tally.runs:
         notes += census(list(sieve.conditions.wanted), Sieve(Selection(), catalog, models)).descriptions()

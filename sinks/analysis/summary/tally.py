@@ -16,6 +16,7 @@ from sinks.analysis.histogram import BUCKET_BITS, Histogram, buckets_of
 from sinks.analysis.identity import Models
 from sinks.analysis.runs import COLUMNS, NOBODY, Numbers, PlacedEvents, codes
 from sinks.analysis.selection import Sieve
+from sinks.analysis.summary.amounts import AmountTotals
 from sinks.analysis.summary.distinct import groups_of, models_at
 from sinks.analysis.summary.grouping import Grouping, Label
 from sinks.analysis.summary.series import Kind, Origin, SectionKey, Series
@@ -38,6 +39,7 @@ class Tally:
         by: Collection[str],
         grouping: Grouping | None,
         slowest: int,
+        sums_amounts: bool,
     ) -> None:
         """`by` may hold "host" and one of `PERIODS_S`."""
         self.sieve = sieve
@@ -48,6 +50,7 @@ class Tally:
         needs_times = bool(slowest or self._period_ns or sieve.has_window)
         self.columns = (*COLUMNS, "detail", *["start_ns"] * needs_times)
         self.runs = 0
+        self.amounts = AmountTotals(catalog) if sums_amounts else None
         self.names: dict[Series, Origin] = {}
         """For each series, where the catalog describes its operator."""
         self.origins: dict[SectionKey, set[Origin]] = defaultdict(set)
@@ -73,6 +76,8 @@ class Tally:
         is_counted = number != NOBODY
         self._count(number[is_counted], events.self_ns[is_counted])
         self._add_sizes(events, number)
+        if self.amounts:
+            self.amounts.add(events, number, self._series)
         if self.slowest.count:
             self.slowest.add(events)
 
@@ -92,6 +97,8 @@ class Tally:
         for series, ends in other.shapes.items():
             self._note_shapes(series, *ends)
         self.runs += other.runs
+        if self.amounts and other.amounts:
+            self.amounts.merge(other.amounts)
         for section, origins in other.origins.items():
             self.origins[section] |= origins
         other.compact()

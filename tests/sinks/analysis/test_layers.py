@@ -167,7 +167,7 @@ def test_a_change_of_shapes_never_gives_a_wrong_rate(tmp_path, change):
         write(tmp_path, *runs, publisher=publisher)
     summary = sinks.summarize(tmp_path)
     for (row,) in summary.operators.to_pylist(), summary.layers.to_pylist():
-        assert (row["multiply_adds"], row["gflops"]) == (None, None)
+        assert (row["multiply_adds"], row["gflops"]) == ((None, None) if publisher else (50_000, 2.0))
 
 
 def test_the_command_gives_layers_with_or_without_logged_facts(optap, corpus, tmp_path):
