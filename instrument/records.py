@@ -54,7 +54,8 @@ class EventSink(Protocol):
     """Where a tracer sends its records. Serving threads call it, several at once, so it must be quick.
 
     It may also have a method `before_close(callback)`. If it calls those callbacks as it begins to close,
-    tracers hand over what they still hold.
+    tracers hand over what they still hold. With a method `poll_latencies(callback)`, it can call those
+    callbacks at any time to get the latencies of the unobserved runs so far.
     """
 
     @property

@@ -37,6 +37,8 @@ class TracingObserver(Observer):
             check_sink(each, "write_run", "ArrowSink")
             if hasattr(each, "before_close"):
                 each.before_close(self._hand_over_the_rest)
+            if hasattr(each, "poll_latencies"):
+                each.poll_latencies(self._write_all_latencies)
         self._entries: dict[Run, list[Event | Spans]] = {}
         self._subscriptions: list[Subscription] = []
         self._latencies_due_ns = 0

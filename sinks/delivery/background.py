@@ -11,7 +11,16 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from instrument import Event, LatencyRecord, Reading, RunRecord, Spans, UsageError, call_after_fork
+from instrument import (
+    Event,
+    LatencyRecord,
+    Reading,
+    RequestFacts,
+    RunRecord,
+    Spans,
+    UsageError,
+    call_after_fork,
+)
 from sinks.delivery.queue import CLOSE_TIMEOUT_S, Output, SinkStatistics, WriteQueue
 from sinks.files import StrPath
 from sinks.text import as_json
@@ -126,7 +135,7 @@ class JsonText(str):
 
 
 def _with_data_as_text(entry: Event | Spans) -> Event | Spans:
-    if isinstance(entry, Event) and not isinstance(entry.data, Reading | None):
+    if isinstance(entry, Event) and not isinstance(entry.data, Reading | RequestFacts | None):
         entry = copy.copy(entry)
         entry.data = JsonText(as_json(entry.data))
     return entry

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import multiprocessing.util
+import weakref
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from instrument import LatencyRecord, RunRecord, UsageError, WholeRun
 from sinks.delivery.background import DEFAULT_CAPACITY, QueuedSink
@@ -24,6 +25,7 @@ class MetricsFolderSink(QueuedSink):
 
     def __init__(self, folder: str | Path) -> None:
         self._folder = Path(folder)
+        self._tracers: weakref.WeakKeyDictionary[object, Any] = weakref.WeakKeyDictionary()
         super().__init__("the Prometheus metrics", DEFAULT_CAPACITY, "drop")
         multiprocessing.util.register_after_fork(self, MetricsFolderSink._close_at_exit)
 
@@ -42,10 +44,15 @@ class MetricsFolderSink(QueuedSink):
         self._ask_for_latencies()
         return super().flush(timeout_s)
 
+    def poll_latencies(self, method: Any) -> None:
+        """Call this bound method whenever the metrics are brought up to date, while its object lives."""
+        self._tracers[method.__self__] = method.__func__
+
     def _ask_for_latencies(self) -> None:
         """Tracers hand these over with a sampled run, and there may be none for a long time."""
-        for tracer in self._before_close.keyrefs():
-            getattr(tracer(), "_write_all_latencies", lambda: None)()
+        for reference in self._tracers.keyrefs():  # a copy, since another thread may be adding one
+            if (tracer := reference()) is not None:
+                self._tracers[tracer](tracer)
 
     def _open(self, *, is_child: bool) -> _MetricsOutput:
         return _MetricsOutput(self._folder, self._ask_for_latencies)
