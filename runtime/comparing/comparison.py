@@ -158,6 +158,9 @@ class _Answers:
     def notes(self) -> Iterator[str]:
         if self._skipped:
             yield f"Samples left out because they, or A's outputs, hold NaN or infinity: {self._skipped:,}."
+        for label, side in (("A", self._a), ("B", self._b)):
+            if any(map(side.clips, self.kept)):
+                yield f"Some values lie outside the range of {label}'s quantized input, and were clipped."
         if not self.noises:
             yield "The models have different numbers of outputs, so their answers are not compared."
         for spec, noise in zip(self._a.outputs, self.noises, strict=False):

@@ -46,6 +46,14 @@ class Side:
             return list(sample)  # the session says what is wrong
         return [_as_stored(sample[i], self.inputs[i]) for i in self._input_order]
 
+    def clips(self, sample: Sequence[Array]) -> bool:
+        """Return whether a quantized input is too narrow for some value, by more than a step."""
+        return any(
+            (np.abs(as_real(_as_stored(array, spec), spec) - array) > spec.scale).any()
+            for array, spec in zip(sample, self.inputs, strict=True)
+            if spec.scale and is_quantized(spec)
+        )
+
     def answer(self, sample: Sequence[Array]) -> list[Array]:
         outputs = self._session.run(*self.stored(sample), signature=self._signature)
         return [as_real(outputs[i], spec) for i, spec in zip(self._output_order, self.outputs, strict=True)]

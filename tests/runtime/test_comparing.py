@@ -51,6 +51,12 @@ def test_two_quantized_models_take_real_or_stored_numbers(corpus, tmp_path):
     assert real.a_accuracy == stored.b_accuracy > 0.8
 
 
+def test_inputs_that_one_model_cannot_hold_are_noted(corpus):
+    pair = [corpus / f"models/resnet8_{kind}.tflite" for kind in ("float", "int8")]
+    notes = [compared(*pair, [[np.full((1, 32, 32, 3), x, np.float32)]]).notes for x in (9.4, -9)]
+    assert notes[0] == () and "B's quantized input" in notes[1][0]
+
+
 def test_across_formats():
     result = compared(onnx_model([("Neg", "x", "y")]), models.chain("NEG"), ROWS)
     assert (result.sqnr_db, result.samples, result.same_answers) == (200, 5, None)
