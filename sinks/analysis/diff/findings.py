@@ -30,8 +30,11 @@ def about_runs(name: str, verdict: str, whole: WholeRuns, max_ratio: float | Non
         limit = f"the limit of {(max_ratio - 1) * 100:g}% slower"
         yield f"{name} {side} {limit}: {measured}, which is {_change(whole.ratio)}."
     elif verdict in (SLOWER, FASTER):
-        ratio = math.exp(whole.own) if machine or is_median_misleading else whole.ratio
-        yield f"{name} is {_change(ratio)}{allowing}: {measured}."
+        # The ratio beside two times must be theirs, so one that allows for anything comes apart from them.
+        if (whole.ratio > 1) == (verdict == SLOWER) and not is_median_misleading:
+            yield f"{name} is {_change(whole.ratio)}: {measured}."
+        else:
+            yield f"{name} is {verdict}{allowing}, although the medians hide it: {measured}."
     elif verdict == UNCHANGED:
         yield f"{name} is about as fast as it was{allowing}: {measured}."
     else:
