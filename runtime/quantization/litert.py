@@ -16,6 +16,7 @@ from runtime.formats.tflite_writer import write_tflite
 from runtime.graph.model import Model, Subgraph
 from runtime.quantization.errors import QuantizationError
 from runtime.quantization.ranges import Range, keyed_tensors
+from runtime.quantization.recipe import OperatorId
 
 _log = logging.getLogger("optap")
 
@@ -24,7 +25,12 @@ _WEIGHT_BITS = 8
 
 
 def quantize(
-    model: Model, ranges: Mapping[str, Range], *, scheme: str, keep_float: Collection[int], float_io: bool
+    model: Model,
+    ranges: Mapping[str, Range],
+    *,
+    scheme: str,
+    keep_float: Collection[OperatorId],
+    float_io: bool,
 ) -> bytes:
     """Return the quantized .tflite file's content. Tensor names must be unique, and the ranges checked."""
     from litert_quantizer import algorithm_manager, model_modifier, qtyping, quantizer
@@ -47,7 +53,7 @@ def quantize(
     for subgraph, operator in model.operators():
         # The quantizer treats a constant left operand as weights, and the kernel then answers all zeros.
         is_mishandled = operator.type == "BATCH_MATMUL" and subgraph.tensors[operator.inputs[0]].is_constant
-        if operator.index in keep_float or (is_mishandled and scheme != "weight-only"):
+        if (subgraph.index, operator.index) in keep_float or (is_mishandled and scheme != "weight-only"):
             scope = re.escape("".join(f"{subgraph.tensors[i].name};" for i in operator.outputs))
             engine.update_quantization_recipe(f"^{scope}$", operation.ALL_SUPPORTED, algorithm_key=leave)
     statistics = {

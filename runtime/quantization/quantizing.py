@@ -14,6 +14,7 @@ from runtime.graph.model import Model
 from runtime.quantization.errors import QuantizationError
 from runtime.quantization.formats import format_of
 from runtime.quantization.ranges import Range, ranges_of_model
+from runtime.quantization.recipe import Recipe
 from runtime.session import Session
 from sinks import Recording, read_ranges
 from sinks.files import StrPath, refuse_existing, written_atomically
@@ -53,8 +54,9 @@ def quantize(
     if scheme != "weight-only":
         recording = _recording(ranges, scheme)
         own = ranges_of_model(source, recording.ranges(rule), recording.hashes)
+    kept = frozenset((graph.index, op.index) for graph, op in source.operators() if op.index in keep_float)
     with _root_logger_kept():
-        content = file_format.quantize(own, scheme, keep_float, float_io)
+        content = file_format.quantize(Recipe(scheme, own, kept, float_io)).content
     _check_that_it_loads(content, scheme)
     with written_atomically(out, overwrite=overwrite) as draft:
         draft.write_bytes(content)

@@ -1,0 +1,34 @@
+"""What a file format's quantizer is asked for, and what it gives back."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from instrument import TensorKey
+from runtime.graph.model import Array
+from runtime.quantization.ranges import Range
+
+OperatorId = tuple[int, int]
+"""An operator's subgraph, and its index there, in the user's float file."""
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """One way to quantize a model. Repairs and searches try variants of it."""
+
+    scheme: str
+    ranges: Mapping[TensorKey, Range]
+    keep_float: frozenset[OperatorId] = frozenset()
+    float_io: bool = True
+    bias_shifts: Mapping[OperatorId, Array] = field(default_factory=dict)
+    """For each output channel of an operator, a real number to add to its result, before any activation."""
+
+
+class Quantized(NamedTuple):
+    """A quantized file that has not been run yet."""
+
+    content: bytes
+    notes: tuple[str, ...] = ()
+    """Sentences for the user about what had to be done to make it."""
