@@ -14,12 +14,10 @@ from runtime.graph.model import Model
 from runtime.quantization.errors import QuantizationError
 from runtime.quantization.formats import format_of
 from runtime.quantization.ranges import Range, ranges_of_model
-from runtime.quantization.recipe import Recipe
+from runtime.quantization.recipe import SCHEMES, SCHEMES_WITH_RANGES, Recipe
 from runtime.session import Session
 from sinks import Recording, read_ranges
 from sinks.files import StrPath, refuse_existing, written_atomically
-
-SCHEMES = ("int8", "int16", "weight-only")
 
 
 def quantize(
@@ -51,7 +49,7 @@ def quantize(
             f"{source.name} has no operator {min(unknown)} to keep in float; see `optap inspect`"
         )
     own: dict[TensorKey, Range] = {}
-    if scheme != "weight-only":
+    if scheme in SCHEMES_WITH_RANGES:
         recording = _recording(ranges, scheme)
         own = ranges_of_model(source, recording.ranges(rule), recording.hashes)
     kept = frozenset((graph.index, op.index) for graph, op in source.operators() if op.index in keep_float)

@@ -13,6 +13,10 @@ from runtime.quantization.ranges import Range
 OperatorId = tuple[int, int]
 """An operator's subgraph, and its index there, in the user's float file."""
 
+SCHEMES = ("int8", "int16", "weight-only", "dynamic", "float16")
+SCHEMES_WITH_RANGES = ("int8", "int16")
+"""The schemes that quantize activations ahead of time. The others need no recorded ranges."""
+
 
 @dataclass(frozen=True)
 class Recipe:
@@ -32,3 +36,15 @@ class Quantized(NamedTuple):
     content: bytes
     notes: tuple[str, ...] = ()
     """Sentences for the user about what had to be done to make it."""
+
+
+class IntegerShare(NamedTuple):
+    """How much of a quantized file is really integer."""
+
+    operators: int
+    """All operators but those that only convert between float and integer."""
+    integer_operators: int
+    """Those of them that compute in integers."""
+    weight_bytes: int
+    """The size of all weights, as the file stores them."""
+    integer_weight_bytes: int
