@@ -1,104 +1,149 @@
-"""Feeds recorded ranges to onnxruntime's quantizer."""
+"""Writes the nodes that stand for a product or an embedding table in 8 bits."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from instrument import TensorKey
-from runtime.formats.onnx_weights import densify, without_links
-from runtime.graph.model import Model, OnnxFile, Operator
-from runtime.quantization.errors import QuantizationError
-from runtime.quantization.ranges import Range, is_usable, keyed_tensors
+from runtime.graph.model import Array
+from runtime.quantization.onnx_builder import Builder
+from runtime.quantization.onnx_float_graph import attribute, replace_all
+from runtime.quantization.onnx_products import Product
+from runtime.quantization.onnx_rounding import Grid, as_int8, kernel_scales, scales_along, widened_for_bias
 
-_PER_CHANNEL_OPSET = 13
-_PER_CHANNEL_IR_VERSION = 7
-QUANTIZED_TYPES = ("QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear", "MatMulNBits")
+_UNSIGNED_ZERO = 128
 
 
-def quantize(
-    model: Model, file: OnnxFile, ranges: Mapping[TensorKey, Range], operators: list[Operator]
-) -> bytes:
-    """Return the content of a QDQ model in which `operators` use uint8, with a scale for each channel."""
-    from onnxruntime.quantization import CalibrationMethod, QuantType
-    from onnxruntime.quantization.calibrate import TensorsData
-    from onnxruntime.quantization.qdq_quantizer import QDQQuantizer
+def rounded(build: Builder, source: str, name: str, grid: Grid) -> str:
+    """Add a QuantizeLinear and a DequantizeLinear, which are named after the tensor `name`.
 
-    source = model.subgraphs[0]
-    if not operators:
-        raise QuantizationError(
-            f"{model.name} has no MatMul, Conv or Gemm with float32 weights to quantize, outside If and Loop"
-        )
-    bounds = _bounds_for(model, operators, ranges)
-    try:
-        proto = _quantizable_proto(file)
-        chosen = {source.operator_name(operator) for operator in operators}
-        nodes = [node for node in proto.graph.node if chosen.intersection(node.output)]
-        for node in nodes:  # the quantizer picks nodes by name, which a file may omit
-            node.name = f"{node.output[0]}/int8"
-        quantizer = QDQQuantizer(
-            proto,
-            per_channel=True,
-            reduce_range=False,
-            # With signed activations, onnxruntime on x86 leaves in float the operators that share an input.
-            # Unsigned ones times signed weights saturate on CPUs without VNNI, so both are unsigned.
-            weight_qType=QuantType.QUInt8,
-            activation_qType=QuantType.QUInt8,
-            tensors_range=TensorsData(CalibrationMethod.MinMax, bounds),
-            nodes_to_quantize=[node.name for node in nodes],
-            nodes_to_exclude=[],
-            op_types_to_quantize=sorted({node.op_type for node in nodes}),
-            extra_options={
-                # onnxruntime has an integer MatMul with a float result, which loses less.
-                "OpTypesToExcludeOutputQuantization": ["MatMul"],
-                "WeightSymmetric": True,  # its integer Conv needs one zero point for all channels
-            },
-        )
-        return bytes(quantizer.quantize_model().SerializeToString())
-    except Exception as error:  # the quantizer has no error class of its own
-        cause = " ".join(str(error).split())
-        raise QuantizationError(f"onnxruntime cannot quantize {model.name}: {cause}") from error
+    The values are unsigned, or onnxruntime on x86 would leave operators that share an input in float.
+    """
+    scale = build.constant(f"{name}/scale", grid.scale, np.float32)
+    zero_point = build.constant(f"{name}/zero_point", grid.zero_point, np.uint8)
+    integers = build.node("QuantizeLinear", [source, scale, zero_point], f"{name}/quantized")
+    return build.node("DequantizeLinear", [integers, scale, zero_point], f"{name}/dequantized")
 
 
-def _bounds_for(model: Model, operators: list[Operator], ranges: Mapping[TensorKey, Range]) -> dict[str, Any]:
-    recorded = {t.name: ranges[key] for key, t in keyed_tensors(model) if key in ranges}
-    bounds = {}
-    for operator in operators:
-        for tensor in (operator.inputs[0], *operator.outputs):
-            name = model.subgraphs[0].tensors[tensor].name
-            low, high = recorded.get(name, (math.nan, math.nan))
-            if not is_usable(low, high):
-                raise QuantizationError(
-                    f"there is no usable range for tensor {name!r}; record the ranges again,"
-                    f" or keep operator {operator.index} in float"
-                )
-            bounds[name] = np.array(low, np.float32), np.array(high, np.float32)
-    return bounds
+def write_static(build: Builder, product: Product, source: str, grid: Grid) -> int:
+    """Write it in the QDQ form, which engines turn into one integer kernel. `source` is on `grid` already.
+
+    Return how many channels needed a wider scale for their bias.
+    """
+    name, bias = product.node.input[1], None if product.node.op_type == "MatMul" else product.bias
+    tight = kernel_scales(product)
+    scales = tight if bias is None else widened_for_bias(tight, bias, grid.scale)
+    integers, zero_point = _kernel_weights(product, scales)
+    inputs = [source, _dequantized(build, name, integers, scales, zero_point, 0 if product.is_conv else 1)]
+    if bias is not None:
+        steps = scales.ravel() * np.float32(grid.scale)
+        integers = np.rint(bias.astype(np.float64) / steps).astype(np.int32)
+        inputs.append(_dequantized(build, f"{product.result}/bias", integers, steps, 0, 0))
+    _write_node(build, product, inputs)
+    _finish(build, product, needs_bias=bias is None)
+    return int((scales > tight).sum())
 
 
-def _quantizable_proto(file: OnnxFile) -> Any:
-    """Load the model with every weight as a plain initializer, in an opset that has per-channel scales."""
-    import onnx
+def write_dynamic(build: Builder, product: Product) -> None:
+    """Write it so that each run finds the range of the input, multiplies in integers and gives floats."""
+    source, name = product.node.input[:2]
+    if attribute(product.node, "transA"):
+        source = build.node("Transpose", [source], f"{source}/transposed")
+    source = build.node("DynamicQuantizeLinear", [source], f"{source}/quantized")
+    source_scale, source_zero = build.name(f"{source}/scale"), build.name(f"{source}/zero_point")
+    build.nodes[-1].output.extend([source_scale, source_zero])
+    scales = kernel_scales(product)
+    integers, zero_point = _kernel_weights(product, scales, is_unsigned=True)
+    inputs = [source, build.constant(f"{name}/quantized", integers), source_zero]
+    inputs.append(build.constant(f"{name}/zero_point", zero_point, integers.dtype))
+    sums = build.node("ConvInteger" if product.is_conv else "MatMulInteger", inputs, f"{product.result}/sums")
+    if product.is_conv:
+        build.nodes[-1].attribute.extend(product.node.attribute)
+    steps = build.constant(f"{name}/scale", _along_channels(product, scales))
+    steps = build.node("Mul", [source_scale, steps], f"{sums}/scale")
+    build.node("Mul", [build.as_float(sums), steps], f"{product.result}/product")
+    _finish(build, product, needs_bias=True)
 
-    content, folder = without_links(file)
-    proto = onnx.load_model_from_string(content)
-    densify(proto.graph, folder)
-    if folder:
-        onnx.load_external_data_for_model(proto, str(folder))
-    proto.ir_version = max(proto.ir_version, _PER_CHANNEL_IR_VERSION)
-    if any(o.domain in ("", "ai.onnx") and o.version < _PER_CHANNEL_OPSET for o in proto.opset_import):
-        proto = onnx.version_converter.convert_version(proto, _PER_CHANNEL_OPSET)
-    graph = proto.graph
-    for position, node in reversed(list(enumerate(graph.node))):
-        if node.op_type == "Constant" and node.attribute[0].HasField("t"):
-            graph.initializer.append(node.attribute[0].t)
-            graph.initializer[-1].name = node.output[0]
-            del graph.node[position]
-    weights = {tensor.name for tensor in graph.initializer}
-    for position, value in reversed(list(enumerate(graph.input))):
-        if value.name in weights:
-            del graph.input[position]
-    return onnx.shape_inference.infer_shapes(proto)
+
+def write_weight_only(build: Builder, product: Product) -> None:
+    """Write it with 8-bit weights, to compute in float."""
+    source, name = product.node.input[:2]
+    axis = 0 if product.is_conv else -1 if product.weights.ndim > 1 else None
+    inputs = [source, stored_in_8_bits(build, name, product.weights, axis)]
+    if product.bias is not None and product.node.op_type != "MatMul":
+        inputs.append(build.constant(f"{product.result}/bias", product.bias))
+    _write_node(build, product, inputs)
+    _finish(build, product, needs_bias=len(inputs) == 2)
+
+
+def stored_in_8_bits(build: Builder, name: str, weights: Array, axis: int | None) -> str:
+    """Return the name of the weights as floats again.
+
+    onnxruntime computes a Cast and a Mul once, as it loads, where it would run a DequantizeLinear every time.
+    """
+    scales = scales_along(weights, axis)
+    steps = build.as_float(build.constant(f"{name}/quantized", as_int8(weights, scales)))
+    return build.node("Mul", [steps, build.constant(f"{name}/scale", scales)], f"{name}/dequantized")
+
+
+def write_table_lookup(build: Builder, node: Any, table: Array) -> None:
+    """Store the table with a scale for each row. Only the rows that a run picks become floats."""
+    (name, indices), result = node.input, node.output[0]
+    scales = scales_along(table, 0)
+    integers = build.constant(f"{name}/quantized", as_int8(table, scales))
+    rows = build.as_float(build.node("Gather", [integers, indices], f"{result}/quantized"))
+    steps = build.node("Gather", [build.constant(f"{name}/scale", scales), indices], f"{result}/scale")
+    build.node("Mul", [rows, steps], f"{result}/dequantized")
+    build.rename_last(result)
+
+
+def _kernel_weights(product: Product, scales: Array, *, is_unsigned: bool = False) -> tuple[Array, int]:
+    """Return them with their zero point.
+
+    Unsigned weights cannot saturate on any CPU, but the quickest convolutions take only signed ones.
+    """
+    integers = as_int8(product.weights, scales)
+    if product.is_conv and not is_unsigned:
+        return integers, 0
+    return integers.view(np.uint8) ^ np.uint8(_UNSIGNED_ZERO), _UNSIGNED_ZERO
+
+
+def _dequantized(
+    build: Builder, name: str, integers: Array, scales: Array, zero_point: int, axis: int
+) -> str:
+    scales = scales.reshape(-1 if scales.size > 1 else ())
+    inputs = [
+        build.constant(f"{name}/quantized", integers),
+        build.constant(f"{name}/scale", scales),
+        build.constant(f"{name}/zero_point", np.full(scales.shape, zero_point, integers.dtype)),
+    ]
+    return build.node("DequantizeLinear", inputs, f"{name}/dequantized", axis=axis if scales.ndim else None)
+
+
+def _write_node(build: Builder, product: Product, inputs: list[str]) -> None:
+    build.node_like(product.node, inputs)
+    if product.node.op_type == "Gemm":  # its other attributes are folded into the weights and the bias
+        replace_all(build.nodes[-1].attribute, [a for a in product.node.attribute if a.name == "transA"])
+    build.rename_last(build.name(f"{product.result}/product"))
+
+
+def _along_channels(product: Product, values: Array) -> Array:
+    if values.size == 1:
+        return values.reshape(())
+    return values.reshape(-1, *[1] * (product.weights.ndim - 2 if product.is_conv else 0))
+
+
+def _finish(build: Builder, product: Product, *, needs_bias: bool) -> None:
+    """Add what the newest node has left out of the product's result, and give that its float name."""
+    result, terms = build.nodes[-1].output[0], []
+    if needs_bias and product.bias is not None:
+        terms.append(build.constant(f"{product.result}/bias", _along_channels(product, product.bias)))
+    if (beta := attribute(product.node, "beta", 1.0)) != 1 and product.addend:
+        factor = build.constant(f"{product.result}/beta", beta, np.float32)
+        terms.append(build.node("Mul", [product.addend, factor], f"{product.addend}/scaled"))
+    elif product.addend:
+        terms.append(product.addend)
+    for term in terms:
+        result = build.node("Add", [result, term], f"{product.result}/sum")
+    build.rename_last(product.result)
