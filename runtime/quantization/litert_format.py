@@ -2,15 +2,28 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from dataclasses import dataclass
-from importlib.util import find_spec
+from functools import cached_property
 
-from runtime.formats.loading import ModelSource
-from runtime.graph.model import Model, Operator
-from runtime.quantization import float_graph, litert
-from runtime.quantization.errors import MissingQuantizerError
+from runtime.formats.loading import ModelSource, load_model
+from runtime.formats.tflite_writer import write_tflite
+from runtime.graph.model import Model, Operator, Subgraph
+from runtime.quantization import float_graph, litert_share
+from runtime.quantization.litert import IntegerRewriter
+from runtime.quantization.litert_editing import tidied
+from runtime.quantization.litert_float_passes import with_dense_layers, with_shifted_biases
+from runtime.quantization.litert_fusing import fused
+from runtime.quantization.litert_kernels import has_kernel
+from runtime.quantization.litert_plan import planned
+from runtime.quantization.litert_weights import has_weights, with_small_weights
 from runtime.quantization.ranges import ranges_by_name
-from runtime.quantization.recipe import Quantized, Recipe
+from runtime.quantization.recipe import SCHEMES_WITH_RANGES, IntegerShare, OperatorId, Quantized, Recipe
+
+_WIDENED = "Weight scales were widened so that the biases fit, in {}."
+_MASKING = "An attention mask does not fit an integer scale, so float was kept for {}."
+_BLANK = "An input of {} was zero throughout calibration, so its scale is a guess."
+_MOST_LISTED = 8
 
 
 @dataclass
@@ -19,23 +32,49 @@ class LiteRTFormat:
 
     def check(self, scheme: str, float_io: bool, *, is_serving: bool = False) -> None:
         """Raise unless the model can be quantized in this way."""
-        if find_spec("litert_quantizer") is None:
-            raise MissingQuantizerError(
-                "quantizing needs litert-quantizer; run: pip install litert-quantizer"
-            )
         float_graph.refuse_quantized(self.model)
 
     def quantize(self, recipe: Recipe) -> Quantized:
-        graph = float_graph.uniquely_named(float_graph.with_constants_folded(self.model))
-        named = {} if recipe.scheme == "weight-only" else ranges_by_name(graph, recipe.ranges)
-        return Quantized(
-            litert.quantize(
-                graph, named, scheme=recipe.scheme, keep_float=recipe.keep_float, float_io=recipe.float_io
-            )
-        )
+        (model, hosts), scheme = self._fused, recipe.scheme
+        has_ranges = scheme in SCHEMES_WITH_RANGES
+        ranges = ranges_by_name(self._folded, recipe.ranges) if has_ranges else {}
+        kept_ids = {hosts.get(id, id) for id in recipe.keep_float}
+        shifts = {hosts.get(id, id): shift for id, shift in recipe.bias_shifts.items()}
+        noted: dict[str, list[OperatorId]] = {_WIDENED: [], _MASKING: [], _BLANK: []}
+        subgraphs = []
+        for graph in model.subgraphs:
+            graph = with_shifted_biases(graph, shifts)
+            graph = with_small_weights(graph, _with_weights(graph, scheme, kept_ids), scheme)
+            if has_ranges:
+                # What IF and WHILE hand to a subgraph, and take back, is float.
+                float_io = recipe.float_io or graph.index not in model.entry_subgraphs
+                kept = {op for op in graph.operators if (graph.index, op.index) in kept_ids}
+                plan = planned(graph, ranges, scheme, kept, float_io)
+                rewriter = IntegerRewriter(graph, plan, scheme)
+                graph = rewriter.rewritten(float_io)
+                for note, operators in zip(noted, (rewriter.widened, plan.masking, plan.blank), strict=True):
+                    noted[note] += [(graph.index, operator.index) for operator in operators]
+            subgraphs.append(graph)
+        notes = tuple(note.format(_listed(ids)) for note, ids in noted.items() if ids)
+        return Quantized(write_tflite(tidied(model, subgraphs, self.model)), notes)
+
+    def quantizable_ids(self, scheme: str) -> list[OperatorId]:
+        """Return the operators that the scheme changes. Of those fused into one, only one is listed."""
+        ids = []
+        for graph in self._fused[0].subgraphs:
+            with_weights = _with_weights(graph, scheme, ())
+            ids += [
+                (graph.index, op.index)
+                for op in graph.operators
+                if op in with_weights or (scheme in SCHEMES_WITH_RANGES and has_kernel(graph, op, scheme))
+            ]
+        return ids
 
     def quantizable_operators(self) -> list[Operator]:
         return [operator for _, operator in self.model.operators()]
+
+    def integer_share(self, content: bytes) -> IntegerShare:
+        return litert_share.integer_share(load_model(content))
 
     def loadable(self, origin: ModelSource) -> ModelSource:
         """Return what a Session should open to run this model, which was read from `origin`."""
@@ -43,3 +82,27 @@ class LiteRTFormat:
 
     def size_bytes(self) -> int:
         return len(float_graph.tflite_bytes(self.model))
+
+    @cached_property
+    def _folded(self) -> Model:
+        return float_graph.uniquely_named(float_graph.with_constants_folded(self.model))
+
+    @cached_property
+    def _fused(self) -> tuple[Model, dict[OperatorId, OperatorId]]:
+        return fused(with_dense_layers(self._folded))
+
+
+def _with_weights(graph: Subgraph, scheme: str, kept: Collection[OperatorId]) -> set[Operator]:
+    """Return the operators whose weights shrink while their results stay float."""
+    return {
+        operator
+        for operator in graph.operators
+        if scheme not in SCHEMES_WITH_RANGES or operator.type == "EMBEDDING_LOOKUP"
+        if (graph.index, operator.index) not in kept and has_weights(graph, operator, scheme)
+    }
+
+
+def _listed(ids: Collection[OperatorId]) -> str:
+    names = [f"{index} of subgraph {graph}" if graph else str(index) for graph, index in sorted(set(ids))]
+    rest = f" and {len(names) - _MOST_LISTED} more" if len(names) > _MOST_LISTED else ""
+    return f"operator{'s' * (len(names) > 1)} {', '.join(names[:_MOST_LISTED])}{rest}"

@@ -1,0 +1,79 @@
+"""Finds the operators that have an integer kernel, but whose numbers no integer tensor can hold."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from runtime.graph.model import Operator, Subgraph
+from runtime.quantization.litert_kernels import KERNELS, Scaling, operands_of
+from runtime.quantization.ranges import Range
+
+_LARGEST = 1e15
+"""Past this a number stands for infinity, and the product of two scales may not fit a float."""
+_MASKING_SCORE = -30.0
+"""A softmax gives no weight at all to a score that is this much lower than the others."""
+_WIDEST_ROOT_RATIO = 32
+_SMALLEST_SCORE = 1e-3
+_CARRIERS = {"ADD", "SUB", "MUL", "DIV", "CAST", "SOFTMAX"} | {
+    name for name, kernel in KERNELS.items() if kernel.scaling in (Scaling.KEPT, Scaling.JOINED)
+}
+
+
+def is_unfit(operator: Operator, ranges: Mapping[int, Range]) -> bool:
+    """Tell whether the ranges of its tensors, by index, rule out the operator's integer kernel."""
+    bounds = [ranges[index] for index in operator.inputs + operator.outputs if index in ranges]
+    if not all(low >= -_LARGEST and high <= _LARGEST for low, high in bounds):
+        return True
+    low, high = ranges[operands_of(operator)[0]]
+    if operator.type in ("RSQRT", "SQRT"):  # they are steep near zero, and fail on a value rounded to it
+        return low * _WIDEST_ROOT_RATIO <= high
+    if operator.type == "SOFTMAX":  # its kernel ends the process if the steps are too fine
+        return bool(max(-low, high) * operator.options.get("beta", 0) < _SMALLEST_SCORE)
+    return False
+
+
+def masking(subgraph: Subgraph, ranges: Mapping[int, Range]) -> tuple[set[Operator], set[int]]:
+    """Return the operators that make attention masks and take them to a softmax, and the masks.
+
+    A mask is so far below the scores that a scale which holds both leaves the scores a step or two.
+    """
+    before_softmax: set[Operator] = set()
+    for operator in reversed(subgraph.operators):
+        readers = (reader for index in operator.outputs for reader in subgraph.consumers.get(index, ()))
+        if operator.type == "SOFTMAX" or (operator.type in _CARRIERS and before_softmax & {*readers}):
+            before_softmax.add(operator)
+    masks: set[int] = set()
+    masked: set[int] = set()
+    found: set[Operator] = set()
+    for operator in subgraph.operators:
+        if operator in before_softmax:
+            own = _masks_of(subgraph, operator, ranges)
+            masks.update(own)
+            if own or masked.intersection(operator.inputs):
+                found.add(operator)
+                masked.update(() if operator.type == "SOFTMAX" else operator.outputs)
+    sources = set(masks)
+    for operator in reversed(subgraph.operators):
+        if operator in before_softmax and sources.intersection(operator.outputs):
+            found.add(operator)
+            sources.update(operator.inputs)
+    return found, masks
+
+
+def _masks_of(subgraph: Subgraph, operator: Operator, ranges: Mapping[int, Range]) -> list[int]:
+    if operator.type not in ("ADD", "SUB", "SELECT", "SELECT_V2"):
+        return []
+    first, second = operands_of(operator)
+    if first not in ranges or second not in ranges:
+        return []
+    masks = []
+    for position, (index, other) in enumerate([(first, second), (second, first)]):
+        low, high = ranges[index]
+        if position and operator.type == "SUB":
+            low, high = -high, -low
+        # Ranges leave out infinities, so a mask of 0 and -inf is recorded as all zeros.
+        is_blank = low == high == 0 and not subgraph.tensors[index].is_constant
+        spread = ranges[other][1] - ranges[other][0]
+        if is_blank or low < min(_MASKING_SCORE, -2 * spread, -4 * high):
+            masks.append(index)
+    return masks
