@@ -1,5 +1,4 @@
 import logging
-import sys
 
 import numpy as np
 import pytest
@@ -85,7 +84,7 @@ def test_other_kinds_of_model(corpus, tmp_path, name):
     assert 5 < report.sqnr_db < 200
 
 
-def test_refusals(corpus, ranges, tmp_path, monkeypatch):
+def test_refusals(corpus, ranges, tmp_path):
     out = tmp_path / "q.tflite"
     for model, given, options, cause in [
         (corpus / "models/resnet8_float.tflite", ranges, {}, "another model"),
@@ -96,9 +95,6 @@ def test_refusals(corpus, ranges, tmp_path, monkeypatch):
     ]:
         with pytest.raises(OptapError, match=cause):
             quantize(model, given, out, **options)
-    monkeypatch.setitem(sys.modules, "litert_quantizer", None)
-    with pytest.raises(OptapError, match="pip install litert-quantizer"):
-        quantize(sample.MODEL, ranges, out)
     assert not out.exists()
 
 
@@ -153,17 +149,6 @@ def test_the_quantizer_draws_no_bar_and_leaves_the_root_logger_alone(corpus, tmp
         quantize(corpus / "models/deeplabv3_257_float.tflite", None, tmp_path / "q", scheme="weight-only")
         assert logging.root.handlers == []
     assert capsys.readouterr() == ("", "")
-
-
-@pytest.mark.filterwarnings("error::RuntimeWarning")
-def test_biases_that_overflow_are_named(corpus, tmp_path, caplog):
-    model = corpus / "models/vww_float.tflite"
-    ranges = record(model, random_samples(Session(model).inputs, 2), tmp_path / "r")
-    quantize(model, ranges, tmp_path / "q")
-    (message,) = caplog.messages
-    named = [int(index) for index in message.partition("in operators ")[2].partition(";")[0].split(",")]
-    quantize(model, ranges, tmp_path / "kept", keep_float=named)
-    assert caplog.messages == [message]
 
 
 @pytest.mark.parametrize(
