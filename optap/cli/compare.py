@@ -31,6 +31,12 @@ from runtime.config import KEYS
 from sinks.text import counted
 
 _IDENTICAL_DB = 200
+_SAME = {
+    "class": "answers are the same",
+    "pixel": "pixels have the same class",
+    "mask": "pixels are on the same side of 0.5",
+    "embedding": "embeddings have a cosine above 0.99",
+}
 
 
 def _setting(side: str) -> Any:
@@ -142,7 +148,7 @@ def _agreement(result: runtime.Comparison) -> str:
     if result.sqnr_db >= _IDENTICAL_DB:
         return "the outputs are identical"
     same = (
-        "" if result.same_answers is None else f"{result.same_answers:.1%} of the answers are the same, and "
+        f"{result.same_answers:.1%} of the {_SAME[result.answer_kind]}, and " if result.answer_kind else ""
     )
     return f"{same}the {'noisiest ' * (len(result.outputs) > 1)}output's SQNR is {result.sqnr_db:.1f} dB"
 

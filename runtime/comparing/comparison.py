@@ -10,6 +10,7 @@ from dataclasses import asdict, dataclass
 import numpy as np
 
 from instrument import UsageError
+from runtime.comparing.agreement import Agreement
 from runtime.comparing.latency import MIN_ROUNDS, time_in_turns
 from runtime.comparing.noise import SQNR_LIMIT_DB, Noise, all_finite, is_classification
 from runtime.comparing.pairing import Inputs, Labels, class_numbers, line_up, real_samples
@@ -48,7 +49,7 @@ class Comparison:
     latency_ratio_high: float
     samples: int
     same_answers: float | None
-    """The share of equal top-1 answers; None unless the models have one output of [batch, classes]."""
+    """The share of equal answers, in the output that agrees least; None if no output holds answers."""
     sqnr_db: float | None
     """The noisiest output's SQNR, or None if the models have different numbers of outputs."""
     a_accuracy: float | None
@@ -57,6 +58,8 @@ class Comparison:
     tensors: tuple[TensorError, ...]
     """The tensors that have the same name and shape in both models, in the order of A's operators."""
     notes: tuple[str, ...]
+    answer_kind: str | None = None
+    """What `same_answers` counts: "class", "pixel", "mask" or "embedding"."""
 
     def to_json(self) -> str:
         return json.dumps(asdict(self), indent=1, allow_nan=False)
@@ -93,18 +96,20 @@ def compare(
     if not tensors:
         notes.append("The models share no tensor's name and shape, so only their outputs are compared.")
     outputs = tuple(_error(s.name, noise) for s, noise in zip(first.outputs, answers.noises, strict=False))
+    agreement = Agreement(()) if any(noise.reshaped for noise in answers.noises) else answers.agreement
     return Comparison(
         first.name,
         second.name,
         *latencies,
         answers.compared,
-        answers.agreement(),
+        agreement.share(),
         min((output.sqnr_db for output in outputs), default=None),
         a_accuracy,
         b_accuracy,
         outputs,
         tensors,
         tuple(notes),
+        agreement.kind(),
     )
 
 
@@ -114,6 +119,7 @@ class _Answers:
     def __init__(self, a: Side, b: Side) -> None:
         self._a, self._b = a, b
         self.noises = [Noise() for _ in a.outputs] if len(a.outputs) == len(b.outputs) else []
+        self.agreement = Agreement([spec.name for spec in a.outputs])
         self.kept: list[Sequence[Array]] = []
         self.compared = self._skipped = self._class_count = 0
         self._choices: list[Array] = []
@@ -129,6 +135,8 @@ class _Answers:
             self.kept.append(sample)
         for noise, wanted, got in zip(self.noises if counts else (), expected, actual, strict=False):
             noise.add(wanted, got)
+        if counts and self.noises:
+            self.agreement.add(sample, expected, actual)
         self._is_classifier &= is_classification(sample, expected) and [expected[0].shape] == [
             got.shape for got in actual
         ]
@@ -136,12 +144,6 @@ class _Answers:
             self._class_count = expected[0].shape[1]
             choices = expected[0].argmax(-1), np.where(np.isnan(actual[0]).any(-1), -1, actual[0].argmax(-1))
             self._choices.append(np.column_stack([*choices, np.full(len(choices[0]), counts)]))
-
-    def agreement(self) -> float | None:
-        if not self._is_classifier:
-            return None
-        a, b, counts = np.concatenate(self._choices).T
-        return float(np.average(a == b, weights=counts))
 
     def accuracies(self, classes: Array) -> tuple[float, float]:
         if not self._is_classifier:

@@ -16,7 +16,7 @@ from runtime.errors import InputError
 from runtime.formats.numpy_files import read_arrays
 from runtime.graph.model import Array
 from runtime.quantization.errors import CancelledError
-from runtime.quantization.report import OperatorNoise, OutputNoise, Report
+from runtime.quantization.report import OperatorDamage, OperatorNoise, OutputNoise, Report
 from sinks.files import written_atomically
 
 _VERDICT_VERSION = 1
@@ -86,7 +86,8 @@ class Progress:
                 return None
             operators = tuple(OperatorNoise(**row) for row in verdict["report"].pop("operators"))
             outputs = tuple(OutputNoise(**row) for row in verdict["report"].pop("outputs", ()))
-            return Report(**verdict["report"], operators=operators, outputs=outputs)
+            damage = tuple(OperatorDamage(**row) for row in verdict["report"].pop("damage", ()))
+            return Report(**verdict["report"], operators=operators, outputs=outputs, damage=damage)
         except (FileNotFoundError, ValueError, KeyError, TypeError):
             return None
 

@@ -19,6 +19,17 @@ class OperatorNoise:
 
 
 @dataclass(frozen=True)
+class OperatorDamage:
+    subgraph: int
+    index: int
+    """Its index in the float model, which is what `keep_float` takes."""
+    type: str
+    name: str
+    sqnr_db: float
+    """The SQNR of the model's noisiest output when this operator alone is quantized."""
+
+
+@dataclass(frozen=True)
 class OutputNoise:
     name: str
     sqnr_db: float | None
@@ -33,7 +44,7 @@ class Report:
     skipped_samples: int
     """How many samples were left out because they, or the float model's outputs, hold NaN or infinity."""
     same_answers: float | None
-    """The share of equal top-1 answers; None unless the model has one output of [batch, classes]."""
+    """The share of equal answers, in the output that agrees least; None if no output holds answers."""
     sqnr_db: float
     """The noisiest output's SQNR. An output that changed shape counts as -200, which passes no threshold."""
     float_size_bytes: int
@@ -44,3 +55,7 @@ class Report:
     """The operators, noisiest first."""
     outputs: tuple[OutputNoise, ...] = ()
     """The outputs, in the model's order."""
+    answer_kind: str | None = None
+    """What `same_answers` counts: "class", "pixel", "mask" or "embedding"."""
+    damage: tuple[OperatorDamage, ...] = ()
+    """The operators by the damage that each does alone, worst first, if tuning measured it."""

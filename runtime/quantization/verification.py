@@ -5,9 +5,8 @@ from __future__ import annotations
 import statistics
 from collections.abc import Iterable, Sequence
 
-import numpy as np
-
-from runtime.comparing.noise import SQNR_LIMIT_DB, Noise, all_finite, is_classification
+from runtime.comparing.agreement import Agreement
+from runtime.comparing.noise import SQNR_LIMIT_DB, Noise, all_finite
 from runtime.comparing.side import TAPPED_SAMPLES, Side, tensor_noises
 from runtime.errors import InputError
 from runtime.formats.loading import ModelSource, load_model
@@ -15,7 +14,7 @@ from runtime.graph.model import Array, Model
 from runtime.quantization.errors import QuantizationError
 from runtime.quantization.float_graph import uniquely_named
 from runtime.quantization.formats import format_of
-from runtime.quantization.report import OperatorNoise, OutputNoise, Report
+from runtime.quantization.report import OperatorDamage, OperatorNoise, OutputNoise, Report
 from runtime.session import Session
 
 _TIMED_ROUNDS = 21
@@ -27,10 +26,12 @@ def verify(
     samples: Iterable[Sequence[Array]],
     *,
     signature: str | None = None,
+    damage: Sequence[OperatorDamage] = (),
 ) -> Report:
     """Run both models on `samples`, each a list of the float model's inputs, and report how they differ.
 
     Outputs are compared on every sample, and operators on the first 32. SQNR is limited to ±200 dB.
+    Two files do not tell what each operator does alone, so `damage` takes that from a Tuning.
     """
     original, quantized = load_model(float_model), load_model(quantized_model)
     float_source = format_of(uniquely_named(original)).loadable(float_model)
@@ -43,7 +44,7 @@ def verify(
             )
         noises = [Noise() for _ in reference.outputs]
         first: list[Sequence[Array]] = []
-        same: list[float] = []
+        agreement = Agreement([spec.name for spec in reference.outputs])
         compared = skipped = 0
         for sample in samples:
             expected = reference.answer(sample)
@@ -54,8 +55,7 @@ def verify(
             compared += 1
             for noise, wanted, got in zip(noises, expected, actual, strict=True):
                 noise.add(wanted, got)
-            if is_classification(sample, expected) and not noises[0].reshaped:
-                same.append(float(np.mean(expected[0].argmax(-1) == actual[0].argmax(-1))))
+            agreement.add(sample, expected, actual)
             if len(first) < TAPPED_SAMPLES:
                 first.append(sample)
         if not compared and not skipped:
@@ -68,7 +68,9 @@ def verify(
         return Report(
             samples=compared,
             skipped_samples=skipped,
-            same_answers=statistics.fmean(same) if same and not reshaped else None,
+            same_answers=None if reshaped else agreement.share(),
+            answer_kind=None if reshaped else agreement.kind(),
+            damage=tuple(damage),
             sqnr_db=-SQNR_LIMIT_DB if reshaped else min(noise.sqnr_db() for noise in noises),
             float_size_bytes=format_of(original).size_bytes(),
             quantized_size_bytes=format_of(quantized).size_bytes(),

@@ -1,0 +1,108 @@
+"""What "the same answer" means for a classifier, a segmenter and an embedding. See docs/accuracy.md."""
+
+from __future__ import annotations
+
+import re
+import statistics
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from runtime.graph.model import Array
+
+_SAME_COSINE = 0.99
+_NARROWEST_EMBEDDING = 64
+_MOST_PIXEL_CLASSES = 256
+_MOST_COLOURS = _BOX_VALUES = 4
+_EMBEDDING_NAME = re.compile("embed|hidden_state|pooler_output|feature_vector", re.IGNORECASE)
+_SCORES_NAME = re.compile("logit|score|class|prob", re.IGNORECASE)
+
+
+class _Reading(NamedTuple):
+    """How to read answers from an output: as a class, pixel, mask or embedding along `axis`."""
+
+    kind: str
+    axis: int = -1
+
+
+class Agreement:
+    """Adds up, over many samples, the share of answers that two models have in common."""
+
+    def __init__(self, output_names: Sequence[str]) -> None:
+        self._names = output_names
+        self._readings: list[_Reading | None] = []
+        self._shares: dict[int, list[float]] = {}
+
+    def add(self, sample: Sequence[Array], expected: Sequence[Array], actual: Sequence[Array]) -> None:
+        """The first sample decides how each output is read. An output of another shape agrees nowhere."""
+        self._readings = self._readings or [
+            _reading(name, output, sample, is_alone=len(expected) == 1)
+            for name, output in zip(self._names, expected, strict=True)
+        ]
+        for position, (reading, wanted, got) in enumerate(zip(self._readings, expected, actual, strict=True)):
+            if reading and wanted.size:
+                share = float(np.mean(_same(reading, wanted, got))) if wanted.shape == got.shape else 0.0
+                self._shares.setdefault(position, []).append(share)
+
+    def share(self) -> float | None:
+        """Return the share for the output that agrees least, or None if no output holds answers."""
+        return min(map(statistics.fmean, self._shares.values()), default=None)
+
+    def kind(self) -> str | None:
+        """Return what an answer of that output is: "class", "pixel", "mask" or "embedding"."""
+        worst = min(self._shares, key=lambda at: statistics.fmean(self._shares[at]), default=None)
+        reading = None if worst is None else self._readings[worst]
+        return reading.kind if reading else None
+
+
+def _same(reading: _Reading, expected: Array, actual: Array) -> Array:
+    kind, axis = reading
+    if kind == "mask":
+        same = (expected > 0.5) == (actual > 0.5)
+    elif kind == "embedding":
+        a, b = expected.astype(np.float64), actual.astype(np.float64)
+        lengths = np.linalg.norm(a, axis=axis) * np.linalg.norm(b, axis=axis)
+        same = ((a * b).sum(axis) > _SAME_COSINE * lengths) | (a == b).all(axis)
+    else:
+        same = (expected.argmax(axis) == actual.argmax(axis)) & ~np.isnan(actual).any(axis)
+    return np.asarray(same)
+
+
+def _reading(name: str, output: Array, inputs: Sequence[Array], *, is_alone: bool) -> _Reading | None:
+    if output.dtype.kind not in "fiu" or output.ndim < 2 or not output.size:
+        return None
+    if output.shape in map(np.shape, inputs):  # a reconstruction, or a state that is fed back
+        return None
+    image = next((np.shape(x) for x in inputs if np.ndim(x) == 4), None)
+    if image and output.ndim == 4:
+        return _image_reading(output, image)
+    width = output.shape[-1]
+    if width == 1 or (output.dtype.kind != "f" and not (is_alone and output.ndim == 2)):
+        return None
+    if _are_probabilities(output, -1):
+        return _Reading("class")
+    if _SCORES_NAME.search(name) and not _EMBEDDING_NAME.search(name):
+        return _Reading("class")
+    has_unit_length = output.min() < 0 and np.allclose(np.linalg.norm(output, axis=-1), 1, atol=1e-3)
+    if has_unit_length or _EMBEDDING_NAME.search(name) or (output.ndim > 2 and width >= _NARROWEST_EMBEDDING):
+        return _Reading("embedding")
+    return _Reading("class") if output.ndim == 2 and (is_alone or width > _BOX_VALUES) else None
+
+
+def _image_reading(output: Array, image: Sequence[int]) -> _Reading | None:
+    axis = 1 if image[-1] > _MOST_COLOURS and image[1] < image[-1] else -1
+    channels = output.shape[axis]
+    if output.dtype.kind != "f":
+        return None
+    if channels == 1:
+        return _Reading("mask") if image[axis] > 1 and output.min() >= 0 and output.max() <= 1 else None
+    if _are_probabilities(output, axis):
+        return _Reading("pixel", axis)
+    if channels == image[axis]:  # an image of another size
+        return None
+    return _Reading("pixel" if channels <= _MOST_PIXEL_CLASSES else "embedding", axis)
+
+
+def _are_probabilities(output: Array, axis: int) -> bool:
+    return bool(output.min() >= 0 and np.allclose(output.sum(axis), 1, atol=0.05))

@@ -1,0 +1,96 @@
+"""Cancels the mean error that rounding a filter's weights adds to its result.
+
+That error is each weight's rounding error times the mean of the input that the weight meets.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from runtime.comparing.side import Side
+from runtime.formats.onnx_weights import without_links
+from runtime.graph.model import Array, Model, OnnxModel
+from runtime.quantization.judging import Sample
+from runtime.quantization.recipe import OperatorId
+
+_STEPS_PER_SIDE = 127
+
+
+class _Filters(NamedTuple):
+    """The weights of one operator, as [output channel, input channel in its group, position]."""
+
+    operator: OperatorId
+    input_name: str
+    channel_axis: int
+    weights: Array
+
+
+def bias_shifts(
+    model: Model, reference: Side, samples: Sequence[Sample], operators: Collection[OperatorId]
+) -> dict[OperatorId, Array]:
+    """Return what to add to the results of `operators`. `reference` runs `model`, whose names are unique."""
+    found = _onnx_filters(model) if isinstance(model, OnnxModel) else _litert_filters(model)
+    filters = [each for each in found if each.operator in operators and each.weights.size]
+    means: dict[OperatorId, list[Array]] = {}
+    for sample in samples if filters else ():
+        tensors = reference.tensors(sample)
+        for each in filters:
+            if (values := tensors.get(each.input_name)) is not None and values.ndim and values.size:
+                rows = np.moveaxis(values, each.channel_axis, -1)
+                means.setdefault(each.operator, []).append(rows.reshape(-1, rows.shape[-1]).mean(0))
+    shifts = {}
+    for each in filters:
+        if len({mean.shape for mean in means.get(each.operator, ())}) == 1:
+            shift = _shift(each.weights, np.mean(means[each.operator], axis=0))
+            if shift is not None and np.isfinite(shift).all():
+                shifts[each.operator] = shift
+    return shifts
+
+
+def _shift(weights: Array, input_means: Array) -> Array | None:
+    outputs, group_size, _ = weights.shape
+    groups, rest = divmod(len(input_means), group_size)
+    if rest or outputs % groups:  # a dense layer that flattens its input
+        return None
+    weights = weights.astype(np.float32)
+    steps = np.abs(weights).max(axis=(1, 2), keepdims=True) / _STEPS_PER_SIDE
+    lost = weights - np.round(weights / np.where(steps > 0, steps, 1)) * steps
+    met = np.repeat(input_means.reshape(groups, group_size), outputs // groups, axis=0)
+    return np.asarray((lost.sum(2) * met).sum(1), np.float32)
+
+
+def _litert_filters(model: Model) -> Iterator[_Filters]:
+    for subgraph, operator in model.operators():
+        if operator.type not in ("CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED"):
+            continue
+        stored = subgraph.stored_input(operator.inputs[1])
+        if stored is None or (data := stored.data) is None or not data.size:
+            continue
+        if operator.type == "DEPTHWISE_CONV_2D":
+            weights = data.reshape(-1, data.shape[-1]).T[:, None]
+        else:
+            weights = data.reshape(len(data), -1, data.shape[-1]).transpose(0, 2, 1)
+        yield _Filters((subgraph.index, operator.index), subgraph.tensors[operator.inputs[0]].name, -1, weights)
+
+
+def _onnx_filters(model: OnnxModel) -> Iterator[_Filters]:
+    import onnx
+
+    content, folder = without_links(model.file)
+    graph = onnx.load_model_from_string(content).graph
+    stored = {tensor.name: tensor for tensor in graph.initializer}
+    for index, node in enumerate(graph.node):
+        if node.op_type == "Constant" and node.attribute[0].HasField("t"):
+            stored[node.output[0]] = node.attribute[0].t
+        if node.op_type not in ("Conv", "Gemm") or node.input[1] not in stored:
+            continue
+        data = onnx.numpy_helper.to_array(stored[node.input[1]], str(folder or ""))
+        options = {attribute.name: onnx.helper.get_attribute_value(attribute) for attribute in node.attribute}
+        if node.op_type == "Conv" and data.size:
+            yield _Filters((0, index), node.input[0], 1, data.reshape(*data.shape[:2], -1))
+        elif node.op_type == "Gemm" and not options.get("transA"):
+            weights = (data if options.get("transB") else data.T) * options.get("alpha", 1)
+            yield _Filters((0, index), node.input[0], -1, weights[..., None])
