@@ -147,9 +147,7 @@ def _agreement(result: runtime.Comparison) -> str:
         return ""
     if result.sqnr_db >= _IDENTICAL_DB:
         return "the outputs are identical"
-    same = (
-        f"{result.same_answers:.1%} of the {_SAME[result.answer_kind]}, and " if result.answer_kind else ""
-    )
+    same = f"{result.same_answers:.1%} of the {_SAME[result.answer_kind]}, and " if result.answer_kind else ""
     return f"{same}the {'noisiest ' * (len(result.outputs) > 1)}output's SQNR is {result.sqnr_db:.1f} dB"
 
 

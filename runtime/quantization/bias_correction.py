@@ -73,7 +73,9 @@ def _litert_filters(model: Model) -> Iterator[_Filters]:
             weights = data.reshape(-1, data.shape[-1]).T[:, None]
         else:
             weights = data.reshape(len(data), -1, data.shape[-1]).transpose(0, 2, 1)
-        yield _Filters((subgraph.index, operator.index), subgraph.tensors[operator.inputs[0]].name, -1, weights)
+        yield _Filters(
+            (subgraph.index, operator.index), subgraph.tensors[operator.inputs[0]].name, -1, weights
+        )
 
 
 def _onnx_filters(model: OnnxModel) -> Iterator[_Filters]:

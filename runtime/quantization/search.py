@@ -76,7 +76,7 @@ def least_to_keep(
     if count > len(order):
         return None
     kept = order[:count]
-    for place in sorted(reversed(kept[:-1]), key=lambda place: -sizes_bytes[place])[:_MOST_TRIES_TO_RETURN]:
+    for place in sorted(kept[-2::-1], key=lambda place: -sizes_bytes[place])[:_MOST_TRIES_TO_RETURN]:
         if suffices(rest := [other for other in kept if other != place]):
             kept = rest
     return sorted(kept)

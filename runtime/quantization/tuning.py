@@ -142,7 +142,7 @@ def _verdict(held_out: Figures, is_reached: bool, *, is_out_of_reach: bool) -> s
         return f"The target is reached: {found}."
     if is_out_of_reach:
         return (
-            f"The target is out of reach short of leaving all weights in float, so the search kept none: {found}."
+            f"The target is out of reach unless all weights stay in float, so none were kept: {found}."
             " Lower the target, or try the scheme int16 or float16."
         )
     return f"The target is not reached: {found}. Give more samples, or ask for a little more than you need."
