@@ -96,7 +96,7 @@ class _Reader:
             for s in file.signatureDefs or ()
         )
         metadata = {_text(m.name): self._bytes(self._buffers[m.buffer]) for m in file.metadata or ()}
-        return Model(subgraphs, signatures=signatures, metadata=metadata)
+        return Model(subgraphs, signatures=signatures, metadata=metadata, description=_text(file.description))
 
     def _buffer(self, buffer: Any) -> Array | None:
         if buffer.offset > 1:  # a model over 2 GB keeps its data after the flatbuffer

@@ -14,6 +14,7 @@ from typing import Any
 
 from instrument import UsageError
 from runtime.errors import ModelError
+from runtime.formats.appended_zip import zip_at_end
 from runtime.formats.dialect import circle_dialect, tflite_dialect
 from runtime.formats.flatbuffer_reader import read_flatbuffer
 from runtime.formats.nnpackage import PackageFiles
@@ -99,7 +100,12 @@ def read_litert_model(file: ModelFile) -> Model | None:
     else:
         return None
     validate(model)
-    return replace(model, name=file.name, hash=hashlib.sha256(file.content).hexdigest())
+    return replace(
+        model,
+        name=file.name,
+        hash=hashlib.sha256(file.content).hexdigest(),
+        appended_zip=zip_at_end(file.content),
+    )
 
 
 def read_onnx_model(file: ModelFile) -> OnnxModel | None:

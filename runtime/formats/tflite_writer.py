@@ -17,9 +17,12 @@ _SCHEMA_VERSION = 3
 _BUFFER_ALIGNMENT_BYTES = 16
 
 
-def write_tflite(model: Model) -> bytes:
-    """Encode the model with its indexes unchanged. Raise ModelError if the format cannot hold it."""
-    return _Writer().write(model)
+def write_tflite(model: Model, *, description: str = "") -> bytes:
+    """Encode the model with its indexes unchanged. Raise ModelError if the format cannot hold it.
+
+    This is all that an engine needs. A file for the user comes from `shipping.write_replacement`.
+    """
+    return _Writer().write(model, description)
 
 
 class _AlignedBuffer:
@@ -42,9 +45,9 @@ class _Writer:
         self._buffer_indexes: dict[int, int] = {}
         self._opcodes: dict[tuple[str, bool, int], int] = {}
 
-    def write(self, model: Model) -> bytes:
+    def write(self, model: Model, description: str) -> bytes:
         schema = self._schema
-        file = schema.ModelT(version=_SCHEMA_VERSION)
+        file = schema.ModelT(version=_SCHEMA_VERSION, description=description or None)
         file.subgraphs = [self._subgraph(subgraph) for subgraph in model.subgraphs]
         file.signatureDefs = [
             schema.SignatureDefT(self._names(s.inputs), self._names(s.outputs), s.key, s.subgraph)

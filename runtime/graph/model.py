@@ -250,6 +250,9 @@ class Model:
     hash: str = ""
     content: bytes | MappedFile | None = None
     """A file that an engine can load as it is, with the same tensor indexes and the same answers."""
+    description: str = ""
+    appended_zip: bytes = b""
+    """The archive of labels and the like that ends a .tflite file."""
 
     @property
     def entry_subgraphs(self) -> list[int]:

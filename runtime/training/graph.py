@@ -15,6 +15,7 @@ from runtime.engines.base import Engine
 from runtime.engines.litert.engine import LiteRtEngine
 from runtime.errors import ModelError
 from runtime.executors.job import Values, describe_operator
+from runtime.formats.shipping import write_replacement
 from runtime.formats.tflite_writer import write_tflite
 from runtime.graph.model import ABSENT, Array, Operator, Subgraph, Tensor
 from runtime.graph.region import Region
@@ -29,7 +30,7 @@ class TrainingGraph:
             raise ModelError(
                 f"{name} cannot be trained: that takes a .tflite or .circle of one subgraph and no state"
             )
-        self.model = engine.folded
+        self._original, self.model = engine.model, engine.folded
         graph = _for_any_batch(self.model.subgraphs[0])
         self.operator_count = len(engine.model.subgraphs[0].operators)
         first = 0 if last is None else self.operator_count - last
@@ -97,7 +98,8 @@ class TrainingGraph:
         tensors = [
             Tensor.constant(t.name, weights[i]) if i in weights else t for i, t in enumerate(graph.tensors)
         ]
-        return write_tflite(replace(self.model, subgraphs=(replace(graph, tensors=tuple(tensors)),)))
+        trained = replace(self.model, subgraphs=(replace(graph, tensors=tuple(tensors)),))
+        return write_replacement(trained, self._original)
 
     def _trained_path(self) -> list[Operator]:
         """The operators between a trained weight and an output, last first."""
