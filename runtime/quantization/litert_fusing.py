@@ -43,7 +43,8 @@ def fused(model: Model) -> tuple[Model, dict[OperatorId, OperatorId]]:
     pads become options. Tensors keep their indexes and names, and those that nothing uses any more are empty.
     """
     names = {tensor.name for subgraph in model.subgraphs for tensor in subgraph.tensors}
-    subgraphs, hosts = [], {}
+    subgraphs = []
+    hosts: dict[OperatorId, OperatorId] = {}
     for subgraph in model.subgraphs:
         fuser = _Fuser(model, subgraph, names)
         subgraphs.append(fuser.fused())
