@@ -7,6 +7,10 @@ class QuantizationError(OptapError, ValueError):
     """The model cannot be quantized with these ranges and settings."""
 
 
+class CrashError(QuantizationError):
+    """The sandbox's process died during a call."""
+
+
 class MissingQuantizerError(OptapError, ImportError):
     """The optional package that rewrites the model is not installed."""
 

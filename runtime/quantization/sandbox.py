@@ -1,0 +1,156 @@
+"""Calls functions in another process, so that an abort or an endless loop there is only an exception here."""
+
+from __future__ import annotations
+
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from queue import SimpleQueue
+from typing import Any, Self, TypeVar
+
+from runtime.quantization.errors import CrashError, QuantizationError
+
+Result = TypeVar("Result")
+OnProgress = Callable[[int, int, str], object]
+"""Takes the steps done, the steps in all, and what they are steps of."""
+
+_TAIL_BYTES = 2000
+
+
+class Sandbox:
+    """A process that holds one object, and calls functions on it. It serves one thread at a time.
+
+    The process starts with the first call, and again after a crash. Starting takes about a second, so
+    whoever quantizes many models may pass one sandbox to all the calls. It ends with its parent.
+    """
+
+    def __init__(self) -> None:
+        self._child: _Child | None = None
+        self._making: tuple[Callable[..., object], tuple[object, ...]] = object, ()
+        self._is_made = False
+
+    def hold(self, make: Callable[..., object], *arguments: object) -> None:
+        """Let `make(*arguments)` be the object from now on. Each new process makes it again."""
+        self._making, self._is_made = (make, arguments), False
+
+    def call(
+        self, function: Callable[..., Result], *arguments: object, progress: OnProgress | None = None
+    ) -> Result:
+        """Return `function(the object, *arguments)`, or raise what it raises, or CrashError.
+
+        Functions, arguments and results must be fit for pickle. If `progress` is given, the function gets
+        a stand-in for it under that keyword.
+        """
+        if self._child is None:
+            self._child, self._is_made = _Child(), False
+        if not self._is_made:
+            self._ask(self._child, ("make", *self._making, False), None)
+            self._is_made = True
+        result: Result = self._ask(self._child, ("call", function, arguments, bool(progress)), progress)
+        return result
+
+    def close(self) -> None:
+        child, self._child = self._child, None
+        if child:
+            child.end()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()
+
+    def _ask(self, child: _Child, request: object, progress: OnProgress | None) -> Any:
+        try:
+            child.send(request)
+            kind, value = child.receive()
+            while kind == "progress" and progress:
+                progress(*value)
+                kind, value = child.receive()
+        except BaseException:  # after Ctrl-C too, or the next call would get this one's answer
+            self.close()
+            raise
+        if kind == "raised":
+            raise value
+        return value
+
+
+class _Child:
+    """One life of the sandbox's process."""
+
+    def __init__(self) -> None:
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115
+        self._replies: SimpleQueue[Any] = SimpleQueue()
+        # Linux ends the child with the thread that started it, so that thread lives as long as the child.
+        self._reader = threading.Thread(target=self._start_and_read, name="optap-sandbox", daemon=True)
+        self._reader.start()
+        started = self._replies.get()
+        if isinstance(started, Exception):
+            self._log.close()
+            raise QuantizationError(f"cannot start a process to quantize in: {started}") from started
+        self._process: subprocess.Popen[bytes] = started
+
+    def send(self, request: object) -> None:
+        assert self._process.stdin
+        with suppress(OSError):  # it has died, and `receive` says how
+            pickle.dump(request, self._process.stdin, pickle.HIGHEST_PROTOCOL)
+            self._process.stdin.flush()
+
+    def receive(self) -> tuple[str, Any]:
+        reply: tuple[str, Any] | None = self._replies.get()
+        if reply is None:
+            raise CrashError(self._cause_of_death())
+        return reply
+
+    def end(self) -> None:
+        self._process.kill()
+        self._reader.join()
+        for file in (self._process.stdin, self._process.stdout, self._log):
+            with suppress(OSError):
+                assert file
+                file.close()
+
+    def _start_and_read(self) -> None:
+        search_path = os.pathsep.join(entry or str(Path.cwd()) for entry in map(str, sys.path))
+        start = f"from runtime.quantization.sandboxed import serve; serve({os.getpid()})"
+        try:
+            process = subprocess.Popen(
+                [sys.executable, "-P", "-c", start],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=self._log,
+                env={**os.environ, "PYTHONPATH": search_path, "OPENBLAS_NUM_THREADS": "1"},
+            )
+        except Exception as error:
+            self._replies.put(error)
+            return
+        self._replies.put(process)
+        assert process.stdout
+        # Python's start-up may print, so the replies begin after a line of their own.
+        while (line := process.stdout.readline()) and not line.endswith(b"\0ready\n"):
+            pass
+        with suppress(Exception):
+            while True:
+                self._replies.put(pickle.load(process.stdout))
+        with suppress(subprocess.TimeoutExpired):
+            process.wait(5)
+        process.kill()
+        process.wait()
+        self._replies.put(None)
+
+    def _cause_of_death(self) -> str:
+        status = self._process.returncode
+        self._log.seek(max(0, self._log.seek(0, os.SEEK_END) - _TAIL_BYTES))
+        lines = self._log.read().decode(errors="replace").strip().splitlines()
+        if -status == getattr(signal, "SIGPROF", None):
+            return "it never finished"
+        if status < 0:
+            return f"the process was ended by a signal: {signal.strsignal(-status)}"
+        return f"the process ended with status {status}" + "".join(f": {line}" for line in lines[-1:])
