@@ -20,7 +20,7 @@ Tensors = Mapping[str, Sequence[Array | None]]
 SOUND_DB = 25.0
 """Above this, a tensor is plainly not broken."""
 
-_FAULTY_DB, _GARBAGE_DB = 18.0, 6.0
+_FAULTY_DB, _GARBAGE_DB = 15.0, 6.0
 _FAULTY_STEPS = 3.0
 """Ten times the error of rounding."""
 _OWN_LOSS_DB = 6.0
