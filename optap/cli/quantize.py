@@ -2,25 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import nullcontext
-from itertools import chain
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from rich.console import Console
+from rich.progress import Progress
 
 import sinks
-from optap.cli.opening import engine_banner_hidden
 from optap.cli.options import ForceOption, InputsOption, ModelArgument, OutFileOption, SignatureOption
-from optap.cli.tables import microseconds, print_table, say, terminal
+from optap.cli.quantize_report import (
+    output_levels_db,
+    print_damage,
+    print_outcome,
+    print_recording,
+    print_report,
+)
+from optap.cli.tables import say, terminal
 from runtime import Session, quantization
 from runtime.inputs import read_samples
 from sinks.files import written_atomically
 from sinks.text import counted
 
-_WORST_OPERATORS = 10
 _RUINED_BELOW_DB = 10.0
 _RUINED_BELOW_SAME_ANSWERS = 0.9
 _SLOWER = 1.25
@@ -33,7 +38,9 @@ def quantize(
         list[Path] | None, typer.Option(help="A file from `optap calibrate`. Repeat it to merge several.")
     ] = None,
     inputs: InputsOption = None,
-    scheme: Annotated[str, typer.Option(help="int8, int16 (activations) or weight-only.")] = "int8",
+    scheme: Annotated[
+        str, typer.Option(help="int8 or int16, which need --ranges; or dynamic, weight-only or float16.")
+    ] = "int8",
     rule: Annotated[str, typer.Option(help="percentile, absolute or moving-average.")] = "percentile",
     keep_float: Annotated[
         list[int] | None, typer.Option(help="The index of an operator to leave in float. Repeatable.")
@@ -41,19 +48,26 @@ def quantize(
     float_io: Annotated[bool, typer.Option(help="Keep the inputs and outputs in float.")] = True,
     signature: SignatureOption = None,
     force: ForceOption = False,
+    min_same_answers: Annotated[
+        float | None,
+        typer.Option(
+            help="Keep as little in float as gives this share (0 to 1) of the float model's answers."
+        ),
+    ] = None,
+    min_sqnr_db: Annotated[
+        float | None, typer.Option(help="Keep as little in float as gives every output this SQNR.")
+    ] = None,
 ) -> None:
-    """Quantize a model with recorded ranges and, given inputs, compare it with the original."""
+    """Quantize a model, check that the result runs and, given inputs, compare it with the original.
+
+    If a target is not reached, the file is still written, and the exit status is 1.
+    """
     console = terminal()
-    samples = None
-    if inputs:
-        with Session(model) as session:
-            rest = read_samples(inputs, session.signature(signature).inputs)
-        samples = chain([next(rest)], rest)  # inputs that do not fit are refused before anything is written
     recording = sinks.read_ranges(list(ranges)) if ranges else None
     # A file that is there may be the float model itself, so it stays until the result is verified.
     writing = written_atomically(out, overwrite=force) if out.exists() else nullcontext(out)
-    with writing as target, engine_banner_hidden():
-        quantization.quantize(
+    with writing as target, quantization.Sandbox() as sandbox, _staged_bar() as progress:
+        outcome = quantization.quantize_with_outcome(
             model,
             recording,
             target,
@@ -62,62 +76,56 @@ def quantize(
             keep_float=keep_float or (),
             float_io=float_io,
             overwrite=force,
+            samples=_samples(model, inputs, signature) if inputs else None,
+            signature=signature,
+            min_same_answers=min_same_answers,
+            min_sqnr_db=min_sqnr_db,
+            progress=progress,
+            sandbox=sandbox,
         )
-        report = quantization.verify(model, target, samples, signature=signature) if samples else None
+        progress(0, 1, "Comparing with the float model")
+        report = sandbox.call(_verified, model, target, inputs, signature) if inputs else None
         float_bytes = quantization.model_size_bytes(model)
-    if recording and scheme != "weight-only":
-        _print_recording(console, recording)
+    if recording and outcome.recipe.ranges:
+        print_recording(console, recording)
     say(console, f"Wrote {out} ({scheme}, {out.stat().st_size:,} bytes).")
+    print_outcome(console, outcome)
     if report is None:
-        say(console, "It is not verified; pass --inputs to compare it with the float model.")
+        say(console, "Its accuracy is not verified; pass --inputs to compare it with the float model.")
     else:
-        _print_report(console, report)
-        _print_hint(console, report, keep_float or [])
+        print_report(console, report)
+        print_damage(console, outcome, report)
     for warning in _warnings(report, float_bytes, out.stat().st_size):
         say(console, f"Warning: {warning}", "bold yellow")
+    if not outcome.is_reached:
+        say(console, f"{out} does not have the accuracy that you asked for.", "bold red")
+        raise typer.Exit(1)
 
 
-def _print_recording(console: Console, recording: sinks.Recording) -> None:
-    say(console, f"The ranges come from {counted(recording.runs, 'run')}.")
-    if rows := recording.exclusions:
-        say(
-            console,
-            f"Left out of them: {sum(row.nans for row in rows):,} NaNs,"
-            f" {sum(row.infinities for row in rows):,} infinities and {sum(row.masks for row in rows):,} mask"
-            f" values, in {len({row.key for row in rows}):,} tensors"
-            f" and {len({row.run for row in rows}):,} runs.",
+def _samples(model: Path, inputs: Path, signature: str | None) -> Iterator[Sequence[Any]]:
+    with Session(model) as session:
+        specs = session.signature(signature).inputs
+    yield from read_samples(inputs, specs)
+
+
+def _verified(
+    _: object, model: Path, result: Path, inputs: Path, signature: str | None
+) -> quantization.Report:
+    """Runs in the sandbox, and reads the samples there, so that they need not all be in memory."""
+    return quantization.verify(model, result, _samples(model, inputs, signature), signature=signature)
+
+
+@contextmanager
+def _staged_bar() -> Iterator[Callable[[int, int, str], None]]:
+    """One bar on the terminal, which starts again for each stage of the work."""
+    console = Console(stderr=True)
+    with Progress(
+        console=console, auto_refresh=False, transient=True, disable=not console.is_terminal
+    ) as bar:
+        task = bar.add_task("")
+        yield lambda done, total, what: bar.update(
+            task, completed=done, total=total, description=what, refresh=True
         )
-
-
-def _print_report(console: Console, report: quantization.Report) -> None:
-    findings = [] if report.same_answers is None else [f"{report.same_answers:.1%} same answers"]
-    if levels_db := _levels_db(report):
-        name = min(levels_db, key=levels_db.__getitem__)
-        among = f", the noisiest of {len(levels_db)}" * (len(levels_db) > 1)
-        findings.append(f"output SQNR {levels_db[name]:.1f} dB ({name!r}{among})")
-    summary = ", ".join(findings) or "no output could be compared"
-    say(console, f"On {counted(report.samples, 'sample')}: {summary}.", "bold")
-    if report.skipped_samples:
-        say(console, f"{report.skipped_samples:,} more were skipped for NaN or infinity.")
-    costs = [
-        ["float", f"{report.float_size_bytes:,}", microseconds(report.float_latency_ns)],
-        ["quantized", f"{report.quantized_size_bytes:,}", microseconds(report.quantized_latency_ns)],
-    ]
-    print_table(console, "Size and latency", ["", ">bytes", ">median µs"], costs)
-    if worst := report.operators[:_WORST_OPERATORS]:
-        rows = [[row.subgraph, row.index, row.type, f"{row.sqnr_db:.1f}", row.name] for row in worst]
-        print_table(console, "Noisiest operators", [">subgraph", ">#", "type", ">SQNR dB", "name"], rows)
-
-
-def _print_hint(console: Console, report: quantization.Report, kept: list[int]) -> None:
-    """Names only an operator that was quantized, since keeping another would change nothing."""
-    row = next((row for row in report.operators if row.is_quantizable and row.index not in kept), None)
-    if row and not any(output.reshaped_samples for output in report.outputs):
-        say(console, f"To leave the noisiest quantized operator in float, pass --keep-float {row.index}")
-
-
-def _levels_db(report: quantization.Report) -> dict[str, float]:
-    return {output.name: output.sqnr_db for output in report.outputs if output.sqnr_db is not None}
 
 
 def _warnings(report: quantization.Report | None, float_bytes: int, quantized_bytes: int) -> Iterator[str]:
@@ -137,7 +145,7 @@ def _warnings(report: quantization.Report | None, float_bytes: int, quantized_by
             )
     signs = [
         f"output {name!r} has an SQNR of {level_db:.1f} dB"
-        for name, level_db in _levels_db(report).items()
+        for name, level_db in output_levels_db(report).items()
         if level_db < _RUINED_BELOW_DB
     ]
     if report.same_answers is not None and report.same_answers < _RUINED_BELOW_SAME_ANSWERS:

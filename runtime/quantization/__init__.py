@@ -3,8 +3,8 @@
 from runtime.quantization.errors import QuantizationError
 from runtime.quantization.on_device import OnDeviceQuantization, State, quantize_on_device
 from runtime.quantization.quantizing import Outcome, quantize, quantize_with_outcome
-from runtime.quantization.sandbox import Sandbox
 from runtime.quantization.report import Report
+from runtime.quantization.sandbox import Sandbox
 from runtime.quantization.verification import model_size_bytes, verify
 
 __all__ = [

@@ -117,7 +117,11 @@ class Comparison:
                 name, producer = graph.tensors[index].name, graph.producers.get(index)
                 if name in self._errors:
                     inherited_db = min(inherited_db, self._errors[name].sqnr_db)
-                if producer and producer not in found and (name not in self._errors or self._is_swamped(name)):
+                if (
+                    producer
+                    and producer not in found
+                    and (name not in self._errors or self._is_swamped(name))
+                ):
                     found.append(producer)
         causes = [(graph.index, operator.index) for operator in found]
         called = list(dict.fromkeys(index for operator in found for index in operator.called_subgraphs))

@@ -7,7 +7,7 @@ import math
 import os
 from collections.abc import Collection, Iterable, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -73,7 +73,7 @@ def quantize(
     operators to leave as they are, in every subgraph that has such an index.
 
     The result is tried in another process, on `samples` or else on drawn inputs, and broken operators are
-    repaired. Samples also serve to correct biases, and to keep as little in float as reaches the two minimums.
+    repaired. Samples also serve to correct biases, and to keep as little in float as reaches the minimums.
     Repairs and a missed target are logged as warnings; `quantize_with_outcome` returns them instead.
 
     An ONNX model gives an ONNX file, and any other a .tflite file.
@@ -159,17 +159,24 @@ def _check_target(min_same_answers: float | None, min_sqnr_db: float | None, *, 
     if min_sqnr_db is not None and not math.isfinite(min_sqnr_db):
         raise UsageError(f"the least SQNR must be a number of decibels, not {min_sqnr_db:g}")
     if not has_samples and (min_same_answers is not None or min_sqnr_db is not None):
-        raise UsageError("an accuracy target needs samples to measure on; pass --inputs, or samples= in Python")
+        raise UsageError(
+            "an accuracy target needs samples to measure on; pass --inputs, or samples= in Python"
+        )
 
 
 def _ranges_and_masks(
-    model: Model, ranges: StrPath | Sequence[StrPath] | Recording | None, scheme: str, rule: str, float_io: bool
+    model: Model,
+    ranges: StrPath | Sequence[StrPath] | Recording | None,
+    scheme: str,
+    rule: str,
+    float_io: bool,
 ) -> tuple[dict[TensorKey, Range], set[TensorKey]]:
     if scheme not in SCHEMES_WITH_RANGES:
         return {}, set()
     if not ranges:
         raise UsageError(
-            f"{scheme} needs ranges; record them with `optap calibrate`, or choose weight-only, dynamic or float16"
+            f"{scheme} needs ranges; record them with `optap calibrate`,"
+            " or choose weight-only, dynamic or float16"
         )
     if not isinstance(ranges, Recording):
         ranges = read_ranges(ranges if isinstance(ranges, str | os.PathLike) else list(ranges))
@@ -199,7 +206,11 @@ def _held(samples: Iterable[Sample]) -> list[Sample]:
 
 
 def _start_trial(
-    sandbox: Sandbox, model: Model, ranges: dict[TensorKey, Range], samples: list[Sample], signature: str | None
+    sandbox: Sandbox,
+    model: Model,
+    ranges: dict[TensorKey, Range],
+    samples: list[Sample],
+    signature: str | None,
 ) -> list[str]:
     """Give the sandbox the model. Return a sentence for each signature that nothing could be drawn for."""
     content: ModelSource = b""

@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterable
 from dataclasses import replace
 
 from instrument import TensorKey
+from runtime.errors import InferenceError, ModelError
 from runtime.graph.model import Model
 from runtime.quantization.errors import CrashError, QuantizationError
 from runtime.quantization.faults import Error, Suspect
@@ -16,7 +17,6 @@ from runtime.quantization.recipe import OperatorId, Quantized, Recipe
 from runtime.quantization.sandbox import OnProgress, Sandbox
 from runtime.quantization.trial import BrokenFileError, Trial
 from runtime.quantization.tuning import Tuning
-from runtime.errors import InferenceError, ModelError
 from sinks import Recording
 
 _MASKED_SHARE_OF_RUNS = 0.1
@@ -99,7 +99,8 @@ class Repairs:
         if not places or fails(0):
             raise QuantizationError(
                 f"no {self.recipe.scheme} form of {self._model.name} works, whichever operators stay in float"
-                f" ({cause}); try another scheme" + ("" if self.recipe.float_io else ", or float inputs and outputs")
+                f" ({cause}); try another scheme"
+                + ("" if self.recipe.float_io else ", or float inputs and outputs")
             )
         count = bisect_left(range(len(places)), True, lo=1, key=fails)
         self._keep([places[count - 1]], f"the quantized form failed ({cause[:_LONGEST_CAUSE]})")
@@ -120,7 +121,9 @@ class Repairs:
         if self.recipe is before and may_presume and suspect.is_garbage and places:
             error = self._error(self.recipe, suspect.tensor)
             if error and error.is_faulty:
-                self._keep(places[:1], f"from sound inputs it left {suspect.tensor!r} at {error.sqnr_db:.0f} dB")
+                self._keep(
+                    places[:1], f"from sound inputs it left {suspect.tensor!r} at {error.sqnr_db:.0f} dB"
+                )
 
     def _widen(self, place: OperatorId, tensor: str) -> bool:
         """Try its neighbour's range for a tensor that was always zero, whose scale is too fine for a bias."""
@@ -135,7 +138,7 @@ class Repairs:
             return False
         self.recipe = replace(self.recipe, ranges=wider)
         self.notes.append(
-            f"Widened to ±{limit:.3g} the range of a tensor of operator {self._name(place)} that was always zero."
+            f"Widened to ±{limit:.3g} the range of an all-zero tensor of operator {self._name(place)}."
         )
         return True
 

@@ -23,8 +23,8 @@ from runtime.quantization.formats import format_of
 from runtime.quantization.probes import Probes, Sample, drawn, enough, entry_points
 from runtime.quantization.ranges import Range, keyed_tensors
 from runtime.quantization.recipe import SCHEMES_WITH_RANGES, IntegerShare, OperatorId, Quantized, Recipe
-from runtime.quantization.sandboxed import time_limit
 from runtime.quantization.sandbox import OnProgress
+from runtime.quantization.sandboxed import time_limit
 from runtime.quantization.tuning import Tuning, tuned
 from runtime.session import Session
 
@@ -118,7 +118,9 @@ class Trial:
         with self._opened(replace(recipe, ranges=ranges)) as (_, session):
             actual = self._tensors(session).get(tensor)
         expected = self._expected[tensor]
-        return error_of(expected, actual, span(expected, self._ranges.get(tensor, (0, 0)))) if actual else None
+        return (
+            error_of(expected, actual, span(expected, self._ranges.get(tensor, (0, 0)))) if actual else None
+        )
 
     def tuning(
         self, recipe: Recipe, min_same_answers: float | None, min_sqnr_db: float | None, progress: OnProgress
@@ -214,7 +216,9 @@ def _by_name(runs: Sequence[Mapping[str, Array]]) -> Tensors:
 
 
 def _without_nans(samples: Sequence[Sample]) -> list[Sample]:
-    sound = [s for s in samples if not any(a.dtype.kind == "f" and np.isnan(a).any() for a in map(np.asarray, s))]
+    sound = [
+        s for s in samples if not any(a.dtype.kind == "f" and np.isnan(a).any() for a in map(np.asarray, s))
+    ]
     if samples and not sound:
         raise InputError("there is no sample free of NaN to check the result with; give other inputs")
     return sound

@@ -70,7 +70,9 @@ def tflite_chain(*, has_mask=False):
         operators.append(Operator(3, "ADD", (3, 4), (5,), {}, "AddOptions"))
         operators.append(Operator(4, "SOFTMAX", (5,), (6,), {"beta": 1.0}, "SoftmaxOptions"))
     inputs = (0, 4) if has_mask else (0,)
-    return write_tflite(Model((Subgraph(0, tuple(tensors), tuple(operators), inputs, operators[-1].outputs),)))
+    return write_tflite(
+        Model((Subgraph(0, tuple(tensors), tuple(operators), inputs, operators[-1].outputs),))
+    )
 
 
 def outcome_of(model, calibration, folder, sandbox, **options):
@@ -152,9 +154,11 @@ def test_bad_requests_are_refused(sandbox, tmp_path, options, cause):
 
 
 def test_a_loaded_model_and_endless_samples_are_quantized_in_silence(tmp_path, capfd):
-    quantize(load_model(tflite_chain()), None, tmp_path / "q", scheme="float16", samples=itertools.cycle(ROWS))
+    quantize(
+        load_model(tflite_chain()), None, tmp_path / "q", scheme="float16", samples=itertools.cycle(ROWS)
+    )
     assert capfd.readouterr() == ("", "")
-    assert 40 < verify(tflite_chain(), tmp_path / "q", ROWS).sqnr_db
+    assert verify(tflite_chain(), tmp_path / "q", ROWS).sqnr_db > 40
 
 
 def test_an_endless_loop_is_a_crash(planted):
@@ -166,10 +170,10 @@ def test_an_endless_loop_is_a_crash(planted):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_the_sandbox_dies_with_its_parent():
-    program = "import planted_faults as p; p.Sandbox().call(p.wait, progress=lambda pid, *_: print(pid, flush=True))"
+    program = "import planted_faults as p; p.Sandbox().call(p.wait, progress=print)"
     env = {**os.environ, "PYTHONPATH": os.pathsep.join([str(HERE), str(HERE.parents[2])])}
-    with subprocess.Popen([sys.executable, "-c", program], stdout=subprocess.PIPE, env=env) as parent:
-        status = Path(f"/proc/{int(parent.stdout.readline())}/status")
+    with subprocess.Popen([sys.executable, "-uc", program], stdout=subprocess.PIPE, env=env) as parent:
+        status = Path(f"/proc/{int(parent.stdout.readline().split()[0])}/status")
         assert "zombie" not in status.read_text()
         parent.kill()
     for _ in range(600):
