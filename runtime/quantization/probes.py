@@ -79,7 +79,9 @@ def _draw(spec: TensorSpec, shape: Shape, bounds: Range | None, generator: np.ra
         values = generator.normal((low + high) / 2, (high - low) / 6, shape)
         return np.asarray(np.clip(values, low, high), spec.dtype)
     if spec.dtype.kind in "iu" and bounds:
-        return np.asarray(generator.integers(int(bounds[0]), int(bounds[1]), shape, endpoint=True), spec.dtype)
+        return np.asarray(
+            generator.integers(int(bounds[0]), int(bounds[1]), shape, endpoint=True), spec.dtype
+        )
     return random_input(spec.dtype, shape, generator)
 
 
