@@ -44,8 +44,8 @@ EXPORTS = {
         SessionClosedError Setup Signature Tap TensorSpec WholeModel calibrate compare tap""",
     "runtime.config": "KEYS TYPE_KEY_PREFIX as_text",
     "runtime.inputs": "format_shape random_samples read_batch read_samples read_targets",
-    "runtime.quantization": """OnDeviceQuantization QuantizationError Report State model_size_bytes quantize
-        quantize_on_device verify""",
+    "runtime.quantization": """OnDeviceQuantization Outcome QuantizationError Report Sandbox State
+        model_size_bytes quantize quantize_on_device quantize_with_outcome verify""",
     "runtime.sample": "MODEL digits",
     "runtime.training": "Trainer",
 }
