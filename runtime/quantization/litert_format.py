@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
+from instrument import TensorKey
 from runtime.formats.loading import ModelSource, load_model
 from runtime.formats.tflite_writer import write_tflite
 from runtime.graph.model import Model, Operator, Subgraph
@@ -22,6 +23,8 @@ from runtime.quantization.recipe import SCHEMES_WITH_RANGES, IntegerShare, Opera
 
 _WIDENED = "Weight scales were widened so that the biases fit, in {}."
 _MASKING = "An attention mask does not fit an integer scale, so float was kept for {}."
+_UNFIT = "Values too near to zero or to infinity do not fit an integer scale, so float was kept for {}."
+_UNRECORDED = "No ranges were recorded inside {}, so float was kept there."
 _BLANK = "An input of {} was zero throughout calibration, so its scale is a guess."
 _MOST_LISTED = 8
 
@@ -37,24 +40,28 @@ class LiteRTFormat:
     def quantize(self, recipe: Recipe) -> Quantized:
         (model, hosts), scheme = self._fused, recipe.scheme
         has_ranges = scheme in SCHEMES_WITH_RANGES
-        ranges = ranges_by_name(self._folded, recipe.ranges) if has_ranges else {}
+        unrecorded = _unrecorded_bodies(model, recipe.ranges) if has_ranges else {}
+        recorded = tuple(graph for graph in self._folded.subgraphs if graph.index not in unrecorded)
+        ranges = ranges_by_name(replace(model, subgraphs=recorded), recipe.ranges) if has_ranges else {}
         kept_ids = {hosts.get(id, id) for id in recipe.keep_float}
         shifts = {hosts.get(id, id): shift for id, shift in recipe.bias_shifts.items()}
-        noted: dict[str, list[OperatorId]] = {_WIDENED: [], _MASKING: [], _BLANK: []}
+        noted: dict[str, list[OperatorId]] = {_WIDENED: [], _MASKING: [], _UNFIT: [], _BLANK: []}
         subgraphs = []
         for graph in model.subgraphs:
             graph = with_shifted_biases(graph, shifts)
             graph = with_small_weights(graph, _with_weights(graph, scheme, kept_ids), scheme)
-            if has_ranges:
+            if has_ranges and graph.index not in unrecorded:
                 # What IF and WHILE hand to a subgraph, and take back, is float.
                 float_io = recipe.float_io or graph.index not in model.entry_subgraphs
                 kept = {op for op in graph.operators if (graph.index, op.index) in kept_ids}
                 plan = planned(graph, ranges, scheme, kept, float_io)
                 rewriter = IntegerRewriter(graph, plan, scheme)
                 graph = rewriter.rewritten(float_io)
-                for note, operators in zip(noted, (rewriter.widened, plan.masking, plan.blank), strict=True):
+                findings = rewriter.widened, plan.masking, plan.unfit, plan.blank
+                for note, operators in zip(noted, findings, strict=True):
                     noted[note] += [(graph.index, operator.index) for operator in operators]
             subgraphs.append(graph)
+        noted[_UNRECORDED] = [caller for callers in unrecorded.values() for caller in callers]
         notes = tuple(note.format(_listed(ids)) for note, ids in noted.items() if ids)
         return Quantized(write_tflite(tidied(model, subgraphs, self.model)), notes)
 
@@ -90,6 +97,21 @@ class LiteRTFormat:
     @cached_property
     def _fused(self) -> tuple[Model, dict[OperatorId, OperatorId]]:
         return fused(with_dense_layers(self._folded))
+
+
+def _unrecorded_bodies(model: Model, keys: Collection[TensorKey]) -> dict[int, list[OperatorId]]:
+    """Return the subgraphs without ranges that no choice of inputs would record, each with its callers."""
+    expected = {key.subgraph for key in keys} | {*model.entry_subgraphs}
+    for _ in model.subgraphs:  # as often as calls can nest
+        calls = (op for i in expected for op in model.subgraphs[i].operators if op.type in ("IF", "WHILE"))
+        if not (found := {index for op in calls for index in op.called_subgraphs} - expected):
+            break
+        expected |= found
+    bodies: dict[int, list[OperatorId]] = {g.index: [] for g in model.subgraphs if g.index not in expected}
+    for graph, operator in model.operators():
+        for index in bodies.keys() & operator.called_subgraphs if operator.type != "CALL_ONCE" else ():
+            bodies[index].append((graph.index, operator.index))
+    return bodies
 
 
 def _with_weights(graph: Subgraph, scheme: str, kept: Collection[OperatorId]) -> set[Operator]:

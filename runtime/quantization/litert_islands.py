@@ -5,14 +5,16 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from runtime.graph.model import Operator, Subgraph
-from runtime.quantization.litert_kernels import KERNELS, Scaling, operands_of
+from runtime.quantization.litert_kernels import KERNELS, LAYERS, Scaling, operands_of
 from runtime.quantization.ranges import Range
 
 _LARGEST = 1e15
 """Past this a number stands for infinity, and the product of two scales may not fit a float."""
 _MASKING_SCORE = -30.0
 """A softmax gives no weight at all to a score that is this much lower than the others."""
-_WIDEST_ROOT_RATIO = 32
+_WIDEST_STEEP_RATIO = 32
+_STEEP_OPERANDS = {"SQRT": 0, "RSQRT": 0, "LOG": 0, "DIV": 1}
+"""For the operators that are steep or infinite at zero, the position of the input that this holds for."""
 _SMALLEST_SCORE = 1e-3
 _CARRIERS = {"ADD", "SUB", "MUL", "DIV", "CAST", "SOFTMAX"} | {
     name for name, kernel in KERNELS.items() if kernel.scaling in (Scaling.KEPT, Scaling.JOINED)
@@ -24,12 +26,39 @@ def is_unfit(operator: Operator, ranges: Mapping[int, Range]) -> bool:
     bounds = [ranges[index] for index in operator.inputs + operator.outputs if index in ranges]
     if not all(low >= -_LARGEST and high <= _LARGEST for low, high in bounds):
         return True
-    low, high = ranges[operands_of(operator)[0]]
-    if operator.type in ("RSQRT", "SQRT"):  # they are steep near zero, and fail on a value rounded to it
-        return low * _WIDEST_ROOT_RATIO <= high
     if operator.type == "SOFTMAX":  # its kernel ends the process if the steps are too fine
+        low, high = ranges[operator.inputs[0]]
         return bool(max(-low, high) * operator.options.get("beta", 0) < _SMALLEST_SCORE)
     return False
+
+
+def steep(subgraph: Subgraph, ranges: Mapping[int, Range]) -> set[Operator]:
+    """Return the roots, logarithms and divisions of values near zero, and what computes those values.
+
+    Rounding such a value to zero, as happens to a small variance, gives infinity or makes the kernel fail.
+    """
+    found: set[Operator] = set()
+    delicate: set[int] = set()
+    for operator in reversed(subgraph.operators):
+        if delicate.intersection(operator.outputs) and operator.type not in LAYERS:
+            near_zero = [
+                i for i in operator.inputs if i in ranges and ranges[i][0] >= 0 and _nears_zero(ranges[i])
+            ]
+        elif operator.type in _STEEP_OPERANDS:
+            index = operator.inputs[_STEEP_OPERANDS[operator.type]]
+            if index not in ranges or not _nears_zero(ranges[index]):
+                continue
+            near_zero = [index]
+        else:
+            continue
+        found.add(operator)
+        delicate.update(near_zero)
+    return found
+
+
+def _nears_zero(bounds: Range) -> bool:
+    low, high = bounds
+    return low * _WIDEST_STEEP_RATIO <= high and high * _WIDEST_STEEP_RATIO >= low
 
 
 def masking(subgraph: Subgraph, ranges: Mapping[int, Range]) -> tuple[set[Operator], set[int]]:

@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 from runtime.graph.model import Operator, Subgraph
-from runtime.quantization.litert_islands import is_unfit, masking
+from runtime.quantization.litert_islands import is_unfit, masking, steep
 from runtime.quantization.litert_kernels import KERNELS, Scaling, has_kernel, is_stored, operands_of
 from runtime.quantization.litert_scales import range_of
 from runtime.quantization.ranges import Range
@@ -23,6 +23,8 @@ class Plan(NamedTuple):
     """By tensor index, the range that its integer form should hold."""
     masking: set[Operator]
     """The operators that stay in float because of an attention mask."""
+    unfit: set[Operator]
+    """The others that stay in float because of their ranges."""
     blank: list[Operator]
     """The integer operators with an input that was zero throughout calibration."""
 
@@ -43,12 +45,13 @@ def planned(
             ranges[index] = recorded.get(tensor.name, _BLANK)
     with_masks, masks = masking(subgraph, ranges)
     able = {op for op in subgraph.operators if op not in kept and has_kernel(subgraph, op, scheme)}
-    integer = {op for op in able - with_masks if not is_unfit(op, ranges)}
+    unfit = able & steep(subgraph, ranges) | {op for op in able if is_unfit(op, ranges)}
+    integer = able - with_masks - unfit
     integer -= _idle_copies(subgraph, integer, float_io)
     ranges.update({index: _UNSEEN_MASK for index in masks if ranges[index] == _BLANK})
     blank = _fill_blanks(subgraph, ranges, integer)
     _adopt_joined_ranges(subgraph, ranges, integer)
-    return Plan(integer, ranges, with_masks & able, blank)
+    return Plan(integer, ranges, with_masks & able, unfit - with_masks, blank)
 
 
 def _idle_copies(subgraph: Subgraph, integer: set[Operator], float_io: bool) -> set[Operator]:

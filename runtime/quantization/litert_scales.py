@@ -57,7 +57,7 @@ def channel_scales(weights: Array, axis: int) -> Array:
     largest = np.abs(weights).max(others, initial=0)
     scales = np.maximum(largest / _WEIGHT_STEPS, _FINEST_WEIGHT_SCALE)
     # Any scale holds a channel of zeros. One like its neighbours' is in every kernel's range.
-    return np.where(largest > 0, scales, scales.max(initial=0)).astype(np.float32)
+    return np.asarray(np.where(largest > 0, scales, scales.max(initial=0)), np.float32)
 
 
 def per_channel(name: str, values: Array, scales: Array, axis: int, element_type: str = "int8") -> Tensor:
