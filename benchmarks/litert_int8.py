@@ -1,6 +1,9 @@
 """How quick and how small optap's int8 LiteRT files are, beside float and beside litert-quantizer's."""
 
+import io
 import tempfile
+import warnings
+from contextlib import redirect_stderr
 from dataclasses import replace
 from pathlib import Path
 
@@ -41,7 +44,8 @@ def stock_int8(path, ranges):
         name: {"min": np.full((1,), low, np.float32), "max": np.full((1,), high, np.float32)}
         for name, (low, high) in ranges_by_name(model, sinks.read_ranges(ranges).ranges()).items()
     }
-    return bytes(engine.quantize(statistics, enable_progress_report=False).quantized_model)
+    with warnings.catch_warnings(action="ignore"), redirect_stderr(io.StringIO()):  # it draws a bar
+        return bytes(engine.quantize(statistics, enable_progress_report=False).quantized_model)
 
 
 def runner(content):

@@ -9,7 +9,8 @@ from runtime.formats.tflite_writer import write_tflite
 from runtime.graph.builder import SubgraphBuilder
 from runtime.graph.model import ABSENT, Model, SignatureDef, Tensor
 
-UNARY = ["RELU", "RELU6", "RELU_N1_TO_1", "TANH", "LOGISTIC", "HARD_SWISH", "ELU", "ABS", "NEG", "SIN", "SQUARE", "GELU", "LOG_SOFTMAX"]
+UNARY = ["RELU", "RELU6", "RELU_N1_TO_1", "TANH", "LOGISTIC", "HARD_SWISH", "ELU", "ABS", "GELU"]
+FLOAT_UNARY = ["NEG", "SIN", "SQUARE", "LOG_SOFTMAX"]
 ARITHMETIC = {"ADD": "AddOptions", "SUB": "SubOptions", "MUL": "MulOptions"}
 NAMES = ["", "x", "x#1", "x#inner", "x_dequant", "x#bias", "a;b", ".*"]
 
@@ -135,7 +136,7 @@ class RandomGraph:
         )
 
     def _add_unary(self, x, shape):
-        type = self.pick(*UNARY, "LEAKY_RELU", "PRELU")
+        type = self.pick(*UNARY, *FLOAT_UNARY, "LEAKY_RELU", "PRELU")
         if type == "LEAKY_RELU":
             return self.op(type, [x], shape, "LeakyReluOptions", alpha=self.pick(0.01, 0.2, 1.5))
         inputs = [x, self.constant(1, 1, shape[3], k=0.3)] if type == "PRELU" else [x]

@@ -38,8 +38,12 @@ def _with_dense_layers(subgraph: Subgraph) -> Subgraph:
     return editor.finished()
 
 
-def with_shifted_biases(subgraph: Subgraph, shifts: Mapping[OperatorId, Array]) -> Subgraph:
+def with_shifted_biases(model: Model, shifts: Mapping[OperatorId, Array]) -> Model:
     """Give each layer among `shifts` a bias of its own, with the shift added."""
+    return replace(model, subgraphs=tuple(_with_shifted_biases(graph, shifts) for graph in model.subgraphs))
+
+
+def _with_shifted_biases(subgraph: Subgraph, shifts: Mapping[OperatorId, Array]) -> Subgraph:
     editor = Editor(subgraph)
     for operator in subgraph.operators:
         shift = shifts.get((subgraph.index, operator.index))

@@ -38,17 +38,16 @@ class LiteRTFormat:
         float_graph.refuse_quantized(self.model)
 
     def quantize(self, recipe: Recipe) -> Quantized:
-        (model, hosts), scheme = self._fused, recipe.scheme
+        model, hosts = fused(with_shifted_biases(self._prepared, recipe.bias_shifts))
+        scheme = recipe.scheme
         has_ranges = scheme in SCHEMES_WITH_RANGES
         unrecorded = _unrecorded_bodies(model, recipe.ranges) if has_ranges else {}
-        recorded = tuple(graph for graph in self._folded.subgraphs if graph.index not in unrecorded)
+        recorded = tuple(graph for graph in self._prepared.subgraphs if graph.index not in unrecorded)
         ranges = ranges_by_name(replace(model, subgraphs=recorded), recipe.ranges) if has_ranges else {}
         kept_ids = {hosts.get(id, id) for id in recipe.keep_float}
-        shifts = {hosts.get(id, id): shift for id, shift in recipe.bias_shifts.items()}
         noted: dict[str, list[OperatorId]] = {_WIDENED: [], _MASKING: [], _UNFIT: [], _BLANK: []}
         subgraphs = []
         for graph in model.subgraphs:
-            graph = with_shifted_biases(graph, shifts)
             graph = with_small_weights(graph, _with_weights(graph, scheme, kept_ids), scheme)
             if has_ranges and graph.index not in unrecorded:
                 # What IF and WHILE hand to a subgraph, and take back, is float.
@@ -68,7 +67,7 @@ class LiteRTFormat:
     def quantizable_ids(self, scheme: str) -> list[OperatorId]:
         """Return the operators that the scheme changes. Of those fused into one, only one is listed."""
         ids = []
-        for graph in self._fused[0].subgraphs:
+        for graph in fused(self._prepared)[0].subgraphs:
             with_weights = _with_weights(graph, scheme, ())
             ids += [
                 (graph.index, op.index)
@@ -91,12 +90,8 @@ class LiteRTFormat:
         return len(float_graph.tflite_bytes(self.model))
 
     @cached_property
-    def _folded(self) -> Model:
-        return float_graph.uniquely_named(float_graph.with_constants_folded(self.model))
-
-    @cached_property
-    def _fused(self) -> tuple[Model, dict[OperatorId, OperatorId]]:
-        return fused(with_dense_layers(self._folded))
+    def _prepared(self) -> Model:
+        return with_dense_layers(float_graph.uniquely_named(float_graph.with_constants_folded(self.model)))
 
 
 def _unrecorded_bodies(model: Model, keys: Collection[TensorKey]) -> dict[int, list[OperatorId]]:
