@@ -5,6 +5,7 @@ from instrument.bus import Bus
 from instrument.core.batches import Spans, Step, Steps, TensorGroup, TensorInfo, Tensors, WholeRun
 from instrument.core.events import (
     LAUNCH_SUFFIX,
+    RANGES_CATEGORY,
     RUN_TAG,
     SUBGRAPH_TAG,
     WAITING_COUNTER,
@@ -30,6 +31,7 @@ from instrument.observers.costs import ProfileObserver
 from instrument.observers.flight import FlightRecorder
 from instrument.observers.minmax import MinMaxRecorder
 from instrument.observers.nonfinite import NonFiniteWatch
+from instrument.observers.range_watch import RangeWatch
 from instrument.observers.tracing import TracingObserver
 from instrument.records import (
     CostKey,
@@ -55,6 +57,7 @@ from instrument.telemetry import TelemetrySource
 
 __all__ = [
     "LAUNCH_SUFFIX",
+    "RANGES_CATEGORY",
     "RUN_TAG",
     "SUBGRAPH_TAG",
     "WAITING_COUNTER",
@@ -86,6 +89,7 @@ __all__ = [
     "ProfileObserver",
     "Publisher",
     "RangeSink",
+    "RangeWatch",
     "Reading",
     "RequestFacts",
     "Run",

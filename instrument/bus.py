@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from time import perf_counter_ns
 from typing import Any
 
@@ -9,6 +10,7 @@ from instrument.core.bus import BaseBus
 from instrument.core.events import OPERATOR_TYPES, Event, EventType, ModelInfo, OperatorInfo, Reading, Status
 from instrument.core.facts import Shapes
 from instrument.core.places import Place
+from instrument.core.routing import Audience
 from instrument.counters import CounterService
 from instrument.scopes import RunScope, ScopedProfile
 
@@ -103,6 +105,22 @@ class Bus(BaseBus):
             event = place.new_event(tag, type, metadata1, metadata2, operator)
             event.data = data
             place.add(event)
+
+    def announce_readings(
+        self,
+        readings: Iterable[tuple[str, Reading]],
+        model: ModelInfo | None = None,
+        publisher: object = None,
+    ) -> None:
+        """Publish named readings of one instant, in no run. Observers hear them whatever they sample.
+
+        With a `publisher`, those that listen to another one do not hear them.
+        """
+        time_ns, audience = perf_counter_ns(), Audience(self.routing.listeners(publisher))
+        if EventType.COUNTER_EVENT in audience.routes:
+            with Place(self.state, audience, None, model, None).entered():
+                for name, reading in readings:
+                    self.add_reading(name, reading, time_ns=time_ns)
 
     def add_reading(self, name: str, reading: Reading, id: int = -1, raw: int = 0, time_ns: int = 0) -> None:
         """Publish a counter's value, taken at `time_ns` or else now. `raw` is it before any multiplier."""

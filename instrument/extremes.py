@@ -26,6 +26,23 @@ def extremes_of(arrays: Sequence[NDArray[Any]], block: FloatBlock | None) -> lis
     return bounds + known
 
 
+def saturation_of(
+    array: NDArray[Any], scale: float | None, zero_point: int
+) -> tuple[float, float, float, float]:
+    """Return what `Tensors.saturation` describes."""
+    if not scale or not array.size or array.dtype.kind not in "iu":
+        return math.nan, math.nan, math.nan, math.nan
+    levels = 1 << 8 * array.itemsize
+    lowest = -levels // 2 if array.dtype.kind == "i" else 0
+    low, high = array.item(array.argmin()), array.item(array.argmax())
+    return (
+        scale * (low - zero_point),
+        scale * (high - zero_point),
+        np.count_nonzero(array == low) / array.size if low == lowest else 0.0,
+        np.count_nonzero(array == high) / array.size if high == lowest + levels - 1 else 0.0,
+    )
+
+
 class FloatBlock:
     """Arrays that keep their addresses from run to run. Those that lie side by side are read in one pass.
 

@@ -123,6 +123,21 @@ class RangeSink(Protocol):
         """Gets one whole run. Serving threads call it, several at once."""
 
 
+class RecordedRanges(Protocol):
+    """What a RangeWatch compares traffic with. `sinks.read_ranges` gives one."""
+
+    @property
+    def hashes(self) -> Mapping[int, str]: ...
+
+    @property
+    def names(self) -> Mapping[TensorKey, str]: ...
+
+    @property
+    def extremes(self) -> Mapping[TensorKey, NDArray[Any]]: ...
+
+    def ranges(self, rule: str = ...) -> Mapping[TensorKey, tuple[float, float]]: ...
+
+
 class InputSink(Protocol):
     """Where a NonFiniteWatch sends the inputs of the run that it found, by name."""
 

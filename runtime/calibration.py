@@ -9,11 +9,13 @@ from typing import Any
 import numpy as np
 
 import sinks
-from instrument import MinMaxRecorder
+from instrument import MinMaxRecorder, UsageError
+from runtime.engines.graph_engine import GraphEngine
+from runtime.engines.onnxruntime.scales import quantized_activations
 from runtime.errors import InferenceError, InputError
-from runtime.graph.model import Array
+from runtime.graph.model import Array, Model, OnnxModel
 from runtime.inputs.signature import Signature, format_shape, format_specs
-from runtime.session import Session
+from runtime.session import Session, served_model
 from sinks.files import StrPath
 from sinks.text import counted
 
@@ -26,9 +28,9 @@ def calibrate(
     """Run each sample, a list of inputs, and append each tensor's minimum and maximum to the file `out`.
 
     Return the number of runs. A run that cannot be recorded raises an error. A warning is logged if there
-    are no samples, or if some hold no finite number.
+    are no samples, or if some hold no finite number. A quantized model is refused.
     """
-    session.prepare()
+    _refuse_quantized(session)
     entry, number, blank = session.signature(signature), 0, 0
     with sinks.MinMaxSink(out, on_full="block") as sink, session.attach(MinMaxRecorder(sink)) as tap:
         for number, sample in enumerate(samples, 1):
@@ -53,6 +55,24 @@ def calibrate(
             counted(number, "sample"),
         )
     return tap.runs
+
+
+def _refuse_quantized(session: Session) -> None:
+    """Prepare the session. A package is refused only if none of its models is in float."""
+    engines = served_model(session).current().package.engines
+    models = [engine.model for engine in engines if isinstance(engine, GraphEngine)]
+    if len(models) == len(engines) and all(map(_has_quantized_activations, models)):
+        raise UsageError(
+            f"{models[0].name} is already quantized, so it has no float ranges to record;"
+            " calibrate the float model that it was made from"
+        )
+
+
+def _has_quantized_activations(model: Model) -> bool:
+    if isinstance(model, OnnxModel):
+        return bool(quantized_activations(model))
+    outputs = (subgraph.tensors[i] for subgraph, operator in model.operators() for i in operator.outputs)
+    return any(t.quantization and t.quantization.scale.size and "int" in t.element_type for t in outputs)
 
 
 def _checked(sample: Any, number: int, entry: Signature) -> Sequence[Array]:

@@ -19,7 +19,7 @@ from instrument.annotations import Context
 from instrument.core.events import RUN_TYPE, Event, EventType, Frame, ModelInfo, OperatorInfo, Source, Status
 from instrument.core.facts import RequestFacts, Shapes
 from instrument.errors import UsageError
-from instrument.extremes import FloatBlock, extremes_of
+from instrument.extremes import FloatBlock, extremes_of, saturation_of
 
 
 class Step(NamedTuple):
@@ -206,6 +206,13 @@ class TensorInfo:
     """Any value that no other tensor of the model has."""
     reads: tuple[object, ...] = ()
     """The ids of the tensors that it was computed from."""
+    scale: float | None = None
+    """For a quantized tensor, a stored number means `scale * (stored - zero_point)`. Otherwise it is None."""
+    zero_point: int = 0
+    stands_for: tuple[str, ...] = ()
+    """For a quantized tensor, the names of the float tensors that it is converted from or to."""
+    is_opaque: bool = False
+    """Whether its operator hides several steps, as a PyTorch module does, so that `reads` is a guess."""
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -230,7 +237,9 @@ class Tensors:
     @classmethod
     def of(cls, event: Event) -> Tensors:
         """Wrap a single tensor event, for an observer that takes only batches."""
-        info = TensorInfo(event.tag, event.metadata2, event.metadata1, event.metric, id=event.id)
+        info = event.tensor or TensorInfo(
+            event.tag, event.metadata2, event.metadata1, event.metric, id=event.id
+        )
         return cls(event.frame, TensorGroup([info]), [event.data])
 
     def array(self, position: int) -> NDArray[Any]:
@@ -246,6 +255,15 @@ class Tensors:
         """
         return extremes_of(self._borrowed(), self._block)
 
+    def saturation(self, position: int) -> tuple[float, float, float, float]:
+        """Describe a quantized tensor without copying it.
+
+        Return its minimum and maximum as real numbers, and then the shares of its values that are the lowest
+        and the highest that its type can hold. All four are NaN if it is empty or not quantized.
+        """
+        info = self.group.tensors[position]
+        return saturation_of(self._borrowed()[position], info.scale, info.zero_point)
+
     def kind(self, position: int) -> str:
         """Return numpy's letter for the kind of values in the tensor at this position, such as "f"."""
         return self._borrowed()[position].dtype.kind
@@ -257,6 +275,7 @@ class Tensors:
         event = Event.at(self.frame, id, info.name, EventType.TENSOR_EVENT, state.thread.id)
         event.metadata1, event.metadata2, event.metric = info.index, info.subgraph, info.position
         event.parent, event.data = self.frame.innermost, self.array(position)
+        event._tensor = info
         return event
 
     def expire(self) -> None:

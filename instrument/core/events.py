@@ -20,6 +20,8 @@ SUBGRAPH_TAG = "Invoke"
 """The tag of the event that spans one subgraph of a model. As in TFLite, only the case differs."""
 WAITING_COUNTER = "Waiting between steps"
 """The name of a reading that says how long a stepwise run was kept off the processor."""
+RANGES_CATEGORY = "Calibrated ranges"
+"""The category of the readings that a RangeWatch publishes."""
 LAUNCH_SUFFIX = "-launch"
 """Ends the name of a plan whose times say how long it took to queue work on a device, and not to do it."""
 
@@ -180,8 +182,8 @@ class Event:
     """
 
     __slots__ = (
-        "data", "duration_ns", "frame", "id", "metadata1", "metadata2", "metric", "operator", "parent",
-        "route", "start_ns", "status", "tag", "thread", "type",
+        "_tensor", "data", "duration_ns", "frame", "id", "metadata1", "metadata2", "metric", "operator",
+        "parent", "route", "start_ns", "status", "tag", "thread", "type",
     )  # fmt: skip
     frame: Frame
     id: int
@@ -200,6 +202,7 @@ class Event:
     """The nearest enclosing event that any observer heard."""
     route: Any
     """For the bus alone: who will hear its end. It is None once the event has ended."""
+    _tensor: Any
 
     @classmethod
     def at(cls, frame: Frame, id: int, tag: str, type: EventType, thread: int) -> Event:
@@ -238,6 +241,20 @@ class Event:
     @property
     def phase(self) -> str:
         return self.operator.phase if self.operator else ""
+
+    @property
+    def tensor(self) -> Any:
+        """The `TensorInfo` of an engine's tensor event, and None for any other event."""
+        return getattr(self, "_tensor", None)
+
+    @property
+    def scale(self) -> float | None:
+        """For a quantized tensor, the real values are `scale * (data - zero_point)`. Otherwise it is None."""
+        return self.tensor.scale if self.tensor else None
+
+    @property
+    def zero_point(self) -> int:
+        return self.tensor.zero_point if self.tensor else 0
 
     def __repr__(self) -> str:
         return (

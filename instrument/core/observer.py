@@ -67,7 +67,8 @@ class Observer:
         """Gets one tensor as the read-only array `event.data`.
 
         `tag` is its name, `metadata1` its operator, `metadata2` its subgraph and `metric` its position among
-        the operator's outputs. For a subgraph's input, `metric` is -1 and `metadata1` its position.
+        the operator's outputs. For a subgraph's input, `metric` is -1 and `metadata1` its position. A
+        quantized tensor's event has a `scale` and a `zero_point`.
         """
 
     def on_tensors(self, tensors: Tensors) -> None:

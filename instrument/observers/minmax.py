@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import threading
 from collections import defaultdict, deque
 from typing import Any
@@ -15,10 +14,8 @@ from instrument.core.events import Event, EventType, Run
 from instrument.core.observer import Observer
 from instrument.core.subscription import EndReason
 from instrument.errors import UsageError
+from instrument.observers.sound_values import sound_extremes
 from instrument.records import Extremes, RangeSink, check_sink
-
-_HALF_MASK_BELOW = -6e4
-_FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 _CHECK_EVERY_RUNS = 100
 _CALM_CHECKS = 2
@@ -55,18 +52,7 @@ class MinMaxRecorder(Observer):
         parts = self._parts.get(tensors.frame.run)
         if parts is None:
             return
-        bounds, excluded = tensors.extremes(), {}
-        if not (
-            math.isfinite(sum(bounds)) and min(bounds) > _HALF_MASK_BELOW and max(bounds) <= _FLOAT32_MAX
-        ):
-            for position, (low, high) in enumerate(zip(bounds[::2], bounds[1::2], strict=True)):
-                is_sound = low > _HALF_MASK_BELOW and high <= _FLOAT32_MAX
-                if not is_sound and tensors.kind(position) == "f":
-                    low, high, counts = _sound_extremes(tensors.array(position))
-                    bounds[2 * position : 2 * position + 2] = low, high
-                    if any(counts):
-                        excluded[position] = counts
-        parts.append(Extremes(tensors.frame.model, tensors.group, bounds, excluded))
+        parts.append(Extremes(tensors.frame.model, tensors.group, *sound_extremes(tensors)))
 
     def on_run_end(self, run: Run) -> None:
         try:
@@ -94,15 +80,6 @@ class MinMaxRecorder(Observer):
         for run in list(self._parts):
             if run and not all(done.wait(_TWIN_TIMEOUT_S) for done in run.deferred):
                 return
-
-
-def _sound_extremes(array: NDArray[Any]) -> tuple[float, float, tuple[int, int, int]]:
-    """Return the extremes without NaNs, infinities and mask values, and how many of each there were."""
-    is_nan, is_infinite = np.isnan(array), np.isinf(array) | (array > np.float64(_FLOAT32_MAX))
-    is_mask = (array <= (_HALF_MASK_BELOW if array.itemsize == 2 else Extremes.MASK_BELOW)) & ~is_infinite
-    rest = array[~(is_nan | is_infinite | is_mask)]
-    low, high = (float(rest.min()), float(rest.max())) if rest.size else (math.nan, math.nan)
-    return low, high, (int(is_nan.sum()), int(is_infinite.sum()), int(is_mask.sum()))
 
 
 class _Settling:

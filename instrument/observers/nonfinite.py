@@ -12,9 +12,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from instrument.annotations import Value, current_context
 from instrument.core.batches import TensorInfo, Tensors
 from instrument.core.events import Event, EventType, ModelInfo, Run
 from instrument.core.observer import Observer
+from instrument.observers.blame import Blame
 from instrument.records import InputSink
 
 _log = logging.getLogger("optap")
@@ -29,29 +31,36 @@ class Finding:
     infinities: int
     inputs: Mapping[str, NDArray[Any]]
     """The run's inputs, by tensor name."""
+    run: int = 0
+    """The run's number among the observed runs of its bus, as a log has it."""
+    attributes: Mapping[str, Value] = field(default_factory=dict)
+    """Those of the `annotate` blocks around the run, such as a request's id."""
 
     def __str__(self) -> str:
-        tensor = self.tensor
+        tensor, labels = (
+            self.tensor,
+            ", ".join(f"{name}={value!r}" for name, value in self.attributes.items()),
+        )
         return (
             f"operator {tensor.index} ({tensor.operator_type}, {tensor.phase}) of subgraph {tensor.subgraph}"
-            f" put {self.nans} NaN and {self.infinities} infinite values in {tensor.name!r}"
+            f" put {self.nans} NaN and {self.infinities} infinite values in {tensor.name!r},"
+            f" in run {self.run}" + (f" ({labels})" if labels else "")
         )
 
 
 @dataclass
 class _RunSoFar:
+    attributes: Mapping[str, Value]
     inputs: dict[str, NDArray[Any]] = field(default_factory=dict)
     entries: dict[ModelInfo | None, int] = field(default_factory=dict)
-    tainted: set[tuple[ModelInfo | None, object]] = field(default_factory=set)
-    has_bad_input: bool = False
-    culprit: tuple[ModelInfo | None, TensorInfo, int, int] | None = None
+    blame: Blame = field(default_factory=Blame)
 
 
 class NonFiniteWatch(Observer):
     """Finds the first operator whose output holds NaN or Inf while its inputs did not, and leaves.
 
     It logs the `finding`, and hands that run's inputs to `sink`. Weights are not looked at, so an operator
-    with a broken one is named.
+    with a broken one is named. A deliberate mask of -inf is let through; `Blame` says how it is told.
     """
 
     mask = EventType.TENSOR_EVENT
@@ -65,18 +74,19 @@ class NonFiniteWatch(Observer):
         self._lock = threading.RLock()
 
     def on_run_begin(self, run: Run) -> None:
-        self._runs[run] = _RunSoFar()
+        self._runs[run] = _RunSoFar(current_context()[0])
 
     def on_tensor(self, event: Event) -> None:
         NonFiniteWatch.on_tensors(self, Tensors.of(event))
 
     def on_run_end(self, run: Run) -> None:
-        seen = self._runs.pop(run, _RunSoFar())
+        seen = self._runs.pop(run, None) or _RunSoFar({})
+        culprit = seen.blame.culprit()
         with self._lock:
-            self.runs_with_bad_inputs += seen.has_bad_input
-            if seen.culprit is None or self.finding:
+            self.runs_with_bad_inputs += seen.blame.has_bad_input
+            if culprit is None or self.finding:
                 return
-            self.finding, self.satisfied = Finding(*seen.culprit, seen.inputs), True
+            self.finding, self.satisfied = Finding(*culprit, seen.inputs, run.id, seen.attributes), True
         _log.warning("%s", self.finding)
         if self._sink:
             self._sink.write_inputs(seen.inputs)
@@ -94,16 +104,12 @@ class NonFiniteWatch(Observer):
             is_request = is_input and seen.entries.setdefault(model, info.subgraph) == info.subgraph
             if is_request and info.name not in seen.inputs:
                 seen.inputs[info.name] = tensors.array(position).copy()
-            is_sound = math.isfinite(bounds[2 * position] - bounds[2 * position + 1])
+            low, high = bounds[2 * position : 2 * position + 2]
             if (
-                is_sound
+                math.isfinite(low - high)
                 or tensors.kind(position) not in "fc"
                 or np.isfinite(array := tensors.array(position)).all()
             ):
-                seen.tainted.discard((model, info.id))
-                continue
-            seen.tainted.add((model, info.id))
-            seen.has_bad_input |= is_request and not seen.culprit
-            is_inherited = is_input or any((model, id) in seen.tainted for id in info.reads)
-            if not is_inherited and not seen.culprit:
-                seen.culprit = model, info, int(np.isnan(array).sum()), int(np.isinf(array).sum())
+                seen.blame.add_finite(model, info, max(-low, high))
+            else:
+                seen.blame.add_non_finite(model, info, array, is_request=is_request)

@@ -36,7 +36,9 @@ def calibrate(
     model: ModelArgument,
     inputs: Annotated[Path, typer.Option(help="A .npy, an .npz or a folder of them.", show_default=False)],
     out: Annotated[Path, typer.Option(help="The ranges file; an old one is added to.", show_default=False)],
-    export_json: Annotated[Path | None, typer.Option(help="Also write the JSON of litert-quantizer.")] = None,
+    export_json: Annotated[
+        Path | None, typer.Option(help="Also write JSON for litert-quantizer or onnxruntime.")
+    ] = None,
     signature: SignatureOption = None,
     threads: ThreadsOption = None,
     provider: ProviderOption = None,

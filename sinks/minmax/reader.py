@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import io
 import json
 import math
 import os
-from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -19,9 +17,11 @@ from instrument import Extremes, TensorInfo, TensorKey, UsageError
 from sinks.errors import FormatError
 from sinks.files import StrPath, written_atomically
 from sinks.minmax import layout
+from sinks.minmax.columns import Columns
 
 RULES = ("percentile", "absolute", "moving-average")
 
+_PIECE_BYTES = 2**18
 _AVERAGED_RUNS = 16
 _AVERAGE_KEEPS = 0.9
 
@@ -42,7 +42,7 @@ class Recording:
     hashes: dict[int, str] = field(default_factory=dict)
     """Each model's hash by its position in the package. It is empty for files that onert wrote."""
     names: dict[TensorKey, str] = field(default_factory=dict)
-    extremes: dict[TensorKey, NDArray[np.float32]] = field(default_factory=dict)
+    extremes: Mapping[TensorKey, NDArray[np.float32]] = field(default_factory=dict)
     """For each tensor, a row of min and max for each run that gave it a value."""
     exclusions: list[Exclusion] = field(default_factory=list)
 
@@ -66,7 +66,7 @@ class Recording:
         return ranges
 
     def export_json(self, path: StrPath, rule: str = "percentile", *, overwrite: bool = False) -> None:
-        """Write the ranges by tensor name, as litert-quantizer loads them."""
+        """Write the ranges by tensor name, in one file that litert-quantizer and onnxruntime both load."""
         ranges = self.ranges(rule)
         names = {self.names.get(key) for key in ranges}
         if None in names or len(names) < len(ranges):
@@ -74,14 +74,23 @@ class Recording:
                 "these tensors lack names of their own; give the ranges to `optap quantize` instead"
             )
         values = {self.names[key]: {"min": [low], "max": [high]} for key, (low, high) in ranges.items()}
+        data = {self.names[key]: {"lowest": low, "highest": high} for key, (low, high) in ranges.items()}
+        method = {"CLS": "CalibrationMethod", "value": "CalibrationMethod.MinMax"}
+        for_litert = {"model_qsvs": values, "metadata": {}}
+        for_onnxruntime = {
+            "CLS": "TensorsData",
+            "data": data,
+            "calibration_method": method,
+            "smooth_quant": False,
+        }
         with written_atomically(path, overwrite=overwrite) as draft:
-            draft.write_text(json.dumps({"model_qsvs": values, "metadata": {}}, indent=1), encoding="utf-8")
+            draft.write_text(json.dumps(for_litert | for_onnxruntime, indent=1), encoding="utf-8")
 
 
 def read_ranges(paths: StrPath | Iterable[StrPath]) -> Recording:
     """Read a minmax.bin and its companion, or several files of the same model as one recording."""
     recording = Recording()
-    parts: dict[TensorKey, list[Any]] = defaultdict(list)
+    parts = Columns()
     for path in map(Path, [paths] if isinstance(paths, str | os.PathLike) else paths):
         runs = _read_runs(path, recording, parts)
         try:
@@ -91,18 +100,37 @@ def read_ranges(paths: StrPath | Iterable[StrPath]) -> Recording:
         except (KeyError, TypeError, ValueError, OverflowError) as error:
             raise FormatError(f"{layout.companion_of(path)} is damaged: {error!r}") from error
         recording.runs += runs
-    recording.extremes = {key: np.concatenate(parts[key], dtype=np.float32) for key in sorted(parts)}
+    recording.extremes = parts.finished()
     return recording
 
 
-def _read_runs(path: Path, recording: Recording, parts: dict[TensorKey, list[Any]]) -> int:
-    content = path.read_bytes()
-    runs = list(layout.walk_runs(io.BytesIO(content), path))
-    offsets, operators, inputs = np.array(runs, np.int64).reshape(-1, 3).T
-    starts, sizes = offsets + layout.RUN_HEADER.size, (operators + inputs) * layout.RECORD.itemsize
-    packed = b"".join(content[a : a + n] for a, n in zip(starts, sizes, strict=True))
+def _read_runs(path: Path, recording: Recording, parts: Columns) -> int:
+    """Read a few runs at a time, so that a long recording needs no more memory than a short one."""
+    runs, packed, counts = 0, bytearray(), list[tuple[int, int]]()
+    with path.open("rb") as file:
+        for offset, operators, inputs in layout.walk_runs(file, path):
+            file.seek(offset + layout.RUN_HEADER.size)
+            packed += file.read((operators + inputs) * layout.RECORD.itemsize)
+            counts.append((operators, inputs))
+            if len(packed) >= _PIECE_BYTES:
+                _add_runs(path, packed, counts, recording.runs + runs, recording, parts)
+                runs, packed, counts = runs + len(counts), bytearray(), []
+    _add_runs(path, packed, counts, recording.runs + runs, recording, parts)
+    return runs + len(counts)
+
+
+def _add_runs(
+    path: Path,
+    packed: bytearray,
+    runs: list[tuple[int, int]],
+    first_run: int,
+    recording: Recording,
+    parts: Columns,
+) -> None:
+    """`packed` has the records of some runs, and `runs` the operator and input count of each."""
+    operators, inputs = np.array(runs, np.int64).reshape(-1, 2).T
     records = np.frombuffer(packed, layout.RECORD)
-    run = np.repeat(np.arange(len(runs)), operators + inputs) + recording.runs
+    run = np.repeat(np.arange(len(runs)), operators + inputs) + first_run
     position = np.repeat(
         np.tile([0, TensorInfo.INPUT], len(runs)), np.stack([operators, inputs], axis=1).ravel()
     )
@@ -119,11 +147,10 @@ def _read_runs(path: Path, recording: Recording, parts: dict[TensorKey, list[Any
     order = np.lexsort(keys.T)
     for rows in np.split(order, np.flatnonzero(np.diff(keys[order], axis=0).any(axis=1)) + 1):
         if rows.size:
-            parts[TensorKey(*keys[rows[0]].tolist())].append(bounds[rows])
-    return len(runs)
+            parts.append(TensorKey(*keys[rows[0]].tolist()), bounds[rows])
 
 
-def _read_companion(path: Path, runs: int, recording: Recording, parts: dict[TensorKey, list[Any]]) -> None:
+def _read_companion(path: Path, runs: int, recording: Recording, parts: Columns) -> None:
     for entry, _ in layout.walk_companion(path):
         if "model" in entry:
             layout.claim_model(recording.hashes, int(entry["model"]), entry["hash"], path)
@@ -133,7 +160,7 @@ def _read_companion(path: Path, runs: int, recording: Recording, parts: dict[Ten
             for *key, low, high in entry["further"]:
                 if not Extremes.MASK_BELOW < low <= high < math.inf:
                     raise ValueError(f"{low} to {high} is no range")
-                parts[TensorKey(*map(int, key))].append([[low, high]])
+                parts.append(TensorKey(*map(int, key)), np.array([[low, high]], np.float32))
             for *key, nans, infinities, masks in entry["excluded"]:
                 run = recording.runs + entry["run"]
                 counts = int(nans), int(infinities), int(masks)

@@ -25,7 +25,7 @@ class Dataflow:
         self._stored = model.constant_names
         constants = set(model.constant_names)
         for operator in self.operators:
-            varying = [name for name in _reads(model, subgraph, operator) if name not in constants]
+            varying = [name for name in names_read(model, subgraph, operator) if name not in constants]
             if not varying:
                 constants.update(subgraph.tensors[i].name for i in operator.outputs)
                 continue
@@ -64,10 +64,10 @@ class Dataflow:
         return {node: (above[node].bit_count(), below[node].bit_count()) for node in nodes}
 
 
-def _reads(model: OnnxModel, subgraph: Subgraph, operator: Operator) -> Iterator[str]:
+def names_read(model: OnnxModel, subgraph: Subgraph, operator: Operator) -> Iterator[str]:
     """Yield the names of a node's inputs, and of what its branches or body read from around them."""
     yield from (subgraph.tensors[i].name for i in operator.inputs if i >= 0)
     for inner in (model.subgraphs[index] for index in operator.called_subgraphs):
         own = {inner.tensors[i].name for i in (*inner.inputs, *inner.producers)}
-        read = [name for node in inner.operators for name in _reads(model, inner, node)]
+        read = [name for node in inner.operators for name in names_read(model, inner, node)]
         yield from {*read, *(inner.tensors[i].name for i in inner.outputs)} - own

@@ -1,4 +1,4 @@
-"""The tapped plan of an ONNX model: fused, with its inner float tensors made outputs."""
+"""The tapped plan of an ONNX model: fused, with its inner float and quantized tensors made outputs."""
 
 from __future__ import annotations
 
@@ -6,9 +6,11 @@ from dataclasses import replace
 from typing import Any
 
 from instrument import EventType, Probe, TensorGroup
+from runtime.engines.onnxruntime.dataflow import names_read
 from runtime.engines.onnxruntime.fused import SessionModel
 from runtime.engines.onnxruntime.opener import Opener
 from runtime.engines.onnxruntime.optimised import optimised_model
+from runtime.engines.onnxruntime.scales import with_quantization
 from runtime.graph.model import Array, OnnxFile, OnnxModel, Operator, Subgraph
 from runtime.graph.taps import taps_of
 from runtime.planning.plans import Request, WholeModelPlan
@@ -34,12 +36,15 @@ def weighted_operators(source: Subgraph) -> list[Operator]:
 
 
 class TappedPlan(WholeModelPlan):
-    """Taps what survives onnxruntime's fusions, and what int8 needs: more would change the rounding."""
+    """Taps what survives onnxruntime's fusions, and what int8 needs: more would change the rounding.
+
+    If even that changes the kernels, the plan cannot give the answer, and so it taps every float tensor.
+    """
 
     is_thread_safe = True
 
     def __init__(self, opener: Opener, model: OnnxModel) -> None:
-        source = model.subgraphs[0]
+        source = with_quantization(model)
         session, has_same_kernels = _open_tapped(opener, model.file, source)
         self.gives_answer = has_same_kernels and not any(_is_random(op) for _, op in model.operators())
         whole = SessionModel(session, source)
@@ -48,7 +53,9 @@ class TappedPlan(WholeModelPlan):
 
         floats = {o.name: _FLOAT_TYPES[o.type] for o in session.get_outputs() if o.type in _FLOAT_TYPES}
         tensors = [replace(t, element_type=floats.get(t.name, t.element_type)) for t in source.tensors]
-        infos = taps_of(replace(source, tensors=tensors), source.operators, with_inputs=True).group.tensors
+        infos = taps_of(
+            replace(source, tensors=tensors), _with_outer_reads(model), with_inputs=True
+        ).group.tensors
         names = [*(tensors[i].name for i in source.inputs), *whole.output_names]
         places = {name: place for place, name in enumerate(names)}
         tapped = [info for info in infos if info.name in places]
@@ -68,6 +75,16 @@ class TappedPlan(WholeModelPlan):
         return outputs[: self._answers]
 
 
+def _with_outer_reads(model: OnnxModel) -> list[Operator]:
+    """Return the main graph's nodes. Their inputs include what their branches read from outside."""
+    source = model.subgraphs[0]
+    places = {tensor.name: index for index, tensor in enumerate(source.tensors)}
+    return [
+        replace(op, inputs=tuple(places[name] for name in names_read(model, source, op) if name in places))
+        for op in source.operators
+    ]
+
+
 def _open_tapped(opener: Opener, file: OnnxFile, source: Subgraph) -> tuple[Any, bool]:
     """Return the session, and whether its optimised graph is the same as the serving session's."""
     computed = [i for operator in source.operators if operator.type != "Constant" for i in operator.outputs]
@@ -78,17 +95,26 @@ def _open_tapped(opener: Opener, file: OnnxFile, source: Subgraph) -> tuple[Any,
         fingerprint = plain.fingerprint()
     del plain  # its session holds a copy of the weights
     needed = {i for op in weighted_operators(source) for i in (op.inputs[0], *op.outputs)}
+    quantized = {i for i in computed if source.tensors[i].quantization}
+    # The CPU computes float16 in float32 under other names, which hides tensors that no fusion removed.
+    needed |= quantized | {i for i in computed if source.tensors[i].element_type == "float16"}
     wanted = [i for i in computed if i in needed or source.tensors[i].name in surviving]
     with optimised_model(opener, file, _as_outputs(source, wanted)) as tapped:
-        return tapped.session, tapped.fingerprint() == fingerprint
+        has_same_kernels = tapped.fingerprint() == fingerprint
+        # Tapping the floats between integer operators would turn those into float ones.
+        if has_same_kernels or quantized or wanted == computed:
+            return tapped.session, has_same_kernels
+    del tapped
+    return opener.open(file, addition=_as_outputs(source, computed)), False  # it cannot answer anyway
 
 
 def _as_outputs(source: Subgraph, tensors: list[int]) -> bytes:
-    """Return a ModelProto that makes outputs of those of these tensors that may be float."""
+    """Return a ModelProto that makes outputs of those of these tensors that are quantized or may be float."""
     import onnx
 
-    floats = [i for i in tensors if source.tensors[i].element_type in (*_FLOAT_TYPES.values(), "unknown")]
-    extra = [onnx.ValueInfoProto(name=source.tensors[i].name) for i in floats if i not in source.outputs]
+    types = *_FLOAT_TYPES.values(), "unknown"
+    reals = [i for i in tensors if source.tensors[i].element_type in types or source.tensors[i].quantization]
+    extra = [onnx.ValueInfoProto(name=source.tensors[i].name) for i in reals if i not in source.outputs]
     return bytes(onnx.ModelProto(graph=onnx.GraphProto(output=extra)).SerializeToString())
 
 

@@ -40,7 +40,9 @@ class TensorNames:
                 infos.append(TensorInfo(name, 0, position, TensorInfo.INPUT, id=name))
             else:
                 id = node.index, position
-                infos.append(TensorInfo(name, 0, node.index, position, node.type, id=id, reads=reads))
+                infos.append(
+                    TensorInfo(name, 0, node.index, position, node.type, id=id, reads=reads, is_opaque=True)
+                )
         if len(self._groups) >= _MAX_GROUPS:
             self._groups.clear()
         return self._groups.setdefault((node, names, reads), TensorGroup(infos))

@@ -20,6 +20,7 @@ from sinks.analysis.summary.amounts import amounts_vary
 from sinks.analysis.summary.explained import slowest_rows
 from sinks.analysis.summary.findings import findings
 from sinks.analysis.summary.grouping import Census, Grouping
+from sinks.analysis.summary.left_ranges import left_ranges
 from sinks.analysis.summary.notes import (
     coarse_clock,
     empty_selection,
@@ -97,6 +98,7 @@ def summarize(
     if SHAPE in facts and tally.runs and not tables["sizes"]:
         notes.append("These runs have no input shapes, as in logs that older versions of optap wrote.")
     notes += waits_between_steps(logs, tables["sections"], models, sieve)
+    notes += left_ranges(logs, models, sieve)
     tables["layers"] = layer_rows(tables["operators"], catalog, models)
     tables["operators"] = with_operator_facts(tables["operators"], catalog, models)
     tables["slowest"] = slowest_rows(tally.slowest, catalog, models)

@@ -1,0 +1,9 @@
+"""Notices when traffic leaves the ranges that a model was calibrated for.
+
+`baseline` says what each tensor was like in calibration, `window` compares a model's recent runs with that,
+`findings` words the result, and `watch` is the observer.
+"""
+
+from instrument.observers.range_watch.watch import RangeWatch
+
+__all__ = ["RangeWatch"]
