@@ -31,7 +31,7 @@ from instrument.observers.costs import ProfileObserver
 from instrument.observers.flight import FlightRecorder
 from instrument.observers.minmax import MinMaxRecorder
 from instrument.observers.nonfinite import NonFiniteWatch
-from instrument.observers.range_watch import RangeWatch
+from instrument.observers.range_watch.watch import RangeWatch
 from instrument.observers.tracing import TracingObserver
 from instrument.records import (
     CostKey,

@@ -182,8 +182,22 @@ class Event:
     """
 
     __slots__ = (
-        "_tensor", "data", "duration_ns", "frame", "id", "metadata1", "metadata2", "metric", "operator",
-        "parent", "route", "start_ns", "status", "tag", "thread", "type",
+        "data",
+        "duration_ns",
+        "frame",
+        "id",
+        "metadata1",
+        "metadata2",
+        "metric",
+        "operator",
+        "parent",
+        "route",
+        "start_ns",
+        "status",
+        "tag",
+        "tensor_info",
+        "thread",
+        "type",
     )  # fmt: skip
     frame: Frame
     id: int
@@ -202,7 +216,8 @@ class Event:
     """The nearest enclosing event that any observer heard."""
     route: Any
     """For the bus alone: who will hear its end. It is None once the event has ended."""
-    _tensor: Any
+    tensor_info: Any
+    """For the bus alone: it is set only on tensor events, which keeps others cheap. Read `tensor`."""
 
     @classmethod
     def at(cls, frame: Frame, id: int, tag: str, type: EventType, thread: int) -> Event:
@@ -245,7 +260,7 @@ class Event:
     @property
     def tensor(self) -> Any:
         """The `TensorInfo` of an engine's tensor event, and None for any other event."""
-        return getattr(self, "_tensor", None)
+        return getattr(self, "tensor_info", None)
 
     @property
     def scale(self) -> float | None:

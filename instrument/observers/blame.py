@@ -92,8 +92,9 @@ class Blame:
         type, is_opaque = found.tensor.operator_type.lower().replace("_", ""), found.tensor.is_opaque
         if inherited := [self._masks[read] for read in reads if read in self._masks]:
             return set[int]().union(*inherited)
-        is_too_small_to_overflow = type in _ADDING and (
-            sum(self._peaks.get(read, 0.0) for read in reads) < float(np.finfo(array.dtype).max)
+        is_too_small_to_overflow = type in _ADDING and all(
+            self._peaks.get(read, 0.0) * max(2, len(reads)) < float(np.finfo(array.dtype).max)
+            for read in reads
         )
         if not is_opaque and (type in _COPYING or is_too_small_to_overflow):
             return set()

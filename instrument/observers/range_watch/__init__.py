@@ -3,7 +3,3 @@
 `baseline` says what each tensor was like in calibration, `window` compares a model's recent runs with that,
 `findings` words the result, and `watch` is the observer.
 """
-
-from instrument.observers.range_watch.watch import RangeWatch
-
-__all__ = ["RangeWatch"]
