@@ -18,11 +18,11 @@ EXPORTS = {
     "instrument": """Budget BufferedProfiler Bus CostKey CostSink Elapsed EndReason Event EventSink EventType
         Every Extremes FlightRecorder FloatBlock InputSink Interval LAUNCH_SUFFIX LatencyRecord MinMaxRecorder
         ModelInfo NonFiniteWatch Observer OperatorInfo OptapError Probability Probe ProfileObserver Publisher
-        RUN_TAG RangeSink Reading RequestFacts Run RunRecord Runs SUBGRAPH_TAG Sampler
-        ScopedDelegateOperatorProfile ScopedOperatorProfile ScopedProfile ScopedRuntimeInstrumentationProfile
-        Source Spans Status Step Steps StopRule Subscription TelemetrySource TensorGroup TensorInfo TensorKey
-        Tensors TracingObserver UsageError WAITING_COUNTER WholeRun add_runtime_instrumentation_event annotate
-        call_after_fork raise_if_interruption""",
+        RANGES_CATEGORY RUN_TAG RangeSink RangeWatch Reading RequestFacts Run RunRecord Runs SUBGRAPH_TAG
+        Sampler ScopedDelegateOperatorProfile ScopedOperatorProfile ScopedProfile
+        ScopedRuntimeInstrumentationProfile Source Spans Status Step Steps StopRule Subscription
+        TelemetrySource TensorGroup TensorInfo TensorKey Tensors TracingObserver UsageError WAITING_COUNTER
+        WholeRun add_runtime_instrumentation_event annotate call_after_fork raise_if_interruption""",
     "instrument.counters": """BackendProfilingContext BuiltinCounter Counter CounterClass CounterDirectory
         CounterRegistrar CounterService Interpolation Report""",
     "sinks": """ArrowSink ChromeTraceSink Diff ExecTimeSink FormatError MinMaxSink OpenTelemetrySink
