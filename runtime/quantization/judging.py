@@ -10,6 +10,7 @@ from runtime.comparing.noise import SQNR_LIMIT_DB, Noise, all_finite
 from runtime.comparing.side import Side
 from runtime.graph.model import Array
 from runtime.quantization.recipe import Quantized, Recipe
+from runtime.quantization.report import Report
 from runtime.session import Session
 
 Sample = Sequence[Array]
@@ -36,9 +37,13 @@ class Target(NamedTuple):
     same_answers: float | None
     sqnr_db: float | None
 
-    def is_met_by(self, figures: Figures) -> bool:
+    def is_met_by(self, figures: Figures | Report) -> bool:
         pairs = (self.same_answers, figures.same_answers), (self.sqnr_db, figures.sqnr_db)
         return all(least is None or got is None or got >= least for least, got in pairs)
+
+    def is_possible(self) -> bool:
+        """Tell whether the float model itself would meet it."""
+        return self.is_met_by(Figures(0, 1.0, SQNR_LIMIT_DB))
 
 
 class Judge:

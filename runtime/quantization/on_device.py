@@ -31,6 +31,7 @@ from runtime.quantization.errors import CancelledError, QuantizationError
 from runtime.quantization.float_graph import tflite_bytes
 from runtime.quantization.formats import format_of
 from runtime.quantization.input_keeper import InputKeeper
+from runtime.quantization.judging import Target
 from runtime.quantization.progress import Progress
 from runtime.quantization.report import Report
 from runtime.quantization.worker_process import run_worker
@@ -60,12 +61,7 @@ class _Settings:
     kept_samples: int
     settle: float
     max_runs: int
-    min_same_answers: float
-    min_sqnr_db: float
-
-    def accepts(self, report: Report) -> bool:
-        agrees = report.same_answers is None or report.same_answers >= self.min_same_answers
-        return agrees and report.sqnr_db >= self.min_sqnr_db
+    target: Target
 
 
 def quantize_on_device(
@@ -79,6 +75,8 @@ def quantize_on_device(
     min_sqnr_db: float = 15.0,
 ) -> OnDeviceQuantization:
     """Move a serving session to int8 in the background, if the result is close enough to float.
+
+    If all int8 misses the two minimums, the job searches for the least to keep in float before it rejects.
 
     Of the runs that `sample` picks, by default one in ten, the first `kept_samples` are kept to verify with.
     The next are recorded until their ranges settle or there are `max_runs`. With a workspace, a later call
@@ -95,7 +93,8 @@ def quantize_on_device(
     if prepared.is_stateful:
         raise UsageError("a model with state cannot be swapped while it serves; use `optap quantize`")
     format_of(model).check("int8", float_io=True, is_serving=True)
-    settings = _Settings(sample or Every(10), kept_samples, settle, max_runs, min_same_answers, min_sqnr_db)
+    target = Target(min_same_answers, min_sqnr_db)
+    settings = _Settings(sample or Every(10), kept_samples, settle, max_runs, target)
     return OnDeviceQuantization(session, model, settings, renewals)
 
 
@@ -156,7 +155,7 @@ class OnDeviceQuantization:
     def _run(self) -> None:
         try:
             self.report = self.report or self._quantize_from_traffic()
-            if self._settings.accepts(self.report):
+            if self._settings.target.is_met_by(self.report):
                 served_model(self._session).swap_in(
                     self._progress.quantized_model.read_bytes(),
                     f"{self._model.name}_int8",
@@ -192,7 +191,7 @@ class OnDeviceQuantization:
         progress = self._progress
         with written_atomically(progress.float_model, overwrite=True) as draft:
             draft.write_bytes(tflite_bytes(self._model))
-        run_worker(progress.folder, self._model.hash, self._cancelled)
+        run_worker(progress.folder, self._model.hash, self._settings.target, self._cancelled)
         progress.float_model.unlink(missing_ok=True)
         if self._cancelled.is_set():
             raise CancelledError

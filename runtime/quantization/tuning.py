@@ -16,6 +16,7 @@ from runtime.quantization.bias_correction import bias_shifts
 from runtime.quantization.float_graph import uniquely_named
 from runtime.quantization.formats import format_of
 from runtime.quantization.judging import Figures, Judge, OnProgress, Sample, Target
+from runtime.quantization.probes import drawn
 from runtime.quantization.recipe import OperatorId, Recipe
 from runtime.quantization.report import OperatorDamage
 from runtime.quantization.search import keeping, least_to_keep, ranked_damage, weight_bytes
@@ -26,6 +27,8 @@ _SAMPLES_FOR_MEANS = 32
 _SAMPLES_FOR_GAIN = 64
 _LEAST_GAIN_DB = 1.0
 """A smaller gain is within chance, and changes about as many answers as it mends."""
+_LEAST_DRAWN_GAIN_DB = 3.0
+_MARGIN_STANDARD_ERRORS = 1.5
 _MARGIN_DB = 0.5
 _MOST_BYTES_TO_RANK_UNASKED = 500 << 20
 """Ranking makes one file for each operator. Without a target, it is left out if they add up to more."""
@@ -64,7 +67,8 @@ def tuned(
 ) -> Tuning:
     """Correct the recipe's biases and, given a target, add the least to `keep_float` that reaches it.
 
-    `model` was read from `source`. If the target is out of reach, nothing is added.
+    `model` was read from `source`. If the target is out of reach, nothing is added. Without samples,
+    the biases are corrected on inputs drawn within the recipe's ranges, and nothing is judged or ranked.
     """
     target, progress = Target(min_same_answers, min_sqnr_db), progress or (lambda *_: None)
     has_target = target != Target(None, None)
@@ -72,6 +76,11 @@ def tuned(
     operators = [at for at in file_format.quantizable_ids(recipe.scheme) if at not in recipe.keep_float]
     with Session(format_of(named).loadable(source)) as session:
         reference = Side(session, signature)
+        if not samples and not has_target:
+            made_up = drawn(session, signature, recipe.ranges) if recipe.ranges else []
+            judge = Judge(reference, made_up, file_format.quantize, signature)
+            recipe, notes = _corrected(named, reference, judge, recipe, operators, _LEAST_DRAWN_GAIN_DB)
+            return Tuning(recipe, tuple(notes))
         tuner, examiner = (Judge(reference, half, file_format.quantize, signature) for half in split(samples))
         if has_target and not (tuner.samples and examiner.samples):
             raise InputError(
@@ -81,8 +90,8 @@ def tuned(
         if not tuner.samples:
             return Tuning(recipe)
         progress(0, 1, "Correcting biases")
-        recipe, notes = _corrected(named, reference, tuner, recipe, operators)
-    needs_search = has_target and _misses(tuner, recipe, target)
+        recipe, notes = _corrected(named, reference, tuner, recipe, operators, _LEAST_GAIN_DB)
+    needs_search = has_target and any(_misses(judge, recipe, target) for judge in (tuner, examiner))
     damage: tuple[OperatorDamage, ...] = ()
     if needs_search or len(operators) * file_format.size_bytes() <= _MOST_BYTES_TO_RANK_UNASKED:
         damage = ranked_damage(model, tuner, recipe, operators, progress)
@@ -105,14 +114,14 @@ def tuned(
 
 
 def _corrected(
-    model: Model, reference: Side, judge: Judge, recipe: Recipe, operators: Sequence[OperatorId]
+    model: Model, reference: Side, judge: Judge, recipe: Recipe, operators: Sequence[OperatorId], least_gain_db: float
 ) -> tuple[Recipe, list[str]]:
     """Return the recipe with its biases corrected, if that clearly brings its outputs closer to float."""
     samples = [] if recipe.scheme == "float16" else judge.samples[:_SAMPLES_FOR_MEANS]
     if shifts := bias_shifts(model, reference, samples, set(operators)):
         corrected = replace(recipe, bias_shifts=shifts)
         before_db, after_db = (judge.figures(r, _SAMPLES_FOR_GAIN).sqnr_db for r in (recipe, corrected))
-        if after_db >= before_db + _LEAST_GAIN_DB:
+        if after_db >= before_db + least_gain_db:
             return corrected, [f"Corrected the biases of {counted(len(shifts), 'operator')}."]
     return recipe, []
 
@@ -124,14 +133,14 @@ def _misses(judge: Judge, recipe: Recipe, target: Target) -> bool:
             "this model's outputs are not classes, masks or embeddings, so it has no answers to count;"
             " give the target with --min-sqnr-db, or min_sqnr_db= in Python"
         )
-    return not _with_margin(target, figures.samples).is_met_by(figures)
+    return not target.is_met_by(figures)
 
 
 def _with_margin(target: Target, samples: int) -> Target:
-    """A search stops at the first lucky result, so it aims one standard error higher to hold on new data."""
+    """A search stops at the first lucky result, so it aims a little higher to hold on new samples."""
     same, sqnr_db = target
     return Target(
-        None if same is None else min(1.0, same + math.sqrt(same * (1 - same) / samples)),
+        None if same is None else min(1.0, same + _MARGIN_STANDARD_ERRORS * math.sqrt(same * (1 - same) / samples)),
         None if sqnr_db is None else sqnr_db + _MARGIN_DB,
     )
 

@@ -10,18 +10,19 @@ from contextlib import suppress
 from pathlib import Path
 
 from runtime.quantization.errors import QuantizationError
+from runtime.quantization.judging import Target
 
 _POLL_S = 0.1
 _LOWEST_PRIORITY = 19
 
 
-def run_worker(folder: Path, model_hash: str, cancelled: threading.Event) -> None:
+def run_worker(folder: Path, model_hash: str, target: Target, cancelled: threading.Event) -> None:
     """Run the worker until it has written the verdict. If `cancelled` is set first, kill it and return."""
     log = folder / "worker.log"
     search_path = os.pathsep.join(entry or str(Path.cwd()) for entry in map(str, sys.path))
     with log.open("wb") as output:
         process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "runtime.quantization.worker", str(folder), model_hash],
+            [sys.executable, "-P", "-m", "runtime.quantization.worker", *map(str, (folder, model_hash, *target))],
             stdin=subprocess.DEVNULL,
             stdout=output,
             stderr=output,
