@@ -50,7 +50,9 @@ def by_litert_quantizer(*, images=None, ranges=None):
     content = bytearray(write_tflite(replace(model, signatures=(signature,))))
     engine = quantizer.Quantizer(content, recipe.static_wi8_ai8())
     for end in (qtyping.TFLOperationName.INPUT, qtyping.TFLOperationName.OUTPUT):
-        engine.update_quantization_recipe(".*", end, algorithm_key=algorithm_manager.AlgorithmName.NO_QUANTIZE)
+        engine.update_quantization_recipe(
+            ".*", end, algorithm_key=algorithm_manager.AlgorithmName.NO_QUANTIZE
+        )
     with warnings.catch_warnings(action="ignore"):
         if ranges is None:
             statistics = engine.calibrate({"main": [{"x": image} for image in images]})
@@ -77,7 +79,10 @@ def run(count=700):
     with tempfile.TemporaryDirectory() as folder, Session(MOBILENET) as session:
         ranges, out = Path(folder, "ranges.bin"), Path(folder, "int8.tflite")
         calibrate(session, calibration[:, None], ranges)
-        stock, released = changed(by_litert_quantizer(images=calibration)), changed(by_litert_quantizer(ranges=ranges))
+        stock, released = (
+            changed(by_litert_quantizer(images=calibration)),
+            changed(by_litert_quantizer(ranges=ranges)),
+        )
         yield Result("MobileNet v1 0.25, litert-quantizer: changed answers, %", stock)
         yield Result("MobileNet v1 0.25, commit a5cf341: changed answers, %", released)
         for case, samples in (("from ranges alone", None), ("with samples", tuning)):
@@ -85,4 +90,6 @@ def run(count=700):
             yield Result(f"{case}: changed answers / a5cf341", ours / released, 0.75, f"{ours:.1f}% changed")
         quantize(MOBILENET, ranges, out, samples=tuning, min_same_answers=0.9, overwrite=True)
         yield Result("asked for 90% same answers: same answers, %", 100 - changed(out), 85, is_floor=True)
-        yield Result("asked for 90% same answers: size / float", out.stat().st_size / MOBILENET.stat().st_size, 0.5)
+        yield Result(
+            "asked for 90% same answers: size / float", out.stat().st_size / MOBILENET.stat().st_size, 0.5
+        )

@@ -25,7 +25,9 @@ def accuracy(case, calibration):
         ours = answers(quantize(RESNET, ranges, Path(folder, "int8.tflite")), images)
     original = answers(RESNET, images)
     before, after = np.mean(original == labels), np.mean(ours == labels)
-    yield Result(f"{case}: top-1 points lost", round(100 * (before - after), 6), 1.0, f"{before:.1%} to {after:.1%}")
+    yield Result(
+        f"{case}: top-1 points lost", round(100 * (before - after), 6), 1.0, f"{before:.1%} to {after:.1%}"
+    )
     yield Result(f"{case}: changed answers, %", 100 * np.mean(ours != original), 3)
 
 

@@ -5,18 +5,22 @@ That error is each weight's rounding error times the mean of the input that the 
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
+from instrument import TensorKey
 from runtime.comparing.side import Side
 from runtime.formats.onnx_weights import without_links
 from runtime.graph.model import Array, Model, OnnxModel
 from runtime.quantization.judging import Sample
+from runtime.quantization.ranges import Range, keyed_tensors
 from runtime.quantization.recipe import OperatorId
 
 _STEPS_PER_SIDE = 127
+_LEAST_SHARE_IN_RANGE = 0.75
+_HALF_STEP = 0.5 / 255
 
 
 class _Filters(NamedTuple):
@@ -48,6 +52,31 @@ def bias_shifts(
             if shift is not None and np.isfinite(shift).all():
                 shifts[each.operator] = shift
     return shifts
+
+
+def guessed_bias_shifts(
+    model: Model,
+    reference: Side,
+    drawn: Sequence[Sample],
+    operators: Collection[OperatorId],
+    ranges: Mapping[TensorKey, Range],
+) -> dict[OperatorId, Array]:
+    """Return `bias_shifts` for made-up samples, which give only rough means, or none where that is a risk.
+
+    The samples must be like real ones: most values of each operator's result must lie in its recorded range.
+    And the gain must be worth having: some operator's shifts must exceed half a step of its result.
+    """
+    shifts = bias_shifts(model, reference, drawn, operators)
+    tensors = reference.tensors(drawn[0]) if shifts else {}
+    is_needed = False
+    for key, tensor in keyed_tensors(model):
+        shift, values = shifts.get((key.subgraph, key.index)), tensors.get(tensor.name)
+        if key.position == 0 and key in ranges and shift is not None and values is not None:
+            low, high = ranges[key]
+            if np.mean((values >= low) & (values <= high)) < _LEAST_SHARE_IN_RANGE:
+                return {}
+            is_needed |= np.sqrt(np.mean(shift**2)) > _HALF_STEP * (high - low)
+    return shifts if is_needed else {}
 
 
 def _shift(weights: Array, input_means: Array) -> Array | None:

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import math
 import random
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from instrument import UsageError
 from runtime.comparing.side import Side
 from runtime.errors import InputError
 from runtime.formats.loading import ModelSource
-from runtime.graph.model import Model
-from runtime.quantization.bias_correction import bias_shifts
+from runtime.graph.model import Array, Model
+from runtime.quantization.bias_correction import bias_shifts, guessed_bias_shifts
 from runtime.quantization.float_graph import uniquely_named
 from runtime.quantization.formats import format_of
 from runtime.quantization.judging import Figures, Judge, OnProgress, Sample, Target
@@ -25,9 +25,6 @@ from sinks.text import counted
 
 _SAMPLES_FOR_MEANS = 32
 _SAMPLES_FOR_GAIN = 64
-_LEAST_GAIN_DB = 1.0
-"""A smaller gain is within chance, and changes about as many answers as it mends."""
-_LEAST_DRAWN_GAIN_DB = 3.0
 _MARGIN_STANDARD_ERRORS = 1.5
 _MARGIN_DB = 0.5
 _MOST_BYTES_TO_RANK_UNASKED = 500 << 20
@@ -78,9 +75,9 @@ def tuned(
         reference = Side(session, signature)
         if not samples and not has_target:
             made_up = drawn(session, signature, recipe.ranges) if recipe.ranges else []
-            judge = Judge(reference, made_up, file_format.quantize, signature)
-            recipe, notes = _corrected(named, reference, judge, recipe, operators, _LEAST_DRAWN_GAIN_DB)
-            return Tuning(recipe, tuple(notes))
+            return _with_shifts(
+                recipe, guessed_bias_shifts(named, reference, made_up, operators, recipe.ranges)
+            )
         tuner, examiner = (Judge(reference, half, file_format.quantize, signature) for half in split(samples))
         if has_target and not (tuner.samples and examiner.samples):
             raise InputError(
@@ -90,7 +87,8 @@ def tuned(
         if not tuner.samples:
             return Tuning(recipe)
         progress(0, 1, "Correcting biases")
-        recipe, notes = _corrected(named, reference, tuner, recipe, operators, _LEAST_GAIN_DB)
+        corrected = _corrected(named, reference, tuner, recipe, operators)
+    recipe, notes = corrected.recipe, list(corrected.notes)
     needs_search = has_target and any(_misses(judge, recipe, target) for judge in (tuner, examiner))
     damage: tuple[OperatorDamage, ...] = ()
     if needs_search or len(operators) * file_format.size_bytes() <= _MOST_BYTES_TO_RANK_UNASKED:
@@ -113,17 +111,21 @@ def tuned(
     return Tuning(recipe, tuple(notes), is_reached, held_out, damage)
 
 
+def _with_shifts(recipe: Recipe, shifts: Mapping[OperatorId, Array]) -> Tuning:
+    notes = (f"Corrected the biases of {counted(len(shifts), 'operator')}.",) if shifts else ()
+    return Tuning(replace(recipe, bias_shifts=shifts), notes)
+
+
 def _corrected(
-    model: Model, reference: Side, judge: Judge, recipe: Recipe, operators: Sequence[OperatorId], least_gain_db: float
-) -> tuple[Recipe, list[str]]:
-    """Return the recipe with its biases corrected, if that clearly brings its outputs closer to float."""
+    model: Model, reference: Side, judge: Judge, recipe: Recipe, operators: Sequence[OperatorId]
+) -> Tuning:
+    """Correct the recipe's biases, if that brings its outputs closer to float."""
     samples = [] if recipe.scheme == "float16" else judge.samples[:_SAMPLES_FOR_MEANS]
-    if shifts := bias_shifts(model, reference, samples, set(operators)):
-        corrected = replace(recipe, bias_shifts=shifts)
-        before_db, after_db = (judge.figures(r, _SAMPLES_FOR_GAIN).sqnr_db for r in (recipe, corrected))
-        if after_db >= before_db + least_gain_db:
-            return corrected, [f"Corrected the biases of {counted(len(shifts), 'operator')}."]
-    return recipe, []
+    corrected = _with_shifts(recipe, bias_shifts(model, reference, samples, operators))
+    if not corrected.recipe.bias_shifts:
+        return Tuning(recipe)
+    before, after = (judge.figures(each, _SAMPLES_FOR_GAIN) for each in (recipe, corrected.recipe))
+    return corrected if after.sqnr_db > before.sqnr_db else Tuning(recipe)
 
 
 def _misses(judge: Judge, recipe: Recipe, target: Target) -> bool:
@@ -140,7 +142,9 @@ def _with_margin(target: Target, samples: int) -> Target:
     """A search stops at the first lucky result, so it aims a little higher to hold on new samples."""
     same, sqnr_db = target
     return Target(
-        None if same is None else min(1.0, same + _MARGIN_STANDARD_ERRORS * math.sqrt(same * (1 - same) / samples)),
+        None
+        if same is None
+        else min(1.0, same + _MARGIN_STANDARD_ERRORS * math.sqrt(same * (1 - same) / samples)),
         None if sqnr_db is None else sqnr_db + _MARGIN_DB,
     )
 

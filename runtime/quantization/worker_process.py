@@ -22,7 +22,13 @@ def run_worker(folder: Path, model_hash: str, target: Target, cancelled: threadi
     search_path = os.pathsep.join(entry or str(Path.cwd()) for entry in map(str, sys.path))
     with log.open("wb") as output:
         process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "runtime.quantization.worker", *map(str, (folder, model_hash, *target))],
+            [
+                sys.executable,
+                "-P",
+                "-m",
+                "runtime.quantization.worker",
+                *map(str, (folder, model_hash, *target)),
+            ],
             stdin=subprocess.DEVNULL,
             stdout=output,
             stderr=output,

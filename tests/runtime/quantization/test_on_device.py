@@ -175,3 +175,16 @@ def test_training_while_it_samples_fails_the_job_and_spoils_no_ranges(tmp_path, 
         assert job.state is State.FAILED
         assert "trained meanwhile" in str(job.error)
     assert quantize_in(tmp_path)[0] is State.SWAPPED
+
+
+def test_it_searches_before_it_rejects(tmp_path):
+    _, plain, _ = quantize_in(tmp_path)
+    progress = progress_in(tmp_path)
+    progress.verdict.unlink()
+    with Session(sample.MODEL, Config(workspace=tmp_path)) as session:
+        job = quantize_on_device(session, kept_samples=50, min_sqnr_db=plain.sqnr_db + 3)
+        assert job.wait(120)
+    assert job.state is State.SWAPPED, job.error or job.report
+    assert job.report.samples == 25
+    assert job.report.damage
+    assert progress.load_verdict() == job.report
