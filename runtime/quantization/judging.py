@@ -8,6 +8,7 @@ from typing import NamedTuple
 from runtime.comparing.agreement import Agreement
 from runtime.comparing.noise import SQNR_LIMIT_DB, Noise, all_finite
 from runtime.comparing.side import Side
+from runtime.formats.loading import ModelSource
 from runtime.graph.model import Array
 from runtime.quantization.recipe import Quantized, Recipe
 from runtime.quantization.report import Report
@@ -47,28 +48,33 @@ class Target(NamedTuple):
 
 
 class Judge:
-    """Keeps the float model's answers to some samples, but for those with NaN or infinity."""
+    """Keeps the float model's answers to some samples, but for those with NaN or infinity.
+
+    Each pass over the samples has a session of its own, so that a model with state always starts alike.
+    """
 
     def __init__(
         self,
-        reference: Side,
+        source: ModelSource,
         samples: Sequence[Sample],
         quantize: Callable[[Recipe], Quantized],
         signature: str | None,
     ) -> None:
         self._quantize, self._signature = quantize, signature
-        self._names = [spec.name for spec in reference.outputs]
         self.samples: list[Sample] = []
         self._expected: list[list[Array]] = []
         size_bytes = 0
-        for sample in samples:
-            expected = reference.answer(sample)
-            if all_finite([*sample, *expected]):
-                self.samples.append(sample)
-                self._expected.append(expected)
-                size_bytes += sum(array.nbytes for array in expected)
-            if size_bytes > _MOST_ANSWER_BYTES:
-                break
+        with Session(source) as session:
+            reference = Side(session, signature)
+            self._names = [spec.name for spec in reference.outputs]
+            for sample in samples:
+                expected = reference.answer(sample)
+                if all_finite([*sample, *expected]):
+                    self.samples.append(sample)
+                    self._expected.append(expected)
+                    size_bytes += sum(array.nbytes for array in expected)
+                if size_bytes > _MOST_ANSWER_BYTES:
+                    break
 
     def figures(self, recipe: Recipe, most_samples: int | None = None) -> Figures:
         noises, agreement = [Noise() for _ in self._names], Agreement(self._names)

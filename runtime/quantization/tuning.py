@@ -71,14 +71,15 @@ def tuned(
     has_target = target != Target(None, None)
     file_format, named = format_of(model), uniquely_named(model)
     operators = [at for at in file_format.quantizable_ids(recipe.scheme) if at not in recipe.keep_float]
-    with Session(format_of(named).loadable(source)) as session:
+    loadable = format_of(named).loadable(source)
+    with Session(loadable) as session:
         reference = Side(session, signature)
         if not samples and not has_target:
             made_up = drawn(session, signature, recipe.ranges) if recipe.ranges else []
             return _with_shifts(
                 recipe, guessed_bias_shifts(named, reference, made_up, operators, recipe.ranges)
             )
-        tuner, examiner = (Judge(reference, half, file_format.quantize, signature) for half in split(samples))
+        tuner, examiner = (Judge(loadable, half, file_format.quantize, signature) for half in split(samples))
         if has_target and not (tuner.samples and examiner.samples):
             raise InputError(
                 "there are too few samples free of NaN and infinity to search on some and judge on others;"
