@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from runtime.formats.operator_versions import with_versions
 from runtime.formats.tflite_writer import write_tflite
 from runtime.graph.builder import SubgraphBuilder
 from runtime.graph.model import ABSENT, Model, SignatureDef, Tensor
@@ -39,7 +40,7 @@ class RandomGraph:
             self.graph = replace(self.graph, tensors=tensors)
         ends = [{f"end{n}": i for n, i in enumerate(side)} for side in (self.graph.inputs, outputs)]
         signatures = self.pick((), (SignatureDef("serve", 0, *ends),))
-        self.content = write_tflite(Model((self.graph, *self.subgraphs), signatures))
+        self.content = write_tflite(with_versions(Model((self.graph, *self.subgraphs), signatures)))
 
     def sample(self):
         shape = self.shape(0)
@@ -212,6 +213,68 @@ class RandomGraph:
             ("RESIZE_NEAREST_NEIGHBOR", [ints(5, 3)], (n, 5, 3, c), "ResizeNearestNeighborOptions"),
         )
         return self.op(type, [x, *inputs], result, options_type)
+
+    def _add_rearrangement(self, x, shape):
+        n, h, w, c = shape
+        padded, origin = (n, h + 1, w, c), ints(0, 0, 0, 0)
+        choices = [
+            lambda: self.op(
+                "MIRROR_PAD", [x, ints((0, 0), (1, 0), (0, 0), (0, 0))], padded, "MirrorPadOptions", mode=1
+            ),
+            lambda: self.op(
+                "BROADCAST_TO", [x, ints(2, h, w, c) if n == 1 else ints(*shape)], (n + (n == 1), h, w, c)
+            ),
+            lambda: self.op("GATHER_ND", [x, ints([0])], (1, h, w, c)),
+            lambda: self.op("DYNAMIC_UPDATE_SLICE", [x, self.constant(n, 1, w, c), origin], shape),
+            lambda: self.op(
+                "SQUEEZE",
+                [self.op("EXPAND_DIMS", [x, ints(0)], (1, *shape))],
+                shape,
+                "SqueezeOptions",
+                squeeze_dims=[0],
+            ),
+            lambda: self.op(
+                "SPLIT_V", [x, ints(c), np.array(3, np.int32)], shape, "SplitVOptions", num_splits=1
+            ),
+            lambda: self.op(
+                "UNPACK",
+                [self.op("RESHAPE", [x, ints(1, *shape)], (1, *shape))],
+                shape,
+                "UnpackOptions",
+                num=1,
+            ),
+        ]
+        return self.pick(*choices)()
+
+    def _add_blocks(self, x, shape):
+        n, h, w, c = shape
+        if h % 2 or w % 2:
+            return self._add_rearrangement(x, shape)
+        if self.pick(0, 1):
+            x = self.op(
+                "SPACE_TO_DEPTH", [x], (n, h // 2, w // 2, 4 * c), "SpaceToDepthOptions", block_size=2
+            )
+            return self.op("DEPTH_TO_SPACE", [x], shape, "DepthToSpaceOptions", block_size=2)
+        blocks = [ints(2, 2), ints((0, 0), (0, 0))]
+        x = self.op("SPACE_TO_BATCH_ND", [x, *blocks], (4 * n, h // 2, w // 2, c))
+        return self.op("BATCH_TO_SPACE_ND", [x, *blocks], shape)
+
+    def _add_loop(self, x, shape):
+        condition, body = (SubgraphBuilder(len(self.subgraphs) + n) for n in (1, 2))
+        (turn, _), (count, state) = ((g.input((), "int32"), g.input(shape)) for g in (condition, body))
+        goes_on = condition.apply("LESS", [turn, np.array(2, np.int32)], (), element_type="bool")
+        count = body.apply("ADD", [count, np.array(1, np.int32)], (), "AddOptions", element_type="int32")
+        state = body.apply("ADD", [state, self.noise(shape[3])], shape, "AddOptions")
+        calls = {
+            "cond_subgraph_index": len(self.subgraphs) + 1,
+            "body_subgraph_index": len(self.subgraphs) + 2,
+        }
+        self.subgraphs += condition.build(goes_on), body.build(count, state)
+        results = [self.builder.tensor((), "int32"), self.builder.tensor(shape)]
+        self.builder.operator(
+            "WHILE", [np.array(0, np.int32), x], results, options_type="WhileOptions", calls=calls
+        )
+        return results[1]
 
     def _add_embedding(self, x, shape):
         table, is_gather = self.constant(12, 8), self.pick(0, 1)

@@ -8,7 +8,7 @@ from functools import cached_property
 
 from instrument import TensorKey
 from runtime.formats.loading import ModelSource, load_model
-from runtime.formats.tflite_writer import write_tflite
+from runtime.formats.shipping import write_replacement
 from runtime.graph.model import Model, Operator, Subgraph
 from runtime.quantization import float_graph, litert_share
 from runtime.quantization.litert import IntegerRewriter
@@ -23,7 +23,7 @@ from runtime.quantization.recipe import SCHEMES_WITH_RANGES, IntegerShare, Opera
 
 _WIDENED = "Weight scales were widened so that the biases fit, in {}."
 _MASKING = "An attention mask does not fit an integer scale, so float was kept for {}."
-_UNFIT = "Values too near to zero or to infinity do not fit an integer scale, so float was kept for {}."
+_UNFIT = "Values too near to zero or to infinity do not fit the integer kernel, so float was kept for {}."
 _UNRECORDED = "No ranges were recorded inside {}, so float was kept there."
 _BLANK = "An input of {} was zero throughout calibration, so its scale is a guess."
 _MOST_LISTED = 8
@@ -62,7 +62,7 @@ class LiteRTFormat:
             subgraphs.append(graph)
         noted[_UNRECORDED] = [caller for callers in unrecorded.values() for caller in callers]
         notes = tuple(note.format(_listed(ids)) for note, ids in noted.items() if ids)
-        return Quantized(write_tflite(tidied(model, subgraphs, self.model)), notes)
+        return Quantized(write_replacement(tidied(model, subgraphs, self.model), self.model), notes)
 
     def quantizable_ids(self, scheme: str) -> list[OperatorId]:
         """Return the operators that the scheme changes. Of those fused into one, only one is listed."""

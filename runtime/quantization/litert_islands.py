@@ -5,7 +5,14 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from runtime.graph.model import Operator, Subgraph
-from runtime.quantization.litert_kernels import KERNELS, LAYERS, Scaling, operands_of
+from runtime.quantization.litert_kernels import (
+    FIXED_INT8_SCALES,
+    FIXED_INT16_SCALE,
+    KERNELS,
+    LAYERS,
+    Scaling,
+    operands_of,
+)
 from runtime.quantization.ranges import Range
 
 _LARGEST = 1e15
@@ -16,16 +23,22 @@ _WIDEST_STEEP_RATIO = 32
 _STEEP_OPERANDS = {"SQRT": 0, "RSQRT": 0, "LOG": 0, "DIV": 1}
 """For the operators that are steep or infinite at zero, the position of the input that this holds for."""
 _SMALLEST_SCORE = 1e-3
+_FEWEST_FIXED_STEPS = 16
+"""A result that spans fewer steps of the scale that its kernel dictates is mostly rounding noise."""
 _CARRIERS = {"ADD", "SUB", "MUL", "DIV", "CAST", "SOFTMAX"} | {
     name for name, kernel in KERNELS.items() if kernel.scaling in (Scaling.KEPT, Scaling.JOINED)
 }
 
 
-def is_unfit(operator: Operator, ranges: Mapping[int, Range]) -> bool:
+def is_unfit(operator: Operator, ranges: Mapping[int, Range], scheme: str) -> bool:
     """Tell whether the ranges of its tensors, by index, rule out the operator's integer kernel."""
     bounds = [ranges[index] for index in operator.inputs + operator.outputs if index in ranges]
     if not all(low >= -_LARGEST and high <= _LARGEST for low, high in bounds):
         return True
+    if KERNELS[operator.type].scaling is Scaling.FIXED:
+        step = FIXED_INT8_SCALES[operator.type][0] if scheme == "int8" else FIXED_INT16_SCALE[0]
+        if max(map(abs, ranges[operator.outputs[0]])) < _FEWEST_FIXED_STEPS * step:
+            return True
     if operator.type == "SOFTMAX":  # its kernel ends the process if the steps are too fine
         low, high = ranges[operator.inputs[0]]
         return bool(max(-low, high) * operator.options.get("beta", 0) < _SMALLEST_SCORE)

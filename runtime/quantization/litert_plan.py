@@ -45,7 +45,7 @@ def planned(
             ranges[index] = recorded.get(tensor.name, _BLANK)
     with_masks, masks = masking(subgraph, ranges)
     able = {op for op in subgraph.operators if op not in kept and has_kernel(subgraph, op, scheme)}
-    unfit = able & steep(subgraph, ranges) | {op for op in able if is_unfit(op, ranges)}
+    unfit = able & steep(subgraph, ranges) | {op for op in able if is_unfit(op, ranges, scheme)}
     integer = able - with_masks - unfit
     integer -= _idle_copies(subgraph, integer, float_io)
     ranges.update({index: _UNSEEN_MASK for index in masks if ranges[index] == _BLANK})

@@ -1,5 +1,7 @@
 """The LiteRT rewriter's files, as a stock interpreter runs them."""
 
+import io
+import zipfile
 from dataclasses import replace
 
 import numpy as np
@@ -246,3 +248,16 @@ def assert_drops_in(graph, content, samples, io_type):
     assert all(quantized.ends(field) == original.ends(field) for field in ("name", "shape"))
     assert quantized.engine.get_signature_list() == original.engine.get_signature_list()
     assert sqnr_db(graph.content, content, samples) >= 20
+
+
+def test_labels_and_metadata_are_kept(corpus):
+    model = load_model(corpus / "models/deeplabv3_257_float.tflite")
+    content = LiteRTFormat(model).quantize(Recipe("dynamic", {})).content
+    assert zipfile.ZipFile(io.BytesIO(content)).namelist() == ["labelmap.txt"]
+    assert "TFLITE_METADATA" in load_model(content).metadata
+
+
+def test_a_result_of_few_fixed_steps_stays_float(g, tmp_path):
+    small = g.dense(g.x, g.noise(k=1e-3), ABSENT)
+    g.finish(tmp_path, g.apply("TANH", [small], SHAPE))
+    assert g.quantized()[2] == 1
