@@ -109,13 +109,8 @@ class Repairs:
         """Quantize each possible cause alone, so that it inherits no noise, and repair those that do harm."""
         before, quantized = self.recipe, set(self._quantized())
         places = [place for place in suspect.operators if place in quantized]
-        for place in places:
-            if (place, suspect.tensor) in self._cleared:
-                continue
-            error = self._error(self._only([place]), suspect.tensor)
-            if not (error and error.is_faulty):
-                self._cleared.add((place, suspect.tensor))
-            elif not self._widen(place, suspect.tensor):
+        for place, error in self._harmful(places, suspect.tensor):
+            if not self._widen(place, suspect.tensor):
                 self._keep([place], f"quantized alone, it left {suspect.tensor!r} at {error.sqnr_db:.0f} dB")
         # Some faults show only among quantized neighbours, such as a conversion that is missing.
         if self.recipe is before and may_presume and suspect.is_garbage and places:
@@ -124,6 +119,19 @@ class Repairs:
                 self._keep(
                     places[:1], f"from sound inputs it left {suspect.tensor!r} at {error.sqnr_db:.0f} dB"
                 )
+
+    def _harmful(self, places: list[OperatorId], tensor: str) -> list[tuple[OperatorId, Error]]:
+        """Return those that ruin the tensor alone. A group that does no harm together is cleared at once."""
+        places = [place for place in places if (place, tensor) not in self._cleared]
+        error = self._error(self._only(places), tensor) if places else None
+        is_faulty = bool(error and error.is_faulty)
+        if len(places) > 1 and (is_faulty or error is None):
+            half = len(places) // 2
+            return self._harmful(places[:half], tensor) + self._harmful(places[half:], tensor)
+        if error and is_faulty:
+            return [(places[0], error)]
+        self._cleared.update((place, tensor) for place in places)
+        return []
 
     def _widen(self, place: OperatorId, tensor: str) -> bool:
         """Try its neighbour's range for a tensor that was always zero, whose scale is too fine for a bias."""

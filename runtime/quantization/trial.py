@@ -77,8 +77,10 @@ class Trial:
                     self._probes[key] = drawn(self._session, key, ranges) if may_draw else []
         self._few = {key: enough(_without_nans(probes)) for key, probes in self._probes.items()}
         self._run_cpu_s, start_s = 100 * self._base_cpu_s, time.process_time()
+        self._run_all(self._session)  # a sample that the float model refuses is no fault of quantizing
         self._answers = self._outputs(self._session)
-        self._run_cpu_s = self._base_cpu_s + _SLOWDOWN * (time.process_time() - start_s)
+        runs = max(1, sum(map(len, [*self._probes.values(), *self._few.values()])))
+        self._run_cpu_s = self._base_cpu_s + _SLOWDOWN * (time.process_time() - start_s) / runs
 
     def untried_signatures(self) -> list[str | None]:
         return [key for key, probes in self._probes.items() if not probes]

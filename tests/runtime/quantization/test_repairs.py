@@ -143,7 +143,7 @@ def test_a_model_that_takes_no_drawn_input_is_said_to_be_untried(sandbox, tmp_pa
         ({"min_sqnr_db": 20}, "needs samples"),
         ({"min_same_answers": 90, "samples": ROWS}, "from 0 to 1"),
         ({"samples": []}, "no samples"),
-        ({"samples": [[noise(3)]]}, "must be float32"),
+        ({"samples": [*ROWS, [noise(3)]]}, "^input .* must be float32"),
         ({"samples": ROWS, "signature": "other"}, "no signature"),
     ],
 )
