@@ -195,3 +195,14 @@ def test_the_command_meets_a_target_or_says_that_it_cannot(optap, tmp_path):
     said = optap(*command, "--min-same-answers", 0.9).stdout
     assert "The target is reached" in said and "compute in integers" in said
     assert "out of reach" in optap(*command, "--min-sqnr-db", 201, status=1).stdout
+
+
+@pytest.mark.parametrize("value", [-np.inf, -1e9])
+def test_a_mask_between_onnx_convolutions_keeps_its_effect(sandbox, tmp_path, value):
+    text = """g (float[1,4,8,8] x, float[1,4,8,8] m) => (float[1,4,8,8] y) {
+        a = Conv(x, v) b = Add(a, m) c = Sigmoid(b) d = Softmax(b) e = Add(c, d) y = Conv(e, w) }"""
+    model = onnx_model(text, v=noise(4, 4, 1, 1), w=noise(4, 4, 1, 1, seed=1))
+    mask = np.triu(np.full((1, 4, 8, 8), value, np.float32), 1)
+    rows = [[noise(1, 4, 8, 8, seed=seed), mask] for seed in range(20)]
+    outcome = outcome_of(model, rows, tmp_path, sandbox)
+    assert verify(model, outcome.path, [[x, np.maximum(m, -3e38)] for x, m in rows]).sqnr_db > 20
