@@ -201,14 +201,15 @@ def test_a_fused_group_counts_once_and_any_member_keeps_it_float(g, tmp_path):
 
 
 @pytest.mark.parametrize("scheme", SCHEMES)
-@pytest.mark.parametrize("type", ["GATHER", "EMBEDDING_LOOKUP"])
+@pytest.mark.parametrize("type", ["GATHER", "GATHER_ND", "EMBEDDING_LOOKUP"])
 def test_embedding_tables_shrink(g, tmp_path, scheme, type):
-    inputs = [g.noise(2000, 64), g.input((5,), "int32")]
+    ids_shape = (5, 1) if type == "GATHER_ND" else (5,)
+    inputs = [g.noise(2000, 64), g.input(ids_shape, "int32")]
     rows = g.apply(
-        type, inputs[:: 1 if type == "GATHER" else -1], (5, 64), "GatherOptions" * (type == "GATHER")
+        type, inputs[:: 1 if "GATHER" in type else -1], (5, 64), "GatherOptions" * (type == "GATHER")
     )
     result = g.apply("TANH", [rows], (5, 64))
-    g.finish(tmp_path, result, others=lambda _: [g.random.integers(0, 2000, 5, np.int32)])
+    g.finish(tmp_path, result, others=lambda _: [g.random.integers(0, 2000, ids_shape, np.int32)])
     assert len(g.quantized(scheme)[0]) < len(g.content) * (0.55 if scheme in ("float16", "int16") else 0.32)
 
 
