@@ -13,7 +13,6 @@ from runtime.formats.onnx_weights import all_graphs, densify, nested_graphs, wit
 from runtime.graph.model import Array, OnnxFile
 from runtime.quantization.recipe import OperatorId
 
-_PER_CHANNEL_OPSET = 13
 _PER_CHANNEL_IR_VERSION = 7
 _RESIZE_MODES_OPSET = 11
 _STANDARD_DOMAINS = ("", "ai.onnx")
@@ -21,7 +20,7 @@ _STANDARD_DOMAINS = ("", "ai.onnx")
 
 @dataclass(frozen=True)
 class FloatGraph:
-    """A model without local functions, in an opset that has a scale for each channel."""
+    """A model without local functions, in an opset that has the nodes that a scheme needs."""
 
     skeleton: Any
     """The ModelProto without its float32 constants."""
@@ -33,7 +32,7 @@ class FloatGraph:
     """Every name that is taken."""
 
 
-def float_graph_of(file: OnnxFile) -> FloatGraph:
+def float_graph_of(file: OnnxFile, least_opset: int) -> FloatGraph:
     import onnx
     import onnx.inliner
 
@@ -54,7 +53,7 @@ def float_graph_of(file: OnnxFile) -> FloatGraph:
         graph.name = f"subgraph {index} of the float file"
     if proto.functions:
         proto = onnx.inliner.inline_local_functions(proto, convert_version=True)
-    _raise_opset(proto)
+    _raise_opset(proto, least_opset)
     names = {name for graph in all_graphs(proto.graph) for name in _names_in(graph)}
     definitions = Counter(name for graph in all_graphs(proto.graph) for name in defined_names(graph))
     weights: dict[str, Array] = {}
@@ -106,20 +105,20 @@ def _names_in(graph: Any) -> set[str]:
     return defined_names(graph) | {each.name for each in (*graph.node, *graph.value_info)}
 
 
-def _raise_opset(proto: Any) -> None:
+def _raise_opset(proto: Any, least_opset: int) -> None:
     """Take only nodes and weights from the converter, which drops or rewrites the rest."""
     from onnx import helper, version_converter
 
     imports = [each for each in proto.opset_import if each.domain in _STANDARD_DOMAINS]
     if not imports:
-        proto.opset_import.add(domain="", version=_PER_CHANNEL_OPSET)
-    if not imports or (opset := imports[0].version) >= _PER_CHANNEL_OPSET:
+        proto.opset_import.add(domain="", version=least_opset)
+    if not imports or (opset := imports[0].version) >= least_opset:
         return
-    converted = version_converter.convert_version(proto, _PER_CHANNEL_OPSET).graph
+    converted = version_converter.convert_version(proto, least_opset).graph
     replace_all(proto.graph.node, list(converted.node))
     replace_all(proto.graph.initializer, list(converted.initializer))
     for each in imports:
-        each.version = _PER_CHANNEL_OPSET
+        each.version = least_opset
     for node in (node for graph in all_graphs(proto.graph) for node in graph.node):
         if standard_type(node) == "Resize" and opset < _RESIZE_MODES_OPSET:
             # The converter leaves these at the newer defaults, which place the pixels differently.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 from instrument import OptapError, TensorKey, UsageError
@@ -17,6 +17,8 @@ from runtime.quantization.ranges import Range, is_usable, keyed_tensors
 from runtime.quantization.recipe import IntegerShare, OperatorId, Quantized, Recipe
 
 _QUANTIZED_TYPES = ("QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear", "MatMulNBits")
+_PER_CHANNEL_OPSET = 13
+_DYNAMIC_OPSET = 11
 _LARGEST_FILE_BYTES = 2**31 - 1
 
 
@@ -24,6 +26,7 @@ _LARGEST_FILE_BYTES = 2**31 - 1
 class OnnxFormat:
     model: Model
     file: OnnxFile
+    _by_opset: dict[int, FloatGraph] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     def check(self, scheme: str, float_io: bool, *, is_serving: bool = False) -> None:
         if is_serving:
@@ -43,7 +46,7 @@ class OnnxFormat:
 
     def quantize(self, recipe: Recipe) -> Quantized:
         ranges = self._named(recipe.ranges) if recipe.scheme == "int8" else {}
-        rewriting = Rewriting(self._float_graph, recipe, ranges)
+        rewriting = Rewriting(self._float_graph(recipe.scheme), recipe, ranges)
         if not rewriting.changed and not recipe.keep_float:
             raise QuantizationError(
                 f"{self.model.name} has no MatMul, Conv, Gemm or embedding table with float32 weights"
@@ -53,7 +56,7 @@ class OnnxFormat:
     def quantizable_ids(self, scheme: str) -> list[OperatorId]:
         """Return the operators whose weights the scheme changes. Those between them follow suit."""
         if scheme == "float16":
-            return sorted(Rewriting(self._float_graph, Recipe(scheme, {}), {}).changed)
+            return sorted(Rewriting(self._float_graph(scheme), Recipe(scheme, {}), {}).changed)
         return list(self._ids_with_8_bit_weights)
 
     def quantizable_operators(self) -> list[Operator]:
@@ -69,21 +72,23 @@ class OnnxFormat:
     def size_bytes(self) -> int:
         return self.file.size_bytes
 
-    @cached_property
-    def _float_graph(self) -> FloatGraph:
+    def _float_graph(self, scheme: str) -> FloatGraph:
+        opset = _PER_CHANNEL_OPSET if scheme == "int8" else _DYNAMIC_OPSET
         try:
-            return float_graph_of(self.file)
+            if opset not in self._by_opset:
+                self._by_opset[opset] = float_graph_of(self.file, opset)
+            return self._by_opset[opset]
         except (OptapError, OSError):
             raise
         except Exception as error:  # onnx's inliner and converter share no base class for their errors
             raise QuantizationError(
-                f"{self.model.name} cannot be brought to opset 13 without local functions"
+                f"{self.model.name} cannot be brought to opset {opset} without local functions"
                 f" ({' '.join(str(error).split())}); export it again with a newer opset"
             ) from error
 
     @cached_property
     def _ids_with_8_bit_weights(self) -> list[OperatorId]:
-        return sorted(Rewriting(self._float_graph, Recipe("weight-only", {}), {}).changed)
+        return sorted(Rewriting(self._float_graph("weight-only"), Recipe("weight-only", {}), {}).changed)
 
     def _named(self, ranges: Mapping[TensorKey, Range]) -> dict[str, Range]:
         """Return the main graph's usable ranges, by the names of their tensors."""

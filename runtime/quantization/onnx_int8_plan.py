@@ -12,7 +12,7 @@ from runtime.quantization.ranges import Range
 from runtime.quantization.recipe import Recipe
 
 _MOVING_TYPES = ("MaxPool", "Reshape", "Transpose", "Squeeze", "Unsqueeze", "Flatten")
-_COMPUTING_TYPES = ("Add", "Mul", "Concat", "AveragePool", "GlobalAveragePool", "Sigmoid", "LeakyRelu")
+COMPUTING_TYPES = ("Add", "Mul", "Concat", "AveragePool", "GlobalAveragePool", "Sigmoid", "LeakyRelu")
 
 
 class Int8Plan:
@@ -24,7 +24,7 @@ class Int8Plan:
         """By the place of the last node that is folded in."""
         self.held: dict[str, Grid] = {}
         """The results that are rounded to integers for all their readers."""
-        self.between: list[int] = []
+        self.between: set[int] = set()
         """The places of the nodes without weights that compute in integers."""
         for place in range(len(scope.nodes)):
             if product := product_at(scope, place):
@@ -33,9 +33,11 @@ class Int8Plan:
 
     def input_grid(self, product: Product) -> Grid | None:
         """Return None if the ranges are too few for the product to have fixed scales."""
-        name = product.node.input[0]
         if product.is_conv and not self._ending(product.result):
             return None
+        return self.grid_of(product.node.input[0])
+
+    def grid_of(self, name: str) -> Grid | None:
         return self.held.get(name) or (grid_for(*self._ranges[name]) if name in self._ranges else None)
 
     def _is_kept(self, place: int) -> bool:
@@ -65,7 +67,7 @@ class Int8Plan:
         """Return the largest result of a node that only clips, from zero up."""
         if standard_type(node) != "Clip":
             return float("inf") if standard_type(node) == "Relu" else None
-        _, low_name, high_name, *_ = *node.input, "", ""
+        low_name, high_name = [*node.input, "", ""][1:3]
         low, high = self._scope.weights.get(low_name), self._scope.weights.get(high_name)
         if low is None or low.item() != 0 or (high_name and (high is None or high.item() <= 0)):
             return None
@@ -74,24 +76,27 @@ class Int8Plan:
     def _add_nodes_between(self) -> None:
         """Add those that lead from integers to a convolution. Elsewhere they would only add noise."""
         folded = {place for product in self.products.values() for place in product.places}
+        wanted = {p.node.input[0] for p in self.products.values() if p.is_conv and self.input_grid(p)}
         found = []
         for place, node in enumerate(self._scope.nodes):
-            if place not in folded and not self._is_kept(place) and (ending := self._integer_ending(node)):
+            if place in folded or self._is_kept(place):
+                continue
+            if ending := self._integer_ending(node, wanted):
                 self.held[ending[0]] = ending[1]
                 found.append((place, ending[0]))
-        wanted = {p.node.input[0] for p in self.products.values() if p.is_conv and self.input_grid(p)}
         for place, result in reversed(found):
             if result in wanted:
                 wanted.update(self._scope.nodes[place].input)
-                self.between.append(place)
+                self.between.add(place)
             else:
                 del self.held[result]
 
-    def _integer_ending(self, node: Any) -> tuple[str, Grid] | None:
+    def _integer_ending(self, node: Any, rounded_anyway: set[str]) -> tuple[str, Grid] | None:
         kind = standard_type(node)
         if kind in _MOVING_TYPES and len(node.output) == 1 and node.input[0] in self.held:
             return node.output[0], self.held[node.input[0]]
-        if kind not in _COMPUTING_TYPES or not all(name in self.held for name in node.input):
+        floats = {name for name in node.input if name not in self.held}
+        if kind not in COMPUTING_TYPES or floats == set(node.input) or not floats <= rounded_anyway:
             return None
         if attribute(node, "ceil_mode") or attribute(node, "dilations"):  # the integer pool gets these wrong
             return None

@@ -14,6 +14,7 @@ from runtime.graph.model import Array
 from runtime.quantization.onnx_float_graph import FloatGraph, attribute, read_names, standard_type
 from runtime.quantization.recipe import OperatorId, Recipe
 
+PRODUCT_TYPES = ("Conv", "Gemm", "MatMul")
 _SMALLEST_TABLE_ELEMENTS = 1024
 _NARROWEST_TABLE_ROW = 8
 
@@ -83,7 +84,7 @@ class Product:
 def product_at(scope: Scope, place: int) -> Product | None:
     node = scope.nodes[place]
     kind = standard_type(node)
-    if kind not in ("Conv", "Gemm", "MatMul") or node.input[0] in scope.weights:
+    if kind not in PRODUCT_TYPES or node.input[0] in scope.weights:
         return None
     if (weights := scope.finite_weights(node.input[1])) is None:
         return None

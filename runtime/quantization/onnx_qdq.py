@@ -16,14 +16,22 @@ _UNSIGNED_ZERO = 128
 
 
 def rounded(build: Builder, source: str, name: str, grid: Grid) -> str:
-    """Add a QuantizeLinear and a DequantizeLinear, which are named after the tensor `name`.
+    """Add a QuantizeLinear and a DequantizeLinear, which are named after the tensor `name`."""
+    return build.node("DequantizeLinear", _quantized(build, source, name, grid), f"{name}/dequantized")
+
+
+def _quantized(build: Builder, source: str, name: str, grid: Grid | None) -> list[str]:
+    """Return the names of the integers, their scale and their zero point. Without a grid, each run finds one.
 
     The values are unsigned, or onnxruntime on x86 would leave operators that share an input in float.
     """
+    if grid is None:
+        build.node("DynamicQuantizeLinear", [source], f"{name}/quantized")
+        build.nodes[-1].output.extend([build.name(f"{name}/scale"), build.name(f"{name}/zero_point")])
+        return list(build.nodes[-1].output)
     scale = build.constant(f"{name}/scale", grid.scale, np.float32)
     zero_point = build.constant(f"{name}/zero_point", grid.zero_point, np.uint8)
-    integers = build.node("QuantizeLinear", [source, scale, zero_point], f"{name}/quantized")
-    return build.node("DequantizeLinear", [integers, scale, zero_point], f"{name}/dequantized")
+    return [build.node("QuantizeLinear", [source, scale, zero_point], f"{name}/quantized"), scale, zero_point]
 
 
 def write_static(build: Builder, product: Product, source: str, grid: Grid) -> int:
@@ -34,29 +42,30 @@ def write_static(build: Builder, product: Product, source: str, grid: Grid) -> i
     name, bias = product.node.input[1], None if product.node.op_type == "MatMul" else product.bias
     tight = kernel_scales(product)
     scales = tight if bias is None else widened_for_bias(tight, bias, grid.scale)
-    integers, zero_point = _kernel_weights(product, scales)
-    inputs = [source, _dequantized(build, name, integers, scales, zero_point, 0 if product.is_conv else 1)]
+    integers = as_int8(product.weights, scales)
+    inputs = [source, _dequantized(build, name, integers, scales, 0 if product.is_conv else 1)]
     if bias is not None:
         steps = scales.ravel() * np.float32(grid.scale)
         integers = np.rint(bias.astype(np.float64) / steps).astype(np.int32)
-        inputs.append(_dequantized(build, f"{product.result}/bias", integers, steps, 0, 0))
+        inputs.append(_dequantized(build, f"{product.result}/bias", integers, steps, 0))
     _write_node(build, product, inputs)
     _finish(build, product, needs_bias=bias is None)
     return int((scales > tight).sum())
 
 
-def write_dynamic(build: Builder, product: Product) -> None:
-    """Write it so that each run finds the range of the input, multiplies in integers and gives floats."""
+def write_integer_product(build: Builder, product: Product, grid: Grid | None) -> None:
+    """Write it as a MatMulInteger or ConvInteger, whose sums are then scaled to floats."""
     source, name = product.node.input[:2]
     if attribute(product.node, "transA"):
         source = build.node("Transpose", [source], f"{source}/transposed")
-    source = build.node("DynamicQuantizeLinear", [source], f"{source}/quantized")
-    source_scale, source_zero = build.name(f"{source}/scale"), build.name(f"{source}/zero_point")
-    build.nodes[-1].output.extend([source_scale, source_zero])
+    source, source_scale, source_zero = _quantized(build, source, source, grid)
     scales = kernel_scales(product)
-    integers, zero_point = _kernel_weights(product, scales, is_unsigned=True)
+    integers, zero_point = as_int8(product.weights, scales), np.array(0, np.int8)
+    if product.is_conv:  # older versions of onnxruntime have only an unsigned ConvInteger
+        zero_point = np.array(_UNSIGNED_ZERO, np.uint8)
+        integers = integers.view(np.uint8) ^ zero_point
     inputs = [source, build.constant(f"{name}/quantized", integers), source_zero]
-    inputs.append(build.constant(f"{name}/zero_point", zero_point, integers.dtype))
+    inputs.append(build.constant(f"{name}/zero_point", zero_point))
     sums = build.node("ConvInteger" if product.is_conv else "MatMulInteger", inputs, f"{product.result}/sums")
     if product.is_conv:
         build.nodes[-1].attribute.extend(product.node.attribute)
@@ -98,25 +107,12 @@ def write_table_lookup(build: Builder, node: Any, table: Array) -> None:
     build.rename_last(result)
 
 
-def _kernel_weights(product: Product, scales: Array, *, is_unsigned: bool = False) -> tuple[Array, int]:
-    """Return them with their zero point.
-
-    Unsigned weights cannot saturate on any CPU, but the quickest convolutions take only signed ones.
-    """
-    integers = as_int8(product.weights, scales)
-    if product.is_conv and not is_unsigned:
-        return integers, 0
-    return integers.view(np.uint8) ^ np.uint8(_UNSIGNED_ZERO), _UNSIGNED_ZERO
-
-
-def _dequantized(
-    build: Builder, name: str, integers: Array, scales: Array, zero_point: int, axis: int
-) -> str:
+def _dequantized(build: Builder, name: str, integers: Array, scales: Array, axis: int) -> str:
     scales = scales.reshape(-1 if scales.size > 1 else ())
     inputs = [
         build.constant(f"{name}/quantized", integers),
         build.constant(f"{name}/scale", scales),
-        build.constant(f"{name}/zero_point", np.full(scales.shape, zero_point, integers.dtype)),
+        build.constant(f"{name}/zero_point", np.zeros(scales.shape, integers.dtype)),
     ]
     return build.node("DequantizeLinear", inputs, f"{name}/dequantized", axis=axis if scales.ndim else None)
 

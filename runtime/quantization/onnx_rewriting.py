@@ -8,8 +8,15 @@ from typing import Any
 from runtime.quantization import onnx_qdq
 from runtime.quantization.onnx_builder import Builder
 from runtime.quantization.onnx_float_graph import FloatGraph, defined_names, read_names, replace_all
-from runtime.quantization.onnx_int8_plan import Int8Plan
-from runtime.quantization.onnx_products import Product, Scope, float_only_weights, is_table_lookup, scopes_of
+from runtime.quantization.onnx_int8_plan import COMPUTING_TYPES, Int8Plan
+from runtime.quantization.onnx_products import (
+    PRODUCT_TYPES,
+    Product,
+    Scope,
+    float_only_weights,
+    is_table_lookup,
+    scopes_of,
+)
 from runtime.quantization.onnx_rounding import as_float16
 from runtime.quantization.ranges import Range
 from runtime.quantization.recipe import OperatorId, Quantized, Recipe
@@ -23,11 +30,12 @@ class Rewriting:
     def __init__(self, source: FloatGraph, recipe: Recipe, ranges: Mapping[str, Range]) -> None:
         self._source, self._recipe = source, recipe
         self._build = Builder(source.names)
+        self._rounded: dict[str, str] = {}
         self._widened: set[OperatorId] = set()
         self._without_ranges: set[OperatorId] = set()
         self._beyond_float16: set[OperatorId] = set()
         self.changed: set[OperatorId] = set()
-        """The operators that are no longer as in the float file. A fused group has the id of its first."""
+        """The operators whose weights are no longer float32. A fused group has the id of its first."""
         self._model = type(source.skeleton)()
         self._model.CopyFrom(source.skeleton)
         scopes = scopes_of(self._model.graph, source)
@@ -62,9 +70,10 @@ class Rewriting:
         build = self._build
         for node, origin in zip(scope.nodes, scope.origins, strict=True):
             inputs = list(node.input)
+            smallest = 1 if node.op_type in PRODUCT_TYPES else _SMALLEST_FLOAT16_ELEMENTS
             for position, name in enumerate(node.input):
                 weights = None if origin in self._recipe.keep_float else scope.weights.get(name)
-                if weights is None or weights.size < _SMALLEST_FLOAT16_ELEMENTS:
+                if weights is None or weights.size < smallest:
                     continue
                 if (halves := as_float16(weights)) is None:
                     self._beyond_float16.add(origin)
@@ -76,13 +85,14 @@ class Rewriting:
     def _write_8_bits(self, scope: Scope, plan: Int8Plan) -> None:
         build = self._build
         folded = {place for product in plan.products.values() for place in product.places}
-        on_grid = {name: name for name in plan.held}
-        self.changed.update(scope.origins[place] for place in plan.between)
+        self._rounded = {name: name for name in plan.held}
         for place, (node, origin) in enumerate(zip(scope.nodes, scope.origins, strict=True)):
             if product := plan.products.get(place):
-                self._write_product(product, scope.origins[product.places[0]], plan, on_grid)
+                self._write_product(scope, product, plan)
             elif place in folded:
                 continue
+            elif place in plan.between and node.op_type in COMPUTING_TYPES:
+                build.node_like(node, [self._on_grid(name, plan) for name in node.input])
             elif origin in self._recipe.keep_float:
                 build.node_like(node, node.input)
             else:
@@ -91,24 +101,28 @@ class Rewriting:
                 onnx_qdq.rounded(build, build.rename_last(build.name(f"{name}/unrounded")), name, grid)
                 build.rename_last(name)
 
-    def _write_product(
-        self, product: Product, origin: OperatorId, plan: Int8Plan, on_grid: dict[str, str]
-    ) -> None:
-        """`on_grid` maps each tensor that has been rounded to the name of its rounded form."""
+    def _write_product(self, scope: Scope, product: Product, plan: Int8Plan) -> None:
         build, scheme, source = self._build, self._recipe.scheme, product.node.input[0]
+        origin, grid = scope.origins[product.places[0]], plan.input_grid(product)
         self.changed.add(origin)
-        if grid := plan.input_grid(product):
-            if source not in on_grid:
-                on_grid[source] = onnx_qdq.rounded(build, source, source, grid)
-            if onnx_qdq.write_static(build, product, on_grid[source], grid):
+        if grid and _would_become_float_gemm(scope, product):
+            onnx_qdq.write_integer_product(build, product, grid)
+        elif grid:
+            if onnx_qdq.write_static(build, product, self._on_grid(source, plan), grid):
                 self._widened.add(origin)
         # A convolution that finds its range at each run is several times slower than a float one.
         elif scheme == "weight-only" or (scheme == "dynamic" and product.is_conv):
             onnx_qdq.write_weight_only(build, product)
         else:
-            onnx_qdq.write_dynamic(build, product)
+            onnx_qdq.write_integer_product(build, product, None)
             if scheme == "int8":
                 self._without_ranges.add(origin)
+
+    def _on_grid(self, name: str, plan: Int8Plan) -> str:
+        """Return the name of the tensor's rounded form, which all its integer readers share."""
+        if name not in self._rounded and (grid := plan.grid_of(name)):
+            self._rounded[name] = onnx_qdq.rounded(self._build, name, name, grid)
+        return self._rounded[name]
 
     def _write_other(self, scope: Scope, node: Any, origin: OperatorId) -> None:
         if is_table_lookup(scope, node):
@@ -121,6 +135,13 @@ class Rewriting:
             inputs[position] = onnx_qdq.stored_in_8_bits(self._build, name, scope.weights[name], axis)
             self.changed.add(origin)
         self._build.node_like(node, inputs)
+
+
+def _would_become_float_gemm(scope: Scope, product: Product) -> bool:
+    """onnxruntime merges a MatMul and an Add before it looks for the QDQ form, and then finds none."""
+    reader = scope.only_reader(product.result)
+    is_added_to = product.bias is not None or (reader is not None and scope.nodes[reader].op_type == "Add")
+    return is_added_to and product.node.op_type == "MatMul" and product.weights.ndim == 2
 
 
 def _listed(ids: Iterable[OperatorId]) -> str:

@@ -40,18 +40,24 @@ def scales_along(weights: Array, axis: int | None) -> Array:
 
 
 def kernel_scales(product: Product) -> Array:
-    """Return the scales with which onnxruntime's integer kernels can take the product's weights."""
+    """Return the scales with which onnxruntime's integer kernels can take the product's weights.
+
+    On x86 without VNNI, all but the depthwise kernels add two neighbouring products in 16 bits. That sum
+    cannot saturate if the two weights together stay within the steps of one.
+    """
     weights = product.weights
-    if not product.is_conv:  # its MatMul takes a scale for each column only from a plain matrix
-        return scales_along(weights, 1 if weights.ndim == 2 else None)
-    scales = scales_along(weights, 0)
-    if weights.shape[1] == 1 and attribute(product.node, "group", 1) == product.channels > 1:
-        return scales
-    # On x86 without VNNI, all but the depthwise kernels add two neighbouring products in 16 bits. That sum
-    # cannot saturate if the two weights together stay within the steps of one.
-    rows = np.moveaxis(weights, 1, -1).reshape(product.channels, -1)
-    pairs = np.abs(rows[:, 1:] + rows[:, :-1]).max(1, initial=0).reshape(scales.shape)
-    return np.asarray(np.maximum(scales, pairs / _WEIGHT_STEPS), np.float32)
+    if product.is_conv:
+        axis: int | None = 0
+        if weights.shape[1] == 1 and attribute(product.node, "group", 1) == product.channels > 1:
+            return scales_along(weights, axis)
+        rows = np.moveaxis(weights, 1, -1).reshape(product.channels, -1)
+        pairs = rows[:, 1:] + rows[:, :-1]
+    else:
+        axis = 1 if weights.ndim == 2 else None  # only a plain matrix may have a scale for each column
+        columns = weights if weights.ndim > 1 else weights[:, None]
+        pairs = columns[..., 1::2, :] + columns[..., :-1:2, :]
+    scales = scales_along(weights, axis)
+    return np.maximum(scales, scales_along(pairs, axis).reshape(scales.shape)) if pairs.size else scales
 
 
 def widened_for_bias(scales: Array, bias: Array, input_scale: float) -> Array:

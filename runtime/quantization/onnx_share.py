@@ -39,7 +39,9 @@ def _verdicts(nodes: list[Any], constants: set[str], integers: set[str]) -> Iter
     rounded = {node.input[0] for node in nodes if node.op_type == "QuantizeLinear"}
     rounded |= {n.input[0] for n in nodes if n.op_type in _ACTIVATION_TYPES and n.output[0] in rounded}
     on_grid = {node.output[0] for node in nodes if node.op_type == "DequantizeLinear"}
-    row_indices, converting, fused = set(), set(), set()
+    row_indices: set[str] = set()
+    converting: set[str] = set()
+    fused: set[str] = set()
     for node in nodes:
         kind, inputs = node.op_type, [name for name in node.input if name]
         if kind == "Constant" or (inputs and constants.issuperset(inputs)):
