@@ -11,7 +11,7 @@ from runtime.quantization.onnx_rounding import Grid, grid_for
 from runtime.quantization.ranges import Range
 from runtime.quantization.recipe import Recipe
 
-_MOVING_TYPES = ("MaxPool", "Reshape", "Transpose", "Squeeze", "Unsqueeze", "Flatten")
+_MOVING_TYPES = ("MaxPool", "Reshape", "Transpose", "Squeeze", "Unsqueeze", "Flatten", "Slice")
 COMPUTING_TYPES = ("Add", "Mul", "Concat", "AveragePool", "GlobalAveragePool", "Sigmoid", "LeakyRelu")
 
 
@@ -29,7 +29,12 @@ class Int8Plan:
         for place in range(len(scope.nodes)):
             if product := product_at(scope, place):
                 self._add_product(product)
+        self._rounded_inputs = {p.node.input[0] for p in self.products.values() if self.input_grid(p)}
         self._add_nodes_between()
+        # Moving integers loses nothing. Left to find that out itself, onnxruntime aborts if an If reads them.
+        for node in scope.nodes:
+            if self._moves_integers(node):
+                self.held[node.output[0]] = self.held[node.input[0]]
 
     def input_grid(self, product: Product) -> Grid | None:
         """Return None if the ranges are too few for the product to have fixed scales."""
@@ -39,6 +44,22 @@ class Int8Plan:
 
     def grid_of(self, name: str) -> Grid | None:
         return self.held.get(name) or (grid_for(*self._ranges[name]) if name in self._ranges else None)
+
+    def suits_qdq(self, product: Product) -> bool:
+        """Whether onnxruntime makes an integer kernel of its QDQ form, which depends on what reads it."""
+        if product.is_conv:
+            return True
+        scope, result = self._scope, product.result
+        readers = [scope.nodes[place] for place in scope.readers[result]]
+        kinds = {standard_type(node) for node in readers}
+        if product.node.op_type == "MatMul" and (product.bias is not None or "Add" in kinds):
+            return False  # it would merge the two into a float Gemm
+        has_one_reader = scope.only_reader(result) is not None
+        if kinds & {"Relu", "Clip"}:
+            after = readers[0].output[0]
+            is_dropped = after in self._rounded_inputs and scope.only_reader(after) is not None
+            return has_one_reader and kinds == {"Relu"} and is_dropped
+        return has_one_reader or result not in self._rounded_inputs
 
     def _is_kept(self, place: int) -> bool:
         return self._scope.origins[place] in self._recipe.keep_float
@@ -91,9 +112,12 @@ class Int8Plan:
             else:
                 del self.held[result]
 
+    def _moves_integers(self, node: Any) -> bool:
+        return standard_type(node) in _MOVING_TYPES and len(node.output) == 1 and node.input[0] in self.held
+
     def _integer_ending(self, node: Any, rounded_anyway: set[str]) -> tuple[str, Grid] | None:
         kind = standard_type(node)
-        if kind in _MOVING_TYPES and len(node.output) == 1 and node.input[0] in self.held:
+        if self._moves_integers(node):
             return node.output[0], self.held[node.input[0]]
         floats = {name for name in node.input if name not in self.held}
         if kind not in COMPUTING_TYPES or floats == set(node.input) or not floats <= rounded_anyway:

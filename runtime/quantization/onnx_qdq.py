@@ -70,8 +70,13 @@ def write_integer_product(build: Builder, product: Product, grid: Grid | None) -
     if product.is_conv:
         build.nodes[-1].attribute.extend(product.node.attribute)
     steps = build.constant(f"{name}/scale", _along_channels(product, scales))
-    steps = build.node("Mul", [source_scale, steps], f"{sums}/scale")
-    build.node("Mul", [build.as_float(sums), steps], f"{product.result}/product")
+    floats = build.as_float(sums)
+    # Given the second form, onnxruntime fuses it with any Add that follows, and fails if that Add broadcasts.
+    if product.channels == 1:
+        floats = build.node("Mul", [floats, source_scale], f"{sums}/scaled")
+    else:
+        steps = build.node("Mul", [source_scale, steps], f"{sums}/scale")
+    build.node("Mul", [floats, steps], f"{product.result}/product")
     _finish(build, product, needs_bias=True)
 
 

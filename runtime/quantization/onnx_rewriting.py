@@ -105,7 +105,7 @@ class Rewriting:
         build, scheme, source = self._build, self._recipe.scheme, product.node.input[0]
         origin, grid = scope.origins[product.places[0]], plan.input_grid(product)
         self.changed.add(origin)
-        if grid and _would_become_float_gemm(scope, product):
+        if grid and not plan.suits_qdq(product):
             onnx_qdq.write_integer_product(build, product, grid)
         elif grid:
             if onnx_qdq.write_static(build, product, self._on_grid(source, plan), grid):
@@ -135,13 +135,6 @@ class Rewriting:
             inputs[position] = onnx_qdq.stored_in_8_bits(self._build, name, scope.weights[name], axis)
             self.changed.add(origin)
         self._build.node_like(node, inputs)
-
-
-def _would_become_float_gemm(scope: Scope, product: Product) -> bool:
-    """onnxruntime merges a MatMul and an Add before it looks for the QDQ form, and then finds none."""
-    reader = scope.only_reader(product.result)
-    is_added_to = product.bias is not None or (reader is not None and scope.nodes[reader].op_type == "Add")
-    return is_added_to and product.node.op_type == "MatMul" and product.weights.ndim == 2
 
 
 def _listed(ids: Iterable[OperatorId]) -> str:

@@ -53,11 +53,11 @@ def _verdicts(nodes: list[Any], constants: set[str], integers: set[str]) -> Iter
         elif kind in _QUANTIZING_TYPES:
             converting.update(node.output[1:])
         elif kind in ("Cast", "Mul") and inputs[0] in converting:
-            converting.update(node.output if kind == "Cast" else ())
+            converting.update(node.output if kind == "Cast" or inputs[1] in converting else ())
         elif kind == "Gather" and inputs[1] in row_indices and node.output[0].endswith("/scale"):
             continue
         elif kind != "DequantizeLinear" and not (kind in _ACTIVATION_TYPES and inputs[0] in fused):
-            data = inputs[:1] if kind in ("Reshape", "Squeeze", "Unsqueeze") else inputs
+            data = inputs[:1] if kind in ("Reshape", "Squeeze", "Unsqueeze", "Slice") else inputs
             gives_integers = kind in _FLOAT_RESULT_TYPES or rounded.issuperset(node.output)
             is_integer = bool(data) and on_grid.issuperset(data) and gives_integers
             fused.update(rounded.intersection(node.output) if is_integer else ())
