@@ -52,7 +52,7 @@ def test_a_residual_block_is_all_integer(tmp_path):
     file_format, ranges = prepared(tmp_path, RESIDUAL, IMAGE)
     content = file_format.quantize(Recipe("int8", ranges)).content
     assert kernels(tmp_path, content) == ["QLinearConv", "QLinearConv", "QLinearAdd", "QLinearConv"]
-    assert file_format.integer_share(content) == (4, 4, 64, 64)
+    assert file_format.integer_share(content) == (4, 4, 48, 48)  # one shared filter, and two biases
     assert file_format.quantizable_ids("int8") == [(0, 0), (0, 3), (0, 6)]
     assert file_format.quantize(Recipe("int8", ranges)).content == content
 
@@ -116,7 +116,8 @@ def test_neighbouring_weights_cannot_saturate_16_bits(tmp_path):
 
 
 def test_an_operator_in_a_local_function_has_the_id_of_the_call(tmp_path):
-    function = '<domain: "own", opset_import: ["" : 17]> dense (p, q) => (r) { t = Tanh(p) m = MatMul(t, q) r = Neg(m) }'
+    function = """<domain: "own", opset_import: ["" : 17]>
+        dense (p, q) => (r) { t = Tanh(p) m = MatMul(t, q) r = Neg(m) }"""
     file_format, ranges = prepared(tmp_path, "a = own.dense(x, w) y = own.dense(a, w)", ROWS, function)
     assert file_format.quantizable_ids("int8") == [(0, 0), (0, 1)]
     for kept, integer_operators in [((), 2), ([(0, 1)], 1)]:

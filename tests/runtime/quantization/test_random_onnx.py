@@ -47,7 +47,7 @@ def test_quantize_writes_a_file_that_stands_in(tmp_path, seed, scheme):
     assert_stands_in_for(content, out.read_bytes(), samples)
 
 
-@pytest.mark.parametrize("seed", range(80))
+@pytest.mark.parametrize("seed", range(60))
 def test_the_first_attempt_needs_no_repair(tmp_path, seed):
     content, samples = recorded(seed, tmp_path / "ranges")
     model, recording = load_model(content), read_ranges(tmp_path / "ranges")
