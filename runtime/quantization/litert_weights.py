@@ -10,10 +10,13 @@ import numpy as np
 from runtime.graph.model import ABSENT, Array, Operator, Subgraph, Tensor
 from runtime.quantization.litert_editing import Editor, with_input
 from runtime.quantization.litert_kernels import LAYERS, WEIGHTS_POSITION, is_stored
-from runtime.quantization.litert_scales import Grid, channel_scales, per_channel
+from runtime.quantization.litert_scales import Grid, channel_scales, per_channel, symmetric_grid
 
 _GATHERS = ("GATHER", "GATHER_ND")
-_WITH_WEIGHTS = (*LAYERS, *_GATHERS, "BATCH_MATMUL", "EMBEDDING_LOOKUP")
+_LSTM = "UNIDIRECTIONAL_SEQUENCE_LSTM"
+_LSTM_WEIGHTS = (*range(1, 12), 16)
+"""The positions of its input, recurrent, peephole and projection weights, which must all have one type."""
+_WITH_WEIGHTS = (_LSTM, *LAYERS, *_GATHERS, "BATCH_MATMUL", "EMBEDDING_LOOKUP")
 _SHORTEST_ROW = 8
 """A table with shorter rows holds coordinates or the like, and each row's scale would eat the saving."""
 _FLOAT16_MAGNITUDES = (1e-4, 65504)
@@ -24,7 +27,11 @@ def has_weights(subgraph: Subgraph, operator: Operator, scheme: str) -> bool:
     """Tell whether the operator has weights, or a table of embeddings, that the scheme can store."""
     if operator.is_custom or operator.type not in _WITH_WEIGHTS:
         return False
-    index = operator.inputs[_position(subgraph, operator)]
+    positions = _positions(subgraph, operator)
+    return all(_can_shrink(subgraph, operator, operator.inputs[at], scheme) for at in positions)
+
+
+def _can_shrink(subgraph: Subgraph, operator: Operator, index: int, scheme: str) -> bool:
     values = subgraph.tensors[index].data
     if not is_stored(subgraph, index) or values is None or not values.size:
         return False
@@ -34,9 +41,11 @@ def has_weights(subgraph: Subgraph, operator: Operator, scheme: str) -> bool:
     return bool(least <= max(-values.min(), values.max()) <= most)
 
 
-def _position(subgraph: Subgraph, operator: Operator) -> int:
+def _positions(subgraph: Subgraph, operator: Operator) -> list[int]:
+    if operator.type == _LSTM:
+        return [at for at in _LSTM_WEIGHTS if operator.inputs[at] != ABSENT]
     is_left = operator.type == "BATCH_MATMUL" and is_stored(subgraph, operator.inputs[0])
-    return 0 if is_left or operator.type in _GATHERS else WEIGHTS_POSITION
+    return [0 if is_left or operator.type in _GATHERS else WEIGHTS_POSITION]
 
 
 def _gathers_rows(subgraph: Subgraph, operator: Operator, table: Array) -> bool:
@@ -50,30 +59,35 @@ def with_small_weights(subgraph: Subgraph, chosen: Collection[Operator], scheme:
     """Store the weights of the chosen operators, each of which `has_weights`, as the scheme says."""
     editor = Editor(subgraph)
     for operator in subgraph.operators:
-        if operator in chosen:
-            add_with_small_weights(editor, operator, scheme)
+        if operator not in chosen:
+            editor.operators.append(operator)
+        elif operator.type in _GATHERS and scheme != "float16":
+            _add_gather(editor, operator)
         else:
+            for position in _positions(subgraph, operator):
+                operator = _with_small_input(editor, operator, position, scheme)
             editor.operators.append(operator)
     return editor.finished()
 
 
-def add_with_small_weights(editor: Editor, operator: Operator, scheme: str) -> None:
-    position = _position(editor.original, operator)
+def _with_small_input(editor: Editor, operator: Operator, position: int, scheme: str) -> Operator:
     tensor = editor.tensors[operator.inputs[position]]
-    assert tensor.data is not None
+    name, values = tensor.name, tensor.data
+    assert values is not None
+    is_dynamic = scheme == "dynamic" and _has_dynamic_kernel(editor, operator)
     if scheme == "float16":
-        index = editor.dequantized(editor.add(Tensor.constant(tensor.name, tensor.data.astype(np.float16))))
-    elif operator.type in _GATHERS:
-        _add_gather(editor, operator, tensor.name, tensor.data)
-        return
+        small = Tensor.constant(name, values.astype(np.float16))
+    elif operator.type == _LSTM and is_dynamic:  # its kernel knows only one scale for each matrix
+        small = symmetric_grid(values, "int8").constant(name, values)
     else:
-        axis = _channel_axis(operator, position, tensor.data.ndim)
-        index = editor.add(per_channel(tensor.name, tensor.data, channel_scales(tensor.data, axis), axis))
-        if scheme == "dynamic" and _has_dynamic_kernel(editor, operator):
-            operator = replace(operator, options={**operator.options, "asymmetric_quantize_inputs": True})
-        elif operator.type != "EMBEDDING_LOOKUP":
-            index = editor.dequantized(index)
-    editor.operators.append(with_input(operator, position, index))
+        axis = _channel_axis(operator, position, values.ndim)
+        small = per_channel(name, values, channel_scales(values, axis), axis)
+    index = editor.add(small)
+    if is_dynamic:
+        operator = replace(operator, options={**operator.options, "asymmetric_quantize_inputs": True})
+    elif scheme == "float16" or operator.type != "EMBEDDING_LOOKUP":
+        index = editor.dequantized(index)
+    return with_input(operator, position, index)
 
 
 def _channel_axis(operator: Operator, position: int, rank: int) -> int:
@@ -87,11 +101,13 @@ def _has_dynamic_kernel(editor: Editor, operator: Operator) -> bool:
     """Tell whether a quick kernel takes a float input with int8 weights. Grouped convolutions have none."""
     source, weights = (editor.tensors[index] for index in operator.inputs[:2])
     is_plain_convolution = operator.type == "CONV_2D" and source.shape[-1:] == weights.shape[-1:]
-    return is_plain_convolution or operator.type == "FULLY_CONNECTED"
+    return is_plain_convolution or operator.type in ("FULLY_CONNECTED", _LSTM)
 
 
-def _add_gather(editor: Editor, operator: Operator, name: str, table: Array) -> None:
+def _add_gather(editor: Editor, operator: Operator) -> None:
     """A gather knows only one scale for a whole table, so each row's own is gathered and applied after it."""
+    name, table = editor.tensors[operator.inputs[0]].name, editor.tensors[operator.inputs[0]].data
+    assert table is not None
     scales = channel_scales(table, 0).reshape(-1, *[1] * (table.ndim - 1))
     unit, result = Grid(1.0, 0, "int8"), editor.tensors[operator.outputs[0]]
     steps = editor.add(unit.constant(name, table / scales))

@@ -262,3 +262,11 @@ def test_a_result_of_few_fixed_steps_stays_float(g, tmp_path):
     small = g.dense(g.x, g.noise(k=1e-3), ABSENT)
     g.finish(tmp_path, g.apply("TANH", [small], SHAPE))
     assert g.quantized()[2] == 1
+
+
+@pytest.mark.parametrize(("scheme", "most"), [("dynamic", 0.35), ("weight-only", 0.45), ("float16", 0.6)])
+def test_an_lstm_has_small_weights(corpus, scheme, most):
+    original = (corpus / "models/mnist_lstm_float.tflite").read_bytes()
+    content = LiteRTFormat(load_model(original)).quantize(Recipe(scheme, {})).content
+    assert len(content) < most * len(original)
+    assert sqnr_db(original, content, [[np.abs(Graph().noise(1, 28, 28, k=0.3))]]) > 20
