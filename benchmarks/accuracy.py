@@ -1,7 +1,9 @@
 """How many answers int8 changes in MobileNet v1 0.25, beside litert-quantizer, on crops of the photos."""
 
+import io
 import tempfile
 import warnings
+from contextlib import redirect_stderr
 from dataclasses import replace
 from pathlib import Path
 
@@ -53,7 +55,7 @@ def by_litert_quantizer(*, images=None, ranges=None):
         engine.update_quantization_recipe(
             ".*", end, algorithm_key=algorithm_manager.AlgorithmName.NO_QUANTIZE
         )
-    with warnings.catch_warnings(action="ignore"):
+    with warnings.catch_warnings(action="ignore"), redirect_stderr(io.StringIO()):  # its progress bar
         if ranges is None:
             statistics = engine.calibrate({"main": [{"x": image} for image in images]})
         else:
