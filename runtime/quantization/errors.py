@@ -11,9 +11,5 @@ class CrashError(QuantizationError):
     """The sandbox's process died during a call."""
 
 
-class MissingQuantizerError(OptapError, ImportError):
-    """The optional package that rewrites the model is not installed."""
-
-
 class CancelledError(Exception):
     """Unwinds the background thread of quantization on a device. It never reaches a caller."""

@@ -41,6 +41,10 @@ class Error(NamedTuple):
         """Whether it both drowns the signal and is far more than the range explains."""
         return self.sqnr_db < _FAULTY_DB and self.steps > _FAULTY_STEPS
 
+    @property
+    def is_garbage(self) -> bool:
+        return self.is_faulty and self.sqnr_db < _GARBAGE_DB
+
 
 class Suspect(NamedTuple):
     """A place where a large error appears that did not come with the inputs."""
@@ -104,7 +108,7 @@ class Comparison:
                 error = error_of(self._expected[name], self._actual[name], self._range(name), clips=True)
                 causes, inherited_db = self._causes(graph, operator)
                 if error.is_faulty and error.sqnr_db < inherited_db - _OWN_LOSS_DB:
-                    yield Suspect(name, causes, inherited_db > SOUND_DB and error.sqnr_db < _GARBAGE_DB)
+                    yield Suspect(name, causes, inherited_db > SOUND_DB and error.is_garbage)
 
     def _range(self, name: str) -> Range:
         return span((), self._ranges[name]) if name in self._ranges else span(self._expected[name])

@@ -110,7 +110,9 @@ class Repairs:
         before, quantized = self.recipe, set(self._quantized())
         places = [place for place in suspect.operators if place in quantized]
         for place, error in self._harmful(places, suspect.tensor):
-            if not self._widen(place, suspect.tensor):
+            # Inside a branch or loop, all that follows an operator may magnify its ordinary noise.
+            is_seen_from_afar = place[0] != suspect.operators[0][0]
+            if (error.is_garbage or not is_seen_from_afar) and not self._widen(place, suspect.tensor):
                 self._keep([place], f"quantized alone, it left {suspect.tensor!r} at {error.sqnr_db:.0f} dB")
         # Some faults show only among quantized neighbours, such as a conversion that is missing.
         if self.recipe is before and may_presume and suspect.is_garbage and places:
