@@ -4,6 +4,8 @@ import math
 import tempfile
 from pathlib import Path
 
+import numpy as np
+
 from benchmarks.harness import RESNET, Result, cifar_images, compare, repeated
 from instrument import Every, RangeWatch
 from runtime import Session, calibrate
@@ -11,10 +13,19 @@ from runtime.quantization import quantize
 from sinks import read_ranges
 
 
+def as_input(session, image):
+    """Quantize the image as an application would, if the model takes integers."""
+    (spec,) = session.inputs
+    if not spec.scale:
+        return image
+    limits = np.iinfo(spec.dtype)
+    return np.round(image / spec.scale + spec.zero_point).clip(limits.min, limits.max).astype(spec.dtype)
+
+
 def findings(session, watch, images):
     """Whether the watch has a finding after each image."""
     for image in images:
-        session.run(image)
+        session.run(as_input(session, image))
         yield watch.finding is not None
 
 
@@ -50,3 +61,5 @@ def run(rounds=21):
         for case, model in ("float ResNet-8", RESNET), ("int8 ResNet-8", int8):
             yield from noticing(case, model, recording, images)
             yield from cost(case, model, recording, images[0], rounds)
+        integers = quantize(RESNET, ranges, Path(folder, "integers.tflite"), float_io=False)
+        yield from noticing("int8 ResNet-8 with integer inputs", integers, recording, images)

@@ -15,14 +15,13 @@ from numpy.typing import NDArray
 
 from instrument.core.batches import TensorInfo
 from instrument.observers.range_watch.baseline import INT8_STEPS, Baseline
+from instrument.observers.range_watch.expectation import expectation_of
 from instrument.observers.range_watch.findings import AT_LIMIT, BEYOND, STEPS, Departure
 
 WINDOW_RUNS = 64
 
 _LEAST_SHARE = 0.25
 _LEAST_SHARE_SATURATED = 0.5  # an integer cannot show a margin, so every slight excess counts
-_ROUNDING_SHARE = 0.03  # how far quantization noise may move an extreme, as a share of the range
-_SATURATED_VALUES = 0.05  # divided by the calibration runs: the share of values at a limit that is let pass
 _SURE, _LIKELY = 5.5, 2.5  # in standard deviations
 _STAYING = 0.8
 
@@ -42,7 +41,7 @@ class Window:
         self._serials = np.empty((0, WINDOW_RUNS), np.int64)
         """Which run each measure is from. Tensors in a branch or another signature miss some runs."""
         self._counts = np.empty(0, np.int64)
-        self._limits = np.empty((0, 4))
+        self._limits = np.empty((0, 5))
         self._usual = np.empty((0, 3))
         """For each fault, the share of runs that may have it in traffic that fits."""
         self._was_triggered = False
@@ -105,9 +104,9 @@ class Window:
     def _faults(self) -> NDArray[Any]:
         """Return whether each tensor has each fault in each run, as [tensor, run, fault]."""
         low, high, at_lowest, at_highest = np.moveaxis(self._measures, 2, 0)
-        floor, ceiling, saturated, narrow = self._limits.T[..., None]
-        under = (low < floor) & ~(at_lowest <= saturated)  # those shares are NaN for a float tensor
-        over = (high > ceiling) & ~(at_highest <= saturated)
+        floor, ceiling, may_be_lowest, may_be_highest, narrow = self._limits.T[..., None]
+        under = (low < floor) & ~(at_lowest <= may_be_lowest)  # those shares are NaN for a float tensor
+        over = (high > ceiling) & ~(at_highest <= may_be_highest)
         return np.stack([under, over, high - low < narrow], axis=2)
 
     def _departure(self, column: int, sides: list[int], is_faulty: NDArray[Any]) -> Departure:
@@ -141,37 +140,12 @@ class Window:
         )
 
     def _grow(self) -> None:
-        new = [_expectation(*tensor) for tensor in self._tensors[len(self._counts) :]]
+        new = [expectation_of(*tensor) for tensor in self._tensors[len(self._counts) :]]
         self._limits = np.concatenate([self._limits, [limits for limits, _ in new]])
         self._usual = np.concatenate([self._usual, [usual for _, usual in new]])
         self._measures = np.concatenate([self._measures, np.full((len(new), WINDOW_RUNS, 4), np.nan)])
         self._serials = np.concatenate([self._serials, np.full((len(new), WINDOW_RUNS), -1)])
         self._counts = np.concatenate([self._counts, np.zeros(len(new), np.int64)])
-
-
-def _expectation(info: TensorInfo, baseline: Baseline) -> tuple[list[float], list[float]]:
-    """Return a tensor's limits, as `_faults` unpacks them, and the usual share of runs with each fault."""
-    slack = 0.0
-    floor, ceiling = baseline.low - baseline.margin, baseline.high + baseline.margin
-    if info.scale:
-        # It counts where it saturates near the end of its range. At 0 that is the work of a ReLU.
-        slack = max(info.scale, 0 if info.position == info.INPUT else _ROUNDING_SHARE * baseline.width)
-        floor = baseline.low + slack if baseline.low + slack < 0 else -math.inf
-        ceiling = baseline.high - slack if baseline.high - slack > 0 else math.inf
-    clipped = [float(np.mean(baseline.minima < floor)), float(np.mean(baseline.maxima > ceiling))]
-    if info.scale:
-        clipped = [_at_most(share, baseline.runs) for share in clipped]
-    collapsed = float(np.mean(baseline.spans < 2 * baseline.collapsed_below))
-    return [floor, ceiling, _SATURATED_VALUES / baseline.runs, baseline.collapsed_below], [
-        *clipped,
-        collapsed,
-    ]
-
-
-def _at_most(share: float, runs: int) -> float:
-    """Return the largest true share that is likely if this one was seen in so many runs (Wilson's bound)."""
-    doubt = _LIKELY**2 / runs
-    return (share + doubt / 2 + math.sqrt(doubt * share * (1 - share) + doubt**2 / 4)) / (1 + doubt)
 
 
 def _unusually_many(usual: NDArray[Any], runs: Any, deviations: float) -> NDArray[Any]:

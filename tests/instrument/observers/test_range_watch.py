@@ -71,6 +71,8 @@ def test_a_stock_int8_model_shows_saturation(corpus, tmp_path):
     with optap.Session(corpus / "models" / "resnet8_int8.tflite") as session:
         session.attach(watch := optap.RangeWatch(optap.read_ranges(tmp_path / "r.bin")))
         serve(session, (images[300:400] - 128).astype(np.int8))
+        bright = next(x for x in images[300:] if 0 < np.mean(x == 255) < 0.01)
+        serve(session, [(bright - 128).astype(np.int8)] * 64)  # a few white pixels are no clipping
         assert watch.last_finding is None
         serve(session, (images[400:496] * 2 - 128).clip(max=127).astype(np.int8))
     first = watch.finding.tensors[0]
