@@ -116,10 +116,10 @@ class Repairs:
                 self._keep([place], f"quantized alone, it left {suspect.tensor!r} at {error.sqnr_db:.0f} dB")
         # Some faults show only among quantized neighbours, such as a conversion that is missing.
         if self.recipe is before and may_presume and suspect.is_garbage and places:
-            error = self._error(self.recipe, suspect.tensor)
-            if error and error.is_faulty:
+            among = self._error(self.recipe, suspect.tensor)
+            if among and among.is_faulty:
                 self._keep(
-                    places[:1], f"from sound inputs it left {suspect.tensor!r} at {error.sqnr_db:.0f} dB"
+                    places[:1], f"from sound inputs it left {suspect.tensor!r} at {among.sqnr_db:.0f} dB"
                 )
 
     def _harmful(self, places: list[OperatorId], tensor: str) -> list[tuple[OperatorId, Error]]:
