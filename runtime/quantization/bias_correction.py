@@ -15,10 +15,11 @@ from runtime.comparing.side import Side
 from runtime.formats.onnx_weights import without_links
 from runtime.graph.model import Array, Model, OnnxModel
 from runtime.quantization.judging import Sample
+from runtime.quantization.onnx_products import Product
+from runtime.quantization.onnx_rounding import kernel_scales, scales_along
 from runtime.quantization.ranges import Range, keyed_tensors
 from runtime.quantization.recipe import OperatorId
 
-_STEPS_PER_SIDE = 127
 _LEAST_SHARE_IN_RANGE = 0.75
 _HALF_STEP = 0.5 / 255
 
@@ -30,13 +31,15 @@ class _Filters(NamedTuple):
     input_name: str
     channel_axis: int
     weights: Array
+    steps: Array | None = None
+    """Each output channel's scale, where that is not simply its largest weight over 127."""
 
 
 def bias_shifts(
-    model: Model, reference: Side, samples: Sequence[Sample], operators: Collection[OperatorId]
+    model: Model, reference: Side, samples: Sequence[Sample], operators: Collection[OperatorId], scheme: str
 ) -> dict[OperatorId, Array]:
     """Return what to add to the results of `operators`. `reference` runs `model`, whose names are unique."""
-    found = _onnx_filters(model) if isinstance(model, OnnxModel) else _litert_filters(model)
+    found = _onnx_filters(model, scheme) if isinstance(model, OnnxModel) else _litert_filters(model)
     filters = [each for each in found if each.operator in operators and each.weights.size]
     means: dict[OperatorId, list[Array]] = {}
     for sample in samples if filters else ():
@@ -48,7 +51,7 @@ def bias_shifts(
     shifts = {}
     for each in filters:
         if len({mean.shape for mean in means.get(each.operator, ())}) == 1:
-            shift = _shift(each.weights, np.mean(means[each.operator], axis=0))
+            shift = _shift(each, np.mean(means[each.operator], axis=0))
             if shift is not None and np.isfinite(shift).all():
                 shifts[each.operator] = shift
     return shifts
@@ -66,7 +69,7 @@ def guessed_bias_shifts(
     The samples must be like real ones: most values of each operator's result must lie in its recorded range.
     And the gain must be worth having: some operator's shifts must exceed half a step of its result.
     """
-    shifts = bias_shifts(model, reference, drawn, operators)
+    shifts = bias_shifts(model, reference, drawn, operators, "int8")
     tensors = reference.tensors(drawn[0]) if shifts else {}
     is_needed = False
     for key, tensor in keyed_tensors(model):
@@ -79,14 +82,14 @@ def guessed_bias_shifts(
     return shifts if is_needed else {}
 
 
-def _shift(weights: Array, input_means: Array) -> Array | None:
-    outputs, group_size, _ = weights.shape
+def _shift(filters: _Filters, input_means: Array) -> Array | None:
+    outputs, group_size, _ = filters.weights.shape
     groups, rest = divmod(len(input_means), group_size)
     if rest or outputs % groups:  # a dense layer that flattens its input
         return None
-    weights = weights.astype(np.float32)
-    steps = np.abs(weights).max(axis=(1, 2), keepdims=True) / _STEPS_PER_SIDE
-    lost = weights - np.round(weights / np.where(steps > 0, steps, 1)) * steps
+    weights = filters.weights.astype(np.float32)
+    steps = (scales_along(weights, 0) if filters.steps is None else filters.steps).reshape(-1, 1, 1)
+    lost = weights - np.round(weights / steps) * steps
     met = np.repeat(input_means.reshape(groups, group_size), outputs // groups, axis=0)
     return np.asarray((lost.sum(2) * met).sum(1), np.float32)
 
@@ -107,7 +110,7 @@ def _litert_filters(model: Model) -> Iterator[_Filters]:
         )
 
 
-def _onnx_filters(model: OnnxModel) -> Iterator[_Filters]:
+def _onnx_filters(model: OnnxModel, scheme: str) -> Iterator[_Filters]:
     import onnx
 
     content, folder = without_links(model.file)
@@ -121,7 +124,10 @@ def _onnx_filters(model: OnnxModel) -> Iterator[_Filters]:
         data = onnx.numpy_helper.to_array(stored[node.input[1]], str(folder or ""))
         options = {attribute.name: onnx.helper.get_attribute_value(attribute) for attribute in node.attribute}
         if node.op_type == "Conv" and data.size:
-            yield _Filters((0, index), node.input[0], 1, data.reshape(*data.shape[:2], -1))
+            steps = kernel_scales(Product(node, (), data, None, "")) if scheme == "int8" else None
+            yield _Filters((0, index), node.input[0], 1, data.reshape(*data.shape[:2], -1), steps)
         elif node.op_type == "Gemm" and not options.get("transA"):
             weights = (data if options.get("transB") else data.T) * options.get("alpha", 1)
-            yield _Filters((0, index), node.input[0], -1, weights[..., None])
+            has_kernel = scheme in ("int8", "dynamic")
+            steps = kernel_scales(Product(node, (), weights.T, None, "")) if has_kernel else None
+            yield _Filters((0, index), node.input[0], -1, weights[..., None], steps)

@@ -47,7 +47,7 @@ class Outcome:
     """Sentences about what else was done, by the quantizer and by tuning."""
     integer_share: IntegerShare
     tuning: Tuning | None
-    """None without samples, or if tuning failed."""
+    """None with neither samples nor ranges, or if tuning failed."""
     is_reached: bool
     """False if there was a target and the file is not known to meet it."""
 
@@ -143,7 +143,7 @@ def quantize_with_outcome(
         repairs = Repairs(box, source, Recipe(scheme, own, kept, float_io), progress)
         repairs.keep_masks_in_float(masked)
         quantized, tuning = repairs.sound_file(), None
-        if held:
+        if held or own:
             quantized, tuning = repairs.tuned_file(quantized, min_same_answers, min_sqnr_db)
         share = box.call(Trial.integer_share, quantized.content)
     with written_atomically(out, overwrite=overwrite) as draft:

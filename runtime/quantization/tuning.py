@@ -122,7 +122,7 @@ def _corrected(
 ) -> Tuning:
     """Correct the recipe's biases, if that brings its outputs closer to float."""
     samples = [] if recipe.scheme == "float16" else judge.samples[:_SAMPLES_FOR_MEANS]
-    corrected = _with_shifts(recipe, bias_shifts(model, reference, samples, operators))
+    corrected = _with_shifts(recipe, bias_shifts(model, reference, samples, operators, recipe.scheme))
     if not corrected.recipe.bias_shifts:
         return Tuning(recipe)
     before, after = (judge.figures(each, _SAMPLES_FOR_GAIN) for each in (recipe, corrected.recipe))

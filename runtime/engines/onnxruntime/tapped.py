@@ -24,6 +24,8 @@ def weighted_operators(source: Subgraph) -> list[Operator]:
 
     def is_stored(tensor: int) -> bool:
         producer = source.producers.get(tensor)
+        if producer and producer.type in ("Identity", "Transpose"):  # as PyTorch exports shared weights
+            return is_stored(producer.inputs[0])
         return producer.type == "Constant" if producer else tensor not in source.inputs
 
     return [
