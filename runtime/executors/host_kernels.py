@@ -15,6 +15,8 @@ from runtime.graph.state import RESOURCE_OPERATORS, ResourceKey, State
 
 HOST = "runtime"
 HOST_OPERATORS = RESOURCE_OPERATORS | {"IF", "WHILE"}
+COMPOSITE = "STABLEHLO_COMPOSITE"
+"""A backend runs it among its neighbours. Alone it is run from here, which shows the operators inside it."""
 
 
 class HostKernel(Kernel):
@@ -27,7 +29,7 @@ class HostKernel(Kernel):
         self._resources = resources
         self._executors = {index: executor(index) for index in self._operator.called_subgraphs}
         self._run: Callable[..., Sequence[Array]] = getattr(self, f"_{self._operator.type.lower()}")
-        self.output_shapes_vary = self._operator.type in ("IF", "WHILE", "READ_VARIABLE")
+        self.output_shapes_vary = self._operator.type in ("IF", "WHILE", "READ_VARIABLE", COMPOSITE)
 
     def run(self) -> Sequence[Array]:
         return self._run(*[self._values[tensor] for tensor in self._operator.inputs])
@@ -46,6 +48,9 @@ class HostKernel(Kernel):
         while self._call("cond", carried)[0].item():
             carried = self._call("body", carried)
         return carried
+
+    def _stablehlo_composite(self, *inputs: Array) -> Sequence[Array]:
+        return self._call("decomposition", inputs)
 
     def _call_once(self) -> Sequence[Array]:
         return ()  # the plan ran the initializer when it was built

@@ -8,7 +8,7 @@ from instrument import Probe
 from runtime.backends.base import Kernel
 from runtime.errors import PlanError
 from runtime.executors.base import Channel, Executor
-from runtime.executors.host_kernels import HOST, HOST_OPERATORS, HostKernel
+from runtime.executors.host_kernels import COMPOSITE, HOST, HOST_OPERATORS, HostKernel
 from runtime.executors.job import Job, Values
 from runtime.graph.model import Array, Model, Subgraph
 from runtime.graph.region import Region
@@ -83,6 +83,12 @@ class ExecutorPlan(Plan):
                     f"the engine does not hand over {tensor.name!r}, a {tensor.element_type} tensor"
                 )
         backend = self._placement[region.subgraph.index, operator.index]
+        if operator.type == COMPOSITE and len(region.operators) == 1:
+            kernel = HostKernel(region, values, self._executor, self._resources)
+            whole = self._compile(region)
+            whole.prepare()
+            kernel.backend = whole.backend  # its events name what runs it when nobody looks inside
+            return Job(region, kernel, backend.name, values)
         job = Job(region, self._compile(region), backend.name, values)
         job.metered = backend if self._is_mixed else None
         return job

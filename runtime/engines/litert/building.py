@@ -119,7 +119,8 @@ class PlanBuilder:
         """Whether one backend runs it whole, with no control flow to hide tensors in."""
         backends = set(self.placement.values())
         loads_whole = len(backends) == 1 and type(backends.pop()).load is not Backend.load
-        has_control_flow = any(operator.type in ("IF", "WHILE") for _, operator in self.model.operators())
+        callers = "IF", "WHILE", "STABLEHLO_COMPOSITE"
+        has_control_flow = any(operator.type in callers for _, operator in self.model.operators())
         return loads_whole and not (self.config.disable_compile or self._splits_branches or has_control_flow)
 
     def close(self) -> None:
