@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 CLOCK := runtime/backends/litert/clock.c
 
-.PHONY: demo torch test test-newest test-installs lint benchmarks
+.PHONY: demo torch test test-newest test-installs lint docs benchmarks
 
 demo: $(VENV)/.for-use
 	$(BIN)/optap demo
@@ -30,6 +30,9 @@ lint: $(VENV)/.for-development
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+docs: $(VENV)/.for-development
+	$(BIN)/mkdocs build --strict
+
 benchmarks: $(VENV)/.for-development
 	$(BIN)/python -m benchmarks
 
@@ -37,7 +40,7 @@ $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/.for-use: pyproject.toml $(CLOCK) | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable ".[quantize]"
+	$(BIN)/python -m pip install --quiet --editable .
 	touch $@
 
 $(VENV)/.for-development: pyproject.toml $(CLOCK) | $(BIN)/python
