@@ -1,0 +1,73 @@
+"""Sets what each worker answered against what the log says of it."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+import pyarrow as pa
+
+import sinks
+from benchmarks._soak.service import KILLED
+
+LAST_SECONDS = 8  # the counts of unobserved runs reach the disk this late at most
+
+
+@dataclass(frozen=True)
+class Account:
+    """One worker's runs."""
+
+    served: int
+    logged: int
+    unobserved: int
+    dropped: int
+    may_lose: int = 0
+    """Answers that the log need not hold: a killed worker's last ones, or those in flight at a signal."""
+    cut_off: int = 0
+    """Requests that got no answer, though the model may have run for them."""
+
+    @property
+    def missing(self):
+        return self.served - self.logged - self.unobserved - self.dropped
+
+    @property
+    def unexplained(self):
+        """Runs that the log lacks, or that it holds too many, beyond what the worker's ending explains."""
+        return max(0, self.missing - self.may_lose, -self.missing - self.cut_off)
+
+
+def accounts(log, traffic, deaths):
+    """Return an account for each process that answered or that the log knows, by its ID."""
+    logged, unobserved, dropped = _counts_by_pid(log)
+    deaths = {death.pid: death for death in deaths}
+    found = {}
+    for pid in {*traffic.answers, *logged, *unobserved, *dropped}:
+        answers, may_lose, cut_off = traffic.answers.get(pid, []), 0, 0
+        if death := deaths.get(pid):
+            cut_off = sum(map(death.cut_off, traffic.failures))
+            if death.ending == KILLED:
+                may_lose = sum(each.time_s > death.signal_s - LAST_SECONDS for each in answers)
+            else:
+                may_lose = sum(each.time_s > death.signal_s and each.port in death.ports for each in answers)
+        found[pid] = Account(len(answers), logged[pid], unobserved[pid], dropped[pid], may_lose, cut_off)
+    return found
+
+
+def _counts_by_pid(log):
+    """The small tables are read as docs/log-format.md describes them, and not by optap's own reader."""
+    sources = list(_rows(log, "sources"))
+    by_source = {row["source"]: row["pid"] for _, row in sources}
+    by_writer = {writer: row["pid"] for writer, row in sources}
+    logged, unobserved, dropped = Counter(), Counter(), Counter()
+    for batch in sinks.read_event_batches(log, ["source", "run"]):
+        runs = pa.table(batch).drop_null().group_by(["source", "run"]).aggregate([])
+        logged.update(by_source[source] for source in runs["source"].to_pylist())
+    for _, row in _rows(log, "latencies"):
+        unobserved[by_source[row["source"]]] += row["count"]
+    for writer, row in _rows(log, "drops"):
+        dropped[by_writer.get(writer)] += row["dropped_runs"]
+    return logged, unobserved, dropped
+
+
+def _rows(log, table):
+    for path in (log / table).glob("*.arrow"):
+        with pa.ipc.open_file(path) as file:
+            yield from ((path.stem, row) for row in file.read_all().to_pylist())
