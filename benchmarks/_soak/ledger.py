@@ -60,7 +60,7 @@ def _counts_by_pid(log):
     for batch in sinks.read_event_batches(log, ["source", "run"]):
         runs = pa.table(batch).drop_null().group_by(["source", "run"]).aggregate([])
         logged.update(by_source[source] for source in runs["source"].to_pylist())
-    for _, row in _rows(log, "latencies"):
+    for _, row in (*_rows(log, "latencies"), *_rows(log, "slowed")):
         unobserved[by_source[row["source"]]] += row["count"]
     for writer, row in _rows(log, "drops"):
         dropped[by_writer.get(writer)] += row["dropped_runs"]
