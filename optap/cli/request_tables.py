@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from rich.console import Console
 
 from optap.cli.tables import Row, microseconds, operator_type, percent, print_rows, say_wrapped
-from sinks.analysis.facts import Shapes
+from sinks.analysis.shapes import Shapes
 
 _INDENT = "   "
 _WIDE_COLUMNS = 100

@@ -68,7 +68,8 @@ class Side:
         copier = _TensorCopier()
         with self._session.attach(copier):
             self.answer(sample)
-        return {
+        found = {name: a for name, a in copier.converted.items() if name in self._specs}
+        return found | {
             name: as_real(a, self._specs[name]) for name, a in copier.arrays.items() if name in self._specs
         }
 
@@ -120,6 +121,11 @@ class _TensorCopier(Observer):
 
     def __init__(self) -> None:
         self.arrays: dict[str, Array] = {}
+        self.converted: dict[str, Array] = {}
+        """The real values of quantized tensors, by the names of the float tensors that they stand for."""
 
     def on_tensor(self, event: Event) -> None:
-        self.arrays[event.tag] = np.array(event.data)
+        self.arrays[event.tag] = values = np.array(event.data)
+        if (info := event.tensor) and info.scale is not None and info.stands_for:
+            real = (values.astype(np.float32) - info.zero_point) * np.float32(info.scale)
+            self.converted.update(dict.fromkeys(info.stands_for, real))

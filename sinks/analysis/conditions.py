@@ -10,8 +10,9 @@ import numpy as np
 import pyarrow as pa
 
 from instrument import UsageError
-from sinks.analysis.facts import Shapes, attribute_text, invoke_rows, values_at
+from sinks.analysis.facts import attribute_text, invoke_rows, values_at
 from sinks.analysis.runs import Numbers
+from sinks.analysis.shapes import Shapes
 
 
 class Conditions:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from datetime import UTC, datetime
 
-from sinks.analysis.facts import Shapes
+from sinks.analysis.shapes import Shapes
 from sinks.analysis.summary import wording
 
 _UNITS_NS = {"s": 10**9, "ms": 10**6, "µs": 10**3}

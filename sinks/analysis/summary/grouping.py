@@ -12,10 +12,11 @@ from typing import Any
 import numpy as np
 
 from instrument import UsageError
-from sinks.analysis.facts import SHAPE, Shapes, attribute_text, attributes_at, request_numbers, values_at
+from sinks.analysis.facts import SHAPE, attribute_text, attributes_at, request_numbers, values_at
 from sinks.analysis.identity import ModelIdentity, Models
 from sinks.analysis.runs import COLUMNS, Numbers, PlacedEvents
 from sinks.analysis.selection import Sieve
+from sinks.analysis.shapes import Shapes
 from sinks.analysis.summary.distinct import models_at
 
 MAX_GROUPS = 12

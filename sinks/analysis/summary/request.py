@@ -6,8 +6,9 @@ from collections import Counter
 from typing import Any
 
 from instrument import RUN_TAG, SUBGRAPH_TAG, EventType
-from sinks.analysis.facts import Shapes, facts_of
+from sinks.analysis.facts import facts_of
 from sinks.analysis.identity import Models, OperatorKey
+from sinks.analysis.shapes import Shapes
 from sinks.arrow.catalog import Row
 
 

@@ -11,11 +11,12 @@ import numpy as np
 import pyarrow as pa
 
 from instrument import SUBGRAPH_TAG
-from sinks.analysis.facts import Shapes, shapes_at, size_class
+from sinks.analysis.facts import shapes_at, size_class
 from sinks.analysis.histogram import BUCKET_BITS, Histogram, buckets_of
 from sinks.analysis.identity import Models
 from sinks.analysis.runs import COLUMNS, NOBODY, Numbers, PlacedEvents, codes
 from sinks.analysis.selection import Sieve
+from sinks.analysis.shapes import Shapes
 from sinks.analysis.summary.amounts import AmountTotals
 from sinks.analysis.summary.distinct import groups_of, models_at
 from sinks.analysis.summary.grouping import Grouping, Label

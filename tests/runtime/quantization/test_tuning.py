@@ -110,8 +110,10 @@ def test_biases_of_an_onnx_model_are_corrected(corpus, tmp_path, unranked):
     samples = [[np.pad(photo, [(0, 0), (0, 16), (0, 96)], "reflect")[None]] for photo in photos]
     model, recipe = recipe_for(path, samples, tmp_path)
     corrected = tuned(model, path, recipe, samples[:4]).recipe
-    before, after = (report_of(model, path, each, samples[4:]).sqnr_db for each in (recipe, corrected))
-    assert after > before + 1
+    before, after = (report_of(model, path, each, samples[4:]) for each in (recipe, corrected))
+    gains_db = [new.sqnr_db - old.sqnr_db for old, new in zip(before.outputs, after.outputs, strict=True)]
+    assert min(gains_db) > 0 and max(gains_db) > 1
+    assert sum(row.type == "Relu" for row in after.operators) > 30  # these are integers in the result
 
 
 def test_drawn_inputs_that_are_unlike_the_real_ones_correct_nothing(corpus, tmp_path):
