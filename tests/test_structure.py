@@ -28,8 +28,8 @@ EXPORTS = {
     "sinks": """ArrowSink ChromeTraceSink Diff ExecTimeSink FormatError MinMaxSink OpenTelemetrySink
         OutputExistsError PrometheusSink Recording ReplaySink Selection Summary diff export read_counters
         read_event_batches read_events read_ranges report summarize""",
-    "sinks.analysis.facts": "Shapes",
     "sinks.analysis.layers": "LAYERS_SCHEMA OPERATOR_FACT_COLUMNS layer_rows with_operator_facts",
+    "sinks.analysis.shapes": "Shapes",
     "sinks.analysis.shortening": "shortened",
     "sinks.exec_time": "ExecTimeSink ExecTimes UNSUPPORTED_US read_exec_times",
     "sinks.files": "StrPath refuse_existing written_atomically",
