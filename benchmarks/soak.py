@@ -1,9 +1,10 @@
 """Ten minutes of trouble for a threaded service under `optap run`: what breaks, what grows and what is lost.
 
-SOAK_SECONDS changes the length. Below a minute, memory is still warming up when it is first measured.
+SOAK_SECONDS changes the length. It needs Linux, and several minutes to tell a leak from a recording at work.
 """
 
 import os
+import signal
 import socket
 import statistics
 import subprocess
@@ -13,7 +14,7 @@ import threading
 import time
 from collections import Counter
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
@@ -32,6 +33,7 @@ _REOPENING_S = 2
 
 def run(soak_s=None, rate_hz=120):
     soak_s = soak_s or float(os.environ.get("SOAK_SECONDS", "600"))
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the disk is unmounted then too
     bare = service.Models()
     expected = [bare.answer(case) for case in range(service.CASES)]
     with tempfile.TemporaryDirectory() as scratch, small_disk(Path(scratch, "disk")) as disk:
@@ -76,6 +78,7 @@ def _soak(traffic, troubles, soak_s, rate_hz):
         try:
             assert wait_until(lambda: 1 in traffic.ages.copy().values()), "the service did not start"
             survivor = psutil.Process(min(ages := traffic.ages.copy(), key=ages.get))
+            troubles.warm_up()
             jobs = [
                 pool.submit(_watch, survivor, troubles, end_troubles),
                 pool.submit(troubles.end_workers_and_fill_disk, end_troubles),
@@ -96,11 +99,20 @@ def _watch(worker, troubles, stop):
     """A full disk closes the log's files, so those times are left out."""
     start_s, usage = time.monotonic(), []
     while not stop.wait(0.2):
-        used = worker.memory_info().rss / 1e6, worker.num_threads(), worker.num_fds()
+        used = worker.memory_info().rss / 1e6, worker.num_threads(), _open_files(worker)
         now_s = time.monotonic()
         if not troubles.was_full(now_s - _REOPENING_S, now_s):
             usage.append((now_s - start_s, used))
     return usage
+
+
+def _open_files(worker):
+    """Each thread that profiles an ONNX run at the same moment adds a file to a pool, which is no leak."""
+    targets = []
+    for link in Path(f"/proc/{worker.pid}/fd").iterdir():
+        with suppress(FileNotFoundError):
+            targets.append(str(link.readlink()))
+    return len(targets) - min(service.threads, sum("memfd:optap-profile" in each for each in targets))
 
 
 def _answers(traffic, deaths):
@@ -139,7 +151,7 @@ def _runs(log, traffic, deaths):
     summary = sinks.summarize(log)
     difference = abs(summary.runs - logged) + abs(summary.dropped_runs - dropped)
     yield Result("runs by which the summary differs from that", difference, 0)
-    notes = [note for note in summary.notes if "early" in note]
+    notes = [note for note in summary.notes if "ends early:" in note]
     yield Result(
         "notes in the summary that the log ends early", len(notes), 1, " ".join(notes), is_floor=True
     )
@@ -151,7 +163,7 @@ def _troubles(troubles, disk):
     problems = list(filter(None, troubles.recordings))
     yield Result("recordings that failed with room on the disk", len(problems), 0, "; ".join(problems[:3]))
     note = f"half lose their client; {troubles.crowded_recordings} more met the full disk"
-    yield Result("recordings of times and ranges", len(troubles.recordings), 4, note, is_floor=True)
+    yield Result("recordings of times and ranges", len(troubles.recordings), 5, note, is_floor=True)
     endings = Counter(death.ending for death in troubles.deaths)
     for ending in service.ENDINGS:
         yield Result(f"workers ended by {ending}", endings[ending], 1, is_floor=True)

@@ -18,8 +18,12 @@ from instrument import OptapError
 
 _PAUSE_S = 4
 _FULL_S = 7  # longer than the period of any of the log's tables
+_REST_S = 14  # a twin is freed up to ten seconds after a recording of ranges
 _RECORDED_RUNS = 40
 _PATIENCE_S = 60
+_KINDS = list(
+    itertools.product((False, True), ("times", "ranges"))
+)  # and first, whether the client is killed
 
 
 @dataclass(frozen=True)
@@ -48,7 +52,7 @@ def wait_until(condition):
 
 
 class Troubles:
-    """Each public method runs on a thread of its own until `stop` is set. The first worker is spared."""
+    """A method that takes `stop` runs on its own thread until that is set. The first worker is spared."""
 
     def __init__(self, master, traffic, disk, environment):
         self._master, self._traffic, self._disk, self._environment = master, traffic, disk, environment
@@ -75,16 +79,23 @@ class Troubles:
             spell_s[1] = time.monotonic()
 
     def record(self, stop):
-        kinds = itertools.cycle(itertools.product((False, True), ("times", "ranges")))
-        for number, (is_killed, kind) in enumerate(kinds):
-            if stop.wait(1.5):
-                return
-            start_s = time.monotonic()
-            problem = self._record(self._disk.folder / f"{kind}-{number}", kind, is_killed)
-            if self.was_full(start_s, time.monotonic()):
-                self.crowded_recordings += 1
-            else:
-                self.recordings.append(problem and f"{kind}-{number}: {problem}")
+        while not stop.wait(_REST_S):
+            for kind in _KINDS:
+                if not stop.is_set():
+                    self._record_and_note(*kind)
+
+    def warm_up(self):
+        """Make one recording of each kind, since the first ones load code that stays."""
+        for kind in _KINDS:
+            self._record_and_note(*kind)
+
+    def _record_and_note(self, is_killed, kind):
+        start_s, name = time.monotonic(), f"{kind}-{len(self.recordings) + self.crowded_recordings}"
+        problem = self._record(self._disk.folder / name, kind, is_killed)
+        if self.was_full(start_s, time.monotonic()):
+            self.crowded_recordings += 1
+        else:
+            self.recordings.append(problem and f"{name}: {problem}")
 
     def _end_oldest_worker(self):
         age = 2 + len(self.deaths)
