@@ -3,20 +3,48 @@
 from __future__ import annotations
 
 import os
+import re
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from instrument import UsageError
 from sinks.errors import OutputExistsError
 
-__all__ = ["StrPath", "refuse_existing", "written_atomically"]
+__all__ = ["StrPath", "is_uri", "local_path", "refuse_existing", "without_keys", "written_atomically"]
 
 StrPath = str | os.PathLike[str]
+
+_SCHEME = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+:")  # one letter would be a drive
+
+
+def is_uri(path: StrPath) -> bool:
+    """Also true of a URI that `Path` has robbed of a slash."""
+    first, slash, _ = os.fspath(path).partition("/")
+    return bool(slash and _SCHEME.fullmatch(first))
+
+
+def without_keys(log: StrPath) -> str:
+    """Return a log's name for messages. A URI may hold a secret key, which is left out."""
+    return re.sub(r"://[^/:@]*:[^@?]*@", "://", os.fspath(log))
+
+
+def local_path(path: StrPath) -> Path:
+    """Return the absolute path. Refuse a URI, even one that was already joined to a folder."""
+    absolute = Path(path).absolute()
+    for folder in absolute.parents if ":" in str(absolute) else ():
+        if _SCHEME.fullmatch(folder.name) and (is_uri(path) or not folder.is_dir()):
+            raise UsageError(
+                f"a URI ({folder.name}//...) cannot be used here; give a local path. Only a log may be"
+                " a URI, given as a string"
+            )
+    return absolute
 
 
 def refuse_existing(path: StrPath, overwrite: bool) -> None:
     """An empty file holds nothing to lose."""
+    local_path(path)
     path = Path(path)
     if path.is_dir():
         raise OutputExistsError(f"{path} is a folder; give the name of a file")
@@ -50,5 +78,5 @@ def write_all(descriptor: int, data: bytes | bytearray) -> None:
 
 
 def open_for_writing(path: Path, flags: int) -> int:
-    path.parent.mkdir(parents=True, exist_ok=True)
+    local_path(path).parent.mkdir(parents=True, exist_ok=True)
     return os.open(path, os.O_CREAT | flags | getattr(os, "O_BINARY", 0), 0o666)

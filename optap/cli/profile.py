@@ -6,7 +6,6 @@ import itertools
 import math
 import tempfile
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from time import perf_counter_ns
 from typing import Annotated, Any
 
@@ -34,6 +33,7 @@ from optap.cli.summary_tables import print_summary
 from optap.cli.tables import print_table, say, terminal
 from runtime import Session
 from runtime.inputs import read_samples
+from sinks.files import without_keys
 from sinks.yardstick import Yardstick
 
 _MIN_ROUNDS, _MAX_ROUNDS = 10, 50
@@ -52,7 +52,8 @@ def profile(
     inputs: InputsOption = None,
     runs: Annotated[int, typer.Option(min=1, help="How many runs to observe.")] = 100,
     out: Annotated[
-        Path | None, typer.Option(help="A folder to keep the log in; an old log is added to.")
+        str | None,
+        typer.Option(metavar="LOG", help="A folder or URI to keep the log in; an old log is added to."),
     ] = None,
     kernels: Annotated[bool, typer.Option("--kernels", help="Also time the delegate's own kernels.")] = False,
     counters: Annotated[
@@ -115,7 +116,9 @@ def profile(
         ]
         print_table(console, "Counters", ["name", "units", ">readings", ">min", ">mean", ">max"], rows)
     if summary.runs > runs * len(masks):
-        notes.append(f"{out} already held a log: this summary covers its earlier runs too.")
+        notes.append(
+            f"{without_keys(out or '')} already held a log: this summary covers its earlier runs too."
+        )
     if notes:  # last, where long tables do not scroll them away
         console.print()
     for note in notes:

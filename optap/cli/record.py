@@ -18,6 +18,7 @@ from optap.cli.options import progress_bar
 from optap.cli.summary_tables import print_summary
 from optap.cli.tables import say, terminal
 from optap.live.recipe import NAN, RANGES, TIMES, model_label
+from sinks.files import is_uri, local_path, without_keys
 from sinks.text import counted
 
 if TYPE_CHECKING:
@@ -32,8 +33,11 @@ _STALL_S = 3
 def record(
     pid: reaching.PidArgument,
     out: Annotated[
-        Path | None,
-        typer.Option(help="The new log folder, ranges file or, with --nan, .npz for the inputs at fault."),
+        str | None,
+        typer.Option(
+            metavar="PATH",
+            help="The new log (a folder or URI), ranges file or, with --nan, .npz for the inputs at fault.",
+        ),
     ] = None,
     runs: Annotated[
         int | None,
@@ -57,11 +61,11 @@ def record(
         runs = _DEFAULT_RUNS
     with Family(pid) as family, tally_file() as tally:
         kind = RANGES if ranges else NAN if nan else TIMES
-        path = str(out.absolute()) if out else None
+        path = _place_for(out, kind) if out else None
         quota = {"runs": runs, "tally": tally.name} if runs else {}
         recipe = reaching.checked_recipe(kind, out=path, model=model, every=every, budget=budget, **quota)
         if out:
-            _refuse_existing(out, is_folder=kind == TIMES)
+            _refuse_existing(path or out, is_folder=kind == TIMES)
         models = family.models(model)
         if ranges and len(models) > 1:
             names = ", ".join(model_label(*each) for each in models)
@@ -83,7 +87,7 @@ def record(
             if family.has_ended:
                 reaching.warn(f"process {pid} has ended")
             family.leave()
-    _report(terminal(), family, kind, out)
+    _report(terminal(), family, kind, path, without_keys(out or ""))
 
 
 class _End:
@@ -105,9 +109,23 @@ class _End:
         return is_satisfied or is_stalled or is_cut_short
 
 
-def _refuse_existing(out: Path, *, is_folder: bool) -> None:
-    if out.exists() and not (is_folder and out.is_dir() and not any(out.iterdir())):
-        raise sinks.OutputExistsError(f"{out} exists; remove it, or give --out another name")
+def _place_for(out: str, kind: str) -> str:
+    """Return an absolute path or, for a log in a store, its URI."""
+    if kind != TIMES or not is_uri(out):
+        return str(local_path(out))
+    from sinks.arrow.folders import LogFolder
+
+    if local := LogFolder.at(out).local:
+        return str(local)
+    LogFolder.created(out)
+    return out
+
+
+def _refuse_existing(out: str, *, is_folder: bool) -> None:
+    path = Path(out)
+    is_empty_folder = is_folder and path.is_dir() and not any(path.iterdir())
+    if _has_runs(out, TIMES) if is_uri(out) else path.exists() and not is_empty_folder:
+        raise sinks.OutputExistsError(f"{without_keys(out)} exists; remove it, or give --out another name")
 
 
 def _finding(family: Family) -> str | None:
@@ -117,9 +135,10 @@ def _finding(family: Family) -> str | None:
     return f"Process {first.pid}, {first.progress['finding']}." if first else None
 
 
-def _report(console: Console, family: Family, kind: str, out: Path | None) -> None:
+def _report(console: Console, family: Family, kind: str, path: str | None, out: str) -> None:
+    """`out` is what the user called the `path`."""
     finding, problems = _finding(family), reaching.problems(family)
-    is_written = out is not None and out.exists()
+    is_written = path is not None and (is_uri(path) or Path(path).exists())
     if reaching.has_failed(family) and not finding:
         kept = f"; {out} has the runs before that" * bool(is_written and family.runs)
         raise OptapError(f"the recording failed: {'; '.join(problems)}{kept}")
@@ -134,20 +153,22 @@ def _report(console: Console, family: Family, kind: str, out: Path | None) -> No
         if bad := sum(peer.progress.get("runs_with_bad_inputs", 0) for peer in family.peers):
             say(console, f"The inputs themselves held NaN or infinity in {counted(bad, 'run')}.")
     # A process that has ended may have written runs of which it never told.
-    elif not (out and is_written and (family.runs or _has_runs(out, kind))):
+    elif not (path and is_written and (family.runs or _has_runs(path, kind))):
         say(console, "No run was observed.")
     elif kind == RANGES:
-        recording = sinks.read_ranges(out)
+        recording = sinks.read_ranges(path)
         say(
             console,
             f"{out} holds {counted(recording.runs, 'run')},"
             f" with ranges for {counted(len(recording.extremes), 'tensor')}.",
         )
     else:
-        print_summary(sinks.summarize([str(out)]), console, _SHOWN_ROWS)
+        print_summary(sinks.summarize([path]), console, _SHOWN_ROWS)
         console.print()
         say(console, f"The log is in {out}.")
 
 
-def _has_runs(out: Path, kind: str) -> bool:
-    return bool(sinks.read_ranges(out).runs) if kind == RANGES else any(out.glob("events/*"))
+def _has_runs(out: str, kind: str) -> bool:
+    from sinks.arrow.folders import LogFolder
+
+    return bool(sinks.read_ranges(out).runs if kind == RANGES else LogFolder.at(out).files("events"))

@@ -28,7 +28,7 @@ class Recipe:
 
     kind: str
     out: str | None = None
-    """The absolute path of the log, of the ranges, or of the inputs that led to NaN."""
+    """The absolute path of the log, of the ranges, or of the inputs that led to NaN. A log may be a URI."""
     model: str | None = None
     """The one model to observe: see `is_model`."""
     every: int | None = None
@@ -54,8 +54,10 @@ class Recipe:
             raise RequestError("give --every or --budget, not both")
         if self.out is None and self.kind in (TIMES, RANGES):
             raise RequestError(f"give --out, to say where the {self.kind} go")
-        if self.out is not None and not Path(self.out).is_absolute():
-            raise RequestError("out must be an absolute path")
+        if self.out is not None and not (
+            Path(self.out).is_absolute() or (self.kind == TIMES and "://" in self.out)
+        ):
+            raise RequestError("out must be an absolute path or, for a log, a URI")
         if (self.runs is None) != (self.tally is None):
             raise RequestError("runs and tally go together")
         if self.tally is not None and (

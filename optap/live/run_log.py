@@ -10,6 +10,7 @@ from instrument import Budget, Every, TracingObserver
 from optap.live.faults import contained
 from optap.live.settings import DEFAULT_BUDGET, Settings
 from runtime import Session, Tap
+from sinks.files import without_keys
 
 _FIRST_RUNS = 3
 
@@ -40,7 +41,7 @@ def _open_sinks(settings: Settings) -> list[Any]:
     """Open those that can be opened, so that one's fault does not stop the others."""
     opened: list[Any] = []
     if settings.out:
-        with contained(f"cannot record to {settings.out}"):
+        with contained(f"cannot record to {without_keys(settings.out)}"):
             opened.append(sinks.ArrowSink(settings.out))
     if settings.metrics:
         with contained("there are no metrics"):

@@ -100,6 +100,12 @@ class Catalog:
         if list(self.row("drops", writer).values()) != [writer, dropped_runs, expired_segments]:
             self._put("drops", writer, dropped_runs, expired_segments)
 
+    def forget(self, sources: set[str]) -> None:
+        for table, rows in self.tables.items():
+            for key in [key for key in rows if key[0] in sources]:
+                del rows[key]
+                self.changed.add(table)
+
     def wall_offset_ns(self, source: str) -> int:
         """Add it to an event's `start_ns` to get nanoseconds since the epoch. 0 for an undescribed source."""
         row = self.row("sources", source)

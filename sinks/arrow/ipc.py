@@ -61,6 +61,15 @@ class IpcEncoder:
         return piece
 
 
+def whole_file(batch: pa.RecordBatch) -> bytearray:
+    encoder = IpcEncoder(batch.schema)
+    return encoder.encode(batch) + encoder.footer()
+
+
+def has_footer(content: pa.Buffer) -> bool:
+    return bool(content[max(0, content.size - len(_MAGIC)) :].to_pybytes() == _MAGIC)
+
+
 class IpcDecoder:
     """Reads some columns of one table's files."""
 

@@ -7,7 +7,6 @@ import os
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -16,7 +15,8 @@ from pyarrow import fs
 
 from instrument import UsageError
 from sinks.arrow.catalog import Catalog, Row
-from sinks.arrow.ipc import DamageError, IpcDecoder
+from sinks.arrow.folders import LogFolder
+from sinks.arrow.ipc import DamageError, IpcDecoder, has_footer
 from sinks.arrow.joining import Message
 from sinks.arrow.schema import (
     COUNTERS,
@@ -27,7 +27,7 @@ from sinks.arrow.schema import (
     SEALED_SUFFIX,
     UNSEALED_SUFFIX,
 )
-from sinks.errors import DamagedLogWarning, FormatError
+from sinks.errors import DamagedLogWarning
 from sinks.files import StrPath
 
 Logs = StrPath | Iterable[StrPath]
@@ -35,6 +35,7 @@ Logs = StrPath | Iterable[StrPath]
 
 _BATCH_ROWS = 50_000
 _BATCH_MESSAGES = 2000
+_READ_ATTEMPTS = 3
 
 
 def read_events(logs: Logs) -> pa.Table:
@@ -99,14 +100,25 @@ class Segment:
 
     def parts(self, decoder: IpcDecoder, warn: Callable[[str], None]) -> Iterator[pa.RecordBatch | Message]:
         try:
-            with self.filesystem.open_input_file(self.path) as file:
-                content = file.read_buffer()
-            yield from decoder.decode(content, self.path, is_sealed=self.is_sealed)
+            yield from decoder.decode(self._content(), self.path, is_sealed=self.is_sealed)
         except (DamageError, OSError) as error:
             if isinstance(error, FileNotFoundError) and not self.is_sealed:  # sealed since it was listed
                 yield from replace(self, is_sealed=True).parts(decoder, warn)
-            else:
+            elif not (isinstance(error, FileNotFoundError) and self._may_have_expired()):
                 warn(f"{self.path} is not read in full: {error}")
+
+    def _content(self) -> pa.Buffer:
+        """A store tells an object's size and sends it in two steps, between which it may be replaced."""
+        for _ in range(_READ_ATTEMPTS):
+            with self.filesystem.open_input_file(self.path) as file:
+                content = file.read_buffer()
+            if not self.is_sealed or has_footer(content):
+                break
+        return content
+
+    def _may_have_expired(self) -> bool:
+        record = self.filesystem.get_file_info(f"{self.folder.rpartition('/')[0]}/expired")
+        return bool(record.type == fs.FileType.Directory)
 
 
 def read_segments(
@@ -152,13 +164,13 @@ def as_list(logs: Logs) -> list[StrPath]:
 def list_segments(logs: Logs, table: str) -> list[Segment]:
     """List a table's segments, oldest writer first. One that two of the logs hold is listed once.
 
-    A copy may be older than its original, so the sealed or else the longer one is taken.
+    A copy may be older than its original, so the longer one is taken.
     """
     found: list[Segment] = []
     for log in as_list(logs):
-        filesystem, root = _locate(log)
-        folder = f"{root}/{table}"
-        for file in filesystem.get_file_info(fs.FileSelector(folder, allow_not_found=True)):
+        place = LogFolder.existing(log)
+        filesystem, folder = place.filesystem, f"{place.root}/{table}"
+        for file in place.files(table):
             name = file.base_name
             if name.endswith(SEALED_SUFFIX) and not name.startswith(("_", ".")):
                 stem = name.removesuffix(SEALED_SUFFIX)
@@ -166,21 +178,5 @@ def list_segments(logs: Logs, table: str) -> list[Segment]:
             elif name.endswith(UNSEALED_SUFFIX) and name.startswith("_"):
                 stem = name[1:].removesuffix(UNSEALED_SUFFIX)
                 found.append(Segment(filesystem, folder, stem, False, file.size or 0))
-    found.sort(key=lambda segment: (segment.stem, segment.is_sealed, segment.size_bytes))
+    found.sort(key=lambda segment: (segment.stem, segment.size_bytes, segment.is_sealed))
     return list({segment.stem: segment for segment in found}.values())
-
-
-def _locate(log: StrPath) -> tuple[fs.FileSystem, str]:
-    if isinstance(log, str) and "://" in log:
-        try:
-            filesystem, root = fs.FileSystem.from_uri(log)
-        except pa.ArrowException as error:
-            raise UsageError(f"cannot open {log}: {error}") from error
-    else:
-        filesystem, root = fs.LocalFileSystem(), Path(log).absolute().as_posix()
-    root = root.rstrip("/")
-    folder, events = filesystem.get_file_info([root or "/", f"{root}/events"])
-    if events.type != fs.FileType.Directory:
-        cause = "does not exist" if folder.type == fs.FileType.NotFound else "is not a log: it has no events/"
-        raise FormatError(f"{log} {cause}; give the folder that an ArrowSink or `optap profile --out` wrote")
-    return filesystem, root

@@ -9,6 +9,9 @@ VERSION_KEY = b"optap.format_version"
 
 SEALED_SUFFIX = ".arrow"
 UNSEALED_SUFFIX = ".open"
+SEGMENT_AGE_S = 600.0
+WRITERS = "writers"
+"""The folder of the markers that say which writers have not closed the log."""
 
 _TEXT, _INT = pa.string(), pa.int64()
 _SHAPES = pa.list_(pa.list_(_INT))
@@ -52,6 +55,10 @@ COUNTERS = _table(
     units=_TEXT,
     category=_TEXT,
 )
+
+SEGMENTED = {"events": EVENTS, "counters": COUNTERS}
+
+EXPIRED = _table(segments=_INT, runs=_INT, dropped_runs=_INT, until_ns=_INT)
 
 AMOUNTS = ("multiply_adds", "size_bytes", "memory_bytes")
 """The facts about an operator that follow its shapes, and so may differ from call to call."""

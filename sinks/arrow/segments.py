@@ -1,20 +1,22 @@
-"""One writer's series of segment files, and the cap on a log's size."""
+"""One writer's series of segment files."""
 
 from __future__ import annotations
 
 import itertools
 import os
 import time
-from contextlib import suppress
+from collections import deque
+from collections.abc import Callable
 from pathlib import Path
 
 import pyarrow as pa
 
 from sinks.arrow.ipc import IpcEncoder
-from sinks.arrow.schema import SEALED_SUFFIX, UNSEALED_SUFFIX
+from sinks.arrow.schema import SEALED_SUFFIX, SEGMENT_AGE_S, UNSEALED_SUFFIX
 from sinks.files import open_for_writing, write_all
 
-SEGMENT_AGE_S = 600.0
+MakeRoom = Callable[[int, str | None], None]
+"""Called before that many bytes are written, with the path of the segment that they are for."""
 
 
 class _OpenSegment:
@@ -24,32 +26,38 @@ class _OpenSegment:
         self.descriptor = open_for_writing(self.path, os.O_WRONLY | os.O_EXCL)
         self.encoder = IpcEncoder(schema)
         self.size_bytes = 0
-        self.seal_at_s = time.monotonic() + SEGMENT_AGE_S
+        self.opened_s = time.monotonic()
+        self.written_ns = time.time_ns()
 
 
 class SegmentWriter:
     """Appends batches to a hidden file, which it seals and renames when that is large or old."""
 
-    def __init__(self, folder: Path, writer: str, schema: pa.Schema, segment_bytes: int) -> None:
+    def __init__(self, folder: Path, writer: str, schema: pa.Schema, make_room: MakeRoom | None) -> None:
         self._paths = (folder / f"{writer}-{number:06d}{SEALED_SUFFIX}" for number in itertools.count())
         self._schema = schema
-        self._segment_bytes = segment_bytes
+        self._make_room = make_room
         self._open: _OpenSegment | None = None
+        self._history: deque[tuple[float, Path, Path]] = deque()
+        """Under a cap, when each segment was opened, and its two names."""
+        self.has_abandoned = False
 
     def write(self, batch: pa.RecordBatch) -> None:
-        segment = self._open = self._open or _OpenSegment(next(self._paths), self._schema)
+        if (segment := self._open) is None:
+            segment = self._open = _OpenSegment(next(self._paths), self._schema)
+            if self._make_room:
+                self._history.append((segment.opened_s, segment.path, segment.sealed_path))
         try:
-            piece = segment.encoder.encode(batch)
-            write_all(segment.descriptor, piece)
+            self._append(segment, segment.encoder.encode(batch))
         except BaseException:
             self._abandon(segment)
             raise
-        segment.size_bytes += len(piece)
+        segment.written_ns = time.time_ns()
 
-    def is_due(self) -> bool:
+    def is_due(self, segment_bytes: int) -> bool:
         segment = self._open
         return segment is not None and (
-            segment.size_bytes >= self._segment_bytes or time.monotonic() >= segment.seal_at_s
+            segment.size_bytes >= segment_bytes or time.monotonic() >= segment.opened_s + SEGMENT_AGE_S
         )
 
     def forget_if_deleted(self) -> bool:
@@ -59,37 +67,34 @@ class SegmentWriter:
         self._abandon(self._open)
         return True
 
+    def kept_since_s(self) -> float:
+        """Under a cap, return when the oldest segment that is still there was opened."""
+        while self._history and not any(path.exists() for path in self._history[0][1:]):
+            self._history.popleft()
+        return self._history[0][0] if self._history else float("inf")
+
     def seal(self) -> None:
         if segment := self._open:
-            self._open = None
             try:
-                write_all(segment.descriptor, segment.encoder.footer())
-            finally:
-                os.close(segment.descriptor)
+                self._append(segment, segment.encoder.footer())
+            except BaseException:
+                self._abandon(segment)
+                raise
+            self._open = None
+            os.close(segment.descriptor)
+            # A cap goes by this time, and old events must not pass for new because they were sealed late.
+            os.utime(segment.path, ns=(segment.written_ns, segment.written_ns))
             segment.path.rename(segment.sealed_path)
+
+    def _append(self, segment: _OpenSegment, piece: bytearray) -> None:
+        if self._make_room:
+            self._make_room(len(piece), segment.path.as_posix())
+        write_all(segment.descriptor, piece)
+        segment.size_bytes += len(piece)
 
     def _abandon(self, segment: _OpenSegment) -> None:
         """Close a segment without sealing it. Its whole batches stay readable; later ones would not be."""
-        self._open = None
+        self._open, self.has_abandoned = None, True
         os.close(segment.descriptor)
         if not segment.size_bytes:
             segment.path.unlink(missing_ok=True)
-
-
-def expire_oldest(log: Path, max_total_bytes: int) -> int:
-    """Delete the oldest segments, whoever wrote them, until the log fits. Return how many."""
-    files = []
-    for path in log.glob("*/*"):
-        with suppress(FileNotFoundError):  # another writer got there first
-            status = path.stat()
-            files.append((status.st_mtime, path, status.st_size))
-    excess_bytes = sum(size_bytes for *_, size_bytes in files) - max_total_bytes
-    expired = 0
-    for modified_s, path, size_bytes in sorted(files):
-        is_orphan = path.suffix == UNSEALED_SUFFIX and time.time() - modified_s > 2 * SEGMENT_AGE_S
-        is_finished = path.suffix == SEALED_SUFFIX or is_orphan
-        if excess_bytes > 0 and is_finished and path.parent.name in ("events", "counters"):
-            path.unlink(missing_ok=True)
-            excess_bytes -= size_bytes
-            expired += 1
-    return expired

@@ -19,6 +19,7 @@ from sinks.analysis.selection import Selection, Sieve
 from sinks.analysis.summary.amounts import amounts_vary
 from sinks.analysis.summary.explained import slowest_rows
 from sinks.analysis.summary.findings import findings
+from sinks.analysis.summary.gaps import early_ends, expiry, read_expired
 from sinks.analysis.summary.grouping import Census, Grouping
 from sinks.analysis.summary.left_ranges import left_ranges
 from sinks.analysis.summary.notes import (
@@ -99,10 +100,12 @@ def summarize(
         notes.append("These runs have no input shapes, as in logs that older versions of optap wrote.")
     notes += waits_between_steps(logs, tables["sections"], models, sieve)
     notes += left_ranges(logs, models, sieve)
+    expired = read_expired(logs)
+    notes += [*early_ends(logs), *expiry(expired, catalog)]
     tables["layers"] = layer_rows(tables["operators"], catalog, models)
     tables["operators"] = with_operator_facts(tables["operators"], catalog, models)
     tables["slowest"] = slowest_rows(tally.slowest, catalog, models)
-    dropped_runs = sum(row["dropped_runs"] for row in catalog.tables["drops"].values())
+    dropped_runs = sum(row["dropped_runs"] for row in (*catalog.tables["drops"].values(), *expired))
     arrow = {name: pa.Table.from_pylist(rows, SCHEMAS[name]) for name, rows in tables.items()}
     return Summary(
         tally.runs, dropped_runs, **arrow, notes=tuple(dict.fromkeys(notes)), findings=findings(tables)
