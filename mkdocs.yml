@@ -48,11 +48,13 @@ plugins:
 nav:
   - Overview: index.md
   - Tutorial: tutorial.md
+  - Glossary: glossary.md
   - Questions:
       - Why is p99 slow?: slow-requests.md
       - Which layer is slow?: layers.md
       - Gate a pull request: diff.md
       - Ship int8: quantization.md
+      - Find a NaN: nan.md
       - Dashboards: dashboards.md
       - Write an observer, sink or engine: extending.md
   - "Reference: ways in":
