@@ -1,7 +1,7 @@
 """Fills the reference pages from the source while the site is built.
 
-A page asks for its content with a comment, `<!-- commands -->` or `<!-- api: PACKAGE -->`, which a repository
-host does not show.
+A page asks for its content with a comment, `<!-- commands -->` or `<!-- api: PACKAGE [NAME...] -->`, which a
+repository host does not show.
 """
 
 from __future__ import annotations
@@ -23,12 +23,14 @@ _HELP_COLUMNS = 90
 
 def on_page_markdown(markdown: str, **_: object) -> str:
     markdown = re.sub(r"^<!-- commands -->$", lambda _: _commands(), markdown, flags=re.MULTILINE)
-    return re.sub(r"^<!-- api: (\S+) -->$", lambda found: _api(found[1]), markdown, flags=re.MULTILINE)
+    return re.sub(
+        r"^<!-- api: (.+) -->$", lambda found: _api(*found[1].split()), markdown, flags=re.MULTILINE
+    )
 
 
-def _api(package: str) -> str:
-    """A request to mkdocstrings for each name that the package exports."""
-    names = sorted(importlib.import_module(package).__all__, key=str.lower)
+def _api(package: str, *only: str) -> str:
+    """A request to mkdocstrings for each name that the package exports, or for the given ones."""
+    names = only or sorted(importlib.import_module(package).__all__, key=str.lower)
     return "\n\n".join(f"::: {package}.{name}" for name in names)
 
 
