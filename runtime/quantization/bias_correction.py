@@ -15,8 +15,8 @@ from runtime.comparing.side import Side
 from runtime.formats.onnx_weights import without_links
 from runtime.graph.model import Array, Model, OnnxModel
 from runtime.quantization.judging import Sample
-from runtime.quantization.onnx_products import Product
-from runtime.quantization.onnx_rounding import kernel_scales, scales_along
+from runtime.quantization.onnx.products import Product
+from runtime.quantization.onnx.rounding import kernel_scales, scales_along
 from runtime.quantization.ranges import Range, keyed_tensors
 from runtime.quantization.recipe import OperatorId
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from runtime.graph.model import Model, OnnxModel
 from runtime.quantization.errors import QuantizationError
-from runtime.quantization.litert_format import LiteRTFormat
-from runtime.quantization.onnx_format import OnnxFormat
+from runtime.quantization.litert.format import LiteRTFormat
+from runtime.quantization.onnx.format import OnnxFormat
 
 
 def format_of(model: Model) -> LiteRTFormat | OnnxFormat:

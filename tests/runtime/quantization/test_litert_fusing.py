@@ -7,7 +7,7 @@ from runtime.formats.tflite_writer import write_tflite
 from runtime.graph.builder import SubgraphBuilder
 from runtime.graph.model import Model, Tensor
 from runtime.quantization.float_graph import with_constants_folded
-from runtime.quantization.litert_fusing import fused
+from runtime.quantization.litert.fusing import fused
 
 SHAPE = (1, 4, 4, 4)
 """Its axes are equal, so that a constant along the wrong one still fits."""

@@ -15,7 +15,7 @@ from runtime.formats.tflite_writer import write_tflite
 from runtime.graph.builder import SubgraphBuilder
 from runtime.graph.model import ABSENT, Model, Tensor
 from runtime.quantization import quantize
-from runtime.quantization.litert_format import LiteRTFormat
+from runtime.quantization.litert.format import LiteRTFormat
 from runtime.quantization.recipe import SCHEMES, SCHEMES_WITH_RANGES, Recipe
 from tests.random_tflite import RandomGraph
 

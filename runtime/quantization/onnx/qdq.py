@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from runtime.graph.model import Array
-from runtime.quantization.onnx_builder import Builder
-from runtime.quantization.onnx_float_graph import attribute, replace_all
-from runtime.quantization.onnx_products import Product
-from runtime.quantization.onnx_rounding import Grid, as_int8, kernel_scales, scales_along, widened_for_bias
+from runtime.quantization.onnx.builder import Builder
+from runtime.quantization.onnx.float_graph import attribute, replace_all
+from runtime.quantization.onnx.products import Product
+from runtime.quantization.onnx.rounding import Grid, as_int8, kernel_scales, scales_along, widened_for_bias
 
 _UNSIGNED_ZERO = 128
 

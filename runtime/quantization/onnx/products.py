@@ -11,7 +11,7 @@ import numpy as np
 
 from runtime.formats.onnx_weights import all_graphs
 from runtime.graph.model import Array
-from runtime.quantization.onnx_float_graph import FloatGraph, attribute, read_names, standard_type
+from runtime.quantization.onnx.float_graph import FloatGraph, attribute, read_names, standard_type
 from runtime.quantization.recipe import OperatorId, Recipe
 
 PRODUCT_TYPES = ("Conv", "Gemm", "MatMul")

@@ -12,11 +12,11 @@ from dataclasses import replace
 import numpy as np
 
 from runtime.graph.model import ABSENT, Operator, Subgraph
-from runtime.quantization import litert_kernels as kernels
-from runtime.quantization.litert_editing import Editor, with_input
-from runtime.quantization.litert_kernels import Scaling
-from runtime.quantization.litert_plan import Plan
-from runtime.quantization.litert_scales import Grid, channel_scales, per_channel, symmetric_grid
+from runtime.quantization.litert import kernels
+from runtime.quantization.litert.editing import Editor, with_input
+from runtime.quantization.litert.kernels import Scaling
+from runtime.quantization.litert.plan import Plan
+from runtime.quantization.litert.scales import Grid, channel_scales, per_channel, symmetric_grid
 
 _LARGEST_GAIN = 100
 """Kernels fail if one step of an operand is over 128 steps of the result, or 256 for some of them."""

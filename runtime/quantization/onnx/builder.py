@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from runtime.graph.model import Array
-from runtime.quantization.onnx_float_graph import fresh_name
+from runtime.quantization.onnx.float_graph import fresh_name
 
 
 class Builder:

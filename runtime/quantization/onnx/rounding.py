@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from runtime.graph.model import Array
-from runtime.quantization.onnx_float_graph import attribute
-from runtime.quantization.onnx_products import Product
+from runtime.quantization.onnx.float_graph import attribute
+from runtime.quantization.onnx.products import Product
 
 _WEIGHT_STEPS = 127
 _ACTIVATION_STEPS = 255

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from runtime.quantization import onnx_qdq
-from runtime.quantization.onnx_builder import Builder
-from runtime.quantization.onnx_float_graph import FloatGraph, defined_names, read_names, replace_all
-from runtime.quantization.onnx_int8_plan import COMPUTING_TYPES, Int8Plan
-from runtime.quantization.onnx_products import (
+from runtime.quantization.onnx import qdq
+from runtime.quantization.onnx.builder import Builder
+from runtime.quantization.onnx.float_graph import FloatGraph, defined_names, read_names, replace_all
+from runtime.quantization.onnx.int8_plan import COMPUTING_TYPES, Int8Plan
+from runtime.quantization.onnx.products import (
     PRODUCT_TYPES,
     Product,
     Scope,
@@ -17,7 +17,7 @@ from runtime.quantization.onnx_products import (
     is_table_lookup,
     scopes_of,
 )
-from runtime.quantization.onnx_rounding import as_float16
+from runtime.quantization.onnx.rounding import as_float16
 from runtime.quantization.ranges import Range
 from runtime.quantization.recipe import OperatorId, Quantized, Recipe
 
@@ -98,7 +98,7 @@ class Rewriting:
             else:
                 self._write_other(scope, node, origin)
             if node.output and (grid := plan.held.get(name := node.output[0])):
-                onnx_qdq.rounded(build, build.rename_last(build.name(f"{name}/unrounded")), name, grid)
+                qdq.rounded(build, build.rename_last(build.name(f"{name}/unrounded")), name, grid)
                 build.rename_last(name)
 
     def _write_product(self, scope: Scope, product: Product, plan: Int8Plan) -> None:
@@ -106,33 +106,33 @@ class Rewriting:
         origin, grid = scope.origins[product.places[0]], plan.input_grid(product)
         self.changed.add(origin)
         if grid and not plan.suits_qdq(product):
-            onnx_qdq.write_integer_product(build, product, grid)
+            qdq.write_integer_product(build, product, grid)
         elif grid:
-            if onnx_qdq.write_static(build, product, self._on_grid(source, plan), grid):
+            if qdq.write_static(build, product, self._on_grid(source, plan), grid):
                 self._widened.add(origin)
         # A convolution that finds its range at each run is several times slower than a float one.
         elif scheme == "weight-only" or (scheme == "dynamic" and product.is_conv):
-            onnx_qdq.write_weight_only(build, product)
+            qdq.write_weight_only(build, product)
         else:
-            onnx_qdq.write_integer_product(build, product, None)
+            qdq.write_integer_product(build, product, None)
             if scheme == "int8":
                 self._without_ranges.add(origin)
 
     def _on_grid(self, name: str, plan: Int8Plan) -> str:
         """Return the name of the tensor's rounded form, which all its integer readers share."""
         if name not in self._rounded and (grid := plan.grid_of(name)):
-            self._rounded[name] = onnx_qdq.rounded(self._build, name, name, grid)
+            self._rounded[name] = qdq.rounded(self._build, name, name, grid)
         return self._rounded[name]
 
     def _write_other(self, scope: Scope, node: Any, origin: OperatorId) -> None:
         if is_table_lookup(scope, node):
-            onnx_qdq.write_table_lookup(self._build, node, scope.weights[node.input[0]])
+            qdq.write_table_lookup(self._build, node, scope.weights[node.input[0]])
             self.changed.add(origin)
             return
         inputs = list(node.input)
         for position, axis in float_only_weights(scope, node).items():
             name = inputs[position]
-            inputs[position] = onnx_qdq.stored_in_8_bits(self._build, name, scope.weights[name], axis)
+            inputs[position] = qdq.stored_in_8_bits(self._build, name, scope.weights[name], axis)
             self.changed.add(origin)
         self._build.node_like(node, inputs)
 

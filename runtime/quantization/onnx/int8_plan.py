@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from runtime.quantization.onnx_float_graph import attribute, standard_type
-from runtime.quantization.onnx_products import Product, Scope, foldings, product_at
-from runtime.quantization.onnx_rounding import Grid, grid_for
+from runtime.quantization.onnx.float_graph import attribute, standard_type
+from runtime.quantization.onnx.products import Product, Scope, foldings, product_at
+from runtime.quantization.onnx.rounding import Grid, grid_for
 from runtime.quantization.ranges import Range
 from runtime.quantization.recipe import Recipe
 

@@ -6,9 +6,9 @@ from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 from runtime.graph.model import Operator, Subgraph
-from runtime.quantization.litert_islands import is_unfit, masking, steep
-from runtime.quantization.litert_kernels import KERNELS, Scaling, has_kernel, is_stored, operands_of
-from runtime.quantization.litert_scales import range_of
+from runtime.quantization.litert.islands import is_unfit, masking, steep
+from runtime.quantization.litert.kernels import KERNELS, Scaling, has_kernel, is_stored, operands_of
+from runtime.quantization.litert.scales import range_of
 from runtime.quantization.ranges import Range
 
 _BLANK = (0.0, 0.0)

@@ -10,9 +10,9 @@ from instrument import OptapError, TensorKey, UsageError
 from runtime.formats.loading import ModelSource
 from runtime.graph.model import Model, OnnxFile, Operator
 from runtime.quantization.errors import QuantizationError
-from runtime.quantization.onnx_float_graph import FloatGraph, float_graph_of
-from runtime.quantization.onnx_rewriting import Rewriting
-from runtime.quantization.onnx_share import integer_share
+from runtime.quantization.onnx.float_graph import FloatGraph, float_graph_of
+from runtime.quantization.onnx.rewriting import Rewriting
+from runtime.quantization.onnx.share import integer_share
 from runtime.quantization.ranges import Range, is_usable, keyed_tensors
 from runtime.quantization.recipe import IntegerShare, OperatorId, Quantized, Recipe
 

@@ -10,14 +10,15 @@ from instrument import TensorKey
 from runtime.formats.loading import ModelSource, load_model
 from runtime.formats.shipping import write_replacement
 from runtime.graph.model import Model, Operator, Subgraph
-from runtime.quantization import float_graph, litert_share
-from runtime.quantization.litert import IntegerRewriter
-from runtime.quantization.litert_editing import tidied
-from runtime.quantization.litert_float_passes import with_dense_layers, with_shifted_biases
-from runtime.quantization.litert_fusing import fused
-from runtime.quantization.litert_kernels import has_kernel
-from runtime.quantization.litert_plan import planned
-from runtime.quantization.litert_weights import has_weights, with_small_weights
+from runtime.quantization import float_graph
+from runtime.quantization.litert import share
+from runtime.quantization.litert.editing import tidied
+from runtime.quantization.litert.float_passes import with_dense_layers, with_shifted_biases
+from runtime.quantization.litert.fusing import fused
+from runtime.quantization.litert.kernels import has_kernel
+from runtime.quantization.litert.plan import planned
+from runtime.quantization.litert.rewriting import IntegerRewriter
+from runtime.quantization.litert.weights import has_weights, with_small_weights
 from runtime.quantization.ranges import ranges_by_name
 from runtime.quantization.recipe import SCHEMES_WITH_RANGES, IntegerShare, OperatorId, Quantized, Recipe
 
@@ -80,7 +81,7 @@ class LiteRTFormat:
         return [operator for _, operator in self.model.operators()]
 
     def integer_share(self, content: bytes) -> IntegerShare:
-        return litert_share.integer_share(load_model(content))
+        return share.integer_share(load_model(content))
 
     def loadable(self, origin: ModelSource) -> ModelSource:
         """Return what a Session should open to run this model, which was read from `origin`."""

@@ -1,0 +1,1 @@
+"""Rewrites a LiteRT model with quantized operators and weights."""
