@@ -37,9 +37,12 @@ plugins:
             docstring_style: null
             filters: ["!^_"]
             heading_level: 3
+            inherited_members: true
             members_order: source
             merge_init_into_class: true
             separate_signature: true
+            show_if_no_docstring: true
+            show_labels: false
             show_root_full_path: false
             show_root_heading: true
             show_signature_annotations: true

@@ -82,34 +82,24 @@ def test_the_readme_lists_every_page():
     assert [page.name for page in MANUAL if f"docs/{page.name}" not in readme] == []
 
 
-@pytest.fixture
-def build_site(tmp_path):
-    """Builds a site of one page, with the project's settings and hooks. `make docs` builds the real one."""
-    if not find_spec("mkdocs"):
-        pytest.skip("needs mkdocs")
+@pytest.mark.skipif(not find_spec("mkdocs"), reason="needs mkdocs")
+def test_a_site_with_the_projects_settings_is_filled_in_and_fails_on_broken_links_alone(tmp_path):
+    """`make docs` builds the real site. A strict build writes its pages before it fails."""
     shutil.copytree(ROOT / "docs/hooks", tmp_path / "docs/hooks")
     settings, _ = (ROOT / "mkdocs.yml").read_text(encoding="utf-8").split("\nnav:")
-    (tmp_path / "mkdocs.yml").write_text(settings, encoding="utf-8")
-
-    def build(page, status):
-        (tmp_path / "docs/index.md").write_text(page, encoding="utf-8")
-        return run([sys.executable, "-m", "mkdocs", "build", "--strict"], tmp_path, status)
-
-    return build
-
-
-def test_the_site_has_the_commands_and_linked_files_and_loads_nothing_from_afar(build_site, tmp_path):
+    (tmp_path / "mkdocs.yml").write_text(
+        settings.replace("paths: [.]", f"paths: ['{ROOT}']"), encoding="utf-8"
+    )
     (tmp_path / "NOTES.md").write_text("[back](docs/index.md#optap-run), [on](app.py)")
     (tmp_path / "app.py").write_text("planted_name = 1")
-    build_site("[notes](../NOTES.md)\n\n<!-- commands -->\n", status=0)
+    links = "[notes](../NOTES.md), [a](lost.md), [b](../lost.py), [c](#lost)"
+    (tmp_path / "docs/index.md").write_text(f"{links}\n\n<!-- commands -->\n\n<!-- api: runtime tap -->\n")
+
+    printed = run([sys.executable, "-m", "mkdocs", "build", "--strict"], tmp_path, status=1)
+
+    assert re.findall(r"WARNING.*? link '(.*?)'", printed) == ["lost.md", "../lost.py", "#lost"]
     page = (tmp_path / "site/index.html").read_text(encoding="utf-8")
     assert "--prometheus" in page and "--max-slowdown" in page
+    assert "doc-function" in page and "doc-module" not in page
     assert not re.search(r'<(script|link|img)[^>]*="(https?:)?//', page)
     assert "planted_name" in (tmp_path / "site/repository/app.py.html").read_text(encoding="utf-8")
-
-
-def test_the_site_refuses_broken_links_and_anchors(build_site):
-    printed = build_site("[a](lost.md), [b](../lost.py), [c](#lost)", status=1)
-    assert all(
-        re.search(f"WARNING.*{target}", printed) for target in ("'lost.md'", "'../lost.py'", "'#lost'")
-    )

@@ -7,7 +7,7 @@ repository host does not show.
 from __future__ import annotations
 
 import contextlib
-import importlib
+import importlib.util
 import io
 import os
 import re
@@ -31,7 +31,13 @@ def on_page_markdown(markdown: str, **_: object) -> str:
 def _api(package: str, *only: str) -> str:
     """A request to mkdocstrings for each name that the package exports, or for the given ones."""
     names = only or sorted(importlib.import_module(package).__all__, key=str.lower)
-    return "\n\n".join(f"::: {package}.{name}" for name in names)
+    return "\n\n".join(f"::: {_unambiguous(package, name)}" for name in names)
+
+
+def _unambiguous(package: str, name: str) -> str:
+    """A function such as `runtime.tap` shares its path with its module, which mkdocstrings would show."""
+    path = f"{package}.{name}"
+    return f"{path}.{name}" if importlib.util.find_spec(path) else path
 
 
 def _commands() -> str:
