@@ -4,6 +4,7 @@ SOAK_SECONDS changes the length. It needs Linux, and several minutes to tell a l
 """
 
 import os
+import re
 import signal
 import socket
 import statistics
@@ -151,9 +152,11 @@ def _runs(log, traffic, deaths):
     summary = sinks.summarize(log)
     difference = abs(summary.runs - logged) + abs(summary.dropped_runs - dropped)
     yield Result("runs by which the summary differs from that", difference, 0)
-    notes = [note for note in summary.notes if "ends early:" in note]
+    said = re.search(r"ends early: (\d+) writer", " ".join(summary.notes))
+    dead = int(said[1]) if said else 0
+    note = f"it says so of {dead}, and {len(killed)} got SIGKILL"
     yield Result(
-        "notes in the summary that the log ends early", len(notes), 1, " ".join(notes), is_floor=True
+        "workers miscounted where the summary says the log ends early", abs(dead - len(killed)), 0, note
     )
     yield Result("runs counted as dropped, since the disk was full", dropped, 1, is_floor=True)
 
