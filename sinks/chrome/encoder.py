@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import json
 import math
-from collections import defaultdict
+from collections import OrderedDict
 from collections.abc import Iterator
 
 import pyarrow as pa
@@ -19,6 +19,7 @@ from sinks.chrome.lanes import Lanes
 HEADER = '[{"ph":"M","name":"process_name","pid":0,"tid":0,"args":{"name":"optap"}}'
 FOOTER = "\n]\n"
 
+_MAX_THREADS_KEPT = 512  # a forgotten thread that returns gets a new track of the same name
 _OPERATOR_TYPES = int(EventType.OPERATOR_INVOKE_EVENT | EventType.DELEGATE_OPERATOR_INVOKE_EVENT)
 _CATEGORIES = {int(type): str(type.name).lower().removesuffix("_event") for type in EventType}
 
@@ -31,8 +32,9 @@ class ChromeEncoder:
         self._catalog = catalog
         self._origin_ns = origin_ns
         self._pids: dict[tuple[str, int | None], int] = {}
-        self._tids: dict[tuple[int, int, int], int] = {}
-        self._lanes: dict[tuple[int, int], Lanes] = defaultdict(Lanes)
+        self._new_tids = itertools.count(1)
+        self._lanes: OrderedDict[tuple[int, int], Lanes] = OrderedDict()
+        """By process and thread, from the one that was seen longest ago."""
         self._entries: list[Row] = []
         self._to_json = json.JSONEncoder(allow_nan=False, separators=(",", ":")).encode
 
@@ -40,6 +42,8 @@ class ChromeEncoder:
         """Yield the JSON text that follows `HEADER`, one run at a time."""
         for (source, run), rows in itertools.groupby(events.to_pylist(), lambda e: (e["source"], e["run"])):
             self._add_run(source, list(rows), is_run=run is not None)
+            while len(self._lanes) > _MAX_THREADS_KEPT:
+                self._lanes.popitem(last=False)
             yield self._take()
 
     def encode_counters(self, counters: pa.RecordBatch) -> str:
@@ -66,6 +70,7 @@ class ChromeEncoder:
             start_ns, duration_ns = event["start_ns"], event["duration_ns"]
             track = self._pid(source, event["model"]), event["thread"]
             if track not in first_lanes:
+                self._lanes[track] = self._lanes.pop(track, Lanes())
                 first_lanes[track] = self._lanes[track].first_free(run_start_ns) if is_run else 0
             lane = self._lanes[track].place(start_ns, start_ns + duration_ns, first_lanes[track])
             category = _CATEGORIES.get(event["event_type"], "other")
@@ -106,10 +111,11 @@ class ChromeEncoder:
         return self._pids[source, model]
 
     def _tid(self, pid: int, thread: int, lane: int) -> int:
-        if (pid, thread, lane) not in self._tids:
-            tid = self._tids[pid, thread, lane] = len(self._tids) + 1
+        tids = self._lanes[pid, thread].tids
+        if lane not in tids:
+            tid = tids[lane] = next(self._new_tids)
             self._name("thread_name", pid, tid, f"thread {thread}" + f" ({lane + 1})" * bool(lane))
-        return self._tids[pid, thread, lane]
+        return tids[lane]
 
     def _name(self, kind: str, pid: int, tid: int, name: str) -> None:
         self._entries.append({"ph": "M", "name": kind, "pid": pid, "tid": tid, "args": {"name": name}})

@@ -33,6 +33,8 @@ class Lanes:
     """Places spans, given in order of ending. Only asyncio tasks and added events need a second lane."""
 
     def __init__(self) -> None:
+        self.tids: dict[int, int] = {}
+        """The number of each lane's track in the trace."""
         self._lanes: list[_Lane] = []
 
     def first_free(self, start_ns: int) -> int:

@@ -2,6 +2,8 @@
 
 import asyncio
 import json
+import threading
+from collections import Counter
 
 import pytest
 
@@ -62,3 +64,20 @@ def test_no_file_is_overwritten_unasked(traces, tmp_path):
         export(tmp_path / "log", traces[0])
     ChromeTraceSink(traces[0], overwrite=True).close()
     assert slices(traces[0]) == []
+
+
+def test_threads_that_come_and_go_are_forgotten_and_keep_their_own_tracks(tmp_path, monkeypatch):
+    def request():
+        with bus.run():
+            pass
+
+    monkeypatch.setattr("sinks.chrome.encoder._MAX_THREADS_KEPT", 8)
+    bus = Bus(strict=True)
+    with ChromeTraceSink(tmp_path / "trace.json") as sink, bus.attach(TracingObserver(sink)):
+        for _ in range(50):
+            request()
+            thread = threading.Thread(target=request)
+            thread.start()
+            thread.join()
+    assert len(sink._queue._output._encoder._lanes) == 8
+    assert sorted(Counter(each["tid"] for each in slices(sink.path)).values()) == [1] * 50 + [50]
