@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import ctypes
 import sys
 import weakref
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from instrument import EventType, Publisher
+from instrument import EventType, Publisher, call_after_fork
 from runtime.config.settings import Config
 from runtime.engines.adoption import Adoption
 from runtime.engines.description import BackendDescription, ModelDescription
@@ -53,6 +54,8 @@ class SessionAdoption(Adoption):
             NAME: sys.modules["onnxruntime"].__version__,
             "providers": ";".join(session.get_providers()),
         }
+        if options.intra_op_num_threads != 1 or options.execution_mode.name != "ORT_SEQUENTIAL":
+            call_after_fork(self._never_free)
 
     @property
     def skipped_runs(self) -> int:  # type: ignore[override]
@@ -94,6 +97,10 @@ class SessionAdoption(Adoption):
         self._twin.close()
         # Both may hold the model's bytes.
         self._origin, self._findings = None, Findings(self._findings.hash, None, "the tap is closed")
+
+    def _never_free(self) -> None:
+        """Freeing a session joins its threads. A forked child does not have them, and would hang or crash."""
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(getattr(self._session(), "_sess", None)))
 
     def _read(self) -> Findings:
         if origin := self._origin:
