@@ -120,6 +120,15 @@ class Subscription:
         """Whether it may still be given a new run."""
         return self.reason is None
 
+    @property
+    def is_locked_by_caller(self) -> bool:
+        """Whether the calling thread holds its lock, as it may in a signal handler."""
+        try:
+            threading.Condition(self._lock).notify()  # which only the lock's owner may do
+        except RuntimeError:
+            return False
+        return True
+
     def detach(self, reason: EndReason = EndReason.DETACHED) -> None:
         """Take no new run. This does not wait for the runs in flight, so a hook may call it; `wait` does."""
         self.reason = self.reason or reason
@@ -177,6 +186,7 @@ class Subscription:
         """Forget the runs in flight and the latencies so far, which the parent process reports."""
         self._lock, self._in_flight, self._timer = threading.RLock(), {}, None
         self._unobserved.clear()
+        self._felt_ns.clear()
         self._guarded(self.observer.on_fork)
         self.start()
 

@@ -15,12 +15,12 @@ from instrument.core.observer import Observer
 from instrument.core.subscription import EndReason
 from instrument.errors import UsageError
 from instrument.observers.sound_values import sound_extremes
+from instrument.observers.twins import await_twins
 from instrument.records import Extremes, RangeSink, check_sink
 
 _CHECK_EVERY_RUNS = 100
 _CALM_CHECKS = 2
 _RECENT_RUNS = 2000
-_TWIN_TIMEOUT_S = 30
 
 
 class MinMaxRecorder(Observer):
@@ -76,10 +76,7 @@ class MinMaxRecorder(Observer):
                 self.satisfied = True
 
     def _await_twins(self) -> None:
-        """Let the runs that have been answered, and are waiting for a tap's twin, reach the sink."""
-        for run in list(self._parts):
-            if run and not all(done.wait(_TWIN_TIMEOUT_S) for done in run.deferred):
-                return
+        await_twins(self._parts)
 
 
 class _Settling:

@@ -10,10 +10,10 @@ from instrument.core.batches import Spans, WholeRun
 from instrument.core.events import RUN_TAG, TELEMETRY_TYPES, Event, EventType, Run
 from instrument.core.observer import Observer
 from instrument.core.subscription import EndReason, Subscription
+from instrument.observers.twins import await_twins
 from instrument.records import EventSink, RunRecord, check_sink
 
 _LATENCIES_PERIOD_NS = 500_000_000
-_TWIN_TIMEOUT_S = 30
 
 
 class TracingObserver(Observer):
@@ -90,9 +90,7 @@ class TracingObserver(Observer):
 
     def _hand_over_the_rest(self) -> None:
         """A sink is closing. Save the requests that have finished inside a run whose scope is still open."""
-        for run in list(self._entries):  # one that waits for a tap's twin would be written in two pieces
-            if not all(done.wait(_TWIN_TIMEOUT_S) for done in run.deferred):
-                break
+        await_twins(self._entries)  # or else such a run would be written in two pieces
         for run, entries in list(self._entries.items()):
             tags = [_tag_of(entry) for entry in entries[:]]
             ends = [count for count, tag in enumerate(tags, 1) if tag == RUN_TAG]

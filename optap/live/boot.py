@@ -24,9 +24,10 @@ def start() -> None:
         with contained("the metrics are not served"):
             lock_metrics(process.settings.metrics, is_writer=True)
     if process.settings.records:
-        from optap.live.endings import call_at_end
+        from sinks.process.endings import call_at_end
 
         call_at_end(process.finish)
+        os.register_at_fork(after_in_child=lambda: call_at_end(process.finish))
     hooks().install(process.tap, process.record if process.settings.records else None)
     with contained("`optap record` cannot reach this process"):
         from optap.live.control import listen

@@ -13,6 +13,7 @@ import time
 from contextlib import suppress
 
 from optap.live import protocol
+from sinks.process.threads import start_thread, unpatched
 
 _MAX_CLIENTS = 16
 _MAX_SILENCE_S = 300  # a client that was suspended does not keep its observers for ever
@@ -57,15 +58,14 @@ class _Listener:
         self._pid = os.getpid()
         self._path = protocol.socket_path(folder, self._pid)
         self._remove_file()  # that of an earlier process with this id
-        server = socket.socket(socket.AF_UNIX)
+        server = unpatched("socket", "socket")(socket.AF_UNIX)
         try:
             server.settimeout(None)  # whatever default the program has set
             server.bind(self._path)
             os.chmod(self._path, 0o600)
             server.listen(_MAX_CLIENTS)
             self._server, self._inode = server, os.fstat(server.fileno()).st_ino
-            # `threading` does not list this thread, so a program that joins all of its threads still ends.
-            _thread.start_new_thread(self._accept, (server,))
+            start_thread(self._accept, server)
         except BaseException:
             self._server = None
             server.close()
@@ -89,7 +89,9 @@ class _Listener:
         signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals() - faults)
         while server is self._server and self._is_intact():
             try:
-                self._admit(server.accept()[0])
+                # `accept` would return a socket of gevent's, which only the thread that made it can use.
+                descriptor, _ = server._accept()  # type: ignore[attr-defined]
+                self._admit(unpatched("socket", "socket")(fileno=descriptor))
             except (OSError, RuntimeError):  # out of descriptors or threads, for now
                 time.sleep(_RETRY_S)
 
@@ -103,7 +105,7 @@ class _Listener:
                 channel.send({"error": f"it has {_MAX_CLIENTS} clients already; stop one of them"})
             else:
                 self._clients.add(connection)
-                _thread.start_new_thread(self._serve, (channel,))
+                start_thread(self._serve, channel)
                 return
         except (OSError, RuntimeError):
             self._clients.discard(connection)

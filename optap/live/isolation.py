@@ -17,6 +17,7 @@ from types import ModuleType
 
 PRIVATE = "_optap"
 PACKAGES = "instrument", "sinks", "runtime"
+_EARLY_PACKAGE = "sinks.process"
 ROOT = __file__.rsplit(os.sep, 3)[0] + os.sep
 """The folder that holds optap's four packages. It is a string because pathlib is slow to import."""
 
@@ -27,6 +28,9 @@ def install() -> None:
         parent = sys.modules[PRIVATE] = ModuleType(PRIVATE)
         parent.__path__ = [ROOT]
         sys.meta_path.insert(0, _Finder())
+        # Importing this as usual would load `sinks` and numpy first, in every process.
+        early = sys.modules[f"{PRIVATE}.{_EARLY_PACKAGE}"] = ModuleType(f"{PRIVATE}.{_EARLY_PACKAGE}")
+        early.__path__ = [ROOT + _EARLY_PACKAGE.replace(".", os.sep)]
 
 
 def is_ours(file: str | None, packages: Sequence[str] = PACKAGES) -> bool:
@@ -79,7 +83,7 @@ class _Finder:
         loader: type[SourceFileLoader]
         if top == PRIVATE or name.startswith("optap."):
             loader = _RedirectingLoader
-        elif top in PACKAGES and f"{PRIVATE}.{top}" in sys.modules:
+        elif (top in PACKAGES and f"{PRIVATE}.{top}" in sys.modules) or name.startswith(_EARLY_PACKAGE):
             loader = _SharingLoader
         else:
             return None

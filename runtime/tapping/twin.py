@@ -65,14 +65,13 @@ class BackgroundTwin:
         run, done = probe.run, threading.Event()
         if len(run.publishers) == 1:  # the caller does not wait for the twin
             run.duration_ns = perf_counter_ns() - run.start_ns
-        run.deferred += (done,)
         self._waiting += 1
         try:
             self._worker.submit(self._run, request, probe, done)
+            run.deferred += (done,)  # only now, or a signal handler might wait for work that was never queued
         except RuntimeError:  # it has closed, or Python is shutting down
             self._waiting -= 1
             self.skipped_runs += 1
-            done.set()
             probe.finish()
 
     def drain(self) -> None:

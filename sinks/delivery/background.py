@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import multiprocessing.util
 import threading
 import weakref
 from abc import ABC, abstractmethod
@@ -23,6 +22,7 @@ from instrument import (
 )
 from sinks.delivery.queue import CLOSE_TIMEOUT_S, Output, SinkStatistics, WriteQueue
 from sinks.files import StrPath
+from sinks.process.endings import call_at_end, cancel_at_end
 from sinks.text import as_json
 
 OnFull = Literal["drop", "block"]
@@ -34,6 +34,7 @@ _DURATIONS_PER_ROW = 8  # so that latencies cannot pile up behind a stalled disk
 class QueuedSink(ABC):
     """Any number of threads may write to it. As a context manager it closes on exit.
 
+    It also closes when its process ends or is terminated.
     A forked child gets a queue, a writer and counts of its own at its first record.
     """
 
@@ -58,12 +59,14 @@ class QueuedSink(ABC):
 
     def close(self, timeout_s: float | None = CLOSE_TIMEOUT_S) -> SinkStatistics:
         """Write what is queued; what is left after `timeout_s` counts as dropped. Safe to repeat."""
-        for holder, function in [] if self.closed else list(self._before_close.items()):
-            function(holder)
-        self.closed = True
-        if self._queue:
-            self._queue.close(timeout_s)
-            self._exit_hook.cancel()
+        try:
+            for holder, function in [] if self.closed else list(self._before_close.items()):
+                function(holder)
+        finally:
+            self.closed = True
+            if self._queue:
+                self._queue.close(timeout_s)
+                cancel_at_end(self.close)  # only now, so that a signal during the wait still lets it finish
         return self.statistics()
 
     def before_close(self, method: Any) -> None:
@@ -92,12 +95,8 @@ class QueuedSink(ABC):
             if self._queue is None:
                 output = self._open(is_child=is_child)
                 self._queue = WriteQueue(output, self._name, self._capacity, blocks=self._blocks)
-                self._close_at_exit()
+                call_at_end(self.close)
             return self._queue
-
-    def _close_at_exit(self) -> None:
-        # Unlike an atexit hook, this also runs when a multiprocessing worker ends.
-        self._exit_hook = multiprocessing.util.Finalize(None, self.close, exitpriority=0)
 
     def _after_fork(self) -> None:
         # The parent's queue is kept, since freeing its records could remove files that the parent will read.

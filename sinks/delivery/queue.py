@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import logging
-import threading
+from _queue import Empty, SimpleQueue  # gevent replaces the one in `queue`, but not this
 from abc import ABC, abstractmethod
 from collections import deque
 from contextlib import suppress
 from dataclasses import dataclass
-from queue import Empty, SimpleQueue
 from typing import Any, Generic, TypeVar
+
+from sinks.process.threads import Latch, start_thread
 
 _log = logging.getLogger("optap")
 
@@ -77,12 +78,12 @@ class WriteQueue(Generic[_Batch]):
         self._records: deque[tuple[object, int, int]] = deque()
         self._queued_rows = self._offered = self._written = self._dropped = 0
         self._wake_at_rows = self._batch_rows
-        self._calls: SimpleQueue[SimpleQueue[None] | None] = SimpleQueue()
-        """Wakes the writer. If the item is a queue, the writer answers on it after the next round."""
+        self._calls: SimpleQueue[Latch | None] = SimpleQueue()
+        """Wakes the writer. If the item is a latch, the writer opens it after the next round."""
         self._error: Exception | None = None
         self._is_abandoned = False
-        self._thread = threading.Thread(target=self._serve, name="optap writer", daemon=True)
-        self._thread.start()
+        self._finished = Latch()
+        start_thread(self._serve)
 
     def put(self, record: object, runs: int, rows: int) -> None:
         """Queue a record or count it as dropped.
@@ -106,23 +107,16 @@ class WriteQueue(Generic[_Batch]):
         self._dropped += runs
 
     def flush(self, timeout_s: float | None) -> bool:
-        answer: SimpleQueue[None] = SimpleQueue()
-        self._calls.put(answer)
-        if self.closed:
-            return not self._thread.is_alive()
-        try:
-            answer.get(timeout=timeout_s)
-        except Empty:
-            return False
-        return True
+        flushed = Latch()
+        self._calls.put(flushed)
+        return self._finished.is_open if self.closed else flushed.wait(timeout_s)
 
     def close(self, timeout_s: float | None = CLOSE_TIMEOUT_S) -> None:
         was_closed, self.closed = self.closed, True
         self._calls.put(None)
         if self._is_abandoned:
             return
-        self._thread.join(timeout_s)
-        if self._thread.is_alive():
+        if not self._finished.wait(timeout_s):
             self._is_abandoned, self._dropped = True, self._offered - self._written
             self._note(TimeoutError(f"{self._output.destination} did not answer within {timeout_s:g} s"))
         if self._dropped and not was_closed:
@@ -132,6 +126,12 @@ class WriteQueue(Generic[_Batch]):
         return SinkStatistics(self._offered, self._written, self._dropped, self._error)
 
     def _serve(self) -> None:
+        try:
+            self._write_until_closed()
+        finally:
+            self._finished.open()
+
+    def _write_until_closed(self) -> None:
         is_last_round = False
         while not is_last_round:
             callers = []
@@ -148,7 +148,7 @@ class WriteQueue(Generic[_Batch]):
                 self._attempt(self._output.finish)
             self._wake_at_rows = self._batch_rows
             for caller in filter(None, callers):
-                caller.put(None)
+                caller.open()
 
     def _write_a_batch(self, at_most: int) -> int:
         """Write up to that many records, and return how many they were."""

@@ -28,9 +28,9 @@ class FolderCollector:
 
     def __init__(self, folder: str | None = None) -> None:
         self._is_temporary = folder is None
-        self.folder = Path(folder or self._temporary_folder()).absolute()
         self.sinks: weakref.WeakSet[Any] = weakref.WeakSet()
         """The sinks of this process, which a scrape brings up to date."""
+        self.folder = Path(folder or self._temporary_folder()).absolute()
         self._registry: CollectorRegistry | None = None
 
     @classmethod
@@ -68,9 +68,15 @@ class FolderCollector:
             folder = tempfile.mkdtemp(prefix="optap-metrics-")
         except OSError as error:
             raise UsageError(f"the metrics need a temporary folder: {error}; set TMPDIR") from None
-        # At exit this comes after the sinks have closed, and a forked child skips it.
-        multiprocessing.util.Finalize(self, shutil.rmtree, (folder, True), exitpriority=-1)
+        # Unlike an atexit hook, this also runs in a multiprocessing worker, and a forked child skips it.
+        multiprocessing.util.Finalize(self, _remove, (folder, self.sinks), exitpriority=-1)
         return folder
+
+
+def _remove(folder: str, sinks: Iterable[Any]) -> None:
+    for sink in list(sinks):
+        sink.close()
+    shutil.rmtree(folder, ignore_errors=True)
 
 
 def _collectors(registry: CollectorRegistry | None) -> list[object]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import multiprocessing.util
 import weakref
 from collections.abc import Callable
 from pathlib import Path
@@ -27,7 +26,6 @@ class MetricsFolderSink(QueuedSink):
         self._folder = Path(folder)
         self._tracers: weakref.WeakKeyDictionary[object, Any] = weakref.WeakKeyDictionary()
         super().__init__("the Prometheus metrics", DEFAULT_CAPACITY, "drop")
-        multiprocessing.util.register_after_fork(self, MetricsFolderSink._close_at_exit)
 
     def write_run(self, record: RunRecord) -> None:
         self._put(record, record.run is not None, record.event_count)

@@ -253,3 +253,23 @@ def test_a_service_under_gunicorn(tmp_path, options):
         assert len({request() for _ in range(10)}) == 1
     assert master.returncode == 0
     assert sealed_runs(tmp_path) == 10
+
+
+@needs("onnxruntime")
+def test_a_worker_that_inherits_a_session_with_threads_exits_cleanly(run, tmp_path):
+    from runtime.engines.onnxruntime.profiler import _TEST_MODEL
+
+    code = f"""
+import os, signal, sys, time, numpy, onnxruntime
+options = onnxruntime.SessionOptions()
+options.intra_op_num_threads = 4
+session = onnxruntime.InferenceSession({_TEST_MODEL!r}, options)
+time.sleep(0.5)  # its threads go to sleep
+if os.fork():
+    print(os.wait()[1])
+else:
+    signal.alarm(60)
+    session.run(None, {{"x": numpy.zeros(2, "float32")}})
+"""
+    assert run(code, *RECORD).stdout == "0\n"
+    assert sealed_runs(tmp_path) == 1

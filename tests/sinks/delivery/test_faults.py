@@ -229,7 +229,7 @@ def test_a_stalled_disk_holds_up_neither_serving_nor_close(kind, tmp_path, monke
         answers.set()
     assert (statistics.offered, statistics.written, statistics.dropped) == (200, 0, 200)
     assert isinstance(statistics.error, TimeoutError)
-    queue._thread.join()
+    queue._finished.wait(None)
     statistics = sink.statistics()
     assert len(read_back(kind, sink.path)) == statistics.written == 200 - statistics.dropped
 
