@@ -9,11 +9,13 @@ import atexit
 import os
 import signal
 import socket
+import sys
 import time
 from contextlib import suppress
+from types import ModuleType
+from typing import Any
 
 from optap.live import protocol
-from sinks.process.threads import start_thread, unpatched
 
 _MAX_CLIENTS = 16
 _MAX_SILENCE_S = 300  # a client that was suspended does not keep its observers for ever
@@ -31,6 +33,12 @@ def listen() -> None:
         import logging
 
         logging.getLogger("optap").warning("`optap record` cannot reach this process: %s", error)
+
+
+def _unpatched(module: ModuleType, name: str) -> Any:
+    """Look behind gevent's replacement. `sinks` can too, but the program may have a module of that name."""
+    get_original = getattr(sys.modules.get("gevent.monkey"), "get_original", None)
+    return get_original(module.__name__, name) if get_original else getattr(module, name)
 
 
 class _Listener:
@@ -58,14 +66,15 @@ class _Listener:
         self._pid = os.getpid()
         self._path = protocol.socket_path(folder, self._pid)
         self._remove_file()  # that of an earlier process with this id
-        server = unpatched("socket", "socket")(socket.AF_UNIX)
+        server = _unpatched(socket, "socket")(socket.AF_UNIX)
         try:
             server.settimeout(None)  # whatever default the program has set
             server.bind(self._path)
             os.chmod(self._path, 0o600)
             server.listen(_MAX_CLIENTS)
             self._server, self._inode = server, os.fstat(server.fileno()).st_ino
-            start_thread(self._accept, server)
+            # `threading` does not list this thread, so a program that joins all of its threads still ends.
+            _unpatched(_thread, "start_new_thread")(self._accept, (server,))
         except BaseException:
             self._server = None
             server.close()
@@ -91,7 +100,7 @@ class _Listener:
             try:
                 # `accept` would return a socket of gevent's, which only the thread that made it can use.
                 descriptor, _ = server._accept()  # type: ignore[attr-defined]
-                self._admit(unpatched("socket", "socket")(fileno=descriptor))
+                self._admit(_unpatched(socket, "socket")(fileno=descriptor))
             except (OSError, RuntimeError):  # out of descriptors or threads, for now
                 time.sleep(_RETRY_S)
 
@@ -105,7 +114,7 @@ class _Listener:
                 channel.send({"error": f"it has {_MAX_CLIENTS} clients already; stop one of them"})
             else:
                 self._clients.add(connection)
-                start_thread(self._serve, channel)
+                _unpatched(_thread, "start_new_thread")(self._serve, (channel,))
                 return
         except (OSError, RuntimeError):
             self._clients.discard(connection)
