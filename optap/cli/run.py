@@ -45,6 +45,8 @@ def run(arguments: Sequence[str]) -> NoReturn:
         out = None if options.out is None else _log_folder(options.out)
     except OSError as error:
         parser.error(f"cannot write a log in {options.out}: {error.strerror}; give --out another folder")
+    except ValueError as error:  # a UsageError, whose package is too slow to import on every start
+        parser.error(" ".join(str(error).split()))
     if flag := _flag_that_skips_the_bootstrap(command):
         say(f"warning: the program runs unobserved, because {flag} keeps Python from loading optap")
     for name in "SIGPIPE", "SIGXFSZ":  # Python ignores these, and the program would inherit that
@@ -61,7 +63,7 @@ def run(arguments: Sequence[str]) -> NoReturn:
 def _parser() -> _Parser:
     usage = "optap run [--out LOG] [--every N | --budget F] [--prometheus [HOST:]PORT] [--otel] -- COMMAND..."
     parser = _Parser(usage=usage, description=HELP, epilog=_IDLE, allow_abbrev=False)
-    parser.add_argument("--out", metavar="LOG", help="Record to this folder.")
+    parser.add_argument("--out", metavar="LOG", help="Record to this folder or URI.")
     parser.add_argument(
         "--prometheus",
         metavar="[HOST:]PORT",
@@ -118,8 +120,14 @@ def _log_folder(given: str) -> str:
     import errno
     from pathlib import Path
 
-    if "://" in given or not given:
-        raise OSError(errno.EINVAL, "it is not a local folder")
+    if not given:
+        raise OSError(errno.EINVAL, "it has no name")
+    if ":/" in given:
+        from sinks.arrow.folders import LogFolder
+
+        if (local := LogFolder.created(given).local) is None:
+            return given
+        given = str(local)
     events = Path(given).absolute() / "events"
     events.mkdir(parents=True, exist_ok=True)
     if not os.access(events, os.W_OK):

@@ -136,9 +136,10 @@ class LocalOutput(LogOutput):
 
     def _seal(self, *, only_if_due: bool = True) -> None:
         limit_bytes = min(self._segment_bytes, self._cap.segment_bytes if self._cap else self._segment_bytes)
-        for segments in self._segments.values():
-            if segments.is_due(limit_bytes) or not only_if_due:
-                segments.seal()
+        due = [segments for segments in self._segments.values() if segments.is_due(limit_bytes) or not only_if_due]
+        # Under a cap all are sealed together, so that counters expire with their events.
+        for segments in self._segments.values() if due and self._cap else due:
+            segments.seal()
 
     def _describe_with_losses(self) -> None:
         if self._latencies and time.monotonic() >= self._latencies_due_s:
@@ -165,5 +166,6 @@ class LocalOutput(LogOutput):
         *older, _ = self._last_used_s.items()
         if expired := {source for source, used_s in older if used_s < kept_since_s}:
             self._catalog.forget(expired)
+            self._latencies = [record for record in self._latencies if record.source.id not in expired]
             self._kinds = KindTable(self._catalog)
             self._last_used_s = {s: used_s for s, used_s in self._last_used_s.items() if s not in expired}
