@@ -10,7 +10,7 @@ from pathlib import Path
 
 from instrument import CostKey
 from sinks.errors import FormatError
-from sinks.files import StrPath, written_atomically
+from sinks.files import StrPath, local_path, written_atomically
 
 __all__ = ["UNSUPPORTED_US", "ExecTimeSink", "ExecTimes", "read_exec_times"]
 
@@ -105,7 +105,7 @@ class ExecTimeSink:
     """
 
     def __init__(self, path: StrPath | None, *, spell: Callable[[str], str] = str) -> None:
-        self._path = path and Path(path).absolute()
+        self._path = path and local_path(path)
         self._spell = spell
         self._stored = read_exec_times(path) if path and Path(path).exists() else ExecTimes()
         self._lock = threading.Lock()
