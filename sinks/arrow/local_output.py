@@ -136,7 +136,11 @@ class LocalOutput(LogOutput):
 
     def _seal(self, *, only_if_due: bool = True) -> None:
         limit_bytes = min(self._segment_bytes, self._cap.segment_bytes if self._cap else self._segment_bytes)
-        due = [segments for segments in self._segments.values() if segments.is_due(limit_bytes) or not only_if_due]
+        due = [
+            segments
+            for segments in self._segments.values()
+            if segments.is_due(limit_bytes) or not only_if_due
+        ]
         # Under a cap all are sealed together, so that counters expire with their events.
         for segments in self._segments.values() if due and self._cap else due:
             segments.seal()

@@ -27,7 +27,12 @@ def s3_port(request, tmp_path_factory):
     with ExitStack() as stack:
         ports = [stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in PORTS]
     command = ["weed", "server", "-s3", "-ip=127.0.0.1", "-ip.bind=127.0.0.1", f"-dir={folder}"]
-    command += ["-s3.config=users.json", "-s3.port.iceberg=0", "-master.peers=none", "-master.telemetry=false"]
+    command += [
+        "-s3.config=users.json",
+        "-s3.port.iceberg=0",
+        "-master.peers=none",
+        "-master.telemetry=false",
+    ]
     command += ["-master.volumeSizeLimitMB=64", "-volume.max=32", "-volume.minFreeSpace=0"]
     command += ["-filer.localSocket=filer.sock", "-s3.localSocket=s3.sock"]
     command += [f"-{name}={port}" for name, port in zip(PORTS, ports, strict=True)]
@@ -51,7 +56,9 @@ def uri(s3_port):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
         wait_for(s3_port)
-        filesystem, bucket = fs.FileSystem.from_uri(f"s3://{KEY}:{SECRET}@logs?{options}&allow_bucket_creation=true")
+        filesystem, bucket = fs.FileSystem.from_uri(
+            f"s3://{KEY}:{SECRET}@logs?{options}&allow_bucket_creation=true"
+        )
         filesystem.create_dir(bucket)
         for name in "first", "second":  # it is the second upload that a new server holds up
             with filesystem.open_output_stream(f"{bucket}/{name}") as stream:

@@ -1,14 +1,8 @@
 """Logs at URIs: file://, and a real S3-compatible server on loopback."""
 
-import json
 import os
-import shutil
-import socket
 import subprocess
 import sys
-import time
-from contextlib import ExitStack, suppress
-from pathlib import Path
 
 import pyarrow.dataset
 import pytest
@@ -88,4 +82,4 @@ def test_a_file_uri_is_a_local_log_and_other_outputs_refuse_it(tmp_path, monkeyp
             write((tmp_path / "out").as_uri())
     with pytest.raises(OptapError, match="URI"):
         ArrowSink(tmp_path / "s3://bucket/log")
-    assert os.listdir() == ["my log"]
+    assert [path.name for path in tmp_path.iterdir()] == ["my log"]
