@@ -4,6 +4,7 @@ import logging
 import os
 import sys
 import warnings
+from typing import NoReturn
 
 import typer
 
@@ -24,6 +25,7 @@ from optap.cli import (
     top,
     train,
 )
+from optap.cli.engine_chatter import without_chatter
 from optap.cli.options import common_options
 from optap.cli.run import HELP as RUN_HELP
 from optap.cli.run import run as start_program
@@ -44,20 +46,20 @@ def build_app() -> typer.Typer:
     unparsed = {"allow_extra_args": True, "ignore_unknown_options": True}
     app.command("run", short_help=RUN_HELP, context_settings=unparsed, add_help_option=False)(_run_program)
     for command in (
-        demo.demo,
-        profile.profile,
+        without_chatter(demo.demo),
+        without_chatter(profile.profile),
         ps.ps,
         record.record,
         top.top,
         summary.summary,
         diff.diff,
-        compare.compare,
+        without_chatter(compare.compare),
         report.report,
         export.export,
-        inspect.inspect,
-        calibrate.calibrate,
-        quantize.quantize,
-        train.train,
+        without_chatter(inspect.inspect),
+        without_chatter(calibrate.calibrate),
+        without_chatter(quantize.quantize),
+        without_chatter(train.train),
     ):
         # A short help that is given is wrapped; one that is derived is cut to the line.
         app.command(short_help=(command.__doc__ or "").partition("\n\n")[0])(command)
@@ -71,11 +73,15 @@ def run() -> None:
     try:
         build_app()(prog_name="optap")
     except OptapError as error:
-        _complain(str(error))
-        sys.exit(_USER_ERROR)
+        _refuse(str(error))
     except OSError as error:
-        _complain(f"{error.filename}: {error.strerror}" if error.filename else str(error))
-        sys.exit(_USER_ERROR)
+        _refuse(f"{error.filename}: {error.strerror}" if error.filename else str(error))
+    except MemoryError:
+        _refuse("there is not enough memory for this; free some, or give a smaller model, input or log")
+    except UnicodeEncodeError as error:
+        if error.reason != "surrogates not allowed":  # how Python holds the bytes of a name that is not UTF-8
+            raise
+        _refuse(f"the name {error.object} is not UTF-8; rename it")
 
 
 def _run_program(context: typer.Context) -> None:
@@ -86,6 +92,11 @@ class _Warnings(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         if record.levelno < logging.ERROR:  # a command raises its observers' errors itself
             _complain(f"warning: {record.getMessage()}")
+
+
+def _refuse(message: str) -> NoReturn:
+    _complain(message)
+    sys.exit(_USER_ERROR)
 
 
 def _complain(message: str) -> None:

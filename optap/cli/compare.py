@@ -11,7 +11,7 @@ import typer
 import runtime
 from instrument import UsageError
 from optap.cli.made_up_inputs import made_up_samples, refuse_shape_with_inputs
-from optap.cli.opening import engine_banner_hidden, open_session
+from optap.cli.opening import open_session
 from optap.cli.options import (
     CustomOpsOption,
     DelegateOption,
@@ -82,10 +82,7 @@ def compare(
     configs = [shared.updated(dict(map(_parse_setting, texts or ()))) for texts in (set_a, set_b)]
     with open_session(a, configs[0]) as first, open_session(b or a, configs[1]) as second:
         samples, note = (inputs, "") if inputs else made_up_samples(first, signature, shape or ())
-        with engine_banner_hidden():
-            result = runtime.compare(
-                first, second, samples, labels=labels, signature=signature, rounds=rounds
-            )
+        result = runtime.compare(first, second, samples, labels=labels, signature=signature, rounds=rounds)
     if note:
         result = replace(result, notes=(*result.notes, note))
     if as_json:

@@ -77,7 +77,8 @@ def _observe_unchanged_program(folder: Path, console: Console) -> None:
         [sys.executable, "-m", "optap", *arguments], stdout=subprocess.PIPE, stderr=subprocess.STDOUT
     )
     for line in result.stdout.decode(errors="replace").splitlines():
-        say(console, line)
+        if not line.startswith("INFO: "):  # LiteRT announces its delegate
+            say(console, line)
     if result.returncode:
         raise OptapError(f"{program} ended with status {result.returncode}; its output is above")
 

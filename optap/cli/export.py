@@ -29,4 +29,4 @@ def export(
     """Rewrite a log for Perfetto, duckdb or a spreadsheet."""
     select = sinks.Selection(model=model, host=host, since=since, until=until, runs=runs, where=where)
     count = sinks.export(logs, out, format=format, select=select, overwrite=force)
-    say(terminal(), f"Wrote {count:,} events to {out}")
+    say(terminal(beside=out), f"Wrote {count:,} events to {out}")

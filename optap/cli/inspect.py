@@ -8,7 +8,6 @@ from typing import Any
 
 from rich.console import Console
 
-from optap.cli.opening import prepare_quietly
 from optap.cli.options import (
     CustomOpsOption,
     DelegateOption,
@@ -43,7 +42,7 @@ def inspect(
         config = session.config
         session.config = replace(config, **_DUMPS_OFF, trace_path=None, minmax_path=None)
         try:
-            prepare_quietly(session)
+            session.prepare()
         except ModelError as error:
             failure = error
         for position, description in enumerate(session.describe()):

@@ -31,4 +31,4 @@ def report(
     """Write one HTML page about a log, which needs no network."""
     select = sinks.Selection(model=model, host=host, since=since, until=until, runs=runs, where=where)
     sinks.report(logs, out, ranges=ranges, baseline=baseline, select=select, overwrite=force)
-    say(terminal(), f"Wrote {out}")
+    say(terminal(beside=out), f"Wrote {out}")

@@ -7,6 +7,7 @@ import os
 import sys
 import textwrap
 from collections.abc import Collection, Iterable, Sequence
+from pathlib import Path
 from typing import Any
 
 from rich.cells import cell_len
@@ -22,11 +23,14 @@ _GAP = "  "
 _NARROWEST_TEXT = 12
 
 
-def terminal() -> Console:
-    """A pipe gets 140 columns, unless COLUMNS says otherwise. What the encoding lacks is escaped."""
+def terminal(beside: str | os.PathLike[str] | None = None) -> Console:
+    """A pipe gets 140 columns, unless COLUMNS says otherwise. What the encoding lacks is escaped.
+
+    `beside` is a file that the command writes. If that is the standard output, the console is stderr.
+    """
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
-    console = Console(markup=False, highlight=False, emoji=False)
+    console = Console(markup=False, highlight=False, emoji=False, stderr=bool(beside and _is_stdout(beside)))
     if not _has_edge(console):
         console.width = max(console.width, 140)
     return console
@@ -117,6 +121,13 @@ def _fitted(heading: str, column: Sequence[str], width: int, among: Collection[s
         cells, letters = [short[cell] for cell in column], letters - 1
     padded = ((cell, " " * (width - cell_len(cell))) for cell in cells)
     return [space + cell if heading.startswith(">") else cell + space for cell, space in padded]
+
+
+def _is_stdout(path: str | os.PathLike[str]) -> bool:
+    try:
+        return os.path.samestat(Path(path).stat(), os.fstat(sys.stdout.fileno()))
+    except (OSError, ValueError):
+        return False
 
 
 def _has_edge(console: Console) -> bool:

@@ -61,16 +61,19 @@ TYPE_KEY_PREFIX = "OP_BACKEND_"
 
 _KEYS_WITHOUT_EFFECT = ("ACL_LAYOUT", "NCNN_LAYOUT", "INTERNAL_OUTPUT_ALLOC")
 _ONERT_BACKENDS = {"cpu": ("litert", "numpy"), "ruy": ("litert",)}
-_ABSENT_BACKENDS = ("acl_cl", "acl_neon", "gpu_cl", "trix", "ggml", "bcq")
+_ABSENT_BACKENDS = ("acl_cl", "acl_neon", "gpu_cl", "trix", "ggml", "bcq", "builtin", "train")
 _FLAGS = dict.fromkeys(("1", "true", "on", "yes", "y"), True)
 _FLAGS |= dict.fromkeys(("0", "false", "off", "no", "n"), False)
 _MAX_THREADS = 1024
 
 
-def parse_keys(texts: Mapping[str, Any], *, prefix: str = "", is_strict: bool = False) -> dict[str, Any]:
+def parse_keys(
+    texts: Mapping[str, Any], *, prefix: str = "", is_strict: bool = False, is_lenient: bool = False
+) -> dict[str, Any]:
     """Turn onert's keys and their values into Config's fields. A key with an empty value is skipped.
 
-    A misspelt key raises UsageError. Any other unknown key gives a warning, or raises if `is_strict`.
+    A misspelt key raises UsageError, or only warns if `is_lenient`. Any other unknown key gives a warning,
+    or raises if `is_strict`.
     """
     values: dict[str, Any] = {}
     for raw_key, text in texts.items():
@@ -85,7 +88,10 @@ def parse_keys(texts: Mapping[str, Any], *, prefix: str = "", is_strict: bool = 
             pin = _type_pins(prefix + key, {key.removeprefix(TYPE_KEY_PREFIX): text})
             values.setdefault("op_backend_types", {}).update(pin)
         elif close := difflib.get_close_matches(key, [*KEYS, *_KEYS_WITHOUT_EFFECT], 1):
-            raise UsageError(f"there is no key {prefix}{key}; did you mean {prefix}{close[0]}?")
+            advice = f"did you mean {prefix}{close[0]}?"
+            if not is_lenient:
+                raise UsageError(f"there is no key {prefix}{key}; {advice}")
+            warnings.warn(f"there is no key {prefix}{key}, so it is ignored; {advice}", stacklevel=3)
         elif is_strict:
             raise UsageError(f"there is no key {prefix}{key}; choose from {', '.join(KEYS)}")
         else:

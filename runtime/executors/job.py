@@ -6,6 +6,7 @@ from functools import cached_property
 
 from instrument import OperatorInfo
 from runtime.backends.base import Backend, Kernel
+from runtime.engine_messages import engine_message
 from runtime.errors import InferenceError
 from runtime.executors.function_sequence import DynamicTensorContext, Function, FunctionSequence
 from runtime.graph.model import ABSENT, Array, Operator, Subgraph
@@ -112,7 +113,7 @@ class Job:
         self._output_shapes = [(values[i] if i in values else tensors[i]).shape for i in self.region.outputs]
 
     def failure(self, error: Exception) -> InferenceError:
-        return InferenceError(f"{self} failed: {error}")
+        return InferenceError(f"{self} failed: {engine_message(error)}")
 
     def __str__(self) -> str:
         first, last = self.region.operators[0], self.region.operators[-1]

@@ -9,6 +9,7 @@ from time import perf_counter_ns
 from typing import Any
 
 from instrument import SUBGRAPH_TAG, EventType, Step, Steps
+from runtime.engine_messages import engine_message
 from runtime.errors import InferenceError
 from runtime.executors.base import Executor
 from runtime.graph.model import Array
@@ -32,7 +33,7 @@ class LinearExecutor(Executor):
         try:
             probe.spans(self._steps, self._pick_times(list(map(call, self._calls))))
         except (RuntimeError, ValueError) as error:
-            raise InferenceError(f"the run failed: {error}") from error
+            raise InferenceError(f"the run failed: {engine_message(error)}") from error
         return [self._values[tensor] for tensor in self.subgraph.outputs]
 
     def _run_jobs(self) -> None:

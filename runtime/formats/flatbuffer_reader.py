@@ -112,7 +112,11 @@ class _Reader:
         )
 
     def _tensor(self, tensor: Any) -> Tensor:
-        name, signature = _text(tensor.name), self._ints(tensor.shapeSignature)
+        name, shape, signature = (
+            _text(tensor.name),
+            self._ints(tensor.shape),
+            self._ints(tensor.shapeSignature),
+        )
         if getattr(tensor, "externalBuffer", 0):
             raise ModelError(
                 f"tensor {name!r} keeps its data in another file; embed the weights in the model"
@@ -123,12 +127,14 @@ class _Reader:
         return Tensor(
             name=name,
             element_type=self._dialect.names("TensorType").get(tensor.type, f"type {tensor.type}").lower(),
-            shape=self._ints(tensor.shape),
+            shape=shape,
             shape_signature=signature if -1 in signature else None,
             buffer=buffer,
             is_variable=tensor.isVariable,
             quantization=_quantization(tensor.quantization),
             sparsity=tensor.sparsity,
+            # Older writers never set the flag, so it matters only where there is neither a shape nor a value.
+            has_rank=bool(tensor.hasRank or shape or buffer is not None),
         )
 
     def _operator(self, index: int, operator: Any) -> Operator:

@@ -28,6 +28,7 @@ ModelSource = str | os.PathLike[str] | bytes | bytearray | memoryview
 
 FORMATS = ".tflite, .circle, .onnx, .ort or nnpackage"
 
+_MAX_ONNX_BYTES = 2**31
 _ZIP_MAGIC = b"PK\3\4"
 _LFS_POINTER_START = b"version https://git-lfs.github.com/spec/"
 
@@ -112,7 +113,11 @@ def read_onnx_model(file: ModelFile) -> OnnxModel | None:
     """Read an .onnx or .ort file. Return None for any other kind."""
     if is_ort(file.content):
         return read_ort(bytes(file.content), file.name, file.path)
-    return read_onnx(bytes(file.content), file.name, file.path) if is_onnx(file.content) else None
+    if not is_onnx(file.content):
+        return None
+    if len(file.content) >= _MAX_ONNX_BYTES:
+        raise ModelError("it is over the limit of 2 GiB for an ONNX file; save its weights as external data")
+    return read_onnx(bytes(file.content), file.name, file.path)
 
 
 def unknown_format(file: ModelFile) -> ModelError:
@@ -137,7 +142,13 @@ def _read(source: Path | bytes, file_name: str, use_mmap: bool) -> ModelFile:
         return ModelFile(name, source)
     path = source.absolute()
     if not (use_mmap and source.stat().st_size):
-        return ModelFile(name, source.read_bytes(), path)
+        try:
+            return ModelFile(name, source.read_bytes(), path)
+        except MemoryError:
+            raise ModelError(
+                f"its {source.stat().st_size:,} bytes do not fit in memory; if it is a .tflite model, "
+                "map it with Config(use_mmap=True) or OPTAP_USE_MMAPED_DATA=1"
+            ) from None
     with source.open("rb") as file:
         content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
         return ModelFile(name, content, path, MappedFile(path, os.fstat(file.fileno())))

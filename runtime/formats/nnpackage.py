@@ -149,7 +149,7 @@ def _settings(text: str) -> dict[str, Any]:
             keys[key] = value
         elif key.strip():
             raise ModelError(f"line {number} of its config file is not KEY=value")
-    settings = parse_keys(keys)
+    settings = parse_keys(keys, is_lenient=True)  # onert opens such a package, and its user may not own it
     # These load native code or write files anywhere, which only the user may ask for.
     has_provider_options = not all(isinstance(provider, str) for provider in settings.get("providers", ()))
     if has_provider_options or settings.keys() & {"onnx_options", "custom_op_libraries", "delegates"}:

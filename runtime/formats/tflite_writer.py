@@ -61,7 +61,10 @@ class _Writer:
         file.buffers = [schema.BufferT(), *self._buffers]
         size_bytes = sum(buffer.size_bytes for buffer in self._buffers) + 4096
         if size_bytes >= flatbuffers.Builder.MAX_BUFFER_SIZE:
-            raise ModelError(f"{model.name} would be over the 2 GB that one flatbuffer holds")
+            raise ModelError(
+                f"its {size_bytes / 2**30:.1f} GiB of weights are over the limit of 2 GiB for rewriting a "
+                ".tflite model, which reading tensors and quantizing need; it can still be served and timed"
+            )
         builder = flatbuffers.Builder(size_bytes)
         builder.Finish(file.Pack(builder), file_identifier=self._dialect.identifier)
         return bytes(builder.Output())
@@ -96,7 +99,7 @@ class _Writer:
             isVariable=tensor.is_variable,
             quantization=tensor.quantization and self._quantization(tensor.quantization),
             sparsity=tensor.sparsity,
-            hasRank=True,
+            hasRank=tensor.has_rank,
         )
 
     def _quantization(self, quantization: Quantization) -> Any:

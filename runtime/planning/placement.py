@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
+import difflib
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 from instrument import UsageError
 from runtime.backends.base import Backend
-from runtime.config.keys import TYPE_KEY_PREFIX, suggestion
+from runtime.config.keys import TYPE_KEY_PREFIX
 from runtime.config.settings import Config
 from runtime.errors import ModelError
 from runtime.executors.host_kernels import HOST_OPERATORS
 from runtime.formats.dialect import circle_dialect, tflite_dialect
 from runtime.graph.model import Model
-from runtime.graph.operator_names import normalised_type, onert_name
+from runtime.graph.operator_names import ONERT_OPERATIONS, normalised_type, pin_keys
 from runtime.graph.region import Region
 
 OperatorKey = tuple[int, int]
@@ -37,7 +38,8 @@ def find_candidates(
         region = Region.around(model, subgraph, [operator])
         pin = config.op_backend_map.get(operator.index) if subgraph.index == 0 else None
         if config.op_backend_types:
-            pin = pin or config.op_backend_types.get(normalised_type(operator.type))
+            keys = pin_keys(operator.type, is_custom=operator.is_custom)
+            pin = pin or next(filter(None, map(config.op_backend_types.get, keys)), None)
         found = [
             pinned[name] for name in (pin, config.op_backend_all) if name and pinned[name].supports(region)
         ]
@@ -75,15 +77,13 @@ def check_pins(config: Config, model: Model) -> None:
     if unknown := [i for i in config.op_backend_map if i >= len(model.subgraphs[0].operators)]:
         warnings.warn(f"OP_BACKEND_MAP names operator {unknown[0]}, which the model lacks", stacklevel=2)
     if config.op_backend_types:
-        known = _spellings(operator.type for _, operator in model.operators())
-        if not config.op_backend_types.keys() <= known.keys():
+        types = dict.fromkeys(operator.type for _, operator in model.operators())
+        known = set(map(normalised_type, (*types, *ONERT_OPERATIONS)))
+        if not config.op_backend_types.keys() <= known:
             for dialect in (tflite_dialect(), circle_dialect()):
-                known |= _spellings(dialect.names("BuiltinOperator").values())
-        for type in config.op_backend_types.keys() - known.keys():
-            keys = {key.upper(): key for key in (*known.values(), "ALLOPS", "MAP")}
-            advice = suggestion(type, keys).replace("mean ", f"mean {TYPE_KEY_PREFIX}")
+                known.update(map(normalised_type, dialect.names("BuiltinOperator").values()))
+        for type in config.op_backend_types.keys() - known:
+            advice = f"{model.name} has {', '.join(types)}"
+            if close := difflib.get_close_matches(type, [*known, "ALLOPS", "MAP"], 1):
+                advice = f"did you mean {TYPE_KEY_PREFIX}{close[0]}?"
             raise UsageError(f"{TYPE_KEY_PREFIX}{type} names no operator type; {advice}")
-
-
-def _spellings(types: Iterable[str]) -> dict[str, str]:
-    return {normalised_type(type): onert_name(type) for type in set(types)}

@@ -10,6 +10,7 @@ from typing import Any
 
 from instrument import SUBGRAPH_TAG, EventType, Probe, Step, Steps
 from runtime.backends.base import WholeModel
+from runtime.engine_messages import engine_message
 from runtime.errors import InferenceError
 from runtime.executors.base import timing_subgraph
 from runtime.graph.model import Array
@@ -83,7 +84,7 @@ class WholeModelPlan(Plan):
             finally:
                 probe.spans(_invoke_of(subgraph), (start_ns, perf_counter_ns()), failed=failed)
         except Exception as error:
-            raise InferenceError(f"the run failed: {error}") from error
+            raise InferenceError(f"the run failed: {engine_message(error)}") from error
 
     def read_state(self) -> State:
         return self.whole.read_state()

@@ -9,7 +9,7 @@ from runtime.backends.base import Backend
 from runtime.config.settings import Config
 from runtime.executors.job import describe_operator
 from runtime.graph.model import Model, Operator, Subgraph
-from runtime.graph.operator_names import onert_name
+from runtime.graph.operator_names import onert_name, plain_name
 from runtime.planning.placement import Candidates, OperatorKey, Placement
 from runtime.planning.trials import WHOLE_SUBGRAPH
 from sinks.exec_time import UNSUPPORTED_US, ExecTimes, ExecTimeSink, read_exec_times
@@ -82,12 +82,15 @@ class Scheduler:
         times_us, size_bytes = [], 0
         infos = [describe_operator(subgraph, operator, "", {}) for operator in operators]
         for operator, info in zip(operators, infos, strict=True):
-            key, name = (subgraph.index, operator.index), onert_name(operator.type)
+            key = subgraph.index, operator.index
             size_bytes += info.size_bytes
-            found = {
-                b: self._times.lookup(b.name, name, info.is_quantized, info.size_bytes)
-                for b in self._candidates[key]
-            }
+            for name in (onert_name(operator.type), plain_name(operator.type)):
+                found = {
+                    b: self._times.lookup(b.name, name, info.is_quantized, info.size_bytes)
+                    for b in self._candidates[key]
+                }
+                if any(us is not None for us in found.values()):
+                    break
             usable = [backend for backend, us in found.items() if us != UNSUPPORTED_US] or list(found)
             measured = {b: float(us) for b in usable if (us := found[b]) is not None and us != UNSUPPORTED_US}
             if measured:

@@ -21,6 +21,7 @@ from instrument import (
     raise_if_interruption,
 )
 from runtime.backends.base import Meter
+from runtime.engine_messages import engine_message
 from runtime.engines.base import Engine
 from runtime.errors import InferenceError, ModelError, PlanError
 from runtime.planning.plans import TAPPED, Plan
@@ -269,5 +270,6 @@ def _build(engine: Engine, name: str) -> Plan:
     except Exception as error:
         raise_if_interruption(error)
         kind = ModelError if name in engine.serving_plans else PlanError
-        cause = error if isinstance(error, OptapError | RuntimeError | ValueError) else repr(error)
+        is_explained = isinstance(error, OptapError | RuntimeError | ValueError)
+        cause = engine_message(error) if is_explained else repr(error)
         raise kind(f"cannot build the {name} plan of {engine.describe().name}: {cause}") from error

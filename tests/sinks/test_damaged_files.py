@@ -1,6 +1,7 @@
 """Damaged circle, ONNX and zip files, and an interrupted command."""
 
 import contextlib
+import hashlib
 import random
 import shutil
 import signal
@@ -17,21 +18,26 @@ from tests import models
 from tests.conftest import ROOT
 
 
-def opened_of(content, count):
-    """How many mutants opened; the others must give an OptapError."""
+def sessions_of(content, count):
+    """Yield each mutant that opens, with its session. Some must open, and the others give an OptapError."""
     choose, opened = random.Random(0), 0
     for _ in range(count):
         mutant = bytearray(content)
         for _ in range(choose.randint(1, 4)):
             mutant[choose.randrange(len(mutant))] = choose.randrange(256)
-        with contextlib.suppress(OptapError):
-            Session(mutant)
-            opened += 1
-    return opened
+        try:
+            session = Session(mutant)
+        except OptapError:
+            continue
+        opened += 1
+        with session:
+            yield bytes(mutant), session
+    assert 0 < opened < count
 
 
 def test_a_mutated_circle_file(corpus):
-    assert 0 < opened_of((corpus / "models/while_000.circle").read_bytes(), 400) < 400
+    for mutant, session in sessions_of((corpus / "models/while_000.circle").read_bytes(), 400):
+        assert session.describe()[0].hash == hashlib.sha256(mutant).hexdigest()
 
 
 def test_a_mutated_zip(tmp_path):
@@ -39,14 +45,22 @@ def test_a_mutated_zip(tmp_path):
         tmp_path / "net", models.chain("ABS"), models.chain("NEG"), config="EXECUTOR=Linear"
     )
     shutil.make_archive(tmp_path / "net", "zip", folder)
-    assert 0 < opened_of((tmp_path / "net.zip").read_bytes(), 600) < 600
+    x = models.noise(1, 4)
+    for _, session in sessions_of((tmp_path / "net.zip").read_bytes(), 600):
+        models.assert_identical(session.run(x), [-abs(x)])  # the archive has checksums
 
 
 def test_a_mutated_onnx_file():
     parser = pytest.importorskip("onnx.parser")
     text = """<ir_version: 8, opset_import: ["": 17]> net (float[N, 2] x) => (float[N, 2] y)
         <float[2] w = {1, 2}> { a = Mul(x, w) y = Softmax <axis = 1> (a) }"""
-    assert 0 < opened_of(parser.parse_model(text).SerializeToString(), 1000) < 1000
+    onnxruntime, x, answered = pytest.importorskip("onnxruntime"), models.noise(3, 2), 0
+    for mutant, session in sessions_of(parser.parse_model(text).SerializeToString(), 1000):
+        with contextlib.suppress(OptapError):
+            outputs, stock = session.run(x), onnxruntime.InferenceSession(mutant)
+            models.assert_identical(outputs, stock.run(None, {stock.get_inputs()[0].name: x}))
+            answered += 1
+    assert answered >= 10
 
 
 def test_ctrl_c_in_a_command_leaves_a_whole_log(tmp_path):

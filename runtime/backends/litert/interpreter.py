@@ -49,6 +49,7 @@ class Interpreter:
             else resolvers.BUILTIN_WITHOUT_DEFAULT_DELEGATES,
         )
         self.wrapper: Any = self._owner._interpreter
+        self._reported = ""
         self.clock: Clock | None = None
         # LiteRT offers delegates no subgraph that is marked for validation, so those would shift our count.
         if (
@@ -74,6 +75,12 @@ class Interpreter:
                 if node.partition is not None:
                     self.partition_owners.setdefault((node.subgraph, node.operators), name)
             nodes.clear()  # the clock must list them anew after the next delegate
+
+    def forget_earlier_reports(self, error: RuntimeError) -> None:
+        """Leave only the new part in an error. LiteRT starts each with all that it has ever reported."""
+        text = str(error)
+        if text.startswith(self._reported):
+            error.args, self._reported = (text.removeprefix(self._reported) or text,), text
 
     def delegate_boundaries(self) -> list[tuple[set[int], list[int]]]:
         """The input and output tensors of each delegated part of the first subgraph, once it is allocated."""
@@ -132,9 +139,13 @@ class SubgraphRunner:
         """Size the tensors for these input shapes, or the declared ones. Variables keep their values."""
         self._state_to_restore = self.read_state()
         self.shapes, self._fixed_outputs, self._lone_ends = None, None, ()
-        for tensor, shape in zip(self._inputs, shapes or (), strict=False):
-            self._wrapper.ResizeInputTensor(tensor, np.array(shape, np.int32), False, self._index)
-        self._wrapper.AllocateTensors(self._index)
+        try:
+            for tensor, shape in zip(self._inputs, shapes or (), strict=False):
+                self._wrapper.ResizeInputTensor(tensor, np.array(shape, np.int32), False, self._index)
+            self._wrapper.AllocateTensors(self._index)
+        except RuntimeError as error:
+            self.interpreter.forget_earlier_reports(error)
+            raise
         if self.interpreter.clock:
             self.interpreter.clock.wrap_nodes()
         self.shapes = self._declared_shapes if shapes is None else shapes
@@ -155,7 +166,11 @@ class SubgraphRunner:
             except ValueError:
                 pass
             else:
-                self._invoke(index)
+                try:
+                    self._invoke(index)
+                except RuntimeError as error:
+                    self.interpreter.forget_earlier_reports(error)
+                    raise
                 try:
                     output = self._get(result, index)
                 except ValueError:
@@ -174,7 +189,11 @@ class SubgraphRunner:
                 raise
             self.allocate(shapes)
             return self.run(inputs, borrows)
-        self._invoke(index)
+        try:
+            self._invoke(index)
+        except RuntimeError as error:
+            self.interpreter.forget_earlier_reports(error)
+            raise
         if borrows and self._fixed_outputs is not None:
             return self._fixed_outputs
         outputs = []

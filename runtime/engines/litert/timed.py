@@ -11,6 +11,7 @@ from typing import Any
 from instrument import SUBGRAPH_TAG, EventType, Probe, Steps
 from runtime.backends.litert.clock import COUNT, IS_ON, SIGNATURE, Clock, Node
 from runtime.backends.litert.whole_model import LiteRtModel
+from runtime.engine_messages import engine_message
 from runtime.engines.litert.layout import Layout, Mapper
 from runtime.engines.litert.shapes import RunShapes
 from runtime.errors import InferenceError
@@ -107,5 +108,5 @@ class TimedPlan(WholeModelPlan):
                     if invoke:
                         probe.end(invoke, failed=is_failed)
         except (RuntimeError, ValueError, MemoryError) as error:
-            raise InferenceError(f"the run failed: {error}") from error
+            raise InferenceError(f"the run failed: {engine_message(error)}") from error
         return super().run(request, probe)

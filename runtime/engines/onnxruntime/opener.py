@@ -10,6 +10,7 @@ from instrument import UsageError
 from runtime.config.engine_options import as_text
 from runtime.config.keys import AUTO_THREADS, ONNXRUNTIME
 from runtime.config.settings import DEFAULT, Config
+from runtime.engine_messages import engine_message
 from runtime.engines.onnxruntime.session_options import OptionsMaker
 from runtime.errors import ModelError, PlanError
 from runtime.formats.onnx_weights import without_links
@@ -110,7 +111,7 @@ class Opener:
             session = self._library.InferenceSession(source, options, providers=providers, enable_fallback=0)
         except Exception as error:  # onnxruntime's errors derive straight from Exception
             advice = "; name its library in Config(custom_op_libraries=...), or with --custom-ops"
-            message = " ".join(str(error).split())
+            message = engine_message(error)
             raise ModelError(message + advice * (_UNKNOWN_OPERATOR in message)) from error
         session.disable_fallback()
         session._model_bytes = None  # a copy of the weights, which only the fallback needs

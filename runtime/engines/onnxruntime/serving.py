@@ -7,6 +7,7 @@ from time import perf_counter_ns
 from typing import NamedTuple
 
 from instrument import EventType, Probe, Steps
+from runtime.engine_messages import engine_message
 from runtime.engines.onnxruntime.fused import SessionModel
 from runtime.engines.onnxruntime.profiler import RunProfiler
 from runtime.engines.onnxruntime.reader import ProfileReader
@@ -53,7 +54,7 @@ class ServingPlan(WholeModelPlan):
             if failure:
                 steps, times_ns = timing.reader.read(content, start_ns, is_whole=False)
                 probe.spans(steps, times_ns, failed=failed_steps(steps, failure))
-                raise InferenceError(f"the run failed: {failure}") from failure
+                raise InferenceError(f"the run failed: {engine_message(failure)}") from failure
             if content:
                 read = partial(timing.reader.read, content, start_ns)
                 probe.spans_later(read, _OPERATOR, len(content) // TYPICAL_EVENT_BYTES)

@@ -10,6 +10,7 @@ from typing import Any
 from instrument import UsageError
 from runtime.config.keys import AUTO_THREADS, parse_flag, suggestion
 from runtime.config.settings import DEFAULT, Config
+from runtime.engine_messages import engine_message
 from runtime.errors import ModelError
 
 _LOG_ONLY_FATAL = 4
@@ -64,7 +65,7 @@ class OptionsMaker:
                     str(Path(path).absolute()) if Path(path).exists() else path
                 )
             except Exception as error:  # onnxruntime's errors derive straight from Exception
-                reason = " ".join(str(error).split())
+                reason = engine_message(error)
                 raise ModelError(f"cannot load the custom-operator library {path}: {reason}") from error
         return options
 
@@ -94,7 +95,7 @@ class OptionsMaker:
                 options, model.SerializeToString(), False, False
             )
         except Exception as error:
-            raise ModelError(f"onnxruntime refuses onnx_options: {' '.join(str(error).split())}") from error
+            raise ModelError(f"onnxruntime refuses onnx_options: {engine_message(error)}") from error
         copy = session.session_options
         if options.enable_profiling and (profile := session.end_profiling()):
             Path(profile).unlink(missing_ok=True)

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from instrument import EventType, OperatorInfo, Probe, Step, Steps
+from runtime.engine_messages import engine_message
 from runtime.engines.onnxruntime.fused import as_array, feeds_of
 from runtime.engines.onnxruntime.kernels import KernelSequence, OptimisedKernel
 from runtime.engines.onnxruntime.opener import NAME
@@ -116,4 +117,4 @@ def _element_type(item: Tensor | Array) -> str:
 
 
 def _failure(step: Step, error: Exception) -> InferenceError:
-    return InferenceError(f"operator {step.index} ({step.tag}) on {NAME} failed: {error}")
+    return InferenceError(f"operator {step.index} ({step.tag}) on {NAME} failed: {engine_message(error)}")

@@ -1,5 +1,6 @@
 """Damaged files give a result or a clear error, and untidy ones give the clean result."""
 
+import io
 import json
 import random
 import struct
@@ -26,7 +27,7 @@ from tests import models
 from tests.recorder import refusing_events, serve
 
 NEGATE = models.chain("NEG")
-CONFIG = "NUM_THREADS=2\nBACKENDS=litert;numpy\nEXECUTOR=Dataflow\nOP_BACKEND_MAP=0=numpy\n"
+CONFIG = "NUM_THREADS=2\nBACKENDS=litert;numpy\nEXECUTOR=Dataflow\nOP_BACKEND_Neg=numpy\n"
 TIMES = {"cpu": {"Add": {"0": [[16, 3], [64, 9]], "1": [[16, 2]]}}}
 X = np.arange(6, dtype=np.float32).reshape(1, 2, 3)
 
@@ -49,18 +50,36 @@ def mutations(content, count=300):
 
 
 def read_mutations(path, read):
+    """Return each mutant that is read, with its result. Some must be read, and some refused."""
+    whole, results = path.read_bytes(), {}
+    mutants = set(mutations(whole)) - {whole}
     read()
-    for content in mutations(path.read_bytes()):
+    for content in sorted(mutants):
         path.write_bytes(content)
         with suppress(OptapError), warnings.catch_warnings(action="ignore"):
-            read()
+            results[content] = read()
+    assert 0 < len(results) < len(mutants)
+    return results
 
 
 @pytest.mark.parametrize("make", [models.branching, models.conditional, models.two_signatures])
-def test_a_mutated_model_opens_or_is_refused(make):
+def test_a_mutated_model_answers_as_on_stock_litert_or_is_refused(make):
+    specs, answered, refused = Session(make()).inputs, 0, 0
+    inputs = [np.ones(spec.shape, spec.dtype) for spec in specs]
     for content in mutations(make(), 400):
-        with suppress(OptapError):
-            Session(content).close()
+        try:
+            with Session(content) as session:
+                if [spec.shape for spec in session.inputs] != [spec.shape for spec in specs]:
+                    continue  # it may ask for gigabytes
+                outputs = session.run(*inputs)
+        except OptapError:
+            refused += 1
+            continue
+        with suppress(UnicodeDecodeError):  # stock LiteRT cannot list a tensor whose name is not UTF-8
+            models.assert_identical(outputs, models.StockLiteRt(content).run(*inputs))
+            answered += 1
+    assert answered >= 20
+    assert refused >= 200
 
 
 def aliased_model(subgraphs=1, tensors=1, name="x", rank=1):
@@ -108,9 +127,15 @@ def test_a_vector_longer_than_the_file_is_refused():
 
 
 @pytest.mark.parametrize("name", ["MANIFEST", "config.cfg"])
-def test_a_mutated_package_opens_or_is_refused(tmp_path, name):
-    models.package(tmp_path, NEGATE, NEGATE, config=CONFIG)
-    read_mutations(tmp_path / "metadata" / name, lambda: Session(tmp_path).close())
+def test_a_mutated_package_gives_the_clean_answer_or_is_refused(tmp_path, name):
+    def run():
+        with Session(tmp_path) as session:
+            return session.run(x)
+
+    x = models.noise(1, 4)
+    models.package(tmp_path, NEGATE, models.chain("ABS"), config=CONFIG)
+    for outputs in read_mutations(tmp_path / "metadata" / name, run).values():
+        models.assert_identical(outputs, [np.abs(x)])
 
 
 @pytest.mark.parametrize(
@@ -130,13 +155,22 @@ def test_mutated_ranges_are_read_or_refused(tmp_path, name):
         session.attach(MinMaxRecorder(sink))
         for last in (4, np.nan, np.inf):
             session.run(np.array([[1, 2, 3, last]], np.float32))
-    read_mutations(tmp_path / name, lambda: read_ranges(tmp_path / "minmax.bin").ranges())
+
+    def read():
+        return read_ranges(tmp_path / "minmax.bin").ranges()
+
+    clean, results = read(), read_mutations(tmp_path / name, read).values()
+    assert clean in results
+    assert all(low <= high for ranges in results for low, high in ranges.values())
 
 
 def test_mutated_times_are_read_or_refused(tmp_path):
     path = tmp_path / "exec_time.json"
     path.write_text(json.dumps(TIMES))
-    read_mutations(path, lambda: read_exec_times(path).lookup("cpu", "Add", False, 32))
+    results = read_mutations(path, lambda: read_exec_times(path).records("cpu", "Add", False))
+    for content, records in results.items():
+        written = json.loads(content.lower().strip() or "{}").get("cpu", {}).get("add", {}).get("0", [])
+        assert records == dict(written)
 
 
 @pytest.mark.parametrize("table", ["events", "counters", *sorted(DESCRIPTIONS.keys() - {"failures"})])
@@ -156,12 +190,15 @@ def test_a_mutated_log_gives_no_wrong_row_and_no_silent_loss(tmp_path, table):
         session.bus.counters.capture()
     clean, (path,) = rows(), (tmp_path / table).glob("*.arrow")
     assert clean
+    read_count = 0
     for content in mutations(path.read_bytes()):
         path.write_bytes(content)
         with suppress(OptapError), warnings.catch_warnings(record=True, action="always") as caught:
             found = rows()
             assert found == clean[: len(found)]
             assert found == clean or any(w.category is DamagedLogWarning for w in caught)
+            read_count += 1
+    assert read_count >= 250  # damage to one segment costs that segment, not the log
 
 
 @pytest.fixture
@@ -183,6 +220,7 @@ def unsealed(tmp_path):
 def test_a_mutated_unsealed_segment_loses_only_its_end_in_silence(tmp_path, unsealed):
     path, sizes = unsealed
     whole, clean = path.read_bytes(), read_events(tmp_path).to_pylist()
+    read_count = 0
     for content in mutations(whole):
         path.write_bytes(content)
         with suppress(OptapError), warnings.catch_warnings(record=True, action="always") as caught:
@@ -192,6 +230,8 @@ def test_a_mutated_unsealed_segment_loses_only_its_end_in_silence(tmp_path, unse
                 assert (len(found), caught) == (3 * sum(size <= len(content) for size in sizes), [])
             else:
                 assert len(found) >= 6 or any(w.category is DamagedLogWarning for w in caught)
+            read_count += 1
+    assert read_count >= 250
 
 
 def test_a_column_marked_as_never_null_is_read(tmp_path, unsealed):
@@ -208,9 +248,14 @@ def test_a_column_marked_as_never_null_is_read(tmp_path, unsealed):
     ("name", "save"), [("x.npy", np.save), ("x.npz", np.savez), ("x.npz", np.savez_compressed)]
 )
 def test_mutated_samples_are_read_or_refused(tmp_path, name, save, read):
-    save(tmp_path / name, models.noise(3, 1, 4))
+    clean = models.noise(3, 1, 4)
+    save(tmp_path / name, clean)
     with Session(NEGATE) as session:
-        read_mutations(tmp_path / name, lambda: list(read(tmp_path / name, session.inputs)))
+        results = read_mutations(tmp_path / name, lambda: list(read(tmp_path / name, session.inputs)))
+    for content, samples in results.items():
+        with warnings.catch_warnings(action="ignore"):  # only an .npz has a checksum
+            written = clean if name == "x.npz" else np.load(io.BytesIO(content))
+        np.testing.assert_array_equal(np.ravel(samples), written.astype(np.float32).ravel())
 
 
 def test_a_damaged_zip_directory_is_refused_by_name(tmp_path):
