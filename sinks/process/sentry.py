@@ -8,6 +8,7 @@ import faulthandler
 import os
 import signal
 import sys
+from _queue import Empty, SimpleQueue
 from collections.abc import Callable
 from contextlib import suppress
 
@@ -19,6 +20,7 @@ native_handler = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int)(("PyOS_getsig"
 set_native_handler = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int, ctypes.c_void_p)(
     ("PyOS_setsig", ctypes.pythonapi)
 )
+_LEAVING_S = 1.0
 _PID_BYTES = 4
 _CREDENTIALS_BYTES = 64
 
@@ -32,6 +34,7 @@ class Sentry:
 
     def __init__(self, act: Callable[[], None], *, chain: bool) -> None:
         self._pid, self._act = os.getpid(), act
+        self._departure: SimpleQueue[None] = SimpleQueue()
         option = _socket.SO_PASSCRED
         self._reader, self._writer = _socket.socketpair()
         self._reader.setsockopt(_socket.SOL_SOCKET, option, 1)
@@ -53,6 +56,8 @@ class Sentry:
             set_native_handler(signal.SIGTERM, handler)
         if self._pid == os.getpid() and self._is_intact():
             self._writer.shutdown(_socket.SHUT_WR)
+            with suppress(Empty):  # so that no descriptor outlasts the last sink
+                self._departure.get(timeout=_LEAVING_S)
         else:
             self._close()
 
@@ -76,6 +81,7 @@ class Sentry:
                 self._act()
             self._reader.recv(1)  # it came from a child that native code forked
         self._close()
+        self._departure.put(None)
 
     def _sender(self, flags: int = 0) -> int | None:
         """Return the process whose text is next in the socket, and leave the text there."""
