@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import math
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import numpy as np
 import typer
@@ -12,9 +11,15 @@ import typer
 from optap.cli.opening import open_session
 from optap.cli.options import ForceOption, OutFileOption, config_for, progress_bar
 from optap.cli.tables import say, terminal
-from runtime import InferenceError, InputError
+from runtime import InputError, Session
 from runtime.inputs import read_batch, read_targets
 from sinks.files import refuse_existing
+
+if TYPE_CHECKING:
+    from runtime.training import Epoch
+
+Data = tuple[list[Any], list[Any]]
+"""An array for each of the model's inputs, and one for each output."""
 
 
 def train(
@@ -25,7 +30,10 @@ def train(
     inputs: Annotated[Path, typer.Option(help="A .npy, an .npz or a folder of them.", show_default=False)],
     targets: Annotated[Path, typer.Option(help="The same, of outputs or class numbers.", show_default=False)],
     out: OutFileOption,
-    loss: Annotated[str, typer.Option(help="mse or cross-entropy")] = "mse",
+    loss: Annotated[
+        str | None,
+        typer.Option(help="mse or cross-entropy. By default, the latter for class numbers."),
+    ] = None,
     optimizer: Annotated[str, typer.Option(help="sgd or adam")] = "sgd",
     rate: float = 0.001,
     epochs: Annotated[int, typer.Option(min=1)] = 1,
@@ -34,29 +42,88 @@ def train(
         int | None, typer.Option(min=0, help="Train only this many operators at the end.")
     ] = None,
     force: ForceOption = False,
+    validation: Annotated[
+        str | None,
+        typer.Option(
+            metavar="PATH|SHARE",
+            help="Samples to report loss and accuracy on after each epoch: a file or folder like --inputs,"
+            " or a share of --inputs to hold out, such as 0.1.",
+        ),
+    ] = None,
+    validation_targets: Annotated[
+        Path | None, typer.Option(help="Their targets, unless --validation holds those too.")
+    ] = None,
+    float16: Annotated[
+        bool, typer.Option("--float16", help="Keep a float16 model's size, by rounding the trained weights.")
+    ] = False,
 ) -> None:
     """Fine-tune a float model, and write it as a .tflite file."""
     from runtime.training import Trainer
 
     refuse_existing(out, force)
-    console, generator = terminal(), np.random.default_rng(0)
+    console = terminal()
     with open_session(model, config_for(None)) as session:
         trainer = Trainer(session, loss=loss, optimizer=optimizer, rate=rate, last=last)
-        xs, ys = read_batch(inputs, session.inputs), read_targets(targets, session.outputs)
-        count = len(xs[0])
-        for path, arrays in ((inputs, xs), (targets, ys)):
-            if other_counts := {len(array) for array in arrays} - {count}:
-                raise InputError(f"{inputs} has {count:,} samples, but {path} has {min(other_counts):,}")
-        for epoch in range(1, epochs + 1):
-            order, total = generator.permutation(count), 0.0
-            with progress_bar(f"Epoch {epoch} of {epochs}", count) as advance:
-                for rows in np.split(order, range(batch, count, batch)):
-                    total += len(rows) * trainer.step([x[rows] for x in xs], [y[rows] for y in ys])
-                    advance(len(rows))
-            if not math.isfinite(total):
-                raise InferenceError(
-                    f"the loss became {total} in epoch {epoch}; lower --rate, or check the data"
+        data, held_out = _split(session, _read(session, inputs, targets), validation, validation_targets)
+        for number in range(1, epochs + 1):
+            with progress_bar(f"Epoch {number} of {epochs}", len(data[0][0])) as advance:
+                (epoch,) = trainer.fit(*data, batch=batch, validation=held_out, progress=advance)
+            if number == 1 and loss is None:
+                say(
+                    console, f"The loss is {' and '.join(dict.fromkeys(trainer.losses))}, to suit the targets"
                 )
-            say(console, f"Epoch {epoch}: loss {total / count:.4g}")
-        trainer.export(out, overwrite=force)
+            say(console, _describe(epoch))
+        trainer.export(out, overwrite=force, float16=float16)
     say(console, f"Wrote {out}")
+
+
+def _read(session: Session, inputs: Path, targets: Path) -> Data:
+    xs, ys = read_batch(inputs, session.inputs), read_targets(targets, session.outputs)
+    count = len(xs[0])
+    for path, arrays in ((inputs, xs), (targets, ys)):
+        if other_counts := {len(array) for array in arrays} - {count}:
+            raise InputError(f"{inputs} has {count:,} samples, but {path} has {min(other_counts):,}")
+    return xs, ys
+
+
+def _split(
+    session: Session, data: Data, validation: str | None, targets: Path | None
+) -> tuple[Data, Data | None]:
+    """Return the samples to train on, and those to validate on."""
+    share = None if validation is None or Path(validation).exists() else _as_number(validation)
+    if validation is not None and share is None:
+        path = Path(validation)
+        if targets is None and path.suffix.lower() == ".npy":
+            raise InputError(f"{path} holds only inputs; give their targets with --validation-targets")
+        return data, _read(session, path, targets or path)
+    if targets is not None:
+        raise InputError("--validation-targets needs --validation with the path of their inputs")
+    if share is None:
+        return data, None
+    count = len(data[0][0])
+    if not (0 < share < 1 and 0 < round(share * count) < count):
+        raise InputError(
+            f"--validation {validation} does not split {count:,} samples; give a share such as 0.1"
+        )
+    held, kept = np.split(np.random.default_rng(0).permutation(count), [round(share * count)])
+    return _rows(data, kept), _rows(data, held)
+
+
+def _as_number(text: str) -> float | None:
+    try:
+        return float(text)
+    except ValueError:
+        return None
+
+
+def _rows(data: Data, rows: Any) -> Data:
+    return [x[rows] for x in data[0]], [y[rows] for y in data[1]]
+
+
+def _describe(epoch: Epoch) -> str:
+    line = f"Epoch {epoch.number}: loss {epoch.loss:.4g}"
+    if epoch.validation:
+        line += f", validation loss {epoch.validation.loss:.4g}"
+        if epoch.validation.accuracy is not None:
+            line += f", validation accuracy {epoch.validation.accuracy:.1%}"
+    return line

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -15,7 +14,6 @@ from runtime.engines.base import Engine
 from runtime.engines.litert.engine import LiteRtEngine
 from runtime.errors import ModelError
 from runtime.executors.job import Values, describe_operator
-from runtime.formats.shipping import write_replacement
 from runtime.formats.tflite_writer import write_tflite
 from runtime.graph.model import ABSENT, Array, Operator, Subgraph, Tensor
 from runtime.graph.region import Region
@@ -30,7 +28,7 @@ class TrainingGraph:
             raise ModelError(
                 f"{name} cannot be trained: that takes a .tflite or .circle of one subgraph and no state"
             )
-        self._original, self.model = engine.model, engine.folded
+        self.original, self.model = engine.model, engine.folded
         graph = _for_any_batch(self.model.subgraphs[0])
         self.operator_count = len(engine.model.subgraphs[0].operators)
         first = 0 if last is None else self.operator_count - last
@@ -92,14 +90,6 @@ class TrainingGraph:
         for tensor in self.subgraph.tensors:
             digest.update(b"" if tensor.buffer is None else tensor.buffer.tobytes())
         return digest.hexdigest()
-
-    def as_tflite(self, weights: Mapping[int, Array]) -> bytes:
-        (graph,) = self.model.subgraphs
-        tensors = [
-            Tensor.constant(t.name, weights[i]) if i in weights else t for i, t in enumerate(graph.tensors)
-        ]
-        trained = replace(self.model, subgraphs=(replace(graph, tensors=tuple(tensors)),))
-        return write_replacement(trained, self._original)
 
     def _trained_path(self) -> list[Operator]:
         """The operators between a trained weight and an output, last first."""

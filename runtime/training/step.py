@@ -34,14 +34,16 @@ class Step:
                 values.update(zip(region.outputs, kernel([values[i] for i in region.inputs]), strict=True))
             self._publish_values([operator])
 
-    def loss(self, name: str, expected: Sequence[Array], scale: float) -> float:
-        """The sum over the outputs. As an operator, it follows the model's last."""
+    def outputs(self) -> list[Array]:
+        return [self._values[i] for i in self._graph.subgraph.outputs]
+
+    def loss(self, names: Sequence[str], expected: Sequence[Array], scale: float) -> float:
+        """Sum each output's named loss. As an operator, this follows the model's last one."""
         subgraph, total = self._graph.subgraph, 0.0
-        operator = Operator(
-            self._graph.operator_count, f"{name.upper().replace('-', '_')}_LOSS", subgraph.outputs, ()
-        )
+        kinds = "_AND_".join(sorted(set(names))).upper().replace("-", "_")
+        operator = Operator(self._graph.operator_count, f"{kinds}_LOSS", subgraph.outputs, ())
         with self._timed(operator, "forward", _NUMPY):
-            for output, target in zip(subgraph.outputs, expected, strict=True):
+            for output, name, target in zip(subgraph.outputs, names, expected, strict=True):
                 last, gain = subgraph.producers.get(output), 1.0
                 if name == "cross-entropy" and last and last.type == "SOFTMAX":
                     # From the logits, because a softmax that is sure and wrong has no slope left.

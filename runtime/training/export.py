@@ -1,0 +1,77 @@
+"""Puts trained weights back into the model that they came from."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from runtime.errors import ModelError
+from runtime.formats.shipping import write_replacement
+from runtime.graph.model import Array, Model, Operator, Tensor
+
+
+def as_tflite(
+    original: Model, folded: Model, weights: Mapping[int, Array], *, float16: bool = False
+) -> bytes:
+    """Encode the model with new `weights`. `folded` is `original` with its constant operators computed.
+
+    Other weights stay as compact as the original had them. New ones are float32, except that with `float16`
+    those that were float16 are rounded to it again.
+    """
+    (graph,) = folded.subgraphs
+    tensors, operators = list(graph.tensors), list(graph.operators)
+    for i, values in weights.items():
+        tensors[i] = Tensor.constant(tensors[i].name, values)
+    read = {*graph.outputs, *(i for operator in operators for i in operator.inputs)}
+    for operator in compact_weights(original, folded):
+        (stored,), (widened,) = operator.inputs, operator.outputs
+        if widened in weights:
+            if not float16 or tensors[stored].dtype != np.float16:
+                continue
+            # A tensor of its own, since the stored one may also feed weights that were not trained.
+            tensors.append(Tensor.constant(tensors[stored].name, _rounded(weights[widened])))
+            operator = replace(operator, inputs=(len(tensors) - 1,))
+        if widened in read:
+            tensors[widened] = original.subgraphs[0].tensors[widened]
+            operators.append(operator)
+            read.update(operator.inputs)
+    graph = replace(
+        graph,
+        tensors=tuple(t if i in read else replace(t, buffer=None) for i, t in enumerate(tensors)),
+        operators=tuple(sorted(operators, key=lambda operator: operator.index)),
+    )
+    return write_replacement(replace(folded, subgraphs=(graph,)), original)
+
+
+def compact_weights(original: Model, folded: Model) -> list[Operator]:
+    """Return the operators that widen float16 or integer constants to float32."""
+    tensors = folded.subgraphs[0].tensors
+    return [
+        operator
+        for operator in original.subgraphs[0].operators
+        if operator.type == "DEQUANTIZE" and tensors[operator.outputs[0]].is_constant
+    ]
+
+
+def growth_warning(
+    original: Model, folded: Model, weights: Mapping[int, Array], size_bytes: int
+) -> str | None:
+    """Say why a file of that size is larger than the original, if float32 weights made it notably so."""
+    tensors = folded.subgraphs[0].tensors
+    stored = [tensors[op.inputs[0]] for op in compact_weights(original, folded) if op.outputs[0] in weights]
+    if not stored or (original.content is not None and size_bytes < 1.05 * len(original.content)):
+        return None
+    before = f", up from {len(original.content):,}" if original.content is not None else ""
+    was_float16 = any(tensor.dtype == np.float16 for tensor in stored)
+    cure = (
+        "pass --float16 (float16=True in Python) to round them again" if was_float16 else "quantize it again"
+    )
+    return f"the trained weights are now float32, so the model takes {size_bytes:,} bytes{before}; {cure}"
+
+
+def _rounded(values: Array) -> Array:
+    if np.abs(values).max() > np.finfo(np.float16).max:
+        raise ModelError("a trained weight is too large for float16; export the model as float32")
+    return values.astype(np.float16)
