@@ -2,8 +2,13 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 CLOCK := runtime/backends/litert/clock.c
+PIP_FLAGS ?=
+INSTALL := -m pip install --quiet $(PIP_FLAGS)
 
-.PHONY: demo torch test test-newest test-installs lint docs benchmarks
+# Hundreds of tests start a new Python. Without cached bytecode, each would compile the source again.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: demo torch test test-newest test-floors test-installs lint docs benchmarks
 
 demo: $(VENV)/.for-use
 	$(BIN)/optap demo
@@ -13,13 +18,22 @@ test: $(VENV)/.for-development
 
 # Tests and benchmarks of PyTorch need this. No extra asks for it, since the download can be gigabytes.
 torch: $(VENV)/.for-development
-	$(BIN)/python -m pip install --quiet torch==2.13.0
+	$(BIN)/python $(INSTALL) torch==2.13.0
 
-# The quantizer pins an older LiteRT, so the core is also tested on the newest, with no extras.
+# The dev extra holds LiteRT back, through litert-quantizer. Users get the newest, so this tests it, with no extras.
 test-newest:
-	$(PYTHON) -m venv $(VENV)-newest
-	$(VENV)-newest/bin/python -m pip install --quiet --editable . pytest pytest-xdist hypothesis
-	$(VENV)-newest/bin/pytest --numprocesses auto tests/instrument $(addprefix tests/runtime/,test_session.py serving/test_plans.py engines/litert)
+	$(PYTHON) -m venv --clear $(VENV)-newest
+	$(VENV)-newest/bin/python $(INSTALL) --editable . pytest pytest-xdist hypothesis
+	$(VENV)-newest/bin/optap demo
+	$(VENV)-newest/bin/pytest --numprocesses auto tests/instrument \
+		$(addprefix tests/runtime/,test_session.py serving/test_plans.py engines/litert quantization/test_litert_rewriting.py)
+
+# Installs the oldest version that pyproject.toml allows of every dependency, and uses each main feature once.
+test-floors:
+	$(PYTHON) -m venv --clear $(VENV)-floors
+	$(PYTHON) .ci/floors.py > $(VENV)-floors/floors.txt
+	$(VENV)-floors/bin/python $(INSTALL) --requirement $(VENV)-floors/floors.txt ".[all]"
+	$(VENV)-floors/bin/python .ci/main_job.py
 
 # Installs a wheel built with a compiler and one built without, and profiles a model with each.
 test-installs: $(VENV)/.for-development
@@ -40,9 +54,9 @@ $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/.for-use: pyproject.toml $(CLOCK) | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable .
+	$(BIN)/python $(INSTALL) --editable .
 	touch $@
 
 $(VENV)/.for-development: pyproject.toml $(CLOCK) | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable ".[dev]"
+	$(BIN)/python $(INSTALL) --editable ".[dev]"
 	touch $@

@@ -9,7 +9,7 @@ import numpy as np
 
 from runtime.errors import ModelError
 from runtime.formats.shipping import write_replacement
-from runtime.graph.model import Array, Model, Operator, Tensor
+from runtime.graph.model import Array, MappedFile, Model, Operator, Tensor
 
 
 def as_tflite(
@@ -61,14 +61,21 @@ def growth_warning(
     """Say why a file of that size is larger than the original, if float32 weights made it notably so."""
     tensors = folded.subgraphs[0].tensors
     stored = [tensors[op.inputs[0]] for op in compact_weights(original, folded) if op.outputs[0] in weights]
-    if not stored or (original.content is not None and size_bytes < 1.05 * len(original.content)):
+    old_bytes = _file_bytes(original)
+    if not stored or size_bytes < 1.05 * old_bytes:
         return None
-    before = f", up from {len(original.content):,}" if original.content is not None else ""
+    before = f", up from {old_bytes:,}" if old_bytes else ""
     was_float16 = any(tensor.dtype == np.float16 for tensor in stored)
     cure = (
         "pass --float16 (float16=True in Python) to round them again" if was_float16 else "quantize it again"
     )
     return f"the trained weights are now float32, so the model takes {size_bytes:,} bytes{before}; {cure}"
+
+
+def _file_bytes(model: Model) -> int:
+    """Return the size of the model's .tflite file, or 0 if it did not come from one."""
+    content = model.content
+    return content.status.st_size if isinstance(content, MappedFile) else len(content or b"")
 
 
 def _rounded(values: Array) -> Array:
