@@ -50,7 +50,7 @@ EXPORTS = {
     "runtime.quantization": """OnDeviceQuantization Outcome QuantizationError Report Sandbox State
         model_size_bytes quantize quantize_on_device quantize_with_outcome verify""",
     "runtime.sample": "MODEL digits",
-    "runtime.training": "Trainer",
+    "runtime.training": "Epoch Evaluation Trainer",
 }
 
 
