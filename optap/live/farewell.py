@@ -22,6 +22,11 @@ _SUMMARY = "import sys; sys.path.insert(0, sys.argv.pop(1)); from optap.cli impo
 
 def say_farewell(log: str, start_s: float) -> None:
     """Print the log's summary to stderr, unless the program ran long. Then only say where the log is."""
+    if "://" in log:  # reading it back could hold up the exit
+        from sinks.files import without_keys
+
+        say(f"to read the log: optap summary {shlex.quote(without_keys(log))}")
+        return
     if not any(file.stat().st_mtime >= start_s for file in Path(log).glob("sources/*.arrow")):
         say("the program ran no model that could be observed, so nothing was recorded")
         return

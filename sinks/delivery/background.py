@@ -7,7 +7,6 @@ import threading
 import weakref
 from abc import ABC, abstractmethod
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, Literal, Self
 
 from instrument import (
@@ -21,7 +20,7 @@ from instrument import (
     call_after_fork,
 )
 from sinks.delivery.queue import CLOSE_TIMEOUT_S, Output, SinkStatistics, WriteQueue
-from sinks.files import StrPath
+from sinks.files import StrPath, local_path
 from sinks.process.endings import call_at_end, cancel_at_end
 from sinks.text import as_json
 
@@ -108,7 +107,7 @@ class BackgroundSink(QueuedSink):
     """A sink that writes to a file or a folder."""
 
     def __init__(self, path: StrPath, capacity: int, on_full: OnFull) -> None:
-        self.path = Path(path).absolute()
+        self.path = local_path(path)
         super().__init__(str(self.path), capacity, on_full)
 
 

@@ -10,7 +10,7 @@ from pyarrow import fs
 
 from instrument import Bus, OptapError, TracingObserver
 from runtime import sample
-from sinks import ArrowSink, ChromeTraceSink, ExecTimeSink, ReplaySink, export, summarize
+from sinks import ArrowSink, ChromeTraceSink, ExecTimeSink, MinMaxSink, ReplaySink, export, summarize
 from tests.conftest import ROOT
 from tests.recorder import serve
 from tests.sinks.arrow.test_log import write_log
@@ -77,7 +77,13 @@ def test_a_file_uri_is_a_local_log_and_other_outputs_refuse_it(tmp_path, monkeyp
     log = (tmp_path / "my log").as_uri()
     write_log(log, 3)
     assert summarize(log).runs == 3
-    for write in ChromeTraceSink, ExecTimeSink, ReplaySink, lambda out: export(log, out, format="csv"):
+    for write in (
+        ChromeTraceSink,
+        MinMaxSink,
+        ExecTimeSink,
+        ReplaySink,
+        lambda out: export(log, out, format="csv"),
+    ):
         with pytest.raises(OptapError, match="URI"):
             write((tmp_path / "out").as_uri())
     with pytest.raises(OptapError, match="URI"):
