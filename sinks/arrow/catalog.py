@@ -91,6 +91,8 @@ class Catalog:
                 self._count("felt", (*origin, as_text(plan), int(float(f"{latency_ns:.2e}"))), 1)
             if record.failed_runs:
                 self._count("failures", origin, record.failed_runs)
+            if record.slowed_counts:
+                self._count("slowed", origin, sum(record.slowed_counts.values()))
 
     def _count(self, table: str, key: Key, count: int) -> None:
         (self.row(table, *key) or self._put(table, *key, 0))["count"] += count

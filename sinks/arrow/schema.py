@@ -82,6 +82,7 @@ DESCRIPTIONS = {
     "latencies": _table(source=_TEXT, model=pa.int32(), latency_ns=_INT, count=_INT),
     "felt": _table(source=_TEXT, model=pa.int32(), plan=_TEXT, latency_ns=_INT, count=_INT),
     "failures": _table(source=_TEXT, model=pa.int32(), count=_INT),
+    "slowed": _table(source=_TEXT, model=pa.int32(), count=_INT),
     "drops": _table(writer=_TEXT, dropped_runs=_INT, expired_segments=_INT),
 }
 
@@ -96,6 +97,7 @@ KEY_COLUMNS = {
     "latencies": 3,
     "felt": 4,
     "failures": 2,
+    "slowed": 2,
     "drops": 1,
 }
 """How many of each description's first columns make its key."""

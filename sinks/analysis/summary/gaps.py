@@ -1,10 +1,11 @@
-"""Notes on what a log lacks: the last runs of writers that died, and the runs that its cap deleted."""
+"""Notes on what a log lacks: the last runs of dead writers, the runs that expired, and slowed runs' times."""
 
 from __future__ import annotations
 
 import time
 from collections.abc import Iterator
 
+from sinks.analysis.selection import Sieve
 from sinks.arrow.catalog import Catalog, Row
 from sinks.arrow.folders import LogFolder
 from sinks.arrow.presence import State, sealed_dead_writers, unclosed_writers
@@ -34,6 +35,16 @@ def early_ends(logs: Logs) -> Iterator[str]:
         yield (
             f"The log was not closed by {counted(len(unknown), 'writer')} that cannot be checked from here. "
             "Either it is still being written, or it ends early."
+        )
+
+
+def slowed_runs(catalog: Catalog, sieve: Sieve) -> Iterator[str]:
+    """Yield a note if another observer slowed unobserved runs down. The log does not say when they were."""
+    runs = sum(row["count"] for origin, row in catalog.tables["slowed"].items() if sieve.takes(*origin))
+    if runs and not sieve.has_window:
+        yield (
+            f"The unobserved figures leave out {counted(runs, 'run')} that another observer, such as "
+            "`optap record`, slowed down."
         )
 
 

@@ -19,7 +19,7 @@ from sinks.analysis.selection import Selection, Sieve
 from sinks.analysis.summary.amounts import amounts_vary
 from sinks.analysis.summary.explained import slowest_rows
 from sinks.analysis.summary.findings import findings
-from sinks.analysis.summary.gaps import early_ends, expiry, read_expired
+from sinks.analysis.summary.gaps import early_ends, expiry, read_expired, slowed_runs
 from sinks.analysis.summary.grouping import Census, Grouping
 from sinks.analysis.summary.left_ranges import left_ranges
 from sinks.analysis.summary.notes import (
@@ -101,7 +101,7 @@ def summarize(
     notes += waits_between_steps(logs, tables["sections"], models, sieve)
     notes += left_ranges(logs, models, sieve)
     expired = read_expired(logs)
-    notes += [*early_ends(logs), *expiry(expired, catalog)]
+    notes += [*early_ends(logs), *expiry(expired, catalog), *slowed_runs(catalog, sieve)]
     tables["layers"] = layer_rows(tables["operators"], catalog, models)
     tables["operators"] = with_operator_facts(tables["operators"], catalog, models)
     tables["slowest"] = slowest_rows(tally.slowest, catalog, models)

@@ -173,7 +173,9 @@ def test_mutated_times_are_read_or_refused(tmp_path):
         assert records == dict(written)
 
 
-@pytest.mark.parametrize("table", ["events", "counters", *sorted(DESCRIPTIONS.keys() - {"failures"})])
+@pytest.mark.parametrize(
+    "table", ["events", "counters", *sorted(DESCRIPTIONS.keys() - {"failures", "slowed"})]
+)
 def test_a_mutated_log_gives_no_wrong_row_and_no_silent_loss(tmp_path, table):
     def rows():
         if table in DESCRIPTIONS:
