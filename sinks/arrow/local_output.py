@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import time
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 
 import pyarrow as pa
@@ -26,8 +27,14 @@ _TYPICAL_ROW_BYTES = 16
 
 
 class LocalOutput(LogOutput):
-    def __init__(self, folder: LogFolder, segment_bytes: int, max_total_bytes: int | None) -> None:
-        super().__init__()
+    def __init__(
+        self,
+        folder: LogFolder,
+        segment_bytes: int,
+        max_total_bytes: int | None,
+        ask_for_latencies: Callable[[], None],
+    ) -> None:
+        super().__init__(ask_for_latencies)
         assert folder.local
         self._folder, self._root, self._segment_bytes = folder, folder.local, segment_bytes
         self._lock, self._presence = FolderLock(self._root), Presence(folder, self._name)
@@ -63,7 +70,7 @@ class LocalOutput(LogOutput):
             self._note_use(batch, tables)
 
     def tend(self, dropped_runs: int) -> None:
-        self._dropped_runs = dropped_runs
+        super().tend(dropped_runs)
         if time.monotonic() >= self._upkeep_due_s:
             self._upkeep()
         with self._turn():

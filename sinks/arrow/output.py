@@ -6,6 +6,7 @@ import functools
 import time
 import uuid
 from abc import abstractmethod
+from collections.abc import Callable
 
 import pyarrow as pa
 
@@ -27,7 +28,8 @@ _OBJECT_ROWS = 16_384
 class LogOutput(Output[EventBatch]):
     """Turns batches into rows, and keeps their descriptions up to date."""
 
-    def __init__(self) -> None:
+    def __init__(self, ask_for_latencies: Callable[[], None]) -> None:
+        self._ask_for_latencies = ask_for_latencies
         self._name = f"{time.strftime('%Y%m%dT%H%M%SZ', time.gmtime())}-{uuid.uuid4().hex[:12]}"
         self._catalog = Catalog()
         self._kinds = KindTable(self._catalog)
@@ -37,6 +39,10 @@ class LogOutput(Output[EventBatch]):
 
     def new_batch(self) -> EventBatch:
         return EventBatch()
+
+    def tend(self, dropped_runs: int) -> None:
+        self._dropped_runs = dropped_runs
+        self._ask_for_latencies()
 
     def _rows_of(self, batch: EventBatch) -> dict[str, pa.RecordBatch]:
         """Events come last: they alone make a run, and a reading is true even if its run is then lost."""
@@ -68,8 +74,8 @@ class RemoteOutput(LogOutput):
 
     destination = "the store"
 
-    def __init__(self, uri: str, segment_bytes: int) -> None:
-        super().__init__()
+    def __init__(self, uri: str, segment_bytes: int, ask_for_latencies: Callable[[], None]) -> None:
+        super().__init__(ask_for_latencies)
         self._uri = uri
         self._newest = {table: _GrowingObject(f"{table}/{self._name}", segment_bytes) for table in SEGMENTED}
         self._heartbeat_due_s = 0.0
@@ -91,7 +97,7 @@ class RemoteOutput(LogOutput):
             self._newest[table].add(rows, self._folder)
 
     def tend(self, dropped_runs: int) -> None:
-        self._dropped_runs = dropped_runs
+        super().tend(dropped_runs)
         if self._heartbeat_due_s:
             self._beat()
         self._describe()

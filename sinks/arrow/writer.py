@@ -64,5 +64,7 @@ class ArrowSink(BackgroundEventSink):
         if not is_child:
             LogFolder.created(self._location)
         if self._folder.local:
-            return LocalOutput(self._folder, self._segment_bytes, self._max_total_bytes)
-        return RemoteOutput(self._location, self._segment_bytes)
+            return LocalOutput(
+                self._folder, self._segment_bytes, self._max_total_bytes, self._ask_for_latencies
+            )
+        return RemoteOutput(self._location, self._segment_bytes, self._ask_for_latencies)

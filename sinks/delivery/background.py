@@ -47,6 +47,7 @@ class QueuedSink(ABC):
         self._capacity = capacity
         self._blocks = on_full == "block"
         self._before_close: weakref.WeakKeyDictionary[object, Any] = weakref.WeakKeyDictionary()
+        self._tracers: weakref.WeakKeyDictionary[object, Any] = weakref.WeakKeyDictionary()
         self._starting = threading.RLock()
         self._queue: WriteQueue[Any] | None = None
         self._start(is_child=False)
@@ -72,6 +73,10 @@ class QueuedSink(ABC):
         """Call this bound method as closing begins, if its object is still alive then."""
         self._before_close[method.__self__] = method.__func__
 
+    def poll_latencies(self, method: Any) -> None:
+        """Call this bound method whenever the sink wants the latencies so far, while its object lives."""
+        self._tracers[method.__self__] = method.__func__
+
     def statistics(self) -> SinkStatistics:
         return self._queue.statistics() if self._queue else SinkStatistics(0, 0, 0, None)
 
@@ -84,6 +89,12 @@ class QueuedSink(ABC):
     @abstractmethod
     def _open(self, *, is_child: bool) -> Output[Any]:
         """In a child this runs on a serving thread, so it must leave the disk to the writer."""
+
+    def _ask_for_latencies(self) -> None:
+        """Tracers hand these over with a sampled run, and there may be none for a long time."""
+        for reference in self._tracers.keyrefs():  # a copy, since another thread may be adding one
+            if (tracer := reference()) is not None:
+                self._tracers[tracer](tracer)
 
     def _put(self, record: object, runs: int, rows: int) -> None:
         if queue := self._queue or (not self.closed and self._start(is_child=True)):
@@ -125,7 +136,8 @@ class BackgroundEventSink(BackgroundSink):
 
     def write_latencies(self, record: LatencyRecord) -> None:
         durations = len(record.durations_ns) + len(record.counts) + len(record.felt_ns)
-        self._put(record, 0, 1 + durations // _DURATIONS_PER_ROW)
+        # A writer thread may be the caller, and must not wait for room that only it can make.
+        self._put(record, 0, 0 if self._blocks else 1 + durations // _DURATIONS_PER_ROW)
 
 
 class JsonText(str):

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from instrument import LatencyRecord, RunRecord, UsageError, WholeRun
 from sinks.delivery.background import DEFAULT_CAPACITY, QueuedSink
@@ -24,7 +23,6 @@ class MetricsFolderSink(QueuedSink):
 
     def __init__(self, folder: str | Path) -> None:
         self._folder = Path(folder)
-        self._tracers: weakref.WeakKeyDictionary[object, Any] = weakref.WeakKeyDictionary()
         super().__init__("the Prometheus metrics", DEFAULT_CAPACITY, "drop")
 
     def write_run(self, record: RunRecord) -> None:
@@ -41,16 +39,6 @@ class MetricsFolderSink(QueuedSink):
         """Wait until the metrics count every run so far, sampled or not. False on a timeout."""
         self._ask_for_latencies()
         return super().flush(timeout_s)
-
-    def poll_latencies(self, method: Any) -> None:
-        """Call this bound method whenever the metrics are brought up to date, while its object lives."""
-        self._tracers[method.__self__] = method.__func__
-
-    def _ask_for_latencies(self) -> None:
-        """Tracers hand these over with a sampled run, and there may be none for a long time."""
-        for reference in self._tracers.keyrefs():  # a copy, since another thread may be adding one
-            if (tracer := reference()) is not None:
-                self._tracers[tracer](tracer)
 
     def _open(self, *, is_child: bool) -> _MetricsOutput:
         return _MetricsOutput(self._folder, self._ask_for_latencies)

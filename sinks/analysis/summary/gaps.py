@@ -29,7 +29,7 @@ def early_ends(logs: Logs) -> Iterator[str]:
         advice = " Run `optap seal` on the log, so that other tools can read all of it." * bool(unsealed)
         yield (
             f"The log ends early: {counted(len(dead), 'writer')} died without closing it, so the runs of "
-            f"about the last second before that may be missing.{advice}"
+            f"the last few seconds before that may be missing.{advice}"
         )
     if unknown := unknown - alive - dead:
         yield (

@@ -1,8 +1,12 @@
 """A log counts every run that it did not observe."""
 
+import pytest
+
 from instrument import Every, TracingObserver
 from runtime import Session
 from sinks import ArrowSink, summarize
+from sinks.arrow import output
+from sinks.arrow.reader import read_catalog
 from tests import models
 
 NEGATE = models.chain("NEG")
@@ -26,3 +30,23 @@ def test_runs_that_another_observer_slowed_are_counted_apart(tmp_path):
     summary = summarize(tmp_path / "log")
     assert (summary.runs, summary.sections["unobserved_count"].to_pylist()) == (5, [2])
     assert any("leave out 3 runs" in note for note in summary.notes)
+
+
+@pytest.mark.parametrize("on_full", ["drop", "block"])
+def test_counts_reach_the_disk_though_no_run_is_sampled_after_them(tmp_path, monkeypatch, on_full):
+    monkeypatch.setattr(output, "_LATENCIES_PERIOD_S", 0)
+    with ArrowSink(tmp_path, on_full=on_full) as log, Session(NEGATE) as session:
+        session.attach(TracingObserver(log), sample=Every(10**9))
+        serve(session, 20)
+        for _ in range(2):  # one round of the writer asks for them, and the next writes them
+            assert log.flush()
+        unobserved = sum(row["count"] for row in read_catalog(tmp_path).tables["latencies"].values())
+        assert unobserved + log.statistics().written == 20
+
+
+def test_the_writer_does_not_wait_for_room_in_its_own_queue(tmp_path):
+    with ArrowSink(tmp_path, capacity=1, on_full="block") as log, Session(NEGATE) as session:
+        session.attach(TracingObserver(log), sample=Every(2))
+        serve(session, 60)
+    summary = summarize(tmp_path)
+    assert (summary.runs, summary.sections["unobserved_count"].to_pylist()) == (30, [30])
