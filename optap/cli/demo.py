@@ -19,6 +19,7 @@ from optap.cli.summary_tables import print_summary
 from optap.cli.tables import say, terminal
 from runtime import Config, Session, sample
 from runtime.quantization import State, quantize_on_device
+from sinks.files import local_path
 
 _PASSES = 12
 _PLAIN_PROGRAM = """\
@@ -44,7 +45,7 @@ def demo(
     ] = None,
 ) -> None:
     """Serve a small digit classifier, tap it, read what was seen, move it to int8, and show `optap run`."""
-    folder = out or Path(tempfile.mkdtemp(prefix="optap-demo-"))
+    folder = local_path(out) if out else Path(tempfile.mkdtemp(prefix="optap-demo-"))
     if folder.exists() and any(folder.iterdir()):
         raise sinks.OutputExistsError(f"{folder} is not empty; give a new folder")
     console = terminal()

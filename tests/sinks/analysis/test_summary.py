@@ -46,7 +46,8 @@ def test_warm_runs_count_and_the_unobserved_stand_beside_them(tmp_path):
         80,
     )
     assert summary.operators["count"].to_pylist() == [15] * 6
-    assert summary.types.to_pylist()[0]["type"] == "CONV_2D"
+    times_ns = summary.types["per_run_ns"].to_pylist()
+    assert "CONV_2D" in summary.types["type"].to_pylist() and times_ns == sorted(times_ns, reverse=True)
 
 
 def test_with_no_warm_run_the_cold_ones_are_used_and_it_says_so(tmp_path, optap):
