@@ -10,6 +10,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
+from sinks.process.forks import lock_against_forks
 from sinks.process.threads import Latch, start_thread
 
 _log = logging.getLogger("optap")
@@ -77,12 +78,14 @@ class WriteQueue(Generic[_Batch]):
         self._blocks = blocks
         self._records: deque[tuple[object, int, int]] = deque()
         self._queued_rows = self._offered = self._written = self._dropped = 0
-        self._wake_at_rows = self._batch_rows
+        # The first run is read at once: until then, runs of its kind cost the serving thread twice as much.
+        self._wake_at_rows = 1
         self._calls: SimpleQueue[Latch | None] = SimpleQueue()
         """Wakes the writer. If the item is a latch, the writer opens it after the next round."""
         self._error: Exception | None = None
         self._is_abandoned = False
         self._finished = Latch()
+        self._working = lock_against_forks()
         start_thread(self._serve)
 
     def put(self, record: object, runs: int, rows: int) -> None:
@@ -140,13 +143,14 @@ class WriteQueue(Generic[_Batch]):
             is_last_round = self.closed
             while not self._calls.empty():
                 callers.append(self._calls.get())
-            waiting = len(self._records)
-            while waiting:
-                waiting -= self._write_a_batch(waiting)
-            self._attempt(self._output.tend, self._dropped)
-            if is_last_round:
-                self._attempt(self._output.finish)
-            self._wake_at_rows = self._batch_rows
+            with self._working:
+                waiting = len(self._records)
+                while waiting:
+                    waiting -= self._write_a_batch(waiting)
+                self._attempt(self._output.tend, self._dropped)
+                if is_last_round:
+                    self._attempt(self._output.finish)
+            self._wake_at_rows = self._batch_rows if self._offered else 1
             for caller in filter(None, callers):
                 caller.open()
 

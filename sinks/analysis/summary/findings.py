@@ -113,7 +113,7 @@ def _time(own: Mapping[str, list[Row]]) -> Iterator[str]:
         row
         for row in own["layers"]
         if row["repeats"] == 1 and row["operators"] > 1 and NO_LAYER not in row["name"]
-        if _NOTABLE_SHARE <= row["share"] <= _MOST_OF_A_MODEL
+        if _NOTABLE_SHARE <= row["share"] <= _MOST_OF_A_MODEL * sum(each["share"] for each in own["types"])
     ]
     if layers:
         layer = max(layers, key=lambda row: (row["share"], row["depth"]))

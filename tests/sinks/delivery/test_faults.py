@@ -273,7 +273,7 @@ def fork_and_exit_unclosed(folder):
         for service in services:
             service.serve(numbers)
 
-    serve(range(5))  # still queued when the children start
+    serve(range(5))  # queued, or being written, when the children start
     if not (pid := os.fork()):
         serve(range(5, 10))
         sys.exit()
