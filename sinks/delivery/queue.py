@@ -144,13 +144,14 @@ class WriteQueue(Generic[_Batch]):
             while not self._calls.empty():
                 callers.append(self._calls.get())
             with self._working:
-                waiting = len(self._records)
+                taken = waiting = len(self._records)
                 while waiting:
                     waiting -= self._write_a_batch(waiting)
                 self._attempt(self._output.tend, self._dropped)
                 if is_last_round:
                     self._attempt(self._output.finish)
-            self._wake_at_rows = self._batch_rows if self._offered else 1
+            if taken:
+                self._wake_at_rows = self._batch_rows
             for caller in filter(None, callers):
                 caller.open()
 
