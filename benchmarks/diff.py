@@ -126,13 +126,16 @@ def whole_models(scratch):
         "all operators": [network, "--shape", f"{round(ROWS * (1 + SLOWDOWN))},{WIDTH}"],
         "a setting": [network, *usual, "--onnx-option", "graph_optimization_level=none"],
     }
-    misses, ratios = 0, {way: [] for way in ways}
+    missed, ratios = [], {way: [] for way in ways}
     for i, way, baseline in zip(range(PAIRS), itertools.cycle(ways), itertools.cycle(plain)):
         result = sinks.diff(baseline, profile(scratch / f"slower{i}", *ways[way]))
-        misses += result.verdict != "slower"
-        ratios[way].append(result.runs["ratio"][0].as_py() / result.machine_ratio)
+        ratio = result.runs["ratio"][0].as_py()
+        ratios[way].append(ratio / result.machine_ratio)
+        if result.verdict != "slower":
+            missed.append(f"{result.verdict} at {ratio:.2f}, with the machine at {result.machine_ratio:.2f}")
     measured = ", ".join(f"{way} {np.median(found):.2f}" for way, found in ratios.items())
-    yield Result("diff: whole model 20% slower and missed", misses, 1, f"of {PAIRS}; {measured}")
+    note = "; ".join([f"of {PAIRS}", measured, *missed])
+    yield Result("diff: whole model 20% slower and missed", len(missed), 1, note)
 
 
 def single_operators(scratch):
