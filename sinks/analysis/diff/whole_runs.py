@@ -145,7 +145,8 @@ def _log_quantiles(counts: Counter[int]) -> tuple[Numbers, Numbers, Numbers]:
 
 def _machine_change(old: ModelRuns, new: ModelRuns, run_ns: float) -> tuple[Numbers, float, float]:
     """Return the yardstick's change at each quantile, how far a model's may differ, and its unevenness."""
-    python = 0.15 + 0.25 * min(1, _PYTHON_PER_RUN_NS / run_ns)  # a short run is largely the call to it
+    # A neighbour slows Python far more than it slows kernels, so it counts only as far as a run is Python.
+    python = 0.05 + 0.35 * min(1, _PYTHON_PER_RUN_NS / run_ns)  # a short run is largely the call to it
     weights = {ARITHMETIC: (1 - python) * 2 / 3, MEMORY: (1 - python) / 3, PYTHON: python}
     before, after = (
         np.array([np.log(np.quantile(side.yardstick_ns[name], _QUANTILES)) for name in weights])
@@ -155,5 +156,6 @@ def _machine_change(old: ModelRuns, new: ModelRuns, run_ns: float) -> tuple[Numb
     # No model follows the yardstick exactly, least of all through a large or unsteady disturbance.
     size = float(np.median(np.abs(change)))
     unsteadiness = max((side[:2, 1] - side[:2, 0]).max() for side in (before, after))
-    doubt = 0.3 * size + max(0, size - _TRUSTED_MACHINE_CHANGE) + max(0, unsteadiness - _USUAL_UNSTEADINESS)
+    doubt = 0.3 * size + max(0, size - _TRUSTED_MACHINE_CHANGE)
+    doubt += 0.5 * max(0, unsteadiness - _USUAL_UNSTEADINESS)
     return change, doubt, float(np.ptp(after - before, axis=0).max()) + doubt
