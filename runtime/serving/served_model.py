@@ -12,6 +12,7 @@ from runtime.engines.base import Setup
 from runtime.engines.registry import EngineRegistry
 from runtime.errors import SessionClosedError
 from runtime.formats.loading import ModelFile
+from runtime.heap import return_freed_memory
 from runtime.serving.counters import LoadedCounters
 from runtime.serving.package import Package, Runner
 from runtime.serving.preparation import Prepared
@@ -144,7 +145,8 @@ class ServedModel:
         for subscription in self._bus.routing.listeners(self.publisher):
             self.publisher.greet(subscription)
         if runner := self._next_runner:
-            runner.free_twins(perf_counter_ns() - int(UNUSED_PLAN_S * 1e9))
+            if not runner.free_twins(perf_counter_ns() - int(UNUSED_PLAN_S * 1e9)):
+                return_freed_memory()
             self._sweeper = None
             self._sweep_later(runner)
 

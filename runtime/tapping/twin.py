@@ -12,6 +12,7 @@ from typing import Any
 
 from instrument import EventType, OptapError, Probe, Publisher, call_after_fork
 from runtime.errors import PlanError
+from runtime.heap import return_freed_memory
 from runtime.planning.plans import TAPPED, Plan
 
 TENSORS = int(EventType.TENSOR_EVENT)
@@ -122,6 +123,8 @@ class BackgroundTwin:
     def _sweep(self) -> None:
         self._sweeper = None
         self._free_if_unwanted()
+        if self._plan is None:
+            return_freed_memory()
         self._sweep_later()
 
     def _start(self) -> None:
