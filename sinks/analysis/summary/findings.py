@@ -13,6 +13,7 @@ from sinks.layer_names import NO_LAYER
 _MAX_MODELS = 3
 _LONG_TAIL = 2
 _RUNS_FOR_A_TAIL = 20
+_RUNS_TO_COMPARE_TAILS = 200  # ten then lie beyond p95, so that one or two stalls do not decide it
 _RUNS_FOR_A_MEDIAN = 5
 _FAR_SLOWER = 3
 _NOTABLE_RATIO = 1.25
@@ -145,7 +146,7 @@ def _groups(sections: Sequence[Row]) -> Iterator[str]:
                 f"{times(ratio)} as long as with {quick['group']}."
             )
             return
-        compared = [section for section in compared if section["count"] >= _RUNS_FOR_A_TAIL]
+        compared = [section for section in compared if section["count"] >= _RUNS_TO_COMPARE_TAILS]
         if len(compared) < 2:
             break
     yield f"Runs of {subject} take about as long in each of {len(warm):,} groups."

@@ -102,6 +102,14 @@ def test_findings_name_the_slow_group_but_not_one_of_a_few_runs(tmp_path):
     assert "slowest with tier=b: 16.0 ms at the median, 2.0 times as long as with tier=a" in finding
 
 
+@pytest.mark.parametrize(("runs", "is_named"), [(40, False), (200, True)])
+def test_a_group_is_blamed_for_its_tail_only_with_many_runs(tmp_path, runs, is_named):
+    stalling = [{"tier": "b"}] * 9 + [{"tier": "b", "ops": (20, 20)}]
+    requests = [{"tier": "a"}] * runs + stalling * (runs // 10)
+    (finding,) = summarize(write(tmp_path, requests), by="tier").findings
+    assert ("slowest with tier=b" in finding) == is_named
+
+
 def groups(log, by, **selection):
     sections = summarize(log, by=by, select=Selection(**selection)).sections.to_pylist()
     return {row["group"]: row["warm_runs"] for row in sections if row["model"] == 0}
