@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
+from typing import Any
 
 from instrument import Publisher
 from runtime.engines.description import ModelDescription
@@ -21,6 +22,24 @@ class Adoption(ABC):
 
     skipped_runs = 0
     """How many runs the tensor observers missed because their twin was behind."""
+
+    model_key: Hashable | None = None
+    """Equal for the instances of one model, so that a model which is loaded again is still the same one.
+
+    It must be cheap, for a program may load its model for each request: a file's path, inode, size and times,
+    or a checksum of its bytes, with any setting that `properties` leaves out. It must hold neither the object
+    nor its weights. None keeps the object apart from all others.
+    """
+
+    is_key_exact = True
+    """False if different models may have the same key. Then those that are alive together stay apart."""
+
+    shared: dict[str, Any]
+    """One dictionary for all the instances of a model, which is set before any method is called.
+
+    Keep in it what is costly to find out, such as the hash, the parsed graph and layouts. It outlives the
+    instances, so it must refer to none of them.
+    """
 
     @abstractmethod
     def identify(self) -> tuple[str, str]:

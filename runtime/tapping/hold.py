@@ -22,6 +22,7 @@ class Hold:
     def __init__(self, target: object, adoption: Adoption, bus: Bus | None, name: str | None) -> None:
         self.adoption, self.bus, self._owns_bus = adoption, bus or Bus(), bus is None
         self.taps, self.is_released = 0, False
+        adoption.shared = {}
         own_name, hash = adoption.identify()
         self.name = name or own_name
         self._identity = {"name": self.name, "hash": hash}
