@@ -1,7 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-CLOCK := runtime/backends/litert/clock.c
+CLOCKS := $(shell find runtime -name clock.c)
 PIP_FLAGS ?=
 INSTALL := -m pip install --quiet $(PIP_FLAGS)
 
@@ -53,10 +53,10 @@ benchmarks: $(VENV)/.for-development
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
-$(VENV)/.for-use: pyproject.toml $(CLOCK) | $(BIN)/python
+$(VENV)/.for-use: pyproject.toml $(CLOCKS) | $(BIN)/python
 	$(BIN)/python $(INSTALL) --editable .
 	touch $@
 
-$(VENV)/.for-development: pyproject.toml $(CLOCK) | $(BIN)/python
+$(VENV)/.for-development: pyproject.toml $(CLOCKS) | $(BIN)/python
 	$(BIN)/python $(INSTALL) --editable ".[dev]"
 	touch $@

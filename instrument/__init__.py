@@ -22,6 +22,7 @@ from instrument.core.facts import RequestFacts
 from instrument.core.observer import Observer
 from instrument.core.probe import Probe
 from instrument.core.publisher import Publisher
+from instrument.core.recorder import Layout, Recorder
 from instrument.core.subscription import EndReason, LatencyRecord, Subscription
 from instrument.errors import OptapError, UsageError, raise_if_interruption
 from instrument.extremes import FloatBlock
@@ -78,6 +79,7 @@ __all__ = [
     "InputSink",
     "Interval",
     "LatencyRecord",
+    "Layout",
     "MinMaxRecorder",
     "ModelInfo",
     "NonFiniteWatch",
@@ -91,6 +93,7 @@ __all__ = [
     "RangeSink",
     "RangeWatch",
     "Reading",
+    "Recorder",
     "RequestFacts",
     "Run",
     "RunRecord",

@@ -22,6 +22,7 @@ EXPORTS = {
         Sampler ScopedDelegateOperatorProfile ScopedOperatorProfile ScopedProfile
         ScopedRuntimeInstrumentationProfile Source Spans Status Step Steps StopRule Subscription
         TelemetrySource TensorGroup TensorInfo TensorKey Tensors TracingObserver UsageError WAITING_COUNTER
+        Layout Recorder
         WholeRun add_runtime_instrumentation_event annotate call_after_fork raise_if_interruption""",
     "instrument.counters": """BackendProfilingContext BuiltinCounter Counter CounterClass CounterDirectory
         CounterRegistrar CounterService Interpolation Report""",

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager
+from functools import partial
 from time import perf_counter_ns, thread_time_ns
 from typing import Any, Self
 
@@ -29,6 +30,7 @@ from instrument.core.events import (
 )
 from instrument.core.facts import Outset, Shapes, facts_since
 from instrument.core.places import Place
+from instrument.core.recorder import Layout
 from instrument.core.routing import Audience, deliver, deliver_spans
 from instrument.core.runs import OpenRun, Part
 from instrument.extremes import FloatBlock
@@ -109,6 +111,17 @@ class Probe(Frame):
         """
         place = self._place()
         place.send(deliver_spans, self.audience.spans, LateSpans(place, place.innermost, read, types, size))
+
+    def tape(self, layout: Layout, tape: bytes, *, failed: Collection[int] = ()) -> None:
+        """Publish a clock's raw times, to be read by `layout` only when somebody needs them.
+
+        This is the cheapest way to publish. `failed` has the positions of the steps that did not finish; a
+        run with any is read at once.
+        """
+        if failed:
+            self.spans(*layout.decode(tape), failed=failed)
+        else:
+            self.spans_later(partial(layout.decode, tape), layout.types, layout.size)
 
     def tensors(self, group: TensorGroup, arrays: Sequence[Any], block: FloatBlock | None = None) -> None:
         """Publish one numpy array for each tensor of the group. They need stay valid only during this call.

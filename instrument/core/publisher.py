@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from itertools import repeat
 from time import perf_counter_ns
 from typing import Any
@@ -13,9 +14,13 @@ from instrument.core.direct import DirectProbe, Lane
 from instrument.core.events import EventType, ModelInfo, Status
 from instrument.core.places import Place
 from instrument.core.probe import Probe
+from instrument.core.recorder import Recorder
 from instrument.core.routing import Audience, Routing, deliver
 from instrument.core.runs import OpenRun, Part
 from instrument.core.subscription import EndReason, Subscription
+from instrument.errors import raise_if_interruption
+
+_log = logging.getLogger("optap")
 
 _NO_SKIPS = repeat(True, 0)
 
@@ -135,6 +140,71 @@ class Publisher(Entrance):
         self._prepare = prepare
         self._settings: Sequence[Setting] = ()
         bus.greeters[self] = None
+
+    def observe(self, recorder: Recorder, inputs: Any, function: Callable[..., Any], /, *args: Any) -> Any:
+        """Return `function(*args)`, as one call of the model. It also counts the inference.
+
+        `inputs` goes to the recorder. A fault of optap's never fails the call, and a signal's exception
+        always reaches the caller. While `bus.idle`, an engine may count the inference and skip this.
+        """
+        call = self.begin(recorder, inputs)
+        try:
+            result = function(*args)
+        except BaseException as error:
+            self.end(call, None, error)
+            raise
+        self.end(call, result, None)
+        return result
+
+    def begin(self, recorder: Recorder, inputs: Any) -> Any:
+        """Do the first half of `observe`. Give the result, which is opaque, to `end` once."""
+        if recorder.is_off:
+            return None
+        probe = token = None
+        try:
+            self.bus.counters.count_inference()  # type: ignore[attr-defined]
+            if self.bus.idle:
+                return None
+            if probe := self.admit():
+                probe.input_shapes = recorder.input_shapes(inputs)
+                if probe.wants_live or not recorder.is_sealed:
+                    probe.__enter__()
+                token = recorder.start(probe, inputs)
+            return recorder, probe, token, perf_counter_ns()
+        except BaseException as error:
+            self._give_up(recorder, probe, token, error)
+            return None
+
+    def end(self, call: Any, result: Any, error: BaseException | None) -> None:
+        """Do the second half of `observe`. A sealed recorder's call may end on another thread."""
+        if call is None:
+            return
+        recorder, probe, token, start_ns = call
+        try:
+            if probe is None:
+                self.unobserved(perf_counter_ns() - start_ns, failed=error is not None)
+                return
+            if probe.part:
+                probe.set_plan(probe.plan, cold=probe.cold)
+            recorder.stop(probe, token, result, error)
+            probe.finish(failed=error is not None)
+        except BaseException as fault:
+            self._give_up(recorder, probe, token, fault)
+
+    def _give_up(self, recorder: Recorder, probe: Probe | None, token: Any, fault: BaseException) -> None:
+        """Let go of all that the call holds. Raise `fault` only if it is the application's business."""
+        if probe:
+            with suppress(Exception):
+                recorder.stop(probe, token, None, fault)
+            with suppress(Exception):
+                probe.finish(failed=True)
+        if self.bus.strict or not isinstance(fault, Exception):
+            raise fault
+        raise_if_interruption(fault)
+        if not recorder.is_off:
+            recorder.is_off = True
+            name = self.model.name if self.model else "a model"
+            _log.warning("%s is no longer observed, after a fault in optap: %r", name, fault)
 
     def unobserved(self, duration_ns: int, *, failed: bool = False) -> None:
         """Report a request for which `admit` gave None, so that observers can compare it with theirs."""

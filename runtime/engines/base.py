@@ -72,6 +72,13 @@ class Engine(ABC):
         """
         return None
 
+    @classmethod  # noqa: B027
+    def warm_up(cls) -> None:
+        """Do now the slow things that timing a first model would need, such as imports and a clock's proof.
+
+        It is called off the serving path, and changes nothing in the engine. It is safe to repeat.
+        """
+
     def prepare(self, setup: Setup) -> None:  # noqa: B027
         """Take the session's final settings, before any plan is built. Raise ModelError if it cannot run."""
 
