@@ -19,10 +19,10 @@ MAX_NAME_LENGTH = 64
 MAX_TEXT_LENGTH = 256
 
 Value = str | int | float | bool
-Context = tuple[Mapping[str, Value], str, str, int]
-"""The attributes, and the span's trace id, own id and flags. Observed runs share it, so never change it."""
+Context = tuple[Mapping[str, Value], str, str, int, str]
+"""The attributes, and the span's trace id, own id, flags and state. Runs share it, so never change it."""
 
-NO_CONTEXT: Context = {}, "", "", 0
+NO_CONTEXT: Context = {}, "", "", 0, ""
 
 # Each open block is a list of its attributes as given, the block around it, and its Context once a run has
 # needed that. So a request that nobody observes converts nothing.
@@ -70,7 +70,8 @@ def current_context() -> Context:
         try:
             span = sys.modules["opentelemetry.trace"].get_current_span().get_span_context()
             if trace_id := span.trace_id:
-                return context[0], f"{trace_id:032x}", f"{span.span_id:016x}", int(span.trace_flags)
+                state = span.trace_state.to_header() if span.trace_state else ""
+                return context[0], f"{trace_id:032x}", f"{span.span_id:016x}", int(span.trace_flags), state
         except Exception as error:  # another thread may be in the middle of importing it
             raise_if_interruption(error)
     return context
@@ -103,7 +104,7 @@ def _convert(block: list[Any]) -> Context:
                 _warn_of_too_many()
                 break
             attributes[_bounded(name, MAX_NAME_LENGTH)] = _plain(value)
-    context = block[2] = attributes, "", "", 0
+    context = block[2] = attributes, "", "", 0, ""
     return context
 
 

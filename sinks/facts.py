@@ -37,7 +37,7 @@ def facts_as_json(all_facts: Iterable[PackedFacts]) -> list[str]:
                 head = _head(shapes)
             last_shapes = shapes
         if context is not last_context:
-            attributes, trace_id, span_id, trace_flags = last_context = context
+            attributes, trace_id, span_id, trace_flags, _ = last_context = context
             if attributes is not last_attributes:
                 last_attributes, named = (
                     attributes,

@@ -31,6 +31,8 @@ class RequestFacts(NamedTuple):
     """This and `span_id` name the OpenTelemetry span that was current at its start, in hexadecimal."""
     span_id: str = ""
     trace_flags: int = 0
+    trace_state: str = ""
+    """That span's `tracestate` header. It is passed on to spans, and kept out of logs."""
 
 
 def facts_since(outset: Outset, thread: int, start_ns: int, end_ns: int, shapes: Shapes) -> RequestFacts:

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import importlib
 import logging
 import os
 import threading
 from collections.abc import Sequence
+from importlib.metadata import entry_points
 from typing import Any
 
 from opentelemetry import trace
@@ -14,9 +14,14 @@ from opentelemetry.sdk.trace import ReadableSpan, TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExporter, SpanExportResult
 
 import sinks
-from optap.live.faults import warn_once
+from optap.live.faults import contained, warn_once
 
 _EXIT_WAIT_S = 2.0
+_OTLP_BY_PROTOCOL = {
+    "http/protobuf": "otlp_proto_http",
+    "grpc": "otlp_proto_grpc",
+    "http/json": "otlp_json_http",
+}
 
 
 class RunSpanSink(sinks.OpenTelemetrySink):
@@ -26,7 +31,7 @@ class RunSpanSink(sinks.OpenTelemetrySink):
         self._own: TracerProvider | None = None
         if not _has_provider():  # now, since a fork must not find the writer thread inside an import
             self._own = TracerProvider(shutdown_on_exit=False)
-            if os.environ.get("OTEL_TRACES_EXPORTER") != "none" and (exporter := _otlp_exporter()):
+            for exporter in filter(None, map(_exporter, _exporter_names())):
                 self._own.add_span_processor(BatchSpanProcessor(_QuietExporter(exporter)))
         super().__init__()
 
@@ -44,8 +49,7 @@ class RunSpanSink(sinks.OpenTelemetrySink):
 
     def _finish(self) -> None:
         # After SIGTERM or `os._exit`, nobody else would send what the program's provider still holds.
-        for provider in self._own, trace.get_tracer_provider():
-            getattr(provider, "force_flush", lambda: None)()
+        getattr(trace.get_tracer_provider(), "force_flush", lambda: None)()
 
 
 def _is_no_timeout(record: logging.LogRecord) -> bool:
@@ -64,20 +68,41 @@ def _has_provider() -> bool:
     return not isinstance(trace.get_tracer_provider(), trace.ProxyTracerProvider)
 
 
-def _otlp_exporter() -> Any:
-    general = os.environ.get("OTEL_EXPORTER_OTLP_PROTOCOL", "")
-    protocol = "grpc" if os.environ.get("OTEL_EXPORTER_OTLP_TRACES_PROTOCOL", general) == "grpc" else "http"
-    try:
-        module = importlib.import_module(f"opentelemetry.exporter.otlp.proto.{protocol}.trace_exporter")
-    except ImportError as error:
-        fix = f"pip install opentelemetry-exporter-otlp-proto-{protocol}"
-        warn_once("there are no spans unless the program sets a provider", f"{error}; try: {fix}")
+def _setting(name: str) -> str:
+    return os.environ.get(name, "").strip().lower()
+
+
+def _exporter_names() -> list[str]:
+    names = [name.strip() for name in (_setting("OTEL_TRACES_EXPORTER") or "otlp").split(",")]
+    if "none" in names or _setting("OTEL_SDK_DISABLED") == "true":
+        return []
+    return list(dict.fromkeys(filter(None, names)))
+
+
+def _exporter(name: str) -> SpanExporter | None:
+    """Make the exporter that a package has registered under this name, or warn and return None."""
+    consequence = f"no spans go to {name!r} (see OTEL_TRACES_EXPORTER)"
+    if name == "otlp":
+        protocol = _setting("OTEL_EXPORTER_OTLP_TRACES_PROTOCOL") or _setting("OTEL_EXPORTER_OTLP_PROTOCOL")
+        if protocol and protocol not in _OTLP_BY_PROTOCOL:
+            known = ", ".join(_OTLP_BY_PROTOCOL)
+            warn_once(consequence, f"OTEL_EXPORTER_OTLP_PROTOCOL is {protocol!r}, which is none of {known}")
+            return None
+        name = _OTLP_BY_PROTOCOL[protocol or "http/protobuf"]
+    installed = entry_points(group="opentelemetry_traces_exporter")
+    if name not in installed.names:
+        package = f"opentelemetry-exporter-{name.replace('_', '-')}"
+        fix = f"pip install {package}" if name.startswith("otlp_") else ", ".join(sorted(installed.names))
+        warn_once(consequence, f"no such exporter is installed; try: {fix}")
         return None
-    return module.OTLPSpanExporter()
+    with contained(consequence):
+        exporter: SpanExporter = installed[name].load()()
+        return exporter
+    return None
 
 
 class _QuietExporter(SpanExporter):
-    """The OTLP exporter, with one warning in place of its log lines about every failed attempt."""
+    """An exporter, with one warning in place of its log lines about every failed attempt."""
 
     def __init__(self, exporter: SpanExporter) -> None:
         self._exporter = exporter

@@ -6,7 +6,7 @@ import logging
 from _queue import Empty, SimpleQueue  # gevent replaces the one in `queue`, but not this
 from abc import ABC, abstractmethod
 from collections import deque
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
@@ -48,6 +48,8 @@ class Output(ABC, Generic[_Batch]):
 
     batch_rows = 8192  # larger batches no longer fit the processor's cache
     destination = "the disk"
+    delays_forks = True
+    """Whether a fork must wait until the writer is between two rounds."""
 
     @abstractmethod
     def new_batch(self) -> _Batch: ...
@@ -85,7 +87,7 @@ class WriteQueue(Generic[_Batch]):
         self._error: Exception | None = None
         self._is_abandoned = False
         self._finished = Latch()
-        self._working = lock_against_forks()
+        self._working = lock_against_forks() if output.delays_forks else nullcontext()
         start_thread(self._serve)
 
     def put(self, record: object, runs: int, rows: int) -> None:

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable
 from contextlib import suppress
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from instrument import LatencyRecord, RunRecord, UsageError, WholeRun
 from sinks.delivery.background import QueuedSink
@@ -13,6 +12,8 @@ from sinks.delivery.queue import Batch, Output
 
 if TYPE_CHECKING:
     from opentelemetry.trace import TracerProvider
+
+    from sinks.opentelemetry.provider import Guest
 
 DEFAULT_MAX_LAYERS = 32
 _QUEUED_RUNS = 1024
@@ -47,6 +48,11 @@ class OpenTelemetrySink(QueuedSink):
             (lambda: tracer_provider) if tracer_provider else trace.get_tracer_provider
         )
         self._followed: object = None
+        self._sdk: Any = None
+        with suppress(ImportError):  # a provider of another make needs only the API
+            from sinks.opentelemetry import provider
+
+            self._sdk = provider
         super().__init__("the OpenTelemetry spans", _QUEUED_RUNS, "drop")
 
     def write_run(self, record: RunRecord) -> None:
@@ -57,11 +63,8 @@ class OpenTelemetrySink(QueuedSink):
         """Take a run by the shortcut of `Observer.on_whole_run`."""
         if (provider := self._current_provider()) is not self._followed:
             self._followed = provider
-            if "opentelemetry.sdk.trace" in sys.modules:
-                with suppress(ImportError):  # another thread may be in the middle of importing the SDK
-                    from sinks.opentelemetry.flushing import flush_with
-
-                    flush_with(provider, self)
+            if self._sdk:
+                self._sdk.flush_with(provider, self)
         self._put(run, 1, 1)
 
     def write_latencies(self, record: LatencyRecord) -> None:
@@ -75,12 +78,7 @@ class OpenTelemetrySink(QueuedSink):
         """The writer thread calls this after the last span."""
 
     def _open(self, *, is_child: bool) -> _SpanOutput:
-        return _SpanOutput(self._emit, self._finish)
-
-    def _emit(self, records: list[_Record]) -> None:
-        tracer = self._provider().get_tracer("optap")
-        for record in records:
-            self._emit_spans(tracer, record, self._max_layers)
+        return _SpanOutput(self)
 
 
 class _Runs(Batch):
@@ -89,17 +87,33 @@ class _Runs(Batch):
 
 
 class _SpanOutput(Output[_Runs]):
-    batch_rows = 16  # so that the spans come in no greater bursts than an exporter's queue can take
+    batch_rows = 64
     destination = "the collector"
+    delays_forks = False  # an export may take seconds, and the SDK makes its own locks anew in a child
 
-    def __init__(self, emit: Callable[[list[_Record]], None], finish: Callable[[], None]) -> None:
-        self._emit, self._finish = emit, finish
+    def __init__(self, sink: OpenTelemetrySink) -> None:
+        self._sink = sink
+        self._guest: Guest | None = None
 
     def new_batch(self) -> _Runs:
         return _Runs()
 
     def write(self, batch: _Runs) -> None:
-        self._emit(batch.records)
+        sink, provider = self._sink, self._sink._provider()
+        if sink._sdk and not (self._guest and self._guest.provider is provider):
+            self.tend(0)
+            self._guest = sink._sdk.Guest(provider, sink)
+        if guest := self._guest:
+            guest.look_again()
+        tracer = guest.tracer if guest else provider.get_tracer("optap")
+        for record in batch.records:
+            if guest:
+                guest.make_room()
+            sink._emit_spans(tracer, record, sink._max_layers)
+
+    def tend(self, dropped_runs: int) -> None:
+        if self._guest:
+            self._guest.send()
 
     def finish(self) -> None:
-        self._finish()
+        self._sink._finish()

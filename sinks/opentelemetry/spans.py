@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import time
+from dataclasses import dataclass
 from typing import Any
 
 from opentelemetry import trace
 from opentelemetry.context import Context
 
 from instrument import RequestFacts, RunRecord, Status, WholeRun
-from sinks.delivery.calls import Call, calls_of
-from sinks.opentelemetry.layers import layers_of
+from sinks.delivery.calls import Call, calls_of, operators_of
 from sinks.text import as_text
 
 
@@ -35,7 +35,7 @@ def emit_spans(tracer: trace.Tracer, record: RunRecord | WholeRun, max_layers: i
 
 
 def _emit_layers(tracer: trace.Tracer, run: trace.Span, call: Call, limit: int, to_date_ns: int) -> None:
-    layers, left_out = layers_of(call, limit)
+    layers, left_out = _layers_of(call, limit)
     run.set_attribute("optap.layers_left_out", left_out)
     spans: dict[tuple[str, ...], trace.Span] = {(): run}
     for layer in layers:
@@ -58,7 +58,9 @@ def _request_context(facts: RequestFacts) -> Context:
     if not facts.span_id:
         return Context()
     ids = int(facts.trace_id, 16), int(facts.span_id, 16)
-    parent = trace.SpanContext(*ids, is_remote=False, trace_flags=trace.TraceFlags(facts.trace_flags))
+    flags = trace.TraceFlags(facts.trace_flags)
+    state = trace.TraceState.from_header([facts.trace_state]) if facts.trace_state else None
+    parent = trace.SpanContext(*ids, is_remote=False, trace_flags=flags, trace_state=state)
     return trace.set_span_in_context(trace.NonRecordingSpan(parent), Context())
 
 
@@ -75,3 +77,42 @@ def _attributes(call: Call, weight: float) -> dict[str, Any]:
     if call.model:
         attributes |= {"optap.model.name": as_text(call.model.name), "optap.model.hash": call.model.hash}
     return attributes
+
+
+@dataclass(slots=True)
+class _Layer:
+    """A layer, or an operator that lies in none. It lasts from its first operator to its last."""
+
+    path: tuple[str, ...]
+    start_ns: int
+    end_ns: int
+    busy_ns: int = 0
+    """The time in its own operators, which is less than it lasts if others ran in between."""
+    operators: int = 0
+
+
+def _layers_of(call: Call, limit: int) -> tuple[list[_Layer], int]:
+    """Return the costliest layers, each after the one that it lies in, and how many are left out."""
+    operators, times_ns = operators_of(call.steps), call.times_ns
+    spans_ns = [times_ns[2 * at : 2 * at + 2] for at in operators.positions if 2 * at + 1 < len(times_ns)]
+    own_ns = [end_ns - start_ns for start_ns, end_ns in spans_ns]
+    for (start_ns, end_ns), outer in zip(spans_ns, operators.outer, strict=False):
+        if outer >= 0:
+            own_ns[outer] -= end_ns - start_ns
+    layers: dict[tuple[str, ...], _Layer] = {}
+    for at, (start_ns, end_ns) in enumerate(spans_ns):
+        if end_ns <= start_ns:  # it was merged into another operator
+            continue
+        is_around_others = own_ns[at] < end_ns - start_ns
+        path = operators.layers[at] or (
+            () if is_around_others else (operators.names[at] or operators.types[at],)
+        )
+        for depth in range(1, len(path) + 1):
+            if (layer := layers.get(path[:depth])) is None:
+                layer = layers[path[:depth]] = _Layer(path[:depth], start_ns, end_ns)
+            layer.start_ns, layer.end_ns = min(layer.start_ns, start_ns), max(layer.end_ns, end_ns)
+            layer.busy_ns += max(0, own_ns[at])
+            layer.operators += 1
+    # A layer costs at least as much as any inside it, so it is never left out while one of those stays.
+    ranked = sorted(layers.values(), key=lambda layer: (-layer.busy_ns, len(layer.path)))
+    return ranked[:limit], max(0, len(ranked) - limit)

@@ -170,3 +170,21 @@ def test_a_dead_collector_costs_one_warning_and_the_program_ends(is_listening):
         )
     assert status == 7
     assert len(lines) == 1 and "collector" in lines[0]
+
+
+@pytest.mark.parametrize(
+    ("variables", "sent", "printed", "warning"),
+    [
+        ({"OTEL_TRACES_EXPORTER": "Console, nowhere,otlp"}, 1, 1, "'nowhere'"),
+        ({"OTEL_TRACES_EXPORTER": "console,otlp", "OTEL_EXPORTER_OTLP_PROTOCOL": "smoke"}, 0, 1, "'smoke'"),
+        ({"OTEL_TRACES_EXPORTER": "none"}, 0, 0, None),
+        ({"OTEL_SDK_DISABLED": "true"}, 0, 0, None),
+    ],
+)
+def test_the_exporters_are_those_that_the_variables_name(variables, sent, printed, warning):
+    with otlp_receiver() as (endpoint, received):
+        code = "sys.stdout.flush(); os.dup2(2, 1); model.invoke()"
+        status, lines = run_with_otel(code, endpoint, **variables)
+    assert (status, len(runs_by_service(received))) == (0, sent)
+    assert sum('"name": "invoke' in line for line in lines) == printed
+    assert [warning in line for line in lines if line.startswith("optap:")] == [True] * bool(warning)

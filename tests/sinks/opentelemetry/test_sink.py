@@ -1,4 +1,6 @@
 import json
+import random
+import threading
 
 import numpy as np
 import pytest
@@ -8,8 +10,9 @@ from runtime import sample
 from tests.dashboards import Scripted, otlp_receiver
 
 pytest.importorskip("opentelemetry.exporter.otlp.proto.http")
+from opentelemetry import propagate
 from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
-from opentelemetry.sdk.trace import TracerProvider, sampling
+from opentelemetry.sdk.trace import SpanProcessor, TracerProvider, sampling
 from opentelemetry.sdk.trace.export import BatchSpanProcessor, SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
@@ -100,3 +103,78 @@ def test_a_request_that_the_provider_does_not_sample_gets_no_spans():
 def test_wrong_arguments_are_refused(arguments):
     with pytest.raises(optap.UsageError, match=next(iter(arguments))):
         optap.OpenTelemetrySink(**arguments)
+
+
+def test_spans_keep_the_tracestate_of_their_request():
+    (provider, finished), model = in_memory(), Scripted(*NETWORK)
+    request = propagate.extract({"traceparent": f"00-{'1' * 32}-{'2' * 16}-01", "tracestate": "a=1,b=2"})
+    with optap.OpenTelemetrySink(provider) as sink:
+        model.bus.attach(optap.TracingObserver(sink))
+        with provider.get_tracer("app").start_as_current_span("request", request):
+            model.run()
+    assert [span.context.trace_state.to_header() for span in finished()] == ["a=1,b=2"] * 7
+
+
+class Stalled(InMemorySpanExporter):
+    def __init__(self):
+        super().__init__()
+        self.is_called, self.may_answer = threading.Event(), threading.Event()
+
+    def export(self, spans):
+        self.is_called.set()
+        self.may_answer.wait(60)
+        return super().export(spans)
+
+
+class Wrapper(SpanProcessor):
+    def __init__(self, inner):
+        self.inner = inner
+
+    def on_end(self, span):
+        self.inner.on_end(span)
+
+    def force_flush(self, timeout_millis=0):
+        return self.inner.force_flush()
+
+    def shutdown(self):
+        self.inner.shutdown()
+
+
+@pytest.mark.parametrize(("wrap", "requests"), [(lambda inner: inner, 200), (Wrapper, 140)])
+def test_a_stalled_exporter_loses_none_of_the_applications_spans(wrap, requests):
+    provider, exporter, model = TracerProvider(shutdown_on_exit=False), Stalled(), Scripted(*NETWORK)
+    provider.add_span_processor(
+        wrap(BatchSpanProcessor(exporter, max_queue_size=200, max_export_batch_size=20))
+    )
+    with optap.OpenTelemetrySink(provider) as sink:
+        model.bus.attach(optap.TracingObserver(sink))
+        model.run(50)
+        assert exporter.is_called.wait(60)
+        for _ in range(requests):
+            with provider.get_tracer("app").start_as_current_span("request"):
+                model.run()
+        sink.flush(0.2)
+        exporter.may_answer.set()
+    provider.shutdown()
+    names = [span.name for span in exporter.get_finished_spans()]
+    assert (names.count("request"), names.count("invoke scripted")) == (requests, 50 + requests)
+
+
+class Coin(sampling.StaticSampler):
+    def should_sample(self, *arguments, **named):
+        random.random()
+        return super().should_sample(*arguments, **named)
+
+
+@pytest.mark.parametrize("processor", [SimpleSpanProcessor, BatchSpanProcessor])
+def test_nothing_is_drawn_from_the_programs_random_numbers(processor):
+    sampler = sampling.ParentBased(Coin(sampling.Decision.RECORD_AND_SAMPLE))
+    provider, model = TracerProvider(sampler, shutdown_on_exit=False), Scripted(*NETWORK)
+    with otlp_receiver() as (endpoint, received), optap.OpenTelemetrySink(provider) as sink:
+        provider.add_span_processor(processor(OTLPSpanExporter(f"{endpoint}/v1/traces")))
+        model.bus.attach(optap.TracingObserver(sink))
+        before = random.getstate()
+        model.run(2)
+        provider.shutdown()
+        assert random.getstate() == before
+    assert len({span.span_id for span, _ in received}) == 12
