@@ -47,6 +47,7 @@ EXPORTS = {
         ModelError ModelFile OperatorDescription Plan PlanError PrepareConfig Region RunConfig Session
         SessionClosedError Setup Signature Tap TensorSpec WholeModel calibrate compare tap""",
     "runtime.config": "KEYS TYPE_KEY_PREFIX as_text",
+    "runtime.engines.torch.interception": "models_among watch_models",
     "runtime.inputs": "format_shape random_samples read_batch read_samples read_targets",
     "runtime.quantization": """OnDeviceQuantization Outcome QuantizationError Report Sandbox State
         model_size_bytes quantize quantize_on_device quantize_with_outcome verify""",

@@ -14,7 +14,7 @@ from itertools import chain
 from types import MethodType
 from typing import Any
 
-from optap.live.hooks import ENGINE_CLASSES, TORCH_MODULES, is_torch_model
+from optap.live.hooks import ENGINE_CLASSES
 from optap.live.isolation import is_ours
 
 _CONTAINERS = dict, list, tuple, MethodType
@@ -25,11 +25,11 @@ def existing_models() -> list[object]:
     """Return the engines' objects that optap's sessions do not own, and the torch modules with no parent."""
     models = instances(_with_subclasses(_loaded(ENGINE_CLASSES)))
     owned = _held_by_optap() if models else set()
-    modules = instances(_with_subclasses(_loaded({TORCH_MODULES: "Module"})))
-    # One that is still being constructed has no children yet, and is noticed at its first call.
-    layers = [module for module in modules if "_modules" in vars(module)]
-    owned.update(id(child) for layer in layers for child in list(layer._modules.values()))
-    return [each for each in (*models, *filter(is_torch_model, layers)) if id(each) not in owned]
+    if modules := instances(_with_subclasses(_loaded({"torch.nn": "Module"}))):
+        from runtime.engines.torch.interception import models_among
+
+        models += models_among(modules)
+    return [each for each in models if id(each) not in owned]
 
 
 def instances(classes: Iterable[type]) -> list[Any]:

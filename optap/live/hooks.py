@@ -21,10 +21,8 @@ ENGINE_CLASSES = {
     "tensorflow.lite.python.interpreter": "Interpreter",
     "tflite_runtime.interpreter": "Interpreter",
 }
-TORCH_MODULES = "torch.nn.modules.module"
+_TORCH_INTERCEPTION = f"{os.sep}torch{os.sep}interception.py"
 _OWN_CLASSES = {"runtime.session": "Session", "runtime.tap": "Tap"}
-_CALL_SLOT = "_compiled_call_impl"
-_TORCH_TRACERS = "torch.fx._symbolic_trace", "torch.jit._trace", "torch.export", "torch.onnx"
 
 Listener = Callable[[Any], object]
 
@@ -43,7 +41,7 @@ class Hooks:
         was_installed, self._is_installed = self._is_installed, True
         if was_installed:
             return False
-        patches = {TORCH_MODULES: functools.partial(self._watch_torch, on_model)}
+        patches = {"torch": functools.partial(self._watch_torch, on_model)}
         for module, name in ENGINE_CLASSES.items():
             patches[module] = functools.partial(self._watch_class, name, on_model)
         if on_own:
@@ -74,9 +72,9 @@ class Hooks:
 
     def _watch_torch(self, listener: Listener, module: ModuleType) -> None:
         with contained("PyTorch is not observed"):
-            if vars(module.Module).get(_CALL_SLOT, "absent") is not None:
-                raise RuntimeError("this version calls its modules in a way that optap does not know")
-            setattr(module.Module, _CALL_SLOT, _FirstCall(module, functools.partial(self._tell, listener)))
+            from runtime.engines.torch.interception import watch_models
+
+            watch_models(functools.partial(self._tell, listener))
 
     def _tell(self, listener: Listener, made: object) -> None:
         with contained(f"a {type(made).__name__} is not observed"):
@@ -94,48 +92,14 @@ def hooks() -> Hooks:
     return Hooks()
 
 
-class _FirstCall:
-    """Stands for the class attribute that every call of a torch module reads first, and which is None.
-
-    It stores None on the instance, which hides it from then on. So later calls cost nothing, there is no hook
-    to turn a fast path off, and torch leaves that attribute out of copies and pickles.
-    """
-
-    def __init__(self, modules: Any, listener: Listener) -> None:
-        self._torch, self._listener = modules.torch, listener
-        self._call = modules.Module._wrapped_call_impl.__code__
-
-    def __get__(self, module: Any, owner: object = None) -> Any:
-        if module is None or self._torch.compiler.is_compiling() or sys._getframe(1).f_code is not self._call:
-            return None
-        is_outermost = True
-        for frame in _frames(sys._getframe(1).f_back):
-            caller = frame.f_globals.get("__name__") or ""
-            if caller.startswith(_TORCH_TRACERS):  # this is no real call; the real one may follow
-                return None
-            if frame.f_code is self._call or caller == "torch._dynamo.eval_frame":
-                # A compiled module's own __call__ is in that file too.
-                is_outermost = frame.f_code.co_name == "__call__" and frame.f_locals.get("self") is module
-                if not is_outermost:
-                    break
-        vars(module)[_CALL_SLOT] = None
-        if is_outermost and is_torch_model(module):
-            self._listener(module)
-        return vars(module).get(_CALL_SLOT)
-
-
-def is_torch_model(module: Any) -> bool:
-    """Say no to a stock loss or activation, which programs make afresh for each call."""
-    is_stock = type(module).__module__.startswith("torch.nn.")
-    return not is_stock or bool(module._modules or module._parameters)
-
-
 def _is_made_by_optap() -> bool:
     """Say whether the object is a session's engine or a twin, or the agent's own tap."""
     for frame in _frames(sys._getframe()):
         file = frame.f_code.co_filename
-        if frame.f_globals.get("__name__") == TORCH_MODULES and frame.f_code.co_name == "_call_impl":
+        if frame.f_code.co_name == "_call_impl":
             return False  # the program's forward, which a tap further out may have called
+        if file.endswith(_TORCH_INTERCEPTION):
+            return False  # the program has called a module
         if is_ours(file, ["runtime"]) and not file.endswith(f"{os.sep}tap.py"):
             return True
     return False
