@@ -24,6 +24,16 @@ class Bus(BaseBus):
     def __init__(self, *, strict: bool = False) -> None:
         super().__init__(strict=strict)
         self.counters = CounterService(self.add_reading)
+        self.cache: dict[Any, Any] = {}
+        """What publishers keep for as long as the bus lives, such as the models that they have described."""
+
+    def take_over_from(self, earlier: Bus) -> None:
+        """Stand in logs for a bus that publishes no more, so that they hold one source and not two.
+
+        Call it before this bus has described a model or begun a run.
+        """
+        self.source, self.cache, self.model_indexes = earlier.source, earlier.cache, earlier.model_indexes
+        self.state.runs, self.state.events = earlier.state.runs, earlier.state.events
 
     def run(
         self,

@@ -70,7 +70,9 @@ class Session:
         self._lock = threading.RLock()
         self._profiles = False
         self._visit_sequence: Callable[[FunctionSequence], object] | None = None
-        self._owns_bus, self._is_closed = bus is None, False
+        self.owns_bus = bus is None
+        """Whether it made its bus itself."""
+        self._is_closed = False
         self._dumps = Dumps(partial(self.bus.attach, publisher=self._publisher))
         self._due_dumps = _NO_DUMPS
         """The dumps that start with the next run."""
@@ -211,7 +213,7 @@ class Session:
             self._is_closed, self._unprepared = True, None
         self._background.close()
         self._served.close()
-        if self._owns_bus:
+        if self.owns_bus:
             self.bus.counters.capture()  # the last counts
             self.bus.counters.select(())
         self._publisher.close()

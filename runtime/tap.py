@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import logging
 import weakref
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Self
+from typing import Any, Self
 
 from instrument import Bus, EndReason, Observer, Sampler, StopRule, Subscription, UsageError
 from runtime.engines.description import ModelDescription
@@ -26,10 +26,18 @@ def tap(
     """
     hold = Hold.on(target)
     if hold and bus not in (None, hold.bus):
-        _log.warning("%s was tapped already; it moves to the new bus", hold.name)
+        _log.warning("%s was tapped already; it moves to the new bus", hold.model.name)
         hold.release()
         hold = None
-    return Tap(hold or Hold(target, (engines or EngineRegistry()).adopt(target), bus, name))
+    adopt = (engines or EngineRegistry()).adopt
+    if hold and len(hold.model.holds) > 1:  # this tap's observers must not hear the model's other instances
+        taps, bus = hold.taps, hold.bus
+        hold.release()
+        hold = Hold(target, adopt(target), bus, name, is_alone=True)
+        hold.taps = taps
+    hold = hold or Hold(target, adopt(target), bus, name, is_alone=True)
+    hold.is_alone = True
+    return Tap(hold)
 
 
 class Tap:
@@ -39,9 +47,24 @@ class Tap:
         self.bus = hold.bus
         self._hold, self._is_closed = hold, False
         self._subscriptions: weakref.WeakSet[Subscription] = weakref.WeakSet()
-        self.is_first = not hold.taps
-        """Whether the object was untapped until this tap."""
-        hold.taps += 1
+        self.is_first = hold.model.is_new
+        """Whether it is the first tap on any instance of its model."""
+        hold.taps, hold.model.is_new = hold.taps + 1, False
+
+    @classmethod
+    def on_instance(
+        cls, target: object, bus: Bus, arguments: tuple[Sequence[Any], Mapping[str, Any]] = ((), {})
+    ) -> Tap:
+        """Tap an object as one instance of its model, which the bus cannot tell from the others.
+
+        `arguments` are the positional and the named ones that it was constructed with, if they are known.
+        """
+        adoption = EngineRegistry().adopt(target)
+        adoption.arguments = arguments
+        try:
+            return cls(Hold(target, adoption, bus, None, is_alone=False))
+        finally:
+            del adoption.arguments
 
     @staticmethod
     def bus_of(target: object) -> Bus | None:
@@ -69,15 +92,22 @@ class Tap:
         """As `Session.attach`: the observer hears this object alone, and leaves when the tap closes."""
         if self.closed:
             raise UsageError("the tap is closed")
-        subscription = self.bus.attach(observer, sample=sample, until=until, publisher=self._hold.publisher)
+        subscription = self.bus.attach(
+            observer, sample=sample, until=until, publisher=self._hold.model.publisher
+        )
+        self._hold.subscriptions.add(subscription)
         self._subscriptions.add(subscription)
         if self.closed:  # meanwhile
             subscription.detach(EndReason.CLOSED)
         return subscription
 
+    def attach_to_model(self, observer: Observer, *, sample: Sampler | None = None) -> Subscription:
+        """As `attach`, but the observer stays when this object goes, and hears its model's next instances."""
+        return self.bus.attach(observer, sample=sample, publisher=self._hold.model.publisher)
+
     def describe(self) -> ModelDescription:
         """Describe the model. Its notes say what cannot be observed, and why."""
-        return replace(self._hold.adoption.describe(), name=self._hold.name)
+        return replace(self._hold.adoption.describe(), name=self._hold.model.name)
 
     def close(self) -> None:
         """Detach this tap's observers and, if it is the last, leave the object as it was. Safe to repeat.

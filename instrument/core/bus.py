@@ -47,7 +47,7 @@ class BaseBus:
         """The publishers on this bus, in order."""
         self._attached: dict[Subscription, None] = {}
         self._lock = threading.RLock()
-        self._model_indexes = itertools.count()
+        self.model_indexes = itertools.count()
         self._refreshes = 0
         call_after_fork(self._after_fork)
 
@@ -97,7 +97,7 @@ class BaseBus:
         self, name: str, hash: str = "", properties: Mapping[str, str] | None = None
     ) -> ModelInfo:
         """Give a model the next index on this bus. Pass the result to `run`, or to a `Publisher`."""
-        return ModelInfo(next(self._model_indexes), name, hash, dict(properties or {}))
+        return ModelInfo(next(self.model_indexes), name, hash, dict(properties or {}))
 
     def current_place(self) -> Place:
         """Return the innermost place that the calling thread or task has entered and that is still open."""

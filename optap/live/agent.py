@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import functools
+from typing import Any
 
 from instrument import Bus
 from optap.live.existing import existing_models, instances
 from optap.live.faults import contained
 from optap.live.hooks import hooks
-from runtime import Tap, tap
+from runtime import Tap
 
 
 class Agent:
@@ -17,9 +18,9 @@ class Agent:
     def __init__(self) -> None:
         self.bus = Bus()
 
-    def tap(self, model: object) -> Tap | None:
+    def tap(self, model: object, arguments: Any = ((), {})) -> Tap | None:
         """Tap a model for as long as it lives, unless it is tapped already."""
-        return None if Tap.bus_of(model) else tap(model, bus=self.bus)
+        return None if Tap.bus_of(model) else Tap.on_instance(model, self.bus, arguments)
 
     def buses(self) -> list[Bus]:
         """Return every bus in the process: the agent's, and those of the program's own sessions and taps."""

@@ -57,7 +57,7 @@ def _held_by_optap() -> set[int]:
         if "runtime" in name and is_ours(getattr(module, "__dict__", {}).get("__file__"))
         for value in list(vars(module).values())
         # A stand-in for a native interpreter is such a class too, and it is not to be held.
-        if isinstance(value, type) and value.__module__ == name and not name.endswith(".stand_in")
+        if isinstance(value, type) and value.__module__ == name and not name.endswith(".litert.interception")
     )
     held: set[int] = set()
     for _ in range(_CONTAINER_DEPTH):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 from instrument import Publisher
@@ -33,6 +33,9 @@ class Adoption(ABC):
 
     is_key_exact = True
     """False if different models may have the same key. Then those that are alive together stay apart."""
+
+    arguments: tuple[Sequence[Any], Mapping[str, Any]] = (), {}
+    """What the object was constructed with, if optap saw that. It is there only while `model_key` is read."""
 
     shared: dict[str, Any]
     """One dictionary for all the instances of a model, which is set before any method is called.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import weakref
 from collections.abc import Sequence
 from time import perf_counter_ns
 
@@ -60,7 +61,7 @@ class BackendMeter(BackendProfilingContext):
 
 
 class LoadedCounters:
-    """One prepared model's part in a service's counts, from its load until `unload`."""
+    """One prepared model's part in a service's counts, from its load until `unload` or until it is freed."""
 
     def __init__(self, service: CounterService, prepared: Prepared) -> None:
         self._service = service
@@ -84,8 +85,10 @@ class LoadedCounters:
             else:
                 dispatcher.engine.use_meters(self._meters)
             service.increment(BuiltinCounter.NETWORK_LOADS)
+        self.unload = weakref.finalize(prepared, self._unload)
+        self.unload.atexit = False
 
-    def unload(self) -> None:
+    def _unload(self) -> None:
         with self._service.lock:
             for name, meter in self._meters.items():
                 del meter.weights_bytes[self]

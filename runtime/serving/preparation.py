@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import sys
+import weakref
 from collections.abc import Sequence
 from dataclasses import replace
 
-from instrument import Bus, UsageError
+from instrument import Bus, ModelInfo, UsageError
 from runtime.engines.base import Setup
 from runtime.engines.description import BackendDescription, ModelDescription
 from runtime.serving.dispatcher import Dispatcher, StatefulDispatcher
 from runtime.serving.package import Package, PackageRunner, Runner
 from sinks.text import printable
+
+_MAX_KNOWN_MODELS = 256
 
 
 class Prepared:
@@ -37,7 +40,7 @@ class Prepared:
             properties["backends"] = ";".join(backend.name for backend in self.backends)
             for backend in self.backends:
                 properties.update(backend.properties)
-            info = bus.describe_model(model.name, model.hash, properties)
+            info = self._info_of(bus, model, properties)
             self.dispatchers.append(
                 (Dispatcher if engine.state == "none" else StatefulDispatcher)(engine, info)
             )
@@ -49,6 +52,21 @@ class Prepared:
     def close(self) -> None:
         for engine in self.package.engines:
             engine.close()
+
+    def _info_of(self, bus: Bus, model: ModelDescription, properties: dict[str, str]) -> ModelInfo:
+        """A model that is loaded again, once its earlier session has gone, is the same model in a log."""
+        known: dict[ModelInfo, weakref.ref[Prepared]] = bus.cache.setdefault(Prepared, {})
+        wanted = model.name, model.hash, properties
+        for info, user in list(known.items()):
+            is_free = (info.name, info.hash, info.properties) == wanted and user() is None
+            if is_free and known.pop(info, None):  # another thread may take it first
+                break
+        else:
+            info = bus.describe_model(*wanted)
+        known[info] = weakref.ref(self)
+        if len(known) > _MAX_KNOWN_MODELS:
+            known.pop(next(iter(known.copy())), None)
+        return info
 
 
 def _merged(backends: Sequence[BackendDescription]) -> list[BackendDescription]:

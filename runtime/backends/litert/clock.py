@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from ctypes import CFUNCTYPE, POINTER, byref, c_int, c_void_p
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -19,12 +19,12 @@ import numpy as np
 LIBRARY = Path(__file__).with_name("libclock.so")
 
 # Positions on the tape, as in clock.c.
-_METHODS, IS_ON, COUNT, SIGNATURE, _CAPACITY, _, _, _, NAMES_CAPACITY, _NAMES, _RECORDS = range(11)
-_RECORD_WIDTH, _START = 5, 2
+_METHODS, IS_ON, COUNT, SIGNATURE, _CAPACITY, _, _, _, NAMES_CAPACITY, _NAMES, RECORDS = range(11)
+RECORD_WIDTH, _START = 5, 2
 _NAME_BYTES = 64
 
 # Offsets in bytes: in a TfLiteContext, a TfLiteRegistration and a TfLiteNode.
-PROFILER_AT, BUILTIN_CODE_AT, _BUILTIN_DATA_AT = 104, 40, 40
+_THREADS_AT, PROFILER_AT, BUILTIN_CODE_AT, _BUILTIN_DATA_AT = 72, 104, 40, 40
 DELEGATE_CODE = 51
 
 GetPlan, GetNode = CFUNCTYPE(c_int, c_void_p, c_void_p), CFUNCTYPE(c_int, c_void_p, c_int, c_void_p, c_void_p)
@@ -96,7 +96,7 @@ class Clock:
 
     def __init__(self, contexts: list[Context], capacity: int) -> None:
         """`capacity` is how many records a run may have. Pages that are never written take no memory."""
-        names_at = 8 * (_RECORDS + capacity * _RECORD_WIDTH)
+        names_at = 8 * (RECORDS + capacity * RECORD_WIDTH)
         memory = np.zeros(names_at + capacity * _NAME_BYTES, np.uint8)
         address, self._names, self._contexts = memory.ctypes.data, memory[names_at:].data, contexts
         self._nodes: dict[int, Node] = {}
@@ -132,8 +132,8 @@ class Clock:
     def records(self) -> list[Record]:
         """Return what the last timed run did, in the order that it began."""
         tape, nodes, records = self.tape, self.nodes(), []
-        for at in range(_RECORDS, _RECORDS + tape[COUNT] * _RECORD_WIDTH, _RECORD_WIDTH):
-            what, depth, _, _, status = tape[at : at + _RECORD_WIDTH]
+        for at in range(RECORDS, RECORDS + tape[COUNT] * RECORD_WIDTH, RECORD_WIDTH):
+            what, depth, _, _, status = tape[at : at + RECORD_WIDTH]
             if what >= 0 and what not in nodes:  # LiteRT made its nodes anew in the middle of the run
                 self.wrap_nodes()
                 return []
@@ -145,9 +145,10 @@ class Clock:
             records.append(Record(nodes[what] if what >= 0 else name, depth, at + _START, status != 0))
         return records
 
-    def copy_of_tape(self) -> Sequence[int]:
-        """Return the part of the tape that the last timed run wrote, to be read later."""
-        return memoryview(bytes(self.tape[: _RECORDS + self.tape[COUNT] * _RECORD_WIDTH])).cast("q")
+    @property
+    def threads(self) -> int:
+        """How many threads the interpreter was told to use."""
+        return max(1, c_int.from_address(self._contexts[0].address + _THREADS_AT).value)
 
 
 def parameters_at(node: int) -> int:

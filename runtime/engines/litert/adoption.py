@@ -1,49 +1,49 @@
-"""A tap's hold on an application's Interpreter, or on one of its signature runners."""
+"""A tap's hold on an application's Interpreter, on one of its signature runners, or on a CompiledModel."""
 
 from __future__ import annotations
 
 import hashlib
 import logging
+import os
 import sys
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import replace
+from enum import Enum
+from functools import cached_property
 from typing import Any
 
-from instrument import (
-    SUBGRAPH_TAG,
-    EventType,
-    Probe,
-    Publisher,
-    UsageError,
-    call_after_fork,
-    raise_if_interruption,
-)
-from runtime.backends.litert.clock import COUNT, IS_ON, Clock
+from instrument import Publisher, UsageError, call_after_fork, raise_if_interruption
+from runtime.backends.litert.clock import Clock
 from runtime.backends.litert.clock_keeping import clock_of
 from runtime.engines.adoption import Adoption
 from runtime.engines.base import Engine
 from runtime.engines.description import ModelDescription
-from runtime.engines.litert.input_shapes import interpreter_shapes
+from runtime.engines.litert.interception import (
+    StandIn,
+    native_of,
+    other_holders,
+    rewire_runners,
+    stand_in_for,
+    unchecked,
+)
 from runtime.engines.litert.layout import Mapper
-from runtime.engines.litert.origin import Mapping, find_mapping
-from runtime.engines.litert.stand_in import native_of, other_holders, rewire_runners, unchecked
-from runtime.engines.litert.timed import TIMED_PLANS, TapeReader
-from runtime.engines.litert.whole_runs import TIMES, WholeRunAdoption
+from runtime.engines.litert.origin import Mapping, file_key, find_mapping
+from runtime.engines.litert.recorder import TIMES, TapRecorder
 from runtime.errors import ModelError, PlanError
-from runtime.executors.base import timing_subgraph
 from runtime.formats.loading import ModelFile, read_litert_model
 from runtime.graph.model import Model
 from runtime.graph.state import is_stateful
-from runtime.planning.plans import FUSED, Plan, Request
+from runtime.planning.plans import Plan
 from runtime.tapping.twin import TENSORS, BackgroundTwin
 
 _log = logging.getLogger("optap")
 
-_DEFAULT = int(EventType.DEFAULT)
 _LITERT = "ai_edge_litert.interpreter"
 _INTERPRETER_MODULES = _LITERT, "tensorflow.lite.python.interpreter", "tflite_runtime.interpreter"
+_STATEFUL = "it keeps state between runs, which a twin would lack; use a Session"
+_OPAQUE = "a CompiledModel hides its graph; use an Interpreter"
 
 MakeEngine = Callable[[Model], Engine]
 MakeTwin = Callable[[Model], Plan]
@@ -57,42 +57,131 @@ def adopt(target: Any, make_engine: MakeEngine, make_twin: MakeTwin) -> Adoption
     if isinstance(target, getattr(sys.modules.get("ai_edge_litert.compiled_model"), "CompiledModel", ())):
         if vars(target).get("_model") is None:
             raise UsageError("cannot tap a CompiledModel that is closed; tap it before its close()")
-        return WholeRunAdoption(target, "_model", "a CompiledModel hides its graph; use an Interpreter")
+        return WholeRunAdoption(target, "_model", _OPAQUE)
     return None
 
 
-class InterpreterAdoption(WholeRunAdoption):
-    """A run is one `Invoke` of the native interpreter. The model is parsed once somebody needs it."""
+class WholeRunAdoption(Adoption):
+    """Puts a stand-in for the native object that the target keeps under `attribute`, and knows no model."""
 
-    _ask_shapes = staticmethod(interpreter_shapes)
+    is_key_exact = False
+
+    def __init__(self, target: object, attribute: str, why_opaque: str) -> None:
+        self._target, self._attribute = weakref.ref(target), attribute
+        self._why_untimed = self._why_no_tensors = why_opaque
+        self._clock: Clock | None = None
+        self._native: Callable[[], Any] = weakref.ref(native_of(getattr(target, attribute)))
+        self._recorder = TapRecorder(self._native, is_interpreter=not why_opaque)
+
+    @cached_property
+    def model_key(self) -> Hashable | None:  # type: ignore[override]
+        """A CompiledModel tells only its signatures."""
+        try:
+            return repr(self._native().GetSignatureList())
+        except (AttributeError, RuntimeError):
+            return None
+
+    def identify(self) -> tuple[str, str]:
+        return "model", ""
+
+    def describe(self) -> ModelDescription:
+        return ModelDescription(*self.identify(), notes=self._notes())
+
+    def install(self, publisher: Publisher) -> None:
+        self._publisher, target = publisher, self._target()
+        stand_in = stand_in_for(
+            getattr(target, self._attribute), publisher, self._recorder, self._clock, self
+        )
+        self._stand_in: Callable[[], StandIn | None] = weakref.ref(stand_in)
+        setattr(target, self._attribute, stand_in)
+
+    def ready_for(self, wants: int, wants_live: int) -> None:
+        if wants & TENSORS and self._why_no_tensors:
+            problem = (
+                f"the tensors of {self.identify()[0]} cannot be read through a tap: {self._why_no_tensors}"
+            )
+            self._recorder.no_tensors = problem
+            if not wants & TIMES:
+                raise PlanError(problem)
+        if wants & TIMES and self._why_untimed:
+            problem = (
+                f"the operators of {self.identify()[0]} are not timed, only whole runs: {self._why_untimed}"
+            )
+            if not wants & ~TIMES:
+                raise PlanError(problem)
+            if self.shared.get("warning") != problem:
+                self.shared["warning"] = problem
+                _log.warning("%s", problem)
+
+    def remove(self) -> None:
+        if stand_in := self._stand_in():
+            inner, target = stand_in.retire(), self._target()
+            if getattr(target, self._attribute, None) is stand_in:
+                setattr(target, self._attribute, inner)
+
+    def _notes(self) -> list[str]:
+        notes = {
+            "Its operators are not timed": self._why_untimed,
+            "Its tensors cannot be read": self._why_no_tensors,
+        }
+        return [f"{what}: {why}." for what, why in notes.items() if why]
+
+
+class InterpreterAdoption(WholeRunAdoption):
+    """A run is one `Invoke` of the native interpreter.
+
+    The model is hashed once, and parsed once somebody needs it, however many interpreters are made from it.
+    """
+
+    is_key_exact = True
 
     def __init__(self, target: Any, module: Any, make_engine: MakeEngine, make_twin: MakeTwin) -> None:
         self._is_runner = not isinstance(target, module.Interpreter)
-        super().__init__(target, "_interpreter_wrapper" if self._is_runner else "_interpreter", "")
-        self._module, self._make_engine, self._make_twin = module, make_engine, make_twin
         interpreter = target._interpreter if self._is_runner else target
-        # Both are held weakly: LiteRT refuses to run while anything else refers to the native one.
+        self._module, self._make_engine, self._make_twin = module, make_engine, make_twin
         self._interpreter = weakref.ref(interpreter)
-        self._mapping: Mapping | None = None
-        self._model: Model | None = None
-        self._clock: Clock | None = None
-        self._reader: TapeReader | None = None
         self._twin: BackgroundTwin | None = None
-        self._has_new_nodes, self._is_removed = True, False
-        self._is_wrapped = False
+        self._is_removed = False
         self._new_lock()
         call_after_fork(self._new_lock)
         with unchecked(interpreter):
-            self._native = weakref.ref(native_of(interpreter._interpreter))
-            self._find_model(interpreter)
+            super().__init__(target, "_interpreter_wrapper" if self._is_runner else "_interpreter", "")
+            self._fit_clock(interpreter)
 
     @property
     def skipped_runs(self) -> int:  # type: ignore[override]
         return self._twin.skipped_runs if self._twin else 0
 
+    @cached_property
+    def model_key(self) -> Hashable | None:  # type: ignore[override]
+        interpreter: Any = self._interpreter()
+        positional, named = self.arguments
+        source: Hashable | None
+        if content := getattr(interpreter, "_model_content", None):
+            source = len(content), hash(bytes(content))
+        elif path := positional[0] if positional else named.get("model_path"):
+            source = file_key(os.fsdecode(path))
+        else:
+            mapping = self._mapping
+            source = file_key(str(mapping.path)) if mapping and not mapping.is_deleted else None
+        settings = [
+            item for item in (*enumerate(positional), *named.items()) if isinstance(item[1], int | Enum)
+        ]
+        delegates = [getattr(getattr(each, "_library", None), "_name", "") for each in interpreter._delegates]
+        entry = getattr(self._target(), "_subgraph_index", None)
+        return source and (source, entry, *settings, *delegates)
+
+    def identify(self) -> tuple[str, str]:
+        if "identity" not in self.shared:
+            if content := getattr(self._interpreter(), "_model_content", None):
+                self.shared["identity"] = "model", hashlib.sha256(content).hexdigest()
+            elif mapping := self._mapping:
+                self.shared["identity"] = mapping.path.stem, mapping.digest()
+        return self.shared.get("identity") or super().identify()
+
     def describe(self) -> ModelDescription:
-        if model := self._parsed():
-            description = self._make_engine(model).describe()
+        if mapper := self._parsed():
+            description = self._make_engine(mapper.model).describe()
             operators = [row._replace(backend="") for row in description.operators]
             return replace(description, operators=operators, notes=self._notes())
         return super().describe()
@@ -100,7 +189,6 @@ class InterpreterAdoption(WholeRunAdoption):
     def install(self, publisher: Publisher) -> None:
         interpreter: Any = self._interpreter()
         with unchecked(interpreter):
-            self._fit_clock(interpreter)
             has_runners = not self._is_runner and other_holders(interpreter)
             super().install(publisher)
             if has_runners:
@@ -110,16 +198,15 @@ class InterpreterAdoption(WholeRunAdoption):
 
     def ready_for(self, wants: int, wants_live: int) -> None:
         with self._lock:
-            if wants & TIMES and self._clock and not self._reader and (model := self._parsed()):
-                assert isinstance(model.content, bytes)
-                wrapper = weakref.proxy(self._native())
-                self._reader = TapeReader(self._clock, Mapper(model), model.content, wrapper)
-            if wants & TENSORS and self._parsed() and not self._why_no_tensors:
-                self._twin = self._twin or BackgroundTwin(self._publisher, self._build_twin)
-                try:
-                    self._twin.ready()
-                except PlanError as error:
-                    self._why_no_tensors = str(error)
+            needs_clock = wants & TIMES and self._clock and self._recorder.tape is None
+            mapper = self._parsed() if needs_clock or wants & TENSORS else None
+            if needs_clock and mapper and self._clock and (interpreter := self._interpreter()):
+                assert isinstance(mapper.model.content, bytes)
+                with unchecked(interpreter):
+                    wrapper = weakref.proxy(self._native())
+                self._recorder.use_clock(self._clock, mapper, mapper.model.content, wrapper)
+            if wants & TENSORS and mapper and not self._why_no_tensors:
+                self._ready_twin(mapper.model)
             super().ready_for(wants, wants_live)
 
     def drain(self) -> None:
@@ -135,15 +222,20 @@ class InterpreterAdoption(WholeRunAdoption):
             super().remove()
         if self._twin:
             self._twin.close()
-        self._is_removed, self._model, self._reader, self._clock = True, None, None, None
+        # A closed tap may be kept, and these hold the weights.
+        self._is_removed, self._clock, self._recorder = (
+            True,
+            None,
+            TapRecorder(self._native, is_interpreter=True),
+        )
+        self.shared = {"identity": self.shared.get("identity")}
 
-    def _find_model(self, interpreter: Any) -> None:
-        if content := getattr(interpreter, "_model_content", None):
-            self._hash = hashlib.sha256(content).hexdigest()
-        elif mapping := find_mapping(self._native()):
-            self._mapping, self._name, self._hash = mapping, mapping.path.stem, mapping.digest()
-        else:
-            self._give_up("its file cannot be found; make the Interpreter from model_content")
+    @cached_property
+    def _mapping(self) -> Mapping | None:
+        if (interpreter := self._interpreter()) is None:
+            return None
+        with unchecked(interpreter):
+            return find_mapping(self._native())
 
     def _restore_runners(self) -> None:
         if stand_in := self._stand_in():  # only runners and views can still hold it
@@ -152,113 +244,58 @@ class InterpreterAdoption(WholeRunAdoption):
     def _fit_clock(self, interpreter: Any) -> None:
         if self._module.__name__ != _LITERT:
             self._why_untimed = "only the Interpreter of ai_edge_litert can be timed in place"
-        elif not self._why_untimed:
-            found = clock_of(self._native(), has_delegates=bool(interpreter._delegates))
-            self._clock, self._why_untimed = (None, found) if isinstance(found, str) else (found, "")
-            self._is_cold = self._clock is not None
+        elif isinstance(found := clock_of(self._native(), has_delegates=bool(interpreter._delegates)), str):
+            self._why_untimed = found
+        else:
+            self._clock, self._recorder.is_cold = found, True
+            self.properties = {"threads": str(found.threads)}
 
-    def _overrides(self, inner: Any) -> dict[str, Callable[..., Any]]:
-        owner: Callable[[], Any] = weakref.ref(inner)
-
-        def allocating(*subgraph: int) -> Any:
-            self._has_new_nodes = True
-            result, self._is_resized = owner().AllocateTensors(*subgraph), False
-            # Unwrapped nodes cost an idle run a little. A runner allocates on every call, so it wraps once.
-            if (clock := self._clock) and not (subgraph and self._is_wrapped):
-                clock.wrap_nodes()
-                self._has_new_nodes, self._is_wrapped = False, True
-            return result
-
-        invoking, resizing = self._publishing(inner, "Invoke"), self._resizing(inner, "ResizeInputTensor")
-        return {"Invoke": invoking, "AllocateTensors": allocating, "ResizeInputTensor": resizing}
-
-    def _observe(self, probe: Probe, call: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
-        if arguments:
-            probe.subgraph = arguments[0]
-        if not (probe.wants_live or probe.wants & TENSORS):
-            self._invoke(probe, call, arguments)
-            probe.finish()
+    def _ready_twin(self, model: Model) -> None:
+        if is_stateful(model):
+            self._why_no_tensors = _STATEFUL
             return
-        request = self._copy_of_request(probe) if probe.wants & TENSORS else None
-        with probe:
-            self._invoke(probe, call, arguments)
-            self._is_resized = False
-            if request and self._twin:
-                self._twin.submit(request)
-
-    def _invoke(self, probe: Probe, call: Callable[..., Any], arguments: tuple[Any, ...]) -> None:
-        reader, clock, times = self._reader, self._clock, probe.wants & TIMES
-        if not (times and reader and clock):
-            probe.set_plan(FUSED, cold=probe.cold)
-            with timing_subgraph(probe, probe.wants, probe.subgraph):
-                call(*arguments)
-            return
-        probe.set_plan(TIMED_PLANS[times], cold=probe.cold)
-        if self._has_new_nodes:
-            self._has_new_nodes = False
-            clock.wrap_nodes()
-        tape, invoke, is_failed = reader.tape, None, True
-        if probe.wants_live & _DEFAULT:
-            invoke = probe.begin(SUBGRAPH_TAG, 0, subgraph=probe.subgraph, type=EventType.DEFAULT)
+        self._twin = self._twin or BackgroundTwin(self._publisher, self._build_twin)
         try:
-            tape[COUNT], tape[IS_ON] = 0, 1
-            call(*arguments)
-            is_failed = False
-        finally:
-            tape[IS_ON] = 0
-            try:
-                reader.publish(probe)
-            except Exception as error:
-                raise_if_interruption(error)
-                self._reader = self._clock = None
-                self._why_untimed, self._has_warned = f"reading its clock failed ({error!r})", True
-                _log.warning("only whole runs of %s are timed from now: %s", self._name, self._why_untimed)
-            if invoke:
-                probe.end(invoke, failed=is_failed)
+            self._twin.ready()
+        except PlanError as error:
+            self._why_no_tensors = str(error)
+        self._recorder.twin = self._twin, model
 
-    def _copy_of_request(self, probe: Probe) -> Request | None:
-        """Copy the inputs before the run, which may reuse their memory. Return None if the twin gets none."""
-        model, twin = self._model, self._twin
-        wrapper: Any = self._native()
-        if self._why_no_tensors:
-            probe.refuse(TENSORS, self._no_tensors())
-        elif not (model and twin) or self._is_resized:  # a resized input has no memory of its size yet
-            probe.skip(TENSORS)
-        elif twin.has_room(probe):
-            index = probe.subgraph
-            try:
-                return index, [wrapper.GetTensor(tensor, index) for tensor in model.subgraphs[index].inputs]
-            except (ValueError, RuntimeError, TypeError, MemoryError):  # nothing is allocated, for one
-                probe.skip(TENSORS)
-        return None
-
-    def _parsed(self) -> Model | None:
-        """Return the model, or None after noting why it cannot be read."""
+    def _parsed(self) -> Mapper | None:
+        """Return the model's mapper, or None after noting why the model cannot be read."""
         with self._lock:
-            interpreter: Any = self._interpreter()  # this keeps the file mapped
-            content = getattr(interpreter, "_model_content", None)
-            if self._model or self._is_removed or not interpreter or not (content or self._mapping):
-                return self._model
-            try:
-                content = self._mapping.read(self._hash) if self._mapping else bytes(content or b"")
-                if not (model := read_litert_model(ModelFile(self._name, content))):
-                    raise ModelError("it is not a .tflite file")
-            except Exception as error:
-                raise_if_interruption(error)
-                self._give_up(f"optap cannot read its model ({error})")
+            interpreter = self._interpreter()  # this keeps the file mapped
+            if "parsed" not in self.shared and interpreter and not self._is_removed:
+                try:
+                    self.shared["parsed"] = Mapper(self._read(interpreter))
+                except Exception as error:
+                    raise_if_interruption(error)
+                    self.shared["parsed"] = f"optap cannot read its model ({error})"
+            found: Mapper | str | None = self.shared.get("parsed")
+            if isinstance(found, str):
+                self._why_untimed, self._why_no_tensors = self._why_untimed or found, found
                 return None
-            if is_stateful(model):
-                self._why_no_tensors = "it keeps state between runs, which a twin would lack; use a Session"
-            self._model = replace(model, hash=self._hash)
-            return self._model
+            return found
+
+    def _read(self, interpreter: Any) -> Model:
+        name, hash = self.identify()
+        if not (content := getattr(interpreter, "_model_content", None)):
+            if not self._mapping:
+                raise ModelError("its file cannot be found; make the Interpreter from model_content")
+            content = self._mapping.read(hash)
+        if not (model := read_litert_model(ModelFile(name, bytes(content)))):
+            raise ModelError("it is not a .tflite file")
+        return replace(model, hash=hash)
+
+    def _notes(self) -> list[str]:
+        if (mapper := self._parsed()) and is_stateful(mapper.model):
+            self._why_no_tensors = _STATEFUL
+        return super()._notes()
 
     def _build_twin(self) -> Plan:
-        if not self._model:
+        if not (mapper := self._parsed()):
             raise PlanError("the tap is closed")
-        return self._make_twin(self._model)
-
-    def _give_up(self, reason: str) -> None:
-        self._why_untimed, self._why_no_tensors, self._clock = self._why_untimed or reason, reason, None
+        return self._make_twin(mapper.model)
 
     def _new_lock(self) -> None:
         self._lock = threading.RLock()

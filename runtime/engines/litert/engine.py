@@ -25,7 +25,8 @@ from runtime.engines.litert.adoption import adopt
 from runtime.engines.litert.building import PlanBuilder
 from runtime.engines.litert.delegated import DelegatedPlans
 from runtime.engines.litert.delegation import delegated_operators, why_not_delegated
-from runtime.engines.litert.timed import TIMED_PLANS, TimedPlan
+from runtime.engines.litert.recorder import TIMED_PLANS
+from runtime.engines.litert.timed import TimedPlan
 from runtime.engines.litert.variables import ClearingPlan
 from runtime.errors import PlanError
 from runtime.formats.loading import ModelFile, read_litert_model

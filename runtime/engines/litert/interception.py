@@ -1,0 +1,166 @@
+"""Takes the place of the native object inside one of LiteRT's Python objects.
+
+Every way to run a model ends in that object: a subclass's own methods, bound methods that were taken earlier,
+and signature runners. So the Python object keeps its class and its methods.
+"""
+
+from __future__ import annotations
+
+import gc
+import sys
+import time
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import cache, partial
+from typing import Any, cast
+
+from instrument import Bus, Publisher
+from runtime.backends.litert.clock import Clock
+from runtime.engines.litert.recorder import TapRecorder
+
+_CHECK = "_safe_to_run"
+_YIELD_S, _MAX_YIELDS = 0.001, 20
+
+Owner = Callable[[], Any]
+"""A weak reference to the object that a stand-in passes its calls to."""
+
+
+class StandIn:
+    """Has the public methods of `inner`, apart from those in `overrides`.
+
+    Those must hold neither it nor `inner` strongly: LiteRT refuses to run while anything else refers to the
+    native object, and a traceback that the application keeps would.
+    """
+
+    def __init__(self, inner: Any, overrides: Mapping[str, Callable[..., Any]], adoption: object) -> None:
+        self._inner, self._overridden, self._adoption = inner, tuple(overrides), adoption
+        names = _methods_of(type(native_of(inner)))
+        self._own_references = 1 + len(names) - len(overrides)
+        for name in names:
+            setattr(self, name, overrides.get(name) or getattr(inner, name))
+
+    def retire(self) -> Any:
+        """Pass every call straight on from now, and return the object that should take its place."""
+        for name in self._overridden:
+            setattr(self, name, getattr(self._inner, name))
+        self._overridden, self._adoption, inner = (), None, self._inner
+        while isinstance(inner, StandIn) and not inner._overridden:
+            inner = inner._inner
+        return inner
+
+
+def stand_in_for(
+    inner: Any, publisher: Publisher, recorder: TapRecorder, clock: Clock | None, adoption: object
+) -> StandIn:
+    """Return a stand-in that publishes the runs of `inner`, and keeps the adoption alive."""
+    owner, overrides = weakref.ref(inner), {}
+    for name in _methods_of(type(native_of(inner))):
+        if name.startswith("Run") or name == "Invoke":
+            overrides[name] = _running(owner, name, publisher, recorder)
+        elif name.startswith("Resize"):
+            overrides[name] = _resizing(owner, name, recorder)
+        elif name == "AllocateTensors":
+            overrides[name] = _allocating(owner, recorder, clock)
+    return StandIn(inner, overrides, adoption)
+
+
+def _running(owner: Owner, name: str, publisher: Publisher, recorder: TapRecorder) -> Callable[..., Any]:
+    bus = cast(Bus, publisher.bus)
+    count_inference, observe = bus.counters.count_inference, publisher.observe
+
+    def call(*arguments: Any) -> Any:
+        return getattr(owner(), name)(*arguments)
+
+    def run(*arguments: Any) -> Any:
+        try:
+            if bus.idle:
+                count_inference()
+                return getattr(owner(), name)(*arguments)
+            return observe(recorder, arguments, call, *arguments)
+        finally:
+            recorder.is_cold = False
+
+    return run
+
+
+def _resizing(owner: Owner, name: str, recorder: TapRecorder) -> Callable[..., Any]:
+    def resize(*arguments: Any) -> Any:
+        recorder.is_resized, recorder.shapes = True, {}
+        return getattr(owner(), name)(*arguments)
+
+    return resize
+
+
+def _allocating(owner: Owner, recorder: TapRecorder, clock: Clock | None) -> Callable[..., Any]:
+    is_wrapped = False
+
+    def allocate(*subgraph: int) -> Any:
+        nonlocal is_wrapped
+        recorder.has_new_nodes = True
+        result, recorder.is_resized = owner().AllocateTensors(*subgraph), False
+        # Unwrapped nodes cost an idle run a little. A runner allocates on every call, so it wraps once.
+        if clock and not (subgraph and is_wrapped):
+            clock.wrap_nodes()
+            recorder.has_new_nodes, is_wrapped = False, True
+        return result
+
+    return allocate
+
+
+@cache
+def _methods_of(native_type: type) -> list[str]:
+    return [name for name in dir(native_type) if not name.startswith("_")]
+
+
+def native_of(inner: Any) -> Any:
+    """Return the native object behind any number of stand-ins."""
+    return native_of(inner._inner) if isinstance(inner, StandIn) else inner
+
+
+def other_holders(interpreter: Any) -> int:
+    """Count the views and runners that share the native object, as LiteRT does before it runs or resizes."""
+    return sys.getrefcount(interpreter._interpreter) - 2
+
+
+def rewire_runners(runner_type: type, old: object, new: object) -> None:
+    """Give `new` to the signature runners that hold `old`. This walks the heap, for nothing lists them."""
+    for runner in gc.get_referrers(runner_type):
+        if type(runner) is runner_type and getattr(runner, "_interpreter_wrapper", None) is old:
+            runner._interpreter_wrapper = new  # type: ignore[attr-defined]
+
+
+@contextmanager
+def unchecked(interpreter: Any) -> Iterator[None]:
+    """Suspend LiteRT's count of references, so that ours fail no call on another thread. Drop them inside.
+
+    Afterwards the count also covers any view from before the tap, which holds the object behind the stand-in.
+    """
+    setattr(interpreter, _CHECK, lambda: True)
+    try:
+        for _ in range(_MAX_YIELDS):
+            if not _is_being_checked():
+                break
+            time.sleep(_YIELD_S)
+        yield
+    finally:
+        if _older_views(interpreter):
+            setattr(interpreter, _CHECK, partial(_safe_to_run, weakref.proxy(interpreter)))
+        else:
+            vars(interpreter).pop(_CHECK, None)
+
+
+def _safe_to_run(interpreter: Any) -> bool:
+    return not (other_holders(interpreter) or _older_views(interpreter))
+
+
+def _is_being_checked() -> bool:
+    """Say whether another thread is inside a count of references just now."""
+    counting = _CHECK, other_holders.__name__, _older_views.__name__
+    return any(frame.f_code.co_name in counting for frame in sys._current_frames().values())
+
+
+def _older_views(interpreter: Any) -> bool:
+    return isinstance(interpreter._interpreter, StandIn) and (
+        sys.getrefcount(interpreter._interpreter._inner) - 1 > interpreter._interpreter._own_references
+    )
