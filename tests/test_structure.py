@@ -38,6 +38,7 @@ EXPORTS = {
     "sinks.files": "StrPath is_uri local_path refuse_existing without_keys written_atomically",
     "sinks.layer_names": "Layer NO_LAYER layer_of_module layer_of_name shared_start",
     "sinks.process.endings": "call_at_end",
+    "sinks.process.threads": "start_thread unpatched",
     "sinks.prometheus.collector": "FolderCollector",
     "sinks.prometheus.sink": "MetricsFolderSink",
     "sinks.text": "counted printable",

@@ -42,13 +42,13 @@ class _Process:
         self._start_s = time.time() - _FILE_CLOCK_LAG_S
         self._farewell_pid: int | None = outermost_pid()
 
-    def tap(self, model: object) -> None:
+    def tap(self, model: object, *arguments: object) -> None:
         with contained("a model is not observed"):
             from optap.live.agent import agent
 
-            agent().tap(model)
+            agent().tap(model, *arguments)
 
-    def record(self, model: Session | Tap) -> None:
+    def record(self, model: Session | Tap, *_: object) -> None:
         """Each session and each model's first tap comes here, whether the program or the agent made it."""
         with contained("a model is not recorded"):
             from optap.live.run_log import RunLog

@@ -24,7 +24,8 @@ ENGINE_CLASSES = {
 _TORCH_INTERCEPTION = f"{os.sep}torch{os.sep}interception.py"
 _OWN_CLASSES = {"runtime.session": "Session", "runtime.tap": "Tap"}
 
-Listener = Callable[[Any], object]
+Listener = Callable[..., object]
+"""Gets what was made and, if it came from a constructor, the positional and the named arguments of that."""
 
 
 class Hooks:
@@ -65,7 +66,7 @@ class Hooks:
             @functools.wraps(construct)
             def construct_and_tell(made: object, /, *args: Any, **kwargs: Any) -> None:
                 construct(made, *args, **kwargs)
-                self._tell(listener, made)
+                self._tell(listener, made, (args, kwargs))
 
             vars(construct_and_tell)["optap_watches"] = watched
             watched.__init__ = construct_and_tell
@@ -76,11 +77,11 @@ class Hooks:
 
             watch_models(functools.partial(self._tell, listener))
 
-    def _tell(self, listener: Listener, made: object) -> None:
+    def _tell(self, listener: Listener, made: object, *arguments: object) -> None:
         with contained(f"a {type(made).__name__} is not observed"):
             if not _is_made_by_optap():
                 with self._lock:
-                    listener(made)
+                    listener(made, *arguments)
 
     def _forget_lock(self) -> None:
         self._lock = threading.RLock()

@@ -12,6 +12,8 @@ from _queue import Empty, SimpleQueue  # gevent replaces the one in `queue`, but
 from collections.abc import Callable
 from typing import Any
 
+__all__ = ["start_thread", "unpatched"]
+
 _POLL_S = 0.002
 
 
