@@ -11,6 +11,7 @@ from pathlib import Path
 
 from instrument import UsageError
 from sinks.errors import OutputExistsError
+from sinks.process.descriptors import OwnFile
 
 __all__ = ["StrPath", "is_uri", "local_path", "refuse_existing", "without_keys", "written_atomically"]
 
@@ -70,13 +71,19 @@ def written_atomically(path: StrPath, *, overwrite: bool) -> Iterator[Path]:
         draft.unlink(missing_ok=True)
 
 
-def write_all(descriptor: int, data: bytes | bytearray) -> None:
+def write_all(file: OwnFile, data: bytes | bytearray) -> None:
     """Unbuffered, so that neither a kill loses it nor a forked child writes it again."""
     rest = memoryview(data)
     while rest:
-        rest = rest[os.write(descriptor, rest) :]
+        rest = rest[os.write(file.fileno(), rest) :]
 
 
-def open_for_writing(path: Path, flags: int) -> int:
+def open_for_writing(path: Path, flags: int) -> OwnFile:
     local_path(path).parent.mkdir(parents=True, exist_ok=True)
-    return os.open(path, os.O_CREAT | flags | getattr(os, "O_BINARY", 0), 0o666)
+    return OwnFile(path, os.O_CREAT | flags)
+
+
+def write_file(path: Path, data: bytes | bytearray) -> None:
+    """As `Path.write_bytes`, for a thread whose descriptors the program may close meanwhile."""
+    with OwnFile(path, os.O_CREAT | os.O_WRONLY | os.O_TRUNC | os.O_APPEND) as file:
+        write_all(file, data)

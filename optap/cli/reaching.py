@@ -45,6 +45,11 @@ def has_failed(family: Family) -> bool:
     return any(peer.progress.get("has_failed") for peer in family.peers)
 
 
+def cannot_write(family: Family) -> bool:
+    """Whether some process has failed to write what it observed."""
+    return any(peer.progress.get("cannot_write") for peer in family.peers)
+
+
 def warn(message: str) -> None:
     logging.getLogger("optap").warning("%s", message)
 

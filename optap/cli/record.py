@@ -106,7 +106,7 @@ class _End:
         is_stalled = now_s - self._last_change_s > _STALL_S
         is_satisfied = family.runs >= self._runs or _finding(family) is not None
         is_cut_short = family.has_ended or reaching.has_failed(family) or now_s >= self._deadline_s
-        return is_satisfied or is_stalled or is_cut_short
+        return is_satisfied or is_stalled or is_cut_short or reaching.cannot_write(family)
 
 
 def _place_for(out: str, kind: str) -> str:
@@ -139,9 +139,15 @@ def _report(console: Console, family: Family, kind: str, path: str | None, out: 
     """`out` is what the user called the `path`."""
     finding, problems = _finding(family), reaching.problems(family)
     is_written = path is not None and (is_uri(path) or Path(path).exists())
+    if reaching.cannot_write(family):
+        raise OptapError(f"the recording failed: {'; '.join([finding, *problems] if finding else problems)}")
     if reaching.has_failed(family) and not finding:
         kept = f"; {out} has the runs before that" * bool(is_written and family.runs)
         raise OptapError(f"the recording failed: {'; '.join(problems)}{kept}")
+    if kind != NAN and family.runs and not (path and is_written and _has_runs(path, kind)):
+        raise OptapError(
+            f"the recording failed: {out} has none of the {counted(family.runs, 'run')} observed"
+        )
     for problem in problems:
         reaching.warn(problem)
     if kind == NAN:

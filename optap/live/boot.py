@@ -1,34 +1,36 @@
-"""What each Python process under `optap run` does at start-up. The rest is imported when a model appears."""
+"""What each Python process under `optap run` does at start-up. It imports no numpy and no engine."""
 
 from __future__ import annotations
 
 import os
-import time
 from typing import TYPE_CHECKING
 
+from optap.live.farewell import Farewell
 from optap.live.faults import contained
+from optap.live.forks import guard_forks
 from optap.live.hooks import hooks
-from optap.live.settings import Settings, lock_metrics, outermost_pid
+from optap.live.loading import load_with_the_program
+from optap.live.settings import Settings, hold_metrics
 
 if TYPE_CHECKING:
     from optap.live.run_log import RunLog
     from runtime import Session, Tap
 
-_FILE_CLOCK_LAG_S = 0.05
-
 
 def start() -> None:
     """Watch for models, and open the control socket."""
     process = _Process(Settings.inherited())
+    guard_forks()
     if process.settings.metrics:
         with contained("the metrics are not served"):
-            lock_metrics(process.settings.metrics, is_writer=True)
+            hold_metrics(process.settings.metrics)
     if process.settings.records:
         from sinks.process.endings import call_at_end
 
         call_at_end(process.finish)
         os.register_at_fork(after_in_child=lambda: call_at_end(process.finish))
     hooks().install(process.tap, process.record if process.settings.records else None)
+    load_with_the_program(process.settings)
     with contained("`optap record` cannot reach this process"):
         from optap.live.control import listen
 
@@ -39,8 +41,7 @@ class _Process:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self._log: RunLog | None = None
-        self._start_s = time.time() - _FILE_CLOCK_LAG_S
-        self._farewell_pid: int | None = outermost_pid()
+        self._farewell = Farewell(settings.out) if settings.out else None
 
     def tap(self, model: object, *arguments: object) -> None:
         with contained("a model is not observed"):
@@ -62,8 +63,5 @@ class _Process:
             if self._log:
                 self._log.seal()
         with contained("there is no summary"):
-            if self.settings.out and self._farewell_pid == os.getpid():
-                self._farewell_pid = None
-                from optap.live.farewell import say_farewell
-
-                say_farewell(self.settings.out, self._start_s)
+            if self._farewell:
+                self._farewell.say(has_models=self._log is not None)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import os
+import selectors
 import socket
 import time
 import uuid
@@ -25,6 +26,7 @@ _log = logging.getLogger("optap")
 
 _ANSWER_TIMEOUT_S = 120  # attaching may build a twin of a large model
 _SEARCH_PERIOD_S = 1
+_REFRESH_WAIT_S = 0.5
 
 
 class Peer:
@@ -37,6 +39,8 @@ class Peer:
         self.refusal: str | None = None
         """Why it did not answer, unless it has simply ended."""
         self.is_open = True
+        self.owes_reply = False
+        self.has_attached = False
         connection = socket.socket(socket.AF_UNIX)
         try:
             connection.settimeout(timeout_s)
@@ -48,12 +52,17 @@ class Peer:
             raise
         self._channel = protocol.Channel(connection, protocol.MAX_REPLY_BYTES)
 
+    def fileno(self) -> int:
+        return self._channel.connection.fileno()
+
     def send(self, request: Reply) -> None:
+        self.owes_reply = True
         with suppress(OSError):  # `receive` finds out why
             self._channel.send({"version": protocol.VERSION, **request})
 
     def receive(self) -> Reply | None:
         """If the process has ended or refuses, close the connection and return None."""
+        self.owes_reply = False
         try:
             reply = self._channel.receive()
             if "error" not in reply:
@@ -82,12 +91,29 @@ def connect(pids: Sequence[int], timeout_s: float = _ANSWER_TIMEOUT_S) -> list[P
     return peers
 
 
-def ask(peers: Sequence[Peer], request: Reply) -> list[tuple[Peer, Reply]]:
-    """Let the processes work on a request side by side. Return those that answer, with their replies."""
+def ask(peers: Sequence[Peer], request: Reply, wait_s: float | None = None) -> list[tuple[Peer, Reply]]:
+    """Let the processes work on a request side by side. Return those that answer, with their replies.
+
+    One that has not answered after `wait_s` still owes its reply. The next call takes that instead.
+    """
     peers = [peer for peer in peers if peer.is_open]
     for peer in peers:
-        peer.send(request)
+        if not peer.owes_reply:
+            peer.send(request)
+    if wait_s is not None:
+        peers = _ready_within(peers, wait_s)
     return [(peer, reply) for peer in peers if (reply := peer.receive()) is not None]
+
+
+def _ready_within(peers: Sequence[Peer], wait_s: float) -> list[Peer]:
+    deadline_s = time.monotonic() + wait_s
+    with selectors.DefaultSelector() as waiting:
+        for peer in peers:
+            waiting.register(peer, selectors.EVENT_READ)
+        while waiting.get_map() and (events := waiting.select(deadline_s - time.monotonic())):
+            for key, _ in events:
+                waiting.unregister(key.fileobj)
+        return [peer for peer in peers if peer not in waiting.get_map()]
 
 
 def listening_pids() -> list[int]:
@@ -135,13 +161,24 @@ class Family:
         self._update(self.peers, {"ask": "attach", "recipe": asdict(recipe)})
 
     def refresh(self) -> None:
-        """Fetch each process's progress, and attach to the workers that have started since."""
+        """Fetch each process's progress, and attach to the workers that have started since.
+
+        It does not wait for a process that is slow to answer, as a new worker is while it loads.
+        """
         if self._recipe and time.monotonic() >= self._search_due_s:
-            self._update(self._find_new_peers(), {"ask": "attach", "recipe": asdict(self._recipe)})
-        self._update(self.peers, {"ask": "progress"})
+            for peer in self._find_new_peers():
+                peer.send({"ask": "attach", "recipe": asdict(self._recipe)})
+        self._update(self.peers, {"ask": "progress"}, _REFRESH_WAIT_S)
 
     def leave(self) -> None:
-        """Return once every process has detached and closed its files."""
+        """Return once every process has detached and closed its files.
+
+        One that is still attaching is not waited for. It finds the connection closed, and detaches at once.
+        """
+        for peer in self.peers:
+            if not peer.has_attached:
+                peer.close()
+        self._update([peer for peer in self.peers if peer.owes_reply], {"ask": "progress"})
         self._update(self.peers, {"ask": "leave"})
 
     def __enter__(self) -> Self:
@@ -165,14 +202,16 @@ class Family:
         except psutil.Error:
             return False
 
-    def _update(self, peers: Sequence[Peer], request: Reply) -> None:
-        for peer, reply in self._ask(peers, request):
-            peer.progress = reply
+    def _update(self, peers: Sequence[Peer], request: Reply, wait_s: float | None = None) -> None:
+        for peer, reply in self._ask(peers, request, wait_s):
+            peer.progress, peer.has_attached = reply, True
 
-    def _ask(self, peers: Sequence[Peer], request: Reply) -> list[tuple[Peer, Reply]]:
+    def _ask(
+        self, peers: Sequence[Peer], request: Reply, wait_s: float | None = None
+    ) -> list[tuple[Peer, Reply]]:
         """A refusal is a warning while other processes can go on, and otherwise an error."""
         asked = [peer for peer in peers if peer.is_open]
-        replies = ask(asked, request)
+        replies = ask(asked, request, wait_s)
         refusals = [f"process {peer.pid}: {peer.refusal}" for peer in asked if peer.refusal]
         if refusals and self.has_ended:
             raise UsageError(refusals[0])

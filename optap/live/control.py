@@ -1,25 +1,23 @@
 """The control socket of a process. Until a client connects, it is one sleeping thread."""
 
-# ruff: noqa: PTH101, PTH108, PTH110
+# ruff: noqa: PTH101, PTH108, PTH110, PTH120
 # pathlib is slow to import.
 from __future__ import annotations
 
-import _thread
 import atexit
 import os
-import signal
 import socket
-import sys
-import time
 from contextlib import suppress
-from types import ModuleType
-from typing import Any
 
 from optap.live import protocol
+from optap.live.forks import forks_held_back, guard_forks
+from optap.live.plumbing import OwnSocket, raise_if_interruption, start_thread, unpatched
 
 _MAX_CLIENTS = 16
 _MAX_SILENCE_S = 300  # a client that was suspended does not keep its observers for ever
-_RETRY_S = 0.5
+_CHECK_PERIOD_S = 1
+
+_new_poll, _sleep = unpatched("select", "poll"), unpatched("time", "sleep")
 
 
 def listen() -> None:
@@ -30,81 +28,73 @@ def listen() -> None:
     try:
         _LISTENER.start()
     except (OSError, RuntimeError) as error:
+        raise_if_interruption(error)
         import logging
 
         logging.getLogger("optap").warning("`optap record` cannot reach this process: %s", error)
 
 
-def _unpatched(module: ModuleType, name: str) -> Any:
-    """Look behind gevent's replacement. `sinks` can too, but the program may have a module of that name."""
-    get_original = getattr(sys.modules.get("gevent.monkey"), "get_original", None)
-    return get_original(module.__name__, name) if get_original else getattr(module, name)
-
-
 class _Listener:
     def __init__(self) -> None:
-        self._lock = _thread.allocate_lock()
-        self._server: socket.socket | None = None
-        self._path, self._pid, self._inode = "", 0, 0
-        self._clients: set[socket.socket] = set()
+        self._lock = unpatched("_thread", "allocate_lock")()
+        self._server: OwnSocket | None = None
+        self._path, self._pid = "", 0
+        self._clients: set[OwnSocket] = set()
         self._has_hooks = False
 
     def start(self) -> None:
         with self._lock:
-            if self._is_intact() and os.path.exists(self._path):
+            if self._server and self._server.is_intact() and os.path.exists(self._path):
                 return
-            self._drop_socket()
-            self._open()
+            self._open(protocol.private_folder())
             if not self._has_hooks:
                 self._has_hooks = True
+                guard_forks()
                 atexit.register(self._remove_file)
                 os.register_at_fork(after_in_child=self._after_fork)
 
-    def _open(self) -> None:
-        folder = protocol.private_folder()
+    def _open(self, folder: str) -> None:
+        """Make a new socket, with a thread of its own, in place of the present one."""
+        if self._server:
+            self._server.close()
         protocol.sweep(folder)
         self._pid = os.getpid()
         self._path = protocol.socket_path(folder, self._pid)
         self._remove_file()  # that of an earlier process with this id
-        server = _unpatched(socket, "socket")(socket.AF_UNIX)
+        server = OwnSocket(unpatched("socket", "socket")(socket.AF_UNIX).detach())
         try:
-            server.settimeout(None)  # whatever default the program has set
-            server.bind(self._path)
+            server.checked().bind(self._path)
             os.chmod(self._path, 0o600)
-            server.listen(_MAX_CLIENTS)
-            self._server, self._inode = server, os.fstat(server.fileno()).st_ino
-            # `threading` does not list this thread, so a program that joins all of its threads still ends.
-            _unpatched(_thread, "start_new_thread")(self._accept, (server,))
+            server.checked().listen(_MAX_CLIENTS)
+            server.checked().setblocking(False)
+            start_thread(self._accept, server)
+            self._server = server
         except BaseException:
-            self._server = None
             server.close()
             raise
 
-    def _is_intact(self) -> bool:
-        """A daemon may close every descriptor, and then get this one's number for a socket of its own."""
-        try:
-            return self._server is not None and os.fstat(self._server.fileno()).st_ino == self._inode
-        except OSError:
-            return False
+    def _open_again(self) -> None:
+        self._open(protocol.private_folder(os.path.dirname(self._path)))
 
-    def _drop_socket(self) -> None:
-        is_intact, server, self._server = self._is_intact(), self._server, None
-        if server:
-            server.close() if is_intact else server.detach()
-
-    def _accept(self, server: socket.socket) -> None:
-        # A signal that the kernel gave to this thread would not wake the program's main thread.
-        faults = {signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGABRT}
-        signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals() - faults)
-        while server is self._server and self._is_intact():
+    def _accept(self, server: OwnSocket) -> None:
+        # Waiting in `accept` would reserve the lowest free number, and make the program's `dup2` fail.
+        waiting = _new_poll()
+        with suppress(OSError, ValueError):
+            waiting.register(server)
+        while server.is_intact():
             try:
-                # `accept` would return a socket of gevent's, which only the thread that made it can use.
-                descriptor, _ = server._accept()  # type: ignore[attr-defined]
-                self._admit(_unpatched(socket, "socket")(fileno=descriptor))
+                if waiting.poll(1000 * _CHECK_PERIOD_S):
+                    descriptor, _ = server.checked()._accept()  # type: ignore[attr-defined]
+                    with forks_held_back():
+                        self._admit(OwnSocket(descriptor))
             except (OSError, RuntimeError):  # out of descriptors or threads, for now
-                time.sleep(_RETRY_S)
+                _sleep(_CHECK_PERIOD_S)
+        _sleep(_CHECK_PERIOD_S)  # a daemon that has closed its descriptors expects to get 0, 1 and 2 next
+        with forks_held_back(), self._lock, suppress(OSError, RuntimeError):
+            if server is self._server:
+                self._open_again()
 
-    def _admit(self, connection: socket.socket) -> None:
+    def _admit(self, connection: OwnSocket) -> None:
         try:
             connection.settimeout(_MAX_SILENCE_S)
             channel = protocol.Channel(connection, protocol.MAX_REQUEST_BYTES)
@@ -114,34 +104,34 @@ class _Listener:
                 channel.send({"error": f"it has {_MAX_CLIENTS} clients already; stop one of them"})
             else:
                 self._clients.add(connection)
-                _unpatched(_thread, "start_new_thread")(self._serve, (channel,))
+                start_thread(self._serve, connection, channel)
                 return
         except (OSError, RuntimeError):
             self._clients.discard(connection)
         connection.close()
 
-    def _serve(self, channel: protocol.Channel) -> None:
+    def _serve(self, connection: OwnSocket, channel: protocol.Channel) -> None:
         try:
             with suppress(Exception):  # nothing that a client does may show in the program's output
-                from optap.live.conversation import Conversation
+                with forks_held_back():
+                    from optap.live.conversation import Conversation
 
                 Conversation(channel).hold()
         finally:
-            self._clients.discard(channel.connection)
-            channel.connection.close()
+            self._clients.discard(connection)
+            connection.close()
 
     def _after_fork(self) -> None:
-        clients, self._clients, self._lock = self._clients, set(), _thread.allocate_lock()
-        for connection in clients:  # or else they would not notice the parent's end
-            with suppress(OSError):
-                connection.close()
+        clients, self._clients = self._clients, set()
+        self._lock = unpatched("_thread", "allocate_lock")()
         with suppress(OSError, RuntimeError):
-            self._drop_socket()
-            self._open()
+            for connection in clients:  # or else they would not notice the parent's end
+                connection.close()
+            self._open_again()
 
     def _remove_file(self) -> None:
         if self._pid == os.getpid():
-            with suppress(OSError):
+            with suppress(FileNotFoundError, PermissionError):
                 os.unlink(self._path)
 
 

@@ -9,8 +9,9 @@ import time
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from optap.live.forks import forks_held_back
 from optap.live.protocol import VERSION, Channel, RequestError
-from optap.live.recipe import Recipe
+from optap.live.recipe import TIMES, TOP, Recipe
 
 if TYPE_CHECKING:
     from instrument import Bus
@@ -48,7 +49,8 @@ class Conversation:
                 raise RequestError(f"it speaks version {VERSION} of the protocol; use the optap that it uses")
             match request.get("ask"):
                 case "describe":
-                    return {"pid": os.getpid(), "models": _models()}
+                    with forks_held_back():
+                        return {"pid": os.getpid(), "models": _models()}
                 case "attach":
                     return self._attach(Recipe.from_json(request.get("recipe")))
                 case "progress":
@@ -69,6 +71,7 @@ class Conversation:
             self._leave()
             raise
 
+    @forks_held_back()
     def _progress(self) -> dict[str, Any]:
         if self._recipe is None:
             raise RequestError("nothing is attached; attach first")
@@ -78,8 +81,10 @@ class Conversation:
             buses = _buses()
             self._search_due_s = time.monotonic() + _SEARCH_PERIOD_S * bool(buses)
         if buses and not self._stay:
+            from optap.live.loading import load_engines
             from optap.live.stay import Stay
 
+            load_engines(times_operators=self._recipe.kind in (TIMES, TOP))
             self._stay = Stay(self._recipe)
         if not self._stay:
             return {"runs": 0}

@@ -18,7 +18,7 @@ import time
 from contextlib import suppress
 
 from optap.live.isolation import ROOT
-from optap.live.settings import lock_metrics, unobserved_environment
+from optap.live.settings import unobserved_environment, wait_for_metrics_holders
 
 _SERVE = "import sys; sys.path.insert(0, sys.argv.pop(1)); from optap.live.endpoint import serve; serve()"
 _BIND_ATTEMPTS, _POLL_S = 10, 0.1
@@ -67,7 +67,7 @@ def serve() -> None:
     try:
         _serve_in_background(socket.socket(fileno=descriptor), folder)
         _wait_for(program)
-        lock_metrics(folder, is_writer=False)  # a server may have put itself in the background
+        wait_for_metrics_holders(folder)  # a server may have put itself in the background
     finally:
         shutil.rmtree(folder, ignore_errors=True)
         os._exit(0)

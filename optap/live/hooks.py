@@ -10,7 +10,8 @@ from collections.abc import Callable, Iterator
 from types import FrameType, ModuleType
 from typing import Any
 
-from optap.live.faults import contained
+from optap.live.faults import contained, leave_out_this_frame
+from optap.live.forks import forks_held_back
 from optap.live.imports import call_after_import
 from optap.live.isolation import PRIVATE, is_ours
 
@@ -65,14 +66,18 @@ class Hooks:
 
             @functools.wraps(construct)
             def construct_and_tell(made: object, /, *args: Any, **kwargs: Any) -> None:
-                construct(made, *args, **kwargs)
+                try:
+                    construct(made, *args, **kwargs)
+                except BaseException as error:
+                    leave_out_this_frame(error)
+                    raise
                 self._tell(listener, made, (args, kwargs))
 
             vars(construct_and_tell)["optap_watches"] = watched
             watched.__init__ = construct_and_tell
 
     def _watch_torch(self, listener: Listener, module: ModuleType) -> None:
-        with contained("PyTorch is not observed"):
+        with forks_held_back(), contained("PyTorch is not observed"):
             from runtime.engines.torch.interception import watch_models
 
             watch_models(functools.partial(self._tell, listener))
@@ -80,7 +85,7 @@ class Hooks:
     def _tell(self, listener: Listener, made: object, *arguments: object) -> None:
         with contained(f"a {type(made).__name__} is not observed"):
             if not _is_made_by_optap():
-                with self._lock:
+                with forks_held_back(), self._lock:
                     listener(made, *arguments)
 
     def _forget_lock(self) -> None:

@@ -6,7 +6,8 @@ import os
 import threading
 from pathlib import Path
 
-from instrument import Sampler
+from instrument import Sampler, call_after_fork
+from sinks.process.descriptors import OwnFile
 
 
 class Tally:
@@ -16,22 +17,27 @@ class Tally:
     """
 
     def __init__(self, path: Path, runs: int) -> None:
-        self._descriptor = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_NOFOLLOW | os.O_NONBLOCK)
+        self._file = OwnFile(path, os.O_WRONLY | os.O_APPEND | os.O_NOFOLLOW | os.O_NONBLOCK)
         self._runs, self._is_spent = runs, False
         self._lock = threading.RLock()
+        call_after_fork(self._after_fork)
 
     def take(self) -> bool:
         """Whether this process may observe one more run."""
         with self._lock:
             if not self._is_spent:
-                os.write(self._descriptor, b".")
-                self._is_spent = os.lseek(self._descriptor, 0, os.SEEK_CUR) > self._runs
+                os.write(self._file.fileno(), b".")
+                self._is_spent = os.lseek(self._file.fileno(), 0, os.SEEK_CUR) > self._runs
             return not self._is_spent
 
     def close(self) -> None:
         with self._lock:
             self._is_spent = True
-            os.close(self._descriptor)
+            self._file.close()
+
+    def _after_fork(self) -> None:
+        self._lock = threading.RLock()
+        self.close()
 
 
 class Quota:

@@ -9,6 +9,7 @@ DEFAULT_BUDGET = 0.02
 _OUT, _EVERY, _BUDGET = "OPTAP_RUN_OUT", "OPTAP_RUN_EVERY", "OPTAP_RUN_BUDGET"
 _METRICS, _OTEL = "OPTAP_RUN_METRICS", "OPTAP_RUN_OTEL"
 _OUTERMOST = "OPTAP_RUN_PID"
+_IN_USE = "in-use"
 _BOOTSTRAP = __file__.rpartition(os.sep)[0] + os.sep + "bootstrap"
 
 
@@ -51,12 +52,30 @@ def unobserved_environment() -> dict[str, str]:
     return variables
 
 
-def lock_metrics(folder: str, *, is_writer: bool) -> None:
-    """Hold a lock until this process and its forks end. Writers share it, and the endpoint waits for it."""
+def hold_metrics(folder: str) -> None:
+    """Keep the endpoint serving until this process and its forks have ended.
+
+    The lock is held by a mapping of the file, and not by a descriptor, which a daemon would close. Python's
+    own `mmap` would keep a descriptor too.
+    """
+    import ctypes
+    import fcntl
+    import mmap
+
+    descriptor = os.open(f"{folder}/{_IN_USE}", os.O_RDONLY | os.O_CREAT, 0o600)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        map_file = ctypes.CDLL(None).mmap
+        map_file(None, ctypes.c_size_t(1), mmap.PROT_READ, mmap.MAP_SHARED, descriptor, ctypes.c_long(0))
+    finally:
+        os.close(descriptor)
+
+
+def wait_for_metrics_holders(folder: str) -> None:
+    """Return once no process is left that called `hold_metrics`."""
     import fcntl
 
-    descriptor = os.open(f"{folder}/in-use", os.O_RDONLY | os.O_CREAT, 0o600)
-    fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB if is_writer else fcntl.LOCK_EX)
+    fcntl.flock(os.open(f"{folder}/{_IN_USE}", os.O_RDONLY | os.O_CREAT, 0o600), fcntl.LOCK_EX)
 
 
 def outermost_pid() -> int:

@@ -68,6 +68,13 @@ def _has_provider() -> bool:
     return not isinstance(trace.get_tracer_provider(), trace.ProxyTracerProvider)
 
 
+def load_exporters() -> None:
+    """Import the usual exporter, OTLP over HTTP, ahead of the first sink."""
+    if "otlp" in _exporter_names() and not _has_provider():
+        for entry in entry_points(group="opentelemetry_traces_exporter", name="otlp_proto_http"):
+            entry.load()
+
+
 def _setting(name: str) -> str:
     return os.environ.get(name, "").strip().lower()
 

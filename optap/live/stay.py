@@ -10,11 +10,22 @@ from typing import Any
 
 import instrument
 import sinks
-from instrument import Budget, Bus, Every, Observer, Publisher, Sampler, Subscription, call_after_fork
+from instrument import (
+    Budget,
+    Bus,
+    Every,
+    Observer,
+    OptapError,
+    Publisher,
+    Sampler,
+    Subscription,
+    call_after_fork,
+)
 from optap.live.protocol import private_folder
 from optap.live.quota import Quota, Tally
 from optap.live.recipe import NAN, RANGES, TIMES, Recipe, is_model
 from optap.live.totals import TotalsSink
+from sinks.files import without_keys
 
 _LAST_RUNS_WAIT_S = 30
 
@@ -58,16 +69,19 @@ class Stay:
         """Return the runs so far, what has gone wrong, and what the recipe has found."""
         errors = [subscription.error for subscription in self._subscriptions]
         progress: dict[str, Any] = {"runs": self.runs}
+        cannot_write = self._inputs.error if self._inputs else None
         if isinstance(self._sink, TotalsSink):
             progress["totals"] = self._sink.take(self._subscriptions)
-        elif self._sink:
-            errors.append(self._sink.statistics().error)
+        elif self._sink and (error := self._sink.statistics().error):
+            cannot_write = OptapError(f"cannot write {without_keys(self._recipe.out or '')}: {error}")
+        errors.append(cannot_write)
         if finding := getattr(self._observer, "finding", None):
             progress["finding"] = f"{finding.model.name}: {finding}" if finding.model else str(finding)
             progress["has_saved_inputs"] = bool(self._inputs and self._inputs.are_saved)
         progress["runs_with_bad_inputs"] = getattr(self._observer, "runs_with_bad_inputs", 0)
         progress["problems"] = sorted({str(error) for error in errors if error})
         progress["has_failed"] = any(errors) and all(s.error for s in self._subscriptions)
+        progress["cannot_write"] = cannot_write is not None
         return progress
 
     def leave(self) -> None:
@@ -116,16 +130,25 @@ class _FirstInputs:
 
     def __init__(self, path: Path) -> None:
         self.are_saved = False
+        self.error: OptapError | None = None
         self._path = path
 
     def write_inputs(self, inputs: Mapping[str, Any]) -> None:
-        self._path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            if self._claim():
+                sinks.ReplaySink(self._path).write_inputs(inputs)
+                self.are_saved = True
+        except OSError as error:
+            instrument.raise_if_interruption(error)
+            self.error = OptapError(f"cannot write {self._path}: {error}")
+
+    def _claim(self) -> bool:
         try:
             self._path.touch(exist_ok=False)
         except FileExistsError:
-            return
-        sinks.ReplaySink(self._path).write_inputs(inputs)
-        self.are_saved = True
+            return False
+        return True
 
 
 class _ParentOnly:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent import futures  # its executor cannot be imported once the main thread has returned
 from contextlib import nullcontext, suppress
 from contextvars import copy_context
 
@@ -28,7 +28,7 @@ class ParallelExecutor(Executor):
         values: Values,
         channel: Channel,
         graph: JobGraph,
-        workers: ThreadPoolExecutor,
+        workers: futures.ThreadPoolExecutor,
     ) -> None:
         super().__init__(subgraph, jobs, values, channel)
         self._graph = graph
@@ -46,7 +46,9 @@ class ParallelExecutor(Executor):
 
 
 class _Round:
-    def __init__(self, ready: ReadyJobs, run_job: Callable[[int], None], workers: ThreadPoolExecutor) -> None:
+    def __init__(
+        self, ready: ReadyJobs, run_job: Callable[[int], None], workers: futures.ThreadPoolExecutor
+    ) -> None:
         self._ready = ready
         self._run_job = run_job
         self._workers = workers

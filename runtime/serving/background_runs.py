@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent import futures  # its executor cannot be imported once the main thread has returned
 from contextlib import nullcontext, suppress
 from contextvars import copy_context
 from typing import Any
@@ -16,12 +16,12 @@ from runtime.errors import SessionClosedError
 class BackgroundRuns:
     def __init__(self, publisher: Publisher) -> None:
         self._publisher = publisher
-        self._pools: dict[int, ThreadPoolExecutor] = {}  # by process, since a fork takes no threads along
+        self._pools: dict[int, futures.ThreadPoolExecutor] = {}  # by process: a fork has no threads
         self._is_closed = False
 
-    def submit(self, serve: Callable[[], Any], *, in_order: bool) -> Future[Any]:
+    def submit(self, serve: Callable[[], Any], *, in_order: bool) -> futures.Future[Any]:
         """Call `serve` on another thread, in the caller's context. The caller's run stays open till then."""
-        pool = self._pools.get(pid := os.getpid()) or ThreadPoolExecutor(
+        pool = self._pools.get(pid := os.getpid()) or futures.ThreadPoolExecutor(
             1 if in_order else os.cpu_count(), "optap run"
         )
         pool = self._pools.setdefault(pid, pool)
@@ -35,7 +35,7 @@ class BackgroundRuns:
             ):  # it ends before the result is out, so a waiter finds the run complete
                 return serve()
 
-        future: Future[Any] = Future()
+        future: futures.Future[Any] = futures.Future()
         try:
             future = pool.submit(copy_context().run, run)
         except RuntimeError as error:

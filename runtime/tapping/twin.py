@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 import weakref
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent import futures  # its executor cannot be imported once the main thread has returned
 from contextlib import suppress
 from time import perf_counter_ns
 from typing import Any
@@ -129,7 +129,7 @@ class BackgroundTwin:
 
     def _start(self) -> None:
         self._waiting, self._worker_id, self._building = 0, 0, threading.RLock()
-        self._worker = ThreadPoolExecutor(1, "optap twin")
+        self._worker = futures.ThreadPoolExecutor(1, "optap twin")
         self._sweeper = None
 
     def _after_fork(self) -> None:

@@ -14,7 +14,7 @@ from pyarrow import fs
 
 from instrument import UsageError
 from sinks.errors import FormatError
-from sinks.files import StrPath, is_uri, local_path, without_keys
+from sinks.files import StrPath, is_uri, local_path, without_keys, write_file
 
 __all__ = ["LogFolder"]
 
@@ -92,7 +92,7 @@ class LogFolder:
         final.parent.mkdir(parents=True, exist_ok=True)
         draft = final.with_name(f"_{final.stem}.{os.getpid()}.draft")
         try:
-            draft.write_bytes(content)
+            write_file(draft, content)
             if modified_ns:
                 os.utime(draft, ns=(modified_ns, modified_ns))
             draft.replace(final)

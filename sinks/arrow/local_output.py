@@ -124,6 +124,7 @@ class LocalOutput(LogOutput):
         is_unmarked = self._presence.is_missing()
         if is_unmarked:
             self._presence.show()
+        self._presence.keep_locked()
         if not (any(is_cut) or is_undescribed or is_unmarked):
             return
         if is_undescribed:

@@ -12,6 +12,7 @@ from pathlib import Path
 from instrument import call_after_fork
 from sinks.arrow.schema import WRITERS
 from sinks.files import open_for_writing
+from sinks.process.descriptors import OwnFile
 
 _PATIENCE_S = 5.0
 _RETRY_S = 0.002
@@ -33,31 +34,35 @@ def try_lock(descriptor: int, *, is_shared: bool = False) -> bool | None:
     return True
 
 
-class OwnFile:
+class LockFile:
     """An open file that forked children close, since their copy would keep its lock after we die."""
 
     def __init__(self) -> None:
-        self.descriptor: int | None = None
+        self.file: OwnFile | None = None
         call_after_fork(self.close)
 
-    def open(self, path: Path) -> int:
+    def open(self, path: Path) -> OwnFile:
         self.close()
-        self.descriptor = open_for_writing(path, os.O_RDWR)
-        return self.descriptor
+        self.file = open_for_writing(path, os.O_RDWR)
+        return self.file
+
+    def is_lost(self) -> bool:
+        """Return whether the program has closed the file, and so let go of its lock."""
+        return self.file is not None and not self.file.is_intact()
 
     def release(self) -> None:
         """Unlock first, in case a fork got a copy in the moment before the file was known."""
-        if self.descriptor is not None and sys.platform != "win32":
+        if self.file and self.file.is_intact() and sys.platform != "win32":
             import fcntl
 
             with suppress(OSError):
-                fcntl.flock(self.descriptor, fcntl.LOCK_UN)
+                fcntl.flock(self.file, fcntl.LOCK_UN)
         self.close()
 
     def close(self) -> None:
-        descriptor, self.descriptor = self.descriptor, None
-        if descriptor is not None:
-            os.close(descriptor)
+        file, self.file = self.file, None
+        if file:
+            file.close()
 
 
 class FolderLock:
@@ -65,13 +70,13 @@ class FolderLock:
 
     def __init__(self, log: Path | None) -> None:
         self._path = log and log / WRITERS / "_lock"
-        self._file = OwnFile()
+        self._file = LockFile()
         self._patience_s = _PATIENCE_S
 
     @contextmanager
     def held(self) -> Iterator[None]:
         """Go on without the lock if its holder is stuck, so that a stopped process cannot stop the others."""
-        if self._path is None or self._file.descriptor is not None:
+        if self._path is None or self._file.file:
             yield
             return
         try:
@@ -81,20 +86,20 @@ class FolderLock:
         finally:
             self._file.release()
 
-    def _wait(self, descriptor: int) -> None:
+    def _wait(self, file: OwnFile) -> None:
         deadline_s = time.monotonic() + self._patience_s
-        while (is_taken := try_lock(descriptor)) is False and time.monotonic() < deadline_s:
+        while (is_taken := try_lock(file.fileno())) is False and time.monotonic() < deadline_s:
             time.sleep(_RETRY_S)
         self._patience_s = _PATIENCE_S if is_taken else 0.0
 
     def read_number(self) -> int | None:
-        if (descriptor := self._file.descriptor) is None:
+        if (file := self._file.file) is None:
             return None
-        os.lseek(descriptor, 0, os.SEEK_SET)
-        stored = os.read(descriptor, _NUMBER_BYTES)
+        os.lseek(file.fileno(), 0, os.SEEK_SET)
+        stored = os.read(file.fileno(), _NUMBER_BYTES)
         return int.from_bytes(stored, "little") if stored else None
 
     def write_number(self, number: int) -> None:
-        if (descriptor := self._file.descriptor) is not None:
-            os.lseek(descriptor, 0, os.SEEK_SET)
-            os.write(descriptor, number.to_bytes(_NUMBER_BYTES, "little"))
+        if file := self._file.file:
+            os.lseek(file.fileno(), 0, os.SEEK_SET)
+            os.write(file.fileno(), number.to_bytes(_NUMBER_BYTES, "little"))

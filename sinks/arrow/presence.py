@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from sinks.arrow.folders import LogFolder
-from sinks.arrow.locks import OwnFile, try_lock
+from sinks.arrow.locks import LockFile, try_lock
 from sinks.arrow.reader import Segment, read_segments
 from sinks.arrow.schema import DESCRIPTIONS, SEGMENT_AGE_S, SEGMENTED, UNSEALED_SUFFIX, WRITERS
 from sinks.files import write_all
@@ -41,24 +41,29 @@ class Presence:
     def __init__(self, folder: LogFolder, writer: str) -> None:
         self._folder, self._name = folder, marker_of(writer, LIVE_SUFFIX)
         self._path = folder.local and folder.local / self._name
-        self._file = OwnFile()
+        self._file = LockFile()
         self.is_shown = False
 
     def is_missing(self) -> bool:
         return bool(self.is_shown and self._path and not self._path.exists())
 
+    def keep_locked(self) -> None:
+        """Lock the marker again if the program has closed it, or this writer would pass for dead."""
+        if self._file.is_lost():
+            self.show()
+
     def show(self) -> None:
         """Make the marker, or renew its time."""
         if self._path is None:
             self._folder.put(self._name, b"")
-        elif self.is_shown and not self.is_missing():
+        elif self.is_shown and not self.is_missing() and not self._file.is_lost():
             os.utime(self._path)
         else:
             draft = self._path.with_name(f"_{self._path.stem}.draft")  # so that it is never seen unlocked
             try:
-                descriptor = self._file.open(draft)
-                if try_lock(descriptor):
-                    write_all(descriptor, "\n".join(_machine_names()).encode())
+                file = self._file.open(draft)
+                if try_lock(file.fileno()):
+                    write_all(file, "\n".join(_machine_names()).encode())
                 else:
                     self._file.close()
                 draft.replace(self._path)

@@ -23,7 +23,7 @@ class _OpenSegment:
     def __init__(self, sealed_path: Path, schema: pa.Schema) -> None:
         self.sealed_path = sealed_path
         self.path = sealed_path.with_name(f"_{sealed_path.stem}{UNSEALED_SUFFIX}")
-        self.descriptor = open_for_writing(self.path, os.O_WRONLY | os.O_EXCL)
+        self.file = open_for_writing(self.path, os.O_WRONLY | os.O_EXCL | os.O_APPEND)
         self.encoder = IpcEncoder(schema)
         self.size_bytes = 0
         self.opened_s = time.monotonic()
@@ -81,7 +81,7 @@ class SegmentWriter:
                 self._abandon(segment)
                 raise
             self._open = None
-            os.close(segment.descriptor)
+            segment.file.close()
             # A cap goes by this time, and old events must not pass for new because they were sealed late.
             os.utime(segment.path, ns=(segment.written_ns, segment.written_ns))
             segment.path.rename(segment.sealed_path)
@@ -89,12 +89,12 @@ class SegmentWriter:
     def _append(self, segment: _OpenSegment, piece: bytearray) -> None:
         if self._make_room:
             self._make_room(len(piece), segment.path.as_posix())
-        write_all(segment.descriptor, piece)
+        write_all(segment.file, piece)
         segment.size_bytes += len(piece)
 
     def _abandon(self, segment: _OpenSegment) -> None:
         """Close a segment without sealing it. Its whole batches stay readable; later ones would not be."""
         self._open, self.has_abandoned = None, True
-        os.close(segment.descriptor)
+        segment.file.close()
         if not segment.size_bytes:
             segment.path.unlink(missing_ok=True)

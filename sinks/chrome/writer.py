@@ -14,6 +14,7 @@ from sinks.chrome.encoder import FOOTER, HEADER, ChromeEncoder
 from sinks.delivery.background import DEFAULT_CAPACITY, BackgroundEventSink, OnFull
 from sinks.delivery.queue import Output
 from sinks.files import StrPath, open_for_writing, refuse_existing, write_all
+from sinks.process.descriptors import OwnFile
 
 # Time 0 lies this far before the sink opens, because events that were recorded earlier may still arrive.
 _LEAD_NS = 3600 * 10**9
@@ -52,7 +53,7 @@ class _TraceOutput(Output[EventBatch]):
 
     def __init__(self, path: Path) -> None:
         self._path = path
-        self._descriptor: int | None = None
+        self._file: OwnFile | None = None
         self._size_bytes = 0  # up to the footer
         self._unwritten_names = ""
         self._catalog = Catalog()
@@ -77,15 +78,15 @@ class _TraceOutput(Output[EventBatch]):
         self._unwritten_names = ""
 
     def append(self, text: str) -> None:
-        if self._descriptor is None:
-            self._descriptor = open_for_writing(self._path, os.O_WRONLY | os.O_TRUNC)
+        if self._file is None:
+            self._file = open_for_writing(self._path, os.O_WRONLY | os.O_TRUNC)
         piece = (text if self._size_bytes else HEADER + text).encode()
         try:
-            self._write_at_end(self._descriptor, piece)
+            self._write_at_end(self._file, piece)
         except OSError:
             with suppress(OSError):  # take back the torn piece
-                os.ftruncate(self._descriptor, self._size_bytes)
-                self._write_at_end(self._descriptor, b"" if self._size_bytes else HEADER.encode())
+                os.ftruncate(self._file.fileno(), self._size_bytes)
+                self._write_at_end(self._file, b"" if self._size_bytes else HEADER.encode())
             raise
         self._size_bytes += len(piece)
 
@@ -93,13 +94,13 @@ class _TraceOutput(Output[EventBatch]):
         self._refuse_deleted()
 
     def finish(self) -> None:
-        if self._descriptor is not None:
-            os.close(self._descriptor)
+        if self._file is not None:
+            self._file.close()
 
     def _refuse_deleted(self) -> None:
-        if self._descriptor is not None and not os.fstat(self._descriptor).st_nlink:
+        if self._file is not None and not os.fstat(self._file.fileno()).st_nlink:
             raise FileNotFoundError("the trace was deleted")
 
-    def _write_at_end(self, descriptor: int, piece: bytes) -> None:
-        os.lseek(descriptor, self._size_bytes, os.SEEK_SET)
-        write_all(descriptor, piece + FOOTER.encode())
+    def _write_at_end(self, file: OwnFile, piece: bytes) -> None:
+        os.lseek(file.fileno(), self._size_bytes, os.SEEK_SET)
+        write_all(file, piece + FOOTER.encode())

@@ -18,6 +18,7 @@ from sinks.errors import FormatError
 from sinks.files import StrPath, open_for_writing, write_all
 from sinks.minmax import layout
 from sinks.minmax.batch import ExtremesBatch, position_of
+from sinks.process.descriptors import OwnFile
 
 
 class MinMaxSink(BackgroundSink):
@@ -66,15 +67,15 @@ class _RangesOutput(Output[ExtremesBatch]):
         return ExtremesBatch()
 
     def write(self, batch: ExtremesBatch) -> None:
-        with self.caught_up() as file:
+        with self.caught_up() as (own, file):
             runs, notes = batch.encode(self._runs)
             lines = [*self._descriptions(batch), *notes]
             if lines:  # first, so that no run is ever there without them
-                with self._companion.open("ab") as companion:
-                    companion.write("".join(f"{json.dumps(line)}\n" for line in lines).encode())
+                with open_for_writing(self._companion, os.O_WRONLY | os.O_APPEND) as companion:
+                    write_all(companion, "".join(f"{json.dumps(line)}\n" for line in lines).encode())
             try:
                 file.seek(self._end)
-                write_all(file.fileno(), runs)
+                write_all(own, runs)
                 file.seek(0)
                 file.write(layout.header(self._runs + batch.runs))
             except OSError:
@@ -91,12 +92,13 @@ class _RangesOutput(Output[ExtremesBatch]):
         """Nothing stays open between two writes."""
 
     @contextmanager
-    def caught_up(self) -> Iterator[BinaryIO]:
+    def caught_up(self) -> Iterator[tuple[OwnFile, BinaryIO]]:
         """Lock and open the file, take in what others appended, and cut off any run that a kill tore."""
         path = self._path
         path.parent.mkdir(parents=True, exist_ok=True)
         lock = FileLock(self._lock_path)
-        with lock, os.fdopen(open_for_writing(path, os.O_RDWR), "r+b", buffering=0) as file:
+        with lock, open_for_writing(path, os.O_RDWR) as own:
+            file = os.fdopen(own.fileno(), "r+b", buffering=0, closefd=False)
             status = os.fstat(file.fileno())
             if status.st_ino != self._inode or status.st_size < self._end:
                 self._start_over(status.st_ino, was_deleted=self._runs > 0)
@@ -111,7 +113,7 @@ class _RangesOutput(Output[ExtremesBatch]):
             self._read_companion()
             if status.st_size > end:
                 file.truncate(end)
-            yield file
+            yield own, file
 
     def _start_over(self, inode: int | None, *, was_deleted: bool = False) -> None:
         self._inode, self._was_deleted = inode, was_deleted

@@ -11,7 +11,7 @@ from typing import NoReturn
 
 from sinks.process.stop_signals import StopSignals
 
-__all__ = ["call_at_end"]
+__all__ = ["call_at_end", "is_terminated"]
 
 
 def call_at_end(finish: Callable[[], object]) -> None:
@@ -28,11 +28,16 @@ def cancel_at_end(finish: Callable[[], object]) -> None:
     _ENDINGS.remove(finish)
 
 
+def is_terminated() -> bool:
+    """Return whether a signal has told this process to stop since `call_at_end`, whoever handled it."""
+    return _ENDINGS.signals.terminated_pid == os.getpid()
+
+
 class _Endings:
     def __init__(self) -> None:
         self._pid = os.getpid()
         self._functions: dict[Callable[[], object], None] = {}
-        self._signals = StopSignals(self._finish)
+        self.signals = StopSignals(self._finish)
         self._has_exit_hook = False
         atexit.register(self._finish_at_exit)
 
@@ -41,12 +46,12 @@ class _Endings:
             self._pid, self._functions = os.getpid(), {}
         self._functions[finish] = None
         self._hook_into_exit()
-        self._signals.catch()
+        self.signals.catch()
 
     def remove(self, finish: Callable[[], object]) -> None:
         self._functions.pop(finish, None)
         if not self._functions:
-            self._signals.release()
+            self.signals.release()
 
     def _finish(self) -> None:
         with ExitStack() as calls:  # which makes every call, even if one raises
@@ -57,7 +62,7 @@ class _Endings:
         try:
             self._finish()
         finally:
-            self._signals.die_if_stopped()
+            self.signals.die_if_stopped()
 
     def _hook_into_exit(self) -> None:
         """Forked workers end with `os._exit`, which skips `atexit`."""

@@ -21,8 +21,21 @@ _FINISH_LIMIT_S = 25.0
 _core: Any = sys.modules["_signal"]
 
 
+class _Noted:
+    """Stands for the program's own handler of SIGTERM, to learn that the signal has come."""
+
+    def __init__(self, handler: Any, signals: StopSignals) -> None:
+        self.handler, self._signals = handler, signals
+
+    @property
+    def __call__(self) -> Any:
+        """Python looks this up and then calls the result, so no frame of ours lies under the handler."""
+        self._signals.terminated_pid = os.getpid()
+        return self.handler
+
+
 class StopSignals:
-    """The program's own handlers are untouched, and where ours stands the program sees SIG_DFL."""
+    """The program sees its own handlers, which run as usual, and SIG_DFL where ours stands."""
 
     def __init__(self, finish: Callable[[], None]) -> None:
         self._finish = finish
@@ -35,6 +48,8 @@ class StopSignals:
         """Each signal that we stand in for, with the address of its native handler."""
         self._sentry: Sentry | None = None
         self._stop: int | None = None
+        self.terminated_pid = 0
+        """The process that has had a SIGTERM, if any."""
 
     def catch(self) -> None:
         """Stand in wherever the default action applies, now or later. Any thread may call it."""
@@ -75,8 +90,11 @@ class StopSignals:
         except ValueError:  # only the main thread may set a handler, so the sentry acts alone
             grace_s = 0
         if number == signal.SIGTERM:
-            with suppress(AttributeError, OSError, RuntimeError):  # it needs Linux, a socket and a thread
+            try:
                 self._sentry = Sentry(functools.partial(self._step_in, grace_s), chain=bool(grace_s))
+            except (AttributeError, OSError, RuntimeError) as error:  # it needs Linux, a socket and a thread
+                if not _is_from_this_package(error):
+                    raise
         self._caught[number] = native_handler(number)
 
     def _stand_down(self, number: int) -> None:
@@ -87,7 +105,7 @@ class StopSignals:
 
     def _finish_and_die(self, number: int, frame: object = None) -> None:
         if self._stop is None:  # a repeated signal, such as `timeout` sends, must not cut the first one short
-            self._stop = number
+            self._stop, self.terminated_pid = number, os.getpid()
             try:
                 self._finish()
             finally:
@@ -116,10 +134,14 @@ class StopSignals:
         """Standing in once would not do: uvicorn ends by restoring SIG_DFL and raising the signal."""
 
         def as_seen(handler: Any) -> Any:
+            if isinstance(handler, _Noted):
+                return handler.handler
             return _core.SIG_DFL if handler is self._handler else handler
 
         @functools.wraps(self._set_handler)
         def set_instead(number: int, handler: Any, /) -> Any:
+            if number == signal.SIGTERM and callable(handler):
+                handler = _Noted(handler, self)
             previous = self._set_handler(number, handler)
             if number in _STOPS:
                 self._stand_down(number)
@@ -146,6 +168,14 @@ class StopSignals:
 
         os.register_at_fork(after_in_child=self._forget_parent)
         os.register_at_fork(before=hold, after_in_parent=let_through, after_in_child=let_through)
+
+
+def _is_from_this_package(error: BaseException) -> bool:
+    """An error that was raised anywhere else is a signal handler's, and belongs to the program."""
+    place = error.__traceback__
+    while place and place.tb_next:
+        place = place.tb_next
+    return place is None or place.tb_frame.f_code.co_filename.startswith(__file__.rpartition(os.sep)[0])
 
 
 def _die(number: int) -> None:

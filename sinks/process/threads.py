@@ -6,6 +6,7 @@ All greenlets of a thread stop while one of them waits for the disk, so a writer
 from __future__ import annotations
 
 import importlib
+import signal
 import sys
 import time
 from _queue import Empty, SimpleQueue  # gevent replaces the one in `queue`, but not this
@@ -15,6 +16,7 @@ from typing import Any
 __all__ = ["start_thread", "unpatched"]
 
 _POLL_S = 0.002
+_FAULTS = "SIGSEGV", "SIGBUS", "SIGFPE", "SIGILL", "SIGABRT"
 
 
 def unpatched(module: str, name: str) -> Any:
@@ -25,8 +27,22 @@ def unpatched(module: str, name: str) -> Any:
 
 
 def start_thread(function: Callable[..., object], *arguments: object) -> None:
-    """Start a daemon thread. `threading` does not list it, so a program that joins all threads still ends."""
-    unpatched("_thread", "start_new_thread")(function, arguments)
+    """Start a daemon thread. `threading` does not list it, so a program that joins all threads still ends.
+
+    It takes no signal: one that it took would neither wake the main thread nor reach a `sigwait`.
+    """
+    start = unpatched("_thread", "start_new_thread")
+    if not hasattr(signal, "pthread_sigmask"):
+        start(function, arguments)
+        return
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, ())
+    try:  # the thread inherits the mask
+        signal.pthread_sigmask(
+            signal.SIG_BLOCK, signal.valid_signals() - {getattr(signal, name) for name in _FAULTS}
+        )
+        start(function, arguments)
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
 class Latch:

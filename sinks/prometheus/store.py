@@ -20,6 +20,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from sinks.files import write_file
+from sinks.process.descriptors import OwnFile
 from sinks.prometheus import metrics
 from sinks.prometheus.metrics import OTHER, Changes, Metric, Series
 
@@ -50,7 +52,7 @@ def apply_changes(folder: Path, type: str, changes: Changes) -> None:
                 before, _ = samples.get(key, (0.0, 0.0))
                 samples[key] = (value, time.time()) if type == "gauge" else (before + value, 0.0)
         draft = path.with_suffix(".draft")
-        draft.write_bytes(_encoded(samples))
+        write_file(draft, _encoded(samples))
         draft.replace(path)
 
 
@@ -126,10 +128,9 @@ def _decoded(data: bytes) -> Iterator[tuple[bytes, tuple[float, float]]]:
 
 @contextmanager
 def _locked(folder: Path) -> Iterator[None]:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX)
-        yield
-    finally:
-        fcntl.flock(descriptor, fcntl.LOCK_UN)  # closing would not release it if a child had been forked
-        os.close(descriptor)
+    with OwnFile(folder, os.O_RDONLY) as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX)
+            yield
+        finally:
+            fcntl.flock(file, fcntl.LOCK_UN)  # closing would not release it if a child had been forked

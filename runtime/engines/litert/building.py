@@ -6,7 +6,7 @@ import copy
 import os
 import warnings
 from collections.abc import Hashable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent import futures  # its executor cannot be imported once the main thread has returned
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
@@ -59,7 +59,7 @@ class PlanBuilder:
         self._why_state_is_fixed = why_state_is_fixed(model)
         self.placement: Placement = {key: backends[0] for key, backends in candidates.items()}
         self._costs_us: dict[OperatorKey, float] = {}
-        self._workers = ThreadPoolExecutor(max(2, os.cpu_count() or 1), "optap worker")
+        self._workers = futures.ThreadPoolExecutor(max(2, os.cpu_count() or 1), "optap worker")
         self._mapper: Mapper | None = None
         self._verdicts: dict[str, dict[Hashable, bool]] = {}
         self._replay: Replay | None = None
