@@ -1,30 +1,35 @@
-"""The hold on an InferenceSession that the application made."""
+"""The hold on an InferenceSession that the application made, and the file that it was made from."""
 
 from __future__ import annotations
 
 import ctypes
+import hashlib
+import os
 import sys
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
+from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from instrument import EventType, Publisher, call_after_fork
 from runtime.config.settings import Config
 from runtime.engines.adoption import Adoption
 from runtime.engines.description import BackendDescription, ModelDescription
-from runtime.engines.onnxruntime.calls import Calls
-from runtime.engines.onnxruntime.interception import set_class, tapped_class
+from runtime.engines.onnxruntime.clock import why_no_clock
+from runtime.engines.onnxruntime.interception import Interceptor, set_class
 from runtime.engines.onnxruntime.opener import NAME, Opener
-from runtime.engines.onnxruntime.origin import Findings, Origin
-from runtime.engines.onnxruntime.profiler import RunProfiler
-from runtime.engines.onnxruntime.reader import ProfileReader
-from runtime.engines.onnxruntime.serving import Timing
+from runtime.engines.onnxruntime.recorder import PARALLEL_IS_UNHEARD, KernelTimer, SessionRecorder, Timing
 from runtime.engines.onnxruntime.tapped import TappedPlan
-from runtime.errors import PlanError
+from runtime.errors import ModelError, PlanError
+from runtime.formats.loading import ModelFile, read_onnx_model
 from runtime.graph.model import OnnxModel
 from runtime.planning.plans import Plan
 from runtime.tapping.twin import TENSORS, BackgroundTwin
+
+_UNTIMED = "Operators are not timed: %s."
+_UNMAPPED = "Kernels are not mapped to operators, and there are no tensors: %s."
 
 
 def session_class() -> Any:
@@ -34,95 +39,187 @@ def session_class() -> Any:
 
 
 class SessionAdoption(Adoption):
-    """It reads the model when the first observer attaches, and so knows the hash only from then on."""
+    """The model is hashed when the first observer attaches, and parsed when its nodes are first needed."""
 
-    _calls: Calls
-    _twin: BackgroundTwin
+    _publisher: Publisher
+    _recorder: SessionRecorder
 
     def __init__(self, session: Any, describe: Callable[[OnnxModel], ModelDescription]) -> None:
         self._session, self._describe = weakref.ref(session), describe
         self._own_class = self._tapped_class = type(session)
-        self._origin: Origin | None = Origin(session)
-        self._name, self._findings = self._origin.name, Findings()
-        self._timing_note = ""
+        self._own_origin: Origin | None = Origin(session)
         options = session.get_session_options()
-        if options.enable_profiling:
-            self._timing_note = "Operators are not timed, because the session has its own enable_profiling."
+        self._is_parallel = options.execution_mode.name != "ORT_SEQUENTIAL"
         self.properties = {
             "backends": NAME,
             "threads": str(options.intra_op_num_threads),
             NAME: sys.modules["onnxruntime"].__version__,
             "providers": ";".join(session.get_providers()),
         }
-        if options.intra_op_num_threads != 1 or options.execution_mode.name != "ORT_SEQUENTIAL":
+        if key := self._own_origin.key:
+            level = int(options.graph_optimization_level)
+            self.model_key = key, level, self._is_parallel, options.inter_op_num_threads
+        if options.intra_op_num_threads != 1 or self._is_parallel:
             call_after_fork(self._never_free)
 
     @property
     def skipped_runs(self) -> int:  # type: ignore[override]
-        return self._twin.skipped_runs
+        twin = self._recorder.twin
+        return twin.skipped_runs if twin else 0
+
+    @property
+    def _origin(self) -> Origin:
+        """The first instance of a model finds everything out for all."""
+        if self._own_origin:
+            self.shared.setdefault("origin", self._own_origin)
+            self._own_origin = None
+        origin: Origin = self.shared["origin"]
+        return origin
 
     def identify(self) -> tuple[str, str]:
-        return self._name, self._findings.hash
+        return self._origin.name, self._origin.hash
 
     def describe(self) -> ModelDescription:
-        hash, model, _ = self._read()
-        self._set_timing_up()
-        description = self._describe(model) if model else ModelDescription(self._name, hash)
+        origin = self._origin
+        model = origin.model()
+        description = self._describe(model) if model else ModelDescription(origin.name, origin.hash)
+        reasons = {
+            _UNTIMED: PARALLEL_IS_UNHEARD if self._is_parallel else why_no_clock(),
+            _UNMAPPED: origin.obstacle,
+        }
+        notes = [note % reason for note, reason in reasons.items() if reason]
         backends = [BackendDescription(NAME, self.properties)]
-        return replace(description, backends=backends, notes=(*description.notes, *self._notes()))
+        return replace(description, backends=backends, notes=(*description.notes, *notes))
 
     def install(self, publisher: Publisher) -> None:
-        session = self._session()
-        self._twin = BackgroundTwin(publisher, self._build_twin)
-        self._calls = Calls(session, publisher, self._twin)
-        self._tapped_class = tapped_class(self._own_class, session_class(), self._calls)
+        session: Any = self._session()
+        timing = self._origin.timing
+        timing.name = publisher.model.name if publisher.model else timing.name
+        self._publisher = publisher
+        self._recorder = SessionRecorder([spec.name for spec in session.get_inputs()], timing)
+        interceptor = Interceptor(session, publisher, self._recorder)
+        self._tapped_class = interceptor.tapped_class(session, session_class(), self._follow)
         set_class(session, self._tapped_class)
 
     def ready_for(self, wants: int, wants_live: int) -> None:
-        self._read()
+        recorder, wants_operators = self._recorder, bool(wants & EventType.OPERATOR_INVOKE_EVENT)
+        self._origin.read(keeps_content=wants_operators or bool(wants & TENSORS))
         if wants & TENSORS:
-            self._twin.ready()
-        if wants & EventType.OPERATOR_INVOKE_EVENT:
-            self._set_timing_up()
-            for note in self._notes()[:1]:
-                self._calls.say_once(note)
+            recorder.twin = recorder.twin or BackgroundTwin(self._publisher, self._build_twin)
+            recorder.twin.ready()
+        if wants_operators and not recorder.timer and (session := self._session()) is not None:
+            try:
+                if self._is_parallel:
+                    raise PlanError(PARALLEL_IS_UNHEARD)
+                recorder.timer = KernelTimer(session, self._origin.timing)
+            except PlanError as error:
+                self._origin.timing.say_once(_UNTIMED, error)
 
     def drain(self) -> None:
-        self._twin.drain()
+        if twin := self._recorder.twin:
+            twin.drain()
 
     def remove(self) -> None:
-        self._calls.stop()
+        self._recorder.is_off = True  # for the bound methods that the application has kept
         if type(session := self._session()) is self._tapped_class:
             set_class(session, self._own_class)
-        self._twin.close()
-        # Both may hold the model's bytes.
-        self._origin, self._findings = None, Findings(self._findings.hash, None, "the tap is closed")
+        if twin := self._recorder.twin:
+            twin.close()
+
+    def _follow(self, session: Any) -> None:
+        """The old kernels are gone, and new ones may have their addresses."""
+        if earlier := self._recorder.timer:
+            self._recorder.timer = None
+            with suppress(PlanError):
+                self._recorder.timer = KernelTimer(session, self._origin.timing)
+                self._recorder.timer.take_over(earlier)
 
     def _never_free(self) -> None:
         """Freeing a session joins its threads. A forked child does not have them, and would hang or crash."""
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(getattr(self._session(), "_sess", None)))
 
-    def _read(self) -> Findings:
-        if origin := self._origin:
-            self._findings, self._origin = origin.read(), None
-        return self._findings
-
-    def _notes(self) -> list[str]:
-        obstacle = self._findings.obstacle
-        unmapped = obstacle and f"Kernels are not mapped to operators, and there are no tensors: {obstacle}."
-        return [note for note in (self._timing_note, unmapped) if note]
-
-    def _set_timing_up(self) -> None:
-        if not (self._calls.timing or self._timing_note):
-            try:
-                self._calls.timing = Timing(RunProfiler(), ProfileReader(self._findings.model))
-            except PlanError as error:
-                self._timing_note = f"Operators are not timed: {error}."
-
     def _build_twin(self) -> Plan:
-        _, model, obstacle = self._read()
-        if model is None:
-            raise PlanError(obstacle)
-        self._calls.graph = model.subgraphs[0]
+        if (model := self._origin.model()) is None:
+            raise PlanError(self._origin.obstacle)
+        self._recorder.graph = model.subgraphs[0]
         # One thread takes least from the application, and still works after a fork.
         return TappedPlan(Opener(Config(threads=1)), model)
+
+
+class Origin:
+    """The file or the bytes from which a session was made. Making one only notes where they are.
+
+    It has no lock, for a fork's sake. Two threads may do the same work, and come to the same result.
+    """
+
+    def __init__(self, session: Any) -> None:
+        path = getattr(session, "_model_path", None)
+        self._path = Path(os.fsdecode(path)).absolute() if path else None
+        self._content: bytes | None = getattr(session, "_model_bytes", None)
+        self._stamp = self._read_stamp()
+        self._output_names = [output.name for output in session.get_outputs()]
+        self._model: OnnxModel | None = None
+        self.name, self.hash = self._path.stem if self._path else "model", ""
+        self.obstacle = ""
+        """Why there is no model, once that has been found."""
+        self.key: Hashable | None = None
+        """Equal for the sessions that were made from the same model."""
+        if self._stamp:
+            self.key = self._path, self._stamp
+        elif self._content:
+            self.key = len(self._content), hash(self._content)  # bytes remember their hash
+        self.timing = Timing(self.name, self._model_for_mapping)
+
+    def read(self, *, keeps_content: bool) -> bytes | None:
+        """Hash the model, the first time. Content that is kept can be parsed whatever becomes of its file."""
+        if self._model or self.obstacle or (self.hash and not keeps_content):
+            return None
+        content = self._content or self._read_file()
+        if content and not self.hash:
+            self.hash = hashlib.sha256(content).hexdigest()
+        if keeps_content:
+            self._content = content
+        return content
+
+    def model(self) -> OnnxModel | None:
+        """Parse the model, the first time. If that cannot be done, return None and set `obstacle`."""
+        if content := self.read(keeps_content=True):
+            try:
+                self._model = self._parsed(content)
+            except (ModelError, OSError) as error:
+                self.obstacle = str(error)
+            self._content = None
+        return self._model
+
+    def _model_for_mapping(self) -> OnnxModel | None:
+        if (model := self.model()) is None:
+            self.timing.say_once(_UNMAPPED, self.obstacle)
+        return model
+
+    def _parsed(self, content: bytes) -> OnnxModel:
+        model = read_onnx_model(ModelFile(self.name, content, self._path))
+        if model is None:
+            raise ModelError("the model is not in the .onnx format")
+        graph = model.subgraphs[0]
+        if [graph.tensors[index].name for index in graph.outputs] != self._output_names:
+            raise ModelError(f"{self._path or 'the file'} is not the model that the session runs")
+        model.file.release(keeps_copy=False)
+        return model
+
+    def _read_file(self) -> bytes | None:
+        if self._path is None:
+            self.obstacle = "the session has kept neither the model's path nor its bytes"
+            return None
+        with suppress(OSError):
+            content = self._path.read_bytes() if self._stamp and self._path.is_file() else None
+            if content and self._read_stamp() == self._stamp:
+                return content
+        self.obstacle = f"{self._path} has changed or gone since the session was made"
+        return None
+
+    def _read_stamp(self) -> tuple[int, ...] | None:
+        with suppress(OSError):
+            if self._path:
+                status = self._path.stat()
+                return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+        return None

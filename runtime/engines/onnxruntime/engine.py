@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Self
 
@@ -15,13 +16,11 @@ from runtime.engines.base import Setup
 from runtime.engines.description import BackendDescription, ModelDescription
 from runtime.engines.graph_engine import GraphEngine
 from runtime.engines.onnxruntime.adoption import SessionAdoption, session_class
-from runtime.engines.onnxruntime.fused import SessionModel
-from runtime.engines.onnxruntime.kernels import split_into_kernels
+from runtime.engines.onnxruntime.clock import installed_clock, why_no_clock
 from runtime.engines.onnxruntime.opener import CPU_PROVIDER, NAME, ORT_HAS_NO_TWIN, Opener
-from runtime.engines.onnxruntime.profiler import RunProfiler
-from runtime.engines.onnxruntime.reader import ProfileReader
-from runtime.engines.onnxruntime.serving import ServingPlan, Timing
-from runtime.engines.onnxruntime.stepwise import StepwisePlan
+from runtime.engines.onnxruntime.recorder import PARALLEL_IS_UNHEARD, Timing
+from runtime.engines.onnxruntime.serving import ServingPlan
+from runtime.engines.onnxruntime.stepwise import StepwisePlan, split_into_kernels
 from runtime.engines.onnxruntime.tapped import TappedPlan
 from runtime.errors import ModelError, PlanError
 from runtime.formats.loading import ModelFile, read_onnx_model
@@ -44,9 +43,9 @@ class OnnxEngine(GraphEngine):
     notes: Sequence[str] = (
         "Its operator events are onnxruntime's kernels, so it has no delegate kernel events.",
     )
+    _timing: Timing
     _opener: Opener | None = None
     _serving: ServingPlan | None = None
-    _timing: Timing | None = None
     _fallback_note = ""
     """Says why the serving instance cannot be timed, once that has been found."""
     _has_warned = False
@@ -58,6 +57,13 @@ class OnnxEngine(GraphEngine):
         return SessionAdoption(target, lambda model: cls(model).describe())
 
     @classmethod
+    def warm_up(cls) -> None:
+        with suppress(ImportError):
+            import onnx  # noqa: F401
+        with suppress(ImportError):
+            why_no_clock()
+
+    @classmethod
     def open(cls, file: ModelFile) -> Self | None:
         return cls(model) if (model := read_onnx_model(file)) else None
 
@@ -66,6 +72,8 @@ class OnnxEngine(GraphEngine):
             raise ModelError(f"{self.model.name} is an ONNX model; add {NAME} to the backends")
         self._opener = Opener(setup.config)
         self.has_threads = self._opener.has_threads
+        model = self.model
+        self._timing = Timing(model.name, lambda: model)
         if self.model.ort_numbering:
             self.notes = (
                 *OnnxEngine.notes,
@@ -112,9 +120,7 @@ class OnnxEngine(GraphEngine):
         opener, model = self._opener, self.model
         assert opener is not None
         if name in self.serving_plans:
-            self._serving = ServingPlan(
-                SessionModel(opener.open_serving(model.file), model.subgraphs[0]), self._timing
-            )
+            self._serving = ServingPlan(opener.open_serving(model.file), model.subgraphs[0], self._timing)
             # With threads, a forked child must build its own instance, whatever has become of the file.
             model.file.release(keeps_copy=self.has_threads)
             return self._serving
@@ -128,19 +134,15 @@ class OnnxEngine(GraphEngine):
         return StepwisePlan(split_into_kernels(opener, model), model.subgraphs[0], tapped)
 
     def _can_time(self) -> bool:
-        """Set the timed plan up, the first time. Return whether this onnxruntime allows it."""
-        if not (self._timing or self._fallback_note):
+        """Put the clock into onnxruntime, the first time. Return whether it can hear this model's kernels."""
+        if not self._fallback_note:
             try:
-                if self._opener and self._opener.profiles_every_run:
-                    raise PlanError("with enable_profiling set, onnxruntime does not profile single runs")
-                timing = Timing(RunProfiler(), ProfileReader(self.model))
+                if self._opener and self._opener.is_parallel:
+                    raise PlanError(PARALLEL_IS_UNHEARD)
+                installed_clock()
             except PlanError as error:
                 self._fallback_note = f"Operators are timed stepwise, on a slower copy of the model: {error}."
-            else:
-                if self._serving:
-                    self._serving.timing = timing
-                self._timing = timing
-        return self._timing is not None
+        return not self._fallback_note
 
     def _providers(self, opener: Opener) -> Mapping[OperatorKey, str]:
         """Among several providers, only a run shows which one has an operator."""
@@ -148,7 +150,7 @@ class OnnxEngine(GraphEngine):
             return dict.fromkeys(self._backend_names(), CPU_PROVIDER)
         try:
             inputs = random_inputs(self.model.subgraphs[0], np.random.default_rng(0))
-            return self._serving.providers_in((0, inputs)) if self._serving else {}
+            return self._serving.providers_in((0, inputs)) if self._serving and self._can_time() else {}
         except Exception as error:  # the model may refuse made-up inputs, with an error of any class
             raise_if_interruption(error)
             return {}

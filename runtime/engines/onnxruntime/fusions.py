@@ -16,6 +16,8 @@ class Fusion(NamedTuple):
     """It takes in a chain of nodes behind the core, with at most one from each set and in this order."""
     around: frozenset[str] = frozenset()
     """It replaces a formula, which is spelt out in connected nodes of these types."""
+    is_block: bool = False
+    """Whether it replaces all the nodes between its inputs and its outputs, of whatever types."""
 
 
 def _types(names: str) -> frozenset[str]:
@@ -54,6 +56,13 @@ FUSIONS = {
     "LayerNormalization": Fusion(_types("Sqrt LayerNormalization"), around=_NORM),
     "SkipLayerNormalization": Fusion(_types("Sqrt LayerNormalization"), around=_NORM),
     "SimplifiedLayerNormalization": Fusion(_types("Sqrt"), around=_NORM),
+    "SkipSimplifiedLayerNormalization": Fusion(_types("Sqrt SimplifiedLayerNormalization"), around=_NORM),
+    "BiasSoftmax": Fusion(_types("Softmax"), _types("Add")),
+    "EmbedLayerNormalization": Fusion(_types("Sqrt LayerNormalization"), is_block=True),
+    **dict.fromkeys(
+        _types("Attention QAttention MultiHeadAttention GroupQueryAttention"),
+        Fusion(_types("Softmax Attention MultiHeadAttention GroupQueryAttention"), is_block=True),
+    ),
     "QGemm": Fusion(_PRODUCTS, *_QUANTIZED_ENDS),
     "MatMulIntegerToFloat": Fusion(_types("MatMul MatMulInteger"), _types("DequantizeLinear")),
     "DynamicQuantizeMatMul": Fusion(_types("MatMulInteger"), around=_types("DynamicQuantizeLinear Cast Mul")),

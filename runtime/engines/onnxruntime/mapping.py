@@ -1,8 +1,9 @@
 """Finds which of the file's nodes each of a graph's kernels stands for, without the optimised graph.
 
 The evidence is, in this order: the number and name that a node keeps if onnxruntime leaves it in place; the
-node or tensor that a new kernel is named after; and the order of the run, if it leaves only one node that a
-kernel of that type can have come from. A kernel for which none of these decides stays unmapped.
+node or tensor that a new kernel is named after; the tensor of the file that a kernel computes; and the order
+of the run, if it leaves only one node that a kernel of that type can have come from. A kernel for which none
+of these decides stays unmapped.
 """
 
 from __future__ import annotations
@@ -12,9 +13,9 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from runtime.engines.onnxruntime.clock import Kernel
 from runtime.engines.onnxruntime.dataflow import Dataflow
 from runtime.engines.onnxruntime.fusions import ACTIVATIONS, FOLDED_INTO_WEIGHTS, FUSED_CONV, FUSIONS, Fusion
-from runtime.engines.onnxruntime.profile import Kernel
 
 # onnxruntime adds a token to a name that is taken.
 _TOKENS = re.compile(r"(_token_\d+)+$")
@@ -22,6 +23,7 @@ _BLOCKED = re.compile(r"(.+?)(_bn|_mul)?_nchwc")
 _DERIVED = re.compile(r"(.*?)(/\w+Fusion/?(_token_\d+)?)+")
 # These come from a function or a branch, and so from no node of this graph.
 _INLINED = re.compile(r"_inlfunc_|_if_(then|else)_branch")
+_VANISHING = frozenset({"Identity", "Dropout"})
 _NO_FUSION = Fusion(frozenset())
 
 
@@ -42,19 +44,30 @@ class KernelMap:
     """
 
     def __init__(self, flow: Dataflow, kernels: Sequence[Kernel], *, is_whole: bool = True) -> None:
-        self._flow, self._kernels = flow, kernels
+        self._flow, self._kernels, self._is_whole = flow, kernels, is_whole
         self._positions: dict[int, int] = {}
         """For each node that has a kernel, that kernel's position in the run."""
         self.is_contradicted = False
         """Whether some kernel cannot be from this graph, as when another branch of an If has run."""
+        self._computed = {name for kernel in kernels for name in kernel.outputs if name}
         self._place_by_number()
         self._place_by_name()
+        self._place_by_output()
         while is_whole and self._place_by_order():
             pass
         roles = {position: Role(node, []) for node, position in self._positions.items()}
         for node, position in sorted(self._merged().items()) if is_whole else ():
             roles[position].merged.append(node)
         self.roles = [roles.get(position) for position in range(len(kernels))]
+
+    def misfit(self) -> tuple[int, int, bool]:
+        """Return a measure that is least for the graph that the kernels really came from."""
+        flow = self._flow
+        served = {node for role in self.roles if role for node in (role.node, *role.merged)}
+        has_idle_nodes = any(i not in served and self._type(i) != "Identity" for i in flow.varying_inputs)
+        tensors = {tensor.name for tensor in flow.subgraph.tensors}
+        strangers = {name for k in self._kernels for name in (*k.inputs, *k.outputs)} - tensors
+        return self.roles.count(None), len(strangers), self._is_whole and has_idle_nodes
 
     def _place_by_number(self) -> None:
         flow = self._flow
@@ -66,6 +79,36 @@ class KernelMap:
                     self._positions[node] = position
                 else:
                     self.is_contradicted = True
+
+    def _place_by_output(self) -> None:
+        """A fused kernel's output keeps the name of its last node's, so its core lies just before that."""
+        for position, kernel in self._unplaced():
+            fusion = _fusion_of(kernel)
+            passed = _VANISHING.union(fusion.around, *fusion.after)
+            nodes = self._upstream(kernel, None if fusion.is_block else passed)
+            cores = (node for node in nodes if self._type(node) in (kernel.type, *fusion.cores))
+            if (core := next(cores, None)) is not None:
+                self._positions[core] = position
+
+    def _upstream(self, kernel: Kernel, passed: frozenset[str] | None) -> list[int]:
+        """Return the nodes without a kernel that lead to this one's outputs, the nearest first.
+
+        The search goes on only through nodes of the `passed` types or, if that is None, of any.
+        """
+        flow = self._flow
+        makers = dict.fromkeys(flow.makers[name] for name in kernel.outputs if name and name in flow.makers)
+        found = [i for i in makers if i not in self._positions or self._is_inside(i, kernel)]
+        for node in found:
+            if passed is None or self._type(node) in passed:
+                found += [i for i in flow.feeders[node] if i not in found and self._is_inside(i, kernel)]
+        return found
+
+    def _is_inside(self, node: int, kernel: Kernel) -> bool:
+        """Return whether a node may be part of this kernel, since no other does it or makes its outputs."""
+        if node in self._positions:
+            return self._kernels[self._positions[node]] is kernel
+        tensors = self._flow.subgraph.tensors
+        return not any(tensors[i].name in self._computed for i in self._flow.operators[node].outputs)
 
     def _place_by_name(self) -> None:
         counts = Counter(self._flow.names)
@@ -127,7 +170,7 @@ class KernelMap:
         after, before = self._flow.windows(self._positions, len(self._kernels))
         merged: dict[int, int] = {}
         # A chain has first call on a node, since a formula's types also fit the bias before it.
-        for find in (self._chain, self._formula):
+        for find in (self._chain, self._formula, self._block):
             claims = defaultdict(set)
             for core, position in self._positions.items():
                 for node in find(core, _fusion_of(self._kernels[position]), merged):
@@ -159,6 +202,10 @@ class KernelMap:
             neighbours = *self._flow.feeders[node], *self._flow.readers[node]
             found += [i for i in neighbours if self._is_free(i, types) and i not in taken and i not in found]
         return found[1:]
+
+    def _block(self, core: int, fusion: Fusion, taken: dict[int, int]) -> list[int]:
+        nodes = self._upstream(self._kernels[self._positions[core]], None) if fusion.is_block else []
+        return [node for node in nodes if node != core and node not in taken]
 
     def _unplaced(self) -> list[tuple[int, Kernel]]:
         placed, count = set(self._positions.values()), len(self._flow.loaded)

@@ -2,81 +2,87 @@
 
 from __future__ import annotations
 
-from functools import partial
-from time import perf_counter_ns
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
-from instrument import EventType, Probe, Steps
-from runtime.engine_messages import engine_message
-from runtime.engines.onnxruntime.fused import SessionModel
-from runtime.engines.onnxruntime.profiler import RunProfiler
-from runtime.engines.onnxruntime.reader import ProfileReader
-from runtime.errors import InferenceError
+import numpy as np
+
+from instrument import EventType, Probe
+from runtime.backends.base import WholeModel
+from runtime.engines.onnxruntime.recorder import KernelTimer, Timing
 from runtime.executors.base import timing_subgraph
-from runtime.graph.model import Array
+from runtime.graph.model import Array, Subgraph, boxed
 from runtime.planning.plans import Request, WholeModelPlan
 
 _OPERATOR = int(EventType.OPERATOR_INVOKE_EVENT)
-TYPICAL_EVENT_BYTES = 500
 
 
-class Timing(NamedTuple):
-    """What the timed plan needs beside the session."""
+def feeds_of(subgraph: Subgraph, inputs: Sequence[Array]) -> dict[str, Any]:
+    """The inputs by name, as onnxruntime takes them."""
+    feeds: dict[str, Any] = {}
+    for index, array in zip(subgraph.inputs, inputs, strict=True):
+        tensor = subgraph.tensors[index]
+        if tensor.element_type == "unknown":  # a sequence, a map or an optional
+            feeds[tensor.name] = array.item()
+        else:  # it misreads text that comes as bytes
+            feeds[tensor.name] = np.char.decode(array) if array.dtype.kind == "S" else array
+    return feeds
 
-    profiler: RunProfiler
-    reader: ProfileReader
+
+def as_array(value: Any) -> Array:
+    return value if isinstance(value, np.ndarray) else boxed(value)
+
+
+class SessionModel(WholeModel):
+    """It serves any number of threads at once."""
+
+    def __init__(self, session: Any, subgraph: Subgraph) -> None:
+        self.output_names = [output.name for output in session.get_outputs()]
+        self._session = session
+        self._subgraph = subgraph
+
+    def run(self, subgraph: int, inputs: Sequence[Array]) -> list[Array]:
+        feeds = feeds_of(self._subgraph, inputs)
+        return list(map(as_array, self._session.run(self.output_names, feeds)))
 
 
 class ServingPlan(WholeModelPlan):
-    """One call into one InferenceSession, which is profiled if the probe wants operators."""
+    """One call into one InferenceSession, whose kernels are clocked if the probe wants operators."""
 
     is_thread_safe = True
 
-    def __init__(self, session: SessionModel, timing: Timing | None) -> None:
-        super().__init__(session)
-        self._session = session
-        self.timing = timing
-        """The engine sets it before it first names the timed plan."""
+    def __init__(self, session: Any, subgraph: Subgraph, timing: Timing) -> None:
+        super().__init__(SessionModel(session, subgraph))
+        self._session, self._timing = session, timing
+        self._has_opaque_inputs = any(subgraph.tensors[i].element_type == "unknown" for i in subgraph.inputs)
+        self._timer: KernelTimer | None = None
 
     def run(self, request: Request, probe: Probe | None) -> list[Array]:
-        timing = self.timing
-        if probe is None or timing is None or not probe.wants & _OPERATOR:
+        """The engine names this plan for operators only if there is a clock."""
+        if probe is None or not probe.wants & _OPERATOR:
             return super().run(request, probe)
+        timer = self._timer or self._new_timer()
+        if timer.plan_suffix:
+            probe.set_plan(probe.plan + timer.plan_suffix, cold=probe.cold)
+        shapes = None if self._has_opaque_inputs else tuple([array.shape for array in request[1]])
         with timing_subgraph(probe, probe.wants, 0):
-            capture = timing.profiler.begin()
-            start_ns, failure = perf_counter_ns(), None
+            token = timer.start(shapes)
             try:
-                outputs = self._session.run(*request, capture.options if capture else None)
-            except Exception as error:
-                failure = error
+                return super().run(request, None)
             finally:
-                content = timing.profiler.end(capture) if capture else b""
-            if failure:
-                steps, times_ns = timing.reader.read(content, start_ns, is_whole=False)
-                probe.spans(steps, times_ns, failed=failed_steps(steps, failure))
-                raise InferenceError(f"the run failed: {engine_message(failure)}") from failure
-            if content:
-                read = partial(timing.reader.read, content, start_ns)
-                probe.spans_later(read, _OPERATOR, len(content) // TYPICAL_EVENT_BYTES)
-            return outputs
+                timer.stop(probe, token)
 
     def providers_in(self, request: Request) -> dict[tuple[int, int], str]:
         """Run the request unobserved, and return the provider of each operator that it reaches."""
-        if not (self.timing and (capture := self.timing.profiler.begin())):
-            return {}
+        timer = self._timer or self._new_timer()
+        token = timer.start(None)
         try:
-            self._session.run(*request, capture.options)
+            self.whole.run(*request)
         finally:
-            content = self.timing.profiler.end(capture)
-        steps, _ = self.timing.reader.read(content, 0)
+            tape, reading = timer.take(token)
+        steps = reading.operators.decode(tape)[0] if reading else ()
         return {(step.subgraph, step.index): step.operator.backend for step in steps if step.operator}
 
-
-def failed_steps(steps: Steps, error: Exception) -> list[int]:
-    """Return the positions of the last step and those around it, as far as the error blames their kernels."""
-    positions, position = [], len(steps) - 1
-    while position >= 0:
-        if f"running {steps[position].tag} node" in str(error):
-            positions.append(position)
-        position = steps[position].parent
-    return positions
+    def _new_timer(self) -> KernelTimer:
+        self._timer = KernelTimer(self._session, self._timing)
+        return self._timer

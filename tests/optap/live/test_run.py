@@ -257,13 +257,13 @@ def test_a_service_under_gunicorn(tmp_path, options):
 
 @needs("onnxruntime")
 def test_a_worker_that_inherits_a_session_with_threads_exits_cleanly(run, tmp_path):
-    from runtime.engines.onnxruntime.profiler import _TEST_MODEL
+    from runtime.engines.onnxruntime.clock import TEST_MODEL
 
     code = f"""
 import os, signal, sys, time, numpy, onnxruntime
 options = onnxruntime.SessionOptions()
 options.intra_op_num_threads = 4
-session = onnxruntime.InferenceSession({_TEST_MODEL!r}, options)
+session = onnxruntime.InferenceSession({TEST_MODEL!r}, options)
 time.sleep(0.5)  # its threads go to sleep
 if os.fork():
     print(os.wait()[1])

@@ -36,3 +36,11 @@ def dense(seed=1):
         w=generator.normal(size=(32, 16)).astype(np.float32),
         b=generator.normal(size=16).astype(np.float32),
     )
+
+
+def opened(source=None, kind=onnxruntime.InferenceSession, **settings):
+    """Return an application's own session, by default of the dense model."""
+    options = onnxruntime.SessionOptions()
+    for name, value in {"intra_op_num_threads": 1, "log_severity_level": 4, **settings}.items():
+        setattr(options, name, value)
+    return kind(source or dense().SerializeToString(), options, providers=["CPUExecutionProvider"])

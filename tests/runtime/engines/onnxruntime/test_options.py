@@ -92,10 +92,10 @@ def test_the_users_options_stay_unchanged_and_only_the_serving_session_writes(tm
     assert [output.name for output in onnx.load(saved, load_external_data=False).graph.output] == ["y"]
 
 
-def test_the_users_own_profiling_goes_on_while_operators_are_stepped(tmp_path, caplog):
+def test_the_users_own_profiling_goes_on_while_operators_are_timed(tmp_path, caplog):
     options = {"enable_profiling": True, "profile_file_prefix": tmp_path / "own"}
     assert observed(DENSE, Config(onnx_options=options)).tags == ["FusedGemm", "Add", "Relu"]
-    assert "enable_profiling" in caplog.text
+    assert not caplog.records
     assert len(list(tmp_path.glob("own*"))) == 1
 
 

@@ -28,7 +28,7 @@ from instrument import (
     UsageError,
 )
 from runtime import PlanError, tap
-from runtime.engines.onnxruntime.profiler import RunProfiler
+from runtime.engines.onnxruntime.recorder import KernelTimer
 from runtime.tapping.twin import MAX_WAITING_RUNS
 from sinks import ArrowSink, MinMaxSink, read_events
 from tests.conftest import ROOT
@@ -40,6 +40,7 @@ from tests.runtime.engines.onnxruntime.common import (
     X,
     dense,
     onnxruntime,
+    opened,
     parsed,
 )
 
@@ -47,13 +48,6 @@ CONTENT = dense().SerializeToString()
 FEEDS = {"x": X}
 ENDLESS = """g (float[1] x, int64 n) => (float[1] y) { y = Loop(n, "", x) <body =
     b (int64 i, bool c, float[1] a) => (bool d, float[1] z) { d = Identity(c) z = Neg(a) }> }"""
-
-
-def opened(source=CONTENT, kind=onnxruntime.InferenceSession, **settings):
-    options = onnxruntime.SessionOptions()
-    for name, value in {"intra_op_num_threads": 1, "log_severity_level": 4, **settings}.items():
-        setattr(options, name, value)
-    return kind(source, options, providers=["CPUExecutionProvider"])
 
 
 def plainly(session, options):
@@ -122,7 +116,7 @@ def test_each_kind_of_call(call, own_options):
         assert np.array_equal(call(session, options), expected)
     assert (type(session), vars(session)) == (onnxruntime.InferenceSession, before)
     assert (timing.runs, timing.reason) == (1, EndReason.CLOSED)
-    is_untimed = own_options and call is asynchronously
+    is_untimed = call is asynchronously
     assert sorted(event.metadata1 for event in timer.operators) == ([] if is_untimed else [0, 1, 2])
     if call is with_iobinding:
         assert (watching.runs, tapped.skipped_runs) == (0, 1)
@@ -145,7 +139,7 @@ def test_errors_stay_the_same(feeds):
     assert subscription.error is None and subscription.is_finished and subscription.runs
 
 
-def test_terminate_stops_a_profiled_run():
+def test_terminate_stops_a_timed_run():
     session, options = opened(parsed(ENDLESS).SerializeToString()), onnxruntime.RunOptions()
     with tap(session) as tapped:
         subscription = tapped.attach(Listener(OPERATORS))
@@ -172,7 +166,7 @@ def test_threads_and_sessions_share_run_options(tmp_path, monkeypatch, period):
         tapped.close()
     shapes = [(e.frame.model.index, e.operator.output_shapes) for e in timer.operators if e.operator.covers]
     assert all((shape[0] - 1) % 2 == model for model, (shape,) in shapes)
-    assert period > 1 or subscription.runs == len(shapes) == 120
+    assert subscription.runs == len(shapes) == 120 // period
     sessions[0].run(None, FEEDS, options)
     assert list(tmp_path.iterdir()) == []
 
@@ -215,10 +209,10 @@ def test_new_providers_and_the_fallback():
 
 def test_a_session_keeps_its_own_profile(tmp_path, caplog):
     session = opened(enable_profiling=True, profile_file_prefix=str(tmp_path / "own"))
-    with tap(session) as tapped, tapped.attach(Listener(OPERATORS)) as subscription:
+    with tap(session) as tapped, tapped.attach(timer := Listener(OPERATORS)):
         session.run(None, FEEDS)
     assert "kernel_time" in Path(session.end_profiling()).read_text()
-    assert subscription.runs == 1 and "enable_profiling" in caplog.text
+    assert len(timer.operators) == 3 and not caplog.records
 
 
 @pytest.mark.parametrize("case", ["gone", "replaced", "ort"])
@@ -259,7 +253,7 @@ def test_a_fault_of_ours_costs_one_warning(monkeypatch, caplog):
     session = opened()
     with tap(session) as tapped:
         subscription = tapped.attach(Listener(OPERATORS))
-        monkeypatch.setattr(RunProfiler, "end", lambda *_: 1 / 0)
+        monkeypatch.setattr(KernelTimer, "take", lambda *_: 1 / 0)
         assert np.array_equal(plainly(session, None), plainly(session, None))
     assert len(caplog.records) == 1 and subscription.is_finished
 

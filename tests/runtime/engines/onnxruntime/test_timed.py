@@ -7,7 +7,7 @@ import pytest
 
 from instrument import EventType, TracingObserver
 from runtime import Config, InferenceError, Session
-from runtime.engines.onnxruntime.reader import ProfileReader
+from runtime.engines.onnxruntime.steps import TapeReader
 from sinks import ArrowSink, summarize
 from tests.runtime.engines.onnxruntime.common import (
     OPERATORS,
@@ -66,7 +66,7 @@ def test_convolutions_carry_their_nodes_in_any_layout(timing):
     assert all(e.operator.name.startswith("layout change Reorder") for e in events if e.metadata1 < 0)
 
 
-def test_unnamed_kernels_that_could_be_either_node_stay_unmapped():
+def test_unnamed_kernels_in_parallel_branches_are_told_apart_by_their_outputs():
     model = parsed(
         """g (float[3, 32] x) => (float[3, 32] y) {
             p = MatMul(x, v) q = Add(p, b) r = MatMul(x, w) s = Add(r, b) y = Div(q, s) }""",
@@ -74,10 +74,11 @@ def test_unnamed_kernels_that_could_be_either_node_stay_unmapped():
         w=np.ones((32, 32), np.float32),
         b=np.ones(32, np.float32),
     )
-    ((first, second, last),) = heard(model, [X])
-    assert last.metadata1 == 4
-    assert first.metadata1 != second.metadata1
-    assert all(e.metadata1 < -1 and e.operator.name.startswith("unmapped") for e in (first, second))
+    (events,) = heard(model, [X])
+    assert sorted((e.metadata1, e.operator.covers) for e in events if e.tag == "Gemm") == [
+        (0, ("p", "q")),
+        (2, ("r", "s")),
+    ]
 
 
 def test_branches_and_loops_nest_inside_the_invoke_event():
@@ -99,11 +100,13 @@ def test_branches_and_loops_nest_inside_the_invoke_event():
         assert all(encloses(event.parent, event) for event in events)
 
 
-def test_branches_that_look_alike_are_not_guessed():
+def test_branches_that_look_alike_are_told_apart_by_their_tensors():
     model = parsed("""g (float[3, 32] x, float[3, 32] z, bool c) => (float[3, 32] y) {
         y = If(c) <then_branch = t () => (float[3, 32] a) { a = Neg(x) },
                    else_branch = f () => (float[3, 32] b) { b = Neg(z) }> }""")
-    assert places(heard(model, [X, X, np.array(True)])[0]) == [(0, 0, "If"), (-1, -2, "Neg")]
+    runs = heard(model, [X, X, np.array(True)], [X, X, np.array(False)])
+    assert [places(events) for events in runs] == [[(0, 0, "If"), (graph, 0, "Neg")] for graph in (1, 2)]
+    assert [events[1].operator.output_shapes for events in runs] == [((3, 32),)] * 2
 
 
 def test_steps_are_reused_while_the_shapes_stay():
@@ -121,14 +124,14 @@ def test_a_failing_run_blames_its_operator():
     assert [(event.tag, event.status) for event in listener.operators] == [("Neg", 0), ("Gather", 1)]
 
 
-def test_a_sink_reads_the_profile_on_its_own_thread(tmp_path, monkeypatch):
-    readers, read = set(), ProfileReader.read
+def test_a_sink_reads_the_tape_on_its_own_thread(tmp_path, monkeypatch):
+    readers, read = set(), TapeReader._read
 
     def spy(*arguments):
         readers.add(threading.get_ident())
         return read(*arguments)
 
-    monkeypatch.setattr(ProfileReader, "read", spy)
+    monkeypatch.setattr(TapeReader, "_read", spy)
     with Session(dense().SerializeToString()) as session, ArrowSink(tmp_path / "log") as log:
         session.attach(TracingObserver(log))
         for _ in range(5):
@@ -170,3 +173,48 @@ def test_observing_does_not_change_the_random_draws(mask, timing):
 def test_operators_and_tensors_come_from_a_twin_and_the_serving_instance():
     (events,) = heard(dense(), [X], mask=OPERATORS | TENSORS)
     assert [(event.metadata1, event.plan) for event in events] == [(i, "tapped-timed") for i in range(3)]
+
+
+def bert(layers):
+    """An encoder in the form that onnxruntime fuses into Attention and EmbedLayerNormalization."""
+    generator = np.random.default_rng(0)
+    weights = {"one": np.float32(1), "low": np.float32(-10000), "root": np.float32(2)}
+    weights |= {"split": np.array([0, 0, 2, 4]), "join": np.array([0, 0, 8])}
+    weights |= {"first": np.array([1]), "second": np.array([2])}
+
+    def weight(*shape):
+        weights[name := f"w{len(weights)}"] = generator.normal(size=shape).astype(np.float32)
+        return name
+
+    text = f"""
+        words = Gather({weight(9, 8)}, ids) kinds = Gather({weight(2, 8)}, types)
+        placed = Add(words, {weight(1, 3, 8)}) summed = Add(placed, kinds)
+        x0 = LayerNormalization(summed, {weight(8)}, {weight(8)})
+        m1 = Unsqueeze(mask, first) m2 = Unsqueeze(m1, second) m3 = Cast<to = 1>(m2)
+        m4 = Sub(one, m3) bias = Mul(m4, low)"""
+    for i in range(layers):
+        for part, order in (("q", "0, 2, 1, 3"), ("k", "0, 2, 3, 1"), ("v", "0, 2, 1, 3")):
+            text += f"""
+                {part}m{i} = MatMul(x{i}, {weight(8, 8)}) {part}a{i} = Add({part}m{i}, {weight(8)})
+                {part}r{i} = Reshape({part}a{i}, split) {part}{i} = Transpose<perm = [{order}]>({part}r{i})"""
+        text += f"""
+            s{i} = MatMul(q{i}, k{i}) d{i} = Div(s{i}, root) b{i} = Add(d{i}, bias)
+            p{i} = Softmax<axis = 3>(b{i}) c{i} = MatMul(p{i}, v{i})
+            t{i} = Transpose<perm = [0, 2, 1, 3]>(c{i}) j{i} = Reshape(t{i}, join)
+            o{i} = MatMul(j{i}, {weight(8, 8)}) ob{i} = Add(o{i}, {weight(8)}) r{i} = Add(ob{i}, x{i})
+            x{i + 1} = LayerNormalization(r{i}, {weight(8)}, {weight(8)})"""
+    inputs = "int64[1, 3] ids, int64[1, 3] types, int64[1, 3] mask"
+    return parsed(f"g ({inputs}) => (float[1, 3, 8] x{layers}) {{ {text} }}", **weights)
+
+
+@BOTH_TIMINGS
+def test_attention_and_embedding_fusions_carry_their_nodes(timing):
+    (events,) = heard(bert(layers=2), [np.ones((1, 3), np.int64)] * 3, timing=timing)
+    attentions = [event.operator for event in events if event.tag == "Attention"]
+    assert [operator.name for operator in attentions] == ["p0", "p1"]
+    for layer, operator in enumerate(attentions):
+        nodes = "qm qa qr q km ka kr k vm va vr v s d b p c t j"
+        assert operator.covers == tuple(f"{name}{layer}" for name in nodes.split())
+        assert operator.multiply_adds == 3 * 8 * (3 * 8 + 2 * 3)
+    (embedding,) = (event.operator for event in events if event.tag == "EmbedLayerNormalization")
+    assert embedding.covers == ("words", "kinds", "placed", "summed", "x0")
