@@ -49,6 +49,8 @@ class Tap:
         self._subscriptions: weakref.WeakSet[Subscription] = weakref.WeakSet()
         self.is_first = hold.model.is_new
         """Whether it is the first tap on any instance of its model."""
+        self.has_cheap_kernels = hold.adoption.has_cheap_kernels
+        """Whether kernel events tell more than operator events do, for little more cost, as in PyTorch."""
         hold.taps, hold.model.is_new = hold.taps + 1, False
 
     @classmethod

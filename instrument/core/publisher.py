@@ -134,12 +134,17 @@ class Publisher(Entrance):
         model: ModelInfo | None = None,
         *,
         prepare: Callable[[int, int], object] | None = None,
+        part_of: Publisher | None = None,
     ) -> None:
-        """`prepare(wants, wants_live)` is called at each attach; if it raises, that subscription ends."""
-        super().__init__(bus, model, self)
+        """`prepare(wants, wants_live)` is called at each attach; if it raises, that subscription ends.
+
+        For a part of a model that is called alone, give `part_of`: its runs reach that one's listeners.
+        """
+        super().__init__(bus, model, part_of or self)
         self._prepare = prepare
         self._settings: Sequence[Setting] = ()
-        bus.greeters[self] = None
+        if part_of is None:
+            bus.greeters[self] = None
 
     def observe(self, recorder: Recorder, inputs: Any, function: Callable[..., Any], /, *args: Any) -> Any:
         """Return `function(*args)`, as one call of the model. It also counts the inference.
@@ -209,7 +214,9 @@ class Publisher(Entrance):
     def unobserved(self, duration_ns: int, *, failed: bool = False) -> None:
         """Report a request for which `admit` gave None, so that observers can compare it with theirs."""
         routing, listeners, _ = self._last
-        for subscription in listeners if routing is self.bus.routing else self.bus.routing.listeners(self):
+        for subscription in (
+            listeners if routing is self.bus.routing else self.bus.routing.listeners(self._identity)
+        ):
             subscription.count_unobserved(self.model, duration_ns, failed)
             if subscription.awaited_costs and self.bus.current_place().run is None:
                 subscription.report_cost(False, duration_ns)

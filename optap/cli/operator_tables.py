@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 
 from rich.console import Console
@@ -26,6 +27,7 @@ def _scaled(heading: str, name: str, unit: float) -> _Column:
 
 
 _PART = [_time("per run", "per_run_ns"), (">share", lambda row: percent(row.get("share")))]
+_COUNT: _Column = ">ops", lambda row: f"{row['operators']:,}" if "operators" in row else ""
 _MEDIAN, _P95, _P99 = _time("median", "median_ns"), _time("p95", "p95_ns"), _time("p99", "p99_ns")
 
 
@@ -41,17 +43,19 @@ def print_breakdown(
         kept[name] = rows if len(rows) <= limit else _by_time(rows)[:limit]
     operators, kernels = tables["operators"], tables["kernels"]
     if operators:
-        count: _Column = ">ops", lambda row: f"{row['operators']:,}" if "operators" in row else ""
         rows = [*kept["types"], *_others(tables["types"], kept["types"]), *_rest(section)]
-        _print(console, [("By operator type (µs)", operator_type), *_PART, count], rows)
+        _print(console, [("By operator type (µs)", operator_type), *_PART, _COUNT], rows)
         is_whole = kept["operators"] is operators
         if is_whole and show_all and len(operators) > _TOP_BESIDE_ALL:
             _print_operators(console, "Top by time", _by_time(operators)[:_TOP_BESIDE_ALL], operators)
         _print_operators(console, "Run order" if is_whole else "Top by time", kept["operators"], operators)
         if top:
             _say_left_out(console, operators, kept["operators"])
-    if kernels:
-        _print_operators(console, "Delegate kernels", kept["kernels"], kernels)
+    if operators and kernels:
+        _print_kernel_types(console, kernels, top or (None if show_all else _SCREEN_ROWS["kernels"]))
+    # Beside operators, the largest kernels would only name the largest operators again.
+    if kernels and (show_all or not operators):
+        _print_operators(console, "Kernels" if operators else "Delegate kernels", kept["kernels"], kernels)
         _say_left_out(console, kernels, kept["kernels"])
         for row in () if operators else _rest(section):
             say_wrapped(
@@ -70,6 +74,21 @@ def print_breakdown(
         ):  # scopes nest, so they have no joint share
             say_wrapped(console, f"{left_out:,} of {len(tables['scopes']):,} rows left out.")
     return any(len(rows) < len(tables[name]) for name, rows in kept.items())
+
+
+def _print_kernel_types(console: Console, kernels: list[Row], limit: int | None) -> None:
+    """This is the operators' time once more, split by the routine that spent it."""
+    by_type: dict[str, list[Row]] = defaultdict(list)
+    for row in kernels:
+        by_type[row["type"]].append(row)
+    types: list[Row] = [
+        {"type": type, "phase": "", "mean_ns": sum(row["mean_ns"] * row["count"] for row in rows), "count": 1}
+        | {name: sum(row[name] or 0 for row in rows) for name in ("per_run_ns", "share")}
+        | {"operators": len(rows)}
+        for type, rows in by_type.items()
+    ]
+    kept = _by_time(types)[:limit]
+    _print(console, [("By kernel type (µs)", operator_type), *_PART, _COUNT], [*kept, *_others(types, kept)])
 
 
 def _print_operators(console: Console, title: str, shown: list[Row], operators: list[Row]) -> None:

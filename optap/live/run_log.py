@@ -10,7 +10,17 @@ from contextlib import suppress
 from typing import Any
 
 import sinks
-from instrument import Budget, Bus, Every, ModelInfo, Sampler, Subscription, TracingObserver, call_after_fork
+from instrument import (
+    Budget,
+    Bus,
+    EventType,
+    Every,
+    ModelInfo,
+    Sampler,
+    Subscription,
+    TracingObserver,
+    call_after_fork,
+)
 from optap.live.faults import contained
 from optap.live.settings import DEFAULT_BUDGET, Settings
 from runtime import Session, Tap
@@ -38,7 +48,10 @@ class RunLog:
         """Record a session, or every instance of a tap's model."""
         if self._tracer is None:
             return
+        self._tracer.mask = TracingObserver.mask  # each attach reads it once
         if not isinstance(model, Session):
+            if model.has_cheap_kernels:
+                self._tracer.mask |= EventType.DELEGATE_OPERATOR_INVOKE_EVENT
             model.attach_to_model(self._tracer, sample=self._new_sampler())
             return
         if model.owns_bus:

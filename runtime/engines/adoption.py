@@ -20,6 +20,9 @@ class Adoption(ABC):
     properties: Mapping[str, str] = {}
     """The settings that bear on the model's speed, such as "threads" and "backends", for the log."""
 
+    has_cheap_kernels = False
+    """Whether its kernels lie inside its operators and cost little more, so that `optap run` records both."""
+
     skipped_runs = 0
     """How many runs the tensor observers missed because their twin was behind."""
 

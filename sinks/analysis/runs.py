@@ -43,13 +43,13 @@ class PlacedEvents:
         invoke = _nearest(self.is_invoke, parent, np.where(self.is_invoke, rows, parent))
         self.owner = np.where(invoke == NOBODY, rows, invoke)
         """The row of the nearest enclosing `invoke`, or the row itself."""
-        is_work = self.is_operator | self.is_invoke
-        operators = np.flatnonzero(self.is_operator)
-        outer = _nearest(is_work, parent, parent[operators])
-        is_nested = (outer != NOBODY) & self.is_operator[outer]
         self.self_ns = self.numbers("duration_ns").copy()
-        """An operator's time less that of the operators inside it, as in a loop's body."""
-        np.subtract.at(self.self_ns, outer[is_nested], self.self_ns[operators[is_nested]])
+        """An operator's time less that of the operators inside it, as in a loop's body. So too a kernel's."""
+        for is_part in (self.is_operator, self.is_kernel):
+            parts = np.flatnonzero(is_part)
+            outer = _nearest(is_part | self.is_invoke, parent, parent[parts])
+            is_nested = (outer != NOBODY) & is_part[outer]
+            np.subtract.at(self.self_ns, outer[is_nested], self.self_ns[parts[is_nested]])
         np.maximum(self.self_ns, 0, out=self.self_ns)
         has_error = self.numbers("status") != 0
         self.is_failed = has_error | has_error[self.owner]

@@ -24,6 +24,13 @@ class TorchEngine(Engine):
 
         return ModuleAdoption(target)
 
+    @classmethod
+    def warm_up(cls) -> None:
+        if "torch" in sys.modules:
+            from runtime.engines.torch import adoption, clock  # noqa: F401
+
+            clock.why_no_clock()
+
     def describe(self) -> ModelDescription:
         return ModelDescription("PyTorch")
 

@@ -1,30 +1,148 @@
-"""Publishes a run's tensors as they are made, since a later module may overwrite them in place."""
+"""Reads the tensors that modules take and return, without running any of the program's code.
+
+So it looks only inside containers whose storage it can reach directly, and it asks `type(value)`, because
+`isinstance` would read a proxy's `__class__`. A tensor's subclass and PyTorch's modes are switched off.
+"""
 
 from __future__ import annotations
 
 import inspect
-from collections import Counter
-from collections.abc import Iterable
+from collections import Counter, UserDict
+from collections.abc import Iterable, Iterator
+from contextlib import nullcontext
+from itertools import islice
 from typing import Any
 
 import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch._C import DisableTorchFunction, _is_torch_function_mode_enabled
 
-from instrument import Probe, TensorGroup, TensorInfo
-from runtime.engines.torch.tree import Node
-from runtime.engines.torch.values import as_array, named_tensors
+from instrument import Probe, TensorGroup, TensorInfo, raise_if_interruption
+from runtime.engines.torch.tree import Node, Shapes
 
+CPU = "cpu"
+
+_MAX_DEPTH = 4
+_MAX_ITEMS = 1024
+"""A longer container is data, such as a list of samples, and to search it all would slow the request."""
 _MAX_GROUPS = 8192
+_SCALARS = frozenset([type(None), bool, int, float, str])
+_SCALARS_AND_TENSOR = _SCALARS | {Tensor}
+_NUMPY_FLOATS = torch.float16, torch.float32, torch.float64
+_BASE: Any = torch._C.TensorBase
+_SHAPE, _IS_NESTED, _DEVICE = _BASE.shape.__get__, _BASE.is_nested.__get__, _BASE.device.__get__
+
+
+def shapes_of(values: Iterable[Any]) -> Shapes:
+    """Return the shapes of the tensors among these values and inside them. A ragged size is -1."""
+    shapes: list[tuple[int, ...]] = []
+    is_plain = not _is_torch_function_mode_enabled()
+    for value in values:
+        kind = type(value)
+        if kind is Tensor and is_plain and not value.is_nested:
+            shapes.append(value.shape)
+        elif kind is tuple and is_plain and _SCALARS_AND_TENSOR.issuperset(map(type, value[:_MAX_ITEMS])):
+            shapes += shapes_of(value[:_MAX_ITEMS])
+        elif kind not in _SCALARS:
+            with DisableTorchFunction():
+                shapes += [_shape_of(tensor) for _, tensor in _named_tensors(value)]
+    return tuple(shapes)
+
+
+def device_of(module: Any, values: Iterable[Any] = ()) -> str:
+    """Name the kind of device of the module's first weight or of any value, if that is not the CPU."""
+    with DisableTorchFunction():
+        for _, tensor in _named_tensors((_first_weight(module), *values)):
+            if (device := _DEVICE(tensor).type) != CPU:
+                return str(device)
+    return CPU
+
+
+def _first_weight(module: Any) -> Any:
+    """It is several times as quick as `next(module.parameters())`."""
+    waiting, seen = [module], set()
+    while waiting:
+        module = waiting.pop()
+        if module is not None and id(module) not in seen:
+            seen.add(id(module))
+            for weight in module._parameters.values():
+                return weight
+            waiting += list(module._modules.values())[::-1]
+    return None
+
+
+def _shape_of(tensor: Any) -> tuple[int, ...]:
+    if _IS_NESTED(tensor) and not _has_own_dispatch(type(tensor)):
+        return (-1,) * _BASE.dim(tensor)
+    return tuple(size if type(size) is int else -1 for size in _SHAPE(tensor))
+
+
+def _has_own_dispatch(kind: Any) -> bool:
+    return kind.__torch_dispatch__ is not Tensor.__torch_dispatch__
+
+
+def _named_tensors(value: Any, name: str = "", depth: int = _MAX_DEPTH) -> Iterator[tuple[str, Any]]:
+    """Yield the tensors in nested containers, each with its keys after `name`."""
+    kind = type(value)
+    if issubclass(kind, Tensor):
+        # Anything that is asked of a subclass with its own dispatch may be answered by its Python code.
+        if not _has_own_dispatch(kind) or kind.__module__.startswith("torch."):
+            yield name, value
+    elif depth:
+        for position, (key, item) in enumerate(tuple(islice(_items(value), _MAX_ITEMS))):
+            if type(item) not in _SCALARS:
+                label = key if type(key) in _SCALARS else position
+                yield from _named_tensors(item, f"{name}:{label}", depth - 1)
+
+
+def _items(value: Any) -> Iterable[tuple[Any, Any]]:
+    """Return what a tuple, list, dict, UserDict or dataclass stores, whatever methods its class overrides."""
+    kind = type(value)
+    if issubclass(kind, dict):
+        return dict.items(value)
+    if issubclass(kind, tuple):
+        return enumerate(tuple.__iter__(value))
+    if issubclass(kind, list):
+        return enumerate(list.__iter__(value))
+    for base in kind.__mro__ if kind.__dictoffset__ else ():
+        if base is UserDict:
+            data = object.__getattribute__(value, "__dict__").get("data")
+            return dict.items(data) if issubclass(type(data), dict) else ()
+        if "__dataclass_fields__" in vars(base):
+            return dict.items(object.__getattribute__(value, "__dict__"))
+    return ()
+
+
+def _as_array(tensor: Any) -> NDArray[Any] | None:
+    """Return the values, in place if they are on the CPU, or None for a tensor that has no dense values."""
+    no_modes = nullcontext if _has_own_dispatch(type(tensor)) else torch._C._DisableTorchDispatch
+    try:
+        with DisableTorchFunction(), no_modes():
+            tensor = _BASE.detach(tensor)
+            if tensor.is_quantized:
+                tensor = tensor.dequantize()
+            elif tensor.is_nested:
+                tensor = torch.cat([part.reshape(-1) for part in tensor.unbind()])
+            if tensor.is_floating_point() and tensor.dtype not in _NUMPY_FLOATS:
+                tensor = tensor.float()  # exact for bfloat16 and the 8-bit floats
+            array: NDArray[Any] = tensor.numpy(force=True)
+    except (RuntimeError, TypeError, ValueError) as error:  # it is sparse, lazy, meta, or inside vmap
+        raise_if_interruption(error)
+        return None
+    return array
 
 
 class TensorNames:
     """Gives each tensor of a model the same name and position in every run."""
 
-    def __init__(self, root: Node, forward: Any) -> None:
+    def __init__(self, root: Node, module: Any) -> None:
         self.root = root
         self._positions: dict[Node | None, dict[str, int]] = {}
         self._groups: dict[object, TensorGroup] = {}
         try:
-            parameters = list(inspect.signature(forward).parameters.values())
+            parameters = list(inspect.signature(module.forward).parameters.values())
         except (TypeError, ValueError):
             parameters = []
         self.arguments = [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
@@ -49,7 +167,7 @@ class TensorNames:
 
 
 class RunTensors:
-    """The tensors of one run.
+    """Publishes a run's tensors as they are made, since a later module may overwrite them in place.
 
     What happens between modules cannot be seen, so every tensor counts as computed from the model's inputs.
     """
@@ -63,7 +181,7 @@ class RunTensors:
         """Publish the model's inputs, under the names of `forward`'s parameters."""
         known = self._names.arguments
         named = [(known[i] if i < len(known) else f"input{i}", value) for i, value in enumerate(args)]
-        tensors = [pair for name, value in (*named, *kwargs.items()) for pair in named_tensors(value, name)]
+        tensors = [pair for name, value in (*named, *kwargs.items()) for pair in _named_tensors(value, name)]
         self._inputs = self._publish(None, tensors)
 
     def entering(self, node: Node, caller: Node | None, args: tuple[Any, ...], kwargs: Any) -> None:
@@ -71,8 +189,8 @@ class RunTensors:
 
         Only the first tensor is looked at: the others are often masks, which hold -inf on purpose.
         """
-        _, tensor = next(named_tensors((args, kwargs)), ("", None))
-        array = None if tensor is None else as_array(tensor)
+        _, tensor = next(_named_tensors((args, kwargs)), ("", None))
+        array = None if tensor is None else _as_array(tensor)
         if array is not None and array.dtype.kind in "fc" and not np.isfinite(array).all():
             self._publish(caller or self._names.root, [(f"{node.path}:input", tensor)])
 
@@ -80,10 +198,10 @@ class RunTensors:
         """Publish a module's outputs. Those of its second call in a run are named `path#2`."""
         self._calls[node] += 1
         name = (node.path or "output") + (f"#{self._calls[node]}" if self._calls[node] > 1 else "")
-        self._publish(node, named_tensors(result, name))
+        self._publish(node, _named_tensors(result, name))
 
     def _publish(self, node: Node | None, tensors: Iterable[tuple[str, Any]]) -> tuple[str, ...]:
-        arrays = {name: array for name, tensor in tensors if (array := as_array(tensor)) is not None}
+        arrays = {name: array for name, tensor in tensors if (array := _as_array(tensor)) is not None}
         if arrays:
             self._probe.tensors(self._names.group(node, tuple(arrays), self._inputs), list(arrays.values()))
         return tuple(arrays)

@@ -1,18 +1,28 @@
-"""Names and numbers a module's submodules, and says which are observed as a whole."""
+"""Names and numbers a model's submodules, and says how much work each does."""
 
 from __future__ import annotations
 
+import weakref
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from math import prod
+from typing import Any, NamedTuple
 
 from torch import jit, nn
+from torch._C import DisableTorchFunction
+from torch.ao.nn import quantized
 
-from runtime.engines.torch.door import COMPILED_CALL, Uncopied
-from runtime.engines.torch.work import Work, work_of
+from instrument import raise_if_interruption
 from sinks.layer_names import Layer, layer_of_module
 
 _FUSED = nn.TransformerEncoderLayer, nn.MultiheadAttention
-_WHOLE = *_FUSED, jit.ScriptModule, nn.DataParallel
+_LINEAR = nn.Linear, quantized.Linear
+_CONVOLUTIONS = nn.modules.conv._ConvNd, quantized.modules.conv._ConvNd
+_RECURRENT = nn.RNNBase, nn.RNNCellBase
+
+Shapes = tuple[tuple[int, ...], ...]
+_Formula = Callable[[Shapes, Shapes], int]
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -26,56 +36,167 @@ class Node:
     work: Work
 
 
-def why_leaf(module: Any) -> str:
-    """Say why the modules inside this one get no events, or return "" if they do."""
-    if isinstance(module, _WHOLE):
-        if isinstance(module, _FUSED):
-            return "PyTorch may run it as one fused kernel"
-        return "it is TorchScript" if isinstance(module, jit.ScriptModule) else "it runs replicas"
-    call = vars(module).get(COMPILED_CALL)
-    if call is not None and not isinstance(call, Uncopied):
-        return "it is compiled"
-    is_compiled = "_orig_mod" in module._modules or hasattr(module.forward, "_torchdynamo_orig_callable")
-    return "it is compiled" if is_compiled else ""
+class Member(NamedTuple):
+    """A module as the last walk found it. It is still there if `parent` has it under `name`."""
+
+    module: Callable[[], Any]
+    parent: Callable[[], Any]
+    name: str
+    node: Node | None
+    """None if it gets no events, because it is the root or lies in a module that is observed as a whole."""
 
 
 class Tree:
-    """Holds no module. An index is a position in `named_modules()`; a later addition gets the next one."""
+    """Holds modules weakly. An index is a position in `named_modules()`; a later addition gets the next."""
 
-    def __init__(self, root: Any) -> None:
-        self._nodes = {
-            (path, type(module)): _node(index, path, module)
-            for index, (path, module) in enumerate(root.named_modules())
-        }
-        self.root = next(iter(self._nodes.values()))
+    def __init__(self, root: Any, nodes: dict[tuple[str, str], Node]) -> None:
+        """`nodes` is filled by path and type. The instances of one model may share it."""
+        self.module, self._nodes = weakref.ref(root), nodes
+        self.root_id = id(root)
+        self.root = self._node("", root)
+        self.members: dict[int, Member] = {}
+        """By the `id` of their module."""
+        self.walk()
 
-    def walk(self, root: Any) -> list[tuple[Node, Any]]:
-        """List the submodules that get events now. One that has several paths is listed under the first."""
-        found: list[tuple[Node, Any]] = []
-        if not why_leaf(root):
-            self._visit(root._modules, "", {id(root), id(None)}, found)
-        return found
+    def walk(self) -> None:
+        """Find the members afresh. One that has several paths is listed under the first."""
+        members: dict[int, Member] = {}
+        whole: set[int] = set()
+        for path, module, parent, name in _descendants(self.module()):
+            node = self._node(path, module)
+            is_hidden = parent is None or id(parent) in whole
+            if id(parent) in whole or why_whole(module):
+                whole.add(id(module))
+            holder = weakref.ref(module if parent is None else parent)
+            members[id(module)] = Member(weakref.ref(module), holder, name, None if is_hidden else node)
+        self.members = members
 
-    def _visit(self, children: Any, prefix: str, seen: set[int], found: list[tuple[Node, Any]]) -> None:
-        nodes = self._nodes
-        for name, module in tuple(children.items()):
-            if id(module) in seen:
-                continue
-            seen.add(id(module))
-            path = prefix + name
-            node = nodes.get((path, type(module)))
-            if node is None:
-                node = nodes.setdefault((path, type(module)), _node(len(nodes), path, module))
-            found.append((node, module))
-            if module._modules and not why_leaf(module):
-                self._visit(module._modules, path + ".", seen, found)
-
-
-def _node(index: int, path: str, module: Any) -> Node:
-    return Node(index, _type_name(module), path, layer_of_module(path), work_of(module))
+    def _node(self, path: str, module: Any) -> Node:
+        key = path, type_name(module)
+        if node := self._nodes.get(key):
+            return node
+        with DisableTorchFunction():
+            work = _work_of(module)
+        return self._nodes.setdefault(key, Node(len(self._nodes), key[1], path, layer_of_module(path), work))
 
 
-def _type_name(module: Any) -> str:
+def outline_of(root: Any) -> Hashable:
+    """Return a value that is equal for models with the same modules and the same sizes of weights."""
+    with DisableTorchFunction():
+        return type(root).__module__, *(
+            (path, type_name(module), *((weight.shape, weight.dtype) for weight in _own_weights(module)))
+            for path, module, _, _ in _descendants(root)
+        )
+
+
+def why_whole(module: Any) -> str:
+    """Say why the modules inside this one get no events, or return "" if they do."""
+    if isinstance(module, _FUSED):
+        return "PyTorch may run it as one fused kernel"
+    if isinstance(module, jit.ScriptModule):
+        return "it is TorchScript"
+    if isinstance(module, nn.DataParallel):
+        return "it runs replicas"
+    state = vars(module)
+    if state.get("_compiled_call_impl") is not None or "_orig_mod" in module._modules:
+        return "it is compiled"
+    return ""
+
+
+def type_name(module: Any) -> str:
+    """Name the module's class or, for a scripted or compiled module, that of its original."""
     if isinstance(module, jit.ScriptModule):
         return str(getattr(module, "original_name", type(module).__name__))
     return type(module._modules.get("_orig_mod", module)).__name__
+
+
+def _descendants(root: Any) -> Iterator[tuple[str, Any, Any, str]]:
+    """Yield each module's path, itself, its parent and its name there, in the order of `named_modules()`."""
+    waiting: list[tuple[str, Any, Any, str]] = [("", root, None, "")]
+    seen = {id(None)}
+    while waiting:
+        path, module, parent, name = waiting.pop()
+        if id(module) not in seen:
+            seen.add(id(module))
+            yield path, module, parent, name
+            prefix, children = path + "." if path else "", list(module._modules.items())
+            waiting += [(prefix + key, child, module, key) for key, child in reversed(children)]
+
+
+def _own_weights(module: Any) -> list[Any]:
+    return [weight for weight in module._parameters.values() if weight is not None]
+
+
+class Work(NamedTuple):
+    """What one call of a module does by itself, without its submodules. It holds no module or weight."""
+
+    dtype: str = ""
+    """That of its weights. To ask each call's tensors for theirs would slow the request."""
+    weight_bytes: int = 0
+    item_bytes: int = 0
+    """The size of one number in its inputs and outputs, or 0 if that is not known."""
+    formula: _Formula | None = None
+
+    def multiply_adds(self, inputs: Shapes, outputs: Shapes) -> int:
+        """Returns 0 if the shapes do not tell. A jagged tensor has a size of -1."""
+        try:
+            return self.formula(inputs, outputs) if self.formula and outputs and -1 not in inputs[0] else 0
+        except IndexError:
+            return 0
+
+    def size_bytes(self, inputs: Shapes, outputs: Shapes) -> int:
+        """The total of its inputs, weights and outputs, or 0 if that is not known."""
+        if not (self.item_bytes and outputs) or -1 in outputs[0]:
+            return 0
+        return self.weight_bytes + self.item_bytes * sum(map(prod, inputs + outputs))
+
+
+def _work_of(module: Any) -> Work:
+    """It never raises, since a subclass may lack anything that its base class has."""
+    try:
+        weights = list(nn.Module.parameters(module, isinstance(module, _FUSED)))
+        formula = _formula_of(module, sum(weight.numel() for weight in weights if weight.dim() == 2))
+        if not weights:
+            is_quantized = formula is not None and ".quantized." in type(module).__module__
+            return Work(_quantized_type(module) if is_quantized else "", formula=formula)
+        dtype = weights[0].dtype
+        is_sized = dtype.is_floating_point and not isinstance(module, nn.Embedding | nn.EmbeddingBag)
+        weight_bytes = sum(weight.numel() for weight in weights) * dtype.itemsize
+        return Work(str(dtype).removeprefix("torch."), weight_bytes, dtype.itemsize * is_sized, formula)
+    except Exception as error:
+        raise_if_interruption(error)
+        return Work()
+
+
+def _quantized_type(module: Any) -> str:
+    packed_type = getattr(module._packed_params, "dtype", None)
+    return "float16" if "float16" in str(packed_type) else "int8"
+
+
+def _formula_of(module: Any, matrix_elements: int) -> _Formula | None:
+    # The Conv1D of transformers is a linear layer.
+    if isinstance(module, _LINEAR) or (type(module).__name__ == "Conv1D" and hasattr(module, "nf")):
+        return lambda inputs, outputs: prod(outputs[0]) * inputs[0][-1]
+    if isinstance(module, _CONVOLUTIONS):
+        channels = module.out_channels if module.transposed else module.in_channels
+        size, is_transposed = channels // module.groups * prod(module.kernel_size), module.transposed
+        return lambda inputs, outputs: prod((inputs if is_transposed else outputs)[0]) * size
+    if isinstance(module, _RECURRENT):
+        return lambda inputs, _: prod(inputs[0][:-1]) * matrix_elements
+    if isinstance(module, nn.MultiheadAttention):
+        return partial(_attention, module.batch_first)
+    if isinstance(module, nn.TransformerEncoderLayer):
+        return partial(_encoder_layer, module.self_attn.batch_first, matrix_elements)
+    return None
+
+
+def _attention(is_batch_first: bool, inputs: Shapes, _: Shapes) -> int:
+    """Four projections, the scores, and the weighted sum of the values."""
+    query, key, value = inputs[0], inputs[1], inputs[2]
+    projections = (2 * prod(query) + prod(key) + prod(value)) * query[-1]
+    return projections + 2 * prod(query) * key[-2 if is_batch_first else 0]
+
+
+def _encoder_layer(is_batch_first: bool, matrix_elements: int, inputs: Shapes, _: Shapes) -> int:
+    tokens = inputs[0]
+    return prod(tokens[:-1]) * matrix_elements + 2 * prod(tokens) * tokens[-2 if is_batch_first else 0]

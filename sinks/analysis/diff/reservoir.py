@@ -139,7 +139,9 @@ class _Reader:
 
     def add_events(self, batch: pa.RecordBatch) -> None:
         events, keys = PlacedEvents(batch), batch.select(OPERATOR_KEY)
-        is_timed = (events.is_operator | events.is_kernel) & events.is_invoke[events.owner]
+        # Kernels lie inside operators where a run has both, and would count twice.
+        is_lone_kernel = events.is_kernel & ~np.isin(events.owner, events.owner[events.is_operator])
+        is_timed = (events.is_operator | is_lone_kernel) & events.is_invoke[events.owner]
         rows = np.flatnonzero(is_timed & ~events.is_failed)
         rows = rows[np.argsort(events.owner[rows], kind="stable")]
         owners = np.flatnonzero(events.is_invoke & ~events.is_failed)

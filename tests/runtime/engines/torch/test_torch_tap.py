@@ -85,14 +85,14 @@ def test_submodules_are_nested_operators(kind):
     assert first.plan == ("timed" if kind is Ends else "stepwise")
 
 
-def test_a_skipped_run_finds_nothing_on_the_submodules():
+def test_no_module_holds_anything_during_a_run():
     seen = []
-    model = nn.Sequential(Does(lambda x: seen.append(attributes(model)[1:] == before)))
-    before, ends = attributes(model)[1:], Ends()
+    model = nn.Sequential(Does(lambda x: seen.append(attributes(model) == before)))
+    before, ends = attributes(model), Ends()
     tap(model).attach(ends, sample=Every(4))
     for _ in range(8):
         model(X)
-    assert (seen.count(True), len(ends.runs)) == (6, 2)
+    assert (seen.count(True), len(ends.runs)) == (8, 2)
 
 
 def test_another_thread_stays_out_of_an_observed_run():
@@ -140,7 +140,7 @@ def test_an_exception_passes_through():
 def test_a_fault_of_ours_is_one_warning(monkeypatch, caplog):
     model = net()
     expected, _ = model(X), heard(model)
-    monkeypatch.setattr("runtime.engines.torch.tree.Tree.walk", lambda *_: 1 / 0)
+    monkeypatch.setattr("runtime.engines.torch.recorder.TimedRecording._enter", lambda *_: 1 / 0)
     with caplog.at_level(logging.WARNING, "optap"):
         assert torch.equal(model(X), expected) and torch.equal(model(X), expected)
     assert len(caplog.records) == 1
@@ -186,18 +186,16 @@ def test_training_gives_the_same_gradients():
     )
 
 
-def test_the_module_is_freed_at_once_yet_a_kept_forward_works():
+def test_the_module_is_freed_at_once():
     model = net()
-    tapped, expected = tap(model), model(X).detach()
+    tapped = tap(model)
     tapped.attach(Ends())
     gc.disable()
     try:
-        model(X)
-        forward, weight = model.forward, weakref.ref(model[0].weight)
+        model(X), model.forward(X)
+        weight = weakref.ref(model[0].weight)
         del model
-        assert tapped.closed and torch.equal(forward(X), expected)
-        del forward
-        assert weight() is None
+        assert tapped.closed and weight() is None
     finally:
         gc.enable()
 
@@ -361,10 +359,9 @@ def test_an_untouched_transformers_model(tmp_path):
         tapped.attach(TracingObserver(log))
         assert inspect.signature(model.forward) == signature
         assert torch.equal(model.generate(ids, max_new_tokens=3), expected)
-        model.forward(input_ids=ids)
     summary = summarize(tmp_path)
     operators = {row["name"]: row for row in summary.operators.to_pylist()}
-    assert summary.runs == 4 and operators["transformer.h.0.mlp"]["type"] == "GPT2MLP"
+    assert summary.runs == 3 and operators["transformer.h.0.mlp"]["type"] == "GPT2MLP"
     assert sum(row["share"] for row in operators.values()) <= 1
 
 
