@@ -30,7 +30,7 @@ def tap(
         hold.release()
         hold = None
     adopt = (engines or EngineRegistry()).adopt
-    if hold and len(hold.model.holds) > 1:  # this tap's observers must not hear the model's other instances
+    if hold and (len(hold.model.holds) > 1 or hold.model.is_mixed):  # its observers must hear no other object
         taps, bus = hold.taps, hold.bus
         hold.release()
         hold = Hold(target, adopt(target), bus, name, is_alone=True)

@@ -9,6 +9,7 @@ lock. At worst, two threads that race give two objects of one kind the same mode
 
 from __future__ import annotations
 
+import logging
 import time
 import weakref
 from collections.abc import Hashable
@@ -24,13 +25,18 @@ from instrument import (
     Subscription,
     TelemetrySource,
     call_after_fork,
+    raise_if_interruption,
 )
 from instrument.counters import BuiltinCounter
 from runtime.engines.adoption import Adoption
 from runtime.serving.host_counters import HOST, HostCounters
 from sinks.process.threads import start_thread, unpatched
 
-MAX_UNUSED_MODELS = 256
+_log = logging.getLogger("optap")
+
+OTHER_MODELS = "(other models)"
+MANY_UNUSED_MODELS, MAX_UNUSED_MODELS = 100, 256
+NEW_MODEL_PERIOD_S = 60.0
 MAX_UNUSED_PARSED = 8
 UNUSED_PARSED_S = 60.0
 
@@ -55,7 +61,7 @@ class Hold:
         """Those that end with it."""
         self._models = self.bus.cache.get(_Models) or self.bus.cache.setdefault(_Models, _Models())
         self._link: _Link | None = None
-        self.model = self._models.find(self, name)
+        self.model = self._models.find(self, name, may_be_other=not is_alone)
         try:
             adoption.install(self.model.publisher)
         except BaseException:
@@ -63,7 +69,11 @@ class Hold:
             raise
         self._link = _Link(target, lambda _: self.release())
         self._link.hold = self
-        self.model.welcome()
+        self.model.welcome(adoption)
+
+    @property
+    def is_installed(self) -> bool:
+        return self._link is not None
 
     @staticmethod
     def on(target: object) -> Hold | None:
@@ -89,32 +99,47 @@ class Hold:
 class TappedModel:
     """One model on a bus, with any number of objects that are instances of it."""
 
-    def __init__(self, bus: Bus, key: Hashable | None, adoption: Adoption, name: str | None) -> None:
-        self.key = key
+    def __init__(self, bus: Bus, key: Hashable | None, info: ModelInfo, shared: dict[str, Any]) -> None:
+        self.key, self.name, self.shared = key, info.name, shared
         self.holds: dict[Hold, None] = {}
-        self.shared: dict[str, Any] = {}
         self.loads = 0
         self.is_new = True
         """Whether no `Tap` has been made for it yet."""
-        adoption.shared = self.shared
-        own_name, hash = adoption.identify()
-        self.name = name or own_name
-        self._bus, self._info = bus, bus.describe_model(self.name, hash, adoption.properties)
+        self._bus, self._info = bus, info
         self._announced_loads = 0
-        self.publisher = Publisher(bus, self._info, prepare=self._ready_for)
+        self._greeted: tuple[Subscription, ...] = ()
+        self._wanted: set[tuple[int, int]] = set()
+        """What those subscriptions want."""
+        self.publisher = Publisher(bus, info, prepare=None if self.is_mixed else self._ready_for)
         with bus.counters.lock:
             if HOST not in bus.counters.contexts:
                 bus.counters.add_backend(HOST, HostCounters(), counted=False)
 
-    def welcome(self) -> None:
+    @property
+    def is_mixed(self) -> bool:
+        """Whether it stands for all the models that came too fast to be told apart."""
+        return self.key is OTHER_MODELS
+
+    def welcome(self, adoption: Adoption) -> None:
         """Get a new instance ready for the observers that are present."""
         self.loads += 1
         self._bus.counters.increment(BuiltinCounter.NETWORK_LOADS)
-        for subscription in self._bus.routing.listeners(self.publisher):
+        listeners = self._bus.routing.listeners(self.publisher)
+        if listeners == self._greeted and self.loads < 2 * self._announced_loads:
+            try:  # greeting takes longer than loading a small model
+                for wants in list(self._wanted):
+                    adoption.ready_for(*wants)
+                return
+            except Exception as error:  # the greeting will tell those whom it concerns
+                raise_if_interruption(error)
+        self._greeted, self._wanted = (), set()
+        for subscription in () if self.is_mixed else listeners:
             self.publisher.greet(subscription)
+        self._greeted = listeners
 
     def _ready_for(self, wants: int, wants_live: int) -> None:
-        adoptions = [hold.adoption for hold in list(self.holds) if hold._link and not hold.is_released]
+        self._wanted.add((wants, wants_live))
+        adoptions = [hold.adoption for hold in list(self.holds) if hold.is_installed]
         try:
             for adoption in adoptions:
                 adoption.ready_for(wants, wants_live)
@@ -133,7 +158,10 @@ class TappedModel:
 
 
 class _Models:
-    """The tapped models of one bus. Of those that have no instance left, it remembers the latest."""
+    """The tapped models of one bus. Of those that have no instance left, it remembers the latest.
+
+    A log describes each model for good. So once many have come and gone, new ones are told apart only rarely.
+    """
 
     def __init__(self) -> None:
         self._by_key: dict[Hashable, list[TappedModel]] = {}
@@ -141,22 +169,28 @@ class _Models:
         self._parsed_until_s: dict[TappedModel, float] = {}
         """The unused models whose `shared` is kept, since they will probably be loaded again."""
         self._is_sweeping = False
+        self._others: TappedModel | None = None
+        self._next_new_s = 0.0
         call_after_fork(self._after_fork)
 
-    def find(self, hold: Hold, name: str | None) -> TappedModel:
+    def find(self, hold: Hold, name: str | None, *, may_be_other: bool) -> TappedModel:
         """Add the hold to the model that it is an instance of, which may be a new one."""
-        adoption, key = hold.adoption, hold.adoption.model_key
+        adoption, key, bus = hold.adoption, hold.adoption.model_key, hold.bus
         if key is not None:
             key = type(adoption), key, name, *adoption.properties.items()
-        for model in self._by_key.get(key, ()):
-            others = list(model.holds)
-            if not others or not (hold.is_alone or others[0].is_alone):
-                break
+        adoption.shared = {}
+        if model := next((known for known in self._by_key.get(key, ()) if _has_room(known, hold)), None):
+            adoption.shared = model.shared
+        elif may_be_other and len(self._unused) >= MANY_UNUSED_MODELS and time.monotonic() < self._next_new_s:
+            model = self._others = self._others or _other_models(bus)
         else:
-            model = TappedModel(hold.bus, key, adoption, name)
+            own_name, hash = adoption.identify()
+            info = bus.describe_model(name or own_name, hash, adoption.properties)
+            model = TappedModel(bus, key, info, adoption.shared)
+            self._next_new_s = time.monotonic() + NEW_MODEL_PERIOD_S
             if key is not None:
                 self._by_key.setdefault(key, []).append(model)
-        model.holds[hold], adoption.shared = None, model.shared
+        model.holds[hold] = None
         self._unused.pop(model, None)
         self._parsed_until_s.pop(model, None)
         return model
@@ -164,7 +198,7 @@ class _Models:
     def leave(self, hold: Hold) -> None:
         model = hold.model
         model.holds.pop(hold, None)
-        if model.holds:
+        if model.holds or model.is_mixed:
             return
         if model.key is None:
             self._forget(model)
@@ -206,3 +240,15 @@ class _Models:
 
     def _after_fork(self) -> None:
         self._is_sweeping = False
+
+
+def _has_room(model: TappedModel, hold: Hold) -> bool:
+    others = list(model.holds)
+    return not others or not (hold.is_alone or others[0].is_alone)
+
+
+def _other_models(bus: Bus) -> TappedModel:
+    _log.warning(
+        "%d models have come and gone; most further ones count as %s", MANY_UNUSED_MODELS, OTHER_MODELS
+    )
+    return TappedModel(bus, OTHER_MODELS, bus.describe_model(OTHER_MODELS), {})

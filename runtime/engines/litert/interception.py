@@ -13,6 +13,7 @@ import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache, partial
+from operator import attrgetter
 from typing import Any, cast
 
 from instrument import Bus, Publisher
@@ -37,8 +38,7 @@ class StandIn:
         self._inner, self._overridden, self._adoption = inner, tuple(overrides), adoption
         names = _methods_of(type(native_of(inner)))
         self._own_references = 1 + len(names) - len(overrides)
-        for name in names:
-            setattr(self, name, overrides.get(name) or getattr(inner, name))
+        vars(self).update(zip(names, attrgetter(*names)(inner), strict=True), **overrides)
 
     def retire(self) -> Any:
         """Pass every call straight on from now, and return the object that should take its place."""
@@ -54,14 +54,13 @@ def stand_in_for(
     inner: Any, publisher: Publisher, recorder: TapRecorder, clock: Clock | None, adoption: object
 ) -> StandIn:
     """Return a stand-in that publishes the runs of `inner`, and keeps the adoption alive."""
-    owner, overrides = weakref.ref(inner), {}
-    for name in _methods_of(type(native_of(inner))):
-        if name.startswith("Run") or name == "Invoke":
-            overrides[name] = _running(owner, name, publisher, recorder)
-        elif name.startswith("Resize"):
-            overrides[name] = _resizing(owner, name, recorder)
-        elif name == "AllocateTensors":
-            overrides[name] = _allocating(owner, recorder, clock)
+    owner, kind = weakref.ref(inner), type(native_of(inner))
+    overrides = {
+        name: _running(owner, name, publisher, recorder) for name in _methods_of(kind, ("Run", "Invoke"))
+    }
+    overrides |= {name: _resizing(owner, name, recorder) for name in _methods_of(kind, "Resize")}
+    if hasattr(kind, "AllocateTensors"):
+        overrides["AllocateTensors"] = _allocating(owner, recorder, clock)
     return StandIn(inner, overrides, adoption)
 
 
@@ -109,8 +108,8 @@ def _allocating(owner: Owner, recorder: TapRecorder, clock: Clock | None) -> Cal
 
 
 @cache
-def _methods_of(native_type: type) -> list[str]:
-    return [name for name in dir(native_type) if not name.startswith("_")]
+def _methods_of(kind: type, start: str | tuple[str, ...] = "") -> list[str]:
+    return [name for name in dir(kind) if name.startswith(start) and not name.startswith("_")]
 
 
 def native_of(inner: Any) -> Any:
