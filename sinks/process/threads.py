@@ -31,6 +31,8 @@ def start_thread(function: Callable[..., object], *arguments: object) -> None:
 
     It takes no signal: one that it took would neither wake the main thread nor reach a `sigwait`.
     """
+    if sys.is_finalizing():  # as Python itself says from 3.12 on
+        raise RuntimeError("no thread can start while Python shuts down")
     start = unpatched("_thread", "start_new_thread")
     if not hasattr(signal, "pthread_sigmask"):
         start(function, arguments)

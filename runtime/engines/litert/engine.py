@@ -69,6 +69,10 @@ class LiteRtEngine(GraphEngine):
         return cls(model) if (model := read_litert_model(file)) else None
 
     @classmethod
+    def warm_up(cls) -> None:
+        why_no_clock()
+
+    @classmethod
     def adopt(cls, target: object) -> Adoption | None:
         return adopt(target, cls, cls._twin_of)
 
