@@ -183,7 +183,7 @@ def why_no_clock() -> str | None:
     files = _engine_files()
     if not all(file.exists() for file in files):
         return f"the C library of onnxruntime {onnxruntime.__version__} is not beside its Python module"
-    return why_unproved(__name__, _LIBRARY, files)
+    return why_unproved("runtime.engines.onnxruntime.clock", _LIBRARY, files)
 
 
 @cache
