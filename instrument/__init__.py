@@ -2,7 +2,7 @@
 
 from instrument.annotations import annotate
 from instrument.bus import Bus
-from instrument.core.batches import Spans, Step, Steps, TensorGroup, TensorInfo, Tensors, WholeRun
+from instrument.core.batches import Spans, Step, Steps, TensorGroup, TensorInfo, Tensors, own_times_ns
 from instrument.core.events import (
     LAUNCH_SUFFIX,
     RANGES_CATEGORY,
@@ -14,34 +14,35 @@ from instrument.core.events import (
     ModelInfo,
     OperatorInfo,
     Reading,
+    RequestFacts,
     Run,
     Source,
     Status,
+    TelemetrySource,
 )
-from instrument.core.facts import RequestFacts
 from instrument.core.observer import Observer
 from instrument.core.probe import Probe
-from instrument.core.publisher import Publisher
-from instrument.core.recorder import Layout, Recorder
-from instrument.core.subscription import EndReason, LatencyRecord, Subscription
+from instrument.core.publisher import Publisher, Recorder
+from instrument.core.record import Layout, RunRecord
+from instrument.core.subscription import EndReason, Subscription
 from instrument.errors import OptapError, UsageError, raise_if_interruption
 from instrument.extremes import FloatBlock
 from instrument.forking import call_after_fork
+from instrument.histogram import rounded_ns
 from instrument.observers.buffered import BufferedProfiler
 from instrument.observers.costs import ProfileObserver
-from instrument.observers.flight import FlightRecorder
 from instrument.observers.minmax import MinMaxRecorder
 from instrument.observers.nonfinite import NonFiniteWatch
 from instrument.observers.range_watch.watch import RangeWatch
-from instrument.observers.tracing import TracingObserver
+from instrument.observers.tracing import FlightRecorder, TracingObserver
 from instrument.records import (
     CostKey,
     CostSink,
     EventSink,
     Extremes,
     InputSink,
+    LatencyRecord,
     RangeSink,
-    RunRecord,
     TensorKey,
 )
 from instrument.sampling.budget import Budget
@@ -54,7 +55,6 @@ from instrument.scopes import (
     ScopedRuntimeInstrumentationProfile,
     add_runtime_instrumentation_event,
 )
-from instrument.telemetry import TelemetrySource
 
 __all__ = [
     "LAUNCH_SUFFIX",
@@ -117,9 +117,10 @@ __all__ = [
     "Tensors",
     "TracingObserver",
     "UsageError",
-    "WholeRun",
     "add_runtime_instrumentation_event",
     "annotate",
     "call_after_fork",
+    "own_times_ns",
     "raise_if_interruption",
+    "rounded_ns",
 ]

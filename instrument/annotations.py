@@ -17,6 +17,7 @@ from instrument.errors import raise_if_interruption
 MAX_ATTRIBUTES = 16
 MAX_NAME_LENGTH = 64
 MAX_TEXT_LENGTH = 256
+TRACING_MODULE = "opentelemetry.trace"
 
 Value = str | int | float | bool
 Context = tuple[Mapping[str, Value], str, str, int, str]
@@ -26,7 +27,7 @@ NO_CONTEXT: Context = {}, "", "", 0, ""
 
 # Each open block is a list of its attributes as given, the block around it, and its Context once a run has
 # needed that. So a request that nobody observes converts nothing.
-_BLOCK: ContextVar[list[Any]] = ContextVar("optap annotations", default=[{}, None, NO_CONTEXT])  # noqa: B039
+CURRENT_BLOCK: ContextVar[list[Any]] = ContextVar("optap annotations", default=[{}, None, NO_CONTEXT])  # noqa: B039
 
 
 class annotate:
@@ -45,12 +46,12 @@ class annotate:
         self._attributes = attributes
 
     def __enter__(self) -> None:
-        _BLOCK.set([self._attributes, _BLOCK.get(), None])
+        CURRENT_BLOCK.set([self._attributes, CURRENT_BLOCK.get(), None])
 
     def __exit__(self, *exc_info: object) -> None:
-        block = _BLOCK.get()
+        block = CURRENT_BLOCK.get()
         if block[0] is self._attributes:
-            _BLOCK.set(block[1])
+            CURRENT_BLOCK.set(block[1])
             return
         # Generators may leave their blocks in any order, and in a context that never entered them.
         blocks = _blocks_from(block)
@@ -58,17 +59,17 @@ class annotate:
             if attributes is self._attributes:
                 for inner in reversed(blocks[:depth]):
                     outer = [inner[0], outer, None]
-                _BLOCK.set(outer)
+                CURRENT_BLOCK.set(outer)
                 break
 
 
 def current_context() -> Context:
     """Return what holds for the calling thread or task."""
-    block = _BLOCK.get()
+    block = CURRENT_BLOCK.get()
     context: Context = block[2] or _convert(block)
-    if "opentelemetry.trace" in sys.modules:
+    if TRACING_MODULE in sys.modules:
         try:
-            span = sys.modules["opentelemetry.trace"].get_current_span().get_span_context()
+            span = sys.modules[TRACING_MODULE].get_current_span().get_span_context()
             if trace_id := span.trace_id:
                 state = span.trace_state.to_header() if span.trace_state else ""
                 return context[0], f"{trace_id:032x}", f"{span.span_id:016x}", int(span.trace_flags), state

@@ -7,8 +7,16 @@ from time import perf_counter_ns
 from typing import Any
 
 from instrument.core.bus import BaseBus
-from instrument.core.events import OPERATOR_TYPES, Event, EventType, ModelInfo, OperatorInfo, Reading, Status
-from instrument.core.facts import Shapes
+from instrument.core.events import (
+    OPERATOR_TYPES,
+    Event,
+    EventType,
+    ModelInfo,
+    OperatorInfo,
+    Reading,
+    Shapes,
+    Status,
+)
 from instrument.core.places import Place
 from instrument.core.routing import Audience
 from instrument.counters import CounterService
@@ -33,7 +41,7 @@ class Bus(BaseBus):
         Call it before this bus has described a model or begun a run.
         """
         self.source, self.cache, self.model_indexes = earlier.source, earlier.cache, earlier.model_indexes
-        self.state.runs, self.state.events = earlier.state.runs, earlier.state.events
+        self.state.ids = earlier.state.ids
 
     def run(
         self,
@@ -128,7 +136,7 @@ class Bus(BaseBus):
         """
         time_ns, audience = perf_counter_ns(), Audience(self.routing.listeners(publisher))
         if EventType.COUNTER_EVENT in audience.routes:
-            with Place(self.state, audience, None, model, None).entered():
+            with Place(self.state, audience, model).entered():
                 for name, reading in readings:
                     self.add_reading(name, reading, time_ns=time_ns)
 

@@ -2,52 +2,56 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple, Protocol
 
 from numpy.typing import NDArray
 
-from instrument.core.batches import Spans, TensorGroup
-from instrument.core.events import Event, ModelInfo, Reading, Source
-from instrument.core.facts import RequestFacts
-from instrument.core.subscription import LatencyRecord
+from instrument.core.batches import TensorGroup
+from instrument.core.events import ModelInfo, Source
+from instrument.core.record import RunRecord
 from instrument.errors import UsageError
-
-_UNCHANGING = type(None), RequestFacts, Reading
+from instrument.histogram import rounded_ns
 
 
 @dataclass(slots=True)
-class RunRecord:
-    """All the events of one run or, if `run` is None, some events that were in no run."""
+class LatencyRecord:
+    """How long a model's calls took since the previous record, for a sink that takes only sampled runs."""
 
     source: Source
-    run: int | None
-    weight: float
-    """How many runs of the traffic this one stands for."""
-    entries: Sequence[Event | Spans]
-    """Single events and batches, in the order they were published. Reading these is the quick way."""
+    model: ModelInfo | None
+    calls: Sequence[RunRecord]
+    """Those that were requests, sampled or not."""
 
     @property
-    def events(self) -> list[Event]:
-        """The entries as single events, in the order that they ended."""
-        events = []
-        for entry in self.entries:
-            if isinstance(entry, Spans):
-                made = entry.events()
-                events += [made[position] for position in entry.steps.end_order if position < len(made)]
-            else:
-                events.append(entry)
-        return events
+    def counts(self) -> Mapping[int, int]:
+        """From a duration in nanoseconds, rounded by at most 0.4%, to the number of unobserved runs."""
+        return _counted(call for call in self._unsampled(failed=False) if not call.is_slowed)
 
     @property
-    def event_count(self) -> int:
-        return sum([entry.size if isinstance(entry, Spans) else 1 for entry in self.entries])
+    def slowed_counts(self) -> Mapping[int, int]:
+        """Like `counts`, for the runs that another observer slowed down, and that `counts` leaves out."""
+        return _counted(call for call in self._unsampled(failed=False) if call.is_slowed)
 
     @property
-    def has_data(self) -> bool:
-        """Whether an event carries an object of the caller's, which may change after `write_run` returns."""
-        return any(isinstance(e, Event) and not isinstance(e.data, _UNCHANGING) for e in self.entries)
+    def failed_runs(self) -> int:
+        """How many more unobserved runs raised an error."""
+        return len(self._unsampled(failed=True))
+
+    @property
+    def felt_ns(self) -> Sequence[tuple[str, int]]:
+        """For each warm run that the observer did see: its plan, and how long the caller waited in all."""
+        typical = [call for call in self.calls if call.weight and not (call.cold or call.status)]
+        return [(call.plan, call.caller_latency_ns) for call in typical]
+
+    def _unsampled(self, *, failed: bool) -> list[RunRecord]:
+        return [call for call in self.calls if not call.weight and bool(call.status) == failed]
+
+
+def _counted(calls: Iterable[RunRecord]) -> Mapping[int, int]:
+    return Counter(rounded_ns([call.duration_ns for call in calls]).tolist())
 
 
 class EventSink(Protocol):
@@ -56,6 +60,9 @@ class EventSink(Protocol):
     It may also have a method `before_close(callback)`. If it calls those callbacks as it begins to close,
     tracers hand over what they still hold. With a method `poll_latencies(callback)`, it can call those
     callbacks at any time to get the latencies of the unobserved runs so far.
+
+    A sink with a method `write_call(record)` gets every record through that alone, sampled or not, and
+    directly from the bus. It must have `before_close`, and call the callbacks once more when it has closed.
     """
 
     @property

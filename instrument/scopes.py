@@ -15,11 +15,10 @@ from time import perf_counter_ns
 from typing import Any, Self, TypeVar, cast
 
 from instrument.core.bus import BaseBus
-from instrument.core.events import Event, EventType, ModelInfo, Status
-from instrument.core.facts import Shapes
+from instrument.core.events import Event, EventType, ModelInfo, Shapes, Status
 from instrument.core.places import Place
 from instrument.core.probe import Probe
-from instrument.core.publisher import Entrance
+from instrument.core.publisher import BasePublisher
 from instrument.errors import UsageError
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -28,10 +27,8 @@ _DEFAULT = EventType.DEFAULT
 _INSTRUMENTATION = EventType.GENERAL_RUNTIME_INSTRUMENTATION_EVENT
 
 
-class RunScope(Entrance):
+class RunScope(BasePublisher):
     """What `Bus.run` returns. It may be left late, twice, in another thread or task, or never."""
-
-    is_scope = True
 
     def __init__(
         self, bus: BaseBus, model: ModelInfo | None, publisher: object, serves: bool, input_shapes: Shapes
@@ -41,21 +38,16 @@ class RunScope(Entrance):
         self._probes: list[Probe] = []
 
     def __enter__(self) -> Place:
-        probe = self.admit(serves=self._serves)
-        assert probe is not None and probe.part is not None
+        probe = self.open_probe(serves=self._serves, is_scope=True)
         probe.input_shapes = self._input_shapes
-        probe.part.watch = weakref.ref(self, probe.part.abandon)
+        probe.owner = weakref.ref(self, probe.abandon)
+        place = probe.open()
         self._probes.append(probe.__enter__())
-        return probe.part
+        return place
 
     def __exit__(self, error_type: type[BaseException] | None, *exc_info: object) -> None:
         if self._probes:
-            probe = self._probes.pop()
-            try:
-                probe.__exit__(error_type)
-            finally:
-                assert probe.part is not None
-                probe.part.watch = None
+            self._probes.pop().__exit__(error_type)
 
 
 class ScopedProfile:
@@ -91,13 +83,13 @@ class ScopedProfile:
                 if outer.innermost is event:
                     outer.innermost = event.parent
                 self._outer, self._inner = outer, outer.nested(event)
-                self._token, self._event = bus.state.place.set(self._inner), event
+                self._token, self._event = bus.state.enter(self._inner), event
         return self
 
     def __exit__(self, error_type: object, error: object, traceback: object) -> None:
         if self._event is not None:
             event, self._event, self._inner.is_closed = self._event, None, True
-            self._inner.leave(self._token)
+            self._inner.state.leave(self._inner, self._token)
             status = Status.OK if error_type in (None, GeneratorExit) else Status.ERROR
             self._outer.end(event, perf_counter_ns(), status, *self._end_metadata)
 

@@ -23,7 +23,8 @@ EXPORTS = {
         ScopedRuntimeInstrumentationProfile Source Spans Status Step Steps StopRule Subscription
         TelemetrySource TensorGroup TensorInfo TensorKey Tensors TracingObserver UsageError WAITING_COUNTER
         Layout Recorder
-        WholeRun add_runtime_instrumentation_event annotate call_after_fork raise_if_interruption""",
+        own_times_ns rounded_ns
+        add_runtime_instrumentation_event annotate call_after_fork raise_if_interruption""",
     "instrument.counters": """BackendProfilingContext BuiltinCounter Counter CounterClass CounterDirectory
         CounterRegistrar CounterService Interpolation Report""",
     "sinks": """ArrowSink ChromeTraceSink Diff ExecTimeSink FormatError MinMaxSink OpenTelemetrySink
@@ -34,6 +35,7 @@ EXPORTS = {
     "sinks.analysis.shortening": "shortened",
     "sinks.arrow.folders": "LogFolder",
     "sinks.arrow.sealing": "seal_log",
+    "sinks.delivery.operators": "operators_of",
     "sinks.exec_time": "ExecTimeSink ExecTimes UNSUPPORTED_US read_exec_times",
     "sinks.files": "StrPath is_uri local_path refuse_existing without_keys written_atomically",
     "sinks.layer_names": "Layer NO_LAYER layer_of_module layer_of_name shared_start",

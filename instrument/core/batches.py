@@ -15,9 +15,7 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from instrument.annotations import Context
-from instrument.core.events import RUN_TYPE, Event, EventType, Frame, ModelInfo, OperatorInfo, Source, Status
-from instrument.core.facts import RequestFacts, Shapes
+from instrument.core.events import RUN_TYPE, Event, EventType, Frame, OperatorInfo, RequestFacts, Status
 from instrument.errors import UsageError
 from instrument.extremes import FloatBlock, extremes_of, saturation_of
 
@@ -71,11 +69,23 @@ class Steps(tuple[Step, ...]):
         found: tuple[Steps, list[int]] = self.cache[key]
         return found
 
-    # Sinks look a layout up for every run, and comparing all its steps would be slow.
+    # Sinks look steps up for every run, and comparing all its steps would be slow.
     __hash__, __eq__, __ne__ = object.__hash__, object.__eq__, object.__ne__
 
 
 Timings = tuple[Steps, Sequence[int]]
+
+
+def own_times_ns(durations_ns: NDArray[Any], parents: Sequence[int] | NDArray[Any]) -> NDArray[Any]:
+    """Return each span's time less that of the spans directly inside it, and never less than 0.
+
+    `parents` has, for each span, the position of the one that it lies in, or -1.
+    """
+    outer = np.asarray(parents, np.intp)
+    inner = np.flatnonzero(outer >= 0)
+    own_ns = durations_ns.copy()
+    np.subtract.at(own_ns, outer[inner], durations_ns[inner])
+    return np.maximum(own_ns, 0, out=own_ns)  # type: ignore[no-any-return]
 
 
 class Spans:
@@ -102,7 +112,7 @@ class Spans:
         self.types, self.size = steps.types, steps.size
         """The mask of its event types, and about how many spans it has. Reading these is always quick."""
         state = frame.state
-        self.first_id, state.events = state.events, state.events + self.size
+        self.first_id, state.ids.event = state.ids.event, state.ids.event + self.size
         """The first step's event id. Those of the others follow it."""
 
     @classmethod
@@ -163,29 +173,6 @@ class LateSpans(Spans):
             "_spans", Spans(self.frame, None, *self._read())
         )
         return vars(self).setdefault(name, getattr(spans, name))
-
-
-class WholeRun(NamedTuple):
-    """A run that succeeded and was a single batch, in the form that is cheapest to make and to store."""
-
-    kind: tuple[Source, ModelInfo | None, str, bool, Steps]
-    """What recurs from run to run: the source, model and plan, whether it was cold, and the steps."""
-    run: int
-    weight: float
-    first_id: int
-    thread: int
-    start_ns: int
-    times: bytes
-    """Each step's start and end in nanoseconds, as native 64-bit integers."""
-    input_shapes: Shapes
-    cpu_ns: int
-    gc_ns: int
-    context: Context
-
-    @property
-    def facts(self) -> RequestFacts:
-        """The last four fields, as the `data` of its `invoke` event has them."""
-        return RequestFacts(self.input_shapes, self.cpu_ns, self.gc_ns, *self.context)
 
 
 @dataclass(frozen=True, slots=True)
@@ -271,7 +258,7 @@ class Tensors:
     def event(self, position: int) -> Event:
         """Make the tensor event for this position in the group."""
         info, state = self.group.tensors[position], self.frame.state
-        id, state.events = state.events, state.events + 1
+        id, state.ids.event = state.ids.event, state.ids.event + 1
         event = Event.at(self.frame, id, info.name, EventType.TENSOR_EVENT, state.thread.id)
         event.metadata1, event.metadata2, event.metric = info.index, info.subgraph, info.position
         event.parent, event.data = self.frame.innermost, self.array(position)

@@ -26,8 +26,8 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 _UNSAMPLED_TYPES = EventType.COUNTER_EVENT | TELEMETRY_TYPES
 
 
-class Greeter(Protocol):
-    def greet(self, subscription: Subscription) -> None:
+class Preparer(Protocol):
+    def prepare_for(self, subscription: Subscription) -> None:
         """Get ready for a new subscription, before it is offered any run."""
 
 
@@ -41,9 +41,9 @@ class BaseBus:
         self.began, self.ended, self.added = (Signal(self, name) for name in ("began", "ended", "added"))
         self.state = BusState(self)
         self.routing = Routing((), ())
-        self.outside = Place(self.state, Audience(()), None, None, None)
+        self.outside = Place(self.state, Audience(()), None)
         """The place of events that are in no run."""
-        self.greeters: WeakKeyDictionary[Greeter, None] = WeakKeyDictionary()
+        self.publishers: WeakKeyDictionary[Preparer, None] = WeakKeyDictionary()
         """The publishers on this bus, in order."""
         self._attached: dict[Subscription, None] = {}
         self._lock = threading.RLock()
@@ -81,9 +81,9 @@ class BaseBus:
         subscription = Subscription(self, observer, sample, until, publisher)
         observer.on_attach(subscription)
         try:
-            for greeter in [reference() for reference in self.greeters.keyrefs()]:
-                if greeter and publisher in (None, greeter) and subscription.active:
-                    greeter.greet(subscription)
+            for each in [reference() for reference in self.publishers.keyrefs()]:
+                if each and publisher in (None, each) and subscription.active:
+                    each.prepare_for(subscription)
             self._attached[subscription] = None
         except BaseException:
             subscription.detach()
@@ -101,10 +101,13 @@ class BaseBus:
 
     def current_place(self) -> Place:
         """Return the innermost place that the calling thread or task has entered and that is still open."""
-        place: Place | None = self.state.place.get()
+        place = self.state.place.get()
         while place is not None and (place.is_closed or (place.run is not None and place.run.ended)):
             place = place.outer
-        return place or self.outside
+        if place is None:
+            return self.outside
+        # A call is entered as its probe, which gets a place only if something is published inside it.
+        return place if type(place) is Place else place.place or place.open()  # type: ignore[no-any-return]
 
     def refresh(self) -> None:
         """Make a new routing, after any change to the subscriptions or the signals."""
@@ -136,7 +139,7 @@ class BaseBus:
 
     def _after_fork(self) -> None:
         self._lock, self.state = threading.RLock(), BusState(self)
-        self.outside = Place(self.state, self.outside.audience, None, None, None)
+        self.outside = Place(self.state, self.outside.audience, None)
         for subscription in list(self._attached):
             subscription.restart_after_fork()
 

@@ -8,11 +8,15 @@ import threading
 import time
 import uuid
 from collections.abc import Mapping
-from contextvars import ContextVar
+from contextvars import ContextVar, Token
 from dataclasses import dataclass, field
 from enum import IntEnum, IntFlag
 from time import perf_counter_ns
 from typing import Any, NamedTuple
+
+from instrument.annotations import NO_CONTEXT, Value
+
+Shapes = tuple[tuple[int, ...], ...]
 
 RUN_TAG = "invoke"
 """The tag of the event that spans one call of an engine, or one `bus.run()` block."""
@@ -58,7 +62,24 @@ class Status(IntEnum):
     OK = 0
     ERROR = 1
     CANCELLED = 8
-    """The bus ended this run, because its owner dropped it or kept it open past the limits in runs.py."""
+    """The bus ended this run, because its owner dropped it or kept it open past the limits in probe.py."""
+
+
+class TelemetrySource(IntEnum):
+    """Who reports a telemetry event, numbered as in TFLite."""
+
+    UNKNOWN = 0
+    INTERPRETER = 1
+    CUSTOM_DELEGATE = 2
+    GPU = 3
+    NNAPI = 4
+    HEXAGON = 5
+    XNNPACK = 6
+    COREML = 7
+
+    def metric(self, status: int) -> int:
+        """Return the `metric` of a telemetry event in which this source reports `status`."""
+        return int(self) << 32 | status & 0xFFFF_FFFF
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -105,6 +126,24 @@ class Reading(NamedTuple):
     category: str = ""
 
 
+class RequestFacts(NamedTuple):
+    """What helps to explain a slow call. It is the `data` of its `invoke` event, once that has ended."""
+
+    input_shapes: Shapes = ()
+    cpu_ns: int = 0
+    """The CPU time of the thread that served it. It is 0, for unknown, if it ended on another thread."""
+    gc_ns: int = 0
+    """How long Python's garbage collector held it up, from whichever thread."""
+    attributes: Mapping[str, Value] = NO_CONTEXT[0]
+    """Those of the `annotate` blocks around it."""
+    trace_id: str = ""
+    """This and `span_id` name the OpenTelemetry span that was current at its start, in hexadecimal."""
+    span_id: str = ""
+    trace_flags: int = 0
+    trace_state: str = ""
+    """That span's `tracestate` header. It is passed on to spans, and kept out of logs."""
+
+
 @dataclass(frozen=True, eq=False, slots=True)
 class Source:
     """Names one bus in one process. `wall_ns` and `clock_ns` are one instant, by the date and event clock."""
@@ -121,6 +160,14 @@ class _ThreadIdentity(threading.local):
         self.id = threading.get_native_id()  # kept, because asking for it is a system call
 
 
+@dataclass(slots=True)
+class _NextIds:
+    """No thread can come between reading one and adding to it, if no call does."""
+
+    event: int = 0
+    run: int = 0
+
+
 class BusState:
     """The part of a bus that belongs to one process. A forked child gets a new one, so it is in no run."""
 
@@ -129,37 +176,32 @@ class BusState:
         self.source = Source(
             uuid.uuid4().hex, platform.node(), os.getpid(), time.time_ns(), perf_counter_ns()
         )
-        self.events = self.runs = 0
-        """The next ids. No thread can come between reading one and adding to it, if no call does."""
+        self.ids = _NextIds()
         self.thread = _ThreadIdentity()
         self.place: ContextVar[Any] = ContextVar("optap place", default=None)
         """The `Place` that the calling thread or asyncio task last entered."""
+        self.has_entered_runs = False
+        """Whether any place in a run has ever been entered. Until then, no call has a run to join."""
 
+    def enter(self, place: Any) -> Token[Any]:
+        """Make this the current place of the calling thread or task."""
+        self.has_entered_runs |= place.run is not None
+        return self.place.set(place)
 
-class Run:
-    """One request, as observers see it. It is hashable, so they can keep a run's data under it."""
-
-    # Classes on a run's way have no defaults, because Python reads and sets attributes slowly if they do.
-    id: int
-    """Counts the observed runs of a bus from 0."""
-    weights: dict[Any, float]
-    """For each subscription that took this run, its sampling weight: 100 if it takes one run in 100."""
-    start_ns: int
-    duration_ns: int
-    status: int
-    """`Status.ERROR` if any part of the request raised."""
-    ended: bool
-    deferred: tuple[threading.Event, ...]
-    """One for each part that a tap has left to its twin, set once that part is done."""
-    felt: tuple[list[Any], ...]
-    """For the bus alone: the subscriptions' notes of how long the caller waited, kept up as hooks return."""
+    def leave(self, place: object, token: Token[Any]) -> None:
+        """Undo the `enter` that gave `token`, if the caller is still in that place."""
+        if self.place.get() is place:
+            try:  # noqa: SIM105
+                self.place.reset(token)
+            except (ValueError, RuntimeError):  # it was entered in another context, or has been left already
+                pass
 
 
 class Frame:
     """The run, model and plan that a group of events share."""
 
+    __slots__ = ()
     state: BusState
-    run: Run | None
     model: ModelInfo | None
     plan: str
     """The name of the way in which the engine runs the model, such as "fused"."""
@@ -167,10 +209,32 @@ class Frame:
     """Whether the engine was not warmed up, so that these timings are not typical."""
     innermost: Event | None
     """The open event that the next event will be inside."""
+    run: Any
+    """The `Run` that it is in, or None."""
 
     @property
     def bus(self) -> Any:
         return self.state.bus
+
+
+class Run(Frame):
+    """A model's call or a `bus.run()` block, with all the calls inside it, as observers see it.
+
+    It is hashable, so they can keep a run's data under it.
+    """
+
+    __slots__ = ()
+    id: int
+    """Counts the observed runs of a bus from 0."""
+    weights: dict[Any, float]
+    """For each subscription that took this run, its sampling weight: 100 if it takes one run in 100."""
+    start_ns: int
+    duration_ns: int
+    status: int
+    """`Status.ERROR` if any call in it raised."""
+    ended: bool
+    deferred: tuple[threading.Event, ...]
+    """One for each call that a tap has left to its twin, set once the twin is done."""
 
 
 class Event:
@@ -235,7 +299,8 @@ class Event:
 
     @property
     def run(self) -> Run | None:
-        return self.frame.run
+        run: Run | None = self.frame.run
+        return run
 
     @property
     def model(self) -> ModelInfo | None:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from instrument.core.batches import Spans, Tensors, WholeRun
-from instrument.core.events import Event, EventType, Run
+from instrument.core.batches import Spans, Tensors
+from instrument.core.events import RUN_TYPE, Event, EventType, Run
+from instrument.core.record import RunRecord
 
 Hook = Callable[[Any], object]
 
@@ -79,10 +80,19 @@ class Observer:
     def on_run_end(self, run: Run) -> None:
         """The run is over, whether it failed or not."""
 
-    @property
-    def on_whole_run(self) -> Callable[[WholeRun], object] | None:
-        """An optional shortcut. A simple run that no other observer hears comes to this function alone."""
-        return None
+    def on_record(self, record: RunRecord) -> None:
+        """Gets one record for every call, which is far cheaper than its events.
+
+        If the sampler took the call, the record comes when the run ends, and has its events too. Otherwise
+        its `weight` is 0. An observer with this hook hears `invoke` events whatever its `mask`.
+        """
+
+    def record_hooks(self) -> Sequence[Callable[[RunRecord], object]]:
+        """Return the functions that get each record. It is asked once, at attach.
+
+        Override it if the observer would only pass the records on, which then takes no call of its own.
+        """
+        return [self.on_record] if definition_depth(self, "on_record") < math.inf else []
 
     def on_detach(self, subscription: Any) -> None:
         """Called once, after the last run in flight has ended."""
@@ -100,10 +110,12 @@ class Hooks:
 
     def __init__(self, observer: Observer) -> None:
         def own(name: str) -> Hook | None:
-            return getattr(observer, name) if _depth(observer, name) < math.inf else None
+            return getattr(observer, name) if definition_depth(observer, name) < math.inf else None
 
         def for_batches(name: str, *singles: str) -> Hook | None:
-            if min(_depth(observer, single) for single in singles) < _depth(observer, name):
+            if min(definition_depth(observer, single) for single in singles) < definition_depth(
+                observer, name
+            ):
                 return partial(getattr(Observer, name), observer)  # a subclass asked for the single events
             return own(name)
 
@@ -111,19 +123,22 @@ class Hooks:
             return (lambda event: getattr(observer, name)(wrap(event))) if own(name) else None
 
         self.run_begin, self.begin, self.run_end = own("on_run_begin"), own("on_begin"), own("on_run_end")
-        self.whole_run = observer.on_whole_run
+        self.records = tuple(observer.record_hooks())
         self.end = own("on_end") or wrapping("on_spans", Spans.of)
         self.add = own("on_add") or wrapping("on_spans", Spans.of)
         self.tensor = own("on_tensor") or wrapping("on_tensors", Tensors.of)
         self.spans = for_batches("on_spans", "on_begin", "on_end", "on_add")
         self.tensors = for_batches("on_tensors", "on_tensor")
-        asked = int(observer.mask) | (TENSORS if _depth(observer, "mask") == math.inf else 0)
-        self.mask = (asked & ~TENSORS if self.spans else 0) | (asked & TENSORS if self.tensors else 0)
+        asked = int(observer.mask) | (TENSORS if definition_depth(observer, "mask") == math.inf else 0)
+        asked |= RUN_TYPE if self.records else 0
+        self.mask = asked & (
+            (~TENSORS if self.spans or self.records else 0) | (TENSORS if self.tensors else 0)
+        )
         """The event types that the observer both asks for and has a hook for."""
 
 
-def _depth(observer: Observer, name: str) -> float:
-    """Count the classes between the observer and its own definition of `name`; infinity if it has none."""
+def definition_depth(observer: object, name: str) -> float:
+    """Count the classes between an object and its own definition of `name`; infinity if it has none."""
     for depth, owner in enumerate((observer, *type(observer).__mro__)):
         if owner is Observer:
             break

@@ -10,11 +10,10 @@ import copy
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from contextvars import Token
 from time import perf_counter_ns
 from typing import Any
 
-from instrument.core.events import BusState, Event, EventType, Frame, ModelInfo, OperatorInfo, Run
+from instrument.core.events import BusState, Event, EventType, Frame, ModelInfo, OperatorInfo
 from instrument.core.routing import Audience, Receivers, deliver
 
 Delivery = Callable[[Receivers, Any], None]
@@ -25,24 +24,19 @@ class Place(Frame):
 
     thread: int
     """The one thread whose `begin` calls move `innermost`. Events from other threads do not nest."""
-    is_closed: bool
+    probe: Any
+    """The `Probe` of the call that it lies in, or None."""
     pending: deque[tuple[Delivery, Receivers, Any]] | None
     """While this is a queue, finished events wait in it, so that no hook's time gets into the run's."""
     pending_owner: Place | None
     """The place around this one whose `pending` queue is used here too."""
 
     def __init__(
-        self,
-        state: BusState,
-        audience: Audience,
-        run: Run | None,
-        model: ModelInfo | None,
-        outer: Place | None,
+        self, state: BusState, audience: Audience, model: ModelInfo | None, outer: Place | None = None
     ) -> None:
-        self.state, self.audience, self.run = state, audience, run
-        self.model, self.outer, self.plan = model, outer, ""
-        self.thread, self.cold, self.is_closed = 0, False, False
-        self.innermost = self.pending = self.pending_owner = None
+        self.state, self.audience, self.model, self.outer = state, audience, model, outer
+        self.plan, self.thread, self.cold, self.is_closed = "", 0, False, False
+        self.run = self.probe = self.innermost = self.pending = self.pending_owner = None
 
     @property
     def mask(self) -> int:
@@ -51,35 +45,28 @@ class Place(Frame):
 
     def nested(self, parent: Event | None) -> Place:
         """Make a place inside this one for the calling thread, whose events will be children of `parent`."""
-        place = Place(self.state, self.audience, self.run, self.model, self)
-        place.plan, place.cold, place.pending_owner = self.plan, self.cold, self.pending_owner or self
+        place = Place(self.state, self.audience, self.model, self)
+        place.run, place.probe, place.pending_owner = self.run, self.probe, self.pending_owner or self
+        place.plan, place.cold = self.plan, self.cold
         place.innermost, place.thread = parent, self.state.thread.id
         return place
 
     @contextmanager
     def entered(self) -> Iterator[Place]:
         """Make this the caller's current place for a `with` block, and close it afterwards."""
-        token = self.state.place.set(self)
+        token = self.state.enter(self)
         try:
             yield self
         finally:
             self.is_closed = True
-            self.leave(token)
-
-    def leave(self, token: Token[Any]) -> None:
-        """Undo the `set` of the current place that gave `token`, if the caller is still in this place."""
-        if self.state.place.get() is self:
-            try:  # noqa: SIM105
-                self.state.place.reset(token)
-            except (ValueError, RuntimeError):  # it was entered in another context, or has been left already
-                pass
+            self.state.leave(self, token)
 
     def new_event(
         self, tag: str, type: EventType, metadata1: int, metadata2: int, operator: OperatorInfo | None
     ) -> Event:
         """Make an event that starts now, inside the innermost open one. Nobody is told of it yet."""
         event, state = Event(), self.state
-        event.id, state.events = state.events, state.events + 1
+        event.id, state.ids.event = state.ids.event, state.ids.event + 1
         event.frame, event.tag, event.type = self, tag, type
         event.thread, event.parent = state.thread.id, self.innermost
         event.metadata1, event.metadata2, event.operator = metadata1, metadata2, operator
@@ -128,7 +115,10 @@ class Place(Frame):
             event.metadata1 = event.metadata1 if metadata1 is None else metadata1
             event.metadata2 = event.metadata2 if metadata2 is None else metadata2
         event.duration_ns, event.status = end_ns - event.start_ns, status
-        self.send(deliver, route.ended, event, route.began)
+        if (self.pending_owner or self).pending is None:
+            deliver(route.ended, event)
+        else:
+            self.send(deliver, route.ended, event, route.began)
 
     def add(self, event: Event) -> None:
         """Publish an event from `new_event` that is already finished."""

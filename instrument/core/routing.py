@@ -31,23 +31,29 @@ class Audience:
     """The subscriptions that hear one run, sorted by what they hear. `muted` names the silent signals."""
 
     def __init__(self, subscriptions: Sequence[Subscription], muted: Collection[str] = ()) -> None:
-        def receivers(hook: str, signal: str, types: int) -> Receivers:
-            hooks = [(s, getattr(s.hooks, hook)) for s in subscriptions if s.hooks.mask & types]
-            return () if signal in muted else tuple(pair for pair in hooks if pair[1])
+        def hooks(name: str, signal: str, types: int) -> Receivers:
+            pairs = [(s, getattr(s.hooks, name)) for s in subscriptions if s.hooks.mask & types]
+            return () if signal in muted else tuple(pair for pair in pairs if pair[1])
+
+        def keepers(signal: str, types: int) -> Receivers:
+            keeping = [s for s in subscriptions if s.hooks.records and s.hooks.mask & types & ~TENSORS]
+            return () if signal in muted else tuple((s, s.keep) for s in keeping)
 
         self.subscriptions = subscriptions
         self.routes: dict[int, Route] = {}
         for type in map(int, EventType):
             route = Route(
-                receivers("begin", "began", type & ~TENSORS),
-                receivers("end", "ended", type & ~TENSORS),
-                receivers("tensor" if type == TENSORS else "add", "added", type),
+                hooks("begin", "began", type & ~TENSORS),
+                hooks("end", "ended", type & ~TENSORS) + keepers("ended", type),
+                hooks("tensor" if type == TENSORS else "add", "added", type) + keepers("added", type),
             )
             if any(route):
                 self.routes[type] = route
         self.run_begins = tuple((s, s.hooks.run_begin) for s in subscriptions if s.hooks.run_begin)
-        self.spans = receivers("spans", "ended", ~TENSORS)
-        self.tensors = receivers("tensors", "added", TENSORS)
+        self.span_hooks = hooks("spans", "ended", ~TENSORS)
+        self.spans = self.span_hooks + keepers("ended", ~TENSORS)
+        """The receivers of a batch that is in no call's record: the hooks, and those who keep records."""
+        self.tensors = hooks("tensors", "added", TENSORS)
         self.mask = sum(self.routes)
         """The event types that somebody hears."""
         self.live_mask = sum(type for type, route in self.routes.items() if route.began)
@@ -57,6 +63,13 @@ class Audience:
             self.mask if operators and (operators.began or operators.ended) else self.mask & ~_OPERATORS
         )
         """The types worth an engine's effort. Its operators never go to `on_add`, so that hook wants none."""
+        self.needs_events = bool(self.live_mask or (muted and subscriptions))
+        """Whether each call's own events must be published one by one, and not left in its record."""
+        self.has_hooks = any(s.hooks.spans or s.hooks.run_end for s in subscriptions)
+        """Whether anybody's code may hold the caller up after the model has finished."""
+
+
+NOBODY = Audience(())
 
 
 class Routing:
@@ -69,15 +82,16 @@ class Routing:
         self._audiences: dict[object, Audience] = {}
 
     def listeners(self, publisher: object) -> tuple[Subscription, ...]:
-        """Return the subscriptions that may hear this publisher. All of them hear a run that names none."""
+        """Return the subscriptions that may hear this publisher. All of them hear a run that names none.
+
+        Those that take records come last, so that a record can say how long the others' hooks took.
+        """
         found = self._listeners.get(publisher)
         if found is None:
             if len(self._listeners) >= _MAX_CACHED:
                 self._listeners.clear()
-            found = tuple(
-                s for s in self.subscriptions if publisher is None or s.publisher in (None, publisher)
-            )
-            self._listeners[publisher] = found
+            hearing = [s for s in self.subscriptions if publisher is None or s.publisher in (None, publisher)]
+            found = self._listeners[publisher] = tuple(sorted(hearing, key=lambda s: bool(s.hooks.records)))
         return found
 
     def audience(self, takers: tuple[Subscription, ...], publisher: object) -> Audience:

@@ -15,7 +15,6 @@ from instrument.core.observer import Observer
 from instrument.core.subscription import EndReason
 from instrument.errors import UsageError
 from instrument.observers.sound_values import sound_extremes
-from instrument.observers.twins import await_twins
 from instrument.records import Extremes, RangeSink, check_sink
 
 _CHECK_EVERY_RUNS = 100
@@ -76,7 +75,9 @@ class MinMaxRecorder(Observer):
                 self.satisfied = True
 
     def _await_twins(self) -> None:
-        await_twins(self._parts)
+        for run in filter(None, list(self._parts)):
+            for subscription in [s for s in run.weights if s.observer is self]:
+                subscription.await_twins()
 
 
 class _Settling:

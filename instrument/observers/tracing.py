@@ -1,19 +1,25 @@
-"""The observer behind logs and traces."""
+"""The observers behind logs and traces: one that hands over every run, and one that waits for trouble."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import statistics
+import threading
+from collections import defaultdict, deque
+from collections.abc import Callable, Sequence
 from time import perf_counter_ns
 from typing import Any
 
-from instrument.core.batches import Spans, WholeRun
-from instrument.core.events import RUN_TAG, TELEMETRY_TYPES, Event, EventType, Run
-from instrument.core.observer import Observer
+from instrument.core.events import TELEMETRY_TYPES, EventType, ModelInfo, Source, Status
+from instrument.core.observer import Observer, definition_depth
+from instrument.core.record import RunRecord
 from instrument.core.subscription import EndReason, Subscription
-from instrument.observers.twins import await_twins
-from instrument.records import EventSink, RunRecord, check_sink
+from instrument.errors import UsageError
+from instrument.records import EventSink, LatencyRecord, check_sink
 
 _LATENCIES_PERIOD_NS = 500_000_000
+_USUAL_RUNS = 100
+_MIN_USUAL_RUNS = 20
+_MAX_LOOSE_RECORDS = 1000
 
 
 class TracingObserver(Observer):
@@ -39,91 +45,130 @@ class TracingObserver(Observer):
             if hasattr(each, "before_close"):
                 each.before_close(self._hand_over_the_rest)
             if hasattr(each, "poll_latencies"):
-                each.poll_latencies(self._write_all_latencies)
-        self._entries: dict[Run, list[Event | Spans]] = {}
+                each.poll_latencies(self._write_latencies)
+        self._sampling_sinks = [each for each in self._sinks if not _takes_every_call(each)]
         self._subscriptions: list[Subscription] = []
+        self._calls: deque[RunRecord] = deque()
+        """Those whose latencies the sinks that take only sampled runs have yet to get."""
         self._latencies_due_ns = 0
+
+    def record_hooks(self) -> Sequence[Callable[[RunRecord], object]]:
+        direct: list[Any] = [sink for sink in self._sinks if _takes_every_call(sink)]
+        own = [self._write_sampled] if self._sampling_sinks else []
+        return [*(sink.write_call for sink in direct), *own, *super().record_hooks()]
 
     def on_attach(self, subscription: Subscription) -> None:
         self._subscriptions.append(subscription)
-
-    def _keep(self, entry: Event | Spans) -> None:
-        run = entry.frame.run
-        if run is None or run.ended:
-            self._hand_over(RunRecord(entry.frame.state.source, None, 1.0, [entry]), None)
-        else:
-            self._entries.setdefault(run, []).append(entry)
-
-    on_end = on_add = on_spans = _keep  # type: ignore[assignment]
-
-    def on_run_end(self, run: Run) -> None:
-        # It is None the second time if this tracer is attached twice to one bus.
-        entries = self._entries.pop(run, None)
-        for subscription, weight in run.weights.items() if entries else ():
-            if subscription.observer is self and entries:
-                self._hand_over(RunRecord(entries[0].frame.state.source, run.id, weight, entries), run)
-                if run.start_ns >= self._latencies_due_ns:
-                    self._write_all_latencies()
-                break
-
-    @property
-    def on_whole_run(self) -> Callable[[WholeRun], object] | None:
-        # A subclass of the tracer or of its sink may count on the calls that this shortcut leaves out.
-        is_plain = type(self) is TracingObserver and "write_whole_run" in vars(type(self._sinks[0]))
-        return self._write_whole_run if is_plain and len(self._sinks) == 1 else None
-
-    def _write_whole_run(self, run: WholeRun) -> None:
-        sink: Any = self._sinks[0]
-        if sink.closed:
-            self._leave_if_closed()
-            return
-        sink.write_whole_run(run)
-        if run.start_ns >= self._latencies_due_ns:
-            self._write_all_latencies()
+        self._leave_if_closed()
 
     def on_detach(self, subscription: Subscription) -> None:
         self._subscriptions.remove(subscription)
-        self._write_latencies(subscription)
+        self._write_latencies()
 
     def on_fork(self) -> None:
-        self._entries = {}
+        self._calls.clear()  # the parent reports these
+
+    def _write_sampled(self, record: RunRecord) -> None:
+        for sink in self._sampling_sinks:
+            if sink.closed:
+                self._leave_if_closed()
+            elif record.weight:
+                sink.write_run(record)
+        if record.is_request:
+            self._calls.append(record)
+            if record.start_ns >= self._latencies_due_ns:
+                self._write_latencies()
+
+    def _write_latencies(self) -> None:
+        self._latencies_due_ns = perf_counter_ns() + _LATENCIES_PERIOD_NS
+        by_model: dict[tuple[Source, ModelInfo | None], list[RunRecord]] = defaultdict(list)
+        while self._calls:
+            call = self._calls.popleft()
+            by_model[call.source, call.model].append(call)
+        for (source, model), calls in by_model.items():
+            for sink in self._sampling_sinks:
+                sink.write_latencies(LatencyRecord(source, model, calls))
 
     def _hand_over_the_rest(self) -> None:
         """A sink is closing. Save the requests that have finished inside a run whose scope is still open."""
-        await_twins(self._entries)  # or else such a run would be written in two pieces
-        for run, entries in list(self._entries.items()):
-            tags = [_tag_of(entry) for entry in entries[:]]
-            ends = [count for count, tag in enumerate(tags, 1) if tag == RUN_TAG]
-            if ends:
-                finished = entries[: ends[-1]]
-                del entries[: ends[-1]]
-                weight = next(weight for s, weight in run.weights.items() if s.observer is self)
-                self._hand_over(RunRecord(finished[0].frame.state.source, run.id, weight, finished), run)
-        self._write_all_latencies()
-
-    def _write_all_latencies(self) -> None:
-        self._latencies_due_ns = perf_counter_ns() + _LATENCIES_PERIOD_NS
-        for subscription in list(self._subscriptions):
-            self._write_latencies(subscription)
-
-    def _hand_over(self, record: RunRecord, run: Run | None) -> None:
-        for sink in self._sinks:
-            if sink.closed:
-                self._leave_if_closed()
-            else:
-                sink.write_run(record)
+        self._leave_if_closed()
+        if not all(sink.closed for sink in self._sinks):
+            for subscription in list(self._subscriptions):
+                subscription.send_finished_calls()
+            self._write_latencies()
 
     def _leave_if_closed(self) -> None:
         if all(sink.closed for sink in self._sinks):
             for subscription in list(self._subscriptions):
                 subscription.detach(EndReason.CLOSED)
 
-    def _write_latencies(self, subscription: Subscription) -> None:
-        for record in subscription.take_unobserved():
-            for sink in self._sinks:
-                sink.write_latencies(record)
+
+def _takes_every_call(sink: object) -> bool:
+    """A subclass that overrides only `write_run` counts on getting the runs there."""
+    others = definition_depth(sink, "write_run"), definition_depth(sink, "write_latencies")
+    return hasattr(type(sink), "write_call") and definition_depth(sink, "write_call") <= min(others)
 
 
-def _tag_of(entry: Event | Spans) -> str:
-    """Return an event's tag, or that of a batch's first step."""
-    return entry.tag if isinstance(entry, Event) else "".join(step.tag for step in entry.steps[:1])
+class FlightRecorder(TracingObserver):
+    """Keeps the last `before` runs in a ring, and hands them over with each run that fails or is slow.
+
+    Slow is above `slow_s` or, without that, above `slow_factor` times the median of recent runs.
+    """
+
+    def __init__(
+        self,
+        sink: EventSink,
+        *more_sinks: EventSink,
+        before: int = 8,
+        slow_s: float | None = None,
+        slow_factor: float = 3.0,
+        mask: EventType | None = None,
+    ) -> None:
+        if before < 0 or slow_factor <= 1 or (slow_s is not None and slow_s < 0):
+            raise UsageError(
+                "FlightRecorder takes no negative `before` or `slow_s`, and a `slow_factor` above 1"
+            )
+        super().__init__(sink, *more_sinks, mask=mask)
+        self.incidents = 0
+        self._ring: deque[RunRecord] = deque(maxlen=before)
+        self._loose: deque[RunRecord] = deque(maxlen=_MAX_LOOSE_RECORDS)  # settings and counters
+        self._slow_factor = slow_factor if slow_s is None else None
+        self._slow_ns = float("inf") if slow_s is None else slow_s * 1e9
+        self._recent_ns: deque[int] = deque(maxlen=_USUAL_RUNS)
+        self._runs = 0
+        self._lock = threading.RLock()
+
+    def record_hooks(self) -> Sequence[Callable[[RunRecord], object]]:
+        return [self.on_record]
+
+    def on_record(self, record: RunRecord) -> None:
+        # Beside runs that were picked for being slow, the others' latencies would misstate the cost.
+        if not record.weight:
+            return
+        with self._lock:
+            if record.run is None:
+                self._loose.append(record)
+                return
+            has_failed = any(call.status == Status.ERROR for call in record.calls())
+            is_incident = has_failed or record.duration_ns > self._slow_ns
+            self._learn(record.duration_ns)
+            records = [*self._loose, *self._ring, record] if is_incident else []
+            if is_incident:
+                self.incidents += 1
+                self._loose.clear()
+                self._ring.clear()
+            else:
+                self._ring.append(record)
+        for sink in self._sinks:
+            for kept in () if sink.closed else records:
+                sink.write_run(kept)
+        self._leave_if_closed()
+
+    def on_fork(self) -> None:
+        self._lock = threading.RLock()
+
+    def _learn(self, duration_ns: int) -> None:
+        self._recent_ns.append(duration_ns)
+        self._runs += 1
+        if self._slow_factor and self._runs % _MIN_USUAL_RUNS == 0:
+            self._slow_ns = self._slow_factor * statistics.median(self._recent_ns)

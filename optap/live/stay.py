@@ -24,7 +24,7 @@ from instrument import (
 from optap.live.protocol import private_folder
 from optap.live.quota import Quota, Tally
 from optap.live.recipe import NAN, RANGES, TIMES, Recipe, is_model
-from optap.live.totals import TotalsSink
+from optap.live.totals import TotalsObserver
 from sinks.files import without_keys
 
 _LAST_RUNS_WAIT_S = 30
@@ -32,7 +32,7 @@ _LAST_RUNS_WAIT_S = 30
 
 def publishers(bus: Bus) -> list[Publisher]:
     """Other threads may add models meanwhile, so this does not iterate over the dictionary itself."""
-    found = [reference() for reference in bus.greeters.keyrefs()]
+    found = [reference() for reference in bus.publishers.keyrefs()]
     return [publisher for publisher in found if isinstance(publisher, Publisher)]
 
 
@@ -70,8 +70,8 @@ class Stay:
         errors = [subscription.error for subscription in self._subscriptions]
         progress: dict[str, Any] = {"runs": self.runs}
         cannot_write = self._inputs.error if self._inputs else None
-        if isinstance(self._sink, TotalsSink):
-            progress["totals"] = self._sink.take(self._subscriptions)
+        if isinstance(self._observer, TotalsObserver):
+            progress["totals"] = self._observer.take()
         elif self._sink and (error := self._sink.statistics().error):
             cannot_write = OptapError(f"cannot write {without_keys(self._recipe.out or '')}: {error}")
         errors.append(cannot_write)
@@ -116,7 +116,9 @@ class Stay:
         if kind == RANGES:
             self._sink = sinks.MinMaxSink(out)
             return instrument.MinMaxRecorder(self._sink)
-        self._sink = sinks.ArrowSink(out) if kind == TIMES else TotalsSink()
+        if kind != TIMES:
+            return TotalsObserver()
+        self._sink = sinks.ArrowSink(out)
         return instrument.TracingObserver(self._sink)
 
     def _make_sampler(self) -> Sampler | None:
@@ -163,5 +165,4 @@ class _ParentOnly:
 
     def _after_fork(self) -> None:
         if self.subscription and not self.subscription.is_finished:
-            self.subscription.take_unobserved()  # the parent reports these
             self.subscription.detach()

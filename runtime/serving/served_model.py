@@ -70,7 +70,7 @@ class ServedModel:
         with self._lock:
             self._next_runner = prepared.runner
             for subscription in self._bus.routing.listeners(self.publisher):
-                self.publisher.greet(subscription)
+                self.publisher.prepare_for(subscription)
             self._replace(prepared, LoadedCounters(self._bus.counters, prepared))
             self.publisher.model = prepared.runner.info
             report_prepared(self._bus, self.publisher, prepared)
@@ -143,7 +143,7 @@ class ServedModel:
     def _sweep(self) -> None:
         """Free the plans that no run has used for a while, unless a subscription may still need them."""
         for subscription in self._bus.routing.listeners(self.publisher):
-            self.publisher.greet(subscription)
+            self.publisher.prepare_for(subscription)
         if runner := self._next_runner:
             if not runner.free_twins(perf_counter_ns() - int(UNUSED_PLAN_S * 1e9)):
                 return_freed_memory()

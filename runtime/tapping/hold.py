@@ -134,7 +134,7 @@ class TappedModel:
                 raise_if_interruption(error)
         self._greeted, self._wanted = (), set()
         for subscription in () if self.is_mixed else listeners:
-            self.publisher.greet(subscription)
+            self.publisher.prepare_for(subscription)
         self._greeted = listeners
 
     def _ready_for(self, wants: int, wants_live: int) -> None:

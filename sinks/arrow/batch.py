@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import struct
+from collections import Counter, defaultdict
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -14,140 +15,174 @@ from numpy.typing import NDArray
 from instrument import (
     Event,
     EventType,
-    LatencyRecord,
+    Layout,
     ModelInfo,
+    OperatorInfo,
     Reading,
     RequestFacts,
     RunRecord,
     Source,
     Spans,
     Steps,
-    WholeRun,
+    rounded_ns,
 )
-from sinks.arrow.catalog import Catalog
-from sinks.arrow.columns import as_int64, from_lines, from_numbers
-from sinks.arrow.kinds import Kind, KindTable, Place
+from sinks.arrow.catalog import CallCounts, Catalog
+from sinks.arrow.columns import as_int64, from_lines, from_numbers, from_rows
 from sinks.arrow.readings import PlacedReading, readings_to_arrow
 from sinks.arrow.schema import EVENTS
-from sinks.delivery.background import JsonText
-from sinks.delivery.queue import Batch
+from sinks.delivery.queue import Batch, JsonText
 from sinks.facts import PackedFacts, facts_as_json, packed_facts
 from sinks.text import as_json, as_text
 
-_NUMBERS = (
+Place = tuple[Source, ModelInfo | None, str, bool]
+"""With the plan, and whether it was cold."""
+
+Kind = tuple[Place, str, int, int, int, OperatorInfo | None, str | None]
+"""What recurs from run to run: with the tag, event type, two metadata, operator and detail."""
+
+_DESCRIBED = (
+    "source", "model", "tag", "event_type", "metadata1", "metadata2",
+    "backend", "plan", "cold", "phase", "detail",
+)  # fmt: skip
+_ITEM_FIELDS = (
     "run",
+    "group",
     "kind",
+    "size",
     "event_id",
     "parent_id",
     "thread",
-    "start_ns",
-    "duration_ns",
     "metric",
     "status",
-    "steps",
+    "times_at",
 )
-_WIDTH = len(_NUMBERS)
 _NONE = _IN_MICROSECONDS = -1
 _KERNEL = EventType.DELEGATE_OPERATOR_INVOKE_EVENT.value
+_MAX_KNOWN_STEPS = 100_000
+_TIME_BYTES = 8
+_pack_two = struct.Struct("2q").pack
+
+
+class _Group(NamedTuple):
+    """Steps that recur together, in the order that they end."""
+
+    described: pa.RecordBatch
+    numbers: NDArray[Any]
+    """Five rows: each step's position in its batch, its parent's, its metric, and where its two times are."""
+
+
+class KindTable:
+    """Turns what recurs from run to run into Arrow rows, and notes in a catalog what they refer to."""
+
+    def __init__(self, catalog: Catalog) -> None:
+        self._catalog = catalog
+        self._groups: dict[tuple[Place, Steps], _Group] = {}
+        self._known_steps = 0
+        self._singles: tuple[list[Kind], _Group] | None = None
+        self._taken: tuple[list[int], NDArray[Any], list[_Group], pa.RecordBatch] | None = None
+
+    def group(self, place: Place, steps: Steps, picks: NDArray[Any]) -> _Group:
+        if (place, steps) not in self._groups:
+            if self._known_steps > _MAX_KNOWN_STEPS:
+                self._groups, self._known_steps = {}, 0
+            ordered = [steps[position] for position in steps.end_order]
+            kinds = [(place, s.tag, s.type, s.index, s.subgraph, s.operator, None) for s in ordered]
+            metrics = [_IN_MICROSECONDS if s.type == _KERNEL else as_int64(s.metric) for s in ordered]
+            numbers = [steps.end_order, [s.parent for s in ordered], metrics, *picks[steps.end_order].T]
+            self._groups[place, steps] = _Group(self._describe(kinds), np.array(numbers, np.int64))
+            self._known_steps += steps.size
+        return self._groups[place, steps]
+
+    def singles(self, kinds: list[Kind]) -> _Group:
+        """Return the group of the events that came one by one."""
+        if (
+            self._singles is None or self._singles[0] != kinds
+        ):  # steady traffic brings the same in every batch
+            numbers = np.tile([[0], [_NONE], [0], [0], [1]], len(kinds))
+            self._singles = kinds, _Group(self._describe(kinds), numbers)
+        return self._singles[1]
+
+    def rows(self, groups: list[_Group], kinds: NDArray[Any]) -> pa.RecordBatch:
+        """Return a row for each of `kinds`, which count the steps of all the groups."""
+        identities, last = list(map(id, groups)), self._taken
+        if not (last and last[0] == identities and np.array_equal(last[1][: len(kinds)], kinds)):
+            table = pa.Table.from_batches([group.described for group in groups]).combine_chunks()
+            last = self._taken = identities, kinds, groups, table.to_batches()[0].take(from_numbers(kinds))
+        return last[3].slice(0, len(kinds))
+
+    def _describe(self, kinds: Sequence[Any]) -> pa.RecordBatch:
+        rows = (dict(zip(_DESCRIBED, self._values(kind), strict=True)) for kind in kinds)
+        return from_rows(rows, EVENTS).select(_DESCRIBED)
+
+    def _values(self, kind: Kind) -> tuple[Any, ...]:
+        (source, model, plan, cold), tag, event_type, metadata1, metadata2, operator, detail = kind
+        self._catalog.note_source(source, model)
+        index, tag, event_type = model and model.index, as_text(tag), int(event_type)
+        metadata1, metadata2 = as_int64(metadata1), as_int64(metadata2)
+        backend = phase = ""
+        if operator:
+            backend, phase = as_text(operator.backend), as_text(operator.phase)
+            key = source.id, index, event_type, metadata2, metadata1, phase, tag
+            if (differences := self._catalog.note_operator(key, operator)) and detail is None:
+                detail = as_json(differences)
+        plan, cold = as_text(plan), bool(cold)
+        return source.id, index, tag, event_type, metadata1, metadata2, backend, plan, cold, phase, detail
 
 
 class EventBatch(Batch):
-    """Each event is a few integers, one of which names its kind: all that recurs from run to run.
+    """Each call's tape, batch of spans and single event is one *item*: a few integers, and its times.
 
-    A batch of spans is one such row, that of its first step, and its times. numpy unfolds those rows, so the
-    writer runs little Python and does not hold up requests with the interpreter lock.
+    numpy unfolds the items into rows, so the writer runs little Python and does not hold up requests with the
+    interpreter lock.
     """
 
     def __init__(self) -> None:
-        self.latencies: list[LatencyRecord] = []
+        self.latencies: list[CallCounts] = []
+        self._sampled: list[RunRecord] = []
         self._counters: list[PlacedReading] = []
-        self._numbers: list[int] = []
+        self._items: list[int] = []
         self._times = bytearray()
         self._weights: list[float] = []
         self._facts: dict[int, PackedFacts] = {}
-        """By the position of their row. They differ from run to run, so they are no part of a kind."""
-        self._kinds: list[Kind] = []
-        self._shapes: list[tuple[int, int, int]] = []
-        """For each kind that is a step: its position among the steps, its parent's, and its metric."""
-        self._kind_numbers: dict[tuple[Any, ...], int] = {}
+        """By the position of their item. They differ from run to run, so they are no part of a kind."""
+        self._singles: dict[Kind, int] = {}
+        self._groups: list[tuple[Place, Steps, NDArray[Any]]] = []
+        """They count from 1, after the group of the single events."""
+        self._group_numbers: dict[tuple[Any, ...], tuple[int, int]] = {}
+        """The number and size of each."""
 
-    def fill(self, records: list[WholeRun | RunRecord | LatencyRecord]) -> None:
-        numbers, times, weights, known = self._numbers, self._times, self._weights, self._kind_numbers
-        facts = self._facts
-        for record in records:
-            if isinstance(record, WholeRun):
-                key, run, weight, first_id, thread, _, packed, shapes, cpu_ns, gc_ns, context = record
-                facts[len(weights)] = shapes, cpu_ns, gc_ns, context
-                kind = known.get(key)
-                kind = self._add_steps(key) if kind is None else kind
-                numbers += run, kind, first_id, _NONE, thread, 0, 0, 0, 0, key[-1].size
-                times += packed
-                weights.append(weight)
-                continue
-            if isinstance(record, LatencyRecord):
-                self.latencies.append(record)
-                continue
-            run = _NONE if record.run is None else record.run
-            for e in record.entries:
-                frame = e.frame
-                place = record.source, frame.model, frame.plan, frame.cold
-                if isinstance(e, Spans) and not e.failed and (steps := e.steps):
-                    kind = known.get(key := (*place, steps))
-                    kind = self._add_steps(key) if kind is None else kind
-                    parent_id = _NONE if e.parent is None else e.parent.id
-                    numbers += run, kind, e.first_id, parent_id, e.thread, 0, 0, 0, 0, len(steps)
-                    times += _packed(e.times_ns)
-                    if e.facts:
-                        facts[len(weights)] = packed_facts(e.facts)
-                    weights.append(record.weight)
-                    continue
-                for event in e.events() if isinstance(e, Spans) else [e]:
-                    if type(event.data) is Reading:
-                        self._counters.append((record.source, record.run, event))
-                        continue
-                    if type(event.data) is RequestFacts:
-                        facts[len(weights)] = packed_facts(event.data)
-                    parent_id = _NONE if event.parent is None else event.parent.id
-                    numbers += run, self._kind(place, event), event.id, parent_id, event.thread
-                    numbers += event.start_ns, event.duration_ns, event.metric, event.status, 0
-                    weights.append(record.weight)
+    def fill(self, records: list[RunRecord]) -> None:
+        self._sampled = records
+        self._add_records(records)
 
-    def _kind(self, place: Place, e: Event) -> int:
-        data = None if type(e.data) is RequestFacts else e.data
-        data = data if data is None or type(data) is JsonText else as_json(data)
-        kind = place, e.tag, e.type, e.metadata1, e.metadata2, e.operator, data
-        try:
-            hash(kind)
-        except TypeError:
-            kind = place, as_text(e.tag), e.type, as_int64(e.metadata1), as_int64(e.metadata2), *kind[5:]
-        number = self._kind_numbers.get(kind)
-        return self._add_kinds(kind, [kind], [(0, _NONE, 0)]) if number is None else number
-
-    def _add_steps(self, key: tuple[Source, ModelInfo | None, str, bool, Steps]) -> int:
-        """Add a kind for each step, in the order that they end, and return the number of the first."""
-        place, steps = key[:-1], key[-1]
-        ordered = [(position, steps[position]) for position in steps.end_order]
-        kinds = [(place, s.tag, s.type, s.index, s.subgraph, s.operator, None) for _, s in ordered]
-        shapes = [
-            (position, s.parent, _IN_MICROSECONDS if s.type == _KERNEL else s.metric)
-            for position, s in ordered
-        ]
-        return self._add_kinds(key, kinds, shapes)
-
-    def _add_kinds(self, key: tuple[Any, ...], kinds: list[Any], shapes: list[tuple[int, int, int]]) -> int:
-        first = len(self._kinds)
-        self._kinds[first:], self._shapes[first:] = kinds, shapes
-        return self._kind_numbers.setdefault(key, first)
+    def add_unsampled(self, calls: list[RunRecord]) -> None:
+        durations_ns: dict[tuple[Any, ...], list[int]] = defaultdict(list)
+        for call in calls:
+            if call.is_request:
+                table = "failures" if call.status else "slowed" if call.is_slowed else "latencies"
+                durations_ns[call.source, call.model, table].append(call.duration_ns)
+        for call in self._sampled:
+            if call.thread and not (call.cold or call.status):
+                durations_ns[call.source, call.model, "felt", as_text(call.plan)].append(
+                    call.caller_latency_ns
+                )
+        for (source, model, table, *key), durations in durations_ns.items():
+            if table in ("latencies", "felt"):
+                counts = {(*key, ns): n for ns, n in Counter(rounded_ns(durations).tolist()).items()}
+            else:
+                counts = {(): len(durations)}
+            self.latencies.append(CallCounts(source, model, table, counts))
 
     def counters_to_arrow(self, catalog: Catalog) -> pa.RecordBatch | None:
         return readings_to_arrow(self._counters, catalog) if self._counters else None
 
-    def to_arrow(self, kinds: KindTable) -> pa.RecordBatch | None:
+    def to_arrow(self, table: KindTable) -> pa.RecordBatch | None:
         """The rows, if there are any."""
-        if not self._numbers:
+        if not self._items:
             return None
-        numbers = self._numbers_by_column()
-        described, last_rows = kinds.rows(self._kinds, numbers.pop("kind")), numbers.pop("last_rows")
+        groups = [table.singles(list(self._singles)), *(table.group(*group) for group in self._groups)]
+        kinds, last_rows, numbers = self._unfolded(groups)
+        described = table.rows(groups, kinds)
         columns = {
             name: from_numbers(values, _NONE if name in ("run", "parent_id") else None)
             for name, values in numbers.items()
@@ -157,38 +192,109 @@ class EventBatch(Batch):
             columns["detail"] = self._with_facts(columns["detail"], last_rows)
         return pa.record_batch([columns[name] for name in EVENTS.names], EVENTS)
 
+    def _add_records(self, records: Sequence[RunRecord]) -> None:
+        items, times, weights, known = self._items, self._times, self._weights, self._group_numbers
+        for record in records:
+            (  # all at once, which is much quicker than by name
+                source, run, weight, published, _, state, model, plan, cold, subgraph, status, _, _, _, parent,
+                thread, start_ns, duration_ns, shapes, cpu_ns, gc_ns, context, layout, mask, tape,
+            ) = record  # fmt: skip
+            if layout is None or state is None or status:
+                for entry in [record.spans()] if layout else published:
+                    self._add_entry(record, entry)
+                continue
+            key = source, model, plan, cold, layout, subgraph, mask
+            group, size = known.get(key) or self._add_group(key, *layout.inside_invoke(subgraph, 0, mask))
+            first_id, state.ids.event = state.ids.event, state.ids.event + size
+            items += run, group, 0, size, first_id, parent.id if parent else _NONE, thread, 0, 0, len(times)  # type: ignore[arg-type]
+            times += _pack_two(start_ns, start_ns + duration_ns)
+            times += tape
+            self._facts[len(weights)] = shapes, cpu_ns, gc_ns, context
+            weights.append(weight)
+
+    def _add_entry(self, record: RunRecord, entry: Event | Spans | RunRecord) -> None:
+        if isinstance(entry, RunRecord):
+            self._add_records([entry])
+            return
+        run, frame = _NONE if record.run is None else record.run, entry.frame
+        place = record.source, frame.model, frame.plan, frame.cold
+        if isinstance(entry, Spans) and not entry.failed and len(entry.times_ns) == 2 * len(entry.steps) > 0:
+            key, steps = (*place, entry.steps), entry.steps
+            group, size = self._group_numbers.get(key) or self._add_group(key, *Layout.in_order(steps).read())
+            numbers = group, 0, size, entry.first_id, entry.parent.id if entry.parent else _NONE
+            self._add_item((run, *numbers, entry.thread, 0, 0), entry.times_ns, record.weight, entry.facts)
+            return
+        for event in entry.events() if isinstance(entry, Spans) else [entry]:
+            if type(event.data) is Reading:
+                self._counters.append((record.source, record.run, event))
+                continue
+            numbers = 0, self._kind(place, event), 1, event.id, event.parent.id if event.parent else _NONE
+            times_ns = event.start_ns, event.start_ns + event.duration_ns
+            facts = event.data if type(event.data) is RequestFacts else None
+            self._add_item(
+                (run, *numbers, event.thread, event.metric, event.status), times_ns, record.weight, facts
+            )
+
+    def _add_item(
+        self, numbers: Sequence[int], times_ns: Sequence[int], weight: float, facts: RequestFacts | None
+    ) -> None:
+        if facts:
+            self._facts[len(self._weights)] = packed_facts(facts)
+        self._items += *numbers, len(self._times)
+        self._times += _packed(times_ns)
+        self._weights.append(weight)
+
+    def _add_group(self, key: tuple[Any, ...], steps: Steps, picks: NDArray[Any]) -> tuple[int, int]:
+        self._groups.append((key[:4], steps, picks))
+        return self._group_numbers.setdefault(key, (len(self._groups), steps.size))
+
+    def _kind(self, place: Place, e: Event) -> int:
+        data = None if type(e.data) is RequestFacts else e.data
+        data = data if data is None or type(data) is JsonText else as_json(data)
+        kind = place, e.tag, e.type, e.metadata1, e.metadata2, e.operator, data
+        try:
+            hash(kind)
+        except TypeError:
+            kind = place, as_text(e.tag), e.type, as_int64(e.metadata1), as_int64(e.metadata2), *kind[5:]
+        return self._singles.setdefault(kind, len(self._singles))
+
     def _with_facts(self, details: pa.Array, last_rows: NDArray[Any]) -> pa.Array:
-        """Put each request's facts in the row of its `invoke`, which is the last step of a batch to end."""
+        """Put each request's facts in the row of its `invoke`, which is the last step of an item to end."""
         positions = np.arange(len(details))
         rows = last_rows[np.fromiter(self._facts, np.int64)]
         positions[rows] = np.arange(len(details), len(details) + len(rows))
         texts = from_lines(facts_as_json(self._facts.values()))
         return pa.concat_arrays([details, texts]).take(from_numbers(positions))
 
-    def _numbers_by_column(self) -> dict[str, NDArray[Any]]:
-        """Return the columns, with each batch's row unfolded into one row for each step."""
-        packed = np.frombuffer(_packed(self._numbers), np.int64).reshape(-1, _WIDTH).T
-        counts, repeats = packed[-1], np.maximum(packed[-1], 1)
-        numbers = dict(zip(_NUMBERS, packed.repeat(repeats, axis=1), strict=True))
-        numbers["weight"] = np.array(self._weights, np.float64).repeat(repeats)
-        numbers["kind"] += np.arange(repeats.sum()) - (repeats.cumsum() - repeats).repeat(repeats)
-        numbers["status"] = numbers["status"].astype(np.int32)
-        numbers["last_rows"] = repeats.cumsum() - 1
-        is_step = numbers.pop("steps") > 0
-        if self._times:
-            position, parent, metric = np.array(self._shapes, np.int64).T.take(numbers["kind"], axis=1)
-            np.copyto(numbers["parent_id"], numbers["event_id"] + parent, where=parent >= 0)
-            numbers["event_id"] += position
-            at = 2 * ((counts.cumsum() - counts).repeat(repeats) + position)
-            times_ns = np.frombuffer(self._times, np.int64)
-            starts_ns, ends_ns = times_ns.take(at, mode="clip"), times_ns.take(at + 1, mode="clip")
-            np.copyto(numbers["start_ns"], starts_ns, where=is_step)
-            np.copyto(numbers["duration_ns"], ends_ns - starts_ns, where=is_step)
-            np.copyto(numbers["metric"], metric, where=is_step)
-            np.floor_divide(
-                numbers["duration_ns"], 1000, out=numbers["metric"], where=metric == _IN_MICROSECONDS
-            )
-        return numbers
+    def _unfolded(self, groups: list[_Group]) -> tuple[NDArray[Any], NDArray[Any], dict[str, NDArray[Any]]]:
+        """Return each row's kind, each item's last row, and the columns that differ from run to run."""
+        fields = np.frombuffer(_packed(self._items), np.int64).reshape(-1, len(_ITEM_FIELDS)).T
+        item = dict(zip(_ITEM_FIELDS, fields, strict=True))
+        sizes, ends = item["size"], item["size"].cumsum()
+        first_kinds = (
+            np.cumsum([0, *(group.numbers.shape[1] for group in groups)])[item["group"]] + item["kind"]
+        )
+        kinds = np.arange(ends[-1]) + (first_kinds - ends + sizes).repeat(sizes)
+        position, parent, metric, start_at, end_at = np.hstack([g.numbers for g in groups]).take(
+            kinds, axis=1
+        )
+        first_id, times_at = item["event_id"].repeat(sizes), (item["times_at"] // _TIME_BYTES).repeat(sizes)
+        times_ns = np.frombuffer(self._times, np.int64)
+        starts_ns = times_ns.take(times_at + start_at)
+        durations_ns = times_ns.take(times_at + end_at) - starts_ns
+        numbers = {
+            "run": item["run"].repeat(sizes),
+            "event_id": first_id + position,
+            "parent_id": np.where(parent >= 0, first_id + parent, item["parent_id"].repeat(sizes)),
+            "thread": item["thread"].repeat(sizes),
+            "start_ns": starts_ns,
+            "duration_ns": durations_ns,
+            "metric": metric + item["metric"].repeat(sizes),
+            "status": item["status"].astype(np.int32).repeat(sizes),
+            "weight": np.array(self._weights, np.float64).repeat(sizes),
+        }
+        np.floor_divide(durations_ns, 1000, out=numbers["metric"], where=metric == _IN_MICROSECONDS)
+        return kinds, ends - 1, numbers
 
 
 def _packed(numbers: Sequence[int]) -> bytes:

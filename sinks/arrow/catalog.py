@@ -4,20 +4,28 @@ from __future__ import annotations
 
 import functools
 import importlib.metadata
-from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 
-from instrument import LatencyRecord, ModelInfo, OperatorInfo, Source
+from instrument import ModelInfo, OperatorInfo, Source
 from sinks.arrow.columns import as_int64, from_rows
 from sinks.arrow.schema import AMOUNTS, DESCRIPTIONS, KEY_COLUMNS
 from sinks.text import as_json, as_text
 
 Row = dict[str, Any]
 Key = tuple[Any, ...]
+
+
+class CallCounts(NamedTuple):
+    """What some calls of one model add to one of the tables of counts."""
+
+    source: Source
+    model: ModelInfo | None
+    table: str
+    counts: Mapping[Key, int]
 
 
 class Catalog:
@@ -81,18 +89,11 @@ class Catalog:
             self.changed.add("operator_facts")
         return differences
 
-    def note_latencies(self, records: Iterable[LatencyRecord]) -> None:
-        for record in records:
-            self.note_source(record.source, record.model)
-            origin = record.source.id, record.model and record.model.index
-            for latency_ns, count in (*record.counts.items(), *Counter(record.durations_ns).items()):
-                self._count("latencies", (*origin, latency_ns), count)
-            for plan, latency_ns in record.felt_ns:  # to three digits, so that the table stays small
-                self._count("felt", (*origin, as_text(plan), int(float(f"{latency_ns:.2e}"))), 1)
-            if record.failed_runs:
-                self._count("failures", origin, record.failed_runs)
-            if record.slowed_counts:
-                self._count("slowed", origin, sum(record.slowed_counts.values()))
+    def note_latencies(self, tallies: Iterable[CallCounts]) -> None:
+        for source, model, table, counts in tallies:
+            self.note_source(source, model)
+            for key, count in counts.items():
+                self._count(table, (source.id, model and model.index, *key), count)
 
     def _count(self, table: str, key: Key, count: int) -> None:
         (self.row(table, *key) or self._put(table, *key, 0))["count"] += count

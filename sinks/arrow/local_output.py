@@ -4,16 +4,14 @@ from __future__ import annotations
 
 import logging
 import time
-from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 
 import pyarrow as pa
 
 from instrument import OptapError, UsageError
-from sinks.arrow.batch import EventBatch
+from sinks.arrow.batch import EventBatch, KindTable
 from sinks.arrow.cap import SEGMENTS_UNDER_CAP, Cap
 from sinks.arrow.folders import LogFolder
-from sinks.arrow.kinds import KindTable
 from sinks.arrow.locks import FolderLock
 from sinks.arrow.output import HEARTBEAT_PERIOD_S, LogOutput
 from sinks.arrow.presence import DEAD_SUFFIX, Presence, marker_of
@@ -32,9 +30,8 @@ class LocalOutput(LogOutput):
         folder: LogFolder,
         segment_bytes: int,
         max_total_bytes: int | None,
-        ask_for_latencies: Callable[[], None],
     ) -> None:
-        super().__init__(ask_for_latencies)
+        super().__init__()
         assert folder.local
         self._folder, self._root, self._segment_bytes = folder, folder.local, segment_bytes
         self._lock, self._presence = FolderLock(self._root), Presence(folder, self._name)

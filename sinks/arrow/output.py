@@ -6,16 +6,13 @@ import functools
 import time
 import uuid
 from abc import abstractmethod
-from collections.abc import Callable
 
 import pyarrow as pa
 
-from instrument import LatencyRecord
-from sinks.arrow.batch import EventBatch
-from sinks.arrow.catalog import Catalog
+from sinks.arrow.batch import EventBatch, KindTable
+from sinks.arrow.catalog import CallCounts, Catalog
 from sinks.arrow.folders import LogFolder
 from sinks.arrow.ipc import whole_file
-from sinks.arrow.kinds import KindTable
 from sinks.arrow.presence import Presence
 from sinks.arrow.schema import SEALED_SUFFIX, SEGMENT_AGE_S, SEGMENTED
 from sinks.delivery.queue import Output
@@ -28,12 +25,11 @@ _OBJECT_ROWS = 16_384
 class LogOutput(Output[EventBatch]):
     """Turns batches into rows, and keeps their descriptions up to date."""
 
-    def __init__(self, ask_for_latencies: Callable[[], None]) -> None:
-        self._ask_for_latencies = ask_for_latencies
+    def __init__(self) -> None:
         self._name = f"{time.strftime('%Y%m%dT%H%M%SZ', time.gmtime())}-{uuid.uuid4().hex[:12]}"
         self._catalog = Catalog()
         self._kinds = KindTable(self._catalog)
-        self._latencies: list[LatencyRecord] = []
+        self._latencies: list[CallCounts] = []
         self._latencies_due_s = 0.0
         self._dropped_runs = 0
 
@@ -42,7 +38,6 @@ class LogOutput(Output[EventBatch]):
 
     def tend(self, dropped_runs: int) -> None:
         self._dropped_runs = dropped_runs
-        self._ask_for_latencies()
 
     def _rows_of(self, batch: EventBatch) -> dict[str, pa.RecordBatch]:
         """Events come last: they alone make a run, and a reading is true even if its run is then lost."""
@@ -74,8 +69,8 @@ class RemoteOutput(LogOutput):
 
     destination = "the store"
 
-    def __init__(self, uri: str, segment_bytes: int, ask_for_latencies: Callable[[], None]) -> None:
-        super().__init__(ask_for_latencies)
+    def __init__(self, uri: str, segment_bytes: int) -> None:
+        super().__init__()
         self._uri = uri
         self._newest = {table: _GrowingObject(f"{table}/{self._name}", segment_bytes) for table in SEGMENTED}
         self._heartbeat_due_s = 0.0

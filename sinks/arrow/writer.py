@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import atexit
 import os
+from pathlib import Path
 
-from instrument import UsageError, WholeRun
+from instrument import UsageError
 from sinks.arrow.folders import LogFolder
 from sinks.arrow.local_output import LocalOutput
 from sinks.arrow.output import LogOutput, RemoteOutput
-from sinks.delivery.background import DEFAULT_CAPACITY, BackgroundEventSink, OnFull, QueuedSink
-from sinks.delivery.queue import CLOSE_TIMEOUT_S, SinkStatistics
+from sinks.delivery.queue import CLOSE_TIMEOUT_S, DEFAULT_CAPACITY, OnFull, QueuedEventSink, SinkStatistics
 from sinks.files import StrPath, without_keys
 
 
-class ArrowSink(BackgroundEventSink):
+class ArrowSink(QueuedEventSink):
     """Adds to the log at `path`, a folder or a URI such as `s3://bucket/log`. Others may write there too.
 
     The queue holds `capacity` events. When it is full, `on_full` either drops the whole run, which is counted
@@ -38,20 +38,14 @@ class ArrowSink(BackgroundEventSink):
         self._max_total_bytes = max_total_bytes
         self._location, self._folder = os.fspath(path), LogFolder.at(path)
         if self._folder.local:
-            super().__init__(self._folder.local, capacity, on_full)
+            self.path: Path | str = self._folder.local
+            super().__init__(str(self.path), capacity, on_full)
             return
         if max_total_bytes is not None:
             raise UsageError("max_total_bytes needs a local folder; give the bucket a lifecycle rule instead")
-        self.path = self._location  # type: ignore[assignment]  # a Path would drop one of the URI's slashes
-        QueuedSink.__init__(self, without_keys(path), capacity, on_full)
+        self.path = self._location  # a Path would drop one of the URI's slashes
+        super().__init__(without_keys(path), capacity, on_full)
         atexit.register(self.close)  # so that it runs before pyarrow's own hook, which shuts S3 down
-
-    def write_whole_run(self, run: WholeRun) -> None:
-        """Take a run by the shortcut of `Observer.on_whole_run`."""
-        if queue := self._queue:
-            queue.put(run, 1, run.kind[-1].size)
-        else:
-            self._put(run, 1, run.kind[-1].size)
 
     def close(self, timeout_s: float | None = CLOSE_TIMEOUT_S) -> SinkStatistics:
         """Write what is queued; what is left after `timeout_s` counts as dropped. Safe to repeat."""
@@ -64,7 +58,5 @@ class ArrowSink(BackgroundEventSink):
         if not is_child:
             LogFolder.created(self._location)
         if self._folder.local:
-            return LocalOutput(
-                self._folder, self._segment_bytes, self._max_total_bytes, self._ask_for_latencies
-            )
-        return RemoteOutput(self._location, self._segment_bytes, self._ask_for_latencies)
+            return LocalOutput(self._folder, self._segment_bytes, self._max_total_bytes)
+        return RemoteOutput(self._location, self._segment_bytes)

@@ -7,13 +7,11 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from sinks.arrow.batch import EventBatch
+from sinks.arrow.batch import EventBatch, KindTable
 from sinks.arrow.catalog import Catalog
-from sinks.arrow.kinds import KindTable
 from sinks.chrome.encoder import FOOTER, HEADER, ChromeEncoder
-from sinks.delivery.background import DEFAULT_CAPACITY, BackgroundEventSink, OnFull
-from sinks.delivery.queue import Output
-from sinks.files import StrPath, open_for_writing, refuse_existing, write_all
+from sinks.delivery.queue import DEFAULT_CAPACITY, OnFull, Output, QueuedEventSink
+from sinks.files import StrPath, local_path, open_for_writing, refuse_existing, write_all
 from sinks.process.descriptors import OwnFile
 
 # Time 0 lies this far before the sink opens, because events that were recorded earlier may still arrive.
@@ -21,13 +19,15 @@ _LEAD_NS = 3600 * 10**9
 _NAMING = '{"ph":"M"'
 
 
-class ChromeTraceSink(BackgroundEventSink):
+class ChromeTraceSink(QueuedEventSink):
     """Writes the file `path` for Perfetto; it is strict JSON after each flush.
 
     `capacity` and `on_full` are as for ArrowSink. A forked child writes a file of its own, with its process
     id before the suffix. Encoding JSON costs several times what the log does: for long recordings, write a
     log and export it.
     """
+
+    _keeps_unsampled = False
 
     def __init__(
         self,
@@ -38,7 +38,8 @@ class ChromeTraceSink(BackgroundEventSink):
         on_full: OnFull = "drop",
     ) -> None:
         refuse_existing(path, overwrite)
-        super().__init__(path, capacity, on_full)
+        self.path = local_path(path)
+        super().__init__(str(self.path), capacity, on_full)
 
     def _open(self, *, is_child: bool) -> _TraceOutput:
         if is_child:

@@ -12,16 +12,15 @@ from typing import Any, BinaryIO
 from filelock import FileLock
 
 from instrument import Extremes, ModelInfo
-from sinks.delivery.background import BackgroundSink, OnFull
-from sinks.delivery.queue import Output
+from sinks.delivery.queue import OnFull, Output, QueuedSink
 from sinks.errors import FormatError
-from sinks.files import StrPath, open_for_writing, write_all
+from sinks.files import StrPath, local_path, open_for_writing, write_all
 from sinks.minmax import layout
 from sinks.minmax.batch import ExtremesBatch, position_of
 from sinks.process.descriptors import OwnFile
 
 
-class MinMaxSink(BackgroundSink):
+class MinMaxSink(QueuedSink):
     """Appends to the file `path`, as other processes may too. A foreign or damaged file is refused.
 
     The queue holds `capacity` tensors' extremes. A run that does not fit, or that the disk refuses, is
@@ -31,7 +30,8 @@ class MinMaxSink(BackgroundSink):
     def __init__(self, path: StrPath, *, capacity: int = 4_000_000, on_full: OnFull = "drop") -> None:
         self._hashes: dict[int, str] = {}
         self._last_model: ModelInfo | None = None
-        super().__init__(path, capacity, on_full)
+        self.path = local_path(path)
+        super().__init__(str(self.path), capacity, on_full)
 
     def write_extremes(self, parts: Sequence[Extremes]) -> None:
         """Queue one run's extremes. Raise FormatError if the file holds another model's."""

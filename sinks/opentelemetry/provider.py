@@ -21,7 +21,7 @@ from opentelemetry.sdk.trace import ReadableSpan, SpanProcessor, Tracer, samplin
 from opentelemetry.sdk.trace.export import BatchSpanProcessor
 from opentelemetry.sdk.trace.id_generator import RandomIdGenerator
 
-from sinks.delivery.background import QueuedSink
+from sinks.delivery.queue import QueuedSink
 
 _FLUSH_WAIT_S = 2.0
 _POLL_S = 0.02

@@ -6,9 +6,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
-from instrument import LatencyRecord, RunRecord, UsageError, WholeRun
-from sinks.delivery.background import QueuedSink
-from sinks.delivery.queue import Batch, Output
+from instrument import RunRecord, UsageError
+from sinks.delivery.queue import Batch, Output, QueuedEventSink
 
 if TYPE_CHECKING:
     from opentelemetry.trace import TracerProvider
@@ -18,10 +17,8 @@ if TYPE_CHECKING:
 DEFAULT_MAX_LAYERS = 32
 _QUEUED_RUNS = 1024
 
-_Record = RunRecord | WholeRun
 
-
-class OpenTelemetrySink(QueuedSink):
+class OpenTelemetrySink(QueuedEventSink):
     """Makes each sampled run a child of the span that was current when the run began.
 
     The spans go to `tracer_provider`, by default the global one, which may be set later. Up to `max_layers`
@@ -55,20 +52,17 @@ class OpenTelemetrySink(QueuedSink):
             self._sdk = provider
         super().__init__("the OpenTelemetry spans", _QUEUED_RUNS, "drop")
 
-    def write_run(self, record: RunRecord) -> None:
-        if record.run is not None:
-            self.write_whole_run(record)
-
-    def write_whole_run(self, run: _Record) -> None:
-        """Take a run by the shortcut of `Observer.on_whole_run`."""
+    def write_call(self, record: RunRecord) -> None:
+        """Queue a run that was sampled. The others get no span."""
+        if record.run is None:
+            return
         if (provider := self._current_provider()) is not self._followed:
             self._followed = provider
             if self._sdk:
                 self._sdk.flush_with(provider, self)
-        self._put(run, 1, 1)
+        self._put(record, 1, 1)
 
-    def write_latencies(self, record: LatencyRecord) -> None:
-        """Runs that were not sampled get no span."""
+    write_run = write_call
 
     def _provider(self) -> TracerProvider:
         """Return the provider that gets the spans. The writer thread calls this."""
@@ -82,7 +76,7 @@ class OpenTelemetrySink(QueuedSink):
 
 
 class _Runs(Batch):
-    def fill(self, records: list[_Record]) -> None:
+    def fill(self, records: list[RunRecord]) -> None:
         self.records = records
 
 

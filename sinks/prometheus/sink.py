@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from instrument import LatencyRecord, RunRecord, UsageError, WholeRun
-from sinks.delivery.background import DEFAULT_CAPACITY, QueuedSink
-from sinks.delivery.queue import CLOSE_TIMEOUT_S, Output
+from instrument import UsageError
+from sinks.delivery.queue import DEFAULT_CAPACITY, Output, QueuedEventSink
 from sinks.prometheus import metrics, store
 from sinks.prometheus.tally import Tally, Weigher
 
@@ -18,35 +16,15 @@ if TYPE_CHECKING:
 __all__ = ["MetricsFolderSink"]
 
 
-class MetricsFolderSink(QueuedSink):
+class MetricsFolderSink(QueuedEventSink):
     """Adds to the metrics in a folder, which other processes may add to as well, and another may serve."""
 
     def __init__(self, folder: str | Path) -> None:
         self._folder = Path(folder)
         super().__init__("the Prometheus metrics", DEFAULT_CAPACITY, "drop")
 
-    def write_run(self, record: RunRecord) -> None:
-        self._put(record, record.run is not None, record.event_count)
-
-    def write_whole_run(self, run: WholeRun) -> None:
-        """Take a run by the shortcut of `Observer.on_whole_run`."""
-        self._put(run, 1, run.kind[-1].size)
-
-    def write_latencies(self, record: LatencyRecord) -> None:
-        self._put(record, 0, 0)  # of no size, so that a full queue still takes it
-
-    def flush(self, timeout_s: float | None = CLOSE_TIMEOUT_S) -> bool:
-        """Wait until the metrics count every run so far, sampled or not. False on a timeout."""
-        self._ask_for_latencies()
-        return super().flush(timeout_s)
-
     def _open(self, *, is_child: bool) -> _MetricsOutput:
-        return _MetricsOutput(self._folder, self._ask_for_latencies)
-
-    def _after_fork(self) -> None:
-        super()._after_fork()
-        if not self.closed:  # a worker's runs must be counted even if it never samples one
-            self._start(is_child=True)
+        return _MetricsOutput(self._folder)
 
 
 class PrometheusSink(MetricsFolderSink):
@@ -65,14 +43,12 @@ class PrometheusSink(MetricsFolderSink):
         super().__init__(self._collector.folder)
         self._collector.sinks.add(self)
 
-    write_whole_run = MetricsFolderSink.write_whole_run  # a tracer looks for it on the sink's very class
-
 
 class _MetricsOutput(Output[Tally]):
     """What could not be stored is kept, and tried again in the next round."""
 
-    def __init__(self, folder: Path, ask_for_latencies: Callable[[], None]) -> None:
-        self._folder, self._ask_for_latencies = folder, ask_for_latencies
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
         self._weigher = Weigher()
         self._unstored = self.new_batch()
         self._unstored.add(metrics.DROPPED, (), 0)
@@ -85,7 +61,6 @@ class _MetricsOutput(Output[Tally]):
         self._unstored.absorb(batch)
 
     def tend(self, dropped_runs: int) -> None:
-        self._ask_for_latencies()
         if dropped_runs > self._dropped_runs:
             self._unstored.add(metrics.DROPPED, (), dropped_runs - self._dropped_runs)
             self._dropped_runs = dropped_runs

@@ -6,12 +6,11 @@ import functools
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Sequence
-from itertools import chain
 
 import numpy as np
 
-from instrument import Event, LatencyRecord, ModelInfo, Reading, RunRecord, Status, Steps, WholeRun
-from sinks.delivery.calls import calls_of, operators_of
+from instrument import Event, ModelInfo, Reading, RunRecord, Steps
+from sinks.delivery.operators import operators_of
 from sinks.delivery.queue import Batch
 from sinks.prometheus import metrics
 from sinks.prometheus.metrics import Changes, Metric
@@ -48,27 +47,24 @@ class Tally(Batch):
         self._weigher = weigher
         self.changes: Changes = {}
 
-    def fill(self, records: list[WholeRun | RunRecord | LatencyRecord]) -> None:
+    def fill(self, records: list[RunRecord]) -> None:
         alike: dict[tuple[_Model, Steps], list[tuple[float, Sequence[int]]]] = defaultdict(list)
         for record in records:
-            if isinstance(record, LatencyRecord):
-                self._add_unobserved(record)
-                continue
-            for call in calls_of(record):
-                model = _labels_of(call.model)
+            for call in record.calls():
+                model, (steps, times_ns) = _labels_of(call.model), call.timings()
                 self.add(metrics.SAMPLED, model, 1)
-                if call.is_request and call.status != Status.CANCELLED:
-                    self._add_runs(model, call.end_ns - call.start_ns, 0 if call.status else 1)
-                    self.add(metrics.ERRORS, model, bool(call.status))
-                if not call.status and len(call.times_ns) == 2 * call.steps.size:
-                    weight = self._weigher.weight(model, record.weight, call.is_cold)
-                    alike[model, call.steps].append((weight, call.times_ns))
-            for entry in record.entries if isinstance(record, RunRecord) else ():
-                if isinstance(entry, Event) and isinstance(entry.data, Reading):
-                    labels = *_labels_of(entry.model), _label(entry.tag), _label(entry.data.units)
-                    self.changes[metrics.READING, labels] = [float(entry.data.value)]
+                self._add_call(call)
+                if not call.status and len(times_ns) == 2 * steps.size:
+                    alike[model, steps].append(
+                        (self._weigher.weight(model, call.weight, call.cold), times_ns)
+                    )
+            self._add_readings(record)
         for (model, steps), runs in alike.items():
             self._add_operators(model, steps, runs)
+
+    def add_unsampled(self, calls: list[RunRecord]) -> None:
+        for call in calls:
+            self._add_call(call)
 
     def add(self, counter: Metric, labels: tuple[str, ...], amount: float) -> None:
         self.changes.setdefault((counter, labels), [0.0])[0] += amount
@@ -79,31 +75,36 @@ class Tally(Batch):
                 values = [old + new for old, new in zip(self.changes[series], values, strict=True)]
             self.changes[series] = values
 
-    def _add_unobserved(self, record: LatencyRecord) -> None:
-        model = _labels_of(record.model)
-        self.add(metrics.ERRORS, model, record.failed_runs)
-        for duration_ns, runs in chain(
-            list(record.counts.items()), record.slowed_counts.items(), ((ns, 1) for ns in record.durations_ns)
-        ):
-            self._add_runs(model, duration_ns, runs)
-
-    def _add_runs(self, model: _Model, duration_ns: int, runs: int) -> None:
+    def _add_call(self, call: RunRecord) -> None:
+        if not call.is_request:
+            return
+        model = _labels_of(call.model)
+        self.add(metrics.ERRORS, model, bool(call.status))
         if (values := self.changes.get((metrics.LATENCY, model))) is None:
             values = self.changes[metrics.LATENCY, model] = [0.0] * (len(metrics.BOUND_LABELS) + 1)
-        values[bisect_left(metrics.BOUNDS_NS, duration_ns)] += runs
-        values[-1] += runs * duration_ns / 1e9
+        if not call.status:
+            values[bisect_left(metrics.BOUNDS_NS, call.duration_ns)] += 1
+            values[-1] += call.duration_ns / 1e9
+
+    def _add_readings(self, record: RunRecord) -> None:
+        for entry in record.published:
+            if isinstance(entry, RunRecord):
+                self._add_readings(entry)
+            elif isinstance(entry, Event) and isinstance(entry.data, Reading):
+                labels = *_labels_of(entry.model), _label(entry.tag), _label(entry.data.units)
+                self.changes[metrics.READING, labels] = [float(entry.data.value)]
 
     def _add_operators(self, model: _Model, steps: Steps, runs: list[tuple[float, Sequence[int]]]) -> None:
         operators = operators_of(steps)
         if not operators.positions:
             return
-        weights, times_ns = np.array([run[0] for run in runs]), np.array([run[1] for run in runs], np.int64)
-        durations_ns = (times_ns[:, 1::2] - times_ns[:, ::2])[:, operators.positions]
-        whole_s = (durations_ns * weights[:, None]).sum(axis=0) / 1e9  # `@` could wake a BLAS thread pool
-        inside_s = np.bincount(np.add(operators.outer, 1), whole_s, len(whole_s) + 1)[1:]
-        own_s = np.maximum(whole_s - inside_s, 0).tolist()
+        weights = np.array([run[0] for run in runs])
+        durations_ns = operators.durations_ns(np.array([run[1] for run in runs], np.int64))
+        whole_ns = (durations_ns * weights[:, None]).sum(axis=0)  # `@` could wake a BLAS thread pool
+        own_s = (operators.own_ns(whole_ns) / 1e9).tolist()
+        types = [step.tag for step in operators.steps]
         tops = [layer[0] if layer else _NO_LAYER for layer in operators.layers]
-        for metric, names in (metrics.OPERATOR_TIME, operators.types), (metrics.LAYER_TIME, tops):
+        for metric, names in (metrics.OPERATOR_TIME, types), (metrics.LAYER_TIME, tops):
             totals_s: dict[str, float] = defaultdict(float)
             for name, seconds in zip(names, own_s, strict=True):
                 totals_s[name] += seconds

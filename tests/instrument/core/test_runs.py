@@ -12,7 +12,7 @@ import threading
 import pytest
 
 import optap
-from instrument.core.runs import MAX_PARTS
+from instrument.core.probe import MAX_CALLS
 from tests import models
 from tests.recorder import Recorder
 
@@ -51,7 +51,7 @@ def test_a_scope_that_is_dropped_ends_its_run(session):
     assert (tap.runs, tap.wait(0)) == (2, True)
 
 
-@pytest.mark.parametrize("runs", [3, MAX_PARTS + 50])
+@pytest.mark.parametrize("runs", [3, MAX_CALLS + 50])
 def test_a_scope_that_is_never_left_loses_no_later_run(session, tmp_path, runs):
     def leak():
         scope.__enter__()

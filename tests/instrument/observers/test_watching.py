@@ -22,7 +22,7 @@ def test_a_budget_spends_half_of_its_share_and_no_more(observed_ns):
 
 def test_the_flight_recorder_hands_over_slow_and_failed_runs_with_those_before(tmp_path, monkeypatch):
     bus, skew_ns = Bus(strict=True), [0]
-    for module in ("runs", "publisher"):
+    for module in ("probe", "publisher"):
         monkeypatch.setattr(
             f"instrument.core.{module}.perf_counter_ns", lambda: time.perf_counter_ns() + skew_ns[0]
         )

@@ -87,7 +87,7 @@ def test_endless_different_models_are_all_counted_but_not_all_described(monkeypa
         loaded(bus, model_content=MODEL.read_bytes() + bytes(number)).invoke()
     found = [(model.name, runs) for model, runs in runs_by_model(recorder).items()]
     assert found == [("model", 1)] * 3 + [("(other models)", 7)]
-    assert len(bus.greeters) == 4 and len(caplog.messages) == 1
+    assert len(bus.publishers) == 4 and len(caplog.messages) == 1
 
 
 def test_the_parsed_model_is_freed_when_reloading_stops(monkeypatch):

@@ -195,7 +195,7 @@ session.run(sample.digits()[0][:1])
 early = Interpreter(str(sample.MODEL))
 bus = agent().bus
 late = Interpreter(str(sample.MODEL))
-print(Tap.bus_of(early) is Tap.bus_of(late) is bus, len(bus.greeters), session.bus in agent().buses())
+print(Tap.bus_of(early) is Tap.bus_of(late) is bus, len(bus.publishers), session.bus in agent().buses())
 """
     assert subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True) == "True 2 True\n"
 

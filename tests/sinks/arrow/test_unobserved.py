@@ -7,6 +7,7 @@ from runtime import Session
 from sinks import ArrowSink, summarize
 from sinks.arrow import output
 from sinks.arrow.reader import read_catalog
+from sinks.delivery import queue
 from tests import models
 
 NEGATE = models.chain("NEG")
@@ -38,8 +39,7 @@ def test_counts_reach_the_disk_though_no_run_is_sampled_after_them(tmp_path, mon
     with ArrowSink(tmp_path, on_full=on_full) as log, Session(NEGATE) as session:
         session.attach(TracingObserver(log), sample=Every(10**9))
         serve(session, 20)
-        for _ in range(2):  # one round of the writer asks for them, and the next writes them
-            assert log.flush()
+        assert log.flush()
         unobserved = sum(row["count"] for row in read_catalog(tmp_path).tables["latencies"].values())
         assert unobserved + log.statistics().written == 20
 
@@ -50,3 +50,14 @@ def test_the_writer_does_not_wait_for_room_in_its_own_queue(tmp_path):
         serve(session, 60)
     summary = summarize(tmp_path)
     assert (summary.runs, summary.sections["unobserved_count"].to_pylist()) == (30, [30])
+
+
+@pytest.mark.parametrize("room", [10**6, 5])
+def test_with_a_full_queue_every_run_is_recorded_or_counted(tmp_path, monkeypatch, room):
+    monkeypatch.setattr(queue, "_MAX_UNSAMPLED_CALLS", room)
+    with ArrowSink(tmp_path, capacity=10) as log, Session(NEGATE) as session:
+        session.attach(TracingObserver(log), sample=Every(10))
+        serve(session, 3000)
+    summary = summarize(tmp_path)
+    assert summary.runs + summary.dropped_runs + max(summary.sections["unobserved_count"].to_pylist()) == 3000
+    assert bool(log.lost_calls) == (room == 5)

@@ -79,5 +79,5 @@ def test_threads_that_come_and_go_are_forgotten_and_keep_their_own_tracks(tmp_pa
             thread = threading.Thread(target=request)
             thread.start()
             thread.join()
-    assert len(sink._queue._output._encoder._lanes) == 8
+    assert len(sink._output._encoder._lanes) == 8
     assert sorted(Counter(each["tid"] for each in slices(sink.path)).values()) == [1] * 50 + [50]

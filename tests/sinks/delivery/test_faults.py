@@ -218,9 +218,9 @@ def test_a_trace_deleted_after_its_last_run_is_reported(tmp_path):
 @each_kind
 def test_a_stalled_disk_holds_up_neither_serving_nor_close(kind, tmp_path, monkeypatch):
     sink = SINKS[kind](tmp_path / "out", capacity=100)
-    queue, answers = sink._queue, threading.Event()
-    write = queue._output.write
-    monkeypatch.setattr(queue._output, "write", lambda batch: (answers.wait(), write(batch)))
+    answers = threading.Event()
+    write = sink._output.write
+    monkeypatch.setattr(sink._output, "write", lambda batch: (answers.wait(), write(batch)))
     try:
         Service(sink).serve(range(200))
         assert not sink.flush(0.01)
@@ -229,7 +229,7 @@ def test_a_stalled_disk_holds_up_neither_serving_nor_close(kind, tmp_path, monke
         answers.set()
     assert (statistics.offered, statistics.written, statistics.dropped) == (200, 0, 200)
     assert isinstance(statistics.error, TimeoutError)
-    queue._finished.wait(None)
+    sink._finished.wait(None)
     statistics = sink.statistics()
     assert len(read_back(kind, sink.path)) == statistics.written == 200 - statistics.dropped
 
@@ -237,7 +237,7 @@ def test_a_stalled_disk_holds_up_neither_serving_nor_close(kind, tmp_path, monke
 @pytest.mark.parametrize("kind", ["log", "ranges"])
 def test_ctrl_c_while_a_run_is_queued_harms_no_other_run(kind, tmp_path):
     def interrupt(frame, event, argument):
-        if not frame.f_code.co_filename.endswith(("queue.py", "background.py")):
+        if not frame.f_code.co_filename.endswith("queue.py"):
             return None
         if event == "line" and next(lines) == moment:
             raise KeyboardInterrupt

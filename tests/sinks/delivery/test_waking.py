@@ -24,14 +24,18 @@ class Batches(queue.Output):
         pass
 
 
+class Readings(queue.QueuedSink):
+    def _open(self, *, is_child):
+        return Batches()
+
+
 def test_readings_outside_any_run_are_written_together(monkeypatch):
     monkeypatch.setattr(queue, "_FLUSH_PERIOD_S", 600)
-    output = Batches()
-    readings = queue.WriteQueue(output, "readings", 1000, blocks=False)
-    readings.put("first", runs=0, rows=1)
+    readings = Readings("readings", 1000, "drop")
+    readings._put("first", runs=0, rows=1)
     readings.flush(None)
     for number in range(20):
-        readings.put(number, runs=0, rows=1)
+        readings._put(number, runs=0, rows=1)
         time.sleep(0.001)  # which lets a writer that was woken take it
     readings.close()
-    assert output.written == [["first"], list(range(20))]
+    assert readings._output.written == [["first"], list(range(20))]

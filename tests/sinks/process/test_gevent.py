@@ -23,8 +23,8 @@ control.listen()
 if sys.argv[2] == "last":
     monkey.patch_all()
 
-disk, stalls, write = _queue.SimpleQueue(), [], sink._queue._output.write
-sink._queue._output.write = lambda batch: (stalls or (stalls.append(1), disk.get(timeout=30)), write(batch))
+disk, stalls, write = _queue.SimpleQueue(), [], sink._output.write
+sink._output.write = lambda batch: (stalls or (stalls.append(1), disk.get(timeout=30)), write(batch))
 def request():
     with bus.run():
         pass
