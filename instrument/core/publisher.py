@@ -144,13 +144,9 @@ class Publisher(BasePublisher):
         super().__init__(bus, model, part_of or self)
         self._prepare = prepare
         self._settings: Sequence[Setting] = ()
-<<<<<<< HEAD
+        self._count_inference = bus.counters.count_inference  # type: ignore[attr-defined]
         if part_of is None:
             bus.publishers[self] = None
-=======
-        self._count_inference = bus.counters.count_inference  # type: ignore[attr-defined]
-        bus.publishers[self] = None
->>>>>>> 68af01c (wip)
 
     def observe(self, recorder: Recorder, inputs: Any, function: Callable[..., Any], /, *args: Any) -> Any:
         """Return `function(*args)`, as one call of the model. It also counts the inference.
@@ -219,22 +215,14 @@ class Publisher(BasePublisher):
 
     def unobserved(self, duration_ns: int, *, failed: bool = False) -> None:
         """Report a request for which `admit` gave None, so that observers can compare it with theirs."""
-<<<<<<< HEAD
-        routing, listeners, _ = self._last
-        for subscription in (
-            listeners if routing is self.bus.routing else self.bus.routing.listeners(self._identity)
-        ):
-            subscription.count_unobserved(self.model, duration_ns, failed)
-            if subscription.awaited_costs and self.bus.current_place().run is None:
-                subscription.report_cost(False, duration_ns)
-=======
         bus = self.bus
-        probe = Probe(bus.state, bus.routing, bus.routing.listeners(self), self.model, self)
+        probe = Probe(
+            bus.state, bus.routing, bus.routing.listeners(self._identity), self.model, self._identity
+        )
         if bus.current_place().run is not None:  # the samplers were asked about that run, and not this call
             probe.ended = True
         probe.entered_ns = probe.start_ns = probe.start_ns - duration_ns
         probe.close(_ERROR if failed else 0, probe.start_ns + duration_ns)
->>>>>>> 68af01c (wip)
 
     def keep_run_open(self) -> Probe | None:
         """Keep the caller's run open for work that another thread will do. Return None outside a run.

@@ -152,7 +152,7 @@ class RunRecord(NamedTuple):
 
     @property
     def entries(self) -> list[Event | Spans]:
-        """Its single events and batches, with those of the calls inside it, in the order that they ended."""
+        """Its single events and batches, and those of the calls inside it, as they ended."""
         if self.layout:
             return [self.spans()]
         return [

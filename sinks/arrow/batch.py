@@ -206,7 +206,18 @@ class EventBatch(Batch):
             key = source, model, plan, cold, layout, subgraph, mask
             group, size = known.get(key) or self._add_group(key, *layout.inside_invoke(subgraph, 0, mask))
             first_id, state.ids.event = state.ids.event, state.ids.event + size
-            items += run, group, 0, size, first_id, parent.id if parent else _NONE, thread, 0, 0, len(times)  # type: ignore[arg-type]
+            items += (
+                run or 0,
+                group,
+                0,
+                size,
+                first_id,
+                parent.id if parent else _NONE,
+                thread,
+                0,
+                0,
+                len(times),
+            )
             times += _pack_two(start_ns, start_ns + duration_ns)
             times += tape
             self._facts[len(weights)] = shapes, cpu_ns, gc_ns, context
