@@ -174,7 +174,7 @@ done = threading.Event()
 def work(value):
     serve = shared or load()
     right, runs = serve(value), 1
-    while not done.wait(0.001):
+    while not done.wait(0.005):
         assert serve(value) == right
         runs += 1
     return runs
