@@ -23,11 +23,11 @@ feeds = dict(input_ids=ids, attention_mask=ids, token_type_ids=ids)
 """
 
 
-def bare_onnxruntime(path, *, profile_into=None):
+def bare_onnxruntime(path, *, threads=1, profile_into=None):
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = 1
+    options.intra_op_num_threads = threads
     if profile_into:
         options.enable_profiling, options.profile_file_prefix = True, str(Path(profile_into, "profile"))
     return onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
@@ -56,13 +56,20 @@ def idle_memory(path):
     return Result("MiniLM, an idle session's memory / bare onnxruntime", ours / bare, 1.15, note, 1.05)
 
 
-def run():
-    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+def minilm_path():
     from huggingface_hub import hf_hub_download
 
-    path = hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
-    ids = np.random.default_rng(0).integers(1000, 30000, (1, SEQUENCE_LENGTH))
-    feeds = {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": np.zeros_like(ids)}
+    return hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
+
+
+def token_feeds(count):
+    ids = np.random.default_rng(0).integers(1000, 30000, (1, count))
+    return {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": np.zeros_like(ids)}
+
+
+def run():
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+    path, feeds = minilm_path(), token_feeds(SEQUENCE_LENGTH)
     peer, session = bare_onnxruntime(path), Session(path)
 
     def request():
@@ -74,7 +81,7 @@ def run():
     both = session, request, bare
     idle = repeated(request, 1), repeated(bare, 1)
     yield compare("MiniLM, nothing attached / bare onnxruntime", *idle, 1.03, rounds=61)
-    yield from traced("MiniLM, every run traced", *both, 1.15, 1.10, runs=30, rounds=7)
+    yield from traced("MiniLM, every run traced", *both, 1.05, 1.02, runs=30, rounds=7)
     yield from traced(
         "MiniLM, every 100th run traced", *both, 1.03, sample=lambda: Every(100), runs=100, rounds=3
     )

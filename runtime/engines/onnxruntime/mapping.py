@@ -24,6 +24,7 @@ _DERIVED = re.compile(r"(.*?)(/\w+Fusion/?(_token_\d+)?)+")
 # These come from a function or a branch, and so from no node of this graph.
 _INLINED = re.compile(r"_inlfunc_|_if_(then|else)_branch")
 _VANISHING = frozenset({"Identity", "Dropout"})
+_ADAPTERS = frozenset({"Reshape", "Cast"})
 _NO_FUSION = Fusion(frozenset())
 
 
@@ -50,6 +51,9 @@ class KernelMap:
         self.is_contradicted = False
         """Whether some kernel cannot be from this graph, as when another branch of an If has run."""
         self._computed = {name for kernel in kernels for name in kernel.outputs if name}
+        added = (kernel for kernel in kernels if kernel.node_index >= len(flow.loaded))
+        self._adapted = {k.inputs[0]: k.outputs for k in added if k.type in _ADAPTERS and k.inputs}
+        """The outputs of each kernel that onnxruntime added to convert a tensor, by that tensor's name."""
         self._place_by_number()
         self._place_by_name()
         self._place_by_output()
@@ -96,12 +100,20 @@ class KernelMap:
         The search goes on only through nodes of the `passed` types or, if that is None, of any.
         """
         flow = self._flow
-        makers = dict.fromkeys(flow.makers[name] for name in kernel.outputs if name and name in flow.makers)
+        makers = dict.fromkeys(flow.makers[name] for name in self._file_outputs(kernel))
         found = [i for i in makers if i not in self._positions or self._is_inside(i, kernel)]
         for node in found:
             if passed is None or self._type(node) in passed:
                 found += [i for i in flow.feeders[node] if i not in found and self._is_inside(i, kernel)]
         return found
+
+    def _file_outputs(self, kernel: Kernel) -> list[str]:
+        """Return the file's names for a kernel's outputs, which may pass through added kernels first."""
+        names = list(filter(None, kernel.outputs))
+        for name in names:
+            if name not in self._flow.makers:
+                names += self._adapted.get(name, ())
+        return [name for name in names if name in self._flow.makers]
 
     def _is_inside(self, node: int, kernel: Kernel) -> bool:
         """Return whether a node may be part of this kernel, since no other does it or makes its outputs."""

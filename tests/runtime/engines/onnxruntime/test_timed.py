@@ -180,7 +180,7 @@ def bert(layers):
     generator = np.random.default_rng(0)
     weights = {"one": np.float32(1), "low": np.float32(-10000), "root": np.float32(2)}
     weights |= {"split": np.array([0, 0, 2, 4]), "join": np.array([0, 0, 8])}
-    weights |= {"first": np.array([1]), "second": np.array([2])}
+    weights |= {"positions": np.array([[0, 1, 2]])}
 
     def weight(*shape):
         weights[name := f"w{len(weights)}"] = generator.normal(size=shape).astype(np.float32)
@@ -188,9 +188,10 @@ def bert(layers):
 
     text = f"""
         words = Gather({weight(9, 8)}, ids) kinds = Gather({weight(2, 8)}, types)
-        placed = Add(words, {weight(1, 3, 8)}) summed = Add(placed, kinds)
+        places = Gather({weight(3, 8)}, positions)
+        placed = Add(words, places) summed = Add(placed, kinds)
         x0 = LayerNormalization(summed, {weight(8)}, {weight(8)})
-        m1 = Unsqueeze(mask, first) m2 = Unsqueeze(m1, second) m3 = Cast<to = 1>(m2)
+        m1 = Unsqueeze<axes = [1]>(mask) m2 = Unsqueeze<axes = [2]>(m1) m3 = Cast<to = 1>(m2)
         m4 = Sub(one, m3) bias = Mul(m4, low)"""
     for i in range(layers):
         for part, order in (("q", "0, 2, 1, 3"), ("k", "0, 2, 3, 1"), ("v", "0, 2, 1, 3")):
@@ -204,7 +205,9 @@ def bert(layers):
             o{i} = MatMul(j{i}, {weight(8, 8)}) ob{i} = Add(o{i}, {weight(8)}) r{i} = Add(ob{i}, x{i})
             x{i + 1} = LayerNormalization(r{i}, {weight(8)}, {weight(8)})"""
     inputs = "int64[1, 3] ids, int64[1, 3] types, int64[1, 3] mask"
-    return parsed(f"g ({inputs}) => (float[1, 3, 8] x{layers}) {{ {text} }}", **weights)
+    model = parsed(f"g ({inputs}) => (float[1, 3, 8] x{layers}) {{ {text} }}", **weights)
+    model.opset_import[0].version = 11  # with a later one, onnxruntime does not recognise the mask
+    return model
 
 
 @BOTH_TIMINGS
@@ -214,7 +217,12 @@ def test_attention_and_embedding_fusions_carry_their_nodes(timing):
     assert [operator.name for operator in attentions] == ["p0", "p1"]
     for layer, operator in enumerate(attentions):
         nodes = "qm qa qr q km ka kr k vm va vr v s d b p c t j"
-        assert operator.covers == tuple(f"{name}{layer}" for name in nodes.split())
+        mask = ("m1", "m2", "m3", "m4", "bias") if layer == 0 else ()
+        assert operator.covers == (*mask, *(f"{name}{layer}" for name in nodes.split()))
         assert operator.multiply_adds == 3 * 8 * (3 * 8 + 2 * 3)
+    assert [event.operator.covers for event in events if event.tag == "Gemm"] == [
+        ("o0", "ob0"),
+        ("o1", "ob1"),
+    ]
     (embedding,) = (event.operator for event in events if event.tag == "EmbedLayerNormalization")
     assert embedding.covers == ("words", "kinds", "placed", "summed", "x0")
