@@ -27,7 +27,7 @@ def bare_onnxruntime(path, *, threads=1, profile_into=None):
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = threads
+    options.intra_op_num_threads, options.log_severity_level = threads, 3
     if profile_into:
         options.enable_profiling, options.profile_file_prefix = True, str(Path(profile_into, "profile"))
     return onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])

@@ -83,7 +83,7 @@ def attaching_under_load(times=1000):
             is_same.append([output.tobytes() for output in session.run(None, feeds)] == expected)
         return is_same
 
-    resident_mb, traced_runs = [], 0
+    resident_mb = []
     with (
         tempfile.TemporaryDirectory() as folder,
         ArrowSink(folder) as log,
@@ -93,9 +93,8 @@ def attaching_under_load(times=1000):
         try:
             with tap(session) as tapped:
                 for turn in range(times):
-                    with tapped.attach(TracingObserver(log)) as subscription:
+                    with tapped.attach(TracingObserver(log)):
                         time.sleep(0.01)
-                    traced_runs += subscription.runs
                     time.sleep(0.002)
                     if turn % max(1, times // 20) == 0:
                         gc.collect()
@@ -103,6 +102,8 @@ def attaching_under_load(times=1000):
         finally:
             is_over.set()
         answers = [is_same for caller in callers for is_same in caller.result()]
+    traced_runs = log.statistics().written
+    assert traced_runs
     case, changed = f"{times:,} attaches under {CALLERS} callers", answers.count(False)
     yield Result(f"{case}, changed answers", changed, 0, f"of {len(answers):,}; {traced_runs:,} were traced")
     early_mb, late_mb = statistics.median(resident_mb[5:10]), statistics.median(resident_mb[-5:])

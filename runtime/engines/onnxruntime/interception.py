@@ -49,7 +49,7 @@ class Interceptor:
         goes on to `base` through `super`, they lie between the two, so its own may take any arguments.
         `on_replaced(session)` is called when onnxruntime has put a new native session behind the object.
         """
-        own = type(session)
+        own: Any = type(session)
         identity = {"__slots__": (), "__module__": own.__module__, "__qualname__": own.__qualname__}
         outer = {
             **identity,
