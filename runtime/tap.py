@@ -56,17 +56,22 @@ class Tap:
     @classmethod
     def on_instance(
         cls, target: object, bus: Bus, arguments: tuple[Sequence[Any], Mapping[str, Any]] = ((), {})
-    ) -> Tap:
-        """Tap an object as one instance of its model, which the bus cannot tell from the others.
+    ) -> Tap | None:
+        """Tap an object for good, as an instance of its model that the bus cannot tell from the others.
 
         `arguments` are the positional and the named ones that it was constructed with, if they are known.
+        Only a model's first instance gets a `Tap`.
         """
         adoption = EngineRegistry().adopt(target)
         adoption.arguments = arguments
         try:
-            return cls(Hold(target, adoption, bus, None, is_alone=False))
+            hold = Hold(target, adoption, bus, None, is_alone=False)
         finally:
             del adoption.arguments
+        if hold.model.is_new:
+            return cls(hold)
+        hold.taps += 1
+        return None
 
     @staticmethod
     def bus_of(target: object) -> Bus | None:

@@ -13,7 +13,7 @@ from typing import Any
 from optap.live.faults import contained, leave_out_this_frame
 from optap.live.forks import forks_held_back
 from optap.live.imports import call_after_import
-from optap.live.isolation import PRIVATE, is_ours
+from optap.live.isolation import PRIVATE, ROOT, is_ours
 
 ENGINE_CLASSES = {
     "onnxruntime.capi.onnxruntime_inference_collection": "InferenceSession",
@@ -23,6 +23,7 @@ ENGINE_CLASSES = {
     "tflite_runtime.interpreter": "Interpreter",
 }
 _TORCH_INTERCEPTION = f"{os.sep}torch{os.sep}interception.py"
+_RUNTIME = f"{ROOT}runtime{os.sep}"
 _OWN_CLASSES = {"runtime.session": "Session", "runtime.tap": "Tap"}
 
 Listener = Callable[..., object]
@@ -104,10 +105,8 @@ def _is_made_by_optap() -> bool:
         file = frame.f_code.co_filename
         if frame.f_code.co_name == "_call_impl":
             return False  # the program's forward, which a tap further out may have called
-        if file.endswith(_TORCH_INTERCEPTION):
-            return False  # the program has called a module
-        if is_ours(file, ["runtime"]) and not file.endswith(f"{os.sep}tap.py"):
-            return True
+        if file.startswith(_RUNTIME) and not file.endswith(f"{os.sep}tap.py"):
+            return not file.endswith(_TORCH_INTERCEPTION)  # there, the program has called a module
     return False
 
 

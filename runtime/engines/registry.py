@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import cache
 
 from instrument import UsageError
 from runtime.engines.adoption import Adoption
@@ -22,15 +23,8 @@ class EngineRegistry:
     def __iter__(self) -> Iterator[type[Engine]]:
         # Each is imported only if it is reached, which spares a tapped program's start-up.
         yield from self._engines
-        from runtime.engines.litert.engine import LiteRtEngine
-
-        yield LiteRtEngine
-        from runtime.engines.onnxruntime.engine import OnnxEngine
-
-        yield OnnxEngine
-        from runtime.engines.torch.engine import TorchEngine
-
-        yield TorchEngine
+        for built_in in _litert, _onnxruntime, _torch:
+            yield built_in()
         from importlib.metadata import entry_points  # slow, and seldom reached
 
         yield from (entry.load() for entry in entry_points(group="optap.engines"))
@@ -55,3 +49,24 @@ class EngineRegistry:
     def adoptable(self) -> str:
         """List what `adopt` accepts."""
         return "; ".join(engine_type.adopts for engine_type in self if engine_type.adopts)
+
+
+@cache
+def _litert() -> type[Engine]:
+    from runtime.engines.litert.engine import LiteRtEngine
+
+    return LiteRtEngine
+
+
+@cache
+def _onnxruntime() -> type[Engine]:
+    from runtime.engines.onnxruntime.engine import OnnxEngine
+
+    return OnnxEngine
+
+
+@cache
+def _torch() -> type[Engine]:
+    from runtime.engines.torch.engine import TorchEngine
+
+    return TorchEngine

@@ -137,6 +137,10 @@ class TappedModel:
             self.publisher.prepare_for(subscription)
         self._greeted = listeners
 
+    def free_parsed(self) -> None:
+        """Let go of all that the instances share, but for the publishers by which a log knows their parts."""
+        self.shared = {key: kept for key, kept in self.shared.copy().items() if isinstance(kept, Publisher)}
+
     def _ready_for(self, wants: int, wants_live: int) -> None:
         self._wanted.add((wants, wants_live))
         adoptions = [hold.adoption for hold in list(self.holds) if hold.is_installed]
@@ -210,7 +214,7 @@ class _Models:
             self._parsed_until_s[model] = time.monotonic() + UNUSED_PARSED_S
             self._free_parsed()
         else:
-            model.shared = {}
+            model.free_parsed()
 
     def _forget(self, model: TappedModel) -> None:
         self._unused.pop(model, None)
@@ -218,7 +222,7 @@ class _Models:
             return
         if remaining := [other for other in self._by_key.pop(model.key, ()) if other is not model]:
             self._by_key[model.key] = remaining
-        model.shared = {}
+        model.free_parsed()
         model.publisher.close()
 
     def _free_parsed(self) -> None:
@@ -227,7 +231,7 @@ class _Models:
         for position, (model, deadline_s) in enumerate(deadlines):
             is_surplus = position < len(deadlines) - MAX_UNUSED_PARSED
             if (is_surplus or deadline_s <= now_s) and self._parsed_until_s.pop(model, None):
-                model.shared = {}
+                model.free_parsed()
         if self._parsed_until_s and not self._is_sweeping:
             self._is_sweeping = True
             with suppress(RuntimeError):  # Python is shutting down

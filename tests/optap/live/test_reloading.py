@@ -108,7 +108,7 @@ def test_sessions_that_follow_one_another_on_a_bus_are_one_model():
         session.run(np.zeros(session.inputs[0].shape, np.float32))
     del session
     assert list(runs_by_model(recorder).values()) == [3, 1]
-    assert list(bus.counters.contexts) == ["host"]
+    assert not bus.counters.contexts["xnnpack"].weights_bytes
 
 
 PROGRAM = """
@@ -144,7 +144,7 @@ def test_under_optap_run_each_reloaded_model_has_one_section_and_one_sampler(tmp
     )
     sections = optap.summarize(tmp_path / "log").sections.to_pylist()
     found = sorted(
-        (row["model_name"], row["warm_runs"] + row["cold_runs"], row["unobserved_count"]) for row in sections
+        (row["name"], row["warm_runs"] + row["cold_runs"], row["unobserved_count"]) for row in sections
     )
     assert found == [(name, 4, 36) for name in ("Net", "Pair", "Pair", "exp", "interpreted", "served")]
     assert len(set(optap.read_events(tmp_path / "log")["source"].to_pylist())) <= 3
