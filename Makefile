@@ -8,7 +8,7 @@ INSTALL := -m pip install --quiet $(PIP_FLAGS)
 # Hundreds of tests start a new Python. Without cached bytecode, each would compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo torch test test-newest test-floors test-installs lint docs benchmarks
+.PHONY: demo torch test test-torch test-newest test-floors test-installs lint docs benchmarks
 
 demo: $(VENV)/.for-use
 	$(BIN)/optap demo
@@ -18,7 +18,11 @@ test: $(VENV)/.for-development
 
 # Tests and benchmarks of PyTorch need this. No extra asks for it, since the download can be gigabytes.
 torch: $(VENV)/.for-development
-	$(BIN)/python $(INSTALL) torch==2.13.0
+	$(BIN)/python $(INSTALL) torch==2.13.0 accelerate sentence-transformers
+
+# `make test` skips these where PyTorch is missing. Each has "torch" in its name, which tests/conftest.py checks.
+test-torch: torch
+	$(BIN)/pytest --numprocesses auto -k torch
 
 # The dev extra holds LiteRT back, through litert-quantizer. Users get the newest, so this tests it, with no extras.
 test-newest:

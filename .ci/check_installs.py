@@ -15,7 +15,9 @@ from pathlib import Path
 import pyarrow.dataset
 
 ROOT = Path(__file__).resolve().parent.parent
-CLOCK = "runtime/backends/litert/libclock.so"
+CLOCKS = {
+    source.relative_to(ROOT).with_name("libclock.so").as_posix() for source in ROOT.glob("runtime/**/clock.c")
+}
 MESSAGE = "stepwise: optap was installed without a C compiler"
 
 
@@ -43,7 +45,8 @@ def install(folder: Path, **variables: str) -> Path:
 def check(folder: Path, *, has_compiler: bool) -> None:
     wheel = install(folder) if has_compiler else install(folder, CC="false")
     with zipfile.ZipFile(wheel) as archive:
-        assert (CLOCK in archive.namelist()) == has_compiler, f"{CLOCK} in {wheel.name}"
+        built = {name for name in archive.namelist() if name.endswith(".so")}
+    assert built == (CLOCKS if has_compiler else set()), f"{built} in {wheel.name}"
     assert wheel.name.endswith("-any.whl") != has_compiler, wheel.name
     model = ROOT / "runtime/sample/digits.tflite"
     output = run(folder / "bin/optap", "profile", model, "--runs", "10", "--out", "log", folder=folder)

@@ -18,6 +18,15 @@ ROOT = Path(__file__).resolve().parent.parent
 SHARED = ROOT.parent / "shared"
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item, call):
+    """`make test-torch` picks tests by name, so one that needs PyTorch and hides it would never run."""
+    report = yield
+    if report.skipped and "torch" in str(report.longrepr[-1]).lower() and "torch" not in item.nodeid.lower():
+        report.outcome, report.longrepr = "failed", "it needs PyTorch, so put 'torch' in its name"
+    return report
+
+
 @pytest.fixture(scope="session")
 def shared():
     if not SHARED.is_dir():

@@ -28,6 +28,10 @@ def blocks(page, language):
     )
 
 
+def needs_torch(page):
+    return any("torch" in block for block in blocks(page, "python"))
+
+
 def run(command, folder, status=0):
     environment = {**os.environ, "PYTHONPATH": str(ROOT), "TMPDIR": str(folder), "COLUMNS": "100"}
     result = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
@@ -38,9 +42,11 @@ def run(command, folder, status=0):
 @pytest.mark.parametrize(
     "page",
     [page for page in PAGES if blocks(page, "python") and page != TUTORIAL],
-    ids=lambda page: page.name,
+    ids=lambda page: page.name + "-torch" * needs_torch(page),
 )
 def test_a_pages_python_runs_in_order_in_an_empty_folder(page, tmp_path):
+    if needs_torch(page) and not find_spec("torch"):
+        pytest.skip("needs PyTorch")
     script = tmp_path / "examples.py"
     script.write_text("\n".join(blocks(page, "python")), encoding="utf-8")
     result = subprocess.run([sys.executable, script], cwd=tmp_path, capture_output=True, text=True)

@@ -107,7 +107,7 @@ class BaseBus:
         if place is None:
             return self.outside
         # A call is entered as its probe, which gets a place only if something is published inside it.
-        return place if type(place) is Place else place.place or place.open()  # type: ignore[no-any-return]
+        return place if type(place) is Place else place.place or place.open()
 
     def refresh(self) -> None:
         """Make a new routing, after any change to the subscriptions or the signals."""

@@ -80,7 +80,7 @@ class Probe(Run):
     open_calls: dict[Probe, None]
     publishers: tuple[object, ...]
     """The publisher of each call of the run so far, with None for a program's own `bus.run()`."""
-    _ender: Probe | None
+    ender: Probe | None
     """The probe that closed last, while it tells the subscriptions."""
 
     # Who made the call, and who hears it.
@@ -142,7 +142,7 @@ class Probe(Run):
         self._closer = self.start_cpu_ns = 0
         self.cold = self.is_closed = self.ended = self.is_scope = self.is_recording = False
         self.first = self.outer = self.place = self.kept = self.row = self.recorder = self.token = None
-        self._entry = self._ender = None
+        self._entry = self.ender = None
         self.input_shapes = self.deferred = ()
         self.layout, self.times, self.serves, self._thread = NO_LAYOUT, b"", True, state.thread.id
         context = CURRENT_BLOCK.get()[2] if listeners else NO_CONTEXT
@@ -376,8 +376,8 @@ class Probe(Run):
             if self in run.open_calls:
                 del run.open_calls[self]
             if not run.open_calls and not run.ended:
-                run.ended, run._ender = True, self
-            if run._ender is self:
+                run.ended, run.ender = True, self
+            if run.ender is self:
                 for listener in run.listeners:
                     # A run that only other publishers served does not count for a listener to a single one.
                     wanted = listener.publisher
@@ -388,7 +388,7 @@ class Probe(Run):
                         listener.give_back(0.0)
                     elif listener.awaited_costs:
                         listener.report_cost(False, run.duration_ns)
-                run._ender = run.kept = run.place = None
+                run.ender = run.kept = run.place = None
             if self is not run:
                 self.place = None
             self.owner = None

@@ -135,7 +135,7 @@ class RunRecord(NamedTuple):
     gc_ns: int = 0
     context: Context = NO_CONTEXT
     layout: Layout | None = None
-    """How to read `tape`. It is None if the call's own events are among those `published`, or if it has none."""
+    """How to read `tape`. It is None if the call's own events are in `published`, or if it has none."""
     mask: int = 0
     """The event types that the observer hears. The tape may hold more, for another observer."""
     tape: bytes = b""

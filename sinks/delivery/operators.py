@@ -27,7 +27,7 @@ class Operators(NamedTuple):
     def durations_ns(self, times_ns: Sequence[int] | NDArray[Any]) -> NDArray[Any]:
         """Pick their durations from the starts and ends of all the steps, of one run or of a row for each."""
         times = np.asarray(times_ns, np.int64)
-        return (times[..., 1::2] - times[..., ::2])[..., self.positions]  # type: ignore[no-any-return]
+        return (times[..., 1::2] - times[..., ::2])[..., self.positions]
 
     def own_ns(self, durations_ns: NDArray[Any]) -> NDArray[Any]:
         """Return each one's time without that of the operators inside it."""

@@ -176,7 +176,8 @@ class QueuedSink(ABC):
         self._offered = self._written = self._dropped = 0
         self.lost_calls = 0
         """How many calls that were not sampled found the queue full, or could not be written."""
-        self._batch_rows = self._wake_at_rows = self._wake_at_calls = 0  # a child's first record starts it
+        self._batch_rows: int = 0
+        self._wake_at_rows = self._wake_at_calls = 0  # a child's first record starts it
         self._wakings: SimpleQueue[Latch | None] = SimpleQueue()
         """Wakes the writer. If the item is a latch, the writer opens it after the next round."""
         self._error: Exception | None = None

@@ -167,7 +167,7 @@ def test_a_failed_run_has_them_too(tmp_path, onnx_sum):
 
 
 @pytest.mark.parametrize("mask", [None, RUNS], ids=["operators", "runs"])
-def test_a_tapped_module(tmp_path, mask):
+def test_a_tapped_torch_module(tmp_path, mask):
     torch = pytest.importorskip("torch")
     module = torch.nn.Bilinear(2, 3, 1)
     with tap(module) as tapped, logged(tapped, tmp_path, mask) as found:

@@ -60,7 +60,7 @@ def test_a_sum_that_overflows_is_no_mask_and_its_run_is_named():
 
 
 @pytest.mark.parametrize("is_absorbed", [True, False])
-def test_a_mask_between_modules_is_let_through_if_it_goes_away(is_absorbed):
+def test_a_mask_between_torch_modules_is_let_through_if_it_goes_away(is_absorbed):
     torch = pytest.importorskip("torch")
     last = torch.nn.Softmax(-1) if is_absorbed else torch.nn.Identity()
     model = torch.nn.Sequential(torch.nn.Threshold(0, -np.inf), last)

@@ -133,7 +133,7 @@ for _ in range(40):
 """
 
 
-def test_under_optap_run_each_reloaded_model_has_one_section_and_one_sampler(tmp_path):
+def test_under_optap_run_each_reloaded_model_even_of_torch_has_one_section_and_one_sampler(tmp_path):
     pytest.importorskip("torch")
     shutil.copy(MODEL, tmp_path / "interpreted.tflite")
     (tmp_path / "served.tflite").write_bytes(MODEL.read_bytes() + bytes(4))
