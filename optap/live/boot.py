@@ -29,7 +29,7 @@ def start() -> None:
 
         call_at_end(process.finish)
         os.register_at_fork(after_in_child=lambda: call_at_end(process.finish))
-    hooks().install(process.tap, process.record if process.settings.records else None)
+    hooks().install(process.tap, process.record)
     load_with_the_program(process.settings)
     with contained("`optap record` cannot reach this process"):
         from optap.live.control import listen
@@ -52,9 +52,12 @@ class _Process:
     def record(self, model: Session | Tap, *_: object) -> None:
         """Each session and each model's first tap comes here, whether the program or the agent made it."""
         with contained("a model is not recorded"):
-            from optap.live.run_log import RunLog
+            from optap.live.agent import agent
 
-            if getattr(model, "is_first", True):
+            agent().meet(model)
+            if self.settings.records and getattr(model, "is_first", True):
+                from optap.live.run_log import RunLog
+
                 self._log = self._log or RunLog(self.settings)
                 self._log.record(model)
 

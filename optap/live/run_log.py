@@ -2,33 +2,17 @@
 
 from __future__ import annotations
 
-import threading
-import weakref
-from collections import deque
-from collections.abc import Callable
-from contextlib import suppress
 from typing import Any
 
 import sinks
-from instrument import (
-    Budget,
-    Bus,
-    EventType,
-    Every,
-    ModelInfo,
-    Sampler,
-    Subscription,
-    TracingObserver,
-    call_after_fork,
-)
+from instrument import Budget, EventType, Every, Sampler, TracingObserver
 from optap.live.faults import contained
+from optap.live.sessions import SessionFollower
 from optap.live.settings import DEFAULT_BUDGET, Settings
 from runtime import Session, Tap
 from sinks.files import without_keys
 
 _FIRST_RUNS = 3
-_MAX_MODELS = 256
-_LASTING_SESSION_RUNS = 1000
 
 
 class RunLog:
@@ -38,30 +22,19 @@ class RunLog:
         self._settings = settings
         self._sinks = _open_sinks(settings)
         self._tracer = TracingObserver(*self._sinks) if self._sinks else None
-        self._sessions: deque[Subscription] = deque(maxlen=_MAX_MODELS)
-        """The subscriptions to the latest sessions that have a bus of their own."""
-        self._samplers: dict[tuple[object, ...], _Shared] = {}
-        """Those of the sessions' models, the latest last."""
-        call_after_fork(self._after_fork)
+        self._sessions = self._tracer and SessionFollower(self._tracer, self._new_sampler)
 
     def record(self, model: Session | Tap) -> None:
         """Record a session, or every instance of a tap's model."""
-        if self._tracer is None:
+        if not (self._tracer and self._sessions):
             return
         self._tracer.mask = TracingObserver.mask  # each attach reads it once
-        if not isinstance(model, Session):
-            if model.has_cheap_kernels:
-                self._tracer.mask |= EventType.DELEGATE_OPERATOR_INVOKE_EVENT
-            model.attach_to_model(self._tracer, sample=self._new_sampler())
+        if isinstance(model, Session):
+            self._sessions.follow(model)
             return
-        if model.owns_bus:
-            self._reuse_a_source(model.bus)
-        sampler = _SessionSampler(self._sampler_of)
-        subscription = model.attach(self._tracer, sample=sampler)
-        sampler.publisher = subscription.publisher
-        weakref.finalize(model, subscription.detach).atexit = False  # the program may never close it
-        if model.owns_bus:
-            self._sessions.append(subscription)
+        if model.has_cheap_kernels:
+            self._tracer.mask |= EventType.DELEGATE_OPERATOR_INVOKE_EVENT
+        model.attach_to_model(self._tracer, sample=self._new_sampler())
 
     def seal(self) -> None:
         for sink in self._sinks:
@@ -70,66 +43,6 @@ class RunLog:
     def _new_sampler(self) -> Sampler:
         every, budget = self._settings.every, self._settings.budget
         return Every(every) if every else _EagerBudget(budget or DEFAULT_BUDGET)
-
-    def _reuse_a_source(self, bus: Bus) -> None:
-        """Each bus is a source in the log, and a program may make a session for each request."""
-        for subscription in list(self._sessions):
-            if subscription.is_finished and subscription.bus.idle:
-                with suppress(ValueError):  # another thread took it first
-                    self._sessions.remove(subscription)
-                    bus.take_over_from(subscription.bus)
-                    return
-
-    def _sampler_of(self, model: ModelInfo | None) -> _Shared:
-        key = (model.name, model.hash, *model.properties.items()) if model else ()
-        shared = self._samplers.pop(key, None) or _Shared(self._new_sampler())
-        self._samplers[key] = shared
-        if len(self._samplers) > _MAX_MODELS:
-            self._samplers.pop(next(iter(self._samplers.copy())), None)
-        return shared
-
-    def _after_fork(self) -> None:
-        for shared in self._samplers.values():
-            shared.lock = threading.RLock()
-
-
-class _Shared:
-    """A sampler, and the lock under which several subscriptions take turns at it."""
-
-    def __init__(self, sampler: Sampler) -> None:
-        self.sampler, self.lock = sampler, threading.RLock()
-
-
-class _SessionSampler:
-    """Passes a session's runs to the one sampler of its model, which is known once that is prepared."""
-
-    def __init__(self, sampler_of: Callable[[ModelInfo | None], _Shared]) -> None:
-        self.publisher: Any = None
-        self._sampler_of = sampler_of
-        self._model: ModelInfo | None = None
-        self._shared: _Shared | None = None
-        self._decisions = 0
-
-    def decide(self) -> float:
-        model = self.publisher and self.publisher.model
-        if self._shared is None or model is not self._model:
-            self._model, self._shared = model, self._sampler_of(model)
-        self._decisions += 1
-        with self._shared.lock:
-            return self._shared.sampler.decide()
-
-    def skip(self) -> int:
-        """Runs that are handed over are lost if the session ends, so only one that has lasted gets any."""
-        shared: Any = self._shared
-        if self._decisions < _LASTING_SESSION_RUNS:
-            return 0
-        with shared.lock:
-            return int(shared.sampler.skip())
-
-    def record(self, observed: bool, duration_ns: int) -> None:
-        if shared := self._shared:
-            with shared.lock:
-                shared.sampler.record(observed, duration_ns)
 
 
 def _open_sinks(settings: Settings) -> list[Any]:

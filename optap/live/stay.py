@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 import weakref
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -21,10 +22,13 @@ from instrument import (
     Subscription,
     call_after_fork,
 )
+from optap.live.agent import agent
 from optap.live.protocol import private_folder
 from optap.live.quota import Quota, Tally
 from optap.live.recipe import NAN, RANGES, TIMES, Recipe, is_model
+from optap.live.sessions import SessionFollower
 from optap.live.totals import TotalsObserver
+from runtime import Session
 from sinks.files import without_keys
 
 _LAST_RUNS_WAIT_S = 30
@@ -37,7 +41,7 @@ def publishers(bus: Bus) -> list[Publisher]:
 
 
 class Stay:
-    """Only the client's thread calls it. It opens its sink when it first finds a model."""
+    """Only the client's thread calls its public methods. It opens its sink when it first finds a model."""
 
     def __init__(self, recipe: Recipe) -> None:
         self._recipe = recipe
@@ -50,10 +54,16 @@ class Stay:
         self._observer: Observer | None = None
         self._sink: Any = None
         self._inputs: _FirstInputs | None = None
+        self._sessions: SessionFollower | None = None
+        self._has_missed_a_session = False
+        if recipe.model is None:  # a new session does not know its model yet
+            agent().session_listeners.append(self._meet)
+            call_after_fork(self._stop_following)
 
     @property
     def runs(self) -> int:
-        return sum(subscription.runs for subscription in self._subscriptions)
+        followed = self._sessions.runs if self._sessions else 0
+        return followed + sum(subscription.runs for subscription in self._subscriptions)
 
     def spread(self, more_buses: Iterable[Bus]) -> None:
         """Attach to the models that it has not met yet, on these buses and on those it was given before."""
@@ -64,10 +74,14 @@ class Stay:
                     self._join(bus, None)
                 elif (model := publisher.model) and is_model(self._recipe.model, model.name, model.hash):
                     self._join(bus, publisher)
+        if not self._sessions and (self._observer or self._has_missed_a_session):
+            self._observer = self._observer or self._make_observer()
+            self._sessions = SessionFollower(self._observer, self._make_sampler)
 
     def progress(self) -> dict[str, Any]:
         """Return the runs so far, what has gone wrong, and what the recipe has found."""
-        errors = [subscription.error for subscription in self._subscriptions]
+        subscriptions = self._all_subscriptions()
+        errors = [subscription.error for subscription in subscriptions]
         progress: dict[str, Any] = {"runs": self.runs}
         cannot_write = self._inputs.error if self._inputs else None
         if isinstance(self._observer, TotalsObserver):
@@ -80,23 +94,41 @@ class Stay:
             progress["has_saved_inputs"] = bool(self._inputs and self._inputs.are_saved)
         progress["runs_with_bad_inputs"] = getattr(self._observer, "runs_with_bad_inputs", 0)
         progress["problems"] = sorted({str(error) for error in errors if error})
-        progress["has_failed"] = any(errors) and all(s.error for s in self._subscriptions)
+        progress["has_failed"] = any(errors) and all(s.error for s in subscriptions)
         progress["cannot_write"] = cannot_write is not None
         return progress
 
     def leave(self) -> None:
         """Detach, let the runs in flight end, and close the sink."""
         try:
+            self._stop_following()
             for subscription in self._subscriptions:
                 subscription.detach()
             deadline_s = time.monotonic() + _LAST_RUNS_WAIT_S
-            for subscription in self._subscriptions:
+            for subscription in self._all_subscriptions():
                 subscription.wait(max(0, deadline_s - time.monotonic()))
         finally:
             if self._tally:
                 self._tally.close()
             if self._sink:
                 self._sink.close()
+
+    def _all_subscriptions(self) -> list[Subscription]:
+        return self._subscriptions + (self._sessions.subscriptions if self._sessions else [])
+
+    def _meet(self, session: Session) -> None:
+        """The program's thread calls this, since the session may be gone before the client looks again."""
+        if not self._sessions:
+            self._has_missed_a_session = True
+        elif session.bus not in self._joined:
+            self._joined.add(session.bus)
+            self._sessions.follow(session)
+
+    def _stop_following(self) -> None:
+        with suppress(ValueError):
+            agent().session_listeners.remove(self._meet)
+        for subscription in self._sessions.subscriptions if self._sessions else ():
+            subscription.detach()
 
     def _join(self, bus: Bus, publisher: Publisher | None) -> None:
         if (publisher or bus) not in self._joined:

@@ -148,3 +148,34 @@ def test_under_optap_run_each_reloaded_model_even_of_torch_has_one_section_and_o
     )
     assert found == [(name, 4, 36) for name in ("Net", "Pair", "Pair", "exp", "interpreted", "served")]
     assert len(set(optap.read_events(tmp_path / "log")["source"].to_pylist())) <= 3
+
+
+SERVICE = """
+import sys, numpy as np, optap
+from ai_edge_litert.interpreter import Interpreter
+print("ready", flush=True)
+while True:
+    interpreter = Interpreter("interpreted.tflite")
+    interpreter.allocate_tensors()
+    interpreter.invoke()
+    with optap.Session("served.tflite") as session:
+        session.run(np.zeros(session.inputs[0].shape, np.float32))
+"""
+
+
+def test_record_finds_models_that_live_for_one_request(tmp_path):
+    shutil.copy(MODEL, tmp_path / "interpreted.tflite")
+    (tmp_path / "served.tflite").write_bytes(MODEL.read_bytes() + bytes(4))
+    command = [sys.executable, "-m", "optap"]
+    place = {"cwd": tmp_path, "env": {**os.environ, "OPTAP_CONTROL_DIR": str(tmp_path / "control")}}
+    start = [*command, "run", "--", sys.executable, "-c", SERVICE]
+    with subprocess.Popen(start, stdout=subprocess.PIPE, **place) as service:
+        try:
+            service.stdout.readline()
+            record = [*command, "record", str(service.pid), "--out", "log", "--every", "1", "--runs", "200"]
+            subprocess.run(record, check=True, timeout=120, **place)
+        finally:
+            service.kill()
+    sections = optap.summarize(tmp_path / "log").sections.to_pylist()
+    assert sorted(row["name"] for row in sections) == ["interpreted", "served"]
+    assert min(row["warm_runs"] + row["cold_runs"] for row in sections) > 20
