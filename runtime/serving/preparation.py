@@ -59,7 +59,7 @@ class Prepared:
         wanted = model.name, model.hash, properties
         for info, user in list(known.items()):
             is_free = (info.name, info.hash, info.properties) == wanted and user() is None
-            if is_free and known.pop(info, None):  # another thread may take it first
+            if is_free and known.pop(info, None) is not None:  # another thread may take it first
                 break
         else:
             info = bus.describe_model(*wanted)

@@ -230,7 +230,7 @@ class _Models:
         now_s, deadlines = time.monotonic(), list(self._parsed_until_s.items())
         for position, (model, deadline_s) in enumerate(deadlines):
             is_surplus = position < len(deadlines) - MAX_UNUSED_PARSED
-            if (is_surplus or deadline_s <= now_s) and self._parsed_until_s.pop(model, None):
+            if (is_surplus or deadline_s <= now_s) and self._parsed_until_s.pop(model, None) is not None:
                 model.free_parsed()
         if self._parsed_until_s and not self._is_sweeping:
             self._is_sweeping = True

@@ -36,7 +36,7 @@ class StandIn:
 
     def __init__(self, inner: Any, overrides: Mapping[str, Callable[..., Any]], adoption: object) -> None:
         self._inner, self._overridden, self._adoption = inner, tuple(overrides), adoption
-        names = _methods_of(type(native_of(inner)))
+        names = _methods_of(_native_type(inner))
         self._own_references = 1 + len(names) - len(overrides)
         vars(self).update(zip(names, attrgetter(*names)(inner), strict=True), **overrides)
 
@@ -54,7 +54,7 @@ def stand_in_for(
     inner: Any, publisher: Publisher, recorder: TapRecorder, clock: Clock | None, adoption: object
 ) -> StandIn:
     """Return a stand-in that publishes the runs of `inner`, and keeps the adoption alive."""
-    owner, kind = weakref.ref(inner), type(native_of(inner))
+    owner, kind = weakref.ref(inner), _native_type(inner)
     overrides = {
         name: _running(owner, name, publisher, recorder) for name in _methods_of(kind, ("Run", "Invoke"))
     }
@@ -105,6 +105,10 @@ def _allocating(owner: Owner, recorder: TapRecorder, clock: Clock | None) -> Cal
         return result
 
     return allocate
+
+
+def _native_type(inner: Any) -> Any:
+    return type(native_of(inner))
 
 
 @cache

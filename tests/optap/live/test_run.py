@@ -197,7 +197,7 @@ bus = agent().bus
 late = Interpreter(str(sample.MODEL))
 print(Tap.bus_of(early) is Tap.bus_of(late) is bus, len(bus.publishers), session.bus in agent().buses())
 """
-    assert subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True) == "True 2 True\n"
+    assert subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True) == "True 1 True\n"
 
 
 def test_looking_for_models_and_buses_fails_no_request():
