@@ -80,7 +80,6 @@ def models_among(modules: Iterable[Any]) -> list[Any]:
     return [module for module in built if id(module) not in children and _is_model(module)]
 
 
-@functools.wraps(_TORCH_CALL)
 def _call(self: Any, *args: Any, **kwargs: Any) -> Any:
     """All of it is in this one frame, so that a warning's `stacklevel` names the line that it always did."""
     call = self._compiled_call_impl
@@ -93,32 +92,34 @@ def _call(self: Any, *args: Any, **kwargs: Any) -> Any:
         return call(*args, **kwargs)
     caller, model = this_thread.caller, _tapped.get(id(self))
     models, recording = caller.models, caller.recording
-    is_unheard = models is not None and recording is None and model is None
-    if is_unheard or _compiler_callback() is not None or _get_tracing_state():
+    if models is not None and recording is None and model is None:
+        return call(*args, **kwargs)
+    if _compiler_callback() is not None or _get_tracing_state():
         return call(*args, **kwargs)
 
-    entered = run = None
+    entered: Any = None
+    run: Any = None
     try:
         if models is None:
             caller.models = ()
             model = _outermost_model(self)
         elif recording is not None:
             entered = recording.enter(self, args, kwargs)
-        if model is not None and model not in caller.models and not _is_traced():
-            caller.models += (model,)
+        if model is not None and model not in (models or ()) and not _is_traced():
+            caller.models = (*(models or ()), model)
             run = model.publisher.begin(model, (args, kwargs))
         result = call(*args, **kwargs)
-        if run is not None:
+        if model is not None and run is not None:
             model.publisher.end(run, result, None)
             run = None
-        if entered is not None:
+        if recording is not None and entered is not None:
             recording.leave(entered, result, False)
         return result
     except BaseException as error:
         # This is also the second try, if a signal's exception came just as the run was to be ended.
-        if run is not None:
+        if model is not None and run is not None:
             model.publisher.end(run, None, error)
-        if entered is not None:
+        if recording is not None and entered is not None:
             recording.leave(entered, None, True)
         raise
     finally:
@@ -147,7 +148,7 @@ def _install() -> None:
     for name in ("torch._dynamo.utils", "torch._dynamo.variables.nn_module"):
         if getattr(sys.modules.get(name), "unpatched_nn_module_call", None) is _TORCH_CALL and not _displaced:
             vars(sys.modules[name])["unpatched_nn_module_call"] = _call
-    Module.__call__ = _call
+    Module.__call__ = functools.update_wrapper(_call, _TORCH_CALL)
 
 
 def _outermost_model(module: Any) -> ModuleRecorder | None:

@@ -35,10 +35,12 @@ _BASE: Any = torch._C.TensorBase
 _SHAPE, _IS_NESTED, _DEVICE = _BASE.shape.__get__, _BASE.is_nested.__get__, _BASE.device.__get__
 
 
-def shapes_of(values: Iterable[Any]) -> Shapes:
+def shapes_of(values: tuple[Any, ...]) -> Shapes:
     """Return the shapes of the tensors among these values and inside them. A ragged size is -1."""
-    shapes: list[tuple[int, ...]] = []
     is_plain = not _is_torch_function_mode_enabled()
+    if is_plain and len(values) == 1 and type(values[0]) is Tensor and not values[0].is_nested:
+        return (values[0].shape,)  # as most modules take and return
+    shapes: list[tuple[int, ...]] = []
     for value in values:
         kind = type(value)
         if kind is Tensor and is_plain and not value.is_nested:
@@ -75,7 +77,7 @@ def _first_weight(module: Any) -> Any:
 
 def _shape_of(tensor: Any) -> tuple[int, ...]:
     if _IS_NESTED(tensor) and not _has_own_dispatch(type(tensor)):
-        return (-1,) * _BASE.dim(tensor)
+        return (-1,) * int(_BASE.dim(tensor))
     return tuple(size if type(size) is int else -1 for size in _SHAPE(tensor))
 
 

@@ -36,7 +36,8 @@ class Node:
     work: Work
 
 
-class Member(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Member:
     """A module as the last walk found it. It is still there if `parent` has it under `name`."""
 
     module: Callable[[], Any]
@@ -56,7 +57,22 @@ class Tree:
         self.root = self._node("", root)
         self.members: dict[int, Member] = {}
         """By the `id` of their module."""
+        self.may_walk = False
+        """Whether `node_of` may look for a module that it does not know. Set it once for each run."""
         self.walk()
+
+    def node_of(self, module: Any) -> Node | None:
+        """Return the place of a module that gets events."""
+        member = self.members.get(id(module))
+        if member is not None and member.module() is module:
+            node, parent = member.node, member.parent()
+            if node is None or (parent is not None and parent._modules.get(member.name) is module):
+                return node
+        if not self.may_walk:
+            return None
+        self.may_walk = False  # the model has changed, or the module is no part of it
+        self.walk()
+        return self.node_of(module)
 
     def walk(self) -> None:
         """Find the members afresh. One that has several paths is listed under the first."""
