@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from torch import jit, nn
 from torch._C import DisableTorchFunction
 from torch.ao.nn import quantized
+from torch.nn.parameter import is_lazy
 
 from instrument import raise_if_interruption
 from sinks.layer_names import Layer, layer_of_module
@@ -140,7 +141,8 @@ def _descendants(root: Any) -> Iterator[tuple[str, Any, Any, str]]:
 
 
 def _own_weights(module: Any) -> list[Any]:
-    return [weight for weight in module._parameters.values() if weight is not None]
+    """A lazy module's weights have no size until its first call, and are left out."""
+    return [weight for weight in module._parameters.values() if weight is not None and not is_lazy(weight)]
 
 
 class Work(NamedTuple):
@@ -171,6 +173,8 @@ def _work_of(module: Any) -> Work:
     """It never raises, since a subclass may lack anything that its base class has."""
     try:
         weights = list(nn.Module.parameters(module, isinstance(module, _FUSED)))
+        if any(map(is_lazy, weights)):
+            return Work()
         formula = _formula_of(module, sum(weight.numel() for weight in weights if weight.dim() == 2))
         if not weights:
             is_quantized = formula is not None and ".quantized." in type(module).__module__

@@ -216,6 +216,14 @@ def test_a_run_is_heard_while_another_thread_compiles():
     assert len(ends.runs) == 1
 
 
+def test_lazy_weights_and_ragged_inputs():
+    model = nn.Sequential(nn.LazyLinear(3))
+    ends = heard(model)
+    model(X)
+    model(torch.nested.nested_tensor([X, X[:1]], layout=torch.jagged))
+    assert [event.operator.output_shapes for event in ends.events] == [((2, 3),), ((2, -1, 3),)]
+
+
 def test_moved_modules_get_their_new_paths():
     model = nn.Sequential(nn.ReLU(), nn.Tanh())
     ends = heard(model)
