@@ -13,7 +13,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from instrument import EventType, Publisher, call_after_fork
+from instrument import EventType, Publisher, call_after_fork, raise_if_interruption
 from runtime.config.settings import Config
 from runtime.engines.adoption import Adoption
 from runtime.engines.description import BackendDescription, ModelDescription
@@ -187,6 +187,7 @@ class Origin:
             try:
                 self._model = self._parsed(content)
             except (ModelError, OSError) as error:
+                raise_if_interruption(error)
                 self.obstacle = str(error)
             self._content = None
         return self._model
@@ -210,16 +211,19 @@ class Origin:
         if self._path is None:
             self.obstacle = "the session has kept neither the model's path nor its bytes"
             return None
-        with suppress(OSError):
+        try:
             content = self._path.read_bytes() if self._stamp and self._path.is_file() else None
             if content and self._read_stamp() == self._stamp:
                 return content
+        except OSError as error:
+            raise_if_interruption(error)
         self.obstacle = f"{self._path} has changed or gone since the session was made"
         return None
 
     def _read_stamp(self) -> tuple[int, ...] | None:
-        with suppress(OSError):
-            if self._path:
-                status = self._path.stat()
-                return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
-        return None
+        try:
+            status = self._path.stat() if self._path else None
+        except OSError as error:
+            raise_if_interruption(error)
+            return None
+        return (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns) if status else None

@@ -11,13 +11,13 @@ import sys
 from array import array
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from instrument import raise_if_interruption
 from runtime.engines.clocks import why_unproved
 from runtime.errors import PlanError
 from runtime.graph.model import Shape
@@ -125,8 +125,10 @@ class Clock:
     def enter_providers(self) -> None:
         """Hear the kernels of the loaded providers that have libraries of their own too."""
         for path in set(self._folder.glob("libonnxruntime_providers_*.so")) - self._searched:
-            with suppress(OSError, ValueError):  # it is not loaded, or has no C++ classes
+            try:
                 self._enter(path)
+            except (OSError, ValueError) as error:  # it is not loaded, or has no C++ classes
+                raise_if_interruption(error)
 
     def owner_of(self, metadata: Any) -> int:
         """Return the address by which the kernels of a session name it, given its ModelMetadata."""
@@ -193,7 +195,8 @@ def installed_clock() -> Clock:
         raise PlanError(reason)
     try:
         return Clock()
-    except OSError as error:
+    except Exception as error:  # onnxruntime's errors derive straight from Exception
+        raise_if_interruption(error)
         raise PlanError(f"the clock cannot be loaded ({error})") from error
 
 
@@ -250,8 +253,9 @@ def _plain_session(model: bytes) -> Any:
     options.graph_optimization_level = native.GraphOptimizationLevel.ORT_DISABLE_ALL
     try:
         session = native.InferenceSession(options, model, False, False)
-    except Exception:  # once a process has global thread pools, a session may not have its own
-        options.use_per_session_threads = False
+    except Exception as error:  # once a process has global thread pools, a session may not have its own
+        raise_if_interruption(error)
+        options.use_per_session_threads, options.intra_op_num_threads = False, 0
         session = native.InferenceSession(options, model, False, False)
     session.initialize_session(["CPUExecutionProvider"], [{}], set())
     return session

@@ -28,6 +28,7 @@ _FEEDS = {
 }
 """The methods that run the model, each with the position and the keyword of its inputs."""
 _CALLBACK_POSITION = 2
+_USUAL_ARGUMENTS = 3
 _CREATE = "_create_inference_session"
 """`set_providers` and the fallback of a failed run both make their new session through this method."""
 
@@ -64,12 +65,32 @@ class Interceptor:
             if name in vars(session):
                 outer[name] = self._instance_attribute(name, _binder(own.__mro__, name))
             elif _calls_super(own.__mro__[:base_place], name):
-                inner[name] = self._method(name, _binder(own.__mro__[base_place:], name))
+                inner[name] = self._quick_when_idle(name, own.__mro__[base_place:])
             else:
-                outer[name] = self._method(name, _binder(own.__mro__, name))
+                outer[name] = self._quick_when_idle(name, own.__mro__)
         bases = (own, type(base)(own.__name__, (base,), identity | inner)) if inner else (own,)
         tapped: type = type(own)(own.__name__, bases, outer)
         return tapped
+
+    def _quick_when_idle(self, name: str, classes: Sequence[type]) -> Callable[..., Any]:
+        """Return the method, with a short way for idle calls for as long as the function is not patched."""
+        general = self._method(name, _binder(classes, name))
+        first, function = classes[0], next((vars(kind)[name] for kind in classes if name in vars(kind)), None)
+        if type(function) is not FunctionType:
+            return general
+        bus: Any = self._publisher.bus
+        recorder, count = self._recorder, bus.counters.count_inference
+
+        def method(*args: Any, **kwargs: Any) -> Any:
+            if not bus.idle or recorder.is_off or getattr(first, name) is not function:
+                return general(*args, **kwargs)
+            count()
+            if kwargs or len(args) != _USUAL_ARGUMENTS:
+                return function(*args, **kwargs)
+            return function(args[0], args[1], args[2])  # Python makes a call without a star much quicker
+
+        method.__name__ = name
+        return method
 
     def _method(self, name: str, bind: Callable[[Any], Any]) -> Callable[..., Any]:
         """Return a method that observes the function which `bind(session)` gives."""
