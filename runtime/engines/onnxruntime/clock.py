@@ -152,9 +152,7 @@ class Clock:
         return names
 
     def _enter(self, path: Path) -> None:
-        library, segments = ctypes.CDLL(str(path), os.RTLD_NOLOAD), _Segments()
-        self._native.find_segments(ctypes.c_void_p(library._handle), ctypes.byref(segments))
-        vtables = _kernel_vtables(library, segments)
+        segments, vtables = _search(path)
         addresses = (ctypes.c_void_p * len(vtables))(*vtables)
         if vtables and not self._native.stand_in(addresses, len(vtables), ctypes.byref(segments)):
             raise PlanError(f"this process may not change the memory of {path.name}")
@@ -186,6 +184,12 @@ def why_no_clock() -> str | None:
     if not all(file.exists() for file in files):
         return f"the C library of onnxruntime {onnxruntime.__version__} is not beside its Python module"
     return why_unproved("runtime.engines.onnxruntime.clock", _LIBRARY, files)
+
+
+def prepare_clock() -> None:
+    """Do the slow parts of `installed_clock` that change nothing in onnxruntime."""
+    if not why_no_clock():
+        _search(_engine_files()[0])
 
 
 @cache
@@ -270,6 +274,14 @@ class _Segments(ctypes.Structure):
     _fields_ = tuple(
         (name, ctypes.c_size_t) for name in ("code_start", "code_end", "relro_start", "relro_end", "base")
     )
+
+
+@cache
+def _search(path: Path) -> tuple[_Segments, list[int]]:
+    """Return where a loaded library lies, and its kernels' vtables. This takes tens of milliseconds."""
+    library, segments = ctypes.CDLL(str(path), os.RTLD_NOLOAD), _Segments()
+    ctypes.PyDLL(str(_LIBRARY)).find_segments(ctypes.c_void_p(library._handle), ctypes.byref(segments))
+    return segments, _kernel_vtables(library, segments)
 
 
 def _kernel_vtables(library: ctypes.CDLL, segments: _Segments) -> list[int]:

@@ -16,7 +16,7 @@ from runtime.engines.base import Setup
 from runtime.engines.description import BackendDescription, ModelDescription
 from runtime.engines.graph_engine import GraphEngine
 from runtime.engines.onnxruntime.adoption import SessionAdoption, session_class
-from runtime.engines.onnxruntime.clock import installed_clock, why_no_clock
+from runtime.engines.onnxruntime.clock import installed_clock, prepare_clock
 from runtime.engines.onnxruntime.opener import CPU_PROVIDER, NAME, ORT_HAS_NO_TWIN, Opener
 from runtime.engines.onnxruntime.recorder import PARALLEL_IS_UNHEARD, Timing
 from runtime.engines.onnxruntime.serving import ServingPlan
@@ -61,7 +61,7 @@ class OnnxEngine(GraphEngine):
         with suppress(ImportError):
             import onnx  # noqa: F401
         with suppress(ImportError):
-            why_no_clock()
+            prepare_clock()
 
     @classmethod
     def open(cls, file: ModelFile) -> Self | None:
