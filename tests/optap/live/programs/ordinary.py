@@ -91,6 +91,7 @@ def a_daemon():
         for number, path in enumerate(paths):  # on the numbers that optap's files had, too
             os.dup2(os.open(path, os.O_WRONLY | os.O_CREAT), 768 + number)
         serve()
+        time.sleep(0.5)  # the handler of SIGTERM cannot check its socket, so a thread must notice the loss
         os.kill(os.getpid(), signal.SIGTERM)
         time.sleep(60)
 
