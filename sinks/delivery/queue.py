@@ -281,7 +281,13 @@ class QueuedEventSink(QueuedSink):
     def write_call(self, record: RunRecord) -> None:
         """Queue any record, sampled or not."""
         if layout := record.layout:
-            self._put(record, 1, layout.size + 2)
+            rows = layout.size + 2
+            if self._queued_rows + rows < self._wake_at_rows <= self._capacity_rows and not self.closed:
+                self._queued_rows += rows  # the usual case, spared a further call
+                self._offered += 1
+                self._records.append((record, 1, rows))
+            else:
+                self._put(record, 1, rows)
         elif record.weight:
             # An event's data belongs to the caller, who may change it later.
             self._put(_with_data_as_text(record), record.run is not None, record.event_count)

@@ -66,17 +66,22 @@ def stand_in_for(
 
 def _running(owner: Owner, name: str, publisher: Publisher, recorder: TapRecorder) -> Callable[..., Any]:
     bus = cast(Bus, publisher.bus)
-    count_inference, observe = bus.counters.count_inference, publisher.observe
+    count_inference, begin, end = bus.counters.count_inference, publisher.begin, publisher.end
 
-    def call(*arguments: Any) -> Any:
-        return getattr(owner(), name)(*arguments)
-
+    # `Publisher.observe` would keep the native method in its frame, and so in an error's traceback.
     def run(*arguments: Any) -> Any:
+        probe = None
         try:
             if bus.idle:
                 count_inference()
                 return getattr(owner(), name)(*arguments)
-            return observe(recorder, arguments, call, *arguments)
+            probe = begin(recorder, arguments)
+            result = getattr(owner(), name)(*arguments)
+            end(probe, result, None)
+            return result
+        except BaseException as error:
+            end(probe, None, error)
+            raise
         finally:
             recorder.is_cold = False
 

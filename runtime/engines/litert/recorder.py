@@ -70,8 +70,8 @@ class ClockRecorder(Recorder):
             tape[IS_ON] = 0
             if token and token.is_timed and (count := tape[COUNT]):
                 key = tape[SIGNATURE], probe.wants, probe.wants_live
-                layout, failed = self._layouts.get(key) or self._new_layout(key)
-                probe.tape(layout, tape[: RECORDS + count * RECORD_WIDTH].tobytes(), failed=failed)
+                layout, failed = self._layouts[key] if key in self._layouts else self._new_layout(key)
+                probe.tape(layout, bytes(tape[: RECORDS + count * RECORD_WIDTH]), failed=failed)
         if token is _ONLY_TIMED or token is None:
             return
         if token.invoke:
@@ -114,13 +114,13 @@ class TapRecorder(ClockRecorder):
     def input_shapes(self, inputs: Any) -> Shapes:
         entry = inputs[:1]
         try:
-            if (shapes := self.shapes.get(entry)) is None:
-                ask = _interpreter_shapes if self._is_interpreter else _compiled_model_shapes
-                shapes = self.shapes[entry] = ask(self._native(), *entry)
+            if entry in self.shapes:
+                return self.shapes[entry]
+            ask = _interpreter_shapes if self._is_interpreter else _compiled_model_shapes
+            return self.shapes.setdefault(entry, ask(self._native(), *entry))
         except Exception as error:  # the call itself tells the application what is wrong
             raise_if_interruption(error)
             return ()
-        return shapes
 
     def start(self, probe: Any, inputs: Any) -> Any:
         if inputs and self._is_interpreter:
