@@ -12,9 +12,9 @@ import numpy as np
 from benchmarks.harness import CORPUS, Result
 from benchmarks.quantization import answers
 from runtime import Session, calibrate
-from runtime.formats.loading import load_model
-from runtime.formats.tflite_writer import write_tflite
-from runtime.graph.model import SignatureDef
+from runtime.model.graph import SignatureDef
+from runtime.model.loading import load_model
+from runtime.model.tflite_writer import write_tflite
 from runtime.quantization import quantize
 from runtime.quantization.ranges import keyed_tensors
 from sinks import read_ranges

@@ -9,9 +9,9 @@ import numpy as np
 
 from benchmarks.harness import RESNET, bare_litert, cifar_images, compare, repeated, seconds
 from benchmarks.minilm import SEQUENCE_LENGTH, bare_onnxruntime
-from runtime.formats.loading import load_model
-from runtime.formats.tflite_writer import write_tflite
-from runtime.graph.model import SignatureDef
+from runtime.model.graph import SignatureDef
+from runtime.model.loading import load_model
+from runtime.model.tflite_writer import write_tflite
 
 
 def of_litert():

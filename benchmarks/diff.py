@@ -16,7 +16,7 @@ import sinks
 from benchmarks.harness import RESNET, Result, cifar_images
 from instrument import TracingObserver
 from runtime import BackendRegistry, Config, Session
-from runtime.backends.litert.backend import XnnpackBackend
+from runtime.engines.litert.backend import XnnpackBackend
 
 PAIRS = 20
 RUNS = 200

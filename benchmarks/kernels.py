@@ -6,9 +6,9 @@ from benchmarks.harness import RESNET, bare_litert, cifar_images, compare, repea
 from benchmarks.tracing import traced
 from instrument import EventType
 from runtime import Session
-from runtime.backends.litert.kernel_times import ProfiledKernel
-from runtime.formats.loading import load_model
-from runtime.graph.region import Region
+from runtime.engines.litert.kernel_times import ProfiledKernel
+from runtime.model.loading import load_model
+from runtime.model.region import Region
 
 
 def run():
@@ -19,7 +19,7 @@ def run():
     model = load_model(RESNET)
     whole = Region.around(model, model.subgraphs[0], model.subgraphs[0].operators)
     # An interpreter has room for one profiler, which is optap's clock unless there is none.
-    with mock.patch("runtime.backends.litert.interpreter.why_no_clock", lambda: "it is switched off"):
+    with mock.patch("runtime.engines.litert.interpreter.why_no_clock", lambda: "it is switched off"):
         kernel = ProfiledKernel(whole, threads=1)
     profiled = repeated(lambda: (kernel([image]), kernel.timings()), 20)
     yield compare("LiteRT's own profiler, read but not stored", profiled, repeated(bare, 20))

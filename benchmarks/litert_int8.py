@@ -13,7 +13,7 @@ from ai_edge_litert.interpreter import Interpreter
 import sinks
 from benchmarks.harness import CORPUS, Result, compare, repeated
 from runtime import Session, calibrate
-from runtime.formats.loading import load_model
+from runtime.model.loading import load_model
 from runtime.quantization import float_graph, quantize
 from runtime.quantization.ranges import ranges_by_name
 

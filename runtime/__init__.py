@@ -3,19 +3,19 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from runtime.backends.base import Backend, Kernel, WholeModel
-from runtime.backends.registry import BackendRegistry
 from runtime.config.settings import Config
 from runtime.engines.adoption import Adoption
+from runtime.engines.backend_registry import BackendRegistry
 from runtime.engines.base import Engine, Setup
 from runtime.engines.description import BackendDescription, ModelDescription, OperatorDescription
 from runtime.engines.registry import EngineRegistry
 from runtime.errors import InferenceError, InputError, ModelError, PlanError, SessionClosedError
-from runtime.executors.function_sequence import DynamicTensorContext, Function, FunctionSequence
-from runtime.formats.loading import ModelFile
-from runtime.graph.region import Region
 from runtime.inputs.signature import Signature, TensorSpec
-from runtime.planning.plans import Plan
+from runtime.model.loading import ModelFile
+from runtime.model.region import Region
+from runtime.plans import Plan
+from runtime.stepwise.backend import Backend, Kernel, WholeModel
+from runtime.stepwise.function_sequence import DynamicTensorContext, Function, FunctionSequence
 from runtime.tap import Tap, tap
 
 # These modules are imported on first use, because a tap needs none of them and `optap run` must start fast.

@@ -13,8 +13,8 @@ from instrument import MinMaxRecorder, UsageError
 from runtime.engines.graph_engine import GraphEngine
 from runtime.engines.onnxruntime.dataflow import quantized_activations
 from runtime.errors import InferenceError, InputError
-from runtime.graph.model import Array, Model, OnnxModel
 from runtime.inputs.signature import Signature, format_shape, format_specs
+from runtime.model.graph import Array, Model, OnnxModel
 from runtime.session import Session, served_model
 from sinks.files import StrPath
 from sinks.text import counted

@@ -12,23 +12,23 @@ from functools import partial
 from typing import Any, Self
 
 from instrument import Bus, EndReason, Observer, Sampler, StopRule, Subscription, UsageError, call_after_fork
-from runtime.backends.registry import BackendRegistry
 from runtime.config.keys import parse_flag, parse_keys
 from runtime.config.settings import PACKAGE, Config
+from runtime.engines.backend_registry import BackendRegistry
 from runtime.engines.base import Setup
 from runtime.engines.description import ModelDescription
 from runtime.engines.registry import EngineRegistry
 from runtime.errors import InputError, ModelSourceError, SessionClosedError
-from runtime.executors.function_sequence import FunctionSequence
-from runtime.formats.loading import FORMATS, ModelFiles, ModelSource
-from runtime.graph.model import Array
 from runtime.inputs.signature import Signature, TensorSpec
+from runtime.model.graph import Array
+from runtime.model.loading import FORMATS, ModelFiles, ModelSource
 from runtime.serving.background_runs import BackgroundRuns
 from runtime.serving.dumps import Dumps, PrepareConfig, RunConfig, configured_dumps, dump_graphs
 from runtime.serving.package import Package
 from runtime.serving.preparation import Prepared
 from runtime.serving.requests import serve
 from runtime.serving.served_model import ServedModel
+from runtime.stepwise.function_sequence import FunctionSequence
 
 _NO_DUMPS = RunConfig(0)
 

@@ -11,7 +11,7 @@ from typing import Any, Self
 from instrument import Bus, EndReason, Observer, Sampler, StopRule, Subscription, UsageError
 from runtime.engines.description import ModelDescription
 from runtime.engines.registry import EngineRegistry
-from runtime.tapping.hold import Hold
+from runtime.serving.tap_state import Hold
 
 _log = logging.getLogger("optap")
 

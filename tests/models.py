@@ -5,9 +5,9 @@ import json
 import numpy as np
 from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
-from runtime.formats.tflite_writer import write_tflite
-from runtime.graph.builder import SubgraphBuilder
-from runtime.graph.model import ABSENT, Model, SignatureDef
+from runtime.model.builder import SubgraphBuilder
+from runtime.model.graph import ABSENT, Model, SignatureDef
+from runtime.model.tflite_writer import write_tflite
 
 
 def noise(*shape, seed=0):

@@ -5,10 +5,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from runtime.formats.operator_versions import with_versions
-from runtime.formats.tflite_writer import write_tflite
-from runtime.graph.builder import SubgraphBuilder
-from runtime.graph.model import ABSENT, Model, SignatureDef, Tensor
+from runtime.model.builder import SubgraphBuilder
+from runtime.model.graph import ABSENT, Model, SignatureDef, Tensor
+from runtime.model.operator_versions import with_versions
+from runtime.model.tflite_writer import write_tflite
 
 UNARY = ["RELU", "RELU6", "RELU_N1_TO_1", "TANH", "LOGISTIC", "HARD_SWISH", "ELU", "ABS", "GELU"]
 FLOAT_UNARY = ["NEG", "SIN", "SQUARE", "LOG_SOFTMAX"]

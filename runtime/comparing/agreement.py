@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from runtime.graph.model import Array
+from runtime.model.graph import Array
 
 _SAME_COSINE = 0.99
 _NARROWEST_EMBEDDING = 64

@@ -16,7 +16,7 @@ from runtime.comparing.noise import SQNR_LIMIT_DB, Noise, all_finite, is_classif
 from runtime.comparing.pairing import Inputs, Labels, class_numbers, line_up, real_samples
 from runtime.comparing.side import TAPPED_SAMPLES, Side, tensor_noises
 from runtime.errors import InputError
-from runtime.graph.model import Array
+from runtime.model.graph import Array
 from runtime.session import Session
 
 

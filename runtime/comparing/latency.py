@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from runtime.comparing.side import Side
-from runtime.graph.model import Array
+from runtime.model.graph import Array
 
 MIN_ROUNDS = 6  # with fewer, not even the extremes bound a median with 95% confidence
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from runtime.graph.model import Array
+from runtime.model.graph import Array
 
 SQNR_LIMIT_DB = 200.0
 

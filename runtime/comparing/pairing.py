@@ -11,9 +11,9 @@ from numpy.typing import ArrayLike
 
 from runtime.comparing.side import Side, as_real, is_quantized
 from runtime.errors import InputError
-from runtime.graph.model import Array
 from runtime.inputs.files import read_samples, read_targets
 from runtime.inputs.signature import TensorSpec, format_specs
+from runtime.model.graph import Array
 
 Inputs = str | os.PathLike[str] | Iterable[Sequence[Array]]
 Labels = str | os.PathLike[str] | ArrayLike

@@ -11,8 +11,8 @@ import numpy as np
 from instrument import Event, EventType, Observer
 from runtime.comparing.noise import Noise
 from runtime.engines.graph_engine import GraphEngine
-from runtime.graph.model import Array
 from runtime.inputs.signature import TensorSpec
+from runtime.model.graph import Array
 from runtime.session import Session, served_model
 
 TAPPED_SAMPLES = 32

@@ -17,7 +17,7 @@ from runtime.config.engine_options import (
     parse_onnx_options,
     parse_providers,
 )
-from runtime.graph.operator_names import normalised_type
+from runtime.config.operator_names import normalised_type
 
 Parser = Callable[[str, Any], Any]
 """Takes a setting's name, which errors quote, and its text or value. Returns the checked value."""

@@ -7,15 +7,15 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import ClassVar, Literal, Self
 
-from runtime.backends.base import Backend, Meter
-from runtime.backends.registry import BackendRegistry
 from runtime.config.settings import Config
 from runtime.engines.adoption import Adoption
+from runtime.engines.backend_registry import BackendRegistry
 from runtime.engines.description import ModelDescription
-from runtime.executors.function_sequence import FunctionSequence
-from runtime.formats.loading import ModelFile
 from runtime.inputs.signature import Signature
-from runtime.planning.plans import FUSED, Plan
+from runtime.model.loading import ModelFile
+from runtime.plans import FUSED, Plan
+from runtime.stepwise.backend import Backend, Meter
+from runtime.stepwise.function_sequence import FunctionSequence
 
 
 @dataclass

@@ -7,10 +7,10 @@ from collections.abc import Mapping, Sequence
 
 from runtime.engines.base import Engine
 from runtime.engines.description import BackendDescription, ModelDescription, OperatorDescription
-from runtime.graph.dot import as_dot
-from runtime.graph.model import Model
 from runtime.inputs.signature import signatures_of
-from runtime.planning.placement import OperatorKey
+from runtime.model.dot import as_dot
+from runtime.model.graph import Model
+from runtime.stepwise.placement import OperatorKey
 
 
 class GraphEngine(Engine):

@@ -8,7 +8,7 @@ from functools import cache
 from instrument import UsageError
 from runtime.engines.adoption import Adoption
 from runtime.engines.base import Engine
-from runtime.formats.loading import ModelFile, unknown_format
+from runtime.model.loading import ModelFile, unknown_format
 
 
 class EngineRegistry:

@@ -12,10 +12,10 @@ from pathlib import Path
 import numpy as np
 
 from runtime.errors import InputError
-from runtime.formats.numpy_files import read_arrays
-from runtime.graph.model import Array
-from runtime.graph.random_inputs import random_input
 from runtime.inputs.signature import TensorSpec, format_shape
+from runtime.model.graph import Array
+from runtime.model.numpy_files import read_arrays
+from runtime.model.random_inputs import random_input
 
 _SUFFIXES = (".npy", ".npz")
 

@@ -10,7 +10,7 @@ import numpy as np
 from numpy import ndarray  # looking it up in numpy would cost every request a little
 
 from runtime.errors import InputError
-from runtime.graph.model import Array, Model, Shape, Subgraph, Tensor, boxed
+from runtime.model.graph import Array, Model, Shape, Subgraph, Tensor, boxed
 
 
 @dataclass(frozen=True)

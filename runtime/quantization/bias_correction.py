@@ -12,8 +12,8 @@ import numpy as np
 
 from instrument import TensorKey
 from runtime.comparing.side import Side
-from runtime.formats.onnx_weights import without_links
-from runtime.graph.model import Array, Model, OnnxModel
+from runtime.model.graph import Array, Model, OnnxModel
+from runtime.model.onnx_weights import without_links
 from runtime.quantization.judging import Sample
 from runtime.quantization.onnx.products import Product
 from runtime.quantization.onnx.rounding import kernel_scales, scales_along

@@ -10,7 +10,7 @@ import numpy as np
 
 from instrument import Extremes
 from runtime.comparing.noise import Noise
-from runtime.graph.model import Array, Model, Operator, Subgraph
+from runtime.model.graph import Array, Model, Operator, Subgraph
 from runtime.quantization.ranges import Range
 from runtime.quantization.recipe import OperatorId
 

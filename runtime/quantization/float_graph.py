@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import replace
 
 from runtime.engines.litert.engine import LiteRtEngine
-from runtime.formats.tflite_writer import write_tflite
-from runtime.graph.model import Model, Subgraph, Tensor
+from runtime.model.graph import Model, Subgraph, Tensor
+from runtime.model.tflite_writer import write_tflite
 from runtime.quantization.errors import QuantizationError
 from runtime.session import Session, served_model
 

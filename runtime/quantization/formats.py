@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from runtime.graph.model import Model, OnnxModel
+from runtime.model.graph import Model, OnnxModel
 from runtime.quantization.errors import QuantizationError
 from runtime.quantization.litert.format import LiteRTFormat
 from runtime.quantization.onnx.format import OnnxFormat

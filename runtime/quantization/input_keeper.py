@@ -8,7 +8,7 @@ import numpy as np
 
 from instrument import Event, EventType, Observer, Run, TensorInfo
 from runtime.comparing.noise import all_finite
-from runtime.graph.model import Array
+from runtime.model.graph import Array
 
 _MAX_BYTES = 64 << 20
 

@@ -8,8 +8,8 @@ from typing import NamedTuple
 from runtime.comparing.agreement import Agreement
 from runtime.comparing.noise import SQNR_LIMIT_DB, Noise, all_finite
 from runtime.comparing.side import Side
-from runtime.formats.loading import ModelSource
-from runtime.graph.model import Array
+from runtime.model.graph import Array
+from runtime.model.loading import ModelSource
 from runtime.quantization.recipe import Quantized, Recipe
 from runtime.quantization.report import Report
 from runtime.session import Session

@@ -26,7 +26,7 @@ from instrument import (
 )
 from runtime.engines.graph_engine import GraphEngine
 from runtime.errors import SessionClosedError
-from runtime.graph.model import Model
+from runtime.model.graph import Model
 from runtime.quantization.errors import CancelledError, QuantizationError
 from runtime.quantization.float_graph import tflite_bytes
 from runtime.quantization.formats import format_of

@@ -8,9 +8,9 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 
 from instrument import OptapError, TensorInfo, TensorKey
-from runtime.graph.model import Array, Shape
-from runtime.graph.random_inputs import random_input
 from runtime.inputs.signature import Signature, TensorSpec
+from runtime.model.graph import Array, Shape
+from runtime.model.random_inputs import random_input
 from runtime.quantization.ranges import Range, is_usable
 from runtime.session import Session
 

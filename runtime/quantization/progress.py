@@ -13,8 +13,8 @@ from pathlib import Path
 import numpy as np
 
 from runtime.errors import InputError
-from runtime.formats.numpy_files import read_arrays
-from runtime.graph.model import Array
+from runtime.model.graph import Array
+from runtime.model.numpy_files import read_arrays
 from runtime.quantization.errors import CancelledError
 from runtime.quantization.report import OperatorDamage, OperatorNoise, OutputNoise, Report
 from sinks.files import written_atomically

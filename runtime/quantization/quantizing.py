@@ -14,8 +14,8 @@ import numpy as np
 
 from instrument import TensorInfo, TensorKey, UsageError
 from runtime.errors import InputError
-from runtime.formats.loading import ModelSource, load_model
-from runtime.graph.model import Model, OnnxModel
+from runtime.model.graph import Model, OnnxModel
+from runtime.model.loading import ModelSource, load_model
 from runtime.quantization.errors import CrashError, QuantizationError
 from runtime.quantization.formats import format_of
 from runtime.quantization.probes import Sample

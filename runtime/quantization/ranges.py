@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator, Mapping
 
 from instrument import TensorInfo, TensorKey
-from runtime.graph.model import Model, Tensor
+from runtime.model.graph import Model, Tensor
 from runtime.quantization.errors import QuantizationError
 
 Range = tuple[float, float]

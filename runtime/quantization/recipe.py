@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from instrument import TensorKey
-from runtime.graph.model import Array
+from runtime.model.graph import Array
 from runtime.quantization.ranges import Range
 
 OperatorId = tuple[int, int]

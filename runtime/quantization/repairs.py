@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from instrument import TensorKey
 from runtime.errors import InferenceError, ModelError
-from runtime.graph.model import Model
+from runtime.model.graph import Model
 from runtime.quantization.errors import CrashError, QuantizationError
 from runtime.quantization.faults import Error, Suspect
 from runtime.quantization.ranges import keyed_tensors

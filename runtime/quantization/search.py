@@ -6,7 +6,7 @@ from bisect import bisect_left
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
-from runtime.graph.model import Model
+from runtime.model.graph import Model
 from runtime.quantization.judging import Judge, OnProgress, Target
 from runtime.quantization.recipe import OperatorId, Recipe
 from runtime.quantization.report import OperatorDamage

@@ -14,8 +14,8 @@ import numpy as np
 from instrument import OptapError, TensorKey
 from runtime.comparing.side import Side
 from runtime.errors import InputError
-from runtime.formats.loading import ModelSource, load_model
-from runtime.graph.model import Array
+from runtime.model.graph import Array
+from runtime.model.loading import ModelSource, load_model
 from runtime.quantization.errors import QuantizationError
 from runtime.quantization.faults import SOUND_DB, Comparison, Error, Suspect, Tensors, error_of, span
 from runtime.quantization.float_graph import uniquely_named

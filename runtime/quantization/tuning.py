@@ -10,8 +10,8 @@ from dataclasses import dataclass, replace
 from instrument import UsageError
 from runtime.comparing.side import Side
 from runtime.errors import InputError
-from runtime.formats.loading import ModelSource
-from runtime.graph.model import Array, Model
+from runtime.model.graph import Array, Model
+from runtime.model.loading import ModelSource
 from runtime.quantization.bias_correction import bias_shifts, guessed_bias_shifts
 from runtime.quantization.float_graph import uniquely_named
 from runtime.quantization.formats import format_of

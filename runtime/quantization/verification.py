@@ -9,8 +9,8 @@ from runtime.comparing.agreement import Agreement
 from runtime.comparing.noise import SQNR_LIMIT_DB, Noise, all_finite
 from runtime.comparing.side import TAPPED_SAMPLES, Side, tensor_noises
 from runtime.errors import InputError
-from runtime.formats.loading import ModelSource, load_model
-from runtime.graph.model import Array, Model
+from runtime.model.graph import Array, Model
+from runtime.model.loading import ModelSource, load_model
 from runtime.quantization.errors import QuantizationError
 from runtime.quantization.float_graph import uniquely_named
 from runtime.quantization.formats import format_of

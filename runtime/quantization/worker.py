@@ -11,7 +11,7 @@ from pathlib import Path
 
 from instrument import OptapError
 from runtime.comparing.noise import SQNR_LIMIT_DB
-from runtime.formats.loading import load_model
+from runtime.model.loading import load_model
 from runtime.quantization.judging import Target
 from runtime.quantization.progress import Progress
 from runtime.quantization.quantizing import quantize_with_outcome

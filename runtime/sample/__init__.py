@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from runtime.graph.model import Array
+from runtime.model.graph import Array
 
 MODEL = Path(__file__).with_name("digits.tflite")
 DATA = Path(__file__).with_name("digits.npz")

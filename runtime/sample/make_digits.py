@@ -7,9 +7,9 @@ import itertools
 import numpy as np
 
 from runtime import Session, sample
-from runtime.formats.tflite_writer import write_tflite
-from runtime.graph.builder import SubgraphBuilder
-from runtime.graph.model import Model
+from runtime.model.builder import SubgraphBuilder
+from runtime.model.graph import Model
+from runtime.model.tflite_writer import write_tflite
 from runtime.training import Trainer
 
 _HELD_OUT = 400

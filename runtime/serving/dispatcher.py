@@ -20,12 +20,12 @@ from instrument import (
     call_after_fork,
     raise_if_interruption,
 )
-from runtime.backends.base import Meter
 from runtime.engine_messages import engine_message
 from runtime.engines.base import Engine
 from runtime.errors import InferenceError, ModelError, PlanError
-from runtime.planning.plans import TAPPED, Plan
+from runtime.plans import TAPPED, Plan
 from runtime.serving.pool import PlanPool
+from runtime.stepwise.backend import Meter
 
 _OPERATORS, _TENSORS = int(EventType.OPERATOR_INVOKE_EVENT), int(EventType.TENSOR_EVENT)
 _REFUSABLE = _OPERATORS, _TENSORS, int(EventType.TRIAL_EVENT), int(EventType.DELEGATE_OPERATOR_INVOKE_EVENT)

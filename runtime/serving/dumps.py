@@ -12,7 +12,7 @@ import sinks
 from instrument import MinMaxRecorder, Observer, ProfileObserver, Subscription, TracingObserver, UsageError
 from runtime.config.settings import Config
 from runtime.engines.base import Engine
-from runtime.planning.scheduler import EXEC_TIME_FILE, exec_time_sink
+from runtime.stepwise.scheduler import EXEC_TIME_FILE, exec_time_sink
 from sinks.files import written_atomically
 
 _TRACE_STARTS = b'[{"ph":"M","name":"process_name","pid":0,', b'{"traceEvents"'  # ours, and onert's

@@ -9,11 +9,11 @@ from functools import cached_property
 from instrument import Probe
 from runtime.engines.base import Engine
 from runtime.engines.registry import EngineRegistry
-from runtime.formats.loading import ModelFiles
-from runtime.graph.model import Array
-from runtime.graph.wiring import Port, Wiring
 from runtime.inputs.signature import Signature
-from runtime.planning.plans import Request
+from runtime.model.graph import Array
+from runtime.model.loading import ModelFiles
+from runtime.model.wiring import Port, Wiring
+from runtime.plans import Request
 from runtime.serving.dispatcher import Dispatcher
 
 

@@ -10,7 +10,7 @@ from contextlib import suppress
 from queue import Empty, SimpleQueue
 from weakref import WeakSet
 
-from runtime.planning.plans import Plan
+from runtime.plans import Plan
 
 _log = logging.getLogger("optap")
 

@@ -7,7 +7,7 @@ from time import perf_counter_ns
 from typing import Any
 
 from instrument import Publisher
-from runtime.graph.model import Shape
+from runtime.model.graph import Shape
 from runtime.serving.package import Runner
 
 _SHAPE = attrgetter("shape")

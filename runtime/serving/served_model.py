@@ -11,8 +11,8 @@ from instrument import Bus, Publisher, UsageError, call_after_fork
 from runtime.engines.base import Setup
 from runtime.engines.registry import EngineRegistry
 from runtime.errors import SessionClosedError
-from runtime.formats.loading import ModelFile
 from runtime.heap import return_freed_memory
+from runtime.model.loading import ModelFile
 from runtime.serving.counters import LoadedCounters
 from runtime.serving.package import Package, Runner
 from runtime.serving.preparation import Prepared

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import numpy as np
 
-from runtime.formats.numpy_files import read_arrays
-from runtime.graph.model import Array
+from runtime.model.graph import Array
+from runtime.model.numpy_files import read_arrays
 from runtime.training.objective import Moments
 from sinks import FormatError
 from sinks.files import StrPath, written_atomically

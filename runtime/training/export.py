@@ -8,8 +8,8 @@ from dataclasses import replace
 import numpy as np
 
 from runtime.errors import ModelError
-from runtime.formats.shipping import write_replacement
-from runtime.graph.model import Array, MappedFile, Model, Operator, Tensor
+from runtime.model.graph import Array, MappedFile, Model, Operator, Tensor
+from runtime.model.shipping import write_replacement
 
 
 def as_tflite(

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from runtime.graph.model import Array, Operator, Subgraph
+from runtime.model.graph import Array, Operator, Subgraph
 from runtime.training import windowed
 from runtime.training.windowed import Gradients
 

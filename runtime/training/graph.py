@@ -8,15 +8,15 @@ from dataclasses import replace
 import numpy as np
 
 from instrument import OperatorInfo
-from runtime.backends.base import Kernel
-from runtime.backends.numpy.backend import NumpyBackend
 from runtime.engines.base import Engine
 from runtime.engines.litert.engine import LiteRtEngine
 from runtime.errors import ModelError
-from runtime.executors.job import Values, describe_operator
-from runtime.formats.tflite_writer import write_tflite
-from runtime.graph.model import ABSENT, Array, Operator, Subgraph, Tensor
-from runtime.graph.region import Region
+from runtime.model.graph import ABSENT, Array, Operator, Subgraph, Tensor
+from runtime.model.region import Region
+from runtime.model.tflite_writer import write_tflite
+from runtime.stepwise.backend import Kernel
+from runtime.stepwise.job import Values, describe_operator
+from runtime.stepwise.numpy.backend import NumpyBackend
 from runtime.training.gradients import WITH_WEIGHTS, has_gradient
 
 

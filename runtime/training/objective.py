@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 
 import numpy as np
 
-from runtime.graph.model import Array
+from runtime.model.graph import Array
 
 Moments = tuple[Array, ...]
 

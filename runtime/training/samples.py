@@ -10,8 +10,8 @@ import numpy as np
 
 from instrument import UsageError
 from runtime.errors import InputError, ModelError
-from runtime.graph.model import Array
 from runtime.inputs.signature import Signature, TensorSpec
+from runtime.model.graph import Array
 from runtime.training.targets import Target
 
 

@@ -7,8 +7,8 @@ from contextlib import contextmanager
 
 from instrument import EventType, Probe, TensorGroup, TensorInfo, raise_if_interruption
 from runtime.errors import InferenceError, InputError
-from runtime.graph.model import Array, Operator
-from runtime.graph.taps import taps_of
+from runtime.model.graph import Array, Operator
+from runtime.model.taps import taps_of
 from runtime.training.checkpoint import TrainingState
 from runtime.training.gradients import backward
 from runtime.training.graph import TrainingGraph

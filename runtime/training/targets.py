@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from runtime.errors import InputError
-from runtime.graph.model import Array
 from runtime.inputs.signature import TensorSpec
+from runtime.model.graph import Array
 
 
 @dataclass(frozen=True)

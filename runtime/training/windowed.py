@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from runtime.backends.numpy.windows import padding_amounts, window_span
-from runtime.graph.model import Array
+from runtime.model.graph import Array
+from runtime.stepwise.numpy.windows import padding_amounts, window_span
 
 Gradients = Sequence[Array | None]
 

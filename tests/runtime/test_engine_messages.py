@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from runtime import Config, InferenceError, Session
-from runtime.graph.builder import SubgraphBuilder
+from runtime.model.builder import SubgraphBuilder
 from tests import models
 
 

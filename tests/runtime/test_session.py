@@ -8,7 +8,7 @@ import pytest
 
 from instrument import BufferedProfiler, Bus, EventType, MinMaxRecorder, OptapError, Status, TracingObserver
 from runtime import Config, Session, sample
-from runtime.graph.builder import SubgraphBuilder
+from runtime.model.builder import SubgraphBuilder
 from tests import models
 from tests.models import StockLiteRt, assert_identical, noise
 

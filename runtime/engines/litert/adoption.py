@@ -15,11 +15,11 @@ from functools import cached_property
 from typing import Any
 
 from instrument import Publisher, UsageError, call_after_fork, raise_if_interruption
-from runtime.backends.litert.clock import Clock
-from runtime.backends.litert.clock_keeping import clock_of
 from runtime.engines.adoption import Adoption
 from runtime.engines.base import Engine
 from runtime.engines.description import ModelDescription
+from runtime.engines.litert.clock import Clock
+from runtime.engines.litert.clock_keeping import clock_of
 from runtime.engines.litert.interception import (
     StandIn,
     native_of,
@@ -32,11 +32,11 @@ from runtime.engines.litert.layout import Mapper
 from runtime.engines.litert.origin import Mapping, file_key, find_mapping
 from runtime.engines.litert.recorder import TIMES, TapRecorder
 from runtime.errors import ModelError, PlanError
-from runtime.formats.loading import ModelFile, read_litert_model
-from runtime.graph.model import Model
-from runtime.graph.state import is_stateful
-from runtime.planning.plans import Plan
-from runtime.tapping.twin import TENSORS, BackgroundTwin
+from runtime.model.graph import Model
+from runtime.model.loading import ModelFile, read_litert_model
+from runtime.model.state import is_stateful
+from runtime.plans import Plan
+from runtime.serving.twins import TENSORS, BackgroundTwin
 
 _log = logging.getLogger("optap")
 

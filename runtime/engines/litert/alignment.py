@@ -10,7 +10,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from runtime.graph.model import Operator
+from runtime.model.graph import Operator
 
 _RESHAPES = "Static Reshape|Static Expand Dims|Fuse Dims|Split Dims|Copy"
 _DENSE = "Fully Connected|Dynamic Fully Connected"

@@ -14,38 +14,38 @@ from functools import cached_property, partial
 import numpy as np
 
 from instrument import Bus, ProfileObserver, Publisher
-from runtime.backends.base import Backend
-from runtime.backends.litert.backend import LiteRtBackend
-from runtime.backends.litert.clock_check import why_no_clock
-from runtime.backends.litert.whole_model import LiteRtModel
 from runtime.engines.base import Setup
+from runtime.engines.litert.backend import LiteRtBackend
+from runtime.engines.litert.clock_check import why_no_clock
 from runtime.engines.litert.kernels import KernelsPlan
 from runtime.engines.litert.layout import Mapper
 from runtime.engines.litert.proof import ProvingPlan, are_identical, can_be_proved, run_listing_kernels
 from runtime.engines.litert.replay import Replay
 from runtime.engines.litert.tapped import TappedPlan, Tapping
 from runtime.engines.litert.timed import TimedPlan
+from runtime.engines.litert.whole_model import LiteRtModel
 from runtime.errors import InferenceError, PlanError
-from runtime.executors.base import Channel, Executor
-from runtime.executors.dataflow import DataflowExecutor
-from runtime.executors.job import Job, Values
-from runtime.executors.job_graph import JobGraph
-from runtime.executors.linear import LinearExecutor
-from runtime.executors.parallel import ParallelExecutor
-from runtime.graph.model import Model, Operator, Subgraph
-from runtime.graph.random_inputs import random_inputs, takes_random_inputs
-from runtime.graph.state import is_stateful, why_state_is_fixed
-from runtime.planning import partitioning
-from runtime.planning.executor_plan import ExecutorPlan
-from runtime.planning.folding import fold_constants
-from runtime.planning.placement import (
+from runtime.model.graph import Model, Operator, Subgraph
+from runtime.model.random_inputs import random_inputs, takes_random_inputs
+from runtime.model.state import is_stateful, why_state_is_fixed
+from runtime.plans import FUSED, KERNELS, PROFILING, TAPPED, Plan, WholeModelPlan
+from runtime.stepwise import partitioning
+from runtime.stepwise.backend import Backend
+from runtime.stepwise.dataflow import DataflowExecutor
+from runtime.stepwise.executor import Channel, Executor
+from runtime.stepwise.executor_plan import ExecutorPlan
+from runtime.stepwise.folding import fold_constants
+from runtime.stepwise.job import Job, Values
+from runtime.stepwise.job_graph import JobGraph
+from runtime.stepwise.linear import LinearExecutor
+from runtime.stepwise.parallel import ParallelExecutor
+from runtime.stepwise.placement import (
     Candidates,
     OperatorKey,
     Placement,
 )
-from runtime.planning.plans import FUSED, KERNELS, PROFILING, TAPPED, Plan, WholeModelPlan
-from runtime.planning.scheduler import Scheduler, exec_time_sink, stored_times
-from runtime.planning.trials import ProfilingPlan
+from runtime.stepwise.scheduler import Scheduler, exec_time_sink, stored_times
+from runtime.stepwise.trials import ProfilingPlan
 from sinks.exec_time import ExecTimes
 
 _REHEARSED_RUNS = 9

@@ -8,21 +8,21 @@ from dataclasses import replace
 from typing import Any
 
 from instrument import EventType, OperatorInfo, Probe, Step, Steps, UsageError, call_after_fork
-from runtime.backends.litert import delegates
-from runtime.backends.litert.clock import Node, Record
-from runtime.backends.litert.clock_check import why_no_clock
-from runtime.backends.litert.interpreter import PartitionKey
-from runtime.backends.litert.whole_model import LiteRtModel
 from runtime.config.engine_options import as_text
 from runtime.engines.base import Setup
+from runtime.engines.litert import delegates
+from runtime.engines.litert.clock import Node, Record
+from runtime.engines.litert.clock_check import why_no_clock
+from runtime.engines.litert.interpreter import PartitionKey
 from runtime.engines.litert.layout import Describe, Layout, Mapper
 from runtime.engines.litert.tapped import TappedPlan, Tapping
 from runtime.engines.litert.timed import TimedPlan
+from runtime.engines.litert.whole_model import LiteRtModel
 from runtime.errors import PlanError
-from runtime.graph.model import Model
-from runtime.graph.state import why_state_is_fixed
-from runtime.planning.placement import OperatorKey
-from runtime.planning.plans import TAPPED, Plan, WholeModelPlan
+from runtime.model.graph import Model
+from runtime.model.state import why_state_is_fixed
+from runtime.plans import TAPPED, Plan, WholeModelPlan
+from runtime.stepwise.placement import OperatorKey
 
 PARTITION_TAG = "DELEGATE"
 

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from runtime.backends.litert.backend import XnnpackBackend
-from runtime.backends.litert.whole_model import LiteRtModel
 from runtime.engines.litert.alignment import KERNELS_OF
+from runtime.engines.litert.backend import XnnpackBackend
 from runtime.engines.litert.building import PlanBuilder
 from runtime.engines.litert.timed import TimedPlan
-from runtime.graph.model import ABSENT, Operator, Subgraph
-from runtime.graph.region import Region
-from runtime.planning.placement import OperatorKey
-from runtime.planning.plans import FUSED
+from runtime.engines.litert.whole_model import LiteRtModel
+from runtime.model.graph import ABSENT, Operator, Subgraph
+from runtime.model.region import Region
+from runtime.plans import FUSED
+from runtime.stepwise.placement import OperatorKey
 
 _TYPES = ("float32", "float16", "int8", "uint8")
 _WITH_WEIGHTS = ("CONV_2D", "DEPTHWISE_CONV_2D", "PRELU")

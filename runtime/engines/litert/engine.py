@@ -10,29 +10,30 @@ from dataclasses import replace
 from typing import Self
 
 from instrument import EventType, TelemetrySource, UsageError
-from runtime.backends.base import Backend, Meter
-from runtime.backends.litert.backend import XnnpackBackend
-from runtime.backends.litert.clock_check import why_no_clock
-from runtime.backends.litert.context import why_layout_is_unknown
-from runtime.backends.registry import BackendRegistry
 from runtime.config.keys import DEFAULT_BACKENDS, ONNXRUNTIME
 from runtime.config.settings import Config
 from runtime.engines.adoption import Adoption
+from runtime.engines.backend_registry import BackendRegistry
 from runtime.engines.base import Setup
 from runtime.engines.description import BackendDescription, ModelDescription
 from runtime.engines.graph_engine import GraphEngine
 from runtime.engines.litert.adoption import adopt
+from runtime.engines.litert.backend import XnnpackBackend
 from runtime.engines.litert.building import PlanBuilder
+from runtime.engines.litert.clock_check import why_no_clock
+from runtime.engines.litert.context import why_layout_is_unknown
 from runtime.engines.litert.delegated import DelegatedPlans
 from runtime.engines.litert.delegation import delegated_operators, why_not_delegated
 from runtime.engines.litert.recorder import TIMED_PLANS
 from runtime.engines.litert.timed import TimedPlan
 from runtime.engines.litert.variables import ClearingPlan
 from runtime.errors import PlanError
-from runtime.formats.loading import ModelFile, read_litert_model
-from runtime.graph.model import Model
-from runtime.graph.state import is_stateful, why_state_is_fixed
-from runtime.planning.placement import (
+from runtime.model.graph import Model
+from runtime.model.loading import ModelFile, read_litert_model
+from runtime.model.state import is_stateful, why_state_is_fixed
+from runtime.plans import FUSED, KERNELS, PROFILING, STEPWISE, TAPPED, TIMED, Plan
+from runtime.stepwise.backend import Backend, Meter
+from runtime.stepwise.placement import (
     Candidates,
     OperatorKey,
     Placement,
@@ -40,7 +41,6 @@ from runtime.planning.placement import (
     find_candidates,
     refuse_unsupported,
 )
-from runtime.planning.plans import FUSED, KERNELS, PROFILING, STEPWISE, TAPPED, TIMED, Plan
 
 _log = logging.getLogger("optap")
 

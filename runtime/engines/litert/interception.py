@@ -17,7 +17,7 @@ from operator import attrgetter
 from typing import Any, cast
 
 from instrument import Bus, Publisher
-from runtime.backends.litert.clock import Clock
+from runtime.engines.litert.clock import Clock
 from runtime.engines.litert.recorder import TapRecorder
 
 _CHECK = "_safe_to_run"

@@ -8,18 +8,18 @@ from graphlib import TopologicalSorter
 from time import perf_counter_ns
 
 from instrument import EventType, OperatorInfo, Step, Steps
-from runtime.backends.base import Kernel
-from runtime.backends.litert.backend import XnnpackBackend
-from runtime.backends.litert.kernel_times import Lineup, ProfiledKernel
+from runtime.engines.litert.backend import XnnpackBackend
+from runtime.engines.litert.kernel_times import Lineup, ProfiledKernel
 from runtime.engines.litert.layout import PARTITION_TAG
-from runtime.executors.base import Channel
-from runtime.executors.function_sequence import Function
-from runtime.executors.job import Job
-from runtime.executors.linear import LinearExecutor
-from runtime.graph.model import Model, Operator, Subgraph
-from runtime.graph.region import Region
-from runtime.planning.executor_plan import ExecutorPlan
-from runtime.planning.placement import Placement
+from runtime.model.graph import Model, Operator, Subgraph
+from runtime.model.region import Region
+from runtime.stepwise.backend import Kernel
+from runtime.stepwise.executor import Channel
+from runtime.stepwise.executor_plan import ExecutorPlan
+from runtime.stepwise.function_sequence import Function
+from runtime.stepwise.job import Job
+from runtime.stepwise.linear import LinearExecutor
+from runtime.stepwise.placement import Placement
 
 _KERNEL = EventType.DELEGATE_OPERATOR_INVOKE_EVENT
 

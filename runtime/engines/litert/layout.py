@@ -8,9 +8,9 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from instrument import SUBGRAPH_TAG, EventType, OperatorInfo, Step, Steps
-from runtime.backends.litert.clock import Node, Record
 from runtime.engines.litert.alignment import Stretch, align
-from runtime.graph.model import ABSENT, Model, Operator, Subgraph
+from runtime.engines.litert.clock import Node, Record
+from runtime.model.graph import ABSENT, Model, Operator, Subgraph
 from sinks.layer_names import shared_start
 
 PARTITION_TAG = "TfLiteXNNPackDelegate"

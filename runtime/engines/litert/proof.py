@@ -15,11 +15,11 @@ from functools import partial
 from typing import Any
 
 from instrument import Probe
-from runtime.backends.litert.clock import COUNT, IS_ON, Clock, Node
+from runtime.engines.litert.clock import COUNT, IS_ON, Clock, Node
 from runtime.engines.litert.replay import Replay
-from runtime.graph.model import Array, Model
-from runtime.planning.executor_plan import ExecutorPlan
-from runtime.planning.plans import Plan, Request, WholeModelPlan
+from runtime.model.graph import Array, Model
+from runtime.plans import Plan, Request, WholeModelPlan
+from runtime.stepwise.executor_plan import ExecutorPlan
 
 _log = logging.getLogger("optap")
 

@@ -9,13 +9,13 @@ from time import perf_counter_ns
 from typing import Any, NamedTuple
 
 from instrument import SUBGRAPH_TAG, Event, EventType, Layout, Recorder, Step, Steps, raise_if_interruption
-from runtime.backends.litert.clock import COUNT, IS_ON, RECORD_WIDTH, RECORDS, SIGNATURE, Clock, Node
+from runtime.engines.litert.clock import COUNT, IS_ON, RECORD_WIDTH, RECORDS, SIGNATURE, Clock, Node
 from runtime.engines.litert.layout import Mapper
 from runtime.engines.litert.shapes import RunShapes
 from runtime.errors import PlanError
-from runtime.graph.model import Model
-from runtime.planning.plans import FUSED, KERNELS, TIMED, Request
-from runtime.tapping.twin import TENSORS, BackgroundTwin
+from runtime.model.graph import Model
+from runtime.plans import FUSED, KERNELS, TIMED, Request
+from runtime.serving.twins import TENSORS, BackgroundTwin
 
 Shapes = tuple[tuple[int, ...], ...]
 

@@ -6,9 +6,9 @@ from collections import defaultdict, deque
 from collections.abc import Callable
 from contextvars import ContextVar
 
-from runtime.executors.function_sequence import Function
-from runtime.executors.job import Job
-from runtime.graph.model import Array
+from runtime.model.graph import Array
+from runtime.stepwise.function_sequence import Function
+from runtime.stepwise.job import Job
 
 Calls = dict[tuple[int, int], deque[tuple[list[bytes], list[Array]]]]
 """By subgraph and operator, the inputs and outputs of each call in one request."""

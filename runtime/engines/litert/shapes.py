@@ -10,10 +10,10 @@ from pathlib import Path
 import numpy as np
 
 from instrument import OperatorInfo
-from runtime.backends.litert.clock import Node
-from runtime.backends.litert.interpreter import ENGINE_ERRORS, Interpreter
-from runtime.executors.job import describe_operator
-from runtime.graph.model import ABSENT, Array, Model, Operator, Shape, Subgraph
+from runtime.engines.litert.clock import Node
+from runtime.engines.litert.interpreter import ENGINE_ERRORS, Interpreter
+from runtime.model.graph import ABSENT, Array, Model, Operator, Shape, Subgraph
+from runtime.stepwise.job import describe_operator
 
 
 class RunShapes:

@@ -7,10 +7,10 @@ from dataclasses import replace
 from operator import is_
 
 from instrument import EventType, FloatBlock, Probe
-from runtime.backends.base import WholeModel
-from runtime.graph.model import Array, Model
-from runtime.graph.taps import taps_of
-from runtime.planning.plans import Request, WholeModelPlan
+from runtime.model.graph import Array, Model
+from runtime.model.taps import taps_of
+from runtime.plans import Request, WholeModelPlan
+from runtime.stepwise.backend import WholeModel
 
 _TENSORS = int(EventType.TENSOR_EVENT)
 

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from instrument import Probe
-from runtime.backends.litert.whole_model import LiteRtModel
 from runtime.engine_messages import engine_message
 from runtime.engines.litert.layout import Mapper
 from runtime.engines.litert.recorder import TIMES, ClockRecorder
+from runtime.engines.litert.whole_model import LiteRtModel
 from runtime.errors import InferenceError
-from runtime.graph.model import Array
-from runtime.planning.plans import Request, WholeModelPlan
+from runtime.model.graph import Array
+from runtime.plans import Request, WholeModelPlan
 
 
 class TimedPlan(WholeModelPlan):

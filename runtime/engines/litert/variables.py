@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from instrument import Probe
-from runtime.graph.model import Array, Model, Shape
-from runtime.graph.state import State, VariableKey
-from runtime.planning.plans import Plan, Request
+from runtime.model.graph import Array, Model, Shape
+from runtime.model.state import State, VariableKey
+from runtime.plans import Plan, Request
 
 Shapes = dict[int, list[Shape]]
 

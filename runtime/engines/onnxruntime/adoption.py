@@ -23,10 +23,10 @@ from runtime.engines.onnxruntime.opener import NAME, Opener
 from runtime.engines.onnxruntime.recorder import PARALLEL_IS_UNHEARD, KernelTimer, SessionRecorder, Timing
 from runtime.engines.onnxruntime.tapped import TappedPlan
 from runtime.errors import ModelError, PlanError
-from runtime.formats.loading import ModelFile, read_onnx_model
-from runtime.graph.model import OnnxModel
-from runtime.planning.plans import Plan
-from runtime.tapping.twin import TENSORS, BackgroundTwin
+from runtime.model.graph import OnnxModel
+from runtime.model.loading import ModelFile, read_onnx_model
+from runtime.plans import Plan
+from runtime.serving.twins import TENSORS, BackgroundTwin
 
 _UNTIMED = "Operators are not timed: %s."
 _UNMAPPED = "Kernels are not mapped to operators, and there are no tensors: %s."

@@ -20,7 +20,7 @@ import numpy as np
 from instrument import raise_if_interruption
 from runtime.engines.clocks import why_unproved
 from runtime.errors import PlanError
-from runtime.graph.model import Shape
+from runtime.model.graph import Shape
 
 SIGNATURE_BYTES = 8
 """A tape begins with this many bytes that are equal for two runs of a session with the same kernels."""

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from runtime.graph.model import ABSENT, Array, OnnxModel, Operator, Quantization, Subgraph, Tensor
+from runtime.model.graph import ABSENT, Array, OnnxModel, Operator, Quantization, Subgraph, Tensor
 
 _PLACE_OF_OUTPUT_SCALE = {
     "QuantizeLinear": 1,

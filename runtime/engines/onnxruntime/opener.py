@@ -13,9 +13,9 @@ from runtime.config.keys import AUTO_THREADS, ONNXRUNTIME, parse_flag, suggestio
 from runtime.config.settings import DEFAULT, Config
 from runtime.engine_messages import engine_message
 from runtime.errors import ModelError, PlanError
-from runtime.formats.onnx_weights import without_links
-from runtime.formats.ort_reader import is_ort
-from runtime.graph.model import OnnxFile
+from runtime.model.graph import OnnxFile
+from runtime.model.onnx_weights import without_links
+from runtime.model.ort_reader import is_ort
 
 NAME = ONNXRUNTIME
 CPU_PROVIDER = "CPUExecutionProvider"

@@ -13,9 +13,9 @@ import numpy as np
 from instrument import LAUNCH_SUFFIX, EventType, Probe, Recorder, Steps, raise_if_interruption
 from runtime.engines.onnxruntime.clock import DROPPED, SIGNATURE_BYTES, installed_clock, setup_of
 from runtime.engines.onnxruntime.steps import INVOKE, Call, KernelCache, Reading, TapeReader
-from runtime.graph.model import Array, OnnxModel, Shape, Subgraph, boxed
-from runtime.planning.plans import FUSED, TIMED, Request
-from runtime.tapping.twin import TENSORS, BackgroundTwin
+from runtime.model.graph import Array, OnnxModel, Shape, Subgraph, boxed
+from runtime.plans import FUSED, TIMED, Request
+from runtime.serving.twins import TENSORS, BackgroundTwin
 
 _log = logging.getLogger("optap")
 

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from instrument import EventType, Probe
-from runtime.backends.base import WholeModel
 from runtime.engines.onnxruntime.recorder import KernelTimer, Timing
-from runtime.executors.base import timing_subgraph
-from runtime.graph.model import Array, Subgraph, boxed
-from runtime.planning.plans import Request, WholeModelPlan
+from runtime.model.graph import Array, Subgraph, boxed
+from runtime.plans import Request, WholeModelPlan
+from runtime.stepwise.backend import WholeModel
+from runtime.stepwise.executor import timing_subgraph
 
 _OPERATOR = int(EventType.OPERATOR_INVOKE_EVENT)
 

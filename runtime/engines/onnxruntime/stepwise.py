@@ -20,9 +20,9 @@ from runtime.engines.onnxruntime.serving import as_array, feeds_of
 from runtime.engines.onnxruntime.steps import Work, steps_of
 from runtime.engines.onnxruntime.tapped import TappedPlan, names_read_by, optimised_model
 from runtime.errors import InferenceError, PlanError
-from runtime.executors.base import timing_subgraph
-from runtime.graph.model import Array, OnnxModel, Subgraph, Tensor
-from runtime.planning.plans import Plan, Request
+from runtime.model.graph import Array, OnnxModel, Subgraph, Tensor
+from runtime.plans import Plan, Request
+from runtime.stepwise.executor import timing_subgraph
 
 _OPERATOR = EventType.OPERATOR_INVOKE_EVENT
 _FIRST_IR_WITH_PLAIN_INITIALIZERS = 4

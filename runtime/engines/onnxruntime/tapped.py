@@ -14,10 +14,10 @@ from instrument import EventType, Probe, TensorGroup
 from runtime.engines.onnxruntime.dataflow import names_read, with_quantization
 from runtime.engines.onnxruntime.opener import WEIGHTS_FILE, Opener
 from runtime.engines.onnxruntime.serving import SessionModel
-from runtime.formats.onnx_weights import densify, nested_graphs, stored_tensors
-from runtime.graph.model import Array, OnnxFile, OnnxModel, Operator, Subgraph
-from runtime.graph.taps import taps_of
-from runtime.planning.plans import Request, WholeModelPlan
+from runtime.model.graph import Array, OnnxFile, OnnxModel, Operator, Subgraph
+from runtime.model.onnx_weights import densify, nested_graphs, stored_tensors
+from runtime.model.taps import taps_of
+from runtime.plans import Request, WholeModelPlan
 
 _RANDOM_TYPES = ("Random", "Multinomial", "Bernoulli")
 _FLOAT_TYPES = {"tensor(float)": "float32", "tensor(float16)": "float16", "tensor(double)": "float64"}

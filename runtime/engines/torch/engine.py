@@ -8,7 +8,7 @@ from runtime.engines.adoption import Adoption
 from runtime.engines.base import Engine
 from runtime.engines.description import ModelDescription
 from runtime.errors import PlanError
-from runtime.planning.plans import Plan
+from runtime.plans import Plan
 
 
 class TorchEngine(Engine):

@@ -20,7 +20,7 @@ from runtime.engines.torch.clock import Clock, Readings, Tape, proved_clock
 from runtime.engines.torch.layouts import KERNELS, MARK_ITEMS, MODULES, Layouts, operator_info, plain_shapes
 from runtime.engines.torch.tensors import CPU, RunTensors, TensorNames, device_of, shapes_of
 from runtime.engines.torch.tree import Node, Shapes, Tree
-from runtime.planning.plans import FUSED, STEPWISE, TAPPED, TIMED
+from runtime.plans import FUSED, STEPWISE, TAPPED, TIMED
 
 _TENSORS = int(EventType.TENSOR_EVENT)
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from runtime.graph.model import ABSENT, Array, Model, Operator, Subgraph, Tensor
+from runtime.model.graph import ABSENT, Array, Model, Operator, Subgraph, Tensor
 
 
 class Editor:

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from runtime.graph.model import ABSENT, Array, Model, Operator, Subgraph, Tensor
+from runtime.model.graph import ABSENT, Array, Model, Operator, Subgraph, Tensor
 from runtime.quantization.litert.editing import Editor, with_input
 from runtime.quantization.litert.kernels import LAYERS, WEIGHTS_POSITION, bias_of, is_stored, is_stored_layer
 from runtime.quantization.recipe import OperatorId

@@ -7,9 +7,9 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from instrument import TensorKey
-from runtime.formats.loading import ModelSource, load_model
-from runtime.formats.shipping import write_replacement
-from runtime.graph.model import Model, Operator, Subgraph
+from runtime.model.graph import Model, Operator, Subgraph
+from runtime.model.loading import ModelSource, load_model
+from runtime.model.shipping import write_replacement
 from runtime.quantization import float_graph
 from runtime.quantization.litert import share
 from runtime.quantization.litert.editing import tidied

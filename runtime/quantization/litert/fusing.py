@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from runtime.graph.model import ABSENT, Array, Model, Operator, Subgraph, Tensor
+from runtime.model.graph import ABSENT, Array, Model, Operator, Subgraph, Tensor
 from runtime.quantization.recipe import OperatorId
 
 _ACTIVATION = "fused_activation_function"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from runtime.graph.model import Operator, Subgraph
+from runtime.model.graph import Operator, Subgraph
 from runtime.quantization.litert.kernels import (
     FIXED_INT8_SCALES,
     FIXED_INT16_SCALE,

@@ -5,7 +5,7 @@ from __future__ import annotations
 from enum import Enum, auto
 from typing import NamedTuple
 
-from runtime.graph.model import ABSENT, Operator, Subgraph
+from runtime.model.graph import ABSENT, Operator, Subgraph
 
 
 class Scaling(Enum):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
-from runtime.graph.model import Operator, Subgraph
+from runtime.model.graph import Operator, Subgraph
 from runtime.quantization.litert.islands import is_unfit, masking, steep
 from runtime.quantization.litert.kernels import KERNELS, Scaling, has_kernel, is_stored, operands_of
 from runtime.quantization.litert.scales import range_of

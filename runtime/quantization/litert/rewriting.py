@@ -11,7 +11,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from runtime.graph.model import ABSENT, Operator, Subgraph
+from runtime.model.graph import ABSENT, Operator, Subgraph
 from runtime.quantization.litert import kernels
 from runtime.quantization.litert.editing import Editor, with_input
 from runtime.quantization.litert.kernels import Scaling

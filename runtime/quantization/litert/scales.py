@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from runtime.graph.model import Array, Quantization, Tensor
+from runtime.model.graph import Array, Quantization, Tensor
 from runtime.quantization.ranges import Range
 
 _FINEST_SCALE = 4e-9

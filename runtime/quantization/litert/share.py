@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from runtime.graph.model import ABSENT, Model, Tensor
+from runtime.model.graph import ABSENT, Model, Tensor
 from runtime.quantization.recipe import IntegerShare
 
 _UNCOUNTED = ("QUANTIZE", "DEQUANTIZE", "STABLEHLO_COMPOSITE", "IF", "WHILE", "CALL_ONCE")

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from runtime.graph.model import ABSENT, Array, Operator, Subgraph, Tensor
+from runtime.model.graph import ABSENT, Array, Operator, Subgraph, Tensor
 from runtime.quantization.litert.editing import Editor, with_input
 from runtime.quantization.litert.kernels import LAYERS, WEIGHTS_POSITION, is_stored
 from runtime.quantization.litert.scales import Grid, channel_scales, per_channel, symmetric_grid

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from runtime.graph.model import Array
+from runtime.model.graph import Array
 from runtime.quantization.onnx.float_graph import fresh_name
 
 

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from runtime.formats.onnx_weights import all_graphs, densify, nested_graphs, without_links
-from runtime.graph.model import Array, OnnxFile
+from runtime.model.graph import Array, OnnxFile
+from runtime.model.onnx_weights import all_graphs, densify, nested_graphs, without_links
 from runtime.quantization.recipe import OperatorId
 
 _PER_CHANNEL_IR_VERSION = 7

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from instrument import OptapError, TensorKey, UsageError
-from runtime.formats.loading import ModelSource
-from runtime.graph.model import Model, OnnxFile, Operator
+from runtime.model.graph import Model, OnnxFile, Operator
+from runtime.model.loading import ModelSource
 from runtime.quantization.errors import QuantizationError
 from runtime.quantization.onnx.float_graph import FloatGraph, float_graph_of
 from runtime.quantization.onnx.rewriting import Rewriting

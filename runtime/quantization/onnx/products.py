@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from runtime.formats.onnx_weights import all_graphs
-from runtime.graph.model import Array
+from runtime.model.graph import Array
+from runtime.model.onnx_weights import all_graphs
 from runtime.quantization.onnx.float_graph import FloatGraph, attribute, read_names, standard_type
 from runtime.quantization.recipe import OperatorId, Recipe
 

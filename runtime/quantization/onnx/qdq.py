@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from runtime.graph.model import Array
+from runtime.model.graph import Array
 from runtime.quantization.onnx.builder import Builder
 from runtime.quantization.onnx.float_graph import attribute, replace_all
 from runtime.quantization.onnx.products import Product

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from runtime.graph.model import Array
+from runtime.model.graph import Array
 from runtime.quantization.onnx.float_graph import attribute
 from runtime.quantization.onnx.products import Product
 

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from runtime.formats.onnx_weights import all_graphs
+from runtime.model.onnx_weights import all_graphs
 from runtime.quantization.recipe import IntegerShare
 
 _QUANTIZING_TYPES = ("QuantizeLinear", "DynamicQuantizeLinear")

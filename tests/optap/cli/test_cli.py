@@ -13,7 +13,7 @@ from instrument import BufferedProfiler
 from optap.cli import profile
 from optap.cli.made_up_inputs import made_up_samples
 from runtime import Session, sample
-from runtime.graph.builder import SubgraphBuilder
+from runtime.model.builder import SubgraphBuilder
 from sinks import read_events
 from tests import models
 from tests.conftest import ROOT

@@ -17,7 +17,7 @@ from instrument import EventType
 from runtime import Tap
 from runtime.engines.litert import adoption
 from runtime.sample import MODEL
-from runtime.tapping import hold
+from runtime.serving import tap_state as hold
 from tests import models
 from tests.recorder import Recorder
 

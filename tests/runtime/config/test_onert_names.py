@@ -6,8 +6,8 @@ import pytest
 
 from instrument import UsageError
 from runtime import Config, Session
-from runtime.graph.builder import SubgraphBuilder
-from runtime.graph.operator_names import onert_name
+from runtime.config.operator_names import onert_name
+from runtime.model.builder import SubgraphBuilder
 from tests import models
 
 SHAPE = (1, 2, 2, 1)

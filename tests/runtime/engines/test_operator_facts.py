@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import optap
-from runtime.graph.builder import SubgraphBuilder
-from runtime.graph.work import onnx_multiply_adds
+from runtime.model.builder import SubgraphBuilder
+from runtime.model.work import onnx_multiply_adds
 from tests import models
 from tests.models import ints, noise
 

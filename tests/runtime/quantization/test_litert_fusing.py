@@ -2,10 +2,10 @@ import numpy as np
 import pytest
 from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
-from runtime.formats.loading import load_model
-from runtime.formats.tflite_writer import write_tflite
-from runtime.graph.builder import SubgraphBuilder
-from runtime.graph.model import Model, Tensor
+from runtime.model.builder import SubgraphBuilder
+from runtime.model.graph import Model, Tensor
+from runtime.model.loading import load_model
+from runtime.model.tflite_writer import write_tflite
 from runtime.quantization.float_graph import with_constants_folded
 from runtime.quantization.litert.fusing import fused
 

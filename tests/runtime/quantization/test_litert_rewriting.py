@@ -10,10 +10,10 @@ from ai_edge_litert.interpreter import Interpreter
 
 import sinks
 from runtime import Session, calibrate
-from runtime.formats.loading import load_model
-from runtime.formats.tflite_writer import write_tflite
-from runtime.graph.builder import SubgraphBuilder
-from runtime.graph.model import ABSENT, Model, Tensor
+from runtime.model.builder import SubgraphBuilder
+from runtime.model.graph import ABSENT, Model, Tensor
+from runtime.model.loading import load_model
+from runtime.model.tflite_writer import write_tflite
 from runtime.quantization import quantize
 from runtime.quantization.litert.format import LiteRTFormat
 from runtime.quantization.recipe import SCHEMES, SCHEMES_WITH_RANGES, Recipe

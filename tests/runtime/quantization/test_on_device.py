@@ -11,7 +11,7 @@ from filelock import FileLock
 
 from instrument import Every, Observer, OptapError
 from runtime import Config, Session, sample
-from runtime.formats.loading import load_model
+from runtime.model.loading import load_model
 from runtime.quantization import Report, State, quantize_on_device
 from runtime.quantization.progress import Progress
 from runtime.training import Trainer

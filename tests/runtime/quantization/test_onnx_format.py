@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from runtime import Session, calibrate
-from runtime.formats.loading import load_model
+from runtime.model.loading import load_model
 from runtime.quantization.formats import format_of
 from runtime.quantization.ranges import ranges_of_model
 from runtime.quantization.recipe import Recipe

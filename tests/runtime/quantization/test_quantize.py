@@ -7,8 +7,8 @@ import sinks
 from instrument import OptapError
 from optap.cli.quantize import _warnings
 from runtime import Session, calibrate, sample
-from runtime.formats.loading import load_model
 from runtime.inputs.files import random_samples
+from runtime.model.loading import load_model
 from runtime.quantization import Report, quantize, verify
 from runtime.quantization.ranges import ranges_by_name, ranges_of_model
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from runtime import Session, calibrate
-from runtime.formats.loading import load_model
+from runtime.model.loading import load_model
 from runtime.quantization import quantize
 from runtime.quantization.formats import format_of
 from runtime.quantization.ranges import ranges_of_model

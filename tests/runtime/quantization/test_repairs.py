@@ -12,9 +12,9 @@ import pytest
 
 from instrument import OptapError
 from runtime import Session, calibrate, sample
-from runtime.formats.loading import load_model
-from runtime.formats.tflite_writer import write_tflite
-from runtime.graph.model import Model, Operator, Subgraph, Tensor
+from runtime.model.graph import Model, Operator, Subgraph, Tensor
+from runtime.model.loading import load_model
+from runtime.model.tflite_writer import write_tflite
 from runtime.quantization import QuantizationError, Sandbox, quantize, quantize_with_outcome, verify
 from runtime.quantization.errors import CrashError
 

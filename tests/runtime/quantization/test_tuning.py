@@ -6,7 +6,7 @@ import pytest
 from benchmarks import accuracy
 from instrument import OptapError
 from runtime import Session, calibrate, sample
-from runtime.formats.loading import load_model
+from runtime.model.loading import load_model
 from runtime.quantization import verify
 from runtime.quantization.formats import format_of
 from runtime.quantization.ranges import ranges_of_model

@@ -7,7 +7,7 @@ import pytest
 
 from instrument import OptapError
 from runtime import Session, sample
-from runtime.graph.builder import SubgraphBuilder
+from runtime.model.builder import SubgraphBuilder
 from runtime.training import Trainer
 from tests import models
 from tests.models import noise

@@ -7,10 +7,10 @@ import pytest
 
 from instrument import BufferedProfiler, NonFiniteWatch, OptapError, TracingObserver
 from runtime import Config, Session, sample
-from runtime.formats.loading import load_model
-from runtime.formats.tflite_writer import write_tflite
-from runtime.graph.builder import SubgraphBuilder
-from runtime.graph.model import Model, Tensor
+from runtime.model.builder import SubgraphBuilder
+from runtime.model.graph import Model, Tensor
+from runtime.model.loading import load_model
+from runtime.model.tflite_writer import write_tflite
 from runtime.training import Trainer
 from sinks import ArrowSink, read_counters, summarize
 from tests import models

@@ -9,9 +9,9 @@ import pytest
 
 from instrument import MinMaxRecorder, NonFiniteWatch, OptapError, TensorInfo, TensorKey
 from runtime import Config, RunConfig, Session, calibrate, sample
-from runtime.formats.loading import load_model
-from runtime.graph.builder import SubgraphBuilder
 from runtime.inputs.files import read_samples
+from runtime.model.builder import SubgraphBuilder
+from runtime.model.loading import load_model
 from sinks import MinMaxSink, ReplaySink, read_ranges
 from tests import models
 from tests.conftest import ROOT

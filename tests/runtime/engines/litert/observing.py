@@ -3,7 +3,7 @@
 import numpy as np
 
 from instrument import BufferedProfiler, EventType
-from runtime.graph.builder import SubgraphBuilder
+from runtime.model.builder import SubgraphBuilder
 from tests import models
 from tests.models import assert_identical, ints, noise
 from tests.recorder import Recorder

@@ -6,8 +6,8 @@ import pytest
 
 from instrument import BufferedProfiler
 from runtime import Config, Session
-from runtime.graph.builder import SubgraphBuilder
 from runtime.inputs import random_samples
+from runtime.model.builder import SubgraphBuilder
 from tests import models
 from tests.runtime.engines.litert import observing
 

@@ -3,7 +3,7 @@
 import pytest
 
 from runtime import Config, Session
-from runtime.backends.litert import clock, clock_check
+from runtime.engines.litert import clock, clock_check
 from tests.models import noise
 from tests.runtime.engines.litert.observing import places, recorded, two_partitions
 

@@ -12,12 +12,11 @@ import pytest
 
 from instrument import BufferedProfiler, EventType, Every, OperatorInfo, Status
 from runtime import Config, InferenceError, Session, sample
-from runtime.backends.litert import interpreter
-from runtime.backends.litert.clock import DELEGATE_CODE, Node, Record
-from runtime.engines.litert import alignment
+from runtime.engines.litert import alignment, interpreter
+from runtime.engines.litert.clock import DELEGATE_CODE, Node, Record
 from runtime.engines.litert.layout import PARTITION_TAG, Mapper
-from runtime.graph.builder import SubgraphBuilder
-from runtime.graph.model import ABSENT, Model, Quantization, Tensor
+from runtime.model.builder import SubgraphBuilder
+from runtime.model.graph import ABSENT, Model, Quantization, Tensor
 from tests import models
 from tests.models import StockLiteRt, assert_identical, ints, noise
 from tests.runtime.engines.litert import observing

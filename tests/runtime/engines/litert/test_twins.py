@@ -9,8 +9,8 @@ import pytest
 
 from instrument import BufferedProfiler, EventType, UsageError
 from runtime import BackendRegistry, Config, Session
-from runtime.backends.litert.whole_model import LiteRtModel
 from runtime.engines.litert.engine import LiteRtEngine
+from runtime.engines.litert.whole_model import LiteRtModel
 from runtime.serving import served_model
 from tests import models
 from tests.models import StockLiteRt, assert_identical, noise

@@ -6,7 +6,7 @@ from instrument import EventType, NonFiniteWatch
 from runtime import Config, Session, quantization
 from runtime.calibration import calibrate
 from runtime.errors import InferenceError, ModelError
-from runtime.formats.loading import load_model
+from runtime.model.loading import load_model
 from tests.runtime.engines.onnxruntime.common import (
     OPERATORS,
     TENSORS,

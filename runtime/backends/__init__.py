@@ -1,1 +1,0 @@
-"""The engines that run operators, behind one interface."""

@@ -1,1 +1,0 @@
-"""LiteRT, with and without its XNNPACK delegate."""

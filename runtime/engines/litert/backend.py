@@ -1,0 +1,121 @@
+"""The `xnnpack` and `litert` backends."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from runtime.config.settings import Config
+from runtime.engines.litert.interpreter import ENGINE_ERRORS, Interpreter
+from runtime.engines.litert.kernel import RegionKernel
+from runtime.engines.litert.whole_model import LiteRtModel, engine_content
+from runtime.model.dialect import tflite_dialect
+from runtime.model.graph import ABSENT, Model, Subgraph
+from runtime.model.region import Region
+from runtime.model.tflite_writer import write_tflite
+from runtime.stepwise.backend import Backend, Kernel, WholeModel
+
+
+class LiteRtBackend(Backend):
+    """LiteRT's builtin kernels alone."""
+
+    name = "litert"
+    fuses = is_repeatable = True
+
+    def __init__(self, config: Config) -> None:
+        super().__init__(config)
+        self.threads = config.litert_thread_count(config.litert_threads)
+        self._dialect = tflite_dialect()
+        self._ships_custom: dict[str, bool] = {}
+
+    def supports(self, region: Region) -> bool:
+        (operator,) = region.operators
+        tensors = [region.subgraph.tensors[i] for i in (*operator.inputs, *operator.outputs) if i != ABSENT]
+        if any(self._dialect.value("TensorType", tensor.element_type.upper()) is None for tensor in tensors):
+            return False
+        if not operator.is_custom:
+            return self._dialect.value("BuiltinOperator", operator.type) is not None
+        if operator.type not in self._ships_custom:
+            self._ships_custom[operator.type] = self._ships(region)
+        return self._ships_custom[operator.type]
+
+    def compile(self, region: Region) -> Kernel:
+        return RegionKernel(region, threads=self.threads, use_xnnpack=False)
+
+    def load(self, model: Model) -> WholeModel:
+        return LiteRtModel(model, threads=self.threads, use_xnnpack=False)
+
+    def properties(self) -> Mapping[str, str]:
+        import ai_edge_litert
+
+        return {"litert": ai_edge_litert.__version__}
+
+    def _ships(self, custom: Region) -> bool:
+        return _is_resolved(custom, use_xnnpack=False)
+
+
+class XnnpackBackend(LiteRtBackend):
+    """LiteRT as it comes: XNNPACK for the operators that it takes, builtin kernels for the rest."""
+
+    name = "xnnpack"
+
+    def __init__(self, config: Config) -> None:
+        super().__init__(config)
+        self.threads = config.litert_thread_count(config.xnnpack_threads)
+        self._partitions: dict[Subgraph, dict[int, int]] = {}
+
+    def compile(self, region: Region) -> Kernel:
+        return RegionKernel(region, threads=self.threads, use_xnnpack=self.takes(region))
+
+    def takes(self, region: Region) -> bool:
+        """Whether XNNPACK runs any of it in the whole graph.
+
+        It may take an operator alone that it declines there, and would then round differently.
+        """
+        if not region.inputs:  # XNNPACK cannot compute a constant
+            return False
+        partitions = self.partitions(region.model, region.subgraph)
+        return any(operator.index in partitions for operator in region.operators)
+
+    def partitions(self, model: Model, subgraph: Subgraph) -> Mapping[int, int]:
+        """For the index of each operator that XNNPACK takes, the number of its partition."""
+        if subgraph not in self._partitions:
+            parts = enumerate(_delegated_parts(model, subgraph))
+            self._partitions[subgraph] = {index: number for number, part in parts for index in part}
+        return self._partitions[subgraph]
+
+    def load(self, model: Model) -> WholeModel:
+        return LiteRtModel(model, threads=self.threads, use_xnnpack=True)
+
+    def _ships(self, custom: Region) -> bool:
+        """XNNPACK has MediaPipe's custom operators, whose weights may be constant only in the whole graph."""
+        regions = custom, _whole(custom.model, custom.subgraph)
+        return super()._ships(custom) or any(_is_resolved(region, use_xnnpack=True) for region in regions)
+
+
+def _whole(model: Model, subgraph: Subgraph) -> Region:
+    return Region(model, subgraph, subgraph.operators, subgraph.inputs, subgraph.outputs)
+
+
+def _is_resolved(region: Region, *, use_xnnpack: bool) -> bool:
+    """LiteRT does not list the custom operators that it ships, so we try one."""
+    try:
+        interpreter = Interpreter(write_tflite(region.as_model()[0]), threads=1, use_xnnpack=use_xnnpack)
+        interpreter.wrapper.AllocateTensors(0)
+    except ENGINE_ERRORS as error:
+        return not any(sign in str(error) for sign in ("unresolved custom op", "Select TensorFlow op"))
+    return True
+
+
+def _delegated_parts(model: Model, subgraph: Subgraph) -> list[set[int]]:
+    """If LiteRT cannot run the whole subgraph, each operator is offered to XNNPACK alone."""
+    try:
+        if subgraph.index == 0 and model.content is not None:
+            content = engine_content(model)
+        else:
+            alone, _ = _whole(model, subgraph).as_model()
+            content, subgraph = write_tflite(alone), alone.subgraphs[0]
+        interpreter = Interpreter(content, threads=1, use_xnnpack=True)
+        interpreter.wrapper.AllocateTensors(0)
+    except ENGINE_ERRORS:
+        return [{operator.index} for operator in subgraph.operators]
+    return interpreter.delegated_parts(subgraph)

@@ -1,1 +1,0 @@
-"""Executors run the jobs of a subgraph and publish their events."""

@@ -1,1 +1,0 @@
-"""Model files, read into the graph and written back."""

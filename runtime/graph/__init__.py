@@ -1,1 +1,0 @@
-"""The model as data: tensors, operators and subgraphs. Knows no engine and no file format."""

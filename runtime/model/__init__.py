@@ -1,0 +1,1 @@
+"""A model as data, and the formats of the files that hold one."""

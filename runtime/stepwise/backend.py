@@ -1,0 +1,128 @@
+"""What a backend offers: kernels for regions of a model and, optionally, a way to run all of it."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple, Protocol
+
+from instrument.counters import BackendProfilingContext
+from runtime.config.settings import Config
+from runtime.model.graph import Array, Model
+from runtime.model.region import Region
+from runtime.model.state import State
+
+
+class FixedCall(NamedTuple):
+    """Once the inputs are copied into `inputs`, `call` refills the arrays that `run` last returned."""
+
+    inputs: Sequence[Array]
+    call: Callable[[], object]
+
+
+class Kernel(ABC):
+    """A compiled region. One thread uses it at a time: `resize` if shapes may be new, `load`, then `run`."""
+
+    backend: str = ""
+    """Which kernels really do the work, if not those of the backend that compiled it."""
+
+    output_shapes_vary: bool = False
+    """The outputs' shapes may depend on the inputs' values, and not only on their shapes."""
+
+    fixed: FixedCall | None = None
+    """A shortcut for `load` and `run`, if it has one. It is void after the next `resize`."""
+
+    _inputs: Sequence[Array] = ()
+
+    def prepare(self) -> None:  # noqa: B027
+        """Once, before the first run: pack weights and allocate for the declared shapes."""
+
+    def resize(self, inputs: Sequence[Array]) -> None:  # noqa: B027
+        """Get ready for inputs of these shapes. It must be quick if they are those of the last run."""
+
+    def load(self, inputs: Sequence[Array]) -> None:
+        """Take the region's inputs, and never write to them. Not counted in an operator's time."""
+        self._inputs = inputs
+
+    @abstractmethod
+    def run(self) -> Sequence[Array]:
+        """The region's outputs. The kernel may reuse their memory in its next run."""
+
+    def __call__(self, inputs: Sequence[Array]) -> Sequence[Array]:
+        self.resize(inputs)
+        self.load(inputs)
+        return self.run()
+
+    def read_state(self) -> State:
+        """A copy of the variable tensors that it holds."""
+        return {}
+
+    def write_state(self, state: State) -> None:  # noqa: B027
+        """Take over those entries of `state` that it holds."""
+
+
+class WholeModel(ABC):
+    """A whole model in one backend, control flow and state included. One thread uses it at a time."""
+
+    @abstractmethod
+    def run(self, subgraph: int, inputs: Sequence[Array]) -> list[Array]:
+        """The subgraph's outputs, which the caller owns."""
+
+    def run_borrowed(self, subgraph: int, inputs: Sequence[Array]) -> list[Array]:
+        """The same, but the engine may reuse the outputs' memory in its next run."""
+        return self.run(subgraph, inputs)
+
+    def read_state(self) -> State:
+        return {}
+
+    def write_state(self, state: State) -> None:  # noqa: B027
+        """Take over the entries of `state`; other variables keep their values."""
+
+
+class Meter(Protocol):
+    is_on: bool
+
+    def count(self, duration_ns: int) -> None:
+        """One call into the backend."""
+
+
+class Backend(ABC):
+    """Each session makes its own instance, with that session's settings."""
+
+    name: str
+
+    fuses: bool = False
+    """`compile` takes several operators at once, so neighbours that are placed here become one partition."""
+    is_repeatable: bool = False
+    """Running a kernel twice on one request has no effect that anyone could see."""
+    has_fp16: bool = False
+    """It computes in float16 when `config.fp16` is set."""
+
+    meter: Meter | None = None
+    """Set by the session."""
+
+    def __init__(self, config: Config) -> None:
+        self.config = config
+
+    @abstractmethod
+    def supports(self, region: Region) -> bool:
+        """Whether it can run the region's one operator."""
+
+    @abstractmethod
+    def compile(self, region: Region) -> Kernel:
+        """A new kernel for an operator that it supports or, if it `fuses`, for several."""
+
+    def load(self, model: Model) -> WholeModel | None:
+        """Load a model that is placed here whole, or return None to have it compiled region by region."""
+        return None
+
+    def profiling_context(self) -> BackendProfilingContext | None:
+        """Counters of its own, which the session adds to its bus's service at prepare."""
+        return None
+
+    def sync(self) -> None:  # noqa: B027
+        """Wait until the work that its kernels have started is done."""
+
+    def properties(self) -> Mapping[str, str]:
+        """What a log should record about it, such as its library's version."""
+        return {}

@@ -1,0 +1,169 @@
+"""Operators that reshape, join, cut and pad tensors."""
+
+from __future__ import annotations
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_index
+
+from runtime.model.graph import Array
+from runtime.stepwise.numpy.node import ALL_TYPES, NUMBERS, Implementation, Node
+from runtime.stepwise.numpy.operators.activations import FUSED
+
+_REFLECT, _SYMMETRIC = 0, 1
+
+
+def give(node: Node, view: Array, position: int = 0) -> None:
+    """Make an output a copy of this view."""
+    node.copy(node.output(view.shape, position), view)
+
+
+def sliced(x: Array, slices: list[slice]) -> Array:
+    """Return `x[slices]` as a view, even if `x` is a scalar."""
+    return x[tuple(slices)] if slices else x
+
+
+def _reshape(node: Node) -> None:
+    if node.has(1) and node[1].ndim == 1:
+        shape = node.integers(1)
+    else:
+        listed = node.options["new_shape"]
+        shape = [] if listed is None else [int(size) for size in listed]
+        shape = [] if shape == [0] else shape  # how old converters wrote a scalar's shape
+    give(node, node[0].reshape(shape))
+
+
+def _squeeze(node: Node) -> None:
+    listed = node.options["squeeze_dims"]
+    axes = () if listed is None else tuple({normalize_axis_index(int(i), node[0].ndim) for i in listed})
+    give(node, node[0].squeeze(axes or None))
+
+
+def _expand_dims(node: Node) -> None:
+    give(node, np.expand_dims(node[0], node.integers(1)[0]))
+
+
+def _transpose(node: Node) -> None:
+    give(node, node[0].transpose(node.integers(1)))
+
+
+def _broadcast_to(node: Node) -> None:
+    give(node, np.broadcast_to(node[0], node.integers(1)))
+
+
+def _tile(node: Node) -> None:
+    pairs = list(zip(node.integers(1), node[0].shape, strict=True))
+    out = node.output([times * size for times, size in pairs])
+    source = node[0].reshape([n for _, size in pairs for n in (1, size)])
+    node.copy(out.reshape([n for pair in pairs for n in pair]), source)
+
+
+def _shape(node: Node) -> None:
+    give(node, np.array(node[0].shape, np.int64))
+
+
+def _fill(node: Node) -> None:
+    node.copy(node.output(node.integers(0)), node[1])
+
+
+def _zeros_like(node: Node) -> None:
+    node.emit(node.output(node[0].shape).fill, 0)
+
+
+def _join(node: Node, parts: list[Array], axis: int) -> None:
+    shape = list(parts[0].shape)
+    shape[axis] = sum(part.shape[axis] for part in parts)
+    node.emit(np.concatenate, parts, axis, node.output(shape))
+
+
+def _concatenation(node: Node) -> None:
+    _join(node, [np.atleast_1d(part) for part in node.inputs], node.options["axis"])
+
+
+def _pack(node: Node) -> None:
+    axis = node.options["axis"]
+    _join(node, [np.expand_dims(part, axis) for part in node.inputs], axis)
+
+
+def _cut(node: Node, x: Array, axis: int, sizes: list[int]) -> list[Array]:
+    if len(sizes) != len(node.operator.outputs) or sum(sizes) != x.shape[axis] or min(sizes) < 0:
+        raise ValueError(f"axis {axis} of shape {x.shape} does not split into {len(node.operator.outputs)}")
+    return np.split(x, np.cumsum(sizes)[:-1], axis)
+
+
+def _unpack(node: Node) -> None:
+    axis = node.options["axis"]
+    for position, part in enumerate(_cut(node, node[0], axis, [1] * node[0].shape[axis])):
+        give(node, part.squeeze(axis), position)
+
+
+def _split(node: Node) -> None:
+    x, axis, count = node[1], node.integers(0)[0], len(node.operator.outputs)
+    for position, part in enumerate(_cut(node, x, axis, [x.shape[axis] // count] * count)):
+        give(node, part, position)
+
+
+def _split_v(node: Node) -> None:
+    x, sizes, axis = node[0], node.integers(1), node.integers(2)[0]
+    if -1 in sizes:
+        sizes[sizes.index(-1)] = x.shape[axis] - sum(sizes) - 1
+    for position, part in enumerate(_cut(node, x, axis, sizes)):
+        give(node, part, position)
+
+
+def _padded_output(node: Node) -> tuple[Array, list[slice]]:
+    """Return the padded output, and the slices of it that the input fills."""
+    amounts = node.integers(1)
+    if min(amounts, default=0) < 0:
+        raise ValueError(f"the padding {amounts} is negative")
+    axes = list(zip(amounts[::2], node[0].shape, amounts[1::2], strict=True))
+    return node.output([sum(axis) for axis in axes]), [slice(start, start + size) for start, size, _ in axes]
+
+
+def _pad(node: Node) -> None:
+    out, interior = _padded_output(node)
+    node.copy(out, node[2].reshape(()) if node.has(2) else np.zeros((), out.dtype))
+    node.copy(sliced(out, interior), node[0])
+
+
+def _mirror_pad(node: Node) -> None:
+    out, interior = _padded_output(node)
+    node.copy(sliced(out, interior), node[0])
+    skipped = 1 if node.options["mode"] == _REFLECT else 0
+    for axis, inside in enumerate(interior):
+        lines = out[(*[slice(None)] * (axis + 1), *interior[axis + 1 :])].swapaxes(0, axis)
+        before, middle, after = lines[: inside.start], lines[inside], lines[inside.stop :]
+        for border, source in ((before[::-1], middle), (after, middle[::-1])):
+            if len(border) > max(0, len(source) - skipped):
+                raise ValueError(f"axis {axis} of shape {node[0].shape} is too short to mirror so far")
+            if len(border):
+                node.copy(border, source[skipped : skipped + len(border)])
+
+
+IMPLEMENTATIONS = {
+    "RESHAPE": Implementation(_reshape, (1, 2), {"new_shape": None}, ALL_TYPES, (1,), optional_inputs=(1,)),
+    "SQUEEZE": Implementation(_squeeze, (1,), {"squeeze_dims": None}, ALL_TYPES),
+    "EXPAND_DIMS": Implementation(_expand_dims, (2,), types=ALL_TYPES, shape_inputs=(1,)),
+    "TRANSPOSE": Implementation(_transpose, (2,), types=ALL_TYPES, shape_inputs=(1,)),
+    "BROADCAST_TO": Implementation(_broadcast_to, (2,), types=ALL_TYPES, shape_inputs=(1,)),
+    "TILE": Implementation(_tile, (2,), types=ALL_TYPES, shape_inputs=(1,)),
+    "SHAPE": Implementation(_shape, (1,), {"out_type": 0}, ALL_TYPES),
+    "FILL": Implementation(_fill, (2,), types=ALL_TYPES, shape_inputs=(0,)),
+    "ZEROS_LIKE": Implementation(_zeros_like, (1,), types=NUMBERS),
+    "CONCATENATION": Implementation(
+        _concatenation, None, {**FUSED, "axis": 0}, ALL_TYPES, activations=("NONE",)
+    ),
+    "PACK": Implementation(_pack, None, {"axis": 0, "values_count": 0}, ALL_TYPES),
+    "UNPACK": Implementation(_unpack, (1,), {"axis": 0, "num": 0}, ALL_TYPES),
+    "SPLIT": Implementation(_split, (2,), {"num_splits": 0}, ALL_TYPES, shape_inputs=(0,)),
+    "SPLIT_V": Implementation(_split_v, (3,), {"num_splits": 0}, ALL_TYPES, shape_inputs=(1, 2)),
+    "PAD": Implementation(_pad, (2,), types=ALL_TYPES, shape_inputs=(1,)),
+    "PADV2": Implementation(_pad, (2, 3), types=ALL_TYPES, shape_inputs=(1,), optional_inputs=(2,)),
+    "MIRROR_PAD": Implementation(
+        _mirror_pad,
+        (2,),
+        {"mode": _REFLECT},
+        NUMBERS,
+        shape_inputs=(1,),
+        accepts=lambda options, inputs: options["mode"] in (_REFLECT, _SYMMETRIC),
+    ),
+}

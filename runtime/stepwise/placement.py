@@ -1,0 +1,89 @@
+"""Which backend runs which operator."""
+
+from __future__ import annotations
+
+import difflib
+import warnings
+from collections.abc import Mapping, Sequence
+
+from instrument import UsageError
+from runtime.config.keys import TYPE_KEY_PREFIX
+from runtime.config.operator_names import ONERT_OPERATIONS, normalised_type, pin_keys
+from runtime.config.settings import Config
+from runtime.errors import ModelError
+from runtime.model.dialect import circle_dialect, tflite_dialect
+from runtime.model.graph import Model
+from runtime.model.region import Region
+from runtime.stepwise.backend import Backend
+from runtime.stepwise.host_kernels import HOST_OPERATORS
+
+OperatorKey = tuple[int, int]
+"""The index of a subgraph and of an operator in it."""
+
+Placement = dict[OperatorKey, Backend]
+"""Each operator's backend. Control flow and variables have none: the engine or the runtime runs them."""
+
+Candidates = dict[OperatorKey, list[Backend]]
+
+
+def find_candidates(
+    model: Model, backends: Sequence[Backend], pinned: Mapping[str, Backend], config: Config, *, all: bool
+) -> Candidates:
+    """Map each operator to its pinned backend, or else to the first (or `all`) that support it."""
+    candidates: Candidates = {}
+    unmet: dict[str, None] = {}
+    for subgraph, operator in model.operators():
+        if operator.type in HOST_OPERATORS:
+            continue
+        region = Region.around(model, subgraph, [operator])
+        pin = config.op_backend_map.get(operator.index) if subgraph.index == 0 else None
+        if config.op_backend_types:
+            keys = pin_keys(operator.type, is_custom=operator.is_custom)
+            pin = pin or next(filter(None, map(config.op_backend_types.get, keys)), None)
+        found = [
+            pinned[name] for name in (pin, config.op_backend_all) if name and pinned[name].supports(region)
+        ]
+        if pin and pinned[pin] not in found:
+            unmet[f"{pin} cannot run {operator.type}"] = None
+        del found[1:]
+        for backend in () if found else backends:
+            if backend.supports(region):
+                found.append(backend)
+                if not all:
+                    break
+        candidates[subgraph.index, operator.index] = found
+    for problem in unmet:
+        warnings.warn(f"{problem} in {model.name}, so it goes to another backend", stacklevel=2)
+    return candidates
+
+
+def refuse_unsupported(model: Model, candidates: Candidates, backends: Sequence[Backend]) -> None:
+    """Raise a ModelError that names the operators without a candidate, if there are any."""
+    lacking = [op for s, op in model.operators() if candidates.get((s.index, op.index)) == []]
+    missing = dict.fromkeys((operator.type, operator.is_custom) for operator in lacking)
+    needs, advice = [], ""
+    for is_custom, noun in ((False, "operator"), (True, "custom operator")):
+        if types := [type for type, custom in missing if custom == is_custom]:
+            needs.append(f"the {noun}{'s' * (len(types) > 1)} {', '.join(types)}")
+            advice = "; BackendRegistry.register_kernel takes a kernel of your own" * is_custom
+    tried = ", ".join(backend.name for backend in backends)
+    if needs:
+        lack = f"{' and '.join(needs)}, which no backend has (tried {tried})"
+        raise ModelError(f"{model.name} needs {lack}{advice}")
+
+
+def check_pins(config: Config, model: Model) -> None:
+    """Refuse a misspelt operator type, and warn of an index that matches nothing."""
+    if unknown := [i for i in config.op_backend_map if i >= len(model.subgraphs[0].operators)]:
+        warnings.warn(f"OP_BACKEND_MAP names operator {unknown[0]}, which the model lacks", stacklevel=2)
+    if config.op_backend_types:
+        types = dict.fromkeys(operator.type for _, operator in model.operators())
+        known = set(map(normalised_type, (*types, *ONERT_OPERATIONS)))
+        if not config.op_backend_types.keys() <= known:
+            for dialect in (tflite_dialect(), circle_dialect()):
+                known.update(map(normalised_type, dialect.names("BuiltinOperator").values()))
+        for type in config.op_backend_types.keys() - known:
+            advice = f"{model.name} has {', '.join(types)}"
+            if close := difflib.get_close_matches(type, [*known, "ALLOPS", "MAP"], 1):
+                advice = f"did you mean {TYPE_KEY_PREFIX}{close[0]}?"
+            raise UsageError(f"{TYPE_KEY_PREFIX}{type} names no operator type; {advice}")

@@ -1,1 +1,0 @@
-"""Observing an object that the application made. It names no engine."""
