@@ -6,7 +6,7 @@ from benchmarks.harness import RESNET, bare_litert, cifar_images, compare, repea
 from benchmarks.tracing import traced
 from instrument import EventType
 from runtime import Session
-from runtime.engines.litert.kernel_times import ProfiledKernel
+from runtime.engines.litert.profiler_twin import ProfiledKernel
 from runtime.model.loading import load_model
 from runtime.model.region import Region
 

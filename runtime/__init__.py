@@ -13,8 +13,8 @@ from runtime.errors import InferenceError, InputError, ModelError, PlanError, Se
 from runtime.inputs.signature import Signature, TensorSpec
 from runtime.model.loading import ModelFile
 from runtime.model.region import Region
-from runtime.plans import Plan
-from runtime.stepwise.backend import Backend, Kernel, WholeModel
+from runtime.plans import Plan, WholeModel
+from runtime.stepwise.backend import Backend, Kernel
 from runtime.stepwise.function_sequence import DynamicTensorContext, Function, FunctionSequence
 from runtime.tap import Tap, tap
 

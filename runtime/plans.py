@@ -13,8 +13,6 @@ from runtime.engine_messages import engine_message
 from runtime.errors import InferenceError
 from runtime.model.graph import Array
 from runtime.model.state import State
-from runtime.stepwise.backend import WholeModel
-from runtime.stepwise.executor import timing_subgraph
 
 FUSED = "fused"
 TIMED = "timed"
@@ -25,7 +23,7 @@ KERNELS = "kernels"
 
 _DEFAULT = int(EventType.DEFAULT)
 
-Request = tuple[int, Sequence[Array]]
+Inputs = tuple[int, Sequence[Array]]
 """What a Session asks of a plan: the `subgraph` of the chosen signature, and the inputs in order."""
 
 
@@ -62,6 +60,24 @@ class Plan(ABC):
         """Take over a state that another plan of the same engine has given."""
 
 
+class WholeModel(ABC):
+    """A whole model in one backend, control flow and state included. One thread uses it at a time."""
+
+    @abstractmethod
+    def run(self, subgraph: int, inputs: Sequence[Array]) -> list[Array]:
+        """The subgraph's outputs, which the caller owns."""
+
+    def run_borrowed(self, subgraph: int, inputs: Sequence[Array]) -> list[Array]:
+        """The same, but the engine may reuse the outputs' memory in its next run."""
+        return self.run(subgraph, inputs)
+
+    def read_state(self) -> State:
+        return {}
+
+    def write_state(self, state: State) -> None:  # noqa: B027
+        """Take over the entries of `state`; other variables keep their values."""
+
+
 class WholeModelPlan(Plan):
     """The fused plan of a model that lies on one backend: one call into it."""
 
@@ -69,7 +85,7 @@ class WholeModelPlan(Plan):
         self.whole = whole
         self._call = whole.run
 
-    def run(self, request: Request, probe: Probe | None) -> list[Array]:
+    def run(self, request: Inputs, probe: Probe | None) -> list[Array]:
         subgraph, inputs = request
         try:
             if probe is None or not probe.wants & _DEFAULT:
@@ -91,6 +107,21 @@ class WholeModelPlan(Plan):
 
     def write_state(self, state: State) -> None:
         self.whole.write_state(state)
+
+
+class timing_subgraph:
+    """A context manager that publishes its body as a subgraph's `Invoke` event, if `wants` has that type."""
+
+    def __init__(self, probe: Probe | None, wants: int, subgraph: int) -> None:
+        self._probe, self._subgraph = probe if wants & _DEFAULT else None, subgraph
+
+    def __enter__(self) -> None:
+        if self._probe:
+            self._event = self._probe.begin(SUBGRAPH_TAG, 0, subgraph=self._subgraph, type=EventType.DEFAULT)
+
+    def __exit__(self, error_type: object, *exc_info: object) -> None:
+        if self._probe:
+            self._probe.end(self._event, failed=error_type is not None)
 
 
 @cache

@@ -9,8 +9,7 @@ from instrument import UsageError
 from runtime.config.keys import DEFAULT_BACKENDS, ONNXRUNTIME, suggestion
 from runtime.config.settings import Config
 from runtime.engines.litert.backend import LiteRtBackend, XnnpackBackend
-from runtime.stepwise.backend import Backend
-from runtime.stepwise.custom import CustomBackend, CustomKernel
+from runtime.stepwise.backend import Backend, CustomBackend, CustomKernel
 
 BackendFactory = Callable[[Config], Backend]
 

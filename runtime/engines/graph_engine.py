@@ -10,7 +10,7 @@ from runtime.engines.description import BackendDescription, ModelDescription, Op
 from runtime.inputs.signature import signatures_of
 from runtime.model.dot import as_dot
 from runtime.model.graph import Model
-from runtime.stepwise.placement import OperatorKey
+from runtime.stepwise.planning import OperatorKey
 
 
 class GraphEngine(Engine):

@@ -13,7 +13,7 @@ from runtime.inputs.signature import Signature
 from runtime.model.graph import Array
 from runtime.model.loading import ModelFiles
 from runtime.model.wiring import Port, Wiring
-from runtime.plans import Request
+from runtime.plans import Inputs
 from runtime.serving.dispatcher import Dispatcher
 
 
@@ -52,7 +52,7 @@ class PackageRunner:
         self.info, self.is_sealed = dispatchers[0].info, False
         self._wiring, self._dispatchers = wiring, dispatchers
 
-    def run(self, request: Request, probe: Probe | None = None) -> list[Array]:
+    def run(self, request: Inputs, probe: Probe | None = None) -> list[Array]:
         given = dict(zip(self._wiring.inputs, request[1], strict=True))
         results: list[list[Array]] = []
         for number, dispatcher in enumerate(self._dispatchers):

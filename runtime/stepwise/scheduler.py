@@ -10,7 +10,7 @@ from runtime.config.settings import Config
 from runtime.model.graph import Model, Operator, Subgraph
 from runtime.stepwise.backend import Backend
 from runtime.stepwise.job import describe_operator
-from runtime.stepwise.placement import Candidates, OperatorKey, Placement
+from runtime.stepwise.planning import Candidates, OperatorKey, Placement
 from runtime.stepwise.trials import WHOLE_SUBGRAPH
 from sinks.exec_time import UNSUPPORTED_US, ExecTimes, ExecTimeSink, read_exec_times
 

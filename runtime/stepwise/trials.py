@@ -11,12 +11,12 @@ from instrument import Bus, EventType, OperatorInfo, Probe, raise_if_interruptio
 from runtime.model.graph import Array
 from runtime.model.region import Region
 from runtime.model.state import State, has_side_effects
-from runtime.plans import Plan, Request
+from runtime.plans import Inputs, Plan
 from runtime.stepwise.backend import Backend, Kernel
 from runtime.stepwise.executor_plan import ExecutorPlan
 from runtime.stepwise.function_sequence import Function
 from runtime.stepwise.job import Job, Values
-from runtime.stepwise.placement import Candidates, Placement
+from runtime.stepwise.planning import Candidates, Placement
 
 WHOLE_SUBGRAPH = "FusedSubgraph"
 """In exec_time.json, the time of a subgraph compiled as one partition, at the sum of its operators' sizes."""
@@ -47,7 +47,7 @@ class ProfilingPlan(Plan):
                     job.sequence.wrap(partial(_Synchronized, backend))
             self._add_trials(index, executor.jobs, rivals)
 
-    def run(self, request: Request, probe: Probe | None) -> list[Array]:
+    def run(self, request: Inputs, probe: Probe | None) -> list[Array]:
         outputs = self._stepwise.run(request, probe)
         if probe and probe.wants & EventType.TRIAL_EVENT:
             with probe.resumer()():

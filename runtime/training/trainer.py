@@ -15,8 +15,8 @@ import numpy as np
 from instrument import Probe, Reading, UsageError
 from runtime.config.keys import suggestion
 from runtime.errors import InferenceError, ModelError, SessionClosedError
+from runtime.plans import timing_subgraph
 from runtime.session import Session, served_model
-from runtime.stepwise.executor import timing_subgraph
 from runtime.training import checkpoint
 from runtime.training.export import as_tflite, growth_warning
 from runtime.training.graph import TrainingGraph

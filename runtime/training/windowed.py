@@ -9,7 +9,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from runtime.model.graph import Array
-from runtime.stepwise.numpy.windows import padding_amounts, window_span
+from runtime.stepwise.numpy.operators.convolution import padding_amounts, window_span
 
 Gradients = Sequence[Array | None]
 

@@ -18,8 +18,7 @@ from instrument import Publisher, UsageError, call_after_fork, raise_if_interrup
 from runtime.engines.adoption import Adoption
 from runtime.engines.base import Engine
 from runtime.engines.description import ModelDescription
-from runtime.engines.litert.clock import Clock
-from runtime.engines.litert.clock_keeping import clock_of
+from runtime.engines.litert.clock import Clock, clock_of
 from runtime.engines.litert.interception import (
     StandIn,
     native_of,
@@ -29,7 +28,7 @@ from runtime.engines.litert.interception import (
     unchecked,
 )
 from runtime.engines.litert.layout import Mapper
-from runtime.engines.litert.origin import Mapping, file_key, find_mapping
+from runtime.engines.litert.model_source import Mapping, file_key, find_mapping
 from runtime.engines.litert.recorder import TIMES, TapRecorder
 from runtime.errors import ModelError, PlanError
 from runtime.model.graph import Model

@@ -9,12 +9,22 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import os
+import struct
+import weakref
 from collections.abc import Iterator
+from contextlib import suppress
 from ctypes import CFUNCTYPE, POINTER, byref, c_int, c_void_p
 from pathlib import Path
+from time import perf_counter_ns
 from typing import Any, NamedTuple
 
 import numpy as np
+
+from instrument import raise_if_interruption
+from runtime.model.builder import SubgraphBuilder
+from runtime.model.graph import Model
+from runtime.model.tflite_writer import write_tflite
 
 LIBRARY = Path(__file__).with_name("libclock.so")
 
@@ -163,3 +173,150 @@ def _replaced_by(node: int) -> tuple[int, ...]:
 
 def _int_array(address: int) -> list[int]:
     return list((c_int * c_int.from_address(address).value).from_address(address + 4))
+
+
+_TENSORS_AT, _TENSOR_BYTES, _DIMS_AT, _INVOKE_AT = 16, 112, 16, 24
+_THREADS = 7
+_FULLY_CONNECTED_CODE, _SIGN_CODE = 9, 158
+
+
+@functools.cache
+def why_no_clock() -> str | None:
+    """Return why LiteRT's interpreters cannot be timed in place, or None if they can."""
+    if not LIBRARY.exists():
+        return "optap was installed without a C compiler"
+    try:
+        library()
+    except OSError as error:
+        raise_if_interruption(error)
+        return f"optap's clock cannot be loaded, so install optap again ({error})"
+    try:
+        _check()
+    except Exception as error:
+        raise_if_interruption(error)
+        return f"this LiteRT is not laid out as optap expects ({error})"
+    return None
+
+
+def _check() -> None:
+    from ai_edge_litert.interpreter import Interpreter
+
+    _require(ctypes.sizeof(ctypes.c_void_p) == 8, "the size of a pointer")
+    graph = SubgraphBuilder()
+    dense = graph.apply("FULLY_CONNECTED", [graph.input((2, 3)), np.ones((5, 3), np.float32)], (2, 5))
+    subgraph = graph.build(graph.apply("SIGN", [dense], (2, 5)))
+    interpreter = Interpreter(model_content=write_tflite(Model((subgraph,))))
+    wrapper = interpreter._interpreter
+    (context,) = find_contexts(wrapper)
+    _check_context(context.address, wrapper)
+    _require(_node_codes(context) == [_FULLY_CONNECTED_CODE, _SIGN_CODE], "a registration")
+    tensors, first = map(_ints, _read("2Q", next(context.nodes())[1])), subgraph.operators[0]
+    _require(list(tensors) == [first.inputs, first.outputs], "a node")
+    timer = Clock([context], 64)
+    try:
+        wrapper.AllocateTensors(0)
+        _require(_node_codes(context) == [DELEGATE_CODE, _SIGN_CODE], "a delegate's registration")
+        (parameters,) = _read("Q", parameters_at(next(context.nodes())[1]))
+        _require(_ints(_read("2Q", parameters)[1]) == (0,), "a delegate's node")
+        timer.wrap_nodes()
+        _check_runs(timer, wrapper)
+    finally:
+        del interpreter, wrapper  # before the tape that they point to
+
+
+def _check_context(address: int, wrapper: Any) -> None:
+    _require(_read("Q", address) == (wrapper.NumTensors(0),), "the tensor count")
+    (tensors,) = _read("Q", address + _TENSORS_AT)
+    for index in range(wrapper.NumTensors(0)):
+        (dims,) = _read("Q", tensors + index * _TENSOR_BYTES + _DIMS_AT)
+        _require(_ints(dims) == tuple(wrapper.TensorSize(index, 0)), "a tensor")
+    wrapper.SetNumThreads(_THREADS)
+    threads, get_external, set_external, _, profiler = _read("i2Q?Q", address + _THREADS_AT)
+    wrapper.SetNumThreads(1)
+    _require(threads == _THREADS and get_external and set_external and not profiler, "the context")
+
+
+def _check_runs(timer: Clock, wrapper: Any) -> None:
+    tape = timer.tape
+    for names_capacity in (0, tape[NAMES_CAPACITY]):  # at first, no pointer from XNNPACK is followed
+        tape[NAMES_CAPACITY], tape[COUNT], tape[IS_ON] = names_capacity, 0, 1
+        start_ns = perf_counter_ns()
+        wrapper.Invoke(0)
+        _require(3 <= tape[COUNT] <= 6, "the profiler")
+    *rest, sign = timer.records()
+    _require(any(str(kernel.what).startswith("Fully Connected") for kernel in rest), "a kernel's name")
+    _require(start_ns <= tape[sign.start_at] <= perf_counter_ns(), "the clock")
+
+
+def _node_codes(context: Context) -> list[int]:
+    registrations = [registration for _, _, registration in context.nodes()]
+    _require(all(_read("Q", at + _INVOKE_AT)[0] for at in registrations), "a kernel function")
+    return [_read("i", at + BUILTIN_CODE_AT)[0] for at in registrations]
+
+
+def _ints(address: int) -> tuple[int, ...]:
+    (size,) = _read("i", address)
+    _require(0 <= size <= 8, "a list of integers")
+    return _read(f"{size}i", address + 4) if size else ()
+
+
+def _read(layout: str, address: int) -> tuple[Any, ...]:
+    size_bytes, (source, sink) = struct.calcsize(layout), os.pipe()
+    try:
+        os.write(sink, (ctypes.c_char * size_bytes).from_address(address))
+        return struct.unpack(layout, os.read(source, size_bytes))
+    finally:
+        os.close(source)
+        os.close(sink)
+
+
+def _require(holds: object, what: str) -> None:
+    if not holds:
+        raise ValueError(f"{what} differs")
+
+
+_RECORDS_PER_OPERATOR, _LOOP_RECORDS = 16, 200_000
+
+
+class _Keeper(weakref.ref[Any]):
+    """Holds the tape to which a native interpreter points.
+
+    It owns a reference to itself, so neither the collector nor Python's shutdown frees it before that one.
+    """
+
+    clock: Clock
+
+
+def clock_of(wrapper: Any, *, has_delegates: bool) -> Clock | str:
+    """Return the interpreter's clock, fitting one if that is still safe, or else why it has none."""
+    for keeper in weakref.getweakrefs(wrapper):
+        if isinstance(keeper, _Keeper):
+            return keeper.clock
+    if has_delegates:
+        return "it runs under a delegate of the application's"
+    if _is_allocated(wrapper):  # fitting would plan its memory anew, under its inputs, state and views
+        return "it was tapped after its tensors were allocated; tap it before allocate_tensors or any run"
+    if reason := why_no_clock():
+        return reason
+    contexts = find_contexts(wrapper)
+    if len(contexts) != wrapper.NumSubgraphs():
+        return "LiteRT hides some of its subgraphs from delegates"
+    capacity = _RECORDS_PER_OPERATOR * (wrapper.NumNodes() + 2) + _LOOP_RECORDS * (len(contexts) > 1)
+    release, hold = ctypes.pythonapi.Py_DecRef, ctypes.pythonapi.Py_IncRef
+    boxed = ctypes.py_object
+    keeper = _Keeper(wrapper, lambda dead: release(boxed(dead)))
+    hold(boxed(keeper))
+    keeper.clock = Clock(contexts, capacity)
+    return keeper.clock
+
+
+def _is_allocated(wrapper: Any) -> bool:
+    ends = [(0, int(index)) for index in (*wrapper.InputIndices(), *wrapper.OutputIndices())]
+    for key, signature in wrapper.GetSignatureDefs().items():
+        subgraph = wrapper.GetSubgraphIndexFromSignature(key)
+        ends += [(subgraph, i) for i in (*signature["inputs"].values(), *signature["outputs"].values())]
+    for subgraph, index in ends:
+        with suppress(ValueError, RuntimeError):  # it has no memory
+            if wrapper.tensor(wrapper, index, subgraph).size:
+                return True
+    return any(wrapper.NodeName(node) == "DELEGATE" for node in range(wrapper.NumNodes()))

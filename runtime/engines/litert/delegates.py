@@ -2,10 +2,25 @@
 
 from __future__ import annotations
 
+import threading
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from runtime.errors import ModelError
+from instrument import EventType, OperatorInfo, Probe, Step, Steps, UsageError, call_after_fork
+from runtime.config.engine_options import as_text
+from runtime.engines.base import Setup
+from runtime.engines.litert.clock import Node, Record, why_no_clock
+from runtime.engines.litert.interpreter import LiteRtModel, PartitionKey
+from runtime.engines.litert.layout import Describe, Layout, Mapper
+from runtime.engines.litert.timed import TimedPlan
+from runtime.engines.litert.twins import TappedPlan, Tapping
+from runtime.errors import ModelError, PlanError
+from runtime.model.graph import Model
+from runtime.model.state import why_state_is_fixed
+from runtime.plans import TAPPED, Plan, WholeModelPlan
+from runtime.stepwise.planning import OperatorKey
 
 
 def is_loaded(delegate: Any) -> bool:
@@ -38,3 +53,127 @@ def load(delegate: Any) -> Any:
     except (OSError, AttributeError, ValueError) as error:
         reason = str(error) or "it refuses to start; check its options and its device"
         raise ModelError(f"cannot load the delegate {path}: {reason}") from error
+
+
+PARTITION_TAG = "DELEGATE"
+
+_STEPPING_SETTINGS = (
+    "op_backend_all",
+    "op_backend_types",
+    "op_backend_map",
+    "use_scheduler",
+    "disable_compile",
+)
+
+
+class DelegatedPlans:
+    """One interpreter runs the whole model: the delegates in order, then XNNPACK, then builtin kernels."""
+
+    def __init__(self, model: Model, setup: Setup) -> None:
+        self._model, self._config = model, (config := setup.config)
+        clashes = [name for name in _STEPPING_SETTINGS if getattr(config, name)]
+        clashes += ["executor"] * (config.executor != "linear")
+        if clashes:
+            raise UsageError(f"delegates run the model in one interpreter, so leave {clashes[0]} unset")
+        self.name = "+".join(map(name_of, config.delegates))
+        self.properties = {"delegates": as_text(config.delegates)}
+        self.backend_names: dict[OperatorKey, str] = {}
+        """What runs each operator. It is known once the serving plan is built, if that has a clock."""
+        self._is_shared = any(map(is_loaded, config.delegates))
+        self.notes = [
+            f"Operators cannot be timed under a delegate: {reason}."
+            if (reason := why_no_clock())
+            else f"Operators that {self.name} runs together are timed together, as one {PARTITION_TAG} event."
+        ]
+        if self._is_shared:
+            self.notes.append("A loaded delegate serves one interpreter, so tensors are computed without it.")
+
+    def build(self, name: str) -> Plan:
+        """Build the tapped plan, which never gives the answer, or for any other name the serving one."""
+        if name == TAPPED:
+            if reason := why_state_is_fixed(self._model):
+                raise PlanError(reason)
+            tapping = Tapping(self._model, self._model)
+            own = [delegate for delegate in self._config.delegates if not is_loaded(delegate)]
+            return TappedPlan(self._load(tapping.model, own), tapping)
+        whole = self._load(self._model, self._config.delegates)
+        plan = WholeModelPlan(whole)
+        if whole.clock:
+            owners = whole.interpreter.partition_owners
+            plan = TimedPlan(whole, _PartitionMapper(whole.model, owners))
+            for node in whole.clock.nodes().values():
+                engine = "litert" if node.partition is None else "xnnpack"
+                operators = whole.model.subgraphs[node.subgraph].operators
+                keys = [(node.subgraph, operators[position].index) for position in node.operators]
+                self.backend_names |= dict.fromkeys(keys, owners.get((node.subgraph, node.operators), engine))
+        return plan
+
+    def for_all_threads(self, serving: Plan) -> Plan:
+        """A loaded delegate cannot be had again for another instance, so its requests take turns."""
+        return _OneAtATime(serving) if self._is_shared else serving
+
+    def _load(self, model: Model, given: Sequence[Any]) -> LiteRtModel:
+        config = self._config
+        use_xnnpack = "xnnpack" in config.backends
+        threads = config.litert_thread_count(config.xnnpack_threads if use_xnnpack else config.litert_threads)
+        loaded = [(name_of(delegate), load(delegate)) for delegate in given]
+        return LiteRtModel(model, threads=threads, use_xnnpack=use_xnnpack, delegates=loaded)
+
+
+class _OneAtATime(Plan):
+    is_thread_safe = True
+
+    def __init__(self, plan: Plan) -> None:
+        self._plan, self._turn = plan, threading.RLock()
+        call_after_fork(self._after_fork)
+
+    def run(self, request: Any, probe: Probe | None) -> Any:
+        with self._turn:
+            return self._plan.run(request, probe)
+
+    def read_state(self) -> Any:
+        return self._plan.read_state()
+
+    def write_state(self, state: Any) -> None:
+        self._plan.write_state(state)
+
+    def _after_fork(self) -> None:
+        self._turn = threading.RLock()
+
+
+class _PartitionMapper(Mapper):
+    """Lays a delegate's partition out as its first operator, and then says what that step really is."""
+
+    def __init__(self, model: Model, owners: Mapping[PartitionKey, str]) -> None:
+        super().__init__(model)
+        self._owners = owners
+        self._by_first = {
+            (subgraph, model.subgraphs[subgraph].operators[positions[0]].index): (subgraph, positions)
+            for subgraph, positions in owners
+        }
+
+    def lay_out(self, records: Sequence[Record], wants: int, has_invoke: bool, describe: Describe) -> Layout:
+        plain = [
+            record._replace(what=node._replace(partition=None))
+            if isinstance(node := record.what, Node) and (node.subgraph, node.operators) in self._owners
+            else record
+            for record in records
+        ]
+        layout = super().lay_out(plain, wants, has_invoke, describe)
+        return layout._replace(steps=Steps(map(self._corrected, layout.steps)))
+
+    def _corrected(self, step: Step) -> Step:
+        key = self._by_first.get((step.subgraph, step.index))
+        is_xnnpacks = step.type == EventType.DEFAULT or (step.operator and step.operator.backend == "xnnpack")
+        if key is None or step.operator is None or is_xnnpacks:
+            return step
+        subgraph, backend = self.model.subgraphs[key[0]], self._owners[key]
+        first, *others = (subgraph.operators[position] for position in key[1])
+        if not others:
+            return step._replace(operator=replace(step.operator, backend=backend))
+        covers = tuple(map(subgraph.operator_name, (first, *others)))
+        info = OperatorInfo(
+            f"unmapped, among operators {first.index}-{others[-1].index}", backend, covers=covers
+        )
+        # As for XNNPACK's unmapped kernels, ten negative indexes belong to each operator.
+        return step._replace(tag=PARTITION_TAG, index=-2 - 10 * first.index, operator=info)

@@ -8,16 +8,19 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Hashable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy import ndarray
 
-from runtime.engines.litert.clock import Clock, find_contexts
-from runtime.engines.litert.clock_check import why_no_clock
-from runtime.model.graph import Array, Model, Shape, Subgraph
-from runtime.model.state import State
+from runtime.engines.litert.clock import Clock, find_contexts, why_no_clock
+from runtime.model.graph import Array, MappedFile, Model, Operator, Shape, Subgraph, Tensor
+from runtime.model.state import ResourceKey, State, VariableKey, resource_variables, why_state_is_fixed
+from runtime.model.tflite_writer import write_tflite
+from runtime.plans import WholeModel
 
 ENGINE_ERRORS = (RuntimeError, ValueError)
 
@@ -255,3 +258,93 @@ def may_be_static(subgraph: Subgraph) -> bool:
         or any(tensor.dtype is None for tensor in ends)
         or any(tensor.element_type in _SHAPE_TYPES for tensor in read)
     )
+
+
+@dataclass(frozen=True)
+class ExposedResources:
+    """`model` has no CALL_ONCE, which would undo a value written before the first run."""
+
+    model: Model
+    initializers: list[int]
+    """The subgraphs that CALL_ONCE ran."""
+    accessors: dict[ResourceKey, tuple[int, int]]
+    """For each variable, a subgraph that returns it and one that assigns it."""
+
+
+def expose_resources(model: Model) -> ExposedResources:
+    initializers = [op.called_subgraphs[0] for _, op in model.operators() if op.type == "CALL_ONCE"]
+    subgraphs = [
+        replace(subgraph, operators=tuple(op for op in subgraph.operators if op.type != "CALL_ONCE"))
+        for subgraph in model.subgraphs
+    ]
+    accessors = {}
+    for key, (handle, value) in resource_variables(model).items():
+        assert value is not None
+        tensors = Tensor("handle", "resource", ()), replace(value, buffer=None)
+        handle = replace(handle, index=0, outputs=(0,))
+        reader, writer = accessors[key] = len(subgraphs), len(subgraphs) + 1
+        subgraphs += [
+            Subgraph(reader, tensors, (handle, Operator(1, "READ_VARIABLE", (0,), (1,))), (), (1,)),
+            Subgraph(writer, tensors, (handle, Operator(1, "ASSIGN_VARIABLE", (0, 1), ())), (1,), ()),
+        ]
+    exposed = replace(model, subgraphs=tuple(subgraphs), content=None)
+    return ExposedResources(exposed, list(dict.fromkeys(initializers)), accessors)
+
+
+class LiteRtModel(WholeModel):
+    def __init__(
+        self, model: Model, *, threads: int, use_xnnpack: bool, delegates: Sequence[tuple[str, Any]] = ()
+    ) -> None:
+        """`delegates` are loaded ones, each with its name. They come before XNNPACK."""
+        can_move_resources = resource_variables(model) and not why_state_is_fixed(model)
+        resources = expose_resources(model) if can_move_resources else ExposedResources(model, [], {})
+        self.model = model = resources.model
+        self.content = engine_content(model)
+        self.interpreter = interpreter = Interpreter(
+            self.content, threads=threads, use_xnnpack=use_xnnpack, timed=model
+        )
+        for name, delegate in delegates:
+            interpreter.apply(name, delegate)
+        self.clock = interpreter.clock
+        self.runners = [SubgraphRunner(interpreter, s, _variables(s)) for s in model.subgraphs]
+        self._entries = [self.runners[index] for index in model.entry_subgraphs]
+        self._accessors = resources.accessors
+        for runner in self._entries:
+            runner.allocate()
+        for index in resources.initializers:
+            self.runners[index].run(())
+
+    def run(self, subgraph: int, inputs: Sequence[Array]) -> list[Array]:
+        return self.runners[subgraph].run(inputs)
+
+    def run_borrowed(self, subgraph: int, inputs: Sequence[Array]) -> list[Array]:
+        return self.runners[subgraph].run(inputs, borrows=True)
+
+    def read_state(self) -> State:
+        state = {key: value for runner in self._entries for key, value in runner.read_state().items()}
+        for key, (reader, _) in self._accessors.items():
+            with suppress(*ENGINE_ERRORS):  # a variable has no value until the model assigns one
+                (state[key],) = self.runners[reader].run(())
+        return state
+
+    def write_state(self, state: State) -> None:
+        for runner in self._entries:
+            runner.write_state(state)
+        for key, (_, writer) in self._accessors.items():
+            if key in state:
+                self.runners[writer].run([state[key]])
+
+
+def engine_content(model: Model) -> bytes | Path:
+    if isinstance(model.content, MappedFile):
+        return model.content.path if model.content.is_unchanged() else write_tflite(model)
+    return model.content or write_tflite(model)
+
+
+def _variables(subgraph: Subgraph) -> dict[Hashable, int]:
+    """The variable tensors in use; LiteRT may give the others no memory."""
+    return {
+        VariableKey(subgraph.index, index): index
+        for index, tensor in enumerate(subgraph.tensors)
+        if tensor.is_variable and index in subgraph.consumers
+    }

@@ -10,11 +10,10 @@ from typing import Any, NamedTuple
 
 from instrument import SUBGRAPH_TAG, Event, EventType, Layout, Recorder, Step, Steps, raise_if_interruption
 from runtime.engines.litert.clock import COUNT, IS_ON, RECORD_WIDTH, RECORDS, SIGNATURE, Clock, Node
-from runtime.engines.litert.layout import Mapper
-from runtime.engines.litert.shapes import RunShapes
+from runtime.engines.litert.layout import Mapper, RunShapes
 from runtime.errors import PlanError
 from runtime.model.graph import Model
-from runtime.plans import FUSED, KERNELS, TIMED, Request
+from runtime.plans import FUSED, KERNELS, TIMED, Inputs
 from runtime.serving.twins import TENSORS, BackgroundTwin
 
 Shapes = tuple[tuple[int, ...], ...]
@@ -147,7 +146,7 @@ class TapRecorder(ClockRecorder):
         elif self.twin[0].has_room(probe):
             (twin, model), index = self.twin, probe.subgraph
             try:
-                request: Request = (
+                request: Inputs = (
                     index,
                     [self._native().GetTensor(i, index) for i in model.subgraphs[index].inputs],
                 )

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from instrument import Probe
 from runtime.engine_messages import engine_message
+from runtime.engines.litert.interpreter import LiteRtModel
 from runtime.engines.litert.layout import Mapper
 from runtime.engines.litert.recorder import TIMES, ClockRecorder
-from runtime.engines.litert.whole_model import LiteRtModel
 from runtime.errors import InferenceError
 from runtime.model.graph import Array
-from runtime.plans import Request, WholeModelPlan
+from runtime.plans import Inputs, WholeModelPlan
 
 
 class TimedPlan(WholeModelPlan):
@@ -21,7 +21,7 @@ class TimedPlan(WholeModelPlan):
         self._recorder, self._runners = ClockRecorder(), whole.runners
         self._recorder.use_clock(whole.clock, mapper, whole.content, whole.interpreter.wrapper)
 
-    def run(self, request: Request, probe: Probe | None) -> list[Array]:
+    def run(self, request: Inputs, probe: Probe | None) -> list[Array]:
         subgraph, inputs = request
         try:
             if probe is None:

@@ -27,7 +27,7 @@ from runtime.model.graph import OnnxModel
 from runtime.model.loading import ModelFile, read_onnx_model
 from runtime.model.random_inputs import random_inputs
 from runtime.plans import FUSED, STEPWISE, TAPPED, TIMED, Plan
-from runtime.stepwise.placement import OperatorKey
+from runtime.stepwise.planning import OperatorKey
 
 _log = logging.getLogger("optap")
 

@@ -14,7 +14,7 @@ from instrument import LAUNCH_SUFFIX, EventType, Probe, Recorder, Steps, raise_i
 from runtime.engines.onnxruntime.clock import DROPPED, SIGNATURE_BYTES, installed_clock, setup_of
 from runtime.engines.onnxruntime.steps import INVOKE, Call, KernelCache, Reading, TapeReader
 from runtime.model.graph import Array, OnnxModel, Shape, Subgraph, boxed
-from runtime.plans import FUSED, TIMED, Request
+from runtime.plans import FUSED, TIMED, Inputs
 from runtime.serving.twins import TENSORS, BackgroundTwin
 
 _log = logging.getLogger("optap")
@@ -125,7 +125,7 @@ class KernelTimer:
         return self._readings.keep(key, reading, len(rows))
 
 
-class Inputs(NamedTuple):
+class SessionCall(NamedTuple):
     """What the recorder is told of one call. Any tuple in this order will do."""
 
     session: Any
@@ -146,7 +146,7 @@ class SessionRecorder(Recorder):
     def __init__(self, input_names: Sequence[str], timing: Timing) -> None:
         self._input_names, self._timing = input_names, timing
 
-    def input_shapes(self, inputs: Inputs) -> tuple[Shape, ...]:
+    def input_shapes(self, inputs: SessionCall) -> tuple[Shape, ...]:
         """Return them in the order of the model's inputs, or none if they cannot be told."""
         _, method, feeds = inputs
         if method == "run_with_iobinding":  # only the arrays of `bind_cpu_input` can be found
@@ -162,7 +162,7 @@ class SessionRecorder(Recorder):
             return ()
         return tuple(shapes)
 
-    def start(self, probe: Probe, inputs: Inputs) -> Any:
+    def start(self, probe: Probe, inputs: SessionCall) -> Any:
         session, method, feeds = inputs
         request = self._copy_for_twin(probe, method, feeds) if probe.wants & TENSORS else None
         timer = self.timer if probe.wants & _OPERATOR else None
@@ -197,7 +197,7 @@ class SessionRecorder(Recorder):
             with probe.resumer()():
                 self.twin.submit(request)
 
-    def _copy_for_twin(self, probe: Probe, method: str, feeds: Any) -> Request | None:
+    def _copy_for_twin(self, probe: Probe, method: str, feeds: Any) -> Inputs | None:
         """Return the twin's request, or count a skip."""
         if not (self.twin and self.twin.has_room(probe)):
             return None

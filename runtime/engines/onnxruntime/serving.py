@@ -10,9 +10,7 @@ import numpy as np
 from instrument import EventType, Probe
 from runtime.engines.onnxruntime.recorder import KernelTimer, Timing
 from runtime.model.graph import Array, Subgraph, boxed
-from runtime.plans import Request, WholeModelPlan
-from runtime.stepwise.backend import WholeModel
-from runtime.stepwise.executor import timing_subgraph
+from runtime.plans import Inputs, WholeModel, WholeModelPlan, timing_subgraph
 
 _OPERATOR = int(EventType.OPERATOR_INVOKE_EVENT)
 
@@ -57,7 +55,7 @@ class ServingPlan(WholeModelPlan):
         self._has_opaque_inputs = any(subgraph.tensors[i].element_type == "unknown" for i in subgraph.inputs)
         self._timer: KernelTimer | None = None
 
-    def run(self, request: Request, probe: Probe | None) -> list[Array]:
+    def run(self, request: Inputs, probe: Probe | None) -> list[Array]:
         """The engine names this plan for operators only if there is a clock."""
         if probe is None or not probe.wants & _OPERATOR:
             return super().run(request, probe)
@@ -72,7 +70,7 @@ class ServingPlan(WholeModelPlan):
             finally:
                 timer.stop(probe, token)
 
-    def providers_in(self, request: Request) -> dict[tuple[int, int], str]:
+    def providers_in(self, request: Inputs) -> dict[tuple[int, int], str]:
         """Run the request unobserved, and return the provider of each operator that it reaches."""
         timer = self._timer or self._new_timer()
         token = timer.start(None)

@@ -21,8 +21,7 @@ from runtime.engines.onnxruntime.steps import Work, steps_of
 from runtime.engines.onnxruntime.tapped import TappedPlan, names_read_by, optimised_model
 from runtime.errors import InferenceError, PlanError
 from runtime.model.graph import Array, OnnxModel, Subgraph, Tensor
-from runtime.plans import Plan, Request
-from runtime.stepwise.executor import timing_subgraph
+from runtime.plans import Inputs, Plan, timing_subgraph
 
 _OPERATOR = EventType.OPERATOR_INVOKE_EVENT
 _FIRST_IR_WITH_PLAIN_INITIALIZERS = 4
@@ -42,7 +41,7 @@ class StepwisePlan(Plan):
         self._shapes: list[object] = [None] * len(self._kernels)
         self._steps: Steps | None = None
 
-    def run(self, request: Request, probe: Probe | None) -> list[Array]:
+    def run(self, request: Inputs, probe: Probe | None) -> list[Array]:
         values = {**self._constant_outputs, **feeds_of(self._source, request[1])}
         with timing_subgraph(probe, probe.wants if probe else 0, 0):
             self._run_kernels(values, probe)

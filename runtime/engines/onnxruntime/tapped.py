@@ -17,7 +17,7 @@ from runtime.engines.onnxruntime.serving import SessionModel
 from runtime.model.graph import Array, OnnxFile, OnnxModel, Operator, Subgraph
 from runtime.model.onnx_weights import densify, nested_graphs, stored_tensors
 from runtime.model.taps import taps_of
-from runtime.plans import Request, WholeModelPlan
+from runtime.plans import Inputs, WholeModelPlan
 
 _RANDOM_TYPES = ("Random", "Multinomial", "Bernoulli")
 _FLOAT_TYPES = {"tensor(float)": "float32", "tensor(float16)": "float16", "tensor(double)": "float64"}
@@ -73,7 +73,7 @@ class TappedPlan(WholeModelPlan):
         self._group = TensorGroup([replace(info, reads=sources[info.id]) for info in tapped])
         self._places = [places[info.name] for info in tapped]
 
-    def run(self, request: Request, probe: Probe | None) -> list[Array]:
+    def run(self, request: Inputs, probe: Probe | None) -> list[Array]:
         outputs = super().run(request, probe)
         if probe and probe.wants & EventType.TENSOR_EVENT:
             arrays = [*request[1], *outputs]

@@ -14,7 +14,7 @@ from runtime.model.graph import ABSENT, Array, Operator, Shape, Tensor
 from runtime.stepwise.numpy.arena import aligned_bytes
 
 Step = Callable[[], object]
-Inputs = Sequence[Tensor | None]
+InputTensors = Sequence[Tensor | None]
 
 FLOAT = ("float32",)
 NUMBERS = ("float32", "int32", "int64")
@@ -39,7 +39,7 @@ class Implementation:
     state_inputs: Collection[int] = ()
     """The positions of the variable tensors that it updates."""
     activations: Collection[str] = ("NONE", "RELU", "RELU6", "RELU_N1_TO_1")
-    accepts: Callable[[Mapping[str, Any], Inputs], bool] = lambda options, inputs: True
+    accepts: Callable[[Mapping[str, Any], InputTensors], bool] = lambda options, inputs: True
     """Any further condition on the options and the inputs."""
 
     def options(self, operator: Operator) -> dict[str, Any]:

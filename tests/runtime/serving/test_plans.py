@@ -7,7 +7,7 @@ import pytest
 
 from instrument import BufferedProfiler, EventType, Every, Observer, Runs
 from runtime import Config, Session, sample
-from runtime.engines.litert.kernel import RegionKernel
+from runtime.engines.litert.backend import RegionKernel
 from tests import models
 from tests.models import StockLiteRt, assert_identical, noise
 

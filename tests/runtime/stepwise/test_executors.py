@@ -7,7 +7,7 @@ import pytest
 
 from instrument import BufferedProfiler, Bus, Status
 from runtime import BackendRegistry, Config, FunctionSequence, Session
-from runtime.engines.litert.kernel import RegionKernel
+from runtime.engines.litert.backend import RegionKernel
 from runtime.model.builder import SubgraphBuilder
 from runtime.stepwise.function_sequence import DynamicTensorContext, Function
 from tests import models

@@ -14,7 +14,7 @@ from runtime.model.region import Region
 from runtime.model.state import VariableKey
 from runtime.stepwise.numpy.backend import NumpyBackend
 from runtime.stepwise.numpy.operators import IMPLEMENTATIONS
-from runtime.stepwise.numpy.windows import output_size
+from runtime.stepwise.numpy.operators.convolution import output_size
 from tests.models import StockLiteRt, assert_identical, ints, noise, tflite
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")

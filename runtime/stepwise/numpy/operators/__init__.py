@@ -4,26 +4,14 @@ from collections.abc import Mapping
 from types import MappingProxyType
 
 from runtime.stepwise.numpy.node import Implementation
-from runtime.stepwise.numpy.operators import (
-    convolution,
-    dense,
-    elementwise,
-    indexing,
-    layout,
-    recurrent,
-    reduction,
-    resampling,
-)
+from runtime.stepwise.numpy.operators import convolution, dense, elementwise, layout, reduction
 
 IMPLEMENTATIONS: Mapping[str, Implementation] = MappingProxyType(
     {
         **convolution.IMPLEMENTATIONS,
         **dense.IMPLEMENTATIONS,
         **elementwise.IMPLEMENTATIONS,
-        **indexing.IMPLEMENTATIONS,
         **layout.IMPLEMENTATIONS,
-        **recurrent.IMPLEMENTATIONS,
         **reduction.IMPLEMENTATIONS,
-        **resampling.IMPLEMENTATIONS,
     }
 )

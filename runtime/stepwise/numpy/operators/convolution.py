@@ -10,9 +10,26 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from runtime.model.graph import Array
-from runtime.stepwise.numpy.node import Implementation, Inputs, Node
+from runtime.stepwise.numpy.node import Implementation, InputTensors, Node
 from runtime.stepwise.numpy.operators.activations import FUSED, activate, add_bias
-from runtime.stepwise.numpy.windows import output_size, padding_amounts
+
+
+def window_span(window: int, dilation: int) -> int:
+    """Return the distance that a window covers, from its first tap to its last."""
+    return (window - 1) * dilation + 1
+
+
+def output_size(padding: str, size: int, window: int, stride: int, dilation: int = 1) -> int:
+    """Return how many positions the window takes."""
+    starts = size if padding == "SAME" else size - window_span(window, dilation) + 1
+    return max(0, -(-starts // stride))
+
+
+def padding_amounts(padding: str, size: int, window: int, stride: int, dilation: int) -> tuple[int, int]:
+    """Return the padding before and after the input. If the total is odd, the extra goes after."""
+    positions = output_size(padding, size, window, stride, dilation)
+    total = max(0, (positions - 1) * stride + window_span(window, dilation) - size)
+    return total // 2, total - total // 2
 
 
 @dataclass(frozen=True)
@@ -173,7 +190,7 @@ def _taps_inside(axis: _Axis) -> Array:
     return np.asarray(np.minimum(starts + axis.taps, axis.size) - np.maximum(starts, 0))
 
 
-def _has_valid_window(options: Mapping[str, Any], inputs: Inputs) -> bool:
+def _has_valid_window(options: Mapping[str, Any], inputs: InputTensors) -> bool:
     return all(v > 0 for name, v in options.items() if name.startswith(("stride_", "dilation_", "filter_")))
 
 
@@ -181,6 +198,52 @@ _WINDOW = {**FUSED, "padding": "SAME", "stride_h": 0, "stride_w": 0}
 _CONV = {**_WINDOW, "dilation_h_factor": 1, "dilation_w_factor": 1}
 _DEPTHWISE = {**_CONV, "depth_multiplier": 0}
 _POOL = {**_WINDOW, "filter_height": 0, "filter_width": 0}
+
+
+def _coordinates(node: Node, size: int, new_size: int) -> Array:
+    """Return where each output pixel lies on the input's axis."""
+    if size < 1 or new_size < 1:
+        raise ValueError(f"an axis of {size} cannot be resized to {new_size}")
+    ends = 1 if node.options["align_corners"] and new_size > 1 else 0
+    scale = np.float32(size - ends) / np.float32(new_size - ends)
+    offset = np.float32(0.5 if node.options["half_pixel_centers"] else 0)
+    return np.asarray((np.arange(new_size, dtype=np.float32) + offset) * scale)
+
+
+def _interpolate(node: Node, x: Array, axis: int, out: Array) -> None:
+    at = _coordinates(node, x.shape[axis], out.shape[axis])
+    if node.options["half_pixel_centers"]:
+        at -= 0.5
+    weight = (at - np.floor(at)).reshape(-1, *[1] * (3 - axis))
+    upper = node.scratch(out.shape)
+    for indexes, share, target in ((np.floor(at), 1 - weight, out), (np.ceil(at), weight, upper)):
+        node.emit(x.take, indexes.astype(np.intp), axis, target, "clip")
+        node.emit(np.multiply, target, share, target)
+    node.emit(np.add, out, upper, out)
+
+
+def _pick_nearest(node: Node, x: Array, axis: int, out: Array) -> None:
+    at = _coordinates(node, x.shape[axis], out.shape[axis]).astype(np.float64)
+    indexes = np.floor(at + 0.5 if node.options["align_corners"] else at)
+    node.emit(x.take, indexes.astype(np.intp), axis, out, "clip")
+
+
+def _resize(node: Node) -> None:
+    resample = _interpolate if node.operator.type == "RESIZE_BILINEAR" else _pick_nearest
+    batch, height, _, channels = node[0].shape
+    new_height, new_width = node.integers(1)
+    widened = node.scratch((batch, height, new_width, channels))
+    resample(node, node[0], 2, widened)
+    resample(node, widened, 1, node.output((batch, new_height, new_width, channels)))
+
+
+def _has_one_convention(options: Mapping[str, Any], inputs: InputTensors) -> bool:
+    return not (options["align_corners"] and options["half_pixel_centers"])
+
+
+_CONVENTIONS = {"align_corners": False, "half_pixel_centers": False}
+_RESIZE = Implementation(_resize, (2,), _CONVENTIONS, shape_inputs=(1,), accepts=_has_one_convention)
+
 
 IMPLEMENTATIONS = {
     "CONV_2D": Implementation(_conv, (2, 3), _CONV, optional_inputs=(2,), accepts=_has_valid_window),
@@ -192,4 +255,6 @@ IMPLEMENTATIONS = {
     ),
     "MAX_POOL_2D": Implementation(_max_pool, (1,), _POOL, accepts=_has_valid_window),
     "AVERAGE_POOL_2D": Implementation(_average_pool, (1,), _POOL, accepts=_has_valid_window),
+    "RESIZE_BILINEAR": _RESIZE,
+    "RESIZE_NEAREST_NEIGHBOR": _RESIZE,
 }

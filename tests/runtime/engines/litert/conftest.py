@@ -1,7 +1,7 @@
 import pytest
 
 from runtime.engines.litert import clock
-from runtime.engines.litert.clock_check import why_no_clock
+from runtime.engines.litert.clock import why_no_clock
 
 
 @pytest.fixture

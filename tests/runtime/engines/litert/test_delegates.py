@@ -8,7 +8,7 @@ from ai_edge_litert.interpreter import load_delegate
 
 from instrument import EventType, Observer, TracingObserver, UsageError
 from runtime import Config, ModelError, PlanError, Session
-from runtime.engines.litert.clock_check import why_no_clock
+from runtime.engines.litert.clock import why_no_clock
 from sinks import ArrowSink, read_events
 from tests import models
 

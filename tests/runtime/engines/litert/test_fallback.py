@@ -3,7 +3,7 @@
 import pytest
 
 from runtime import Config, Session
-from runtime.engines.litert import clock, clock_check
+from runtime.engines.litert import clock
 from tests.models import noise
 from tests.runtime.engines.litert.observing import places, recorded, two_partitions
 
@@ -34,10 +34,10 @@ def test_a_library_that_cannot_be_loaded(without_clock, caplog):
 @pytest.mark.parametrize(
     ("module", "offset"),
     [
-        (clock_check, "_TENSORS_AT"),
-        (clock_check, "_THREADS_AT"),
-        (clock_check, "_TENSOR_BYTES"),
-        (clock_check, "_DIMS_AT"),
+        (clock, "_TENSORS_AT"),
+        (clock, "_THREADS_AT"),
+        (clock, "_TENSOR_BYTES"),
+        (clock, "_DIMS_AT"),
         (clock, "BUILTIN_CODE_AT"),
         (clock, "_BUILTIN_DATA_AT"),
     ],

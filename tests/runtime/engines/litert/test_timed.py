@@ -12,7 +12,7 @@ import pytest
 
 from instrument import BufferedProfiler, EventType, Every, OperatorInfo, Status
 from runtime import Config, InferenceError, Session, sample
-from runtime.engines.litert import alignment, interpreter
+from runtime.engines.litert import interpreter, kernel_matching
 from runtime.engines.litert.clock import DELEGATE_CODE, Node, Record
 from runtime.engines.litert.layout import PARTITION_TAG, Mapper
 from runtime.model.builder import SubgraphBuilder
@@ -92,7 +92,7 @@ def test_an_operator_lasts_as_long_as_its_kernels():
 
 def test_what_cannot_be_mapped_stays_a_kernel(monkeypatch):
     for unknown in ("TANH", "ABS"):  # as if XNNPACK had renamed their kernels
-        monkeypatch.delitem(alignment.KERNELS_OF, unknown)
+        monkeypatch.delitem(kernel_matching.KERNELS_OF, unknown)
     (events,) = recorded(Session(models.chain("NEG", "TANH", "ABS", "LOGISTIC")), noise(1, 4))
     assert places(e for e in events if e.metadata1 >= 0) == [
         (0, index, type) for index, type in enumerate(("NEG", "TANH", "ABS", "LOGISTIC"))

@@ -10,7 +10,7 @@ import pytest
 from instrument import BufferedProfiler, EventType, UsageError
 from runtime import BackendRegistry, Config, Session
 from runtime.engines.litert.engine import LiteRtEngine
-from runtime.engines.litert.whole_model import LiteRtModel
+from runtime.engines.litert.interpreter import LiteRtModel
 from runtime.serving import served_model
 from tests import models
 from tests.models import StockLiteRt, assert_identical, noise

@@ -13,36 +13,38 @@ from functools import cached_property, partial
 
 import numpy as np
 
-from instrument import Bus, ProfileObserver, Publisher
+from instrument import Bus, Probe, ProfileObserver, Publisher
 from runtime.engines.base import Setup
 from runtime.engines.litert.backend import LiteRtBackend
-from runtime.engines.litert.clock_check import why_no_clock
-from runtime.engines.litert.kernels import KernelsPlan
+from runtime.engines.litert.clock import why_no_clock
+from runtime.engines.litert.interpreter import LiteRtModel
 from runtime.engines.litert.layout import Mapper
-from runtime.engines.litert.proof import ProvingPlan, are_identical, can_be_proved, run_listing_kernels
-from runtime.engines.litert.replay import Replay
-from runtime.engines.litert.tapped import TappedPlan, Tapping
+from runtime.engines.litert.profiler_twin import KernelsPlan
 from runtime.engines.litert.timed import TimedPlan
-from runtime.engines.litert.whole_model import LiteRtModel
+from runtime.engines.litert.twins import (
+    ProvingPlan,
+    Replay,
+    TappedPlan,
+    Tapping,
+    are_identical,
+    can_be_proved,
+    run_listing_kernels,
+)
 from runtime.errors import InferenceError, PlanError
-from runtime.model.graph import Model, Operator, Subgraph
+from runtime.model.graph import Array, Model, Operator, Shape, Subgraph
 from runtime.model.random_inputs import random_inputs, takes_random_inputs
-from runtime.model.state import is_stateful, why_state_is_fixed
-from runtime.plans import FUSED, KERNELS, PROFILING, TAPPED, Plan, WholeModelPlan
-from runtime.stepwise import partitioning
+from runtime.model.state import State, VariableKey, is_stateful, why_state_is_fixed
+from runtime.plans import FUSED, KERNELS, PROFILING, TAPPED, Inputs, Plan, WholeModelPlan
+from runtime.stepwise import planning
 from runtime.stepwise.backend import Backend
-from runtime.stepwise.dataflow import DataflowExecutor
-from runtime.stepwise.executor import Channel, Executor
 from runtime.stepwise.executor_plan import ExecutorPlan
-from runtime.stepwise.folding import fold_constants
-from runtime.stepwise.job import Job, Values
-from runtime.stepwise.job_graph import JobGraph
-from runtime.stepwise.linear import LinearExecutor
-from runtime.stepwise.parallel import ParallelExecutor
-from runtime.stepwise.placement import (
+from runtime.stepwise.executors import Channel, DataflowExecutor, Executor, LinearExecutor, ParallelExecutor
+from runtime.stepwise.job import Job, JobGraph, Values
+from runtime.stepwise.planning import (
     Candidates,
     OperatorKey,
     Placement,
+    fold_constants,
 )
 from runtime.stepwise.scheduler import Scheduler, exec_time_sink, stored_times
 from runtime.stepwise.trials import ProfilingPlan
@@ -84,7 +86,7 @@ class PlanBuilder:
 
     def build(self, name: str) -> Plan:
         if name == FUSED:
-            return self._executor_plan(partitioning.branches) if self._splits_branches else self._fused()
+            return self._executor_plan(planning.branches) if self._splits_branches else self._fused()
         if self._why_state_is_fixed:
             raise PlanError(self._why_state_is_fixed)
         if name == KERNELS:
@@ -138,7 +140,7 @@ class PlanBuilder:
                     return WholeModelPlan(whole)
                 self._mapper = self._mapper or Mapper(whole.model)
                 return TimedPlan(whole, self._mapper)
-        return self._executor_plan(partitioning.neighbours)
+        return self._executor_plan(planning.neighbours)
 
     def _stepwise(self) -> ExecutorPlan:
         """LiteRT would give each operator a thread pool of its own, so here each has one thread."""
@@ -152,13 +154,13 @@ class PlanBuilder:
         placement = {
             key: alone.get(b, b) if isinstance(b, LiteRtBackend) else b for key, b in self.placement.items()
         }
-        return self._executor_plan(partitioning.single_operators, placement if self.has_threads else None)
+        return self._executor_plan(planning.single_operators, placement if self.has_threads else None)
 
     def _rehearsed_times(self) -> ExecTimes:
         """With no times on file, measure them now on random inputs, out of every observer's hearing."""
         publisher, sink, generator = Publisher(Bus()), exec_time_sink(None), np.random.default_rng(0)
         with suppress(InferenceError, PlanError), publisher.bus.attach(ProfileObserver(sink)):
-            stepwise = self._executor_plan(partitioning.single_operators)
+            stepwise = self._executor_plan(planning.single_operators)
             plan = ProfilingPlan(stepwise, self.placement, self._candidates)
             for index in self.model.entry_subgraphs * _REHEARSED_RUNS * takes_random_inputs(self.model):
                 if probe := publisher.admit():
@@ -174,12 +176,12 @@ class PlanBuilder:
         """Whether the parallel executor has anything to gain, and gives the other executors' answers."""
         if self.config.executor != "parallel" or self._why_state_is_fixed:
             return False
-        if all(len(partitioning.branches(s, self.placement)) <= 1 for s in self.folded.subgraphs):
+        if all(len(planning.branches(s, self.placement)) <= 1 for s in self.folded.subgraphs):
             return False
         if not self.is_repeatable:
             return True
         generator = np.random.default_rng(0)
-        plans = self._fused(), self._executor_plan(partitioning.branches)
+        plans = self._fused(), self._executor_plan(planning.branches)
         with suppress(InferenceError):  # the model may refuse made-up inputs
             for index in self.model.entry_subgraphs * takes_random_inputs(self.model):
                 request = index, random_inputs(self.model.subgraphs[index], generator)
@@ -189,7 +191,7 @@ class PlanBuilder:
         return True
 
     def _executor_plan(
-        self, partition: partitioning.Partitioner, placement: Placement | None = None
+        self, partition: planning.Partitioner, placement: Placement | None = None
     ) -> ExecutorPlan:
         plan = ExecutorPlan(self.folded, placement or self.placement, partition, self._executor)
         for job in plan.jobs() if self._replay else ():
@@ -211,3 +213,34 @@ class PlanBuilder:
     def _cost(self, subgraph: Subgraph, operator: Operator) -> float:
         """Return its measured time or, with nothing measured, 1."""
         return self._costs_us.get((subgraph.index, operator.index), 1.0)
+
+
+Shapes = dict[int, list[Shape]]
+
+
+class ClearingPlan(Plan):
+    """Wraps a new plan. When a subgraph's input shapes change, its variable tensors start again.
+
+    The last shapes are part of the state, since the run before may have been on another plan.
+    """
+
+    def __init__(self, plan: Plan, model: Model) -> None:
+        self.inner = plan
+        self._initial: State = plan.read_state()
+        self._shapes: Shapes = {s.index: [s.tensors[i].shape for i in s.inputs] for s in model.subgraphs}
+
+    def run(self, request: Inputs, probe: Probe | None) -> list[Array]:
+        subgraph, shapes = request[0], [array.shape for array in request[1]]
+        if shapes != self._shapes[subgraph]:
+            own = [key for key in self._initial if isinstance(key, VariableKey) and key.subgraph == subgraph]
+            self.inner.write_state({key: self._initial[key] for key in own})
+            self._shapes[subgraph] = shapes
+        outputs: list[Array] = self.inner.run(request, probe)
+        return outputs
+
+    def read_state(self) -> tuple[State, Shapes]:
+        return self.inner.read_state(), dict(self._shapes)
+
+    def write_state(self, state: tuple[State, Shapes]) -> None:
+        self.inner.write_state(state[0])
+        self._shapes = dict(state[1])

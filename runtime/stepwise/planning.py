@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import difflib
+import itertools
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 
 from instrument import UsageError
 from runtime.config.keys import TYPE_KEY_PREFIX
@@ -12,10 +14,13 @@ from runtime.config.operator_names import ONERT_OPERATIONS, normalised_type, pin
 from runtime.config.settings import Config
 from runtime.errors import ModelError
 from runtime.model.dialect import circle_dialect, tflite_dialect
-from runtime.model.graph import Model
+from runtime.model.graph import ABSENT, Model, Operator, Subgraph, Tensor
 from runtime.model.region import Region
+from runtime.model.state import RESOURCE_OPERATORS, has_side_effects
 from runtime.stepwise.backend import Backend
-from runtime.stepwise.host_kernels import HOST_OPERATORS
+
+HOST_OPERATORS = RESOURCE_OPERATORS | {"IF", "WHILE"}
+"""The runtime runs these itself, because they reach across kernels."""
 
 OperatorKey = tuple[int, int]
 """The index of a subgraph and of an operator in it."""
@@ -87,3 +92,73 @@ def check_pins(config: Config, model: Model) -> None:
             if close := difflib.get_close_matches(type, [*known, "ALLOPS", "MAP"], 1):
                 advice = f"did you mean {TYPE_KEY_PREFIX}{close[0]}?"
             raise UsageError(f"{TYPE_KEY_PREFIX}{type} names no operator type; {advice}")
+
+
+def fold_constants(model: Model, placement: Placement) -> Model:
+    """Return the model with constant operators replaced by their results. No index changes."""
+    subgraphs = tuple(_fold(model, subgraph, placement) for subgraph in model.subgraphs)
+    return replace(model, subgraphs=subgraphs)
+
+
+def _fold(model: Model, subgraph: Subgraph, placement: Placement) -> Subgraph:
+    tensors = list(subgraph.tensors)
+    kept = []
+    for operator in subgraph.operators:
+        is_constant = all(tensors[i].is_constant for i in operator.inputs if i != ABSENT)
+        is_foldable = is_constant and all(tensors[i].dtype is not None for i in operator.outputs)
+        if not is_foldable or has_side_effects(operator):
+            kept.append(operator)
+            continue
+        # A view of the tensors as they stand, without copying the list for each operator.
+        so_far = Subgraph(subgraph.index, tensors, (operator,), (), operator.outputs)
+        region = Region(model, so_far, (operator,), (), operator.outputs)
+        kernel = placement[subgraph.index, operator.index].compile(region)
+        kernel.prepare()
+        for index, value in zip(operator.outputs, kernel(()), strict=True):
+            tensors[index] = Tensor.constant(tensors[index].name, value, tensors[index].quantization)
+    if len(kept) == len(subgraph.operators):
+        return subgraph
+    return replace(subgraph, tensors=tuple(tensors), operators=tuple(kept))
+
+
+Partitioner = Callable[[Subgraph, Placement], list[list[Operator]]]
+
+
+def single_operators(subgraph: Subgraph, placement: Placement) -> list[list[Operator]]:
+    return [[operator] for operator in subgraph.operators]
+
+
+def neighbours(subgraph: Subgraph, placement: Placement) -> list[list[Operator]]:
+    """Group operators that are adjacent in the file and share a fusing backend."""
+    groups = itertools.groupby(subgraph.operators, lambda op: _fusing_backend(subgraph, op, placement) or op)
+    return [list(group) for _, group in groups]
+
+
+def branches(subgraph: Subgraph, placement: Placement) -> list[list[Operator]]:
+    """Group chains on one backend with no fork or join, so that independent ones can run in parallel."""
+    chains: list[list[Operator]] = []
+    ending_at: dict[Operator, list[Operator]] = {}
+    for operator in subgraph.operators:
+        producers = {subgraph.producers[i] for i in operator.inputs if i in subgraph.producers}
+        before = producers.pop() if len(producers) == 1 else None
+        backend = _fusing_backend(subgraph, operator, placement)
+        if (
+            before in ending_at
+            and before is not None
+            and backend is not None
+            and backend is _fusing_backend(subgraph, before, placement)
+            and not (has_side_effects(operator) or has_side_effects(before))
+            and all(user is operator for i in before.outputs for user in subgraph.consumers.get(i, ()))
+        ):
+            chain = ending_at.pop(before)
+        else:
+            chain = []
+            chains.append(chain)
+        chain.append(operator)
+        ending_at[operator] = chain
+    return chains
+
+
+def _fusing_backend(subgraph: Subgraph, operator: Operator, placement: Placement) -> Backend | None:
+    backend = placement.get((subgraph.index, operator.index))
+    return backend if backend and backend.fuses else None
