@@ -16,7 +16,7 @@ from runtime.model.graph import SignatureDef
 from runtime.model.loading import load_model
 from runtime.model.tflite_writer import write_tflite
 from runtime.quantization import quantize
-from runtime.quantization.ranges import keyed_tensors
+from runtime.quantization.recipe import keyed_tensors
 from sinks import read_ranges
 
 MOBILENET = CORPUS / "models" / "mobilenet_v1_025_224_float.tflite"

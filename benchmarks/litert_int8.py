@@ -14,8 +14,9 @@ import sinks
 from benchmarks.harness import CORPUS, Result, compare, repeated
 from runtime import Session, calibrate
 from runtime.model.loading import load_model
-from runtime.quantization import float_graph, quantize
-from runtime.quantization.ranges import ranges_by_name
+from runtime.quantization import quantize
+from runtime.quantization.litert.format import tflite_bytes, uniquely_named, with_constants_folded
+from runtime.quantization.recipe import ranges_by_name
 
 MODELS = {
     "BlazeFace": ("face_detection_short_range_fp16.tflite", 128, 1.1),
@@ -34,8 +35,8 @@ def stock_int8(path, ranges):
     """litert-quantizer's file from the same ranges. It cannot read float16 weights, so it gets float32."""
     from litert_quantizer import algorithm_manager, quantizer, recipe
 
-    model = float_graph.uniquely_named(float_graph.with_constants_folded(load_model(path)))
-    engine = quantizer.Quantizer(bytearray(float_graph.tflite_bytes(model)), recipe.static_wi8_ai8())
+    model = uniquely_named(with_constants_folded(load_model(path)))
+    engine = quantizer.Quantizer(bytearray(tflite_bytes(model)), recipe.static_wi8_ai8())
     for end in "INPUT", "OUTPUT":
         engine.update_quantization_recipe(
             ".*", end, algorithm_key=algorithm_manager.AlgorithmName.NO_QUANTIZE

@@ -12,7 +12,7 @@ import numpy as np
 from benchmarks.harness import CORPUS, Result, compare, repeated
 from benchmarks.minilm import bare_onnxruntime
 from runtime import Session, calibrate
-from runtime.comparing.noise import Noise
+from runtime.comparing.answers import Noise
 from runtime.quantization import quantize
 
 ULTRAFACE = CORPUS / "models" / "ultraface_rfb_320.onnx"

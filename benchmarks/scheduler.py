@@ -4,7 +4,7 @@ import tempfile
 
 from benchmarks.harness import CORPUS, compare, repeated, seconds
 from runtime import BackendRegistry, Config, Session
-from runtime.inputs.files import random_samples
+from runtime.inputs.samples import random_samples
 from tests import models
 from tests.backends import toy_backend
 

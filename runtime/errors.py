@@ -1,6 +1,23 @@
-"""What can go wrong between a model file and an answer."""
+"""What can go wrong between a model file and an answer, and an engine's words for it in one sentence."""
+
+from __future__ import annotations
+
+import re
 
 from instrument import OptapError, UsageError
+
+_ONNXRUNTIME_STATUS = re.compile(r"\[ONNXRuntimeError\] : \d+ : \w+ : ")
+_FAILED_NODE = re.compile(
+    r"Non-zero status code returned while running (\S+) node\. Name:'(.*?)' Status Message: ?"
+)
+_CPP_PLACE = re.compile(
+    r"(?<!\S)\S*onnxruntime\S*\.(?:h|cc|cpp|cu):\d+ "
+    r"(?:[^()]*::[^()]*\((?:[^()]|\([^()]*\))*\)(?: const)?(?: \[with [^\]]*\])? )?"
+    r"(?:.{1,200}? was false\. (?=\S))?"
+)
+"""A source file, and with it the function and the condition that failed, if an explanation follows."""
+# LiteRT puts nothing between two reports.
+_BETWEEN_REPORTS = re.compile(r"(?=Node number \d)|(?:(?<=failed to prepare\.)|(?<=failed to invoke\.))")
 
 
 class ModelError(OptapError, ValueError):
@@ -26,3 +43,11 @@ class PlanError(OptapError, RuntimeError):
 class SessionClosedError(UsageError):
     def __init__(self, message: str = "this session is closed; open a new one") -> None:
         super().__init__(message)
+
+
+def engine_message(error: BaseException) -> str:
+    """Return the error's text on one line, with each report once and without C++ source locations."""
+    text = _ONNXRUNTIME_STATUS.sub("", " ".join(str(error).split()))
+    text = _FAILED_NODE.sub(lambda m: f"{m[1]} node {m[2]!r}: " if m[2] else f"{m[1]} node: ", text)
+    reports = (report.strip(" .") for report in _BETWEEN_REPORTS.split(_CPP_PLACE.sub("", text)))
+    return "; ".join(dict.fromkeys(filter(None, reports))) or type(error).__name__

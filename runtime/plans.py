@@ -9,8 +9,7 @@ from time import perf_counter_ns
 from typing import Any
 
 from instrument import SUBGRAPH_TAG, EventType, Probe, Step, Steps
-from runtime.engine_messages import engine_message
-from runtime.errors import InferenceError
+from runtime.errors import InferenceError, engine_message
 from runtime.model.graph import Array
 from runtime.model.state import State
 

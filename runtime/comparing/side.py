@@ -1,21 +1,31 @@
-"""One of two compared models. It takes and gives real numbers, however it stores them."""
+"""One of two compared models, and the samples that suit both. A side takes and gives real numbers."""
 
 from __future__ import annotations
 
+import os
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from time import perf_counter_ns
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from instrument import Event, EventType, Observer
-from runtime.comparing.noise import Noise
+from runtime.comparing.answers import Noise
 from runtime.engines.graph_engine import GraphEngine
-from runtime.inputs.signature import TensorSpec
+from runtime.errors import InputError
+from runtime.inputs.samples import read_samples, read_targets
+from runtime.inputs.signature import TensorSpec, format_specs
 from runtime.model.graph import Array
 from runtime.session import Session, served_model
 
+Sample = Sequence[Array]
+
 TAPPED_SAMPLES = 32
+
+Inputs = str | os.PathLike[str] | Iterable[Sample]
+Labels = str | os.PathLike[str] | ArrayLike
 
 
 class Side:
@@ -40,13 +50,13 @@ class Side:
     def shapes(self) -> list[list[object]]:
         return [[spec.shape for spec in specs] for specs in (self.inputs, self.outputs)]
 
-    def stored(self, sample: Sequence[Array]) -> list[Array]:
+    def stored(self, sample: Sample) -> list[Array]:
         """Return a sample of real numbers as the model takes it."""
         if len(sample) != len(self.inputs):
             return list(sample)  # the session says what is wrong
         return [_as_stored(sample[i], self.inputs[i]) for i in self._input_order]
 
-    def clips(self, sample: Sequence[Array]) -> bool:
+    def clips(self, sample: Sample) -> bool:
         """Return whether a quantized input is too narrow for some value, by more than a step."""
         return any(
             (np.abs(as_real(_as_stored(array, spec), spec) - array) > spec.scale).any()
@@ -54,16 +64,16 @@ class Side:
             if spec.scale and is_quantized(spec)
         )
 
-    def answer(self, sample: Sequence[Array]) -> list[Array]:
+    def answer(self, sample: Sample) -> list[Array]:
         outputs = self._session.run(*self.stored(sample), signature=self._signature)
         return [as_real(outputs[i], spec) for i, spec in zip(self._output_order, self.outputs, strict=True)]
 
-    def time_ns(self, stored: Sequence[Array]) -> int:
+    def time_ns(self, stored: Sample) -> int:
         start_ns = perf_counter_ns()
         self._session.run(*stored, signature=self._signature)
         return perf_counter_ns() - start_ns
 
-    def tensors(self, sample: Sequence[Array]) -> dict[str, Array]:
+    def tensors(self, sample: Sample) -> dict[str, Array]:
         """Return a run's tensors that have a name of their own, or none if the model cannot be tapped."""
         copier = _TensorCopier()
         with self._session.attach(copier):
@@ -74,7 +84,7 @@ class Side:
         }
 
 
-def tensor_noises(reference: Side, candidate: Side, samples: Sequence[Sequence[Array]]) -> dict[str, Noise]:
+def tensor_noises(reference: Side, candidate: Side, samples: Sequence[Sample]) -> dict[str, Noise]:
     """Return the error of each tensor of real numbers that has the same name and shape in both models."""
     noises: dict[str, Noise] = defaultdict(Noise)
     for sample in samples:
@@ -129,3 +139,56 @@ class _TensorCopier(Observer):
         if (info := event.tensor) and info.scale is not None and info.stands_for:
             real = (values.astype(np.float32) - info.zero_point) * np.float32(info.scale)
             self.converted.update(dict.fromkeys(info.stands_for, real))
+
+
+def line_up(a: Side, b: Side) -> None:
+    """Make B take its inputs and give its outputs in A's order, or refuse models that share no input."""
+    b.follow(a)
+    if len(a.inputs) != len(b.inputs) or not all(map(_agree, a.inputs, b.inputs)):
+        raise InputError(
+            f"the models need the same inputs, but {a.name} takes {format_specs(a.inputs)} "
+            f"and {b.name} takes {format_specs(b.inputs)}"
+        )
+
+
+def real_samples(inputs: Inputs, a: Side, b: Side) -> Iterator[list[Array]]:
+    """Yield each sample as real numbers. Integers of a quantized input's own type are taken as stored."""
+    specs = [_shared(mine, theirs) for mine, theirs in zip(a.inputs, b.inputs, strict=True)]
+    if isinstance(inputs, str | os.PathLike):
+        inputs = read_samples(inputs, specs, keeps_real_numbers=True)
+    for sample in inputs:
+        if isinstance(sample, np.ndarray) or len(sample) != len(specs):
+            raise InputError(f"each sample must be a list with an array for each of {format_specs(specs)}")
+        yield [
+            _real(np.asarray(x), mine, spec) for x, mine, spec in zip(sample, a.inputs, specs, strict=True)
+        ]
+
+
+def class_numbers(labels: Labels, scores: TensorSpec) -> Array:
+    """Return one class number for each row of scores. Labels may also be rows of scores, or one-hot."""
+    array = read_targets(labels, [scores])[0] if isinstance(labels, str | os.PathLike) else np.asarray(labels)
+    if array.dtype.kind not in "biuf":
+        raise InputError(f"the labels are {array.dtype.name}; give class numbers, counted from 0")
+    numbers: Array = array.argmax(-1) if array.ndim > 1 and array.shape[-1] > 1 else array
+    return numbers.ravel()
+
+
+def _real(array: Array, *specs: TensorSpec) -> Array:
+    """Return an input as real numbers, by the first of `specs` that stores it."""
+    storing = next((spec for spec in specs if is_quantized(spec) and spec.dtype == array.dtype), None)
+    return as_real(array, storing) if storing else array
+
+
+def _agree(a: TensorSpec, b: TensorSpec) -> bool:
+    sizes = zip(a.shape_signature, b.shape_signature, strict=False)
+    fits = len(a.shape) == len(b.shape) and all(-1 in pair or pair[0] == pair[1] for pair in sizes)
+    kinds = {"f" if is_quantized(spec) else spec.dtype.kind for spec in (a, b)}
+    return len(kinds) == 1 and (fits or not (a.has_rank and b.has_rank))
+
+
+def _shared(a: TensorSpec, b: TensorSpec) -> TensorSpec:
+    """Describe what both inputs take: floats if either does, in the sizes that either has fixed."""
+    spec = replace(b if is_quantized(a) and not is_quantized(b) else a, name=a.name, tensor_name=b.name)
+    if a.has_rank and b.has_rank:
+        return replace(spec, shape_signature=tuple(map(max, a.shape_signature, b.shape_signature)))
+    return spec

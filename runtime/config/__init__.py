@@ -1,6 +1,5 @@
 """A session's settings, and onert's keys for them."""
 
-from runtime.config.engine_options import as_text
-from runtime.config.keys import KEYS, TYPE_KEY_PREFIX
+from runtime.config.keys import KEYS, TYPE_KEY_PREFIX, as_text
 
 __all__ = ["KEYS", "TYPE_KEY_PREFIX", "as_text"]

@@ -8,8 +8,14 @@ from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from runtime.config.engine_options import WithOptions
-from runtime.config.keys import AUTO_THREADS, DEFAULT_BACKENDS, DEFAULT_PROVIDERS, PARSERS, parse_keys
+from runtime.config.keys import (
+    AUTO_THREADS,
+    DEFAULT_BACKENDS,
+    DEFAULT_PROVIDERS,
+    PARSERS,
+    WithOptions,
+    parse_keys,
+)
 
 ARGUMENT, ENVIRONMENT, PACKAGE, DEFAULT = "argument", "environment", "package", "default"
 

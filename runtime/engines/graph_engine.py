@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from runtime.engines.base import Engine
 from runtime.engines.description import BackendDescription, ModelDescription, OperatorDescription
 from runtime.inputs.signature import signatures_of
-from runtime.model.dot import as_dot
+from runtime.model.describing import as_dot
 from runtime.model.graph import Model
 from runtime.stepwise.planning import OperatorKey
 

@@ -12,6 +12,8 @@ from numpy import ndarray  # looking it up in numpy would cost every request a l
 from runtime.errors import InputError
 from runtime.model.graph import Array, Model, Shape, Subgraph, Tensor, boxed
 
+_PYTHON_NUMBER_KINDS = (("f", "f"), ("i", "f"), ("i", "i"), ("i", "u"))
+
 
 @dataclass(frozen=True)
 class TensorSpec:
@@ -81,9 +83,6 @@ class TensorSpec:
         if self.scale is not None and array.dtype.kind == "f":
             hint = f"quantize it with scale {self.scale:g} and zero point {self.zero_point}"
         raise InputError(f"input {self.name!r} must be {self}, but is {array.dtype.name}; {hint}")
-
-
-_PYTHON_NUMBER_KINDS = (("f", "f"), ("i", "f"), ("i", "i"), ("i", "u"))
 
 
 @dataclass(frozen=True)

@@ -1,15 +1,20 @@
-"""Reads a flatbuffer model into the graph. Constants stay views of the file's bytes."""
+"""Reads a .tflite or .circle file into the graph, and checks it. Constants stay views of the file's bytes."""
 
 from __future__ import annotations
 
 import functools
+import graphlib
+import io
+import math
 import struct
+import zipfile
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
 from runtime.errors import ModelError
-from runtime.model.dialect import (
+from runtime.model.flatbuffer import (
     ENUM_OPTIONS,
     EXTENDED_OPCODE,
     OPTION_UNIONS,
@@ -17,7 +22,7 @@ from runtime.model.dialect import (
     names_subgraphs,
     option_name,
 )
-from runtime.model.graph import Array, Model, Operator, Quantization, SignatureDef, Subgraph, Tensor
+from runtime.model.graph import ABSENT, Array, Model, Operator, Quantization, SignatureDef, Subgraph, Tensor
 
 MAX_TABLES = 2**22
 MIN_BYTES_PER_TABLE = 8
@@ -27,6 +32,12 @@ MAX_EXPANSION = 16
 
 # The generated parser verifies nothing, so damage surfaces as whichever of these it runs into.
 _PARSER_ERRORS = (struct.error, LookupError, TypeError, ValueError, AttributeError, OverflowError)
+
+MAX_CALL_DEPTH = 64
+MAX_RANK = 64
+
+_END_RECORD = b"PK\5\6"
+_MAX_END_RECORD_BYTES = 22 + 0xFFFF
 
 
 def read_flatbuffer(content: bytes, dialect: Dialect) -> Model:
@@ -201,3 +212,74 @@ def _text(raw: bytes | None) -> str:
 
 def _names(entries: Any) -> dict[str, int]:
     return {_text(entry.name): entry.tensorIndex for entry in entries or ()}
+
+
+def validate(model: Model) -> None:
+    """Raise ModelError unless every index is in range, constants are whole and no subgraph calls itself."""
+    if not model.subgraphs:
+        raise ModelError("it has no subgraph")
+    for subgraph in model.subgraphs:
+        _validate_subgraph(subgraph)
+    for signature in model.signatures:
+        if not 0 <= signature.subgraph < len(model.subgraphs):
+            raise ModelError(f"signature {signature.key!r} names a subgraph that does not exist")
+    _validate_calls(model)
+
+
+def _validate_subgraph(subgraph: Subgraph) -> None:
+    required, optional = [*subgraph.inputs, *subgraph.outputs], []
+    for operator in subgraph.operators:
+        required += operator.outputs
+        optional += [*operator.inputs, *operator.intermediates]
+    for tensor in subgraph.tensors:
+        if len(tensor.shape) > MAX_RANK:
+            raise ModelError(f"tensor {tensor.name!r} has more axes than the limit of {MAX_RANK}")
+        if any(size < 0 for size in tensor.shape):
+            raise ModelError(f"tensor {tensor.name!r} has a negative size")
+        if tensor.quantization:
+            required += tensor.quantization.detail_tensors.values()
+        is_plain = tensor.sparsity is None
+        if tensor.buffer is not None and tensor.dtype is not None and is_plain:
+            needed_bytes = math.prod(tensor.shape) * tensor.dtype.itemsize
+            if tensor.buffer.size < needed_bytes:
+                raise ModelError(f"constant {tensor.name!r} has {tensor.buffer.size} of {needed_bytes} bytes")
+    for index in required + [i for i in optional if i != ABSENT]:
+        if not 0 <= index < len(subgraph.tensors):
+            raise ModelError(f"subgraph {subgraph.index} uses tensor {index}, which does not exist")
+
+
+def _validate_calls(model: Model) -> None:
+    callees = {s.index: {i for op in s.operators for i in op.called_subgraphs} for s in model.subgraphs}
+    for caller, called in callees.items():
+        if missing := called - callees.keys():
+            raise ModelError(f"subgraph {caller} calls subgraph {min(missing)}, which does not exist")
+    depth: dict[int, int] = {}
+    try:
+        for index in graphlib.TopologicalSorter(callees).static_order():
+            depth[index] = 1 + max((depth[callee] for callee in callees[index]), default=0)
+    except graphlib.CycleError as error:
+        raise ModelError(f"subgraph {error.args[1][0]} calls itself") from None
+    if max(depth.values()) > MAX_CALL_DEPTH:
+        raise ModelError(f"its subgraphs nest deeper than the limit of {MAX_CALL_DEPTH}")
+
+
+def zip_at_end(content: Any) -> bytes:
+    """Return the archive that ends these bytes, or this map of a file. It is empty if there is none."""
+    if content.rfind(_END_RECORD, max(len(content) - _MAX_END_RECORD_BYTES, 0)) < 0:
+        return b""
+    with suppress(zipfile.BadZipFile, ValueError, NotImplementedError, OSError, OverflowError, struct.error):
+        with zipfile.ZipFile(io.BytesIO(content) if isinstance(content, bytes) else content) as archive:
+            start = min(entry.header_offset for entry in archive.infolist())
+        return bytes(content[start:]) if start > 0 else b""
+    return b""
+
+
+def with_zip(content: bytes, archive: bytes) -> bytes:
+    """Append the archive, with its offsets counted from the start of the whole file as readers expect."""
+    if not archive:
+        return content
+    file = io.BytesIO(content + archive)
+    with zipfile.ZipFile(file, "a") as moved:
+        # Setting the comment makes zipfile write the directory anew. The members are left as they are.
+        moved.comment = moved.comment
+    return file.getvalue()

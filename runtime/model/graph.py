@@ -6,8 +6,9 @@ import hashlib
 import math
 import mmap
 import os
+import re
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -18,16 +19,41 @@ import numpy as np
 from numpy.typing import NDArray
 
 from runtime.errors import ModelError
-from runtime.model.layers import layer_of_weights, with_gaps_filled
-from sinks.layer_names import Layer, layer_of_module, layer_of_name
+from sinks.layer_names import Layer, layer_of_module, layer_of_name, shared_start
+
+_TORCH_WEIGHT = re.compile(r"([^/]+)\.(\w+_)?(weight|bias)(_\w+)?")
 
 Array = NDArray[Any]
 Shape = tuple[int, ...]
-
 ABSENT = -1
 """The tensor index of an optional input that was left out."""
-
 _NUMPY_TYPES = frozenset(np.dtype(code).name for code in "?bhiqBHIQefdFD")
+
+
+def layer_of_weights(names: Iterable[str]) -> Layer:
+    """Return the layer that holds weights with names such as `stem.0.weight` or `model/dense/MatMul`."""
+    layers = (
+        layer_of_module(found[1]) if (found := _TORCH_WEIGHT.fullmatch(name)) else layer_of_name(name)
+        for name in names
+    )
+    return shared_start(filter(None, layers))
+
+
+def with_gaps_filled(layers: Sequence[Layer], feeders: Sequence[Sequence[int]]) -> list[Layer]:
+    """Give an operator with no layer the one that holds the nearest named operators before and after it.
+
+    The operators come in an order that can be run, and `feeders` has the positions of those that each reads.
+    """
+    before, after = list(layers), list(layers)
+    readers: list[list[int]] = [[] for _ in layers]
+    for position, own in enumerate(feeders):
+        before[position] = layers[position] or shared_start(filter(None, (before[i] for i in own)))
+        for feeder in own:
+            readers[feeder].append(position)
+    for position in reversed(range(len(layers))):
+        following = filter(None, (after[i] for i in readers[position]))
+        after[position] = layers[position] or shared_start(following)
+    return [shared_start(pair) for pair in zip(before, after, strict=True)]
 
 
 def boxed(value: Any) -> Array:

@@ -14,15 +14,12 @@ from typing import Any
 
 from instrument import UsageError
 from runtime.errors import ModelError
-from runtime.model.appended_zip import zip_at_end
-from runtime.model.dialect import circle_dialect, tflite_dialect
-from runtime.model.flatbuffer_reader import read_flatbuffer
+from runtime.model.flatbuffer import circle_dialect, tflite_dialect
+from runtime.model.flatbuffer_reader import read_flatbuffer, validate, zip_at_end
 from runtime.model.graph import MappedFile, Model, OnnxModel
-from runtime.model.nnpackage import PackageFiles
+from runtime.model.nnpackage import PackageFiles, Wiring
 from runtime.model.onnx_reader import is_onnx, read_onnx
 from runtime.model.ort_reader import is_ort, read_ort
-from runtime.model.validation import validate
-from runtime.model.wiring import Wiring
 
 ModelSource = str | os.PathLike[str] | bytes | bytearray | memoryview
 

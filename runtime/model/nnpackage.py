@@ -1,4 +1,4 @@
-"""Reads an nnpackage, from a folder or a zip."""
+"""Reads an nnpackage, from a folder or a zip: its models, its settings, and how the models are connected."""
 
 from __future__ import annotations
 
@@ -9,19 +9,31 @@ import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path, PureWindowsPath
-from typing import Any
+from typing import Any, NamedTuple
 
 from runtime.config.keys import parse_keys
 from runtime.errors import ModelError
-from runtime.model.wiring import Port, Wiring
 
 MAX_TEXT_BYTES = 2**20
 MAX_ZIPPED_MODEL_BYTES = 2**31
 MAX_MODELS = 1024
-
 _MANIFEST = "metadata/MANIFEST"
 _PATH_FIELDS = ("workspace", "trace_path", "minmax_path")
 _ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, RuntimeError, ValueError)
+
+
+class Port(NamedTuple):
+    """An input or an output of a model's first subgraph."""
+
+    model: int
+    position: int
+
+
+class Wiring(NamedTuple):
+    inputs: tuple[Port, ...]
+    outputs: tuple[Port, ...]
+    sources: Mapping[Port, Port]
+    """For a model's input, the earlier model's output that feeds it."""
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,8 @@ _HIDDEN_STATE = {
 }
 _STATEFUL_OPERATORS = RESOURCE_OPERATORS.union(_HIDDEN_STATE)
 
+State = dict[Hashable, Array]
+
 
 class VariableKey(NamedTuple):
     """Identifies a variable tensor."""
@@ -35,9 +37,6 @@ class ResourceKey(NamedTuple):
     @classmethod
     def of(cls, handle: Operator) -> ResourceKey:
         return cls(handle.options.get("container") or b"", handle.options.get("shared_name") or b"")
-
-
-State = dict[Hashable, Array]
 
 
 def is_stateful(model: Model) -> bool:

@@ -10,7 +10,7 @@ import flatbuffers
 import numpy as np
 
 from runtime.errors import ModelError
-from runtime.model.dialect import ENUM_OPTIONS, EXTENDED_OPCODE, OPTION_UNIONS, option_name, tflite_dialect
+from runtime.model.flatbuffer import ENUM_OPTIONS, EXTENDED_OPCODE, OPTION_UNIONS, option_name, tflite_dialect
 from runtime.model.graph import Array, Model, Operator, Quantization, Subgraph, Tensor
 
 _SCHEMA_VERSION = 3

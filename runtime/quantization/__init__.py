@@ -1,11 +1,10 @@
 """From recorded ranges to a verified int8 model, by hand or inside a serving process."""
 
-from runtime.quantization.errors import QuantizationError
 from runtime.quantization.on_device import OnDeviceQuantization, State, quantize_on_device
 from runtime.quantization.quantizing import Outcome, quantize, quantize_with_outcome
-from runtime.quantization.report import Report
+from runtime.quantization.recipe import QuantizationError
 from runtime.quantization.sandbox import Sandbox
-from runtime.quantization.verification import model_size_bytes, verify
+from runtime.quantization.verification import Report, model_size_bytes, verify
 
 __all__ = [
     "OnDeviceQuantization",

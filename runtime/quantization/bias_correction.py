@@ -11,14 +11,11 @@ from typing import NamedTuple
 import numpy as np
 
 from instrument import TensorKey
-from runtime.comparing.side import Side
+from runtime.comparing.side import Sample, Side
 from runtime.model.graph import Array, Model, OnnxModel
-from runtime.model.onnx_weights import without_links
-from runtime.quantization.judging import Sample
-from runtime.quantization.onnx.products import Product
-from runtime.quantization.onnx.rounding import kernel_scales, scales_along
-from runtime.quantization.ranges import Range, keyed_tensors
-from runtime.quantization.recipe import OperatorId
+from runtime.model.onnx_reader import without_links
+from runtime.quantization.onnx.products import Product, kernel_scales, scales_along
+from runtime.quantization.recipe import OperatorId, Range, keyed_tensors
 
 _LEAST_SHARE_IN_RANGE = 0.75
 _HALF_STEP = 0.5 / 255

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from runtime.model.graph import Model, OnnxModel
-from runtime.quantization.errors import QuantizationError
 from runtime.quantization.litert.format import LiteRTFormat
 from runtime.quantization.onnx.format import OnnxFormat
+from runtime.quantization.recipe import QuantizationError
 
 
 def format_of(model: Model) -> LiteRTFormat | OnnxFormat:

@@ -12,36 +12,71 @@ from enum import StrEnum
 from functools import partial
 from pathlib import Path
 
+import numpy as np
+
 import sinks
 from instrument import (
     EndReason,
+    Event,
+    EventType,
     Every,
     MinMaxRecorder,
     Observer,
     Run,
     Runs,
     Sampler,
+    TensorInfo,
     UsageError,
     call_after_fork,
 )
+from runtime.comparing.answers import all_finite
 from runtime.engines.graph_engine import GraphEngine
 from runtime.errors import SessionClosedError
-from runtime.model.graph import Model
-from runtime.quantization.errors import CancelledError, QuantizationError
-from runtime.quantization.float_graph import tflite_bytes
+from runtime.model.graph import Array, Model
+from runtime.quantization.accuracy import Target
 from runtime.quantization.formats import format_of
-from runtime.quantization.input_keeper import InputKeeper
-from runtime.quantization.judging import Target
-from runtime.quantization.progress import Progress
-from runtime.quantization.report import Report
-from runtime.quantization.worker_process import run_worker
+from runtime.quantization.litert.format import tflite_bytes
+from runtime.quantization.recipe import CancelledError, QuantizationError
+from runtime.quantization.verification import Report
+from runtime.quantization.worker import Progress, run_worker
 from runtime.session import Session, served_model
 from sinks.files import written_atomically
 
-_log = logging.getLogger("optap")
+_MAX_BYTES = 64 << 20
 
+_log = logging.getLogger("optap")
 _POLL_S = 0.25
 _SAVE_EVERY_SAMPLES = 20
+
+
+class InputKeeper(Observer):
+    """Adds the finite inputs of good runs to `samples`, in memory, until there are `count` or 64 MiB."""
+
+    mask = EventType.TENSOR_EVENT
+
+    def __init__(self, subgraph: int, count: int, earlier: list[list[Array]]) -> None:
+        self.samples: list[list[Array]] = []
+        self._subgraph, self._count, self._size_bytes = subgraph, count, 0
+        self._in_flight: dict[Run | None, dict[int, Array]] = {}
+        self._lock = threading.Lock()
+        for sample in earlier:
+            self._keep(sample)
+
+    def on_tensor(self, event: Event) -> None:
+        if event.metric == TensorInfo.INPUT and event.metadata2 == self._subgraph:
+            self._in_flight.setdefault(event.run, {})[event.metadata1] = np.array(event.data)
+
+    def on_run_end(self, run: Run) -> None:
+        inputs = self._in_flight.pop(run, None)
+        if inputs and not run.status and all_finite(inputs.values()):
+            self._keep([inputs[position] for position in sorted(inputs)])
+
+    def _keep(self, sample: list[Array]) -> None:
+        with self._lock:
+            if not self.satisfied:
+                self.samples.append(sample)
+                self._size_bytes += sum(array.nbytes for array in sample)
+                self.satisfied = len(self.samples) >= self._count or self._size_bytes >= _MAX_BYTES
 
 
 class State(StrEnum):

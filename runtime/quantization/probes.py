@@ -8,13 +8,13 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 
 from instrument import OptapError, TensorInfo, TensorKey
+from runtime.comparing.side import Sample
+from runtime.inputs.samples import random_input
 from runtime.inputs.signature import Signature, TensorSpec
 from runtime.model.graph import Array, Shape
-from runtime.model.random_inputs import random_input
-from runtime.quantization.ranges import Range, is_usable
+from runtime.quantization.recipe import Range, is_usable
 from runtime.session import Session
 
-Sample = Sequence[Array]
 Probes = dict[str | None, list[Sample]]
 """Samples for each signature."""
 

@@ -20,9 +20,8 @@ from instrument import (
     call_after_fork,
     raise_if_interruption,
 )
-from runtime.engine_messages import engine_message
 from runtime.engines.base import Engine
-from runtime.errors import InferenceError, ModelError, PlanError
+from runtime.errors import InferenceError, ModelError, PlanError, engine_message
 from runtime.plans import TAPPED, Plan
 from runtime.serving.pool import PlanPool
 from runtime.stepwise.backend import Meter

@@ -12,7 +12,7 @@ from runtime.engines.registry import EngineRegistry
 from runtime.inputs.signature import Signature
 from runtime.model.graph import Array
 from runtime.model.loading import ModelFiles
-from runtime.model.wiring import Port, Wiring
+from runtime.model.nnpackage import Port, Wiring
 from runtime.plans import Inputs
 from runtime.serving.dispatcher import Dispatcher
 

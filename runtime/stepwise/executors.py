@@ -15,10 +15,9 @@ from time import perf_counter_ns
 from typing import Any
 
 from instrument import SUBGRAPH_TAG, EventType, Probe, Step, Steps
-from runtime.engine_messages import engine_message
-from runtime.errors import InferenceError
+from runtime.errors import InferenceError, engine_message
+from runtime.model.describing import Taps, taps_of
 from runtime.model.graph import Array, Shape, Subgraph
-from runtime.model.taps import Taps, taps_of
 from runtime.plans import timing_subgraph
 from runtime.stepwise.job import Job, JobGraph, ReadyJobs, Values
 

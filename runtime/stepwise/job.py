@@ -7,13 +7,11 @@ from collections.abc import Callable, Sequence
 from functools import cached_property
 
 from instrument import OperatorInfo
-from runtime.engine_messages import engine_message
-from runtime.errors import InferenceError
+from runtime.errors import InferenceError, engine_message
+from runtime.model.describing import Taps, computing_type, litert_multiply_adds, taps_of
 from runtime.model.graph import ABSENT, Array, Operator, Subgraph
 from runtime.model.region import Region
 from runtime.model.state import has_side_effects
-from runtime.model.taps import Taps, taps_of
-from runtime.model.work import computing_type, litert_multiply_adds
 from runtime.stepwise.backend import Backend, Kernel
 from runtime.stepwise.function_sequence import DynamicTensorContext, Function, FunctionSequence
 

@@ -13,7 +13,7 @@ from runtime.config.keys import TYPE_KEY_PREFIX
 from runtime.config.operator_names import ONERT_OPERATIONS, normalised_type, pin_keys
 from runtime.config.settings import Config
 from runtime.errors import ModelError
-from runtime.model.dialect import circle_dialect, tflite_dialect
+from runtime.model.flatbuffer import circle_dialect, tflite_dialect
 from runtime.model.graph import ABSENT, Model, Operator, Subgraph, Tensor
 from runtime.model.region import Region
 from runtime.model.state import RESOURCE_OPERATORS, has_side_effects

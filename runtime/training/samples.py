@@ -1,4 +1,4 @@
-"""Inputs paired with their targets, checked against the model and cut into batches."""
+"""Inputs paired with what the model should answer, checked against the model and cut into batches."""
 
 from __future__ import annotations
 
@@ -12,7 +12,94 @@ from instrument import UsageError
 from runtime.errors import InputError, ModelError
 from runtime.inputs.signature import Signature, TensorSpec
 from runtime.model.graph import Array
-from runtime.training.targets import Target
+
+
+@dataclass(frozen=True)
+class Target:
+    """The expected values of one output, with the samples along the first axis."""
+
+    name: str
+    values: Array
+    class_count: int | None
+    """Set if `values` are class numbers. They become one-hot rows only a batch at a time, to save memory."""
+
+    @classmethod
+    def checked(cls, values: Array, spec: TensorSpec) -> Target:
+        """Raise InputError unless `values` are numbers, and any class numbers among them exist."""
+        classes = spec.shape[-1] if spec.shape else 1
+        if values.dtype.kind not in "biuf":
+            raise InputError(f"the expected values of {spec.name!r} must be numbers, not {values.dtype.name}")
+        if classes == 1 and values.ndim == len(spec.shape) - 1:
+            values = values[..., None]
+        elif (
+            classes > 1
+            and values.dtype.kind in "iu"
+            and values.shape[1:] in (spec.shape[1:-1], (*spec.shape[1:-1], 1))
+        ):
+            if values.size and not 0 <= values.min() <= values.max() < classes:
+                raise InputError(f"the class numbers of {spec.name!r} must be from 0 to {classes - 1}")
+            return cls(spec.name, values.reshape(-1, *spec.shape[1:-1], 1), classes)
+        return cls(spec.name, values, None)
+
+    def rows(self, indices: Array) -> Target:
+        return replace(self, values=self.values[indices])
+
+    def as_output(self) -> Array:
+        """Return the values as float32, in the shape of the model's output."""
+        values = self.values == np.arange(self.class_count) if self.class_count else self.values
+        return values.astype(np.float32)
+
+    @property
+    def is_integer(self) -> bool:
+        return self.values.dtype.kind in "biu"
+
+    @property
+    def names_classes(self) -> bool:
+        """Whether the values are class numbers or one-hot rows."""
+        return bool(
+            self.class_count or (self._has_rows and self._is_binary and (self.values.sum(-1) == 1).all())
+        )
+
+    @property
+    def is_labels(self) -> bool:
+        """Whether an answer is either right or wrong: the values name classes, or are a single 0 or 1."""
+        return self.names_classes or (self._is_binary and not self._has_rows)
+
+    def share_right(self, output: Array) -> float:
+        """Return the share of the labels that `output` gets right.
+
+        The answer is the class with the highest score. A single score answers 1 when it is above a half.
+        """
+        if self.names_classes:
+            return float(np.mean(output.argmax(-1) == self.as_output().argmax(-1)))
+        return float(np.mean((output > 0.5) == self.values))
+
+    @property
+    def _has_rows(self) -> bool:
+        return self.values.ndim > 1 and self.values.shape[-1] > 1
+
+    @property
+    def _is_binary(self) -> bool:
+        return bool(((self.values == 0) | (self.values == 1)).all())
+
+
+def default_loss(target: Target) -> str:
+    """Class numbers get cross-entropy. Rows of 0 and 1 do not, since the next may mark several classes."""
+    return "cross-entropy" if target.class_count else "mse"
+
+
+def doubt_about(loss: str, target: Target, *, is_asked_for: bool) -> str | None:
+    """Return a warning if `loss` may well be the wrong one for the target."""
+    if loss != "mse" or not target.is_integer:
+        return None
+    if target.names_classes:
+        return f"the class labels of {target.name!r} are fitted with mse; choose the loss cross-entropy"
+    if not is_asked_for:
+        return (
+            f"the integers expected of {target.name!r} do not pick one of several classes, so they are"
+            " fitted with mse; choose that loss by name if it is what you want"
+        )
+    return None
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ import threading
 import warnings
 from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -17,17 +18,35 @@ from runtime.config.keys import suggestion
 from runtime.errors import InferenceError, ModelError, SessionClosedError
 from runtime.plans import timing_subgraph
 from runtime.session import Session, served_model
-from runtime.training import checkpoint
-from runtime.training.export import as_tflite, growth_warning
 from runtime.training.graph import TrainingGraph
-from runtime.training.objective import LOSSES, OPTIMIZERS
-from runtime.training.results import Epoch, Evaluation
-from runtime.training.samples import Samples, of_any_batch
-from runtime.training.step import Step
-from runtime.training.targets import default_loss, doubt_about
+from runtime.training.samples import Samples, default_loss, doubt_about, of_any_batch
+from runtime.training.saving import as_tflite, growth_warning, load_checkpoint, save_checkpoint
+from runtime.training.step import LOSSES, OPTIMIZERS, Step, TrainingState
 from sinks.files import StrPath, written_atomically
 
 _REDUCTIONS = ("sum-over-batch-size", "sum")
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """How well the model does on a set of samples."""
+
+    loss: float
+    """The mean over the samples."""
+    accuracy: float | None
+    """The share of right answers, from 0 to 1, averaged over the outputs that have labels. Else None."""
+
+
+@dataclass(frozen=True)
+class Epoch:
+    """The outcome of one pass over the training samples."""
+
+    number: int
+    """It counts from 1, across all of a trainer's calls to `fit`."""
+    loss: float
+    """The mean over the training samples, each taken before the step that learned from it."""
+    validation: Evaluation | None
+    """The result on the validation samples at the end of the epoch, if there are any."""
 
 
 class Trainer:
@@ -65,7 +84,7 @@ class Trainer:
             raise ModelError("a package of several models cannot be trained; open one of its files")
         self._session, self._info = session, prepared.runner.info
         self._graph = TrainingGraph(prepared.package.engines[0], None if last == -1 else last)
-        self._state = checkpoint.TrainingState(self._graph.weights, {}, 0)
+        self._state = TrainingState(self._graph.weights, {}, 0)
         entry = session.signature()
         if self._asked_loss == "cross-entropy" and all(s.shape_signature[-1:] == (1,) for s in entry.outputs):
             raise UsageError("cross-entropy over a single class is always 0; choose mse for this model")
@@ -145,12 +164,12 @@ class Trainer:
             warnings.warn(warning, stacklevel=2)
 
     def save_checkpoint(self, path: StrPath, *, overwrite: bool = False) -> None:
-        checkpoint.save(path, self._state, self._graph.fingerprint(), self._optimizer, overwrite=overwrite)
+        save_checkpoint(path, self._state, self._graph.fingerprint(), self._optimizer, overwrite=overwrite)
 
     def load_checkpoint(self, path: StrPath) -> None:
         """Go on from the weights, the optimizer's moments and the step count in that file."""
         with self._lock:
-            self._adopt(checkpoint.load(path, self._state, self._graph.fingerprint(), self._optimizer))
+            self._adopt(load_checkpoint(path, self._state, self._graph.fingerprint(), self._optimizer))
 
     def _samples(self, inputs: Any, expected: Any) -> Samples:
         """Check the samples. The first ones also settle the losses, so that all later values compare."""
@@ -205,7 +224,7 @@ class Trainer:
             )  # the steps stay one model, while each set of weights serves as a new one
         return probe or nullcontext()
 
-    def _adopt(self, state: checkpoint.TrainingState) -> None:
+    def _adopt(self, state: TrainingState) -> None:
         self._state = state
         self._served.renew_from(partial(as_tflite, self._graph.original, self._graph.model, state.weights))
 

@@ -16,7 +16,7 @@ from runtime.engines.litert.interpreter import (
     engine_content,
     may_be_static,
 )
-from runtime.model.dialect import tflite_dialect
+from runtime.model.flatbuffer import tflite_dialect
 from runtime.model.graph import ABSENT, Array, Model, Subgraph
 from runtime.model.region import Region
 from runtime.model.state import State, VariableKey

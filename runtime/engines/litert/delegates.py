@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from instrument import EventType, OperatorInfo, Probe, Step, Steps, UsageError, call_after_fork
-from runtime.config.engine_options import as_text
+from runtime.config.keys import as_text
 from runtime.engines.base import Setup
 from runtime.engines.litert.clock import Node, Record, why_no_clock
 from runtime.engines.litert.interpreter import LiteRtModel, PartitionKey

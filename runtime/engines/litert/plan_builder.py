@@ -31,8 +31,8 @@ from runtime.engines.litert.twins import (
     run_listing_kernels,
 )
 from runtime.errors import InferenceError, PlanError
+from runtime.inputs.samples import random_inputs, takes_random_inputs
 from runtime.model.graph import Array, Model, Operator, Shape, Subgraph
-from runtime.model.random_inputs import random_inputs, takes_random_inputs
 from runtime.model.state import State, VariableKey, is_stateful, why_state_is_fixed
 from runtime.plans import FUSED, KERNELS, PROFILING, TAPPED, Inputs, Plan, WholeModelPlan
 from runtime.stepwise import planning

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 from instrument import Probe
-from runtime.engine_messages import engine_message
 from runtime.engines.litert.interpreter import LiteRtModel
 from runtime.engines.litert.layout import Mapper
 from runtime.engines.litert.recorder import TIMES, ClockRecorder
-from runtime.errors import InferenceError
+from runtime.errors import InferenceError, engine_message
 from runtime.model.graph import Array
 from runtime.plans import Inputs, WholeModelPlan
 

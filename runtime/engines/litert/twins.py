@@ -13,8 +13,8 @@ from typing import Any
 
 from instrument import EventType, FloatBlock, Probe
 from runtime.engines.litert.clock import COUNT, IS_ON, Clock, Node
+from runtime.model.describing import taps_of
 from runtime.model.graph import Array, Model
-from runtime.model.taps import taps_of
 from runtime.plans import Inputs, Plan, WholeModel, WholeModelPlan
 from runtime.stepwise.executor_plan import ExecutorPlan
 from runtime.stepwise.function_sequence import Function

@@ -23,9 +23,9 @@ from runtime.engines.onnxruntime.serving import ServingPlan
 from runtime.engines.onnxruntime.stepwise import StepwisePlan, split_into_kernels
 from runtime.engines.onnxruntime.tapped import TappedPlan
 from runtime.errors import ModelError, PlanError
+from runtime.inputs.samples import random_inputs
 from runtime.model.graph import OnnxModel
 from runtime.model.loading import ModelFile, read_onnx_model
-from runtime.model.random_inputs import random_inputs
 from runtime.plans import FUSED, STEPWISE, TAPPED, TIMED, Plan
 from runtime.stepwise.planning import OperatorKey
 

@@ -8,13 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from instrument import UsageError
-from runtime.config.engine_options import as_text
-from runtime.config.keys import AUTO_THREADS, ONNXRUNTIME, parse_flag, suggestion
+from runtime.config.keys import AUTO_THREADS, ONNXRUNTIME, as_text, parse_flag, suggestion
 from runtime.config.settings import DEFAULT, Config
-from runtime.engine_messages import engine_message
-from runtime.errors import ModelError, PlanError
+from runtime.errors import ModelError, PlanError, engine_message
 from runtime.model.graph import OnnxFile
-from runtime.model.onnx_weights import without_links
+from runtime.model.onnx_reader import without_links
 from runtime.model.ort_reader import is_ort
 
 NAME = ONNXRUNTIME

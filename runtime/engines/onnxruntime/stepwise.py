@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 
 from instrument import EventType, OperatorInfo, Probe, Step, Steps
-from runtime.engine_messages import engine_message
 from runtime.engines.onnxruntime.clock import Kernel
 from runtime.engines.onnxruntime.dataflow import Dataflow
 from runtime.engines.onnxruntime.mapping import KernelMap
@@ -19,7 +18,7 @@ from runtime.engines.onnxruntime.opener import CPU_PROVIDER, NAME, Opener
 from runtime.engines.onnxruntime.serving import as_array, feeds_of
 from runtime.engines.onnxruntime.steps import Work, steps_of
 from runtime.engines.onnxruntime.tapped import TappedPlan, names_read_by, optimised_model
-from runtime.errors import InferenceError, PlanError
+from runtime.errors import InferenceError, PlanError, engine_message
 from runtime.model.graph import Array, OnnxModel, Subgraph, Tensor
 from runtime.plans import Inputs, Plan, timing_subgraph
 

@@ -14,9 +14,9 @@ from instrument import EventType, Probe, TensorGroup
 from runtime.engines.onnxruntime.dataflow import names_read, with_quantization
 from runtime.engines.onnxruntime.opener import WEIGHTS_FILE, Opener
 from runtime.engines.onnxruntime.serving import SessionModel
+from runtime.model.describing import taps_of
 from runtime.model.graph import Array, OnnxFile, OnnxModel, Operator, Subgraph
-from runtime.model.onnx_weights import densify, nested_graphs, stored_tensors
-from runtime.model.taps import taps_of
+from runtime.model.onnx_reader import densify, nested_graphs, stored_tensors
 from runtime.plans import Inputs, WholeModelPlan
 
 _RANDOM_TYPES = ("Random", "Multinomial", "Bernoulli")

@@ -7,20 +7,29 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from instrument import TensorKey
-from runtime.model.graph import Model, Operator, Subgraph
+from runtime.engines.litert.engine import LiteRtEngine
+from runtime.model.graph import ABSENT, Model, Operator, Subgraph, Tensor
 from runtime.model.loading import ModelSource, load_model
 from runtime.model.shipping import write_replacement
-from runtime.quantization import float_graph
-from runtime.quantization.litert import share
+from runtime.model.tflite_writer import write_tflite
 from runtime.quantization.litert.editing import tidied
-from runtime.quantization.litert.float_passes import with_dense_layers, with_shifted_biases
-from runtime.quantization.litert.fusing import fused
+from runtime.quantization.litert.float_passes import fused, with_dense_layers, with_shifted_biases
 from runtime.quantization.litert.kernels import has_kernel
 from runtime.quantization.litert.plan import planned
-from runtime.quantization.litert.rewriting import IntegerRewriter
-from runtime.quantization.litert.weights import has_weights, with_small_weights
-from runtime.quantization.ranges import ranges_by_name
-from runtime.quantization.recipe import SCHEMES_WITH_RANGES, IntegerShare, OperatorId, Quantized, Recipe
+from runtime.quantization.litert.rewriting import IntegerRewriter, has_weights, with_small_weights
+from runtime.quantization.recipe import (
+    SCHEMES_WITH_RANGES,
+    IntegerShare,
+    OperatorId,
+    QuantizationError,
+    Quantized,
+    Recipe,
+    ranges_by_name,
+)
+from runtime.session import Session, served_model
+
+_UNCOUNTED = ("QUANTIZE", "DEQUANTIZE", "STABLEHLO_COMPOSITE", "IF", "WHILE", "CALL_ONCE")
+"""These only convert, or hand their work to operators that are counted."""
 
 _WIDENED = "Weight scales were widened so that the biases fit, in {}."
 _MASKING = "An attention mask does not fit an integer scale, so float was kept for {}."
@@ -30,13 +39,38 @@ _BLANK = "An input of {} was zero throughout calibration, so its scale is a gues
 _MOST_LISTED = 8
 
 
+def integer_share(model: Model) -> IntegerShare:
+    """An operator is integer if it reads a quantized tensor, or touches no float one."""
+    verdicts = []
+    for subgraph, operator in model.operators():
+        if operator.type not in _UNCOUNTED:
+            tensors = [subgraph.tensors[i] for i in operator.inputs + operator.outputs if i != ABSENT]
+            verdicts.append(any(t.quantization for t in tensors) or not any(map(_is_float, tensors)))
+    weights = {
+        id(tensor.buffer): (tensor.buffer.size, not _is_float(tensor))
+        for subgraph in model.subgraphs
+        for tensor in subgraph.tensors
+        if tensor.buffer is not None and (tensor.quantization or _is_float(tensor))
+    }.values()
+    return IntegerShare(
+        operators=len(verdicts),
+        integer_operators=sum(verdicts),
+        weight_bytes=sum(size for size, _ in weights),
+        integer_weight_bytes=sum(size for size, is_integer in weights if is_integer),
+    )
+
+
+def _is_float(tensor: Tensor) -> bool:
+    return "float" in tensor.element_type
+
+
 @dataclass
 class LiteRTFormat:
     model: Model
 
     def check(self, scheme: str, float_io: bool, *, is_serving: bool = False) -> None:
         """Raise unless the model can be quantized in this way."""
-        float_graph.refuse_quantized(self.model)
+        refuse_quantized(self.model)
 
     def quantize(self, recipe: Recipe) -> Quantized:
         model, hosts = fused(with_shifted_biases(self._prepared, recipe.bias_shifts))
@@ -81,18 +115,18 @@ class LiteRTFormat:
         return [operator for _, operator in self.model.operators()]
 
     def integer_share(self, content: bytes) -> IntegerShare:
-        return share.integer_share(load_model(content))
+        return integer_share(load_model(content))
 
     def loadable(self, origin: ModelSource) -> ModelSource:
         """Return what a Session should open to run this model, which was read from `origin`."""
-        return float_graph.tflite_bytes(self.model)
+        return tflite_bytes(self.model)
 
     def size_bytes(self) -> int:
-        return len(float_graph.tflite_bytes(self.model))
+        return len(tflite_bytes(self.model))
 
     @cached_property
     def _prepared(self) -> Model:
-        return with_dense_layers(float_graph.uniquely_named(float_graph.with_constants_folded(self.model)))
+        return with_dense_layers(uniquely_named(with_constants_folded(self.model)))
 
 
 def _unrecorded_bodies(model: Model, keys: Collection[TensorKey]) -> dict[int, list[OperatorId]]:
@@ -124,3 +158,51 @@ def _listed(ids: Collection[OperatorId]) -> str:
     names = [f"{index} of subgraph {graph}" if graph else str(index) for graph, index in sorted(set(ids))]
     rest = f" and {len(names) - _MOST_LISTED} more" if len(names) > _MOST_LISTED else ""
     return f"operator{'s' * (len(names) > 1)} {', '.join(names[:_MOST_LISTED])}{rest}"
+
+
+def refuse_quantized(model: Model) -> None:
+    for subgraph in model.subgraphs:
+        for tensor in subgraph.tensors:
+            if tensor.quantization and tensor.quantization.scale.size and "int" in tensor.element_type:
+                raise QuantizationError(
+                    f"{model.name} is already quantized ({tensor.name!r} is {tensor.element_type});"
+                    " give its float original"
+                )
+
+
+def tflite_bytes(model: Model) -> bytes:
+    return model.content if isinstance(model.content, bytes) else write_tflite(model)
+
+
+def uniquely_named(model: Model) -> Model:
+    """Append its index to each empty or repeated tensor name, since quantizers address tensors by name."""
+    taken = {""}
+    subgraphs = []
+    for subgraph in model.subgraphs:
+        tensors = []
+        for index, tensor in enumerate(subgraph.tensors):
+            name = tensor.name
+            while name in taken:
+                name += f"#{subgraph.index}.{index}"
+            taken.add(name)
+            tensors.append(replace(tensor, name=name))
+        subgraphs.append(replace(subgraph, tensors=tuple(tensors)))
+    return replace(model, subgraphs=tuple(subgraphs), content=None)
+
+
+def with_constants_folded(model: Model) -> Model:
+    """Return the graph as it is served and recorded, in which float16 weights are float32 constants."""
+    with Session(tflite_bytes(model)) as session:
+        (engine,) = served_model(session).current().package.engines
+        assert isinstance(engine, LiteRtEngine)
+        folded = engine.folded
+    return replace(model, subgraphs=tuple(map(_without_unread_weights, folded.subgraphs)), content=None)
+
+
+def _without_unread_weights(subgraph: Subgraph) -> Subgraph:
+    used = {*subgraph.consumers, *subgraph.outputs}
+    tensors = tuple(
+        Tensor(tensor.name, "float32", ()) if tensor.is_constant and index not in used else tensor
+        for index, tensor in enumerate(subgraph.tensors)
+    )
+    return replace(subgraph, tensors=tensors)

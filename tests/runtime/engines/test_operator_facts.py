@@ -5,7 +5,7 @@ import pytest
 
 import optap
 from runtime.model.builder import SubgraphBuilder
-from runtime.model.work import onnx_multiply_adds
+from runtime.model.describing import onnx_multiply_adds
 from tests import models
 from tests.models import ints, noise
 

@@ -11,8 +11,7 @@ from flatbuffers.table import Table
 from runtime import Config, Session, sample
 from runtime.model.graph import Quantization
 from runtime.model.loading import load_model
-from runtime.model.operator_versions import with_versions
-from runtime.model.runtime_releases import oldest_runtime
+from runtime.model.operator_versions import oldest_runtime, with_versions
 from runtime.model.shipping import write_replacement
 from runtime.model.tflite_writer import write_tflite
 from runtime.training import Trainer

@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from runtime.quantization import Sandbox
-from runtime.quantization.sandboxed import time_limit
+from runtime.quantization.sandbox import time_limit
 from runtime.quantization.trial import Trial
 
 

@@ -6,8 +6,8 @@ from runtime.model.builder import SubgraphBuilder
 from runtime.model.graph import Model, Tensor
 from runtime.model.loading import load_model
 from runtime.model.tflite_writer import write_tflite
-from runtime.quantization.float_graph import with_constants_folded
-from runtime.quantization.litert.fusing import fused
+from runtime.quantization.litert.float_passes import fused
+from runtime.quantization.litert.format import with_constants_folded
 
 SHAPE = (1, 4, 4, 4)
 """Its axes are equal, so that a constant along the wrong one still fits."""

@@ -13,7 +13,7 @@ from instrument import Every, Observer, OptapError
 from runtime import Config, Session, sample
 from runtime.model.loading import load_model
 from runtime.quantization import Report, State, quantize_on_device
-from runtime.quantization.progress import Progress
+from runtime.quantization.worker import Progress
 from runtime.training import Trainer
 
 IMAGES, LABELS = sample.digits()

@@ -4,8 +4,7 @@ import pytest
 from runtime import Session, calibrate
 from runtime.model.loading import load_model
 from runtime.quantization.formats import format_of
-from runtime.quantization.ranges import ranges_of_model
-from runtime.quantization.recipe import Recipe
+from runtime.quantization.recipe import Recipe, ranges_of_model
 from sinks import read_ranges
 from tests.models import noise
 

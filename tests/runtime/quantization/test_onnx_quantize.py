@@ -5,7 +5,7 @@ import pytest
 
 from runtime import Session, calibrate
 from runtime.quantization import quantize, verify
-from runtime.quantization.report import OutputNoise
+from runtime.quantization.verification import OutputNoise
 from tests.models import noise
 
 onnx = pytest.importorskip("onnx")

@@ -7,10 +7,10 @@ import sinks
 from instrument import OptapError
 from optap.cli.quantize import _warnings
 from runtime import Session, calibrate, sample
-from runtime.inputs.files import random_samples
+from runtime.inputs.samples import random_samples
 from runtime.model.loading import load_model
 from runtime.quantization import Report, quantize, verify
-from runtime.quantization.ranges import ranges_by_name, ranges_of_model
+from runtime.quantization.recipe import ranges_by_name, ranges_of_model
 
 DIGITS = [[image[None]] for image in sample.digits()[0]]
 

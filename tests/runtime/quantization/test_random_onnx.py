@@ -7,8 +7,7 @@ from runtime import Session, calibrate
 from runtime.model.loading import load_model
 from runtime.quantization import quantize
 from runtime.quantization.formats import format_of
-from runtime.quantization.ranges import ranges_of_model
-from runtime.quantization.recipe import Recipe
+from runtime.quantization.recipe import Recipe, ranges_of_model
 from sinks import read_ranges
 
 onnx = pytest.importorskip("onnx")

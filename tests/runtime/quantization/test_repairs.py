@@ -16,7 +16,7 @@ from runtime.model.graph import Model, Operator, Subgraph, Tensor
 from runtime.model.loading import load_model
 from runtime.model.tflite_writer import write_tflite
 from runtime.quantization import QuantizationError, Sandbox, quantize, quantize_with_outcome, verify
-from runtime.quantization.errors import CrashError
+from runtime.quantization.recipe import CrashError
 
 HERE = Path(__file__).parent
 

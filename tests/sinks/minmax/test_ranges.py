@@ -9,7 +9,7 @@ import pytest
 
 from instrument import MinMaxRecorder, NonFiniteWatch, OptapError, TensorInfo, TensorKey
 from runtime import Config, RunConfig, Session, calibrate, sample
-from runtime.inputs.files import read_samples
+from runtime.inputs.samples import read_samples
 from runtime.model.builder import SubgraphBuilder
 from runtime.model.loading import load_model
 from sinks import MinMaxSink, ReplaySink, read_ranges

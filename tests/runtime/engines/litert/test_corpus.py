@@ -6,7 +6,7 @@ from ai_edge_litert.interpreter import Interpreter
 
 from instrument import BufferedProfiler, EventType, Every, OptapError
 from runtime import Session
-from runtime.inputs.files import random_samples
+from runtime.inputs.samples import random_samples
 from runtime.model.loading import load_model
 from runtime.model.tflite_writer import write_tflite
 from tests.conftest import SHARED

@@ -9,7 +9,7 @@ import pytest
 from instrument import EventType, Every, TracingObserver
 from runtime import Config, Session, sample
 from runtime.errors import InferenceError
-from runtime.inputs.files import random_samples
+from runtime.inputs.samples import random_samples
 from sinks import ArrowSink, summarize
 from tests import models
 from tests.models import assert_identical, ints, noise

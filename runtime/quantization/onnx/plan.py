@@ -6,10 +6,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from runtime.quantization.onnx.float_graph import attribute, standard_type
-from runtime.quantization.onnx.products import Product, Scope, foldings, product_at
-from runtime.quantization.onnx.rounding import Grid, grid_for
-from runtime.quantization.ranges import Range
-from runtime.quantization.recipe import Recipe
+from runtime.quantization.onnx.products import Grid, Product, Scope, foldings, grid_for, product_at
+from runtime.quantization.recipe import Range, Recipe
 
 _MOVING_TYPES = ("MaxPool", "Reshape", "Transpose", "Squeeze", "Unsqueeze", "Flatten", "Slice")
 COMPUTING_TYPES = ("Add", "Mul", "Concat", "AveragePool", "GlobalAveragePool", "Sigmoid", "LeakyRelu")

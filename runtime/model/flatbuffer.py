@@ -1,4 +1,4 @@
-"""A flatbuffer schema of the TFLite family, and how its names map to the graph's."""
+"""The flatbuffer schemas of the TFLite family, and a reader for the tables of any other schema."""
 
 from __future__ import annotations
 

@@ -4,24 +4,31 @@ from __future__ import annotations
 
 import math
 import random
-from collections.abc import Mapping, Sequence
+from bisect import bisect_left
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from instrument import UsageError
-from runtime.comparing.side import Side
+from runtime.comparing.answers import SQNR_LIMIT_DB, Agreement, Noise, all_finite
+from runtime.comparing.side import Sample, Side
 from runtime.errors import InputError
 from runtime.model.graph import Array, Model
 from runtime.model.loading import ModelSource
 from runtime.quantization.bias_correction import bias_shifts, guessed_bias_shifts
-from runtime.quantization.float_graph import uniquely_named
 from runtime.quantization.formats import format_of
-from runtime.quantization.judging import Figures, Judge, OnProgress, Sample, Target
+from runtime.quantization.litert.format import uniquely_named
 from runtime.quantization.probes import drawn
-from runtime.quantization.recipe import OperatorId, Recipe
-from runtime.quantization.report import OperatorDamage
-from runtime.quantization.search import keeping, least_to_keep, ranked_damage, weight_bytes
+from runtime.quantization.recipe import OperatorId, Quantized, Recipe
+from runtime.quantization.sandbox import OnProgress
+from runtime.quantization.verification import OperatorDamage, Report
 from runtime.session import Session
 from sinks.text import counted
+
+_MOST_ANSWER_BYTES = 256 << 20
+
+_RANKING_SAMPLES = 16
+_MOST_TRIES_TO_RETURN = 24
 
 _SAMPLES_FOR_MEANS = 32
 _SAMPLES_FOR_GAIN = 64
@@ -29,6 +36,143 @@ _MARGIN_STANDARD_ERRORS = 1.5
 _MARGIN_DB = 0.5
 _MOST_BYTES_TO_RANK_UNASKED = 500 << 20
 """Ranking makes one file for each operator. Without a target, it is left out if they add up to more."""
+
+
+class Figures(NamedTuple):
+    """How close a variant is to the float model, in the terms of a Report."""
+
+    samples: int
+    same_answers: float | None
+    sqnr_db: float
+
+    def __str__(self) -> str:
+        same = "" if self.same_answers is None else f"{self.same_answers:.1%} same answers and "
+        return f"{same}an output SQNR of {self.sqnr_db:.1f} dB"
+
+
+class Target(NamedTuple):
+    """The least that the user accepts. None asks for nothing."""
+
+    same_answers: float | None
+    sqnr_db: float | None
+
+    def is_met_by(self, figures: Figures | Report) -> bool:
+        pairs = (self.same_answers, figures.same_answers), (self.sqnr_db, figures.sqnr_db)
+        return all(least is None or got is None or got >= least for least, got in pairs)
+
+    def is_possible(self) -> bool:
+        """Tell whether the float model itself would meet it."""
+        return self.is_met_by(Figures(0, 1.0, SQNR_LIMIT_DB))
+
+
+class Judge:
+    """Keeps the float model's answers to some samples, but for those with NaN or infinity.
+
+    Each pass over the samples has a session of its own, so that a model with state always starts alike.
+    """
+
+    def __init__(
+        self,
+        source: ModelSource,
+        samples: Sequence[Sample],
+        quantize: Callable[[Recipe], Quantized],
+        signature: str | None,
+    ) -> None:
+        self._quantize, self._signature = quantize, signature
+        self.samples: list[Sample] = []
+        self._expected: list[list[Array]] = []
+        size_bytes = 0
+        with Session(source) as session:
+            reference = Side(session, signature)
+            self._names = [spec.name for spec in reference.outputs]
+            for sample in samples:
+                expected = reference.answer(sample)
+                if all_finite([*sample, *expected]):
+                    self.samples.append(sample)
+                    self._expected.append(expected)
+                    size_bytes += sum(array.nbytes for array in expected)
+                if size_bytes > _MOST_ANSWER_BYTES:
+                    break
+
+    def figures(self, recipe: Recipe, most_samples: int | None = None) -> Figures:
+        noises, agreement = [Noise() for _ in self._names], Agreement(self._names)
+        samples = self.samples[:most_samples]
+        with Session(self._quantize(recipe).content) as session:
+            candidate = Side(session, self._signature)
+            for sample, expected in zip(samples, self._expected, strict=False):
+                actual = candidate.answer(sample)
+                agreement.add(sample, expected, actual)
+                for noise, wanted, got in zip(noises, expected, actual, strict=True):
+                    noise.add(wanted, got)
+        sqnr_db = min(-SQNR_LIMIT_DB if noise.reshaped else noise.sqnr_db() for noise in noises)
+        return Figures(len(samples), agreement.share(), sqnr_db)
+
+
+def keeping(recipe: Recipe, operators: Collection[OperatorId]) -> Recipe:
+    """Return the recipe with these operators in float too, where their biases need no correction."""
+    shifts = {place: shift for place, shift in recipe.bias_shifts.items() if place not in operators}
+    return replace(recipe, keep_float=recipe.keep_float.union(operators), bias_shifts=shifts)
+
+
+def ranked_damage(
+    model: Model, judge: Judge, recipe: Recipe, operators: Sequence[OperatorId], progress: OnProgress
+) -> tuple[OperatorDamage, ...]:
+    """Quantize each operator alone and measure the model's outputs. The most damaging comes first."""
+    named = {(g.index, op.index): (op.type, g.operator_name(op)) for g, op in model.operators()}
+    rows = []
+    for done, place in enumerate(operators):
+        progress(done, len(operators), "Measuring each operator alone")
+        alone = replace(keeping(recipe, set(operators) - {place}), float_io=True)
+        rows.append(OperatorDamage(*place, *named[place], judge.figures(alone, _RANKING_SAMPLES).sqnr_db))
+    return tuple(sorted(rows, key=lambda row: row.sqnr_db))
+
+
+def weight_bytes(model: Model) -> dict[OperatorId, int]:
+    """Return the size of the real-valued weights that each operator reads."""
+    return {
+        (graph.index, operator.index): sum(
+            tensor.size_bytes
+            for tensor in map(graph.stored_input, operator.inputs)
+            if tensor and "float" in tensor.element_type and len(tensor.shape) > 1
+        )
+        for graph, operator in model.operators()
+    }
+
+
+def least_to_keep(
+    judge: Judge,
+    recipe: Recipe,
+    damage: Sequence[OperatorDamage],
+    sizes_bytes: Mapping[OperatorId, int],
+    target: Target,
+    progress: OnProgress,
+) -> list[OperatorId] | None:
+    """Return operators that meet the target when kept in float, or None if that takes all the weights.
+
+    They are taken in the order of damage over cost. Then those that prove needless go back, dearest first.
+    """
+    noise = {(row.subgraph, row.index): 10 ** (-row.sqnr_db / 10) for row in damage}
+    # A float operator costs time as well as space, so even one without weights has a price.
+    base_cost = 1 + sum(sizes_bytes[place] for place in noise) / len(noise) / 2
+    order = sorted(noise, key=lambda place: -noise[place] / (base_cost + sizes_bytes[place]))
+    last = next((place for place in reversed(order) if sizes_bytes[place]), order[-1])
+    order.remove(last)
+    tries, most_tries = 0, 1 + len(order).bit_length() + min(len(order), _MOST_TRIES_TO_RETURN)
+
+    def suffices(kept: Collection[OperatorId]) -> bool:
+        nonlocal tries
+        progress(tries, most_tries, "Searching for the least to keep in float")
+        tries += 1
+        return target.is_met_by(judge.figures(keeping(recipe, kept)))
+
+    count = bisect_left(range(len(order) + 1), True, key=lambda count: suffices(order[:count]))
+    if count > len(order):
+        return None
+    kept = order[:count]
+    for place in sorted(kept[-2::-1], key=lambda place: -sizes_bytes[place])[:_MOST_TRIES_TO_RETURN]:
+        if suffices(rest := [other for other in kept if other != place]):
+            kept = rest
+    return sorted(kept)
 
 
 @dataclass(frozen=True)

@@ -1,15 +1,50 @@
-"""Puts trained weights back into the model that they came from."""
+"""The files of a trainer: its checkpoint, an .npz of plain arrays, and the model with its new weights."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 
 from runtime.errors import ModelError
+from runtime.inputs.samples import read_arrays
 from runtime.model.graph import Array, MappedFile, Model, Operator, Tensor
 from runtime.model.shipping import write_replacement
+from runtime.training.step import TrainingState
+from sinks import FormatError
+from sinks.files import StrPath, written_atomically
+
+FORMAT_VERSION = 1
+
+
+def save_checkpoint(
+    path: StrPath, state: TrainingState, fingerprint: str, optimizer: str, *, overwrite: bool
+) -> None:
+    arrays = {f"tensor_{i}": np.stack([w, *state.moments.get(i, ())]) for i, w in state.weights.items()}
+    labels = {"version": FORMAT_VERSION, "fingerprint": fingerprint, "optimizer": optimizer}
+    with written_atomically(path, overwrite=overwrite) as draft, draft.open("wb") as file:
+        np.savez(file, **labels, steps=state.steps, **arrays)  # type: ignore[arg-type]
+
+
+def load_checkpoint(path: StrPath, like: TrainingState, fingerprint: str, optimizer: str) -> TrainingState:
+    """Load a state with the tensors and shapes of `like`. Raise FormatError for another trainer's file."""
+    try:
+        file = read_arrays(Path(path))
+        if file["version"] > FORMAT_VERSION:
+            raise FormatError(f"{path} is a checkpoint of version {file['version']}; upgrade optap")
+        if file["fingerprint"] != fingerprint or file["optimizer"] != optimizer:
+            raise FormatError(f"{path} is of another model, choice of operators or optimizer")
+        weights, moments = {}, {}
+        for i, old in like.weights.items():
+            stack = file[f"tensor_{i}"].astype(np.float32).reshape(-1, *old.shape)
+            weights[i], moments[i] = stack[0], tuple(stack[1:])
+        return TrainingState(weights, moments, int(file["steps"]))
+    except FormatError:
+        raise
+    except (ValueError, LookupError, TypeError) as error:
+        raise FormatError(f"{path} is not a whole optap checkpoint") from error
 
 
 def as_tflite(

@@ -1,20 +1,62 @@
-"""How many multiply-adds an operator does, and in which type.
+"""What observers and dumps are told about a graph: its tensors, its operators' work, and a drawing of it.
 
-Only sums of products count: convolutions, matrix products, attention and recurrent layers. Biases and
+Only sums of products count as work: convolutions, matrix products, attention and recurrent layers. Biases and
 activations do not, as is usual in published totals.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from math import prod
+from typing import NamedTuple
 
-from runtime.model.graph import Shape
+from instrument import TensorGroup, TensorInfo
+from runtime.model.graph import ABSENT, Model, Operator, Shape, Subgraph
+from sinks.text import printable
+
+_QUANTIZING, _DEQUANTIZING = ("QUANTIZE", "QuantizeLinear"), ("DEQUANTIZE", "DequantizeLinear")
 
 Shapes = Sequence[Shape]
-
 _INDEX_TYPES = "bool", "int32", "int64"
+
+
+class Taps(NamedTuple):
+    tensors: list[int]
+    group: TensorGroup
+
+
+def taps_of(subgraph: Subgraph, operators: Iterable[Operator], *, with_inputs: bool = False) -> Taps:
+    """Describe the operators' outputs, and the subgraph's inputs if asked, that numpy can hold."""
+    number, tensors = subgraph.index, subgraph.tensors
+    found = [
+        (i, TensorInfo(tensors[i].name, number, position, TensorInfo.INPUT, id=(number, i)))
+        for position, i in enumerate(subgraph.inputs if with_inputs else ())
+    ]
+    for operator in operators:
+        reads = tuple((number, i) for i in operator.inputs)
+        for position, i in enumerate(operator.outputs):
+            place = number, operator.index, position
+            found.append((i, TensorInfo(tensors[i].name, *place, operator.type, id=(number, i), reads=reads)))
+    found = [(i, _with_quantization(subgraph, i, info)) for i, info in found if tensors[i].dtype is not None]
+    return Taps([i for i, _ in found], TensorGroup([info for _, info in found]))
+
+
+def _with_quantization(subgraph: Subgraph, index: int, info: TensorInfo) -> TensorInfo:
+    """Add the scale and zero point, if the tensor has one pair for all its values."""
+    tensor, quantization = subgraph.tensors[index], subgraph.tensors[index].quantization
+    if quantization is None or quantization.scale.size != 1 or "int" not in tensor.element_type:
+        return info
+    producer = subgraph.producers.get(index)
+    floats = [producer.inputs[0]] if producer and producer.type in _QUANTIZING else []
+    floats += [op.outputs[0] for op in subgraph.consumers.get(index, ()) if op.type in _DEQUANTIZING]
+    return replace(
+        info,
+        scale=float(quantization.scale.item()) or None,
+        zero_point=int(quantization.zero_point.flat[0]) if quantization.zero_point.size else 0,
+        stands_for=tuple(subgraph.tensors[i].name for i in floats),
+    )
 
 
 def litert_multiply_adds(type: str, inputs: Shapes, outputs: Shapes) -> int:
@@ -119,3 +161,34 @@ _ONNX = {
     **_each("RNN", partial(_onnx_recurrent, 1)),
     **_each("Attention QAttention MultiHeadAttention", _attention),
 }
+
+
+def as_dot(model: Model, backends: Mapping[tuple[int, int], str], *, with_constants: bool) -> str:
+    """Return the model as DOT text. `backends` maps (subgraph, operator index) to a backend's name."""
+    lines = [f"digraph {_quoted(model.name)} {{"]
+    for subgraph in model.subgraphs:
+        number, tensors = subgraph.index, subgraph.tensors
+        lines.append(f'subgraph cluster_{number} {{ label="subgraph {number}";')
+        shown: set[int] = set()
+        for operator in subgraph.operators:
+            node = f"op_{number}_{operator.index}"
+            label = _quoted(f"{operator.index} {operator.type}", backends.get((number, operator.index), ""))
+            inputs = [
+                i for i in operator.inputs if i != ABSENT and (with_constants or not tensors[i].is_constant)
+            ]
+            lines.append(f"{node} [shape=box, label={label}];")
+            lines += [f"tensor_{number}_{i} -> {node};" for i in inputs]
+            lines += [f"{node} -> tensor_{number}_{i};" for i in operator.outputs]
+            shown.update(inputs, operator.outputs)
+        for i in sorted(shown):
+            label = _quoted(tensors[i].name, f"{tensors[i].element_type} {list(tensors[i].shape)}")
+            lines.append(f"tensor_{number}_{i} [label={label}];")
+        lines.append("}")
+    return "\n".join([*lines, "}\n"])
+
+
+def _quoted(*lines: str) -> str:
+    escaped = (
+        printable(line).replace("\\", "\\\\").replace('"', '\\"').replace("&", "&amp;") for line in lines
+    )
+    return '"' + "\\n".join(escaped) + '"'

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from runtime.comparing.agreement import Agreement
+from runtime.comparing.answers import Agreement
 
 RANDOM = np.random.default_rng(0)
 IMAGE, IDS = np.zeros((1, 8, 8, 3), np.float32), np.zeros((1, 4), np.int64)

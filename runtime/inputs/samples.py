@@ -1,4 +1,4 @@
-"""Reads a model's inputs from .npy and .npz files, with samples along the first axis."""
+"""Samples of a model's inputs: read from .npy and .npz files, along the first axis, or made at random."""
 
 from __future__ import annotations
 
@@ -8,16 +8,55 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from runtime.errors import InputError
 from runtime.inputs.signature import TensorSpec, format_shape
-from runtime.model.graph import Array
-from runtime.model.numpy_files import read_arrays
-from runtime.model.random_inputs import random_input
+from runtime.model.graph import Array, Model, Shape, Subgraph
 
 _SUFFIXES = (".npy", ".npz")
+
+
+def random_input(dtype: np.dtype[Any] | None, shape: Shape, generator: np.random.Generator) -> Array:
+    """Return random values. Integers over 16 bits are usually indexes, so they get only 0 or 1."""
+    if dtype is None or dtype.kind in "SO":
+        return np.full(shape, b"text")
+    if dtype.kind in "fc":
+        return np.asarray(generator.uniform(-1, 1, shape), dtype)
+    if dtype.kind == "b" or dtype.itemsize > 2:
+        return np.asarray(generator.integers(0, 2, shape), dtype)
+    limits = np.iinfo(dtype)
+    return np.asarray(generator.integers(limits.min, limits.max, shape, endpoint=True), dtype)
+
+
+def random_inputs(subgraph: Subgraph, generator: np.random.Generator) -> list[Array]:
+    tensors = [subgraph.tensors[i] for i in subgraph.inputs]
+    return [random_input(tensor.dtype, tensor.shape, generator) for tensor in tensors]
+
+
+def takes_random_inputs(model: Model) -> bool:
+    """Return False for a model with a loop, which random inputs might never end."""
+    return not any(operator.type.upper() in ("WHILE", "LOOP") for _, operator in model.operators())
+
+
+def read_arrays(file: Path) -> dict[str, Array]:
+    """Return the arrays by name; an .npy is mapped and named by its stem. InputError omits the path."""
+    try:
+        loaded = np.load(file, mmap_mode="r", allow_pickle=False)
+        if isinstance(loaded, np.ndarray):
+            return {file.stem: loaded}
+        with loaded:
+            return {name: array for name, array in loaded.items() if isinstance(array, np.ndarray)}
+    except MemoryError as error:
+        raise InputError(f"it is damaged or too large ({error}); split it into a folder of files") from error
+    except Exception as error:  # numpy, zipfile and each decompressor have errors of their own
+        if isinstance(error, OSError) and error.filename:  # it could not be opened
+            raise
+        raise InputError(
+            "not a whole .npy or .npz file of plain numbers; write it with numpy.save"
+        ) from error
 
 
 def read_samples(

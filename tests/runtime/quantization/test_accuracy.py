@@ -8,10 +8,9 @@ from instrument import OptapError
 from runtime import Session, calibrate, sample
 from runtime.model.loading import load_model
 from runtime.quantization import verify
+from runtime.quantization.accuracy import split, tuned
 from runtime.quantization.formats import format_of
-from runtime.quantization.ranges import ranges_of_model
-from runtime.quantization.recipe import Recipe
-from runtime.quantization.tuning import split, tuned
+from runtime.quantization.recipe import Recipe, ranges_of_model
 from sinks import read_ranges
 
 DIGITS = [[image[None]] for image in sample.digits()[0][:120]]
@@ -90,7 +89,7 @@ def test_same_answers_cannot_be_asked_of_an_autoencoder(corpus):
 
 @pytest.fixture
 def unranked(monkeypatch):
-    monkeypatch.setattr("runtime.quantization.tuning._MOST_BYTES_TO_RANK_UNASKED", 0)
+    monkeypatch.setattr("runtime.quantization.accuracy._MOST_BYTES_TO_RANK_UNASKED", 0)
 
 
 def test_biases_of_mobilenet_are_corrected_with_samples_and_without(corpus, tmp_path, monkeypatch, unranked):

@@ -7,7 +7,7 @@ import pytest
 from onnx import TensorProto, helper
 
 from runtime import InputError, Session, compare, sample
-from runtime.comparing.latency import time_in_turns
+from runtime.comparing.comparison import time_in_turns
 from tests import models
 
 ROWS = [[models.noise(1, 4, seed=seed)] for seed in range(5)]
