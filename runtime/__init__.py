@@ -1,47 +1,73 @@
 """Models and their execution. A session publishes events; it opens no log unless its settings ask for one."""
 
 import importlib
+import sys
+from types import ModuleType
 from typing import TYPE_CHECKING
 
-from runtime.config.settings import Config
-from runtime.engines.adoption import Adoption
-from runtime.engines.backend_registry import BackendRegistry
-from runtime.engines.base import Engine, Setup
-from runtime.engines.description import BackendDescription, ModelDescription, OperatorDescription
-from runtime.engines.registry import EngineRegistry
-from runtime.errors import InferenceError, InputError, ModelError, PlanError, SessionClosedError
-from runtime.inputs.signature import Signature, TensorSpec
-from runtime.model.loading import ModelFile
-from runtime.model.region import Region
-from runtime.plans import Plan, WholeModel
-from runtime.stepwise.backend import Backend, Kernel
-from runtime.stepwise.function_sequence import DynamicTensorContext, Function, FunctionSequence
-from runtime.tap import Tap, tap
-
-# These modules are imported on first use, because a tap needs none of them and `optap run` must start fast.
+# Each name is imported on first use, because `optap run` reads the list of engines before it may load numpy.
 _LAZY = {
-    "calibrate": "calibration",
-    "compare": "comparing.comparison",
-    "Comparison": "comparing.comparison",
-    "PrepareConfig": "serving.dumps",
-    "RunConfig": "serving.dumps",
-    "Session": "session",
+    "calibration": "calibrate",
+    "comparing.comparison": "Comparison compare",
+    "config.settings": "Config",
+    "engines.backend_registry": "BackendRegistry",
+    "engines.base": "Adoption BackendDescription Engine ModelDescription OperatorDescription Setup",
+    "engines.registry": "EngineRegistry",
+    "errors": "InferenceError InputError ModelError PlanError SessionClosedError",
+    "inputs.signature": "Signature TensorSpec",
+    "model.loading": "ModelFile",
+    "model.region": "Region",
+    "plans": "Plan WholeModel",
+    "serving.dumps": "PrepareConfig RunConfig",
+    "session": "Session",
+    "stepwise.backend": "Backend Kernel",
+    "stepwise.function_sequence": "DynamicTensorContext Function FunctionSequence",
+    "tap": "Tap tap",
 }
 
 if TYPE_CHECKING:
     from runtime.calibration import calibrate
     from runtime.comparing.comparison import Comparison, compare
+    from runtime.config.settings import Config
+    from runtime.engines.backend_registry import BackendRegistry
+    from runtime.engines.base import (
+        Adoption,
+        BackendDescription,
+        Engine,
+        ModelDescription,
+        OperatorDescription,
+        Setup,
+    )
+    from runtime.engines.registry import EngineRegistry
+    from runtime.errors import InferenceError, InputError, ModelError, PlanError, SessionClosedError
+    from runtime.inputs.signature import Signature, TensorSpec
+    from runtime.model.loading import ModelFile
+    from runtime.model.region import Region
+    from runtime.plans import Plan, WholeModel
     from runtime.serving.dumps import PrepareConfig, RunConfig
     from runtime.session import Session
+    from runtime.stepwise.backend import Backend, Kernel
+    from runtime.stepwise.function_sequence import DynamicTensorContext, Function, FunctionSequence
+    from runtime.tap import Tap, tap
 else:
 
-    def __getattr__(name: str) -> object:
-        if name not in _LAZY:
+    class _Package(ModuleType):
+        def __getattr__(self, name: str) -> object:
+            for module, names in _LAZY.items():
+                if name in names.split():
+                    found = getattr(importlib.import_module(f"{__name__}.{module}"), name)
+                    return globals().setdefault(name, found)
             raise AttributeError(f"module 'runtime' has no attribute {name!r}")
-        return getattr(importlib.import_module(f"{__name__}.{_LAZY[name]}"), name)
 
-    def __dir__() -> list[str]:
-        return sorted({*globals(), *_LAZY})
+        def __setattr__(self, name: str, value: object) -> None:
+            """Importing the module `tap` would otherwise hide the function of that name."""
+            if not (name in __all__ and isinstance(value, ModuleType)):
+                super().__setattr__(name, value)
+
+        def __dir__(self) -> list[str]:
+            return sorted({*globals(), *__all__})
+
+    sys.modules[__name__].__class__ = _Package
 
 
 __all__ = [

@@ -10,7 +10,7 @@ import numpy as np
 
 import sinks
 from instrument import MinMaxRecorder, UsageError
-from runtime.engines.graph_engine import GraphEngine
+from runtime.engines.base import GraphEngine
 from runtime.engines.onnxruntime.dataflow import quantized_activations
 from runtime.errors import InferenceError, InputError
 from runtime.inputs.signature import Signature, format_shape, format_specs

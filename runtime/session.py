@@ -15,19 +15,16 @@ from instrument import Bus, EndReason, Observer, Sampler, StopRule, Subscription
 from runtime.config.keys import parse_flag, parse_keys
 from runtime.config.settings import PACKAGE, Config
 from runtime.engines.backend_registry import BackendRegistry
-from runtime.engines.base import Setup
-from runtime.engines.description import ModelDescription
+from runtime.engines.base import ModelDescription, Setup
 from runtime.engines.registry import EngineRegistry
 from runtime.errors import InputError, ModelSourceError, SessionClosedError
 from runtime.inputs.signature import Signature, TensorSpec
 from runtime.model.graph import Array
 from runtime.model.loading import FORMATS, ModelFiles, ModelSource
-from runtime.serving.background_runs import BackgroundRuns
 from runtime.serving.dumps import Dumps, PrepareConfig, RunConfig, configured_dumps, dump_graphs
-from runtime.serving.package import Package
-from runtime.serving.preparation import Prepared
+from runtime.serving.package import Package, Prepared
 from runtime.serving.requests import serve
-from runtime.serving.served_model import ServedModel
+from runtime.serving.served_model import BackgroundRuns, ServedModel
 from runtime.stepwise.function_sequence import FunctionSequence
 
 _NO_DUMPS = RunConfig(0)

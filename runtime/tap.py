@@ -9,9 +9,9 @@ from dataclasses import replace
 from typing import Any, Self
 
 from instrument import Bus, EndReason, Observer, Sampler, StopRule, Subscription, UsageError
-from runtime.engines.description import ModelDescription
+from runtime.engines.base import ModelDescription
 from runtime.engines.registry import EngineRegistry
-from runtime.serving.tap_state import Hold
+from runtime.serving.tap_state import TapState
 
 _log = logging.getLogger("optap")
 
@@ -24,34 +24,36 @@ def tap(
     `name` is the model's name in logs. An object is on one bus at a time: a second tap shares the first
     one's, unless it names another, which closes the first.
     """
-    hold = Hold.on(target)
-    if hold and bus not in (None, hold.bus):
-        _log.warning("%s was tapped already; it moves to the new bus", hold.model.name)
-        hold.release()
-        hold = None
+    state = TapState.on(target)
+    if state and bus not in (None, state.bus):
+        _log.warning("%s was tapped already; it moves to the new bus", state.model.name)
+        state.release()
+        state = None
     adopt = (engines or EngineRegistry()).adopt
-    if hold and (len(hold.model.holds) > 1 or hold.model.is_mixed):  # its observers must hear no other object
-        taps, bus = hold.taps, hold.bus
-        hold.release()
-        hold = Hold(target, adopt(target), bus, name, is_alone=True)
-        hold.taps = taps
-    hold = hold or Hold(target, adopt(target), bus, name, is_alone=True)
-    hold.is_alone = True
-    return Tap(hold)
+    if state and (
+        len(state.model.instances) > 1 or state.model.is_mixed
+    ):  # its observers must hear no other object
+        taps, bus = state.taps, state.bus
+        state.release()
+        state = TapState(target, adopt(target), bus, name, is_alone=True)
+        state.taps = taps
+    state = state or TapState(target, adopt(target), bus, name, is_alone=True)
+    state.is_alone = True
+    return Tap(state)
 
 
 class Tap:
     """What `tap` returns. It does not keep the object alive, and as a context manager it closes on exit."""
 
-    def __init__(self, hold: Hold) -> None:
-        self.bus = hold.bus
-        self._hold, self._is_closed = hold, False
+    def __init__(self, state: TapState) -> None:
+        self.bus = state.bus
+        self._state, self._is_closed = state, False
         self._subscriptions: weakref.WeakSet[Subscription] = weakref.WeakSet()
-        self.is_first = hold.model.is_new
+        self.is_first = state.model.is_new
         """Whether it is the first tap on any instance of its model."""
-        self.has_cheap_kernels = hold.adoption.has_cheap_kernels
+        self.has_cheap_kernels = state.adoption.has_cheap_kernels
         """Whether kernel events tell more than operator events do, for little more cost, as in PyTorch."""
-        hold.taps, hold.model.is_new = hold.taps + 1, False
+        state.taps, state.model.is_new = state.taps + 1, False
 
     @classmethod
     def on_instance(
@@ -65,29 +67,29 @@ class Tap:
         adoption = EngineRegistry().adopt(target)
         adoption.arguments = arguments
         try:
-            hold = Hold(target, adoption, bus, None, is_alone=False)
+            state = TapState(target, adoption, bus, None, is_alone=False)
         finally:
             del adoption.arguments
-        if hold.model.is_new:
-            return cls(hold)
-        hold.taps += 1
+        if state.model.is_new:
+            return cls(state)
+        state.taps += 1
         return None
 
     @staticmethod
     def bus_of(target: object) -> Bus | None:
         """Return the bus that an object is on, or None if it is not tapped."""
-        hold = Hold.on(target)
-        return hold.bus if hold else None
+        state = TapState.on(target)
+        return state.bus if state else None
 
     @property
     def closed(self) -> bool:
         """Whether it has been closed, or its object is gone."""
-        return self._is_closed or self._hold.is_released
+        return self._is_closed or self._state.is_released
 
     @property
     def skipped_runs(self) -> int:
         """How many runs the tensor observers missed because their twin was behind or could not be fed."""
-        return self._hold.adoption.skipped_runs
+        return self._state.adoption.skipped_runs
 
     def attach(
         self,
@@ -100,9 +102,9 @@ class Tap:
         if self.closed:
             raise UsageError("the tap is closed")
         subscription = self.bus.attach(
-            observer, sample=sample, until=until, publisher=self._hold.model.publisher
+            observer, sample=sample, until=until, publisher=self._state.model.publisher
         )
-        self._hold.subscriptions.add(subscription)
+        self._state.subscriptions.add(subscription)
         self._subscriptions.add(subscription)
         if self.closed:  # meanwhile
             subscription.detach(EndReason.CLOSED)
@@ -110,11 +112,11 @@ class Tap:
 
     def attach_to_model(self, observer: Observer, *, sample: Sampler | None = None) -> Subscription:
         """As `attach`, but the observer stays when this object goes, and hears its model's next instances."""
-        return self.bus.attach(observer, sample=sample, publisher=self._hold.model.publisher)
+        return self.bus.attach(observer, sample=sample, publisher=self._state.model.publisher)
 
     def describe(self) -> ModelDescription:
         """Describe the model. Its notes say what cannot be observed, and why."""
-        return replace(self._hold.adoption.describe(), name=self._hold.model.name)
+        return replace(self._state.adoption.describe(), name=self._state.model.name)
 
     def close(self) -> None:
         """Detach this tap's observers and, if it is the last, leave the object as it was. Safe to repeat.
@@ -122,11 +124,11 @@ class Tap:
         The runs that are waiting for the twin are finished first.
         """
         was_closed, self._is_closed = self._is_closed, True
-        self._hold.taps -= not was_closed
-        if not self._hold.taps:
-            self._hold.release()
+        self._state.taps -= not was_closed
+        if not self._state.taps:
+            self._state.release()
         elif not was_closed:
-            self._hold.adoption.drain()
+            self._state.adoption.drain()
         for subscription in list(self._subscriptions):
             subscription.detach(EndReason.CLOSED)
 

@@ -51,6 +51,7 @@ EXPORTS = {
         ModelError ModelFile OperatorDescription Plan PlanError PrepareConfig Region RunConfig Session
         SessionClosedError Setup Signature Tap TensorSpec WholeModel calibrate compare tap""",
     "runtime.config": "KEYS TYPE_KEY_PREFIX as_text",
+    "runtime.engines": "BUILT_IN EngineEntry installed_engines",
     "runtime.engines.torch.interception": "models_among watch_models",
     "runtime.inputs": "format_shape random_samples read_batch read_samples read_targets",
     "runtime.quantization": """OnDeviceQuantization Outcome QuantizationError Report Sandbox State
@@ -199,7 +200,7 @@ SOUND_TREE = {
     "instrument/key.py": "import numpy",
     "sinks/__init__.py": "import instrument\ninstrument.Bus",
     "runtime/cli.py": "import importlib\nimportlib.import_module('optap.cli')",
-    "runtime/serving/pool.py": "from instrument import Bus",
+    "runtime/serving/dispatcher.py": "from instrument import Bus",
     "optap/__init__.py": "from instrument import *",
 }
 
@@ -219,7 +220,7 @@ SOUND_TREE = {
         (unexported_crossings, "sinks/log.py", "import instrument as i\ni.bus.Bus"),
         (private_touches, "instrument/key.py", "self.bus._routes"),
         (private_touches, "instrument/key.py", "getattr(sampler, '_left', 0)"),
-        (engines_in_serving, "runtime/serving/pool.py", "# as LiteRT does"),
+        (engines_in_serving, "runtime/serving/dispatcher.py", "# as LiteRT does"),
         (foreign_libraries, "instrument/key.py", "import pyarrow"),
         (foreign_libraries, "sinks/log.py", "from onnxruntime import InferenceSession"),
     ],

@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike
 
 from instrument import Event, EventType, Observer
 from runtime.comparing.answers import Noise
-from runtime.engines.graph_engine import GraphEngine
+from runtime.engines.base import GraphEngine
 from runtime.errors import InputError
 from runtime.inputs.samples import read_samples, read_targets
 from runtime.inputs.signature import TensorSpec, format_specs

@@ -3,19 +3,125 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import ClassVar, Literal, Self
+from typing import Any, ClassVar, Literal, NamedTuple, Self
 
+from instrument import Publisher, TelemetrySource
+from instrument.counters import BackendProfilingContext
 from runtime.config.settings import Config
-from runtime.engines.adoption import Adoption
 from runtime.engines.backend_registry import BackendRegistry
-from runtime.engines.description import ModelDescription
-from runtime.inputs.signature import Signature
+from runtime.inputs.signature import Signature, signatures_of
+from runtime.model.describing import as_dot
+from runtime.model.graph import Model
 from runtime.model.loading import ModelFile
 from runtime.plans import FUSED, Plan
 from runtime.stepwise.backend import Backend, Meter
 from runtime.stepwise.function_sequence import FunctionSequence
+from runtime.stepwise.planning import OperatorKey
+
+
+class OperatorDescription(NamedTuple):
+    """One operator of a model, as `optap inspect` lists it."""
+
+    subgraph: int
+    index: int  # type: ignore[assignment]
+    type: str
+    name: str = ""
+    backend: str = ""
+    output_shapes: Sequence[tuple[int, ...]] = ()
+    note: str = ""
+    """Why it runs where it does, if that is not the first choice."""
+
+
+class BackendDescription(NamedTuple):
+    """Something that does a model's arithmetic. Each gets telemetry events and counters under its name."""
+
+    name: str
+    properties: Mapping[str, str] = {}
+    weights_bytes: int = 0
+    source: TelemetrySource = TelemetrySource.CUSTOM_DELEGATE
+    counters: BackendProfilingContext | None = None
+
+
+@dataclass(frozen=True)
+class ModelDescription:
+    """What an engine says of its model, for logs, telemetry and `optap inspect`."""
+
+    name: str
+    hash: str = ""
+    operators: Sequence[OperatorDescription] = ()
+    backends: Sequence[BackendDescription] = ()
+    facts: Mapping[str, Any] = field(default_factory=dict)
+    """Anything more for the settings event, such as the number of subgraphs."""
+    notes: Sequence[str] = ()
+    """Sentences that tell a user what cannot be observed in this model, and why."""
+
+
+class Adoption(ABC):
+    """Makes one object's calls publish runs, without changing what they take, return or raise.
+
+    It must hold the object only weakly. Whatever `install` leaves on the object must hold the adoption, so
+    that the two live equally long.
+    """
+
+    properties: Mapping[str, str] = {}
+    """The settings that bear on the model's speed, such as "threads" and "backends", for the log."""
+
+    has_cheap_kernels = False
+    """Whether its kernels lie inside its operators and cost little more, so that `optap run` records both."""
+
+    skipped_runs = 0
+    """How many runs the tensor observers missed because their twin was behind."""
+
+    model_key: Hashable | None = None
+    """Equal for the instances of one model, so that a model which is loaded again is still the same one.
+
+    It must be cheap, for a program may load its model for each request: a file's path, inode, size and times,
+    or a checksum of its bytes, with any setting that `properties` leaves out. It must hold neither the object
+    nor its weights. None keeps the object apart from all others.
+    """
+
+    is_key_exact = True
+    """False if different models may have the same key. Then those that are alive together stay apart."""
+
+    arguments: tuple[Sequence[Any], Mapping[str, Any]] = (), {}
+    """What the object was constructed with, if optap saw that. It is there only while `model_key` is read."""
+
+    shared: dict[str, Any]
+    """One dictionary for all the instances of a model, which is set before any method is called.
+
+    Keep in it what is costly to find out, such as the hash, the parsed graph and layouts. It outlives the
+    instances, so it must refer to none of them. While none is alive, all but its publishers may go.
+    """
+
+    @abstractmethod
+    def identify(self) -> tuple[str, str]:
+        """Return the model's name and, if it came from a file or from bytes, their SHA-256 in hex.
+
+        A hash that is costly may be left empty at first. It is asked for again after `ready_for`.
+        """
+
+    @abstractmethod
+    def describe(self) -> ModelDescription:
+        """Describe the model and its operators. This may take time."""
+
+    @abstractmethod
+    def install(self, publisher: Publisher) -> None:
+        """Start to publish the object's calls. While `publisher.bus.idle`, they must cost next to nothing."""
+
+    def ready_for(self, wants: int, wants_live: int) -> None:  # noqa: B027
+        """Get ready, off the serving path, for an audience that wants these event types.
+
+        Raise PlanError if that audience could get nothing of what it asks for.
+        """
+
+    def drain(self) -> None:  # noqa: B027
+        """Wait until the runs that are queued for a twin have ended."""
+
+    @abstractmethod
+    def remove(self) -> None:
+        """Leave the object, if it is still alive, as it was. Calls in flight must be able to finish."""
 
 
 @dataclass
@@ -44,6 +150,9 @@ class Engine(ABC):
     adopts: ClassVar[str] = ""
     """What `adopt` accepts, in words that fit into a list, such as "a torch.nn.Module"."""
 
+    needs_early_clock: ClassVar[bool] = False
+    """Whether only a new object can get a clock, so that even an idle `optap run` must call `warm_up`."""
+
     serving_plans: Sequence[str] = (FUSED,)
     """The names under which the serving instance runs. It is built from the first, for unobserved runs."""
 
@@ -71,6 +180,15 @@ class Engine(ABC):
         It must not import a library that the application has not: an object of that library cannot exist.
         """
         return None
+
+    @classmethod  # noqa: B027
+    def watch(cls, listener: Callable[[Any], object]) -> None:
+        """If its entry `is_found_by_calls`, tell the listener of each model just before its first call."""
+
+    @classmethod
+    def models_among(cls, instances: Sequence[Any]) -> Sequence[Any]:
+        """Return those of the instances of its watched classes that are models, and not parts of one."""
+        return instances
 
     @classmethod  # noqa: B027
     def warm_up(cls) -> None:
@@ -110,3 +228,48 @@ class Engine(ABC):
 
     def close(self) -> None:  # noqa: B027
         """Let its threads go. Runs in flight must still be able to finish."""
+
+
+class GraphEngine(Engine):
+    notes: Sequence[str] = ()
+
+    def __init__(self, model: Model) -> None:
+        self.model = model
+        self.signatures = signatures_of(model)
+
+    def describe(self) -> ModelDescription:
+        model, names, operators = self.model, self._backend_names(), []
+        for subgraph, op in model.operators():
+            shapes = [subgraph.tensors[i].shape_signature or subgraph.tensors[i].shape for i in op.outputs]
+            name, backend = subgraph.operator_name(op), names.get((subgraph.index, op.index), "runtime")
+            operators.append(OperatorDescription(subgraph.index, op.index, op.type, name, backend, shapes))
+        quantized = sum(bool(t.quantization) for subgraph in model.subgraphs for t in subgraph.tensors)
+        facts = {
+            "subgraphs": len(model.subgraphs),
+            "operators": len(operators),
+            "quantized_tensors": quantized,
+        }
+        return ModelDescription(
+            model.name, model.hash, operators, self._describe_backends(), facts, self.notes
+        )
+
+    def as_dot(self, *, with_constants: bool) -> str:
+        return as_dot(self.model, self._backend_names(), with_constants=with_constants)
+
+    def _weights_bytes(self, backend: str) -> int:
+        names = self._backend_names()
+        weights = {
+            subgraph.tensors[i]
+            for subgraph, operator in self.model.operators()
+            if names.get((subgraph.index, operator.index)) == backend
+            for i in operator.inputs
+            if i >= 0 and i not in subgraph.producers and i not in subgraph.inputs
+        }
+        return sum(tensor.size_bytes for tensor in weights)
+
+    @abstractmethod
+    def _backend_names(self) -> Mapping[OperatorKey, str]:
+        """Say where each operator is placed. The runtime itself runs those that are left out."""
+
+    @abstractmethod
+    def _describe_backends(self) -> list[BackendDescription]: ...

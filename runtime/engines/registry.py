@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from functools import cache
 
 from instrument import UsageError
-from runtime.engines.adoption import Adoption
-from runtime.engines.base import Engine
+from runtime.engines import BUILT_IN, EngineEntry, installed_engines
+from runtime.engines.base import Adoption, Engine
 from runtime.model.loading import ModelFile, unknown_format
 
 
@@ -23,11 +22,8 @@ class EngineRegistry:
     def __iter__(self) -> Iterator[type[Engine]]:
         # Each is imported only if it is reached, which spares a tapped program's start-up.
         yield from self._engines
-        for built_in in _litert, _onnxruntime, _torch:
-            yield built_in()
-        from importlib.metadata import entry_points  # slow, and seldom reached
-
-        yield from (entry.load() for entry in entry_points(group="optap.engines"))
+        yield from map(EngineEntry.load, BUILT_IN)
+        yield from dict.fromkeys(map(EngineEntry.load, installed_engines()))
 
     def open(self, file: ModelFile) -> Engine:
         """Return the first engine that takes this file, or raise ModelError."""
@@ -37,7 +33,7 @@ class EngineRegistry:
         raise unknown_format(file)
 
     def adopt(self, target: object) -> Adoption:
-        """Return the first engine's hold on this object, or raise UsageError with what is accepted."""
+        """Return the first engine's adoption of this object, or raise UsageError with what is accepted."""
         for engine_type in self:
             if adoption := engine_type.adopt(target):
                 return adoption
@@ -49,24 +45,3 @@ class EngineRegistry:
     def adoptable(self) -> str:
         """List what `adopt` accepts."""
         return "; ".join(engine_type.adopts for engine_type in self if engine_type.adopts)
-
-
-@cache
-def _litert() -> type[Engine]:
-    from runtime.engines.litert.engine import LiteRtEngine
-
-    return LiteRtEngine
-
-
-@cache
-def _onnxruntime() -> type[Engine]:
-    from runtime.engines.onnxruntime.engine import OnnxEngine
-
-    return OnnxEngine
-
-
-@cache
-def _torch() -> type[Engine]:
-    from runtime.engines.torch.engine import TorchEngine
-
-    return TorchEngine

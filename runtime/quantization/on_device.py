@@ -30,7 +30,7 @@ from instrument import (
     call_after_fork,
 )
 from runtime.comparing.answers import all_finite
-from runtime.engines.graph_engine import GraphEngine
+from runtime.engines.base import GraphEngine
 from runtime.errors import SessionClosedError
 from runtime.model.graph import Array, Model
 from runtime.quantization.accuracy import Target

@@ -2,21 +2,47 @@
 
 from __future__ import annotations
 
+import os
 import threading
 import weakref
 from collections.abc import Callable
+from concurrent import futures  # its executor cannot be imported once the main thread has returned
+from contextlib import nullcontext, suppress
+from contextvars import copy_context
 from time import perf_counter_ns
+from typing import Any
 
-from instrument import Bus, Publisher, UsageError, call_after_fork
+from instrument import Bus, EventType, Publisher, Status, TelemetrySource, UsageError, call_after_fork
 from runtime.engines.base import Setup
 from runtime.engines.registry import EngineRegistry
 from runtime.errors import SessionClosedError
-from runtime.heap import return_freed_memory
 from runtime.model.loading import ModelFile
 from runtime.serving.counters import LoadedCounters
-from runtime.serving.package import Package, Runner
-from runtime.serving.preparation import Prepared
-from runtime.serving.telemetry import report_failed_prepare, report_prepared
+from runtime.serving.package import Package, Prepared, Runner
+from runtime.serving.twins import return_freed_memory
+
+_INTERPRETER = TelemetrySource.INTERPRETER
+
+
+def report_failed_prepare(bus: Bus, publisher: Publisher) -> None:
+    with publisher.announcing():
+        bus.add_event("Prepare", EventType.TELEMETRY_EVENT, _INTERPRETER.metric(Status.ERROR), -1)
+
+
+def report_prepared(bus: Bus, publisher: Publisher, prepared: Prepared) -> None:
+    models = [{"name": model.name, "hash": model.hash, **model.facts} for model in prepared.descriptions]
+    data: dict[str, Any] = {"source": _INTERPRETER, **prepared.runner.info.properties, "models": models}
+    settings = [("Prepare", EventType.TELEMETRY_REPORT_SETTINGS, data)]
+    with publisher.announcing():
+        for name, properties, _, source, _ in prepared.backends:
+            operators = sum(op.backend == name for model in prepared.descriptions for op in model.operators)
+            data = {"source": source, "backend": name, "operators": operators, **properties}
+            settings.append((name, EventType.TELEMETRY_DELEGATE_REPORT_SETTINGS, data))
+            metric = source.metric(Status.OK)
+            bus.add_event("ModifyGraphWithDelegate", EventType.TELEMETRY_DELEGATE_EVENT, metric, -1)
+        bus.add_event("Prepare", EventType.TELEMETRY_EVENT, _INTERPRETER.metric(Status.OK), -1)
+    publisher.announce(settings)
+
 
 UNUSED_PLAN_S = 15.0
 
@@ -152,3 +178,43 @@ class ServedModel:
 
     def _package_of(self, content: bytes, name: str) -> Package:
         return Package([self._engines.open(ModelFile(name, content))])
+
+
+class BackgroundRuns:
+    def __init__(self, publisher: Publisher) -> None:
+        self._publisher = publisher
+        self._pools: dict[int, futures.ThreadPoolExecutor] = {}  # by process: a fork has no threads
+        self._is_closed = False
+
+    def submit(self, serve: Callable[[], Any], *, in_order: bool) -> futures.Future[Any]:
+        """Call `serve` on another thread, in the caller's context. The caller's run stays open till then."""
+        pool = self._pools.get(pid := os.getpid()) or futures.ThreadPoolExecutor(
+            1 if in_order else os.cpu_count(), "optap run"
+        )
+        pool = self._pools.setdefault(pid, pool)
+        if self._is_closed:
+            raise SessionClosedError
+        hold = self._publisher.keep_run_open()
+
+        def run() -> Any:
+            with (
+                hold or nullcontext()
+            ):  # it ends before the result is out, so a waiter finds the run complete
+                return serve()
+
+        future: futures.Future[Any] = futures.Future()
+        try:
+            future = pool.submit(copy_context().run, run)
+        except RuntimeError as error:
+            future.cancel()
+            raise SessionClosedError if self._is_closed else error from None
+        finally:
+            if hold:
+                future.add_done_callback(lambda _: hold.finish())  # in case it is cancelled
+        return future
+
+    def close(self) -> None:
+        self._is_closed = True
+        if pool := self._pools.get(os.getpid()):
+            with suppress(RuntimeError):  # closed from one of these threads, which cannot wait for itself
+                pool.shutdown()

@@ -1,9 +1,9 @@
 """The places that tapped objects have on a bus.
 
-A program may load a model many times, even for each request. Each object has a `Hold`, and the holds of one
+A program may load a model many times, even for each request. Each object has a `TapState`, and those of one
 model share a `TappedModel`, which outlives them. So observers, samplers and logs meet that model once.
 
-A hold is released when its object is freed, which may be in the middle of any code. So nothing here takes a
+A state is released when its object is freed, which may be in the middle of any code. So nothing here takes a
 lock. At worst, two threads that race give two objects of one kind the same model.
 """
 
@@ -28,8 +28,8 @@ from instrument import (
     raise_if_interruption,
 )
 from instrument.counters import BuiltinCounter
-from runtime.engines.adoption import Adoption
-from runtime.serving.host_counters import HOST, HostCounters
+from runtime.engines.base import Adoption
+from runtime.serving.counters import HOST, HostCounters
 from sinks.process.threads import start_thread, unpatched
 
 _log = logging.getLogger("optap")
@@ -42,12 +42,12 @@ UNUSED_PARSED_S = 60.0
 
 
 class _Link(weakref.ref[object]):
-    """A weak reference to the object by which its hold can be found, so that no table of holds is needed."""
+    """A weak reference to the object by which its state can be found, so that no table is needed."""
 
-    hold: Hold
+    state: TapState
 
 
-class Hold:
+class TapState:
     """One object's place, which all the taps on it share. It lasts until `release` or the object's end."""
 
     def __init__(
@@ -68,17 +68,17 @@ class Hold:
             self._models.leave(self)
             raise
         self._link = _Link(target, lambda _: self.release())
-        self._link.hold = self
-        self.model.welcome(adoption)
+        self._link.state = self
+        self.model.add_instance(adoption)
 
     @property
     def is_installed(self) -> bool:
         return self._link is not None
 
     @staticmethod
-    def on(target: object) -> Hold | None:
-        """Return the hold on an object that is tapped already."""
-        return next((link.hold for link in weakref.getweakrefs(target) if isinstance(link, _Link)), None)
+    def on(target: object) -> TapState | None:
+        """Return the state on an object that is tapped already."""
+        return next((link.state for link in weakref.getweakrefs(target) if isinstance(link, _Link)), None)
 
     def release(self) -> None:
         """Leave the object and the bus. Safe to repeat."""
@@ -101,13 +101,13 @@ class TappedModel:
 
     def __init__(self, bus: Bus, key: Hashable | None, info: ModelInfo, shared: dict[str, Any]) -> None:
         self.key, self.name, self.shared = key, info.name, shared
-        self.holds: dict[Hold, None] = {}
+        self.instances: dict[TapState, None] = {}
         self.loads = 0
         self.is_new = True
         """Whether no `Tap` has been made for it yet."""
         self._bus, self._info = bus, info
         self._announced_loads = 0
-        self._greeted: tuple[Subscription, ...] = ()
+        self._prepared_for: tuple[Subscription, ...] = ()
         self._wanted: set[tuple[int, int]] = set()
         """What those subscriptions want."""
         self.publisher = Publisher(bus, info, prepare=None if self.is_mixed else self._ready_for)
@@ -120,22 +120,22 @@ class TappedModel:
         """Whether it stands for all the models that came too fast to be told apart."""
         return self.key is OTHER_MODELS
 
-    def welcome(self, adoption: Adoption) -> None:
+    def add_instance(self, adoption: Adoption) -> None:
         """Get a new instance ready for the observers that are present."""
         self.loads += 1
         self._bus.counters.increment(BuiltinCounter.NETWORK_LOADS)
         listeners = self._bus.routing.listeners(self.publisher)
-        if listeners == self._greeted and self.loads < 2 * self._announced_loads:
-            try:  # greeting takes longer than loading a small model
+        if listeners == self._prepared_for and self.loads < 2 * self._announced_loads:
+            try:  # preparing for each observer takes longer than loading a small model
                 for wants in list(self._wanted):
                     adoption.ready_for(*wants)
                 return
-            except Exception as error:  # the greeting will tell those whom it concerns
+            except Exception as error:  # the longer way will tell those whom it concerns
                 raise_if_interruption(error)
-        self._greeted, self._wanted = (), set()
+        self._prepared_for, self._wanted = (), set()
         for subscription in () if self.is_mixed else listeners:
             self.publisher.prepare_for(subscription)
-        self._greeted = listeners
+        self._prepared_for = listeners
 
     def free_parsed(self) -> None:
         """Let go of all that the instances share, but for the publishers by which a log knows their parts."""
@@ -143,7 +143,7 @@ class TappedModel:
 
     def _ready_for(self, wants: int, wants_live: int) -> None:
         self._wanted.add((wants, wants_live))
-        adoptions = [hold.adoption for hold in list(self.holds) if hold.is_installed]
+        adoptions = [state.adoption for state in list(self.instances) if state.is_installed]
         try:
             for adoption in adoptions:
                 adoption.ready_for(wants, wants_live)
@@ -177,13 +177,13 @@ class _Models:
         self._next_new_s = 0.0
         call_after_fork(self._after_fork)
 
-    def find(self, hold: Hold, name: str | None, *, may_be_other: bool) -> TappedModel:
-        """Add the hold to the model that it is an instance of, which may be a new one."""
-        adoption, key, bus = hold.adoption, hold.adoption.model_key, hold.bus
+    def find(self, state: TapState, name: str | None, *, may_be_other: bool) -> TappedModel:
+        """Add the state to the model that it is an instance of, which may be a new one."""
+        adoption, key, bus = state.adoption, state.adoption.model_key, state.bus
         if key is not None:
             key = type(adoption), key, name, *adoption.properties.items()
         adoption.shared = {}
-        if model := next((known for known in self._by_key.get(key, ()) if _has_room(known, hold)), None):
+        if model := next((known for known in self._by_key.get(key, ()) if _has_room(known, state)), None):
             adoption.shared = model.shared
         elif may_be_other and len(self._unused) >= MANY_UNUSED_MODELS and time.monotonic() < self._next_new_s:
             model = self._others = self._others or _other_models(bus)
@@ -194,15 +194,15 @@ class _Models:
             self._next_new_s = time.monotonic() + NEW_MODEL_PERIOD_S
             if key is not None:
                 self._by_key.setdefault(key, []).append(model)
-        model.holds[hold] = None
+        model.instances[state] = None
         self._unused.pop(model, None)
         self._parsed_until_s.pop(model, None)
         return model
 
-    def leave(self, hold: Hold) -> None:
-        model = hold.model
-        model.holds.pop(hold, None)
-        if model.holds or model.is_mixed:
+    def leave(self, state: TapState) -> None:
+        model = state.model
+        model.instances.pop(state, None)
+        if model.instances or model.is_mixed:
             return
         if model.key is None:
             self._forget(model)
@@ -218,7 +218,7 @@ class _Models:
 
     def _forget(self, model: TappedModel) -> None:
         self._unused.pop(model, None)
-        if model.holds:
+        if model.instances:
             return
         if remaining := [other for other in self._by_key.pop(model.key, ()) if other is not model]:
             self._by_key[model.key] = remaining
@@ -246,9 +246,9 @@ class _Models:
         self._is_sweeping = False
 
 
-def _has_room(model: TappedModel, hold: Hold) -> bool:
-    others = list(model.holds)
-    return not others or not (hold.is_alone or others[0].is_alone)
+def _has_room(model: TappedModel, state: TapState) -> bool:
+    others = list(model.instances)
+    return not others or not (state.is_alone or others[0].is_alone)
 
 
 def _other_models(bus: Bus) -> TappedModel:

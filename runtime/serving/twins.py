@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import ctypes
+import sys
 import threading
 import weakref
 from collections.abc import Callable
@@ -12,8 +14,18 @@ from typing import Any
 
 from instrument import EventType, OptapError, Probe, Publisher, call_after_fork
 from runtime.errors import PlanError
-from runtime.heap import return_freed_memory
 from runtime.plans import TAPPED, Plan
+
+
+def return_freed_memory() -> None:
+    """Call this after freeing a copy of a model. It takes milliseconds, so never call it inside a request.
+
+    glibc keeps freed pages for the thread that used them, so each recording would leave the process larger.
+    With any other C library this does nothing.
+    """
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(ctypes.c_size_t(0))
+
 
 TENSORS = int(EventType.TENSOR_EVENT)
 MAX_WAITING_RUNS = 16

@@ -15,9 +15,7 @@ from functools import cached_property
 from typing import Any
 
 from instrument import Publisher, UsageError, call_after_fork, raise_if_interruption
-from runtime.engines.adoption import Adoption
-from runtime.engines.base import Engine
-from runtime.engines.description import ModelDescription
+from runtime.engines.base import Adoption, Engine, ModelDescription
 from runtime.engines.litert.clock import Clock, clock_of
 from runtime.engines.litert.interception import (
     StandIn,

@@ -14,7 +14,7 @@ from runtime.engines.base import Setup
 from runtime.engines.litert.clock import Node, Record, why_no_clock
 from runtime.engines.litert.interpreter import LiteRtModel, PartitionKey
 from runtime.engines.litert.layout import Describe, Layout, Mapper
-from runtime.engines.litert.timed import TimedPlan
+from runtime.engines.litert.recorder import TimedPlan
 from runtime.engines.litert.twins import TappedPlan, Tapping
 from runtime.errors import ModelError, PlanError
 from runtime.model.graph import Model

@@ -12,11 +12,8 @@ from typing import Self
 from instrument import EventType, TelemetrySource, UsageError
 from runtime.config.keys import DEFAULT_BACKENDS, ONNXRUNTIME
 from runtime.config.settings import Config
-from runtime.engines.adoption import Adoption
 from runtime.engines.backend_registry import BackendRegistry
-from runtime.engines.base import Setup
-from runtime.engines.description import BackendDescription, ModelDescription
-from runtime.engines.graph_engine import GraphEngine
+from runtime.engines.base import Adoption, BackendDescription, GraphEngine, ModelDescription, Setup
 from runtime.engines.litert.adoption import adopt
 from runtime.engines.litert.backend import XnnpackBackend
 from runtime.engines.litert.clock import why_no_clock
@@ -25,8 +22,7 @@ from runtime.engines.litert.interpreter import LiteRtModel
 from runtime.engines.litert.kernel_matching import KERNELS_OF
 from runtime.engines.litert.plan_builder import ClearingPlan, PlanBuilder
 from runtime.engines.litert.profiler_twin import why_layout_is_unknown
-from runtime.engines.litert.recorder import TIMED_PLANS
-from runtime.engines.litert.timed import TimedPlan
+from runtime.engines.litert.recorder import TIMED_PLANS, TimedPlan
 from runtime.errors import PlanError
 from runtime.model.graph import ABSENT, Model, Operator, Subgraph
 from runtime.model.loading import ModelFile, read_litert_model
@@ -91,6 +87,7 @@ _SOURCES = {"xnnpack": TelemetrySource.XNNPACK, "litert": TelemetrySource.INTERP
 
 class LiteRtEngine(GraphEngine):
     adopts = "a LiteRT Interpreter, SignatureRunner or CompiledModel"
+    needs_early_clock = True
 
     def __init__(self, model: Model) -> None:
         super().__init__(model)

@@ -20,7 +20,7 @@ from runtime.engines.litert.clock import why_no_clock
 from runtime.engines.litert.interpreter import LiteRtModel
 from runtime.engines.litert.layout import Mapper
 from runtime.engines.litert.profiler_twin import KernelsPlan
-from runtime.engines.litert.timed import TimedPlan
+from runtime.engines.litert.recorder import TimedPlan
 from runtime.engines.litert.twins import (
     ProvingPlan,
     Replay,

@@ -8,12 +8,23 @@ from pathlib import Path
 from time import perf_counter_ns
 from typing import Any, NamedTuple
 
-from instrument import SUBGRAPH_TAG, Event, EventType, Layout, Recorder, Step, Steps, raise_if_interruption
+from instrument import (
+    SUBGRAPH_TAG,
+    Event,
+    EventType,
+    Layout,
+    Probe,
+    Recorder,
+    Step,
+    Steps,
+    raise_if_interruption,
+)
 from runtime.engines.litert.clock import COUNT, IS_ON, RECORD_WIDTH, RECORDS, SIGNATURE, Clock, Node
+from runtime.engines.litert.interpreter import LiteRtModel
 from runtime.engines.litert.layout import Mapper, RunShapes
-from runtime.errors import PlanError
-from runtime.model.graph import Model
-from runtime.plans import FUSED, KERNELS, TIMED, Inputs
+from runtime.errors import InferenceError, PlanError, engine_message
+from runtime.model.graph import Array, Model
+from runtime.plans import FUSED, KERNELS, TIMED, Inputs, WholeModelPlan
 from runtime.serving.twins import TENSORS, BackgroundTwin
 
 Shapes = tuple[tuple[int, ...], ...]
@@ -185,3 +196,32 @@ def _compiled_model_shapes(native: Any, signature: int | str = 0) -> Shapes:
     entry = native.GetSignatureByIndex(index)
     details = native.GetInputTensorDetails(entry["key"])
     return tuple(tuple(details[name]["shape"]) for name in entry["inputs"])
+
+
+class TimedPlan(WholeModelPlan):
+    """Serves every request, and switches the clock on for those whose audience wants times."""
+
+    def __init__(self, whole: LiteRtModel, mapper: Mapper) -> None:
+        super().__init__(whole)
+        assert whole.clock is not None
+        self._recorder, self._runners = ClockRecorder(), whole.runners
+        self._recorder.use_clock(whole.clock, mapper, whole.content, whole.interpreter.wrapper)
+
+    def run(self, request: Inputs, probe: Probe | None) -> list[Array]:
+        subgraph, inputs = request
+        try:
+            if probe is None:
+                return self._runners[subgraph].run(inputs)
+            if probe.wants & TIMES:
+                token = None
+                try:
+                    token = self._recorder.start(probe, inputs)
+                    outputs = self._runners[subgraph].run(inputs)
+                except BaseException as error:
+                    self._recorder.stop(probe, token, None, error)
+                    raise
+                self._recorder.stop(probe, token, outputs, None)
+                return outputs
+        except (RuntimeError, ValueError, MemoryError) as error:
+            raise InferenceError(f"the run failed: {engine_message(error)}") from error
+        return super().run(request, probe)

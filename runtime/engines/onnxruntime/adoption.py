@@ -15,13 +15,12 @@ from typing import Any
 
 from instrument import EventType, Publisher, call_after_fork, raise_if_interruption
 from runtime.config.settings import Config
-from runtime.engines.adoption import Adoption
-from runtime.engines.description import BackendDescription, ModelDescription
+from runtime.engines.base import Adoption, BackendDescription, ModelDescription
 from runtime.engines.onnxruntime.clock import why_no_clock
 from runtime.engines.onnxruntime.interception import Interceptor, set_class
 from runtime.engines.onnxruntime.opener import NAME, Opener
+from runtime.engines.onnxruntime.plans import TappedPlan
 from runtime.engines.onnxruntime.recorder import PARALLEL_IS_UNHEARD, KernelTimer, SessionRecorder, Timing
-from runtime.engines.onnxruntime.tapped import TappedPlan
 from runtime.errors import ModelError, PlanError
 from runtime.model.graph import OnnxModel
 from runtime.model.loading import ModelFile, read_onnx_model
@@ -47,7 +46,7 @@ class SessionAdoption(Adoption):
     def __init__(self, session: Any, describe: Callable[[OnnxModel], ModelDescription]) -> None:
         self._session, self._describe = weakref.ref(session), describe
         self._own_class = self._tapped_class = type(session)
-        self._own_origin: Origin | None = Origin(session)
+        self._own_source: ModelSource | None = ModelSource(session)
         options = session.get_session_options()
         self._is_parallel = options.execution_mode.name != "ORT_SEQUENTIAL"
         self.properties = {
@@ -56,7 +55,7 @@ class SessionAdoption(Adoption):
             NAME: sys.modules["onnxruntime"].__version__,
             "providers": ";".join(session.get_providers()),
         }
-        if key := self._own_origin.key:
+        if key := self._own_source.key:
             level = int(options.graph_optimization_level)
             self.model_key = key, level, self._is_parallel, options.inter_op_num_threads
         if options.intra_op_num_threads != 1 or self._is_parallel:
@@ -68,24 +67,24 @@ class SessionAdoption(Adoption):
         return twin.skipped_runs if twin else 0
 
     @property
-    def _origin(self) -> Origin:
+    def _source(self) -> ModelSource:
         """The first instance of a model finds everything out for all."""
-        if self._own_origin:
-            self.shared.setdefault("origin", self._own_origin)
-            self._own_origin = None
-        origin: Origin = self.shared["origin"]
-        return origin
+        if self._own_source:
+            self.shared.setdefault("source", self._own_source)
+            self._own_source = None
+        source: ModelSource = self.shared["source"]
+        return source
 
     def identify(self) -> tuple[str, str]:
-        return self._origin.name, self._origin.hash
+        return self._source.name, self._source.hash
 
     def describe(self) -> ModelDescription:
-        origin = self._origin
-        model = origin.model()
-        description = self._describe(model) if model else ModelDescription(origin.name, origin.hash)
+        source = self._source
+        model = source.model()
+        description = self._describe(model) if model else ModelDescription(source.name, source.hash)
         reasons = {
             _UNTIMED: PARALLEL_IS_UNHEARD if self._is_parallel else why_no_clock(),
-            _UNMAPPED: origin.obstacle,
+            _UNMAPPED: source.obstacle,
         }
         notes = [note % reason for note, reason in reasons.items() if reason]
         backends = [BackendDescription(NAME, self.properties)]
@@ -93,7 +92,7 @@ class SessionAdoption(Adoption):
 
     def install(self, publisher: Publisher) -> None:
         session: Any = self._session()
-        timing = self._origin.timing
+        timing = self._source.timing
         timing.name = publisher.model.name if publisher.model else timing.name
         self._publisher = publisher
         self._recorder = SessionRecorder([spec.name for spec in session.get_inputs()], timing)
@@ -103,7 +102,7 @@ class SessionAdoption(Adoption):
 
     def ready_for(self, wants: int, wants_live: int) -> None:
         recorder, wants_operators = self._recorder, bool(wants & EventType.OPERATOR_INVOKE_EVENT)
-        self._origin.read(keeps_content=wants_operators or bool(wants & TENSORS))
+        self._source.read(keeps_content=wants_operators or bool(wants & TENSORS))
         if wants & TENSORS:
             recorder.twin = recorder.twin or BackgroundTwin(self._publisher, self._build_twin)
             recorder.twin.ready()
@@ -111,9 +110,9 @@ class SessionAdoption(Adoption):
             try:
                 if self._is_parallel:
                     raise PlanError(PARALLEL_IS_UNHEARD)
-                recorder.timer = KernelTimer(session, self._origin.timing)
+                recorder.timer = KernelTimer(session, self._source.timing)
             except PlanError as error:
-                self._origin.timing.say_once(_UNTIMED, error)
+                self._source.timing.say_once(_UNTIMED, error)
 
     def drain(self) -> None:
         if twin := self._recorder.twin:
@@ -131,7 +130,7 @@ class SessionAdoption(Adoption):
         if earlier := self._recorder.timer:
             self._recorder.timer = None
             with suppress(PlanError):
-                self._recorder.timer = KernelTimer(session, self._origin.timing)
+                self._recorder.timer = KernelTimer(session, self._source.timing)
                 self._recorder.timer.take_over(earlier)
 
     def _never_free(self) -> None:
@@ -139,14 +138,14 @@ class SessionAdoption(Adoption):
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(getattr(self._session(), "_sess", None)))
 
     def _build_twin(self) -> Plan:
-        if (model := self._origin.model()) is None:
-            raise PlanError(self._origin.obstacle)
+        if (model := self._source.model()) is None:
+            raise PlanError(self._source.obstacle)
         self._recorder.graph = model.subgraphs[0]
         # One thread takes least from the application, and still works after a fork.
         return TappedPlan(Opener(Config(threads=1)), model)
 
 
-class Origin:
+class ModelSource:
     """The file or the bytes from which a session was made. Making one only notes where they are.
 
     It has no lock, for a fork's sake. Two threads may do the same work, and come to the same result.

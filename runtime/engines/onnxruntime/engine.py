@@ -11,17 +11,13 @@ from typing import Self
 import numpy as np
 
 from instrument import EventType, raise_if_interruption
-from runtime.engines.adoption import Adoption
-from runtime.engines.base import Setup
-from runtime.engines.description import BackendDescription, ModelDescription
-from runtime.engines.graph_engine import GraphEngine
+from runtime.engines.base import Adoption, BackendDescription, GraphEngine, ModelDescription, Setup
 from runtime.engines.onnxruntime.adoption import SessionAdoption, session_class
 from runtime.engines.onnxruntime.clock import installed_clock, prepare_clock
 from runtime.engines.onnxruntime.opener import CPU_PROVIDER, NAME, ORT_HAS_NO_TWIN, Opener
+from runtime.engines.onnxruntime.plans import ServingPlan, TappedPlan
 from runtime.engines.onnxruntime.recorder import PARALLEL_IS_UNHEARD, Timing
-from runtime.engines.onnxruntime.serving import ServingPlan
 from runtime.engines.onnxruntime.stepwise import StepwisePlan, split_into_kernels
-from runtime.engines.onnxruntime.tapped import TappedPlan
 from runtime.errors import ModelError, PlanError
 from runtime.inputs.samples import random_inputs
 from runtime.model.graph import OnnxModel

@@ -19,8 +19,7 @@ from runtime.engines.onnxruntime.clock import (
     values_of,
 )
 from runtime.engines.onnxruntime.dataflow import Dataflow
-from runtime.engines.onnxruntime.fusions import LAYOUT_CHANGES
-from runtime.engines.onnxruntime.mapping import KernelMap, Role
+from runtime.engines.onnxruntime.mapping import LAYOUT_CHANGES, KernelMap, Role
 from runtime.model.describing import computing_type, onnx_multiply_adds
 from runtime.model.graph import OnnxModel, Operator, Shape, Subgraph, Tensor, with_gaps_filled
 from sinks.layer_names import layer_of_name

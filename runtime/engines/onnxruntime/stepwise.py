@@ -15,9 +15,8 @@ from runtime.engines.onnxruntime.clock import Kernel
 from runtime.engines.onnxruntime.dataflow import Dataflow
 from runtime.engines.onnxruntime.mapping import KernelMap
 from runtime.engines.onnxruntime.opener import CPU_PROVIDER, NAME, Opener
-from runtime.engines.onnxruntime.serving import as_array, feeds_of
+from runtime.engines.onnxruntime.plans import TappedPlan, as_array, feeds_of, names_read_by, optimised_model
 from runtime.engines.onnxruntime.steps import Work, steps_of
-from runtime.engines.onnxruntime.tapped import TappedPlan, names_read_by, optimised_model
 from runtime.errors import InferenceError, PlanError, engine_message
 from runtime.model.graph import Array, OnnxModel, Subgraph, Tensor
 from runtime.plans import Inputs, Plan, timing_subgraph

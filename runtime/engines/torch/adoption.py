@@ -8,12 +8,10 @@ from typing import Any
 import torch
 
 from instrument import Publisher
-from runtime.engines.adoption import Adoption
-from runtime.engines.description import BackendDescription, ModelDescription, OperatorDescription
+from runtime.engines.base import Adoption, BackendDescription, ModelDescription, OperatorDescription
 from runtime.engines.torch.clock import proved_clock
 from runtime.engines.torch.interception import intercept, release
-from runtime.engines.torch.layouts import KERNELS, Layouts
-from runtime.engines.torch.recorder import ModuleRecorder
+from runtime.engines.torch.recorder import KERNELS, Layouts, ModuleRecorder
 from runtime.engines.torch.tensors import CPU, device_of
 from runtime.engines.torch.tree import Tree, outline_of, type_name, why_whole
 

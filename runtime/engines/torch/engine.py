@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Callable, Sequence
+from typing import Any
 
-from runtime.engines.adoption import Adoption
-from runtime.engines.base import Engine
-from runtime.engines.description import ModelDescription
+from runtime.engines.base import Adoption, Engine, ModelDescription
 from runtime.errors import PlanError
 from runtime.plans import Plan
 
@@ -23,6 +23,18 @@ class TorchEngine(Engine):
         from runtime.engines.torch.adoption import ModuleAdoption
 
         return ModuleAdoption(target)
+
+    @classmethod
+    def watch(cls, listener: Callable[[Any], object]) -> None:
+        from runtime.engines.torch.interception import watch_models
+
+        watch_models(listener)
+
+    @classmethod
+    def models_among(cls, instances: Sequence[Any]) -> Sequence[Any]:
+        from runtime.engines.torch.interception import models_among
+
+        return models_among(instances)
 
     @classmethod
     def warm_up(cls) -> None:
