@@ -29,10 +29,9 @@ from instrument.errors import OptapError, UsageError, raise_if_interruption
 from instrument.extremes import FloatBlock
 from instrument.forking import call_after_fork
 from instrument.histogram import rounded_ns
-from instrument.observers.buffered import BufferedProfiler
-from instrument.observers.costs import ProfileObserver
 from instrument.observers.minmax import MinMaxRecorder
 from instrument.observers.nonfinite import NonFiniteWatch
+from instrument.observers.profilers import BufferedProfiler, ProfileObserver
 from instrument.observers.range_watch.watch import RangeWatch
 from instrument.observers.tracing import FlightRecorder, TracingObserver
 from instrument.records import (
@@ -45,9 +44,7 @@ from instrument.records import (
     RangeSink,
     TensorKey,
 )
-from instrument.sampling.budget import Budget
-from instrument.sampling.samplers import Every, Interval, Probability, Sampler
-from instrument.sampling.stop_rules import Elapsed, Runs, StopRule
+from instrument.sampling import Budget, Elapsed, Every, Interval, Probability, Runs, Sampler, StopRule
 from instrument.scopes import (
     ScopedDelegateOperatorProfile,
     ScopedOperatorProfile,

@@ -39,9 +39,9 @@ def listen() -> None:
     connect. It is safe to repeat, and a socket that cannot be made is a warning on the "optap" logger.
     """
     importlib.import_module("optap.live.control").listen()
-    with importlib.import_module("optap.live.forks").forks_held_back():
+    with importlib.import_module("optap.live.safeguards").forks_held_back():
         importlib.import_module("optap.live.agent").agent()
-        importlib.import_module("optap.live.loading").load_with_the_program()
+        importlib.import_module("optap.live.boot").load_with_the_program()
 
 
 def _installed_version() -> str:

@@ -18,8 +18,7 @@ from instrument.core.routing import Audience, Routing, deliver
 from instrument.core.subscription import Subscription
 from instrument.forking import call_after_fork
 from instrument.pauses import watch_pauses
-from instrument.sampling.samplers import Sampler
-from instrument.sampling.stop_rules import StopRule
+from instrument.sampling import Sampler, StopRule
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 

@@ -15,8 +15,7 @@ from instrument.core.events import Event, Run
 from instrument.core.observer import Hooks, Observer
 from instrument.core.record import RunRecord, new_tuple
 from instrument.errors import UsageError, raise_if_interruption
-from instrument.sampling.samplers import Sampler
-from instrument.sampling.stop_rules import Limits, StopRule
+from instrument.sampling import Limits, Sampler, StopRule
 
 _log = logging.getLogger("optap")
 

@@ -1,1 +1,1 @@
-"""The built-in observers, one to a file."""
+"""The built-in observers."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import threading
 from collections import defaultdict, deque
 from typing import Any
@@ -14,9 +15,10 @@ from instrument.core.events import Event, EventType, Run
 from instrument.core.observer import Observer
 from instrument.core.subscription import EndReason
 from instrument.errors import UsageError
-from instrument.observers.sound_values import sound_extremes
 from instrument.records import Extremes, RangeSink, check_sink
 
+_HALF_MASK_BELOW = -6e4
+_FLOAT32_MAX = float(np.finfo(np.float32).max)
 _CHECK_EVERY_RUNS = 100
 _CALM_CHECKS = 2
 _RECENT_RUNS = 2000
@@ -107,3 +109,26 @@ class _Settling:
         now = np.stack([np.percentile(runs[:, 0::2], 1, axis=0), np.percentile(runs[:, 1::2], 99, axis=0)])
         before, self._ranges[key] = self._ranges.get(key), now
         return before is None or bool((np.abs(now - before) > self._tolerance * (now[1] - now[0])).any())
+
+
+def sound_extremes(tensors: Tensors) -> tuple[list[float], dict[int, tuple[int, int, int]]]:
+    """Return the `bounds` without NaN, infinities and masks, and the `excluded` counts, as in `Extremes`."""
+    bounds, excluded = tensors.extremes(), {}
+    if not (math.isfinite(sum(bounds)) and min(bounds) > _HALF_MASK_BELOW and max(bounds) <= _FLOAT32_MAX):
+        for position, (low, high) in enumerate(zip(bounds[::2], bounds[1::2], strict=True)):
+            is_sound = low > _HALF_MASK_BELOW and high <= _FLOAT32_MAX
+            if not is_sound and tensors.kind(position) == "f":
+                low, high, counts = _sifted(tensors.array(position))
+                bounds[2 * position : 2 * position + 2] = low, high
+                if any(counts):
+                    excluded[position] = counts
+    return bounds, excluded
+
+
+def _sifted(array: NDArray[Any]) -> tuple[float, float, tuple[int, int, int]]:
+    """Return the extremes without NaNs, infinities and mask values, and how many of each there were."""
+    is_nan, is_infinite = np.isnan(array), np.isinf(array) | (array > np.float64(_FLOAT32_MAX))
+    is_mask = (array <= (_HALF_MASK_BELOW if array.itemsize == 2 else Extremes.MASK_BELOW)) & ~is_infinite
+    rest = array[~(is_nan | is_infinite | is_mask)]
+    low, high = (float(rest.min()), float(rest.max())) if rest.size else (math.nan, math.nan)
+    return low, high, (int(is_nan.sum()), int(is_infinite.sum()), int(is_mask.sum()))

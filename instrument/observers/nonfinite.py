@@ -1,4 +1,4 @@
-"""The observer that finds where NaN and Inf begin."""
+"""The observer that follows NaN and infinity through a run, to the operator that made them by accident."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import math
 import threading
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,9 +16,18 @@ from instrument.annotations import Value, current_context
 from instrument.core.batches import TensorInfo, Tensors
 from instrument.core.events import Event, EventType, ModelInfo, Run
 from instrument.core.observer import Observer
-from instrument.observers.blame import Blame
 from instrument.records import InputSink
 
+# The types are in lower case without underscores, so that one spelling serves LiteRT and ONNX.
+_COPYING = frozenset({
+    "broadcastto", "concat", "concatenation", "constantofshape", "dynamicupdateslice", "expand", "fill",
+    "gather", "gatherelements", "gathernd", "identity", "onehot", "pack", "pad", "padv2", "reshape",
+    "scatterelements", "scatternd", "select", "selectv2", "slice", "squeeze", "stridedslice", "tile",
+    "transpose", "trilu", "unsqueeze", "where",
+})  # fmt: skip
+_ADDING = frozenset({"add", "sub", "sum"})
+_MAY_MAKE_MASKS = _ADDING | {"cast", "if", "log", "loop", "mul", "scan", "stablehlocomposite", "while"}
+_Id = tuple[ModelInfo | None, object]
 _log = logging.getLogger("optap")
 
 
@@ -37,23 +46,13 @@ class Finding:
     """Those of the `annotate` blocks around the run, such as a request's id."""
 
     def __str__(self) -> str:
-        tensor, labels = (
-            self.tensor,
-            ", ".join(f"{name}={value!r}" for name, value in self.attributes.items()),
-        )
+        tensor = self.tensor
+        labels = ", ".join(f"{name}={value!r}" for name, value in self.attributes.items())
         return (
             f"operator {tensor.index} ({tensor.operator_type}, {tensor.phase}) of subgraph {tensor.subgraph}"
             f" put {self.nans} NaN and {self.infinities} infinite values in {tensor.name!r},"
             f" in run {self.run}" + (f" ({labels})" if labels else "")
         )
-
-
-@dataclass
-class _RunSoFar:
-    attributes: Mapping[str, Value]
-    inputs: dict[str, NDArray[Any]] = field(default_factory=dict)
-    entries: dict[ModelInfo | None, int] = field(default_factory=dict)
-    blame: Blame = field(default_factory=Blame)
 
 
 class NonFiniteWatch(Observer):
@@ -113,3 +112,92 @@ class NonFiniteWatch(Observer):
                 seen.blame.add_finite(model, info, max(-low, high))
             else:
                 seen.blame.add_non_finite(model, info, array, is_request=is_request)
+
+
+class Culprit(NamedTuple):
+    model: ModelInfo | None
+    tensor: TensorInfo
+    nans: int
+    infinities: int
+
+
+class Blame:
+    """Give it each tensor of a run, in the order they were computed.
+
+    A tensor whose only fault is -inf is a mask if that came from a constant, or from any input but the first.
+    If it was computed in a way in which masks are, such as the logarithm of 0, it is a mask only if a softmax
+    then takes it in. Whatever turns a mask into NaN or +inf is to blame for that.
+    """
+
+    def __init__(self) -> None:
+        self.has_bad_input = False
+        self._peaks: dict[_Id, float] = {}
+        self._faulty: set[_Id] = set()
+        self._masks: dict[_Id, set[int]] = {}
+        """For each tensor that holds what may be a mask, the numbers of the suspects that it came from."""
+        self._suspects: list[Culprit] = []
+        self._cleared: set[int] = set()
+        self._certain: Culprit | None = None
+        self._is_last_finite = True
+
+    def add_finite(self, model: ModelInfo | None, info: TensorInfo, peak: float) -> None:
+        """`peak` is its largest magnitude, or NaN if it is not a float tensor."""
+        self._peaks[model, info.id], self._is_last_finite = peak, True
+        if self._masks and any(word in info.operator_type.lower() for word in ("softmax", "attention")):
+            self._cleared.update(*(self._masks.get((model, id), ()) for id in info.reads))
+        self._faulty.discard((model, info.id))
+        self._masks.pop((model, info.id), None)
+
+    def add_non_finite(
+        self, model: ModelInfo | None, info: TensorInfo, array: NDArray[Any], *, is_request: bool
+    ) -> None:
+        own, reads = (model, info.id), [(model, id) for id in info.reads]
+        found = Culprit(model, info, int(np.isnan(array).sum()), int(np.isinf(array).sum()))
+        is_mask_like = array.dtype.kind == "f" and bool(array.max() < np.inf)
+        self._is_last_finite = False
+        if info.position == info.INPUT:
+            if is_mask_like and (info.index > 0 if is_request else not self.has_bad_input):
+                self._masks[own] = set()
+            else:
+                self._faulty.add(own)
+                self.has_bad_input |= is_request and not self._certain
+        elif self._certain or not self._faulty.isdisjoint(reads):
+            self._faulty.add(own)
+        elif is_mask_like and (suspects := self._mask_suspects(found, reads, array)) is not None:
+            self._masks[own] = suspects
+        else:
+            self._faulty.add(own)
+            self._certain = found
+
+    def culprit(self) -> Culprit | None:
+        """Return the first operator to blame, once the run is over."""
+        is_harmless = self._is_last_finite and not self._certain
+        for number, suspect in enumerate(self._suspects):
+            # No softmax can be seen inside a module, so there it must do that the -inf went away.
+            if number not in self._cleared and not (suspect.tensor.is_opaque and is_harmless):
+                return suspect
+        return self._certain
+
+    def _mask_suspects(self, found: Culprit, reads: list[_Id], array: NDArray[Any]) -> set[int] | None:
+        """Return the suspects behind a tensor's -inf, or None if it cannot be a mask."""
+        type, is_opaque = found.tensor.operator_type.lower().replace("_", ""), found.tensor.is_opaque
+        if inherited := [self._masks[read] for read in reads if read in self._masks]:
+            return set[int]().union(*inherited)
+        is_too_small_to_overflow = type in _ADDING and all(
+            self._peaks.get(read, 0.0) * max(2, len(reads)) < float(np.finfo(array.dtype).max)
+            for read in reads
+        )
+        if not is_opaque and (type in _COPYING or is_too_small_to_overflow):
+            return set()
+        if not is_opaque and type not in _MAY_MAKE_MASKS:
+            return None
+        self._suspects.append(found)
+        return {len(self._suspects) - 1}
+
+
+@dataclass
+class _RunSoFar:
+    attributes: Mapping[str, Value]
+    inputs: dict[str, NDArray[Any]] = field(default_factory=dict)
+    entries: dict[ModelInfo | None, int] = field(default_factory=dict)
+    blame: Blame = field(default_factory=Blame)

@@ -1,36 +1,41 @@
-"""Puts the subcommands together, and turns a user's error into one line and exit status 2."""
+"""Puts the subcommands together, and keeps their stderr plain: a user's error is one line and status 2."""
 
+from __future__ import annotations
+
+import functools
 import logging
 import os
+import subprocess
 import sys
 import warnings
-from typing import NoReturn
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, redirect_stderr, suppress
+from typing import Annotated, NoReturn, ParamSpec
 
 import typer
 
+import optap
 from instrument import OptapError
-from optap.cli import (
-    calibrate,
-    compare,
-    demo,
-    diff,
-    export,
-    inspect,
-    profile,
-    ps,
-    quantize,
-    record,
-    report,
-    seal,
-    summary,
-    top,
-    train,
-)
-from optap.cli.engine_chatter import without_chatter
-from optap.cli.options import common_options
+from optap.cli import calibrate, compare, demo, diff, inspect, logs, profile, ps, quantize, record, top, train
 from optap.cli.run import HELP as RUN_HELP
 from optap.cli.run import run as start_program
+from optap.live.protocol import RequestError
 from sinks.text import printable
+
+P = ParamSpec("P")
+
+_STDERR = 2
+_PATIENCE_S = 2
+
+# A session of onnxruntime logs only if its options ask for that, so only the default logger is filtered.
+_FILTER = r"""
+import re, sys
+announcement = re.compile(rb"(INFO|VERBOSE|WARNING): |.{0,60}\[[VIW]:onnxruntime:Default,")
+for line in sys.stdin.buffer:
+    if not announcement.match(line):
+        sys.stdout.buffer.write(line)
+        sys.stdout.buffer.flush()
+"""
 
 _USER_ERROR = 2
 
@@ -43,25 +48,25 @@ def build_app() -> typer.Typer:
         pretty_exceptions_enable=False,
         rich_markup_mode=None,
     )
-    app.callback()(common_options)
+    app.callback()(_common_options)
     unparsed = {"allow_extra_args": True, "ignore_unknown_options": True}
     app.command("run", short_help=RUN_HELP, context_settings=unparsed, add_help_option=False)(_run_program)
     for command in (
-        without_chatter(demo.demo),
-        without_chatter(profile.profile),
+        without_engine_logs(demo.demo),
+        without_engine_logs(profile.profile),
         ps.ps,
         record.record,
         top.top,
-        summary.summary,
+        logs.summary,
         diff.diff,
-        without_chatter(compare.compare),
-        report.report,
-        export.export,
-        seal.seal,
-        without_chatter(inspect.inspect),
-        without_chatter(calibrate.calibrate),
-        without_chatter(quantize.quantize),
-        without_chatter(train.train),
+        without_engine_logs(compare.compare),
+        logs.report,
+        logs.export,
+        logs.seal,
+        without_engine_logs(inspect.inspect),
+        without_engine_logs(calibrate.calibrate),
+        without_engine_logs(quantize.quantize),
+        without_engine_logs(train.train),
     ):
         # A short help that is given is wrapped; one that is derived is cut to the line.
         app.command(short_help=(command.__doc__ or "").partition("\n\n")[0])(command)
@@ -74,7 +79,7 @@ def run() -> None:
     warnings.showwarning = lambda message, *where, **more: _complain(f"warning: {message}")
     try:
         build_app()(prog_name="optap")
-    except OptapError as error:
+    except (OptapError, RequestError) as error:
         _refuse(str(error))
     except OSError as error:
         _refuse(f"{error.filename}: {error.strerror}" if error.filename else str(error))
@@ -84,6 +89,21 @@ def run() -> None:
         if error.reason != "surrogates not allowed":  # how Python holds the bytes of a name that is not UTF-8
             raise
         _refuse(f"the name {error.object} is not UTF-8; rename it")
+
+
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        print(f"optap {optap.__version__}")
+        raise typer.Exit
+
+
+def _common_options(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version and exit."),
+    ] = False,
+) -> None:
+    """The options that come before a command's name."""
 
 
 def _run_program(context: typer.Context) -> None:
@@ -103,3 +123,45 @@ def _refuse(message: str) -> NoReturn:
 
 def _complain(message: str) -> None:
     print(f"optap: {printable(' '.join(message.split()))}", file=sys.stderr)
+
+
+def without_engine_logs(command: Callable[P, None]) -> Callable[P, None]:
+    """Keep the engines' announcements out of the output of a command that runs a model in this process.
+
+    The engines write straight to the process's stderr, and LiteRT has no switch for that. So a small process
+    reads that stream and passes on all other lines. Unlike a thread, it outlives an engine that aborts, whose
+    last words are the ones that matter. What Python itself prints is not filtered.
+    """
+
+    @functools.wraps(command)
+    def quiet(*arguments: P.args, **options: P.kwargs) -> None:
+        if sys.stderr is None or sys.stderr is not sys.__stderr__:  # closed, or in a caller's hands
+            return command(*arguments, **options)
+        with _stderr_filtered():
+            return command(*arguments, **options)
+
+    return quiet
+
+
+@contextmanager
+def _stderr_filtered() -> Iterator[None]:
+    sys.stderr.flush()
+    with os.fdopen(os.dup(_STDERR), "w", 1, sys.stderr.encoding, "backslashreplace") as real:
+        # In a session of its own, so that Ctrl-C does not reach it.
+        reader = subprocess.Popen(
+            [sys.executable, "-I", "-S", "-c", _FILTER],
+            stdin=subprocess.PIPE,
+            stdout=real,
+            stderr=subprocess.DEVNULL,
+            start_new_session=True,
+        )
+        assert reader.stdin
+        with reader.stdin:
+            os.dup2(reader.stdin.fileno(), _STDERR)
+        try:
+            with redirect_stderr(real):
+                yield
+        finally:
+            os.dup2(real.fileno(), _STDERR)
+            with suppress(subprocess.TimeoutExpired):  # a child of ours may still hold the pipe
+                reader.wait(_PATIENCE_S)

@@ -13,25 +13,17 @@ from rich.console import Console
 
 import runtime
 import sinks
-from optap.cli.opening import open_session
-from optap.cli.options import (
-    CustomOpsOption,
-    DelegateOption,
-    ModelArgument,
-    OnnxOption,
-    ProviderOption,
-    SignatureOption,
-    ThreadsOption,
-    config_for,
-    progress_bar,
-)
-from optap.cli.tables import print_table, say, terminal
+from optap.cli.models import open_session, with_engine_options
+from optap.cli.options import ModelArgument, SignatureOption
+from optap.cli.tables import print_table, progress_bar, say, terminal
+from runtime import Config
 from runtime.inputs import read_samples
 from sinks.text import counted
 
 _SHOWN = 10
 
 
+@with_engine_options
 def calibrate(
     model: ModelArgument,
     inputs: Annotated[Path, typer.Option(help="A .npy, an .npz or a folder of them.", show_default=False)],
@@ -40,19 +32,13 @@ def calibrate(
         Path | None, typer.Option(help="Also write JSON for litert-quantizer or onnxruntime.")
     ] = None,
     signature: SignatureOption = None,
-    threads: ThreadsOption = None,
-    provider: ProviderOption = None,
-    onnx_option: OnnxOption = None,
-    custom_ops: CustomOpsOption = None,
-    delegate: DelegateOption = None,
+    *,
+    config: Config,
 ) -> None:
     """Record the range of every float tensor, for `optap quantize`."""
     if export_json and export_json.exists() and (export_json.is_dir() or export_json.stat().st_size):
         raise sinks.OutputExistsError(f"{export_json} exists; remove it, or give --export-json another name")
-    config = config_for(
-        threads, providers=provider, onnx_options=onnx_option, custom_ops=custom_ops, delegates=delegate
-    )
-    with open_session(model, config) as session, progress_bar("Calibrating", None) as advance:
+    with open_session(model, config) as session, progress_bar("Calibrating", None) as show:
         specs = session.signature(signature).inputs
         for _ in read_samples(inputs, specs):  # so that a bad sample leaves no half of a recording
             pass
@@ -60,7 +46,7 @@ def calibrate(
         def samples() -> Iterator[list[NDArray[Any]]]:
             for sample in read_samples(inputs, specs):
                 yield sample
-                advance(1)
+                show(advance=1)
 
         runs = runtime.calibrate(session, samples(), out, signature=signature)
     console, recording = terminal(), sinks.read_ranges(out)

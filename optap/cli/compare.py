@@ -10,22 +10,9 @@ import typer
 
 import runtime
 from instrument import UsageError
-from optap.cli.made_up_inputs import made_up_samples, refuse_shape_with_inputs
-from optap.cli.opening import open_session
-from optap.cli.options import (
-    CustomOpsOption,
-    DelegateOption,
-    InputsOption,
-    JsonOption,
-    ModelArgument,
-    OnnxOption,
-    ProviderOption,
-    ShapeOption,
-    SignatureOption,
-    ThreadsOption,
-    config_for,
-)
-from optap.cli.tables import microseconds, percent, print_table, say, terminal
+from optap.cli.models import open_session, random_inputs, refuse_shape_with_inputs, with_engine_options
+from optap.cli.options import InputsOption, JsonOption, ModelArgument, ShapeOption, SignatureOption
+from optap.cli.tables import microseconds, percent, print_table, say, say_notes, terminal
 from runtime import Config
 from runtime.config import KEYS
 from sinks.text import counted
@@ -45,6 +32,7 @@ def _setting(side: str) -> Any:
     )
 
 
+@with_engine_options
 def compare(
     a: ModelArgument,
     b: Annotated[
@@ -61,12 +49,9 @@ def compare(
     rounds: Annotated[int, typer.Option(help="How many turns each model is timed for.")] = 51,
     top: Annotated[int, typer.Option(min=1, help="How many of the noisiest tensors to show.")] = 20,
     signature: SignatureOption = None,
-    threads: ThreadsOption = None,
     shape: ShapeOption = None,
-    provider: ProviderOption = None,
-    onnx_option: OnnxOption = None,
-    custom_ops: CustomOpsOption = None,
-    delegate: DelegateOption = None,
+    *,
+    config: Config,
 ) -> None:
     """Run two models, or one under two settings, in turns, and compare their speed and their answers."""
     refuse_shape_with_inputs(inputs, shape)
@@ -76,12 +61,9 @@ def compare(
         raise UsageError(
             "there is nothing to compare; give a second model, or a setting such as --set-b threads=2"
         )
-    shared = config_for(
-        threads, providers=provider, onnx_options=onnx_option, custom_ops=custom_ops, delegates=delegate
-    )
-    configs = [shared.updated(dict(map(_parse_setting, texts or ()))) for texts in (set_a, set_b)]
+    configs = [config.updated(dict(map(_parse_setting, texts or ()))) for texts in (set_a, set_b)]
     with open_session(a, configs[0]) as first, open_session(b or a, configs[1]) as second:
-        samples, note = (inputs, "") if inputs else made_up_samples(first, signature, shape or ())
+        samples, note = (inputs, "") if inputs else random_inputs(first, signature, shape or ())
         result = runtime.compare(first, second, samples, labels=labels, signature=signature, rounds=rounds)
     if note:
         result = replace(result, notes=(*result.notes, note))
@@ -125,10 +107,7 @@ def _print_comparison(result: runtime.Comparison, settings: list[str], top: int)
             f"Tensors that differ most, in the order they are made ({len(rows)} of {len(result.tensors):,})"
         )
         print_table(console, title, [">#", "type", ">SQNR dB", ">max error", "name"], rows)
-    if result.notes:
-        console.print()
-    for note in result.notes:
-        say(console, note)
+    say_notes(console, result.notes)
 
 
 def _speed(result: runtime.Comparison) -> str:

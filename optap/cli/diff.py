@@ -19,6 +19,7 @@ from optap.cli.tables import (
     place_heading,
     print_table,
     say,
+    say_notes,
     terminal,
 )
 from sinks.text import printable
@@ -78,10 +79,7 @@ def _print_diff(result: sinks.Diff, top: int) -> None:
         say(console, finding)
     for table in _tables(result, top):
         print_table(console, *table)
-    if result.notes:
-        console.print()
-    for note in result.notes:
-        say(console, note)
+    say_notes(console, result.notes)
 
 
 def _markdown_blocks(result: sinks.Diff, top: int) -> Iterator[str]:

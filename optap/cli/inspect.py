@@ -8,15 +8,8 @@ from typing import Any
 
 from rich.console import Console
 
-from optap.cli.options import (
-    CustomOpsOption,
-    DelegateOption,
-    ModelArgument,
-    OnnxOption,
-    ProviderOption,
-    ThreadsOption,
-    config_for,
-)
+from optap.cli.models import with_engine_options
+from optap.cli.options import ModelArgument
 from optap.cli.tables import print_table, say, terminal
 from runtime import Config, ModelDescription, ModelError, Session
 from runtime.config import KEYS, TYPE_KEY_PREFIX, as_text
@@ -25,19 +18,14 @@ from runtime.inputs import format_shape
 _DUMPS_OFF: Mapping[str, Any] = dict.fromkeys(("tracing_mode", "minmax_dump", "profiling_mode"), False)
 
 
+@with_engine_options
 def inspect(
     model: ModelArgument,
-    threads: ThreadsOption = None,
-    provider: ProviderOption = None,
-    onnx_option: OnnxOption = None,
-    custom_ops: CustomOpsOption = None,
-    delegate: DelegateOption = None,
+    *,
+    config: Config,
 ) -> None:
     """Show a model's operators, where each would run, and the settings in effect."""
     console, failure = terminal(), None
-    config = config_for(
-        threads, providers=provider, onnx_options=onnx_option, custom_ops=custom_ops, delegates=delegate
-    )
     with Session(model, config) as session:
         config = session.config
         session.config = replace(config, **_DUMPS_OFF, trace_path=None, minmax_path=None)

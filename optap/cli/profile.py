@@ -13,25 +13,11 @@ import typer
 
 import sinks
 from instrument import BufferedProfiler, EventType, TracingObserver
-from optap.cli.made_up_inputs import made_up_samples, refuse_shape_with_inputs
-from optap.cli.opening import open_session
-from optap.cli.options import (
-    CustomOpsOption,
-    DelegateOption,
-    InputsOption,
-    ModelArgument,
-    OnnxOption,
-    ProviderOption,
-    ShapeOption,
-    SignatureOption,
-    ThreadsOption,
-    TimingOption,
-    config_for,
-    progress_bar,
-)
+from optap.cli.models import open_session, random_inputs, refuse_shape_with_inputs, with_engine_options
+from optap.cli.options import InputsOption, ModelArgument, ShapeOption, SignatureOption
 from optap.cli.summary_tables import print_summary
-from optap.cli.tables import print_table, say, terminal
-from runtime import Session
+from optap.cli.tables import print_table, progress_bar, say_notes, terminal
+from runtime import Config, Session
 from runtime.inputs import read_samples
 from sinks.files import without_keys
 from sinks.yardstick import Yardstick
@@ -47,6 +33,7 @@ _MIN_RUNS_FOR_A_DIFF = 20
 _SPAN_FOR_A_DIFF_NS = 1_500_000_000  # a shorter recording may fall wholly within one disturbance
 
 
+@with_engine_options
 def profile(
     model: ModelArgument,
     inputs: InputsOption = None,
@@ -60,34 +47,25 @@ def profile(
         bool, typer.Option("--counters", help="Also capture every counter, each 10 ms.")
     ] = False,
     signature: SignatureOption = None,
-    threads: ThreadsOption = None,
-    timing: TimingOption = None,
+    timing: Annotated[
+        str | None,
+        typer.Option(help="auto uses the serving engine's own clock; stepwise runs each operator alone."),
+    ] = None,
     shape: ShapeOption = None,
-    provider: ProviderOption = None,
-    onnx_option: OnnxOption = None,
-    custom_ops: CustomOpsOption = None,
-    delegate: DelegateOption = None,
+    *,
+    config: Config,
 ) -> None:
     """Time each operator of a model, on your inputs or on random ones."""
     refuse_shape_with_inputs(inputs, shape)
     console, notes = terminal(), []
-    config = config_for(
-        threads,
-        timing,
-        providers=provider,
-        onnx_options=onnx_option,
-        custom_ops=custom_ops,
-        delegates=delegate,
-    )
-    with (
-        open_session(model, config) as session,
-        tempfile.TemporaryDirectory() as scratch,
-    ):
+    if timing is not None:
+        config = config.updated({"timing": timing})
+    with open_session(model, config) as session, tempfile.TemporaryDirectory() as scratch:
         specs = session.signature(signature).inputs
         if inputs:
             samples = list(itertools.islice(read_samples(inputs, specs), _MAX_SAMPLES_KEPT))
         else:
-            samples, note = made_up_samples(session, signature, shape or ())
+            samples, note = random_inputs(session, signature, shape or ())
             notes.append(note)
         with sinks.ArrowSink(out or scratch, on_full="block") as log:
             masks = [TracingObserver.mask]
@@ -119,10 +97,7 @@ def profile(
         notes.append(
             f"{without_keys(out or '')} already held a log: this summary covers its earlier runs too."
         )
-    if notes:  # last, where long tables do not scroll them away
-        console.print()
-    for note in notes:
-        say(console, note)
+    say_notes(console, notes)  # last, where long tables do not scroll them away
 
 
 class _Switch:
@@ -164,7 +139,7 @@ def _record(
     rounds = min(max(span_ns // run_ns // _RUNS_IN_SHORTEST_ROUND, _MIN_ROUNDS), _MAX_ROUNDS)
     switch, yardstick = _Switch(), Yardstick()
     runs_per_round = min(math.ceil(runs / rounds), _MAX_RUNS_PER_ROUND)
-    with session.attach(tracer, sample=switch) as tap, progress_bar("Profiling", runs) as advance:
+    with session.attach(tracer, sample=switch) as tap, progress_bar("Profiling", runs) as show:
         while tap.active and tap.runs < runs:
             count = min(runs_per_round, runs - tap.runs)
             run_ns = serve(max(count // 2, _MIN_UNOBSERVED_RUNS), span_ns * count // runs)
@@ -175,7 +150,7 @@ def _record(
             switch.is_on = True
             serve(count)
             switch.is_on = False
-            advance(count)
+            show(advance=count)
         session.bus.counters.capture()
     if tap.error:
         raise tap.error

@@ -6,9 +6,12 @@ import json
 import shlex
 from contextlib import suppress
 
+import psutil
+
 from optap.cli.options import JsonOption
 from optap.cli.tables import Row, print_table, say, terminal
-from optap.live.recipe import model_label
+from optap.live import client
+from optap.live.protocol import model_label
 
 _ANSWER_TIMEOUT_S = 20
 
@@ -35,10 +38,6 @@ def ps(as_json: JsonOption = False) -> None:
 
 
 def _processes() -> list[Row]:
-    import psutil
-
-    from optap.live import client
-
     peers = client.connect(client.listening_pids(), _ANSWER_TIMEOUT_S)
     replies = dict(client.ask(peers, {"ask": "describe"}))
     rows = []
@@ -47,13 +46,7 @@ def _processes() -> list[Row]:
         with suppress(psutil.Error):  # it has just ended
             if peer in replies or peer.refusal:
                 process = psutil.Process(peer.pid)
-                rows.append(
-                    {
-                        "pid": peer.pid,
-                        "parent_pid": process.ppid(),
-                        "command": process.cmdline(),
-                        "models": replies.get(peer, {}).get("models", []),
-                        "error": peer.refusal,
-                    }
-                )
+                facts = {"pid": peer.pid, "parent_pid": process.ppid(), "command": process.cmdline()}
+                models = replies.get(peer, {}).get("models", [])
+                rows.append({**facts, "models": models, "error": peer.refusal})
     return rows

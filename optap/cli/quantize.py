@@ -2,30 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 from rich.console import Console
-from rich.progress import Progress
 
 import sinks
 from optap.cli.options import ForceOption, InputsOption, ModelArgument, OutFileOption, SignatureOption
-from optap.cli.quantize_report import (
-    output_levels_db,
-    print_damage,
-    print_outcome,
-    print_recording,
-    print_report,
-)
-from optap.cli.tables import say, terminal
+from optap.cli.tables import microseconds, print_table, progress_bar, say, terminal
 from runtime import Session, quantization
 from runtime.inputs import read_samples
 from sinks.files import written_atomically
 from sinks.text import counted
 
+_WORST_OPERATORS = 10
 _RUINED_BELOW_DB = 10.0
 _RUINED_BELOW_SAME_ANSWERS = 0.9
 _SLOWER = 1.25
@@ -66,7 +59,7 @@ def quantize(
     recording = sinks.read_ranges(list(ranges)) if ranges else None
     # A file that is there may be the float model itself, so it stays until the result is verified.
     writing = written_atomically(out, overwrite=force) if out.exists() else nullcontext(out)
-    with writing as target, quantization.Sandbox() as sandbox, _staged_bar() as progress:
+    with writing as target, quantization.Sandbox() as sandbox, progress_bar("", None) as show:
         outcome = quantization.quantize_with_outcome(
             model,
             recording,
@@ -80,21 +73,21 @@ def quantize(
             signature=signature,
             min_same_answers=min_same_answers,
             min_sqnr_db=min_sqnr_db,
-            progress=progress,
+            progress=lambda done, total, stage: show(completed=done, total=total, description=stage),
             sandbox=sandbox,
         )
-        progress(0, 1, "Comparing with the float model")
+        show(completed=0, total=1, description="Comparing with the float model")
         report = sandbox.call(_verified, model, target, inputs, signature) if inputs else None
         float_bytes = quantization.model_size_bytes(model)
     if recording and outcome.recipe.ranges:
-        print_recording(console, recording)
+        _print_recording(console, recording)
     say(console, f"Wrote {out} ({scheme}, {out.stat().st_size:,} bytes).")
-    print_outcome(console, outcome)
+    _print_outcome(console, outcome)
     if report is None:
         say(console, "Its accuracy is not verified; pass --inputs to compare it with the float model.")
     else:
-        print_report(console, report)
-        print_damage(console, outcome, report)
+        _print_report(console, report)
+        _print_damage(console, outcome, report)
     for warning in _warnings(report, float_bytes, out.stat().st_size):
         say(console, f"Warning: {warning}", "bold yellow")
     if not outcome.is_reached:
@@ -115,17 +108,68 @@ def _verified(
     return quantization.verify(model, result, _samples(model, inputs, signature), signature=signature)
 
 
-@contextmanager
-def _staged_bar() -> Iterator[Callable[[int, int, str], None]]:
-    """One bar on the terminal, which starts again for each stage of the work."""
-    console = Console(stderr=True)
-    with Progress(
-        console=console, auto_refresh=False, transient=True, disable=not console.is_terminal
-    ) as bar:
-        task = bar.add_task("")
-        yield lambda done, total, what: bar.update(
-            task, completed=done, total=total, description=what, refresh=True
+def _print_recording(console: Console, recording: sinks.Recording) -> None:
+    say(console, f"The ranges come from {counted(recording.runs, 'run')}.")
+    if rows := recording.exclusions:
+        say(
+            console,
+            f"Left out of them: {sum(row.nans for row in rows):,} NaNs,"
+            f" {sum(row.infinities for row in rows):,} infinities and {sum(row.masks for row in rows):,} mask"
+            f" values, in {len({row.key for row in rows}):,} tensors"
+            f" and {len({row.run for row in rows}):,} runs.",
         )
+
+
+def _print_report(console: Console, report: quantization.Report) -> None:
+    findings = [] if report.same_answers is None else [f"{report.same_answers:.1%} same answers"]
+    if levels_db := _output_levels_db(report):
+        name = min(levels_db, key=levels_db.__getitem__)
+        among = f", the noisiest of {len(levels_db)}" * (len(levels_db) > 1)
+        findings.append(f"output SQNR {levels_db[name]:.1f} dB ({name!r}{among})")
+    summary = ", ".join(findings) or "no output could be compared"
+    say(console, f"On {counted(report.samples, 'sample')}: {summary}.", "bold")
+    if report.skipped_samples:
+        say(console, f"{report.skipped_samples:,} more were skipped for NaN or infinity.")
+    costs = [
+        ["float", f"{report.float_size_bytes:,}", microseconds(report.float_latency_ns)],
+        ["quantized", f"{report.quantized_size_bytes:,}", microseconds(report.quantized_latency_ns)],
+    ]
+    print_table(console, "Size and latency", ["", ">bytes", ">median µs"], costs)
+    if worst := report.operators[:_WORST_OPERATORS]:
+        rows = [[row.subgraph, row.index, row.type, f"{row.sqnr_db:.1f}", row.name] for row in worst]
+        title = "Noisiest operators, with the noise that they inherit"
+        print_table(console, title, [">subgraph", ">#", "type", ">SQNR dB", "name"], rows)
+
+
+def _print_outcome(console: Console, outcome: quantization.Outcome) -> None:
+    share = outcome.integer_share
+    say(
+        console,
+        f"{share.integer_operators:,} of {counted(share.operators, 'operator')} compute in integers, and"
+        f" {share.integer_weight_bytes:,} of {share.weight_bytes:,} bytes of weights are integers.",
+    )
+    for repair in outcome.repairs:
+        say(console, repair, "yellow")
+    for note in outcome.notes:
+        say(console, note)
+
+
+def _print_damage(console: Console, outcome: quantization.Outcome, report: quantization.Report) -> None:
+    """Lists only operators that are quantized, since keeping another in float would change nothing."""
+    worst = outcome.tuning.damage[:_WORST_OPERATORS] if outcome.tuning else ()
+    if worst and not any(output.reshaped_samples for output in report.outputs):
+        rows = [[row.subgraph, row.index, row.type, f"{row.sqnr_db:.1f}", row.name] for row in worst]
+        headings = [">subgraph", ">#", "type", ">output SQNR dB", "name"]
+        print_table(console, "Most damaging operators, each quantized alone", headings, rows)
+        say(
+            console,
+            f"To leave the most damaging one in float, pass --keep-float {worst[0].index}"
+            " (or let --min-same-answers or --min-sqnr-db choose)",
+        )
+
+
+def _output_levels_db(report: quantization.Report) -> dict[str, float]:
+    return {output.name: output.sqnr_db for output in report.outputs if output.sqnr_db is not None}
 
 
 def _warnings(report: quantization.Report | None, float_bytes: int, quantized_bytes: int) -> Iterator[str]:
@@ -145,7 +189,7 @@ def _warnings(report: quantization.Report | None, float_bytes: int, quantized_by
             )
     signs = [
         f"output {name!r} has an SQNR of {level_db:.1f} dB"
-        for name, level_db in output_levels_db(report).items()
+        for name, level_db in _output_levels_db(report).items()
         if level_db < _RUINED_BELOW_DB
     ]
     if report.same_answers is not None and report.same_answers < _RUINED_BELOW_SAME_ANSWERS:

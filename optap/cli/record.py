@@ -2,27 +2,26 @@
 
 from __future__ import annotations
 
+import logging
 import math
 import time
-from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 from rich.console import Console
 
 import sinks
 from instrument import OptapError, UsageError
-from optap.cli import reaching
-from optap.cli.options import progress_bar
+from optap.cli.options import BudgetOption, EveryOption, ModelOption, PidArgument
 from optap.cli.summary_tables import print_summary
-from optap.cli.tables import say, terminal
-from optap.live.recipe import NAN, RANGES, TIMES, model_label
+from optap.cli.tables import progress_bar, say, terminal
+from optap.live.client import Family, shared_count_file, stop_requests
+from optap.live.protocol import NAN, RANGES, TIMES, Recipe, model_label
 from sinks.files import is_uri, local_path, without_keys
 from sinks.text import counted
 
-if TYPE_CHECKING:
-    from optap.live.client import Family
+_log = logging.getLogger("optap")
 
 _DEFAULT_RUNS = 100
 _SHOWN_ROWS = 40
@@ -31,7 +30,7 @@ _STALL_S = 3
 
 
 def record(
-    pid: reaching.PidArgument,
+    pid: PidArgument,
     out: Annotated[
         str | None,
         typer.Option(
@@ -48,22 +47,19 @@ def record(
     seconds: Annotated[float | None, typer.Option(min=0, help="Leave after this long at most.")] = None,
     ranges: Annotated[bool, typer.Option("--ranges", help="Record ranges for `optap quantize`.")] = False,
     nan: Annotated[bool, typer.Option("--nan", help="Wait for the first NaN or infinity.")] = False,
-    model: reaching.ModelOption = None,
-    every: reaching.EveryOption = None,
-    budget: reaching.BudgetOption = None,
+    model: ModelOption = None,
+    every: EveryOption = None,
+    budget: BudgetOption = None,
 ) -> None:
     """Attach to a running process, record its runs, leave, and print the summary."""
-    from optap.live.client import Family, tally_file
-
     if ranges and nan:
         raise UsageError("give --ranges or --nan, not both")
     if runs is None and seconds is None and not nan:
         runs = _DEFAULT_RUNS
-    with Family(pid) as family, tally_file() as tally:
+    with Family(pid) as family, shared_count_file() as count_file:
         kind = RANGES if ranges else NAN if nan else TIMES
         path = _place_for(out, kind) if out else None
-        quota = {"runs": runs, "tally": tally.name} if runs else {}
-        recipe = reaching.checked_recipe(kind, out=path, model=model, every=every, budget=budget, **quota)
+        recipe = Recipe(kind, path, model, every, budget, runs, count_file.name if runs else None).checked()
         if out:
             _refuse_existing(path or out, is_folder=kind == TIMES)
         models = family.models(model)
@@ -73,19 +69,18 @@ def record(
                 f"a ranges file holds one model; give --model the name or hash of one of {names}"
             )
         if ranges and models:  # so that a model that is loaded later stays out of the file
-            recipe = replace(recipe, model=models[0][1] or models[0][0])
+            recipe = recipe._replace(model=models[0][1] or models[0][0])
         if not models:
-            reaching.warn(f"process {pid} has no model yet; waiting for one")
-        with reaching.stop_requests() as is_asked_to_stop, progress_bar("Recording", runs) as advance:
+            _log.warning("process %d has no model yet; waiting for one", pid)
+        with stop_requests() as is_asked_to_stop, progress_bar("Recording", runs) as show:
             family.attach(recipe)
-            end, shown = _End(family, runs, tally, seconds), 0
+            end = _End(family, runs, count_file, seconds)
             while not (is_asked_to_stop() or end.has_come()):
                 time.sleep(_POLL_S)
                 family.refresh()
-                advance(family.runs - shown)
-                shown = family.runs
+                show(completed=family.runs)
             if family.has_ended:
-                reaching.warn(f"process {pid} has ended")
+                _log.warning("process %d has ended", pid)
             family.leave()
     _report(terminal(), family, kind, path, without_keys(out or ""))
 
@@ -93,20 +88,20 @@ def record(
 class _End:
     """Says when a recording has all that it will get."""
 
-    def __init__(self, family: Family, runs: int | None, tally: Path, seconds: float | None) -> None:
-        self._family, self._runs, self._tally = family, runs or math.inf, tally
+    def __init__(self, family: Family, runs: int | None, count_file: Path, seconds: float | None) -> None:
+        self._family, self._runs, self._count_file = family, runs or math.inf, count_file
         self._deadline_s = time.monotonic() + (math.inf if seconds is None else seconds)
         self._last_runs, self._last_change_s = 0, time.monotonic()
 
     def has_come(self) -> bool:
         family, now_s = self._family, time.monotonic()
-        if family.runs != self._last_runs or self._tally.stat().st_size < self._runs:
+        if family.runs != self._last_runs or self._count_file.stat().st_size < self._runs:
             self._last_runs, self._last_change_s = family.runs, now_s
         # Every run is taken and yet some never end if, say, a worker died in the middle of one.
         is_stalled = now_s - self._last_change_s > _STALL_S
         is_satisfied = family.runs >= self._runs or _finding(family) is not None
-        is_cut_short = family.has_ended or reaching.has_failed(family) or now_s >= self._deadline_s
-        return is_satisfied or is_stalled or is_cut_short or reaching.cannot_write(family)
+        is_cut_short = family.has_ended or family.has_failed or now_s >= self._deadline_s
+        return is_satisfied or is_stalled or is_cut_short or family.cannot_write
 
 
 def _place_for(out: str, kind: str) -> str:
@@ -137,11 +132,11 @@ def _finding(family: Family) -> str | None:
 
 def _report(console: Console, family: Family, kind: str, path: str | None, out: str) -> None:
     """`out` is what the user called the `path`."""
-    finding, problems = _finding(family), reaching.problems(family)
+    finding, problems = _finding(family), family.problems
     is_written = path is not None and (is_uri(path) or Path(path).exists())
-    if reaching.cannot_write(family):
+    if family.cannot_write:
         raise OptapError(f"the recording failed: {'; '.join([finding, *problems] if finding else problems)}")
-    if reaching.has_failed(family) and not finding:
+    if family.has_failed and not finding:
         kept = f"; {out} has the runs before that" * bool(is_written and family.runs)
         raise OptapError(f"the recording failed: {'; '.join(problems)}{kept}")
     if kind != NAN and family.runs and not (path and is_written and _has_runs(path, kind)):
@@ -149,7 +144,7 @@ def _report(console: Console, family: Family, kind: str, path: str | None, out: 
             f"the recording failed: {out} has none of the {counted(family.runs, 'run')} observed"
         )
     for problem in problems:
-        reaching.warn(problem)
+        _log.warning("%s", problem)
     if kind == NAN:
         if is_written and not finding:  # the process ended before it was asked
             finding = "The process found a NaN or an infinity, and logged where."

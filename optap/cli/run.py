@@ -9,7 +9,7 @@ import signal
 from collections.abc import Sequence
 from typing import NoReturn
 
-from optap.live.faults import say
+from optap.live.safeguards import say
 from optap.live.settings import DEFAULT_BUDGET, Settings
 
 HELP = "Start a Python program with every model in it, and in its child processes, tapped."

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import itertools
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from rich.console import Console
 
 import sinks
-from optap.cli.layer_tables import SCREEN_ROWS, print_layers
-from optap.cli.operator_tables import print_breakdown
-from optap.cli.request_tables import print_groups, print_slowest
-from optap.cli.tables import Row, microseconds, print_rows, say_wrapped
+from optap.cli.section_tables import LAYER_ROWS, print_breakdown, print_layers
+from optap.cli.tables import WIDE_COLUMNS, Row, microseconds, operator_type, percent, print_rows, say_wrapped
+from sinks.analysis.shapes import Shapes
 
+_INDENT = "   "
 _QUANTILES = "median_ns", "p95_ns", "p99_ns"
 _TABLES = "operators", "types", "kernels", "scopes", "layers"
 
@@ -42,18 +42,18 @@ def print_summary(
         groups = list(found)
         if len(groups) > 1:
             _print_heading(console, groups, "")
-            print_groups(console, groups, tables["types"])
+            _print_groups(console, groups, tables["types"])
         for section in groups if len(groups) == 1 or is_detailed or by_layer else ():
             own = {name: rows[section["section"]] for name, rows in tables.items()}
             _print_heading(console, [section], section["group"])
             if not by_layer or show_all:
                 _print_latency(console, section)
             if by_layer or (show_all and own["layers"]):
-                print_layers(console, own["layers"], top or (None if show_all else SCREEN_ROWS))
+                print_layers(console, own["layers"], top or (None if show_all else LAYER_ROWS))
             if show_all or (not by_layer and (top or not summary.slowest.num_rows)):
                 is_cut |= print_breakdown(console, section, own, top, show_all=show_all)
     if summary.slowest.num_rows:
-        print_slowest(console, summary.slowest.to_pylist(), sections)
+        _print_slowest(console, summary.slowest.to_pylist(), sections)
     is_cut &= not is_detailed
     if summary.dropped_runs or summary.notes or is_cut:
         console.print()
@@ -114,3 +114,46 @@ def _print_latency(console: Console, section: Row) -> None:
 
 def _times(row: Row, prefix: str = "") -> list[str]:
     return [microseconds(row[prefix + quantile]) for quantile in _QUANTILES]
+
+
+def _print_slowest(console: Console, requests: Sequence[Row], sections: Sequence[Row]) -> None:
+    names = {section["model"]: section["name"] for section in sections if section["model"] is not None}
+    console.print()
+    say_wrapped(console, "Slowest requests (times of day in UTC)", "bold")
+    for rank, row in enumerate(requests, 1):
+        run = f"run {row['run']}" + (f" of {names[row['model']]}" if row["model"] in names else "")
+        state = " (failed)" if row["failed"] else " (cold)" * row["cold"]
+        began = row["time"][:23].replace("T", " ")
+        say_wrapped(
+            console, f"{rank}. {microseconds(row['duration_ns'])} µs: {run}{state} at {began}", "bold"
+        )
+        facts = [f"pid {row['pid']} on {row['host']}"] if row["host"] is not None else []
+        facts += [f"inputs {Shapes.of(row['input_shapes']).text}"] if row["input_shapes"] else []
+        facts += [f"{name}={value}" for name, value in row["attributes"]]
+        facts += [f"trace {row['trace_id']}"] if row["trace_id"] else []
+        say_wrapped(console, "; ".join(facts), indent=_INDENT)
+        say_wrapped(console, row["cause"], indent=_INDENT)
+
+
+def _print_groups(console: Console, sections: Sequence[Row], types: Mapping[int, list[Row]]) -> None:
+    """Print a row for each group of one model and plan. `types` are those of each section."""
+    total_ns = max(1, sum(map(_total_ns, sections)))
+    rows = []
+    for section in sections:
+        times = [microseconds(section[name]) for name in ("median_ns", "p95_ns", "p99_ns")]
+        is_cold = section["cold_runs"] and not section["warm_runs"]
+        own = types[section["section"]]
+        name, share = section["group"] + " (cold)" * bool(is_cold), percent(_total_ns(section) / total_ns)
+        costliest = f"{operator_type(own[0])} {percent(own[0]['share'])}" if own else ""
+        rows.append(
+            [name, f"{section['count'] or 0:,}", *times, share, section["failed_runs"] or "", costliest]
+        )
+    headings = ["Latency (µs)", ">runs", ">median", ">p95", ">p99", ">of time", ">failed", "<costliest type"]
+    shown = [at for at in range(len(headings)) if any(row[at] for row in rows)]
+    if console.width < WIDE_COLUMNS:
+        shown = [at for at in shown if at < len(headings) - 1]
+    print_rows(console, [headings[at] for at in shown], ([row[at] for at in shown] for row in rows))
+
+
+def _total_ns(section: Row) -> int:
+    return int((section["mean_ns"] or 0) * (section["count"] or 0))

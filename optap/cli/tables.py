@@ -2,22 +2,27 @@
 
 from __future__ import annotations
 
+import functools
 import io
 import os
 import sys
 import textwrap
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from rich.cells import cell_len
 from rich.console import Console
+from rich.progress import Progress
 from rich.text import Text
 
 from sinks.analysis.shortening import shortened
 from sinks.text import printable
 
 Row = dict[str, Any]
+
+WIDE_COLUMNS = 100
 
 _GAP = "  "
 _NARROWEST_TEXT = 12
@@ -51,6 +56,14 @@ def say_wrapped(console: Console, text: str, style: str = "", indent: str = "") 
     )
     for line in wrapper.wrap(printable(text)) if _has_edge(console) else [indent + printable(text)]:
         _print_line(console, line, style)
+
+
+def say_notes(console: Console, notes: Sequence[str]) -> None:
+    """Print the lines that end a result, if there are any, after a blank one."""
+    if notes:
+        console.print()
+    for note in notes:
+        say(console, note)
 
 
 def print_table(
@@ -157,3 +170,16 @@ def place_columns(operators: Sequence[Row]) -> list[str]:
 
 def place_heading(columns: Sequence[str]) -> str:
     return ">" + ":".join([*columns[:-1], "#"])
+
+
+@contextmanager
+def progress_bar(label: str, total: int | None) -> Iterator[Callable[..., None]]:
+    """Yield a function that takes `advance`, or anything else that rich's `Progress.update` does.
+
+    The bar is drawn only in that call, so no thread disturbs a measurement.
+    """
+    console = Console(stderr=True)
+    with Progress(
+        console=console, auto_refresh=False, transient=True, disable=not console.is_terminal
+    ) as bar:
+        yield functools.partial(bar.update, bar.add_task(label, total=total), refresh=True)

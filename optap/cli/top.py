@@ -1,48 +1,53 @@
-"""`optap top`."""
+"""`optap top`, and its tables, which are made of the totals that each process sends."""
 
 from __future__ import annotations
 
 import itertools
 import math
 import time
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from rich.console import Console
 
 from instrument import OptapError, UsageError
-from optap.cli import reaching
-from optap.cli.tables import say, terminal
-from optap.cli.top_board import Board
-from optap.live.recipe import TOP
+from optap.cli.options import BudgetOption, EveryOption, ModelOption, PidArgument
+from optap.cli.tables import microseconds, percent, print_table, say, terminal
+from optap.live.client import Family, stop_requests
+from optap.live.protocol import TOP, Recipe
+from optap.live.settings import DEFAULT_BUDGET
+from sinks.text import counted
 
-_DEFAULT_BUDGET = 0.02
+Totals = dict[str, list[list[Any]]]
+
+_REMEMBERED_REFRESHES = 10
+_QUANTILES = 0.5, 0.95, 0.99
 _MIN_INTERVAL_S, _MAX_INTERVAL_S = 0.05, 60
 _NAP_S = 0.05
 
 
 def top(
-    pid: reaching.PidArgument,
+    pid: PidArgument,
     interval: Annotated[float, typer.Option(help="Seconds between refreshes.")] = 1.0,
     count: Annotated[int | None, typer.Option("--count", "-n", min=1, help="Stop after this many.")] = None,
     rows: Annotated[int, typer.Option(min=1, help="How many operators to show for each model.")] = 12,
-    model: reaching.ModelOption = None,
-    every: reaching.EveryOption = None,
-    budget: reaching.BudgetOption = None,
+    model: ModelOption = None,
+    every: EveryOption = None,
+    budget: BudgetOption = None,
 ) -> None:
     """Show a live table of where a running process's time goes.
 
     Unless told otherwise, it samples within a budget of 0.02. Ctrl-C ends it.
     """
-    from optap.live.client import Family
-
     if not _MIN_INTERVAL_S <= interval <= _MAX_INTERVAL_S:
         raise UsageError(f"--interval must be between {_MIN_INTERVAL_S} and {_MAX_INTERVAL_S} seconds")
     if every is None and budget is None:
-        budget = _DEFAULT_BUDGET
-    recipe = reaching.checked_recipe(TOP, model=model, every=every, budget=budget)
+        budget = DEFAULT_BUDGET
+    recipe = Recipe(TOP, model=model, every=every, budget=budget).checked()
     console = terminal()
-    with Family(pid) as family, reaching.stop_requests() as is_asked_to_stop:
+    with Family(pid) as family, stop_requests() as is_asked_to_stop:
         if model:
             family.models(model)
         family.attach(recipe)
@@ -51,8 +56,8 @@ def top(
             if not _has_slept(interval, is_asked_to_stop):
                 break
             family.refresh()
-            if reaching.has_failed(family):
-                raise OptapError(f"cannot observe process {pid}: {'; '.join(reaching.problems(family))}")
+            if family.has_failed:
+                raise OptapError(f"cannot observe process {pid}: {'; '.join(family.problems)}")
             if family.has_ended:
                 say(console, f"Process {pid} has ended.")
                 break
@@ -63,7 +68,7 @@ def top(
                 workers = f" ({len(peers)} processes)" * (len(peers) > 1)
                 say(console, f"Process {pid}{workers} at {time.strftime('%H:%M:%S')}", "bold")
                 board.print(console, rows)
-                for problem in reaching.problems(family):
+                for problem in family.problems:
                     say(console, problem)
             if refreshes >= (count or math.inf):
                 break
@@ -75,3 +80,72 @@ def _has_slept(seconds: float, is_asked_to_stop: Callable[[], bool]) -> bool:
     while not is_asked_to_stop() and (left_s := deadline_s - time.monotonic()) > 0:
         time.sleep(min(left_s, _NAP_S))
     return not is_asked_to_stop()
+
+
+class Board:
+    """Remembers the last refreshes and, for each model, the last ones in which it was observed."""
+
+    def __init__(self) -> None:
+        self._times_s = deque([time.monotonic()], maxlen=_REMEMBERED_REFRESHES + 1)
+        self._recent: deque[list[Totals]] = deque(maxlen=_REMEMBERED_REFRESHES)
+        self._observed: dict[str, deque[list[Totals]]] = defaultdict(
+            lambda: deque(maxlen=_REMEMBERED_REFRESHES)
+        )
+
+    def add(self, totals: list[Totals]) -> None:
+        """Take one refresh: the totals of each process."""
+        self._times_s.append(time.monotonic())
+        self._recent.append(totals)
+        for model in {row[0] for each in totals for row in each["runs"]}:
+            self._observed[model].append(totals)
+
+    def print(self, console: Console, max_rows: int) -> None:
+        traffic = _summed(self._recent, "traffic")
+        models = sorted({model for (model,) in traffic} | set(self._observed))
+        if not models:
+            say(console, "No run yet.")
+            return
+        window_s, latencies = self._times_s[-1] - self._times_s[0], _summed(self._recent, "latencies")
+        rows = []
+        for model in models:
+            counts = {ns: runs for (of, ns), runs in latencies.items() if of == model}
+            quantiles = [microseconds(_quantile_ns(counts, share)) for share in _QUANTILES]
+            rows.append([model, f"{traffic[(model,)] / window_s:,.1f}", *quantiles])
+        headings = ["name", ">runs/s", ">median", ">p95", ">p99"]
+        print_table(console, f"Latency over {window_s:.1f} s (µs)", headings, rows)
+        for model in sorted(self._observed):
+            self._print_operators(console, model, max_rows)
+
+    def _print_operators(self, console: Console, model: str, max_rows: int) -> None:
+        """Times of different plans do not mix, so it shows the commonest one, and warm runs if it can."""
+        runs, runs_ns = Counter[tuple[Any, ...]](), _summed(self._observed[model], "runs")
+        for totals in itertools.chain.from_iterable(self._observed[model]):
+            runs.update(tuple(row[:3]) for row in totals["runs"] if row[0] == model)
+        shown = _, plan, is_cold = max(runs, key=lambda key: (not key[2], runs[key]))
+        operators = [
+            (key[3:], ns)
+            for key, ns in _summed(self._observed[model], "operators").most_common()
+            if key[:3] == shown
+        ]
+        rows = [
+            [place, type, microseconds(ns / runs[shown]), percent(ns / max(1, runs_ns[shown])), name]
+            for (place, type, name), ns in operators[:max_rows]
+        ]
+        title = f"{model}, {plan} plan: {counted(runs[shown], 'cold run' if is_cold else 'warm run')} (µs)"
+        if rows:
+            print_table(console, title, [">#", "type", ">per run", ">share", "name"], rows)
+
+
+def _summed(refreshes: deque[list[Totals]], table: str) -> Counter[tuple[Any, ...]]:
+    """Add up the last column of the rows that agree in the others."""
+    sums = Counter[tuple[Any, ...]]()
+    for totals in itertools.chain.from_iterable(refreshes):
+        for *key, value in totals[table]:
+            sums[tuple(key)] += value
+    return sums
+
+
+def _quantile_ns(counts: dict[int, int], share: float) -> int | None:
+    rank, ordered = share * sum(counts.values()), sorted(counts)
+    ranks = itertools.accumulate(counts[ns] for ns in ordered)
+    return next((ns for ns, reached in zip(ordered, ranks, strict=True) if reached >= rank), None)

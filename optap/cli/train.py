@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 import numpy as np
 import typer
 
-from optap.cli.opening import open_session
-from optap.cli.options import ForceOption, OutFileOption, config_for, progress_bar
-from optap.cli.tables import say, terminal
-from runtime import InputError, Session
+from optap.cli.models import open_session
+from optap.cli.options import ForceOption, OutFileOption
+from optap.cli.tables import progress_bar, say, terminal
+from runtime import Config, InputError, Session
 from runtime.inputs import read_batch, read_targets
 from sinks.files import refuse_existing
 
@@ -62,12 +62,14 @@ def train(
 
     refuse_existing(out, force)
     console = terminal()
-    with open_session(model, config_for(None)) as session:
+    with open_session(model, Config.from_env()) as session:
         trainer = Trainer(session, loss=loss, optimizer=optimizer, rate=rate, last=last)
         data, held_out = _split(session, _read(session, inputs, targets), validation, validation_targets)
         for number in range(1, epochs + 1):
-            with progress_bar(f"Epoch {number} of {epochs}", len(data[0][0])) as advance:
-                (epoch,) = trainer.fit(*data, batch=batch, validation=held_out, progress=advance)
+            with progress_bar(f"Epoch {number} of {epochs}", len(data[0][0])) as show:
+                (epoch,) = trainer.fit(
+                    *data, batch=batch, validation=held_out, progress=lambda steps: show(advance=steps)
+                )
             if number == 1 and loss is None:
                 say(
                     console, f"The loss is {' and '.join(dict.fromkeys(trainer.losses))}, to suit the targets"

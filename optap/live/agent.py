@@ -1,21 +1,31 @@
-"""The one agent of a process, which taps every model in it."""
+"""The one agent of a process, which finds and taps every model in it, and follows optap's own sessions."""
 
 from __future__ import annotations
 
 import functools
+import gc
+import sys
+import threading
 import weakref
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
+from functools import partial
+from itertools import chain
+from types import MethodType
 from typing import Any
 
-from instrument import Bus
-from optap.live.existing import existing_models, instances
-from optap.live.faults import contained
-from optap.live.hooks import hooks
-from runtime import Session, Tap
+from instrument import Bus, ModelInfo, Observer, Sampler, Subscription, call_after_fork
+from optap.live.hooks import ENGINE_CLASSES, ENGINES, hooks
+from optap.live.isolation import is_ours
+from optap.live.safeguards import contained
+from runtime import EngineRegistry, Session, Tap
 
+_CONTAINERS = dict, list, tuple, MethodType
+_CONTAINER_DEPTH = 3
 _MAX_SESSIONS = 256
+_MAX_SAMPLED_MODELS = 256
+_LASTING_SESSION_RUNS = 1000
 
 
 class Agent:
@@ -51,6 +61,77 @@ class Agent:
         return [self.bus, *(each for each in instances([Bus]) if each is not self.bus)]
 
 
+def load_engines(*, times_operators: bool) -> None:
+    """Get ready to tap the models of the engines that the program has imported."""
+    waiting = {engine for library, engine in ENGINES.items() if library in sys.modules}
+    engines = iter(EngineRegistry())  # which imports each one as it is reached
+    while waiting:
+        engine = next(engines)
+        name = engine.__module__.split(".")[-2]
+        # LiteRT's clock can be fitted only to a new interpreter, so even an idle tap needs it.
+        if name in waiting and (times_operators or name == "litert"):
+            engine.warm_up()
+        waiting.discard(name)
+
+
+def existing_models() -> list[object]:
+    """Return the engines' objects that optap's sessions do not own, and the torch modules with no parent."""
+    models = instances(_with_subclasses(_loaded(ENGINE_CLASSES)))
+    owned = _held_by_optap() if models else set()
+    if modules := instances(_with_subclasses(_loaded({"torch.nn": "Module"}))):
+        from runtime.engines.torch.interception import models_among
+
+        models += models_among(modules)
+    return [each for each in models if id(each) not in owned]
+
+
+def instances(classes: Iterable[type]) -> list[Any]:
+    """Return the objects of exactly these classes. Each refers to its class, which is how it is found.
+
+    LiteRT refuses to run while anything else refers to its native interpreter. So `gc.get_objects` is not
+    used: a request on another thread would fail while that list lived.
+    """
+    kinds = set(classes)
+    return [each for each in gc.get_referrers(*kinds) if type(each) in kinds] if kinds else []
+
+
+def _loaded(classes: dict[str, str]) -> list[type]:
+    found = (getattr(sys.modules.get(module), name, None) for module, name in classes.items())
+    return [each for each in found if isinstance(each, type)]
+
+
+def _with_subclasses(classes: Iterable[type]) -> Iterator[type]:
+    for each in classes:
+        yield each
+        yield from _with_subclasses(type.__subclasses__(each))
+
+
+def _held_by_optap() -> set[int]:
+    """Return the ids of what the runtime's objects hold, directly or in containers."""
+    holders = instances(
+        value
+        for name, module in list(sys.modules.items())
+        if "runtime" in name and is_ours(getattr(module, "__dict__", {}).get("__file__"))
+        for value in list(vars(module).values())
+        # A stand-in for a native interpreter is such a class too, and it is not to be held.
+        if isinstance(value, type) and value.__module__ == name and not name.endswith(".litert.interception")
+    )
+    held: set[int] = set()
+    for _ in range(_CONTAINER_DEPTH):
+        # Each of these loops runs in C, so no other thread gets a turn while it holds a native interpreter.
+        held.update(map(id, _referents(holders)))
+        holders = [
+            each
+            for kind in _CONTAINERS
+            for each in list(filter(partial(type.__instancecheck__, kind), _referents(holders)))
+        ]
+    return held
+
+
+def _referents(holders: list[object]) -> Iterator[object]:
+    return chain.from_iterable(map(gc.get_referents, holders))
+
+
 _first: dict[type, Agent] = {}  # a cache alone would let two threads make one each
 
 
@@ -63,3 +144,91 @@ def agent() -> Agent:
             with contained(f"a {type(model).__name__} is not observed"):
                 started.tap(model)
     return started
+
+
+class SessionFollower:
+    """Attaches one observer to each session that it is given, with one sampler for each model.
+
+    A program may make a session for each request, so a sampler of the session's own would never get far.
+    """
+
+    def __init__(self, observer: Observer, new_sampler: Callable[[], Sampler | None]) -> None:
+        self._observer, self._new_sampler = observer, new_sampler
+        self._is_sampled = new_sampler() is not None
+        self._samplers: dict[tuple[object, ...], _Shared] = {}
+        """By model, the latest last."""
+        self._subscriptions: dict[Subscription, None] = {}
+        self._past_runs = 0
+        call_after_fork(self._after_fork)
+
+    @property
+    def subscriptions(self) -> list[Subscription]:
+        """Those to the sessions that are still alive."""
+        return list(self._subscriptions)
+
+    @property
+    def runs(self) -> int:
+        return self._past_runs + sum(subscription.runs for subscription in self.subscriptions)
+
+    def follow(self, session: Session) -> None:
+        sampler = _SessionSampler(self._sampler_of)
+        subscription = session.attach(self._observer, sample=sampler if self._is_sampled else None)
+        sampler.publisher = subscription.publisher
+        self._subscriptions[subscription] = None
+        weakref.finalize(session, self._let_go, subscription).atexit = False  # it may never be closed
+
+    def _let_go(self, subscription: Subscription) -> None:
+        subscription.detach()
+        del self._subscriptions[subscription]
+        self._past_runs += subscription.runs
+
+    def _sampler_of(self, model: ModelInfo | None) -> _Shared:
+        key = (model.name, model.hash, *model.properties.items()) if model else ()
+        shared = self._samplers.pop(key, None) or _Shared(self._new_sampler())
+        self._samplers[key] = shared
+        if len(self._samplers) > _MAX_SAMPLED_MODELS:
+            self._samplers.pop(next(iter(self._samplers.copy())), None)
+        return shared
+
+    def _after_fork(self) -> None:
+        for shared in self._samplers.values():
+            shared.lock = threading.RLock()
+
+
+class _Shared:
+    """A sampler, and the lock under which several subscriptions take turns at it."""
+
+    def __init__(self, sampler: Any) -> None:
+        self.sampler, self.lock = sampler, threading.RLock()
+
+
+class _SessionSampler:
+    """Passes a session's runs to the one sampler of its model, which is known once that is prepared."""
+
+    def __init__(self, sampler_of: Callable[[ModelInfo | None], _Shared]) -> None:
+        self.publisher: Any = None
+        self._sampler_of = sampler_of
+        self._model: ModelInfo | None = None
+        self._shared: _Shared | None = None
+        self._decisions = 0
+
+    def decide(self) -> float:
+        model = self.publisher and self.publisher.model
+        if self._shared is None or model is not self._model:
+            self._model, self._shared = model, self._sampler_of(model)
+        self._decisions += 1
+        with self._shared.lock:
+            return float(self._shared.sampler.decide())
+
+    def skip(self) -> int:
+        """Runs that are handed over are lost if the session ends, so only one that has lasted gets any."""
+        shared: Any = self._shared
+        if self._decisions < _LASTING_SESSION_RUNS or not getattr(shared.sampler, "skip", None):
+            return 0
+        with shared.lock:
+            return int(shared.sampler.skip())
+
+    def record(self, observed: bool, duration_ns: int) -> None:
+        if shared := self._shared:
+            with shared.lock:
+                shared.sampler.record(observed, duration_ns)

@@ -1,20 +1,47 @@
-"""What each Python process under `optap run` does at start-up. It imports no numpy and no engine."""
+"""What each Python process under `optap run` does at its start and its end.
+
+It imports no numpy and no engine itself. Once the program has, it does optap's imports and proves its clocks,
+ahead of the request that would otherwise wait for them.
+"""
 
 from __future__ import annotations
 
+import importlib
+import importlib.util
 import os
+import sys
+import threading
+import time
+from collections.abc import Iterable
+from contextlib import suppress
+from types import ModuleType
 from typing import TYPE_CHECKING
 
-from optap.live.farewell import Farewell
-from optap.live.faults import contained
-from optap.live.forks import guard_forks
-from optap.live.hooks import hooks
-from optap.live.loading import load_with_the_program
-from optap.live.settings import Settings, hold_metrics
+from optap.live.control import listen
+from optap.live.hooks import ENGINES, call_after_import, hooks
+from optap.live.isolation import PACKAGES, PRIVATE, ROOT
+from optap.live.safeguards import contained, forks_held_back, guard_forks, ignored, say
+from optap.live.settings import Settings, hold_metrics, outermost_pid, unobserved_environment
+
+if TYPE_CHECKING:
+    from subprocess import Popen
+
 
 if TYPE_CHECKING:
     from optap.live.run_log import RunLog
     from runtime import Session, Tap
+
+
+_FILE_CLOCK_LAG_S = 0.05
+_POLL_S = 0.02
+_SHORT_PROGRAM_S = 300
+_SUMMARY_TIMEOUT_S = 20
+_TOP_ROWS = 20
+_STDERR = 2
+_NO_MODEL = "the program ran no model that could be observed"
+_SUMMARY = "import sys; sys.path.insert(0, sys.argv.pop(1)); from optap.cli import main; main()"
+_IDLE = Settings()
+_NEEDED = "optap", PRIVATE, *PACKAGES, "flatbuffers", "onnx", "opentelemetry", "pyarrow"
 
 
 def start() -> None:
@@ -32,8 +59,6 @@ def start() -> None:
     hooks().install(process.tap, process.record)
     load_with_the_program(process.settings)
     with contained("`optap record` cannot reach this process"):
-        from optap.live.control import listen
-
         listen()
 
 
@@ -41,7 +66,7 @@ class _Process:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self._log: RunLog | None = None
-        self._farewell = Farewell(settings.out) if settings.out else None
+        self._exit_summary = _ExitSummary(settings.out) if settings.out else None
 
     def tap(self, model: object, *arguments: object) -> None:
         with contained("a model is not observed"):
@@ -66,5 +91,118 @@ class _Process:
             if self._log:
                 self._log.seal()
         with contained("there is no summary"):
-            if self._farewell:
-                self._farewell.say(has_models=self._log is not None)
+            if self._exit_summary:
+                self._exit_summary.say(has_models=self._log is not None)
+
+
+def load_with_the_program(settings: Settings = _IDLE) -> None:
+    """Load what these settings need as soon as the program has imported numpy, and then each engine.
+
+    No earlier, because a program sets numpy's number of threads before it imports it. A fault is passed over,
+    since the first model meets it again and reports it.
+    """
+
+    def load(module: ModuleType) -> None:
+        others = [name.partition(".")[0] for name in ENGINES] if module.__name__ == "numpy" else []
+        if "numpy" in sys.modules and not _is_any_half_imported([*_NEEDED, *others]):
+            with forks_held_back(), ignored(Exception):
+                _load_for(settings)
+
+    call_after_import(dict.fromkeys(["numpy", *ENGINES], load))
+
+
+class _ExitSummary:
+    """What `optap run --out` says when the program has ended.
+
+    Only the outermost Python process says it, and only once. Making it imports nothing.
+    """
+
+    def __init__(self, log: str) -> None:
+        self._log = log
+        self._start_s = time.time() - _FILE_CLOCK_LAG_S
+        self._pid: int | None = outermost_pid()
+        self._summary: Popen[bytes] | None = None
+
+    def say(self, *, has_models: bool) -> None:
+        """Say where the log is. Print its summary first, unless the program ran long or was told to stop."""
+        if self._summary:  # a signal has come in the middle of it
+            self._summary.kill()
+        if self._pid != os.getpid():
+            return
+        self._pid = None
+        import shlex
+        from pathlib import Path
+
+        from sinks.process.endings import is_terminated
+
+        log = self._log
+        if "://" in log:  # reading it back could hold up the exit
+            from sinks.files import without_keys
+
+            log = without_keys(log)
+        elif not any(file.stat().st_mtime >= self._start_s for file in Path(log).glob("sources/*.arrow")):
+            say(f"{'no run reached the log' if has_models else _NO_MODEL}, so nothing was recorded")
+            return
+        elif time.time() - self._start_s < _SHORT_PROGRAM_S and not is_terminated():
+            self._print_summary()
+        say(f"to read the log: optap summary {shlex.quote(log)}")
+
+    def _print_summary(self) -> None:
+        """It takes a process of its own, since this one is shutting down."""
+        import subprocess
+
+        from sinks.process.endings import is_terminated
+
+        for stream in sys.stdout, sys.stderr:
+            with ignored(AttributeError, OSError, ValueError, RuntimeError):
+                stream.flush()
+        command = [sys.executable, "-P", "-c", _SUMMARY, ROOT, "summary", self._log, "--top", str(_TOP_ROWS)]
+        deadline_s = time.monotonic() + _SUMMARY_TIMEOUT_S
+        self._summary = summary = subprocess.Popen(
+            command, env=unobserved_environment(), stdin=subprocess.DEVNULL, stdout=_STDERR
+        )
+        try:
+            with suppress(KeyboardInterrupt):  # which is meant for the summary: the program has ended
+                while summary.poll() is None and not is_terminated() and time.monotonic() < deadline_s:
+                    time.sleep(_POLL_S)
+        finally:
+            summary.kill()
+            summary.wait()
+
+
+def _load_log_writer() -> None:
+    """Import pyarrow and the sink, and leave `ssl` unimported if it was.
+
+    pyarrow asks `ssl` for a path. gevent warns, and advises against its use, if it finds that module imported
+    before it patches. With other threads about, one of them may have imported the module too, so it stays.
+    """
+    had_ssl = "ssl" in sys.modules
+    import sinks
+
+    sinks.ArrowSink  # noqa: B018  # which imports it
+    if not had_ssl and threading.active_count() == 1:
+        sys.modules.pop("ssl", None)
+
+
+def _load_for(settings: Settings) -> None:
+    from optap.live.agent import load_engines
+
+    if settings.records:
+        import optap.live.run_log  # noqa: F401
+    if settings.out:
+        _load_log_writer()
+    if settings.metrics:
+        import sinks.prometheus.sink  # noqa: F401
+    if settings.otel:
+        from optap.live.spans import load_exporters
+
+        # They keep hold of `ssl`, which would break the program's requests if gevent patched it afterwards.
+        if "ssl" in sys.modules or not importlib.util.find_spec("gevent"):
+            load_exporters()
+    load_engines(times_operators=settings.records)
+
+
+def _is_any_half_imported(packages: Iterable[str]) -> bool:
+    tops = set(packages)
+    modules = [module for name, module in list(sys.modules.items()) if name.partition(".")[0] in tops]
+    return any(getattr(getattr(module, "__spec__", None), "_initializing", False) for module in modules)

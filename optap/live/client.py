@@ -5,12 +5,12 @@ from __future__ import annotations
 import logging
 import os
 import selectors
+import signal
 import socket
 import time
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any, Self
 
@@ -18,7 +18,7 @@ import psutil
 
 from instrument import UsageError
 from optap.live import protocol
-from optap.live.recipe import Recipe, is_model, model_label
+from optap.live.protocol import Recipe, is_model, model_label
 
 Reply = dict[str, Any]
 
@@ -146,6 +146,20 @@ class Family:
     def has_ended(self) -> bool:
         return not any(peer.is_open for peer in self.peers)
 
+    @property
+    def has_failed(self) -> bool:
+        """Whether some process has lost all its observers to errors."""
+        return any(peer.progress.get("has_failed") for peer in self.peers)
+
+    @property
+    def cannot_write(self) -> bool:
+        """Whether some process has failed to write what it observed."""
+        return any(peer.progress.get("cannot_write") for peer in self.peers)
+
+    @property
+    def problems(self) -> list[str]:
+        return sorted({problem for peer in self.peers for problem in peer.progress.get("problems", ())})
+
     def models(self, name: str | None = None) -> list[tuple[str, str]]:
         """Return each distinct model's name and hash. A `name` picks among them, and must fit one."""
         replies = self._ask(self.peers, {"ask": "describe"})
@@ -158,7 +172,7 @@ class Family:
 
     def attach(self, recipe: Recipe) -> None:
         self._recipe = recipe
-        self._update(self.peers, {"ask": "attach", "recipe": asdict(recipe)})
+        self._update(self.peers, {"ask": "attach", "recipe": recipe._asdict()})
 
     def refresh(self) -> None:
         """Fetch each process's progress, and attach to the workers that have started since.
@@ -167,7 +181,7 @@ class Family:
         """
         if self._recipe and time.monotonic() >= self._search_due_s:
             for peer in self._find_new_peers():
-                peer.send({"ask": "attach", "recipe": asdict(self._recipe)})
+                peer.send({"ask": "attach", "recipe": self._recipe._asdict()})
         self._update(self.peers, {"ask": "progress"}, _REFRESH_WAIT_S)
 
     def leave(self) -> None:
@@ -221,7 +235,7 @@ class Family:
 
 
 @contextmanager
-def tally_file() -> Iterator[Path]:
+def shared_count_file() -> Iterator[Path]:
     """Yield an empty file beside the sockets, for a recipe's `tally`. Those of dead clients are removed."""
     folder = Path(protocol.private_folder())
     for old in folder.glob("*-*.tally"):
@@ -233,3 +247,25 @@ def tally_file() -> Iterator[Path]:
         yield path
     finally:
         path.unlink(missing_ok=True)
+
+
+@contextmanager
+def stop_requests() -> Iterator[Callable[[], bool]]:
+    """Yield a function that says whether Ctrl-C or SIGTERM has come. A second one acts as it usually does.
+
+    An exception in the middle of an exchange would leave its reply unread.
+    """
+    received: list[int] = []
+
+    def note(number: int, frame: object) -> None:
+        received.append(number)
+        signal.signal(number, usual[signal.Signals(number)])
+
+    usual = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
+    for number in usual:
+        signal.signal(number, note)
+    try:
+        yield lambda: bool(received)
+    finally:
+        for number, handler in usual.items():
+            signal.signal(number, handler)

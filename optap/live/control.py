@@ -1,21 +1,42 @@
-"""The control socket of a process. Until a client connects, it is one sleeping thread."""
+"""The control socket of a process, and its answers. Until a client connects, it is one sleeping thread."""
 
 # ruff: noqa: PTH101, PTH108, PTH110, PTH120
 # pathlib is slow to import.
 from __future__ import annotations
 
+# ruff: noqa: PTH101, PTH108, PTH110, PTH120
+# pathlib is slow to import.
 import atexit
+import importlib.util
 import os
 import socket
+import sys
+import time
 from contextlib import suppress
+from typing import TYPE_CHECKING, Any
 
 from optap.live import protocol
-from optap.live.forks import forks_held_back, guard_forks
-from optap.live.plumbing import OwnSocket, raise_if_interruption, start_thread, unpatched
+from optap.live.isolation import PACKAGES, PRIVATE, ROOT
+from optap.live.protocol import TIMES, TOP, VERSION, Channel, Recipe, RequestError
+from optap.live.safeguards import (
+    OwnSocket,
+    forks_held_back,
+    guard_forks,
+    raise_if_interruption,
+    start_thread,
+    unpatched,
+)
+
+if TYPE_CHECKING:
+    from instrument import Bus
+    from optap.live.attachment import Attachment
+
 
 _MAX_CLIENTS = 16
 _MAX_SILENCE_S = 300  # a client that was suspended does not keep its observers for ever
 _CHECK_PERIOD_S = 1
+_MODEL_LIBRARIES = "instrument", "onnxruntime", "ai_edge_litert", "tflite_runtime", "tensorflow", "torch"
+_SEARCH_PERIOD_S = 2
 
 _new_poll, _sleep = unpatched("select", "poll"), unpatched("time", "sleep")
 
@@ -97,7 +118,7 @@ class _Listener:
     def _admit(self, connection: OwnSocket) -> None:
         try:
             connection.settimeout(_MAX_SILENCE_S)
-            channel = protocol.Channel(connection, protocol.MAX_REQUEST_BYTES)
+            channel = Channel(connection, protocol.MAX_REQUEST_BYTES)
             if not protocol.is_same_user(connection):
                 channel.send({"error": "it answers only the user that it runs as"})
             elif len(self._clients) >= _MAX_CLIENTS:
@@ -110,13 +131,10 @@ class _Listener:
             self._clients.discard(connection)
         connection.close()
 
-    def _serve(self, connection: OwnSocket, channel: protocol.Channel) -> None:
+    def _serve(self, connection: OwnSocket, channel: Channel) -> None:
         try:
             with suppress(Exception):  # nothing that a client does may show in the program's output
-                with forks_held_back():
-                    from optap.live.conversation import Conversation
-
-                Conversation(channel).hold()
+                _Handler(channel).serve()
         finally:
             self._clients.discard(connection)
             connection.close()
@@ -136,3 +154,113 @@ class _Listener:
 
 
 _LISTENER = _Listener()
+
+
+class _Handler:
+    """Answers one client's requests. Whatever that attaches stays only as long as its connection."""
+
+    def __init__(self, channel: Channel) -> None:
+        self._channel = channel
+        self._recipe: Recipe | None = None
+        self._attachment: Attachment | None = None
+        self._search_due_s = 0.0
+
+    def serve(self) -> None:
+        """Answer until the client goes, which raises OSError, or sends something that is not a message."""
+        try:
+            while True:
+                self._channel.send(self._answer(self._channel.receive()))
+        except RequestError as error:
+            self._channel.send({"error": str(error)})
+        finally:
+            if self._attachment:
+                self._attachment.leave()
+
+    def _answer(self, request: dict[str, Any]) -> dict[str, Any]:
+        try:
+            if request.get("version") != VERSION:
+                raise RequestError(f"it speaks version {VERSION} of the protocol; use the optap that it uses")
+            match request.get("ask"):
+                case "describe":
+                    with forks_held_back():
+                        return {"pid": os.getpid(), "models": _models()}
+                case "attach":
+                    return self._attach(Recipe.from_json(request.get("recipe")))
+                case "progress":
+                    return self._progress()
+                case "leave":
+                    return self._leave()
+            raise RequestError("ask must be describe, attach, progress or leave")
+        except Exception as error:
+            return {"error": str(error) or repr(error)}
+
+    def _attach(self, recipe: Recipe) -> dict[str, Any]:
+        if self._recipe:
+            raise RequestError("this connection has attached already; leave first")
+        self._recipe, self._search_due_s = recipe, 0
+        try:
+            return self._progress()
+        except Exception:
+            self._leave()
+            raise
+
+    @forks_held_back()
+    def _progress(self) -> dict[str, Any]:
+        if self._recipe is None:
+            raise RequestError("nothing is attached; attach first")
+        buses = []
+        # Finding the buses may walk the whole heap, so that stops once there is traffic to disturb.
+        if not (self._attachment and self._attachment.runs) and time.monotonic() >= self._search_due_s:
+            buses = _buses()
+            self._search_due_s = time.monotonic() + _SEARCH_PERIOD_S * bool(buses)
+        if buses and not self._attachment:
+            from optap.live.agent import load_engines
+            from optap.live.attachment import Attachment
+
+            load_engines(times_operators=self._recipe.kind in (TIMES, TOP))
+            self._attachment = Attachment(self._recipe)
+        if not self._attachment:
+            return {"runs": 0}
+        self._attachment.spread(buses)
+        return self._attachment.progress()
+
+    def _leave(self) -> dict[str, Any]:
+        attachment, self._attachment, self._recipe = self._attachment, None, None
+        if not attachment:
+            return {"runs": 0}
+        attachment.leave()
+        return attachment.progress()
+
+
+def _models() -> list[dict[str, str]]:
+    if not (buses := _buses()):
+        return []
+    from optap.live.attachment import publishers
+
+    models = [publisher.model for bus in buses for publisher in publishers(bus)]
+    return [{"name": model.name, "hash": model.hash} for model in models if model]
+
+
+def _buses() -> list[Bus]:
+    """A process that can have no model yet, such as a server's master, is not made to load anything."""
+    if PRIVATE not in sys.modules:
+        _refuse_namesakes()
+    if not any(name in sys.modules for name in (*_MODEL_LIBRARIES, f"{PRIVATE}.instrument")):
+        return []
+    from optap.live.agent import agent
+
+    return agent().buses()
+
+
+def _refuse_namesakes() -> None:
+    """Find out, without running them, whether the program has modules with the names of optap's packages."""
+    for name in PACKAGES:
+        module = sys.modules.get(name)
+        origin = getattr(module, "__file__", None) or getattr(
+            None if module else importlib.util.find_spec(name), "origin", None
+        )
+        if not origin or os.path.dirname(os.path.realpath(origin)) != os.path.realpath(ROOT + name):
+            raise RequestError(
+                f"the program's own module {name!r} hides optap's package of that name;"
+                " rename it, or move it into a package"
+            )

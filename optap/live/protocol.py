@@ -4,18 +4,18 @@ A message is one JSON object on one line. Every process that listens loads this,
 parts of the standard library.
 """
 
-# ruff: noqa: PTH100, PTH102, PTH108, PTH118, PTH208
+# ruff: noqa: PTH100, PTH102, PTH108, PTH117, PTH118, PTH208
 from __future__ import annotations
 
+# ruff: noqa: PTH100, PTH102, PTH108, PTH118, PTH208
 import os
 import socket
 import stat
 import sys
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
-from optap.live.faults import ignored
-from optap.live.plumbing import OwnSocket
+from optap.live.safeguards import OwnSocket, ignored
 
 VERSION = 1
 FOLDER_VARIABLE = "OPTAP_CONTROL_DIR"
@@ -24,6 +24,10 @@ MAX_REPLY_BYTES = 16 * 2**20
 
 _SUFFIX = ".sock"
 _MAX_PID_DIGITS = 9
+
+TIMES, RANGES, NAN, TOP = KINDS = "times", "ranges", "nan", "top"
+
+SHORT_HASH = 8
 
 
 class RequestError(Exception):
@@ -123,3 +127,62 @@ class Channel:
 
     def _checked(self) -> socket.socket | OwnSocket:
         return self.connection.checked() if isinstance(self.connection, OwnSocket) else self.connection
+
+
+def is_model(wanted: str, name: str, hash: str) -> bool:
+    """A model goes by its name or, since many files are called model.onnx, by the start of its hash."""
+    return wanted == name or (len(wanted) >= SHORT_HASH and hash.startswith(wanted))
+
+
+def model_label(name: str, hash: str) -> str:
+    return f"{name} ({hash[:SHORT_HASH]})" if hash else name
+
+
+class Recipe(NamedTuple):
+    """An observer, its sink and its sampler, as data that a client can send."""
+
+    kind: str
+    out: str | None = None
+    """The absolute path of the log, of the ranges, or of the inputs that led to NaN. A log may be a URI."""
+    model: str | None = None
+    """The one model to observe: see `is_model`."""
+    every: int | None = None
+    budget: float | None = None
+    runs: int | None = None
+    """How many runs to observe, in all the processes that are given the same `tally`."""
+    tally: str | None = None
+    """The name of a file beside the sockets, in which those processes count their runs."""
+
+    def checked(self) -> Recipe:
+        """Return the recipe, or raise RequestError."""
+        if self.kind not in KINDS:
+            raise RequestError(f"kind must be one of {', '.join(KINDS)}")
+        for name in "out", "model", "tally":
+            if not isinstance(getattr(self, name), str | None):
+                raise RequestError(f"{name} must be text")
+        for name in "every", "runs":
+            count = getattr(self, name)
+            if count is not None and (type(count) is not int or not 0 < count < 2**63):
+                raise RequestError(f"{name} must be a whole number of at least 1")
+        if self.budget is not None and (type(self.budget) not in (int, float) or not 0 < self.budget <= 1):
+            raise RequestError("budget must be a share above 0 and at most 1, such as 0.02")
+        if self.every and self.budget:
+            raise RequestError("give --every or --budget, not both")
+        if self.out is None and self.kind in (TIMES, RANGES):
+            raise RequestError(f"give --out, to say where the {self.kind} go")
+        if self.out is not None and not (
+            os.path.isabs(self.out) or (self.kind == TIMES and "://" in self.out)
+        ):
+            raise RequestError("out must be an absolute path or, for a log, a URI")
+        if (self.runs is None) != (self.tally is None):
+            raise RequestError("runs and tally go together")
+        if self.tally is not None and (os.sep in self.tally or not self.tally.endswith(".tally")):
+            raise RequestError("tally must be a file's name that ends in .tally, without a folder")
+        return self
+
+    @classmethod
+    def from_json(cls, data: Any) -> Recipe:
+        names = cls._fields
+        if not isinstance(data, dict) or "kind" not in data or not data.keys() <= set(names):
+            raise RequestError(f"a recipe is an object with a kind, and no keys but {', '.join(names)}")
+        return cls(**data).checked()

@@ -6,8 +6,8 @@ from typing import Any
 
 import sinks
 from instrument import Budget, EventType, Every, Sampler, TracingObserver
-from optap.live.faults import contained
-from optap.live.sessions import SessionFollower
+from optap.live.agent import SessionFollower
+from optap.live.safeguards import contained
 from optap.live.settings import DEFAULT_BUDGET, Settings
 from runtime import Session, Tap
 from sinks.files import without_keys

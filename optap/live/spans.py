@@ -14,7 +14,7 @@ from opentelemetry.sdk.trace import ReadableSpan, TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExporter, SpanExportResult
 
 import sinks
-from optap.live.faults import contained, warn_once
+from optap.live.safeguards import contained, warn_once
 
 _EXIT_WAIT_S = 2.0
 _OTLP_BY_PROTOCOL = {

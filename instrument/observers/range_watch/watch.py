@@ -1,50 +1,104 @@
-"""The observer that tells when traffic leaves the calibrated ranges."""
+"""The observer that compares each model's recent runs with its calibration, and words what it finds.
+
+Some runs leave a range even in the traffic that it came from. So a tensor departs only if it does so in far
+more of its recent runs than it did in calibration.
+"""
 
 from __future__ import annotations
 
 import logging
 import math
 import threading
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from instrument.core.batches import TensorGroup, TensorInfo, Tensors
-from instrument.core.events import Event, EventType, ModelInfo, Reading, Run
+from instrument.core.events import RANGES_CATEGORY, Event, EventType, ModelInfo, Reading, Run
 from instrument.core.observer import Observer
 from instrument.errors import UsageError
-from instrument.observers.range_watch.baseline import Baseline, Baselines
-from instrument.observers.range_watch.findings import NAMED_TENSORS, Departure, RangeFinding, count_readings
-from instrument.observers.range_watch.window import WINDOW_RUNS, Window
-from instrument.observers.sound_values import sound_extremes
+from instrument.observers.minmax import sound_extremes
+from instrument.observers.range_watch.baseline import INT8_STEPS, Baseline, Baselines, expectation_of
 from instrument.records import RecordedRanges
 
-_log = logging.getLogger("optap")
+NAMED_TENSORS = 3
+BEYOND, AT_LIMIT, STEPS = "% of its range beyond it", "% of its values at the limit", "of 255 steps"
 
+WINDOW_RUNS = 64
+
+_LEAST_SHARE = 0.25
+_LEAST_SHARE_SATURATED = 0.5  # an integer cannot show a margin, so every slight excess counts
+_SURE, _LIKELY = 5.5, 2.5  # in standard deviations
+_STAYING = 0.8
+
+# The measures of a tensor in one run are those of `Tensors.saturation`, and the faults are judged from them.
+_LOW, _HIGH, _AT_LOWEST, _AT_HIGHEST = range(4)
+_UNDER, _OVER, _COLLAPSED = range(3)
+_log = logging.getLogger("optap")
 _CHECK_EVERY_RUNS = 16
 _MAX_MODELS, _MAX_GROUPS = 16, 8192
 _MAX_PUBLISHED_TENSORS = 24  # each is two series in Prometheus, for good
 _NOT_SATURATED = math.nan, math.nan
 
 
-class _Route(NamedTuple):
-    """Which tensors of a group are watched, and their columns in the window."""
+@dataclass(frozen=True)
+class Departure:
+    """How one tensor differs from its calibration."""
 
-    positions: list[int]
-    columns: NDArray[Any]
-    seen: dict[TensorInfo, Baseline | None]
+    name: str
+    """The tensor's name in the float model."""
+    tensor: TensorInfo
+    """The tensor as the watched model has it."""
+    kind: Literal["clips", "collapsed"]
+    share_of_runs: float
+    amount: float
+    """The median over those runs, in `units`."""
+    units: str
+    calibrated: tuple[float, float]
+    seen: tuple[float, float]
+    """The median minimum and maximum of those runs."""
+
+    def __str__(self) -> str:
+        amount = f"{self.amount:.3g}" if self.amount < 100 else f"{self.amount:,.0f}"
+        how = {
+            BEYOND: f"clips, by {amount}% of its range,",
+            AT_LIMIT: f"clips, with {amount}% of its values at the limit,",
+            STEPS: f"has collapsed into {amount} of 255 steps",
+        }[self.units]
+        return (
+            f"{'input' if self.tensor.position == TensorInfo.INPUT else 'tensor'} {self.name!r} {how} in"
+            f" {self.share_of_runs:.0%} of recent runs (it spans {self.seen[0]:.4g} to {self.seen[1]:.4g},"
+            f" and was calibrated for {self.calibrated[0]:.4g} to {self.calibrated[1]:.4g})"
+        )
+
+    def readings(self) -> list[tuple[str, Reading]]:
+        name = f"{self.kind.capitalize()}: {self.name}"
+        return [
+            (name, Reading(100 * self.share_of_runs, "% of runs", RANGES_CATEGORY)),
+            (name, Reading(self.amount, self.units, RANGES_CATEGORY)),
+        ]
 
 
-@dataclass(eq=False)
-class _Model:
-    window: Window = field(default_factory=Window)
-    routes: dict[TensorGroup, _Route] = field(default_factory=dict)
-    is_related: bool | None = None
-    finding: RangeFinding | None = None
-    published: dict[tuple[str, str], Departure] = field(default_factory=dict)
-    last_run: int = 0
+@dataclass(frozen=True)
+class RangeFinding:
+    """The tensors of one model that no longer fit their ranges."""
+
+    model: ModelInfo | None
+    tensors: tuple[Departure, ...]
+    """In the order that the model computes them, so the first is nearest to the cause."""
+    run: int
+    """The number of the last run that was checked, as a log has it."""
+
+    def __str__(self) -> str:
+        others = len(self.tensors) - NAMED_TENSORS
+        return (
+            f"traffic has left the calibrated ranges of {self.model.name if self.model else 'the model'}: "
+            + "; ".join(map(str, self.tensors[:NAMED_TENSORS]))
+            + (f"; and {others} more" if others > 0 else "")
+        )
 
 
 class RangeWatch(Observer):
@@ -177,7 +231,151 @@ class RangeWatch(Observer):
         current |= {
             key: model.window.healed(old) for key, old in model.published.items() if key not in current
         }
-        return [*count_readings(tensors), *(pair for each in current.values() for pair in each.readings())]
+        return [*_count_readings(tensors), *(pair for each in current.values() for pair in each.readings())]
+
+
+def _count_readings(tensors: tuple[Departure, ...]) -> list[tuple[str, Reading]]:
+    return [
+        (name, Reading(sum(each.kind == kind for each in tensors), "tensors", RANGES_CATEGORY))
+        for name, kind in (("Tensors that clip", "clips"), ("Tensors that collapsed", "collapsed"))
+    ]
+
+
+class Window:
+    """The last runs of each tensor. Only one thread may use it at a time."""
+
+    def __init__(self) -> None:
+        self.runs = 0
+        self._columns: dict[tuple[int, int, int], int] = {}
+        self._tensors: list[tuple[TensorInfo, Baseline]] = []
+        self._measures = np.empty((0, WINDOW_RUNS, 4))
+        self._serials = np.empty((0, WINDOW_RUNS), np.int64)
+        """Which run each measure is from. Tensors in a branch or another signature miss some runs."""
+        self._counts = np.empty(0, np.int64)
+        self._limits = np.empty((0, 5))
+        self._usual = np.empty((0, 3))
+        """For each fault, the share of runs that may have it in traffic that fits."""
+        self._was_triggered = False
+
+    def columns_of(self, tensors: Sequence[tuple[TensorInfo, Baseline]]) -> NDArray[Any]:
+        """Return the number of each tensor. New ones are numbered in the order that they come."""
+        columns = []
+        for info, baseline in tensors:
+            columns.append(
+                self._columns.setdefault((info.subgraph, info.index, info.position), len(self._columns))
+            )
+            if columns[-1] == len(self._tensors):
+                self._tensors.append((info, baseline))
+        return np.array(columns, np.intp)
+
+    def add(self, columns: NDArray[Any], measures: NDArray[Any]) -> None:
+        """Take one run. A column may come several times, as in a loop."""
+        if len(self._counts) < len(self._tensors):
+            self._grow()
+        merged = np.full((len(self._counts), 4), np.nan)
+        measures[:, _LOW] *= -1
+        np.fmax.at(merged, columns, measures)
+        merged[:, _LOW] *= -1
+        columns = np.flatnonzero(~np.isnan(merged[:, _LOW]))
+        slots = self._counts[columns] % WINDOW_RUNS
+        self._measures[columns, slots], self._serials[columns, slots] = merged[columns], self.runs
+        self._counts[columns] += 1
+        self.runs += 1
+
+    def departures(self) -> tuple[Departure, ...]:
+        """Return the tensors that do not fit, in the order that they are computed."""
+        faults = self._faults()
+        is_quantized = np.array([bool(info.scale) for info, _ in self._tensors])[:, None]
+        least = np.where(is_quantized & (np.arange(3) != _COLLAPSED), _LEAST_SHARE_SATURATED, _LEAST_SHARE)
+        needed = np.maximum(least * WINDOW_RUNS, _unusually_many(self._usual, WINDOW_RUNS, _SURE))
+        is_possible = needed <= WINDOW_RUNS
+        is_sure = is_possible & (faults.sum(axis=1) >= needed * (_STAYING if self._was_triggered else 1))
+        self._was_triggered = bool(is_sure.any())
+        if not self._was_triggered:
+            return ()
+        # Now that these runs are known to be odd, less evidence will do for an earlier tensor in them.
+        is_odd = np.isin(self._serials, self._serials[(faults & is_sure[:, None]).any(axis=2)])
+        odd_runs = is_odd.sum(axis=1)[:, None]
+        needed = np.maximum(odd_runs / 2, _unusually_many(self._usual, odd_runs, _LIKELY))
+        is_listed = is_sure | ((faults & is_odd[..., None]).sum(axis=1) > needed)
+        found: dict[object, Departure] = {}
+        for column in np.flatnonzero(is_listed.any(axis=1)).tolist():
+            for sides in [_UNDER, _OVER], [_COLLAPSED]:
+                key = self._tensors[column][1], sides[0]  # a float tensor and its quantized copy are one
+                if (listed := [side for side in sides if is_listed[column, side]]) and key not in found:
+                    found[key] = self._departure(column, listed, faults[column][:, listed].any(axis=1))
+        return tuple(found.values())
+
+    def healed(self, old: Departure) -> Departure:
+        """Describe as it is now a tensor that no longer departs. Its share of runs is 0."""
+        column = self._columns[old.tensor.subgraph, old.tensor.index, old.tensor.position]
+        sides = [_COLLAPSED] if old.kind == "collapsed" else [_UNDER, _OVER]
+        return self._departure(column, sides, np.zeros(WINDOW_RUNS, bool))
+
+    def _faults(self) -> NDArray[Any]:
+        """Return whether each tensor has each fault in each run, as [tensor, run, fault]."""
+        low, high, at_lowest, at_highest = np.moveaxis(self._measures, 2, 0)
+        floor, ceiling, may_be_lowest, may_be_highest, narrow = self._limits.T[..., None]
+        under = (low < floor) & ~(at_lowest <= may_be_lowest)  # those shares are NaN for a float tensor
+        over = (high > ceiling) & ~(at_highest <= may_be_highest)
+        return np.stack([under, over, high - low < narrow], axis=2)
+
+    def _departure(self, column: int, sides: list[int], is_faulty: NDArray[Any]) -> Departure:
+        info, baseline = self._tensors[column]
+        is_filled = self._serials[column] >= 0
+        rows = self._measures[column, is_faulty if is_faulty.any() else is_filled]
+        low, high, width = rows[:, _LOW], rows[:, _HIGH], baseline.width or math.inf
+        if sides == [_COLLAPSED]:
+            amounts, units = (high - low) / width * INT8_STEPS, STEPS
+        elif info.scale:
+            is_real = [self._limits[column, 0] > -math.inf, self._limits[column, 1] < math.inf]
+            shares = rows[:, [_AT_LOWEST + side for side in sides if is_real[side]]].sum(axis=1)
+            amounts, units = 100 * shares, AT_LIMIT
+        else:
+            width = baseline.width or float((high - low).max()) or 1.0
+            excess = np.maximum(baseline.low - low, high - baseline.high).clip(0)
+            amounts, units = 100 * excess / width, BEYOND
+        return Departure(
+            baseline.name or info.name,
+            info,
+            "collapsed" if units == STEPS else "clips",
+            float(is_faulty.sum() / is_filled.sum()),
+            float(np.median(amounts)),
+            units,
+            (baseline.low, baseline.high),
+            (float(np.median(low)), float(np.median(high))),
+        )
+
+    def _grow(self) -> None:
+        new = [expectation_of(*tensor) for tensor in self._tensors[len(self._counts) :]]
+        self._limits = np.concatenate([self._limits, [limits for limits, _ in new]])
+        self._usual = np.concatenate([self._usual, [usual for _, usual in new]])
+        self._measures = np.concatenate([self._measures, np.full((len(new), WINDOW_RUNS, 4), np.nan)])
+        self._serials = np.concatenate([self._serials, np.full((len(new), WINDOW_RUNS), -1)])
+        self._counts = np.concatenate([self._counts, np.zeros(len(new), np.int64)])
+
+
+def _unusually_many(usual: NDArray[Any], runs: Any, deviations: float) -> NDArray[Any]:
+    """Return the count of faulty runs that lies so many standard deviations above the usual."""
+    return np.asarray(runs * usual + deviations * np.sqrt(runs * usual * np.maximum(1 - usual, 0)) + 1)
+
+
+class _Route(NamedTuple):
+    """Which tensors of a group are watched, and their columns in the window."""
+
+    positions: list[int]
+    columns: NDArray[Any]
+    seen: dict[TensorInfo, Baseline | None]
+
+
+@dataclass(eq=False)
+class _Model:
+    window: Window = field(default_factory=Window)
+    routes: dict[TensorGroup, _Route] = field(default_factory=dict)
+    is_related: bool | None = None
+    finding: RangeFinding | None = None
+    published: dict[tuple[str, str], Departure] = field(default_factory=dict)
+    last_run: int = 0
 
 
 def _key(tensor: Departure) -> tuple[str, str]:

@@ -15,7 +15,7 @@ from tests.recorder import serve
 
 NOISY_COMMAND = r"""
 import os, sys
-from optap.cli.engine_chatter import without_chatter
+from optap.cli.app import without_engine_logs
 
 def command():
     print("INFO: ours", file=sys.stderr)
@@ -24,7 +24,7 @@ def command():
     os.write(2, b"ERROR: the last words")
     os._exit(3)
 
-without_chatter(command)()
+without_engine_logs(command)()
 """
 
 

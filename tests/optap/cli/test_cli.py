@@ -11,7 +11,7 @@ import pytest
 
 from instrument import BufferedProfiler
 from optap.cli import profile
-from optap.cli.made_up_inputs import made_up_samples
+from optap.cli.models import random_inputs
 from runtime import Session, sample
 from runtime.model.builder import SubgraphBuilder
 from sinks import read_events
@@ -64,7 +64,7 @@ def test_profile_says_when_inputs_were_random_and_which_sizes_it_guessed(optap, 
 
 def test_a_bare_shape_sizes_the_lone_input():
     session = Session(models.chain("NEG", shape=(-1, -1)))
-    samples, _ = made_up_samples(session, None, ["1,128"])
+    samples, _ = random_inputs(session, None, ["1,128"])
     assert {x.shape for (x,) in samples} == {(1, 128)}
 
 

@@ -205,7 +205,7 @@ def test_looking_for_models_and_buses_fails_no_request():
 import sys, threading
 from ai_edge_litert.interpreter import Interpreter
 from optap.live.agent import agent
-from optap.live.existing import existing_models
+from optap.live.agent import existing_models
 from runtime import sample
 model = Interpreter(str(sample.MODEL))
 model.allocate_tensors()

@@ -9,7 +9,7 @@ from rich.console import Console
 
 import sinks
 from instrument import Bus, OperatorInfo, Publisher, Step, Steps, TracingObserver
-from optap.cli.layer_tables import SCREEN_ROWS, print_layers
+from optap.cli.section_tables import LAYER_ROWS, print_layers
 from sinks.layer_names import NO_LAYER, layer_of_module, layer_of_name
 
 ENCODER = [
@@ -40,7 +40,7 @@ def tree(path, *, together=False):
     return {row["name"]: row for row in rows if (row["repeats"] > 1) == together}
 
 
-def printed(path, top=SCREEN_ROWS, width=100):
+def printed(path, top=LAYER_ROWS, width=100):
     console = Console(file=io.StringIO(), width=width)
     print_layers(console, sinks.summarize(path).layers.to_pylist(), top)
     return console.file.getvalue()
@@ -134,7 +134,7 @@ def test_a_large_tree_fits_a_screen_and_shows_the_costly_layer(tmp_path):
     ]
     log = write(tmp_path, operators)
     lines = printed(log, width=60).splitlines()
-    assert len(lines) <= SCREEN_ROWS + 6 and max(map(len, lines)) <= 60
+    assert len(lines) <= LAYER_ROWS + 6 and max(map(len, lines)) <= 60
     assert any(line.split()[:3] == ["slow", "1", "9,000.0"] for line in lines)
     assert any("unit.3 " in line for line in lines) and any("stage.* (x30)" in line for line in lines)
     assert len(printed(log, top=None).splitlines()) > len(operators)

@@ -14,7 +14,7 @@ import pyarrow.dataset
 import pytest
 
 from instrument import Bus, OptapError, TracingObserver
-from optap.cli.seal import seal
+from optap.cli.logs import seal
 from sinks import ArrowSink, read_events, summarize
 from sinks.arrow.locks import FolderLock
 from sinks.arrow.reader import read_catalog

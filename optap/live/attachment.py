@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import os
+import threading
 import time
 import weakref
+from collections import Counter, defaultdict, deque
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -15,22 +18,27 @@ from instrument import (
     Budget,
     Bus,
     Every,
+    ModelInfo,
     Observer,
     OptapError,
     Publisher,
+    RunRecord,
     Sampler,
+    Step,
     Subscription,
     call_after_fork,
+    rounded_ns,
 )
-from optap.live.agent import agent
-from optap.live.protocol import private_folder
-from optap.live.quota import Quota, Tally
-from optap.live.recipe import NAN, RANGES, TIMES, Recipe, is_model
-from optap.live.sessions import SessionFollower
-from optap.live.totals import TotalsObserver
+from optap.live.agent import SessionFollower, agent
+from optap.live.protocol import NAN, RANGES, TIMES, Recipe, is_model, model_label, private_folder
 from runtime import Session
+from sinks.delivery.operators import operators_of
 from sinks.files import without_keys
+from sinks.process.descriptors import OwnFile
 
+_MAX_CALLS = 200_000  # between two takes, should the client stall
+_MAX_DECODED_RUNS = 64  # for each model in a take; decoding costs about a microsecond for each operator
+_MAX_OPERATORS = 10_000
 _LAST_RUNS_WAIT_S = 30
 
 
@@ -40,14 +48,14 @@ def publishers(bus: Bus) -> list[Publisher]:
     return [publisher for publisher in found if isinstance(publisher, Publisher)]
 
 
-class Stay:
+class Attachment:
     """Only the client's thread calls its public methods. It opens its sink when it first finds a model."""
 
     def __init__(self, recipe: Recipe) -> None:
         self._recipe = recipe
-        self._tally = None
+        self._count = None
         if recipe.tally and recipe.runs:
-            self._tally = Tally(Path(private_folder(), recipe.tally), recipe.runs)
+            self._count = SharedCount(Path(private_folder(), recipe.tally), recipe.runs)
         self._buses: weakref.WeakSet[Bus] = weakref.WeakSet()
         self._joined: weakref.WeakSet[Bus | Publisher] = weakref.WeakSet()
         self._subscriptions: list[Subscription] = []
@@ -108,8 +116,8 @@ class Stay:
             for subscription in self._all_subscriptions():
                 subscription.wait(max(0, deadline_s - time.monotonic()))
         finally:
-            if self._tally:
-                self._tally.close()
+            if self._count:
+                self._count.close()
             if self._sink:
                 self._sink.close()
 
@@ -156,7 +164,7 @@ class Stay:
     def _make_sampler(self) -> Sampler | None:
         every, budget = self._recipe.every, self._recipe.budget
         sampler: Sampler | None = Every(every) if every else Budget(budget) if budget else None
-        return Quota(self._tally, sampler) if self._tally else sampler
+        return Quota(self._count, sampler) if self._count else sampler
 
 
 class _FirstInputs:
@@ -198,3 +206,94 @@ class _ParentOnly:
     def _after_fork(self) -> None:
         if self.subscription and not self.subscription.is_finished:
             self.subscription.detach()
+
+
+class TotalsObserver(Observer):
+    """Behind `optap top`. Serving threads only queue their records, and the client's adds them up."""
+
+    def __init__(self) -> None:
+        self._records: deque[RunRecord] = deque(maxlen=_MAX_CALLS)
+
+    def on_record(self, record: RunRecord) -> None:
+        self._records.append(record)
+
+    def take(self) -> dict[str, list[list[Any]]]:
+        """Return what has happened since the last call, as rows whose last columns can be summed.
+
+        `traffic` is model and runs; `latencies` is model, nanoseconds and runs; `runs` is one run's model,
+        plan, cold and nanoseconds; `operators` is model, plan, cold, place, type, name and nanoseconds.
+        """
+        by_model: dict[ModelInfo | None, list[RunRecord]] = defaultdict(list)
+        for _ in range(len(self._records)):
+            for call in self._records.popleft().calls():
+                by_model[call.model].append(call)
+        totals: dict[str, list[list[Any]]] = {"traffic": [], "latencies": [], "runs": []}
+        operators_ns: Counter[tuple[Any, ...]] = Counter()
+        for model, calls in by_model.items():
+            name = model_label(model.name, model.hash) if model else ""
+            requests = [call for call in calls if call.is_request]
+            durations_ns = rounded_ns([call.caller_latency_ns for call in requests if not call.status])
+            totals["traffic"].append([name, len(requests)])
+            totals["latencies"] += [[name, *item] for item in Counter(durations_ns.tolist()).items()]
+            for call in [call for call in calls if call.weight and not call.status][-_MAX_DECODED_RUNS:]:
+                section = name, call.plan, bool(call.cold)
+                totals["runs"].append([*section, call.duration_ns])
+                steps, times_ns = call.timings()
+                operators = operators_of(steps)
+                own_ns = operators.own_ns(operators.durations_ns(times_ns)).tolist()
+                for step, ns in zip(operators.steps, own_ns, strict=True):
+                    operators_ns[*section, *_described(step)] += ns
+        totals["operators"] = [[*key, ns] for key, ns in operators_ns.most_common(_MAX_OPERATORS)]
+        return totals
+
+
+def _described(step: Step) -> tuple[str, str, str]:
+    place = f"{step.subgraph}:{step.index}" if step.subgraph else str(step.index)
+    return place, step.tag, step.operator.name if step.operator else ""
+
+
+class SharedCount:
+    """A file to which each process adds a byte for each run that it takes.
+
+    An append is atomic, so the place where the byte lands is the run's number among all the processes.
+    """
+
+    def __init__(self, path: Path, runs: int) -> None:
+        self._file = OwnFile(path, os.O_WRONLY | os.O_APPEND | os.O_NOFOLLOW | os.O_NONBLOCK)
+        self._runs, self._is_spent = runs, False
+        self._lock = threading.RLock()
+        call_after_fork(self._after_fork)
+
+    def take(self) -> bool:
+        """Whether this process may observe one more run."""
+        with self._lock:
+            if not self._is_spent:
+                os.write(self._file.fileno(), b".")
+                self._is_spent = os.lseek(self._file.fileno(), 0, os.SEEK_CUR) > self._runs
+            return not self._is_spent
+
+    def close(self) -> None:
+        with self._lock:
+            self._is_spent = True
+            self._file.close()
+
+    def _after_fork(self) -> None:
+        self._lock = threading.RLock()
+        self.close()
+
+
+class Quota:
+    """Takes the runs that `sampler` picks, or every run, for as long as the shared count allows."""
+
+    def __init__(self, count: SharedCount, sampler: Sampler | None) -> None:
+        self._count, self._sampler = count, sampler
+        self.tracks_cost = sampler is not None and getattr(sampler, "tracks_cost", True)
+        self.skip = getattr(sampler, "skip", None)
+
+    def decide(self) -> float:
+        weight = self._sampler.decide() if self._sampler else 1.0
+        return weight if weight and self._count.take() else 0.0
+
+    def record(self, observed: bool, duration_ns: int) -> None:
+        if self._sampler:
+            self._sampler.record(observed, duration_ns)

@@ -1,14 +1,17 @@
-"""Random inputs for a command that was given none, in the shapes of `--shape`."""
+"""For the commands that run a model: the options of its engine, its session, and random inputs."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from pathlib import Path
+from typing import Annotated, Any
 
+import typer
 from numpy.typing import NDArray
 
-from runtime import InferenceError, InputError, Session, TensorSpec
+from optap.cli.options import option_group
+from runtime import Config, InferenceError, InputError, Session, TensorSpec
 from runtime.inputs import format_shape, random_samples
 
 Shape = tuple[int, ...]
@@ -17,12 +20,53 @@ _SAMPLES = 8
 _MAX_SIZE_DIGITS = 18
 
 
+def _repeated(metavar: str, help: str) -> Any:
+    return typer.Option(metavar=metavar, help=help, rich_help_panel="Engine (each may be repeated)")
+
+
+def _config(
+    threads: Annotated[
+        str | None,
+        typer.Option(metavar="N|auto", help="How many threads the engine may use; auto leaves that to it."),
+    ] = None,
+    provider: Annotated[
+        list[str] | None, _repeated("NAME[:KEY=VALUE,...]", "An onnxruntime execution provider.")
+    ] = None,
+    onnx_option: Annotated[
+        list[str] | None, _repeated("KEY=VALUE", "An onnxruntime session option or config entry.")
+    ] = None,
+    custom_ops: Annotated[
+        list[str] | None, _repeated("LIBRARY", "A library of custom operators for onnxruntime.")
+    ] = None,
+    delegate: Annotated[list[str] | None, _repeated("LIBRARY[:KEY=VALUE,...]", "A LiteRT delegate.")] = None,
+) -> Config:
+    """Make the settings from the command's options and, beneath them, the OPTAP_ variables."""
+    given: dict[str, Any] = {
+        "threads": threads,
+        "providers": provider or None,
+        "onnx_options": ";".join(onnx_option or ()) or None,
+        "custom_op_libraries": custom_ops or None,
+        "delegates": delegate or None,
+    }
+    return Config.from_env(**{name: value for name, value in given.items() if value is not None})
+
+
+with_engine_options = option_group("config", _config)
+
+
+def open_session(model: Path, config: Config) -> Session:
+    """Open and prepare a session, so that a model that cannot run is refused before anything is written."""
+    session = Session(model, config)
+    session.prepare()
+    return session
+
+
 def refuse_shape_with_inputs(inputs: object, shape_options: Sequence[str] | None) -> None:
     if inputs and shape_options:
         raise InputError("--shape is for random inputs, and --inputs have their own shapes; give only one")
 
 
-def made_up_samples(
+def random_inputs(
     session: Session, signature: str | None, shape_options: Sequence[str]
 ) -> tuple[list[list[NDArray[Any]]], str]:
     """Return random samples and a line that describes them. The first is run, to check that they work."""

@@ -1,1 +1,0 @@
-"""Which runs an observer sees, and until when."""
