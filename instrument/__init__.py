@@ -21,8 +21,8 @@ from instrument.core.events import (
     TelemetrySource,
 )
 from instrument.core.observer import Observer
-from instrument.core.probe import Probe
-from instrument.core.publisher import Publisher, Recorder
+from instrument.core.probe import Probe, Recorder
+from instrument.core.publisher import Publisher
 from instrument.core.record import Layout, RunRecord
 from instrument.core.subscription import EndReason, Subscription
 from instrument.errors import OptapError, UsageError, raise_if_interruption

@@ -38,7 +38,8 @@ class RunScope(BasePublisher):
         self._probes: list[Probe] = []
 
     def __enter__(self) -> Place:
-        probe = self.open_probe(serves=self._serves, is_scope=True)
+        probe = self.open_probe(is_needed=True, serves=self._serves, is_scope=True)
+        assert probe is not None
         probe.input_shapes = self._input_shapes
         probe.owner = weakref.ref(self, probe.abandon)
         place = probe.open()

@@ -58,6 +58,7 @@ class BaseBus:
     @source.setter
     def source(self, source: Source) -> None:
         self.state.source = source
+        self.refresh()
 
     @property
     def subscriptions(self) -> tuple[Subscription, ...]:
@@ -141,6 +142,7 @@ class BaseBus:
         self.outside = Place(self.state, self.outside.audience, None)
         for subscription in list(self._attached):
             subscription.restart_after_fork()
+        self.refresh()  # publishers keep the state with the routing
 
 
 class Signal(blinker.Signal):

@@ -9,12 +9,11 @@ only when more is needed, as for a live hook or for a scope inside the call.
 
 from __future__ import annotations
 
+import logging
 import struct
-import threading
 from collections import deque
 from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
 from functools import partial
 from sys import modules
 from time import perf_counter_ns, thread_time_ns
@@ -25,7 +24,6 @@ from instrument.core.batches import LateSpans, Spans, Steps, TensorGroup, Tensor
 from instrument.core.events import (
     RUN_TAG,
     SUBGRAPH_TAG,
-    BusState,
     Event,
     EventType,
     ModelInfo,
@@ -37,20 +35,71 @@ from instrument.core.events import (
 )
 from instrument.core.places import Place
 from instrument.core.record import NO_LAYOUT, Layout, RunRecord, new_tuple
-from instrument.core.routing import NOBODY, Audience, Routing, deliver, deliver_spans
+from instrument.core.routing import NOBODY, Audience, Listeners, deliver, deliver_spans
 from instrument.core.subscription import Subscription
+from instrument.errors import raise_if_interruption
 from instrument.extremes import FloatBlock
 from instrument.pauses import PAUSES, paused_ns
+
+_log = logging.getLogger("optap")
 
 # A program may never leave a run's scope. Past either limit the run is ended, so later calls stand alone.
 MAX_CALLS = 256
 MAX_AGE_NS = 60 * 10**9
 
+_RUN_AT, _THREAD_AT, _WEIGHT_AT = map(RunRecord._fields.index, ("run", "thread", "weight"))
+_NO_EVENTS = None, None, b""
 _ERROR, _CANCELLED = int(Status.ERROR), int(Status.CANCELLED)
-_NO_EVENTS = None, 0, b""
 
 
-@dataclass(slots=True, init=False, eq=False, repr=False, match_args=False)  # only for the slots
+class Recorder:
+    """The part of observing a call that is particular to an engine. `Publisher.observe` does the rest.
+
+    Its methods run on the request's thread, so they only switch a clock and copy its tape. `inputs` is
+    whatever the engine gave to `observe`. If a method raises, the request goes on, there is one warning, and
+    the recorder's later calls are plain.
+
+    A signal's exception may cut any method short, and `stop` is then called without a token, twice, or not at
+    all. So `start` must work whatever state the last call was left in.
+    """
+
+    is_sealed = True
+    """Whether the call runs none of the program's own code. If it may, that code's scopes join the run."""
+
+    is_off = False
+    """Whether its calls go unobserved. The bus sets it after a fault, and so may an engine that leaves."""
+
+    is_cold = True
+    """Whether the next call is the model's first. The bus clears it, and so must an engine that skips the bus."""
+
+    def input_shapes(self, inputs: Any) -> Shapes:
+        """Return the shapes of a call's inputs. It is asked of every call, so it must be quick."""
+        return ()
+
+    def start(self, probe: Probe, inputs: Any) -> Any:
+        """Get ready for a call that some observer takes, and return a token for `stop`.
+
+        Set `probe.plan`, and switch the clock on if `probe.wants` times. `probe.input_shapes` is set already.
+        """
+
+    def stop(self, probe: Probe, token: Any, result: Any, error: BaseException | None) -> None:
+        """Switch the clock off, and publish through the probe, as a rule with `probe.tape`.
+
+        `token` is None if `start` did not return. It must not finish the probe.
+        """
+
+
+def give_up(recorder: Recorder, fault: BaseException, bus: Any, model: ModelInfo | None) -> None:
+    """Raise `fault` if it is the application's business. Otherwise warn, and switch the recorder off."""
+    if bus.strict or not isinstance(fault, Exception):
+        raise fault
+    raise_if_interruption(fault)
+    if not recorder.is_off:
+        recorder.is_off = True
+        name = model.name if model else "a model"
+        _log.warning("%s is no longer observed, after a fault in optap: %r", name, fault)
+
+
 class Probe(Run):
     """An engine's handle on one call. Publish through it, then call `finish`, or use it as a context manager.
 
@@ -58,95 +107,58 @@ class Probe(Run):
     you may set `model`, `plan`, `cold`, and `subgraph` to the entry point that runs.
     """
 
-    model: ModelInfo | None
-    plan: str
-    cold: bool
-    subgraph: int
-    wants: int
+    # What most calls never change has its value here, so that making a probe takes few steps.
+    plan, cold, subgraph = "", False, 0
+    wants = 0
     """The mask of event types that somebody hears. Producing any other is wasted work."""
-    wants_live: int
+    wants_live = 0
     """The mask of event types that somebody must hear of before they start. Use `begin` for those."""
-    input_shapes: Shapes
+    input_shapes: Shapes = ()
     """Set it to the shapes of the request's inputs, at any time before `finish`."""
 
-    # The rest is for the bus alone. First come the fields of `Run`, which count only on a run's first probe.
-    id: int
-    weights: dict[Subscription, float]
-    start_ns: int
-    duration_ns: int
-    status: int
-    ended: bool
-    deferred: tuple[threading.Event, ...]
-    open_calls: dict[Probe, None]
-    publishers: tuple[object, ...]
-    """The publisher of each call of the run so far, with None for a program's own `bus.run()`."""
-    ender: Probe | None
-    """The probe that closed last, while it tells the subscriptions."""
+    # The rest is for the bus alone. The fields of `Run` count only on a run's first probe.
+    id, duration_ns, status, ended, deferred = -1, 0, 0, False, ()
+    audience = NOBODY
+    is_taken_by_all = True
+    is_scope, serves = False, True
+    recorder: Any = None
+    """Its recorder, from when that is started until it has been stopped."""
+    token: Any = None
+    start_cpu_ns = 0
+    layout: Layout | None = NO_LAYOUT
+    times = b""
+    row: tuple[Any, ...] | None = None
+    """Once it has closed, the fields that all its records begin with. It is empty if the probe is no call."""
+    _closer = 0
+    """The thread that has begun to close it."""
 
-    # Who made the call, and who hears it.
-    state: BusState
-    publisher: object
-    routing: Routing
-    listeners: tuple[Subscription, ...]
-    """The subscriptions that hear its publisher, whether or not they took the run."""
-    audience: Audience
-    first: Probe | None
+    # These matter only if events are published one by one, or if several calls share the run.
+    place: Place | None = None
+    first: Probe | None = None
     """The probe that began its run, unless that is this one."""
-    outer: Place | None
+    outer: Place | None = None
     """The place in which it joined that run."""
-    is_scope: bool
-    serves: bool
-    owner: object
+    open_calls: dict[Probe, None]
+    joined: tuple[object, ...] = ()
+    """The publisher of each call that has joined the run, with None for a program's own `bus.run()`."""
+    ender: Probe | None = None
+    """The probe that closed last, while it tells the subscriptions."""
+    kept: dict[Subscription, list[Any]] | None = None
+    """What has been published for each subscription's record."""
+    owner: object = None
     """For a scope, a weak reference to it that calls `abandon` if the program drops it."""
-    recorder: Any
-    token: Any
-    is_recording: bool
-    """Whether its recorder has been started, and not yet stopped."""
-
-    # What goes into its records.
-    entered_ns: int
-    """When the bus first heard of it. `start_ns` is later if hooks ran before the model."""
-    waited_ns: int
-    start_cpu_ns: int
-    context: Context
-    _thread: int
-    layout: Layout | None
-    times: bytes
-    row: tuple[Any, ...] | None
-    """Once it has closed, the fields that all its records share. It is empty if the probe is no call."""
-    is_closed: bool
-    _closer: int
-
-    # What it has only if events are published one by one.
-    place: Place | None
-    kept: dict[Subscription, list[Any]] | None
-    """The entries of each subscription's record."""
-    _invoke: Event | None
-    _entry: tuple[object, Any] | None
+    _invoke: Event | None = None
+    _entry: tuple[object, Any] | None = None
     """What it has made the caller's current place, and the token that undoes that."""
 
-    def __init__(
-        self,
-        state: BusState,
-        routing: Routing,
-        listeners: tuple[Subscription, ...],
-        model: ModelInfo | None,
-        publisher: object,
-    ) -> None:
+    def __init__(self, listeners: Listeners) -> None:
         self.entered_ns = self.start_ns = perf_counter_ns()
-        self.state, self.routing, self.listeners = state, routing, listeners
-        self.model, self.publisher, self.publishers = model, publisher, (publisher,)
-        self.audience, self.plan, self.id = NOBODY, "", -1
-        self.weights, self.open_calls = {}, {self: None}
-        self.wants = self.wants_live = self.subgraph = self.status = self.duration_ns = 0
-        self._closer = self.start_cpu_ns = 0
-        self.cold = self.is_closed = self.ended = self.is_scope = self.is_recording = False
-        self.first = self.outer = self.place = self.kept = self.row = self.recorder = self.token = None
-        self._entry = self.ender = None
-        self.input_shapes = self.deferred = ()
-        self.layout, self.times, self.serves, self._thread = NO_LAYOUT, b"", True, state.thread.id
-        context = CURRENT_BLOCK.get()[2] if listeners else NO_CONTEXT
-        self.context = context if context and TRACING_MODULE not in modules else current_context()
+        """When the bus first heard of it. `start_ns` is later if hooks run before the model."""
+        self.listeners, self.model, self.weights = listeners, listeners.model, {}
+        self.state = state = listeners.state
+        self._thread = state.thread.id
+        context = CURRENT_BLOCK.get()[2] if listeners.subscriptions else NO_CONTEXT
+        self.context: Context = context if context and TRACING_MODULE not in modules else current_context()
 
     @property
     def run(self) -> Probe:
@@ -156,6 +168,36 @@ class Probe(Run):
     def innermost(self) -> Event | None:  # type: ignore[override]
         place = self.place or self.outer
         return place.innermost if place else None
+
+    @property
+    def is_closed(self) -> bool:
+        return bool(self._closer)
+
+    def record(self, recorder: Recorder, inputs: Any, function: Callable[..., Any], /, *args: Any) -> Any:
+        """Return `function(*args)`, between a recorder's `start` and `stop`, whose faults do not fail it.
+
+        It is for an engine that learns only during the call which of its instances will serve.
+        """
+        if recorder.is_off:
+            return function(*args)
+        token = result = error = None
+        try:
+            try:
+                token = recorder.start(self, inputs)
+            except Exception as fault:
+                give_up(recorder, fault, self.bus, self.model)
+            result = function(*args)
+        except BaseException as raised:
+            error = raised
+            raise
+        finally:
+            try:
+                recorder.stop(self, token, result, error)
+            except Exception as fault:
+                give_up(recorder, fault, self.bus, self.model)
+            finally:
+                del error  # its traceback holds this frame
+        return result
 
     def set_plan(self, name: str, *, cold: bool = False) -> None:
         """Name the way in which this run is executed. Statistics never mix runs of different plans."""
@@ -244,9 +286,9 @@ class Probe(Run):
         self.wants &= ~wants
         run = self.run
         leaving = [s for s in self.audience.subscriptions if s in run.weights and s.hooks.mask & wants]
-        self.audience = run.routing.audience(
-            tuple(s for s in run.weights if s not in leaving), self.publisher
-        )
+        staying = tuple(s for s in run.weights if s not in leaving)
+        self.audience = run.listeners.routing.audience(staying, self.listeners.publisher)
+        self.is_taken_by_all = False
         if self.place:
             self.place.audience = self.audience
         for subscription in leaving:
@@ -281,12 +323,20 @@ class Probe(Run):
 
     # Only the bus calls the methods below.
 
+    def join(self, outer: Place) -> bool:
+        """Become a call of the run that this place is in. Return False if there is none to join."""
+        run: Probe | None = outer.run
+        if run is None or run.ended:
+            return False
+        self.first, self.outer, self.weights, run.open_calls[self] = run, outer, run.weights, None
+        self.id, self.is_taken_by_all = run.id, False
+        return True
+
     def admits_or_expires(self) -> bool:
         """Return whether a new call should join this run. If the run is past its limits, end its scopes."""
-        if len(self.publishers) < MAX_CALLS and perf_counter_ns() - self.start_ns < MAX_AGE_NS:
-            return bool(
-                self.listeners
-            )  # if nobody was attached at its start, later observers need not miss out
+        if len(self.joined) + 1 < MAX_CALLS and perf_counter_ns() - self.start_ns < MAX_AGE_NS:
+            # If nobody was attached at its start, later observers need not miss out.
+            return bool(self.listeners.subscriptions)
         for scope in [probe for probe in tuple(self.open_calls) if probe.is_scope]:
             scope.abandon()
         return False
@@ -300,9 +350,10 @@ class Probe(Run):
         place = Place(self.state, self.audience, self.model, self.outer)
         place.run, place.probe, place.plan, place.cold = self.run, self, self.plan, self.cold
         place.thread, place.innermost, place.is_closed = self._thread, self.innermost, self.is_closed
-        if self.place or self.is_closed:
+        if self.place or self._closer:
             return self.place or place
-        self.place, self._invoke, layout, self.layout = place, None, self.layout, None
+        self.open_calls = {} if self.first else {self: None}
+        self.place, layout, self.layout = place, self.layout, None
         if self.row is None:
             self.kept, place.pending = {}, None if self.is_scope else deque()
             self._invoke = place.begin(RUN_TAG, EventType.GENERAL_RUNTIME_INSTRUMENTATION_EVENT, -1, -1)
@@ -325,7 +376,7 @@ class Probe(Run):
     def take_finished(self, subscription: Subscription) -> list[Any]:
         """Take from a subscription's record of this open run all that came up to its last finished call."""
         taken = []
-        for probe in dict.fromkeys([self, *self.open_calls]):
+        for probe in dict.fromkeys([self, *self.open_calls]) if self.place else ():
             entries = (probe.kept or {}).get(subscription, [])
             ends = [
                 i for i, entry in enumerate(entries, 1) if isinstance(entry, RunRecord) or probe.is_closed
@@ -337,87 +388,94 @@ class Probe(Run):
 
     def discard(self) -> None:
         """Drop a probe that nobody took, without a record and without a cost for the samplers."""
-        self.row, self.ended = (), self.first is None
+        self.row = ()
         self.close(0)
 
     def close(self, status: int, end_ns: int = 0) -> None:
         """End the call, and the run if it was the last. Any thread may call it, any number of times."""
-        end_ns, state, run = end_ns or perf_counter_ns(), self.state, self.first or self
+        end_ns, state = end_ns or perf_counter_ns(), self.state
         thread = state.thread.id
-        self.is_closed, self._closer = True, self._closer or thread
-        if self._closer != thread or state is not state.bus.state:
+        self._closer = closer = self._closer or thread
+        if closer != thread or state is not state.bus.state:
             return  # the first thread to come does it all; after a fork, the parent process does
+        is_alone = not (self.place or self.first)
         try:
             if self.row is None:
                 start_ns, cpu_ns = self.start_ns, self.start_cpu_ns
-                duration_ns = self.duration_ns = end_ns - start_ns
+                self.duration_ns = duration_ns = end_ns - start_ns
                 cpu_ns = thread_time_ns() - cpu_ns if cpu_ns and thread == self._thread else 0
                 if cpu_ns > duration_ns:  # the two clocks are not read at quite the same moments
                     cpu_ns = duration_ns
                 gc_ns = paused_ns(start_ns, end_ns, cpu_ns) if PAUSES[-1][0] > start_ns else 0
-                self.waited_ns = end_ns - self.entered_ns
-                self.row = row = (
-                    state, self.model, self.plan, self.cold, self.subgraph, status, self.wants, self.is_scope,
-                    self.serves and status != _CANCELLED, self.outer and self.outer.innermost, self._thread,
-                    start_ns, duration_ns, self.input_shapes, cpu_ns, gc_ns, self.context,
+                self.row = (
+                    state.source, state, self.model, self.plan, self.cold, self.subgraph, status, self.wants,
+                    self.is_scope, self.serves and status != _CANCELLED, self.outer and self.outer.innermost,
+                    self.id, self.layout, self.times, self._thread, start_ns, duration_ns, self.input_shapes,
+                    cpu_ns, gc_ns, self.context,
                 )  # fmt: skip
-                if status == _ERROR:
-                    run.status = Status.ERROR
-                if self.place or self.outer or self.audience.span_hooks:
-                    self._publish(row, end_ns, status)
-                for listener in self.listeners:
-                    if listener not in run.weights and listener.hooks.records and listener.reason is None:
-                        head = state.source, None, 0.0, (), self.waited_ns
-                        listener.send(new_tuple(RunRecord, head + row + _NO_EVENTS))
+                if status or self.audience.span_hooks or not (is_alone and self.is_taken_by_all):
+                    self._publish(new_tuple(RunRecord, (*self.row, 0.0, 0, (), duration_ns)), end_ns)
         finally:
-            if self.place:
-                self.place.is_closed = True
-            # Nothing is called from here to the assignment, so no other thread can come between.
-            if self in run.open_calls:
-                del run.open_calls[self]
-            if not run.open_calls and not run.ended:
-                run.ended, run.ender = True, self
-            if run.ender is self:
-                for listener in run.listeners:
-                    # A run that only other publishers served does not count for a listener to a single one.
-                    wanted = listener.publisher
-                    is_counted = wanted in run.publishers or wanted is None or not any(run.publishers)
-                    if listener in run.weights:
-                        listener.leave(run, is_counted)
-                    elif not is_counted:
-                        listener.give_back(0.0)
-                    elif listener.awaited_costs:
-                        listener.report_cost(False, run.duration_ns)
-                run.ender = run.kept = run.place = None
-            if self is not run:
-                self.place = None
-            self.owner = None
+            if is_alone:
+                self.ended = True
+                for subscription in self.weights:
+                    subscription.leave(self)
+            else:
+                self._leave_run()
             if self._entry:
                 self._leave_place()
 
-    def _publish(self, row: tuple[Any, ...], end_ns: int, status: int) -> None:
-        """Tell the event hooks of the call's end, and the call around it of its records."""
-        run, source, place = self.run, self.state.source, self.place
-        record = new_tuple(
-            RunRecord, (source, run.id, 1.0, (), self.waited_ns, *row, self.layout, -1, self.times)
-        )
+    def _publish(self, record: RunRecord, end_ns: int) -> None:
+        """Tell of the call's end: the event hooks, the call around it, and those who did not take it."""
+        run, place = self.run, self.place
+        if record.status == _ERROR:
+            run.status = Status.ERROR
         if self.cold:
             self._mark_cold(place or self.outer)
         if place:
             self._end_invoke(place, record, end_ns)
         elif hooks := self.audience.span_hooks:
-            mask = 0
-            for subscription, _ in hooks:
-                mask |= subscription.hooks.mask
-            deliver_spans(hooks, record._replace(mask=mask).spans(self))
+            deliver_spans(hooks, record._replace(mask=self.audience.span_mask).spans(self))
         if self.outer:
             self._inform_scope()
             kept, self.kept = self.kept or {}, None
             for subscription in self.audience.subscriptions:
-                if subscription.hooks.records and subscription in run.weights:
-                    weight, mask = run.weights[subscription], subscription.hooks.mask
-                    entries = kept.get(subscription, ())
-                    self.keep(subscription, record._replace(weight=weight, mask=mask, published=entries))
+                if subscription.hooks.records and (weight := run.weights.get(subscription)):
+                    own = weight, subscription.hooks.mask, kept.get(subscription, ()), record.duration_ns
+                    self.keep(subscription, new_tuple(RunRecord, record[:_WEIGHT_AT] + own))
+        for listener in self.listeners.subscriptions:
+            if listener not in run.weights and listener.reason is None:
+                if listener.hooks.records:
+                    listener.send(new_tuple(RunRecord, record[:_RUN_AT] + _NO_EVENTS + record[_THREAD_AT:]))
+                if listener.awaited_costs and not (place or self.outer):
+                    listener.report_cost(False, record.duration_ns)
+
+    def _leave_run(self) -> None:
+        """Leave a run that several calls may share. The last to do so lets the subscriptions go."""
+        run = self.run
+        if self.place:
+            self.place.is_closed = True
+        # Nothing is called from here to the assignment, so no other thread can come between.
+        if self in run.open_calls:
+            del run.open_calls[self]
+        if not run.open_calls and not run.ended:
+            run.ended, run.ender = True, self
+        if run.ender is self:
+            publishers = run.listeners.publisher, *run.joined
+            for listener in run.listeners.subscriptions:
+                # A run that only other publishers served does not count for a listener to a single one.
+                wanted = listener.publisher
+                is_counted = wanted in publishers or wanted is None or not any(publishers)
+                if listener in run.weights:
+                    listener.leave(run, is_counted)
+                elif not is_counted:
+                    listener.give_back(0.0)
+                elif listener.awaited_costs:
+                    listener.report_cost(False, run.duration_ns)
+            run.ender = run.kept = run.place = None
+        if self is not run:
+            self.place = None
+        self.owner = None
 
     def _end_invoke(self, place: Place, record: RunRecord, end_ns: int) -> None:
         place.model, place.plan, place.is_closed = self.model, self.plan, True

@@ -2,123 +2,93 @@
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, suppress
 from time import perf_counter_ns, thread_time_ns
 from typing import Any
 
+from instrument.annotations import CURRENT_BLOCK, current_context
 from instrument.core.bus import BaseBus
-from instrument.core.events import EventType, ModelInfo, Shapes, Status
+from instrument.core.events import EventType, ModelInfo, Status
 from instrument.core.places import Place
-from instrument.core.probe import Probe
-from instrument.core.routing import NOBODY, Audience, Routing, deliver
+from instrument.core.probe import Probe, Recorder, give_up
+from instrument.core.record import RunRecord, new_tuple
+from instrument.core.routing import Audience, Listeners, deliver
 from instrument.core.subscription import EndReason, Subscription
-from instrument.errors import raise_if_interruption
-
-_log = logging.getLogger("optap")
+from instrument.pauses import PAUSES, paused_ns
 
 _ERROR = int(Status.ERROR)
+_LONG_CALL_NS = 200_000  # reading the CPU clock twice adds under 1% to such a call
 
 Setting = tuple[str, EventType, Any]
 """The tag, type and data of an event that describes an engine."""
-
-
-class Recorder:
-    """The part of observing a call that is particular to an engine. `Publisher.observe` does the rest.
-
-    Its methods run on the request's thread, so they only switch a clock and copy its tape. `inputs` is
-    whatever the engine gave to `observe`. If a method raises, the request goes on, there is one warning, and
-    the recorder's later calls are plain.
-
-    A signal's exception may cut any method short, and `stop` is then called without a token, twice, or not at
-    all. So `start` must work whatever state the last call was left in.
-    """
-
-    is_sealed = True
-    """Whether the call runs none of the program's own code. If it may, that code's scopes join the run."""
-
-    is_off = False
-    """Whether its calls go unobserved. The bus sets it after a fault, and so may an engine that leaves."""
-
-    def input_shapes(self, inputs: Any) -> Shapes:
-        """Return the shapes of a call's inputs. It is asked of every call, so it must be quick."""
-        return ()
-
-    def start(self, probe: Probe, inputs: Any) -> Any:
-        """Get ready for a call that some observer takes, and return a token for `stop`.
-
-        Set `probe.plan`, and switch the clock on if `probe.wants` times. `probe.input_shapes` is set already.
-        """
-
-    def stop(self, probe: Probe, token: Any, result: Any, error: BaseException | None) -> None:
-        """Switch the clock off, and publish through the probe, as a rule with `probe.tape`.
-
-        `token` is None if `start` did not return. It must not finish the probe.
-        """
 
 
 class BasePublisher:
     """Opens the probes of an engine's calls, and those of a program's own `bus.run()` alike."""
 
     def __init__(self, bus: BaseBus, model: ModelInfo | None, identity: object) -> None:
-        self.bus = bus
-        self.model = model
-        """The model that its events name. Set it when another model takes over."""
-        self._identity = identity
-        self._cached: tuple[Routing | None, tuple[Subscription, ...], Audience] = None, (), NOBODY
-        """The routing at the last call, its listeners in that, and their audience if all take a run."""
+        self.bus, self._identity = bus, identity
+        self._listeners = Listeners(bus.routing, bus.state, identity, model)
 
-    def open_probe(self, serves: bool = True, is_scope: bool = False) -> Probe:
+    @property
+    def model(self) -> ModelInfo | None:
+        """The model that its events name. Set it when another model takes over."""
+        return self._listeners.model
+
+    @model.setter
+    def model(self, model: ModelInfo | None) -> None:
+        self._listeners = Listeners(self.bus.routing, self.bus.state, self._identity, model)
+
+    def open_probe(self, *, is_needed: bool = False, serves: bool = True, is_scope: bool = False) -> Probe | None:
         """Begin a call. It joins the run that the caller is in, or else begins one and asks the samplers.
 
-        If nobody takes it, the probe's `weights` are empty.
+        If nobody takes it, the probe's `weights` are empty. There is then often no probe, unless it `is_needed`.
         """
-        bus, identity = self.bus, self._identity
-        routing, listeners, audience = self._cached
-        if routing is not bus.routing:
-            routing = bus.routing
-            listeners = routing.listeners(identity)
-            audience = routing.audience(listeners, identity)
-            self._cached = routing, listeners, audience
-        state = bus.state
-        probe = Probe(state, routing, listeners, self.model, identity)
-        probe.serves, probe.is_scope = serves, is_scope
+        bus, listeners = self.bus, self._listeners
+        if listeners.routing is not bus.routing:
+            listeners = self._listeners = Listeners(bus.routing, bus.state, self._identity, listeners.model)
+        probe = Probe(listeners) if is_needed else None
         try:
-            if state.has_entered_runs and _join(probe, bus.current_place()):
-                audience = probe.run.routing.audience(tuple(probe.weights), identity)
-            else:
+            outer = listeners.state.has_entered_runs and bus.current_place()
+            if outer and outer.run and outer.run.admits_or_expires():
+                probe = probe or Probe(listeners)
+                if probe.join(outer):
+                    probe.run.joined += (self._identity,)
+            if not (probe and probe.first):
                 is_taken_by_all = True
-                for subscription in listeners:
-                    is_taken_by_all &= subscription.offer(probe)
-                if not probe.weights:
-                    return probe
+                for subscription in listeners.subscriptions:
+                    if subscription.skips:
+                        subscription.skips -= 1  # nothing is called since the test, so no thread came between
+                        is_taken_by_all = False
+                    elif not subscription.offer(probe := probe or Probe(listeners)):
+                        is_taken_by_all = False
+                if probe is None:
+                    return None
                 if not is_taken_by_all:
-                    audience = routing.audience(tuple(probe.weights), identity)
-                probe.id, state.ids.run = state.ids.run, state.ids.run + 1
-                if audience.run_begins:
-                    deliver(audience.run_begins, probe)
-                    probe.start_ns = perf_counter_ns()
+                    probe.is_taken_by_all = False
+            if is_needed:
+                probe.serves, probe.is_scope = serves, is_scope
             if probe.weights:
-                probe.audience, probe.wants, probe.wants_live = audience, audience.wants, audience.live_mask
-                probe.start_cpu_ns = thread_time_ns()
+                audience = listeners.everyone
+                if not probe.is_taken_by_all:
+                    audience = probe.run.listeners.routing.audience(tuple(probe.weights), self._identity)
+                probe.audience, probe.wants = audience, audience.wants
+                if not probe.first:
+                    ids = listeners.state.ids
+                    probe.id, ids.run = ids.run, ids.run + 1
+                    if audience.run_begins:
+                        deliver(audience.run_begins, probe)
+                        probe.start_ns = perf_counter_ns()
                 if audience.needs_events or not serves:
+                    probe.wants_live = audience.live_mask
                     probe.open()
+            probe.start_cpu_ns = thread_time_ns()
         except BaseException:
-            probe.close(_ERROR)
+            if probe:
+                probe.close(_ERROR)
             raise
         return probe
-
-
-def _join(probe: Probe, outer: Place) -> bool:
-    """Put a probe in the run of the place around it. Return False if there is no run to join."""
-    run: Probe | None = outer.run
-    if run is None or not run.admits_or_expires() or run.ended:  # another thread may have ended it just now
-        return False
-    probe.first, probe.outer, probe.weights, run.open_calls[probe] = run, outer, run.weights, None
-    probe.open_calls = {}
-    run.publishers += probe.publishers
-    return True
 
 
 class Publisher(BasePublisher):
@@ -144,6 +114,7 @@ class Publisher(BasePublisher):
         super().__init__(bus, model, part_of or self)
         self._prepare = prepare
         self._settings: Sequence[Setting] = ()
+        self._has_long_calls = True
         self._count_inference = bus.counters.count_inference  # type: ignore[attr-defined]
         if part_of is None:
             bus.publishers[self] = None
@@ -154,73 +125,101 @@ class Publisher(BasePublisher):
         `inputs` goes to the recorder. A fault of optap's never fails the call, and a signal's exception
         always reaches the caller. While `bus.idle`, an engine may count the inference and skip this.
         """
-        probe = self.begin(recorder, inputs)
+        call = self.begin(recorder, inputs)
         try:
             result = function(*args)
-            self.end(probe, result, None)
+            self.end(call, result, None)
         except BaseException as error:
-            self.end(probe, None, error)
+            self.end(call, None, error)
             raise
         return result
 
-    def begin(self, recorder: Recorder, inputs: Any) -> Probe | None:
-        """Do the first half of `observe`. Give the result to `end`."""
-        if recorder.is_off:
-            return None
+    def begin(self, recorder: Recorder, inputs: Any) -> Any:
+        """Do the first half of `observe`, and give the result to `end`.
+
+        That result is a `Probe` if some observer takes the call, and opaque otherwise.
+        """
         probe = None
         try:
             self._count_inference()
-            if self.bus.idle:
+            is_cold, recorder.is_cold = recorder.is_cold, False
+            if self.bus.idle or recorder.is_off:
                 return None
-            probe = self.open_probe()
-            probe.recorder, probe.input_shapes = recorder, recorder.input_shapes(inputs)
-            if probe.weights:
-                if probe.place or not recorder.is_sealed:
-                    probe.__enter__()
-                probe.is_recording = True
-                probe.token = recorder.start(probe, inputs)
-                if probe.place:
-                    probe.set_plan(probe.plan, cold=probe.cold)
+            probe = self.open_probe(is_needed=True) if is_cold else self.open_probe()
+            shapes = recorder.input_shapes(inputs)
+            if probe is None:
+                cpu_ns = self._has_long_calls and thread_time_ns()
+                listeners, context = self._listeners, CURRENT_BLOCK.get()[2] or current_context()
+                return [recorder, listeners, listeners.state.thread.id, shapes, context, cpu_ns, perf_counter_ns()]
+            probe.input_shapes, probe.cold = shapes, is_cold
+            if not probe.weights:
+                return recorder, probe
+            if probe.place or not recorder.is_sealed:
+                probe.__enter__()
+            probe.recorder = recorder
+            probe.token = recorder.start(probe, inputs)
+            if probe.place:
+                probe.set_plan(probe.plan, cold=probe.cold)
         except BaseException as fault:
-            self._give_up(recorder, probe, fault, Status.CANCELLED)
+            self._abandon(recorder, probe, fault, Status.CANCELLED)
             return None
         return probe
 
-    def end(self, probe: Probe | None, result: Any, error: BaseException | None) -> None:
+    def end(self, call: Any, result: Any, error: BaseException | None) -> None:
         """Do the second half of `observe`. A sealed recorder's call may end on another thread.
 
         A signal's exception may come before its first line, so call it again then, as `observe` does.
         """
-        if probe is None:
-            return
-        recorder, status = probe.recorder, 0 if error is None else _ERROR
+        recorder = probe = None
         try:
-            if probe.is_recording:
-                recorder.stop(probe, probe.token, result, error)
-                probe.is_recording, probe.token = False, None
-            probe.close(status)
+            if type(call) is Probe:
+                probe, recorder = call, call.recorder
+                if recorder:
+                    recorder.stop(probe, probe.token, result, error)
+                    probe.recorder = probe.token = None
+                probe.close(0 if error is None else _ERROR)
+            elif type(call) is tuple:
+                recorder, probe = call
+                probe.close(0 if error is None else _ERROR)
+            elif call:  # every sampler skipped it, which is the most common case and so needs no probe
+                end_ns = perf_counter_ns()
+                recorder, listeners, thread, shapes, context, cpu_ns, start_ns = call
+                del call[:]
+                duration_ns = end_ns - start_ns
+                self._has_long_calls = duration_ns > _LONG_CALL_NS
+                if cpu_ns:
+                    is_same_thread = thread == listeners.state.thread.id
+                    cpu_ns = min(thread_time_ns() - cpu_ns, duration_ns) if is_same_thread else 0
+                gc_ns = paused_ns(start_ns, end_ns, cpu_ns) if PAUSES[-1][0] > start_ns else 0
+                own = thread, start_ns, duration_ns, shapes, cpu_ns or 0, gc_ns, context, 0.0, 0, (), duration_ns
+                record = new_tuple(RunRecord, listeners.unsampled_fields + own)
+                if error is not None:
+                    record = record._replace(status=_ERROR)
+                for subscription, hook in listeners.records:
+                    if subscription.reason is None:
+                        try:
+                            hook(record)
+                        except Exception as failure:
+                            subscription.fail(failure)
         except BaseException as fault:
-            self._give_up(recorder, probe, fault, status)
+            self._abandon(recorder or Recorder(), probe, fault, 0 if error is None else _ERROR)
 
     def admit(self, *, serves: bool = True) -> Probe | None:
         """Join the run that the caller is in, or else ask the samplers. Return None if nobody takes it.
 
         Pass `serves=False` for work whose duration is no request's latency, such as a training step.
         """
-        probe = self.open_probe(serves)
-        if probe.weights:
+        probe = self.open_probe(is_needed=not serves, serves=serves)
+        if probe is None or probe.weights:
             return probe
         probe.discard()
         return None
 
     def unobserved(self, duration_ns: int, *, failed: bool = False) -> None:
         """Report a request for which `admit` gave None, so that observers can compare it with theirs."""
-        bus = self.bus
-        probe = Probe(
-            bus.state, bus.routing, bus.routing.listeners(self._identity), self.model, self._identity
-        )
-        if bus.current_place().run is not None:  # the samplers were asked about that run, and not this call
-            probe.ended = True
+        probe = Probe(self._listeners)
+        probe.is_taken_by_all = False
+        probe.join(self.bus.current_place())
         probe.entered_ns = probe.start_ns = probe.start_ns - duration_ns
         probe.close(_ERROR if failed else 0, probe.start_ns + duration_ns)
 
@@ -229,15 +228,11 @@ class Publisher(BasePublisher):
 
         That thread works inside `with probe:`. If it never does, call `probe.finish()`.
         """
-        outer = self.bus.current_place()
-        if (run := outer.run) is None:
+        outer, probe = self.bus.current_place(), Probe(self._listeners)
+        probe.audience, probe.wants, probe.row = outer.audience, outer.audience.wants, ()
+        probe.model, probe.plan, probe.cold = outer.model, outer.plan, outer.cold
+        if not probe.join(outer):
             return None
-        probe = Probe(outer.state, run.routing, (), outer.model, self)
-        probe.audience, probe.wants, probe.wants_live = outer.audience, outer.audience.wants, 0
-        probe.plan, probe.cold, probe.row, probe.open_calls = outer.plan, outer.cold, (), {}
-        if run.ended:
-            return None
-        probe.first, probe.outer, probe.weights, run.open_calls[probe] = run, outer, run.weights, None
         probe.open()
         return probe
 
@@ -271,29 +266,23 @@ class Publisher(BasePublisher):
             if subscription.publisher is self:
                 subscription.detach(EndReason.CLOSED)
         self.bus.refresh()  # the old routing's caches hold this publisher
+        self.model = self.model  # and its own hold the subscriptions
 
-    def _give_up(self, recorder: Recorder, probe: Probe | None, fault: BaseException, status: int) -> None:
+    def _abandon(self, recorder: Recorder, probe: Probe | None, fault: BaseException, status: int) -> None:
         """Let go of all that the call holds. Raise `fault` only if it is the application's business."""
         try:
-            if self.bus.strict or not isinstance(fault, Exception):
-                raise fault
-            raise_if_interruption(fault)
+            give_up(recorder, fault, self.bus, self.model)
         except BaseException:
             status = _ERROR
             raise
         finally:
             if probe:
+                started, token, probe.recorder, probe.token = probe.recorder, probe.token, None, None
                 with suppress(Exception):
-                    if probe.is_recording:
-                        probe.is_recording = False
-                        recorder.stop(probe, probe.token, None, fault)
-                probe.token = None
+                    if started:
+                        started.stop(probe, token, None, fault)
                 with suppress(Exception):
                     probe.close(status)
-        if not recorder.is_off:
-            recorder.is_off = True
-            name = self.model.name if self.model else "a model"
-            _log.warning("%s is no longer observed, after a fault in optap: %r", name, fault)
 
     def _publish_settings(self, to: Sequence[Subscription] | None) -> None:
         for tag, type, data in self._settings:

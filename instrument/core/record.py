@@ -103,15 +103,8 @@ class RunRecord(NamedTuple):
     stand for no call and only carry `published` events, such as settings and counters, which are in no run.
     """
 
+    # The order lets the request's thread join tuples that it already has.
     source: Source
-    run: int | None
-    """The id of its run, or None if the observer did not take it or it is in no run."""
-    weight: float
-    """How many runs of the traffic this one stands for, or 0 if the observer did not take it."""
-    published: Sequence[Event | Spans | RunRecord]
-    """What was published one by one, and the records of the calls inside it, in the order that they ended."""
-    caller_latency_ns: int = 0
-    """How long the caller waited, with the observers' hooks."""
     state: BusState | None = None
     model: ModelInfo | None = None
     plan: str = ""
@@ -126,6 +119,11 @@ class RunRecord(NamedTuple):
     """Whether its duration is a request's latency, unlike that of a training step or an abandoned block."""
     parent: Event | None = None
     """The event that it lies in."""
+    run: int | None = None
+    """The id of its run, or None if the observer did not take it or it is in no run."""
+    layout: Layout | None = None
+    """How to read `tape`. It is None if the call's own events are in `published`, or if it has none."""
+    tape: bytes = b""
     thread: int = 0
     """The operating system's id of the thread that began it, or 0 if the record stands for no call."""
     start_ns: int = 0
@@ -134,11 +132,14 @@ class RunRecord(NamedTuple):
     cpu_ns: int = 0
     gc_ns: int = 0
     context: Context = NO_CONTEXT
-    layout: Layout | None = None
-    """How to read `tape`. It is None if the call's own events are in `published`, or if it has none."""
+    weight: float = 0.0
+    """How many runs of the traffic this one stands for, or 0 if the observer did not take it."""
     mask: int = 0
     """The event types that the observer hears. The tape may hold more, for another observer."""
-    tape: bytes = b""
+    published: Sequence[Event | Spans | RunRecord] = ()
+    """What was published one by one, and the records of the calls inside it, in the order that they ended."""
+    caller_latency_ns: int = 0
+    """How long the caller waited, with the observers' hooks."""
 
     @property
     def facts(self) -> RequestFacts:

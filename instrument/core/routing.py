@@ -6,11 +6,14 @@ Every attach or detach makes a new `Routing`. A run keeps the one that it began 
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
+from functools import reduce
+from operator import or_
 from typing import NamedTuple
 
 from instrument.core.batches import Spans
-from instrument.core.events import EventType
+from instrument.core.events import BusState, EventType, ModelInfo
 from instrument.core.observer import TENSORS, Hook
+from instrument.core.record import RunRecord
 from instrument.core.subscription import Subscription
 
 Receivers = tuple[tuple[Subscription, Hook], ...]
@@ -51,6 +54,7 @@ class Audience:
                 self.routes[type] = route
         self.run_begins = tuple((s, s.hooks.run_begin) for s in subscriptions if s.hooks.run_begin)
         self.span_hooks = hooks("spans", "ended", ~TENSORS)
+        self.span_mask = reduce(or_, (s.hooks.mask for s, _ in self.span_hooks), 0)
         self.spans = self.span_hooks + keepers("ended", ~TENSORS)
         """The receivers of a batch that is in no call's record: the hooks, and those who keep records."""
         self.tensors = hooks("tensors", "added", TENSORS)
@@ -103,6 +107,20 @@ class Routing:
             found = Audience([s for s in takers if s in self.listeners(publisher)], self._muted)
             self._audiences[takers, publisher] = found
         return found
+
+
+class Listeners:
+    """Who hears one publisher's calls of one model, for as long as the bus's routing stays the same."""
+
+    def __init__(self, routing: Routing, state: BusState, publisher: object, model: ModelInfo | None) -> None:
+        self.routing, self.state, self.publisher, self.model = routing, state, publisher, model
+        self.subscriptions = routing.listeners(publisher)
+        self.everyone = routing.audience(self.subscriptions, publisher)
+        """The audience of a run that all of them take."""
+        self.records: Receivers = tuple((s, hook) for s in self.subscriptions for hook in s.hooks.records)
+        unsampled = RunRecord(state.source, state, model, is_request=True)
+        self.unsampled_fields = unsampled[: RunRecord._fields.index("thread")]
+        """How the record begins of a call that nobody takes."""
 
 
 def deliver(receivers: Receivers, item: object) -> None:

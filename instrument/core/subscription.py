@@ -72,8 +72,10 @@ class Subscription:
         self._skip: Callable[[], int] = (
             skip if callable(skip := getattr(sampler, "skip", None)) else lambda: 0
         )
-        self._skips = 0
-        """How many runs to skip without asking the sampler."""
+        self.skips = 0
+        """How many runs to skip. A publisher takes one away in place of calling `offer`."""
+        self._skips_put_off = 0
+        self._is_plain = sampler is None and not self._has_stop_rules
         self._decisions_given_back: deque[float] = deque()
         # The runs in flight, each with whether its end is still to be told.
         # The key None puts `on_detach` off until `attach` is done.
@@ -131,7 +133,7 @@ class Subscription:
         self.await_twins()  # or else such a run would come in two pieces
         for run in filter(None, list(self._in_flight)):
             if entries := run.take_finished(self):
-                self.send(RunRecord(run.state.source, run.id, run.weights[self], entries))
+                self.send(RunRecord(run.state.source, run=run.id, weight=run.weights[self], published=entries))
 
     def __enter__(self) -> Self:
         return self
@@ -162,12 +164,7 @@ class Subscription:
 
     def offer(self, run: Run) -> bool:
         """Decide about a run that is starting. If it is taken, reserve a place in it and note its weight."""
-        if self._limits.predicates or self.observer.satisfied:
-            self._guarded(self._stop_if_due)
-        if self._skips and not self._decisions_given_back:
-            self._skips -= 1  # nothing is called since the test, so no other thread has come between
-            return False
-        weight = 1.0 if self.sampler is None else self._decide(self.sampler)
+        weight = 1.0 if self._is_plain and not self.observer.satisfied else self._decide()
         if not weight:
             return False
         if self._limits.is_endless:
@@ -187,13 +184,15 @@ class Subscription:
     def give_back(self, weight: float) -> None:
         """Keep a decision of the sampler for the next run, because the run it was made for did not count."""
         if self.sampler is not None:
-            self._decisions_given_back.append(weight)
+            with self._lock:
+                self._skips_put_off, self.skips = self._skips_put_off + self.skips, 0
+                self._decisions_given_back.append(weight)
 
     def keep(self, entry: Event | Spans) -> None:
         """Put an event or a batch in its run's record. One that is in no run gets a record of its own."""
         run = entry.frame.run
         if run is None or run.ended:
-            self.send(RunRecord(entry.frame.state.source, None, 1.0, [entry]))
+            self.send(RunRecord(entry.frame.state.source, weight=1.0, published=[entry]))
         else:
             entry.frame.probe.keep(self, entry)  # type: ignore[attr-defined]
 
@@ -206,7 +205,7 @@ class Subscription:
             except Exception as error:
                 self.fail(error)
 
-    def leave(self, run: Any, is_counted: bool) -> None:
+    def leave(self, run: Any, is_counted: bool = True) -> None:
         """End its part in a run, which is a `Probe`. Calling it again only finishes what was cut short.
 
         If it `is_counted`, the run goes towards `runs` and the sampler's costs.
@@ -219,13 +218,10 @@ class Subscription:
             if is_due and self.error is None:
                 if hooks.run_end:
                     hooks.run_end(run)
-                if hooks.records and run.ended and run.row:
-                    waited_ns = (
-                        perf_counter_ns() - run.entered_ns if run.audience.has_hooks else run.waited_ns
-                    )
-                    entries = run.kept.pop(self, ()) if run.kept else ()
-                    head = run.state.source, run.id, run.weights[self], entries, waited_ns
-                    record = new_tuple(RunRecord, head + run.row + (run.layout, hooks.mask, run.times))
+                if hooks.records and run.row and run.ended:
+                    waited_ns = perf_counter_ns() - run.entered_ns if run.audience.has_hooks else run.duration_ns
+                    own = run.weights[self], hooks.mask, run.kept.pop(self, ()) if run.kept else (), waited_ns
+                    record = new_tuple(RunRecord, run.row + own)
                     for hook in hooks.records:
                         hook(record)
         except Exception as error:
@@ -233,6 +229,8 @@ class Subscription:
         finally:
             self.runs += is_counted
             del in_flight[run]
+        if self._is_plain and self.reason is None and not self.observer.satisfied:
+            return
         if is_due and not is_counted:
             self.give_back(run.weights[self])
         elif is_due and self._tracks_cost:
@@ -249,21 +247,27 @@ class Subscription:
             self.awaited_costs -= not observed
             self._guarded(self.sampler.record, observed, duration_ns)
 
-    def _decide(self, sampler: Sampler) -> float:
+    def _decide(self) -> float:
         """Return 0 to skip the run that is starting, or else how many runs it stands for."""
+        if self._limits.predicates or self.observer.satisfied:
+            self._guarded(self._stop_if_due)
+        if (sampler := self.sampler) is None:
+            return 1.0
         try:
             with self._lock:
-                if self._decisions_given_back:
-                    return self._decisions_given_back.popleft()
-                if self.reason is not None:
+                if given_back := self._decisions_given_back:
+                    if len(given_back) == 1:
+                        self._skips_put_off, self.skips = 0, self._skips_put_off
+                    return given_back.popleft()
+                if self.skips:  # another thread has decided meanwhile
+                    self.skips -= 1
                     return 0.0
-                if self._skips:
-                    self._skips -= 1
+                if self.reason is not None:
                     return 0.0
                 weight = sampler.decide()
                 self.awaited_costs += self._tracks_cost and not weight
                 if not self._limits.predicates:  # they must be called before every run
-                    self._skips = max(0, self._skip())
+                    self.skips = max(0, self._skip())
                 return weight
         except Exception as error:
             self.fail(error)

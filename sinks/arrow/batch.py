@@ -196,8 +196,8 @@ class EventBatch(Batch):
         items, times, weights, known = self._items, self._times, self._weights, self._group_numbers
         for record in records:
             (  # all at once, which is much quicker than by name
-                source, run, weight, published, _, state, model, plan, cold, subgraph, status, _, _, _,
-                parent, thread, start_ns, duration_ns, shapes, cpu_ns, gc_ns, context, layout, mask, tape,
+                source, state, model, plan, cold, subgraph, status, _, _, _, parent, run, layout, tape,
+                thread, start_ns, duration_ns, shapes, cpu_ns, gc_ns, context, weight, mask, published, _,
             ) = record  # fmt: skip
             if layout is None or state is None or status:
                 for entry in [record.spans()] if layout else published:
