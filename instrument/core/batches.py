@@ -262,7 +262,7 @@ class Tensors:
         event = Event.at(self.frame, id, info.name, EventType.TENSOR_EVENT, state.thread.id)
         event.metadata1, event.metadata2, event.metric = info.index, info.subgraph, info.position
         event.parent, event.data = self.frame.innermost, self.array(position)
-        event.tensor_info = info
+        event.tensor = info
         return event
 
     def expire(self) -> None:

@@ -245,43 +245,22 @@ class Event:
     a number whose meaning depends on the type; docs/bus.md lists them.
     """
 
-    __slots__ = (
-        "data",
-        "duration_ns",
-        "frame",
-        "id",
-        "metadata1",
-        "metadata2",
-        "metric",
-        "operator",
-        "parent",
-        "route",
-        "start_ns",
-        "status",
-        "tag",
-        "tensor_info",
-        "thread",
-        "type",
-    )  # fmt: skip
+    # What most events never change has its value here, so that making one takes few steps.
     frame: Frame
     id: int
     tag: str
     type: EventType
     thread: int
     start_ns: int
-    duration_ns: int
-    metadata1: int
-    metadata2: int
-    status: int
-    metric: int
-    operator: OperatorInfo | None
-    data: Any
-    parent: Event | None
+    duration_ns = metadata1 = metadata2 = status = metric = 0
+    operator: OperatorInfo | None = None
+    data: Any = None
+    parent: Event | None = None
     """The nearest enclosing event that any observer heard."""
-    route: Any
+    tensor: Any = None
+    """The `TensorInfo` of an engine's tensor event, and None for any other event."""
+    route: Any = None
     """For the bus alone: who will hear its end. It is None once the event has ended."""
-    tensor_info: Any
-    """For the bus alone: it is set only on tensor events, which keeps others cheap. Read `tensor`."""
 
     @classmethod
     def at(cls, frame: Frame, id: int, tag: str, type: EventType, thread: int) -> Event:
@@ -289,8 +268,6 @@ class Event:
         event = cls()
         event.frame, event.id, event.tag = frame, id, tag
         event.type, event.thread, event.start_ns = type, thread, perf_counter_ns()
-        event.metadata1 = event.metadata2 = event.duration_ns = event.status = event.metric = 0
-        event.operator = event.data = event.parent = event.route = None
         return event
 
     @property
@@ -321,11 +298,6 @@ class Event:
     @property
     def phase(self) -> str:
         return self.operator.phase if self.operator else ""
-
-    @property
-    def tensor(self) -> Any:
-        """The `TensorInfo` of an engine's tensor event, and None for any other event."""
-        return getattr(self, "tensor_info", None)
 
     @property
     def scale(self) -> float | None:

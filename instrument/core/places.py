@@ -27,16 +27,14 @@ class Place(Frame):
     probe: Any
     """The `Probe` of the call that it lies in, or None."""
     pending: deque[tuple[Delivery, Receivers, Any]] | None
-    """While this is a queue, finished events wait in it, so that no hook's time gets into the run's."""
-    pending_owner: Place | None
-    """The place around this one whose `pending` queue is used here too."""
+    """While its call runs, finished events wait in this queue, so that no hook's time is in the call's."""
 
     def __init__(
         self, state: BusState, audience: Audience, model: ModelInfo | None, outer: Place | None = None
     ) -> None:
         self.state, self.audience, self.model, self.outer = state, audience, model, outer
         self.plan, self.thread, self.cold, self.is_closed = "", 0, False, False
-        self.run = self.probe = self.innermost = self.pending = self.pending_owner = None
+        self.run = self.probe = self.innermost = self.pending = None
 
     @property
     def mask(self) -> int:
@@ -46,7 +44,7 @@ class Place(Frame):
     def nested(self, parent: Event | None) -> Place:
         """Make a place inside this one for the calling thread, whose events will be children of `parent`."""
         place = Place(self.state, self.audience, self.model, self)
-        place.run, place.probe, place.pending_owner = self.run, self.probe, self.pending_owner or self
+        place.run, place.probe, place.pending = self.run, self.probe, self.pending
         place.plan, place.cold = self.plan, self.cold
         place.innermost, place.thread = parent, self.state.thread.id
         return place
@@ -65,15 +63,14 @@ class Place(Frame):
         self, tag: str, type: EventType, metadata1: int, metadata2: int, operator: OperatorInfo | None
     ) -> Event:
         """Make an event that starts now, inside the innermost open one. Nobody is told of it yet."""
-        event, state = Event(), self.state
-        event.id, state.ids.event = state.ids.event, state.ids.event + 1
-        event.frame, event.tag, event.type = self, tag, type
-        event.thread, event.parent = state.thread.id, self.innermost
+        ids = self.state.ids
+        id, ids.event = ids.event, ids.event + 1
+        event = Event.at(self, id, tag, type, self.state.thread.id)
         event.metadata1, event.metadata2, event.operator = metadata1, metadata2, operator
-        event.duration_ns = event.status = event.metric = 0
-        event.data = event.route = None
-        event.start_ns = perf_counter_ns()
+        event.parent = self.innermost
         return event
+
+    # `begin` and `end` run for every live event, so they do the work of `new_event` and `deliver` themselves.
 
     def begin(
         self, tag: str, type: EventType, metadata1: int, metadata2: int, operator: OperatorInfo | None = None
@@ -82,12 +79,22 @@ class Place(Frame):
         route = self.audience.routes.get(type)
         if route is None:
             return None
-        event = self.new_event(tag, type, metadata1, metadata2, operator)
-        event.route = route
-        if route.began:
-            if (self.pending_owner or self).pending:
+        event, state = Event(), self.state
+        event.id = state.ids.event
+        state.ids.event += 1
+        event.frame, event.tag, event.type = self, tag, type
+        event.metadata1, event.metadata2, event.operator = metadata1, metadata2, operator
+        event.thread, event.parent, event.route = state.thread.id, self.innermost, route
+        event.start_ns = perf_counter_ns()
+        if began := route.began:
+            if self.pending:
                 self.deliver_pending()
-            deliver(route.began, event)
+            for subscription, hook in began:
+                if subscription.error is None:
+                    try:
+                        hook(event)
+                    except Exception as error:
+                        subscription.fail(error)
             event.start_ns = perf_counter_ns()
         if event.thread == self.thread:
             self.innermost = event
@@ -115,10 +122,15 @@ class Place(Frame):
             event.metadata1 = event.metadata1 if metadata1 is None else metadata1
             event.metadata2 = event.metadata2 if metadata2 is None else metadata2
         event.duration_ns, event.status = end_ns - event.start_ns, status
-        if (self.pending_owner or self).pending is None:
-            deliver(route.ended, event)
-        else:
+        if self.pending is not None:
             self.send(deliver, route.ended, event, route.began)
+            return
+        for subscription, hook in route.ended:
+            if subscription.error is None:
+                try:
+                    hook(event)
+                except Exception as error:
+                    subscription.fail(error)
 
     def add(self, event: Event) -> None:
         """Publish an event from `new_event` that is already finished."""
@@ -133,15 +145,15 @@ class Place(Frame):
 
         An urgent one waits only if others are waiting before it, so that the order is kept.
         """
-        pending = (self.pending_owner or self).pending
-        if pending is None or (is_urgent and not pending):
+        pending = self.pending
+        if pending is None or (not pending and (is_urgent or self.probe.is_closed)):
             delivery(receivers, item)
         else:
             pending.append((delivery, receivers, item))
 
     def deliver_pending(self) -> None:
         """Deliver all that is waiting."""
-        pending = (self.pending_owner or self).pending
+        pending = self.pending
         while pending:
             try:
                 delivery, receivers, item = pending.popleft()

@@ -70,7 +70,7 @@ class Recorder:
     """Whether its calls go unobserved. The bus sets it after a fault, and so may an engine that leaves."""
 
     is_cold = True
-    """Whether the next call is the model's first. The bus clears it, and so must an engine that skips the bus."""
+    """Whether the next call is the model's first. The bus clears it, as must an engine that skips the bus."""
 
     def input_shapes(self, inputs: Any) -> Shapes:
         """Return the shapes of a call's inputs. It is asked of every call, so it must be quick."""
@@ -489,7 +489,7 @@ class Probe(Run):
                 place.add(event)
             place.deliver_pending()
         finally:
-            place.pending = None
+            place.pending = None  # should a signal's exception have left some in it
             if invoke:
                 place.end(invoke, end_ns, record.status, 0, record.status)
 
@@ -514,7 +514,7 @@ class Probe(Run):
         """Return the caller's own place if that is in this call, as on a worker, and otherwise the call's."""
         own = self.place or self.open()
         place = self.state.place.get()
-        return place if type(place) is Place and place.pending_owner is own and not place.is_closed else own
+        return place if type(place) is Place and place.probe is self and not place.is_closed else own
 
     def _leave_place(self) -> None:
         if entry := self._entry:

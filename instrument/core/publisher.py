@@ -29,25 +29,33 @@ class BasePublisher:
 
     def __init__(self, bus: BaseBus, model: ModelInfo | None, identity: object) -> None:
         self.bus, self._identity = bus, identity
-        self._listeners = Listeners(bus.routing, bus.state, identity, model)
+        self.model = model
 
     @property
     def model(self) -> ModelInfo | None:
         """The model that its events name. Set it when another model takes over."""
-        return self._listeners.model
+        return self._model
 
     @model.setter
     def model(self, model: ModelInfo | None) -> None:
-        self._listeners = Listeners(self.bus.routing, self.bus.state, self._identity, model)
+        self._model = model
+        self._find_listeners()
 
-    def open_probe(self, *, is_needed: bool = False, serves: bool = True, is_scope: bool = False) -> Probe | None:
+    def _find_listeners(self) -> Listeners:
+        listeners = self._listeners = Listeners(self.bus.routing, self.bus.state, self._identity, self._model)
+        # Another thread may have set the model meanwhile.
+        return listeners if listeners.model is self._model else self._find_listeners()
+
+    def open_probe(
+        self, *, is_needed: bool = False, serves: bool = True, is_scope: bool = False
+    ) -> Probe | None:
         """Begin a call. It joins the run that the caller is in, or else begins one and asks the samplers.
 
-        If nobody takes it, the probe's `weights` are empty. There is then often no probe, unless it `is_needed`.
+        If nobody takes it, its `weights` are empty, or there is no probe unless one `is_needed`.
         """
         bus, listeners = self.bus, self._listeners
         if listeners.routing is not bus.routing:
-            listeners = self._listeners = Listeners(bus.routing, bus.state, self._identity, listeners.model)
+            listeners = self._find_listeners()
         probe = Probe(listeners) if is_needed else None
         try:
             outer = listeners.state.has_entered_runs and bus.current_place()
@@ -150,7 +158,15 @@ class Publisher(BasePublisher):
             if probe is None:
                 cpu_ns = self._has_long_calls and thread_time_ns()
                 listeners, context = self._listeners, CURRENT_BLOCK.get()[2] or current_context()
-                return [recorder, listeners, listeners.state.thread.id, shapes, context, cpu_ns, perf_counter_ns()]
+                return [
+                    recorder,
+                    listeners,
+                    listeners.state.thread.id,
+                    shapes,
+                    context,
+                    cpu_ns,
+                    perf_counter_ns(),
+                ]
             probe.input_shapes, probe.cold = shapes, is_cold
             if not probe.weights:
                 return recorder, probe
@@ -191,7 +207,19 @@ class Publisher(BasePublisher):
                     is_same_thread = thread == listeners.state.thread.id
                     cpu_ns = min(thread_time_ns() - cpu_ns, duration_ns) if is_same_thread else 0
                 gc_ns = paused_ns(start_ns, end_ns, cpu_ns) if PAUSES[-1][0] > start_ns else 0
-                own = thread, start_ns, duration_ns, shapes, cpu_ns or 0, gc_ns, context, 0.0, 0, (), duration_ns
+                own = (
+                    thread,
+                    start_ns,
+                    duration_ns,
+                    shapes,
+                    cpu_ns or 0,
+                    gc_ns,
+                    context,
+                    0.0,
+                    0,
+                    (),
+                    duration_ns,
+                )
                 record = new_tuple(RunRecord, listeners.unsampled_fields + own)
                 if error is not None:
                     record = record._replace(status=_ERROR)
@@ -217,7 +245,9 @@ class Publisher(BasePublisher):
 
     def unobserved(self, duration_ns: int, *, failed: bool = False) -> None:
         """Report a request for which `admit` gave None, so that observers can compare it with theirs."""
-        probe = Probe(self._listeners)
+        probe = Probe(
+            self._listeners if self._listeners.routing is self.bus.routing else self._find_listeners()
+        )
         probe.is_taken_by_all = False
         probe.join(self.bus.current_place())
         probe.entered_ns = probe.start_ns = probe.start_ns - duration_ns
@@ -228,7 +258,7 @@ class Publisher(BasePublisher):
 
         That thread works inside `with probe:`. If it never does, call `probe.finish()`.
         """
-        outer, probe = self.bus.current_place(), Probe(self._listeners)
+        outer, probe = self.bus.current_place(), Probe(self._find_listeners())
         probe.audience, probe.wants, probe.row = outer.audience, outer.audience.wants, ()
         probe.model, probe.plan, probe.cold = outer.model, outer.plan, outer.cold
         if not probe.join(outer):
@@ -266,7 +296,7 @@ class Publisher(BasePublisher):
             if subscription.publisher is self:
                 subscription.detach(EndReason.CLOSED)
         self.bus.refresh()  # the old routing's caches hold this publisher
-        self.model = self.model  # and its own hold the subscriptions
+        self._find_listeners()  # and its own hold the subscriptions
 
     def _abandon(self, recorder: Recorder, probe: Probe | None, fault: BaseException, status: int) -> None:
         """Let go of all that the call holds. Raise `fault` only if it is the application's business."""

@@ -133,7 +133,9 @@ class Subscription:
         self.await_twins()  # or else such a run would come in two pieces
         for run in filter(None, list(self._in_flight)):
             if entries := run.take_finished(self):
-                self.send(RunRecord(run.state.source, run=run.id, weight=run.weights[self], published=entries))
+                self.send(
+                    RunRecord(run.state.source, run=run.id, weight=run.weights[self], published=entries)
+                )
 
     def __enter__(self) -> Self:
         return self
@@ -219,7 +221,9 @@ class Subscription:
                 if hooks.run_end:
                     hooks.run_end(run)
                 if hooks.records and run.row and run.ended:
-                    waited_ns = perf_counter_ns() - run.entered_ns if run.audience.has_hooks else run.duration_ns
+                    waited_ns = (
+                        perf_counter_ns() - run.entered_ns if run.audience.has_hooks else run.duration_ns
+                    )
                     own = run.weights[self], hooks.mask, run.kept.pop(self, ()) if run.kept else (), waited_ns
                     record = new_tuple(RunRecord, run.row + own)
                     for hook in hooks.records:

@@ -9,7 +9,6 @@ import weakref
 from collections.abc import Callable
 from concurrent import futures  # its executor cannot be imported once the main thread has returned
 from contextlib import suppress
-from time import perf_counter_ns
 from typing import Any
 
 from instrument import EventType, OptapError, Probe, Publisher, call_after_fork
@@ -76,8 +75,6 @@ class BackgroundTwin:
         if not (probe := self._publisher.keep_run_open()):
             return
         run, done = probe.run, threading.Event()
-        if len(run.publishers) == 1:  # the caller does not wait for the twin
-            run.duration_ns = perf_counter_ns() - run.start_ns
         self._waiting += 1
         try:
             self._worker.submit(self._run, request, probe, done)

@@ -137,7 +137,7 @@ class TapRecorder(ClockRecorder):
             probe.subgraph = inputs[0]
         submit = self._keep_for_twin(probe) if probe.wants & TENSORS else None
         tape, times = self.tape, probe.wants & TIMES
-        probe.plan, probe.cold = TIMED_PLANS[times] if times and tape is not None else FUSED, self.is_cold
+        probe.plan = TIMED_PLANS[times] if times and tape is not None else FUSED
         if times and tape is not None:
             if self.has_new_nodes:
                 self.has_new_nodes = False
