@@ -15,8 +15,8 @@ from benchmarks.harness import CORPUS, Result, compare, repeated
 from runtime import Session, calibrate
 from runtime.model.loading import load_model
 from runtime.quantization import quantize
-from runtime.quantization.litert.format import tflite_bytes, uniquely_named, with_constants_folded
-from runtime.quantization.recipe import ranges_by_name
+from runtime.quantization.litert.format import tflite_bytes, with_constants_folded
+from runtime.quantization.recipe import ranges_by_name, uniquely_named
 
 MODELS = {
     "BlazeFace": ("face_detection_short_range_fp16.tflite", 128, 1.1),

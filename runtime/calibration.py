@@ -72,7 +72,7 @@ def _has_quantized_activations(model: Model) -> bool:
     if isinstance(model, OnnxModel):
         return bool(quantized_activations(model))
     outputs = (subgraph.tensors[i] for subgraph, operator in model.operators() for i in operator.outputs)
-    return any(t.quantization and t.quantization.scale.size and "int" in t.element_type for t in outputs)
+    return any(tensor.is_quantized for tensor in outputs)
 
 
 def _checked(sample: Any, number: int, entry: Signature) -> Sequence[Array]:

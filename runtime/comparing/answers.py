@@ -13,6 +13,7 @@ import numpy as np
 from runtime.model.graph import Array
 
 SQNR_LIMIT_DB = 200.0
+_KEPT_SAMPLES = 32
 
 _SAME_COSINE = 0.99
 _NARROWEST_EMBEDDING = 64
@@ -26,7 +27,7 @@ class Noise:
     """Adds up the error of one tensor over many samples."""
 
     def __init__(self) -> None:
-        self._signal = self._noise = self.max_error = 0.0
+        self._signal = self.squared_error = self.max_error = 0.0
         self.compared = self.reshaped = 0
 
     def add(self, expected: Array, actual: Array) -> None:
@@ -35,32 +36,29 @@ class Noise:
             return
         self.compared += 1
         if expected.dtype.kind not in "biuf":
-            self._noise += 0 if np.array_equal(expected, actual) else math.inf
+            self.squared_error += 0 if np.array_equal(expected, actual) else math.inf
             return
         is_masked = np.isinf(expected) & (expected == actual)  # as attention masks are
         signal, actual = np.where(is_masked, 0, expected).astype(np.float64), np.where(is_masked, 0, actual)
         self._signal += float(np.square(signal).sum())
         errors = np.abs(signal - actual)
-        self._noise += float(np.square(errors).sum())
+        self.squared_error += float(np.square(errors).sum())
         self.max_error = float(np.max(errors, initial=self.max_error))
 
     def sqnr_db(self) -> float:
-        if self._noise == 0:
+        if self.squared_error == 0:
             return SQNR_LIMIT_DB
-        ratio = self._signal / self._noise
+        ratio = self._signal / self.squared_error
         level_db = 10 * math.log10(ratio) if ratio > 0 else -math.inf
         return max(-SQNR_LIMIT_DB, min(SQNR_LIMIT_DB, level_db))
+
+    def judged_db(self) -> float:
+        """Return the SQNR, or one that passes no threshold if the shapes ever differed."""
+        return -SQNR_LIMIT_DB if self.reshaped else self.sqnr_db()
 
 
 def all_finite(arrays: Iterable[Array]) -> bool:
     return all(np.isfinite(array).all() for array in map(np.asarray, arrays) if array.dtype.kind == "f")
-
-
-def is_classification(inputs: Sequence[Array], outputs: Sequence[Array]) -> bool:
-    """An output in the shape of an input is a reconstruction, not a score for each class."""
-    shape = outputs[0].shape
-    is_table = len(shape) == 2 and shape[0] > 0 and shape[1] > 1
-    return len(outputs) == 1 and is_table and shape not in map(np.shape, inputs)
 
 
 class _Reading(NamedTuple):
@@ -98,6 +96,37 @@ class Agreement:
         worst = min(self._shares, key=lambda at: statistics.fmean(self._shares[at]), default=None)
         reading = None if worst is None else self._readings[worst]
         return reading.kind if reading else None
+
+
+class Closeness:
+    """Adds up, over many samples, how close all of a model's outputs are to those of a reference."""
+
+    def __init__(self, output_names: Sequence[str]) -> None:
+        self.noises = [Noise() for _ in output_names]
+        self.agreement = Agreement(output_names)
+        self.samples = 0
+        self.first_samples: list[Sequence[Array]] = []
+        """The few on which the models are also timed, and the tensors inside them compared."""
+
+    def add(self, sample: Sequence[Array], expected: Sequence[Array], actual: Sequence[Array]) -> None:
+        """Without names of outputs, this only counts and keeps the sample."""
+        self.samples += 1
+        if self.samples <= _KEPT_SAMPLES:
+            self.first_samples.append(sample)
+        if self.noises:
+            self.agreement.add(sample, expected, actual)
+            for noise, wanted, got in zip(self.noises, expected, actual, strict=True):
+                noise.add(wanted, got)
+
+    def sqnr_db(self) -> float:
+        """Return the noisiest output's SQNR."""
+        return min(noise.judged_db() for noise in self.noises)
+
+    def same_answers(self) -> tuple[float | None, str | None]:
+        """Return the agreement's share and kind, neither of which is known if an output changed shape."""
+        if any(noise.reshaped for noise in self.noises):
+            return None, None
+        return self.agreement.share(), self.agreement.kind()
 
 
 def _same(reading: _Reading, expected: Array, actual: Array) -> Array:

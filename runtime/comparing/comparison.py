@@ -13,9 +13,8 @@ from typing import NamedTuple
 import numpy as np
 
 from instrument import UsageError
-from runtime.comparing.answers import SQNR_LIMIT_DB, Agreement, Noise, all_finite, is_classification
+from runtime.comparing.answers import Closeness, Noise, all_finite
 from runtime.comparing.side import (
-    TAPPED_SAMPLES,
     Inputs,
     Labels,
     Side,
@@ -33,40 +32,6 @@ MIN_ROUNDS = 6  # with fewer, not even the extremes bound a median with 95% conf
 _TURN_NS = 10_000_000
 _WARMUP_RUNS = 3
 _TAIL = 0.025
-
-
-class Latencies(NamedTuple):
-    a_ns: float
-    b_ns: float
-    ratio: float
-    low: float
-    high: float
-
-
-def time_in_turns(a: Side, b: Side, samples: Sequence[Sequence[Array]], rounds: int) -> Latencies:
-    """Give each model a turn in each round, on the same samples, and take the median of the rounds' ratios.
-
-    Which model starts alternates. A turn's first run is not timed, since the other model filled the caches.
-    """
-    stored = {side: [side.stored(sample) for sample in samples] for side in (a, b)}
-    run_ns = max(min(side.time_ns(stored[side][0]) for _ in range(_WARMUP_RUNS)) for side in (a, b))
-    positions = itertools.cycle(range(len(samples)))
-    medians_ns: dict[Side, list[float]] = {a: [], b: []}
-    for round_number in range(rounds):
-        turn = list(itertools.islice(positions, math.ceil(_TURN_NS / run_ns)))
-        for side in (b, a) if round_number % 2 else (a, b):
-            _, *times_ns = (side.time_ns(stored[side][position]) for position in (turn[0], *turn))
-            medians_ns[side].append(statistics.median(times_ns))
-    ratios = sorted(b_ns / a_ns for a_ns, b_ns in zip(medians_ns[a], medians_ns[b], strict=True))
-    outside = _ranks_outside_interval(rounds)
-    a_ns, b_ns, ratio = map(statistics.median, (medians_ns[a], medians_ns[b], ratios))
-    return Latencies(a_ns, b_ns, ratio, ratios[outside], ratios[-1 - outside])
-
-
-def _ranks_outside_interval(count: int) -> int:
-    """Return how many of `count` sorted values lie below the 95% interval of their median."""
-    chances = itertools.accumulate(math.comb(count, below) / 2**count for below in range(count))
-    return sum(1 for _ in itertools.takewhile(lambda chance: chance <= _TAIL, chances)) - 1
 
 
 @dataclass(frozen=True)
@@ -136,29 +101,30 @@ def compare(
     answers = _Answers(first, second)
     for sample in real_samples(inputs, first, second):
         answers.add(sample)
-    if not answers.compared:
+    closeness = answers.closeness
+    if not closeness.samples:
         raise InputError("there is no sample free of NaN and infinity to compare with; give other inputs")
     a_accuracy, b_accuracy = (None, None) if classes is None else answers.accuracies(classes)
-    latencies = time_in_turns(first, second, answers.kept, rounds)
-    tensors = tuple(_tensor_errors(first, tensor_noises(first, second, answers.kept)))
+    latencies = time_in_turns(first, second, closeness.first_samples, rounds)
+    tensors = tuple(_tensor_errors(first, tensor_noises(first, second, closeness.first_samples)))
     notes = list(answers.notes())
     if not tensors:
         notes.append("The models share no tensor's name and shape, so only their outputs are compared.")
-    outputs = tuple(_error(s.name, noise) for s, noise in zip(first.outputs, answers.noises, strict=False))
-    agreement = Agreement(()) if any(noise.reshaped for noise in answers.noises) else answers.agreement
+    outputs = tuple(_error(s.name, noise) for s, noise in zip(first.outputs, closeness.noises, strict=False))
+    same_answers, answer_kind = closeness.same_answers()
     return Comparison(
         first.name,
         second.name,
         *latencies,
-        answers.compared,
-        agreement.share(),
-        min((output.sqnr_db for output in outputs), default=None),
+        closeness.samples,
+        same_answers,
+        closeness.sqnr_db() if outputs else None,
         a_accuracy,
         b_accuracy,
         outputs,
         tensors,
         tuple(notes),
-        agreement.kind(),
+        answer_kind,
     )
 
 
@@ -167,10 +133,8 @@ class _Answers:
 
     def __init__(self, a: Side, b: Side) -> None:
         self._a, self._b = a, b
-        self.noises = [Noise() for _ in a.outputs] if len(a.outputs) == len(b.outputs) else []
-        self.agreement = Agreement([spec.name for spec in a.outputs])
-        self.kept: list[Sequence[Array]] = []
-        self.compared = self._skipped = self._class_count = 0
+        self.closeness = Closeness([s.name for s in a.outputs] if len(a.outputs) == len(b.outputs) else [])
+        self._skipped = self._class_count = 0
         self._choices: list[Array] = []
         """For each sample, a row per answer: A's class, B's class, and whether the sample counts."""
         self._is_classifier = True
@@ -178,17 +142,12 @@ class _Answers:
     def add(self, sample: Sequence[Array]) -> None:
         expected, actual = self._a.answer(sample), self._b.answer(sample)
         counts = all_finite([*sample, *expected])
-        self.compared += counts
-        self._skipped += not counts
-        if counts and len(self.kept) < TAPPED_SAMPLES:
-            self.kept.append(sample)
-        for noise, wanted, got in zip(self.noises if counts else (), expected, actual, strict=False):
-            noise.add(wanted, got)
-        if counts and self.noises:
-            self.agreement.add(sample, expected, actual)
-        self._is_classifier &= is_classification(sample, expected) and [expected[0].shape] == [
-            got.shape for got in actual
-        ]
+        if counts:
+            self.closeness.add(sample, expected, actual)
+        else:
+            self._skipped += 1
+        is_alike = [got.shape for got in actual] == [expected[0].shape]
+        self._is_classifier &= is_alike and _is_classification(sample, expected)
         if self._is_classifier:
             self._class_count = expected[0].shape[1]
             choices = expected[0].argmax(-1), np.where(np.isnan(actual[0]).any(-1), -1, actual[0].argmax(-1))
@@ -202,19 +161,18 @@ class _Answers:
             raise InputError(f"there are {len(classes):,} labels for {len(a):,} samples; give one for each")
         if not np.isin(classes, range(self._class_count)).all():
             raise InputError(f"the labels must be class numbers from 0 to {self._class_count - 1}")
-        return float(np.average(a == classes, weights=counts)), float(
-            np.average(b == classes, weights=counts)
-        )
+        a_accuracy, b_accuracy = (float(np.average(side == classes, weights=counts)) for side in (a, b))
+        return a_accuracy, b_accuracy
 
     def notes(self) -> Iterator[str]:
         if self._skipped:
             yield f"Samples left out because they, or A's outputs, hold NaN or infinity: {self._skipped:,}."
         for label, side in (("A", self._a), ("B", self._b)):
-            if any(map(side.clips, self.kept)):
+            if any(map(side.clips, self.closeness.first_samples)):
                 yield f"Some values lie outside the range of {label}'s quantized input, and were clipped."
-        if not self.noises:
+        if not self.closeness.noises:
             yield "The models have different numbers of outputs, so their answers are not compared."
-        for spec, noise in zip(self._a.outputs, self.noises, strict=False):
+        for spec, noise in zip(self._a.outputs, self.closeness.noises, strict=False):
             if noise.reshaped:
                 yield f"The shapes of output {spec.name!r} differ on {noise.reshaped:,} of the samples."
 
@@ -231,6 +189,45 @@ def _error(
     name: str, noise: Noise, type: str = "", subgraph: int | None = None, index: int | None = None
 ) -> TensorError:
     max_error = noise.max_error if noise.compared and math.isfinite(noise.max_error) else None
-    return TensorError(
-        name, -SQNR_LIMIT_DB if noise.reshaped else noise.sqnr_db(), max_error, type, subgraph, index
-    )
+    return TensorError(name, noise.judged_db(), max_error, type, subgraph, index)
+
+
+def _is_classification(inputs: Sequence[Array], outputs: Sequence[Array]) -> bool:
+    """An output in the shape of an input is a reconstruction, not a score for each class."""
+    shape = outputs[0].shape
+    is_table = len(shape) == 2 and shape[0] > 0 and shape[1] > 1
+    return len(outputs) == 1 and is_table and shape not in map(np.shape, inputs)
+
+
+class Latencies(NamedTuple):
+    a_ns: float
+    b_ns: float
+    ratio: float
+    low: float
+    high: float
+
+
+def time_in_turns(a: Side, b: Side, samples: Sequence[Sequence[Array]], rounds: int) -> Latencies:
+    """Give each model a turn in each round, on the same samples, and take the median of the rounds' ratios.
+
+    Which model starts alternates. A turn's first run is not timed, since the other model filled the caches.
+    """
+    stored = {side: [side.stored(sample) for sample in samples] for side in (a, b)}
+    run_ns = max(min(side.time_ns(stored[side][0]) for _ in range(_WARMUP_RUNS)) for side in (a, b))
+    positions = itertools.cycle(range(len(samples)))
+    medians_ns: dict[Side, list[float]] = {a: [], b: []}
+    for round_number in range(rounds):
+        turn = list(itertools.islice(positions, math.ceil(_TURN_NS / run_ns)))
+        for side in (b, a) if round_number % 2 else (a, b):
+            _, *times_ns = (side.time_ns(stored[side][position]) for position in (turn[0], *turn))
+            medians_ns[side].append(statistics.median(times_ns))
+    ratios = sorted(b_ns / a_ns for a_ns, b_ns in zip(medians_ns[a], medians_ns[b], strict=True))
+    outside = _ranks_outside_interval(rounds)
+    a_ns, b_ns, ratio = map(statistics.median, (medians_ns[a], medians_ns[b], ratios))
+    return Latencies(a_ns, b_ns, ratio, ratios[outside], ratios[-1 - outside])
+
+
+def _ranks_outside_interval(count: int) -> int:
+    """Return how many of `count` sorted values lie below the 95% interval of their median."""
+    chances = itertools.accumulate(math.comb(count, below) / 2**count for below in range(count))
+    return sum(1 for _ in itertools.takewhile(lambda chance: chance <= _TAIL, chances)) - 1

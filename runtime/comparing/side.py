@@ -22,7 +22,6 @@ from runtime.session import Session, served_model
 
 Sample = Sequence[Array]
 
-TAPPED_SAMPLES = 32
 
 Inputs = str | os.PathLike[str] | Iterable[Sample]
 Labels = str | os.PathLike[str] | ArrayLike
@@ -59,14 +58,14 @@ class Side:
     def clips(self, sample: Sample) -> bool:
         """Return whether a quantized input is too narrow for some value, by more than a step."""
         return any(
-            (np.abs(as_real(_as_stored(array, spec), spec) - array) > spec.scale).any()
+            (np.abs(_as_real(_as_stored(array, spec), spec) - array) > spec.scale).any()
             for array, spec in zip(sample, self.inputs, strict=True)
-            if spec.scale and is_quantized(spec)
+            if spec.scale and _is_quantized(spec)
         )
 
     def answer(self, sample: Sample) -> list[Array]:
         outputs = self._session.run(*self.stored(sample), signature=self._signature)
-        return [as_real(outputs[i], spec) for i, spec in zip(self._output_order, self.outputs, strict=True)]
+        return [_as_real(outputs[i], spec) for i, spec in zip(self._output_order, self.outputs, strict=True)]
 
     def time_ns(self, stored: Sample) -> int:
         start_ns = perf_counter_ns()
@@ -80,7 +79,7 @@ class Side:
             self.answer(sample)
         found = {name: a for name, a in copier.converted.items() if name in self._specs}
         return found | {
-            name: as_real(a, self._specs[name]) for name, a in copier.arrays.items() if name in self._specs
+            name: _as_real(a, self._specs[name]) for name, a in copier.arrays.items() if name in self._specs
         }
 
 
@@ -93,52 +92,6 @@ def tensor_noises(reference: Side, candidate: Side, samples: Sequence[Sample]) -
             if expected[name].dtype.kind == "f" and expected[name].shape == actual[name].shape:
                 noises[name].add(expected[name], actual[name])
     return dict(noises)
-
-
-def is_quantized(spec: TensorSpec) -> bool:
-    return bool(spec.scale) and spec.dtype.kind in "iu"
-
-
-def as_real(array: Array, spec: TensorSpec) -> Array:
-    if not spec.scale or array.dtype.kind not in "iu":
-        return array
-    return ((array.astype(np.float64) - (spec.zero_point or 0)) * spec.scale).astype(np.float32)
-
-
-def _in_order_of(
-    leading: Sequence[TensorSpec], specs: Sequence[TensorSpec]
-) -> tuple[tuple[TensorSpec, ...], list[int]]:
-    """Return `specs` in the order of `leading`, and the new position of each."""
-    names, by_name = [spec.name for spec in leading], {spec.name: spec for spec in specs}
-    if sorted(names) != sorted(by_name) or len(by_name) != len(specs):
-        return tuple(specs), list(range(len(specs)))
-    return tuple(by_name[name] for name in names), [names.index(spec.name) for spec in specs]
-
-
-def _as_stored(array: Array, spec: TensorSpec) -> Array:
-    if spec.scale and is_quantized(spec):
-        limits = np.iinfo(spec.dtype)
-        steps = np.round(np.asarray(array) / spec.scale) + (spec.zero_point or 0)
-        stored: Array = np.clip(steps, limits.min, limits.max).astype(spec.dtype)
-        return stored
-    if isinstance(array, np.ndarray) and array.dtype.kind == spec.dtype.kind and spec.dtype.kind in "fi":
-        return array.astype(spec.dtype, copy=False)  # one export takes int64 ids and the other int32
-    return array
-
-
-class _TensorCopier(Observer):
-    mask = EventType.TENSOR_EVENT
-
-    def __init__(self) -> None:
-        self.arrays: dict[str, Array] = {}
-        self.converted: dict[str, Array] = {}
-        """The real values of quantized tensors, by the names of the float tensors that they stand for."""
-
-    def on_tensor(self, event: Event) -> None:
-        self.arrays[event.tag] = values = np.array(event.data)
-        if (info := event.tensor) and info.scale is not None and info.stands_for:
-            real = (values.astype(np.float32) - info.zero_point) * np.float32(info.scale)
-            self.converted.update(dict.fromkeys(info.stands_for, real))
 
 
 def line_up(a: Side, b: Side) -> None:
@@ -173,22 +126,68 @@ def class_numbers(labels: Labels, scores: TensorSpec) -> Array:
     return numbers.ravel()
 
 
+def _is_quantized(spec: TensorSpec) -> bool:
+    return bool(spec.scale) and spec.dtype.kind in "iu"
+
+
+def _as_real(array: Array, spec: TensorSpec) -> Array:
+    if not spec.scale or array.dtype.kind not in "iu":
+        return array
+    return ((array.astype(np.float64) - (spec.zero_point or 0)) * spec.scale).astype(np.float32)
+
+
+def _in_order_of(
+    leading: Sequence[TensorSpec], specs: Sequence[TensorSpec]
+) -> tuple[tuple[TensorSpec, ...], list[int]]:
+    """Return `specs` in the order of `leading`, and the new position of each."""
+    names, by_name = [spec.name for spec in leading], {spec.name: spec for spec in specs}
+    if sorted(names) != sorted(by_name) or len(by_name) != len(specs):
+        return tuple(specs), list(range(len(specs)))
+    return tuple(by_name[name] for name in names), [names.index(spec.name) for spec in specs]
+
+
+def _as_stored(array: Array, spec: TensorSpec) -> Array:
+    if spec.scale and _is_quantized(spec):
+        limits = np.iinfo(spec.dtype)
+        steps = np.round(np.asarray(array) / spec.scale) + (spec.zero_point or 0)
+        stored: Array = np.clip(steps, limits.min, limits.max).astype(spec.dtype)
+        return stored
+    if isinstance(array, np.ndarray) and array.dtype.kind == spec.dtype.kind and spec.dtype.kind in "fi":
+        return array.astype(spec.dtype, copy=False)  # one export takes int64 ids and the other int32
+    return array
+
+
+class _TensorCopier(Observer):
+    mask = EventType.TENSOR_EVENT
+
+    def __init__(self) -> None:
+        self.arrays: dict[str, Array] = {}
+        self.converted: dict[str, Array] = {}
+        """The real values of quantized tensors, by the names of the float tensors that they stand for."""
+
+    def on_tensor(self, event: Event) -> None:
+        self.arrays[event.tag] = values = np.array(event.data)
+        if (info := event.tensor) and info.scale is not None and info.stands_for:
+            real = (values.astype(np.float32) - info.zero_point) * np.float32(info.scale)
+            self.converted.update(dict.fromkeys(info.stands_for, real))
+
+
 def _real(array: Array, *specs: TensorSpec) -> Array:
     """Return an input as real numbers, by the first of `specs` that stores it."""
-    storing = next((spec for spec in specs if is_quantized(spec) and spec.dtype == array.dtype), None)
-    return as_real(array, storing) if storing else array
+    storing = next((spec for spec in specs if _is_quantized(spec) and spec.dtype == array.dtype), None)
+    return _as_real(array, storing) if storing else array
 
 
 def _agree(a: TensorSpec, b: TensorSpec) -> bool:
     sizes = zip(a.shape_signature, b.shape_signature, strict=False)
     fits = len(a.shape) == len(b.shape) and all(-1 in pair or pair[0] == pair[1] for pair in sizes)
-    kinds = {"f" if is_quantized(spec) else spec.dtype.kind for spec in (a, b)}
+    kinds = {"f" if _is_quantized(spec) else spec.dtype.kind for spec in (a, b)}
     return len(kinds) == 1 and (fits or not (a.has_rank and b.has_rank))
 
 
 def _shared(a: TensorSpec, b: TensorSpec) -> TensorSpec:
     """Describe what both inputs take: floats if either does, in the sizes that either has fixed."""
-    spec = replace(b if is_quantized(a) and not is_quantized(b) else a, name=a.name, tensor_name=b.name)
+    spec = replace(b if _is_quantized(a) and not _is_quantized(b) else a, name=a.name, tensor_name=b.name)
     if a.has_rank and b.has_rank:
         return replace(spec, shape_signature=tuple(map(max, a.shape_signature, b.shape_signature)))
     return spec

@@ -65,7 +65,58 @@ _FLAGS |= dict.fromkeys(("0", "false", "off", "no", "n"), False)
 _MAX_THREADS = 1024
 
 
-def parse_onnx_options(name: str, value: Any) -> Any:
+def parse_keys(
+    texts: Mapping[str, Any], *, prefix: str = "", is_strict: bool = False, is_lenient: bool = False
+) -> dict[str, Any]:
+    """Turn onert's keys and their values into Config's fields. A key with an empty value is skipped.
+
+    A misspelt key raises UsageError, or only warns if `is_lenient`. Any other unknown key gives a warning,
+    or raises if `is_strict`.
+    """
+    values: dict[str, Any] = {}
+    for raw_key, text in texts.items():
+        key = raw_key.strip().upper()
+        if isinstance(text, str) and not (text := text.strip().strip("\"'").strip()):
+            continue
+        if key in KEYS:
+            values[KEYS[key]] = PARSERS[KEYS[key]](prefix + key, text)
+        elif key in _KEYS_WITHOUT_EFFECT:
+            warnings.warn(f"{prefix}{key} has no effect in optap", stacklevel=3)
+        elif key.startswith(TYPE_KEY_PREFIX):
+            pin = _type_pins(prefix + key, {key.removeprefix(TYPE_KEY_PREFIX): text})
+            values.setdefault("op_backend_types", {}).update(pin)
+        elif close := difflib.get_close_matches(key, [*KEYS, *_KEYS_WITHOUT_EFFECT], 1):
+            advice = f"did you mean {prefix}{close[0]}?"
+            if not is_lenient:
+                raise UsageError(f"there is no key {prefix}{key}; {advice}")
+            warnings.warn(f"there is no key {prefix}{key}, so it is ignored; {advice}", stacklevel=3)
+        elif is_strict:
+            raise UsageError(f"there is no key {prefix}{key}; choose from {', '.join(KEYS)}")
+        else:
+            warnings.warn(f"{prefix}{key} is not one of optap's keys, and is ignored", stacklevel=3)
+    return values
+
+
+def suggestion(word: str, choices: Collection[str]) -> str:
+    close = difflib.get_close_matches(word, choices, 1)
+    return f"did you mean {close[0]}?" if close else f"choose from {', '.join(choices)}"
+
+
+def as_text(value: Any) -> str:
+    """Write a setting's value as its key takes it. An engine's own object goes by its class."""
+    if isinstance(value, Mapping):
+        return ";".join(f"{key}={item}" for key, item in value.items())
+    if _is_pair(value):
+        options = ",".join(f"{key}={item}" for key, item in value[1].items())
+        return f"{value[0]}:{options}" if options else str(value[0])
+    if isinstance(value, tuple):
+        return ";".join(map(as_text, value))
+    if value is None:
+        return ""
+    return str(value) if isinstance(value, str | int | os.PathLike) else f"a {type(value).__name__}"
+
+
+def _parse_onnx_options(name: str, value: Any) -> Any:
     """Take a SessionOptions as it is, and turn a mapping or `key=value;key=value` into a dict."""
     library = sys.modules.get("onnxruntime")
     if library and isinstance(value, library.SessionOptions):
@@ -77,7 +128,7 @@ def parse_onnx_options(name: str, value: Any) -> Any:
     raise UsageError(f"{name} takes an onnxruntime.SessionOptions or a mapping of settings, not {value!r}")
 
 
-def parse_providers(name: str, value: Any) -> tuple[str | WithOptions, ...]:
+def _parse_providers(name: str, value: Any) -> tuple[str | WithOptions, ...]:
     """Each provider is a name or, as onnxruntime has it, a name with a mapping of options."""
     expected = f"{name} takes names such as CPUExecutionProvider, or (name, options) pairs, not {value!r}"
     providers: list[str | WithOptions] = []
@@ -93,7 +144,7 @@ def parse_providers(name: str, value: Any) -> tuple[str | WithOptions, ...]:
     return tuple(providers)
 
 
-def parse_libraries(name: str, value: Any) -> tuple[str, ...]:
+def _parse_libraries(name: str, value: Any) -> tuple[str, ...]:
     """Paths stay text, since the system searches for a bare file name and not for `./name`."""
     items = _items(value)
     if not all(isinstance(item, str | os.PathLike) for item in items):
@@ -101,7 +152,7 @@ def parse_libraries(name: str, value: Any) -> tuple[str, ...]:
     return tuple(map(os.fspath, items))
 
 
-def parse_delegates(name: str, value: Any) -> tuple[Any, ...]:
+def _parse_delegates(name: str, value: Any) -> tuple[Any, ...]:
     """Each delegate is a loaded one, which stays as it is, or a library's path with its options."""
     delegates = []
     for item in _items(value):
@@ -113,20 +164,6 @@ def parse_delegates(name: str, value: Any) -> tuple[Any, ...]:
             )
         delegates.append(delegate)
     return tuple(delegates)
-
-
-def as_text(value: Any) -> str:
-    """Write a setting's value as its key takes it. An engine's own object goes by its class."""
-    if isinstance(value, Mapping):
-        return ";".join(f"{key}={item}" for key, item in value.items())
-    if _is_pair(value):
-        options = ",".join(f"{key}={item}" for key, item in value[1].items())
-        return f"{value[0]}:{options}" if options else str(value[0])
-    if isinstance(value, tuple):
-        return ";".join(map(as_text, value))
-    if value is None:
-        return ""
-    return str(value) if isinstance(value, str | int | os.PathLike) else f"a {type(value).__name__}"
 
 
 def _items(value: Any) -> list[Any]:
@@ -169,43 +206,6 @@ def _pairs(name: str, texts: list[str]) -> dict[str, str]:
             raise UsageError(f"{name} takes options as key=value, not {text!r}")
         pairs[key.strip()] = value.strip()
     return pairs
-
-
-def parse_keys(
-    texts: Mapping[str, Any], *, prefix: str = "", is_strict: bool = False, is_lenient: bool = False
-) -> dict[str, Any]:
-    """Turn onert's keys and their values into Config's fields. A key with an empty value is skipped.
-
-    A misspelt key raises UsageError, or only warns if `is_lenient`. Any other unknown key gives a warning,
-    or raises if `is_strict`.
-    """
-    values: dict[str, Any] = {}
-    for raw_key, text in texts.items():
-        key = raw_key.strip().upper()
-        if isinstance(text, str) and not (text := text.strip().strip("\"'").strip()):
-            continue
-        if key in KEYS:
-            values[KEYS[key]] = PARSERS[KEYS[key]](prefix + key, text)
-        elif key in _KEYS_WITHOUT_EFFECT:
-            warnings.warn(f"{prefix}{key} has no effect in optap", stacklevel=3)
-        elif key.startswith(TYPE_KEY_PREFIX):
-            pin = _type_pins(prefix + key, {key.removeprefix(TYPE_KEY_PREFIX): text})
-            values.setdefault("op_backend_types", {}).update(pin)
-        elif close := difflib.get_close_matches(key, [*KEYS, *_KEYS_WITHOUT_EFFECT], 1):
-            advice = f"did you mean {prefix}{close[0]}?"
-            if not is_lenient:
-                raise UsageError(f"there is no key {prefix}{key}; {advice}")
-            warnings.warn(f"there is no key {prefix}{key}, so it is ignored; {advice}", stacklevel=3)
-        elif is_strict:
-            raise UsageError(f"there is no key {prefix}{key}; choose from {', '.join(KEYS)}")
-        else:
-            warnings.warn(f"{prefix}{key} is not one of optap's keys, and is ignored", stacklevel=3)
-    return values
-
-
-def suggestion(word: str, choices: Collection[str]) -> str:
-    close = difflib.get_close_matches(word, choices, 1)
-    return f"did you mean {close[0]}?" if close else f"choose from {', '.join(choices)}"
 
 
 def _choice(choices: Mapping[str, Any]) -> Parser:
@@ -301,10 +301,10 @@ parse_flag = _choice(_FLAGS)
 PARSERS: Mapping[str, Parser] = {
     "threads": _threads_or_auto,
     "backends": _backends,
-    "providers": parse_providers,
-    "onnx_options": parse_onnx_options,
-    "custom_op_libraries": parse_libraries,
-    "delegates": parse_delegates,
+    "providers": _parse_providers,
+    "onnx_options": _parse_onnx_options,
+    "custom_op_libraries": _parse_libraries,
+    "delegates": _parse_delegates,
     "executor": _choice({name: name for name in ("linear", "dataflow", "parallel")}),
     "timing": _choice({name: name for name in ("auto", "stepwise")}),
     "xnnpack_threads": _threads(None),

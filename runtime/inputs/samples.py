@@ -19,46 +19,6 @@ from runtime.model.graph import Array, Model, Shape, Subgraph
 _SUFFIXES = (".npy", ".npz")
 
 
-def random_input(dtype: np.dtype[Any] | None, shape: Shape, generator: np.random.Generator) -> Array:
-    """Return random values. Integers over 16 bits are usually indexes, so they get only 0 or 1."""
-    if dtype is None or dtype.kind in "SO":
-        return np.full(shape, b"text")
-    if dtype.kind in "fc":
-        return np.asarray(generator.uniform(-1, 1, shape), dtype)
-    if dtype.kind == "b" or dtype.itemsize > 2:
-        return np.asarray(generator.integers(0, 2, shape), dtype)
-    limits = np.iinfo(dtype)
-    return np.asarray(generator.integers(limits.min, limits.max, shape, endpoint=True), dtype)
-
-
-def random_inputs(subgraph: Subgraph, generator: np.random.Generator) -> list[Array]:
-    tensors = [subgraph.tensors[i] for i in subgraph.inputs]
-    return [random_input(tensor.dtype, tensor.shape, generator) for tensor in tensors]
-
-
-def takes_random_inputs(model: Model) -> bool:
-    """Return False for a model with a loop, which random inputs might never end."""
-    return not any(operator.type.upper() in ("WHILE", "LOOP") for _, operator in model.operators())
-
-
-def read_arrays(file: Path) -> dict[str, Array]:
-    """Return the arrays by name; an .npy is mapped and named by its stem. InputError omits the path."""
-    try:
-        loaded = np.load(file, mmap_mode="r", allow_pickle=False)
-        if isinstance(loaded, np.ndarray):
-            return {file.stem: loaded}
-        with loaded:
-            return {name: array for name, array in loaded.items() if isinstance(array, np.ndarray)}
-    except MemoryError as error:
-        raise InputError(f"it is damaged or too large ({error}); split it into a folder of files") from error
-    except Exception as error:  # numpy, zipfile and each decompressor have errors of their own
-        if isinstance(error, OSError) and error.filename:  # it could not be opened
-            raise
-        raise InputError(
-            "not a whole .npy or .npz file of plain numbers; write it with numpy.save"
-        ) from error
-
-
 def read_samples(
     path: str | os.PathLike[str], specs: Sequence[TensorSpec], *, keeps_real_numbers: bool = False
 ) -> Iterator[list[Array]]:
@@ -101,6 +61,46 @@ def random_samples(specs: Sequence[TensorSpec], count: int) -> list[list[Array]]
     """Return `count` samples of random inputs in the declared shapes. Every call gives the same ones."""
     generator = np.random.default_rng(0)
     return [[random_input(spec.dtype, spec.shape, generator) for spec in specs] for _ in range(count)]
+
+
+def random_input(dtype: np.dtype[Any] | None, shape: Shape, generator: np.random.Generator) -> Array:
+    """Return random values. Integers over 16 bits are usually indexes, so they get only 0 or 1."""
+    if dtype is None or dtype.kind in "SO":
+        return np.full(shape, b"text")
+    if dtype.kind in "fc":
+        return np.asarray(generator.uniform(-1, 1, shape), dtype)
+    if dtype.kind == "b" or dtype.itemsize > 2:
+        return np.asarray(generator.integers(0, 2, shape), dtype)
+    limits = np.iinfo(dtype)
+    return np.asarray(generator.integers(limits.min, limits.max, shape, endpoint=True), dtype)
+
+
+def random_inputs(subgraph: Subgraph, generator: np.random.Generator) -> list[Array]:
+    tensors = [subgraph.tensors[i] for i in subgraph.inputs]
+    return [random_input(tensor.dtype, tensor.shape, generator) for tensor in tensors]
+
+
+def takes_random_inputs(model: Model) -> bool:
+    """Return False for a model with a loop, which random inputs might never end."""
+    return not any(operator.type.upper() in ("WHILE", "LOOP") for _, operator in model.operators())
+
+
+def read_arrays(file: Path) -> dict[str, Array]:
+    """Return the arrays by name; an .npy is mapped and named by its stem. InputError omits the path."""
+    try:
+        loaded = np.load(file, mmap_mode="r", allow_pickle=False)
+        if isinstance(loaded, np.ndarray):
+            return {file.stem: loaded}
+        with loaded:
+            return {name: array for name, array in loaded.items() if isinstance(array, np.ndarray)}
+    except MemoryError as error:
+        raise InputError(f"it is damaged or too large ({error}); split it into a folder of files") from error
+    except Exception as error:  # numpy, zipfile and each decompressor have errors of their own
+        if isinstance(error, OSError) and error.filename:  # it could not be opened
+            raise
+        raise InputError(
+            "not a whole .npy or .npz file of plain numbers; write it with numpy.save"
+        ) from error
 
 
 def _files(path: Path) -> list[Path]:

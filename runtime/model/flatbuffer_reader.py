@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import functools
 import graphlib
+import hashlib
 import io
-import math
 import struct
 import zipfile
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -41,12 +42,15 @@ _MAX_END_RECORD_BYTES = 22 + 0xFFFF
 
 
 def read_flatbuffer(content: bytes, dialect: Dialect) -> Model:
+    """Return a model that the rest of the runtime can trust, or raise ModelError."""
     try:
-        return _Reader(content, dialect).model()
+        model = _Reader(content, dialect).model()
     except ModelError:
         raise
     except _PARSER_ERRORS as error:
         raise ModelError("it seems truncated or damaged; copy or download it again") from error
+    _validate(model)
+    return replace(model, hash=hashlib.sha256(content).hexdigest(), appended_zip=_zip_at_end(content))
 
 
 class _MeteredBytes(np.ndarray[Any, np.dtype[np.uint8]]):
@@ -214,7 +218,7 @@ def _names(entries: Any) -> dict[str, int]:
     return {_text(entry.name): entry.tensorIndex for entry in entries or ()}
 
 
-def validate(model: Model) -> None:
+def _validate(model: Model) -> None:
     """Raise ModelError unless every index is in range, constants are whole and no subgraph calls itself."""
     if not model.subgraphs:
         raise ModelError("it has no subgraph")
@@ -238,11 +242,9 @@ def _validate_subgraph(subgraph: Subgraph) -> None:
             raise ModelError(f"tensor {tensor.name!r} has a negative size")
         if tensor.quantization:
             required += tensor.quantization.detail_tensors.values()
-        is_plain = tensor.sparsity is None
-        if tensor.buffer is not None and tensor.dtype is not None and is_plain:
-            needed_bytes = math.prod(tensor.shape) * tensor.dtype.itemsize
-            if tensor.buffer.size < needed_bytes:
-                raise ModelError(f"constant {tensor.name!r} has {tensor.buffer.size} of {needed_bytes} bytes")
+        is_plain = tensor.dtype is not None and tensor.sparsity is None
+        if is_plain and tensor.buffer is not None and (size_bytes := tensor.buffer.size) < tensor.size_bytes:
+            raise ModelError(f"constant {tensor.name!r} has {size_bytes} of {tensor.size_bytes} bytes")
     for index in required + [i for i in optional if i != ABSENT]:
         if not 0 <= index < len(subgraph.tensors):
             raise ModelError(f"subgraph {subgraph.index} uses tensor {index}, which does not exist")
@@ -263,8 +265,8 @@ def _validate_calls(model: Model) -> None:
         raise ModelError(f"its subgraphs nest deeper than the limit of {MAX_CALL_DEPTH}")
 
 
-def zip_at_end(content: Any) -> bytes:
-    """Return the archive that ends these bytes, or this map of a file. It is empty if there is none."""
+def _zip_at_end(content: Any) -> bytes:
+    """Return the archive that ends the file, if any. MediaPipe looks there for labels and vocabularies."""
     if content.rfind(_END_RECORD, max(len(content) - _MAX_END_RECORD_BYTES, 0)) < 0:
         return b""
     with suppress(zipfile.BadZipFile, ValueError, NotImplementedError, OSError, OverflowError, struct.error):
@@ -272,14 +274,3 @@ def zip_at_end(content: Any) -> bytes:
             start = min(entry.header_offset for entry in archive.infolist())
         return bytes(content[start:]) if start > 0 else b""
     return b""
-
-
-def with_zip(content: bytes, archive: bytes) -> bytes:
-    """Append the archive, with its offsets counted from the start of the whole file as readers expect."""
-    if not archive:
-        return content
-    file = io.BytesIO(content + archive)
-    with zipfile.ZipFile(file, "a") as moved:
-        # Setting the comment makes zipfile write the directory anew. The members are left as they are.
-        moved.comment = moved.comment
-    return file.getvalue()

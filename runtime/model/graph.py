@@ -10,7 +10,7 @@ import re
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -28,32 +28,6 @@ Shape = tuple[int, ...]
 ABSENT = -1
 """The tensor index of an optional input that was left out."""
 _NUMPY_TYPES = frozenset(np.dtype(code).name for code in "?bhiqBHIQefdFD")
-
-
-def layer_of_weights(names: Iterable[str]) -> Layer:
-    """Return the layer that holds weights with names such as `stem.0.weight` or `model/dense/MatMul`."""
-    layers = (
-        layer_of_module(found[1]) if (found := _TORCH_WEIGHT.fullmatch(name)) else layer_of_name(name)
-        for name in names
-    )
-    return shared_start(filter(None, layers))
-
-
-def with_gaps_filled(layers: Sequence[Layer], feeders: Sequence[Sequence[int]]) -> list[Layer]:
-    """Give an operator with no layer the one that holds the nearest named operators before and after it.
-
-    The operators come in an order that can be run, and `feeders` has the positions of those that each reads.
-    """
-    before, after = list(layers), list(layers)
-    readers: list[list[int]] = [[] for _ in layers]
-    for position, own in enumerate(feeders):
-        before[position] = layers[position] or shared_start(filter(None, (before[i] for i in own)))
-        for feeder in own:
-            readers[feeder].append(position)
-    for position in reversed(range(len(layers))):
-        following = filter(None, (after[i] for i in readers[position]))
-        after[position] = layers[position] or shared_start(following)
-    return [shared_start(pair) for pair in zip(before, after, strict=True)]
 
 
 def boxed(value: Any) -> Array:
@@ -107,6 +81,11 @@ class Tensor:
         return self.buffer is not None and not self.is_variable
 
     @property
+    def is_quantized(self) -> bool:
+        """Whether it holds integers that stand for real numbers."""
+        return bool(self.quantization and self.quantization.scale.size and "int" in self.element_type)
+
+    @property
     def size_bytes(self) -> int:
         """At its declared shape."""
         return math.prod(self.shape) * (self.dtype.itemsize if self.dtype else 1)
@@ -116,7 +95,7 @@ class Tensor:
         """A constant's value, read-only; None if it is packed in a way that numpy cannot view."""
         if self.buffer is None or self.dtype is None or self.sparsity is not None:
             return None
-        return self.buffer[: math.prod(self.shape) * self.dtype.itemsize].view(self.dtype).reshape(self.shape)
+        return self.buffer[: self.size_bytes].view(self.dtype).reshape(self.shape)
 
 
 @dataclass(frozen=True, eq=False)
@@ -144,6 +123,14 @@ class Operator:
         return [
             i for target in self.calls.values() for i in (target if isinstance(target, tuple) else [target])
         ]
+
+    def renumbered(self, numbers: Mapping[int, int]) -> Operator:
+        """Return the operator with each tensor index replaced by its entry in `numbers`."""
+        inputs, outputs, intermediates = (
+            tuple(ABSENT if index == ABSENT else numbers[index] for index in indexes)
+            for indexes in (self.inputs, self.outputs, self.intermediates)
+        )
+        return replace(self, inputs=inputs, outputs=outputs, intermediates=intermediates)
 
 
 @dataclass(frozen=True, eq=False)
@@ -188,7 +175,7 @@ class Subgraph:
             self.operator_name(operator), operator.type
         )
         stored = (self.stored_input(i) for i in operator.inputs if len(self.consumers[i]) == 1)
-        return named or layer_of_weights(tensor.name for tensor in stored if tensor)
+        return named or _layer_of_weights(tensor.name for tensor in stored if tensor)
 
     def stored_input(self, index: int) -> Tensor | None:
         """Return the tensor if it is a weight, or the weight that it is dequantized from."""
@@ -302,3 +289,29 @@ class OnnxModel(Model):
     """The names of the weights and of the outputs of Constant nodes, in all subgraphs."""
     ort_numbering: Mapping[int, list[int]] = field(default_factory=dict)
     """Only for a .ort file: for each subgraph, the node that has each of onnxruntime's numbers."""
+
+
+def _layer_of_weights(names: Iterable[str]) -> Layer:
+    """Return the layer that holds weights with names such as `stem.0.weight` or `model/dense/MatMul`."""
+    layers = (
+        layer_of_module(found[1]) if (found := _TORCH_WEIGHT.fullmatch(name)) else layer_of_name(name)
+        for name in names
+    )
+    return shared_start(filter(None, layers))
+
+
+def with_gaps_filled(layers: Sequence[Layer], feeders: Sequence[Sequence[int]]) -> list[Layer]:
+    """Give an operator with no layer the one that holds the nearest named operators before and after it.
+
+    The operators come in an order that can be run, and `feeders` has the positions of those that each reads.
+    """
+    before, after = list(layers), list(layers)
+    readers: list[list[int]] = [[] for _ in layers]
+    for position, own in enumerate(feeders):
+        before[position] = layers[position] or shared_start(filter(None, (before[i] for i in own)))
+        for feeder in own:
+            readers[feeder].append(position)
+    for position in reversed(range(len(layers))):
+        following = filter(None, (after[i] for i in readers[position]))
+        after[position] = layers[position] or shared_start(following)
+    return [shared_start(pair) for pair in zip(before, after, strict=True)]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import io
 import mmap
 import os
@@ -15,7 +14,7 @@ from typing import Any
 from instrument import UsageError
 from runtime.errors import ModelError
 from runtime.model.flatbuffer import circle_dialect, tflite_dialect
-from runtime.model.flatbuffer_reader import read_flatbuffer, validate, zip_at_end
+from runtime.model.flatbuffer_reader import read_flatbuffer
 from runtime.model.graph import MappedFile, Model, OnnxModel
 from runtime.model.nnpackage import PackageFiles, Wiring
 from runtime.model.onnx_reader import is_onnx, read_onnx
@@ -92,18 +91,11 @@ def load_model(source: ModelSource) -> Model:
 def read_litert_model(file: ModelFile) -> Model | None:
     """Read a .tflite or .circle file. Return None for any other kind."""
     if file.content[4:8] == b"TFL3":
-        model = replace(read_flatbuffer(file.content, tflite_dialect()), content=file.mapped or file.content)
-    elif file.content[4:8] == b"CIR0":
-        model = read_flatbuffer(file.content, circle_dialect())
-    else:
-        return None
-    validate(model)
-    return replace(
-        model,
-        name=file.name,
-        hash=hashlib.sha256(file.content).hexdigest(),
-        appended_zip=zip_at_end(file.content),
-    )
+        model = read_flatbuffer(file.content, tflite_dialect())
+        return replace(model, name=file.name, content=file.mapped or file.content)
+    if file.content[4:8] == b"CIR0":
+        return replace(read_flatbuffer(file.content, circle_dialect()), name=file.name)
+    return None
 
 
 def read_onnx_model(file: ModelFile) -> OnnxModel | None:

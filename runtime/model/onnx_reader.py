@@ -20,6 +20,57 @@ _LARGEST_SHAPE_CONSTANT_ELEMENTS = 64
 _TORCH_SCOPES_KEY = "pkg.torch.onnx.name_scopes"
 
 
+def is_onnx(content: bytes) -> bool:
+    """ONNX has no magic number, but every writer starts with the format's version."""
+    return (
+        len(content) > 2 and content[0] == _IR_VERSION_TAG and 0 < content[1] <= _NEWEST_PLAUSIBLE_IR_VERSION
+    )
+
+
+def require_onnx() -> Any:
+    """Return the onnx library, or raise ModelError with the way to install it."""
+    try:
+        import onnx
+    except ImportError as error:
+        raise ModelError("ONNX models need an extra: pip install onnx onnxruntime") from error
+    return onnx
+
+
+def read_onnx(content: bytes, name: str, path: Path | None) -> OnnxModel:
+    """Its external data lies beside `path`. The hash covers that data too."""
+    onnx = require_onnx()
+    try:
+        proto = onnx.load_model_from_string(content)
+        if not proto.graph.output or not proto.opset_import:
+            raise ValueError("it has no outputs or no operator set")
+        file = OnnxFile(content, path, _data_files_of(proto.graph, path))
+        densify(proto.graph, with_values=False)
+        _drop_weights(proto.graph)
+        return describe_onnx(onnx.shape_inference.infer_shapes(proto).graph, name, file)
+    except (ModelError, OSError):
+        raise
+    except Exception as error:  # protobuf and onnx share no base class for their errors
+        raise ModelError(f"it is a damaged ONNX file ({' '.join(str(error).split())})") from error
+
+
+def describe_onnx(
+    graph: Any, name: str, file: OnnxFile, ort_numbering: Mapping[int, list[int]] | None = None
+) -> OnnxModel:
+    """Make the model of a GraphProto whose shapes have been inferred."""
+    subgraphs: dict[int, Subgraph] = {}
+    _read_graph(graph, subgraphs)
+    graphs = list(all_graphs(graph))
+    return OnnxModel(
+        tuple(subgraphs[index] for index in sorted(subgraphs)),
+        name=name,
+        hash=_hash_of(file),
+        file=file,
+        node_names={index: [node.name for node in each.node] for index, each in enumerate(graphs)},
+        constant_names=frozenset(name for each in graphs for name in _constant_names(each)),
+        ort_numbering=ort_numbering or {},
+    )
+
+
 def nested_graphs(node: Any) -> Iterator[tuple[str, Any]]:
     """The branches or body of a node, each with its attribute's name."""
     return ((attribute.name, attribute.g) for attribute in node.attribute if attribute.HasField("g"))
@@ -64,7 +115,7 @@ def densify(graph: Any, folder: Path | None = None, *, with_values: bool = True)
         each.ClearField("sparse_initializer")
 
 
-def data_files_of(graph: Any, model_path: Path | None) -> tuple[MappedFile, ...]:
+def _data_files_of(graph: Any, model_path: Path | None) -> tuple[MappedFile, ...]:
     """Find the graph's external data, or raise ModelError if a file is missing or out of bounds."""
     locations = sorted({entry.value for entry in _location_entries(graph)})
     return tuple(_data_file(model_path, location) for location in locations)
@@ -110,57 +161,6 @@ def _data_file(model_path: Path | None, location: str) -> MappedFile:
             "put the file itself beside the model"
         )
     return MappedFile(path, path.stat())
-
-
-def is_onnx(content: bytes) -> bool:
-    """ONNX has no magic number, but every writer starts with the format's version."""
-    return (
-        len(content) > 2 and content[0] == _IR_VERSION_TAG and 0 < content[1] <= _NEWEST_PLAUSIBLE_IR_VERSION
-    )
-
-
-def require_onnx() -> Any:
-    """Return the onnx library, or raise ModelError with the way to install it."""
-    try:
-        import onnx
-    except ImportError as error:
-        raise ModelError("ONNX models need an extra: pip install onnx onnxruntime") from error
-    return onnx
-
-
-def read_onnx(content: bytes, name: str, path: Path | None) -> OnnxModel:
-    """Its external data lies beside `path`. The hash covers that data too."""
-    onnx = require_onnx()
-    try:
-        proto = onnx.load_model_from_string(content)
-        if not proto.graph.output or not proto.opset_import:
-            raise ValueError("it has no outputs or no operator set")
-        file = OnnxFile(content, path, data_files_of(proto.graph, path))
-        densify(proto.graph, with_values=False)
-        _drop_weights(proto.graph)
-        return describe_onnx(onnx.shape_inference.infer_shapes(proto).graph, name, _hash_of(file), file)
-    except (ModelError, OSError):
-        raise
-    except Exception as error:  # protobuf and onnx share no base class for their errors
-        raise ModelError(f"it is a damaged ONNX file ({' '.join(str(error).split())})") from error
-
-
-def describe_onnx(
-    graph: Any, name: str, hash: str, file: OnnxFile, ort_numbering: Mapping[int, list[int]] | None = None
-) -> OnnxModel:
-    """Make the model of a GraphProto whose shapes have been inferred."""
-    subgraphs: dict[int, Subgraph] = {}
-    _read_graph(graph, subgraphs)
-    graphs = list(all_graphs(graph))
-    return OnnxModel(
-        tuple(subgraphs[index] for index in sorted(subgraphs)),
-        name=name,
-        hash=hash,
-        file=file,
-        node_names={index: [node.name for node in each.node] for index, each in enumerate(graphs)},
-        constant_names=frozenset(name for each in graphs for name in _constant_names(each)),
-        ort_numbering=ort_numbering or {},
-    )
 
 
 def _hash_of(file: OnnxFile) -> str:

@@ -5,12 +5,12 @@ onnxruntime ships classes for this schema, but importing them changes sys.path a
 
 from __future__ import annotations
 
-import hashlib
 import struct
 from pathlib import Path
 from typing import Any
 
 from runtime.errors import ModelError
+from runtime.model.flatbuffer import Table
 from runtime.model.graph import OnnxFile, OnnxModel
 from runtime.model.onnx_reader import describe_onnx, require_onnx
 
@@ -38,17 +38,17 @@ def read_ort(content: bytes, name: str, path: Path | None) -> OnnxModel:
     """Its operators are the optimised graph's nodes, in the file's order."""
     graph, orders = require_onnx().GraphProto(), list[list[int]]()
     try:
-        root = _Table(content, struct.unpack_from("<I", content)[0])
+        root = Table.root(content)
         _copy_graph(root.table(_SESSION_MODEL).table(_MODEL_GRAPH), graph, orders)
         if not graph.output:
             raise ValueError("it has no outputs")
         file = OnnxFile(content, path, ())
-        return describe_onnx(graph, name, hashlib.sha256(content).hexdigest(), file, dict(enumerate(orders)))
+        return describe_onnx(graph, name, file, dict(enumerate(orders)))
     except (struct.error, ValueError, TypeError, LookupError, RecursionError) as error:
         raise ModelError(f"it is a damaged .ort file ({error})") from error
 
 
-def _copy_graph(source: _Table, graph: Any, orders: list[list[int]]) -> None:
+def _copy_graph(source: Table, graph: Any, orders: list[list[int]]) -> None:
     """Fill a GraphProto, without the weights' values, and note each graph's nodes by their numbers."""
     nodes = source.tables(_NODES)
     positions = {node.number(_NODE_NUMBER, "<I"): position for position, node in enumerate(nodes)}
@@ -80,7 +80,7 @@ def _copy_graph(source: _Table, graph: Any, orders: list[list[int]]) -> None:
                 _copy_graph(attribute.table(_ATTRIBUTE_GRAPH), inner, orders)
 
 
-def _copy_type(value: _Table, type: Any) -> None:
+def _copy_type(value: Table, type: Any) -> None:
     if not value.has(_VALUE_TYPE) or value.table(_VALUE_TYPE).number(_TYPE_KIND, "B") != _IS_TENSOR:
         return
     tensor = value.table(_VALUE_TYPE).table(_TYPE_DETAILS)
@@ -94,50 +94,3 @@ def _copy_type(value: _Table, type: Any) -> None:
                 and (size := axis.table(_AXIS_VALUE)).number(_AXIS_KIND, "b") == _IS_FIXED
             ):
                 copy.dim_value = size.number(_AXIS_SIZE, "<q")
-
-
-class _Table:
-    """A flatbuffer table. An absent field reads as zero or as empty, and an absent table raises."""
-
-    def __init__(self, content: bytes, at: int) -> None:
-        from flatbuffers.table import Table
-
-        if not 0 < at < len(content) or not 0 <= at - struct.unpack_from("<i", content, at)[0] < len(content):
-            raise ValueError("a table lies outside it")
-        self._content, self._at, self._table = content, at, Table(content, at)
-
-    def has(self, field: int) -> bool:
-        return bool(self._offset(field))
-
-    def number(self, field: int, format: str) -> int:
-        offset = self._offset(field)
-        return struct.unpack_from(format, self._content, self._at + offset)[0] if offset else 0
-
-    def table(self, field: int) -> _Table:
-        if not self.has(field):
-            raise ValueError("a part of it is missing")
-        return _Table(self._content, self._table.Indirect(self._at + self._offset(field)))
-
-    def text(self, field: int) -> str:
-        return self._text_at(self._at + self._offset(field)) if self.has(field) else ""
-
-    def tables(self, field: int) -> list[_Table]:
-        return [_Table(self._content, self._table.Indirect(at)) for at in self._places(field, 4)]
-
-    def texts(self, field: int) -> list[str]:
-        return list(map(self._text_at, self._places(field, 4)))
-
-    def sizes(self, field: int) -> list[int]:
-        return [struct.unpack_from("<q", self._content, at)[0] for at in self._places(field, 8)]
-
-    def _offset(self, field: int) -> int:
-        return int(self._table.Offset(4 + 2 * field))
-
-    def _places(self, field: int, item_bytes: int) -> range:
-        if not (offset := self._offset(field)):
-            return range(0)
-        start = self._table.Vector(offset)
-        return range(start, start + item_bytes * self._table.VectorLen(offset), item_bytes)
-
-    def _text_at(self, at: int) -> str:
-        return str(self._table.String(at), "utf-8")

@@ -46,20 +46,10 @@ class Region:
         new_tensor = {old: new for new, old in enumerate(dict.fromkeys(used))}
         new_subgraph = {old: new for new, old in enumerate(self._called_subgraphs(), start=1)}
 
-        def renumber(indexes: Sequence[int]) -> tuple[int, ...]:
-            return tuple(new_tensor.get(i, ABSENT) for i in indexes)
-
-        operators = [
-            replace(
-                _with_calls(operator, new_subgraph),
-                inputs=renumber(operator.inputs),
-                outputs=renumber(operator.outputs),
-                intermediates=renumber(operator.intermediates),
-            )
-            for operator in self.operators
-        ]
+        operators = tuple(_with_calls(op, new_subgraph).renumbered(new_tensor) for op in self.operators)
+        inputs, outputs = (tuple(new_tensor[i] for i in ends) for ends in (self.inputs, self.outputs))
         kept = tuple(_with_detail_tensors(tensors[i], new_tensor) for i in new_tensor)
-        subgraphs = [Subgraph(0, kept, tuple(operators), renumber(self.inputs), renumber(self.outputs))]
+        subgraphs = [Subgraph(0, kept, operators, inputs, outputs)]
         for old, new in new_subgraph.items():
             called = self.model.subgraphs[old]
             body = tuple(_with_calls(operator, new_subgraph) for operator in called.operators)

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
+import io
 import re
 import struct
+import zipfile
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 import flatbuffers
 import numpy as np
-from flatbuffers.table import Table
 
-from runtime.model.flatbuffer_reader import with_zip
+from runtime.model.flatbuffer import Table
 from runtime.model.graph import ABSENT, Model
 from runtime.model.operator_versions import oldest_runtime, with_versions
 from runtime.model.tflite_writer import write_tflite
@@ -29,7 +30,28 @@ _FLOAT16, _DYNAMIC_RANGE, _FULL_INTEGER, _INT16 = range(1001, 1005)
 _DAMAGE = struct.error, ValueError, TypeError, IndexError
 
 
-def updated_metadata(model: Model, original: Model) -> dict[str, bytes]:
+def write_replacement(model: Model, original: Model) -> bytes:
+    """Encode `model`, which was made from `original`, with the latter's labels, description and metadata.
+
+    Operator versions and metadata are brought in line with what the model now holds.
+    """
+    model = with_versions(model)
+    model = replace(model, metadata=_updated_metadata(model, original))
+    return _with_zip(write_tflite(model, description=original.description), original.appended_zip)
+
+
+def _with_zip(content: bytes, archive: bytes) -> bytes:
+    """Append the archive, with its offsets counted from the start of the whole file as readers expect."""
+    if not archive:
+        return content
+    file = io.BytesIO(content + archive)
+    with zipfile.ZipFile(file, "a") as moved:
+        # Setting the comment makes zipfile write the directory anew. The members are left as they are.
+        moved.comment = moved.comment
+    return file.getvalue()
+
+
+def _updated_metadata(model: Model, original: Model) -> dict[str, bytes]:
     """Return the original's metadata as it holds for `model`. Entries of unknown meaning stay as they are."""
     metadata = dict(original.metadata)
     metadata.pop(_BUFFER_LOCATION, None)  # we write all weights inside the flatbuffer
@@ -67,71 +89,37 @@ def _optimizations(model: Model) -> list[int]:
 
 def _with_optimizations(content: bytes, optimizations: list[int]) -> bytes:
     """Give the converter's record a new table of options. Offsets point forwards, so it goes at the end."""
-    record = bytearray(content + bytes(-len(content) % 8))
-    root = _root(record)
-    pointer = _field(root, 1)
-    if pointer is None:
+    root = Table.root(content)
+    if not root.has(1):
         return content
-    old = Table(record, root.Indirect(pointer))
+    record, pointer, old = bytearray(content + bytes(-len(content) % 8)), root.place(1), root.table(1)
     builder = flatbuffers.Builder()
     modes = builder.CreateNumpyVector(np.array(optimizations, np.int32))
     builder.StartObject(4)
     builder.PrependUOffsetTRelativeSlot(0, modes, 0)
     for slot in 1, 2, 3:  # whether custom and TensorFlow operators were allowed
-        flag = _field(old, slot)
-        builder.PrependBoolSlot(slot, flag is not None and bool(record[flag]), False)
+        builder.PrependBoolSlot(slot, bool(old.number(slot, "B")), False)
     builder.Finish(builder.EndObject())
     options = builder.Output()
-    struct.pack_into("<I", record, pointer, len(record) + _root(options).Pos - pointer)
+    struct.pack_into("<I", record, pointer, len(record) + struct.unpack_from("<I", options)[0] - pointer)
     return bytes(record + options)
 
 
 def _with_quantized_bounds(content: bytes, model: Model, original: Model) -> bytes:
     """An input's or output's least and greatest values are stated as stored, so they follow its type."""
     record = bytearray(content)
-    described = _tables(_root(record), 3)
+    described = Table.root(content).tables(3)
     for table, graph, old in zip(described, model.subgraphs, original.subgraphs, strict=False):
         for slot, ports, old_ports in (2, graph.inputs, old.inputs), (3, graph.outputs, old.outputs):
-            for port, index, old_index in zip(_tables(table, slot), ports, old_ports, strict=False):
-                tensor, statistics = graph.tensors[index], _field(port, 5)
-                if not (statistics and tensor.quantization) or old.tensors[old_index].quantization:
+            for port, index, old_index in zip(table.tables(slot), ports, old_ports, strict=False):
+                tensor = graph.tensors[index]
+                if not (port.has(5) and tensor.quantization) or old.tensors[old_index].quantization:
                     continue
                 scale, zero_point = tensor.quantization.scale[0], tensor.quantization.zero_point[0]
                 limits = np.iinfo(tensor.element_type)
                 for bound in 0, 1:
-                    start, count = _vector(Table(record, port.Indirect(statistics)), bound)
-                    real = np.frombuffer(content, "<f4", count, start)
+                    places = port.table(5).places(bound, 4)
+                    real = np.frombuffer(content, "<f4", len(places), places.start)
                     stored = np.clip(np.round(real / scale) + zero_point, limits.min, limits.max)
-                    record[start : start + 4 * count] = stored.astype("<f4").tobytes()
+                    record[places.start : places.stop] = stored.astype("<f4").tobytes()
     return bytes(record)
-
-
-def _root(content: bytearray) -> Any:
-    return Table(content, struct.unpack_from("<I", content)[0])
-
-
-def _field(table: Any, slot: int) -> int | None:
-    """Return where the table's field of that number lies, or None if it was left out."""
-    offset = table.Offset(4 + 2 * slot)
-    return table.Pos + offset if offset else None
-
-
-def _vector(table: Any, slot: int) -> tuple[int, int]:
-    """Return where a vector's items start, and how many there are."""
-    offset = table.Offset(4 + 2 * slot)
-    return (table.Vector(offset), table.VectorLen(offset)) if offset else (0, 0)
-
-
-def _tables(table: Any, slot: int) -> list[Any]:
-    start, count = _vector(table, slot)
-    return [Table(table.Bytes, table.Indirect(start + 4 * i)) for i in range(count)]
-
-
-def write_replacement(model: Model, original: Model) -> bytes:
-    """Encode `model`, which was made from `original`, with the latter's labels, description and metadata.
-
-    Operator versions and metadata are brought in line with what the model now holds.
-    """
-    model = with_versions(model)
-    model = replace(model, metadata=updated_metadata(model, original))
-    return with_zip(write_tflite(model, description=original.description), original.appended_zip)

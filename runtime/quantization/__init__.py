@@ -1,10 +1,11 @@
 """From recorded ranges to a verified int8 model, by hand or inside a serving process."""
 
+from runtime.quantization.formats import model_size_bytes
 from runtime.quantization.on_device import OnDeviceQuantization, State, quantize_on_device
 from runtime.quantization.quantizing import Outcome, quantize, quantize_with_outcome
 from runtime.quantization.recipe import QuantizationError
 from runtime.quantization.sandbox import Sandbox
-from runtime.quantization.verification import Report, model_size_bytes, verify
+from runtime.quantization.verification import Report, verify
 
 __all__ = [
     "OnDeviceQuantization",

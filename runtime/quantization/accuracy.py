@@ -10,16 +10,15 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from instrument import UsageError
-from runtime.comparing.answers import SQNR_LIMIT_DB, Agreement, Noise, all_finite
+from runtime.comparing.answers import SQNR_LIMIT_DB, Closeness, all_finite
 from runtime.comparing.side import Sample, Side
 from runtime.errors import InputError
 from runtime.model.graph import Array, Model
 from runtime.model.loading import ModelSource
 from runtime.quantization.bias_correction import bias_shifts, guessed_bias_shifts
 from runtime.quantization.formats import format_of
-from runtime.quantization.litert.format import uniquely_named
 from runtime.quantization.probes import drawn
-from runtime.quantization.recipe import OperatorId, Quantized, Recipe
+from runtime.quantization.recipe import OperatorId, Quantized, Recipe, operator_numbers, uniquely_named
 from runtime.quantization.sandbox import OnProgress
 from runtime.quantization.verification import OperatorDamage, Report
 from runtime.session import Session
@@ -53,8 +52,8 @@ class Figures(NamedTuple):
 class Target(NamedTuple):
     """The least that the user accepts. None asks for nothing."""
 
-    same_answers: float | None
-    sqnr_db: float | None
+    same_answers: float | None = None
+    sqnr_db: float | None = None
 
     def is_met_by(self, figures: Figures | Report) -> bool:
         pairs = (self.same_answers, figures.same_answers), (self.sqnr_db, figures.sqnr_db)
@@ -63,6 +62,9 @@ class Target(NamedTuple):
     def is_possible(self) -> bool:
         """Tell whether the float model itself would meet it."""
         return self.is_met_by(Figures(0, 1.0, SQNR_LIMIT_DB))
+
+
+NO_TARGET = Target()
 
 
 class Judge:
@@ -95,84 +97,12 @@ class Judge:
                     break
 
     def figures(self, recipe: Recipe, most_samples: int | None = None) -> Figures:
-        noises, agreement = [Noise() for _ in self._names], Agreement(self._names)
-        samples = self.samples[:most_samples]
+        closeness = Closeness(self._names)
         with Session(self._quantize(recipe).content) as session:
             candidate = Side(session, self._signature)
-            for sample, expected in zip(samples, self._expected, strict=False):
-                actual = candidate.answer(sample)
-                agreement.add(sample, expected, actual)
-                for noise, wanted, got in zip(noises, expected, actual, strict=True):
-                    noise.add(wanted, got)
-        sqnr_db = min(-SQNR_LIMIT_DB if noise.reshaped else noise.sqnr_db() for noise in noises)
-        return Figures(len(samples), agreement.share(), sqnr_db)
-
-
-def keeping(recipe: Recipe, operators: Collection[OperatorId]) -> Recipe:
-    """Return the recipe with these operators in float too, where their biases need no correction."""
-    shifts = {place: shift for place, shift in recipe.bias_shifts.items() if place not in operators}
-    return replace(recipe, keep_float=recipe.keep_float.union(operators), bias_shifts=shifts)
-
-
-def ranked_damage(
-    model: Model, judge: Judge, recipe: Recipe, operators: Sequence[OperatorId], progress: OnProgress
-) -> tuple[OperatorDamage, ...]:
-    """Quantize each operator alone and measure the model's outputs. The most damaging comes first."""
-    named = {(g.index, op.index): (op.type, g.operator_name(op)) for g, op in model.operators()}
-    rows = []
-    for done, place in enumerate(operators):
-        progress(done, len(operators), "Measuring each operator alone")
-        alone = replace(keeping(recipe, set(operators) - {place}), float_io=True)
-        rows.append(OperatorDamage(*place, *named[place], judge.figures(alone, _RANKING_SAMPLES).sqnr_db))
-    return tuple(sorted(rows, key=lambda row: row.sqnr_db))
-
-
-def weight_bytes(model: Model) -> dict[OperatorId, int]:
-    """Return the size of the real-valued weights that each operator reads."""
-    return {
-        (graph.index, operator.index): sum(
-            tensor.size_bytes
-            for tensor in map(graph.stored_input, operator.inputs)
-            if tensor and "float" in tensor.element_type and len(tensor.shape) > 1
-        )
-        for graph, operator in model.operators()
-    }
-
-
-def least_to_keep(
-    judge: Judge,
-    recipe: Recipe,
-    damage: Sequence[OperatorDamage],
-    sizes_bytes: Mapping[OperatorId, int],
-    target: Target,
-    progress: OnProgress,
-) -> list[OperatorId] | None:
-    """Return operators that meet the target when kept in float, or None if that takes all the weights.
-
-    They are taken in the order of damage over cost. Then those that prove needless go back, dearest first.
-    """
-    noise = {(row.subgraph, row.index): 10 ** (-row.sqnr_db / 10) for row in damage}
-    # A float operator costs time as well as space, so even one without weights has a price.
-    base_cost = 1 + sum(sizes_bytes[place] for place in noise) / len(noise) / 2
-    order = sorted(noise, key=lambda place: -noise[place] / (base_cost + sizes_bytes[place]))
-    last = next((place for place in reversed(order) if sizes_bytes[place]), order[-1])
-    order.remove(last)
-    tries, most_tries = 0, 1 + len(order).bit_length() + min(len(order), _MOST_TRIES_TO_RETURN)
-
-    def suffices(kept: Collection[OperatorId]) -> bool:
-        nonlocal tries
-        progress(tries, most_tries, "Searching for the least to keep in float")
-        tries += 1
-        return target.is_met_by(judge.figures(keeping(recipe, kept)))
-
-    count = bisect_left(range(len(order) + 1), True, key=lambda count: suffices(order[:count]))
-    if count > len(order):
-        return None
-    kept = order[:count]
-    for place in sorted(kept[-2::-1], key=lambda place: -sizes_bytes[place])[:_MOST_TRIES_TO_RETURN]:
-        if suffices(rest := [other for other in kept if other != place]):
-            kept = rest
-    return sorted(kept)
+            for sample, expected in zip(self.samples[:most_samples], self._expected, strict=False):
+                closeness.add(sample, expected, candidate.answer(sample))
+        return Figures(closeness.samples, closeness.agreement.share(), closeness.sqnr_db())
 
 
 @dataclass(frozen=True)
@@ -200,9 +130,8 @@ def tuned(
     source: ModelSource,
     recipe: Recipe,
     samples: Sequence[Sample],
+    target: Target = NO_TARGET,
     *,
-    min_same_answers: float | None = None,
-    min_sqnr_db: float | None = None,
     signature: str | None = None,
     progress: OnProgress | None = None,
 ) -> Tuning:
@@ -211,8 +140,7 @@ def tuned(
     `model` was read from `source`. If the target is out of reach, nothing is added. Without samples,
     the biases are corrected on inputs drawn within the recipe's ranges, and nothing is judged or ranked.
     """
-    target, progress = Target(min_same_answers, min_sqnr_db), progress or (lambda *_: None)
-    has_target = target != Target(None, None)
+    has_target, progress = target != NO_TARGET, progress or (lambda *_: None)
     file_format, named = format_of(model), uniquely_named(model)
     operators = [at for at in file_format.quantizable_ids(recipe.scheme) if at not in recipe.keep_float]
     loadable = format_of(named).loadable(source)
@@ -237,15 +165,17 @@ def tuned(
     needs_search = has_target and any(_misses(judge, recipe, target) for judge in (tuner, examiner))
     damage: tuple[OperatorDamage, ...] = ()
     if needs_search or len(operators) * file_format.size_bytes() <= _MOST_BYTES_TO_RANK_UNASKED:
-        damage = ranked_damage(model, tuner, recipe, operators, progress)
+        damage = _ranked_damage(model, tuner, recipe, operators, progress)
     kept: list[OperatorId] | None = []
     if needs_search and damage:
         for aim in (_with_margin(target, len(tuner.samples)), target):
-            if (kept := least_to_keep(tuner, recipe, damage, weight_bytes(model), aim, progress)) is not None:
+            if (
+                kept := _least_to_keep(tuner, recipe, damage, _weight_bytes(model), aim, progress)
+            ) is not None:
                 break
     if kept:
-        recipe = keeping(recipe, kept)
-        names = ", ".join(f"{index} of subgraph {graph}" if graph else str(index) for graph, index in kept)
+        recipe = _keeping(recipe, kept)
+        names = ", ".join(operator_numbers(kept))
         notes.append(f"Kept {len(kept)} of {counted(len(operators), 'operator')} in float: {names}.")
     progress(0, 1, "Judging the result")
     held_out = examiner.figures(recipe) if examiner.samples else None
@@ -304,3 +234,70 @@ def _verdict(held_out: Figures, is_reached: bool, *, is_out_of_reach: bool) -> s
             " Lower the target, or try the scheme int16 or float16."
         )
     return f"The target is not reached: {found}. Give more samples, or ask for a little more than you need."
+
+
+def _keeping(recipe: Recipe, operators: Collection[OperatorId]) -> Recipe:
+    """Return the recipe with these operators in float too, where their biases need no correction."""
+    shifts = {place: shift for place, shift in recipe.bias_shifts.items() if place not in operators}
+    return replace(recipe, keep_float=recipe.keep_float.union(operators), bias_shifts=shifts)
+
+
+def _ranked_damage(
+    model: Model, judge: Judge, recipe: Recipe, operators: Sequence[OperatorId], progress: OnProgress
+) -> tuple[OperatorDamage, ...]:
+    """Quantize each operator alone and measure the model's outputs. The most damaging comes first."""
+    named = {(g.index, op.index): (op.type, g.operator_name(op)) for g, op in model.operators()}
+    rows = []
+    for done, place in enumerate(operators):
+        progress(done, len(operators), "Measuring each operator alone")
+        alone = replace(_keeping(recipe, set(operators) - {place}), float_io=True)
+        rows.append(OperatorDamage(*place, *named[place], judge.figures(alone, _RANKING_SAMPLES).sqnr_db))
+    return tuple(sorted(rows, key=lambda row: row.sqnr_db))
+
+
+def _weight_bytes(model: Model) -> dict[OperatorId, int]:
+    """Return the size of the real-valued weights that each operator reads."""
+    return {
+        (graph.index, operator.index): sum(
+            tensor.size_bytes
+            for tensor in map(graph.stored_input, operator.inputs)
+            if tensor and "float" in tensor.element_type and len(tensor.shape) > 1
+        )
+        for graph, operator in model.operators()
+    }
+
+
+def _least_to_keep(
+    judge: Judge,
+    recipe: Recipe,
+    damage: Sequence[OperatorDamage],
+    sizes_bytes: Mapping[OperatorId, int],
+    target: Target,
+    progress: OnProgress,
+) -> list[OperatorId] | None:
+    """Return operators that meet the target when kept in float, or None if that takes all the weights.
+
+    They are taken in the order of damage over cost. Then those that prove needless go back, dearest first.
+    """
+    noise = {(row.subgraph, row.index): 10 ** (-row.sqnr_db / 10) for row in damage}
+    # A float operator costs time as well as space, so even one without weights has a price.
+    base_cost = 1 + sum(sizes_bytes[place] for place in noise) / len(noise) / 2
+    order = sorted(noise, key=lambda place: -noise[place] / (base_cost + sizes_bytes[place]))
+    last = next((place for place in reversed(order) if sizes_bytes[place]), order[-1])
+    order.remove(last)
+    tries, most_tries = 0, 1 + len(order).bit_length() + min(len(order), _MOST_TRIES_TO_RETURN)
+
+    def suffices(kept: Collection[OperatorId]) -> bool:
+        nonlocal tries
+        progress(tries, most_tries, "Searching for the least to keep in float")
+        tries += 1
+        return target.is_met_by(judge.figures(_keeping(recipe, kept)))
+
+    count = bisect_left(range(len(order) + 1), True, key=lambda count: suffices(order[:count]))
+    if count > len(order):
+        return None
+    kept = order[:count]
+    for place in sorted(kept[-2::-1], key=lambda place: -sizes_bytes[place])[:_MOST_TRIES_TO_RETURN]:
+        if suffices(rest := [other for other in kept if other != place]):
+            kept = rest
+    return sorted(kept)

@@ -14,6 +14,7 @@ from instrument import TensorKey
 from runtime.comparing.side import Sample, Side
 from runtime.model.graph import Array, Model, OnnxModel
 from runtime.model.onnx_reader import without_links
+from runtime.quantization.onnx.float_graph import attribute
 from runtime.quantization.onnx.products import Product, kernel_scales, scales_along
 from runtime.quantization.recipe import OperatorId, Range, keyed_tensors
 
@@ -119,12 +120,11 @@ def _onnx_filters(model: OnnxModel, scheme: str) -> Iterator[_Filters]:
         if node.op_type not in ("Conv", "Gemm") or node.input[1] not in stored:
             continue
         data = onnx.numpy_helper.to_array(stored[node.input[1]], str(folder or ""))
-        options = {attribute.name: onnx.helper.get_attribute_value(attribute) for attribute in node.attribute}
         if node.op_type == "Conv" and data.size:
             steps = kernel_scales(Product(node, (), data, None, "")) if scheme == "int8" else None
             yield _Filters((0, index), node.input[0], 1, data.reshape(*data.shape[:2], -1), steps)
-        elif node.op_type == "Gemm" and not options.get("transA"):
-            weights = (data if options.get("transB") else data.T) * options.get("alpha", 1)
+        elif node.op_type == "Gemm" and not attribute(node, "transA"):
+            weights = (data if attribute(node, "transB") else data.T) * attribute(node, "alpha", 1)
             has_kernel = scheme in ("int8", "dynamic")
             steps = kernel_scales(Product(node, (), weights.T, None, "")) if has_kernel else None
             yield _Filters((0, index), node.input[0], -1, weights[..., None], steps)

@@ -49,36 +49,6 @@ _POLL_S = 0.25
 _SAVE_EVERY_SAMPLES = 20
 
 
-class InputKeeper(Observer):
-    """Adds the finite inputs of good runs to `samples`, in memory, until there are `count` or 64 MiB."""
-
-    mask = EventType.TENSOR_EVENT
-
-    def __init__(self, subgraph: int, count: int, earlier: list[list[Array]]) -> None:
-        self.samples: list[list[Array]] = []
-        self._subgraph, self._count, self._size_bytes = subgraph, count, 0
-        self._in_flight: dict[Run | None, dict[int, Array]] = {}
-        self._lock = threading.Lock()
-        for sample in earlier:
-            self._keep(sample)
-
-    def on_tensor(self, event: Event) -> None:
-        if event.metric == TensorInfo.INPUT and event.metadata2 == self._subgraph:
-            self._in_flight.setdefault(event.run, {})[event.metadata1] = np.array(event.data)
-
-    def on_run_end(self, run: Run) -> None:
-        inputs = self._in_flight.pop(run, None)
-        if inputs and not run.status and all_finite(inputs.values()):
-            self._keep([inputs[position] for position in sorted(inputs)])
-
-    def _keep(self, sample: list[Array]) -> None:
-        with self._lock:
-            if not self.satisfied:
-                self.samples.append(sample)
-                self._size_bytes += sum(array.nbytes for array in sample)
-                self.satisfied = len(self.samples) >= self._count or self._size_bytes >= _MAX_BYTES
-
-
 class State(StrEnum):
     """How far the job has come. The float model is serving in every state but SWAPPED."""
 
@@ -131,18 +101,6 @@ def quantize_on_device(
     target = Target(min_same_answers, min_sqnr_db)
     settings = _Settings(sample or Every(10), kept_samples, settle, max_runs, target)
     return OnDeviceQuantization(session, model, settings, renewals)
-
-
-class _CheckedRecorder(MinMaxRecorder):
-    """Stops before a run on other weights can reach the ranges, which a later job may take up."""
-
-    def __init__(self, sink: sinks.MinMaxSink, settle: float, check: Callable[[], None]) -> None:
-        super().__init__(sink, settle=settle)
-        self._check = check
-
-    def on_run_end(self, run: Run) -> None:
-        self._check()
-        super().on_run_end(run)
 
 
 class OnDeviceQuantization:
@@ -236,7 +194,7 @@ class OnDeviceQuantization:
 
     def _keep_inputs(self) -> None:
         subgraph, earlier = self._session.signature().subgraph, self._progress.load_samples()
-        keeper = InputKeeper(subgraph, self._settings.kept_samples, earlier)
+        keeper = _InputKeeper(subgraph, self._settings.kept_samples, earlier)
         saved = len(keeper.samples)
 
         def save(at_least: int = _SAVE_EVERY_SAMPLES) -> None:
@@ -275,3 +233,45 @@ class OnDeviceQuantization:
             raise tap.error
         if tap.reason not in (EndReason.SATISFIED, EndReason.RUNS):
             raise CancelledError
+
+
+class _CheckedRecorder(MinMaxRecorder):
+    """Stops before a run on other weights can reach the ranges, which a later job may take up."""
+
+    def __init__(self, sink: sinks.MinMaxSink, settle: float, check: Callable[[], None]) -> None:
+        super().__init__(sink, settle=settle)
+        self._check = check
+
+    def on_run_end(self, run: Run) -> None:
+        self._check()
+        super().on_run_end(run)
+
+
+class _InputKeeper(Observer):
+    """Adds the finite inputs of good runs to `samples`, in memory, until there are `count` or 64 MiB."""
+
+    mask = EventType.TENSOR_EVENT
+
+    def __init__(self, subgraph: int, count: int, earlier: list[list[Array]]) -> None:
+        self.samples: list[list[Array]] = []
+        self._subgraph, self._count, self._size_bytes = subgraph, count, 0
+        self._in_flight: dict[Run | None, dict[int, Array]] = {}
+        self._lock = threading.Lock()
+        for sample in earlier:
+            self._keep(sample)
+
+    def on_tensor(self, event: Event) -> None:
+        if event.metric == TensorInfo.INPUT and event.metadata2 == self._subgraph:
+            self._in_flight.setdefault(event.run, {})[event.metadata1] = np.array(event.data)
+
+    def on_run_end(self, run: Run) -> None:
+        inputs = self._in_flight.pop(run, None)
+        if inputs and not run.status and all_finite(inputs.values()):
+            self._keep([inputs[position] for position in sorted(inputs)])
+
+    def _keep(self, sample: list[Array]) -> None:
+        with self._lock:
+            if not self.satisfied:
+                self.samples.append(sample)
+                self._size_bytes += sum(array.nbytes for array in sample)
+                self.satisfied = len(self.samples) >= self._count or self._size_bytes >= _MAX_BYTES

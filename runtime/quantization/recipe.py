@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from instrument import OptapError, TensorInfo, TensorKey
 from runtime.model.graph import Array, Model, Tensor
 
 Range = tuple[float, float]
+_MOST_LISTED = 8
 _RECORD_AGAIN = "record them on this model with `optap calibrate`"
 
 OperatorId = tuple[int, int]
@@ -30,6 +31,38 @@ class CrashError(QuantizationError):
 
 class CancelledError(Exception):
     """Unwinds the background thread of quantization on a device. It never reaches a caller."""
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """One way to quantize a model. Repairs and searches try variants of it."""
+
+    scheme: str
+    ranges: Mapping[TensorKey, Range]
+    keep_float: frozenset[OperatorId] = frozenset()
+    float_io: bool = True
+    bias_shifts: Mapping[OperatorId, Array] = field(default_factory=dict)
+    """For each output channel of an operator, a real number to add to its result, before any activation."""
+
+
+class Quantized(NamedTuple):
+    """A quantized file that has not been run yet."""
+
+    content: bytes
+    notes: tuple[str, ...] = ()
+    """Sentences for the user about what had to be done to make it."""
+
+
+class IntegerShare(NamedTuple):
+    """How much of a quantized file is really integer."""
+
+    operators: int
+    """All operators but those that only convert between float and integer."""
+    integer_operators: int
+    """Those of them that compute in integers."""
+    weight_bytes: int
+    """The size of all weights, as the file stores them."""
+    integer_weight_bytes: int
 
 
 def is_usable(low: float, high: float) -> bool:
@@ -83,33 +116,29 @@ def ranges_by_name(model: Model, ranges: Mapping[TensorKey, Range]) -> dict[str,
     return named
 
 
-@dataclass(frozen=True)
-class Recipe:
-    """One way to quantize a model. Repairs and searches try variants of it."""
-
-    scheme: str
-    ranges: Mapping[TensorKey, Range]
-    keep_float: frozenset[OperatorId] = frozenset()
-    float_io: bool = True
-    bias_shifts: Mapping[OperatorId, Array] = field(default_factory=dict)
-    """For each output channel of an operator, a real number to add to its result, before any activation."""
-
-
-class Quantized(NamedTuple):
-    """A quantized file that has not been run yet."""
-
-    content: bytes
-    notes: tuple[str, ...] = ()
-    """Sentences for the user about what had to be done to make it."""
+def uniquely_named(model: Model) -> Model:
+    """Append its index to each empty or repeated tensor name, since quantizers address tensors by name."""
+    taken = {""}
+    subgraphs = []
+    for subgraph in model.subgraphs:
+        tensors = []
+        for index, tensor in enumerate(subgraph.tensors):
+            name = tensor.name
+            while name in taken:
+                name += f"#{subgraph.index}.{index}"
+            taken.add(name)
+            tensors.append(replace(tensor, name=name))
+        subgraphs.append(replace(subgraph, tensors=tuple(tensors)))
+    return replace(model, subgraphs=tuple(subgraphs), content=None)
 
 
-class IntegerShare(NamedTuple):
-    """How much of a quantized file is really integer."""
+def operator_numbers(ids: Iterable[OperatorId]) -> list[str]:
+    """Return each operator as the user knows it, in order."""
+    return [f"{index} of subgraph {graph}" if graph else str(index) for graph, index in sorted(set(ids))]
 
-    operators: int
-    """All operators but those that only convert between float and integer."""
-    integer_operators: int
-    """Those of them that compute in integers."""
-    weight_bytes: int
-    """The size of all weights, as the file stores them."""
-    integer_weight_bytes: int
+
+def listed(ids: Iterable[OperatorId]) -> str:
+    """Name the first few of some operators in a note, as in "operators 3, 5"."""
+    names = operator_numbers(ids)
+    rest = f" and {len(names) - _MOST_LISTED} more" if len(names) > _MOST_LISTED else ""
+    return f"operator{'s' * (len(names) > 1)} {', '.join(names[:_MOST_LISTED])}{rest}"

@@ -21,9 +21,8 @@ from runtime.comparing.side import Sample, Side
 from runtime.errors import InputError
 from runtime.model.graph import Array, Model, Operator, Subgraph
 from runtime.model.loading import ModelSource, load_model
-from runtime.quantization.accuracy import Tuning, tuned
+from runtime.quantization.accuracy import Target, Tuning, tuned
 from runtime.quantization.formats import format_of
-from runtime.quantization.litert.format import uniquely_named
 from runtime.quantization.probes import Probes, drawn, enough, entry_points
 from runtime.quantization.recipe import (
     SCHEMES_WITH_RANGES,
@@ -34,6 +33,7 @@ from runtime.quantization.recipe import (
     Range,
     Recipe,
     keyed_tensors,
+    uniquely_named,
 )
 from runtime.quantization.sandbox import OnProgress, time_limit
 from runtime.session import Session
@@ -41,7 +41,7 @@ from runtime.session import Session
 Tensors = Mapping[str, Sequence[Array | None]]
 """Each tensor's value in each run, by its name."""
 
-SOUND_DB = 25.0
+_SOUND_DB = 25.0
 """Above this, a tensor is plainly not broken."""
 
 _FAULTY_DB, _GARBAGE_DB = 15.0, 6.0
@@ -86,102 +86,8 @@ class Suspect(NamedTuple):
     """Whether sound inputs gave a result with hardly any signal."""
 
 
-def is_ordinary(array: Array) -> Array:
-    """Return where the values are neither NaN, infinite nor an attention mask's."""
-    ordinary: Array = np.isfinite(array) & (array > np.float64(Extremes.MASK_BELOW))
-    return ordinary
-
-
-def span(runs: Sequence[Array | None], recorded: Range = (0.0, 0.0)) -> Range:
-    """Return the range that holds zero, the recorded range and the ordinary values of these runs."""
-    values = [array[is_ordinary(array)] for array in runs if array is not None]
-    low = min(0.0, recorded[0], *(float(array.min(initial=0)) for array in values))
-    return low, max(0.0, recorded[1], *(float(array.max(initial=0)) for array in values))
-
-
-def error_of(
-    expected: Sequence[Array | None], actual: Sequence[Array | None], within: Range, *, clips: bool = False
-) -> Error:
-    """Compare one tensor over the runs. With `clips`, what lies beyond the range is no error."""
-    noise, squares, count = Noise(), 0.0, 0
-    for wanted, got in zip(expected, actual, strict=True):
-        if wanted is None or got is None or wanted.shape != got.shape:
-            continue
-        ordinary = is_ordinary(wanted)
-        wanted, got = wanted[ordinary].astype(np.float64), got[ordinary].astype(np.float64)
-        if not np.isfinite(got).all():
-            return Error(-math.inf, math.inf)
-        if clips:
-            wanted, got = wanted.clip(*within), got.clip(*within)
-        noise.add(wanted, got)
-        squares, count = squares + float(np.square(wanted - got).sum()), count + wanted.size
-    step = (within[1] - within[0] or _WIDTH_OF_ZEROS) / _STEPS
-    return Error(noise.sqnr_db(), math.sqrt(squares / max(1, count)) / step)
-
-
-class Comparison:
-    """The tensors of a float model, whose names are unique, beside those of its quantized form."""
-
-    def __init__(self, model: Model, expected: Tensors, actual: Tensors, ranges: Mapping[str, Range]) -> None:
-        self._model, self._expected, self._actual, self._ranges = model, expected, actual, ranges
-        self._errors = {
-            name: error_of(expected[name], actual[name], self._range(name))
-            for name in expected.keys() & actual.keys()
-        }
-
-    def suspects(self) -> Iterator[Suspect]:
-        """Yield them in the order of the operators."""
-        for graph, operator in self._model.operators():
-            for name in (graph.tensors[i].name for i in operator.outputs):
-                if name not in self._errors or not self._errors[name].is_faulty:
-                    continue
-                error = error_of(self._expected[name], self._actual[name], self._range(name), clips=True)
-                causes, inherited_db = self._causes(graph, operator)
-                if error.is_faulty and error.sqnr_db < inherited_db - _OWN_LOSS_DB:
-                    yield Suspect(name, causes, inherited_db > SOUND_DB and error.is_garbage)
-
-    def _range(self, name: str) -> Range:
-        return span((), self._ranges[name]) if name in self._ranges else span(self._expected[name])
-
-    def _causes(self, graph: Subgraph, last: Operator) -> tuple[list[OperatorId], float]:
-        """Walk back to tensors that can be judged. Return the operators on the way, and the lowest SQNR."""
-        found, inherited_db = [last], math.inf
-        for operator in found:
-            for index in (i for i in operator.inputs if i >= 0):
-                name, producer = graph.tensors[index].name, graph.producers.get(index)
-                if name in self._errors:
-                    inherited_db = min(inherited_db, self._errors[name].sqnr_db)
-                if (
-                    producer
-                    and producer not in found
-                    and (name not in self._errors or self._is_swamped(name))
-                ):
-                    found.append(producer)
-        causes = [(graph.index, operator.index) for operator in found]
-        called = list(dict.fromkeys(index for operator in found for index in operator.called_subgraphs))
-        for index in called:
-            for operator in self._model.subgraphs[index].operators:
-                causes.append((index, operator.index))
-                called += [i for i in operator.called_subgraphs if i not in called]
-        return causes, inherited_db
-
-    def _is_swamped(self, name: str) -> bool:
-        """Whether huge values leave many others within a step of zero, which its SQNR does not show."""
-        low, high = self._range(name)
-        values = np.concatenate([array.ravel() for array in self._expected[name] if array is not None])
-        is_lost = (values != 0) & (np.abs(values) < 2 * (high - low) / _STEPS)
-        return not is_ordinary(values).all() or bool(is_lost.mean() > _SWAMPED_SHARE)
-
-
 class BrokenFileError(QuantizationError):
     """The quantizer failed, or its file does not run as asked. Another recipe may do better."""
-
-
-class Verdict(NamedTuple):
-    """A file that runs, and the places in it that may be broken."""
-
-    quantized: Quantized
-    suspects: list[Suspect]
 
 
 class Trial:
@@ -224,25 +130,25 @@ class Trial:
         return [key for key, probes in self._probes.items() if not probes]
 
     def quantizable_ids(self, scheme: str) -> list[OperatorId]:
-        return list(self.format.quantizable_ids(scheme))
+        return self.format.quantizable_ids(scheme)
 
     def integer_share(self, content: bytes) -> IntegerShare:
         return self.format.integer_share(content)
 
-    def verdict(self, recipe: Recipe) -> Verdict:
-        """Make the file and run it on every probe. Raise BrokenFileError if that fails."""
+    def verdict(self, recipe: Recipe) -> tuple[Quantized, list[Suspect]]:
+        """Return the file, and the places that may be broken. Raise BrokenFileError if a probe fails."""
         with self._opened(recipe) as (quantized, session):
             answers = self._outputs(session)
             is_sound = all(
-                error_of(expected, answers[name], span(expected)).sqnr_db > SOUND_DB
+                _error_of(expected, answers[name], _span(expected)).sqnr_db > _SOUND_DB
                 for name, expected in self._answers.items()
             )
             is_random = any(op.type.upper().startswith(_RANDOM_OPERATORS) for _, op in self.model.operators())
             self._run_all(session)
             if is_sound or is_random:
-                return Verdict(quantized, [])
-            comparison = Comparison(self._named, self._expected, self._tensors(session), self._ranges)
-            return Verdict(quantized, list(comparison.suspects()))
+                return quantized, []
+            errors = _TensorErrors(self._named, self._expected, self._tensors(session), self._ranges)
+            return quantized, list(errors.suspects())
 
     def running_file(self, recipe: Recipe) -> Quantized:
         with self._opened(recipe) as (quantized, session):
@@ -254,17 +160,15 @@ class Trial:
         ranges = dict(recipe.ranges)
         for name, runs in self._expected.items():
             if (key := self._keys.get(name)) and key in ranges:
-                ranges[key] = span(runs, ranges[key])
+                ranges[key] = _span(runs, ranges[key])
         with self._opened(replace(recipe, ranges=ranges)) as (_, session):
             actual = self._tensors(session).get(tensor)
         expected = self._expected[tensor]
         return (
-            error_of(expected, actual, span(expected, self._ranges.get(tensor, (0, 0)))) if actual else None
+            _error_of(expected, actual, _span(expected, self._ranges.get(tensor, (0, 0)))) if actual else None
         )
 
-    def tuning(
-        self, recipe: Recipe, min_same_answers: float | None, min_sqnr_db: float | None, progress: OnProgress
-    ) -> Tuning:
+    def tuning(self, recipe: Recipe, target: Target, progress: OnProgress) -> Tuning:
         with ExitStack() as limit:
 
             def step(done: int, total: int, what: str) -> None:
@@ -274,14 +178,7 @@ class Trial:
 
             step(0, 1, "Tuning")
             return tuned(
-                self.model,
-                self.source,
-                recipe,
-                self.samples,
-                min_same_answers=min_same_answers,
-                min_sqnr_db=min_sqnr_db,
-                signature=self.signature,
-                progress=step,
+                self.model, self.source, recipe, self.samples, target, signature=self.signature, progress=step
             )
 
     @cached_property
@@ -366,3 +263,90 @@ def _without_nans(samples: Sequence[Sample]) -> list[Sample]:
 
 def _one_line(error: Exception) -> str:
     return " ".join(str(error).split()) or type(error).__name__
+
+
+class _TensorErrors:
+    """The tensors of a float model, whose names are unique, beside those of its quantized form."""
+
+    def __init__(self, model: Model, expected: Tensors, actual: Tensors, ranges: Mapping[str, Range]) -> None:
+        self._model, self._expected, self._actual, self._ranges = model, expected, actual, ranges
+        self._errors = {
+            name: _error_of(expected[name], actual[name], self._range(name))
+            for name in expected.keys() & actual.keys()
+        }
+
+    def suspects(self) -> Iterator[Suspect]:
+        """Yield them in the order of the operators."""
+        for graph, operator in self._model.operators():
+            for name in (graph.tensors[i].name for i in operator.outputs):
+                if name not in self._errors or not self._errors[name].is_faulty:
+                    continue
+                error = _error_of(self._expected[name], self._actual[name], self._range(name), clips=True)
+                causes, inherited_db = self._causes(graph, operator)
+                if error.is_faulty and error.sqnr_db < inherited_db - _OWN_LOSS_DB:
+                    yield Suspect(name, causes, inherited_db > _SOUND_DB and error.is_garbage)
+
+    def _range(self, name: str) -> Range:
+        return _span((), self._ranges[name]) if name in self._ranges else _span(self._expected[name])
+
+    def _causes(self, graph: Subgraph, last: Operator) -> tuple[list[OperatorId], float]:
+        """Walk back to tensors that can be judged. Return the operators on the way, and the lowest SQNR."""
+        found, inherited_db = [last], math.inf
+        for operator in found:
+            for index in (i for i in operator.inputs if i >= 0):
+                name, producer = graph.tensors[index].name, graph.producers.get(index)
+                if name in self._errors:
+                    inherited_db = min(inherited_db, self._errors[name].sqnr_db)
+                if (
+                    producer
+                    and producer not in found
+                    and (name not in self._errors or self._is_swamped(name))
+                ):
+                    found.append(producer)
+        causes = [(graph.index, operator.index) for operator in found]
+        called = list(dict.fromkeys(index for operator in found for index in operator.called_subgraphs))
+        for index in called:
+            for operator in self._model.subgraphs[index].operators:
+                causes.append((index, operator.index))
+                called += [i for i in operator.called_subgraphs if i not in called]
+        return causes, inherited_db
+
+    def _is_swamped(self, name: str) -> bool:
+        """Whether huge values leave many others within a step of zero, which its SQNR does not show."""
+        low, high = self._range(name)
+        values = np.concatenate([array.ravel() for array in self._expected[name] if array is not None])
+        is_lost = (values != 0) & (np.abs(values) < 2 * (high - low) / _STEPS)
+        return not _is_ordinary(values).all() or bool(is_lost.mean() > _SWAMPED_SHARE)
+
+
+def _error_of(
+    expected: Sequence[Array | None], actual: Sequence[Array | None], within: Range, *, clips: bool = False
+) -> Error:
+    """Compare one tensor over the runs. With `clips`, what lies beyond the range is no error."""
+    noise, count = Noise(), 0
+    for wanted, got in zip(expected, actual, strict=True):
+        if wanted is None or got is None or wanted.shape != got.shape:
+            continue
+        ordinary = _is_ordinary(wanted)
+        wanted, got = wanted[ordinary].astype(np.float64), got[ordinary].astype(np.float64)
+        if not np.isfinite(got).all():
+            return Error(-math.inf, math.inf)
+        if clips:
+            wanted, got = wanted.clip(*within), got.clip(*within)
+        noise.add(wanted, got)
+        count += wanted.size
+    step = (within[1] - within[0] or _WIDTH_OF_ZEROS) / _STEPS
+    return Error(noise.sqnr_db(), math.sqrt(noise.squared_error / max(1, count)) / step)
+
+
+def _span(runs: Sequence[Array | None], recorded: Range = (0.0, 0.0)) -> Range:
+    """Return the range that holds zero, the recorded range and the ordinary values of these runs."""
+    values = [array[_is_ordinary(array)] for array in runs if array is not None]
+    low = min(0.0, recorded[0], *(float(array.min(initial=0)) for array in values))
+    return low, max(0.0, recorded[1], *(float(array.max(initial=0)) for array in values))
+
+
+def _is_ordinary(array: Array) -> Array:
+    """Return where the values are neither NaN, infinite nor an attention mask's."""
+    ordinary: Array = np.isfinite(array) & (array > np.float64(Extremes.MASK_BELOW))
+    return ordinary

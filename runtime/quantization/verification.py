@@ -6,14 +6,13 @@ import statistics
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from runtime.comparing.answers import SQNR_LIMIT_DB, Agreement, Noise, all_finite
-from runtime.comparing.side import TAPPED_SAMPLES, Side, tensor_noises
+from runtime.comparing.answers import Closeness, all_finite
+from runtime.comparing.side import Side, tensor_noises
 from runtime.errors import InputError
 from runtime.model.graph import Array, Model
 from runtime.model.loading import ModelSource, load_model
 from runtime.quantization.formats import format_of
-from runtime.quantization.litert.format import uniquely_named
-from runtime.quantization.recipe import QuantizationError
+from runtime.quantization.recipe import QuantizationError, uniquely_named
 from runtime.session import Session
 
 _TIMED_ROUNDS = 21
@@ -97,51 +96,39 @@ def verify(
             raise QuantizationError(
                 f"{quantized.name} does not have the inputs and outputs of {original.name}"
             )
-        noises = [Noise() for _ in reference.outputs]
-        first: list[Sequence[Array]] = []
-        agreement = Agreement([spec.name for spec in reference.outputs])
-        compared = skipped = 0
+        closeness, skipped = Closeness([spec.name for spec in reference.outputs]), 0
         for sample in samples:
             expected = reference.answer(sample)
-            if not all_finite([*sample, *expected]):
+            if all_finite([*sample, *expected]):
+                closeness.add(sample, expected, candidate.answer(sample))
+            else:
                 skipped += 1
-                continue
-            actual = candidate.answer(sample)
-            compared += 1
-            for noise, wanted, got in zip(noises, expected, actual, strict=True):
-                noise.add(wanted, got)
-            agreement.add(sample, expected, actual)
-            if len(first) < TAPPED_SAMPLES:
-                first.append(sample)
-        if not compared and not skipped:
+        if not closeness.samples and not skipped:
             raise InputError("there are no samples to verify with; an iterator gives its samples only once")
-        if not compared:
+        if not closeness.samples:
             raise InputError("there is no sample free of NaN and infinity to verify with; give other inputs")
-        timed = [(side, side.stored(first[0])) for side in (reference, candidate)]
+        timed = [(side, side.stored(closeness.first_samples[0])) for side in (reference, candidate)]
         rounds = [[side.time_ns(inputs) for side, inputs in timed] for _ in range(_TIMED_ROUNDS)]
-        reshaped = any(noise.reshaped for noise in noises)
+        same_answers, answer_kind = closeness.same_answers()
         return Report(
-            samples=compared,
+            samples=closeness.samples,
             skipped_samples=skipped,
-            same_answers=None if reshaped else agreement.share(),
-            answer_kind=None if reshaped else agreement.kind(),
+            same_answers=same_answers,
+            answer_kind=answer_kind,
             damage=tuple(damage),
-            sqnr_db=-SQNR_LIMIT_DB if reshaped else min(noise.sqnr_db() for noise in noises),
+            sqnr_db=closeness.sqnr_db(),
             float_size_bytes=format_of(original).size_bytes(),
             quantized_size_bytes=format_of(quantized).size_bytes(),
             float_latency_ns=statistics.median(pair[0] for pair in rounds),
             quantized_latency_ns=statistics.median(pair[1] for pair in rounds),
-            operators=_operator_noise(uniquely_named(original), reference, candidate, first),
+            operators=_operator_noise(
+                uniquely_named(original), reference, candidate, closeness.first_samples
+            ),
             outputs=tuple(
                 OutputNoise(spec.name, noise.sqnr_db() if noise.compared else None, noise.reshaped)
-                for spec, noise in zip(reference.outputs, noises, strict=True)
+                for spec, noise in zip(reference.outputs, closeness.noises, strict=True)
             ),
         )
-
-
-def model_size_bytes(model: ModelSource) -> int:
-    """Return a model's size as a Report gives it: as a .tflite file, or as ONNX with its external weights."""
-    return format_of(load_model(model)).size_bytes()
 
 
 def _operator_noise(

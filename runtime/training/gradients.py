@@ -29,8 +29,27 @@ _SLOPES: Mapping[str, Callable[[Array], Array]] = {
 }
 
 
+def backward(operator: Operator, inputs: Sequence[Any], y: Array, dy: Array, wants_dx: bool) -> Gradients:
+    """Return the gradients of the operator's inputs, in order. Trailing inputs may be left out."""
+    if (activation := operator.options.get("fused_activation_function", "NONE")) != "NONE":
+        dy = dy * _SLOPES[activation](y)
+    if operator.type in _SLOPES:
+        return [dy * _SLOPES[operator.type](y)]
+    return _KERNELS[operator.type](operator.options, inputs, y, dy, wants_dx)
+
+
+def has_gradient(subgraph: Subgraph, operator: Operator) -> bool:
+    if operator.type == "CONV_2D":
+        x, weights = (subgraph.tensors[i] for i in operator.inputs[:2])
+        if x.shape[-1] != weights.shape[-1]:  # grouped
+            return False
+    activation = operator.options.get("fused_activation_function", "NONE")
+    has_kernel = operator.type in _KERNELS or operator.type in _SLOPES
+    return has_kernel and (activation == "NONE" or activation in _SLOPES)
+
+
 class _Window:
-    def __init__(self, options: Mapping[str, Any], x: Array, size: Sequence[int]) -> None:
+    def __init__(self, options: Options, x: Array, size: Sequence[int]) -> None:
         self.size = tuple(size)
         self.strides = tuple(options.get(f"stride_{axis}") or 1 for axis in "hw")
         self.dilations = tuple(options.get(f"dilation_{axis}_factor") or 1 for axis in "hw")
@@ -67,15 +86,13 @@ def _padded(x: Array, pads: Sequence[tuple[int, int]], value: float = 0.0) -> Ar
     return np.pad(x, [(0, 0), *pads, (0, 0)], constant_values=value) if any(map(any, pads)) else x
 
 
-def column_sums(dy: Array) -> Array:
+def _column_sums(dy: Array) -> Array:
     rows = dy.reshape(-1, dy.shape[-1])
     sums: Array = np.ones(len(rows), dy.dtype) @ rows
     return sums
 
 
-def conv_2d(
-    options: Mapping[str, Any], inputs: Sequence[Any], y: Array, dy: Array, wants_dx: bool
-) -> Gradients:
+def _conv_2d(options: Options, inputs: Sequence[Any], y: Array, dy: Array, wants_dx: bool) -> Gradients:
     x, weights = inputs[:2]
     filters, height, width, depth = weights.shape
     window = _Window(options, x, (height, width))
@@ -88,7 +105,7 @@ def conv_2d(
             np.matmul(rows, flipped, out=dx[images].reshape(-1, depth))
             d_flipped += rows.T @ x[images].reshape(-1, depth)
         d_flipped = d_flipped.reshape(height, width, filters, depth).transpose(2, 0, 1, 3)
-        return dx, d_flipped[:, ::-1, ::-1], column_sums(dy)
+        return dx, d_flipped[:, ::-1, ::-1], _column_sums(dy)
     padded, dw = window.padded(x), np.zeros((filters, height * width * depth), x.dtype)
     for images, rows in window.unfolded(padded, y, window.strides):
         dw += dy[images].reshape(-1, filters).T @ rows
@@ -96,11 +113,11 @@ def conv_2d(
     if d_padded is not None:
         for row, column, tap in window.taps(y):
             d_padded[tap] += (dy.reshape(-1, filters) @ weights[:, row, column]).reshape(*y.shape[:3], depth)
-    return None if d_padded is None else d_padded[window.inside], dw.reshape(weights.shape), column_sums(dy)
+    return None if d_padded is None else d_padded[window.inside], dw.reshape(weights.shape), _column_sums(dy)
 
 
-def depthwise_conv_2d(
-    options: Mapping[str, Any], inputs: Sequence[Any], y: Array, dy: Array, wants_dx: bool
+def _depthwise_conv_2d(
+    options: Options, inputs: Sequence[Any], y: Array, dy: Array, wants_dx: bool
 ) -> Gradients:
     x, weights = inputs[:2]
     window, split = _Window(options, x, weights.shape[1:3]), dy.reshape(*dy.shape[:3], x.shape[3], -1)
@@ -111,11 +128,11 @@ def depthwise_conv_2d(
         if wants_dx:
             tap_weights = weights[0, row, column].reshape(split.shape[3:])
             d_padded[tap] += np.einsum("nhwcm,cm->nhwc", split, tap_weights)
-    return d_padded[window.inside], dw, column_sums(dy)
+    return d_padded[window.inside], dw, _column_sums(dy)
 
 
-def average_pool_2d(
-    options: Mapping[str, Any], inputs: Sequence[Any], y: Array, dy: Array, wants_dx: bool
+def _average_pool_2d(
+    options: Options, inputs: Sequence[Any], y: Array, dy: Array, wants_dx: bool
 ) -> Gradients:
     (x,) = inputs
     window = _Window(options, x, (options["filter_height"], options["filter_width"]))
@@ -127,9 +144,7 @@ def average_pool_2d(
     return [d_padded[window.inside]]
 
 
-def max_pool_2d(
-    options: Mapping[str, Any], inputs: Sequence[Any], y: Array, dy: Array, wants_dx: bool
-) -> Gradients:
+def _max_pool_2d(options: Options, inputs: Sequence[Any], y: Array, dy: Array, wants_dx: bool) -> Gradients:
     """Send each window's gradient to its maximum, or to the first one if several are equal."""
     (x,) = inputs
     window = _Window(options, x, (options["filter_height"], options["filter_width"]))
@@ -142,32 +157,13 @@ def max_pool_2d(
     return [d_padded[window.inside]]
 
 
-def backward(operator: Operator, inputs: Sequence[Any], y: Array, dy: Array, wants_dx: bool) -> Gradients:
-    """Return the gradients of the operator's inputs, in order. Trailing inputs may be left out."""
-    if (activation := operator.options.get("fused_activation_function", "NONE")) != "NONE":
-        dy = dy * _SLOPES[activation](y)
-    if operator.type in _SLOPES:
-        return [dy * _SLOPES[operator.type](y)]
-    return _KERNELS[operator.type](operator.options, inputs, y, dy, wants_dx)
-
-
-def has_gradient(subgraph: Subgraph, operator: Operator) -> bool:
-    if operator.type == "CONV_2D":
-        x, weights = (subgraph.tensors[i] for i in operator.inputs[:2])
-        if x.shape[-1] != weights.shape[-1]:  # grouped
-            return False
-    activation = operator.options.get("fused_activation_function", "NONE")
-    has_kernel = operator.type in _KERNELS or operator.type in _SLOPES
-    return has_kernel and (activation == "NONE" or activation in _SLOPES)
-
-
 def _fully_connected(
     options: Options, inputs: Sequence[Any], y: Array, dy: Array, wants_dx: bool
 ) -> Gradients:
     x, weights = inputs[:2]
     rows = dy.reshape(-1, len(weights))
     dx = (rows @ weights).reshape(x.shape) if wants_dx else None
-    return dx, rows.T @ x.reshape(len(rows), -1), column_sums(rows)
+    return dx, rows.T @ x.reshape(len(rows), -1), _column_sums(rows)
 
 
 def _arithmetic(partials: Callable[[Array, Array, Array, Array], tuple[Array, Array]]) -> Backward:
@@ -218,10 +214,10 @@ def _hard_swish(options: Options, inputs: Sequence[Any], y: Array, dy: Array, wa
 
 
 _KERNELS: Mapping[str, Backward] = {
-    "CONV_2D": conv_2d,
-    "DEPTHWISE_CONV_2D": depthwise_conv_2d,
-    "AVERAGE_POOL_2D": average_pool_2d,
-    "MAX_POOL_2D": max_pool_2d,
+    "CONV_2D": _conv_2d,
+    "DEPTHWISE_CONV_2D": _depthwise_conv_2d,
+    "AVERAGE_POOL_2D": _average_pool_2d,
+    "MAX_POOL_2D": _max_pool_2d,
     "FULLY_CONNECTED": _fully_connected,
     "ADD": _arithmetic(lambda a, b, y, dy: (dy, dy)),
     "SUB": _arithmetic(lambda a, b, y, dy: (dy, -dy)),

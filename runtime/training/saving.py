@@ -60,7 +60,7 @@ def as_tflite(
     for i, values in weights.items():
         tensors[i] = Tensor.constant(tensors[i].name, values)
     read = {*graph.outputs, *(i for operator in operators for i in operator.inputs)}
-    for operator in compact_weights(original, folded):
+    for operator in _compact_weights(original, folded):
         (stored,), (widened,) = operator.inputs, operator.outputs
         if widened in weights:
             if not float16 or tensors[stored].dtype != np.float16:
@@ -80,7 +80,7 @@ def as_tflite(
     return write_replacement(replace(folded, subgraphs=(graph,)), original)
 
 
-def compact_weights(original: Model, folded: Model) -> list[Operator]:
+def _compact_weights(original: Model, folded: Model) -> list[Operator]:
     """Return the operators that widen float16 or integer constants to float32."""
     tensors = folded.subgraphs[0].tensors
     return [
@@ -95,7 +95,7 @@ def growth_warning(
 ) -> str | None:
     """Say why a file of that size is larger than the original, if float32 weights made it notably so."""
     tensors = folded.subgraphs[0].tensors
-    stored = [tensors[op.inputs[0]] for op in compact_weights(original, folded) if op.outputs[0] in weights]
+    stored = [tensors[op.inputs[0]] for op in _compact_weights(original, folded) if op.outputs[0] in weights]
     old_bytes = _file_bytes(original)
     if not stored or size_bytes < 1.05 * old_bytes:
         return None

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -36,6 +36,14 @@ class Editor:
 
     def finished(self, **changes: Any) -> Subgraph:
         return replace(self.original, tensors=tuple(self.tensors), operators=tuple(self.operators), **changes)
+
+
+def edited(model: Model, change: Callable[[Editor, Operator], Operator]) -> Model:
+    """Return the model with each operator replaced by what `change` makes of it."""
+    editors = [Editor(subgraph) for subgraph in model.subgraphs]
+    for editor in editors:
+        editor.operators = [change(editor, operator) for operator in editor.original.operators]
+    return replace(model, subgraphs=tuple(editor.finished() for editor in editors))
 
 
 def with_input(operator: Operator, position: int, tensor: int) -> Operator:
@@ -91,15 +99,6 @@ def _free_name(wanted: str, taken: set[str], reserved: set[str]) -> str:
     return name
 
 
-def renumbered(operator: Operator, numbers: dict[int, int]) -> Operator:
-    """Return the operator with each tensor index replaced by its entry in `numbers`."""
-    inputs, outputs, intermediates = (
-        tuple(ABSENT if index == ABSENT else numbers[index] for index in indexes)
-        for indexes in (operator.inputs, operator.outputs, operator.intermediates)
-    )
-    return replace(operator, inputs=inputs, outputs=outputs, intermediates=intermediates)
-
-
 def _without_unused_tensors(subgraph: Subgraph) -> Subgraph:
     used = {*subgraph.inputs, *subgraph.outputs}
     for operator in subgraph.operators:
@@ -108,7 +107,7 @@ def _without_unused_tensors(subgraph: Subgraph) -> Subgraph:
     return replace(
         subgraph,
         tensors=tuple(subgraph.tensors[index] for index in numbers),
-        operators=tuple(renumbered(operator, numbers) for operator in subgraph.operators),
+        operators=tuple(operator.renumbered(numbers) for operator in subgraph.operators),
         inputs=tuple(numbers[index] for index in subgraph.inputs),
         outputs=tuple(numbers[index] for index in subgraph.outputs),
     )

@@ -6,23 +6,17 @@ import math
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
 from runtime.model.graph import ABSENT, Array, Model, Operator, Subgraph, Tensor
-from runtime.quantization.litert.editing import Editor, with_input
+from runtime.quantization.litert.editing import Editor, edited, with_input
 from runtime.quantization.litert.kernels import LAYERS, WEIGHTS_POSITION, bias_of, is_stored, is_stored_layer
 from runtime.quantization.recipe import OperatorId
 
 _ACTIVATION = "fused_activation_function"
 _BOUNDS = {"NONE": (-math.inf, math.inf), "RELU": (0, math.inf), "RELU6": (0, 6), "RELU_N1_TO_1": (-1, 1)}
-_WEIGHTED = {
-    "CONV_2D": (0, 2),
-    "DEPTHWISE_CONV_2D": (3, 2),
-    "FULLY_CONNECTED": (0, 2),
-    "TRANSPOSE_CONV": (0, 3),
-}
-"""The axis of the weights that counts output channels, and the position of the bias among the inputs."""
 _OPTIONS_WITH_ACTIVATION = {
     "CONV_2D": "Conv2DOptions",
     "DEPTHWISE_CONV_2D": "DepthwiseConv2DOptions",
@@ -39,45 +33,36 @@ _OPTIONS_WITH_ACTIVATION = {
 
 def with_dense_layers(model: Model) -> Model:
     """Turn each product with a stored matrix into a FULLY_CONNECTED, which has a bias and channel scales."""
-    return replace(model, subgraphs=tuple(map(_with_dense_layers, model.subgraphs)))
+    return edited(model, _as_dense_layer)
 
 
-def _with_dense_layers(subgraph: Subgraph) -> Subgraph:
-    editor = Editor(subgraph)
-    for operator in subgraph.operators:
-        if operator.type == "BATCH_MATMUL" and not operator.options.get("adj_x"):
-            left, right = operator.inputs
-            name, matrix = subgraph.tensors[right].name, subgraph.tensors[right].data
-            if is_stored(subgraph, right) and matrix is not None and matrix.ndim == 2:
-                rows = Tensor.constant(name, matrix if operator.options.get("adj_y") else matrix.T)
-                operator = replace(
-                    operator,
-                    type="FULLY_CONNECTED",
-                    inputs=(left, editor.add(rows), ABSENT),
-                    options={"keep_num_dims": True, "fused_activation_function": "NONE"},
-                    options_type="FullyConnectedOptions",
-                    version=1,
-                )
-        editor.operators.append(operator)
-    return editor.finished()
+def _as_dense_layer(editor: Editor, operator: Operator) -> Operator:
+    if operator.type != "BATCH_MATMUL" or operator.options.get("adj_x"):
+        return operator
+    left, right = operator.inputs
+    name, matrix = editor.tensors[right].name, editor.tensors[right].data
+    if not is_stored(editor.original, right) or matrix is None or matrix.ndim != 2:
+        return operator
+    rows = Tensor.constant(name, matrix if operator.options.get("adj_y") else matrix.T)
+    return replace(
+        operator,
+        type="FULLY_CONNECTED",
+        inputs=(left, editor.add(rows), ABSENT),
+        options={"keep_num_dims": True, _ACTIVATION: "NONE"},
+        options_type="FullyConnectedOptions",
+        version=1,
+    )
 
 
 def with_shifted_biases(model: Model, shifts: Mapping[OperatorId, Array]) -> Model:
     """Give each layer among `shifts` a bias of its own, with the shift added."""
-    return replace(model, subgraphs=tuple(_with_shifted_biases(graph, shifts) for graph in model.subgraphs))
+    return edited(model, partial(_shifted, shifts))
 
 
-def _with_shifted_biases(subgraph: Subgraph, shifts: Mapping[OperatorId, Array]) -> Subgraph:
-    editor = Editor(subgraph)
-    for operator in subgraph.operators:
-        shift = shifts.get((subgraph.index, operator.index))
-        if shift is not None and is_stored_layer(subgraph, operator):
-            operator = _shifted(editor, operator, shift)
-        editor.operators.append(operator)
-    return editor.finished()
-
-
-def _shifted(editor: Editor, layer: Operator, shift: Array) -> Operator:
+def _shifted(shifts: Mapping[OperatorId, Array], editor: Editor, layer: Operator) -> Operator:
+    shift = shifts.get((editor.original.index, layer.index))
+    if shift is None or not is_stored_layer(editor.original, layer):
+        return layer
     axis, position = LAYERS[layer.type]
     weights, bias = editor.tensors[layer.inputs[WEIGHTS_POSITION]], bias_of(layer)
     name, values = f"{weights.name}#bias", np.zeros(weights.shape[axis]) + shift
@@ -165,9 +150,9 @@ class _Fuser:
     def _with_arithmetic(
         self, host: Operator, operator: Operator, operand: Array, *, is_operand_first: bool
     ) -> Operator | None:
-        if host.type not in _WEIGHTED or host.options.get(_ACTIVATION, "NONE") != "NONE":
+        if host.type not in LAYERS or host.options.get(_ACTIVATION, "NONE") != "NONE":
             return None
-        axis, position = _WEIGHTED[host.type]
+        axis, position = LAYERS[host.type]
         inputs = [*host.inputs, ABSENT][: position + 1]
         weights = self._constant(inputs[1])
         clamped = _clamped(host, _BOUNDS.get(operator.options.get(_ACTIVATION, "NONE")))

@@ -24,7 +24,9 @@ from runtime.quantization.recipe import (
     QuantizationError,
     Quantized,
     Recipe,
+    listed,
     ranges_by_name,
+    uniquely_named,
 )
 from runtime.session import Session, served_model
 
@@ -36,32 +38,6 @@ _MASKING = "An attention mask does not fit an integer scale, so float was kept f
 _UNFIT = "Values too near to zero or to infinity do not fit the integer kernel, so float was kept for {}."
 _UNRECORDED = "No ranges were recorded inside {}, so float was kept there."
 _BLANK = "An input of {} was zero throughout calibration, so its scale is a guess."
-_MOST_LISTED = 8
-
-
-def integer_share(model: Model) -> IntegerShare:
-    """An operator is integer if it reads a quantized tensor, or touches no float one."""
-    verdicts = []
-    for subgraph, operator in model.operators():
-        if operator.type not in _UNCOUNTED:
-            tensors = [subgraph.tensors[i] for i in operator.inputs + operator.outputs if i != ABSENT]
-            verdicts.append(any(t.quantization for t in tensors) or not any(map(_is_float, tensors)))
-    weights = {
-        id(tensor.buffer): (tensor.buffer.size, not _is_float(tensor))
-        for subgraph in model.subgraphs
-        for tensor in subgraph.tensors
-        if tensor.buffer is not None and (tensor.quantization or _is_float(tensor))
-    }.values()
-    return IntegerShare(
-        operators=len(verdicts),
-        integer_operators=sum(verdicts),
-        weight_bytes=sum(size for size, _ in weights),
-        integer_weight_bytes=sum(size for size, is_integer in weights if is_integer),
-    )
-
-
-def _is_float(tensor: Tensor) -> bool:
-    return "float" in tensor.element_type
 
 
 @dataclass
@@ -70,7 +46,12 @@ class LiteRTFormat:
 
     def check(self, scheme: str, float_io: bool, *, is_serving: bool = False) -> None:
         """Raise unless the model can be quantized in this way."""
-        refuse_quantized(self.model)
+        for tensor in (tensor for graph in self.model.subgraphs for tensor in graph.tensors):
+            if tensor.is_quantized:
+                raise QuantizationError(
+                    f"{self.model.name} is already quantized ({tensor.name!r} is {tensor.element_type});"
+                    " give its float original"
+                )
 
     def quantize(self, recipe: Recipe) -> Quantized:
         model, hosts = fused(with_shifted_biases(self._prepared, recipe.bias_shifts))
@@ -96,7 +77,7 @@ class LiteRTFormat:
                     noted[note] += [(graph.index, operator.index) for operator in operators]
             subgraphs.append(graph)
         noted[_UNRECORDED] = [caller for callers in unrecorded.values() for caller in callers]
-        notes = tuple(note.format(_listed(ids)) for note, ids in noted.items() if ids)
+        notes = tuple(note.format(listed(ids)) for note, ids in noted.items() if ids)
         return Quantized(write_replacement(tidied(model, subgraphs, self.model), self.model), notes)
 
     def quantizable_ids(self, scheme: str) -> list[OperatorId]:
@@ -115,7 +96,25 @@ class LiteRTFormat:
         return [operator for _, operator in self.model.operators()]
 
     def integer_share(self, content: bytes) -> IntegerShare:
-        return integer_share(load_model(content))
+        """An operator is integer if it reads a quantized tensor, or touches no float one."""
+        model = load_model(content)
+        verdicts = []
+        for subgraph, operator in model.operators():
+            if operator.type not in _UNCOUNTED:
+                tensors = [subgraph.tensors[i] for i in operator.inputs + operator.outputs if i != ABSENT]
+                verdicts.append(any(t.quantization for t in tensors) or not any(map(_is_float, tensors)))
+        weights = {
+            id(tensor.buffer): (tensor.buffer.size, not _is_float(tensor))
+            for subgraph in model.subgraphs
+            for tensor in subgraph.tensors
+            if tensor.buffer is not None and (tensor.quantization or _is_float(tensor))
+        }.values()
+        return IntegerShare(
+            operators=len(verdicts),
+            integer_operators=sum(verdicts),
+            weight_bytes=sum(size for size, _ in weights),
+            integer_weight_bytes=sum(size for size, is_integer in weights if is_integer),
+        )
 
     def loadable(self, origin: ModelSource) -> ModelSource:
         """Return what a Session should open to run this model, which was read from `origin`."""
@@ -127,6 +126,19 @@ class LiteRTFormat:
     @cached_property
     def _prepared(self) -> Model:
         return with_dense_layers(uniquely_named(with_constants_folded(self.model)))
+
+
+def tflite_bytes(model: Model) -> bytes:
+    return model.content if isinstance(model.content, bytes) else write_tflite(model)
+
+
+def with_constants_folded(model: Model) -> Model:
+    """Return the graph as it is served and recorded, in which float16 weights are float32 constants."""
+    with Session(tflite_bytes(model)) as session:
+        (engine,) = served_model(session).current().package.engines
+        assert isinstance(engine, LiteRtEngine)
+        folded = engine.folded
+    return replace(model, subgraphs=tuple(map(_without_unread_weights, folded.subgraphs)), content=None)
 
 
 def _unrecorded_bodies(model: Model, keys: Collection[TensorKey]) -> dict[int, list[OperatorId]]:
@@ -154,51 +166,6 @@ def _with_weights(graph: Subgraph, scheme: str, kept: Collection[OperatorId]) ->
     }
 
 
-def _listed(ids: Collection[OperatorId]) -> str:
-    names = [f"{index} of subgraph {graph}" if graph else str(index) for graph, index in sorted(set(ids))]
-    rest = f" and {len(names) - _MOST_LISTED} more" if len(names) > _MOST_LISTED else ""
-    return f"operator{'s' * (len(names) > 1)} {', '.join(names[:_MOST_LISTED])}{rest}"
-
-
-def refuse_quantized(model: Model) -> None:
-    for subgraph in model.subgraphs:
-        for tensor in subgraph.tensors:
-            if tensor.quantization and tensor.quantization.scale.size and "int" in tensor.element_type:
-                raise QuantizationError(
-                    f"{model.name} is already quantized ({tensor.name!r} is {tensor.element_type});"
-                    " give its float original"
-                )
-
-
-def tflite_bytes(model: Model) -> bytes:
-    return model.content if isinstance(model.content, bytes) else write_tflite(model)
-
-
-def uniquely_named(model: Model) -> Model:
-    """Append its index to each empty or repeated tensor name, since quantizers address tensors by name."""
-    taken = {""}
-    subgraphs = []
-    for subgraph in model.subgraphs:
-        tensors = []
-        for index, tensor in enumerate(subgraph.tensors):
-            name = tensor.name
-            while name in taken:
-                name += f"#{subgraph.index}.{index}"
-            taken.add(name)
-            tensors.append(replace(tensor, name=name))
-        subgraphs.append(replace(subgraph, tensors=tuple(tensors)))
-    return replace(model, subgraphs=tuple(subgraphs), content=None)
-
-
-def with_constants_folded(model: Model) -> Model:
-    """Return the graph as it is served and recorded, in which float16 weights are float32 constants."""
-    with Session(tflite_bytes(model)) as session:
-        (engine,) = served_model(session).current().package.engines
-        assert isinstance(engine, LiteRtEngine)
-        folded = engine.folded
-    return replace(model, subgraphs=tuple(map(_without_unread_weights, folded.subgraphs)), content=None)
-
-
 def _without_unread_weights(subgraph: Subgraph) -> Subgraph:
     used = {*subgraph.consumers, *subgraph.outputs}
     tensors = tuple(
@@ -206,3 +173,7 @@ def _without_unread_weights(subgraph: Subgraph) -> Subgraph:
         for index, tensor in enumerate(subgraph.tensors)
     )
     return replace(subgraph, tensors=tensors)
+
+
+def _is_float(tensor: Tensor) -> bool:
+    return "float" in tensor.element_type

@@ -42,7 +42,44 @@ _UNSEEN_MASK = (-1e4, 0.0)
 _COPYING = (Scaling.KEPT, Scaling.JOINED)
 
 
-def is_unfit(operator: Operator, ranges: Mapping[int, Range], scheme: str) -> bool:
+class Plan(NamedTuple):
+    integer: set[Operator]
+    ranges: dict[int, Range]
+    """By tensor index, the range that its integer form should hold."""
+    masking: set[Operator]
+    """The operators that stay in float because of an attention mask."""
+    unfit: set[Operator]
+    """The others that stay in float because of their ranges."""
+    blank: list[Operator]
+    """The integer operators with an input that was zero throughout calibration."""
+
+
+def planned(
+    subgraph: Subgraph,
+    recorded: Mapping[str, Range],
+    scheme: str,
+    kept: Collection[Operator],
+    float_io: bool,
+) -> Plan:
+    """`recorded` holds the computed tensors' ranges by name, and `kept` the operators to leave in float."""
+    ranges = {}
+    for index, tensor in enumerate(subgraph.tensors):
+        if is_stored(subgraph, index) and tensor.data is not None:
+            ranges[index] = range_of(tensor.data)
+        elif tensor.element_type == "float32":
+            ranges[index] = recorded.get(tensor.name, _BLANK)
+    with_masks, masks = _masking(subgraph, ranges)
+    able = {op for op in subgraph.operators if op not in kept and has_kernel(subgraph, op, scheme)}
+    unfit = able & _steep(subgraph, ranges) | {op for op in able if _is_unfit(op, ranges, scheme)}
+    integer = able - with_masks - unfit
+    integer -= _idle_copies(subgraph, integer, float_io)
+    ranges.update({index: _UNSEEN_MASK for index in masks if ranges[index] == _BLANK})
+    blank = _fill_blanks(subgraph, ranges, integer)
+    _adopt_joined_ranges(subgraph, ranges, integer)
+    return Plan(integer, ranges, with_masks & able, unfit - with_masks, blank)
+
+
+def _is_unfit(operator: Operator, ranges: Mapping[int, Range], scheme: str) -> bool:
     """Tell whether the ranges of its tensors, by index, rule out the operator's integer kernel."""
     bounds = [ranges[index] for index in operator.inputs + operator.outputs if index in ranges]
     if not all(low >= -_LARGEST and high <= _LARGEST for low, high in bounds):
@@ -57,7 +94,7 @@ def is_unfit(operator: Operator, ranges: Mapping[int, Range], scheme: str) -> bo
     return False
 
 
-def steep(subgraph: Subgraph, ranges: Mapping[int, Range]) -> set[Operator]:
+def _steep(subgraph: Subgraph, ranges: Mapping[int, Range]) -> set[Operator]:
     """Return the roots, logarithms and divisions of values near zero, and what computes those values.
 
     Rounding such a value to zero, as happens to a small variance, gives infinity or makes the kernel fail.
@@ -86,7 +123,7 @@ def _nears_zero(bounds: Range) -> bool:
     return low * _WIDEST_STEEP_RATIO <= high and high * _WIDEST_STEEP_RATIO >= low
 
 
-def masking(subgraph: Subgraph, ranges: Mapping[int, Range]) -> tuple[set[Operator], set[int]]:
+def _masking(subgraph: Subgraph, ranges: Mapping[int, Range]) -> tuple[set[Operator], set[int]]:
     """Return the operators that make attention masks and take them to a softmax, and the masks.
 
     A mask is so far below the scores that a scale which holds both leaves the scores a step or two.
@@ -131,43 +168,6 @@ def _masks_of(subgraph: Subgraph, operator: Operator, ranges: Mapping[int, Range
         if is_blank or low < min(_MASKING_SCORE, -2 * spread, -4 * high):
             masks.append(index)
     return masks
-
-
-class Plan(NamedTuple):
-    integer: set[Operator]
-    ranges: dict[int, Range]
-    """By tensor index, the range that its integer form should hold."""
-    masking: set[Operator]
-    """The operators that stay in float because of an attention mask."""
-    unfit: set[Operator]
-    """The others that stay in float because of their ranges."""
-    blank: list[Operator]
-    """The integer operators with an input that was zero throughout calibration."""
-
-
-def planned(
-    subgraph: Subgraph,
-    recorded: Mapping[str, Range],
-    scheme: str,
-    kept: Collection[Operator],
-    float_io: bool,
-) -> Plan:
-    """`recorded` holds the computed tensors' ranges by name, and `kept` the operators to leave in float."""
-    ranges = {}
-    for index, tensor in enumerate(subgraph.tensors):
-        if is_stored(subgraph, index) and tensor.data is not None:
-            ranges[index] = range_of(tensor.data)
-        elif tensor.element_type == "float32":
-            ranges[index] = recorded.get(tensor.name, _BLANK)
-    with_masks, masks = masking(subgraph, ranges)
-    able = {op for op in subgraph.operators if op not in kept and has_kernel(subgraph, op, scheme)}
-    unfit = able & steep(subgraph, ranges) | {op for op in able if is_unfit(op, ranges, scheme)}
-    integer = able - with_masks - unfit
-    integer -= _idle_copies(subgraph, integer, float_io)
-    ranges.update({index: _UNSEEN_MASK for index in masks if ranges[index] == _BLANK})
-    blank = _fill_blanks(subgraph, ranges, integer)
-    _adopt_joined_ranges(subgraph, ranges, integer)
-    return Plan(integer, ranges, with_masks & able, unfit - with_masks, blank)
 
 
 def _idle_copies(subgraph: Subgraph, integer: set[Operator], float_io: bool) -> set[Operator]:

@@ -88,7 +88,7 @@ def defined_names(graph: Any) -> set[str]:
     return results | {value.name for value in (*graph.input, *graph.initializer)}
 
 
-def fresh_name(wanted: str, taken: set[str]) -> str:
+def _fresh_name(wanted: str, taken: set[str]) -> str:
     """Return a name like `wanted` that is not in `taken`, and add it there."""
     name, number = wanted, 1
     while name in taken:
@@ -135,7 +135,7 @@ def _take_weights(graph: Any, weights: dict[str, Array], names: set[str], defini
     ends = {value.name for value in (*graph.input, *graph.output)}
 
     def take(name: str, values: Array) -> None:
-        unique = name if definitions[name] == 1 else fresh_name(name, names)  # two branches may share a name
+        unique = name if definitions[name] == 1 else _fresh_name(name, names)  # two branches may share a name
         weights[unique] = values
         if unique != name:
             for node in (node for each in all_graphs(graph) for node in each.node):
@@ -194,7 +194,7 @@ class Builder:
         self._by_content: dict[object, str] = {}
 
     def name(self, wanted: str) -> str:
-        return fresh_name(wanted, self._taken)
+        return _fresh_name(wanted, self._taken)
 
     def constant(self, wanted: str, values: object, dtype: Any = None) -> str:
         """Return the name of a constant. Equal ones are stored once, so shared weights stay shared."""

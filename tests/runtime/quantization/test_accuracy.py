@@ -8,7 +8,7 @@ from instrument import OptapError
 from runtime import Session, calibrate, sample
 from runtime.model.loading import load_model
 from runtime.quantization import verify
-from runtime.quantization.accuracy import split, tuned
+from runtime.quantization.accuracy import Target, split, tuned
 from runtime.quantization.formats import format_of
 from runtime.quantization.recipe import Recipe, ranges_of_model
 from sinks import read_ranges
@@ -51,7 +51,12 @@ def test_the_search_keeps_only_what_does_the_damage(digits, spoiled):
     assert abs(tuned(model, sample.MODEL, recipe, DIGITS).damage[0].index - culprit) <= 1
     steps = []
     tuning = tuned(
-        model, sample.MODEL, recipe, DIGITS, min_sqnr_db=goal_db, progress=lambda *step: steps.append(step)
+        model,
+        sample.MODEL,
+        recipe,
+        DIGITS,
+        Target(sqnr_db=goal_db),
+        progress=lambda *step: steps.append(step),
     )
     assert tuning.is_reached
     assert (0, culprit) in tuning.recipe.keep_float
@@ -70,21 +75,21 @@ def test_the_halves_share_no_sample():
 @pytest.mark.parametrize(("goal_db", "verdict"), [(5, "is reached"), (150, "is out of reach")])
 def test_nothing_stays_in_float_for_a_target_that_is_met_or_out_of_reach(digits, goal_db, verdict):
     model, recipe = digits
-    tuning = tuned(model, sample.MODEL, recipe, DIGITS, min_sqnr_db=goal_db)
+    tuning = tuned(model, sample.MODEL, recipe, DIGITS, Target(sqnr_db=goal_db))
     assert (tuning.is_reached, tuning.recipe.keep_float) == (goal_db == 5, frozenset())
     assert verdict in tuning.notes[-1]
 
 
 def test_a_target_needs_samples_to_hold_out(digits):
     with pytest.raises(OptapError, match="too few samples"):
-        tuned(digits[0], sample.MODEL, digits[1], DIGITS[:1], min_same_answers=0.9)
+        tuned(digits[0], sample.MODEL, digits[1], DIGITS[:1], Target(same_answers=0.9))
 
 
 def test_same_answers_cannot_be_asked_of_an_autoencoder(corpus):
     path = corpus / "models/anomaly_float.tflite"
     samples = np.random.default_rng(0).normal(size=(4, 1, 1, 640)).astype(np.float32)
     with pytest.raises(OptapError, match="--min-sqnr-db"):
-        tuned(load_model(path), path, Recipe("weight-only", {}), list(samples), min_same_answers=0.9)
+        tuned(load_model(path), path, Recipe("weight-only", {}), list(samples), Target(same_answers=0.9))
 
 
 @pytest.fixture
