@@ -1,7 +1,7 @@
 """Tap a neural network while it serves.
 
-This package has every name that `instrument`, `sinks` and `runtime` export. Each is loaded on first use, so
-`import optap` itself loads no engine, no pyarrow and no numpy.
+This package has the names of `instrument`, `sinks` and `runtime` that the manual explains. Each is loaded on
+first use, so `import optap` itself loads no engine, no pyarrow and no numpy.
 """
 
 import importlib
@@ -9,27 +9,62 @@ from typing import TYPE_CHECKING
 
 _PACKAGES = "instrument", "sinks", "runtime"  # the lightest first, so that a name loads only what it needs
 
+__all__ = [
+    "Adoption", "ArrowSink", "Backend", "BackendDescription", "BackendRegistry", "Budget",
+    "BufferedProfiler", "Bus", "ChromeTraceSink", "Comparison", "Config", "Diff", "DynamicTensorContext",
+    "Elapsed", "EndReason", "Engine", "EngineRegistry", "Event", "EventSink", "EventType", "Every",
+    "ExecTimeSink", "FlightRecorder", "FormatError", "Function", "FunctionSequence", "InferenceError",
+    "InputError", "Interval", "Kernel", "LatencyRecord", "MinMaxRecorder", "MinMaxSink", "ModelDescription",
+    "ModelError", "ModelFile", "ModelInfo", "NonFiniteWatch", "Observer", "OpenTelemetrySink",
+    "OperatorDescription", "OperatorInfo", "OptapError", "OutputExistsError", "Plan", "PlanError",
+    "PrepareConfig", "Probability", "Probe", "ProfileObserver", "PrometheusSink", "Publisher", "RangeSink",
+    "RangeWatch", "Recorder", "Recording", "Region", "ReplaySink", "RequestFacts", "Run", "RunConfig",
+    "RunRecord", "Runs", "Sampler", "ScopedDelegateOperatorProfile", "ScopedOperatorProfile",
+    "ScopedProfile", "ScopedRuntimeInstrumentationProfile", "Selection", "Session", "SessionClosedError",
+    "Setup", "Signature", "Spans", "Status", "Step", "Steps", "StopRule", "Subscription", "Summary", "Tap",
+    "TelemetrySource", "TensorGroup", "TensorInfo", "TensorSpec", "Tensors", "TracingObserver",
+    "UsageError", "WholeModel", "add_runtime_instrumentation_event", "annotate", "calibrate",
+    "call_after_fork", "compare", "diff", "export", "listen", "read_counters", "read_event_batches",
+    "read_events", "read_ranges", "report", "summarize", "tap",
+]  # fmt: skip
+
 if TYPE_CHECKING:
-    from instrument import *  # noqa: F403
-    from runtime import *  # noqa: F403
-    from sinks import *  # noqa: F403
+    # isort: off
+    from instrument import (
+        Budget, BufferedProfiler, Bus, Elapsed, EndReason, Event, EventSink, EventType, Every,
+        FlightRecorder, Interval, LatencyRecord, MinMaxRecorder, ModelInfo, NonFiniteWatch, Observer,
+        OperatorInfo, OptapError, Probability, Probe, ProfileObserver, Publisher, RangeSink, RangeWatch,
+        Recorder, RequestFacts, Run, RunRecord, Runs, Sampler, ScopedDelegateOperatorProfile,
+        ScopedOperatorProfile, ScopedProfile, ScopedRuntimeInstrumentationProfile, Spans, Status, Step,
+        Steps, StopRule, Subscription, TelemetrySource, TensorGroup, TensorInfo, Tensors, TracingObserver,
+        UsageError, add_runtime_instrumentation_event, annotate, call_after_fork,
+    )  # fmt: skip
+    from runtime import (
+        Adoption, Backend, BackendDescription, BackendRegistry, Comparison, Config, DynamicTensorContext,
+        Engine, EngineRegistry, Function, FunctionSequence, InferenceError, InputError, Kernel,
+        ModelDescription, ModelError, ModelFile, OperatorDescription, Plan, PlanError, PrepareConfig,
+        Region, RunConfig, Session, SessionClosedError, Setup, Signature, Tap, TensorSpec, WholeModel,
+        calibrate, compare, tap,
+    )  # fmt: skip
+    from sinks import (
+        ArrowSink, ChromeTraceSink, Diff, ExecTimeSink, FormatError, MinMaxSink, OpenTelemetrySink,
+        OutputExistsError, PrometheusSink, Recording, ReplaySink, Selection, Summary, diff, export,
+        read_counters, read_event_batches, read_events, read_ranges, report, summarize,
+    )  # fmt: skip
 
     __version__: str
 else:  # hidden from type checkers, which would otherwise accept any misspelt name
 
     def __getattr__(name: str) -> object:
-        packages = map(importlib.import_module, _PACKAGES)
         if name == "__version__":
             return _installed_version()
-        if name == "__all__":
-            return sorted({export for package in packages for export in package.__all__} | {"listen"})
-        for package in () if name.startswith("_") else packages:
+        for package in map(importlib.import_module, _PACKAGES if name in __all__ else ()):
             if name in package.__all__:
                 return globals().setdefault(name, getattr(package, name))
         raise AttributeError(f"module 'optap' has no attribute {name!r}")
 
     def __dir__() -> list[str]:
-        return [*__getattr__("__all__"), "__version__"]
+        return [*__all__, "__version__"]
 
 
 def listen() -> None:

@@ -15,7 +15,7 @@ def test_the_wheel_runs_outside_the_checkout(tmp_path):
     (wheel,) = tmp_path.glob("*.whl")
     with zipfile.ZipFile(wheel) as archive:
         archive.extractall(tmp_path / "site")
-    code = "import runtime.cli; print(runtime.cli.__file__); runtime.cli.main()"
+    code = "import optap.cli; print(optap.cli.__file__); optap.cli.main()"
     result = subprocess.run(
         [sys.executable, "-c", code, "demo", "--out", "demo"],
         cwd=tmp_path,

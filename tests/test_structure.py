@@ -6,12 +6,25 @@ import importlib
 import re
 import sys
 from importlib.util import resolve_name
+from itertools import accumulate
 
 import pytest
 
 from tests.conftest import ROOT
 
 LAYERS = "instrument", "sinks", "runtime", "optap"
+RUNTIME_LEVELS = (
+    "config",
+    "model",
+    "inputs",
+    "plans",
+    "stepwise",
+    "engines",
+    "serving",
+    "session tap",
+    "quantization training comparing",
+)
+"""The parts of `runtime`, the lowest first. None imports one that comes later."""
 NAMED_TUPLE_MEMBERS = "_asdict", "_fields", "_make", "_replace"
 
 EXPORTS = {
@@ -95,18 +108,45 @@ class Source:
                         yield origin, alias.name, local
 
 
-def cycles(source):
-    graph = {module: {origin for origin, _, _ in source.imports(module)} for module in source.nodes}
+def cycle_in(graph):
     try:
         graphlib.TopologicalSorter(graph).prepare()
     except graphlib.CycleError as error:
         yield " imports ".join(reversed(error.args[1]))
 
 
+def cycles(source):
+    return cycle_in({module: {origin for origin, _, _ in source.imports(module)} for module in source.nodes})
+
+
+def folder_cycles(source):
+    """Take each folder as one module among its siblings. Its parent's `__init__.py` is no sibling."""
+    graph = {}
+    for module in source.nodes:
+        for origin, _, _ in source.imports(module):
+            paths = zip(
+                *(accumulate(name.split("."), "{}.{}".format) for name in (module, origin)), strict=False
+            )
+            if siblings := next((pair for pair in paths if pair[0] != pair[1]), None):
+                graph.setdefault(siblings[0], set()).add(siblings[1])
+    return cycle_in(graph)
+
+
+def upward_imports_in_runtime(source):
+    levels = {
+        f"runtime.{part}": level for level, parts in enumerate(RUNTIME_LEVELS) for part in parts.split()
+    }
+    for module in source.nodes:
+        for origin in sorted({origin for origin, _, _ in source.imports(module)}):
+            own, other = (levels.get(".".join(name.split(".")[:2])) for name in (module, origin))
+            if None not in (own, other) and other > own:
+                yield f"{module} imports {origin}"
+
+
 def upward_imports(source):
     for module, nodes in source.nodes.items():
         origins = [origin for origin, _, _ in source.imports(module)]
-        for node in nodes if module != "runtime.cli" else ():  # it forwards by name when it is called
+        for node in nodes:
             if isinstance(node, ast.Call) and re.search(
                 "(import|run)_module$|__import__", ast.unparse(node.func)
             ):
@@ -164,7 +204,9 @@ def foreign_libraries(source):
 
 CHECKERS = (
     cycles,
+    folder_cycles,
     upward_imports,
+    upward_imports_in_runtime,
     unexported_crossings,
     private_touches,
     engines_in_serving,
@@ -191,7 +233,8 @@ def test_the_exported_names(source, module):
 
 
 def test_no_other_module_exports(source):
-    assert source.exports.keys() == EXPORTS.keys()
+    """The names of `optap` itself are held to the manual, in tests/optap/test_front_door.py."""
+    assert source.exports.keys() == {*EXPORTS, "optap"}
 
 
 SOUND_TREE = {
@@ -199,7 +242,11 @@ SOUND_TREE = {
     "instrument/bus.py": "from instrument import key\nself._own, key._replace(), key.__doc__",
     "instrument/key.py": "import numpy",
     "sinks/__init__.py": "import instrument\ninstrument.Bus",
-    "runtime/cli.py": "import importlib\nimportlib.import_module('optap.cli')",
+    "runtime/config.py": "",
+    "runtime/model/graph.py": "import runtime.config",
+    "sinks/arrow/reader.py": "import sinks.delivery.queue",
+    "sinks/arrow/schema.py": "",
+    "sinks/delivery/queue.py": "",
     "runtime/serving/dispatcher.py": "from instrument import Bus",
     "optap/__init__.py": "from instrument import *",
 }
@@ -213,7 +260,11 @@ SOUND_TREE = {
         (cycles, "instrument/key.py", "from instrument import Bus"),
         (upward_imports, "sinks/log.py", "def f():\n    import runtime.session"),
         (upward_imports, "sinks/log.py", "importlib.import_module('optap.cli')"),
-        (upward_imports, "runtime/cli.py", "from optap.cli import main"),
+        (upward_imports, "runtime/tool.py", "from optap.cli import main"),
+        (folder_cycles, "sinks/delivery/writer.py", "def f():\n    from sinks.arrow import schema"),
+        (folder_cycles, "runtime/config.py", "import runtime.model.loading"),
+        (upward_imports_in_runtime, "runtime/inputs/files.py", "import runtime.serving.pool"),
+        (upward_imports_in_runtime, "runtime/plans.py", "from runtime.engines.base import Engine"),
         (unexported_crossings, "sinks/log.py", "from instrument.bus import Bus"),
         (unexported_crossings, "sinks/log.py", "from instrument import Hidden"),
         (unexported_crossings, "sinks/log.py", "from instrument import bus"),

@@ -8,18 +8,19 @@ import sys
 import threading
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import partial
 from itertools import chain
+from operator import attrgetter
 from types import MethodType
 from typing import Any
 
 from instrument import Bus, ModelInfo, Observer, Sampler, Subscription, call_after_fork
-from optap.live.hooks import ENGINE_CLASSES, ENGINES, hooks
+from optap.live.hooks import hooks, known_engines, load_engine
 from optap.live.isolation import is_ours
-from optap.live.safeguards import contained
-from runtime import EngineRegistry, Session, Tap
+from optap.live.safeguards import contained, ignored
+from runtime import Session, Tap
 
 _CONTAINERS = dict, list, tuple, MethodType
 _CONTAINER_DEPTH = 3
@@ -63,25 +64,23 @@ class Agent:
 
 def load_engines(*, times_operators: bool) -> None:
     """Get ready to tap the models of the engines that the program has imported."""
-    waiting = {engine for library, engine in ENGINES.items() if library in sys.modules}
-    engines = iter(EngineRegistry())  # which imports each one as it is reached
-    while waiting:
-        engine = next(engines)
-        name = engine.__module__.split(".")[-2]
-        # LiteRT's clock can be fitted only to a new interpreter, so even an idle tap needs it.
-        if name in waiting and (times_operators or name == "litert"):
-            engine.warm_up()
-        waiting.discard(name)
+    for entry in known_engines():
+        # The first module is the engine's own. Others, such as TensorFlow's, seldom mean that it is used.
+        if next(iter(entry.watches)) in sys.modules:
+            with ignored(Exception):  # the engine's first model meets the fault again, and reports it
+                engine = load_engine(entry)
+                if times_operators or engine.needs_early_clock:
+                    engine.warm_up()
 
 
 def existing_models() -> list[object]:
-    """Return the engines' objects that optap's sessions do not own, and the torch modules with no parent."""
-    models = instances(_with_subclasses(_loaded(ENGINE_CLASSES)))
+    """Return the models that the program made before the agent started, and not those of optap's sessions."""
+    models: list[object] = []
+    for entry in known_engines():
+        if found := instances(_with_subclasses(_loaded(entry.watches))):
+            with contained(f"a {type(found[0]).__name__} is not observed"):
+                models += load_engine(entry).models_among(found)
     owned = _held_by_optap() if models else set()
-    if modules := instances(_with_subclasses(_loaded({"torch.nn": "Module"}))):
-        from runtime.engines.torch.interception import models_among
-
-        models += models_among(modules)
     return [each for each in models if id(each) not in owned]
 
 
@@ -95,9 +94,10 @@ def instances(classes: Iterable[type]) -> list[Any]:
     return [each for each in gc.get_referrers(*kinds) if type(each) in kinds] if kinds else []
 
 
-def _loaded(classes: dict[str, str]) -> list[type]:
-    found = (getattr(sys.modules.get(module), name, None) for module, name in classes.items())
-    return [each for each in found if isinstance(each, type)]
+def _loaded(classes: Mapping[str, str]) -> Iterator[type]:
+    for module, name in classes.items():
+        with suppress(KeyError, AttributeError):  # it is not imported, or not yet whole
+            yield attrgetter(name)(sys.modules[module])
 
 
 def _with_subclasses(classes: Iterable[type]) -> Iterator[type]:

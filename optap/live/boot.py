@@ -12,13 +12,12 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Iterable
 from contextlib import suppress
 from types import ModuleType
 from typing import TYPE_CHECKING
 
 from optap.live.control import listen
-from optap.live.hooks import ENGINES, call_after_import, hooks
+from optap.live.hooks import call_after_import, hooks, known_engines
 from optap.live.isolation import PACKAGES, PRIVATE, ROOT
 from optap.live.safeguards import contained, forks_held_back, guard_forks, ignored, say
 from optap.live.settings import Settings, hold_metrics, outermost_pid, unobserved_environment
@@ -102,13 +101,17 @@ def load_with_the_program(settings: Settings = _IDLE) -> None:
     since the first model meets it again and reports it.
     """
 
+    watched = [next(iter(entry.watches)) for entry in known_engines()]
+    libraries = {"numpy", *watched, *(name.partition(".")[0] for name in watched)}
+
     def load(module: ModuleType) -> None:
-        others = [name.partition(".")[0] for name in ENGINES] if module.__name__ == "numpy" else []
-        if "numpy" in sys.modules and not _is_any_half_imported([*_NEEDED, *others]):
+        ours = [name for name in list(sys.modules) if name.partition(".")[0] in _NEEDED]
+        awaited = [*ours, *libraries - {module.__name__}]
+        if "numpy" in sys.modules and not any(map(_is_half_imported, awaited)):
             with forks_held_back(), ignored(Exception):
                 _load_for(settings)
 
-    call_after_import(dict.fromkeys(["numpy", *ENGINES], load))
+    call_after_import(libraries, load)
 
 
 class _ExitSummary:
@@ -202,7 +205,5 @@ def _load_for(settings: Settings) -> None:
     load_engines(times_operators=settings.records)
 
 
-def _is_any_half_imported(packages: Iterable[str]) -> bool:
-    tops = set(packages)
-    modules = [module for name, module in list(sys.modules.items()) if name.partition(".")[0] in tops]
-    return any(getattr(getattr(module, "__spec__", None), "_initializing", False) for module in modules)
+def _is_half_imported(name: str) -> bool:
+    return getattr(getattr(sys.modules.get(name), "__spec__", None), "_initializing", False)

@@ -16,6 +16,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from optap.live import protocol
+from optap.live.hooks import known_engines
 from optap.live.isolation import PACKAGES, PRIVATE, ROOT
 from optap.live.protocol import TIMES, TOP, VERSION, Channel, Recipe, RequestError
 from optap.live.safeguards import (
@@ -35,7 +36,6 @@ if TYPE_CHECKING:
 _MAX_CLIENTS = 16
 _MAX_SILENCE_S = 300  # a client that was suspended does not keep its observers for ever
 _CHECK_PERIOD_S = 1
-_MODEL_LIBRARIES = "instrument", "onnxruntime", "ai_edge_litert", "tflite_runtime", "tensorflow", "torch"
 _SEARCH_PERIOD_S = 2
 
 _new_poll, _sleep = unpatched("select", "poll"), unpatched("time", "sleep")
@@ -245,7 +245,8 @@ def _buses() -> list[Bus]:
     """A process that can have no model yet, such as a server's master, is not made to load anything."""
     if PRIVATE not in sys.modules:
         _refuse_namesakes()
-    if not any(name in sys.modules for name in (*_MODEL_LIBRARIES, f"{PRIVATE}.instrument")):
+    watched = [module for entry in known_engines() for module in entry.watches]
+    if not any(name in sys.modules for name in (*watched, "instrument", f"{PRIVATE}.instrument")):
         return []
     from optap.live.agent import agent
 

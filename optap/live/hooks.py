@@ -6,25 +6,21 @@ import functools
 import os
 import sys
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from importlib.machinery import ModuleSpec
+from operator import attrgetter
 from types import FrameType, ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from optap.live.isolation import PRIVATE, ROOT, is_ours
-from optap.live.safeguards import contained, forks_held_back, leave_out_this_frame
+from optap.live.safeguards import contained, forks_held_back, ignored, leave_out_this_frame, load_by_path
 
 Hook = Callable[[ModuleType], None]
 
-ENGINE_CLASSES = {
-    "onnxruntime.capi.onnxruntime_inference_collection": "InferenceSession",
-    "ai_edge_litert.interpreter": "Interpreter",
-    "ai_edge_litert.compiled_model": "CompiledModel",
-    "tensorflow.lite.python.interpreter": "Interpreter",
-    "tflite_runtime.interpreter": "Interpreter",
-}
-# From the module that a program imports, to optap's engine for it.
-ENGINES = {"ai_edge_litert.interpreter": "litert", "onnxruntime": "onnxruntime", "torch": "torch"}
+if TYPE_CHECKING:
+    from runtime import Engine
+    from runtime.engines import EngineEntry
+
 _TORCH_INTERCEPTION = f"{os.sep}torch{os.sep}interception.py"
 _RUNTIME = f"{ROOT}runtime{os.sep}"
 _OWN_CLASSES = {"runtime.session": "Session", "runtime.tap": "Tap"}
@@ -47,14 +43,16 @@ class Hooks:
         was_installed, self._is_installed = self._is_installed, True
         if was_installed:
             return False
-        patches = {"torch": functools.partial(self._watch_torch, on_model)}
-        for module, name in ENGINE_CLASSES.items():
-            patches[module] = functools.partial(self._watch_class, name, on_model)
+        for entry in known_engines():
+            for module, name in entry.watches.items():
+                patch = functools.partial(self._watch_class, name, on_model)
+                if entry.is_found_by_calls:
+                    patch = functools.partial(self._watch_calls, entry, on_model)
+                call_after_import([module], patch)
         if on_own:
             for module, name in _OWN_CLASSES.items():
                 patch = functools.partial(self._watch_own, name, on_own)
-                patches[module] = patches[f"{PRIVATE}.{module}"] = patch
-        call_after_import(patches)
+                call_after_import([module, f"{PRIVATE}.{module}"], patch)
         return True
 
     def _watch_own(self, name: str, listener: Listener, module: ModuleType) -> None:
@@ -63,7 +61,7 @@ class Hooks:
 
     def _watch_class(self, name: str, listener: Listener, module: ModuleType) -> None:
         with contained(f"{module.__name__} is not observed"):
-            watched = getattr(module, name)
+            watched = attrgetter(name)(module)
             construct = watched.__init__
             if getattr(construct, "optap_watches", None) is watched:  # under its other name
                 return
@@ -80,11 +78,9 @@ class Hooks:
             vars(construct_and_tell)["optap_watches"] = watched
             watched.__init__ = construct_and_tell
 
-    def _watch_torch(self, listener: Listener, module: ModuleType) -> None:
-        with forks_held_back(), contained("PyTorch is not observed"):
-            from runtime.engines.torch.interception import watch_models
-
-            watch_models(functools.partial(self._tell, listener))
+    def _watch_calls(self, entry: EngineEntry, listener: Listener, module: ModuleType) -> None:
+        with forks_held_back(), contained(f"{module.__name__} is not observed"):
+            load_engine(entry).watch(functools.partial(self._tell, listener))
 
     def _tell(self, listener: Listener, made: object, *arguments: object) -> None:
         with contained(f"a {type(made).__name__} is not observed"):
@@ -100,6 +96,35 @@ class Hooks:
 def hooks() -> Hooks:
     """Return this process's hooks."""
     return Hooks()
+
+
+@functools.cache
+def known_engines() -> list[EngineEntry]:
+    """List the built-in engines and those of entry points, without importing any, or `runtime` itself."""
+    listing = load_by_path("runtime/engines/__init__.py")
+    entries = list(listing.BUILT_IN)
+    with contained("the engines of other packages are not observed"):
+        if any(map(_may_hold_an_engine, sys.path)):
+            entries += listing.installed_engines()
+    return [entry for entry in entries if entry.watches]
+
+
+def load_engine(entry: EngineEntry) -> type[Engine]:
+    """Import one of the `known_engines`, as a part of the `runtime` that the agent uses."""
+    from runtime.engines import EngineEntry
+
+    return EngineEntry(*entry).load()
+
+
+def _may_hold_an_engine(folder: str) -> bool:
+    """Glance at a folder's entry points, which spares most processes the slow `importlib.metadata`."""
+    with ignored(OSError):
+        for entry in list(os.scandir(folder or ".")):
+            if entry.name.endswith((".dist-info", ".egg-info")):
+                with ignored(OSError), open(f"{entry.path}/entry_points.txt", "rb") as file:  # noqa: PTH123
+                    if b"optap.engines" in file.read():
+                        return True
+    return False
 
 
 def _is_made_by_optap() -> bool:
@@ -119,8 +144,8 @@ def _frames(frame: FrameType | None) -> Iterator[FrameType]:
         frame = frame.f_back
 
 
-def call_after_import(hooks: Mapping[str, Hook]) -> None:
-    """Call each hook with the module of its name: now if that is imported, and after each later import.
+def call_after_import(modules: Iterable[str], hook: Hook) -> None:
+    """Call the hook with each of these modules: now if that is imported, and after each later import.
 
     wrapt can do this, but importing it loads asyncio and ssl. That would delay every process, and come before
     gevent has patched them.
@@ -128,7 +153,7 @@ def call_after_import(hooks: Mapping[str, Hook]) -> None:
     finder = next((each for each in sys.meta_path if isinstance(each, _Finder)), None)
     if finder is None:
         sys.meta_path.insert(0, finder := _Finder())
-    for name, hook in hooks.items():
+    for name in modules:
         finder.hooks.setdefault(name, []).append(hook)
         if module := sys.modules.get(name):
             hook(module)

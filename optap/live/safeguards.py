@@ -25,7 +25,7 @@ _FORK_POLL_S = 0.002
 
 
 @functools.cache
-def _load(file: str) -> Any:
+def load_by_path(file: str) -> Any:
     module = ModuleType(file)
     SourceFileLoader(file, ROOT + file).exec_module(module)
     return module
@@ -36,14 +36,14 @@ if TYPE_CHECKING:
     from sinks.process.threads import start_thread as start_thread
     from sinks.process.threads import unpatched as unpatched
 else:
-    OwnSocket = _load("sinks/process/descriptors.py").OwnSocket
-    start_thread = _load("sinks/process/threads.py").start_thread
-    unpatched = _load("sinks/process/threads.py").unpatched
+    OwnSocket = load_by_path("sinks/process/descriptors.py").OwnSocket
+    start_thread = load_by_path("sinks/process/threads.py").start_thread
+    unpatched = load_by_path("sinks/process/threads.py").unpatched
 
 
 def raise_if_interruption(error: BaseException) -> None:
     """As `instrument.raise_if_interruption`."""
-    _load("instrument/errors.py").raise_if_interruption(error)
+    load_by_path("instrument/errors.py").raise_if_interruption(error)
 
 
 def say(message: str) -> None:

@@ -1,5 +1,6 @@
 """`import optap`, and the ways to start the command."""
 
+import re
 import subprocess
 import sys
 from importlib import metadata
@@ -27,7 +28,6 @@ def python(*arguments):
         ("from optap import Bus", {"sinks", "runtime"}),
         ("from optap import read_ranges", {"runtime"}),
         ("import optap; optap.Session, dir(optap)", set()),
-        ("import runtime.cli", {"optap"}),
     ],
 )
 def test_a_name_loads_only_what_it_needs(code, unloaded):
@@ -36,25 +36,41 @@ def test_a_name_loads_only_what_it_needs(code, unloaded):
     assert not (HEAVY | unloaded) & set(result.stdout.split())
 
 
-def test_it_has_every_exported_name_and_no_other():
-    exports = [(name, getattr(p, name)) for p in (instrument, sinks, runtime) for name in p.__all__]
-    exports.append(("listen", optap.listen))
+def test_it_has_the_listed_names_and_no_plumbing():
+    exports = {name: getattr(p, name) for p in (instrument, sinks, runtime) for name in p.__all__}
+    exports["listen"] = optap.listen
     starred = {}
     exec("from optap import *", starred)
-    assert all(starred[name] is getattr(optap, name) is value for name, value in exports)
-    assert set(starred) - {"__builtins__"} == set(dir(optap)) - {"__version__"} == set(dict(exports))
-    with pytest.raises(AttributeError, match="'optap' has no attribute 'Sesion'"):
-        _ = optap.Sesion
+    assert all(starred[name] is getattr(optap, name) is exports[name] for name in optap.__all__)
+    assert set(starred) - {"__builtins__"} == set(dir(optap)) - {"__version__"} == set(optap.__all__)
+    for name in "Sesion", "RUN_TAG", "FloatBlock", "raise_if_interruption":
+        with pytest.raises(AttributeError, match=f"'optap' has no attribute '{name}'"):
+            getattr(optap, name)
+
+
+def test_the_manual_explains_every_name():
+    """A name counts if a hand-written page has it as code in a sentence, or uses it in an example."""
+    manual = "\n".join(page.read_text(encoding="utf-8") for page in (ROOT / "docs").glob("*.md"))
+    sentences = re.sub(r"```.*?```", "", manual, flags=re.DOTALL)
+    shown = re.findall(r"\w+", " ".join(re.findall(r"`[^`\n]+`", sentences)))
+    shown += re.findall(r"\boptap\.(\w+)", manual)
+    assert sorted(set(optap.__all__) - set(shown)) == []
 
 
 def test_a_type_checker_knows_the_names(tmp_path):
     pytest.importorskip("mypy")
-    code = "import optap\noptap.Bus, optap.ArrowSink, optap.Session, optap.__version__\noptap.Sesion"
-    said = python(
-        "-m", "mypy", "--config-file=", "--follow-imports=silent", "--ignore-missing-imports", "-c", code
-    ).stdout
-    (error,) = (line for line in said.splitlines() if "error:" in line)
-    assert 'no attribute "Sesion"' in error
+    names = ", ".join(f"optap.{name}" for name in [*optap.__all__, "__version__"])
+    code = f"import optap\n{names}\noptap.Sesion\noptap.RUN_TAG"
+    options = (
+        "--config-file=",
+        "--follow-imports=silent",
+        "--ignore-missing-imports",
+        "--no-implicit-reexport",
+    )
+    errors = [
+        line for line in python("-m", "mypy", *options, "-c", code).stdout.splitlines() if "error:" in line
+    ]
+    assert [re.findall(r'no attribute "(\w+)"', error) for error in errors] == [["Sesion"], ["RUN_TAG"]]
 
 
 def test_the_version_of_a_checkout_that_is_not_installed(monkeypatch):
@@ -65,15 +81,7 @@ def test_the_version_of_a_checkout_that_is_not_installed(monkeypatch):
     assert "unknown" in optap.__version__
 
 
-@pytest.mark.parametrize(
-    "start",
-    [
-        ("-m", "optap"),
-        ("-m", "runtime.cli"),
-        ("-c", "from optap.cli import main; main()"),
-        ("-c", "from runtime.cli import main; main()"),
-    ],
-)
+@pytest.mark.parametrize("start", [("-m", "optap"), ("-c", "from optap.cli import main; main()")])
 def test_every_way_to_start_the_command(start):
     result = python(*start, "--version")
     assert (result.returncode, result.stdout, result.stderr) == (0, f"optap {optap.__version__}\n", "")

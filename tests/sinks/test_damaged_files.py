@@ -67,7 +67,7 @@ def test_ctrl_c_in_a_command_leaves_a_whole_log(tmp_path):
     command = [
         sys.executable,
         "-m",
-        "runtime.cli",
+        "optap",
         "profile",
         sample.MODEL,
         "--runs",

@@ -135,7 +135,7 @@ def test_a_torn_run_is_cut_off_by_the_next_writer(tmp_path):
 
 def test_processes_append_to_one_file(tmp_path):
     np.save(tmp_path / "x.npy", sample.digits(training=True)[0])
-    command = [sys.executable, "-m", "runtime.cli", "calibrate", sample.MODEL, "--inputs", tmp_path / "x.npy"]
+    command = [sys.executable, "-m", "optap", "calibrate", sample.MODEL, "--inputs", tmp_path / "x.npy"]
     writers = [subprocess.Popen([*command, "--out", tmp_path / "r.bin"], cwd=ROOT) for _ in range(3)]
     assert [writer.wait() for writer in writers] == [0, 0, 0]
     assert {len(rows) for rows in read_ranges(tmp_path / "r.bin").extremes.values()} == {3 * 1397}
