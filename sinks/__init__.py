@@ -3,8 +3,8 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from sinks.errors import FormatError, OutputExistsError
 from sinks.exec_time import ExecTimeSink
+from sinks.files import FormatError, OutputExistsError
 from sinks.minmax.reader import Recording, read_ranges
 
 # Each of these modules is imported on first use, because most need pyarrow, which costs 40 MB.
@@ -16,7 +16,7 @@ _LAZY = {
     "analysis.summary.tables": ("Summary", "summarize"),
     "arrow.reader": ("read_counters", "read_event_batches", "read_events"),
     "arrow.writer": ("ArrowSink",),
-    "chrome.writer": ("ChromeTraceSink",),
+    "chrome": ("ChromeTraceSink",),
     "minmax.writer": ("MinMaxSink",),
     "opentelemetry.sink": ("OpenTelemetrySink",),
     "prometheus.sink": ("PrometheusSink",),
@@ -31,7 +31,7 @@ if TYPE_CHECKING:
     from sinks.analysis.summary.tables import Summary, summarize
     from sinks.arrow.reader import read_counters, read_event_batches, read_events
     from sinks.arrow.writer import ArrowSink
-    from sinks.chrome.writer import ChromeTraceSink
+    from sinks.chrome import ChromeTraceSink
     from sinks.minmax.writer import MinMaxSink
     from sinks.opentelemetry.sink import OpenTelemetrySink
     from sinks.prometheus.sink import PrometheusSink

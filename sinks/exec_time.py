@@ -9,8 +9,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from instrument import CostKey
-from sinks.errors import FormatError
-from sinks.files import StrPath, local_path, written_atomically
+from sinks.files import FormatError, StrPath, local_path, written_atomically
 
 __all__ = ["UNSUPPORTED_US", "ExecTimeSink", "ExecTimes", "read_exec_times"]
 

@@ -1,4 +1,4 @@
-"""Writing a file whole or not at all, and never over one unasked."""
+"""Writing a file whole or not at all and never over one unasked, and what can be wrong with a file."""
 
 from __future__ import annotations
 
@@ -9,15 +9,26 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from instrument import UsageError
-from sinks.errors import OutputExistsError
-from sinks.process.descriptors import OwnFile
+from instrument import OptapError, UsageError
+from sinks.delivery.resources import OwnFile
 
 __all__ = ["StrPath", "is_uri", "local_path", "refuse_existing", "without_keys", "written_atomically"]
 
 StrPath = str | os.PathLike[str]
 
 _SCHEME = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+:")  # one letter would be a drive
+
+
+class FormatError(OptapError, ValueError):
+    """The file is foreign, damaged, or of a newer format."""
+
+
+class OutputExistsError(OptapError, FileExistsError):
+    """Writing would destroy a file."""
+
+
+class DamagedLogWarning(UserWarning):
+    """A part of a log could not be read, and the rest was used."""
 
 
 def is_uri(path: StrPath) -> bool:

@@ -110,7 +110,7 @@ def export(
 
 def seal(logs: LogsArgument) -> None:
     """Seal the segments that dead writers left open, so that pyarrow and duckdb read them."""
-    from sinks.arrow.sealing import seal_log
+    from sinks.arrow.presence import seal_log
 
     console, damage = terminal(), []
     for log in logs:

@@ -108,7 +108,7 @@ def _place_for(out: str, kind: str) -> str:
     """Return an absolute path or, for a log in a store, its URI."""
     if kind != TIMES or not is_uri(out):
         return str(local_path(out))
-    from sinks.arrow.folders import LogFolder
+    from sinks.arrow.reader import LogFolder
 
     if local := LogFolder.at(out).local:
         return str(local)
@@ -170,6 +170,6 @@ def _report(console: Console, family: Family, kind: str, path: str | None, out: 
 
 
 def _has_runs(out: str, kind: str) -> bool:
-    from sinks.arrow.folders import LogFolder
+    from sinks.arrow.reader import LogFolder
 
     return bool(sinks.read_ranges(out).runs if kind == RANGES else LogFolder.at(out).files("events"))

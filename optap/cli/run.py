@@ -123,7 +123,7 @@ def _log_folder(given: str) -> str:
     if not given:
         raise OSError(errno.EINVAL, "it has no name")
     if ":/" in given:
-        from sinks.arrow.folders import LogFolder
+        from sinks.arrow.reader import LogFolder
 
         if (local := LogFolder.created(given).local) is None:
             return given

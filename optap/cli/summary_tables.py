@@ -11,7 +11,7 @@ from rich.console import Console
 import sinks
 from optap.cli.section_tables import LAYER_ROWS, print_breakdown, print_layers
 from optap.cli.tables import WIDE_COLUMNS, Row, microseconds, operator_type, percent, print_rows, say_wrapped
-from sinks.analysis.shapes import Shapes
+from sinks.analysis.facts import Shapes
 
 _INDENT = "   "
 _QUANTILES = "median_ns", "p95_ns", "p99_ns"

@@ -17,7 +17,7 @@ from rich.console import Console
 from rich.progress import Progress
 from rich.text import Text
 
-from sinks.analysis.shortening import shortened
+from sinks.analysis.wording import shortened
 from sinks.text import printable
 
 Row = dict[str, Any]

@@ -33,8 +33,8 @@ from optap.live.agent import SessionFollower, agent
 from optap.live.protocol import NAN, RANGES, TIMES, Recipe, is_model, model_label, private_folder
 from runtime import Session
 from sinks.delivery.operators import operators_of
+from sinks.delivery.resources import OwnFile
 from sinks.files import without_keys
-from sinks.process.descriptors import OwnFile
 
 _MAX_CALLS = 200_000  # between two takes, should the client stall
 _MAX_DECODED_RUNS = 64  # for each model in a take; decoding costs about a microsecond for each operator

@@ -51,7 +51,7 @@ def start() -> None:
         with contained("the metrics are not served"):
             hold_metrics(process.settings.metrics)
     if process.settings.records:
-        from sinks.process.endings import call_at_end
+        from sinks.delivery.at_exit import call_at_end
 
         call_at_end(process.finish)
         os.register_at_fork(after_in_child=lambda: call_at_end(process.finish))
@@ -136,7 +136,7 @@ class _ExitSummary:
         import shlex
         from pathlib import Path
 
-        from sinks.process.endings import is_terminated
+        from sinks.delivery.at_exit import is_terminated
 
         log = self._log
         if "://" in log:  # reading it back could hold up the exit
@@ -154,7 +154,7 @@ class _ExitSummary:
         """It takes a process of its own, since this one is shutting down."""
         import subprocess
 
-        from sinks.process.endings import is_terminated
+        from sinks.delivery.at_exit import is_terminated
 
         for stream in sys.stdout, sys.stderr:
             with ignored(AttributeError, OSError, ValueError, RuntimeError):

@@ -17,7 +17,7 @@ from types import ModuleType
 
 PRIVATE = "_optap"
 PACKAGES = "instrument", "sinks", "runtime"
-_EARLY_PACKAGE = "sinks.process"
+_EARLY_PACKAGE = "sinks.delivery"
 ROOT = __file__.rsplit(os.sep, 3)[0] + os.sep
 """The folder that holds optap's four packages. It is a string because pathlib is slow to import."""
 

@@ -32,13 +32,13 @@ def load_by_path(file: str) -> Any:
 
 
 if TYPE_CHECKING:
-    from sinks.process.descriptors import OwnSocket as OwnSocket
-    from sinks.process.threads import start_thread as start_thread
-    from sinks.process.threads import unpatched as unpatched
+    from sinks.delivery.resources import OwnSocket as OwnSocket
+    from sinks.delivery.resources import start_thread as start_thread
+    from sinks.delivery.resources import unpatched as unpatched
 else:
-    OwnSocket = load_by_path("sinks/process/descriptors.py").OwnSocket
-    start_thread = load_by_path("sinks/process/threads.py").start_thread
-    unpatched = load_by_path("sinks/process/threads.py").unpatched
+    OwnSocket = load_by_path("sinks/delivery/resources.py").OwnSocket
+    start_thread = load_by_path("sinks/delivery/resources.py").start_thread
+    unpatched = load_by_path("sinks/delivery/resources.py").unpatched
 
 
 def raise_if_interruption(error: BaseException) -> None:

@@ -30,7 +30,7 @@ from instrument import (
 from instrument.counters import BuiltinCounter
 from runtime.engines.base import Adoption
 from runtime.serving.counters import HOST, HostCounters
-from sinks.process.threads import start_thread, unpatched
+from sinks.delivery.resources import start_thread, unpatched
 
 _log = logging.getLogger("optap")
 

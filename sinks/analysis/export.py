@@ -16,7 +16,7 @@ from sinks.analysis.identity import Models
 from sinks.analysis.selection import Selection, Sieve
 from sinks.arrow.reader import Logs, as_list, read_catalog, read_counter_batches, read_event_batches
 from sinks.arrow.schema import EVENTS, OPERATOR_KEY
-from sinks.chrome.encoder import FOOTER, HEADER, ChromeEncoder
+from sinks.chrome import FOOTER, HEADER, ChromeEncoder
 from sinks.files import StrPath, written_atomically
 
 _log = logging.getLogger("optap")

@@ -6,8 +6,9 @@ A column of details is cut with Arrow's kernels, and only the distinct pieces ar
 from __future__ import annotations
 
 import json
+import math
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -15,7 +16,9 @@ import pyarrow.compute as pc
 
 from instrument import RUN_TAG, EventType
 from sinks.analysis.runs import NOBODY, Numbers, codes
-from sinks.analysis.shapes import Shapes
+
+__all__ = ["Shapes"]
+
 
 SHAPE = "shape"
 """The name by which a run's input shapes are grouped and selected, as an attribute is by its own."""
@@ -23,6 +26,23 @@ SHAPE = "shape"
 _CLASSES_PER_DOUBLING = 4
 _SHAPES_KEY = '{"input_shapes":'
 _DECODER = json.JSONDecoder()
+
+
+class Shapes(NamedTuple):
+    """The shapes of a run's inputs. They sort by size."""
+
+    elements: int
+    text: str
+    """Such as "(1x128, 1x4)", or "1x128 (3 inputs)" for several alike."""
+
+    @classmethod
+    def of(cls, shapes: list[list[int]]) -> Shapes:
+        texts = ["x".join(map(str, shape)) or "scalar" for shape in shapes]
+        distinct = [
+            text + f" ({texts.count(text)} inputs)" * (texts.count(text) > 1) for text in dict.fromkeys(texts)
+        ]
+        text = f"({', '.join(distinct)})" if len(distinct) > 1 else "".join(distinct)
+        return cls(sum(abs(math.prod(shape)) for shape in shapes), text)
 
 
 def size_class(elements: Any) -> Any:

@@ -1,7 +1,8 @@
-"""Places each event of a batch in its run: which `invoke` it belongs to, and what time is its own."""
+"""Places each event of a batch in its run, and finds the few distinct things among its many rows."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from instrument import RUN_TAG, EventType
+from sinks.analysis.identity import ModelIdentity, Models
 
 Numbers = NDArray[Any]
 
@@ -108,3 +110,38 @@ def _nearest(is_wanted: Numbers, parent: Numbers, start: Numbers) -> Numbers:
         climbing = climbing[(above != NOBODY) & ~is_wanted[above]]
     found[climbing] = NOBODY
     return found
+
+
+def models_at(events: PlacedEvents, rows: Numbers, models: Models) -> tuple[Numbers, list[ModelIdentity]]:
+    """Return the distinct models of the events at `rows`, and each event's index among them."""
+    origin = events.source[rows].astype(np.int64) << 32 | events.numbers("model")[rows] + 1
+    _, examples, index = np.unique(origin, return_index=True, return_inverse=True)
+    origins = events.batch.select(["source", "model"]).take(pa.array(rows[examples])).to_pylist()
+    numbers: dict[ModelIdentity, int] = {}
+    found = [numbers.setdefault(models.of(row["source"], row["model"]), len(numbers)) for row in origins]
+    return np.array(found, np.int64)[index], list(numbers)
+
+
+def groups_of(keys: Sequence[Numbers]) -> tuple[Numbers, Numbers]:
+    """Group rows whose keys are all equal. Return each row's group, and one example row per group."""
+    combined: Numbers = np.zeros(len(keys[0]), np.int64)
+    combinations = 1
+    for key in keys:
+        low, high = int(key.min()), int(key.max())
+        if high - low >= len(key):
+            key, low, high = _dense(key), 0, len(key)
+        if high > low:
+            if combinations * (high - low + 1) >= 2**62:
+                combined, combinations = _dense(combined), len(key)
+            combined *= high - low + 1
+            combined += key - np.int64(low) if low else key
+            combinations *= high - low + 1
+    group = _dense(combined)
+    examples = np.empty(group.max() + 1, np.int64)
+    examples[group] = np.arange(len(group))
+    return group, examples
+
+
+def _dense(values: Numbers) -> Numbers:
+    dense: Numbers = pa.array(values).dictionary_encode().indices.to_numpy().astype(np.int64)
+    return dense

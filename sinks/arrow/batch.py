@@ -26,13 +26,10 @@ from instrument import (
     Steps,
     rounded_ns,
 )
-from sinks.arrow.catalog import CallCounts, Catalog
-from sinks.arrow.columns import as_int64, from_lines, from_numbers, from_rows
-from sinks.arrow.readings import PlacedReading, readings_to_arrow
-from sinks.arrow.schema import EVENTS
+from sinks.arrow.catalog import CallCounts, Catalog, PlacedReading, readings_to_arrow
+from sinks.arrow.schema import EVENTS, as_int64, from_lines, from_numbers, from_rows
 from sinks.delivery.queue import Batch, JsonText
-from sinks.facts import PackedFacts, facts_as_json, packed_facts
-from sinks.text import as_json, as_text
+from sinks.text import PackedFacts, as_json, as_text, facts_as_json, packed_facts
 
 Place = tuple[Source, ModelInfo | None, str, bool]
 """With the plan, and whether it was cold."""

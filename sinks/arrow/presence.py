@@ -1,23 +1,127 @@
-"""Which of a log's writers are alive, and which ended without closing it."""
+"""Which of a log's writers are alive, and the sealing of what the dead ones left open.
+
+It rests on file locks that end with their process, and that a forked child does not keep.
+"""
 
 from __future__ import annotations
 
 import enum
 import os
 import socket
+import sys
 import time
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 
-from sinks.arrow.folders import LogFolder
-from sinks.arrow.locks import LockFile, try_lock
-from sinks.arrow.reader import Segment, read_segments
-from sinks.arrow.schema import DESCRIPTIONS, SEGMENT_AGE_S, SEGMENTED, UNSEALED_SUFFIX, WRITERS
-from sinks.files import write_all
+from instrument import call_after_fork
+from sinks.arrow.ipc import DamageError, IpcEncoder
+from sinks.arrow.reader import LogFolder, Segment, read_segments
+from sinks.arrow.schema import DESCRIPTIONS, SEALED_SUFFIX, SEGMENT_AGE_S, SEGMENTED, UNSEALED_SUFFIX, WRITERS
+from sinks.delivery.resources import OwnFile
+from sinks.files import StrPath, open_for_writing, write_all
+
+__all__ = ["seal_log"]
+
+_PATIENCE_S = 5.0
+_RETRY_S = 0.002
+_NUMBER_BYTES = 8
+
 
 LIVE_SUFFIX, DEAD_SUFFIX = ".live", ".died"
 SILENCE_S = 2 * SEGMENT_AGE_S
 """A writer whose lock cannot be seen from here counts as dead once it has been silent for this long."""
+
+
+def try_lock(descriptor: int, *, is_shared: bool = False) -> bool | None:
+    """Return whether the lock was taken, or None if this file system has no locks."""
+    if sys.platform == "win32":
+        return None
+    import fcntl
+
+    try:
+        fcntl.flock(descriptor, (fcntl.LOCK_SH if is_shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    except OSError:
+        return None
+    return True
+
+
+class LockFile:
+    """An open file that forked children close, since their copy would keep its lock after we die."""
+
+    def __init__(self) -> None:
+        self.file: OwnFile | None = None
+        call_after_fork(self.close)
+
+    def open(self, path: Path) -> OwnFile:
+        self.close()
+        self.file = open_for_writing(path, os.O_RDWR)
+        return self.file
+
+    def is_lost(self) -> bool:
+        """Return whether the program has closed the file, and so let go of its lock."""
+        return self.file is not None and not self.file.is_intact()
+
+    def release(self) -> None:
+        """Unlock first, in case a fork got a copy in the moment before the file was known."""
+        if self.file and self.file.is_intact() and sys.platform != "win32":
+            import fcntl
+
+            with suppress(OSError):
+                fcntl.flock(self.file, fcntl.LOCK_UN)
+        self.close()
+
+    def close(self) -> None:
+        file, self.file = self.file, None
+        if file:
+            file.close()
+
+
+class FolderLock:
+    """Lets one process at a time seal or delete a log's files. It also keeps one number for them all."""
+
+    def __init__(self, log: Path | None) -> None:
+        self._path = log and log / WRITERS / "_lock"
+        self._file = LockFile()
+        self._patience_s = _PATIENCE_S
+
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        """Go on without the lock if its holder is stuck, so that a stopped process cannot stop the others."""
+        if self._path is None or self._file.file:
+            yield
+            return
+        try:
+            with suppress(PermissionError):  # another user's
+                self._wait(self._file.open(self._path))
+            yield
+        finally:
+            self._file.release()
+
+    def _wait(self, file: OwnFile) -> None:
+        deadline_s = time.monotonic() + self._patience_s
+        while (is_taken := try_lock(file.fileno())) is False and time.monotonic() < deadline_s:
+            time.sleep(_RETRY_S)
+        self._patience_s = _PATIENCE_S if is_taken else 0.0
+
+    def read_number(self) -> int | None:
+        if (file := self._file.file) is None:
+            return None
+        os.lseek(file.fileno(), 0, os.SEEK_SET)
+        stored = os.read(file.fileno(), _NUMBER_BYTES)
+        return int.from_bytes(stored, "little") if stored else None
+
+    def write_number(self, number: int) -> None:
+        if file := self._file.file:
+            os.lseek(file.fileno(), 0, os.SEEK_SET)
+            os.write(file.fileno(), number.to_bytes(_NUMBER_BYTES, "little"))
+
+
+MakeRoom = Callable[[int, str | None], None]
+"""Called before that many bytes are written, with the path of the segment that they are for."""
 
 
 class State(enum.Enum):
@@ -139,3 +243,76 @@ def _machine_names() -> list[str]:
     with suppress(OSError):
         return [Path("/proc/sys/kernel/random/boot_id").read_text().strip()]
     return [socket.gethostname()]
+
+
+@dataclass
+class Sealing:
+    """What was done, and what was left."""
+
+    segments: int = 0
+    dead_writers: int = 0
+    live_writers: int = 0
+    unknown_writers: int = 0
+    """Those on other machines that were heard from lately."""
+    damage: list[str] = field(default_factory=list)
+    """A sentence for each segment that was left open, because sealing would discard a part of it."""
+
+
+def seal_log(log: StrPath) -> Sealing:
+    """Seal what dead writers left open. It is safe while others write and read the log."""
+    folder = LogFolder.existing(log)
+    return seal_after_the_dead(folder, FolderLock(folder.local))
+
+
+def seal_after_the_dead(folder: LogFolder, lock: FolderLock, make_room: MakeRoom | None = None) -> Sealing:
+    writers = unclosed_writers(folder)
+    count = list(writers.values()).count
+    done = Sealing(0, count(State.DEAD), count(State.ALIVE), count(State.UNKNOWN))
+    if dead := {writer for writer, state in writers.items() if state is State.DEAD}:
+        with lock.held():
+            for writer in dead:  # first, so that a kill in the middle of this does not hide the death
+                folder.put(marker_of(writer, DEAD_SUFFIX), b"")
+            done.segments = seal_open_segments(folder, dead, make_room, done.damage.append)
+            _delete_drafts(folder, dead)
+            for writer in dead:
+                folder.delete(marker_of(writer, LIVE_SUFFIX))
+    return done
+
+
+def seal_open_segments(
+    folder: LogFolder, writers: set[str], make_room: MakeRoom | None, report_damage: Callable[[str], None]
+) -> int:
+    """Rewrite these writers' open segments with their whole batches, and return how many there were."""
+    sealed = 0
+    for table, schema in SEGMENTED.items():
+        files = {file.base_name: file for file in folder.files(table)}
+        for name, file in files.items():
+            if not (name.endswith(UNSEALED_SUFFIX) and writer_of(table, name) in writers):
+                continue
+            stem, encoder = name[1:].removesuffix(UNSEALED_SUFFIX), IpcEncoder(schema)
+            segment = Segment(folder.filesystem, f"{folder.root}/{table}", stem, False, file.size)
+            try:
+                content = b"".join(map(encoder.encode, read_segments([segment], schema, warn=_raise_damage)))
+            except DamageError as error:
+                report_damage(str(error))
+                continue
+            twin = files.get(stem + SEALED_SUFFIX)  # from a copy of the log that was made at another time
+            if content and not (twin and twin.size > file.size):
+                content += encoder.footer()
+                if make_room:
+                    make_room(len(content), segment.path)
+                folder.put(f"{table}/{stem}{SEALED_SUFFIX}", content, file.mtime_ns)
+                sealed += 1
+            folder.delete(f"{table}/{name}")
+    return sealed
+
+
+def _raise_damage(message: str) -> None:
+    raise DamageError(message)
+
+
+def _delete_drafts(folder: LogFolder, writers: set[str]) -> None:
+    for table in (*SEGMENTED, *DESCRIPTIONS):
+        for file in folder.files(table):
+            if file.extension == "draft" and writer_of(table, file.base_name) in writers:
+                folder.delete(f"{table}/{file.base_name}")

@@ -1,8 +1,19 @@
-"""The tables of a log. docs/log-format.md explains each column."""
+"""The tables of a log, and how their data is made. docs/log-format.md explains each column.
+
+`pyarrow.array` is not used here, because it imports pandas wherever that is installed. That would cost a
+serving process a second and 40 MB for nothing.
+"""
 
 from __future__ import annotations
 
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
 import pyarrow as pa
+import pyarrow.json
+from numpy.typing import NDArray
 
 FORMAT_VERSION = 1
 VERSION_KEY = b"optap.format_version"
@@ -15,6 +26,28 @@ WRITERS = "writers"
 
 _TEXT, _INT = pa.string(), pa.int64()
 _SHAPES = pa.list_(pa.list_(_INT))
+
+AMOUNTS = ("multiply_adds", "size_bytes", "memory_bytes")
+"""The facts about an operator that follow its shapes, and so may differ from call to call."""
+
+_OPERATOR = {"source": _TEXT, "model": pa.int32(), "event_type": pa.int32(), "subgraph": _INT, "index": _INT}
+_OPERATOR |= {"phase": _TEXT, "type": _TEXT}
+
+OPERATOR_KEY = ("source", "model", "event_type", "metadata2", "metadata1", "phase", "tag")
+"""The columns of an event that are its operator's key in `operators`."""
+
+KEY_COLUMNS = {
+    "sources": 1,
+    "models": 2,
+    "operators": len(OPERATOR_KEY),
+    "operator_facts": len(OPERATOR_KEY),
+    "latencies": 3,
+    "felt": 4,
+    "failures": 2,
+    "slowed": 2,
+    "drops": 1,
+}
+"""How many of each description's first columns make its key."""
 
 
 def _table(**columns: pa.DataType) -> pa.Schema:
@@ -60,12 +93,6 @@ SEGMENTED = {"events": EVENTS, "counters": COUNTERS}
 
 EXPIRED = _table(segments=_INT, runs=_INT, dropped_runs=_INT, until_ns=_INT)
 
-AMOUNTS = ("multiply_adds", "size_bytes", "memory_bytes")
-"""The facts about an operator that follow its shapes, and so may differ from call to call."""
-
-_OPERATOR = {"source": _TEXT, "model": pa.int32(), "event_type": pa.int32(), "subgraph": _INT, "index": _INT}
-_OPERATOR |= {"phase": _TEXT, "type": _TEXT}
-
 DESCRIPTIONS = {
     "sources": _table(source=_TEXT, host=_TEXT, pid=_INT, wall_ns=_INT, clock_ns=_INT, optap=_TEXT),
     "models": _table(source=_TEXT, model=pa.int32(), name=_TEXT, hash=_TEXT, properties=_TEXT),
@@ -86,18 +113,39 @@ DESCRIPTIONS = {
     "drops": _table(writer=_TEXT, dropped_runs=_INT, expired_segments=_INT),
 }
 
-OPERATOR_KEY = ("source", "model", "event_type", "metadata2", "metadata1", "phase", "tag")
-"""The columns of an event that are its operator's key in `operators`."""
 
-KEY_COLUMNS = {
-    "sources": 1,
-    "models": 2,
-    "operators": len(OPERATOR_KEY),
-    "operator_facts": len(OPERATOR_KEY),
-    "latencies": 3,
-    "felt": 4,
-    "failures": 2,
-    "slowed": 2,
-    "drops": 1,
-}
-"""How many of each description's first columns make its key."""
+def from_rows(rows: Iterable[Mapping[str, Any]], schema: pa.Schema) -> pa.RecordBatch:
+    text = "\n".join(map(json.dumps, rows)).encode()
+    table = pa.json.read_json(
+        pa.BufferReader(text or b"{}"),
+        pa.json.ReadOptions(use_threads=False, block_size=len(text) + 2),
+        pa.json.ParseOptions(explicit_schema=schema),
+    )
+    (batch,) = table.replace_schema_metadata(schema.metadata).combine_chunks().to_batches()
+    return batch if text else batch[:0]
+
+
+def from_numbers(values: NDArray[Any], null: int | None = None) -> pa.Array:
+    validity = None if null is None else pa.py_buffer(np.packbits(values != null, bitorder="little"))
+    buffers = [validity, pa.py_buffer(values)]
+    return pa.Array.from_buffers(pa.from_numpy_dtype(values.dtype), len(values), buffers)
+
+
+def from_lines(lines: Sequence[str]) -> pa.Array:
+    """Make a column of strings, none of which has a line break."""
+    text = "\n".join([*lines, ""]).encode(errors="replace")
+    ends = np.flatnonzero(np.frombuffer(text, np.uint8) == ord("\n")) - np.arange(len(lines))
+    buffers = [
+        None,
+        pa.py_buffer(np.append(0, ends).astype(np.int32)),
+        pa.py_buffer(text.replace(b"\n", b"")),
+    ]
+    return pa.Array.from_buffers(pa.string(), len(lines), buffers)
+
+
+def as_int64(value: Any) -> int:
+    """Wrap a value into int64 as C does (TFLite's metrics are unsigned). A non-number becomes 0."""
+    try:
+        return (int(value) + 2**63) % 2**64 - 2**63
+    except (TypeError, ValueError, OverflowError):
+        return 0

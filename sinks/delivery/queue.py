@@ -14,9 +14,9 @@ from dataclasses import dataclass
 from typing import Any, Generic, Literal, Self, TypeVar
 
 from instrument import Event, LatencyRecord, Reading, RequestFacts, RunRecord, UsageError, call_after_fork
-from sinks.process.endings import call_at_end, cancel_at_end
-from sinks.process.forks import lock_against_forks
-from sinks.process.threads import Latch, start_thread
+from sinks.delivery.at_exit import call_at_end, cancel_at_end
+from sinks.delivery.forks import lock_against_forks
+from sinks.delivery.resources import Latch, start_thread
 from sinks.text import as_json
 
 _log = logging.getLogger("optap")

@@ -1,29 +1,100 @@
-"""Reads recorded extremes, ours or onert's, and turns them into ranges."""
+"""Reads a minmax.bin, ours or onert's, and its companion into ranges. docs/ranges.md describes both."""
 
 from __future__ import annotations
 
 import json
 import math
 import os
-from collections.abc import Iterable, Mapping
+import struct
+import tempfile
+import weakref
+from array import array
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import IO, Any, BinaryIO, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from instrument import Extremes, TensorInfo, TensorKey, UsageError
-from sinks.errors import FormatError
-from sinks.files import StrPath, written_atomically
-from sinks.minmax import layout
-from sinks.minmax.columns import Columns
+from sinks.files import FormatError, StrPath, written_atomically
+
+_MAX_HELD_BYTES = 2**20
+
 
 RULES = ("percentile", "absolute", "moving-average")
 
 _PIECE_BYTES = 2**18
 _AVERAGED_RUNS = 16
 _AVERAGE_KEEPS = 0.9
+
+
+HEADER = struct.Struct("<4sII")
+RUN_HEADER = struct.Struct("<II")
+RECORD = np.dtype([("model", "<u4"), ("subgraph", "<u4"), ("index", "<u4"), ("min", "<f4"), ("max", "<f4")])
+
+COMPANION_VERSION = 1
+MAX_RECORDS_PER_RUN = 2**24
+
+_MAGIC, _VERSION = b"DMMO", 1
+
+
+class Columns(Mapping[TensorKey, NDArray[np.float32]]):
+    """For each tensor, a row of min and max for each run. Any thread may read it once it is `finished`."""
+
+    def __init__(self) -> None:
+        self._held: dict[TensorKey, bytearray] = defaultdict(bytearray)
+        self._held_bytes = 0
+        self._file: IO[bytes] | None = None
+        self._pieces: dict[TensorKey, array[int]] = {}
+        """The offset and size in bytes of each of a tensor's pieces in the file."""
+
+    def append(self, key: TensorKey, rows: NDArray[np.float32]) -> None:
+        self._held[key] += rows.astype(np.float32).tobytes()
+        self._held_bytes += rows.nbytes
+        if self._held_bytes > _MAX_HELD_BYTES:
+            self._spill()
+
+    def finished(self) -> Mapping[TensorKey, NDArray[np.float32]]:
+        """Return the columns, in the order of their keys."""
+        if self._file is None:
+            return {key: _as_rows(self._held[key]) for key in sorted(self._held)}
+        self._spill()
+        self._pieces = dict(sorted(self._pieces.items()))
+        return self
+
+    def __getitem__(self, key: TensorKey) -> NDArray[np.float32]:
+        assert self._file is not None
+        pieces, content = self._pieces[key], bytearray()
+        for offset, size_bytes in zip(pieces[::2], pieces[1::2], strict=True):
+            content += os.pread(self._file.fileno(), size_bytes, offset)
+        return _as_rows(content)
+
+    def __iter__(self) -> Iterator[TensorKey]:
+        return iter(self._pieces)
+
+    def __len__(self) -> int:
+        return len(self._pieces)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (list(self.items()),)  # another process cannot open a file that has no name
+
+    def _spill(self) -> None:
+        if self._file is None:
+            self._file = tempfile.TemporaryFile(prefix="optap-")  # noqa: SIM115
+            weakref.finalize(self, self._file.close)
+        for key, content in self._held.items():
+            self._pieces.setdefault(key, array("q")).extend((self._file.tell(), len(content)))
+            self._file.write(content)
+        self._file.flush()
+        self._held.clear()
+        self._held_bytes = 0
+
+
+def _as_rows(content: bytearray) -> NDArray[np.float32]:
+    return np.frombuffer(content, np.float32).reshape(-1, 2)
 
 
 class Exclusion(NamedTuple):
@@ -98,7 +169,7 @@ def read_ranges(paths: StrPath | Iterable[StrPath]) -> Recording:
         except FormatError:
             raise
         except (KeyError, TypeError, ValueError, OverflowError) as error:
-            raise FormatError(f"{layout.companion_of(path)} is damaged: {error!r}") from error
+            raise FormatError(f"{companion_of(path)} is damaged: {error!r}") from error
         recording.runs += runs
     recording.extremes = parts.finished()
     return recording
@@ -108,9 +179,9 @@ def _read_runs(path: Path, recording: Recording, parts: Columns) -> int:
     """Read a few runs at a time, so that a long recording needs no more memory than a short one."""
     runs, packed, counts = 0, bytearray(), list[tuple[int, int]]()
     with path.open("rb") as file:
-        for offset, operators, inputs in layout.walk_runs(file, path):
-            file.seek(offset + layout.RUN_HEADER.size)
-            packed += file.read((operators + inputs) * layout.RECORD.itemsize)
+        for offset, operators, inputs in walk_runs(file, path):
+            file.seek(offset + RUN_HEADER.size)
+            packed += file.read((operators + inputs) * RECORD.itemsize)
             counts.append((operators, inputs))
             if len(packed) >= _PIECE_BYTES:
                 _add_runs(path, packed, counts, recording.runs + runs, recording, parts)
@@ -129,7 +200,7 @@ def _add_runs(
 ) -> None:
     """`packed` has the records of some runs, and `runs` the operator and input count of each."""
     operators, inputs = np.array(runs, np.int64).reshape(-1, 2).T
-    records = np.frombuffer(packed, layout.RECORD)
+    records = np.frombuffer(packed, RECORD)
     run = np.repeat(np.arange(len(runs)), operators + inputs) + first_run
     position = np.repeat(
         np.tile([0, TensorInfo.INPUT], len(runs)), np.stack([operators, inputs], axis=1).ravel()
@@ -151,9 +222,9 @@ def _add_runs(
 
 
 def _read_companion(path: Path, runs: int, recording: Recording, parts: Columns) -> None:
-    for entry, _ in layout.walk_companion(path):
+    for entry, _ in walk_companion(path):
         if "model" in entry:
-            layout.claim_model(recording.hashes, int(entry["model"]), entry["hash"], path)
+            claim_model(recording.hashes, int(entry["model"]), entry["hash"], path)
             for *key, name in entry["tensors"]:
                 recording.names[TensorKey(int(entry["model"]), *map(int, key))] = str(name)
         elif entry["run"] < runs:
@@ -172,3 +243,71 @@ def _moving_maximum(values: NDArray[Any]) -> float:
     for value in rest:
         average = _AVERAGE_KEEPS * average + (1 - _AVERAGE_KEEPS) * value
     return float(average)
+
+
+def header(runs: int) -> bytes:
+    return HEADER.pack(_MAGIC, _VERSION, runs)
+
+
+def companion_of(path: Path) -> Path:
+    return path.with_name(f"{path.name}.optap")
+
+
+def walk_runs(
+    file: BinaryIO, path: Path, *, runs: int = 0, offset: int = HEADER.size
+) -> Iterator[tuple[int, int, int]]:
+    """Yield each whole run's offset, operator count and input count, resuming after `runs` at `offset`.
+
+    The count in the header is written last. So a kill may leave more runs than it says, and a torn one after
+    them, but never fewer.
+    """
+    size_bytes = file.seek(0, 2)
+    file.seek(0)
+    magic, version, promised = HEADER.unpack(file.read(HEADER.size).ljust(HEADER.size, b"\xff"))
+    if magic != _MAGIC or size_bytes < HEADER.size:
+        raise FormatError(f"{path} is not a minmax.bin file; give another name")
+    if version != _VERSION:
+        raise FormatError(f"{path} is minmax.bin version {version}, and optap reads {_VERSION}")
+    is_torn = False
+    while offset < size_bytes and not is_torn:
+        file.seek(offset)
+        operators, inputs = RUN_HEADER.unpack(file.read(RUN_HEADER.size).ljust(RUN_HEADER.size, b"\0"))
+        end = offset + RUN_HEADER.size + (operators + inputs) * RECORD.itemsize
+        if operators + inputs > MAX_RECORDS_PER_RUN:
+            raise FormatError(f"{path} is damaged: run {runs} claims {operators + inputs:,} tensors")
+        if not (is_torn := end > size_bytes):
+            yield offset, operators, inputs
+            runs, offset = runs + 1, end
+    if runs < promised or (is_torn and not companion_of(path).exists()):
+        raise FormatError(
+            f"{path} is cut short or damaged: it has {runs:,} whole runs, and says {promised:,}"
+        )
+
+
+def walk_companion(path: Path, offset: int = 0) -> Iterator[tuple[dict[str, Any], int]]:
+    """Yield each whole companion line from `offset` on, parsed, with the offset of its end."""
+    companion = companion_of(path)
+    if not companion.exists():
+        return
+    with companion.open("rb") as file:
+        file.seek(offset)
+        for line in file:
+            if not line.endswith(b"\n"):
+                return
+            offset += len(line)
+            if not line.strip():
+                continue
+            try:
+                entry = json.loads(line)
+                version = int(entry.get("version", 0))
+            except (ValueError, TypeError, AttributeError, OverflowError, RecursionError) as error:
+                raise FormatError(f"{companion} is damaged: {error}") from error
+            if version > COMPANION_VERSION:
+                raise FormatError(f"{companion} is in format version {version}; upgrade optap to read it")
+            yield entry, offset
+
+
+def claim_model(hashes: dict[int, str], position: int, hash: str, path: Path) -> None:
+    """Record which model is at a position in the package. Raise FormatError if another one was."""
+    if hash and hashes.setdefault(position, hash) != hash:
+        raise FormatError(f"{path} has ranges of another model; keep each model's in files of their own")

@@ -1,23 +1,117 @@
-"""MinMaxSink: a recorder's runs, appended to a minmax.bin."""
+"""MinMaxSink: a recorder's runs, encoded and appended to a minmax.bin and its companion."""
 
 from __future__ import annotations
 
 import json
 import os
+from array import array
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
 
+import numpy as np
 from filelock import FileLock
+from numpy.typing import NDArray
 
-from instrument import Extremes, ModelInfo
-from sinks.delivery.queue import OnFull, Output, QueuedSink
-from sinks.errors import FormatError
-from sinks.files import StrPath, local_path, open_for_writing, write_all
-from sinks.minmax import layout
-from sinks.minmax.batch import ExtremesBatch, position_of
-from sinks.process.descriptors import OwnFile
+from instrument import Extremes, ModelInfo, TensorGroup, TensorInfo, TensorKey
+from sinks.delivery.queue import Batch, OnFull, Output, QueuedSink
+from sinks.delivery.resources import OwnFile
+from sinks.files import FormatError, StrPath, local_path, open_for_writing, write_all
+from sinks.minmax import reader
+from sinks.minmax.reader import RECORD, RUN_HEADER
+
+Layout = tuple[tuple[ModelInfo | None, TensorGroup], ...]
+
+
+def position_of(model: ModelInfo | None) -> int:
+    return int(model.properties.get("position", 0)) if model else 0
+
+
+@dataclass
+class _Stretch:
+    """Consecutive runs that published the same tensors."""
+
+    layout: Layout
+    bounds: array[float]
+    runs: int
+    excluded: dict[int, list[tuple[int, tuple[int, int, int]]]]
+    """Maps a run to (column, counts) for each tensor that had values excluded."""
+
+
+class ExtremesBatch(Batch):
+    def __init__(self) -> None:
+        self._stretches: list[_Stretch] = []
+
+    def fill(self, records: list[Sequence[Extremes]]) -> None:
+        for record in records:
+            layout = tuple([(part.model, part.group) for part in record])
+            if not self._stretches or self._stretches[-1].layout != layout:
+                self._stretches.append(_Stretch(layout, array("f"), 0, {}))
+            stretch, column = self._stretches[-1], 0
+            for part in record:
+                stretch.bounds.fromlist(part.bounds)
+                for tensor, counts in part.excluded.items():
+                    stretch.excluded.setdefault(stretch.runs, []).append((column + tensor, counts))
+                column += len(part.group.tensors)
+            stretch.runs += 1
+
+    def tensors(self) -> Iterator[tuple[ModelInfo | None, TensorKey, str]]:
+        for model, group in {part: None for stretch in self._stretches for part in stretch.layout}:
+            for info in group.tensors:
+                if info.phase == "forward":
+                    key = TensorKey(position_of(model), info.subgraph, info.index, info.position)
+                    yield model, key, info.name
+
+    def encode(self, first_run: int) -> tuple[bytes, list[dict[str, Any]]]:
+        """Return the runs' bytes, and a companion line for each run with further outputs or exclusions."""
+        pieces, notes = [], []
+        for stretch in self._stretches:
+            keys, columns, bounds = _merged(stretch)
+            is_main, is_input = keys[:, 3] <= 0, keys[:, 3] == TensorInfo.INPUT
+            records = np.empty(bounds.shape[:2], RECORD)
+            fields = *keys.T[:3], bounds[..., 0], bounds[..., 1]
+            for name, values in zip(RECORD.names or (), fields, strict=True):
+                records[name] = values
+            is_there = ~np.isnan(bounds[..., 0])
+            is_alike = (is_there == is_there[0]).all()
+            for rows in [slice(None)] if is_alike else [slice(run, run + 1) for run in range(stretch.runs)]:
+                kept = is_main & is_there[rows][0]
+                counts = RUN_HEADER.pack((kept & ~is_input).sum(), (kept & is_input).sum())
+                body = np.ascontiguousarray(records[rows][:, kept]).view(np.uint8)
+                headers = np.tile(np.frombuffer(counts, np.uint8), (len(body), 1))
+                pieces.append(np.hstack([headers, body]).tobytes())
+            is_further = is_there & ~is_main
+            for run in sorted({*np.flatnonzero(is_further.any(axis=1)).tolist(), *stretch.excluded}):
+                present = np.flatnonzero(is_further[run])
+                further = [keys[i].tolist() + bounds[run, i].tolist() for i in present]
+                excluded = [[*columns[i], *n] for i, n in stretch.excluded.get(run, ()) if i in columns]
+                notes.append({"run": first_run + run, "further": further, "excluded": excluded})
+            first_run += stretch.runs
+        return b"".join(pieces), notes
+
+
+def _merged(stretch: _Stretch) -> tuple[NDArray[Any], dict[int, TensorKey], NDArray[Any]]:
+    """Return the distinct keys (operators first), each column's key, and the bounds as [run, key, 2].
+
+    A loop's body comes many times in a run. Gradients are no part of the model, and are left out.
+    """
+    infos = [(position_of(model), info) for model, group in stretch.layout for info in group.tensors]
+    columns = {
+        column: TensorKey(position, info.subgraph, info.index, info.position)
+        for column, (position, info) in enumerate(infos)
+        if info.phase == "forward"
+    }
+    order = sorted(
+        columns, key=lambda column: (columns[column].position == TensorInfo.INPUT, columns[column])
+    )
+    starts = [i for i, column in enumerate(order) if not i or columns[column] != columns[order[i - 1]]]
+    bounds = np.frombuffer(stretch.bounds, np.float32).reshape(stretch.runs, -1, 2)[:, order]
+    if len(starts) < len(order):
+        lows, highs = np.fmin.reduceat(bounds[..., 0], starts, 1), np.fmax.reduceat(bounds[..., 1], starts, 1)
+        bounds = np.stack([lows, highs], axis=-1)
+    return np.array([columns[order[i]] for i in starts], np.int64).reshape(-1, 4), columns, bounds
 
 
 class MinMaxSink(QueuedSink):
@@ -39,7 +133,7 @@ class MinMaxSink(QueuedSink):
         for part in parts:
             tensors += len(part.group.tensors)
             if part.model is not self._last_model and part.model:
-                layout.claim_model(self._hashes, position_of(part.model), part.model.hash, self.path)
+                reader.claim_model(self._hashes, position_of(part.model), part.model.hash, self.path)
                 self._last_model = part.model
         self._put(parts, 1, tensors)
 
@@ -60,7 +154,7 @@ class _RangesOutput(Output[ExtremesBatch]):
     def __init__(self, path: Path) -> None:
         self._path = path
         self._lock_path = path.with_name(f".{path.name}.lock")
-        self._companion = layout.companion_of(path)
+        self._companion = reader.companion_of(path)
         self._start_over(None)
 
     def new_batch(self) -> ExtremesBatch:
@@ -77,7 +171,7 @@ class _RangesOutput(Output[ExtremesBatch]):
                 file.seek(self._end)
                 write_all(own, runs)
                 file.seek(0)
-                file.write(layout.header(self._runs + batch.runs))
+                file.write(reader.header(self._runs + batch.runs))
             except OSError:
                 file.truncate(self._end)
                 raise
@@ -104,11 +198,11 @@ class _RangesOutput(Output[ExtremesBatch]):
                 self._start_over(status.st_ino, was_deleted=self._runs > 0)
             if not status.st_size:
                 self._companion.unlink(missing_ok=True)  # it spoke of a file that is gone
-                file.write(layout.header(0))
+                file.write(reader.header(0))
             runs, end = self._runs, self._end
-            for offset, operators, inputs in layout.walk_runs(file, path, runs=runs, offset=end):
+            for offset, operators, inputs in reader.walk_runs(file, path, runs=runs, offset=end):
                 runs += 1
-                end = offset + layout.RUN_HEADER.size + (operators + inputs) * layout.RECORD.itemsize
+                end = offset + reader.RUN_HEADER.size + (operators + inputs) * reader.RECORD.itemsize
             self._runs, self._end = runs, end
             self._read_companion()
             if status.st_size > end:
@@ -117,18 +211,18 @@ class _RangesOutput(Output[ExtremesBatch]):
 
     def _start_over(self, inode: int | None, *, was_deleted: bool = False) -> None:
         self._inode, self._was_deleted = inode, was_deleted
-        self._runs, self._end, self._companion_end = 0, layout.HEADER.size, 0
+        self._runs, self._end, self._companion_end = 0, reader.HEADER.size, 0
         self._named: set[tuple[int, ...]] = set()
         self.hashes: dict[int, str] = {}
 
     def _read_companion(self) -> None:
         companion = self._companion
         try:
-            for entry, end in layout.walk_companion(self._path, self._companion_end):
+            for entry, end in reader.walk_companion(self._path, self._companion_end):
                 if entry.get("run", -1) >= self._runs:
                     break
                 if "model" in entry:
-                    layout.claim_model(self.hashes, entry["model"], entry["hash"], self._path)
+                    reader.claim_model(self.hashes, entry["model"], entry["hash"], self._path)
                     self._named.update((entry["model"], *tensor[:3]) for tensor in entry["tensors"])
                 self._companion_end = end
         except (KeyError, TypeError) as error:
@@ -140,8 +234,8 @@ class _RangesOutput(Output[ExtremesBatch]):
         models: dict[int, dict[str, Any]] = {}
         for model, key, name in batch.tensors():
             hash = model.hash if model else ""
-            layout.claim_model(self.hashes, key.model, hash, self._path)
+            reader.claim_model(self.hashes, key.model, hash, self._path)
             if key not in self._named:
-                line = {"version": layout.COMPANION_VERSION, "model": key.model, "hash": hash, "tensors": {}}
+                line = {"version": reader.COMPANION_VERSION, "model": key.model, "hash": hash, "tensors": {}}
                 models.setdefault(key.model, line)["tensors"][key] = [*key[1:], name]
         return [{**line, "tensors": list(line["tensors"].values())} for line in models.values()]

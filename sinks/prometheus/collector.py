@@ -15,8 +15,7 @@ from prometheus_client import REGISTRY, CollectorRegistry, Metric
 from prometheus_client.multiprocess import MultiProcessCollector
 
 from instrument import UsageError
-from sinks.prometheus.metrics import METRICS
-from sinks.prometheus.store import FILES
+from sinks.prometheus.store import FILES, METRICS
 
 __all__ = ["FolderCollector"]
 

@@ -1,19 +1,133 @@
-"""PrometheusSink: a tracer's runs, into metrics."""
+"""PrometheusSink: a tracer's runs, which the writer thread adds up into metrics."""
 
 from __future__ import annotations
 
+import functools
+from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from instrument import UsageError
-from sinks.delivery.queue import DEFAULT_CAPACITY, Output, QueuedEventSink
-from sinks.prometheus import metrics, store
-from sinks.prometheus.tally import Tally, Weigher
+import numpy as np
+
+from instrument import Event, ModelInfo, Reading, RunRecord, Steps, UsageError
+from sinks.delivery.operators import operators_of
+from sinks.delivery.queue import DEFAULT_CAPACITY, Batch, Output, QueuedEventSink
+from sinks.prometheus import store
+from sinks.prometheus.store import Changes, Metric
+from sinks.text import as_text
 
 if TYPE_CHECKING:
     from prometheus_client import CollectorRegistry
 
 __all__ = ["MetricsFolderSink"]
+
+_NO_MODEL, _NO_LAYER = "(none)", "(none)"
+_SHORT_HASH = 8
+
+_Model = tuple[str, str]
+
+
+class Weigher:
+    """Says how many runs a sampled one stands for.
+
+    A model's first run is cold, and may be a hundred times slower than those that were skipped after it. So
+    it stands for itself, and the next sampled run for the rest.
+    """
+
+    def __init__(self) -> None:
+        self._owed: dict[_Model, float] = {}
+
+    def weight(self, model: _Model, sampled_weight: float, is_cold: bool) -> float:
+        owed = self._owed.get(model)
+        if owed is None and len(self._owed) >= store.MAX_SERIES:
+            return sampled_weight
+        self._owed[model] = sampled_weight - 1 if owed is None and is_cold else 0.0
+        return sampled_weight + (owed or 0.0) - self._owed[model]
+
+
+class MetricSums(Batch):
+    """The changes that some records make."""
+
+    def __init__(self, weigher: Weigher) -> None:
+        self._weigher = weigher
+        self.changes: Changes = {}
+
+    def fill(self, records: list[RunRecord]) -> None:
+        alike: dict[tuple[_Model, Steps], list[tuple[float, Sequence[int]]]] = defaultdict(list)
+        for record in records:
+            for call in record.calls():
+                model, (steps, times_ns) = _labels_of(call.model), call.timings()
+                self.add(store.SAMPLED, model, 1)
+                self._add_call(call)
+                if not call.status and len(times_ns) == 2 * steps.size:
+                    alike[model, steps].append(
+                        (self._weigher.weight(model, call.weight, call.cold), times_ns)
+                    )
+            self._add_readings(record)
+        for (model, steps), runs in alike.items():
+            self._add_operators(model, steps, runs)
+
+    def add_unsampled(self, calls: list[RunRecord]) -> None:
+        for call in calls:
+            self._add_call(call)
+
+    def add(self, counter: Metric, labels: tuple[str, ...], amount: float) -> None:
+        self.changes.setdefault((counter, labels), [0.0])[0] += amount
+
+    def absorb(self, later: MetricSums) -> None:
+        for series, values in later.changes.items():
+            if series in self.changes and series[0].type != "gauge":
+                values = [old + new for old, new in zip(self.changes[series], values, strict=True)]
+            self.changes[series] = values
+
+    def _add_call(self, call: RunRecord) -> None:
+        if not call.is_request:
+            return
+        model = _labels_of(call.model)
+        self.add(store.ERRORS, model, bool(call.status))
+        if (values := self.changes.get((store.LATENCY, model))) is None:
+            values = self.changes[store.LATENCY, model] = [0.0] * (len(store.BOUND_LABELS) + 1)
+        if not call.status:
+            values[bisect_left(store.BOUNDS_NS, call.duration_ns)] += 1
+            values[-1] += call.duration_ns / 1e9
+
+    def _add_readings(self, record: RunRecord) -> None:
+        for entry in record.published:
+            if isinstance(entry, RunRecord):
+                self._add_readings(entry)
+            elif isinstance(entry, Event) and isinstance(entry.data, Reading):
+                labels = *_labels_of(entry.model), _label(entry.tag), _label(entry.data.units)
+                self.changes[store.READING, labels] = [float(entry.data.value)]
+
+    def _add_operators(self, model: _Model, steps: Steps, runs: list[tuple[float, Sequence[int]]]) -> None:
+        operators = operators_of(steps)
+        if not operators.positions:
+            return
+        weights = np.array([run[0] for run in runs])
+        durations_ns = operators.durations_ns(np.array([run[1] for run in runs], np.int64))
+        whole_ns = (durations_ns * weights[:, None]).sum(axis=0)  # `@` could wake a BLAS thread pool
+        own_s = (operators.own_ns(whole_ns) / 1e9).tolist()
+        types = [step.tag for step in operators.steps]
+        tops = [layer[0] if layer else _NO_LAYER for layer in operators.layers]
+        for metric, names in (store.OPERATOR_TIME, types), (store.LAYER_TIME, tops):
+            totals_s: dict[str, float] = defaultdict(float)
+            for name, seconds in zip(names, own_s, strict=True):
+                totals_s[name] += seconds
+            # The costliest come first, so that they are the ones to get a series if there are too many.
+            for name in sorted(totals_s, key=totals_s.__getitem__, reverse=True):
+                self.add(metric, (*model, _label(name)), totals_s[name])
+
+
+@functools.lru_cache(store.MAX_MODELS)
+def _labels_of(model: ModelInfo | None) -> _Model:
+    return (_label(model.name), _label(model.hash)[:_SHORT_HASH]) if model else (_NO_MODEL, "")
+
+
+def _label(name: object) -> str:
+    text, half = as_text(name), store.MAX_LABEL_CHARACTERS // 2
+    return text if len(text) <= 2 * half else f"{text[: half - 1]}…{text[-half:]}"
 
 
 class MetricsFolderSink(QueuedEventSink):
@@ -44,25 +158,25 @@ class PrometheusSink(MetricsFolderSink):
         self._collector.sinks.add(self)
 
 
-class _MetricsOutput(Output[Tally]):
+class _MetricsOutput(Output[MetricSums]):
     """What could not be stored is kept, and tried again in the next round."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._weigher = Weigher()
         self._unstored = self.new_batch()
-        self._unstored.add(metrics.DROPPED, (), 0)
+        self._unstored.add(store.DROPPED, (), 0)
         self._dropped_runs = 0
 
-    def new_batch(self) -> Tally:
-        return Tally(self._weigher)
+    def new_batch(self) -> MetricSums:
+        return MetricSums(self._weigher)
 
-    def write(self, batch: Tally) -> None:
+    def write(self, batch: MetricSums) -> None:
         self._unstored.absorb(batch)
 
     def tend(self, dropped_runs: int) -> None:
         if dropped_runs > self._dropped_runs:
-            self._unstored.add(metrics.DROPPED, (), dropped_runs - self._dropped_runs)
+            self._unstored.add(store.DROPPED, (), dropped_runs - self._dropped_runs)
             self._dropped_runs = dropped_runs
         self.finish()
 

@@ -1,4 +1,4 @@
-"""The sums of all processes, in a folder that prometheus-client's multiprocess mode can read.
+"""The metrics, and all processes' sums in a folder that prometheus-client's multiprocess mode can read.
 
 There is one file for each type of metric, so it does not grow as workers come and go, and the limits on
 series hold for all of them together. A writer replaces the file whole, so a reader needs no lock.
@@ -19,11 +19,24 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import NamedTuple
 
+from sinks.delivery.resources import OwnFile
 from sinks.files import write_file
-from sinks.process.descriptors import OwnFile
-from sinks.prometheus import metrics
-from sinks.prometheus.metrics import OTHER, Changes, Metric, Series
+
+MAX_MODELS = 64
+MAX_SERIES_OF_A_MODEL = 100
+MAX_SERIES = 1000
+MAX_LABEL_CHARACTERS = 128
+OTHER = "(other)"
+"""The label value that stands for all those past a limit."""
+
+BOUNDS_NS = [step * 10**power for power in range(3, 10) for step in (10, 15, 20, 30, 50, 70)]
+"""The upper bounds of the latency buckets, from 10 microseconds to 70 seconds."""
+BOUND_LABELS = [*(repr(bound_ns / 1e9) for bound_ns in BOUNDS_NS), "+Inf"]
+
+MODEL_LABELS = "model", "model_hash"
+
 
 FILES = {
     "counter": "counter_optap.db",
@@ -35,6 +48,50 @@ _REMEMBERED_SERIES = 8192
 
 _Samples = dict[bytes, tuple[float, float]]
 """From a sample's key to its value, and the time at which a gauge was set."""
+
+
+class Metric(NamedTuple):
+    """One family of series. A counter's `name` lacks the `_total` that its samples have."""
+
+    name: str
+    type: str
+    labels: tuple[str, ...]
+    help: str
+
+
+LATENCY = Metric(
+    "optap_run_duration_seconds",
+    "histogram",
+    MODEL_LABELS,
+    "How long successful runs took, whether they were sampled or not.",
+)
+ERRORS = Metric("optap_run_errors", "counter", MODEL_LABELS, "Runs that raised an error.")
+SAMPLED = Metric("optap_sampled_runs", "counter", MODEL_LABELS, "Runs that were observed.")
+OPERATOR_TIME = Metric(
+    "optap_operator_seconds",
+    "counter",
+    (*MODEL_LABELS, "operator_type"),
+    "Time in operators of each type, estimated for all runs from the sampled ones.",
+)
+LAYER_TIME = Metric(
+    "optap_layer_seconds",
+    "counter",
+    (*MODEL_LABELS, "layer"),
+    "Time in each top layer, estimated for all runs from the sampled ones.",
+)
+DROPPED = Metric("optap_dropped_runs", "counter", (), "Sampled runs that the metrics leave out.")
+READING = Metric(
+    "optap_reading",
+    "gauge",
+    (*MODEL_LABELS, "name", "units"),
+    "The latest value of each counter that was published on the bus.",
+)
+METRICS = LATENCY, ERRORS, SAMPLED, OPERATOR_TIME, LAYER_TIME, DROPPED, READING
+
+Series = tuple[Metric, tuple[str, ...]]
+"""A metric and its label values."""
+Changes = dict[Series, list[float]]
+"""What to add to a counter, or to set a gauge to. For a histogram it is each bucket's count, then the sum."""
 
 
 def apply_changes(folder: Path, type: str, changes: Changes) -> None:
@@ -68,11 +125,11 @@ class _Room:
     def admit(self, series: Series) -> Series:
         """Return the series itself if there is room for it, or else the one that takes the overflow."""
         metric, values = series
-        model, details = values[: len(metrics.MODEL_LABELS)], values[len(metrics.MODEL_LABELS) :]
+        model, details = values[: len(MODEL_LABELS)], values[len(MODEL_LABELS) :]
         of_metric, of_model = self._counts[metric.name], self._counts[metric.name, model]
-        if not of_model and self._counts[metric.name, "models"] >= metrics.MAX_MODELS:
+        if not of_model and self._counts[metric.name, "models"] >= MAX_MODELS:
             values = (OTHER,) * len(values)
-        elif of_metric >= metrics.MAX_SERIES or of_model >= metrics.MAX_SERIES_OF_A_MODEL:
+        elif of_metric >= MAX_SERIES or of_model >= MAX_SERIES_OF_A_MODEL:
             values = values if (metric.name, values) in self._known else model + (OTHER,) * len(details)
         self._note(metric.name, values)
         return metric, values
@@ -80,7 +137,7 @@ class _Room:
     def _note(self, name: str, values: tuple[str, ...]) -> None:
         if (name, values) not in self._known:
             self._known.add((name, values))
-            model = values[: len(metrics.MODEL_LABELS)]
+            model = values[: len(MODEL_LABELS)]
             self._counts[name, "models"] += not self._counts[name, model]
             self._counts.update([name, (name, model)])
 
@@ -90,7 +147,7 @@ def _keys(series: Series) -> list[bytes]:
     metric, values = series
     labels = dict(zip(metric.labels, values, strict=True))
     if metric.type == "histogram":
-        buckets = [_key(metric, "_bucket", labels | {"le": bound}) for bound in metrics.BOUND_LABELS]
+        buckets = [_key(metric, "_bucket", labels | {"le": bound}) for bound in BOUND_LABELS]
         return [*buckets, _key(metric, "_sum", labels)]
     return [_key(metric, "_total" if metric.type == "counter" else "", labels)]
 

@@ -1,16 +1,26 @@
-"""Compares the operators of one model in one plan."""
+"""Compares the operators of one model in one plan, and tells their own change from the machine's.
+
+A shift is the logarithm of a ratio, so shifts add up.
+"""
 
 from __future__ import annotations
 
 import math
+from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
 
-from sinks.analysis.diff.reservoir import Operator, Sample
-from sinks.analysis.diff.shifts import measure_shifts, shifts_beside
+from sinks.analysis.diff.samples import Operator, Sample
 from sinks.analysis.diff.whole_runs import FASTER, MIN_RUNS, SLOWER, WholeRuns
+from sinks.analysis.runs import Numbers
 from sinks.arrow.catalog import Row
+
+_QUIET_QUANTILE = 0.1
+_MIN_WITNESSES = 3
+_MIN_WITNESS_SHARE = 0.25
+_NEGLIGIBLE_WEIGHT = 0.005
+
 
 _MIN_TICKS = 2
 _SMALL_SHARE = 0.045
@@ -27,6 +37,103 @@ MATCHED = pa.schema(
     | {"raw_ratio": _REAL, "raw_change_per_run_ns": _INT}
 )
 UNMATCHED = pa.schema({"side": _TEXT, **_PLACE, "median_ns": _INT, "per_run_ns": _INT})
+
+
+@dataclass(frozen=True)
+class Shifts:
+    """Changes in time as log(after / before). Each array has an entry per operator."""
+
+    typical: Numbers
+    """The shift of the median, after dividing each run by the pace of its other operators."""
+    quiet: Numbers
+    """The shift of a low quantile, minus that of the other operators."""
+    raw: Numbers
+    """The shift of the same low quantile, uncorrected."""
+    is_witnessed: Numbers
+    """Whether the other operators are enough to vouch for the machine's speed."""
+    p_values: Numbers
+
+
+def measure_shifts(before_ns: Numbers, after_ns: Numbers, per_run_ns: Numbers, min_shift: float) -> Shifts:
+    """Compare two run-by-operator matrices of times, which hold NaN where an operator did not run."""
+    usual = np.nanmedian(np.log(before_ns), axis=0)
+    before, after = np.log(before_ns) - usual, np.log(after_ns) - usual
+    raw = np.nanquantile(after, _QUIET_QUANTILE, axis=0) - np.nanquantile(before, _QUIET_QUANTILE, axis=0)
+    count = len(usual)
+    weights = _witness_weights(raw, per_run_ns, min_shift) if count > 1 else np.zeros(1)
+    paces = _paces(before, weights), _paces(after, weights)
+    typical, quiet, p_values = np.zeros(count), np.zeros(count), np.ones(count)
+    is_witnessed = np.zeros(count, bool)
+    for column in range(count):
+        others = np.where(np.arange(count) == column, 0, weights)
+        is_influential = others.any() and weights[column] > _NEGLIGIBLE_WEIGHT * weights.sum()
+        old_pace, new_pace = (_paces(before, others), _paces(after, others)) if is_influential else paces
+        old, new = before[:, column] - old_pace, after[:, column] - new_pace
+        old, new = old[~np.isnan(old)], new[~np.isnan(new)]
+        typical[column] = np.median(new) - np.median(old)
+        quiet[column] = raw[column] - _paces(raw[None], others if others.any() else weights)[0]
+        p_values[column] = rank_test(old, new)
+        is_witnessed[column] = (
+            np.count_nonzero(others) >= _MIN_WITNESSES
+            and per_run_ns[others > 0].sum() >= _MIN_WITNESS_SHARE * per_run_ns.sum()
+        )
+    return Shifts(typical, quiet, raw, is_witnessed, p_values)
+
+
+def shifts_beside(machine: float, before_ns: Numbers, after_ns: Numbers) -> Shifts:
+    """As `measure_shifts`, but correct every operator by the machine's known shift, and not by the others."""
+    before, after = np.log(before_ns), np.log(after_ns) - machine
+    typical, quiet = (
+        np.nanquantile(after, fraction, axis=0) - np.nanquantile(before, fraction, axis=0)
+        for fraction in (0.5, _QUIET_QUANTILE)
+    )
+    columns = zip(before.T, after.T, strict=True)
+    p_values = np.array([rank_test(old[~np.isnan(old)], new[~np.isnan(new)]) for old, new in columns])
+    return Shifts(typical, quiet, quiet + machine, np.zeros(len(typical), bool), p_values)
+
+
+def rank_test(first: Numbers, second: Numbers) -> float:
+    """Return the two-sided p-value of the Mann-Whitney test, by the normal approximation with ties."""
+    _, group, ties = np.unique(np.concatenate([first, second]), return_inverse=True, return_counts=True)
+    ranks = (np.cumsum(ties) - (ties - 1) / 2)[group]
+    total = len(ranks)
+    excess = ranks[: len(first)].sum() - len(first) * (total + 1) / 2
+    variance = len(first) * len(second) / 12 * (total + 1 - (ties**3 - ties).sum() / (total * (total - 1)))
+    return math.erfc(abs(excess) / math.sqrt(2 * variance)) if variance > 0 else 1.0
+
+
+def holm(p_values: Numbers) -> Numbers:
+    """Adjust p-values by Holm's method, so that a threshold bounds the chance of any false finding."""
+    order = np.argsort(p_values)
+    adjusted = np.empty(len(order))
+    adjusted[order] = np.minimum(np.maximum.accumulate(p_values[order] * np.arange(len(order), 0, -1)), 1)
+    return adjusted
+
+
+def _witness_weights(raw: Numbers, per_run_ns: Numbers, min_shift: float) -> Numbers:
+    """Weigh each operator as evidence of machine speed: by its time, or zero if its shift stands out."""
+    # The heaviest counts as much as the next, so that it cannot outvote the rest.
+    weights = np.minimum(per_run_ns, np.sort(per_run_ns)[-2])
+    order = np.argsort(raw)
+    low, high = raw[order][np.searchsorted(np.cumsum(weights[order]) / weights.sum(), [0.499, 0.501])]
+    consensus = min(low, high, key=abs)  # in a tie, the machine more likely stayed as it was
+    return np.where(np.abs(raw - consensus) <= min_shift, weights, 0)
+
+
+def _paces(runs: Numbers, weights: Numbers) -> Numbers:
+    """Return the weighted mean of each row's middle half. A row with no weight gets the others' median."""
+    order = np.argsort(runs, axis=1)
+    ordered = np.take_along_axis(runs, order, axis=1)
+    reached = np.cumsum(np.where(np.isnan(ordered), 0, weights[order]), axis=1)
+    is_known = reached[:, -1] > 0
+    if not is_known.any():
+        return np.zeros(len(runs))
+    shares = reached[is_known] / reached[is_known, -1:]
+    middle = np.diff(np.clip(shares, 0.25, 0.75), axis=1, prepend=0.25)
+    known = 2 * (middle * np.nan_to_num(ordered[is_known])).sum(axis=1)
+    paces = np.full(len(runs), np.median(known))
+    paces[is_known] = known
+    return paces
 
 
 def matched_rows(

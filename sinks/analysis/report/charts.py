@@ -1,22 +1,118 @@
-"""Lays out the charts that have two axes. templates/charts.html draws them."""
+"""Lays out the charts that have two axes. templates/charts.html draws them.
+
+A position is a percentage of its axis, so that a chart fits any screen.
+"""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+import pyarrow as pa
 
 from sinks.analysis.histogram import Histogram
-from sinks.analysis.report import units
-from sinks.analysis.report.axes import Axis, axis_for
-from sinks.analysis.report.bins import TimeBins
-from sinks.arrow.catalog import Row
+from sinks.analysis.report.wording import amount, duration, moment, round_duration
+from sinks.analysis.runs import Numbers
+from sinks.arrow.catalog import Catalog, Row
 from sinks.text import counted
+
+_MAX_BINS = 120
+
+
+_MAX_TICKS = 5
+_LEAST_GAP_PERCENT = 19
+
 
 _DISTRIBUTION_BARS = 40
 _TIME_UNITS_S = ("days", 86_400), ("hours", 3600), ("minutes", 60), ("seconds", 1), ("milliseconds", 0.001)
+
+
+def wall_times_ns(batch: pa.RecordBatch, column: str, catalog: Catalog) -> Numbers:
+    """Turn a column of times on each source's own clock into nanoseconds since the epoch."""
+    sources = batch["source"].dictionary_encode()
+    offsets_ns = np.array([catalog.wall_offset_ns(name) for name in sources.dictionary.to_pylist()], np.int64)
+    times_ns: Numbers = batch[column].to_numpy() + offsets_ns[sources.indices.to_numpy()]
+    return times_ns
+
+
+class TimeBins:
+    """The count, sum and extremes in each bin that has values. Bins double in width as the span grows."""
+
+    def __init__(self) -> None:
+        self._width_bits = 0
+        self._keys: Numbers = np.empty(0, np.int64)
+        self.counts = self.sums = self.lows = self.highs = np.empty(0)
+
+    @property
+    def starts_ns(self) -> Numbers:
+        return self._keys << self._width_bits
+
+    def add(self, times_ns: Numbers, values: Numbers) -> None:
+        """Add values at these times. There must be at least one."""
+        keys = np.concatenate([self._keys, times_ns >> self._width_bits])
+        widening_bits = (int(keys.max() - keys.min()) // _MAX_BINS).bit_length()
+        self._width_bits += widening_bits
+        order = np.argsort(keys, kind="stable")
+        self._keys, starts = np.unique(keys[order] >> widening_bits, return_index=True)
+
+        def folded(operation: np.ufunc, old: Numbers, new: Numbers) -> Numbers:
+            return operation.reduceat(np.concatenate([old, new])[order], starts)
+
+        self.counts = folded(np.add, self.counts, np.ones(len(values)))
+        self.sums = folded(np.add, self.sums, values)
+        self.lows = folded(np.minimum, self.lows, values)
+        self.highs = folded(np.maximum, self.highs, values)
+
+
+@dataclass(frozen=True)
+class Axis:
+    title: str
+    low: float
+    high: float
+    write: Callable[[float], str]
+    """Gives the label of a tick."""
+    is_logarithmic: bool = False
+
+    def percent(self, value: float) -> float:
+        scale = math.log if self.is_logarithmic else float
+        span = scale(self.high) - scale(self.low)
+        return round(100 * (scale(value) - scale(self.low)) / span, 2) if span else 50
+
+    @property
+    def ticks(self) -> list[tuple[float, str]]:
+        """The position and label of a few round values."""
+        values = self._decades() if self.is_logarithmic and self.high > 5 * self.low else self._steps()
+        ticks: list[tuple[float, str]] = []
+        for value in values:
+            if not ticks or self.percent(value) - ticks[-1][0] >= _LEAST_GAP_PERCENT:
+                ticks.append((self.percent(value), self.write(value)))
+        return ticks
+
+    def _steps(self) -> list[float]:
+        if self.high <= self.low:
+            return [self.low]
+        least = (self.high - self.low) / _MAX_TICKS
+        decade = 10.0 ** math.floor(math.log10(least))
+        step = next(decade * factor for factor in (1, 2, 5, 10, 20) if decade * factor > least)
+        return [step * count for count in range(math.ceil(self.low / step), math.floor(self.high / step) + 1)]
+
+    def _decades(self) -> list[float]:
+        powers = range(math.floor(math.log10(self.low)), math.ceil(math.log10(self.high)) + 1)
+        for factors in ((1, 2, 5), (1, 3), (1,)):
+            values = [v for p in powers for f in factors if self.low <= (v := f * 10.0**p) <= self.high]
+            if len(values) <= _MAX_TICKS:
+                break
+        return values[:: math.ceil(len(values) / _MAX_TICKS)]
+
+
+def axis_for(title: str, low: float, high: float, write: Callable[[float], str]) -> Axis:
+    """Return an axis from zero, or a logarithmic one if the high end would squeeze the low end."""
+    if 0 < low < high / 20:
+        return Axis(f"{title}, log scale", low / 1.1, high * 1.1, write, is_logarithmic=True)
+    return Axis(title, min(0, low * 1.05), max(0, high * 1.05), write)
 
 
 class Point(NamedTuple):
@@ -45,13 +141,13 @@ class Chart:
 
 
 def latency_over_time(bins: TimeBins) -> Chart:
-    y = axis_for("latency", bins.lows.min(), bins.highs.max(), units.round_duration)
-    return _over_time(bins, y, "run", units.duration)
+    y = axis_for("latency", bins.lows.min(), bins.highs.max(), round_duration)
+    return _over_time(bins, y, "run", duration)
 
 
 def counter_over_time(bins: TimeBins, unit: str) -> Chart:
-    y = axis_for(unit or "value", bins.lows.min(), bins.highs.max(), units.amount)
-    return _over_time(bins, y, "reading", units.amount)
+    y = axis_for(unit or "value", bins.lows.min(), bins.highs.max(), amount)
+    return _over_time(bins, y, "reading", amount)
 
 
 def distribution(latency: Histogram) -> Chart:
@@ -60,12 +156,12 @@ def distribution(latency: Histogram) -> Chart:
     edges_ns = np.geomspace(values_ns.min() * 0.97, values_ns.max() * 1.03, _DISTRIBUTION_BARS + 1)
     counts, _ = np.histogram(values_ns, edges_ns, weights=latency.counts)
     bars = tuple(
-        Bar(low, high, count, f"{counted(count, 'run')} took {units.duration(low)} to {units.duration(high)}")
+        Bar(low, high, count, f"{counted(count, 'run')} took {duration(low)} to {duration(high)}")
         for low, high, count in zip(edges_ns[:-1], edges_ns[1:], map(int, counts), strict=True)
         if count
     )
-    x = Axis("latency, log scale", edges_ns[0], edges_ns[-1], units.round_duration, is_logarithmic=True)
-    return Chart(x, Axis("runs", 0, max(5, counts.max() * 1.05), units.amount), bars=bars)
+    x = Axis("latency, log scale", edges_ns[0], edges_ns[-1], round_duration, is_logarithmic=True)
+    return Chart(x, Axis("runs", 0, max(5, counts.max() * 1.05), amount), bars=bars)
 
 
 def latency_by_size(sizes: list[Row]) -> Chart:
@@ -75,13 +171,13 @@ def latency_by_size(sizes: list[Row]) -> Chart:
         median_ns, p95_ns, runs = row["median_ns"], row["p95_ns"], counted(row["count"], "run")
         tip = (
             f"Inputs {' to '.join(dict.fromkeys((row['smallest'], row['largest'])))}\n"
-            f"{runs}: median {units.duration(median_ns)}, p95 {units.duration(p95_ns)}"
+            f"{runs}: median {duration(median_ns)}, p95 {duration(p95_ns)}"
         )
         points.append(
             Point((row["min_elements"] + row["max_elements"]) / 2, median_ns, median_ns, p95_ns, tip)
         )
-    x = axis_for("values in all inputs together", points[0].x, points[-1].x, units.amount)
-    y = axis_for("latency", min(p.low for p in points), max(p.high for p in points), units.round_duration)
+    x = axis_for("values in all inputs together", points[0].x, points[-1].x, amount)
+    y = axis_for("latency", min(p.low for p in points), max(p.high for p in points), round_duration)
     return Chart(x, y, tuple(points))
 
 
@@ -93,7 +189,7 @@ def _over_time(bins: TimeBins, y: Axis, noun: str, write: Callable[[float], str]
     for at, count in enumerate(map(int, bins.counts)):
         mean, low, high = bins.sums[at] / count, bins.lows[at], bins.highs[at]
         spread = f"{counted(count, noun)}: mean {write(mean)}, most {write(high)}"
-        tip = f"{units.moment(bins.starts_ns[at])}\n{spread if count > 1 else write(mean)}"
+        tip = f"{moment(bins.starts_ns[at])}\n{spread if count > 1 else write(mean)}"
         points.append(Point(starts_s[at] / unit_s, mean, low, high, tip))
-    x = Axis(f"{name} since {units.moment(bins.starts_ns[0])}", 0, starts_s[-1] / unit_s, "{:g}".format)
+    x = Axis(f"{name} since {moment(bins.starts_ns[0])}", 0, starts_s[-1] / unit_s, "{:g}".format)
     return Chart(x, y, tuple(points))

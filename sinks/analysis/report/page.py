@@ -1,24 +1,109 @@
-"""Fills in the page's templates."""
+"""Fills in the page's templates, with the rows of a diff and of tensor ranges if they are asked for."""
 
 from __future__ import annotations
 
 import logging
+from collections import Counter, defaultdict
+from collections.abc import Collection
+from dataclasses import dataclass
 from importlib.resources import files
 from pathlib import PurePath
 
 import jinja2
 
-from sinks.analysis.diff.comparison import diff
-from sinks.analysis.report import changes, units, wording
-from sinks.analysis.report.names import operator_label
-from sinks.analysis.report.ranges import ranges_of
+from instrument import TensorInfo, TensorKey
+from sinks.analysis.diff.comparison import Diff, diff
+from sinks.analysis.identity import OPERATOR_COLUMNS
+from sinks.analysis.report import wording
 from sinks.analysis.report.sections import describe
+from sinks.analysis.report.wording import operator_label, with_short_names
 from sinks.analysis.selection import Selection
+from sinks.arrow.catalog import Row
 from sinks.arrow.reader import read_catalog
 from sinks.files import StrPath
+from sinks.minmax.reader import Recording, read_ranges
 from sinks.text import counted, printable
 
 _log = logging.getLogger("optap")
+
+
+@dataclass(frozen=True)
+class Ranges:
+    runs: int
+    owners: list[str]
+    """The names of the logs' models on which the ranges were recorded."""
+    warning: str
+    """Empty if the ranges are known to be those of a model in the logs."""
+    rows: list[Row]
+    exclusions: list[Row]
+
+
+def ranges_of(path: StrPath, models: Collection[Row]) -> Ranges:
+    """Read a ranges file, and check it against the rows of the logs' `models` tables."""
+    recording = read_ranges(path)
+    names = {model["hash"]: model["name"] for model in models}
+    owners = {number: names[hash] for number, hash in recording.hashes.items() if hash and hash in names}
+    file, logged = PurePath(path).name, ", ".join(sorted(set(names.values()))) or "any in the log"
+    warning = ""
+    if not recording.hashes:
+        warning = f"{file} does not say which model its ranges are of, so it may be another than {logged}."
+    elif not owners:
+        warning = (
+            f"The ranges in {file} were recorded on another model than {logged}, and say nothing about it. "
+            "Record them on this model with `optap calibrate`."
+        )
+
+    def tensor(key: TensorKey) -> Row:
+        model = owners.get(key.model, f"model {key.model}") if len(recording.hashes) > 1 else ""
+        order = ((key.model << 12 | key.subgraph) << 1 | (key.position != TensorInfo.INPUT)) << 24 | key.index
+        return {"label": _label(key, model), "order": order, "name": recording.names.get(key, "")}
+
+    extremes = recording.ranges("absolute")
+    rows = [
+        tensor(key) | {"low": low, "high": high, "min": extremes[key][0], "max": extremes[key][1]}
+        for key, (low, high) in recording.ranges().items()
+    ]
+    exclusions = [tensor(key) | dict(counts) for key, counts in sorted(_exclusions(recording).items())]
+    rows.sort(key=lambda row: row["order"])
+    tables = with_short_names(rows), with_short_names(exclusions)
+    return Ranges(recording.runs, sorted(set(owners.values())), warning, *tables)
+
+
+def _exclusions(recording: Recording) -> dict[TensorKey, Counter[str]]:
+    totals: dict[TensorKey, Counter[str]] = defaultdict(Counter)
+    for found in recording.exclusions:
+        totals[found.key].update(runs=1, nans=found.nans, infinities=found.infinities, masks=found.masks)
+    return totals
+
+
+def _label(key: TensorKey, model: str) -> str:
+    if key.position == TensorInfo.INPUT:
+        label = f"Input #{key.index}"
+    else:
+        label = f"Output {f'#{key.position} ' * bool(key.position)}of operator #{key.index}"
+    return label + f" of subgraph {key.subgraph}" * bool(key.subgraph) + f" in {model}" * bool(model)
+
+
+def changed_operators(diff: Diff) -> list[Row]:
+    """Return the operators of both logs, those with a `verdict` first and then by time gained or lost."""
+    verdicts = {
+        _key(row): verdict
+        for verdict, table in (("slower", diff.regressions), ("faster", diff.improvements))
+        for row in table.to_pylist()
+    }
+    rows = [row | {"verdict": verdicts.get(_key(row), "")} for row in diff.operators.to_pylist()]
+    rows.sort(key=lambda row: (not row["verdict"], -abs(row["raw_change_per_run_ns"] or 0)))
+    return with_short_names(rows)
+
+
+def lone_operators(diff: Diff) -> list[Row]:
+    """Return the operators that only one log has, slowest first."""
+    rows = [row | {"side": f"only {row['side']}"} for row in diff.unmatched.to_pylist()]
+    return with_short_names(sorted(rows, key=lambda row: -row["per_run_ns"]))
+
+
+def _key(row: Row) -> tuple[object, ...]:
+    return row["plan"], *(row[column] for column in OPERATOR_COLUMNS)
 
 
 def render(
@@ -72,8 +157,8 @@ def _template() -> jinja2.Template:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    writers = units.duration, units.change, units.amount, units.shapes, operator_label, counted
-    readers = changes.changed_operators, changes.lone_operators, wording.own_findings
+    writers = wording.duration, wording.change, wording.amount, wording.shapes, operator_label, counted
+    readers = changed_operators, lone_operators, wording.own_findings
     environment.filters |= {function.__name__: function for function in (*writers, *readers)}
     environment.filters["grouped"] = "{:,}".format
     return environment.get_template("page.html")

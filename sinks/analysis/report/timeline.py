@@ -1,24 +1,27 @@
-"""Lays out one run in time: the user's scopes, the models, and a lane for each costly type of operator."""
+"""Lays out one run: a real one as a timeline with lanes, and the mean one as a flame graph of layers."""
 
 from __future__ import annotations
 
+import re
+import zlib
 from collections import Counter, defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.compute as pc
 
 from instrument import SUBGRAPH_TAG
 from sinks.analysis.facts import facts_of
 from sinks.analysis.identity import Models, OperatorKey
-from sinks.analysis.report import units
-from sinks.analysis.report.axes import Axis
-from sinks.analysis.report.names import operator_label
-from sinks.analysis.report.study import Example
+from sinks.analysis.report.charts import Axis
+from sinks.analysis.report.wording import duration, moment, operator_label, round_duration
 from sinks.analysis.runs import NOBODY, Numbers, PlacedEvents
 from sinks.arrow.catalog import Catalog, Row
+from sinks.layer_names import NO_LAYER
+from sinks.text import counted
 
 _MAX_SPANS = 200
 _MAX_LANES = {"scope": 8, "model": 4, "operator": 8}
@@ -26,6 +29,18 @@ _REST = {"scope": "other scopes", "model": "other models", "operator": "other ty
 _NAMED_OPERATORS = 3
 _NOTABLE_PART_OF_RUN = 0.02
 _ADJOINING_NS = 1_000_000
+
+
+_LEAST_SHARE = 0.0005
+_HUES = 8
+
+
+class Example(NamedTuple):
+    """One run: its duration, and the row of its `invoke` event in a batch."""
+
+    duration_ns: int
+    batch: pa.RecordBatch
+    row: int
 
 
 class Span(NamedTuple):
@@ -94,7 +109,7 @@ def timeline_of(
         for key, ns in excess_ns.most_common(_NAMED_OPERATORS)
         if ns > least_ns
     ]
-    axis = Axis("", 0, max(1, end_ns - start_ns), units.round_duration)
+    axis = Axis("", 0, max(1, end_ns - start_ns), round_duration)
     longest = next((operators[key] | {"run_ns": ns} for key, ns in run_ns.most_common(1)), None)
     return Timeline(_described(run, catalog), axis, lanes, hidden_spans, named, longest)
 
@@ -159,7 +174,7 @@ def _lanes(kind: str, longest_first: list[Row], start_ns: int) -> list[Lane]:
     for event in longest_first[:_MAX_SPANS]:
         began_ns, tip = (
             event["start_ns"] - start_ns,
-            f"{event['title']}\n{units.duration(event['duration_ns'])}",
+            f"{event['title']}\n{duration(event['duration_ns'])}",
         )
         lane = event["lane"] if event["lane"] in own else None
         spans[lane].append(Span(began_ns, began_ns + event["duration_ns"], tip))
@@ -175,8 +190,55 @@ def _lanes(kind: str, longest_first: list[Row], start_ns: int) -> list[Lane]:
 def _described(run: Row, catalog: Catalog) -> Row:
     source = catalog.row("sources", run["source"])
     return run | {
-        "time": units.moment(run["start_ns"] + catalog.wall_offset_ns(run["source"])),
+        "time": moment(run["start_ns"] + catalog.wall_offset_ns(run["source"])),
         "host": source.get("host"),
         "pid": source.get("pid"),
         "facts": facts_of(run["detail"]),
     }
+
+
+class Box(NamedTuple):
+    label: str
+    per_run_ns: int
+    tip: str
+    hue: int | None
+    """The number of its colour, or None for grey."""
+    children: list[Box]
+
+
+def flame_of(section: Row, layers: list[Row], operators: list[Row]) -> Box:
+    """Return the box of a whole run. Boxes too thin to see are left out, which leaves a gap."""
+    layers_in: dict[str | None, list[Row]] = defaultdict(list)
+    for layer in layers:
+        if layer["repeats"] == 1:
+            layers_in[layer["parent"]].append(layer)
+    operators_in: dict[str, list[Row]] = defaultdict(list)
+    for operator in operators:
+        operators_in[operator["layer"] or f"{NO_LAYER}/{operator['type']}"].append(operator)
+    mean_ns = max(1, section["mean_ns"])
+
+    def box(label: str, title: str, per_run_ns: int, children: list[Box]) -> Box:
+        tip = f"{title}\n{duration(per_run_ns)} per run, {per_run_ns / mean_ns:.1%}"
+        # Alike blocks, whose names differ only in a number, get one colour.
+        hue = zlib.crc32(re.sub(r"[\d_.# ]", "", label).encode()) % _HUES
+        return Box(
+            label, per_run_ns, tip, hue, [c for c in children if c.per_run_ns > _LEAST_SHARE * mean_ns]
+        )
+
+    def inside(name: str | None) -> list[Box]:
+        boxes = []
+        for layer in layers_in[name]:
+            title = f"{layer['name']}\n{counted(layer['operators'], 'operator')}"
+            boxes.append(box(layer["label"], title, layer["per_run_ns"], inside(layer["name"])))
+        for row in operators_in[name] if name else ():
+            boxes.append(
+                box(operator_label(row), f"{operator_label(row)} {row['short_name']}", row["per_run_ns"], [])
+            )
+        return boxes
+
+    parts = inside(None)
+    rest_ns = mean_ns - sum(part.per_run_ns for part in parts)
+    parts.append(box("outside operators", "Outside operators", rest_ns, [])._replace(hue=None))
+    whole = box(f"the mean run, {duration(mean_ns)}", section["name"], mean_ns, parts)
+    # Operators that ran side by side add up to more than the run.
+    return whole._replace(hue=None, per_run_ns=mean_ns - min(0, rest_ns))

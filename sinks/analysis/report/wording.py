@@ -1,13 +1,19 @@
-"""The page's own sentences: how runs were observed, and what that cost."""
+"""How the page writes numbers and names, and its own sentences on how runs were observed, at what cost."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
+from datetime import UTC, datetime
 
-from sinks.analysis.report.units import duration
+from sinks.analysis.facts import Shapes
 from sinks.analysis.selection import Selection
+from sinks.analysis.wording import duration, shortened
 from sinks.arrow.catalog import Row
 from sinks.text import counted
+
+_UNITS_NS = {"s": 10**9, "ms": 10**6, "µs": 10**3}
+_PREFIXES = {"T": 10**12, "G": 10**9, "M": 10**6, "k": 10**3}
+
 
 _PLANS = {
     "fused": "whole runs only",
@@ -20,6 +26,35 @@ _PLANS = {
     "training": "training steps",
 }
 _FEW_RUNS = 5
+
+
+_NAME_CHARACTERS = 52
+
+
+def change(duration_ns: float) -> str:
+    return "+" * (duration_ns > 0) + duration(duration_ns)
+
+
+def round_duration(duration_ns: float) -> str:
+    """Write a duration without trailing zeros, as an axis does."""
+    name, unit_ns = next((unit for unit in _UNITS_NS.items() if abs(duration_ns) >= unit[1]), ("µs", 10**3))
+    return f"{duration_ns / unit_ns:,g} {name}" if duration_ns else "0"
+
+
+def amount(value: float) -> str:
+    """Write a number to four digits, a large one as in "12.5 M"."""
+    if not 10_000 <= abs(value) < 10**15:
+        return f"{value:,.4g}"
+    prefix, factor = next(pair for pair in _PREFIXES.items() if abs(value) >= pair[1])
+    return f"{value / factor:,.4g} {prefix}"
+
+
+def moment(epoch_ns: float) -> str:
+    return f"{datetime.fromtimestamp(epoch_ns / 1e9, UTC):%Y-%m-%d %H:%M:%S} UTC"
+
+
+def shapes(input_shapes: list[list[int]]) -> str:
+    return Shapes.of(input_shapes).text
 
 
 def title_of(section: Row) -> str:
@@ -101,3 +136,18 @@ def cost_of_observing(section: Row) -> Row:
     elif len(section["sizes"]) > 1:
         sentence += " Input sizes vary, so this is rough."
     return {"ratio": ratio, "sentence": sentence}
+
+
+def with_short_names(rows: list[Row]) -> list[Row]:
+    """Return the rows with `short_name` added, which keeps what tells a name from the others."""
+    short = shortened((row["name"] or "" for row in rows), _NAME_CHARACTERS)
+    return [row | {"short_name": short[row["name"] or ""]} for row in rows]
+
+
+def operator_label(operator: Row) -> str:
+    """Name an operator by its type and its number in the model's file, if it has one."""
+    phase = f" ({operator['phase']})" if operator["phase"] not in ("", "forward", None) else ""
+    if operator["index"] < 0:
+        return f"{operator['type']}{phase}, unmapped"
+    subgraph = f" of subgraph {operator['subgraph']}" if operator["subgraph"] else ""
+    return f"{operator['type']} #{operator['index']}{subgraph}{phase}"

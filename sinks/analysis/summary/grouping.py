@@ -12,12 +12,10 @@ from typing import Any
 import numpy as np
 
 from instrument import UsageError
-from sinks.analysis.facts import SHAPE, attribute_text, attributes_at, request_numbers, values_at
+from sinks.analysis.facts import SHAPE, Shapes, attribute_text, attributes_at, request_numbers, values_at
 from sinks.analysis.identity import ModelIdentity, Models
-from sinks.analysis.runs import COLUMNS, Numbers, PlacedEvents
+from sinks.analysis.runs import COLUMNS, Numbers, PlacedEvents, models_at
 from sinks.analysis.selection import Sieve
-from sinks.analysis.shapes import Shapes
-from sinks.analysis.summary.distinct import models_at
 
 MAX_GROUPS = 12
 _RANGES = 8
@@ -29,7 +27,7 @@ Label = tuple[int, str]
 
 
 class Census:
-    """Counts how often each value occurs. It is filled as a `Tally` is, in a reading of its own."""
+    """Counts how often each value occurs. It is filled as a `SummaryTotals` is, in a reading of its own."""
 
     columns = (*COLUMNS, "start_ns", "detail")
 

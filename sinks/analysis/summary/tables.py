@@ -3,42 +3,214 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, cast
 
+import numpy as np
 import pyarrow as pa
 
-from sinks.analysis.facts import SHAPE
-from sinks.analysis.histogram import Histogram
-from sinks.analysis.identity import ModelIdentity, Models
-from sinks.analysis.layers import layer_rows, with_operator_facts
-from sinks.analysis.result import Result
-from sinks.analysis.selection import Selection, Sieve
-from sinks.analysis.summary.amounts import amounts_vary
-from sinks.analysis.summary.explained import slowest_rows
-from sinks.analysis.summary.findings import findings
-from sinks.analysis.summary.gaps import early_ends, expiry, read_expired, slowed_runs
-from sinks.analysis.summary.grouping import Census, Grouping
-from sinks.analysis.summary.left_ranges import left_ranges
-from sinks.analysis.summary.notes import (
+from instrument import EventType
+from sinks.analysis.advice.findings import findings
+from sinks.analysis.advice.notes import (
     coarse_clock,
+    early_ends,
     empty_selection,
+    expiry,
     launch_times,
+    left_ranges,
     mixed_settings,
     mixed_shapes,
+    read_expired,
+    slowed_runs,
     waits_between_steps,
 )
-from sinks.analysis.summary.scan import scan
-from sinks.analysis.summary.schemas import SCHEMAS
-from sinks.analysis.summary.section import Section
-from sinks.analysis.summary.series import Origin, SectionKey, Series
-from sinks.analysis.summary.tally import PERIODS_S, Tally
+from sinks.analysis.facts import SHAPE
+from sinks.analysis.histogram import Histogram
+from sinks.analysis.identity import OPERATOR_COLUMNS, ModelIdentity, Models
+from sinks.analysis.layers import LAYERS_SCHEMA, OPERATOR_FACT_COLUMNS, layer_rows, with_operator_facts
+from sinks.analysis.scan import scan
+from sinks.analysis.selection import Selection, Sieve
+from sinks.analysis.summary.grouping import Census, Grouping
+from sinks.analysis.summary.slowest import slowest_rows
+from sinks.analysis.summary.totals import (
+    PERIODS_S,
+    Kind,
+    Origin,
+    SectionKey,
+    Series,
+    SummaryTotals,
+    amounts_vary,
+)
+from sinks.analysis.wording import Result
 from sinks.arrow.catalog import Catalog, Row
 from sinks.arrow.reader import Logs, as_list, list_segments, read_catalog
 
+_MEAN_CUT_NS = 500
+_EVENT_TYPES = {
+    Kind.OPERATOR: EventType.OPERATOR_INVOKE_EVENT,
+    Kind.KERNEL: EventType.DELEGATE_OPERATOR_INVOKE_EVENT,
+}
+
+
+_TEXT, _INT, _SHARE = pa.string(), pa.int64(), pa.float64()
+_STATISTICS = dict.fromkeys(("count", "median_ns", "p95_ns", "p99_ns", "mean_ns"), _INT)
+_PART = {"per_run_ns": _INT, "share": _SHARE}
+_OPERATOR = {"section": _INT, "model": _INT, "subgraph": _INT, "index": _INT, "phase": _TEXT, "type": _TEXT}
+_OPERATOR |= {"name": _TEXT, "backend": _TEXT, **_STATISTICS, **_PART}
+_CAUSE = {name: _OPERATOR[name] for name in OPERATOR_COLUMNS}
+
+SCHEMAS = {
+    "sections": pa.schema(
+        {"section": _INT, "model": _INT, "name": _TEXT, "hash": _TEXT, "properties": _TEXT, "plan": _TEXT}
+        | {"group": _TEXT}
+        | {"warm_runs": _INT, "cold_runs": _INT, "failed_runs": _INT, **_STATISTICS, "unattributed_ns": _INT}
+        | {f"unobserved_{name}": _INT for name in _STATISTICS}
+        | {"unobserved_failed_runs": _INT, "felt_median_ns": _INT, "rounding_ns": _INT}
+    ),
+    "operators": pa.schema(_OPERATOR | OPERATOR_FACT_COLUMNS),
+    "layers": LAYERS_SCHEMA,
+    "kernels": pa.schema(_OPERATOR),
+    "types": pa.schema(
+        {"section": _INT, "type": _TEXT, "phase": _TEXT, "operators": _INT, **_STATISTICS, **_PART}
+    ),
+    "scopes": pa.schema({"section": _INT, "name": _TEXT, **_STATISTICS, **_PART}),
+    "sizes": pa.schema(
+        {"section": _INT, "smallest": _TEXT, "largest": _TEXT, "min_elements": _INT, "max_elements": _INT}
+        | _STATISTICS
+    ),
+    "slowest": pa.schema(
+        {"source": _TEXT, "host": _TEXT, "run": _INT, "time": _TEXT, "model": _INT, "plan": _TEXT}
+        | {"cold": pa.bool_(), "failed": pa.bool_(), "duration_ns": _INT}
+        | {"causes": pa.list_(pa.struct({**_CAUSE, "excess_ns": _INT}))}
+        | {"pid": _INT, "attributes": pa.map_(_TEXT, _TEXT), "input_shapes": pa.list_(pa.list_(_INT))}
+        | {"cpu_ns": _INT, "gc_ns": _INT, "trace_id": _TEXT, "usual_ns": _INT}
+        | {"cause_kind": _TEXT, "cause": _TEXT}
+    ),
+}
+
+
 _GROUPS = ("model", "layer", SHAPE, "host", "backend", "phase", *PERIODS_S)
+
+
+class Section:
+    """The runs of one model on one plan."""
+
+    def __init__(
+        self, histograms: Mapping[Series, Histogram], tally: SummaryTotals, catalog: Catalog
+    ) -> None:
+        self._tally, self._catalog = tally, catalog
+        self._run_counts = dict.fromkeys(("warm_runs", "cold_runs", "failed_runs"), 0)
+        for series, histogram in histograms.items():
+            if series.kind == Kind.RUN:
+                state = "failed" if series.is_failed else "cold" if series.is_cold else "warm"
+                self._run_counts[f"{state}_runs"] += histogram.count
+        sound = {series: histogram for series, histogram in histograms.items() if not series.is_failed}
+        self._used = {series: histogram for series, histogram in sound.items() if not series.is_cold} or sound
+        runs = self._of(Kind.RUN)
+        self._latency = self._sum(runs) if runs else None
+        self._runs, self._runs_ns = (self._latency.count, self._latency.total_ns) if self._latency else (0, 0)
+
+    def rows(self, by: Collection[str]) -> dict[str, list[Row]]:
+        section: Row = dict(self._run_counts)
+        if self._latency:
+            section |= self._latency.statistics()
+            if parts := self._of(Kind.OPERATOR) or self._of(Kind.KERNEL):
+                rest_ns = self._latency.total_ns - self._sum(parts).total_ns
+                section["unattributed_ns"] = round(rest_ns / self._latency.count)
+                section["rounding_ns"] = min(self._rounding_ns(parts), max(0, rest_ns)) // self._latency.count
+
+        def type_of(series: Series) -> tuple[str, str]:
+            if "backend" in by:
+                return series.backend, series.phase * ("phase" in by)
+            return (series.phase, "") if "phase" in by else (series.type, series.phase)
+
+        types = [
+            {"type": type, "phase": phase, "operators": len(_grouped(group, _operator_key))}
+            | self._part(group)
+            for (type, phase), group in _grouped(self._selected(Kind.OPERATOR), type_of).items()
+        ]
+        scopes = _grouped(self._of(Kind.SCOPE), lambda series: series.type)
+        return {
+            "sections": [section],
+            "operators": self._operators(Kind.OPERATOR),
+            "kernels": self._operators(Kind.KERNEL),
+            "types": sorted(types, key=lambda row: (-row["mean_ns"] * row["count"], row["type"])),
+            "scopes": [{"name": name, **self._part(scopes[name])} for name in sorted(scopes)],
+            "sizes": self._sizes(),
+        }
+
+    def _sizes(self) -> list[Row]:
+        rows = []
+        for _, group in sorted(_grouped(self._of(Kind.SIZE), lambda series: series.position).items()):
+            smallest, *_, largest = sorted(end for series in group for end in self._tally.shapes[series])
+            rows.append(
+                {"smallest": smallest.text, "largest": largest.text, **self._sum(group).statistics()}
+                | {"min_elements": smallest.elements, "max_elements": largest.elements}
+            )
+        return rows
+
+    def _rounding_ns(self, parts: Iterable[Series]) -> int:
+        """Estimate the total that was cut off the times which an engine gave in whole microseconds."""
+        whole = [times for series in parts if not ((times := self._used[series]).sums_ns % 1000).any()]
+        calls = sum(times.count for times in whole)
+        # An operator that always reads zero was merged into another, unless they are all that quick.
+        if sum(times.total_ns for times in whole) > calls * _MEAN_CUT_NS:
+            calls = sum(times.count for times in whole if times.total_ns)
+        return calls * _MEAN_CUT_NS
+
+    def _operators(self, kind: Kind) -> list[Row]:
+        rows: list[Row] = []
+        for _, group in sorted(_grouped(self._selected(kind), _operator_key).items()):
+            series = group[0]
+            key = _EVENT_TYPES[kind], series.subgraph, series.position, series.phase, series.type
+            rows.append(
+                {"model": series.model.number, "subgraph": series.subgraph, "index": series.position}
+                | {"phase": series.phase, "type": series.type}
+                | {"name": self._catalog.row("operators", *self._tally.names[series], *key).get("name", "")}
+                | {"backend": ", ".join(sorted({series.backend for series in group})), **self._part(group)}
+            )
+            if self._tally.amounts and kind == Kind.OPERATOR:
+                rows[-1]["mean_amounts"] = self._tally.amounts.means(group, rows[-1]["count"])
+        return rows
+
+    def _part(self, group: Iterable[Series]) -> Row:
+        histogram = self._sum(group)
+        if not self._runs:
+            return histogram.statistics()
+        total_ns = histogram.total_ns
+        per_run_ns, share = round(total_ns / self._runs), total_ns / max(1, self._runs_ns)
+        return {**histogram.statistics(), "per_run_ns": per_run_ns, "share": share}
+
+    def _selected(self, kind: Kind) -> list[Series]:
+        return [s for s in self._of(kind) if self._tally.sieve.takes_operator(s.backend, s.phase)]
+
+    def _of(self, kind: Kind) -> list[Series]:
+        return [series for series in self._used if series.kind == kind]
+
+    def _sum(self, group: Iterable[Series]) -> Histogram:
+        first, *others = (self._used[series] for series in group)
+        if not others:
+            return first
+        columns = zip(*((part.buckets, part.counts, part.sums_ns) for part in (first, *others)), strict=True)
+        return Histogram.combined(*map(np.concatenate, columns))
+
+
+def _operator_key(series: Series) -> tuple[Any, ...]:
+    """Return a key that sorts in execution order: forward, then backward in reverse, then updates."""
+    stage = {"backward": 1, "update": 2}.get(series.phase, 0)
+    model = -1 if series.model.number is None else series.model.number
+    position = -series.position if series.phase == "backward" else abs(series.position)
+    is_unmapped = series.position < 0  # it has no place among the file's operators, so it comes after them
+    return stage, model, series.subgraph, is_unmapped, position, series.phase, series.type
+
+
+def _grouped(all_series: Iterable[Series], key: Any) -> dict[Any, list[Series]]:
+    groups: dict[Any, list[Series]] = defaultdict(list)
+    for series in all_series:
+        groups[key(series)].append(series)
+    return groups
 
 
 @dataclass(frozen=True)
@@ -90,7 +262,7 @@ def summarize(
     grouping = Grouping(facts, census(facts, sieve).checked(_GROUPS), models) if facts else None
     tally = scan(
         segments,
-        partial(Tally, catalog, models, sieve, by, grouping, slowest, amounts_vary(catalog, models)),
+        partial(SummaryTotals, catalog, models, sieve, by, grouping, slowest, amounts_vary(catalog, models)),
         scheduler,
     )
     tables, notes = _section_tables(tally, catalog, models, by)
@@ -113,7 +285,7 @@ def summarize(
 
 
 def _section_tables(
-    tally: Tally, catalog: Catalog, models: Models, by: set[str]
+    tally: SummaryTotals, catalog: Catalog, models: Models, by: set[str]
 ) -> tuple[dict[str, list[Row]], list[str]]:
     """Return the rows of all sections by table, and the notes on them."""
     sieve = tally.sieve
@@ -161,7 +333,7 @@ def _parse_groups(by: Collection[str]) -> tuple[set[str], list[str]]:
 
 
 def _latencies(
-    table: str, catalog: Catalog, models: Models, tally: Tally, by: set[str]
+    table: str, catalog: Catalog, models: Models, tally: SummaryTotals, by: set[str]
 ) -> dict[SectionKey, dict[Origin, dict[int, int]]]:
     """By section, how often each origin had each latency. Unobserved runs have a plan with no name."""
     found: dict[SectionKey, dict[Origin, dict[int, int]]] = defaultdict(dict)

@@ -9,7 +9,7 @@ from rich.console import Console
 from instrument import Bus, OperatorInfo, TracingObserver
 from optap.cli.summary_tables import print_summary
 from sinks import ArrowSink, summarize
-from sinks.analysis.shortening import shortened
+from sinks.analysis.wording import shortened
 from tests.recorder import OPERATOR
 
 NAMES = [

@@ -21,8 +21,8 @@ from runtime.inputs.samples import read_samples, read_targets
 from sinks import ArrowSink, MinMaxSink, read_counters, read_events, read_ranges
 from sinks.arrow.reader import read_catalog
 from sinks.arrow.schema import DESCRIPTIONS
-from sinks.errors import DamagedLogWarning
 from sinks.exec_time import read_exec_times
+from sinks.files import DamagedLogWarning
 from tests import models
 from tests.recorder import refusing_events, serve
 

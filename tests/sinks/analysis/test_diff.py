@@ -9,8 +9,8 @@ import pytest
 from instrument import Bus, Every, OperatorInfo, Reading, TracingObserver, UsageError
 from runtime import Config, Session, sample
 from sinks import ArrowSink, diff, read_events
-from sinks.analysis.diff import reservoir
-from sinks.analysis.diff.shifts import holm, rank_test
+from sinks.analysis.diff import samples as reservoir
+from sinks.analysis.diff.operators import holm, rank_test
 from sinks.yardstick import COUNTERS
 from tests.conftest import ROOT
 from tests.recorder import OPERATOR

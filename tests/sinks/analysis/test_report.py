@@ -11,7 +11,7 @@ import pytest
 from instrument import Bus, Every, MinMaxRecorder, OperatorInfo, OptapError, TracingObserver, annotate
 from runtime import Session, sample
 from sinks import ArrowSink, MinMaxSink, Selection, report, summarize
-from sinks.analysis.report.bins import TimeBins
+from sinks.analysis.report.charts import TimeBins
 from tests.recorder import OPERATOR
 
 HOSTILE = '</script></svg>"><img src=x onerror=alert(1)>'

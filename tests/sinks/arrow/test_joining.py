@@ -12,7 +12,7 @@ from sinks.analysis.runs import PlacedEvents
 from sinks.arrow.ipc import IpcEncoder
 from sinks.arrow.reader import read_catalog
 from sinks.arrow.schema import DESCRIPTIONS, EVENTS
-from sinks.errors import DamagedLogWarning
+from sinks.files import DamagedLogWarning
 
 
 def random_batch(chance, rows):
@@ -103,5 +103,5 @@ def test_a_summary_is_the_same_however_the_segments_are_shared_out(tmp_path, mon
         with ArrowSink(tmp_path) as log, bus.attach(TracingObserver(log)), bus.run(), bus.scope("work"):
             pass
     together = summarize(tmp_path)
-    monkeypatch.setattr("sinks.analysis.summary.scan._SHARE_BYTES", 1)
+    monkeypatch.setattr("sinks.analysis.scan._SHARE_BYTES", 1)
     assert together.runs == 12 and summarize(tmp_path) == together

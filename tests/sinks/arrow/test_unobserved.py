@@ -5,7 +5,7 @@ import pytest
 from instrument import Every, TracingObserver
 from runtime import Session
 from sinks import ArrowSink, summarize
-from sinks.arrow import output
+from sinks.arrow import writer as output
 from sinks.arrow.reader import read_catalog
 from sinks.delivery import queue
 from tests import models

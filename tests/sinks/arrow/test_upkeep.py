@@ -16,9 +16,8 @@ import pytest
 from instrument import Bus, OptapError, TracingObserver
 from optap.cli.logs import seal
 from sinks import ArrowSink, read_events, summarize
-from sinks.arrow.locks import FolderLock
+from sinks.arrow.presence import FolderLock, seal_log
 from sinks.arrow.reader import read_catalog
-from sinks.arrow.sealing import seal_log
 from tests.conftest import ROOT
 from tests.recorder import serve
 from tests.sinks.arrow.test_log import write_log

@@ -199,7 +199,7 @@ def test_tracks_keep_their_names_when_their_first_runs_are_lost(tmp_path, monkey
     with ChromeTraceSink(tmp_path / "trace.json") as sink:
         service = Service(sink, "resnet")
         with monkeypatch.context() as patch:
-            patch.setattr("sinks.chrome.writer.write_all", refuse)
+            patch.setattr("sinks.chrome.write_all", refuse)
             service.serve([0])
             sink.flush()
         service.serve([1])

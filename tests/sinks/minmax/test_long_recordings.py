@@ -9,15 +9,15 @@ import pytest
 from instrument import TensorKey
 from runtime import Session, calibrate
 from sinks import read_ranges
-from sinks.minmax import layout
+from sinks.minmax import reader
 
 
 def test_a_long_recording_is_read_whole_in_little_memory(tmp_path):
     runs, tensors = 10_000, 100
-    records = np.zeros((runs, tensors), layout.RECORD)
+    records = np.zeros((runs, tensors), reader.RECORD)
     records["index"], records["max"] = np.arange(tensors), np.random.default_rng(0).random((runs, tensors))
-    body = b"".join(layout.RUN_HEADER.pack(tensors, 0) + run.tobytes() for run in records)
-    (tmp_path / "r.bin").write_bytes(layout.header(runs) + body)
+    body = b"".join(reader.RUN_HEADER.pack(tensors, 0) + run.tobytes() for run in records)
+    (tmp_path / "r.bin").write_bytes(reader.header(runs) + body)
     np.percentile([0.0], 1)  # its first call imports modules
     tracemalloc.start()
     try:

@@ -9,7 +9,7 @@ import pytest
 
 import optap
 from runtime import sample
-from sinks.prometheus import metrics, store
+from sinks.prometheus import store
 from tests.conftest import ROOT
 from tests.dashboards import Scripted, eventually, needs_prometheus, samples, total
 
@@ -136,10 +136,10 @@ def test_series_are_bounded_and_lose_no_time(registry):
                 sink.flush()
     text = scrape(registry)
     runs, seconds = by(text, "optap_run_duration_seconds_count", "model"), "optap_operator_seconds_total"
-    assert (len(runs), runs[metrics.OTHER]) == (metrics.MAX_MODELS + 1, 80 - metrics.MAX_MODELS)
-    assert len(samples(text, seconds)) <= metrics.MAX_SERIES + metrics.MAX_MODELS + 1
+    assert (len(runs), runs[store.OTHER]) == (store.MAX_MODELS + 1, 80 - store.MAX_MODELS)
+    assert len(samples(text, seconds)) <= store.MAX_SERIES + store.MAX_MODELS + 1
     first = {s.labels["operator_type"] for s in samples(text, seconds) if s.labels["model"] == "model0"}
-    assert first == {metrics.OTHER, *(type for (type,) in types[20:])}
+    assert first == {store.OTHER, *(type for (type,) in types[20:])}
     assert total(text, seconds) == pytest.approx(80 * sum(range(121)) / 1e6)
 
 

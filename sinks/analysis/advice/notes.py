@@ -1,0 +1,209 @@
+"""Notes that warn a summary's reader where its figures could mislead, or where the log lacks runs."""
+
+from __future__ import annotations
+
+import time
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from statistics import median
+
+import pyarrow.compute as pc
+
+from instrument import LAUNCH_SUFFIX, RANGES_CATEGORY, WAITING_COUNTER
+from sinks.analysis.identity import ModelIdentity, Models, settings_of
+from sinks.analysis.selection import Selection, Sieve
+from sinks.analysis.summary.totals import Kind, Origin, Series
+from sinks.arrow.catalog import Catalog, Row
+from sinks.arrow.presence import State, sealed_dead_writers, unclosed_writers
+from sinks.arrow.reader import LogFolder, Logs, as_list, list_segments, read_counter_batches, read_segments
+from sinks.arrow.schema import EXPIRED
+from sinks.text import counted
+
+_NOTABLE_ROUNDING = 0.1
+_VERY_DIFFERENT_SIZES = 2
+_NOTABLE_SHARE_OF_RUNS = 0.05  # from here on the waits reach p95
+
+
+_NAMED = 3
+
+
+def differing_settings(all_properties: Iterable[str]) -> dict[str, list[str]]:
+    """Map each setting that differs between the models to its values, in order of appearance."""
+    described = list(map(settings_of, all_properties))
+    values = {
+        name: list(dict.fromkeys(str(settings.get(name, "unset")) for settings in described))
+        for name in sorted({name for settings in described for name in settings})
+    }
+    return {name: found for name, found in values.items() if len(found) > 1}
+
+
+def mixed_settings(model: ModelIdentity, origins: Iterable[Origin], catalog: Catalog) -> Iterator[str]:
+    mixed = differing_settings(row["properties"] for key in origins if (row := catalog.row("models", *key)))
+    if differences := [f"{name} {' and '.join(sorted(values))}" for name, values in mixed.items()]:
+        yield (
+            f"The figures of {model.name} mix runs with different settings: {', '.join(differences)}. "
+            "Summarize each recording alone, or compare two with `optap diff`."
+        )
+
+
+def mixed_shapes(section: Row, sizes: Sequence[Row]) -> Iterator[str]:
+    """Yield a note if a section's inputs differ much in size. `sizes` are its rows of that table."""
+    if sizes and sizes[-1]["max_elements"] >= _VERY_DIFFERENT_SIZES * max(1, sizes[0]["min_elements"]):
+        yield (
+            f"The figures of {section['name']} mix input shapes from {sizes[0]['smallest']} to "
+            f"{sizes[-1]['largest']}. Compare them with `--by shape`."
+        )
+
+
+def coarse_clock(section: Row) -> Iterator[str]:
+    """Yield a note if the engine's whole microseconds lose a notable part of the operators' time."""
+    if rounding_ns := section.get("rounding_ns"):
+        share = rounding_ns / (section["mean_ns"] - section["unattributed_ns"] + rounding_ns)
+        if share > _NOTABLE_ROUNDING:
+            yield (
+                f"The operators of {section['name']} are too quick for the engine's whole microseconds, "
+                f"which lose about {share:.0%} of their time. Use `--timing stepwise` for finer times."
+            )
+
+
+def launch_times(section: Row) -> Iterator[str]:
+    """Yield a note if the model ran on a device that works asynchronously."""
+    if section["plan"].endswith(LAUNCH_SUFFIX):
+        yield (
+            f"The times of {section['name']} are launch times: they say how long it took to queue work on "
+            "the device, which may have done it later. Use the device's own profiler for kernel times."
+        )
+
+
+def waits_between_steps(logs: Logs, sections: Iterable[Row], models: Models, sieve: Sieve) -> Iterator[str]:
+    """Yield a note for each model whose stepwise runs often waited to run Python."""
+    stepwise_runs: dict[int | None, int] = defaultdict(int)
+    for section in sections:
+        if section["plan"].startswith("stepwise"):
+            stepwise_runs[section["model"]] += section["warm_runs"] + section["cold_runs"]
+    waits_us: dict[ModelIdentity, list[float]] = defaultdict(list)
+    for batch in read_counter_batches(logs) if stepwise_runs else ():
+        for row in batch.filter(pc.equal(batch["name"], WAITING_COUNTER)).to_pylist():
+            if sieve.takes(row["source"], row["model"]):
+                waits_us[models.of(row["source"], row["model"])].append(row["value"])
+    for model, waits in waits_us.items():
+        if 0 < stepwise_runs[model.number] * _NOTABLE_SHARE_OF_RUNS <= len(waits):
+            yield (
+                f"The stepwise times of {model.name} are spoilt: {len(waits):,} runs waited a median of "
+                f"{median(waits) / 1000:,.0f} ms for the interpreter lock or a processor, and their "
+                "operators were billed for it. Use the timed plan, or profile in a quiet process."
+            )
+
+
+def empty_selection(sieve: Sieve, all_series: Collection[Series]) -> Iterator[str]:
+    """Yield a note if nothing was selected. `all_series` is not yet filtered by backend or phase."""
+    selection = sieve.selection
+    operators = [series for series in all_series if series.kind in (Kind.OPERATOR, Kind.KERNEL)]
+    wanted = {name: value for name in ("backend", "phase") if (value := getattr(selection, name)) is not None}
+    if not all_series:
+        if selection != Selection():
+            yield "The selection matches none of the runs in the logs."
+    elif wanted and not any(sieve.takes_operator(series.backend, series.phase) for series in operators):
+        asked = " and ".join(f"{name} {value!r}" for name, value in wanted.items())
+        found = {" ".join(getattr(series, name) or "unnamed" for name in wanted) for series in operators}
+        yield f"No operator has {asked}; these runs have {', '.join(sorted(found)) or 'no operators'}."
+
+
+def early_ends(logs: Logs) -> Iterator[str]:
+    """Yield a note if a writer died, and another if it cannot be told from here whether one did."""
+    states: list[tuple[str, State]] = []
+    sealed: set[str] = set()
+    for folder in map(LogFolder.existing, as_list(logs)):
+        states += unclosed_writers(folder).items()
+        sealed |= sealed_dead_writers(folder)
+    alive, unsealed, unknown = (
+        {writer for writer, state in states if state is wanted}
+        for wanted in (State.ALIVE, State.DEAD, State.UNKNOWN)
+    )
+    if dead := (sealed | unsealed) - alive:
+        advice = " Run `optap seal` on the log, so that other tools can read all of it." * bool(unsealed)
+        yield (
+            f"The log ends early: {counted(len(dead), 'writer')} died without closing it, so the runs of "
+            f"the last few seconds before that may be missing.{advice}"
+        )
+    if unknown := unknown - alive - dead:
+        yield (
+            f"The log was not closed by {counted(len(unknown), 'writer')} that cannot be checked from here. "
+            "Either it is still being written, or it ends early."
+        )
+
+
+def slowed_runs(catalog: Catalog, sieve: Sieve) -> Iterator[str]:
+    """Yield a note if another observer slowed unobserved runs down. The log does not say when they were."""
+    runs = sum(row["count"] for origin, row in catalog.tables["slowed"].items() if sieve.takes(*origin))
+    if runs and not sieve.has_window:
+        yield (
+            f"The unobserved figures leave out {counted(runs, 'run')} that another observer, such as "
+            "`optap record`, slowed down."
+        )
+
+
+def read_expired(logs: Logs) -> list[Row]:
+    batches = read_segments(list_segments(logs, "expired"), EXPIRED)
+    return [row for batch in batches for row in batch.to_pylist()]
+
+
+def expiry(expired: list[Row], catalog: Catalog) -> Iterator[str]:
+    """Yield a note if a cap deleted something. Logs of version 0.1 counted only segments."""
+    cause = "to keep the log within max_total_bytes"
+    if segments := sum(row["segments"] for row in expired):
+        runs, until_ns = sum(row["runs"] for row in expired), max(row["until_ns"] for row in expired)
+        until = time.strftime("%Y-%m-%d %H:%M:%S", time.gmtime(until_ns / 1e9))
+        yield (
+            f"{counted(runs, 'older run')} in {counted(segments, 'segment')}, written up to {until} UTC, "
+            f"expired {cause}. The figures leave them out."
+        )
+    elif segments := sum(row["expired_segments"] for row in catalog.tables["drops"].values()):
+        yield f"{counted(segments, 'older segment')} expired {cause}. The figures leave their runs out."
+
+
+@dataclass
+class _Checks:
+    """A RangeWatch's check is two counts of tensors, and then the readings of the tensors that it names."""
+
+    counts: int = 0
+    failed: int = 0
+    last_failed: tuple[str, int] | None = None
+    readings: dict[str, list[Row]] = field(default_factory=dict)
+    """Those of the last check that failed, by name. The first of each is the share of runs."""
+
+    def add(self, row: Row) -> None:
+        check = row["source"], row["time_ns"]
+        if row["units"] == "tensors":
+            self.counts += 1
+            if row["value"] and check != self.last_failed:
+                self.failed, self.last_failed, self.readings = self.failed + 1, check, {}
+        elif check == self.last_failed:
+            self.readings.setdefault(row["name"], []).append(row)
+
+
+def left_ranges(logs: Logs, models: Models, sieve: Sieve) -> Iterator[str]:
+    """Yield a note for each model on which a RangeWatch had a finding."""
+    by_model: dict[ModelIdentity, _Checks] = defaultdict(_Checks)
+    for batch in read_counter_batches(logs):
+        for row in batch.filter(pc.equal(batch["category"], RANGES_CATEGORY)).to_pylist():
+            if sieve.takes(row["source"], row["model"]):
+                by_model[models.of(row["source"], row["model"])].add(row)
+    for model, checks in by_model.items():
+        if checks.failed:
+            named = [
+                f"{name} ({', '.join(map(_amount, rows))})"
+                for name, rows in checks.readings.items()
+                if rows[0]["value"]
+            ]
+            yield (
+                f"Traffic left the calibrated ranges of {model.name} in {checks.failed:,} of "
+                f"{checks.counts // 2:,} checks. The last of those found first: {'; '.join(named[:_NAMED])}. "
+                "Check how the inputs are prepared, or calibrate again on this traffic."
+            )
+
+
+def _amount(row: Row) -> str:
+    value = f"{row['value']:.3g}" if row["value"] < 100 else f"{row['value']:,.0f}"
+    return value + " " * (not row["units"].startswith("%")) + str(row["units"])

@@ -1,0 +1,113 @@
+"""How results are written: figures and names as they stand in sentences, and whole results as JSON."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections import defaultdict
+from collections.abc import Iterable
+from itertools import zip_longest
+
+import pyarrow as pa
+
+__all__ = ["shortened"]
+
+_GAP = "…"
+_WORD = re.compile(r"\d{1,20}[\W_]?|[^\W\d_]{1,12}[\W_]?|.", re.DOTALL)
+_MAX_ROUNDS = 8
+
+
+def duration(duration_ns: float) -> str:
+    """Return a time to about three digits, in the unit that suits it. It may be negative."""
+    if duration_ns <= 0:
+        return f"-{duration(-duration_ns)}" if duration_ns else "0"
+    unit, unit_ns = ("s", 1e9) if duration_ns >= 1e9 else ("ms", 1e6) if duration_ns >= 1e6 else ("µs", 1e3)
+    value = duration_ns / unit_ns
+    return f"{value:,.{0 if value >= 100 else 1 if value >= 10 else 2}f} {unit}"
+
+
+def times(ratio: float) -> str:
+    return f"{ratio:,.{0 if ratio >= 10 else 1}f} times"
+
+
+def part(share: float) -> str:
+    return "under 1%" if share < 0.005 else f"{share:.0%}"
+
+
+def operator(index: int, type: str, phase: str) -> str:
+    """An operator that has no place in the model's file has a negative index, which would only puzzle."""
+    return type + f" {phase}" * (phase not in ("", "forward")) + f" #{index}" * (index >= 0)
+
+
+def shortened(names: Iterable[str], width: int) -> dict[str, str]:
+    """Map each name to at most `width` characters, with "…" where words are left out.
+
+    A name keeps the words in which it differs from names that would look the same, and then as much of its
+    end as fits. Numbers are kept or left out whole.
+    """
+    short = {name: name for name in names}
+    words = {name: _WORD.findall(name) for name in short if len(name) > width}
+    needed: dict[str, list[int]] = {name: [] for name in words}
+    unsettled = list(words)
+    for _ in range(_MAX_ROUNDS):
+        short |= {name: _fitted(words[name], needed[name], width) for name in unsettled}
+        alike = defaultdict(list)
+        for name in words:
+            alike[short[name]].append(name)
+        unsettled = []
+        for group in (group for group in alike.values() if len(group) > 1):
+            columns = zip_longest(*(words[name] for name in group))
+            first_difference = next(at for at, found in enumerate(columns) if len(set(found)) > 1)
+            for name in group:
+                needed[name].append(min(first_difference, len(words[name]) - 1))
+            unsettled += group
+    return short
+
+
+def _fitted(words: list[str], needed: list[int], width: int) -> str:
+    kept: set[int] = set()
+
+    def keep(at: int) -> bool:
+        if fits := len(_joined(words, kept | {at})) <= width:
+            kept.add(at)
+        return fits
+
+    for at in needed:
+        keep(at)
+    keep(len(words) - 1)
+    for at in needed:
+        if at and words[at][0].isdigit():  # a number means little without the word before it
+            keep(at - 1)
+    essential, start = set(kept), len(words)
+    while start and keep(start - 1):
+        start -= 1
+    # The end reads best from the start of a part of the path, unless that gives up much of the room.
+    for at in range(start, len(words)) if start else ():
+        if len("".join(words[start:at])) > width // 2:
+            break
+        if words[at - 1].endswith(("/", ";")):
+            kept.difference_update(set(range(start, at)) - essential)
+            break
+    return _joined(words, kept)
+
+
+def _joined(words: list[str], kept: set[int]) -> str:
+    text, following = "", 0
+    for at in sorted(kept):
+        text += _GAP * (at > following) + words[at]
+        following = at + 1
+    return text + _GAP * (following < len(words))
+
+
+class Result:
+    """Adds `to_json` to a dataclass whose fields are Arrow tables and plain values."""
+
+    def to_json(self) -> str:
+        fields = {k: _rows(v) if isinstance(v, pa.Table) else v for k, v in vars(self).items()}
+        return json.dumps(fields, indent=1, allow_nan=False)
+
+
+def _rows(table: pa.Table) -> list[dict[str, object]]:
+    """Arrow gives a map as a list of pairs, and JSON should have an object."""
+    maps = [field.name for field in table.schema if pa.types.is_map(field.type)]
+    return [row | {name: dict(row[name] or ()) for name in maps} for row in table.to_pylist()]

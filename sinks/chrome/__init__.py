@@ -1,1 +1,0 @@
-"""Chrome trace JSON, as Perfetto reads it."""
