@@ -19,7 +19,7 @@ def run():
     model = load_model(RESNET)
     whole = Region.around(model, model.subgraphs[0], model.subgraphs[0].operators)
     # An interpreter has room for one profiler, which is optap's clock unless there is none.
-    with mock.patch("runtime.engines.litert.interpreter.why_no_clock", lambda: "it is switched off"):
+    with mock.patch("runtime.engines.litert.clock.why_no_clock", lambda: "it is switched off"):
         kernel = ProfiledKernel(whole, threads=1)
     profiled = repeated(lambda: (kernel([image]), kernel.timings()), 20)
     yield compare("LiteRT's own profiler, read but not stored", profiled, repeated(bare, 20))

@@ -59,6 +59,18 @@ class Plan(ABC):
         """Take over a state that another plan of the same engine has given."""
 
 
+class WrapperPlan(Plan):
+    """Adds something to the runs of another plan, which keeps the model's state."""
+
+    inner: Plan
+
+    def read_state(self) -> Any:
+        return self.inner.read_state()
+
+    def write_state(self, state: Any) -> None:
+        self.inner.write_state(state)
+
+
 class WholeModel(ABC):
     """A whole model in one backend, control flow and state included. One thread uses it at a time."""
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 import bisect
 import json
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
-from instrument import CostKey
+from instrument import CostKey, OperatorInfo
 from sinks.files import FormatError, StrPath, local_path, written_atomically
 
 __all__ = ["UNSUPPORTED_US", "ExecTimeSink", "ExecTimes", "read_exec_times"]
@@ -59,6 +59,19 @@ class ExecTimes:
         x0, x1 = sizes[above - 1], sizes[above]
         time_us = records[x0] + int((size_bytes - x0) * (records[x1] - records[x0]) / (x1 - x0))
         return records[x0] if time_us < 0 and size_bytes > x1 else max(1, time_us)
+
+    def lookup_operator(
+        self, backends: Sequence[str], operator_type: str, info: OperatorInfo, *, spell: Callable[[str], str]
+    ) -> list[int | None]:
+        """Return its time on each backend. `spell` gives the file's name for an operator type.
+
+        A file of optap 0.1 has the type's words run together instead, as Maximum where onert has Max.
+        """
+        for name in (spell(operator_type), operator_type.replace("_", "")):
+            found = [self.lookup(backend, name, info.is_quantized, info.size_bytes) for backend in backends]
+            if any(time_us is not None for time_us in found):
+                break
+        return found
 
     def copy(self) -> ExecTimes:
         twin = ExecTimes()

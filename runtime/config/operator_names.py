@@ -54,11 +54,11 @@ ONERT_OPERATIONS = (*_FAMILIES, _CUSTOM, *_INTERNAL.split(), *_CUSTOM_IN_FILES.s
 
 def onert_name(operator_type: str) -> str:
     """Return its name in exec_time.json, such as Conv2D for CONV_2D. A name not in capitals stays."""
-    return _TIMED_AS.get(operator_type) or _SPELLINGS.get(operator_type) or plain_name(operator_type)
+    return _TIMED_AS.get(operator_type) or _SPELLINGS.get(operator_type) or _capitalised(operator_type)
 
 
-def plain_name(operator_type: str) -> str:
-    """Return its words with capitals, as Maximum. An exec_time.json of optap 0.1 may have it so."""
+def _capitalised(operator_type: str) -> str:
+    """Return its words with capitals, as Maximum."""
     return operator_type.title().replace("_", "") if operator_type.isupper() else operator_type
 
 

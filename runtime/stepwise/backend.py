@@ -1,4 +1,7 @@
-"""What a backend offers: kernels for regions of a model and, optionally, a way to run all of it."""
+"""What a backend offers: kernels for regions of a model and, optionally, a way to run all of it.
+
+The simplest backend is here too: that of users' Python functions for custom operators.
+"""
 
 from __future__ import annotations
 
@@ -14,6 +17,8 @@ from runtime.model.graph import ABSENT, Array, Model
 from runtime.model.region import Region
 from runtime.model.state import State
 from runtime.plans import WholeModel
+
+CustomKernel = Callable[[list[Array], bytes], Array | Sequence[Array]]
 
 
 class FixedCall(NamedTuple):
@@ -111,9 +116,6 @@ class Backend(ABC):
     def properties(self) -> Mapping[str, str]:
         """What a log should record about it, such as its library's version."""
         return {}
-
-
-CustomKernel = Callable[[list[Array], bytes], Array | Sequence[Array]]
 
 
 class CustomBackend(Backend):

@@ -1,4 +1,7 @@
-"""The plans that an executor runs."""
+"""The plans that executors run, and the kernels for control flow and variables.
+
+The runtime runs those operators itself, because they reach across kernels.
+"""
 
 from __future__ import annotations
 
@@ -15,11 +18,12 @@ from runtime.plans import Inputs, Plan
 from runtime.stepwise.backend import Kernel
 from runtime.stepwise.executors import Channel, Executor
 from runtime.stepwise.job import Job, Values
-from runtime.stepwise.planning import HOST_OPERATORS, Partitioner, Placement
+from runtime.stepwise.planning import HOST_OPERATORS, Partitioner, Placement, initializer_subgraphs
 
 HOST = "runtime"
 COMPOSITE = "STABLEHLO_COMPOSITE"
 """A backend runs it among its neighbours. Alone it is run from here, which shows the operators inside it."""
+NewExecutor = Callable[[Subgraph, Sequence[Job], Values, Channel], Executor]
 
 
 class HostKernel(Kernel):
@@ -73,9 +77,6 @@ class HostKernel(Kernel):
         return ()
 
 
-NewExecutor = Callable[[Subgraph, Sequence[Job], Values, Channel], Executor]
-
-
 class ExecutorPlan(Plan):
     """An executor for each subgraph, over single operators or partitions."""
 
@@ -93,7 +94,7 @@ class ExecutorPlan(Plan):
         self._resources: State = {}
         for index in model.entry_subgraphs:
             self._executor(index)
-        for index in {op.called_subgraphs[0]: None for _, op in model.operators() if op.type == "CALL_ONCE"}:
+        for index in initializer_subgraphs(model):
             self._executor(index).run(())
 
     def run(self, request: Inputs, probe: Probe | None) -> list[Array]:

@@ -1,4 +1,7 @@
-"""What every executor does: feed a subgraph, run each job between its events, collect the outputs."""
+"""The linear, dataflow and parallel executors.
+
+Each feeds a subgraph, runs every job between its events, and collects the outputs.
+"""
 
 from __future__ import annotations
 
@@ -21,8 +24,8 @@ from runtime.model.graph import Array, Shape, Subgraph
 from runtime.plans import timing_subgraph
 from runtime.stepwise.job import Job, JobGraph, ReadyJobs, Values
 
-_DEFAULT, _OPERATORS = int(EventType.DEFAULT), int(EventType.OPERATOR_INVOKE_EVENT)
-_TENSORS = int(EventType.TENSOR_EVENT)
+_OPERATORS, _TENSORS = int(EventType.OPERATOR_INVOKE_EVENT), int(EventType.TENSOR_EVENT)
+_INSIDE = _OPERATORS | _TENSORS
 
 
 @dataclass
@@ -98,10 +101,6 @@ class Executor(ABC):
     def _publish(self, taps: Taps) -> None:
         if self._channel.wants & _TENSORS and self._channel.probe:
             self._channel.probe.tensors(taps.group, [self._values[tensor] for tensor in taps.tensors])
-
-
-_OPERATORS = int(EventType.OPERATOR_INVOKE_EVENT)
-_INSIDE = _OPERATORS | int(EventType.TENSOR_EVENT)
 
 
 class LinearExecutor(Executor):
@@ -194,6 +193,8 @@ class ParallelExecutor(Executor):
 
 
 class _Round:
+    """One run of the parallel executor: its ready jobs, and the threads that take them."""
+
     def __init__(
         self, ready: ReadyJobs, run_job: Callable[[int], None], workers: futures.ThreadPoolExecutor
     ) -> None:

@@ -1,10 +1,11 @@
-"""A job: one kernel, wired to the tensors of its subgraph."""
+"""A job is one kernel, wired to the tensors of its subgraph. A JobGraph says which job waits for which."""
 
 from __future__ import annotations
 
 import heapq
 from collections.abc import Callable, Sequence
-from functools import cached_property
+from functools import cached_property, partial
+from operator import attrgetter
 
 from instrument import OperatorInfo
 from runtime.errors import InferenceError, engine_message
@@ -17,6 +18,13 @@ from runtime.stepwise.function_sequence import DynamicTensorContext, Function, F
 
 Values = dict[int, Array]
 """A subgraph's tensors in the current run, by index."""
+
+Around = Callable[[Callable[[], None]], object]
+"""Runs in place of a job's work, which it is given to call."""
+
+Cost = Callable[[Operator], float]
+
+_shapes_and_backend = attrgetter("input_shapes", "output_shapes", "backend")
 
 
 def describe_operator(subgraph: Subgraph, operator: Operator, backend: str, values: Values) -> OperatorInfo:
@@ -54,10 +62,9 @@ class _KernelCall(Function):
         self._kernel.prepare()
 
     def run(self) -> None:
-        outputs = self._kernel.run()
+        outputs, values = self._kernel.run(), self._values
         if len(outputs) != len(self._region.outputs):
             raise ValueError(f"its kernel gave {len(outputs)} outputs, not {len(self._region.outputs)}")
-        values = self._values
         for position, tensor in enumerate(self._region.outputs):
             values[tensor] = outputs[position]
 
@@ -65,6 +72,15 @@ class _KernelCall(Function):
         inputs = [self._values[tensor] for tensor in self._region.inputs]
         self._kernel.resize(inputs)
         self._kernel.load(inputs)
+
+
+class _Around(Function):
+    def __init__(self, around: Around, function: Function) -> None:
+        self._around = around
+        self._function = function
+
+    def run(self) -> None:
+        self._around(self._function.run)
 
 
 class Job:
@@ -95,38 +111,27 @@ class Job:
         self.sequence.iterate(functions.append)
         return [type(function) for function in functions] == [_KernelCall]
 
+    def wrap(self, around: Around) -> None:
+        self.sequence.wrap(partial(_Around, around))
+
     def has_new_output_shapes(self) -> bool:
         return [self.values[tensor].shape for tensor in self.region.outputs] != self._output_shapes
 
     def note_shapes(self) -> None:
         """Remember the shapes of the latest run, and describe the operator with them."""
-        tensors, values = self.region.subgraph.tensors, self.values
-        info = describe_operator(
-            self.region.subgraph, self.operator, self.kernel.backend or self.backend, values
-        )
-        old = self.info
-        if (info.input_shapes, info.output_shapes, info.backend) != (
-            old.input_shapes,
-            old.output_shapes,
-            old.backend,
-        ):
+        subgraph, values, outputs = self.region.subgraph, self.values, self.region.outputs
+        info = describe_operator(subgraph, self.operator, self.kernel.backend or self.backend, values)
+        if _shapes_and_backend(info) != _shapes_and_backend(self.info):
             self.info = info
-        self._output_shapes = [(values[i] if i in values else tensors[i]).shape for i in self.region.outputs]
+        self._output_shapes = [values.get(i, subgraph.tensors[i]).shape for i in outputs]
 
     def failure(self, error: Exception) -> InferenceError:
-        return InferenceError(f"{self} failed: {engine_message(error)}")
-
-    def __str__(self) -> str:
-        first, last = self.region.operators[0], self.region.operators[-1]
-        what = (
-            f"operator {first.index} ({first.type})"
-            if first is last
-            else f"operators {first.index}-{last.index}"
-        )
-        return f"{what} of subgraph {self.region.subgraph.index} on {self.backend}"
-
-
-Cost = Callable[[Operator], float]
+        first, last = self.operator, self.region.operators[-1]
+        what = f"operators {first.index}-{last.index}"
+        if first is last:
+            what = f"operator {first.index} ({first.type})"
+        where = f"of subgraph {self.region.subgraph.index} on {self.backend}"
+        return InferenceError(f"{what} {where} failed: {engine_message(error)}")
 
 
 class JobGraph:

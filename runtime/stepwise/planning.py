@@ -1,4 +1,7 @@
-"""Which backend runs which operator."""
+"""Plans a model: which backend runs which operator, what is constant, and what is compiled together.
+
+A partitioner cuts a subgraph into those groups of operators, in an order that can be run.
+"""
 
 from __future__ import annotations
 
@@ -29,6 +32,7 @@ Placement = dict[OperatorKey, Backend]
 """Each operator's backend. Control flow and variables have none: the engine or the runtime runs them."""
 
 Candidates = dict[OperatorKey, list[Backend]]
+Partitioner = Callable[[Subgraph, Placement], list[list[Operator]]]
 
 
 def find_candidates(
@@ -94,6 +98,11 @@ def check_pins(config: Config, model: Model) -> None:
             raise UsageError(f"{TYPE_KEY_PREFIX}{type} names no operator type; {advice}")
 
 
+def initializer_subgraphs(model: Model) -> list[int]:
+    """Return the subgraphs that CALL_ONCE runs. A plan runs them when it is built."""
+    return list({op.called_subgraphs[0]: None for _, op in model.operators() if op.type == "CALL_ONCE"})
+
+
 def fold_constants(model: Model, placement: Placement) -> Model:
     """Return the model with constant operators replaced by their results. No index changes."""
     subgraphs = tuple(_fold(model, subgraph, placement) for subgraph in model.subgraphs)
@@ -119,9 +128,6 @@ def _fold(model: Model, subgraph: Subgraph, placement: Placement) -> Subgraph:
     if len(kept) == len(subgraph.operators):
         return subgraph
     return replace(subgraph, tensors=tuple(tensors), operators=tuple(kept))
-
-
-Partitioner = Callable[[Subgraph, Placement], list[list[Operator]]]
 
 
 def single_operators(subgraph: Subgraph, placement: Placement) -> list[list[Operator]]:

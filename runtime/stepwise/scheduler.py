@@ -5,7 +5,7 @@ from __future__ import annotations
 import statistics
 from pathlib import Path
 
-from runtime.config.operator_names import onert_name, plain_name
+from runtime.config.operator_names import onert_name
 from runtime.config.settings import Config
 from runtime.model.graph import Model, Operator, Subgraph
 from runtime.stepwise.backend import Backend
@@ -84,13 +84,9 @@ class Scheduler:
         for operator, info in zip(operators, infos, strict=True):
             key = subgraph.index, operator.index
             size_bytes += info.size_bytes
-            for name in (onert_name(operator.type), plain_name(operator.type)):
-                found = {
-                    b: self._times.lookup(b.name, name, info.is_quantized, info.size_bytes)
-                    for b in self._candidates[key]
-                }
-                if any(us is not None for us in found.values()):
-                    break
+            names = [backend.name for backend in self._candidates[key]]
+            stored_us = self._times.lookup_operator(names, operator.type, info, spell=onert_name)
+            found = dict(zip(self._candidates[key], stored_us, strict=True))
             usable = [backend for backend, us in found.items() if us != UNSUPPORTED_US] or list(found)
             measured = {b: float(us) for b in usable if (us := found[b]) is not None and us != UNSUPPORTED_US}
             if measured:

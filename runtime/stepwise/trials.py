@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from time import perf_counter_ns
@@ -10,11 +10,10 @@ from time import perf_counter_ns
 from instrument import Bus, EventType, OperatorInfo, Probe, raise_if_interruption
 from runtime.model.graph import Array
 from runtime.model.region import Region
-from runtime.model.state import State, has_side_effects
-from runtime.plans import Inputs, Plan
+from runtime.model.state import has_side_effects
+from runtime.plans import Inputs, WrapperPlan
 from runtime.stepwise.backend import Backend, Kernel
 from runtime.stepwise.executor_plan import ExecutorPlan
-from runtime.stepwise.function_sequence import Function
 from runtime.stepwise.job import Job, Values
 from runtime.stepwise.planning import Candidates, Placement
 
@@ -22,43 +21,31 @@ WHOLE_SUBGRAPH = "FusedSubgraph"
 """In exec_time.json, the time of a subgraph compiled as one partition, at the sum of its operators' sizes."""
 
 
-class _Synchronized(Function):
-    """Waits for a backend that works asynchronously, so that the time lands on the right operator."""
-
-    def __init__(self, backend: Backend, function: Function) -> None:
-        self._backend = backend
-        self._function = function
-
-    def run(self) -> None:
-        self._function.run()
-        self._backend.sync()
+def _run_and_wait(backend: Backend, run: Callable[[], None]) -> None:
+    """Wait for a backend that works asynchronously, so that the time lands on the right operator."""
+    run()
+    backend.sync()
 
 
-class ProfilingPlan(Plan):
+class ProfilingPlan(WrapperPlan):
     """After the served run it publishes a trial event for each timing that the scheduler needs."""
 
     def __init__(self, stepwise: ExecutorPlan, placement: Placement, rivals: Candidates) -> None:
         """`rivals` holds the backends to try each operator on; it is empty outside profiling mode."""
-        self._stepwise = stepwise
+        self.inner = stepwise
         self._trials: list[_Trial] = []
         for index, executor in stepwise.executors.items():
             for job in executor.jobs:
                 if backend := placement.get((index, job.operator.index)):
-                    job.sequence.wrap(partial(_Synchronized, backend))
+                    job.wrap(partial(_run_and_wait, backend))
             self._add_trials(index, executor.jobs, rivals)
 
     def run(self, request: Inputs, probe: Probe | None) -> list[Array]:
-        outputs = self._stepwise.run(request, probe)
+        outputs: list[Array] = self.inner.run(request, probe)
         if probe and probe.wants & EventType.TRIAL_EVENT:
             with probe.resumer()():
                 self._trials = [trial for trial in self._trials if trial.attempt(probe.bus)]
         return outputs
-
-    def read_state(self) -> State:
-        return self._stepwise.read_state()
-
-    def write_state(self, state: State) -> None:
-        self._stepwise.write_state(state)
 
     def _add_trials(self, index: int, jobs: Sequence[Job], rivals: Candidates) -> None:
         options = [
@@ -70,10 +57,9 @@ class ProfilingPlan(Plan):
             others = {other.name for backends in options for other in backends} - {backend.name}
             self._trials += [_Trial(backend, [job], job.region, sorted(others)) for job in supported]
             if backend.fuses and len(supported) == len(jobs) > 1:
-                model, subgraph = jobs[0].region.model, jobs[0].region.subgraph
-                self._trials.append(
-                    _Trial(backend, jobs, Region.around(model, subgraph, subgraph.operators), [])
-                )
+                subgraph = jobs[0].region.subgraph
+                whole = Region.around(jobs[0].region.model, subgraph, subgraph.operators)
+                self._trials.append(_Trial(backend, jobs, whole, []))
 
 
 class _Trial:

@@ -1,4 +1,4 @@
-"""The `xnnpack` and `litert` backends."""
+"""The `xnnpack` and `litert` backends. Their kernel is a region as a small model in its own interpreter."""
 
 from __future__ import annotations
 

@@ -1,8 +1,12 @@
 """Times each node of a LiteRT interpreter in place, with the help of clock.c.
 
 A stand-in on each node's `invoke` reads the clock, and XNNPACK reports its kernels to a profiler that we put
-in the interpreter's C context. Both write to a tape, which Python reads after the run. None of those
-structures is a promised interface, so call `clock_check.why_no_clock` before making a `Clock`.
+in the interpreter's C context. Both write to a tape, which Python reads after the run.
+
+None of those structures is a promised interface, so `why_no_clock` first loads a tiny model and looks in
+memory for what Python's API says of it. It does so in this process, since a clock must be fitted when its
+interpreter is made. Each read goes through a pipe, so a wrong address gives an error and no segmentation
+fault. Nothing is called or written before the fields on both sides of it have been found in their places.
 """
 
 from __future__ import annotations
@@ -33,11 +37,19 @@ _METHODS, IS_ON, COUNT, SIGNATURE, _CAPACITY, _, _, _, NAMES_CAPACITY, _NAMES, R
 RECORD_WIDTH, _START = 5, 2
 _NAME_BYTES = 64
 
-# Offsets in bytes: in a TfLiteContext, a TfLiteRegistration and a TfLiteNode.
+# Offsets in bytes: in a TfLiteContext, a TfLiteRegistration, a TfLiteNode and a TfLiteTensor.
 _THREADS_AT, PROFILER_AT, BUILTIN_CODE_AT, _BUILTIN_DATA_AT = 72, 104, 40, 40
+_TENSORS_AT, _TENSOR_BYTES, _DIMS_AT, _INVOKE_AT = 16, 112, 16, 24
+
 DELEGATE_CODE = 51
 
 GetPlan, GetNode = CFUNCTYPE(c_int, c_void_p, c_void_p), CFUNCTYPE(c_int, c_void_p, c_int, c_void_p, c_void_p)
+
+# What the check expects to find.
+_CHECKED_THREADS = 7
+_FULLY_CONNECTED_CODE, _SIGN_CODE = 9, 158
+
+_RECORDS_PER_OPERATOR, _LOOP_RECORDS = 16, 200_000
 
 
 class Context(ctypes.Structure):
@@ -84,11 +96,8 @@ def library() -> ctypes.PyDLL:
     return ctypes.PyDLL(str(LIBRARY))
 
 
-def find_contexts(wrapper: Any) -> list[Context]:
-    """Return the context of each subgraph that delegates are offered.
-
-    Call it before tensors are allocated.
-    """
+def _find_contexts(wrapper: Any) -> list[Context]:
+    """Return the context of each subgraph that delegates are offered. Call it before any allocation."""
     contexts = (Context * wrapper.NumSubgraphs())()
     library().optap_collect(contexts, len(contexts))
     try:
@@ -112,11 +121,8 @@ class Clock:
         self._nodes: dict[int, Node] = {}
         self.tape = tape = memory.data.cast("q")
         tape[_METHODS] = ctypes.addressof(c_void_p.in_dll(library(), "optap_methods"))
-        tape[_CAPACITY], tape[NAMES_CAPACITY], tape[_NAMES] = (
-            capacity,
-            capacity * _NAME_BYTES,
-            address + names_at,
-        )
+        tape[_CAPACITY] = capacity
+        tape[_NAMES], tape[NAMES_CAPACITY] = address + names_at, capacity * _NAME_BYTES
         for context in contexts:  # XNNPACK times its kernels only if this is set when it is applied
             c_void_p.from_address(context.address + PROFILER_AT).value = address
 
@@ -147,13 +153,12 @@ class Clock:
             if what >= 0 and what not in nodes:  # LiteRT made its nodes anew in the middle of the run
                 self.wrap_nodes()
                 return []
-            name = (
-                ""
-                if what >= 0
-                else bytes(self._names[-1 - what :][: 4 * _NAME_BYTES]).partition(b"\0")[0].decode()
-            )
-            records.append(Record(nodes[what] if what >= 0 else name, depth, at + _START, status != 0))
+            ran = nodes[what] if what >= 0 else self._name_at(-1 - what)
+            records.append(Record(ran, depth, at + _START, status != 0))
         return records
+
+    def _name_at(self, offset: int) -> str:
+        return bytes(self._names[offset:][: 4 * _NAME_BYTES]).partition(b"\0")[0].decode()
 
     @property
     def threads(self) -> int:
@@ -161,13 +166,13 @@ class Clock:
         return max(1, c_int.from_address(self._contexts[0].address + _THREADS_AT).value)
 
 
-def parameters_at(node: int) -> int:
+def _parameters_at(node: int) -> int:
     """Return the address of the pointer to the TfLiteDelegateParams of a delegate's node."""
     return node + _BUILTIN_DATA_AT
 
 
 def _replaced_by(node: int) -> tuple[int, ...]:
-    parameters = ctypes.cast(parameters_at(node), POINTER(POINTER(c_void_p)))[0]
+    parameters = ctypes.cast(_parameters_at(node), POINTER(POINTER(c_void_p)))[0]
     return tuple(_int_array(parameters[1]))
 
 
@@ -175,9 +180,53 @@ def _int_array(address: int) -> list[int]:
     return list((c_int * c_int.from_address(address).value).from_address(address + 4))
 
 
-_TENSORS_AT, _TENSOR_BYTES, _DIMS_AT, _INVOKE_AT = 16, 112, 16, 24
-_THREADS = 7
-_FULLY_CONNECTED_CODE, _SIGN_CODE = 9, 158
+class _Keeper(weakref.ref[Any]):
+    """Holds the tape to which a native interpreter points.
+
+    It owns a reference to itself, so neither the collector nor Python's shutdown frees it before that one.
+    """
+
+    clock: Clock
+
+
+def clock_of(wrapper: Any, *, has_delegates: bool) -> Clock | str:
+    """Return the interpreter's clock, fitting one if that is still safe, or else why it has none."""
+    for keeper in weakref.getweakrefs(wrapper):
+        if isinstance(keeper, _Keeper):
+            return keeper.clock
+    if has_delegates:
+        return "it runs under a delegate of the application's"
+    if _is_allocated(wrapper):  # fitting would plan its memory anew, under its inputs, state and views
+        return "it was tapped after its tensors were allocated; tap it before allocate_tensors or any run"
+    return fit_clock(wrapper, wrapper.NumNodes(), may_loop=wrapper.NumSubgraphs() > 1)
+
+
+def fit_clock(wrapper: Any, operator_count: int, *, may_loop: bool) -> Clock | str:
+    """Give a new interpreter a clock that lives as long as it does, or return why it can have none."""
+    if reason := why_no_clock():
+        return reason
+    contexts = _find_contexts(wrapper)
+    if len(contexts) != wrapper.NumSubgraphs():  # one is marked for validation, which would shift our count
+        return "LiteRT hides some of its subgraphs from delegates"
+    capacity = _RECORDS_PER_OPERATOR * (operator_count + 2) + _LOOP_RECORDS * may_loop
+    release, hold = ctypes.pythonapi.Py_DecRef, ctypes.pythonapi.Py_IncRef
+    boxed = ctypes.py_object
+    keeper = _Keeper(wrapper, lambda dead: release(boxed(dead)))
+    hold(boxed(keeper))
+    keeper.clock = Clock(contexts, capacity)
+    return keeper.clock
+
+
+def _is_allocated(wrapper: Any) -> bool:
+    ends = [(0, int(index)) for index in (*wrapper.InputIndices(), *wrapper.OutputIndices())]
+    for key, signature in wrapper.GetSignatureDefs().items():
+        subgraph = wrapper.GetSubgraphIndexFromSignature(key)
+        ends += [(subgraph, i) for i in (*signature["inputs"].values(), *signature["outputs"].values())]
+    for subgraph, index in ends:
+        with suppress(ValueError, RuntimeError):  # it has no memory
+            if wrapper.tensor(wrapper, index, subgraph).size:
+                return True
+    return any(wrapper.NodeName(node) == "DELEGATE" for node in range(wrapper.NumNodes()))
 
 
 @functools.cache
@@ -207,7 +256,7 @@ def _check() -> None:
     subgraph = graph.build(graph.apply("SIGN", [dense], (2, 5)))
     interpreter = Interpreter(model_content=write_tflite(Model((subgraph,))))
     wrapper = interpreter._interpreter
-    (context,) = find_contexts(wrapper)
+    (context,) = _find_contexts(wrapper)
     _check_context(context.address, wrapper)
     _require(_node_codes(context) == [_FULLY_CONNECTED_CODE, _SIGN_CODE], "a registration")
     tensors, first = map(_ints, _read("2Q", next(context.nodes())[1])), subgraph.operators[0]
@@ -216,7 +265,7 @@ def _check() -> None:
     try:
         wrapper.AllocateTensors(0)
         _require(_node_codes(context) == [DELEGATE_CODE, _SIGN_CODE], "a delegate's registration")
-        (parameters,) = _read("Q", parameters_at(next(context.nodes())[1]))
+        (parameters,) = _read("Q", _parameters_at(next(context.nodes())[1]))
         _require(_ints(_read("2Q", parameters)[1]) == (0,), "a delegate's node")
         timer.wrap_nodes()
         _check_runs(timer, wrapper)
@@ -230,10 +279,10 @@ def _check_context(address: int, wrapper: Any) -> None:
     for index in range(wrapper.NumTensors(0)):
         (dims,) = _read("Q", tensors + index * _TENSOR_BYTES + _DIMS_AT)
         _require(_ints(dims) == tuple(wrapper.TensorSize(index, 0)), "a tensor")
-    wrapper.SetNumThreads(_THREADS)
+    wrapper.SetNumThreads(_CHECKED_THREADS)
     threads, get_external, set_external, _, profiler = _read("i2Q?Q", address + _THREADS_AT)
     wrapper.SetNumThreads(1)
-    _require(threads == _THREADS and get_external and set_external and not profiler, "the context")
+    _require(threads == _CHECKED_THREADS and get_external and set_external and not profiler, "the context")
 
 
 def _check_runs(timer: Clock, wrapper: Any) -> None:
@@ -273,50 +322,3 @@ def _read(layout: str, address: int) -> tuple[Any, ...]:
 def _require(holds: object, what: str) -> None:
     if not holds:
         raise ValueError(f"{what} differs")
-
-
-_RECORDS_PER_OPERATOR, _LOOP_RECORDS = 16, 200_000
-
-
-class _Keeper(weakref.ref[Any]):
-    """Holds the tape to which a native interpreter points.
-
-    It owns a reference to itself, so neither the collector nor Python's shutdown frees it before that one.
-    """
-
-    clock: Clock
-
-
-def clock_of(wrapper: Any, *, has_delegates: bool) -> Clock | str:
-    """Return the interpreter's clock, fitting one if that is still safe, or else why it has none."""
-    for keeper in weakref.getweakrefs(wrapper):
-        if isinstance(keeper, _Keeper):
-            return keeper.clock
-    if has_delegates:
-        return "it runs under a delegate of the application's"
-    if _is_allocated(wrapper):  # fitting would plan its memory anew, under its inputs, state and views
-        return "it was tapped after its tensors were allocated; tap it before allocate_tensors or any run"
-    if reason := why_no_clock():
-        return reason
-    contexts = find_contexts(wrapper)
-    if len(contexts) != wrapper.NumSubgraphs():
-        return "LiteRT hides some of its subgraphs from delegates"
-    capacity = _RECORDS_PER_OPERATOR * (wrapper.NumNodes() + 2) + _LOOP_RECORDS * (len(contexts) > 1)
-    release, hold = ctypes.pythonapi.Py_DecRef, ctypes.pythonapi.Py_IncRef
-    boxed = ctypes.py_object
-    keeper = _Keeper(wrapper, lambda dead: release(boxed(dead)))
-    hold(boxed(keeper))
-    keeper.clock = Clock(contexts, capacity)
-    return keeper.clock
-
-
-def _is_allocated(wrapper: Any) -> bool:
-    ends = [(0, int(index)) for index in (*wrapper.InputIndices(), *wrapper.OutputIndices())]
-    for key, signature in wrapper.GetSignatureDefs().items():
-        subgraph = wrapper.GetSubgraphIndexFromSignature(key)
-        ends += [(subgraph, i) for i in (*signature["inputs"].values(), *signature["outputs"].values())]
-    for subgraph, index in ends:
-        with suppress(ValueError, RuntimeError):  # it has no memory
-            if wrapper.tensor(wrapper, index, subgraph).size:
-                return True
-    return any(wrapper.NodeName(node) == "DELEGATE" for node in range(wrapper.NumNodes()))

@@ -1,4 +1,4 @@
-"""Loads the delegates that a Config names."""
+"""Serves a model through the user's delegates, whose work optap cannot see into."""
 
 from __future__ import annotations
 
@@ -13,30 +13,40 @@ from runtime.config.keys import as_text
 from runtime.engines.base import Setup
 from runtime.engines.litert.clock import Node, Record, why_no_clock
 from runtime.engines.litert.interpreter import LiteRtModel, PartitionKey
-from runtime.engines.litert.layout import Describe, Layout, Mapper
+from runtime.engines.litert.layout import Describe, Layout, Mapper, unmapped_index
 from runtime.engines.litert.recorder import TimedPlan
-from runtime.engines.litert.twins import TappedPlan, Tapping
+from runtime.engines.litert.twins import TappedPlan
 from runtime.errors import ModelError, PlanError
 from runtime.model.graph import Model
 from runtime.model.state import why_state_is_fixed
-from runtime.plans import TAPPED, Plan, WholeModelPlan
+from runtime.plans import TAPPED, Plan, WholeModelPlan, WrapperPlan
 from runtime.stepwise.planning import OperatorKey
 
+PARTITION_TAG = "DELEGATE"
 
-def is_loaded(delegate: Any) -> bool:
+_STEPPING_SETTINGS = (
+    "op_backend_all",
+    "op_backend_types",
+    "op_backend_map",
+    "use_scheduler",
+    "disable_compile",
+)
+
+
+def _is_loaded(delegate: Any) -> bool:
     """Whether this entry of `Config.delegates` is the user's own object, and not a path with options."""
     return not isinstance(delegate, tuple)
 
 
-def name_of(delegate: Any) -> str:
+def _name_of(delegate: Any) -> str:
     """A delegate goes by its library's name, as `edgetpu` for libedgetpu.so.1."""
-    path = getattr(getattr(delegate, "_library", None), "_name", "") if is_loaded(delegate) else delegate[0]
+    path = getattr(getattr(delegate, "_library", None), "_name", "") if _is_loaded(delegate) else delegate[0]
     return Path(path).name.partition(".")[0].removeprefix("lib") or "delegate"
 
 
-def load(delegate: Any) -> Any:
+def _load_delegate(delegate: Any) -> Any:
     """Return a new delegate for a path, and the user's own as it is."""
-    if is_loaded(delegate):
+    if _is_loaded(delegate):
         return delegate
     from ai_edge_litert.interpreter import Delegate
 
@@ -55,17 +65,6 @@ def load(delegate: Any) -> Any:
         raise ModelError(f"cannot load the delegate {path}: {reason}") from error
 
 
-PARTITION_TAG = "DELEGATE"
-
-_STEPPING_SETTINGS = (
-    "op_backend_all",
-    "op_backend_types",
-    "op_backend_map",
-    "use_scheduler",
-    "disable_compile",
-)
-
-
 class DelegatedPlans:
     """One interpreter runs the whole model: the delegates in order, then XNNPACK, then builtin kernels."""
 
@@ -75,11 +74,11 @@ class DelegatedPlans:
         clashes += ["executor"] * (config.executor != "linear")
         if clashes:
             raise UsageError(f"delegates run the model in one interpreter, so leave {clashes[0]} unset")
-        self.name = "+".join(map(name_of, config.delegates))
+        self.name = "+".join(map(_name_of, config.delegates))
         self.properties = {"delegates": as_text(config.delegates)}
         self.backend_names: dict[OperatorKey, str] = {}
         """What runs each operator. It is known once the serving plan is built, if that has a clock."""
-        self._is_shared = any(map(is_loaded, config.delegates))
+        self._is_shared = any(map(_is_loaded, config.delegates))
         self.notes = [
             f"Operators cannot be timed under a delegate: {reason}."
             if (reason := why_no_clock())
@@ -93,20 +92,13 @@ class DelegatedPlans:
         if name == TAPPED:
             if reason := why_state_is_fixed(self._model):
                 raise PlanError(reason)
-            tapping = Tapping(self._model, self._model)
-            own = [delegate for delegate in self._config.delegates if not is_loaded(delegate)]
-            return TappedPlan(self._load(tapping.model, own), tapping)
+            own = [delegate for delegate in self._config.delegates if not _is_loaded(delegate)]
+            return TappedPlan(self._model, self._model, lambda tapped: self._load(tapped, own))
         whole = self._load(self._model, self._config.delegates)
-        plan = WholeModelPlan(whole)
-        if whole.clock:
-            owners = whole.interpreter.partition_owners
-            plan = TimedPlan(whole, _PartitionMapper(whole.model, owners))
-            for node in whole.clock.nodes().values():
-                engine = "litert" if node.partition is None else "xnnpack"
-                operators = whole.model.subgraphs[node.subgraph].operators
-                keys = [(node.subgraph, operators[position].index) for position in node.operators]
-                self.backend_names |= dict.fromkeys(keys, owners.get((node.subgraph, node.operators), engine))
-        return plan
+        self.backend_names |= whole.backend_names()
+        if not whole.clock:
+            return WholeModelPlan(whole)
+        return TimedPlan(whole, _PartitionMapper(whole.model, whole.interpreter.partition_owners))
 
     def for_all_threads(self, serving: Plan) -> Plan:
         """A loaded delegate cannot be had again for another instance, so its requests take turns."""
@@ -116,26 +108,20 @@ class DelegatedPlans:
         config = self._config
         use_xnnpack = "xnnpack" in config.backends
         threads = config.litert_thread_count(config.xnnpack_threads if use_xnnpack else config.litert_threads)
-        loaded = [(name_of(delegate), load(delegate)) for delegate in given]
+        loaded = [(_name_of(delegate), _load_delegate(delegate)) for delegate in given]
         return LiteRtModel(model, threads=threads, use_xnnpack=use_xnnpack, delegates=loaded)
 
 
-class _OneAtATime(Plan):
+class _OneAtATime(WrapperPlan):
     is_thread_safe = True
 
     def __init__(self, plan: Plan) -> None:
-        self._plan, self._turn = plan, threading.RLock()
+        self.inner, self._turn = plan, threading.RLock()
         call_after_fork(self._after_fork)
 
     def run(self, request: Any, probe: Probe | None) -> Any:
         with self._turn:
-            return self._plan.run(request, probe)
-
-    def read_state(self) -> Any:
-        return self._plan.read_state()
-
-    def write_state(self, state: Any) -> None:
-        self._plan.write_state(state)
+            return self.inner.run(request, probe)
 
     def _after_fork(self) -> None:
         self._turn = threading.RLock()
@@ -175,5 +161,4 @@ class _PartitionMapper(Mapper):
         info = OperatorInfo(
             f"unmapped, among operators {first.index}-{others[-1].index}", backend, covers=covers
         )
-        # As for XNNPACK's unmapped kernels, ten negative indexes belong to each operator.
-        return step._replace(tag=PARTITION_TAG, index=-2 - 10 * first.index, operator=info)
+        return step._replace(tag=PARTITION_TAG, index=unmapped_index(first.index), operator=info)

@@ -18,15 +18,13 @@ from runtime.engines.litert.adoption import adopt
 from runtime.engines.litert.backend import XnnpackBackend
 from runtime.engines.litert.clock import why_no_clock
 from runtime.engines.litert.delegates import DelegatedPlans
-from runtime.engines.litert.interpreter import LiteRtModel
-from runtime.engines.litert.kernel_matching import KERNELS_OF
+from runtime.engines.litert.kernel_matching import why_not_delegated
 from runtime.engines.litert.plan_builder import ClearingPlan, PlanBuilder
 from runtime.engines.litert.profiler_twin import why_layout_is_unknown
 from runtime.engines.litert.recorder import TIMED_PLANS, TimedPlan
 from runtime.errors import PlanError
-from runtime.model.graph import ABSENT, Model, Operator, Subgraph
+from runtime.model.graph import Model
 from runtime.model.loading import ModelFile, read_litert_model
-from runtime.model.region import Region
 from runtime.model.state import is_stateful, why_state_is_fixed
 from runtime.plans import FUSED, KERNELS, PROFILING, STEPWISE, TAPPED, TIMED, Plan
 from runtime.stepwise.backend import Backend, Meter
@@ -38,45 +36,6 @@ from runtime.stepwise.planning import (
     find_candidates,
     refuse_unsupported,
 )
-
-_TYPES = ("float32", "float16", "int8", "uint8")
-_WITH_WEIGHTS = ("CONV_2D", "DEPTHWISE_CONV_2D", "PRELU")
-_WITH_PARAMETERS = ("MEAN", "PAD", "RESHAPE", "RESIZE_BILINEAR", "SLICE", "STRIDED_SLICE", "SUM", "TRANSPOSE")
-_MAX_RANK = 6
-
-
-def delegated_operators(plans: PlanBuilder, has_clock: bool) -> set[OperatorKey]:
-    """Return the operators that XNNPACK runs in the serving plan."""
-    serving = plans.build(FUSED) if has_clock else None
-    if isinstance(serving, TimedPlan) and isinstance(whole := serving.whole, LiteRtModel) and whole.clock:
-        nodes = [node for node in whole.clock.nodes().values() if node.partition is not None]
-        graphs = whole.model.subgraphs
-        return {(n.subgraph, graphs[n.subgraph].operators[i].index) for n in nodes for i in n.operators}
-    folded, placement = plans.folded, plans.placement
-    return {
-        (subgraph.index, operator.index)
-        for subgraph, operator in folded.operators()
-        if isinstance(backend := placement.get((subgraph.index, operator.index)), XnnpackBackend)
-        and backend.takes(Region.around(folded, subgraph, [operator]))
-    }
-
-
-def why_not_delegated(subgraph: Subgraph, operator: Operator) -> str:
-    if operator.type not in KERNELS_OF:
-        return "XNNPACK has no such kernel"
-    outputs = [subgraph.tensors[i] for i in operator.outputs]
-    if other := next((tensor.element_type for tensor in outputs if tensor.element_type not in _TYPES), None):
-        return f"XNNPACK does not compute in {other}"
-    if any(len(tensor.shape) > _MAX_RANK for tensor in outputs):
-        return f"it has over {_MAX_RANK} axes"
-    if operator.type in _WITH_WEIGHTS + _WITH_PARAMETERS and not all(
-        i == ABSENT or subgraph.tensors[i].is_constant for i in operator.inputs[1:]
-    ):
-        return f"its {'weights' if operator.type in _WITH_WEIGHTS else 'sizes or axes'} are not constant"
-    if outputs[0].quantization:
-        return f"XNNPACK declines it in {outputs[0].element_type}, or with these scales"
-    return "XNNPACK declines its options or shapes"
-
 
 _log = logging.getLogger("optap")
 
@@ -115,7 +74,7 @@ class LiteRtEngine(GraphEngine):
 
     @classmethod
     def _twin_of(cls, model: Model) -> Plan:
-        """Build a plan that publishes tensors for a tap. It answers nobody, so it needs no proof."""
+        """Build a plan that publishes tensors for a tap. It answers nobody, so it needs no check."""
         engine = cls(model)
         engine.prepare(Setup(Config(), BackendRegistry()))
         return engine._plans.build(TAPPED if engine._plans.can_tap else STEPWISE)
@@ -140,14 +99,12 @@ class LiteRtEngine(GraphEngine):
         refuse_unsupported(self.model, self._candidates, preferred)
         self._builder = builder = PlanBuilder(self.model, setup, self._candidates)
         self.placement = builder.placement
-        if config.fp16 and (
-            without := [backend.name for backend in self._backends() if not backend.has_fp16]
-        ):
+        without = [backend.name for backend in self._backends() if not backend.has_fp16]
+        if config.fp16 and without:
             warnings.warn(f"FP16_ENABLE has no effect on {', '.join(without)}", stacklevel=2)
         self.is_repeatable, self.has_threads = builder.is_repeatable, builder.has_threads
-        self.is_sealed = not setup.visit_sequence and {b.name for b in self.placement.values()} <= set(
-            DEFAULT_BACKENDS
-        )
+        is_built_in = all(backend.name in DEFAULT_BACKENDS for backend in self.placement.values())
+        self.is_sealed = is_built_in and not setup.visit_sequence
         self.serving_plans = (STEPWISE if config.disable_compile else FUSED,)
 
     def plan_for(self, wants: int, wants_live: int) -> str:
@@ -156,12 +113,8 @@ class LiteRtEngine(GraphEngine):
         if wants & _TRIALS:
             return PROFILING
         has_clock, wants_tensors = TIMED in self.serving_plans, wants & _TENSORS
-        if (
-            wants & _OPERATORS
-            and not has_clock
-            and self.config.timing == "auto"
-            and (reason := why_no_clock())
-        ):
+        lacks_clock = not has_clock and self.config.timing == "auto"
+        if wants & _OPERATORS and lacks_clock and (reason := why_no_clock()):
             self._say_once(f"timing the operators of {self.model.name} stepwise: {reason}")
         if wants & _KERNELS and not has_clock and self._has_kernels_twin():
             if wants_tensors:
@@ -171,10 +124,7 @@ class LiteRtEngine(GraphEngine):
         steps = wants & _OPERATORS and (wants_live & _OPERATORS or not self._is_timed())
         if steps or (wants_tensors and not self._plans.can_tap):
             return f"{STEPWISE}-{KERNELS}" if has_clock and wants & _KERNELS else STEPWISE
-        times = wants & (_OPERATORS | _KERNELS) if has_clock else 0
-        if wants_tensors:
-            return f"{TAPPED}-{TIMED}" if times else TAPPED
-        return TIMED_PLANS[times] if times else self.serving_plans[0]
+        return self._unstepped_plan_for(wants)
 
     def build(self, name: str) -> Plan:
         kind, _, also = name.partition("-")
@@ -189,7 +139,7 @@ class LiteRtEngine(GraphEngine):
             return self._delegated.for_all_threads(plan) if name in self.serving_plans else plan
         if name in self.serving_plans or self.state != "none":
             return plan
-        return self._plans.proving(name, plan)
+        return self._plans.checked(name, plan)
 
     def explain(self) -> ModelDescription:
         """Say which of the xnnpack backend's operators XNNPACK really takes, and how operators are timed."""
@@ -197,7 +147,7 @@ class LiteRtEngine(GraphEngine):
         if self._delegated:
             return replace(description, notes=self._delegated.notes)
         is_timed = self._is_timed()
-        delegated = delegated_operators(self._plans, TIMED in self.serving_plans) if self.placement else set()
+        delegated = self._plans.xnnpack_operators(TIMED in self.serving_plans) if self.placement else set()
         for row, (subgraph, operator) in zip(description.operators, self.model.operators(), strict=True):
             is_delegated = (subgraph.index, operator.index) in delegated
             if row.backend == "runtime" and is_timed:
@@ -205,11 +155,9 @@ class LiteRtEngine(GraphEngine):
             elif row.backend == "xnnpack" and not is_delegated:
                 row = row._replace(backend="litert", note=why_not_delegated(subgraph, operator))
             operators.append(row)
-        notes = (
-            [f"Operators are timed stepwise, which is slower: {reason}."]
-            if (reason := why_no_clock())
-            else []
-        )
+        notes = []
+        if reason := why_no_clock():
+            notes.append(f"Operators are timed stepwise, which is slower: {reason}.")
         if self._why_state_is_fixed:
             notes.append(f"It cannot be stepped, and its tensors cannot be read: {self._why_state_is_fixed}.")
         return replace(description, operators=operators, notes=notes)
@@ -242,10 +190,13 @@ class LiteRtEngine(GraphEngine):
             )
         if wants & (_OPERATORS | _KERNELS | _TENSORS):
             self._say_once(f"{self.model.name}: {' '.join(plans.notes)}")
+        return self._unstepped_plan_for(wants)
+
+    def _unstepped_plan_for(self, wants: int) -> str:
         times = wants & (_OPERATORS | _KERNELS) if TIMED in self.serving_plans else 0
         if wants & _TENSORS:
             return f"{TAPPED}-{TIMED}" if times else TAPPED
-        return TIMED_PLANS[times] if times else FUSED
+        return TIMED_PLANS[times] if times else self.serving_plans[0]
 
     def _is_timed(self) -> bool:
         """Whether operators are timed on the serving instance."""

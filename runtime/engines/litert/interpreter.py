@@ -1,4 +1,4 @@
-"""The one place that talks to LiteRT's Interpreter.
+"""The one place that talks to LiteRT's Interpreter: a loaded file, one subgraph of it, and a whole model.
 
 It calls the compiled wrapper behind the public class. The public methods reach only the first subgraph,
 and refuse to run while a view of a tensor is held, which is what saves a copy between two steps.
@@ -9,25 +9,25 @@ from __future__ import annotations
 import weakref
 from collections.abc import Hashable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy import ndarray
 
-from runtime.engines.litert.clock import Clock, find_contexts, why_no_clock
+from runtime.engines.litert.clock import Clock, fit_clock
 from runtime.model.graph import Array, MappedFile, Model, Operator, Shape, Subgraph, Tensor
 from runtime.model.state import ResourceKey, State, VariableKey, resource_variables, why_state_is_fixed
 from runtime.model.tflite_writer import write_tflite
 from runtime.plans import WholeModel
+from runtime.stepwise.planning import OperatorKey, initializer_subgraphs
 
 ENGINE_ERRORS = (RuntimeError, ValueError)
 
 PartitionKey = tuple[int, tuple[int, ...]]
 """The index of a subgraph, and the positions in it of the operators that a delegate runs as one node."""
 
-_RECORDS_PER_OPERATOR, _LOOP_RECORDS = 16, 200_000
 _SHAPE_TYPES = ("int32", "int64")
 
 
@@ -42,27 +42,20 @@ class Interpreter:
 
         self.partition_owners: dict[PartitionKey, str] = {}
         """The name of the delegate behind each partition that `apply` has made, if there is a clock."""
-        resolvers = litert.OpResolverType
+        resolver = "AUTO" if use_xnnpack else "BUILTIN_WITHOUT_DEFAULT_DELEGATES"
         self._owner = litert.Interpreter(  # keeps `content` alive
             model_path=str(content) if isinstance(content, Path) else None,
             model_content=None if isinstance(content, Path) else content,
             num_threads=threads,
-            experimental_op_resolver_type=resolvers.AUTO
-            if use_xnnpack
-            else resolvers.BUILTIN_WITHOUT_DEFAULT_DELEGATES,
+            experimental_op_resolver_type=litert.OpResolverType[resolver],
         )
         self.wrapper: Any = self._owner._interpreter
         self._reported = ""
-        self.clock: Clock | None = None
-        # LiteRT offers delegates no subgraph that is marked for validation, so those would shift our count.
-        if (
-            timed
-            and not why_no_clock()
-            and len(contexts := find_contexts(self.wrapper)) == len(timed.subgraphs)
-        ):
+        clock = None
+        if timed:
             operators = [operator for _, operator in timed.operators()]
-            loop_records = _LOOP_RECORDS * any(operator.calls for operator in operators)
-            self.clock = Clock(contexts, _RECORDS_PER_OPERATOR * (len(operators) + 2) + loop_records)
+            clock = fit_clock(self.wrapper, len(operators), may_loop=any(op.calls for op in operators))
+        self.clock = clock if isinstance(clock, Clock) else None
 
     def apply(self, name: str, delegate: Any) -> None:
         """Offer the graph to a loaded delegate. Call it before tensors are allocated."""
@@ -120,11 +113,9 @@ class SubgraphRunner:
     ) -> None:
         """`variables` gives the index of each variable tensor under its key in the model's state."""
         self.interpreter = interpreter
-        self._wrapper = interpreter.wrapper
+        self._wrapper = wrapper = interpreter.wrapper
         # Looking a method up on the wrapper costs as much as calling it.
-        self._set, self._invoke, self._get = (
-            getattr(self._wrapper, name) for name in ("SetTensor", "Invoke", "GetTensor")
-        )
+        self._set, self._invoke, self._get = wrapper.SetTensor, wrapper.Invoke, wrapper.GetTensor
         self._index = subgraph.index
         self._inputs = subgraph.inputs
         self._outputs = subgraph.outputs
@@ -260,19 +251,12 @@ def may_be_static(subgraph: Subgraph) -> bool:
     )
 
 
-@dataclass(frozen=True)
-class ExposedResources:
-    """`model` has no CALL_ONCE, which would undo a value written before the first run."""
+def _with_accessors(model: Model) -> tuple[Model, dict[ResourceKey, tuple[int, int]]]:
+    """Give a model a way in to its resource variables, which LiteRT's Python API cannot reach.
 
-    model: Model
-    initializers: list[int]
-    """The subgraphs that CALL_ONCE ran."""
-    accessors: dict[ResourceKey, tuple[int, int]]
-    """For each variable, a subgraph that returns it and one that assigns it."""
-
-
-def expose_resources(model: Model) -> ExposedResources:
-    initializers = [op.called_subgraphs[0] for _, op in model.operators() if op.type == "CALL_ONCE"]
+    Return it and, for each variable, a subgraph that returns it and one that assigns it. The new model has no
+    CALL_ONCE, which would undo a value written before the first run.
+    """
     subgraphs = [
         replace(subgraph, operators=tuple(op for op in subgraph.operators if op.type != "CALL_ONCE"))
         for subgraph in model.subgraphs
@@ -287,18 +271,22 @@ def expose_resources(model: Model) -> ExposedResources:
             Subgraph(reader, tensors, (handle, Operator(1, "READ_VARIABLE", (0,), (1,))), (), (1,)),
             Subgraph(writer, tensors, (handle, Operator(1, "ASSIGN_VARIABLE", (0, 1), ())), (1,), ()),
         ]
-    exposed = replace(model, subgraphs=tuple(subgraphs), content=None)
-    return ExposedResources(exposed, list(dict.fromkeys(initializers)), accessors)
+    return replace(model, subgraphs=tuple(subgraphs), content=None), accessors
 
 
 class LiteRtModel(WholeModel):
+    """A whole model in one interpreter."""
+
     def __init__(
         self, model: Model, *, threads: int, use_xnnpack: bool, delegates: Sequence[tuple[str, Any]] = ()
     ) -> None:
         """`delegates` are loaded ones, each with its name. They come before XNNPACK."""
-        can_move_resources = resource_variables(model) and not why_state_is_fixed(model)
-        resources = expose_resources(model) if can_move_resources else ExposedResources(model, [], {})
-        self.model = model = resources.model
+        initializers: list[int] = []
+        self._accessors: dict[ResourceKey, tuple[int, int]] = {}
+        if resource_variables(model) and not why_state_is_fixed(model):
+            initializers = initializer_subgraphs(model)
+            model, self._accessors = _with_accessors(model)
+        self.model = model
         self.content = engine_content(model)
         self.interpreter = interpreter = Interpreter(
             self.content, threads=threads, use_xnnpack=use_xnnpack, timed=model
@@ -308,10 +296,9 @@ class LiteRtModel(WholeModel):
         self.clock = interpreter.clock
         self.runners = [SubgraphRunner(interpreter, s, _variables(s)) for s in model.subgraphs]
         self._entries = [self.runners[index] for index in model.entry_subgraphs]
-        self._accessors = resources.accessors
         for runner in self._entries:
             runner.allocate()
-        for index in resources.initializers:
+        for index in initializers:
             self.runners[index].run(())
 
     def run(self, subgraph: int, inputs: Sequence[Array]) -> list[Array]:
@@ -319,6 +306,16 @@ class LiteRtModel(WholeModel):
 
     def run_borrowed(self, subgraph: int, inputs: Sequence[Array]) -> list[Array]:
         return self.runners[subgraph].run(inputs, borrows=True)
+
+    def backend_names(self) -> dict[OperatorKey, str]:
+        """Say what runs each operator: a delegate, "xnnpack" or "litert". Only a clock can tell."""
+        names: dict[OperatorKey, str] = {}
+        for node in self.clock.nodes().values() if self.clock else ():
+            engine = "litert" if node.partition is None else "xnnpack"
+            name = self.interpreter.partition_owners.get((node.subgraph, node.operators), engine)
+            operators = self.model.subgraphs[node.subgraph].operators
+            names |= {(node.subgraph, operators[position].index): name for position in node.operators}
+        return names
 
     def read_state(self) -> State:
         state = {key: value for runner in self._entries for key, value in runner.read_state().items()}

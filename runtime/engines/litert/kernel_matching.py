@@ -1,4 +1,4 @@
-"""Finds which of a partition's operators each of XNNPACK's kernels belongs to.
+"""XNNPACK's kernels: which operator each belongs to, and why an operator has none.
 
 XNNPACK does not say. But its kernels come in the operators' order, and their names tell their kind. So we
 find every cheapest way to explain the names by the operators, and trust only what all those ways agree on.
@@ -10,7 +10,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from runtime.model.graph import Operator
+from runtime.model.graph import ABSENT, Operator, Subgraph
 
 _RESHAPES = "Static Reshape|Static Expand Dims|Fuse Dims|Split Dims|Copy"
 _DENSE = "Fully Connected|Dynamic Fully Connected"
@@ -55,6 +55,12 @@ _USUAL_MERGE, _UNUSUAL_MERGE, _UNEXPLAINED = 2, 3, 5
 _MAX_UNEXPLAINED_KERNELS = 8
 _BEAM = 4 * _UNEXPLAINED
 
+# What XNNPACK asks of an operator that it takes.
+_TYPES = ("float32", "float16", "int8", "uint8")
+_WITH_WEIGHTS = ("CONV_2D", "DEPTHWISE_CONV_2D", "PRELU")
+_WITH_PARAMETERS = ("MEAN", "PAD", "RESHAPE", "RESIZE_BILINEAR", "SLICE", "STRIDED_SLICE", "SUM", "TRANSPOSE")
+_MAX_RANK = 6
+
 
 class Stretch(NamedTuple):
     """Some neighbouring operators, and the kernels that do their work. It cannot be divided for certain."""
@@ -68,19 +74,16 @@ def align(operators: Sequence[Operator], kernel_names: Sequence[str]) -> list[St
     if not kernel_names:
         return [Stretch(range(len(operators)), range(0))]
     kinds = [name.partition(" (")[0] for name in kernel_names]
-    # For each count of operators explained: from the count of kernels used to the least cost, and the ways
-    # there.
+    # For each count of operators explained: from the count of kernels used to the least cost and its ways.
     layers: list[dict[int, tuple[int, list[int]]]] = [{0: (0, [])}]
     for operator in operators:
         layer: dict[int, tuple[int, list[int]]] = {}
         for start, (cost_so_far, _) in layers[-1].items():
             for end, cost in _explanations(operator, kinds, start):
-                least, ways = layer.get(end, (cost_so_far + cost + 1, []))
-                if cost_so_far + cost <= least:
-                    layer[end] = (
-                        cost_so_far + cost,
-                        [*ways, start] if cost_so_far + cost == least else [start],
-                    )
+                total = cost_so_far + cost
+                least, ways = layer.get(end, (total, []))
+                if total <= least:
+                    layer[end] = total, [*ways, start] if total == least else [start]
         limit = min(cost for cost, _ in layer.values()) + _BEAM
         layers.append({end: entry for end, entry in layer.items() if entry[0] <= limit})
     ends, cuts = {len(kinds)} & layers[-1].keys(), []
@@ -127,3 +130,21 @@ def _explanations(operator: Operator, kinds: Sequence[str], start: int) -> Itera
             yield end + 1, 0
         if end < len(kinds) and kinds[end] == "Static Reshape" and operator.type in _PRODUCTS:
             yield end + 1, 1
+
+
+def why_not_delegated(subgraph: Subgraph, operator: Operator) -> str:
+    """Say why XNNPACK leaves an operator to the builtin kernels, as far as that can be known."""
+    if operator.type not in KERNELS_OF:
+        return "XNNPACK has no such kernel"
+    outputs = [subgraph.tensors[i] for i in operator.outputs]
+    if other := next((tensor.element_type for tensor in outputs if tensor.element_type not in _TYPES), None):
+        return f"XNNPACK does not compute in {other}"
+    if any(len(tensor.shape) > _MAX_RANK for tensor in outputs):
+        return f"it has over {_MAX_RANK} axes"
+    if operator.type in _WITH_WEIGHTS + _WITH_PARAMETERS and not all(
+        i == ABSENT or subgraph.tensors[i].is_constant for i in operator.inputs[1:]
+    ):
+        return f"its {'weights' if operator.type in _WITH_WEIGHTS else 'sizes or axes'} are not constant"
+    if outputs[0].quantization:
+        return f"XNNPACK declines it in {outputs[0].element_type}, or with these scales"
+    return "XNNPACK declines its options or shapes"

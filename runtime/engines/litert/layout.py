@@ -1,14 +1,16 @@
-"""From the records of a timed run to the steps that are published, one for each operator of the file."""
+"""From the records of a timed run to the steps that are published, one for each operator of the file.
+
+`Mapper` finds the steps, and `RunShapes` the shapes that their operators had.
+"""
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,6 +19,7 @@ from runtime.engines.litert.clock import Node, Record
 from runtime.engines.litert.interpreter import ENGINE_ERRORS, Interpreter
 from runtime.engines.litert.kernel_matching import Stretch, align
 from runtime.model.graph import ABSENT, Array, Model, Operator, Shape, Subgraph
+from runtime.model.region import Region
 from runtime.stepwise.job import describe_operator
 from sinks.layer_names import shared_start
 
@@ -37,7 +40,12 @@ class Layout(NamedTuple):
     failed: list[int]
 
 
-def constant_operators(subgraph: Subgraph) -> set[Operator]:
+def unmapped_index(operator_index: int) -> int:
+    """Return the first of the negative indexes for unmapped work that starts at this operator."""
+    return -2 - operator_index * _UNMAPPED_PER_OPERATOR
+
+
+def _constant_operators(subgraph: Subgraph) -> set[Operator]:
     """Return the operators that read only constants. XNNPACK computes them once, when it loads the model."""
     known = {ABSENT, *(index for index, tensor in enumerate(subgraph.tensors) if tensor.is_constant)}
     found = set()
@@ -59,7 +67,7 @@ class Mapper:
         """Return the operators of a partition that do work in a run, and their stretches."""
         if (node, names) not in self._aligned:
             subgraph = self.model.subgraphs[node.subgraph]
-            constant = constant_operators(subgraph)
+            constant = _constant_operators(subgraph)
             operators = [
                 op for position in node.operators if (op := subgraph.operators[position]) not in constant
             ]
@@ -90,7 +98,7 @@ class _Writer:
         assert isinstance(first.what, Node)
         subgraph, order, invoke = self._mapper.model.subgraphs[first.what.subgraph], -1, parent
         if has_invoke:
-            invoke = self._add(Step(SUBGRAPH_TAG, 0, None, subgraph.index, _DEFAULT, parent), first, first)
+            invoke = self._add(Step(SUBGRAPH_TAG, 0, None, subgraph.index, _DEFAULT, parent), first)
         while (record := self._next_at(first.depth)) and isinstance(node := record.what, Node):
             if node.subgraph != subgraph.index or node.order <= order:
                 break
@@ -105,12 +113,11 @@ class _Writer:
 
     def _add_builtin(self, subgraph: Subgraph, node: Node, record: Record, parent: int) -> None:
         operator = subgraph.operators[node.operators[0]]
-        step = Step(
-            operator.type, operator.index, self._describe(subgraph, operator, "litert"), subgraph.index
-        )
-        parent = self._add(step._replace(parent=parent), record, record)
+        info = self._describe(subgraph, operator, "litert")
+        step = Step(operator.type, operator.index, info, subgraph.index)
+        parent = self._add(step._replace(parent=parent), record)
         if not operator.calls:
-            self._add(step._replace(type=_KERNEL, parent=parent, is_added=True), record, record)
+            self._add(step._replace(type=_KERNEL, parent=parent, is_added=True), record)
         while inside := self._next_at(record.depth + 1):
             if isinstance(inside.what, Node):
                 self.add_subgraph(parent)
@@ -118,18 +125,15 @@ class _Writer:
                 self.at += 1
 
     def _add_partition(self, subgraph: Subgraph, node: Node, record: Record, parent: int) -> None:
-        kernels = list(
-            itertools.takewhile(
-                lambda r: isinstance(r.what, str),
-                map(self._records.__getitem__, range(self.at, len(self._records))),
-            )
-        )
-        self.at += len(kernels)
+        first = self.at
+        while self.at < len(self._records) and isinstance(self._records[self.at].what, str):
+            self.at += 1
+        kernels = self._records[first : self.at]
         operators, stretches = self._mapper.aligned(node, tuple(str(kernel.what) for kernel in kernels))
         if self._wants & _KERNEL:
             info = OperatorInfo(backend="xnnpack", covers=tuple(f"{op.index} {op.type}" for op in operators))
             step = Step(PARTITION_TAG, node.partition or 0, info, subgraph.index, _DEFAULT, parent, True)
-            parent = self._add(step, record, record)
+            parent = self._add(step, record)
         working = [operators[s.operators[-1]] for s in stretches if _is_mapped(s)]
         covered: dict[Operator, list[Operator]] = {operator: [] for operator in working}
         for stretch in stretches:
@@ -176,23 +180,17 @@ class _Writer:
             tag = kernel.what if isinstance(kernel.what, str) else PARTITION_TAG
             span = f"operators {members[0].index}-{members[-1].index}" if members else "no operator"
             info = OperatorInfo(f"unmapped, among {span}", "xnnpack", covers=names, layer=layer)
-            index = (
-                -2 - (members[0].index if members else 0) * _UNMAPPED_PER_OPERATOR - number + numbered[0][0]
-            )
-            inside = self._add(Step(tag, index, info, subgraph.index, parent=parent), kernel, kernel)
+            index = unmapped_index(members[0].index if members else 0) - number + numbered[0][0]
+            inside = self._add(Step(tag, index, info, subgraph.index, parent=parent), kernel)
             self._add_kernels(subgraph, [(number, kernel)] * isinstance(kernel.what, str), inside)
 
     def _add_kernels(self, subgraph: Subgraph, numbered: list[tuple[int, Record]], parent: int) -> None:
         for number, kernel in numbered:
-            self._add(
-                Step(str(kernel.what), number, _XNNPACK, subgraph.index, _KERNEL, parent, True),
-                kernel,
-                kernel,
-            )
+            self._add(Step(str(kernel.what), number, _XNNPACK, subgraph.index, _KERNEL, parent, True), kernel)
 
-    def _add(self, step: Step, first: Record, last: Record) -> int:
-        position = self._put(step, (first.start_at, last.start_at + 1))
-        self.failed += [position] * (last.has_failed and position != step.parent)
+    def _add(self, step: Step, record: Record) -> int:
+        position = self._put(step, (record.start_at, record.start_at + 1))
+        self.failed += [position] * (record.has_failed and position != step.parent)
         return position
 
     def _put(self, step: Step, positions: Iterable[int]) -> int:
@@ -241,7 +239,7 @@ class RunShapes:
         for node in nodes:
             subgraph = model.subgraphs[node.subgraph]
             borders = self._borders.setdefault(node.subgraph, {})
-            for tensor in (*subgraph.inputs, *_border_of(subgraph, node.operators)):
+            for tensor in (*subgraph.inputs, *_border_of(model, node)):
                 if tensor not in borders:
                     borders[tensor] = _shape_of(wrapper, tensor, node.subgraph)
 
@@ -274,24 +272,16 @@ class RunShapes:
         return {}
 
 
-def _border_of(subgraph: Subgraph, positions: Sequence[int]) -> list[int]:
-    """Return the tensors that enter or leave these operators, but for constants."""
-    inside = {subgraph.operators[position] for position in positions}
-    read = {
-        i
-        for operator in inside
-        for i in operator.inputs
-        if i != ABSENT and not subgraph.tensors[i].is_constant
-    }
-    made = {i for operator in inside for i in operator.outputs}
-    left = [
-        i for i in made if i in subgraph.outputs or not inside.issuperset(subgraph.consumers.get(i, [None]))
-    ]
-    return [*(read - made), *left]
+def _border_of(model: Model, node: Node) -> list[int]:
+    """Return the tensors that enter or leave a node, but for constants."""
+    subgraph = model.subgraphs[node.subgraph]
+    region = Region.around(model, subgraph, [subgraph.operators[position] for position in node.operators])
+    read = {i for operator in region.operators for i in operator.inputs if i != ABSENT}
+    return [*region.inputs, *region.outputs, *(i for i in read if subgraph.tensors[i].is_variable)]
 
 
-def _shape_of(wrapper: object, tensor: int, subgraph: int) -> Shape:
-    return tuple(wrapper.TensorSize(tensor, subgraph).tolist())  # type: ignore[attr-defined]
+def _shape_of(wrapper: Any, tensor: int, subgraph: int) -> Shape:
+    return tuple(wrapper.TensorSize(tensor, subgraph).tolist())
 
 
 def _stand_in(shape: Shape, dtype: np.dtype[np.generic] | None) -> Array:

@@ -15,24 +15,24 @@ import numpy as np
 
 from instrument import Bus, Probe, ProfileObserver, Publisher
 from runtime.engines.base import Setup
-from runtime.engines.litert.backend import LiteRtBackend
+from runtime.engines.litert.backend import LiteRtBackend, XnnpackBackend
 from runtime.engines.litert.clock import why_no_clock
 from runtime.engines.litert.interpreter import LiteRtModel
 from runtime.engines.litert.layout import Mapper
 from runtime.engines.litert.profiler_twin import KernelsPlan
 from runtime.engines.litert.recorder import TimedPlan
 from runtime.engines.litert.twins import (
-    ProvingPlan,
-    Replay,
+    CheckedTwin,
+    SharedCalls,
     TappedPlan,
-    Tapping,
     are_identical,
-    can_be_proved,
+    can_be_checked,
     run_listing_kernels,
 )
 from runtime.errors import InferenceError, PlanError
 from runtime.inputs.samples import random_inputs, takes_random_inputs
 from runtime.model.graph import Array, Model, Operator, Shape, Subgraph
+from runtime.model.region import Region
 from runtime.model.state import State, VariableKey, is_stateful, why_state_is_fixed
 from runtime.plans import FUSED, KERNELS, PROFILING, TAPPED, Inputs, Plan, WholeModelPlan
 from runtime.stepwise import planning
@@ -51,6 +51,7 @@ from runtime.stepwise.trials import ProfilingPlan
 from sinks.exec_time import ExecTimes
 
 _REHEARSED_RUNS = 9
+Shapes = dict[int, list[Shape]]
 
 
 class PlanBuilder:
@@ -64,20 +65,19 @@ class PlanBuilder:
         self._workers = futures.ThreadPoolExecutor(max(2, os.cpu_count() or 1), "optap worker")
         self._mapper: Mapper | None = None
         self._verdicts: dict[str, dict[Hashable, bool]] = {}
-        self._replay: Replay | None = None
         config = self.config
-        self.has_threads = (
-            max(map(config.litert_thread_count, (None, config.xnnpack_threads, config.litert_threads))) > 1
-        )
+        asked_threads = None, config.xnnpack_threads, config.litert_threads
+        self.has_threads = max(map(config.litert_thread_count, asked_threads)) > 1
+        self._shared_calls: SharedCalls | None = None
         if config.use_scheduler and not self._why_state_is_fixed:
             scheduler = Scheduler(stored_times(config) or self._rehearsed_times(), candidates)
             scheduler.schedule(self.folded)
             self.placement, self._costs_us = scheduler.placement, scheduler.costs_us
         backends = set(self.placement.values())
         self.is_repeatable = all(backend.is_repeatable for backend in backends)
-        can_replay = all(backend.is_repeatable or not backend.fuses for backend in backends)
-        if can_replay and not (self.is_repeatable or config.disable_compile or is_stateful(model)):
-            self._replay = Replay()
+        can_share = all(backend.is_repeatable or not backend.fuses for backend in backends)
+        if can_share and not (self.is_repeatable or config.disable_compile or is_stateful(model)):
+            self._shared_calls = SharedCalls()
 
     @cached_property
     def folded(self) -> Model:
@@ -92,29 +92,26 @@ class PlanBuilder:
         if name == KERNELS:
             return KernelsPlan(self.folded, self.placement)
         if name == TAPPED:
-            tapping = Tapping(self.model, self.folded)
-            whole = next(iter(self.placement.values())).load(tapping.model)
-            assert whole is not None
-            return TappedPlan(whole, tapping)
+            return TappedPlan(self.model, self.folded, next(iter(self.placement.values())).load)
         stepwise = self._stepwise()
-        for job in stepwise.jobs() if self._setup.visit_sequence else ():
-            self._setup.visit_sequence(job.sequence)  # type: ignore[misc]
+        if visit := self._setup.visit_sequence:
+            for job in stepwise.jobs():
+                visit(job.sequence)
         if name == PROFILING:
-            return ProfilingPlan(
-                stepwise, self.placement, self._candidates if self._setup.tries_rivals else {}
-            )
+            rivals = self._candidates if self._setup.tries_rivals else {}
+            return ProfilingPlan(stepwise, self.placement, rivals)
         return stepwise
 
-    def proving(self, name: str, twin: Plan) -> Plan:
+    def checked(self, name: str, twin: Plan) -> Plan:
         """Wrap a twin of a model without state, so that it answers only where that is proved safe."""
-        if not (self.is_repeatable or self._replay):
+        if not (self.is_repeatable or self._shared_calls):
             return twin
         kind, _, also = name.partition("-")
         # A stepped operator has one thread, and the number of threads may change the order of a sum.
-        is_provable = not why_no_clock() and (kind == TAPPED or not self.has_threads)
-        is_provable &= can_be_proved(self.model, None if kind == TAPPED else self.folded)
-        verdicts = self._verdicts.setdefault(name, {}) if is_provable and not also else None
-        return ProvingPlan(twin, f"the {name} plan of {self.model.name!r}", verdicts, self._replay)
+        is_checkable = not why_no_clock() and (kind == TAPPED or not self.has_threads)
+        is_checkable &= can_be_checked(self.model, None if kind == TAPPED else self.folded)
+        verdicts = self._verdicts.setdefault(name, {}) if is_checkable and not also else None
+        return CheckedTwin(twin, f"the {name} plan of {self.model.name!r}", verdicts, self._shared_calls)
 
     @cached_property
     def can_tap(self) -> bool:
@@ -124,6 +121,18 @@ class PlanBuilder:
         callers = "IF", "WHILE", "STABLEHLO_COMPOSITE"
         has_control_flow = any(operator.type in callers for _, operator in self.model.operators())
         return loads_whole and not (self.config.disable_compile or self._splits_branches or has_control_flow)
+
+    def xnnpack_operators(self, has_clock: bool) -> set[OperatorKey]:
+        """Return the operators that XNNPACK runs in the serving plan."""
+        serving = self.build(FUSED) if has_clock else None
+        if isinstance(serving, TimedPlan) and isinstance(serving.whole, LiteRtModel):
+            return {key for key, name in serving.whole.backend_names().items() if name == "xnnpack"}
+        return {
+            (subgraph.index, operator.index)
+            for subgraph, operator in self.folded.operators()
+            if isinstance(backend := self.placement.get((subgraph.index, operator.index)), XnnpackBackend)
+            and backend.takes(Region.around(self.folded, subgraph, [operator]))
+        }
 
     def close(self) -> None:
         self._workers.shutdown(wait=False)
@@ -144,17 +153,13 @@ class PlanBuilder:
 
     def _stepwise(self) -> ExecutorPlan:
         """LiteRT would give each operator a thread pool of its own, so here each has one thread."""
-        alone = {
-            backend: copy.copy(backend)
-            for backend in set(self.placement.values())
-            if isinstance(backend, LiteRtBackend)
-        }
-        for backend in alone.values():
-            backend.threads = 1
-        placement = {
-            key: alone.get(b, b) if isinstance(b, LiteRtBackend) else b for key, b in self.placement.items()
-        }
-        return self._executor_plan(planning.single_operators, placement if self.has_threads else None)
+        alone: dict[Backend, Backend] = {}
+        for backend in set(self.placement.values()):
+            if self.has_threads and isinstance(backend, LiteRtBackend):
+                alone[backend] = single = copy.copy(backend)
+                single.threads = 1
+        placement = {key: alone.get(backend, backend) for key, backend in self.placement.items()}
+        return self._executor_plan(planning.single_operators, placement)
 
     def _rehearsed_times(self) -> ExecTimes:
         """With no times on file, measure them now on random inputs, out of every observer's hearing."""
@@ -194,10 +199,10 @@ class PlanBuilder:
         self, partition: planning.Partitioner, placement: Placement | None = None
     ) -> ExecutorPlan:
         plan = ExecutorPlan(self.folded, placement or self.placement, partition, self._executor)
-        for job in plan.jobs() if self._replay else ():
+        for job in plan.jobs() if self._shared_calls else ():
             backend = self.placement.get((job.region.subgraph.index, job.operator.index))
-            if self._replay and backend and not backend.is_repeatable:
-                self._replay.cover(job)
+            if self._shared_calls and backend and not backend.is_repeatable:
+                self._shared_calls.cover(job)
         return plan
 
     def _executor(
@@ -213,9 +218,6 @@ class PlanBuilder:
     def _cost(self, subgraph: Subgraph, operator: Operator) -> float:
         """Return its measured time or, with nothing measured, 1."""
         return self._costs_us.get((subgraph.index, operator.index), 1.0)
-
-
-Shapes = dict[int, list[Shape]]
 
 
 class ClearingPlan(Plan):

@@ -1,4 +1,7 @@
-"""Kernel events for an install without the clock: a twin of whole partitions, with LiteRT's profiler on."""
+"""Kernel events for an install without the clock: a twin of whole partitions, with LiteRT's profiler on.
+
+Python has no call to profile a delegate. That takes one pointer in the interpreter's TfLiteContext.
+"""
 
 from __future__ import annotations
 
@@ -6,9 +9,8 @@ import ctypes
 import itertools
 import sys
 import weakref
-from collections.abc import Sequence
-from ctypes import byref, c_bool, c_int, c_int64, c_size_t, c_void_p
-from functools import partial
+from collections.abc import Callable, Sequence
+from ctypes import byref, c_int, c_int64, c_size_t, c_void_p
 from graphlib import TopologicalSorter
 from pathlib import Path
 from time import perf_counter_ns
@@ -18,78 +20,21 @@ import numpy as np
 
 from instrument import EventType, OperatorInfo, Step, Steps
 from runtime.engines.litert.backend import RegionKernel, XnnpackBackend
+from runtime.engines.litert.clock import PROFILER_AT
 from runtime.engines.litert.layout import PARTITION_TAG
 from runtime.model.graph import Array, Model, Operator, Subgraph
 from runtime.model.region import Region
 from runtime.stepwise.backend import Kernel
 from runtime.stepwise.executor_plan import ExecutorPlan
 from runtime.stepwise.executors import Channel, LinearExecutor
-from runtime.stepwise.function_sequence import Function
-from runtime.stepwise.job import Job
+from runtime.stepwise.job import Around, Job
 from runtime.stepwise.planning import Placement
 
 KNOWN_VERSIONS = ("2.3", "2.4")
-"""The structures below are not a stable interface; these releases are known to have them."""
+"""The structures here are not a stable interface; these releases are known to have them."""
 
 _ALLOWS_DYNAMIC_TENSORS = 1
 _Prepare = ctypes.CFUNCTYPE(c_int, c_void_p, c_void_p)
-
-
-class _Delegate(ctypes.Structure):
-    _fields_ = (
-        ("data", c_void_p),
-        ("prepare", _Prepare),
-        ("buffer_functions", c_void_p * 3),
-        ("flags", c_int64),
-        ("builder", c_void_p),
-    )
-
-
-class _Context(ctypes.Structure):
-    _fields_ = (
-        ("tensor_count", c_size_t),
-        ("get_execution_plan", c_void_p),
-        ("tensors", c_void_p),
-        ("graph_functions", c_void_p * 6),
-        ("threads", c_int),
-        ("external_context_functions", c_void_p * 2),
-        ("allows_fp16", c_bool),
-        ("profiler", c_void_p),
-    )
-
-
-def why_layout_is_unknown() -> str | None:
-    import ai_edge_litert
-
-    version = ai_edge_litert.__version__
-    if ".".join(version.split(".")[:2]) in KNOWN_VERSIONS and ctypes.sizeof(c_void_p) == 8:
-        return None
-    return f"the C structures of LiteRT {version} are not known, only those of {' and '.join(KNOWN_VERSIONS)}"
-
-
-class Context:
-    """That of the first subgraph. Make it before tensors are allocated, and keep it while `wrapper` runs."""
-
-    def __init__(self, wrapper: Any) -> None:
-        addresses: list[int] = []
-
-        def prepare(context: int, delegate: int) -> int:
-            addresses.append(context)
-            return 0
-
-        # A delegate that takes no operator changes nothing, and is still shown the context.
-        self._delegate = _Delegate(prepare=_Prepare(prepare), flags=_ALLOWS_DYNAMIC_TENSORS)
-        self._wrapper = wrapper
-        wrapper.ModifyGraphWithDelegate(ctypes.addressof(self._delegate))
-        self._context = _Context.from_address(addresses[0])
-        if self._context.tensor_count != wrapper.NumTensors(0) or self._context.profiler:
-            raise RuntimeError("this LiteRT's TfLiteContext is not laid out as its version suggests")
-
-    def set_profiler(self, profiler: c_void_p) -> None:
-        """Only delegates report to it. The interpreter's own events would each measure the whole heap."""
-        self._context.profiler = profiler
-
-
 Lineup = list[tuple[str, int]]
 """The tag and the index of each of a run's kernels. Runs with the same kernels share one."""
 
@@ -103,13 +48,54 @@ _EVENT = np.dtype(
     ],
     align=True,
 )  # fmt: skip
+_KERNEL = EventType.DELEGATE_OPERATOR_INVOKE_EVENT
+
+
+class _Delegate(ctypes.Structure):
+    _fields_ = (
+        ("data", c_void_p),
+        ("prepare", _Prepare),
+        ("buffer_functions", c_void_p * 3),
+        ("flags", c_int64),
+        ("builder", c_void_p),
+    )
+
+
+def why_layout_is_unknown() -> str | None:
+    import ai_edge_litert
+
+    version = ai_edge_litert.__version__
+    if ".".join(version.split(".")[:2]) in KNOWN_VERSIONS and ctypes.sizeof(c_void_p) == 8:
+        return None
+    return f"the C structures of LiteRT {version} are not known, only those of {' and '.join(KNOWN_VERSIONS)}"
+
+
+def _set_profiler(wrapper: Any, profiler: c_void_p) -> _Delegate:
+    """Put a profiler in the first subgraph's context, before tensors are allocated. Keep what it returns.
+
+    Only delegates report to it. The interpreter's own events would each measure the whole heap.
+    """
+    contexts: list[int] = []
+
+    def prepare(context: int, delegate: int) -> int:
+        contexts.append(context)
+        return 0
+
+    # A delegate that takes no operator changes nothing, and is still shown the context.
+    delegate = _Delegate(prepare=_Prepare(prepare), flags=_ALLOWS_DYNAMIC_TENSORS)
+    wrapper.ModifyGraphWithDelegate(ctypes.addressof(delegate))
+    tensor_count, place = c_size_t.from_address(contexts[0]), c_void_p.from_address(contexts[0] + PROFILER_AT)
+    if tensor_count.value != wrapper.NumTensors(0) or place.value:
+        raise RuntimeError("this LiteRT's TfLiteContext is not laid out as its version suggests")
+    place.value = profiler.value
+    return delegate
 
 
 class ProfiledKernel(RegionKernel):
     """One XNNPACK partition, whose kernels are timed. Raises RuntimeError."""
 
     def __init__(self, region: Region, *, threads: int) -> None:
-        self._library = library = load_library()
+        self._library = library = _load_library()
         super().__init__(region, threads=threads, use_xnnpack=True)
         capacity = _MAX_KERNELS_PER_OPERATOR * len(region.operators)
         self._profiler = c_void_p()
@@ -117,8 +103,7 @@ class ProfiledKernel(RegionKernel):
             raise RuntimeError(f"LiteRtCreateProfiler gave status {status}")
         # Not at exit, when a daemon thread may be in a run.
         weakref.finalize(self, library.LiteRtDestroyProfiler, self._profiler).atexit = False
-        self._context = Context(self._runner.interpreter.wrapper)
-        self._context.set_profiler(self._profiler)
+        self._delegate = _set_profiler(self._runner.interpreter.wrapper, self._profiler)
         self._count = ctypes.c_int()
         self._count_pointer = byref(self._count)
         self._lineup: Lineup | None = None
@@ -156,7 +141,7 @@ class ProfiledKernel(RegionKernel):
         self._lineup = None
 
 
-def load_library() -> ctypes.PyDLL:
+def _load_library() -> ctypes.PyDLL:
     """Its calls here take a microsecond, so they keep the interpreter lock."""
     import ai_edge_litert
 
@@ -165,9 +150,6 @@ def load_library() -> ctypes.PyDLL:
     if sys.platform not in _LIBRARIES:
         raise RuntimeError(f"LiteRT's profiler is not known on {sys.platform}")
     return ctypes.PyDLL(str(Path(ai_edge_litert.__file__).with_name(_LIBRARIES[sys.platform])))
-
-
-_KERNEL = EventType.DELEGATE_OPERATOR_INVOKE_EVENT
 
 
 class KernelsPlan(ExecutorPlan):
@@ -185,9 +167,9 @@ class KernelsPlan(ExecutorPlan):
             positions = itertools.count()
             for job in executor.jobs:
                 if isinstance(job.kernel, ProfiledKernel):
-                    job.sequence.wrap(partial(_TimedPartition, self._channel, job, next(positions)))
+                    job.wrap(_TimedPartition(self._channel, job, next(positions)))
                 elif (executor.subgraph.index, job.operator.index) in placement:
-                    job.sequence.wrap(partial(_TimedOperator, self._channel, job))
+                    job.wrap(_timed_operator(self._channel, job))
 
     def _compile(self, region: Region) -> Kernel:
         if self._backend.takes(region):
@@ -208,38 +190,35 @@ class KernelsPlan(ExecutorPlan):
         return [groups[group] for group in order.static_order()]
 
 
-class _TimedOperator(Function):
+def _timed_operator(channel: Channel, job: Job) -> Around:
     """An operator that XNNPACK declines is one kernel, which we time ourselves."""
+    info, subgraph = OperatorInfo(job.info.name, "litert"), job.region.subgraph.index
+    steps = Steps([Step(job.operator.type, job.operator.index, info, subgraph, _KERNEL, -1, True)])
 
-    def __init__(self, channel: Channel, job: Job, function: Function) -> None:
-        self._channel = channel
-        self._function = function
-        info, subgraph = OperatorInfo(job.info.name, "litert"), job.region.subgraph.index
-        self._steps = Steps([Step(job.operator.type, job.operator.index, info, subgraph, _KERNEL, -1, True)])
-
-    def run(self) -> None:
+    def timed(run: Callable[[], None]) -> None:
         start_ns = perf_counter_ns()
-        self._function.run()
-        if self._channel.probe:
-            self._channel.probe.spans(self._steps, [start_ns, perf_counter_ns()])
+        run()
+        if channel.probe:
+            channel.probe.spans(steps, [start_ns, perf_counter_ns()])
+
+    return timed
 
 
-class _TimedPartition(Function):
+class _TimedPartition:
     """The profiler gives no start times, so the kernels are laid end to end from the start of the call."""
 
-    def __init__(self, channel: Channel, job: Job, position: int, function: Function) -> None:
+    def __init__(self, channel: Channel, job: Job, position: int) -> None:
         assert isinstance(job.kernel, ProfiledKernel)
         self._channel = channel
         self._kernel = job.kernel
-        self._function = function
         covers = tuple(f"{operator.index} {operator.type}" for operator in job.region.operators)
         info, subgraph = OperatorInfo(backend="xnnpack", covers=covers), job.region.subgraph.index
         self._lineup: Lineup = []
         self._steps = Steps([Step(PARTITION_TAG, position, info, subgraph, EventType.DEFAULT, -1, True)])
 
-    def run(self) -> None:
+    def __call__(self, run: Callable[[], None]) -> None:
         start_ns = perf_counter_ns()
-        self._function.run()
+        run()
         times_ns = [start_ns, perf_counter_ns()]
         if self._channel.probe:
             lineup, elapsed_us = self._kernel.timings()

@@ -1,4 +1,10 @@
-"""The tapped plan: fused, with every operator's outputs made outputs of the model."""
+"""The twin that gives tensors, and the check that lets any twin give the answer.
+
+A twin answers only once it is shown to do the serving plan's arithmetic. XNNPACK merges some neighbouring
+operators into kernels that round differently, and equal outputs on a few inputs prove nothing. So for each
+shape of input, the first request runs on both plans with their clocks on. If the two used the same kernels,
+apart from exact ones, the twin answers from then on. Otherwise both always run.
+"""
 
 from __future__ import annotations
 
@@ -9,43 +15,50 @@ from contextvars import ContextVar
 from dataclasses import replace
 from functools import partial
 from operator import is_
-from typing import Any
 
 from instrument import EventType, FloatBlock, Probe
 from runtime.engines.litert.clock import COUNT, IS_ON, Clock, Node
 from runtime.model.describing import taps_of
 from runtime.model.graph import Array, Model
+from runtime.model.region import Region
 from runtime.plans import Inputs, Plan, WholeModel, WholeModelPlan
 from runtime.stepwise.executor_plan import ExecutorPlan
-from runtime.stepwise.function_sequence import Function
-from runtime.stepwise.job import Job
+from runtime.stepwise.job import Job, Values
 
 _TENSORS = int(EventType.TENSOR_EVENT)
+Calls = dict[tuple[int, int], deque[tuple[list[bytes], list[Array]]]]
+"""By subgraph and operator, the inputs and outputs of each call in one request."""
+_log = logging.getLogger("optap")
+
+_EXACT_KERNELS = ("Clamp", "Copy", "Constant Pad", "Slice", "Static ", "Fuse Dims", "Split Dims", "Transpose")
+_EXACT_OPERATORS = {"DEQUANTIZE": 6, "RESHAPE": 22, "DENSIFY": 124}  # with their builtin codes
+_MAX_VERDICTS = 1024
+
+Kernels = Counter[Hashable]
 
 
-class Tapping:
-    """`model` is the one to load. Only entry subgraphs are tapped: an engine hides what is in a branch."""
+class TappedPlan(WholeModelPlan):
+    """Fused, with every operator's outputs made outputs of the model.
 
-    def __init__(self, whole: Model, folded: Model) -> None:
-        subgraphs = list(whole.subgraphs)
-        self.routes = {}
+    Only entry subgraphs are tapped: an engine hides what is in a branch.
+    """
+
+    def __init__(self, model: Model, folded: Model, load: Callable[[Model], WholeModel | None]) -> None:
+        subgraphs = list(model.subgraphs)
+        self._routes = {}
         """For each entry subgraph: its group, their places in inputs + outputs, and how many answers."""
-        for index in whole.entry_subgraphs:
+        for index in model.entry_subgraphs:
             subgraph = subgraphs[index]
             taps = taps_of(subgraph, folded.subgraphs[index].operators, with_inputs=True)
             known = {*subgraph.inputs, *subgraph.outputs}
             outputs = (*subgraph.outputs, *(i for i in taps.tensors if i not in known))
             places = {tensor: place for place, tensor in enumerate((*subgraph.inputs, *outputs))}
-            self.routes[index] = taps.group, [places[i] for i in taps.tensors], len(subgraph.outputs)
+            self._routes[index] = taps.group, [places[i] for i in taps.tensors], len(subgraph.outputs)
             subgraphs[index] = replace(subgraph, outputs=outputs)
-        self.model = replace(whole, subgraphs=tuple(subgraphs), content=None)
-
-
-class TappedPlan(WholeModelPlan):
-    def __init__(self, whole: WholeModel, tapping: Tapping) -> None:
+        whole = load(replace(model, subgraphs=tuple(subgraphs), content=None))
+        assert whole is not None
         super().__init__(whole)
         self._call = whole.run_borrowed
-        self._routes = tapping.routes
         self._last_outputs: list[Array] = []
         self._tail: FloatBlock | None = None
 
@@ -70,76 +83,47 @@ def _tail_of(arrays: Sequence[Array], places: Sequence[int], input_count: int) -
     return FloatBlock(arrays[start:])
 
 
-Calls = dict[tuple[int, int], deque[tuple[list[bytes], list[Array]]]]
-"""By subgraph and operator, the inputs and outputs of each call in one request."""
+class SharedCalls:
+    """Calls a user's kernel once for a request, even if both a twin and the serving plan run that request.
 
-
-class Replay:
-    """The twin notes each call. The serving plan takes the noted outputs wherever its inputs are the same."""
+    The twin notes each call. The serving plan takes the noted outputs wherever its inputs are the same.
+    """
 
     def __init__(self) -> None:
-        self.current: ContextVar[tuple[Calls, bool] | None] = ContextVar("optap replay", default=None)
+        self._current: ContextVar[tuple[Calls, bool] | None] = ContextVar("optap calls", default=None)
         """The calls of the request at hand, and whether they are being noted."""
 
-    @staticmethod
-    def new_calls() -> Calls:
-        return defaultdict(deque)
-
-    def recording(self, calls: Calls, run: Callable[[], list[Array]], is_noting: bool = True) -> list[Array]:
-        token = self.current.set((calls, is_noting))
+    def run(self, calls: Calls, run: Callable[[], list[Array]], *, is_noting: bool) -> list[Array]:
+        """Call `run`, whose jobs note their calls in `calls` or else take them from there."""
+        token = self._current.set((calls, is_noting))
         try:
             return run()
         finally:
-            self.current.reset(token)
-
-    def replaying(self, calls: Calls, run: Callable[[], list[Array]]) -> list[Array]:
-        return self.recording(calls, run, False)
+            self._current.reset(token)
 
     def cover(self, job: Job) -> None:
         """Make a job of one operator take part."""
-        job.sequence.wrap(lambda function: _Covered(self, job, function))
+        job.wrap(partial(self._call, job.region, job.values))
 
-
-class _Covered(Function):
-    def __init__(self, replay: Replay, job: Job, function: Function) -> None:
-        self._current, self._function, self._region, self._values = (
-            replay.current,
-            function,
-            job.region,
-            job.values,
-        )
-
-    def run(self) -> None:
+    def _call(self, region: Region, values: Values, run: Callable[[], None]) -> None:
         if (current := self._current.get()) is None:
-            self._function.run()
+            run()
             return
-        (calls, is_noting), region, values = current, self._region, self._values
+        calls, is_noting = current
         noted = calls[region.subgraph.index, region.operators[0].index]
         inputs = [values[tensor].tobytes() for tensor in region.inputs]
         if not is_noting and noted and (call := noted.popleft())[0] == inputs:
             values.update(zip(region.outputs, call[1], strict=True))
             return
-        self._function.run()
+        run()
         if is_noting:
             noted.append((inputs, [values[tensor].copy() for tensor in region.outputs]))
-
-
-_log = logging.getLogger("optap")
-
-_EXACT_KERNELS = ("Clamp", "Copy", "Constant Pad", "Slice", "Static ", "Fuse Dims", "Split Dims", "Transpose")
-_EXACT_OPERATORS = {"DEQUANTIZE": 6, "RESHAPE": 22, "DENSIFY": 124}  # with their builtin codes
-_MAX_VERDICTS = 1024
-
-Kernels = Counter[Hashable]
 
 
 def run_listing_kernels(
     plan: Plan, request: Inputs, run: Callable[[], list[Array]]
 ) -> tuple[list[Array], Kernels]:
-    """Call `run`, which runs the request on `plan`.
-
-    Return its outputs, and the kernels that may have rounded.
-    """
+    """Call `run`, which runs the request on `plan`. Return its outputs, and the kernels that may round."""
     clocks, kernels = list[Clock](), Kernels()
     if isinstance(plan, WholeModelPlan) and (clock := getattr(plan.whole, "clock", None)):
         clocks.append(clock)
@@ -148,10 +132,10 @@ def run_listing_kernels(
             indexes = [operator.index for operator in job.region.operators]
             if clock := getattr(job.kernel, "clock", None):
                 clocks.append(clock)
-            else:  # numpy computes each operator on its own; another backend may merge those that it is given
-                kernels.update(
-                    (job.backend, i) for i in (indexes if job.backend == "numpy" else [tuple(indexes)])
-                )
+            elif job.backend == "numpy":  # it computes each operator on its own
+                kernels.update((job.backend, index) for index in indexes)
+            else:  # it may merge those that it is given
+                kernels[job.backend, tuple(indexes)] += 1
     else:
         kernels[plan] = 1
     try:
@@ -169,7 +153,7 @@ def run_listing_kernels(
     return outputs, +kernels
 
 
-def can_be_proved(model: Model, folded: Model | None) -> bool:
+def can_be_checked(model: Model, folded: Model | None) -> bool:
     """Whether its kernels depend on shapes alone, and the constants of a `folded` twin are exact."""
     kept = {(subgraph.index, operator.index) for subgraph, operator in (folded or model).operators()}
     return not any(
@@ -183,16 +167,16 @@ def are_identical(first: Sequence[Array], second: Sequence[Array]) -> bool:
     return [(a.shape, a.tobytes()) for a in first] == [(b.shape, b.tobytes()) for b in second]
 
 
-class ProvingPlan(Plan):
+class CheckedTwin(Plan):
     """Wraps a twin of a model without state.
 
     All its instances share `verdicts`, which is None if none can be had.
     """
 
     def __init__(
-        self, twin: Plan, title: str, verdicts: dict[Hashable, bool] | None, replay: Replay | None
+        self, twin: Plan, title: str, verdicts: dict[Hashable, bool] | None, shared_calls: SharedCalls | None
     ) -> None:
-        self._twin, self._title, self._verdicts, self._replay = twin, title, verdicts, replay
+        self._twin, self._title, self._verdicts, self._shared_calls = twin, title, verdicts, shared_calls
         self.publishes = twin.publishes
 
     def run(self, request: Inputs, probe: Probe | None) -> list[Array]:
@@ -203,12 +187,13 @@ class ProvingPlan(Plan):
             outputs: list[Array] = self._twin.run(request, probe)
             return outputs
         run: Callable[[], list[Array]] = partial(self._twin.run, request, probe)
-        calls = Replay.new_calls()
-        if self._replay:
-            run = partial(self._replay.recording, calls, run)
-        outputs, kernels = (
-            (run(), None) if verdict is False else run_listing_kernels(self._twin, request, run)
-        )
+        calls: Calls = defaultdict(deque)
+        if self._shared_calls:
+            run = partial(self._shared_calls.run, calls, run, is_noting=True)
+        if verdict is None:
+            outputs, kernels = run_listing_kernels(self._twin, request, run)
+        else:
+            outputs, kernels = run(), None
         self.witness = partial(self._serve, key, outputs, kernels, calls)
         return outputs
 
@@ -217,13 +202,13 @@ class ProvingPlan(Plan):
         key: Hashable,
         outputs: list[Array],
         kernels: Kernels | None,
-        calls: Any,
+        calls: Calls,
         serving: Plan,
         request: Inputs,
     ) -> list[Array]:
         run: Callable[[], list[Array]] = partial(serving.run, request, None)
-        if self._replay:
-            run = partial(self._replay.replaying, calls, run)
+        if self._shared_calls:
+            run = partial(self._shared_calls.run, calls, run, is_noting=False)
         if kernels is None or self._verdicts is None:
             return run()
         answer, served_by = run_listing_kernels(serving, request, run)

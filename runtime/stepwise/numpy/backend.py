@@ -1,4 +1,4 @@
-"""The `numpy` backend."""
+"""The `numpy` backend: which operators it takes, and the kernel that runs a region of them."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from runtime.model.state import State, VariableKey
 from runtime.stepwise.backend import Backend, Kernel
 from runtime.stepwise.numpy.node import Implementation, InputTensors
 from runtime.stepwise.numpy.operators import IMPLEMENTATIONS
-from runtime.stepwise.numpy.program import Program, Stage, split_into_stages
+from runtime.stepwise.numpy.program import Program, split_into_stages
 
 
 class NumpyKernel(Kernel):
@@ -28,14 +28,13 @@ class NumpyKernel(Kernel):
             for index in operator.inputs
             if index != ABSENT and tensors[index].is_variable
         }
-        self._stages = [Stage(part, self._variables, memory_planner) for part in split_into_stages(region)]
+        self._stages = [Program(part, self._variables, memory_planner) for part in split_into_stages(region)]
         self.output_shapes_vary = any(stage.shape_inputs for stage in self._stages)
-        self._program: Program | None = None
 
     @property
     def arena_bytes(self) -> int:
         """The memory planned for tensors and scratch space at the latest shapes. Weights are not in it."""
-        return sum(stage.program.arena_bytes for stage in self._stages if stage.program)
+        return sum(stage.arena_bytes for stage in self._stages)
 
     def prepare(self) -> None:
         declared = [self._region.subgraph.tensors[index] for index in self._region.inputs]
@@ -44,13 +43,12 @@ class NumpyKernel(Kernel):
             self.resize([np.empty(tensor.shape, tensor.dtype) for tensor in declared])
 
     def resize(self, inputs: Sequence[Array]) -> None:
-        if self.output_shapes_vary:
-            return
-        self._program = self._stages[0].program_for(inputs)
+        if not self.output_shapes_vary:
+            self._stages[0].resize(inputs)
 
     def load(self, inputs: Sequence[Array]) -> None:
-        if self._program is not None:
-            _fill(self._program, inputs)
+        if not self.output_shapes_vary:
+            self._stages[0].load(inputs)
         elif len(self._stages) == 1:
             self._inputs = inputs
         else:
@@ -58,16 +56,14 @@ class NumpyKernel(Kernel):
             self._inputs = [np.array(array) for array in inputs]
 
     def run(self) -> Sequence[Array]:
-        if self._program is not None:
-            self._program.run()
-            return self._program.outputs
+        if not self.output_shapes_vary:
+            return self._stages[0].run()
         values = dict(zip(self._region.inputs, self._inputs, strict=True))
         for stage in self._stages:
             inputs = [values[index] for index in stage.region.inputs]
-            program = stage.program_for(inputs)
-            _fill(program, inputs)
-            program.run()
-            values.update(zip(stage.region.outputs, program.outputs, strict=True))
+            stage.resize(inputs)
+            stage.load(inputs)
+            values.update(zip(stage.region.outputs, stage.run(), strict=True))
         return [values[index] for index in self._region.outputs]
 
     def read_state(self) -> State:
@@ -80,11 +76,6 @@ class NumpyKernel(Kernel):
 
     def _key(self, tensor: int) -> VariableKey:
         return VariableKey(self._region.subgraph.index, tensor)
-
-
-def _fill(program: Program, inputs: Sequence[Array]) -> None:
-    for position, buffer in enumerate(program.inputs):
-        buffer[...] = inputs[position]
 
 
 class NumpyBackend(Backend):

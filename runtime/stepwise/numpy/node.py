@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from runtime.model.graph import ABSENT, Array, Operator, Shape, Tensor
-from runtime.stepwise.numpy.arena import aligned_bytes
+from runtime.model.graph import ABSENT, Array, Operator, Tensor
+from runtime.model.region import Region
+from runtime.stepwise.numpy.arena import Block, aligned_bytes
 
-Step = Callable[[], object]
+PackedWeights = dict[tuple[Operator, int], Array]
 InputTensors = Sequence[Tensor | None]
 
 FLOAT = ("float32",)
@@ -46,27 +48,35 @@ class Implementation:
         return {**self.defaults, **operator.options}
 
 
-class Memory(Protocol):
-    """Where a node's buffers come from."""
-
-    def tensor(self, index: int, shape: Shape) -> Array: ...
-
-    def scratch(self, shape: Shape, dtype: DTypeLike) -> Array: ...
-
-    def filled(self, shape: Shape, value: float) -> Array: ...
-
-
-@dataclass
 class Node:
-    """One operator with inputs of known shapes. Every buffer is contiguous, so reshaping gives a view."""
+    """The operator being planned, with inputs of known shapes. `plan` moves it through a whole region.
+
+    Every buffer is contiguous, so reshaping gives a view. Without `buffers`, it only lists the `blocks` that
+    the operators ask for.
+    """
 
     operator: Operator
     options: Mapping[str, Any]
-    tensors: Sequence[Tensor]
-    arrays: Mapping[int, Array]
-    memory: Memory
-    packed_weights: dict[tuple[Operator, int], Array]
-    steps: list[Step]
+
+    def __init__(
+        self, region: Region, packed_weights: PackedWeights, buffers: Sequence[Array] | None
+    ) -> None:
+        self.arrays: dict[int, Array] = {}
+        self.blocks: list[Block] = []
+        self.steps: list[Callable[[], object]] = []
+        self._operators, self._tensors = region.operators, region.subgraph.tensors
+        self._packed_weights = packed_weights
+        self._buffers = buffers
+        self._step, self._end = 0, len(region.operators)
+        self._last_read = {i: step for step, operator in enumerate(region.operators) for i in operator.inputs}
+        self._last_read.update(dict.fromkeys((*region.inputs, *region.outputs), self._end))
+
+    def plan(self, implementations: Mapping[str, Implementation]) -> None:
+        """Have each operator emit its steps. What the region reads must be in `arrays` by now."""
+        for step, operator in enumerate(self._operators):
+            implementation = implementations[operator.type]
+            self._step, self.operator, self.options = step, operator, implementation.options(operator)
+            implementation.plan(self)
 
     def has(self, position: int) -> bool:
         return position < len(self.operator.inputs) and self.operator.inputs[position] != ABSENT
@@ -80,22 +90,31 @@ class Node:
         return [self.arrays[index] for index in self.operator.inputs]
 
     def is_constant(self, position: int) -> bool:
-        return self.tensors[self.operator.inputs[position]].is_constant
+        return self._tensors[self.operator.inputs[position]].is_constant
 
     def integers(self, position: int) -> list[int]:
         """Return the values of a shape input as a flat list."""
         return [int(value) for value in self[position].flat]
 
+    def tensor(self, index: int, shape: Sequence[int]) -> Array:
+        """Return the buffer of a tensor, which is kept until its last reader has run."""
+        last_step = self._last_read.get(index, self._step)
+        self.arrays[index] = self._take(shape, self._tensors[index].element_type, self._step, last_step)
+        return self.arrays[index]
+
     def output(self, shape: Sequence[int], position: int = 0) -> Array:
-        return self.memory.tensor(self.operator.outputs[position], tuple(shape))
+        return self.tensor(self.operator.outputs[position], shape)
 
     def scratch(self, shape: Sequence[int], dtype: DTypeLike = np.float32) -> Array:
         """Return a buffer that other operators may reuse before and after this one."""
-        return self.memory.scratch(tuple(shape), dtype)
+        return self._take(shape, dtype, self._step, self._step)
 
     def filled(self, shape: Sequence[int], value: float) -> Array:
         """Return a float buffer that is filled once and that no other operator touches."""
-        return self.memory.filled(tuple(shape), value)
+        array = self._take(shape, np.float32, 0, self._end)
+        if self._buffers is not None:
+            array.fill(value)
+        return array
 
     def emit(self, function: Callable[..., object], *arguments: Any, **keywords: Any) -> None:
         """Have every run make this call."""
@@ -115,14 +134,20 @@ class Node:
             self.copy(copy, view)
             return copy
         key = self.operator, position
-        if key not in self.packed_weights:
-            self.packed_weights[key] = _aligned_copy(view)
-        return self.packed_weights[key]
+        if key not in self._packed_weights:
+            self._packed_weights[key] = _aligned_copy(view)
+        return self._packed_weights[key]
 
     def tiled(self, position: int, view: Array, shape: Sequence[int]) -> Array:
         """Return a contiguous copy of `view`, a rearranged input, broadcast to `shape`."""
         view = np.broadcast_to(view, shape)
         return _aligned_copy(view) if self.is_constant(position) else self.packed(position, view)
+
+    def _take(self, shape: Sequence[int], dtype: DTypeLike, first_step: int, last_step: int) -> Array:
+        self.blocks.append(Block(math.prod(shape) * np.dtype(dtype).itemsize, first_step, last_step))
+        if self._buffers is None:
+            return np.empty(shape, dtype)  # never touched, so it costs only address space
+        return self._buffers[len(self.blocks) - 1].view(dtype).reshape(shape)
 
 
 def _aligned_copy(array: Array) -> Array:

@@ -74,6 +74,14 @@ def test_each_operator_goes_where_it_is_quick(tmp_path):
     assert placed(tmp_path, times, "NEG", "ABS", "NEG") == ["litert", "numpy", "litert"]
 
 
+def test_times_under_the_names_of_the_first_release_count_until_there_are_newer(tmp_path):
+    times = {"litert": flat(Relu6=900), "numpy": flat(Relu6=10)}
+    assert placed(tmp_path, times, "RELU6") == ["numpy"]
+    times["litert"] |= flat(ReLU=10)
+    times["numpy"] |= flat(ReLU=900)
+    assert placed(tmp_path, times, "RELU6") == ["litert"]
+
+
 def test_a_transfer_that_costs_more_than_it_saves_is_not_made(tmp_path):
     times = {"litert": flat(Neg=10, Abs=900, numpy=1), "numpy": flat(Neg=1000, Abs=10, litert=2000)}
     assert placed(tmp_path, times, "NEG", "ABS", "NEG") == ["litert"] * 3

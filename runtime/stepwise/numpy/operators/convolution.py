@@ -1,4 +1,7 @@
-"""Convolutions and pools over NHWC images."""
+"""Convolutions, pools and resizing of NHWC images.
+
+`padding` is "SAME" or "VALID", and all sizes are in elements.
+"""
 
 from __future__ import annotations
 
@@ -12,6 +15,12 @@ from numpy.lib.stride_tricks import as_strided
 from runtime.model.graph import Array
 from runtime.stepwise.numpy.node import Implementation, InputTensors, Node
 from runtime.stepwise.numpy.operators.activations import FUSED, activate, add_bias
+
+_WINDOW = {**FUSED, "padding": "SAME", "stride_h": 0, "stride_w": 0}
+_CONV = {**_WINDOW, "dilation_h_factor": 1, "dilation_w_factor": 1}
+_DEPTHWISE = {**_CONV, "depth_multiplier": 0}
+_POOL = {**_WINDOW, "filter_height": 0, "filter_width": 0}
+_CONVENTIONS = {"align_corners": False, "half_pixel_centers": False}
 
 
 def window_span(window: int, dilation: int) -> int:
@@ -194,14 +203,8 @@ def _has_valid_window(options: Mapping[str, Any], inputs: InputTensors) -> bool:
     return all(v > 0 for name, v in options.items() if name.startswith(("stride_", "dilation_", "filter_")))
 
 
-_WINDOW = {**FUSED, "padding": "SAME", "stride_h": 0, "stride_w": 0}
-_CONV = {**_WINDOW, "dilation_h_factor": 1, "dilation_w_factor": 1}
-_DEPTHWISE = {**_CONV, "depth_multiplier": 0}
-_POOL = {**_WINDOW, "filter_height": 0, "filter_width": 0}
-
-
 def _coordinates(node: Node, size: int, new_size: int) -> Array:
-    """Return where each output pixel lies on the input's axis."""
+    """Return where each output pixel lies on the input's axis: in float32, to choose LiteRT's pixels."""
     if size < 1 or new_size < 1:
         raise ValueError(f"an axis of {size} cannot be resized to {new_size}")
     ends = 1 if node.options["align_corners"] and new_size > 1 else 0
@@ -241,7 +244,6 @@ def _has_one_convention(options: Mapping[str, Any], inputs: InputTensors) -> boo
     return not (options["align_corners"] and options["half_pixel_centers"])
 
 
-_CONVENTIONS = {"align_corners": False, "half_pixel_centers": False}
 _RESIZE = Implementation(_resize, (2,), _CONVENTIONS, shape_inputs=(1,), accepts=_has_one_convention)
 
 

@@ -1,4 +1,4 @@
-"""Matrix products."""
+"""Matrix products, and the fused LSTM that is made of them."""
 
 from __future__ import annotations
 
@@ -9,6 +9,15 @@ import numpy as np
 
 from runtime.stepwise.numpy.node import Implementation, InputTensors, Node
 from runtime.stepwise.numpy.operators.activations import FUSED, activate, add_bias, logistic
+
+# This option concerns only quantized weights.
+_HYBRID = {"asymmetric_quantize_inputs": False}
+
+
+# Positions among the inputs. Gates come in the order input, forget, cell, output.
+_INPUT_WEIGHTS, _RECURRENT_WEIGHTS, _BIASES = range(1, 5), range(5, 9), range(12, 16)
+_HIDDEN, _CELL = 18, 19
+_EXTENSIONS = (9, 10, 11, 16, 17, 20, 21, 22, 23)
 
 
 def _fully_connected(node: Node) -> None:
@@ -28,17 +37,8 @@ def _batch_matmul(node: Node) -> None:
     node.emit(np.matmul, x, y, node.output((*batch, x.shape[-2], y.shape[-1])))
 
 
-# This option concerns only quantized weights.
-_HYBRID = {"asymmetric_quantize_inputs": False}
-
-
-# Positions among the inputs. Gates come in the order input, forget, cell, output.
-_INPUT_WEIGHTS, _RECURRENT_WEIGHTS, _BIASES = range(1, 5), range(5, 9), range(12, 16)
-_HIDDEN, _CELL = 18, 19
-_EXTENSIONS = (9, 10, 11, 16, 17, 20, 21, 22, 23)
-
-
 def _lstm(node: Node) -> None:
+    """Plan its plain form: four gates, with no peepholes, projection or layer normalisation."""
     x, units = node[0], len(node[1])
     out = node.output((*x.shape[:2], units))
     driven = node.scratch((4, *out.shape))

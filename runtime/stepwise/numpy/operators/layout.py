@@ -1,4 +1,4 @@
-"""Operators that reshape, join, cut and pad tensors."""
+"""Operators that move values and compute none: they reshape, join, cut, pad, slice and gather."""
 
 from __future__ import annotations
 
@@ -12,14 +12,15 @@ from runtime.stepwise.numpy.node import ALL_TYPES, NUMBERS, Implementation, Node
 from runtime.stepwise.numpy.operators.activations import FUSED
 
 _REFLECT, _SYMMETRIC = 0, 1
+_MASKS = ("begin_mask", "end_mask", "ellipsis_mask", "new_axis_mask", "shrink_axis_mask")
 
 
-def give(node: Node, view: Array, position: int = 0) -> None:
+def _give(node: Node, view: Array, position: int = 0) -> None:
     """Make an output a copy of this view."""
     node.copy(node.output(view.shape, position), view)
 
 
-def sliced(x: Array, slices: list[slice]) -> Array:
+def _sliced(x: Array, slices: list[slice]) -> Array:
     """Return `x[slices]` as a view, even if `x` is a scalar."""
     return x[tuple(slices)] if slices else x
 
@@ -31,25 +32,25 @@ def _reshape(node: Node) -> None:
         listed = node.options["new_shape"]
         shape = [] if listed is None else [int(size) for size in listed]
         shape = [] if shape == [0] else shape  # how old converters wrote a scalar's shape
-    give(node, node[0].reshape(shape))
+    _give(node, node[0].reshape(shape))
 
 
 def _squeeze(node: Node) -> None:
     listed = node.options["squeeze_dims"]
     axes = () if listed is None else tuple({normalize_axis_index(int(i), node[0].ndim) for i in listed})
-    give(node, node[0].squeeze(axes or None))
+    _give(node, node[0].squeeze(axes or None))
 
 
 def _expand_dims(node: Node) -> None:
-    give(node, np.expand_dims(node[0], node.integers(1)[0]))
+    _give(node, np.expand_dims(node[0], node.integers(1)[0]))
 
 
 def _transpose(node: Node) -> None:
-    give(node, node[0].transpose(node.integers(1)))
+    _give(node, node[0].transpose(node.integers(1)))
 
 
 def _broadcast_to(node: Node) -> None:
-    give(node, np.broadcast_to(node[0], node.integers(1)))
+    _give(node, np.broadcast_to(node[0], node.integers(1)))
 
 
 def _tile(node: Node) -> None:
@@ -60,7 +61,7 @@ def _tile(node: Node) -> None:
 
 
 def _shape(node: Node) -> None:
-    give(node, np.array(node[0].shape, np.int64))
+    _give(node, np.array(node[0].shape, np.int64))
 
 
 def _fill(node: Node) -> None:
@@ -95,13 +96,13 @@ def _cut(node: Node, x: Array, axis: int, sizes: list[int]) -> list[Array]:
 def _unpack(node: Node) -> None:
     axis = node.options["axis"]
     for position, part in enumerate(_cut(node, node[0], axis, [1] * node[0].shape[axis])):
-        give(node, part.squeeze(axis), position)
+        _give(node, part.squeeze(axis), position)
 
 
 def _split(node: Node) -> None:
     x, axis, count = node[1], node.integers(0)[0], len(node.operator.outputs)
     for position, part in enumerate(_cut(node, x, axis, [x.shape[axis] // count] * count)):
-        give(node, part, position)
+        _give(node, part, position)
 
 
 def _split_v(node: Node) -> None:
@@ -109,7 +110,7 @@ def _split_v(node: Node) -> None:
     if -1 in sizes:
         sizes[sizes.index(-1)] = x.shape[axis] - sum(sizes) - 1
     for position, part in enumerate(_cut(node, x, axis, sizes)):
-        give(node, part, position)
+        _give(node, part, position)
 
 
 def _padded_output(node: Node) -> tuple[Array, list[slice]]:
@@ -124,12 +125,12 @@ def _padded_output(node: Node) -> tuple[Array, list[slice]]:
 def _pad(node: Node) -> None:
     out, interior = _padded_output(node)
     node.copy(out, node[2].reshape(()) if node.has(2) else np.zeros((), out.dtype))
-    node.copy(sliced(out, interior), node[0])
+    node.copy(_sliced(out, interior), node[0])
 
 
 def _mirror_pad(node: Node) -> None:
     out, interior = _padded_output(node)
-    node.copy(sliced(out, interior), node[0])
+    node.copy(_sliced(out, interior), node[0])
     skipped = 1 if node.options["mode"] == _REFLECT else 0
     for axis, inside in enumerate(interior):
         lines = out[(*[slice(None)] * (axis + 1), *interior[axis + 1 :])].swapaxes(0, axis)
@@ -141,9 +142,6 @@ def _mirror_pad(node: Node) -> None:
                 node.copy(border, source[skipped : skipped + len(border)])
 
 
-_MASKS = ("begin_mask", "end_mask", "ellipsis_mask", "new_axis_mask", "shrink_axis_mask")
-
-
 def _slice(node: Node) -> None:
     x = node[0]
     index = []
@@ -152,7 +150,7 @@ def _slice(node: Node) -> None:
         if not 0 <= start <= stop <= size:
             raise ValueError(f"a slice of {count} from {start} does not fit an axis of {size}")
         index.append(slice(start, stop))
-    give(node, sliced(x, index))
+    _give(node, _sliced(x, index))
 
 
 def _strided_slice(node: Node) -> None:
@@ -170,7 +168,7 @@ def _strided_slice(node: Node) -> None:
             index.append(slice(None if from_edge else start, None if to_edge else stop, stride))
     if ... not in index:
         index.append(...)  # so that even one element comes as a view
-    give(node, node[0][tuple(index)])
+    _give(node, node[0][tuple(index)])
 
 
 def _refuse_negative(indexes: Array) -> None:

@@ -12,7 +12,7 @@ import pytest
 
 from instrument import BufferedProfiler, EventType, Every, OperatorInfo, Status
 from runtime import Config, InferenceError, Session, sample
-from runtime.engines.litert import interpreter, kernel_matching
+from runtime.engines.litert import clock, interpreter, kernel_matching
 from runtime.engines.litert.clock import DELEGATE_CODE, Node, Record
 from runtime.engines.litert.layout import PARTITION_TAG, Mapper
 from runtime.model.builder import SubgraphBuilder
@@ -140,7 +140,7 @@ def long_loop(turns):
 
 @pytest.mark.parametrize("room", range(0, 10, 2))
 def test_a_loop_that_outruns_the_tape_loses_only_its_later_turns(monkeypatch, room):
-    monkeypatch.setattr(interpreter, "_LOOP_RECORDS", room)
+    monkeypatch.setattr(clock, "_LOOP_RECORDS", room)
     (events,) = recorded(Session(long_loop(100)), noise(1, 4))
     assert places(e for e in events if not e.metadata2) == [
         (0, 0, "WHILE"),
