@@ -9,13 +9,11 @@ from typing import Any
 from instrument.core.bus import BaseBus
 from instrument.core.events import (
     OPERATOR_TYPES,
-    Event,
     EventType,
     ModelInfo,
     OperatorInfo,
     Reading,
     Shapes,
-    Status,
 )
 from instrument.core.places import Place
 from instrument.core.routing import Audience
@@ -62,28 +60,6 @@ class Bus(BaseBus):
     def scope(self, tag: str) -> ScopedProfile:
         """Time a block or a function as a DEFAULT event."""
         return ScopedProfile(self, tag)
-
-    def begin_event(
-        self,
-        tag: str,
-        type: EventType = EventType.DEFAULT,
-        metadata1: int = 0,
-        metadata2: int = 0,
-        operator: OperatorInfo | None = None,
-    ) -> Event | None:
-        """Start an event and return the handle for `end_event`. Treat the handle as opaque."""
-        return self.current_place().begin(tag, type, metadata1, metadata2, operator)
-
-    def end_event(
-        self,
-        handle: object,
-        metadata1: int | None = None,
-        metadata2: int | None = None,
-        status: int = Status.OK,
-    ) -> None:
-        """End an event; metadata given here replaces its own. An unknown or ended handle is ignored."""
-        if type(handle) is Event and isinstance(place := handle.frame, Place) and place.state is self.state:
-            place.end(handle, perf_counter_ns(), status, metadata1, metadata2)
 
     def add_event(
         self,

@@ -11,7 +11,6 @@ import functools
 import inspect
 import weakref
 from collections.abc import Callable
-from time import perf_counter_ns
 from typing import Any, Self, TypeVar, cast
 
 from instrument.core.bus import BaseBus
@@ -79,11 +78,11 @@ class ScopedProfile:
         bus = self._bus
         if bus is not None and not bus.idle and (bus.outside.audience.routes or bus.state.place.get()):
             outer = bus.current_place()
-            if event := outer.begin(self._tag, self._type, *self._metadata):
+            if event := bus.begin_event(self._tag, self._type, *self._metadata, None, outer):
                 # Sibling tasks share the outer place, so the body nests in a place of its own.
                 if outer.innermost is event:
                     outer.innermost = event.parent
-                self._outer, self._inner = outer, outer.nested(event)
+                self._inner = outer.nested(event)
                 self._token, self._event = bus.state.enter(self._inner), event
         return self
 
@@ -92,7 +91,7 @@ class ScopedProfile:
             event, self._event, self._inner.is_closed = self._event, None, True
             self._inner.state.leave(self._inner, self._token)
             status = Status.OK if error_type in (None, GeneratorExit) else Status.ERROR
-            self._outer.end(event, perf_counter_ns(), status, *self._end_metadata)
+            self._inner.bus.end_event(event, *self._end_metadata, status)
 
     def __call__(self, function: _Function) -> _Function:
         @functools.wraps(function)

@@ -1,17 +1,29 @@
-"""Who is attached to a bus. `instrument.Bus` adds TFLite's calls, scopes and counters to this class."""
+"""Who is attached to a bus, and its live events. `instrument.Bus` adds runs, scopes and counters."""
 
 from __future__ import annotations
 
+import copy
 import itertools
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from time import perf_counter_ns
 from typing import Any, Protocol, TypeVar
 from weakref import WeakKeyDictionary
 
 import blinker
 
-from instrument.core.events import RUN_TYPE, TELEMETRY_TYPES, BusState, Event, EventType, ModelInfo, Source
+from instrument.core.events import (
+    RUN_TYPE,
+    TELEMETRY_TYPES,
+    BusState,
+    Event,
+    EventType,
+    ModelInfo,
+    OperatorInfo,
+    Source,
+    Status,
+)
 from instrument.core.observer import Observer
 from instrument.core.places import Place
 from instrument.core.routing import Audience, Routing, deliver
@@ -108,6 +120,91 @@ class BaseBus:
             return self.outside
         # A call is entered as its probe, which gets a place only if something is published inside it.
         return place if type(place) is Place else place.place or place.open()
+
+    # The next two run for every live event, so they do the work of `new_event` and `deliver` themselves.
+
+    def begin_event(
+        self,
+        tag: str,
+        type: EventType = EventType.DEFAULT,
+        metadata1: int = 0,
+        metadata2: int = 0,
+        operator: OperatorInfo | None = None,
+        place: Any = None,
+    ) -> Event | None:
+        """Start an event and return the handle for `end_event`. Treat the handle as opaque.
+
+        `place` is for the bus alone. By default the event lies where the caller is.
+        """
+        state = self.state
+        if place is None and not ((place := state.place.get()) and place.is_open_call):
+            place = self.current_place()
+        route = place.audience.routes.get(type)
+        if route is None:
+            return None
+        event, ids, thread = Event(), state.ids, state.thread.id
+        event.id = id = ids.event
+        ids.event = id + 1
+        event.frame, event.tag, event.type = place, tag, type
+        event.metadata1, event.metadata2, event.operator = metadata1, metadata2, operator
+        event.thread, event.parent, event.route = thread, place.innermost, route
+        event.start_ns = perf_counter_ns()
+        if began := route.began:
+            if place.pending:
+                place.deliver_pending()
+            for subscription, hook in began:
+                if subscription.error is None:
+                    try:
+                        hook(event)
+                    except Exception as error:
+                        subscription.fail(error)
+            event.start_ns = perf_counter_ns()
+        if thread == place.thread:
+            place.innermost = event
+        return event
+
+    def end_event(
+        self,
+        handle: Any,
+        metadata1: int | None = None,
+        metadata2: int | None = None,
+        status: int = Status.OK,
+        end_ns: int = 0,
+    ) -> None:
+        """End an event, now or at `end_ns`. Metadata given here replaces its own.
+
+        An unknown or ended handle is ignored.
+        """
+        if type(handle) is not Event:
+            return
+        end_ns = end_ns or perf_counter_ns()
+        place: Any = handle.frame
+        if place.state is not self.state:  # it is another bus's, or the parent process's
+            return
+        route, handle.route = handle.route, None
+        if route is None:
+            return
+        if place.innermost is handle:
+            place.innermost = handle.parent
+        else:
+            place.lift_child_of(handle)
+        if metadata1 is not None or metadata2 is not None:
+            if route.began:  # an observer that kept the event from its begin keeps that metadata
+                handle = copy.copy(handle)
+            handle.metadata1 = handle.metadata1 if metadata1 is None else metadata1
+            handle.metadata2 = handle.metadata2 if metadata2 is None else metadata2
+        handle.duration_ns = end_ns - handle.start_ns
+        if status:
+            handle.status = status
+        if place.pending is not None:
+            place.send(deliver, route.ended, handle, route.began)
+            return
+        for subscription, hook in route.ended:
+            if subscription.error is None:
+                try:
+                    hook(handle)
+                except Exception as error:
+                    subscription.fail(error)
 
     def refresh(self) -> None:
         """Make a new routing, after any change to the subscriptions or the signals."""

@@ -252,14 +252,16 @@ class Event:
     type: EventType
     thread: int
     start_ns: int
-    duration_ns = metadata1 = metadata2 = status = metric = 0
-    operator: OperatorInfo | None = None
+    metadata1: int
+    metadata2: int
+    duration_ns = status = metric = 0
+    operator: OperatorInfo | None
     data: Any = None
-    parent: Event | None = None
+    parent: Event | None
     """The nearest enclosing event that any observer heard."""
     tensor: Any = None
     """The `TensorInfo` of an engine's tensor event, and None for any other event."""
-    route: Any = None
+    route: Any
     """For the bus alone: who will hear its end. It is None once the event has ended."""
 
     @classmethod
@@ -268,6 +270,8 @@ class Event:
         event = cls()
         event.frame, event.id, event.tag = frame, id, tag
         event.type, event.thread, event.start_ns = type, thread, perf_counter_ns()
+        event.metadata1 = event.metadata2 = 0
+        event.operator = event.parent = event.route = None
         return event
 
     @property

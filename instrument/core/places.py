@@ -6,11 +6,9 @@ current one. A place that is closed is simply skipped, so it does not matter whe
 
 from __future__ import annotations
 
-import copy
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from time import perf_counter_ns
 from typing import Any
 
 from instrument.core.events import BusState, Event, EventType, Frame, ModelInfo, OperatorInfo
@@ -24,6 +22,8 @@ class Place(Frame):
 
     thread: int
     """The one thread whose `begin` calls move `innermost`. Events from other threads do not nest."""
+    is_open_call: bool
+    """Whether it is the place of a call itself, and that call has not ended."""
     probe: Any
     """The `Probe` of the call that it lies in, or None."""
     pending: deque[tuple[Delivery, Receivers, Any]] | None
@@ -34,6 +34,7 @@ class Place(Frame):
     ) -> None:
         self.state, self.audience, self.model, self.outer = state, audience, model, outer
         self.plan, self.thread, self.cold, self.is_closed = "", 0, False, False
+        self.is_open_call = False
         self.run = self.probe = self.innermost = self.pending = None
 
     @property
@@ -70,68 +71,6 @@ class Place(Frame):
         event.parent = self.innermost
         return event
 
-    # `begin` and `end` run for every live event, so they do the work of `new_event` and `deliver` themselves.
-
-    def begin(
-        self, tag: str, type: EventType, metadata1: int, metadata2: int, operator: OperatorInfo | None = None
-    ) -> Event | None:
-        """Start an event and return it, or return None if nobody hears its type."""
-        route = self.audience.routes.get(type)
-        if route is None:
-            return None
-        event, state = Event(), self.state
-        event.id = state.ids.event
-        state.ids.event += 1
-        event.frame, event.tag, event.type = self, tag, type
-        event.metadata1, event.metadata2, event.operator = metadata1, metadata2, operator
-        event.thread, event.parent, event.route = state.thread.id, self.innermost, route
-        event.start_ns = perf_counter_ns()
-        if began := route.began:
-            if self.pending:
-                self.deliver_pending()
-            for subscription, hook in began:
-                if subscription.error is None:
-                    try:
-                        hook(event)
-                    except Exception as error:
-                        subscription.fail(error)
-            event.start_ns = perf_counter_ns()
-        if event.thread == self.thread:
-            self.innermost = event
-        return event
-
-    def end(
-        self,
-        event: Event,
-        end_ns: int,
-        status: int,
-        metadata1: int | None = None,
-        metadata2: int | None = None,
-    ) -> None:
-        """End an event that began here, unless it has ended. Metadata that is given replaces its own."""
-        route, event.route = event.route, None
-        if route is None:
-            return
-        if self.innermost is event:
-            self.innermost = event.parent
-        else:
-            self._lift_child_of(event)
-        if metadata1 is not None or metadata2 is not None:
-            if route.began:  # an observer that kept the event from its begin keeps that metadata
-                event = copy.copy(event)
-            event.metadata1 = event.metadata1 if metadata1 is None else metadata1
-            event.metadata2 = event.metadata2 if metadata2 is None else metadata2
-        event.duration_ns, event.status = end_ns - event.start_ns, status
-        if self.pending is not None:
-            self.send(deliver, route.ended, event, route.began)
-            return
-        for subscription, hook in route.ended:
-            if subscription.error is None:
-                try:
-                    hook(event)
-                except Exception as error:
-                    subscription.fail(error)
-
     def add(self, event: Event) -> None:
         """Publish an event from `new_event` that is already finished."""
         if route := self.audience.routes.get(event.type):
@@ -161,7 +100,7 @@ class Place(Frame):
                 break
             delivery(receivers, item)
 
-    def _lift_child_of(self, ended: Event) -> None:
+    def lift_child_of(self, ended: Event) -> None:
         """An event that began inside `ended` and outlasts it becomes its sibling."""
         event = self.innermost
         while event is not None and event.parent is not ended:

@@ -49,6 +49,7 @@ MAX_AGE_NS = 60 * 10**9
 
 _RUN_AT, _THREAD_AT, _WEIGHT_AT = map(RunRecord._fields.index, ("run", "thread", "weight"))
 _NO_EVENTS = None, None, b""
+_INSTRUMENTATION = EventType.GENERAL_RUNTIME_INSTRUMENTATION_EVENT
 _ERROR, _CANCELLED = int(Status.ERROR), int(Status.CANCELLED)
 
 
@@ -119,7 +120,7 @@ class Probe(Run):
     # The rest is for the bus alone. The fields of `Run` count only on a run's first probe.
     id, duration_ns, status, ended, deferred = -1, 0, 0, False, ()
     audience = NOBODY
-    is_taken_by_all = True
+    is_taken_by_all, is_open_call = True, False
     is_scope, serves = False, True
     recorder: Any = None
     """Its recorder, from when that is started until it has been stopped."""
@@ -217,12 +218,14 @@ class Probe(Run):
         type: EventType = EventType.OPERATOR_INVOKE_EVENT,
     ) -> Event | None:
         """Start one event, by default an operator of type `tag`. Pass the result to `end`."""
-        return self._current_place().begin(tag, type, index, subgraph, operator)
+        event: Event | None = self.bus.begin_event(
+            tag, type, index, subgraph, operator, self._current_place()
+        )
+        return event
 
     def end(self, event: Event | None, *, failed: bool = False) -> None:
         """End an event from `begin`."""
-        if event is not None and isinstance(event.frame, Place):
-            event.frame.end(event, perf_counter_ns(), Status.ERROR if failed else Status.OK)
+        self.bus.end_event(event, status=Status.ERROR if failed else Status.OK)
 
     def tape(self, layout: Layout, tape: bytes, *, failed: Collection[int] = ()) -> None:
         """Publish a clock's raw times, to be read by `layout` only when somebody needs them.
@@ -353,10 +356,10 @@ class Probe(Run):
         if self.place or self._closer:
             return self.place or place
         self.open_calls = {} if self.first else {self: None}
-        self.place, layout, self.layout = place, self.layout, None
+        self.place, layout, self.layout, place.is_open_call = place, self.layout, None, True
         if self.row is None:
             self.kept, place.pending = {}, None if self.is_scope else deque()
-            self._invoke = place.begin(RUN_TAG, EventType.GENERAL_RUNTIME_INSTRUMENTATION_EVENT, -1, -1)
+            self._invoke = self.bus.begin_event(RUN_TAG, _INSTRUMENTATION, -1, -1, None, place)
             if self._invoke and self.wants_live:  # its hooks have run by now
                 self.start_ns = self._invoke.start_ns
             elif self._invoke:
@@ -454,7 +457,7 @@ class Probe(Run):
         """Leave a run that several calls may share. The last to do so lets the subscriptions go."""
         run = self.run
         if self.place:
-            self.place.is_closed = True
+            self.place.is_closed, self.place.is_open_call = True, False
         # Nothing is called from here to the assignment, so no other thread can come between.
         if self in run.open_calls:
             del run.open_calls[self]
@@ -478,7 +481,7 @@ class Probe(Run):
         self.owner = None
 
     def _end_invoke(self, place: Place, record: RunRecord, end_ns: int) -> None:
-        place.model, place.plan, place.is_closed = self.model, self.plan, True
+        place.model, place.plan, place.is_closed, place.is_open_call = self.model, self.plan, True, False
         invoke, self._invoke = self._invoke, None
         if invoke:
             invoke.data = record.facts
@@ -491,7 +494,7 @@ class Probe(Run):
         finally:
             place.pending = None  # should a signal's exception have left some in it
             if invoke:
-                place.end(invoke, end_ns, record.status, 0, record.status)
+                self.bus.end_event(invoke, 0, record.status, record.status, end_ns)
 
     def _inform_scope(self) -> None:
         """A program's own scope learns from the calls inside it what it was not told itself."""
