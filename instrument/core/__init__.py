@@ -1,20 +1,20 @@
-"""The bus and the life of a run. Read the files in this order; each imports only those before it.
+"""The bus and the life of a call. Read the files in this order; each imports only those before it.
 
-1. events.py: what is published, one event at a time. facts.py has what a run's own event carries.
+1. events.py: what is published, one event at a time.
 2. batches.py: many events in one object, which is much cheaper.
-3. observer.py: the hooks that receive both.
-4. subscription.py: one observer's stay on a bus, and which runs it takes.
-5. routing.py: which hooks hear which type of event in a run.
-6. places.py: publishing, and how an event finds its run and its parent.
-7. runs.py: how a run begins, is joined by others, and ends.
-8. probe.py: an engine's handle on a run.
-9. bus.py: attaching, and the blinker signals.
-10. publisher.py: how an engine gets that handle.
+3. record.py: the one record of a call, which every sink reads.
+4. observer.py: the hooks that receive all three.
+5. subscription.py: one observer on a bus, and which runs it takes.
+6. routing.py: which hooks hear which type of event in a run.
+7. places.py: how a single event finds its run and its parent.
+8. probe.py: a call while it is open, and the recorder that an engine brings.
+9. bus.py: attaching, live events, and the blinker signals.
+10. publisher.py: the one path of a call.
 
-One request goes like this. The engine calls `Publisher.admit`, which asks each subscription's sampler. If
-none takes the run, the engine serves it and reports only how long that took. Otherwise the engine gets a
-`Probe` and publishes through it. Tensors reach the observers at once, and most other events when the probe
-finishes. That ends the run, unless the program has opened a larger one around it with `bus.run()`.
+One call goes like this. The engine gives it to `Publisher.observe`, which asks each subscription's sampler.
+If some take it, a `Probe` is opened, and the engine's `Recorder` switches its clock on, then off, and hands
+the raw tape to that probe. Taken or not, the call then becomes a `RunRecord` for each observer of records.
+The request's thread only appends that to a sink's queue, and the sink's own thread decodes it.
 
 An operating system's signal handler may raise, or call into the bus, between any two calls in here. So every
 lock is reentrant, and every step that ends something is safe to repeat.
