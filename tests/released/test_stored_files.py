@@ -9,6 +9,7 @@ from sinks.exec_time import read_exec_times
 from tests.conftest import ROOT
 
 V1 = ROOT / "tests/released/fixtures/v1"
+ALL_TABLES = ROOT / "tests/released/fixtures/v1-all-tables"
 
 
 @pytest.mark.filterwarnings("error")
@@ -17,6 +18,47 @@ def test_log_version_1():
     assert (summary.runs, summary.sections["name"].to_pylist()) == (3, ["net"])
     assert summary.operators["name"].to_pylist() == ["layer0", "layer1"]
     assert (read_events(V1 / "log").num_rows, read_counters(V1 / "log")["value"].to_pylist()) == (9, [1.0])
+
+
+def columns(table, *names):
+    return [tuple(row.values()) for row in table.select(names).to_pylist()]
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_log_with_latencies_failures_and_facts_summarises_as_it_did():
+    """It had 40 calls: 10 observed, 24 unobserved, 4 that another observer slowed, and 2 that failed unseen."""
+    log = ALL_TABLES / "log"
+    summary = summarize(log)
+    assert (summary.runs, summary.dropped_runs) == (10, 0)
+    counts = "warm_runs", "cold_runs", "failed_runs", "unobserved_count", "unobserved_failed_runs"
+    assert columns(summary.sections, "name", *counts) == [
+        ("digits", 8, 1, 0, 24, 0),
+        ("program", 0, 0, 1, None, 2),
+    ]
+    medians_ns = columns(summary.sections, "median_ns", "unobserved_median_ns", "felt_median_ns")[0]
+    assert medians_ns == pytest.approx((260_088, 157_184, 341_000), rel=0.01)  # they come from histograms
+    assert columns(summary.operators, "type", "name", "multiply_adds") == [
+        ("CONV_2D", "conv1", 18_432),
+        ("CONV_2D", "conv2", 1_179_648),
+        ("MAX_POOL_2D", "pool", None),
+        ("RESHAPE", "flatten", None),
+        ("FULLY_CONNECTED", "logits", 10_240),
+        ("SOFTMAX", "scores", None),
+    ]
+    expected_ns = [12_500, 106_500, 1_500, 0, 5_000, 1_000]
+    assert summary.operators["median_ns"].to_pylist() == pytest.approx(expected_ns, rel=0.01)
+    assert any("4 runs that another observer" in note for note in summary.notes)
+    groups = columns(summarize(log, by=["tenant"]).sections, "group", "count")
+    assert groups == [("tenant=eu", 5), ("tenant=us", 3), ("tenant=us", None)]
+    assert (read_events(log).num_rows, read_counters(log)["value"].to_pylist()) == (84, [37.0])
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_log_whose_oldest_segments_expired_says_so():
+    summary = summarize(ALL_TABLES / "capped")
+    assert columns(summary.sections, "name", "warm_runs", "unobserved_count") == [("digits", 7, 75)]
+    assert any("23 older runs in 8 segments" in note for note in summary.notes)
+    assert read_events(ALL_TABLES / "capped").num_rows == 63
 
 
 def test_ranges_version_1():

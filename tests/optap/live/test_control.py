@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -10,12 +11,17 @@ import tempfile
 import time
 from contextlib import suppress
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 import sinks
+from instrument import Every, TracingObserver
+from optap.cli import top
+from optap.cli.tables import terminal
 from optap.live import protocol
-from runtime import sample
+from optap.live.attachment import Attachment
+from runtime import Session, sample
 from tests.conftest import ROOT
 
 # A master with two busy workers and an idle one.
@@ -186,6 +192,25 @@ def test_top_on_a_terminal_for_one_model(server, optap):
     said = optap("top", server.pid, *options, env={"FORCE_COLOR": "1", "TERM": "xterm"}).stdout
     assert "\x1b[2J" in said and "CONV_2D" in said
     assert "one of digits" in optap("top", server.pid, "--model", "other", status=2).stderr
+
+
+@pytest.mark.parametrize("others_every", [1, 2])
+def test_top_counts_every_call_beside_another_observer(others_every, tmp_path, monkeypatch, capsys):
+    """The board's clock is set by hand, so that 60 calls in its two seconds are exactly 30 a second."""
+    with Session(sample.MODEL) as session, sinks.ArrowSink(tmp_path / "log") as log:
+        image = sample.digits()[0][:1]
+        session.attach(TracingObserver(log), sample=Every(others_every))
+        session.run(image)
+        attachment = Attachment(protocol.Recipe(protocol.TOP, model="digits", every=7))
+        attachment.spread([session.bus])
+        for _ in range(60):
+            session.run(image)
+        attachment.leave()
+    monkeypatch.setattr(top, "time", SimpleNamespace(monotonic=iter([0.0, 2.0]).__next__))
+    board = top.Board()
+    board.add([attachment.progress()["totals"]])
+    board.print(terminal(), 5)
+    assert re.findall(r"^digits \(\w+\) +([\d.]+) ", capsys.readouterr().out, re.MULTILINE) == ["30.0"]
 
 
 def test_bad_requests_get_errors_and_harm_nothing(server, folder):

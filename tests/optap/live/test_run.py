@@ -14,6 +14,7 @@ import pytest
 from runtime import sample
 from sinks import read_events, summarize
 from tests.conftest import ROOT
+from tests.optap.live.conftest import PROGRAMS
 from tests.service import serving
 
 RUN = [sys.executable, "-m", "optap", "run"]
@@ -273,3 +274,18 @@ else:
 """
     assert run(code, *RECORD).stdout == "0\n"
     assert sealed_runs(tmp_path) == 1
+
+
+@pytest.mark.parametrize("imports", ["", "import numpy"])
+def test_the_engine_of_an_entry_point_is_recorded(run, tmp_path, imports):
+    (package := tmp_path / "site/plug_in-1.dist-info").mkdir(parents=True)
+    (package / "METADATA").write_text("Name: plug-in\nVersion: 1\n")
+    (package / "entry_points.txt").write_text("[optap.engines]\ndoubling.Doubler = plug_in:DoublerEngine\n")
+    (tmp_path / "doubling.py").write_text(
+        f"{imports}\nclass Doubler:\n    def predict(self, x): return 2 * x"
+    )
+    code = "import doubling\nmodel = doubling.Doubler()\nprint(*map(model.predict, range(5)))"
+    result = run(code, *RECORD, path=[package.parent, PROGRAMS])
+    assert (result.returncode, result.stdout, result.stderr) == (0, "0 2 4 6 8\n", "")
+    assert sealed_runs(tmp_path) == 5
+    assert summarize(tmp_path / "log").sections["name"].to_pylist() == ["doubler"]
