@@ -26,7 +26,7 @@ def columns(table, *names):
 
 @pytest.mark.filterwarnings("error")
 def test_a_log_with_latencies_failures_and_facts_summarises_as_it_did():
-    """It had 40 calls: 10 observed, 24 unobserved, 4 that another observer slowed, and 2 that failed unseen."""
+    """Of 40 calls, 10 were observed, 24 unobserved, 4 slowed by another observer, and 2 failed unseen."""
     log = ALL_TABLES / "log"
     summary = summarize(log)
     assert (summary.runs, summary.dropped_runs) == (10, 0)
