@@ -12,9 +12,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from instrument import UsageError
-from sinks.analysis.identity import Models
-from sinks.analysis.selection import Selection, Sieve
-from sinks.arrow.reader import Logs, as_list, read_catalog, read_counter_batches, read_event_batches
+from sinks.analysis.scan import Log
+from sinks.analysis.selection import Selection
+from sinks.arrow.reader import Logs, read_counter_batches, read_event_batches
 from sinks.arrow.schema import EVENTS, OPERATOR_KEY
 from sinks.chrome import FOOTER, HEADER, ChromeEncoder
 from sinks.files import StrPath, written_atomically
@@ -48,7 +48,7 @@ def export(
     if format not in _FORMATS:
         raise UsageError(f"there is no format {format!r}; choose from {', '.join(_FORMATS)}")
     select = select or Selection()
-    exporter = _Exporter(logs, select)
+    exporter = _Exporter(Log(logs, select))
     with written_atomically(out, overwrite=overwrite) as draft:
         count = exporter.write_chrome(draft) if format == "chrome" else exporter.write_table(draft, format)
     if not count:
@@ -58,10 +58,13 @@ def export(
 
 
 class _Exporter:
-    def __init__(self, logs: Logs, selection: Selection) -> None:
-        self._logs = as_list(logs)
-        self._catalog = read_catalog(self._logs)
-        self._sieve = Sieve(selection, self._catalog, Models(self._catalog))
+    def __init__(self, log: Log) -> None:
+        self._logs, self._catalog, self._sieve, self._wall_ns = (
+            log.paths,
+            log.catalog,
+            log.sieve,
+            log.wall_times_ns,
+        )
 
     def write_chrome(self, path: Path) -> int:
         count, spans_ns = 0, []
@@ -72,9 +75,9 @@ class _Exporter:
                     " --runs, or --since and --until"
                 )
             starts_ns = self._wall_ns(batch, "start_ns")
-            spans_ns += [pc.min(starts_ns).as_py(), pc.max(pc.add(starts_ns, batch["duration_ns"])).as_py()]
+            spans_ns += [int(starts_ns.min()), int((starts_ns + batch["duration_ns"].to_numpy()).max())]
         bounds_ns = min(spans_ns, default=0), max(spans_ns, default=0)
-        firsts_ns = (pc.min(self._wall_ns(batch, "time_ns")).as_py() for batch in self._counters(bounds_ns))
+        firsts_ns = (int(self._wall_ns(batch, "time_ns").min()) for batch in self._counters(bounds_ns))
         encoder = ChromeEncoder(self._catalog, min(itertools.chain(spans_ns, firsts_ns), default=0))
         with path.open("w", encoding="utf-8") as file:
             file.write(HEADER)
@@ -102,17 +105,12 @@ class _Exporter:
         """Yield the counters. A selection keeps only its hosts and models, and times within `bounds_ns`."""
         for batch in read_counter_batches(self._logs):
             if batch.num_rows and self._sieve.selection != Selection():
-                times_ns = self._wall_ns(batch, "time_ns").to_numpy()
+                times_ns = self._wall_ns(batch, "time_ns")
                 batch = batch.filter((times_ns >= bounds_ns[0]) & (times_ns <= bounds_ns[1]))
                 places = batch.select(["source", "model"]).to_pylist()
                 batch = batch.filter(pa.array([self._sieve.takes_counter(**p) for p in places], pa.bool_()))
             if batch.num_rows:
                 yield batch
-
-    def _wall_ns(self, batch: pa.RecordBatch, column: str) -> pa.Array:
-        sources = batch["source"].dictionary_encode()
-        offsets_ns = pa.array(map(self._catalog.wall_offset_ns, sources.dictionary.to_pylist()), pa.int64())
-        return pc.add(batch[column], offsets_ns.take(sources.indices))
 
     def _flat(self, batch: pa.RecordBatch) -> pa.RecordBatch:
         """Add each event's wall time and its host, model and operator names, as the file has no catalog."""
@@ -126,7 +124,7 @@ class _Exporter:
             [row("operators", *key).get("name") for key in keys],
         )
         columns = [pa.array(values, pa.string()).take(kinds.indices) for values in added]
-        times = self._wall_ns(batch, "start_ns").cast(_ADDED["time"])
+        times = pa.array(self._wall_ns(batch, "start_ns"), _ADDED["time"])
         return pa.record_batch([*batch.columns, times, *columns], _FLAT)
 
 

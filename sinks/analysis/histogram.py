@@ -2,19 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
+from typing import Generic, TypeVar
 
 import numpy as np
+import pyarrow as pa
 
 from sinks.analysis.runs import Numbers
 
 _BUCKETS_PER_DOUBLING_BITS = 7
-BUCKET_BITS = 13
+_BUCKET_BITS = 13
+_BUCKET_MASK = (1 << _BUCKET_BITS) - 1
+_MAX_PENDING_ROWS = 100_000
+
+_Key = TypeVar("_Key")
 
 
 def buckets_of(durations_ns: Numbers) -> Numbers:
-    """Return each duration's bucket: its float exponent and first mantissa bits, a cheap logarithm."""
+    """Number the buckets of `instrument.rounded_ns`, by a float's exponent and first mantissa bits."""
     bits = np.maximum(durations_ns, 1).astype(np.float64).view(np.int64)
     return (bits >> 52 - _BUCKETS_PER_DOUBLING_BITS) - (1023 << _BUCKETS_PER_DOUBLING_BITS)
 
@@ -43,9 +50,9 @@ class Histogram:
             ordered[starts], np.add.reduceat(counts[order], starts), np.add.reduceat(sums_ns[order], starts)
         )
 
-    def __add__(self, other: Histogram) -> Histogram:
-        pairs = zip(vars(self).values(), vars(other).values(), strict=True)
-        return Histogram.combined(*map(np.concatenate, pairs))
+    @classmethod
+    def total(cls, parts: Sequence[Histogram]) -> Histogram:
+        return parts[0] if len(parts) == 1 else cls.combined(*_columns(parts))
 
     @property
     def count(self) -> int:
@@ -69,3 +76,64 @@ class Histogram:
             **{name: self.quantile_ns(fraction) for name, fraction in quantiles.items()},
             "mean_ns": round(self.total_ns / self.count),
         }
+
+
+class Histograms(Generic[_Key]):
+    """Many histograms, which are filled together. Each has a key, and a number to stand for it in arrays."""
+
+    def __init__(self) -> None:
+        self.keys: list[_Key] = []
+        self._numbers: dict[_Key, int] = {}
+        # They are kept as one, with a key's number in the bits above the bucket.
+        self._parts: list[Histogram] = []
+        self._pending_rows = 0
+
+    def number(self, key: _Key) -> int:
+        if (number := self._numbers.setdefault(key, len(self.keys))) == len(self.keys):
+            self.keys.append(key)
+        return number
+
+    def count(self, numbers: Numbers, durations_ns: Numbers, summed_ns: Numbers | None = None) -> None:
+        """Count each duration under a key's number. Its bucket adds up `summed_ns` if given, or else it."""
+        buckets = numbers << _BUCKET_BITS | buckets_of(durations_ns)
+        self._keep(
+            Histogram(buckets, np.ones_like(buckets), durations_ns if summed_ns is None else summed_ns)
+        )
+
+    def merge(self, other: Histograms[_Key]) -> None:
+        numbers = np.array(list(map(self.number, other.keys)), np.int64)
+        for part in other._parts:
+            buckets = numbers[part.buckets >> _BUCKET_BITS] << _BUCKET_BITS | part.buckets & _BUCKET_MASK
+            self._keep(Histogram(buckets, part.counts, part.sums_ns))
+
+    def compact(self) -> None:
+        if self._pending_rows:
+            table = pa.table(_columns(self._parts), ["bucket", "count", "ns"])
+            sums = table.group_by("bucket", use_threads=False).aggregate([("count", "sum"), ("ns", "sum")])
+            sums = sums.sort_by("bucket")
+            self._parts = [Histogram(*(sums[name].to_numpy() for name in ("bucket", "count_sum", "ns_sum")))]
+            self._pending_rows = 0
+
+    def by_key(self) -> dict[_Key, Histogram]:
+        self.compact()
+        if not self._parts:
+            return {}
+        (whole,) = self._parts
+        cuts = np.searchsorted(whole.buckets >> _BUCKET_BITS, np.arange(len(self.keys) + 1)).tolist()
+        buckets = whole.buckets & _BUCKET_MASK
+        return {
+            key: Histogram(buckets[start:end], whole.counts[start:end], whole.sums_ns[start:end])
+            for key, (start, end) in zip(self.keys, pairwise(cuts), strict=True)
+        }
+
+    def _keep(self, part: Histogram) -> None:
+        if len(part.buckets):
+            self._parts.append(part)
+            self._pending_rows += len(part.buckets)
+        # Waiting for as many rows as are compacted keeps the work linear, however many keys there are.
+        if self._pending_rows > _MAX_PENDING_ROWS and self._pending_rows >= len(self._parts[0].buckets):
+            self.compact()
+
+
+def _columns(parts: Sequence[Histogram]) -> list[Numbers]:
+    return [np.concatenate(column) for column in zip(*(vars(part).values() for part in parts), strict=True)]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import json
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from sinks.arrow.catalog import Catalog, Row
@@ -12,6 +13,8 @@ from sinks.arrow.catalog import Catalog, Row
 OperatorKey = tuple[int | None, int, int, str, str]
 OPERATOR_COLUMNS = "model", "subgraph", "index", "phase", "type"
 """The column names that a summary gives to the parts of an `OperatorKey`."""
+Origin = tuple[str, int | None]
+"""A source and a model's index in it, by which the catalog describes the model."""
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,16 @@ def settings_of(properties: str) -> Row:
     """Parse a model's properties. If they were stored as one text, return it under "properties"."""
     settings = json.loads(properties)
     return settings if isinstance(settings, dict) else {"properties": settings}
+
+
+def differing_settings(all_properties: Iterable[str]) -> dict[str, list[str]]:
+    """Map each setting that differs between the models to its values, in order of appearance."""
+    described = list(map(settings_of, all_properties))
+    values = {
+        name: list(dict.fromkeys(str(settings.get(name, "unset")) for settings in described))
+        for name in sorted({name for settings in described for name in settings})
+    }
+    return {name: found for name, found in values.items() if len(found) > 1}
 
 
 class Models:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from instrument import RUN_TAG, EventType
+from instrument import RUN_TAG, EventType, own_times_ns
 from sinks.analysis.identity import ModelIdentity, Models
 
 Numbers = NDArray[Any]
@@ -22,6 +23,9 @@ COLUMNS = (
     "duration_ns", "status", "backend", "plan", "cold", "phase",
 )  # fmt: skip
 
+LOT_LIMIT = 1 << 62
+
+_SCRAMBLER = np.uint64(0x9E3779B97F4A7C15)
 _MAX_NESTING = 1024
 
 
@@ -45,20 +49,45 @@ class PlacedEvents:
         invoke = _nearest(self.is_invoke, parent, np.where(self.is_invoke, rows, parent))
         self.owner = np.where(invoke == NOBODY, rows, invoke)
         """The row of the nearest enclosing `invoke`, or the row itself."""
-        self.self_ns = self.numbers("duration_ns").copy()
-        """An operator's time less that of the operators inside it, as in a loop's body. So too a kernel's."""
+        outer = np.full(len(rows), NOBODY)
         for is_part in (self.is_operator, self.is_kernel):
             parts = np.flatnonzero(is_part)
-            outer = _nearest(is_part | self.is_invoke, parent, parent[parts])
-            is_nested = (outer != NOBODY) & is_part[outer]
-            np.subtract.at(self.self_ns, outer[is_nested], self.self_ns[parts[is_nested]])
-        np.maximum(self.self_ns, 0, out=self.self_ns)
+            around = _nearest(is_part | self.is_invoke, parent, parent[parts])
+            outer[parts] = np.where(is_part[around], around, NOBODY)
+        self.self_ns = own_times_ns(self.numbers("duration_ns"), outer)
+        """An operator's time less that of the operators inside it, as in a loop's body. So too a kernel's."""
         has_error = self.numbers("status") != 0
         self.is_failed = has_error | has_error[self.owner]
         self.is_cold = _numbers(batch["cold"], False)[self.owner]
 
     def numbers(self, column: str) -> Numbers:
         return _numbers(self.batch[column], NOBODY)
+
+    def successful_runs(self, models: Models) -> dict[tuple[ModelIdentity, str, bool], Numbers]:
+        """Return the rows of the `invoke` events that have no error, by model, plan and coldness."""
+        if not (invokes := np.flatnonzero(self.is_invoke & ~self.is_failed)).size:
+            return {}
+        model, identities = models_at(self, invokes, models)
+        plans, is_cold = self.batch["plan"].take(invokes).fill_null(""), self.is_cold[invokes]
+        group, examples = groups_of([model, codes(plans), is_cold])
+        return {
+            (identities[model[at]], plans[at].as_py(), bool(is_cold[at])): invokes[group == number]
+            for number, at in enumerate(examples)
+        }
+
+    def lots(self, rows: Numbers, column: str) -> Numbers:
+        """Draw a lot below `LOT_LIMIT` for each row, from its source and its number in a column.
+
+        A lot is a hash, so a sample of the lowest lots does not depend on the order of reading.
+        """
+        sources = self.batch["source"].take(rows).dictionary_encode()
+        seeds = np.array(list(map(hashed, sources.dictionary.to_pylist())), np.int64)[
+            sources.indices.to_numpy()
+        ]
+        bits = (seeds + self.numbers(column)[rows]).astype(np.uint64) * _SCRAMBLER
+        bits = (bits ^ bits >> np.uint64(31)) * _SCRAMBLER
+        lots: Numbers = (bits >> np.uint64(2)).astype(np.int64)
+        return lots
 
     def _parent_rows(self) -> Numbers:
         ids, wanted = self.numbers("event_id"), self.numbers("parent_id")
@@ -85,6 +114,11 @@ def _find(ids: Numbers, wanted: Numbers, group: Numbers) -> tuple[Numbers, bool]
     rows = np.full(span + 1, NOBODY)
     rows[ids - low] = np.arange(len(ids))
     return rows[np.clip(wanted - low, -1, span)], bool(np.count_nonzero(rows != NOBODY) == len(ids))
+
+
+def hashed(*parts: object) -> int:
+    """Return a hash that is the same in every process."""
+    return int.from_bytes(hashlib.blake2b(ascii(parts).encode(), digest_size=7).digest())
 
 
 def codes(texts: pa.Array) -> Numbers:

@@ -7,6 +7,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable
 from itertools import zip_longest
+from typing import Any
 
 import pyarrow as pa
 
@@ -32,6 +33,10 @@ def times(ratio: float) -> str:
 
 def part(share: float) -> str:
     return "under 1%" if share < 0.005 else f"{share:.0%}"
+
+
+def subject_of(section: dict[str, Any]) -> str:
+    return "the program" if section["model"] is None else str(section["name"])
 
 
 def operator(index: int, type: str, phase: str) -> str:

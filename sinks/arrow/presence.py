@@ -16,6 +16,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from instrument import call_after_fork
+from sinks.arrow import earlier_releases
 from sinks.arrow.ipc import DamageError, IpcEncoder
 from sinks.arrow.reader import LogFolder, Segment, read_segments
 from sinks.arrow.schema import DESCRIPTIONS, SEALED_SUFFIX, SEGMENT_AGE_S, SEGMENTED, UNSEALED_SUFFIX, WRITERS
@@ -223,19 +224,12 @@ def _state_on_this_machine(folder: LogFolder, writer: str) -> State:
 
 
 def _state_without_marker(folder: LogFolder, writer: str) -> State:
-    """Version 0.1 made no markers. Its writer is dead if it ran on this host and no process has its pid."""
-    import psutil
-
     assert folder.local
     if not any(any(folder.local.glob(f"{table}/_{writer}-*{UNSEALED_SUFFIX}")) for table in SEGMENTED):
         return State.ALIVE  # it closed after it was listed
     if (folder.local / marker_of(writer, DEAD_SUFFIX)).exists():
         return State.DEAD
-    sources = Segment(folder.filesystem, f"{folder.root}/sources", writer, True, 0)
-    batches = read_segments([sources], DESCRIPTIONS["sources"], warn=lambda message: None)
-    rows = [row for batch in batches for row in batch.to_pylist()]
-    is_gone = [row["host"] == socket.gethostname() and not psutil.pid_exists(row["pid"]) for row in rows]
-    return State.DEAD if is_gone and all(is_gone) else State.UNKNOWN
+    return State.DEAD if earlier_releases.has_ended(folder, writer) else State.UNKNOWN
 
 
 def _machine_names() -> list[str]:

@@ -148,12 +148,9 @@ def read_counter_batches(logs: Logs) -> Iterator[pa.RecordBatch]:
     return read_segments(list_segments(logs, "counters"), COUNTERS)
 
 
-def read_catalog(logs: Logs, *, counts: bool = True) -> Catalog:
-    """Without `counts`, the tables that count runs stay empty. With many processes they are the largest."""
+def read_catalog(logs: Logs) -> Catalog:
     catalog, logs = Catalog(), as_list(logs)
     for table, schema in DESCRIPTIONS.items():
-        if "count" in schema.names and not counts:
-            continue
         converted: dict[bytes, list[Row]] = {}
         for batch in read_segments(list_segments(logs, table), schema):
             is_by_operator = KEY_COLUMNS[table] == len(OPERATOR_KEY)
@@ -168,6 +165,10 @@ def _operator_rows(batch: pa.RecordBatch, converted: dict[bytes, list[Row]]) -> 
         converted[content] = rest.to_pylist()
     pairs = zip(batch["source"].to_pylist(), converted[content], strict=True)
     return [{"source": source, **row} for source, row in pairs]
+
+
+def ignore_damage(message: str) -> None:
+    """Stands for `warn_of_damage` where the damage concerns nobody, as in a file about to be deleted."""
 
 
 def warn_of_damage(message: str) -> None:
@@ -232,6 +233,12 @@ def read_segments(
             rows += part.rows
     if waiting:
         yield from _cut_between_copies(decoder.join(waiting), waiting)
+
+
+def read_rows(
+    segments: Iterable[Segment], schema: pa.Schema, warn: Callable[[str], None] = warn_of_damage
+) -> list[Row]:
+    return [row for batch in read_segments(segments, schema, warn=warn) for row in batch.to_pylist()]
 
 
 def _cut_between_copies(batch: pa.RecordBatch, messages: Sequence[Message]) -> Iterator[pa.RecordBatch]:

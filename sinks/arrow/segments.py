@@ -14,10 +14,9 @@ from typing import NamedTuple
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from sinks.arrow.catalog import Row
 from sinks.arrow.ipc import IpcEncoder, whole_file
 from sinks.arrow.presence import DEAD_SUFFIX, LIVE_SUFFIX, FolderLock, MakeRoom, writer_of
-from sinks.arrow.reader import LogFolder, Segment, list_segments, read_segments
+from sinks.arrow.reader import LogFolder, Segment, ignore_damage, list_segments, read_rows, read_segments
 from sinks.arrow.schema import (
     DESCRIPTIONS,
     EVENTS,
@@ -222,12 +221,11 @@ class Cap:
         drops = [f for f in files if f.table == "drops" and f.writer + LIVE_SUFFIX not in live_markers]
         events = [self._as_segment(file) for file in segments if file.table == "events"]
         records = list_segments(self._root, "expired")[:1]
-        record = next(iter(_rows(records, "expired")), dict.fromkeys(EXPIRED.names, 0))
+        record = next(iter(read_rows(records, EXPIRED, ignore_damage)), dict.fromkeys(EXPIRED.names, 0))
         record["segments"] += len(segments)
         record["runs"] += _count_runs(events)
-        record["dropped_runs"] += sum(
-            row["dropped_runs"] for row in _rows(list(map(self._as_segment, drops)), "drops")
-        )
+        losses = read_rows(map(self._as_segment, drops), DESCRIPTIONS["drops"], ignore_damage)
+        record["dropped_runs"] += sum(row["dropped_runs"] for row in losses)
         record["until_ns"] = max(record["until_ns"], *(file.modified_ns for file in files))
         self.expired_segments += len(segments)
         for file in files:
@@ -242,19 +240,10 @@ class Cap:
         )
 
 
-def _ignore(message: str) -> None:
-    """Damage to a file that is about to be deleted concerns nobody."""
-
-
-def _rows(segments: list[Segment], table: str) -> list[Row]:
-    batches = read_segments(segments, DESCRIPTIONS.get(table, EXPIRED), warn=_ignore)
-    return [row for batch in batches for row in batch.to_pylist()]
-
-
 def _count_runs(segments: list[Segment]) -> int:
     """A run's events lie side by side, so each run ends where the source or the run's number changes."""
     runs = 0
-    for stored in read_segments(segments, EVENTS, ["source", "run"], _ignore):
+    for stored in read_segments(segments, EVENTS, ["source", "run"], ignore_damage):
         if (batch := stored.drop_null()).num_rows:
             changes = pc.or_(*(pc.not_equal(column[1:], column[:-1]) for column in batch.columns))
             runs += 1 + changes.true_count

@@ -1,1 +1,1 @@
-"""Runs as Prometheus metrics. `tally` adds them up, `store` keeps the sums, and `collector` shows them."""
+"""Runs as Prometheus metrics. `sink` adds them up, `store` keeps the sums, and `collector` shows them."""

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from statistics import median_low
 from typing import Any, TypeVar
 
-from instrument import RUN_TAG, SUBGRAPH_TAG, EventType
+import numpy as np
+
+from instrument import RUN_TAG, SUBGRAPH_TAG, EventType, own_times_ns
 from sinks.analysis.facts import Shapes, facts_of
 from sinks.analysis.identity import Models, OperatorKey
 from sinks.analysis.wording import duration, operator, times
@@ -79,18 +81,19 @@ class Request:
         self.gc_ns: int | None = gc_ns if any(facts.values()) else None
 
     def _own_times_of_scopes(self) -> Counter[str]:
-        scopes = {number for number, event in self._events.items() if _is_scope(event)}
-        spans = scopes | {number for number, event in self._events.items() if _is_work(event)}
-        own_ns: Counter[str] = Counter()
-        for number in spans if scopes else ():
-            event = self._events[number]
-            if number in scopes:
-                own_ns[event["tag"]] += event["duration_ns"]
-            if (outer := self._enclosing(number, spans)) in scopes:
-                own_ns[self._events[outer]["tag"]] -= event["duration_ns"]
-        return +own_ns
+        if not any(map(_is_scope, self._events.values())):
+            return Counter()
+        spans = [event for event in self._events.values() if _is_scope(event) or _is_work(event)]
+        places = {event["event_id"]: at for at, event in enumerate(spans)}
+        parents = [places.get(self._enclosing(number, places), -1) for number in places]
+        own_ns = own_times_ns(np.array([event["duration_ns"] for event in spans]), parents)
+        totals_ns: Counter[str] = Counter()
+        for event, time_ns in zip(spans, own_ns.tolist(), strict=True):
+            if _is_scope(event):
+                totals_ns[event["tag"]] += time_ns
+        return +totals_ns
 
-    def _enclosing(self, number: int, among: set[int]) -> int | None:
+    def _enclosing(self, number: int, among: Container[int]) -> int | None:
         for _ in self._events:  # a bound on the climb, should a log's parents form a circle
             number = self._events[number]["parent_id"]
             if number in among or number not in self._events:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
-from sinks.analysis.wording import duration, operator, part, shortened, times
+from sinks.analysis.wording import duration, operator, part, shortened, subject_of, times
 from sinks.arrow.catalog import Row
 from sinks.layer_names import NO_LAYER
 
@@ -69,13 +69,9 @@ def _total_ns(row: Row) -> int:
     return int(row["mean_ns"] * row["count"])
 
 
-def _subject(section: Row) -> str:
-    return "the program" if section["model"] is None else str(section["name"])
-
-
 def _latency(section: Row) -> str:
     state = "" if section["warm_runs"] else "cold "
-    text = f"A {state}run of {_subject(section)} takes {duration(section['median_ns'])} at the median"
+    text = f"A {state}run of {subject_of(section)} takes {duration(section['median_ns'])} at the median"
     has_tail = section["count"] >= _RUNS_FOR_A_TAIL
     return f"{text} and {duration(section['p99_ns'])} at p99." if has_tail else f"{text}."
 
@@ -134,9 +130,9 @@ def _groups(sections: Sequence[Row]) -> Iterator[str]:
         if section["warm_runs"]
     ]
     if len(warm) < 2:
-        yield f"Runs of {_subject(sections[0])} fall into {len(sections):,} groups, too small to compare."
+        yield f"Runs of {subject_of(sections[0])} fall into {len(sections):,} groups, too small to compare."
         return
-    subject, compared = _subject(sections[0]), warm
+    subject, compared = subject_of(sections[0]), warm
     for column, name in (("median_ns", "the median"), ("p95_ns", "p95")):
         quick, *_, slow = sorted(compared, key=lambda section: section[column])
         if (ratio := slow[column] / max(1, quick[column])) >= _NOTABLE_RATIO:

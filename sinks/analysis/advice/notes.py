@@ -8,16 +8,14 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from statistics import median
 
-import pyarrow.compute as pc
-
 from instrument import LAUNCH_SUFFIX, RANGES_CATEGORY, WAITING_COUNTER
-from sinks.analysis.identity import ModelIdentity, Models, settings_of
+from sinks.analysis.identity import ModelIdentity, Origin, differing_settings
+from sinks.analysis.scan import Log
 from sinks.analysis.selection import Selection, Sieve
-from sinks.analysis.summary.totals import Kind, Origin, Series
+from sinks.arrow import earlier_releases
 from sinks.arrow.catalog import Catalog, Row
 from sinks.arrow.presence import State, sealed_dead_writers, unclosed_writers
-from sinks.arrow.reader import LogFolder, Logs, as_list, list_segments, read_counter_batches, read_segments
-from sinks.arrow.schema import EXPIRED
+from sinks.arrow.reader import LogFolder, Logs, as_list
 from sinks.text import counted
 
 _NOTABLE_ROUNDING = 0.1
@@ -28,14 +26,13 @@ _NOTABLE_SHARE_OF_RUNS = 0.05  # from here on the waits reach p95
 _NAMED = 3
 
 
-def differing_settings(all_properties: Iterable[str]) -> dict[str, list[str]]:
-    """Map each setting that differs between the models to its values, in order of appearance."""
-    described = list(map(settings_of, all_properties))
-    values = {
-        name: list(dict.fromkeys(str(settings.get(name, "unset")) for settings in described))
-        for name in sorted({name for settings in described for name in settings})
-    }
-    return {name: found for name, found in values.items() if len(found) > 1}
+def about_log(log: Log, sections: Iterable[Row], expired: list[Row]) -> Iterator[str]:
+    """Yield the notes that concern no single section. `expired` are the rows of the table of that name."""
+    yield from waits_between_steps(log, sections)
+    yield from left_ranges(log)
+    yield from early_ends(log.paths)
+    yield from expiry(expired, log.catalog)
+    yield from slowed_runs(log)
 
 
 def mixed_settings(model: ModelIdentity, origins: Iterable[Origin], catalog: Catalog) -> Iterator[str]:
@@ -76,17 +73,15 @@ def launch_times(section: Row) -> Iterator[str]:
         )
 
 
-def waits_between_steps(logs: Logs, sections: Iterable[Row], models: Models, sieve: Sieve) -> Iterator[str]:
+def waits_between_steps(log: Log, sections: Iterable[Row]) -> Iterator[str]:
     """Yield a note for each model whose stepwise runs often waited to run Python."""
     stepwise_runs: dict[int | None, int] = defaultdict(int)
     for section in sections:
         if section["plan"].startswith("stepwise"):
             stepwise_runs[section["model"]] += section["warm_runs"] + section["cold_runs"]
     waits_us: dict[ModelIdentity, list[float]] = defaultdict(list)
-    for batch in read_counter_batches(logs) if stepwise_runs else ():
-        for row in batch.filter(pc.equal(batch["name"], WAITING_COUNTER)).to_pylist():
-            if sieve.takes(row["source"], row["model"]):
-                waits_us[models.of(row["source"], row["model"])].append(row["value"])
+    for row in log.readings("name", WAITING_COUNTER) if stepwise_runs else ():
+        waits_us[log.models.of(row["source"], row["model"])].append(row["value"])
     for model, waits in waits_us.items():
         if 0 < stepwise_runs[model.number] * _NOTABLE_SHARE_OF_RUNS <= len(waits):
             yield (
@@ -96,17 +91,19 @@ def waits_between_steps(logs: Logs, sections: Iterable[Row], models: Models, sie
             )
 
 
-def empty_selection(sieve: Sieve, all_series: Collection[Series]) -> Iterator[str]:
-    """Yield a note if nothing was selected. `all_series` is not yet filtered by backend or phase."""
+def empty_selection(
+    sieve: Sieve, operators: Collection[tuple[str, str]], *, has_events: bool
+) -> Iterator[str]:
+    """Yield a note if nothing was selected. `operators` has each backend and phase in the selected runs."""
     selection = sieve.selection
-    operators = [series for series in all_series if series.kind in (Kind.OPERATOR, Kind.KERNEL)]
     wanted = {name: value for name in ("backend", "phase") if (value := getattr(selection, name)) is not None}
-    if not all_series:
+    if not has_events:
         if selection != Selection():
             yield "The selection matches none of the runs in the logs."
-    elif wanted and not any(sieve.takes_operator(series.backend, series.phase) for series in operators):
+    elif wanted and not any(sieve.takes_operator(*operator) for operator in operators):
         asked = " and ".join(f"{name} {value!r}" for name, value in wanted.items())
-        found = {" ".join(getattr(series, name) or "unnamed" for name in wanted) for series in operators}
+        named = ({"backend": backend, "phase": phase} for backend, phase in operators)
+        found = {" ".join(operator[name] or "unnamed" for name in wanted) for operator in named}
         yield f"No operator has {asked}; these runs have {', '.join(sorted(found)) or 'no operators'}."
 
 
@@ -134,23 +131,17 @@ def early_ends(logs: Logs) -> Iterator[str]:
         )
 
 
-def slowed_runs(catalog: Catalog, sieve: Sieve) -> Iterator[str]:
-    """Yield a note if another observer slowed unobserved runs down. The log does not say when they were."""
-    runs = sum(row["count"] for origin, row in catalog.tables["slowed"].items() if sieve.takes(*origin))
-    if runs and not sieve.has_window:
+def slowed_runs(log: Log) -> Iterator[str]:
+    """Yield a note if another observer slowed unobserved runs down."""
+    if runs := sum(calls.slowed for calls in log.counted_calls().values()):
         yield (
             f"The unobserved figures leave out {counted(runs, 'run')} that another observer, such as "
             "`optap record`, slowed down."
         )
 
 
-def read_expired(logs: Logs) -> list[Row]:
-    batches = read_segments(list_segments(logs, "expired"), EXPIRED)
-    return [row for batch in batches for row in batch.to_pylist()]
-
-
 def expiry(expired: list[Row], catalog: Catalog) -> Iterator[str]:
-    """Yield a note if a cap deleted something. Logs of version 0.1 counted only segments."""
+    """Yield a note if a cap deleted something."""
     cause = "to keep the log within max_total_bytes"
     if segments := sum(row["segments"] for row in expired):
         runs, until_ns = sum(row["runs"] for row in expired), max(row["until_ns"] for row in expired)
@@ -159,7 +150,7 @@ def expiry(expired: list[Row], catalog: Catalog) -> Iterator[str]:
             f"{counted(runs, 'older run')} in {counted(segments, 'segment')}, written up to {until} UTC, "
             f"expired {cause}. The figures leave them out."
         )
-    elif segments := sum(row["expired_segments"] for row in catalog.tables["drops"].values()):
+    elif segments := earlier_releases.expired_segments(catalog):
         yield f"{counted(segments, 'older segment')} expired {cause}. The figures leave their runs out."
 
 
@@ -183,13 +174,11 @@ class _Checks:
             self.readings.setdefault(row["name"], []).append(row)
 
 
-def left_ranges(logs: Logs, models: Models, sieve: Sieve) -> Iterator[str]:
+def left_ranges(log: Log) -> Iterator[str]:
     """Yield a note for each model on which a RangeWatch had a finding."""
     by_model: dict[ModelIdentity, _Checks] = defaultdict(_Checks)
-    for batch in read_counter_batches(logs):
-        for row in batch.filter(pc.equal(batch["category"], RANGES_CATEGORY)).to_pylist():
-            if sieve.takes(row["source"], row["model"]):
-                by_model[models.of(row["source"], row["model"])].add(row)
+    for row in log.readings("category", RANGES_CATEGORY):
+        by_model[log.models.of(row["source"], row["model"])].add(row)
     for model, checks in by_model.items():
         if checks.failed:
             named = [

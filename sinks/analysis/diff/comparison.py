@@ -14,9 +14,8 @@ import numpy as np
 import pyarrow as pa
 
 from instrument import UsageError
-from sinks.analysis.advice.notes import differing_settings
 from sinks.analysis.diff.operators import MATCHED, UNMATCHED, holm, matched_rows, unmatched_rows
-from sinks.analysis.diff.samples import Description, Kind, ModelRuns, Operator, Sample, read_runs
+from sinks.analysis.diff.samples import Description, Kind, ModelRuns, Operator, RunSamples, Sample
 from sinks.analysis.diff.whole_runs import (
     ALLOWED,
     FASTER,
@@ -30,7 +29,8 @@ from sinks.analysis.diff.whole_runs import (
     caveats,
     compare_runs,
 )
-from sinks.analysis.identity import ModelIdentity
+from sinks.analysis.identity import ModelIdentity, differing_settings
+from sinks.analysis.scan import Log, scan
 from sinks.analysis.wording import Result
 from sinks.arrow.catalog import Row
 from sinks.arrow.reader import Logs
@@ -43,6 +43,7 @@ _VARIANT = re.compile(r" \(.*?\)")
 
 _log = logging.getLogger("optap")
 
+_MIN_EFFECT, _MIN_SHARE = 0.10, 0.008
 _SIGNIFICANCE = 0.01
 _SUSPICIOUS_LIMIT = 5
 _WORST_FIRST = SLOWER, UNKNOWN, FASTER, UNCHANGED, ALLOWED
@@ -170,8 +171,8 @@ def diff(
     before: Logs,
     after: Logs,
     *,
-    min_effect: float = 0.10,
-    min_share: float = 0.008,
+    min_effect: float = _MIN_EFFECT,
+    min_share: float = _MIN_SHARE,
     max_slowdown: float | None = None,
 ) -> Diff:
     """Compare the successful runs of two logs: each model's whole runs, and then its operators.
@@ -188,8 +189,21 @@ def diff(
             "the minimum effect is a fraction: %g hides every slowdown below %g%%; for %g%%, give %g",
             *(min_effect * factor for factor in (1, 100, 1, 0.01)),
         )
-    comparison = _Comparison(math.log1p(min_effect), min_share, _as_ratio(max_slowdown))
-    old, new = read_runs(before), read_runs(after)
+    max_ratio = _as_ratio(max_slowdown)
+    (old,), (new,) = scan(Log(before), RunSamples), scan(Log(after), RunSamples)
+    return diff_of(old, new, min_effect, min_share, max_ratio)
+
+
+def diff_of(
+    before: RunSamples,
+    after: RunSamples,
+    min_effect: float = _MIN_EFFECT,
+    min_share: float = _MIN_SHARE,
+    max_ratio: float | None = None,
+) -> Diff:
+    """Compare the tallies of two logs, as `diff` does."""
+    comparison = _Comparison(math.log1p(min_effect), min_share, max_ratio)
+    old, new = before.finish(), after.finish()
     twins = match_models(old, new)
     for model, twin in twins.items():
         comparison.add_model(twin, old[twin], model, new[model])

@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-import random
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
 
-from sinks.analysis.identity import ModelIdentity, Models
-from sinks.analysis.runs import COLUMNS, Numbers, PlacedEvents
-from sinks.arrow.catalog import Catalog, Row
-from sinks.arrow.reader import Logs, as_list, read_catalog, read_counter_batches, read_event_batches
+from instrument import rounded_ns
+from sinks.analysis.identity import ModelIdentity
+from sinks.analysis.runs import COLUMNS, LOT_LIMIT, Numbers, PlacedEvents, codes, groups_of
+from sinks.analysis.scan import Log
+from sinks.arrow.catalog import Row
 from sinks.arrow.schema import OPERATOR_KEY
 from sinks.yardstick import COUNTERS
 
@@ -40,9 +38,8 @@ class Sample:
 
     offered_runs: int = 0
     operators: dict[Operator, Description] = field(default_factory=dict)
-    columns: dict[Operator, int] = field(default_factory=dict)
     runs: dict[int, tuple[Numbers, Numbers]] = field(default_factory=dict)
-    """For each place in the reservoir, the self time and the number of calls in each column."""
+    """By its lot, each kept run's self time and number of calls for each of the `operators`, in order."""
 
     def ticks_ns(self, operators: Sequence[Operator]) -> Numbers:
         """Return the resolution of each operator's times: 1000 if all are whole microseconds, or else 1."""
@@ -56,10 +53,10 @@ class Sample:
         return np.where(calls > 0, call_ns, np.nan), calls
 
     def _totals(self, operators: Sequence[Operator]) -> tuple[Numbers, Numbers]:
-        total_ns, calls = np.zeros((2, len(self.runs), len(self.columns)))
-        for row, (run_ns, run_calls) in self.runs.items():
+        total_ns, calls = np.zeros((2, len(self.runs), len(self.operators)))
+        for row, (run_ns, run_calls) in enumerate(self.runs.values()):
             total_ns[row, : len(run_ns)], calls[row, : len(run_calls)] = run_ns, run_calls
-        wanted = [self.columns[operator] for operator in operators]
+        wanted = self._columns(operators)
         return total_ns[:, wanted], calls[:, wanted]
 
     def operators_that_ran(self) -> dict[Operator, Description]:
@@ -68,16 +65,27 @@ class Sample:
         calls = self.matrices(ordered)[1].sum(axis=0)
         return {op: self.operators[op] for op, count in zip(ordered, calls, strict=True) if count}
 
-    def put(self, place: int, keys: list[Row], self_ns: Numbers, catalog: Catalog) -> None:
-        columns = []
-        for key in keys:
-            operator = Operator(key["metadata2"], key["metadata1"], key["phase"] or "", key["tag"])
-            if operator not in self.columns:
-                row = catalog.row("operators", *key.values())
-                self.columns[operator] = len(self.columns)
-                self.operators[operator] = Description(row.get("name", ""), str(row.get("output_shapes", [])))
-            columns.append(self.columns[operator])
-        self.runs[place] = np.bincount(columns, self_ns), np.bincount(columns)
+    def columns(self, operators: Sequence[tuple[Operator, Description]]) -> Numbers:
+        """Return the column of each operator, and add those that are new."""
+        for operator, description in operators:
+            self.operators.setdefault(operator, description)
+        return self._columns([operator for operator, _ in operators])
+
+    def merge(self, other: Sample) -> None:
+        self.offered_runs += other.offered_runs
+        columns = self.columns(list(other.operators.items()))
+        for lot, (run_ns, calls) in other.runs.items():
+            own = columns[: len(calls)]
+            self.runs[lot] = np.bincount(own, run_ns), np.bincount(own, calls)
+        self.trim()
+
+    def trim(self) -> None:
+        """Keep the runs with the lowest lots."""
+        self.runs = {lot: self.runs[lot] for lot in sorted(self.runs)[:MAX_RUNS]}
+
+    def _columns(self, operators: Sequence[Operator]) -> Numbers:
+        columns = {operator: column for column, operator in enumerate(self.operators)}
+        return np.array([columns[operator] for operator in operators], np.intp)
 
 
 class Kind(NamedTuple):
@@ -109,62 +117,85 @@ class ModelRuns:
         return self.latencies_ns[kind].total() if kind in self.latencies_ns else 0
 
 
-def read_runs(logs: Logs) -> dict[ModelIdentity, ModelRuns]:
-    """Count every whole run, and keep the operator times of up to `MAX_RUNS` runs of each model and kind."""
-    logs = as_list(logs)
-    reader = _Reader(read_catalog(logs))
-    for batch in read_event_batches(logs, COLUMNS):
-        if batch.num_rows:
-            reader.add_events(batch)
-    readings: dict[tuple[str, str], list[float]] = defaultdict(list)
-    for batch in read_counter_batches(logs):
-        for row in batch.filter(pc.is_in(batch["name"], pa.array(COUNTERS))).to_pylist():
-            if row["value"] > 0:
-                readings[row["source"], row["name"]].append(row["value"])
-    for runs in reader.runs.values():
-        if all((source, name) in readings for source in runs.sources for name in COUNTERS):
-            runs.yardstick_ns = {
-                name: [value for source in runs.sources for value in readings[source, name]]
-                for name in COUNTERS
-            }
-    return dict(reader.runs)
+class RunSamples:
+    """The tally of a diff: every whole run, and the operators of `MAX_RUNS` runs of each model and kind."""
 
+    columns: tuple[str, ...] = COLUMNS
 
-class _Reader:
-    def __init__(self, catalog: Catalog) -> None:
-        self.runs: dict[ModelIdentity, ModelRuns] = defaultdict(ModelRuns)
-        self._catalog, self._models, self._chance = catalog, Models(catalog), random.Random(0)
-        for row in catalog.tables["latencies"].values():
-            self._runs_of(row).latencies_ns[UNOBSERVED][row["latency_ns"]] += row["count"]
+    def __init__(self, log: Log) -> None:
+        self._log = log
+        self._runs: dict[ModelIdentity, ModelRuns] = defaultdict(ModelRuns)
 
-    def add_events(self, batch: pa.RecordBatch) -> None:
-        events, keys = PlacedEvents(batch), batch.select(OPERATOR_KEY)
+    def add(self, events: PlacedEvents) -> None:
         # Kernels lie inside operators where a run has both, and would count twice.
         is_lone_kernel = events.is_kernel & ~np.isin(events.owner, events.owner[events.is_operator])
         is_timed = (events.is_operator | is_lone_kernel) & events.is_invoke[events.owner]
-        rows = np.flatnonzero(is_timed & ~events.is_failed)
-        rows = rows[np.argsort(events.owner[rows], kind="stable")]
-        owners = np.flatnonzero(events.is_invoke & ~events.is_failed)
-        starts, ends = (np.searchsorted(events.owner[rows], owners, side) for side in ("left", "right"))
-        described = batch.select(["source", "model", "plan", "cold"]).take(owners).to_pylist()
-        durations_ns = _whole_ns(events, rows)[owners].tolist()
-        for run, duration_ns, start, end in zip(described, durations_ns, starts, ends, strict=True):
-            runs, kind = self._runs_of(run), Kind(run["plan"] or "", bool(run["cold"]))
-            # To three digits, so that the memory is bounded.
-            runs.latencies_ns[kind][round(duration_ns, 3 - len(str(duration_ns)))] += 1
-            if start == end:
-                continue
-            sample = runs.samples.setdefault(kind, Sample())
-            sample.offered_runs += 1
-            kept, own = len(sample.runs), rows[start:end]
-            place = kept if kept < MAX_RUNS else self._chance.randrange(sample.offered_runs)
-            if place < MAX_RUNS:
-                sample.put(place, keys.take(own).to_pylist(), events.self_ns[own], self._catalog)
+        timed = np.flatnonzero(is_timed & ~events.is_failed)
+        durations_ns = _whole_ns(events, timed)
+        for (model, plan, is_cold), invokes in events.successful_runs(self._log.models).items():
+            runs, kind = self._runs[model], Kind(plan, is_cold)
+            runs.sources.update(events.batch["source"].take(invokes).unique().to_pylist())
+            runs.latencies_ns[kind].update(rounded_ns(durations_ns[invokes]).tolist())
+            if (rows := timed[np.isin(events.owner[timed], invokes)]).size:
+                self._offer(runs.samples.setdefault(kind, Sample()), events, rows)
 
-    def _runs_of(self, row: Row) -> ModelRuns:
-        runs = self.runs[self._models.of(row["source"], row["model"])]
-        runs.sources.add(row["source"])
-        return runs
+    def compact(self) -> None:
+        """The samples are trimmed as they are filled."""
+
+    def merge(self, other: RunSamples) -> None:
+        for model, more in other._runs.items():
+            runs = self._runs[model]
+            runs.sources |= more.sources
+            for kind, counts in more.latencies_ns.items():
+                runs.latencies_ns[kind].update(counts)
+            for kind, sample in more.samples.items():
+                runs.samples.setdefault(kind, Sample()).merge(sample)
+
+    def finish(self) -> dict[ModelIdentity, ModelRuns]:
+        """Add the unobserved runs and the yardstick, and return each model's runs."""
+        for (source, index), calls in self._log.counted_calls().items():
+            if calls.unobserved_ns:
+                runs = self._runs[self._log.models.of(source, index)]
+                runs.sources.add(source)
+                runs.latencies_ns[UNOBSERVED].update(calls.unobserved_ns)
+        readings: dict[tuple[str, str], list[float]] = defaultdict(list)
+        for row in self._log.readings("name", *COUNTERS):
+            if row["value"] > 0:
+                readings[row["source"], row["name"]].append(row["value"])
+        for runs in self._runs.values():
+            if all((source, name) in readings for source in runs.sources for name in COUNTERS):
+                runs.yardstick_ns = {
+                    name: [value for source in runs.sources for value in readings[source, name]]
+                    for name in COUNTERS
+                }
+        return dict(self._runs)
+
+    def _offer(self, sample: Sample, events: PlacedEvents, rows: Numbers) -> None:
+        """Offer the runs whose operators are at `rows`."""
+        rows = rows[np.argsort(events.owner[rows], kind="stable")]
+        owners, starts = np.unique(events.owner[rows], return_index=True)
+        keys = events.tag, codes(events.batch["phase"]), *map(events.numbers, ("metadata1", "metadata2"))
+        group, _ = groups_of([key[rows] for key in keys])
+        firsts = rows[np.unique(group, return_index=True)[1]]
+        operators = list(map(self._operator, events.batch.select(OPERATOR_KEY).take(firsts).to_pylist()))
+        columns, lots = sample.columns(operators)[group], events.lots(owners, "event_id")
+        ends, last_lot = (
+            [*starts[1:], len(rows)],
+            max(sample.runs) if len(sample.runs) >= MAX_RUNS else LOT_LIMIT,
+        )
+        for at in np.flatnonzero(lots < last_lot):
+            own = slice(starts[at], ends[at])
+            sample.runs[int(lots[at])] = (
+                np.bincount(columns[own], events.self_ns[rows[own]]),
+                np.bincount(columns[own]),
+            )
+        sample.offered_runs += len(owners)
+        sample.trim()
+
+    def _operator(self, key: Row) -> tuple[Operator, Description]:
+        row = self._log.catalog.row("operators", *key.values())
+        operator = Operator(key["metadata2"], key["metadata1"], key["phase"] or "", key["tag"])
+        return operator, Description(row.get("name", ""), str(row.get("output_shapes", [])))
 
 
 def _whole_ns(events: PlacedEvents, timed_rows: Numbers) -> Numbers:

@@ -15,6 +15,7 @@ import numpy as np
 from sinks.analysis.diff.samples import UNOBSERVED, Kind, ModelRuns
 from sinks.analysis.identity import ModelIdentity
 from sinks.analysis.runs import Numbers
+from sinks.analysis.wording import duration
 from sinks.arrow.catalog import Row
 from sinks.text import counted
 from sinks.yardstick import ARITHMETIC, MEMORY, PYTHON
@@ -174,11 +175,11 @@ def _machine_change(old: ModelRuns, new: ModelRuns, run_ns: float) -> tuple[Numb
 
 def about_runs(name: str, verdict: str, whole: WholeRuns, max_ratio: float | None) -> Iterator[str]:
     """Yield the verdict on one model's whole runs, and then the machine's part in it."""
-    before, after = map(_duration, whole.medians_ns)
+    before, after = map(duration, whole.medians_ns)
     measured = f"a run took {before} before and {after} after"
     is_median_misleading = abs(math.log(whole.ratio) - whole.own - (whole.machine or 0)) > _NOTABLE_GAP
     if is_median_misleading and max_ratio is None:
-        measured += f" (the quickest quarter, up to {' and '.join(map(_duration, whole.quartiles_ns))})"
+        measured += f" (the quickest quarter, up to {' and '.join(map(duration, whole.quartiles_ns))})"
     machine = whole.machine if whole.machine and abs(whole.machine) >= _NOTABLE_MACHINE_CHANGE else 0
     allowing = ", allowing for the machine" if machine else ""
     if max_ratio is not None:
@@ -214,11 +215,11 @@ def about_operators(changed: Sequence[Row], unmatched: Sequence[Row], compared: 
             )
             yield (
                 f"{len(rows):,} of {compared:,} operators became {word}. {first['type']} ({name}) "
-                f"{verb} the most: {_duration(abs(first['lost_per_run_ns']))} in each run."
+                f"{verb} the most: {duration(abs(first['lost_per_run_ns']))} in each run."
             )
     for side, verb in (("after", "taking"), ("before", "which took")):
         if rows := [row for row in unmatched if row["side"] == side]:
-            time = _duration(sum(row["per_run_ns"] for row in rows))
+            time = duration(sum(row["per_run_ns"] for row in rows))
             yield f"Only the {side} log has {counted(len(rows), 'operator')}, {verb} {time} in each run."
 
 
@@ -255,7 +256,3 @@ def _change(ratio: float) -> str:
     if ratio >= 1:
         return f"{ratio - 1:.0%} slower"
     return f"{1 / ratio:.{1 if ratio <= 0.5 else 2}f} times faster"
-
-
-def _duration(time_ns: float) -> str:
-    return f"{time_ns / 1e6:,.2f} ms" if time_ns >= 1e6 else f"{time_ns / 1e3:,.1f} µs"

@@ -4,22 +4,26 @@ from __future__ import annotations
 
 import logging
 from collections import Counter, defaultdict
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
+from functools import partial
 from importlib.resources import files
 from pathlib import PurePath
 
 import jinja2
 
 from instrument import TensorInfo, TensorKey
-from sinks.analysis.diff.comparison import Diff, diff
+from sinks.analysis.diff.comparison import Diff, diff_of
+from sinks.analysis.diff.samples import RunSamples
 from sinks.analysis.identity import OPERATOR_COLUMNS
 from sinks.analysis.report import wording
-from sinks.analysis.report.sections import describe
+from sinks.analysis.report.sections import Study, describe
 from sinks.analysis.report.wording import operator_label, with_short_names
+from sinks.analysis.scan import Log, Tally, scan
 from sinks.analysis.selection import Selection
+from sinks.analysis.summary.totals import amounts_vary
+from sinks.analysis.wording import duration
 from sinks.arrow.catalog import Row
-from sinks.arrow.reader import read_catalog
 from sinks.files import StrPath
 from sinks.minmax.reader import Recording, read_ranges
 from sinks.text import counted, printable
@@ -115,21 +119,37 @@ def render(
     describe_baseline: bool,
 ) -> str:
     """Return the HTML of a page about `logs`, with a diff if `baseline` is not empty."""
+    after, before = Log(logs, select), Log(baseline)
     tensors = None
     if ranges is not None:
-        tensors = ranges_of(ranges, read_catalog([*logs, *baseline], counts=False).tables["models"].values())
+        tensors = ranges_of(
+            ranges, [row for log in (after, before) for row in log.catalog.tables["models"].values()]
+        )
         if tensors.warning:
             _log.warning("%s", printable(tensors.warning))
+    study, new = _read(after, is_described=True, is_compared=bool(baseline))
+    old_study, old = _read(before, is_described=describe_baseline, is_compared=True)
     names = _names([*logs, *baseline])
     return _template().render(
         name=", ".join(names[: len(logs)]),
         baseline_name=", ".join(names[len(logs) :]),
-        log=describe(logs, select),
+        log=study and describe(study),
         selection=wording.selection_in_words(select),
-        baseline=describe(baseline, select) if describe_baseline else None,
-        diff=diff(baseline, logs) if baseline else None,
+        baseline=old_study and describe(old_study),
+        diff=diff_of(old, new) if old and new else None,
         ranges=tensors,
     )
+
+
+def _read(log: Log, *, is_described: bool, is_compared: bool) -> tuple[Study | None, RunSamples | None]:
+    """Fill the tallies that the page needs of a log, in one pass."""
+    makers: list[Callable[[Log], Tally]] = []
+    if is_described:
+        makers.append(partial(Study, sums_amounts=amounts_vary(log)))
+    if is_compared:
+        makers.append(RunSamples)
+    tallies = scan(log, *makers)
+    return tallies[0] if is_described else None, tallies[-1] if is_compared else None
 
 
 def _names(logs: list[StrPath]) -> list[str]:
@@ -157,7 +177,7 @@ def _template() -> jinja2.Template:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    writers = wording.duration, wording.change, wording.amount, wording.shapes, operator_label, counted
+    writers = duration, wording.change, wording.amount, wording.shapes, operator_label, counted
     readers = changed_operators, lone_operators, wording.own_findings
     environment.filters |= {function.__name__: function for function in (*writers, *readers)}
     environment.filters["grouped"] = "{:,}".format

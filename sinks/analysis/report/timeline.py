@@ -15,10 +15,12 @@ import pyarrow.compute as pc
 
 from instrument import SUBGRAPH_TAG
 from sinks.analysis.facts import facts_of
-from sinks.analysis.identity import Models, OperatorKey
+from sinks.analysis.identity import OperatorKey
 from sinks.analysis.report.charts import Axis
-from sinks.analysis.report.wording import duration, moment, operator_label, round_duration
+from sinks.analysis.report.wording import moment, operator_label, round_duration
 from sinks.analysis.runs import NOBODY, Numbers, PlacedEvents
+from sinks.analysis.scan import Log
+from sinks.analysis.wording import duration
 from sinks.arrow.catalog import Catalog, Row
 from sinks.layer_names import NO_LAYER
 from sinks.text import counted
@@ -36,11 +38,21 @@ _HUES = 8
 
 
 class Example(NamedTuple):
-    """One run: its duration, and the row of its `invoke` event in a batch."""
+    """One run: its duration, its `invoke` event, and the events that a timeline of it may show."""
 
     duration_ns: int
-    batch: pa.RecordBatch
-    row: int
+    run: Row
+    surroundings: pa.RecordBatch
+
+    @classmethod
+    def at(cls, batch: pa.RecordBatch, row: int) -> Example:
+        """Keep the events of the run's request, and those of its thread that belong to no run."""
+        (run,) = batch.slice(row, 1).to_pylist()
+        is_loose = pc.and_(pc.is_null(batch["run"]), pc.equal(batch["thread"], run["thread"]))
+        is_near = pc.or_kleene(is_loose, pc.equal(batch["run"], run["run"]))
+        return cls(
+            run["duration_ns"], run, batch.filter(pc.and_(is_near, pc.equal(batch["source"], run["source"])))
+        )
 
 
 class Span(NamedTuple):
@@ -71,12 +83,9 @@ class Timeline:
     """The operator that took the most time, described likewise."""
 
 
-def timeline_of(
-    example: Example, operators: Mapping[OperatorKey, Row], catalog: Catalog, models: Models
-) -> Timeline:
+def timeline_of(example: Example, operators: Mapping[OperatorKey, Row], log: Log) -> Timeline:
     """Lay out a run. `operators` are the summary's rows, with `short_name` and `usual_ns`."""
-    (run,) = example.batch.slice(example.row, 1).to_pylist()
-    events = _surroundings(example, run)
+    run, events = example.run, PlacedEvents(example.surroundings)
     start_ns, end_ns = _with_neighbours(events, *_window(events, run))
     begins_ns = events.numbers("start_ns")
     # An event belongs with its `invoke`, because some engines' start times are only estimates.
@@ -95,9 +104,9 @@ def timeline_of(
         rows = rows[np.argsort(-events.numbers("duration_ns")[rows], kind="stable")]
         found = events.batch.take(rows).to_pylist()
         for event, self_ns in zip(found, events.self_ns[rows].tolist(), strict=True):
-            name = models.of(run["source"], event["model"]).name if kind == "model" else event["tag"]
+            name = log.models.of(run["source"], event["model"]).name if kind == "model" else event["tag"]
             event |= {"lane": name, "title": name, "self_ns": self_ns}
-            if kind == "operator" and (operator := operators.get(key := models.operator_of(event))):
+            if kind == "operator" and (operator := operators.get(key := log.models.operator_of(event))):
                 event["title"] = f"{operator_label(operator)} {operator['short_name']}"
                 run_ns[key] += self_ns
         lanes += _lanes(kind, found, start_ns)
@@ -111,14 +120,7 @@ def timeline_of(
     ]
     axis = Axis("", 0, max(1, end_ns - start_ns), round_duration)
     longest = next((operators[key] | {"run_ns": ns} for key, ns in run_ns.most_common(1)), None)
-    return Timeline(_described(run, catalog), axis, lanes, hidden_spans, named, longest)
-
-
-def _surroundings(example: Example, run: Row) -> PlacedEvents:
-    """Return the events of the run's request, and those of its thread that belong to no run."""
-    table = example.batch.filter(pc.equal(example.batch["source"], run["source"]))
-    is_loose = pc.and_(pc.is_null(table["run"]), pc.equal(table["thread"], run["thread"]))
-    return PlacedEvents(table.filter(pc.or_kleene(is_loose, pc.equal(table["run"], run["run"]))))
+    return Timeline(_described(run, log.catalog), axis, lanes, hidden_spans, named, longest)
 
 
 def _window(events: PlacedEvents, run: Row) -> tuple[int, int]:

@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 
 from sinks.analysis.facts import Shapes
 from sinks.analysis.selection import Selection
-from sinks.analysis.wording import duration, shortened
+from sinks.analysis.wording import duration, shortened, subject_of
 from sinks.arrow.catalog import Row
 from sinks.text import counted
 
@@ -86,7 +86,7 @@ def own_findings(sections: list[Row]) -> list[str]:
     for section in sections:
         failures[section["model"]] += section["failed_runs"]
     sentences = [
-        f"{counted(count, 'run')} of {_subject(section)} failed; the figures leave failures out."
+        f"{counted(count, 'run')} of {subject_of(section)} failed; the figures leave failures out."
         for section in sections
         if (count := failures[section["model"]])
     ]
@@ -96,17 +96,13 @@ def own_findings(sections: list[Row]) -> list[str]:
     return list(dict.fromkeys(sentences))
 
 
-def _subject(section: Row) -> str:
-    return "the program" if section["model"] is None else str(section["name"])
-
-
 def cost_of_observing(section: Row) -> Row:
     """Return `ratio`, of an observed run to an unobserved one if the log tells it, and a `sentence`."""
     observed_ns, unobserved_ns = (
         section["felt_median_ns"] or section["median_ns"],
         section["unobserved_median_ns"],
     )
-    name = _subject(section)
+    name = subject_of(section)
     if not observed_ns or not unobserved_ns:
         sentence = (
             f"The cost of observing {name} is not known, because the log has no "

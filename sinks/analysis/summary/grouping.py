@@ -15,7 +15,7 @@ from instrument import UsageError
 from sinks.analysis.facts import SHAPE, Shapes, attribute_text, attributes_at, request_numbers, values_at
 from sinks.analysis.identity import ModelIdentity, Models
 from sinks.analysis.runs import COLUMNS, Numbers, PlacedEvents, models_at
-from sinks.analysis.selection import Sieve
+from sinks.analysis.scan import Log
 
 MAX_GROUPS = 12
 _RANGES = 8
@@ -27,16 +27,16 @@ Label = tuple[int, str]
 
 
 class Census:
-    """Counts how often each value occurs. It is filled as a `SummaryTotals` is, in a reading of its own."""
+    """Counts how often each value occurs. The groups follow from it, so it needs a pass of its own."""
 
-    columns = (*COLUMNS, "start_ns", "detail")
+    columns: tuple[str, ...] = (*COLUMNS, "start_ns", "detail")
 
-    def __init__(self, names: Sequence[str], models: Models, sieve: Sieve) -> None:
-        self.sieve, self.runs = sieve, 0
+    def __init__(self, log: Log, names: Sequence[str]) -> None:
+        self.runs = 0
         self.counts: dict[tuple[str, ModelIdentity | None], Counter[Any]] = defaultdict(Counter)
         """By name and, for shapes, by model. Beyond a limit it holds the commonest values and a sample."""
         self.attribute_names: set[str] = set()
-        self._names, self._models = names, models
+        self._names, self._models = names, log.models
 
     def add(self, events: PlacedEvents) -> None:
         batch, invokes = events.batch, np.flatnonzero(events.is_invoke)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 from collections import Counter, defaultdict
 from collections.abc import Callable
 from datetime import UTC, datetime
@@ -15,7 +14,7 @@ import pyarrow.compute as pc
 from sinks.analysis.advice.causes import Explanation, Request
 from sinks.analysis.facts import attribute_text, request_numbers, shapes_at, size_class
 from sinks.analysis.identity import OPERATOR_COLUMNS, Models
-from sinks.analysis.runs import NOBODY, Numbers, PlacedEvents, codes
+from sinks.analysis.runs import LOT_LIMIT, NOBODY, Numbers, PlacedEvents, codes, groups_of, hashed
 from sinks.arrow.catalog import Catalog, Row
 
 PEERS = 15
@@ -24,7 +23,6 @@ _EVENT_COLUMNS = (
     "model", "event_id", "parent_id", "tag", "event_type", "metadata1", "metadata2", "start_ns",
     "duration_ns", "status", "plan", "cold", "phase", "detail",
 )  # fmt: skip
-_LAST = 1 << 62
 
 
 _CAUSES = 3
@@ -35,7 +33,7 @@ class SlowestRequests:
     """Keeps the `count` slowest requests, with cold and failed ones, since callers waited for those too.
 
     Requests that begin with the same model and plan have one *route*. For each route and class of input size
-    it also keeps a few requests drawn by lot. The lot is a hash, so the order of reading does not matter.
+    it also keeps a few requests drawn by lot.
     """
 
     def __init__(self, count: int, models: Models, place_of: Callable[[str], str]) -> None:
@@ -60,15 +58,14 @@ class SlowestRequests:
         is_odd = np.logical_or.reduceat((events.is_cold | events.is_failed)[invokes], starts)
         has_no_model = events.numbers("model")[invokes] == NOBODY
         first = invokes[np.lexsort((start_ns, has_no_model, request[invokes]))[starts]]
-        route, seed = self._routes(events, first)
         requests = pa.table(
             {
                 "source": batch["source"].take(first).cast(pa.string()),
                 "run": run[first],
                 "duration_ns": end_ns - np.minimum.reduceat(start_ns, starts),
-                "route": route,
+                "route": self._routes(events, first),
                 "size_class": size_class(np.add.reduceat(elements, starts)),
-                "lot": _scrambled(seed + run[first]) | is_odd * _LAST,
+                "lot": events.lots(first, "run") | is_odd * LOT_LIMIT,
             }
         )
         for row in requests.group_by(["route", "size_class"]).aggregate([([], "count_all")]).to_pylist():
@@ -107,30 +104,20 @@ class SlowestRequests:
         is_kept[slowest_first[: self.count]] = True
         return slowest_first[is_kept[slowest_first]]
 
-    def _routes(self, events: PlacedEvents, rows: Numbers) -> tuple[Numbers, Numbers]:
-        """Return a hash of each row's route, and one of its source."""
+    def _routes(self, events: PlacedEvents, rows: Numbers) -> Numbers:
+        """Return a hash of each row's route."""
         plan = codes(events.batch["plan"].take(rows))
-        kind = events.source[rows].astype(np.int64) << 40 | plan.astype(np.int64) << 24
-        kind |= events.numbers("model")[rows] + 1
-        _, examples, index = np.unique(kind, return_index=True, return_inverse=True)
-        routes, seeds = [], []
-        for row in events.batch.select(["source", "model", "plan"]).take(rows[examples]).to_pylist():
-            model = self._models.of(row["source"], row["model"])
-            routes.append(_hashed(self._place_of(row["source"]), model.number, row["plan"]))
-            seeds.append(_hashed(row["source"]))
-        return np.array(routes)[index], np.array(seeds)[index]
-
-
-def _hashed(*parts: object) -> int:
-    return int.from_bytes(hashlib.blake2b(ascii(parts).encode(), digest_size=7).digest())
-
-
-def _scrambled(numbers: Numbers) -> Numbers:
-    """Turn consecutive numbers into ones that look random, all below `_LAST`."""
-    bits = numbers.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15)
-    bits = (bits ^ bits >> np.uint64(31)) * np.uint64(0x9E3779B97F4A7C15)
-    scrambled: Numbers = (bits >> np.uint64(2)).astype(np.int64)
-    return scrambled
+        group, examples = groups_of([events.source[rows], events.numbers("model")[rows], plan])
+        routes = [
+            hashed(
+                self._place_of(row["source"]),
+                self._models.of(row["source"], row["model"]).number,
+                row["plan"],
+            )
+            for row in events.batch.select(["source", "model", "plan"]).take(rows[examples]).to_pylist()
+        ]
+        found: Numbers = np.array(routes)[group]
+        return found
 
 
 def slowest_rows(slowest: SlowestRequests, catalog: Catalog, models: Models) -> list[Row]:

@@ -6,46 +6,33 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, cast
+from typing import Any
 
-import numpy as np
 import pyarrow as pa
 
 from instrument import EventType
+from sinks.analysis.advice import notes
 from sinks.analysis.advice.findings import findings
-from sinks.analysis.advice.notes import (
-    coarse_clock,
-    early_ends,
-    empty_selection,
-    expiry,
-    launch_times,
-    left_ranges,
-    mixed_settings,
-    mixed_shapes,
-    read_expired,
-    slowed_runs,
-    waits_between_steps,
-)
 from sinks.analysis.facts import SHAPE
 from sinks.analysis.histogram import Histogram
-from sinks.analysis.identity import OPERATOR_COLUMNS, ModelIdentity, Models
+from sinks.analysis.identity import OPERATOR_COLUMNS, ModelIdentity, Origin
 from sinks.analysis.layers import LAYERS_SCHEMA, OPERATOR_FACT_COLUMNS, layer_rows, with_operator_facts
-from sinks.analysis.scan import scan
-from sinks.analysis.selection import Selection, Sieve
+from sinks.analysis.scan import CountedCalls, Log, scan
+from sinks.analysis.selection import Selection
 from sinks.analysis.summary.grouping import Census, Grouping
 from sinks.analysis.summary.slowest import slowest_rows
 from sinks.analysis.summary.totals import (
     PERIODS_S,
     Kind,
-    Origin,
     SectionKey,
     Series,
     SummaryTotals,
     amounts_vary,
 )
 from sinks.analysis.wording import Result
-from sinks.arrow.catalog import Catalog, Row
-from sinks.arrow.reader import Logs, as_list, list_segments, read_catalog
+from sinks.arrow.catalog import Row
+from sinks.arrow.reader import Logs, list_segments, read_rows
+from sinks.arrow.schema import EXPIRED
 
 _MEAN_CUT_NS = 500
 _EVENT_TYPES = {
@@ -97,10 +84,8 @@ _GROUPS = ("model", "layer", SHAPE, "host", "backend", "phase", *PERIODS_S)
 class Section:
     """The runs of one model on one plan."""
 
-    def __init__(
-        self, histograms: Mapping[Series, Histogram], tally: SummaryTotals, catalog: Catalog
-    ) -> None:
-        self._tally, self._catalog = tally, catalog
+    def __init__(self, histograms: Mapping[Series, Histogram], totals: SummaryTotals) -> None:
+        self._totals, self._catalog = totals, totals.log.catalog
         self._run_counts = dict.fromkeys(("warm_runs", "cold_runs", "failed_runs"), 0)
         for series, histogram in histograms.items():
             if series.kind == Kind.RUN:
@@ -144,7 +129,7 @@ class Section:
     def _sizes(self) -> list[Row]:
         rows = []
         for _, group in sorted(_grouped(self._of(Kind.SIZE), lambda series: series.position).items()):
-            smallest, *_, largest = sorted(end for series in group for end in self._tally.shapes[series])
+            smallest, *_, largest = sorted(end for series in group for end in self._totals.shapes[series])
             rows.append(
                 {"smallest": smallest.text, "largest": largest.text, **self._sum(group).statistics()}
                 | {"min_elements": smallest.elements, "max_elements": largest.elements}
@@ -168,11 +153,11 @@ class Section:
             rows.append(
                 {"model": series.model.number, "subgraph": series.subgraph, "index": series.position}
                 | {"phase": series.phase, "type": series.type}
-                | {"name": self._catalog.row("operators", *self._tally.names[series], *key).get("name", "")}
+                | {"name": self._catalog.row("operators", *self._totals.names[series], *key).get("name", "")}
                 | {"backend": ", ".join(sorted({series.backend for series in group})), **self._part(group)}
             )
-            if self._tally.amounts and kind == Kind.OPERATOR:
-                rows[-1]["mean_amounts"] = self._tally.amounts.means(group, rows[-1]["count"])
+            if self._totals.amounts and kind == Kind.OPERATOR:
+                rows[-1]["mean_amounts"] = self._totals.amounts.means(group, rows[-1]["count"])
         return rows
 
     def _part(self, group: Iterable[Series]) -> Row:
@@ -184,17 +169,13 @@ class Section:
         return {**histogram.statistics(), "per_run_ns": per_run_ns, "share": share}
 
     def _selected(self, kind: Kind) -> list[Series]:
-        return [s for s in self._of(kind) if self._tally.sieve.takes_operator(s.backend, s.phase)]
+        return [s for s in self._of(kind) if self._totals.log.sieve.takes_operator(s.backend, s.phase)]
 
     def _of(self, kind: Kind) -> list[Series]:
         return [series for series in self._used if series.kind == kind]
 
     def _sum(self, group: Iterable[Series]) -> Histogram:
-        first, *others = (self._used[series] for series in group)
-        if not others:
-            return first
-        columns = zip(*((part.buckets, part.counts, part.sums_ns) for part in (first, *others)), strict=True)
-        return Histogram.combined(*map(np.concatenate, columns))
+        return Histogram.total([self._used[series] for series in group])
 
 
 def _operator_key(series: Series) -> tuple[Any, ...]:
@@ -250,77 +231,85 @@ def summarize(
     regroups `types`. `slowest` is the number of requests to explain. With the address of a Dask `scheduler`,
     its workers read the segments.
     """
-    logs, (by, facts) = as_list(logs), _parse_groups(by)
-    catalog = read_catalog(logs)
-    models = Models(catalog)
-    sieve = Sieve(select or Selection(), catalog, models)
-    segments = list_segments(logs, "events")
-
-    def census(names: list[str], sieve: Sieve) -> Census:
-        return cast(Census, scan(segments, cast(Any, partial(Census, names, models, sieve)), scheduler))
-
-    grouping = Grouping(facts, census(facts, sieve).checked(_GROUPS), models) if facts else None
-    tally = scan(
-        segments,
-        partial(SummaryTotals, catalog, models, sieve, by, grouping, slowest, amounts_vary(catalog, models)),
-        scheduler,
+    log, (by, facts) = Log(logs, select, scheduler), _parse_groups(by)
+    grouping = Grouping(facts, _census(log, facts).checked(_GROUPS), log.models) if facts else None
+    (totals,) = scan(
+        log, partial(SummaryTotals, slowest=slowest, sums_amounts=amounts_vary(log), by=by, grouping=grouping)
     )
-    tables, notes = _section_tables(tally, catalog, models, by)
-    if sieve.conditions and not tally.runs:
-        notes += census(list(sieve.conditions.wanted), Sieve(Selection(), catalog, models)).descriptions()
-    if SHAPE in facts and tally.runs and not tables["sizes"]:
-        notes.append("These runs have no input shapes, as in logs that older versions of optap wrote.")
-    notes += waits_between_steps(logs, tables["sections"], models, sieve)
-    notes += left_ranges(logs, models, sieve)
-    expired = read_expired(logs)
-    notes += [*early_ends(logs), *expiry(expired, catalog), *slowed_runs(catalog, sieve)]
-    tables["layers"] = layer_rows(tables["operators"], catalog, models)
-    tables["operators"] = with_operator_facts(tables["operators"], catalog, models)
-    tables["slowest"] = slowest_rows(tally.slowest, catalog, models)
-    dropped_runs = sum(row["dropped_runs"] for row in (*catalog.tables["drops"].values(), *expired))
+    return summary_of(totals, by)
+
+
+def summary_of(totals: SummaryTotals, by: Collection[str] = ()) -> Summary:
+    """Turn a log's totals into tables, notes and findings. `by` has the built-in groups that they are in."""
+    log = totals.log
+    tables, found = _section_tables(totals, by)
+    if log.sieve.conditions and not totals.runs:
+        found += _census(
+            Log(log.paths, None, log.scheduler), list(log.sieve.conditions.wanted)
+        ).descriptions()
+    if SHAPE in by and totals.runs and not tables["sizes"]:
+        found.append("These runs have no input shapes, as in logs that older versions of optap wrote.")
+    expired = read_rows(list_segments(log.paths, "expired"), EXPIRED)
+    found += notes.about_log(log, tables["sections"], expired)
+    tables["layers"] = layer_rows(tables["operators"], log.catalog, log.models)
+    tables["operators"] = with_operator_facts(tables["operators"], log.catalog, log.models)
+    tables["slowest"] = slowest_rows(totals.slowest, log.catalog, log.models)
+    dropped_runs = sum(row["dropped_runs"] for row in (*log.catalog.tables["drops"].values(), *expired))
     arrow = {name: pa.Table.from_pylist(rows, SCHEMAS[name]) for name, rows in tables.items()}
     return Summary(
-        tally.runs, dropped_runs, **arrow, notes=tuple(dict.fromkeys(notes)), findings=findings(tables)
+        totals.runs, dropped_runs, **arrow, notes=tuple(dict.fromkeys(found)), findings=findings(tables)
     )
 
 
-def _section_tables(
-    tally: SummaryTotals, catalog: Catalog, models: Models, by: set[str]
-) -> tuple[dict[str, list[Row]], list[str]]:
+def _census(log: Log, names: list[str]) -> Census:
+    census: Census = scan(log, partial(Census, names=names))[0]
+    return census
+
+
+def _section_tables(totals: SummaryTotals, by: Collection[str]) -> tuple[dict[str, list[Row]], list[str]]:
     """Return the rows of all sections by table, and the notes on them."""
-    sieve = tally.sieve
-    histograms = tally.histograms()
-    unobserved, felt = (_latencies(table, catalog, models, tally, by) for table in ("latencies", "felt"))
-    failures: Counter[tuple[ModelIdentity, str]] = Counter()
-    for (source, index), row in catalog.tables["failures"].items():
-        if not sieve.has_window and sieve.takes(source, index):
-            failures[models.of(source, index), tally.label(source)] += row["count"]
+    log, histograms = totals.log, totals.histograms.by_key()
+    counted: dict[tuple[ModelIdentity, str], dict[Origin, CountedCalls]] = defaultdict(dict)
+    for origin, calls in log.counted_calls().items():
+        counted[log.models.of(*origin), totals.label(origin[0])][origin] = calls
     sections: dict[SectionKey, dict[Series, Histogram]] = defaultdict(dict)
     for series, histogram in histograms.items():
         sections[series.section][series] = histogram
     tables: dict[str, list[Row]] = {name: [] for name in SCHEMAS}
-    notes = list(empty_selection(sieve, histograms))
+    operators = {(each.backend, each.phase) for each in histograms if each.kind in _EVENT_TYPES}
+    found = list(notes.empty_selection(log.sieve, operators, has_events=bool(histograms)))
     in_order = sorted(
-        sections, key=lambda key: (key[0].number is None, key[0].number, key[1], tally.group_order[key[2]])
+        sections, key=lambda key: (key[0].number is None, key[0].number, key[1], totals.group_order[key[2]])
     )
     for number, (model, plan, group) in enumerate(in_order):
-        rows = Section(sections[model, plan, group], tally, catalog).rows(by)
-        rows["sections"][0] |= {**vars(model), "model": model.number, "plan": plan, "group": group}
-        if own := felt.get((model, plan, group)):
-            rows["sections"][0]["felt_median_ns"] = _statistics(own)["median_ns"]
-        beside = unobserved.get((model, "", group), {}) if plan != "training" else {}
-        if beside:
-            statistics = _statistics(beside)
-            rows["sections"][0] |= {f"unobserved_{name}": value for name, value in statistics.items()}
-        rows["sections"][0]["unobserved_failed_runs"] = failures[model, group]
-        notes += mixed_settings(model, {*tally.origins[model, plan, group], *beside}, catalog)
+        rows = Section(sections[model, plan, group], totals).rows(by)
+        section, beside = rows["sections"][0], counted[model, group]
+        section |= {**vars(model), "model": model.number, "plan": plan, "group": group}
+        section |= _counted_columns(beside.values(), plan)
+        unobserved = [origin for origin in beside if beside[origin].unobserved_ns and plan != "training"]
+        found += notes.mixed_settings(model, {*totals.origins[model, plan, group], *unobserved}, log.catalog)
         if SHAPE not in by and (model.number is not None or number == 0):  # or its models have said it
-            notes += mixed_shapes(rows["sections"][0], rows["sizes"])
-        notes += coarse_clock(rows["sections"][0])
-        notes += launch_times(rows["sections"][0])
-        for name, found in rows.items():
-            tables[name] += [{"section": number, **row} for row in found]
-    return tables, notes
+            found += notes.mixed_shapes(section, rows["sizes"])
+        found += [*notes.coarse_clock(section), *notes.launch_times(section)]
+        for name, own in rows.items():
+            tables[name] += [{"section": number, **row} for row in own]
+    return tables, found
+
+
+def _counted_columns(counted: Collection[CountedCalls], plan: str) -> Row:
+    """Return what a section says of unobserved calls, and of how long callers waited for its own."""
+    unobserved_ns, waited_ns = Counter[int](), Counter[int]()
+    for calls in counted:
+        unobserved_ns.update(calls.unobserved_ns)
+        waited_ns.update(calls.caller_latencies_ns.get(plan))
+    columns = {"unobserved_failed_runs": sum(calls.failed for calls in counted)}
+    if waited_ns:
+        columns["felt_median_ns"] = Histogram.of(waited_ns).quantile_ns(0.5)
+    if unobserved_ns and plan != "training":
+        columns |= {
+            f"unobserved_{name}": value for name, value in Histogram.of(unobserved_ns).statistics().items()
+        }
+    return columns
 
 
 def _parse_groups(by: Collection[str]) -> tuple[set[str], list[str]]:
@@ -330,26 +319,3 @@ def _parse_groups(by: Collection[str]) -> tuple[set[str], list[str]]:
     facts = [SHAPE] * (SHAPE in built_in)
     facts += [name.removeprefix("attribute:") for name in names if name and name.lower() not in built_in]
     return built_in, list(dict.fromkeys(facts))
-
-
-def _latencies(
-    table: str, catalog: Catalog, models: Models, tally: SummaryTotals, by: set[str]
-) -> dict[SectionKey, dict[Origin, dict[int, int]]]:
-    """By section, how often each origin had each latency. Unobserved runs have a plan with no name."""
-    found: dict[SectionKey, dict[Origin, dict[int, int]]] = defaultdict(dict)
-    # The log does not say when these runs were, so they cannot stand beside a stretch of time.
-    if not (tally.sieve.has_window or by & PERIODS_S.keys()):
-        counts: dict[tuple[str, int | None, str], dict[int, int]] = defaultdict(dict)
-        for row in catalog.tables[table].values():
-            counts[row["source"], row["model"], row.get("plan", "")][row["latency_ns"]] = row["count"]
-        for (source, index, plan), own in counts.items():
-            if tally.sieve.takes(source, index):
-                found[models.of(source, index), plan, tally.label(source)][source, index] = own
-    return found
-
-
-def _statistics(counts: Mapping[Origin, dict[int, int]]) -> Row:
-    total: Counter[int] = Counter()
-    for own in counts.values():
-        total.update(own)
-    return Histogram.of(total).statistics()

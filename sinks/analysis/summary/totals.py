@@ -6,8 +6,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from datetime import UTC, datetime
 from enum import IntEnum
-from itertools import pairwise
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
@@ -16,10 +15,10 @@ from numpy.typing import NDArray
 
 from instrument import SUBGRAPH_TAG
 from sinks.analysis.facts import Shapes, shapes_at, size_class
-from sinks.analysis.histogram import BUCKET_BITS, Histogram, buckets_of
-from sinks.analysis.identity import ModelIdentity, Models
+from sinks.analysis.histogram import Histograms
+from sinks.analysis.identity import ModelIdentity, Origin
 from sinks.analysis.runs import COLUMNS, NOBODY, Numbers, PlacedEvents, codes, groups_of, models_at
-from sinks.analysis.selection import Sieve
+from sinks.analysis.scan import Log
 from sinks.analysis.summary.grouping import Grouping, Label
 from sinks.analysis.summary.slowest import SlowestRequests
 from sinks.arrow.catalog import Catalog, Row
@@ -28,15 +27,8 @@ from sinks.arrow.schema import AMOUNTS, OPERATOR_KEY
 SectionKey = tuple[ModelIdentity, str, str]
 """Model, plan and group."""
 
-
-Origin = tuple[str, int | None]
-"""A source and a model's index in it, by which the catalog describes the model."""
-
-
 PERIODS_S = {"minute": 60, "hour": 3600, "day": 86_400}
 
-_MAX_PENDING_ROWS = 100_000
-_BUCKET_MASK = (1 << BUCKET_BITS) - 1
 _NAMING_COLUMNS = ("source", "model", "metadata1", "metadata2", "phase", "tag", "backend")
 
 
@@ -70,12 +62,15 @@ class Series(NamedTuple):
         return self.owner, self.plan, self.group
 
 
-def amounts_vary(catalog: Catalog, models: Models) -> bool:
+def amounts_vary(log: Log) -> bool:
     """Whether some operator's amounts differ between calls or processes. If not, the catalog has them all."""
     first: dict[object, list[int]] = {}
-    for (source, model, *place), row in catalog.tables["operator_facts"].items():
+    for (source, model, *place), row in log.catalog.tables["operator_facts"].items():
         amounts = [row[name] for name in AMOUNTS]
-        if row["varying"] or first.setdefault((models.of(source, model).number, *place), amounts) != amounts:
+        if (
+            row["varying"]
+            or first.setdefault((log.models.of(source, model).number, *place), amounts) != amounts
+        ):
             return True
     return False
 
@@ -126,26 +121,27 @@ def _amount_in(details: pa.Array, name: str) -> NDArray[np.float64]:
 
 
 class SummaryTotals:
+    """The tally of a summary: a histogram for each `Series`, and the slowest requests."""
+
     def __init__(
         self,
-        catalog: Catalog,
-        models: Models,
-        sieve: Sieve,
-        by: Collection[str],
-        grouping: Grouping | None,
+        log: Log,
+        *,
         slowest: int,
         sums_amounts: bool,
+        by: Collection[str] = (),
+        grouping: Grouping | None = None,
     ) -> None:
         """`by` may hold "host" and one of `PERIODS_S`."""
-        self.sieve = sieve
-        self.slowest = SlowestRequests(slowest, models, self._host)
-        self._catalog, self._grouping = catalog, grouping
+        self.log, self._grouping = log, grouping
+        self.slowest = SlowestRequests(slowest, log.models, self._host)
+        self.histograms = Histograms[Series]()
         self._by_host = "host" in by
         self._period_ns = min((PERIODS_S[name] * 10**9 for name in by if name in PERIODS_S), default=0)
-        needs_times = bool(slowest or self._period_ns or sieve.has_window)
+        needs_times = bool(slowest or self._period_ns or log.sieve.has_window)
         self.columns = (*COLUMNS, "detail", *["start_ns"] * needs_times)
         self.runs = 0
-        self.amounts = AmountTotals(catalog) if sums_amounts else None
+        self.amounts = AmountTotals(log.catalog) if sums_amounts else None
         self.names: dict[Series, Origin] = {}
         """For each series, where the catalog describes its operator."""
         self.origins: dict[SectionKey, set[Origin]] = defaultdict(set)
@@ -153,14 +149,9 @@ class SummaryTotals:
         self.shapes: dict[Series, tuple[Shapes, Shapes]] = {}
         """For each series of a size, the smallest and the largest inputs in it."""
         self.group_order: dict[str, tuple[str, tuple[Label, ...]]] = {}
-        self._models = models
-        self._numbers: dict[Series, int] = {}
-        self._series: list[Series] = []
-        # One histogram for all series, with a series' number in the bits above the bucket.
-        self._parts: list[Histogram] = []
-        self._pending_rows = 0
 
-    def add(self, events: PlacedEvents) -> None:
+    def add(self, events: PlacedEvents) -> Numbers:
+        """Return the number of each row's series, or NOBODY for a row that is not counted."""
         run = events.numbers("run")
         is_new_run = run != NOBODY
         is_new_run[1:] &= (run[1:] != run[:-1]) | (events.source[1:] != events.source[:-1])
@@ -169,12 +160,13 @@ class SummaryTotals:
         kind += events.is_kernel * np.int8(Kind.KERNEL) + events.is_scope * np.int8(Kind.SCOPE)
         number = self._series_numbers(events, kind)
         is_counted = number != NOBODY
-        self._count(number[is_counted], events.self_ns[is_counted])
+        self.histograms.count(number[is_counted], events.self_ns[is_counted])
         self._add_sizes(events, number)
         if self.amounts:
-            self.amounts.add(events, number, self._series)
+            self.amounts.add(events, number, self.histograms.keys)
         if self.slowest.count:
             self.slowest.add(events)
+        return number
 
     def label(self, source: str, began_ns: int | None = None, labels: tuple[Label, ...] = ()) -> str:
         """Return the name of a run's group, from its host, its start in ns since the epoch and its facts."""
@@ -186,7 +178,7 @@ class SummaryTotals:
         self.group_order[name] = ", ".join(parts), labels
         return name
 
-    def merge(self, other: SummaryTotals) -> None:
+    def merge(self, other: Self) -> None:
         self.slowest.merge(other.slowest)
         self.group_order |= other.group_order
         for series, ends in other.shapes.items():
@@ -196,35 +188,13 @@ class SummaryTotals:
             self.amounts.merge(other.amounts)
         for section, origins in other.origins.items():
             self.origins[section] |= origins
-        other.compact()
-        numbers = np.array([self._number(series, name) for series, name in other.names.items()], np.int64)
-        for part in other._parts:
-            buckets = numbers[part.buckets >> BUCKET_BITS] << BUCKET_BITS | part.buckets & _BUCKET_MASK
-            self._keep(Histogram(buckets, part.counts, part.sums_ns))
-
-    def histograms(self) -> dict[Series, Histogram]:
-        self.compact()
-        if not self._numbers:
-            return {}
-        (whole,) = self._parts
-        cuts = np.searchsorted(whole.buckets >> BUCKET_BITS, np.arange(len(self._numbers) + 1)).tolist()
-        buckets = whole.buckets & _BUCKET_MASK
-        return {
-            series: Histogram(buckets[start:end], whole.counts[start:end], whole.sums_ns[start:end])
-            for series, (start, end) in zip(self._series, pairwise(cuts), strict=True)
-        }
+        self.names = other.names | self.names
+        self.histograms.merge(other.histograms)
 
     def compact(self) -> None:
-        if self._pending_rows:
-            columns = zip(*(vars(part).values() for part in self._parts), strict=True)
-            table = pa.table(dict(zip(("bucket", "count", "ns"), map(np.concatenate, columns), strict=True)))
-            sums = table.group_by("bucket", use_threads=False).aggregate([("count", "sum"), ("ns", "sum")])
-            sums = sums.sort_by("bucket")
-            self._parts = [Histogram(*(sums[name].to_numpy() for name in ("bucket", "count_sum", "ns_sum")))]
-            self._pending_rows = 0
+        self.histograms.compact()
 
     def _series_numbers(self, events: PlacedEvents, kind: Numbers) -> Numbers:
-        """Return the number of each row's series, or NOBODY for a row that is not counted."""
         batch, owner, periods = events.batch, events.owner, self._periods(events)
         model, is_indexed = events.numbers("model"), events.is_operator | events.is_kernel
         keys = [codes(batch["plan"])[owner], events.is_cold, events.is_failed, kind, events.tag, periods]
@@ -234,7 +204,7 @@ class SummaryTotals:
         keys.append(label)
         own_group, own = groups_of([events.source, model[owner], model, *keys])
         # Many processes run the same model, and their groups are put together before Python sees them.
-        places = [models_at(events, rows, self._models)[0] for rows in (own, owner[own])]
+        places = [models_at(events, rows, self.log.models)[0] for rows in (own, owner[own])]
         places += [events.source[own]] * self._by_host
         group, examples = groups_of([*places, *(key[own] for key in keys)])
         examples = own[examples]
@@ -246,8 +216,8 @@ class SummaryTotals:
                 source, indexed = row["source"], int(is_indexed[at])
                 series = Series(
                     self.label(source, int(periods[at]) * self._period_ns, labels[label[at]]),
-                    self._models.of(source, run["model"]), run["plan"], bool(events.is_cold[at]),
-                    bool(events.is_failed[at]), Kind(own_kind), self._models.of(source, row["model"]),
+                    self.log.models.of(source, run["model"]), run["plan"], bool(events.is_cold[at]),
+                    bool(events.is_failed[at]), Kind(own_kind), self.log.models.of(source, row["model"]),
                     row["metadata2"] * indexed, row["metadata1"] * indexed,
                     row["phase"], row["tag"], row["backend"],
                 )  # fmt: skip
@@ -256,7 +226,7 @@ class SummaryTotals:
         is_owner = (owner[own] == own) & (numbers != NOBODY)
         origins = batch.select(("source", "model")).take(own[is_owner]).to_pylist()
         for number, origin in zip(numbers[is_owner].tolist(), origins, strict=True):
-            self.origins[self._series[number].section].add((origin["source"], origin["model"]))
+            self.origins[self.histograms.keys[number].section].add((origin["source"], origin["model"]))
         return numbers[own_group]
 
     def _add_sizes(self, events: PlacedEvents, number: Numbers) -> None:
@@ -273,42 +243,25 @@ class SummaryTotals:
         np.minimum.at(lowest, group, rank)
         np.maximum.at(highest, group, rank)
         for position, at in enumerate(examples):
-            runs = self._series[number[invokes[at]]]
+            runs = self.histograms.keys[number[invokes[at]]]
             series = runs._replace(kind=Kind.SIZE, position=int(size[at]))
             numbers[position] = self._number(series, self.names[runs])
             self._note_shapes(series, shapes[lowest[position]], shapes[highest[position]])
-        self._count(numbers[group], events.self_ns[invokes])
+        self.histograms.count(numbers[group], events.self_ns[invokes])
 
     def _note_shapes(self, series: Series, *shapes: Shapes) -> None:
         shapes += self.shapes.get(series, ())
         self.shapes[series] = min(shapes), max(shapes)
 
     def _host(self, source: str) -> str:
-        return str(self._catalog.row("sources", source).get("host", "?")) if self._by_host else ""
-
-    def _count(self, numbers: Numbers, durations_ns: Numbers) -> None:
-        buckets = numbers << BUCKET_BITS | buckets_of(durations_ns)
-        self._keep(Histogram(buckets, np.ones(len(buckets), np.int64), durations_ns))
+        return str(self.log.catalog.row("sources", source).get("host", "?")) if self._by_host else ""
 
     def _periods(self, events: PlacedEvents) -> Numbers:
         if not self._period_ns:
             return np.zeros(len(events.source), np.int8)
-        sources = events.batch["source"].unique().to_pylist()
-        offsets_ns = np.array([self._catalog.wall_offset_ns(source) for source in sources])
-        began_ns: Numbers = events.numbers("start_ns")[events.owner] + offsets_ns[events.source]
+        began_ns: Numbers = self.log.wall_times_ns(events.batch, "start_ns")[events.owner]
         return began_ns // self._period_ns
 
     def _number(self, series: Series, name: Origin) -> int:
-        number = self._numbers.setdefault(series, len(self._series))
-        if number == len(self._series):
-            self._series.append(series)
-            self.names[series] = name
-        return number
-
-    def _keep(self, part: Histogram) -> None:
-        if len(part.buckets):
-            self._parts.append(part)
-            self._pending_rows += len(part.buckets)
-        # Waiting for as many rows as are compacted keeps the work linear, however many series there are.
-        if self._pending_rows > _MAX_PENDING_ROWS and self._pending_rows >= len(self._parts[0].buckets):
-            self.compact()
+        self.names.setdefault(series, name)
+        return self.histograms.number(series)

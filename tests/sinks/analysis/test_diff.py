@@ -9,8 +9,9 @@ import pytest
 from instrument import Bus, Every, OperatorInfo, Reading, TracingObserver, UsageError
 from runtime import Config, Session, sample
 from sinks import ArrowSink, diff, read_events
-from sinks.analysis.diff import samples as reservoir
+from sinks.analysis.diff import samples
 from sinks.analysis.diff.operators import holm, rank_test
+from sinks.analysis.scan import Log, scan
 from sinks.yardstick import COUNTERS
 from tests.conftest import ROOT
 from tests.recorder import OPERATOR
@@ -197,8 +198,8 @@ def test_the_last_releases_log_is_compared_by_whole_runs(tmp_path):
 
 
 def test_the_sample_is_bounded(tmp_path, monkeypatch):
-    monkeypatch.setattr(reservoir, "MAX_RUNS", 25)
-    (runs,) = reservoir.read_runs(record(tmp_path, TIMES_US)).values()
+    monkeypatch.setattr(samples, "MAX_RUNS", 25)
+    (runs,) = scan(Log(record(tmp_path, TIMES_US)), samples.RunSamples)[0].finish().values()
     assert max(len(kept.runs) for kept in runs.samples.values()) == 25
 
 

@@ -91,7 +91,7 @@ def test_each_process_keeps_its_own_description_of_an_operator(tmp_path):
         encoder = IpcEncoder(schema)
         content = encoder.encode(pa.RecordBatch.from_pylist([row], schema)) + encoder.footer()
         (tmp_path / "operators" / f"{source}.arrow").write_bytes(content)
-    rows = read_catalog(tmp_path, counts=False).tables["operators"]
+    rows = read_catalog(tmp_path).tables["operators"]
     assert [(key[0], row["source"], row["name"]) for key, row in rows.items()] == [
         (source, source, name) for source, name in names.items()
     ]
