@@ -8,7 +8,7 @@ from functools import cache
 from time import perf_counter_ns
 from typing import Any
 
-from instrument import SUBGRAPH_TAG, EventType, Probe, Step, Steps
+from instrument import SUBGRAPH_TAG, EventType, Probe, Recorder, Step, Steps
 from runtime.errors import InferenceError, engine_message
 from runtime.model.graph import Array
 from runtime.model.state import State
@@ -89,27 +89,42 @@ class WholeModel(ABC):
         """Take over the entries of `state`; other variables keep their values."""
 
 
+class InvokeRecorder(Recorder):
+    """Publishes a whole call as the `Invoke` event of a subgraph. Its `inputs` are that subgraph's index."""
+
+    def start(self, probe: Probe, inputs: Any) -> Any:
+        if not probe.wants & _DEFAULT:
+            return None
+        if not probe.wants_live & _DEFAULT:
+            return inputs, None, perf_counter_ns()
+        probe.set_plan(probe.plan, cold=probe.cold)  # a live event names its plan from the start
+        return inputs, probe.begin(SUBGRAPH_TAG, 0, subgraph=inputs, type=EventType.DEFAULT), 0
+
+    def stop(self, probe: Probe, token: Any, result: Any, error: BaseException | None) -> None:
+        if token is None:
+            return
+        subgraph, event, start_ns = token
+        if start_ns:
+            failed = () if error is None else (0,)
+            probe.spans(_invoke_of(subgraph), (start_ns, perf_counter_ns()), failed=failed)
+        else:
+            probe.end(event, failed=error is not None)
+
+
 class WholeModelPlan(Plan):
     """The fused plan of a model that lies on one backend: one call into it."""
 
     def __init__(self, whole: WholeModel) -> None:
         self.whole = whole
-        self._call = whole.run
+        self._call, self._invokes = whole.run, InvokeRecorder()
 
     def run(self, request: Inputs, probe: Probe | None) -> list[Array]:
         subgraph, inputs = request
         try:
             if probe is None or not probe.wants & _DEFAULT:
                 return self._call(subgraph, inputs)
-            if probe.wants_live:
-                with timing_subgraph(probe, probe.wants, subgraph):
-                    return self._call(subgraph, inputs)
-            start_ns, failed = perf_counter_ns(), [0]
-            try:
-                outputs, failed = self._call(subgraph, inputs), []
-                return outputs
-            finally:
-                probe.spans(_invoke_of(subgraph), (start_ns, perf_counter_ns()), failed=failed)
+            outputs: list[Array] = probe.record(self._invokes, subgraph, self._call, subgraph, inputs)
+            return outputs
         except Exception as error:
             raise InferenceError(f"the run failed: {engine_message(error)}") from error
 

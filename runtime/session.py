@@ -9,9 +9,20 @@ import warnings
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from functools import partial
+from operator import attrgetter
 from typing import Any, Self
 
-from instrument import Bus, EndReason, Observer, Sampler, StopRule, Subscription, UsageError, call_after_fork
+from instrument import (
+    Bus,
+    EndReason,
+    Observer,
+    Probe,
+    Sampler,
+    StopRule,
+    Subscription,
+    UsageError,
+    call_after_fork,
+)
 from runtime.config.keys import parse_flag, parse_keys
 from runtime.config.settings import PACKAGE, Config
 from runtime.engines.backend_registry import BackendRegistry
@@ -21,13 +32,15 @@ from runtime.errors import InputError, ModelSourceError, SessionClosedError
 from runtime.inputs.signature import Signature, TensorSpec
 from runtime.model.graph import Array
 from runtime.model.loading import FORMATS, ModelFiles, ModelSource
+from runtime.plans import Inputs
+from runtime.serving.dispatcher import Runner
 from runtime.serving.dumps import Dumps, PrepareConfig, RunConfig, configured_dumps, dump_graphs
 from runtime.serving.package import Package, Prepared
-from runtime.serving.requests import serve
 from runtime.serving.served_model import BackgroundRuns, ServedModel
 from runtime.stepwise.function_sequence import FunctionSequence
 
 _NO_DUMPS = RunConfig(0)
+_SHAPE = attrgetter("shape")
 
 
 class Session:
@@ -168,18 +181,31 @@ class Session:
             runner = self._ready_to_run().runner
         entry = self._signatures.get(signature) or self.signature(signature)
         arrays = entry.check(inputs)
-        self._count_inference()
         if self.bus.idle:
-            return runner.run((entry.subgraph, arrays))
-        shapes = entry.input_shapes if arrays is inputs else ()
-        return serve(self._publisher, runner, (entry.subgraph, arrays), shapes)  # type: ignore[no-any-return]
+            self._count_inference()
+            return runner.run((entry.subgraph, arrays))  # type: ignore[no-any-return]
+        # These are the steps of `Publisher.observe`, but the runner gets the probe of a call that is taken.
+        outputs: list[Array]
+        request, publisher = (entry.subgraph, arrays), self._publisher
+        call = publisher.begin(runner, entry.input_shapes if arrays is inputs else map(_SHAPE, arrays))
+        try:
+            if type(call) is not Probe:
+                outputs = runner.run(request)
+            elif call.model is runner.info:
+                call.subgraph = entry.subgraph
+                outputs = runner.run(request, call)
+            else:  # another model has taken over just now
+                outputs = _run_on(runner, request, call)
+            publisher.end(call, outputs, None)
+        except BaseException as error:
+            publisher.end(call, None, error)
+            raise
+        return outputs
 
     def run_async(self, *inputs: Any, signature: str | None = None) -> Future[list[Array]]:
         """`run` on another thread. Inputs are checked and copied now; with state, runs keep their order."""
         prepared, entry = self._ready_to_run(), self.signature(signature)
-        request = entry.subgraph, copy.deepcopy(entry.check(inputs))
-        self._count_inference()
-        run = partial(serve, self._publisher, prepared.runner, request)
+        run = partial(self._run_queued, prepared.runner, (entry.subgraph, copy.deepcopy(entry.check(inputs))))
         return self._background.submit(run, in_order=prepared.is_stateful)
 
     def attach(
@@ -222,6 +248,17 @@ class Session:
     def __exit__(self, *exc_info: object) -> None:
         self.close()
 
+    def _run_queued(self, runner: Runner, request: Inputs) -> Any:
+        """Serve a request on the model that it was queued for. No signal's exception comes to this thread."""
+        call = self._publisher.begin(runner, map(_SHAPE, request[1]))
+        try:
+            outputs = _run_on(runner, request, call) if type(call) is Probe else runner.run(request)
+        except BaseException as error:
+            self._publisher.end(call, None, error)
+            raise
+        self._publisher.end(call, outputs, None)
+        return outputs
+
     def _after_fork(self) -> None:
         self._lock = threading.RLock()
 
@@ -261,6 +298,12 @@ class Session:
                 served.serve(prepared)
                 self._unprepared = None
             return self._served
+
+
+def _run_on(runner: Runner, request: Inputs, probe: Probe) -> Any:
+    """Run a request whose probe may have been opened for another model than the runner's."""
+    probe.model, probe.subgraph = runner.info, request[0]
+    return runner.run_in_own_name(request, probe)
 
 
 def served_model(session: Session) -> ServedModel:

@@ -89,7 +89,8 @@ class Tap:
     @property
     def skipped_runs(self) -> int:
         """How many runs the tensor observers missed because their twin was behind or could not be fed."""
-        return self._state.adoption.skipped_runs
+        twin = self._state.adoption.twin
+        return twin.skipped_runs if twin else 0
 
     def attach(
         self,
@@ -127,8 +128,8 @@ class Tap:
         self._state.taps -= not was_closed
         if not self._state.taps:
             self._state.release()
-        elif not was_closed:
-            self._state.adoption.drain()
+        elif not was_closed and (twin := self._state.adoption.twin):
+            twin.drain()
         for subscription in list(self._subscriptions):
             subscription.detach(EndReason.CLOSED)
 

@@ -63,7 +63,6 @@ EXPORTS = {
         SessionClosedError Setup Signature Tap TensorSpec WholeModel calibrate compare tap""",
     "runtime.config": "KEYS TYPE_KEY_PREFIX as_text",
     "runtime.engines": "BUILT_IN EngineEntry installed_engines",
-    "runtime.engines.torch.interception": "models_among watch_models",
     "runtime.inputs": "format_shape random_samples read_batch read_samples read_targets",
     "runtime.quantization": """OnDeviceQuantization Outcome QuantizationError Report Sandbox State
         model_size_bytes quantize quantize_on_device quantize_with_outcome verify""",

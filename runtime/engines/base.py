@@ -1,13 +1,17 @@
-"""The Engine seam: what optap needs from anything that runs models."""
+"""The Engine seam: what optap needs from anything that runs models.
+
+An `Engine` opens a file for a `Session`. For `tap`, it makes an `Adoption` of the application's own object.
+"""
 
 from __future__ import annotations
 
+import logging
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal, NamedTuple, Self
 
-from instrument import Publisher, TelemetrySource
+from instrument import Probe, Publisher, TelemetrySource
 from instrument.counters import BackendProfilingContext
 from runtime.config.settings import Config
 from runtime.engines.backend_registry import BackendRegistry
@@ -19,6 +23,8 @@ from runtime.plans import FUSED, Plan
 from runtime.stepwise.backend import Backend, Meter
 from runtime.stepwise.function_sequence import FunctionSequence
 from runtime.stepwise.planning import OperatorKey
+
+_log = logging.getLogger("optap")
 
 
 class OperatorDescription(NamedTuple):
@@ -58,6 +64,47 @@ class ModelDescription:
     """Sentences that tell a user what cannot be observed in this model, and why."""
 
 
+class Warnings:
+    """Gives each warning about one model only once."""
+
+    def __init__(self, prefix: str = "") -> None:
+        self.prefix = prefix
+        self._said: set[str] = set()
+
+    def say_once(self, message: str, *details: object) -> None:
+        """Log `message % details`, unless this message has been given before, with any details."""
+        if message not in self._said:
+            self._said.add(message)
+            _log.warning("%s%s", self.prefix, message % details if details else message)
+
+
+class Twin(ABC):
+    """A copy of a tapped model, on which optap repeats requests for the observers that want tensors."""
+
+    skipped_runs = 0
+    """How many runs those observers missed because it was behind or could not be fed."""
+
+    @abstractmethod
+    def ready(self) -> Plan:
+        """Build its plan if it has none. Raises PlanError."""
+
+    @abstractmethod
+    def reserve(self, probe: Probe, copy_inputs: Callable[[], Any]) -> Callable[[], None] | None:
+        """Call this before a run that wants tensors, and call the result once that run has succeeded.
+
+        `copy_inputs` returns a request for the plan, whose arrays nobody else will change. If it raises or
+        returns None, or if the twin is behind, the result is None and those observers skip the run.
+        """
+
+    @abstractmethod
+    def drain(self) -> None:
+        """Finish the requests that are waiting."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Finish the requests that are waiting, and free the plan."""
+
+
 class Adoption(ABC):
     """Makes one object's calls publish runs, without changing what they take, return or raise.
 
@@ -71,8 +118,11 @@ class Adoption(ABC):
     has_cheap_kernels = False
     """Whether its kernels lie inside its operators and cost little more, so that `optap run` records both."""
 
-    skipped_runs = 0
-    """How many runs the tensor observers missed because their twin was behind."""
+    twin: Twin | None = None
+    """It is there from the first `ready_twin` on."""
+
+    make_twin: Callable[[Callable[[], Plan]], Twin]
+    """The tap sets it before `install`."""
 
     model_key: Hashable | None = None
     """Equal for the instances of one model, so that a model which is loaded again is still the same one.
@@ -116,8 +166,11 @@ class Adoption(ABC):
         Raise PlanError if that audience could get nothing of what it asks for.
         """
 
-    def drain(self) -> None:  # noqa: B027
-        """Wait until the runs that are queued for a twin have ended."""
+    def ready_twin(self, build: Callable[[], Plan]) -> Twin:
+        """Return the twin, whose plan `build` makes whenever it has none. Raises PlanError."""
+        self.twin = self.twin or self.make_twin(build)
+        self.twin.ready()
+        return self.twin
 
     @abstractmethod
     def remove(self) -> None:
@@ -175,7 +228,7 @@ class Engine(ABC):
 
     @classmethod
     def adopt(cls, target: object) -> Adoption | None:
-        """Take hold of an application's own object for `tap`, or return None if it is not this engine's.
+        """Adopt an application's own object for `tap`, or return None if it is not this engine's.
 
         It must not import a library that the application has not: an object of that library cannot exist.
         """

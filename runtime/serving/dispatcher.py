@@ -6,6 +6,7 @@ import ctypes
 import logging
 import os
 import threading
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -20,7 +21,9 @@ from instrument import (
     ModelInfo,
     OptapError,
     Probe,
+    Publisher,
     Reading,
+    Recorder,
     UsageError,
     call_after_fork,
     raise_if_interruption,
@@ -28,11 +31,22 @@ from instrument import (
 from runtime.engines.base import Engine
 from runtime.errors import InferenceError, ModelError, PlanError, engine_message
 from runtime.plans import TAPPED, Plan
+from runtime.serving import twins
 from runtime.stepwise.backend import Meter
 
 _log = logging.getLogger("optap")
 
+_OPERATORS, _TENSORS = int(EventType.OPERATOR_INVOKE_EVENT), int(EventType.TENSOR_EVENT)
+_REFUSABLE = _OPERATORS, _TENSORS, int(EventType.TRIAL_EVENT), int(EventType.DELEGATE_OPERATOR_INVOKE_EVENT)
+_TIMES = _OPERATORS | int(EventType.DELEGATE_OPERATOR_INVOKE_EVENT)
+
+_NOTABLE_WAIT_NS = 4_000_000  # a busy thread keeps the interpreter lock for 5 ms
+_COLD_AFTER_NS = 1_000_000_000
 _RECHECK_S = 0.05
+_ONLY_SERVING = "", ""
+
+
+Witness = Callable[[Plan, Any], Any] | None
 
 
 class Instance:
@@ -118,18 +132,6 @@ class PlanPool:
             self.give_back(instance)
 
 
-_OPERATORS, _TENSORS = int(EventType.OPERATOR_INVOKE_EVENT), int(EventType.TENSOR_EVENT)
-_REFUSABLE = _OPERATORS, _TENSORS, int(EventType.TRIAL_EVENT), int(EventType.DELEGATE_OPERATOR_INVOKE_EVENT)
-
-_TIMES = _OPERATORS | int(EventType.DELEGATE_OPERATOR_INVOKE_EVENT)
-
-_NOTABLE_WAIT_NS = 4_000_000  # a busy thread keeps the interpreter lock for 5 ms
-_COLD_AFTER_NS = 1_000_000_000
-
-
-Witness = Callable[[Plan, Any], Any] | None
-
-
 class _Outcome(NamedTuple):
     """What a twin said after a run, read before another thread can take it."""
 
@@ -138,55 +140,78 @@ class _Outcome(NamedTuple):
     witness: Witness
 
 
-class Dispatcher:
+class Runner(Recorder, ABC):
+    """Serves a session's requests, and is the recorder of each as a whole, whose `inputs` yield its shapes.
+
+    An engine's own recorder starts later, inside the plan, when it is known which instance serves.
+    """
+
+    info: ModelInfo
+
+    input_shapes: Any = staticmethod(tuple)  # unlike a method, it costs no Python call
+
+    @abstractmethod
+    def run(self, request: Any, probe: Probe | None = None) -> Any:
+        """Return the request's outputs. With a `probe` that `start` has seen, also publish what it wants."""
+
+    @abstractmethod
+    def ready_for(self, wants: int, wants_live: int) -> None:
+        """Build the plan for an audience that wants these event types, if it is new. Raises PlanError."""
+
+    @abstractmethod
+    def reset_state(self) -> None:
+        """Return the model to the state that it was built with."""
+
+    def run_in_own_name(self, request: Any, probe: Probe) -> Any:
+        """As `run`, for a probe that was opened for another model. The events inside name this one."""
+        with probe.resumer()() as place:
+            place.model = self.info
+            probe.set_plan(probe.plan, cold=probe.cold)
+            return self.run(request, probe)
+
+
+class Dispatcher(Runner):
     """Serves a model without state to any number of threads.
 
-    A *twin* is any plan but the serving one. It runs for observers, and its outputs reach the caller only if
-    they are sure to be the serving plan's.
+    A twin runs for observers. Its outputs reach the caller only if they are sure to be the serving plan's.
     """
 
     max_instances = max(8, os.cpu_count() or 1)
 
-    def __init__(self, engine: Engine, info: ModelInfo) -> None:
+    def __init__(self, engine: Engine, info: ModelInfo, publisher: Publisher) -> None:
         self.engine, self.info, self.is_sealed = engine, info, engine.is_sealed
         self.meter: Meter | None = None
         """Counts whole runs, for a model that lies on one backend."""
-        self._serving = PlanPool(partial(_build, engine, engine.serving_plans[0]), self.max_instances)
-        self._twins: dict[str, PlanPool] = {}
-        self._needed_ns: dict[str, int] = {}
-        """When each twin was last asked for."""
-        self._choices: dict[tuple[int, int], tuple[str, str]] = {}
-        """By what an audience wants: the name of its twin, if it needs one, and the name to log."""
-        self._building = threading.RLock()
-        self._last = self._before_last = self._serving
+        self._serving = _pool_of(engine, self.max_instances, engine.serving_plans[0])
+        self._twins = twins.Twins(
+            publisher, partial(_pool_of, engine, self.max_instances), twins.SESSION_SWEEP_S
+        )
+        self._labels: dict[tuple[int, int], str] = {}
+        """By what an audience wants, the name of the plan in its log."""
+        self._twin_names: dict[str, str] = {}
+        """For each label that needs a twin, the name of that."""
+        self._recent = _ONLY_SERVING
+        """The twins of the last two runs, the latest first. An empty name stands for the serving plan."""
         call_after_fork(self._after_fork)
 
     def ready_for(self, wants: int, wants_live: int) -> None:
-        """Build the plan for an audience that wants these event types, if it is new. Raises PlanError."""
-        self._pool_named(self.engine.plan_for(wants, wants_live))
+        if (name := self.engine.plan_for(wants, wants_live)) not in self.engine.serving_plans:
+            self._twins.get(name)
 
-    def free_twins(self, unused_since_ns: int) -> bool:
-        """Free the twins that nobody has asked for since that time. Return whether any is left."""
-        for name in list(self._twins):
-            if self._needed_ns.get(name, 0) < unused_since_ns:
-                self._twins.pop(name, None)
-                self._last = self._before_last = self._serving  # they would keep it alive
-        return bool(self._twins)
+    def start(self, probe: Probe, inputs: Any) -> None:
+        key = probe.wants, probe.wants_live
+        probe.plan = self._labels[key] if key in self._labels else self._choose(probe)
 
     def run(self, request: Any, probe: Probe | None = None, twin: _Outcome | None = None) -> Any:
-        """Return the request's outputs. With a `probe`, also publish what it wants, unless a `twin` has."""
+        """If a `twin` has run the request already, the serving plan publishes only what is left."""
+        if probe is not None and probe.plan in self._twin_names and twin is None:
+            return self._run_beside(self._twin_names[probe.plan], request, probe)
         pool, meter = self._serving, self.meter
-        if probe is not None and twin is None:
-            name, label = self._choices.get((probe.wants, probe.wants_live)) or self._choose(probe)
-            if name:
-                return self._run_beside(name, label, request, probe)
-        start_ns = perf_counter_ns() if meter and meter.is_on else 0
+        start_ns = meter and meter.is_on and perf_counter_ns()
         instance = pool.take()
         try:
-            if probe is not None and twin is None:
-                was_displaced = pool is not self._last and pool is not self._before_last
-                probe.set_plan(label, cold=was_displaced or not instance.last_run_ns)
-            self._before_last, self._last, instance.last_run_ns = self._last, pool, 1
+            if self._recent is not _ONLY_SERVING or not instance.last_run_ns:
+                self._note_serving_run(instance, None if twin else probe)
             if twin and twin.witness and not probe:
                 return twin.witness(instance.plan, request)
             return instance.plan.run(request, probe)
@@ -201,54 +226,79 @@ class Dispatcher:
     def reset_state(self) -> None:
         """Do nothing, since there is no state."""
 
-    def _choose(self, probe: Probe) -> tuple[str, str]:
-        """Return the name of the twin for this run, which is empty if it needs none, and the name to log."""
+    def close(self) -> None:
+        """Let all threads go. Runs in flight can still finish."""
+        self._twins.close()
+        self.engine.close()
+
+    def _choose(self, probe: Probe) -> str:
+        """Pick the plan for this run, and return its name in the log."""
         try:
             name = self.engine.plan_for(probe.wants, probe.wants_live)
         except PlanError as error:
             self._refuse(probe, error)
-            return "", self.engine.serving_plans[0]
+            return self.engine.serving_plans[0]
         # Hooks between operators, and reading tensors, change the operators' times.
         label = name + "-live" if probe.wants_live & _OPERATORS else name
         if probe.wants & _OPERATORS and probe.wants & _TENSORS and TAPPED not in name:
             label += f"-{TAPPED}"
-        choice = "" if name in self.engine.serving_plans else name, label
+        if name not in self.engine.serving_plans:
+            self._twin_names[label] = name
         if probe.wants & _TIMES != _TIMES:  # an engine may give operators and kernels in turns
-            self._choices[probe.wants, probe.wants_live] = choice
-        return choice
+            self._labels[probe.wants, probe.wants_live] = label
+        return label
 
-    def _run_beside(self, name: str, label: str, request: Any, probe: Probe) -> Any:
+    def _note_serving_run(self, instance: Instance, probe: Probe | None) -> None:
+        """It is cold if it is its instance's first, or if it follows two runs on twins."""
+        is_cold = all(self._recent) or not instance.last_run_ns
+        self._recent = ("", self._recent[0]) if self._recent[0] else _ONLY_SERVING
+        instance.last_run_ns, self.is_cold = 1, False
+        if probe and is_cold:
+            probe.set_plan(probe.plan, cold=True)
+
+    def _run_beside(self, name: str, request: Any, probe: Probe) -> Any:
         """Run a twin for the observers and, unless that gives the answer, the serving plan for the caller."""
         start_ns, wants = perf_counter_ns(), probe.wants
         try:
-            outputs, twin = self._run_twin(self._pool_named(name), request, probe, label)
-        except (InferenceError, PlanError) as error:
-            raise_if_interruption(error)
+            outputs, twin = self._run_twin(name, request, probe)
+        except Exception as error:
             if isinstance(error, InferenceError) and not self.engine.is_repeatable:
+                raise_if_interruption(error)
                 raise
-            answer = Dispatcher.run(self, request)  # this raises if the request itself is at fault
-            self._twins.pop(name, None)
-            broken = PlanError(f"the {name} plan fails where the serving plan runs: {error}")
-            self._refuse(probe, error if isinstance(error, PlanError) else broken)
-            return answer
+            return self._run_without(name, request, probe, error)
         probe.wants = wants & ~twin.publishes
         if probe.wants & _TIMES:
             return Dispatcher.run(self, request, probe, twin)
-        if not twin.is_answer:
+        if twin.is_answer:
+            if self.meter and self.meter.is_on:
+                self.meter.count(perf_counter_ns() - start_ns)
+            return outputs
+        try:
             return Dispatcher.run(self, request, None, twin)
-        if self.meter and self.meter.is_on:
-            self.meter.count(perf_counter_ns() - start_ns)
-        return outputs
+        except Exception as error:
+            if isinstance(error, OptapError) or not twin.witness:
+                raise
+            return self._run_without(name, request, probe, error)
 
-    def _run_twin(self, pool: PlanPool, request: Any, probe: Probe, label: str) -> tuple[Any, _Outcome]:
-        instance, wants = pool.take(), probe.wants
+    def _run_without(self, name: str, request: Any, probe: Probe, error: Exception) -> Any:
+        """Serve a request whose twin has failed, and end the subscriptions that need that twin."""
+        raise_if_interruption(error)
+        if probe.bus.strict and not isinstance(error, InferenceError | PlanError):
+            raise error
+        answer = Dispatcher.run(self, request)  # this raises if the request itself is at fault
+        self._twins.built.pop(name, None)
+        broken = PlanError(f"the {name} plan fails where the serving plan runs: {error}")
+        self._refuse(probe, error if isinstance(error, PlanError) else broken)
+        return answer
+
+    def _run_twin(self, name: str, request: Any, probe: Probe) -> tuple[Any, _Outcome]:
+        pool, wants = self._twins.get(name), probe.wants
+        instance = pool.take()
         try:
             start_ns = perf_counter_ns()
             has_rested = start_ns - instance.last_run_ns > _COLD_AFTER_NS
-            probe.set_plan(
-                label, cold=has_rested or (pool is not self._last and pool is not self._before_last)
-            )
-            self._before_last, self._last, probe.wants = self._last, pool, wants & instance.plan.publishes
+            probe.set_plan(probe.plan, cold=has_rested or name not in self._recent)
+            self._recent, probe.wants = (name, self._recent[0]), wants & instance.plan.publishes
             if not probe.wants & _OPERATORS:
                 return self._run_on(instance.plan, request, probe)
             start_cpu_ns = thread_time_ns()
@@ -264,17 +314,6 @@ class Dispatcher:
         is_answer = twin.gives_answer or not (self.engine.is_repeatable or twin.witness)
         return outputs, _Outcome(is_answer, twin.publishes, twin.witness)
 
-    def _pool_named(self, name: str) -> PlanPool:
-        if name in self.engine.serving_plans:
-            return self._serving
-        self._needed_ns[name] = perf_counter_ns()
-        if (pool := self._twins.get(name)) is None:
-            with self._building:
-                build = partial(_build, self.engine, name)
-                pool = self._twins.get(name) or PlanPool(build, self.max_instances, grows_aside=True)
-                self._twins[name] = pool
-        return pool
-
     def _refuse(self, probe: Probe, error: PlanError) -> None:
         """End the subscriptions in this run that want what the serving plan cannot give."""
         raise_if_interruption(error)
@@ -287,8 +326,7 @@ class Dispatcher:
             return False
 
     def _after_fork(self) -> None:
-        self._building = threading.RLock()
-        for pool in (self._serving, *self._twins.values()):
+        for pool in (self._serving, *self._twins.built.values()):
             pool.after_fork(drops_instances=self.engine.has_threads)
 
 
@@ -297,8 +335,8 @@ class StatefulDispatcher(Dispatcher):
 
     max_instances = 1
 
-    def __init__(self, engine: Engine, info: ModelInfo) -> None:
-        super().__init__(engine, info)
+    def __init__(self, engine: Engine, info: ModelInfo, publisher: Publisher) -> None:
+        super().__init__(engine, info, publisher)
         self._holder = self._serving.take().plan
         self._initial = self._holder.read_state()
         self._turn = threading.RLock()
@@ -314,13 +352,12 @@ class StatefulDispatcher(Dispatcher):
                 self._is_running = False
 
     def reset_state(self) -> None:
-        """Return the model to the state that it was built with."""
         with self._turn:
             self._take_turn()
             if self.engine.state == "movable":
                 self._holder.write_state(self._initial)
             else:
-                self._serving = PlanPool(partial(_build, self.engine, self.engine.serving_plans[0]), 1)
+                self._serving = _pool_of(self.engine, 1, self.engine.serving_plans[0])
                 self._holder = self._serving.take().plan
 
     def _take_turn(self) -> None:
@@ -352,6 +389,10 @@ def _report_waiting(probe: Probe, wall_ns: int, cpu_ns: int) -> None:
     if (waited_ns := wall_ns - cpu_ns) > max(_NOTABLE_WAIT_NS, wall_ns // 4):
         with probe.resumer()():
             probe.bus.add_reading(WAITING_COUNTER, Reading(waited_ns / 1000, "us", "Runtime"))
+
+
+def _pool_of(engine: Engine, limit: int, name: str) -> PlanPool:
+    return PlanPool(partial(_build, engine, name), limit, grows_aside=name not in engine.serving_plans)
 
 
 def _build(engine: Engine, name: str) -> Plan:

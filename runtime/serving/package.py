@@ -1,4 +1,4 @@
-"""A session's models: one, or the connected models of a package."""
+"""A session's models, from opened files to something that runs: one model, or those of a package."""
 
 from __future__ import annotations
 
@@ -7,8 +7,9 @@ import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
-from instrument import Bus, ModelInfo, Probe, UsageError
+from instrument import ModelInfo, Probe, Publisher, UsageError
 from runtime.engines.base import BackendDescription, Engine, ModelDescription, Setup
 from runtime.engines.registry import EngineRegistry
 from runtime.inputs.signature import Signature
@@ -16,8 +17,10 @@ from runtime.model.graph import Array
 from runtime.model.loading import ModelFiles
 from runtime.model.nnpackage import Port, Wiring
 from runtime.plans import Inputs
-from runtime.serving.dispatcher import Dispatcher, StatefulDispatcher
+from runtime.serving.dispatcher import Dispatcher, Runner, StatefulDispatcher
 from sinks.text import printable
+
+_MAX_KNOWN_MODELS = 256
 
 
 @dataclass(frozen=True)
@@ -48,14 +51,16 @@ class Package:
         return {None: Signature(tuple(inputs), tuple(outputs))}
 
 
-class PackageRunner:
-    """Runs a package's models one after another. It has the methods of a `Dispatcher`."""
+class PackageRunner(Runner):
+    """Runs a package's models one after another."""
+
+    is_sealed = False
 
     def __init__(self, wiring: Wiring, dispatchers: Sequence[Dispatcher]) -> None:
-        self.info, self.is_sealed = dispatchers[0].info, False
-        self._wiring, self._dispatchers = wiring, dispatchers
+        self.info, self._wiring, self._dispatchers = dispatchers[0].info, wiring, dispatchers
 
     def run(self, request: Inputs, probe: Probe | None = None) -> list[Array]:
+        self.is_cold = False
         given = dict(zip(self._wiring.inputs, request[1], strict=True))
         results: list[list[Array]] = []
         for number, dispatcher in enumerate(self._dispatchers):
@@ -63,13 +68,11 @@ class PackageRunner:
             for position in range(len(dispatcher.engine.signatures[None].inputs)):
                 source = self._wiring.sources.get(port := Port(number, position))
                 arrays.append(results[source.model][source.position] if source else given[port])
-            if probe is None:
+            if probe is None or dispatcher.is_off:
                 results.append(dispatcher.run((0, arrays)))
                 continue
             wants = probe.wants
-            with probe.resumer()() as place:
-                place.model = dispatcher.info
-                results.append(dispatcher.run((0, arrays), probe))
+            results.append(probe.record(dispatcher, (), dispatcher.run_in_own_name, (0, arrays), probe))
             probe.wants = wants
         return [results[port.model][port.position] for port in self._wiring.outputs]
 
@@ -77,24 +80,15 @@ class PackageRunner:
         for dispatcher in self._dispatchers:
             dispatcher.ready_for(wants, wants_live)
 
-    def free_twins(self, unused_since_ns: int) -> bool:
-        return any([dispatcher.free_twins(unused_since_ns) for dispatcher in self._dispatchers])  # noqa: C419
-
     def reset_state(self) -> None:
         for dispatcher in self._dispatchers:
             dispatcher.reset_state()
 
 
-Runner = Dispatcher | PackageRunner
-
-
-_MAX_KNOWN_MODELS = 256
-
-
 class Prepared:
     """A package whose engines are prepared, and whose serving plans are built."""
 
-    def __init__(self, package: Package, setup: Setup, bus: Bus) -> None:
+    def __init__(self, package: Package, setup: Setup, publisher: Publisher) -> None:
         config, setup = setup.config, replace(setup, backends={})
         if config.op_backend_map and len(package.engines) > 1:
             raise UsageError("OP_BACKEND_MAP cannot tell a package's models apart; use OP_BACKEND_<type>")
@@ -114,20 +108,19 @@ class Prepared:
             properties["backends"] = ";".join(backend.name for backend in self.backends)
             for backend in self.backends:
                 properties.update(backend.properties)
-            info = self._info_of(bus, model, properties)
-            self.dispatchers.append(
-                (Dispatcher if engine.state == "none" else StatefulDispatcher)(engine, info)
-            )
+            info = self._info_of(publisher.bus, model, properties)
+            kind = Dispatcher if engine.state == "none" else StatefulDispatcher
+            self.dispatchers.append(kind(engine, info, publisher))
             if config.log:
                 _print_placement(model)
         wiring = package.wiring
         self.runner: Runner = PackageRunner(wiring, self.dispatchers) if wiring else self.dispatchers[0]
 
     def close(self) -> None:
-        for engine in self.package.engines:
-            engine.close()
+        for dispatcher in self.dispatchers:
+            dispatcher.close()
 
-    def _info_of(self, bus: Bus, model: ModelDescription, properties: dict[str, str]) -> ModelInfo:
+    def _info_of(self, bus: Any, model: ModelDescription, properties: dict[str, str]) -> ModelInfo:
         """A model that is loaded again, once its earlier session has gone, is the same model in a log."""
         known: dict[ModelInfo, weakref.ref[Prepared]] = bus.cache.setdefault(Prepared, {})
         wanted = model.name, model.hash, properties

@@ -9,7 +9,6 @@ from collections.abc import Callable
 from concurrent import futures  # its executor cannot be imported once the main thread has returned
 from contextlib import nullcontext, suppress
 from contextvars import copy_context
-from time import perf_counter_ns
 from typing import Any
 
 from instrument import Bus, EventType, Publisher, Status, TelemetrySource, UsageError, call_after_fork
@@ -18,33 +17,10 @@ from runtime.engines.registry import EngineRegistry
 from runtime.errors import SessionClosedError
 from runtime.model.loading import ModelFile
 from runtime.serving.counters import LoadedCounters
-from runtime.serving.package import Package, Prepared, Runner
-from runtime.serving.twins import return_freed_memory
+from runtime.serving.dispatcher import Runner
+from runtime.serving.package import Package, Prepared
 
 _INTERPRETER = TelemetrySource.INTERPRETER
-
-
-def report_failed_prepare(bus: Bus, publisher: Publisher) -> None:
-    with publisher.announcing():
-        bus.add_event("Prepare", EventType.TELEMETRY_EVENT, _INTERPRETER.metric(Status.ERROR), -1)
-
-
-def report_prepared(bus: Bus, publisher: Publisher, prepared: Prepared) -> None:
-    models = [{"name": model.name, "hash": model.hash, **model.facts} for model in prepared.descriptions]
-    data: dict[str, Any] = {"source": _INTERPRETER, **prepared.runner.info.properties, "models": models}
-    settings = [("Prepare", EventType.TELEMETRY_REPORT_SETTINGS, data)]
-    with publisher.announcing():
-        for name, properties, _, source, _ in prepared.backends:
-            operators = sum(op.backend == name for model in prepared.descriptions for op in model.operators)
-            data = {"source": source, "backend": name, "operators": operators, **properties}
-            settings.append((name, EventType.TELEMETRY_DELEGATE_REPORT_SETTINGS, data))
-            metric = source.metric(Status.OK)
-            bus.add_event("ModifyGraphWithDelegate", EventType.TELEMETRY_DELEGATE_EVENT, metric, -1)
-        bus.add_event("Prepare", EventType.TELEMETRY_EVENT, _INTERPRETER.metric(Status.OK), -1)
-    publisher.announce(settings)
-
-
-UNUSED_PLAN_S = 15.0
 
 
 class ServedModel:
@@ -58,7 +34,6 @@ class ServedModel:
         """The session sets it before the first `prepare`."""
         self._bus, self._engines = bus, engines
         self._next_runner: Runner | None = None
-        self._sweeper: threading.Timer | None = None
         self.runner: Runner | None = None
         """None whenever `current` has work to do first."""
         self.renewals = 0
@@ -86,9 +61,11 @@ class ServedModel:
     def prepare(self, package: Package) -> Prepared:
         """Prepare a package with the session's settings, without touching what serves."""
         try:
-            return Prepared(package, self.setup, self._bus)
+            return Prepared(package, self.setup, self.publisher)
         except Exception:
-            report_failed_prepare(self._bus, self.publisher)
+            with self.publisher.announcing():
+                metric = _INTERPRETER.metric(Status.ERROR)
+                self._bus.add_event("Prepare", EventType.TELEMETRY_EVENT, metric, -1)
             raise
 
     def serve(self, prepared: Prepared) -> None:
@@ -99,7 +76,7 @@ class ServedModel:
                 self.publisher.prepare_for(subscription)
             self._replace(prepared, LoadedCounters(self._bus.counters, prepared))
             self.publisher.model = prepared.runner.info
-            report_prepared(self._bus, self.publisher, prepared)
+            self._report(prepared)
 
     def renew_from(self, content: Callable[[], bytes]) -> None:
         """The model has new weights. They are compiled only when a run needs them."""
@@ -140,8 +117,6 @@ class ServedModel:
     def close(self) -> None:
         with self._lock:
             self._replace(None, None)
-            if self._sweeper:
-                self._sweeper.cancel()
 
     def _replace(self, prepared: Prepared | None, counted: LoadedCounters | None) -> None:
         old_prepared, old_counted = self._prepared, self._counted
@@ -157,30 +132,30 @@ class ServedModel:
     def _ready_for(self, wants: int, wants_live: int) -> None:
         if runner := self._next_runner:
             runner.ready_for(wants, wants_live)
-            self._sweep_later(runner)
 
-    def _sweep_later(self, runner: Runner) -> None:
-        if not (self._sweeper and self._sweeper.is_alive()) and runner.free_twins(0):
-            sweep = weakref.WeakMethod(self._sweep)
-            self._sweeper = threading.Timer(UNUSED_PLAN_S, lambda: (method := sweep()) and method())
-            self._sweeper.daemon = True
-            self._sweeper.start()
-
-    def _sweep(self) -> None:
-        """Free the plans that no run has used for a while, unless a subscription may still need them."""
-        for subscription in self._bus.routing.listeners(self.publisher):
-            self.publisher.prepare_for(subscription)
-        if runner := self._next_runner:
-            if not runner.free_twins(perf_counter_ns() - int(UNUSED_PLAN_S * 1e9)):
-                return_freed_memory()
-            self._sweeper = None
-            self._sweep_later(runner)
+    def _report(self, prepared: Prepared) -> None:
+        """Publish the settings of the model and of each backend, and that preparing went well."""
+        descriptions, add_event = prepared.descriptions, self._bus.add_event
+        models = [{"name": model.name, "hash": model.hash, **model.facts} for model in descriptions]
+        data: dict[str, Any] = {"source": _INTERPRETER, **prepared.runner.info.properties, "models": models}
+        settings = [("Prepare", EventType.TELEMETRY_REPORT_SETTINGS, data)]
+        with self.publisher.announcing():
+            for name, properties, _, source, _ in prepared.backends:
+                operators = sum(op.backend == name for model in descriptions for op in model.operators)
+                data = {"source": source, "backend": name, "operators": operators, **properties}
+                settings.append((name, EventType.TELEMETRY_DELEGATE_REPORT_SETTINGS, data))
+                metric = source.metric(Status.OK)
+                add_event("ModifyGraphWithDelegate", EventType.TELEMETRY_DELEGATE_EVENT, metric, -1)
+            add_event("Prepare", EventType.TELEMETRY_EVENT, _INTERPRETER.metric(Status.OK), -1)
+        self.publisher.announce(settings)
 
     def _package_of(self, content: bytes, name: str) -> Package:
         return Package([self._engines.open(ModelFile(name, content))])
 
 
 class BackgroundRuns:
+    """The threads behind `Session.run_async`."""
+
     def __init__(self, publisher: Publisher) -> None:
         self._publisher = publisher
         self._pools: dict[int, futures.ThreadPoolExecutor] = {}  # by process: a fork has no threads
@@ -194,12 +169,10 @@ class BackgroundRuns:
         pool = self._pools.setdefault(pid, pool)
         if self._is_closed:
             raise SessionClosedError
-        hold = self._publisher.keep_run_open()
+        kept = self._publisher.keep_run_open()
 
         def run() -> Any:
-            with (
-                hold or nullcontext()
-            ):  # it ends before the result is out, so a waiter finds the run complete
+            with kept or nullcontext():  # it ends before the result is out, so a waiter finds the run whole
                 return serve()
 
         future: futures.Future[Any] = futures.Future()
@@ -209,8 +182,8 @@ class BackgroundRuns:
             future.cancel()
             raise SessionClosedError if self._is_closed else error from None
         finally:
-            if hold:
-                future.add_done_callback(lambda _: hold.finish())  # in case it is cancelled
+            if kept:
+                future.add_done_callback(lambda _: kept.finish())  # in case it is cancelled
         return future
 
     def close(self) -> None:

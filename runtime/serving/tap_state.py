@@ -1,4 +1,4 @@
-"""The places that tapped objects have on a bus.
+"""What optap keeps for each tapped object, and for the model that it is an instance of.
 
 A program may load a model many times, even for each request. Each object has a `TapState`, and those of one
 model share a `TappedModel`, which outlives them. So observers, samplers and logs meet that model once.
@@ -14,6 +14,7 @@ import time
 import weakref
 from collections.abc import Hashable
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from instrument import (
@@ -30,6 +31,7 @@ from instrument import (
 from instrument.counters import BuiltinCounter
 from runtime.engines.base import Adoption
 from runtime.serving.counters import HOST, HostCounters
+from runtime.serving.twins import BackgroundTwin
 from sinks.delivery.resources import start_thread, unpatched
 
 _log = logging.getLogger("optap")
@@ -48,7 +50,7 @@ class _Link(weakref.ref[object]):
 
 
 class TapState:
-    """One object's place, which all the taps on it share. It lasts until `release` or the object's end."""
+    """What all the taps on one object share. It lasts until `release` or the object's end."""
 
     def __init__(
         self, target: object, adoption: Adoption, bus: Bus | None, name: str | None, *, is_alone: bool
@@ -62,6 +64,7 @@ class TapState:
         self._models = self.bus.cache.get(_Models) or self.bus.cache.setdefault(_Models, _Models())
         self._link: _Link | None = None
         self.model = self._models.find(self, name, may_be_other=not is_alone)
+        adoption.make_twin = partial(BackgroundTwin, self.model.publisher)
         try:
             adoption.install(self.model.publisher)
         except BaseException:
@@ -86,6 +89,8 @@ class TapState:
         if was_released:
             return
         self.adoption.remove()
+        if self.adoption.twin:
+            self.adoption.twin.close()
         self.bus.counters.increment(BuiltinCounter.NETWORK_UNLOADS)
         if self._owns_bus:
             self.bus.counters.capture()  # the last counts

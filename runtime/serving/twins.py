@@ -1,4 +1,8 @@
-"""Serves a tap's tensor observers from a copy of the model, off the request's thread."""
+"""The life of a twin: it is built when an observer needs it, and freed some time after the last one left.
+
+A *twin* is any plan but the one that serves. A session runs its twins on the request's thread, and a tap runs
+its one twin on a thread of its own.
+"""
 
 from __future__ import annotations
 
@@ -9,139 +13,170 @@ import weakref
 from collections.abc import Callable
 from concurrent import futures  # its executor cannot be imported once the main thread has returned
 from contextlib import suppress
-from typing import Any
+from functools import partial
+from typing import Any, Generic, TypeVar
 
-from instrument import EventType, OptapError, Probe, Publisher, call_after_fork
+from instrument import EventType, OptapError, Probe, Publisher, call_after_fork, raise_if_interruption
+from runtime.engines.base import Twin
 from runtime.errors import PlanError
 from runtime.plans import TAPPED, Plan
 
+MAX_WAITING_RUNS = 16
+SESSION_SWEEP_S, TAP_SWEEP_S = 15.0, 5.0
 
-def return_freed_memory() -> None:
-    """Call this after freeing a copy of a model. It takes milliseconds, so never call it inside a request.
+_TENSORS = int(EventType.TENSOR_EVENT)
+_Built = TypeVar("_Built")
+
+
+class Twins(Generic[_Built]):
+    """The twins of one model, by name. Any thread may use it.
+
+    While it has any, a timer frees those that neither a run nor an observer has needed for a whole period.
+    """
+
+    def __init__(self, publisher: Publisher, build: Callable[[str], _Built], period_s: float) -> None:
+        self.built: dict[str, _Built] = {}
+        self._publisher, self._build, self._period_s = publisher, build, period_s
+        self._needed: set[str] = set()
+        self._is_closed = False
+        self._building = threading.RLock()
+        self._sweeper: threading.Timer | None = None
+        call_after_fork(self._after_fork)
+
+    def get(self, name: str) -> _Built:
+        """Return the twin with this name, which is built now if there is none."""
+        self._needed.add(name)
+        if (twin := self.built.get(name)) is None or not self._sweeper:
+            with self._building:
+                twin = self.built[name] = self.built.get(name) or self._build(name)
+                self._sweep_later()
+        return twin
+
+    def close(self) -> None:
+        """Stop the timer. The twins stay, for the runs that are in flight."""
+        self._is_closed = True
+        if self._sweeper:
+            self._sweeper.cancel()
+
+    def _sweep_later(self) -> None:
+        """An observer may leave between two runs, and nobody is told of that."""
+        if self.built and not (self._sweeper or self._is_closed):
+            sweep = weakref.WeakMethod(self._sweep)
+            timer = threading.Timer(self._period_s, lambda: (method := sweep()) and method())
+            timer.daemon = True
+            with suppress(RuntimeError):  # Python is shutting down
+                timer.start()
+                self._sweeper = timer
+
+    def _sweep(self) -> None:
+        for subscription in self._publisher.bus.routing.listeners(self._publisher):
+            self._publisher.prepare_for(subscription)  # which gets each twin that it needs
+        with self._building:
+            needed, self._needed, self._sweeper = self._needed, set(), None
+            self.built = {name: twin for name, twin in self.built.copy().items() if name in needed}
+            self._sweep_later()
+        if not self.built:
+            _return_freed_memory()
+
+    def _after_fork(self) -> None:
+        self._building, self._sweeper = threading.RLock(), None
+
+
+class BackgroundTwin(Twin):
+    """Repeats a tap's observed requests on a plan that publishes tensors. Its outputs go to nobody."""
+
+    def __init__(self, publisher: Publisher, build: Callable[[], Plan]) -> None:
+        self._publisher, self._twins = publisher, Twins(publisher, lambda _: build(), TAP_SWEEP_S)
+        self._is_closed = False
+        self._inherited: list[Plan] = []
+        self._start()
+        call_after_fork(self._after_fork)
+
+    def ready(self) -> Plan:
+        try:
+            return self._twins.get(TAPPED)
+        except (OptapError, OSError, RuntimeError, ValueError) as error:
+            raise PlanError(f"cannot build a twin to read tensors from: {error}") from error
+
+    def reserve(self, probe: Probe, copy_inputs: Callable[[], Any]) -> Callable[[], None] | None:
+        try:
+            if len(self._waiting) < MAX_WAITING_RUNS and (request := copy_inputs()) is not None:
+                return partial(self._submit, probe, request)
+        except Exception as error:  # the engine itself tells the caller what is wrong with such inputs
+            raise_if_interruption(error)
+        self.skipped_runs += 1
+        probe.skip(_TENSORS)
+        return None
+
+    def drain(self) -> None:
+        if self._waiting and threading.get_ident() != self._worker_id:
+            with suppress(RuntimeError):  # it has closed, or Python is shutting down
+                self._worker.submit(int).result()
+
+    def close(self) -> None:
+        self._is_closed = True
+        self._worker.shutdown(wait=threading.get_ident() != self._worker_id)
+        self._twins.close()
+        self._free_if_unwanted()
+
+    def _submit(self, caller: Probe, request: Any) -> None:
+        probe, done = None, threading.Event()
+        try:
+            with caller.resumer()():
+                probe = self._publisher.keep_run_open()
+            if probe:
+                self._waiting.add(probe)
+                self._worker.submit(self._run, request, probe, done)
+                # Only now, or a signal handler might wait for work that was never queued.
+                probe.run.deferred += (done,)
+        except BaseException as error:
+            if probe:
+                self._waiting.discard(probe)
+                probe.finish()
+            if not isinstance(error, RuntimeError):  # that one says it has closed, or Python is shutting down
+                raise
+            raise_if_interruption(error)
+            self.skipped_runs += 1
+
+    def _run(self, request: Any, probe: Probe, done: threading.Event) -> None:
+        self._worker_id = threading.get_ident()
+        try:
+            with probe:
+                probe.wants, probe.wants_live = _TENSORS, 0
+                probe.set_plan(TAPPED)
+                try:
+                    if probe in self._waiting:
+                        self.ready().run(request, probe)
+                except Exception as error:
+                    problem = f"the twin fails where the application's model runs: {error}"
+                    probe.refuse(_TENSORS, PlanError(problem))
+        finally:
+            self._waiting.discard(probe)
+            self._free_if_unwanted()
+            done.set()
+
+    def _free_if_unwanted(self) -> None:
+        listeners = () if self._is_closed else self._publisher.bus.routing.listeners(self._publisher)
+        if not (self._waiting or any(s.hooks.mask & _TENSORS for s in listeners)):
+            self._twins.built.clear()
+
+    def _start(self) -> None:
+        self._waiting: set[Probe] = set()
+        self._worker_id = 0
+        self._worker = futures.ThreadPoolExecutor(1, "optap twin")
+
+    def _after_fork(self) -> None:
+        if self._waiting:  # a thread that is gone may hold its locks, so it can be neither used nor freed
+            self._inherited += self._twins.built.values()
+            self._twins.built.clear()
+        self._start()
+
+
+def _return_freed_memory() -> None:
+    """Give it back to the operating system. That takes milliseconds, so never do it inside a request.
 
     glibc keeps freed pages for the thread that used them, so each recording would leave the process larger.
     With any other C library this does nothing.
     """
     if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
         trim(ctypes.c_size_t(0))
-
-
-TENSORS = int(EventType.TENSOR_EVENT)
-MAX_WAITING_RUNS = 16
-SWEEP_PERIOD_S = 10.0
-
-
-class BackgroundTwin:
-    """Repeats observed requests on a plan that publishes tensors. Its outputs go to nobody.
-
-    For a run that wants tensors, call `has_room`. If that is true, copy the inputs, serve the request, and if
-    that succeeds call `submit` inside `with probe:`. The run ends once the twin has done its part.
-    """
-
-    _sweeper: threading.Timer | None
-
-    def __init__(self, publisher: Publisher, build: Callable[[], Plan]) -> None:
-        self.skipped_runs = 0
-        self._publisher, self._build = publisher, build
-        self._plan: Plan | None = None
-        self._is_closed = False
-        self._start()
-        call_after_fork(self._after_fork)
-
-    def ready(self) -> Plan:
-        """Build the twin if there is none. Raises PlanError."""
-        with self._building:
-            try:
-                plan = self._plan = self._plan or self._build()
-            except (OptapError, OSError, RuntimeError, ValueError) as error:
-                raise PlanError(f"cannot build a twin to read tensors from: {error}") from error
-            self._sweep_later()
-            return plan
-
-    def has_room(self, probe: Probe) -> bool:
-        """If the twin is behind, count a skip, and take the run away from those who want its tensors."""
-        if self._waiting < MAX_WAITING_RUNS:
-            return True
-        self.skip(probe)
-        return False
-
-    def skip(self, probe: Probe) -> None:
-        """Count a run that the twin will not repeat, and take it away from those who want its tensors."""
-        self.skipped_runs += 1
-        probe.skip(TENSORS)
-
-    def submit(self, request: Any) -> None:
-        """Queue a request whose arrays nobody else will change."""
-        if not (probe := self._publisher.keep_run_open()):
-            return
-        run, done = probe.run, threading.Event()
-        self._waiting += 1
-        try:
-            self._worker.submit(self._run, request, probe, done)
-            run.deferred += (done,)  # only now, or a signal handler might wait for work that was never queued
-        except RuntimeError:  # it has closed, or Python is shutting down
-            self._waiting -= 1
-            self.skipped_runs += 1
-            probe.finish()
-
-    def drain(self) -> None:
-        """Finish the requests that are waiting."""
-        if self._waiting and threading.get_ident() != self._worker_id:
-            with suppress(RuntimeError):  # it has closed, or Python is shutting down
-                self._worker.submit(int).result()
-
-    def close(self) -> None:
-        """Finish the requests that are waiting, and free the twin."""
-        self._is_closed = True
-        self._worker.shutdown(wait=threading.get_ident() != self._worker_id)
-        if self._sweeper:
-            self._sweeper.cancel()
-        self._free_if_unwanted()
-
-    def _run(self, request: Any, probe: Probe, done: threading.Event) -> None:
-        self._worker_id = threading.get_ident()
-        try:
-            with probe:
-                probe.wants, probe.wants_live = TENSORS, 0
-                probe.set_plan(TAPPED)
-                try:
-                    (self._plan or self.ready()).run(request, probe)
-                except Exception as error:
-                    probe.refuse(
-                        TENSORS, PlanError(f"the twin fails where the application's model runs: {error}")
-                    )
-        finally:
-            self._waiting -= 1
-            self._free_if_unwanted()
-            done.set()
-
-    def _free_if_unwanted(self) -> None:
-        listeners = () if self._is_closed else self._publisher.bus.routing.listeners(self._publisher)
-        if not (self._waiting or any(s.hooks.mask & TENSORS for s in listeners)):
-            self._plan = None
-
-    def _sweep_later(self) -> None:
-        """An observer may leave between two runs, and nobody is told of that."""
-        if self._plan and not (self._sweeper or self._is_closed):
-            sweep = weakref.WeakMethod(self._sweep)
-            self._sweeper = threading.Timer(SWEEP_PERIOD_S, lambda: (method := sweep()) and method())
-            self._sweeper.daemon = True
-            with suppress(RuntimeError):  # Python is shutting down
-                self._sweeper.start()
-
-    def _sweep(self) -> None:
-        self._sweeper = None
-        self._free_if_unwanted()
-        if self._plan is None:
-            return_freed_memory()
-        self._sweep_later()
-
-    def _start(self) -> None:
-        self._waiting, self._worker_id, self._building = 0, 0, threading.RLock()
-        self._worker = futures.ThreadPoolExecutor(1, "optap twin")
-        self._sweeper = None
-
-    def _after_fork(self) -> None:
-        if self._waiting:  # a thread that is gone may hold its locks, so it can be neither used nor freed
-            self._inherited, self._plan = (getattr(self, "_inherited", None), self._plan), None
-        self._start()

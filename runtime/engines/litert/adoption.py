@@ -1,9 +1,8 @@
-"""A tap's hold on an application's Interpreter, on one of its signature runners, or on a CompiledModel."""
+"""The adoption of an application's Interpreter, of one of its signature runners, or of a CompiledModel."""
 
 from __future__ import annotations
 
 import hashlib
-import logging
 import os
 import sys
 import threading
@@ -15,7 +14,7 @@ from functools import cached_property
 from typing import Any
 
 from instrument import Publisher, UsageError, call_after_fork, raise_if_interruption
-from runtime.engines.base import Adoption, Engine, ModelDescription
+from runtime.engines.base import Adoption, Engine, ModelDescription, Warnings
 from runtime.engines.litert.clock import Clock, clock_of
 from runtime.engines.litert.interception import (
     StandIn,
@@ -27,15 +26,12 @@ from runtime.engines.litert.interception import (
 )
 from runtime.engines.litert.layout import Mapper
 from runtime.engines.litert.model_source import Mapping, file_key, find_mapping
-from runtime.engines.litert.recorder import TIMES, TapRecorder
+from runtime.engines.litert.recorder import TENSORS, TIMES, TapRecorder
 from runtime.errors import ModelError, PlanError
 from runtime.model.graph import Model
 from runtime.model.loading import ModelFile, read_litert_model
 from runtime.model.state import is_stateful
 from runtime.plans import Plan
-from runtime.serving.twins import TENSORS, BackgroundTwin
-
-_log = logging.getLogger("optap")
 
 _LITERT = "ai_edge_litert.interpreter"
 _INTERPRETER_MODULES = _LITERT, "tensorflow.lite.python.interpreter", "tflite_runtime.interpreter"
@@ -43,14 +39,14 @@ _STATEFUL = "it keeps state between runs, which a twin would lack; use a Session
 _OPAQUE = "a CompiledModel hides its graph; use an Interpreter"
 
 MakeEngine = Callable[[Model], Engine]
-MakeTwin = Callable[[Model], Plan]
+MakePlan = Callable[[Model], Plan]
 
 
-def adopt(target: Any, make_engine: MakeEngine, make_twin: MakeTwin) -> Adoption | None:
-    """Return the hold on one of LiteRT's objects, or None for any other object."""
+def adopt(target: Any, make_engine: MakeEngine, plan_for_twin: MakePlan) -> Adoption | None:
+    """Return the adoption of one of LiteRT's objects, or None for any other object."""
     for module in filter(None, map(sys.modules.get, _INTERPRETER_MODULES)):
         if isinstance(target, (getattr(module, "Interpreter", ()), getattr(module, "SignatureRunner", ()))):
-            return InterpreterAdoption(target, module, make_engine, make_twin)
+            return InterpreterAdoption(target, module, make_engine, plan_for_twin)
     if isinstance(target, getattr(sys.modules.get("ai_edge_litert.compiled_model"), "CompiledModel", ())):
         if vars(target).get("_model") is None:
             raise UsageError("cannot tap a CompiledModel that is closed; tap it before its close()")
@@ -85,7 +81,7 @@ class WholeRunAdoption(Adoption):
         return ModelDescription(*self.identify(), notes=self._notes())
 
     def install(self, publisher: Publisher) -> None:
-        self._publisher, target = publisher, self._target()
+        target = self._target()
         stand_in = stand_in_for(
             getattr(target, self._attribute), publisher, self._recorder, self._clock, self
         )
@@ -106,9 +102,7 @@ class WholeRunAdoption(Adoption):
             )
             if not wants & ~TIMES:
                 raise PlanError(problem)
-            if self.shared.get("warning") != problem:
-                self.shared["warning"] = problem
-                _log.warning("%s", problem)
+            self.shared.setdefault("warnings", Warnings()).say_once(problem)
 
     def remove(self) -> None:
         if stand_in := self._stand_in():
@@ -132,22 +126,17 @@ class InterpreterAdoption(WholeRunAdoption):
 
     is_key_exact = True
 
-    def __init__(self, target: Any, module: Any, make_engine: MakeEngine, make_twin: MakeTwin) -> None:
+    def __init__(self, target: Any, module: Any, make_engine: MakeEngine, plan_for_twin: MakePlan) -> None:
         self._is_runner = not isinstance(target, module.Interpreter)
         interpreter = target._interpreter if self._is_runner else target
-        self._module, self._make_engine, self._make_twin = module, make_engine, make_twin
+        self._module, self._make_engine, self._plan_for_twin = module, make_engine, plan_for_twin
         self._interpreter = weakref.ref(interpreter)
-        self._twin: BackgroundTwin | None = None
         self._is_removed = False
         self._new_lock()
         call_after_fork(self._new_lock)
         with unchecked(interpreter):
             super().__init__(target, "_interpreter_wrapper" if self._is_runner else "_interpreter", "")
             self._fit_clock(interpreter)
-
-    @property
-    def skipped_runs(self) -> int:  # type: ignore[override]
-        return self._twin.skipped_runs if self._twin else 0
 
     @cached_property
     def model_key(self) -> Hashable | None:  # type: ignore[override]
@@ -206,10 +195,6 @@ class InterpreterAdoption(WholeRunAdoption):
                 self._ready_twin(mapper.model)
             super().ready_for(wants, wants_live)
 
-    def drain(self) -> None:
-        if self._twin:
-            self._twin.drain()
-
     def remove(self) -> None:
         if not self._is_runner and (interpreter := self._interpreter()):
             with unchecked(interpreter):
@@ -217,14 +202,11 @@ class InterpreterAdoption(WholeRunAdoption):
                 self._restore_runners()
         else:
             super().remove()
-        if self._twin:
-            self._twin.close()
+        if self.twin:
+            self.twin.drain()  # its plan may have to be built anew
         # A closed tap may be kept, and these hold the weights.
-        self._is_removed, self._clock, self._recorder = (
-            True,
-            None,
-            TapRecorder(self._native, is_interpreter=True),
-        )
+        self._is_removed, self._clock = True, None
+        self._recorder = TapRecorder(self._native, is_interpreter=True)
         self.shared = {"identity": self.shared.get("identity")}
 
     @cached_property
@@ -244,19 +226,17 @@ class InterpreterAdoption(WholeRunAdoption):
         elif isinstance(found := clock_of(self._native(), has_delegates=bool(interpreter._delegates)), str):
             self._why_untimed = found
         else:
-            self._clock, self._recorder.is_cold = found, True
+            self._clock = found
             self.properties = {"threads": str(found.threads)}
 
     def _ready_twin(self, model: Model) -> None:
         if is_stateful(model):
             self._why_no_tensors = _STATEFUL
             return
-        self._twin = self._twin or BackgroundTwin(self._publisher, self._build_twin)
         try:
-            self._twin.ready()
+            self._recorder.twin = self.ready_twin(self._build_twin), model
         except PlanError as error:
             self._why_no_tensors = str(error)
-        self._recorder.twin = self._twin, model
 
     def _parsed(self) -> Mapper | None:
         """Return the model's mapper, or None after noting why the model cannot be read."""
@@ -292,7 +272,7 @@ class InterpreterAdoption(WholeRunAdoption):
     def _build_twin(self) -> Plan:
         if not (mapper := self._parsed()):
             raise PlanError("the tap is closed")
-        return self._make_twin(mapper.model)
+        return self._plan_for_twin(mapper.model)
 
     def _new_lock(self) -> None:
         self._lock = threading.RLock()

@@ -70,20 +70,18 @@ def _running(owner: Owner, name: str, publisher: Publisher, recorder: TapRecorde
 
     # `Publisher.observe` would keep the native method in its frame, and so in an error's traceback.
     def run(*arguments: Any) -> Any:
-        probe = None
-        try:
-            if bus.idle:
-                count_inference()
-                return getattr(owner(), name)(*arguments)
-            probe = begin(recorder, arguments)
-            result = getattr(owner(), name)(*arguments)
-            end(probe, result, None)
-            return result
-        except BaseException as error:
-            end(probe, None, error)
-            raise
-        finally:
+        if bus.idle:
+            count_inference()
             recorder.is_cold = False
+            return getattr(owner(), name)(*arguments)
+        call = begin(recorder, arguments)
+        try:
+            result = getattr(owner(), name)(*arguments)
+            end(call, result, None)
+        except BaseException as error:
+            end(call, None, error)
+            raise
+        return result
 
     return run
 

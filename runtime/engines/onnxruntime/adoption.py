@@ -1,4 +1,4 @@
-"""The hold on an InferenceSession that the application made, and the file that it was made from."""
+"""The adoption of an InferenceSession that the application made, and the file that it was made from."""
 
 from __future__ import annotations
 
@@ -17,15 +17,20 @@ from instrument import EventType, Publisher, call_after_fork, raise_if_interrupt
 from runtime.config.settings import Config
 from runtime.engines.base import Adoption, BackendDescription, ModelDescription
 from runtime.engines.onnxruntime.clock import why_no_clock
-from runtime.engines.onnxruntime.interception import Interceptor, set_class
+from runtime.engines.onnxruntime.interception import SESSION_MODULE, Interceptor, set_class
 from runtime.engines.onnxruntime.opener import NAME, Opener
 from runtime.engines.onnxruntime.plans import TappedPlan
-from runtime.engines.onnxruntime.recorder import PARALLEL_IS_UNHEARD, KernelTimer, SessionRecorder, Timing
+from runtime.engines.onnxruntime.recorder import (
+    PARALLEL_IS_UNHEARD,
+    TENSORS,
+    KernelTimer,
+    SessionRecorder,
+    Timing,
+)
 from runtime.errors import ModelError, PlanError
 from runtime.model.graph import OnnxModel
 from runtime.model.loading import ModelFile, read_onnx_model
 from runtime.plans import Plan
-from runtime.serving.twins import TENSORS, BackgroundTwin
 
 _UNTIMED = "Operators are not timed: %s."
 _UNMAPPED = "Kernels are not mapped to operators, and there are no tensors: %s."
@@ -33,14 +38,13 @@ _UNMAPPED = "Kernels are not mapped to operators, and there are no tensors: %s."
 
 def session_class() -> Any:
     """Return InferenceSession if the application has imported it, and otherwise None."""
-    module = sys.modules.get("onnxruntime.capi.onnxruntime_inference_collection")
+    module = sys.modules.get(SESSION_MODULE)
     return getattr(module, "InferenceSession", None)
 
 
 class SessionAdoption(Adoption):
     """The model is hashed when the first observer attaches, and parsed when its nodes are first needed."""
 
-    _publisher: Publisher
     _recorder: SessionRecorder
 
     def __init__(self, session: Any, describe: Callable[[OnnxModel], ModelDescription]) -> None:
@@ -60,11 +64,6 @@ class SessionAdoption(Adoption):
             self.model_key = key, level, self._is_parallel, options.inter_op_num_threads
         if options.intra_op_num_threads != 1 or self._is_parallel:
             call_after_fork(self._never_free)
-
-    @property
-    def skipped_runs(self) -> int:  # type: ignore[override]
-        twin = self._recorder.twin
-        return twin.skipped_runs if twin else 0
 
     @property
     def _source(self) -> ModelSource:
@@ -93,8 +92,8 @@ class SessionAdoption(Adoption):
     def install(self, publisher: Publisher) -> None:
         session: Any = self._session()
         timing = self._source.timing
-        timing.name = publisher.model.name if publisher.model else timing.name
-        self._publisher = publisher
+        if publisher.model:
+            timing.prefix = f"{publisher.model.name}: "
         self._recorder = SessionRecorder([spec.name for spec in session.get_inputs()], timing)
         interceptor = Interceptor(session, publisher, self._recorder)
         self._tapped_class = interceptor.tapped_class(session, session_class(), self._follow)
@@ -104,8 +103,7 @@ class SessionAdoption(Adoption):
         recorder, wants_operators = self._recorder, bool(wants & EventType.OPERATOR_INVOKE_EVENT)
         self._source.read(keeps_content=wants_operators or bool(wants & TENSORS))
         if wants & TENSORS:
-            recorder.twin = recorder.twin or BackgroundTwin(self._publisher, self._build_twin)
-            recorder.twin.ready()
+            recorder.twin = self.ready_twin(self._build_twin)
         if wants_operators and not recorder.timer and (session := self._session()) is not None:
             try:
                 if self._is_parallel:
@@ -114,16 +112,10 @@ class SessionAdoption(Adoption):
             except PlanError as error:
                 self._source.timing.say_once(_UNTIMED, error)
 
-    def drain(self) -> None:
-        if twin := self._recorder.twin:
-            twin.drain()
-
     def remove(self) -> None:
         self._recorder.is_off = True  # for the bound methods that the application has kept
         if type(session := self._session()) is self._tapped_class:
             set_class(session, self._own_class)
-        if twin := self._recorder.twin:
-            twin.close()
 
     def _follow(self, session: Any) -> None:
         """The old kernels are gone, and new ones may have their addresses."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -25,8 +24,6 @@ from runtime.model.loading import ModelFile, read_onnx_model
 from runtime.plans import FUSED, STEPWISE, TAPPED, TIMED, Plan
 from runtime.stepwise.planning import OperatorKey
 
-_log = logging.getLogger("optap")
-
 _STEPWISE_AND_TAPPED = f"{STEPWISE}-{TAPPED}"
 _TAPPED_AND_TIMED = f"{TAPPED}-{TIMED}"
 
@@ -44,7 +41,6 @@ class OnnxEngine(GraphEngine):
     _serving: ServingPlan | None = None
     _fallback_note = ""
     """Says why the serving instance cannot be timed, once that has been found."""
-    _has_warned = False
 
     @classmethod
     def adopt(cls, target: object) -> Adoption | None:
@@ -105,9 +101,7 @@ class OnnxEngine(GraphEngine):
         if not wants_live & EventType.OPERATOR_INVOKE_EVENT and self._opener.config.timing != STEPWISE:
             if self._can_time():
                 return _TAPPED_AND_TIMED if has_tensors else TIMED
-            if not self._has_warned:
-                self._has_warned = True
-                _log.warning("%s: %s", self.model.name, self._fallback_note)
+            self._timing.say_once(self._fallback_note)
         if not self._opener.is_on_cpu:
             raise PlanError(f"operators can be stepped only when {CPU_PROVIDER} is the one provider")
         return _STEPWISE_AND_TAPPED if has_tensors else STEPWISE
@@ -136,6 +130,8 @@ class OnnxEngine(GraphEngine):
                 if self._opener and self._opener.is_parallel:
                     raise PlanError(PARALLEL_IS_UNHEARD)
                 installed_clock()
+                if self._serving:
+                    self._serving.start_timing()
             except PlanError as error:
                 self._fallback_note = f"Operators are timed stepwise, on a slower copy of the model: {error}."
         return not self._fallback_note

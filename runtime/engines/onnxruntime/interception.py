@@ -17,6 +17,8 @@ from typing import Any
 from instrument import Publisher
 from runtime.engines.onnxruntime.recorder import SessionRecorder
 
+SESSION_MODULE = "onnxruntime.capi.onnxruntime_inference_collection"
+
 set_class = vars(object)["__class__"].__set__
 """Assigns an object's class, whatever that class does about attributes."""
 
@@ -65,29 +67,49 @@ class Interceptor:
             if name in vars(session):
                 outer[name] = self._instance_attribute(name, _binder(own.__mro__, name))
             elif _calls_super(own.__mro__[:base_place], name):
-                inner[name] = self._quick_when_idle(name, own.__mro__[base_place:])
+                inner[name] = self._short_method(name, own.__mro__[base_place:])
             else:
-                outer[name] = self._quick_when_idle(name, own.__mro__)
+                outer[name] = self._short_method(name, own.__mro__)
         bases = (own, type(base)(own.__name__, (base,), identity | inner)) if inner else (own,)
         tapped: type = type(own)(own.__name__, bases, outer)
         return tapped
 
-    def _quick_when_idle(self, name: str, classes: Sequence[type]) -> Callable[..., Any]:
-        """Return the method, with a short way for idle calls for as long as the function is not patched."""
+    def _short_method(self, name: str, classes: Sequence[type]) -> Callable[..., Any]:
+        """Return the method, with a short way for the usual calls for as long as nobody patches it."""
         general = self._method(name, _binder(classes, name))
         first, function = classes[0], next((vars(kind)[name] for kind in classes if name in vars(kind)), None)
         if type(function) is not FunctionType:
             return general
         bus: Any = self._publisher.bus
-        recorder, count = self._recorder, bus.counters.count_inference
+        recorder, count, session_id = self._recorder, bus.counters.count_inference, self._session_id
+        begin, end, called_session = self._publisher.begin, self._publisher.end, _CALLED_SESSION.get
+        # onnxruntime's own `run` turns into no other call, so it need not say that it is being observed.
+        is_stock_run = name == "run" and function.__globals__.get("__name__") == SESSION_MODULE
 
         def method(*args: Any, **kwargs: Any) -> Any:
-            if not bus.idle or recorder.is_off or getattr(first, name) is not function:
-                return general(*args, **kwargs)
-            count()
             if kwargs or len(args) != _USUAL_ARGUMENTS:
+                if not bus.idle or recorder.is_off or getattr(first, name) is not function:
+                    return general(*args, **kwargs)
+                count()
+                recorder.is_cold = False
                 return function(*args, **kwargs)
-            return function(args[0], args[1], args[2])  # Python makes a call without a star much quicker
+            session, outputs, feeds = args  # Python makes a call without a star much quicker
+            if recorder.is_off or getattr(first, name) is not function:
+                return general(session, outputs, feeds)
+            if bus.idle:
+                count()
+                recorder.is_cold = False
+                return function(session, outputs, feeds)
+            if not is_stock_run or id(session) != session_id or called_session():
+                return general(session, outputs, feeds)
+            call = begin(recorder, (session, name, feeds))
+            try:
+                result = function(session, outputs, feeds)
+                end(call, result, None)
+            except BaseException as error:
+                end(call, None, error)
+                raise
+            return result
 
         method.__name__ = name
         return method
@@ -104,6 +126,7 @@ class Interceptor:
                 return function(*args, **kwargs)
             if bus.idle:
                 count()
+                recorder.is_cold = False
                 return function(*args, **kwargs)
             inputs = session, name, args[position] if len(args) > position else kwargs.get(keyword)
             try:

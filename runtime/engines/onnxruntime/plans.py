@@ -7,6 +7,7 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from operator import attrgetter
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,9 +20,12 @@ from runtime.engines.onnxruntime.recorder import KernelTimer, Timing
 from runtime.model.describing import taps_of
 from runtime.model.graph import Array, OnnxFile, OnnxModel, Operator, Subgraph, boxed
 from runtime.model.onnx_reader import densify, nested_graphs, stored_tensors
-from runtime.plans import Inputs, WholeModel, WholeModelPlan, timing_subgraph
+from runtime.plans import Inputs, WholeModel, WholeModelPlan
 
 _OPERATOR = int(EventType.OPERATOR_INVOKE_EVENT)
+_SHAPE = attrgetter("shape")
+_RANDOM_TYPES = ("Random", "Multinomial", "Bernoulli")
+_FLOAT_TYPES = {"tensor(float)": "float32", "tensor(float16)": "float16", "tensor(double)": "float64"}
 
 
 def feeds_of(subgraph: Subgraph, inputs: Sequence[Array]) -> dict[str, Any]:
@@ -64,39 +68,26 @@ class ServingPlan(WholeModelPlan):
         self._has_opaque_inputs = any(subgraph.tensors[i].element_type == "unknown" for i in subgraph.inputs)
         self._timer: KernelTimer | None = None
 
+    def start_timing(self) -> KernelTimer:
+        """Return its timer. The first call puts the clock into onnxruntime, or raises PlanError."""
+        self._timer = self._timer or KernelTimer(self._session, self._timing)
+        return self._timer
+
     def run(self, request: Inputs, probe: Probe | None) -> list[Array]:
         """The engine names this plan for operators only if there is a clock."""
         if probe is None or not probe.wants & _OPERATOR:
             return super().run(request, probe)
-        timer = self._timer or self._new_timer()
+        timer = self._timer or self.start_timing()
         if timer.plan_suffix:
             probe.set_plan(probe.plan + timer.plan_suffix, cold=probe.cold)
-        shapes = None if self._has_opaque_inputs else tuple([array.shape for array in request[1]])
-        with timing_subgraph(probe, probe.wants, 0):
-            token = timer.start(shapes)
-            try:
-                return super().run(request, None)
-            finally:
-                timer.stop(probe, token)
+        shapes = None if self._has_opaque_inputs else tuple(map(_SHAPE, request[1]))
+        outputs: list[Array] = probe.record(timer, shapes, super().run, request, None)
+        return outputs
 
     def providers_in(self, request: Inputs) -> dict[tuple[int, int], str]:
         """Run the request unobserved, and return the provider of each operator that it reaches."""
-        timer = self._timer or self._new_timer()
-        token = timer.start(None)
-        try:
-            self.whole.run(*request)
-        finally:
-            tape, reading = timer.take(token)
-        steps = reading.operators.decode(tape)[0] if reading else ()
+        steps = self.start_timing().steps_of(lambda: self.whole.run(*request))
         return {(step.subgraph, step.index): step.operator.backend for step in steps if step.operator}
-
-    def _new_timer(self) -> KernelTimer:
-        self._timer = KernelTimer(self._session, self._timing)
-        return self._timer
-
-
-_RANDOM_TYPES = ("Random", "Multinomial", "Bernoulli")
-_FLOAT_TYPES = {"tensor(float)": "float32", "tensor(float16)": "float16", "tensor(double)": "float64"}
 
 
 def weighted_operators(source: Subgraph) -> list[Operator]:

@@ -1,4 +1,4 @@
-"""optap's hold on one of the application's modules."""
+"""The adoption of one of the application's modules."""
 
 from __future__ import annotations
 
@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 
-from instrument import Publisher
-from runtime.engines.base import Adoption, BackendDescription, ModelDescription, OperatorDescription
+from instrument import Publisher, raise_if_interruption
+from runtime.engines.base import Adoption, BackendDescription, ModelDescription, OperatorDescription, Warnings
 from runtime.engines.torch.clock import proved_clock
 from runtime.engines.torch.interception import intercept, release
-from runtime.engines.torch.recorder import KERNELS, Layouts, ModuleRecorder
-from runtime.engines.torch.tensors import CPU, device_of
+from runtime.engines.torch.recorder import KERNELS, Layouts, ModuleRecorder, device_of
+from runtime.engines.torch.tensors import CPU
 from runtime.engines.torch.tree import Tree, outline_of, type_name, why_whole
 
 
@@ -69,11 +69,20 @@ class ModuleAdoption(Adoption):
             return None
         node = member.node
         recorder = self._parts.get(node.index)
-        if recorder is None or recorder.tree.module() is not module:
+        if recorder is not None and recorder.tree.module() is module:
+            return recorder
+        try:
             if (key := f"publisher {node.index}") not in self.shared:
                 model = whole.bus.describe_model(node.type, "", self.properties)
                 self.shared.setdefault(key, Publisher(whole.bus, model, part_of=whole))
             recorder = self._parts[node.index] = self._make_recorder(node.index, module, self.shared[key])
+        except Exception as error:  # this is inside the application's call
+            raise_if_interruption(error)
+            warnings = self.shared.setdefault("warnings", Warnings(f"{self._name}: "))
+            warnings.say_once(
+                "a part that is called alone is not observed, after a fault in optap: %r", error
+            )
+            return None
         return recorder
 
     def _make_recorder(self, part: int | None, module: Any, publisher: Publisher) -> ModuleRecorder:

@@ -23,8 +23,6 @@ from torch.nn import Module
 
 from runtime.engines.torch.recorder import ModuleRecorder, this_thread
 
-__all__ = ["models_among", "watch_models"]
-
 _EVAL_FRAME: Any = torch._C._dynamo.eval_frame
 _TORCH_CALL = Module._wrapped_call_impl
 _CALL_CODE = Module._call_impl.__code__

@@ -2,46 +2,57 @@
 
 from __future__ import annotations
 
-import logging
 import threading
 from abc import ABC, abstractmethod
 from array import array
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable
 from functools import lru_cache, partial
 from time import perf_counter_ns
 from typing import Any
+
+from torch import Tensor
+from torch._C import DisableTorchFunction, _is_torch_function_mode_enabled
+from torch.nn import Parameter
 
 from instrument import (
     LAUNCH_SUFFIX,
     EventType,
     Layout,
-    OperatorInfo,
     Probe,
     Publisher,
     Recorder,
-    Step,
-    Steps,
     raise_if_interruption,
 )
-from runtime.engines.torch.clock import Clock, Readings, Tape, names_in, proved_clock
-from runtime.engines.torch.tensors import CPU, RunTensors, TensorNames, device_of, shapes_of
-from runtime.engines.torch.tree import Node, Shapes, Tree
+from runtime.engines.base import Warnings
+from runtime.engines.torch.clock import Clock, Readings, Tape, proved_clock
+from runtime.engines.torch.tensors import (
+    CPU,
+    MAX_ITEMS,
+    SCALARS,
+    RunTensors,
+    TensorNames,
+    device_inside,
+    shapes_inside,
+)
+from runtime.engines.torch.tree import MARK_ITEMS, Node, Shapes, Tree, operator_info, read_steps
 from runtime.plans import FUSED, STEPWISE, TAPPED, TIMED
-
-_log = logging.getLogger("optap")
 
 MODULES = int(EventType.OPERATOR_INVOKE_EVENT)
 KERNELS = int(EventType.DELEGATE_OPERATOR_INVOKE_EVENT)
-MARK_ITEMS = 4
-"""Each start or end of a module's call is a mark: its node, its shapes, the clock's count of readings, and
-the time. An end has only the node's index, and None for shapes if the call raised.
-"""
+_TENSORS = int(EventType.TENSOR_EVENT)
 
 _KEPT_LAYOUTS = 128
 _KEPT_STEPS = 1 << 16
 
 _Signature = tuple[Node, str, tuple[Any, ...], bytes]
 """What a run's steps follow from: the root, the device, the marks without times, and the clock's script."""
+_MAX_MARKS = 1 << 15
+"""A run's module calls are timed until they have made this many marks, which is two for each."""
+_NO_TAPE = Tape()
+
+Inputs = tuple[tuple[Any, ...], dict[str, Any]]
+_PLAIN_TENSORS = Tensor, Parameter
+_SCALARS_AND_TENSOR = SCALARS | {Tensor}
 
 
 class Layouts:
@@ -51,7 +62,7 @@ class Layouts:
         self._known: dict[_Signature, Layout] = {}
         self._steps = 0
         self._operator = lru_cache(_KEPT_STEPS // 4)(operator_info)
-        self._has_warned = False
+        self.warnings = Warnings()
 
     def of(self, signature: _Signature) -> Layout:
         """Return the layout of the runs with this signature."""
@@ -63,7 +74,7 @@ class Layouts:
             self._known, self._steps = {}, 0
         self._steps += modules + kernels
         read, types = (
-            partial(_read, *signature, self._operator),
+            partial(read_steps, *signature, self._operator),
             MODULES * bool(marks) | KERNELS * bool(script),
         )
         layout = self._known[signature] = Layout(lambda: read()[:2], types, modules + kernels)
@@ -71,121 +82,8 @@ class Layouts:
 
     def of_failed(self, signature: _Signature) -> tuple[Layout, list[int]]:
         """Return the layout of a run in which a module raised, and the positions of the steps that did."""
-        steps, picks, failed = _read(*signature, self._operator)
+        steps, picks, failed = read_steps(*signature, self._operator)
         return Layout(lambda: (steps, picks), steps.types, steps.size), failed
-
-    def warn_of_long_run(self, root: Node, lost_calls: int) -> None:
-        """Say once that the events of a run stop before its end."""
-        if not self._has_warned:
-            self._has_warned = True
-            _log.warning(
-                "a run of %s was too long to keep whole: %d calls of modules or operators have no event",
-                root.type,
-                lost_calls,
-            )
-
-
-def _read(
-    root: Node, device: str, marks: tuple[Any, ...], script: bytes, operator: Callable[..., OperatorInfo]
-) -> tuple[Steps, list[int], list[int]]:
-    """Return a run's steps, where on its tape each starts and ends, and which of them failed.
-
-    The tape has the time of each mark, then that of the run's end, and then the clock's readings.
-    """
-    names, run_end = names_in(script), len(marks) // (MARK_ITEMS - 1)
-    nest, reading = _Nest(root, device, operator, run_end), 0
-    items: Iterator[Any] = iter((*marks, None, None, len(names)))
-    for at, (node, shapes, readings) in enumerate(zip(items, items, items, strict=True)):
-        for position in range(reading, readings):
-            nest.kernel(names[position], run_end + 1 + position)
-        reading = readings
-        if type(node) is Node:
-            nest.begin_module(node, shapes, at)
-        elif node is not None:
-            nest.end_module(node, shapes, at)
-    return Steps(nest.steps), nest.picks, nest.failed
-
-
-class _Nest:
-    """Puts modules and kernels inside each other. A step whose end was missed ends with the one around it."""
-
-    def __init__(self, root: Node, device: str, operator: Callable[..., OperatorInfo], run_end: int) -> None:
-        self.steps: list[Step] = []
-        self.picks: list[int] = []
-        self.failed: list[int] = []
-        self._device, self._operator, self._run_end = device, operator, run_end
-        self._open = [-1]
-        self._open_kernels: list[int] = []
-        self._open_modules: list[tuple[Node, int, Shapes]] = [(root, -1, ())]
-
-    def kernel(self, name: str, at: int) -> None:
-        """Begin a kernel or, without a name, end one. It has the index and the path of its module."""
-        if not name:
-            self._end(self._open_kernels.pop(), at)
-            return
-        node = self._open_modules[-1][0]
-        info = self._operator(node, self._device, None, None)
-        kind = EventType.DELEGATE_OPERATOR_INVOKE_EVENT
-        self._open_kernels.append(self._begin(Step(name, node.index, info, 0, kind, self._open[-1]), at))
-
-    def begin_module(self, node: Node, inputs: Shapes, at: int) -> None:
-        info = self._operator(node, self._device, None, None)
-        position = self._begin(Step(node.type, node.index, info, parent=self._open[-1]), at)
-        self._open_modules.append((node, position, inputs))
-
-    def end_module(self, index: int, outputs: Shapes | None, at: int) -> None:
-        if all(node.index != index for node, _, _ in self._open_modules):  # a signal had it end twice
-            return
-        node, position, inputs = self._open_modules.pop()
-        while node.index != index:
-            node, position, inputs = self._open_modules.pop()
-        info = self._operator(node, self._device, inputs, outputs or ())
-        self.steps[position] = self.steps[position]._replace(operator=info)
-        self._end(position, at)
-        if outputs is None:
-            self.failed.append(position)
-
-    def _begin(self, step: Step, at: int) -> int:
-        position = len(self.steps)
-        self.steps.append(step)
-        self.picks += at, self._run_end
-        self._open.append(position)
-        return position
-
-    def _end(self, position: int, at: int) -> None:
-        while position in self._open:
-            self.picks[2 * self._open.pop() + 1] = at
-
-
-def operator_info(node: Node, device: str, inputs: Shapes | None, outputs: Shapes | None) -> OperatorInfo:
-    """Describe a module's call or, without shapes, only its place."""
-    if inputs is None or outputs is None:
-        return OperatorInfo(node.path, device, layer=node.layer)
-    inputs, outputs, work = plain_shapes(inputs), plain_shapes(outputs), node.work
-    return OperatorInfo(
-        node.path,
-        device,
-        input_shapes=inputs,
-        output_shapes=outputs,
-        size_bytes=work.size_bytes(inputs, outputs),
-        layer=node.layer,
-        dtype=work.dtype,
-        multiply_adds=work.multiply_adds(inputs, outputs),
-    )
-
-
-def plain_shapes(shapes: Shapes) -> Shapes:
-    """Turn each `torch.Size` into a tuple."""
-    return tuple(map(tuple, shapes))
-
-
-_TENSORS = int(EventType.TENSOR_EVENT)
-
-_MAX_MARKS = 1 << 15
-"""A run's module calls are timed until they have made this many marks, which is two for each."""
-_NO_TAPE = Tape()
-
-Inputs = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 class Caller:
@@ -219,14 +117,16 @@ class ModuleRecorder(Recorder):
 
     def input_shapes(self, inputs: Inputs) -> Shapes:
         args, kwargs = inputs
-        return plain_shapes(shapes_of((*args, *kwargs.values())))
+        return tuple(map(tuple, shapes_of((*args, *kwargs.values()) if kwargs else args)))
 
     def start(self, probe: Probe, inputs: Inputs) -> Recording | None:
         args, kwargs = inputs
         module, caller = self.tree.module(), this_thread.caller
         device = device_of(module, (*args, *kwargs.values()))
+        suffix = "" if device == CPU else LAUNCH_SUFFIX
         recording: Recording | None
         if probe.wants & _TENSORS:
+            probe.set_plan(TAPPED + suffix, cold=probe.cold)  # the inputs are published at once
             self._tensor_names = self._tensor_names or TensorNames(self.tree.root, module)
             tensors = RunTensors(self._tensor_names, probe)
             tensors.inputs(args, kwargs)
@@ -237,9 +137,8 @@ class ModuleRecorder(Recorder):
             plan, recording = TIMED, TimedRecording(self.tree, probe, device, self._layouts)
         else:
             plan, recording = FUSED, None
-        probe.plan = plan if device == CPU else plan + LAUNCH_SUFFIX
+        probe.plan = plan + suffix
         if recording:
-            probe.set_plan(probe.plan)  # live events are published before the run ends
             recording.start(caller)
         return recording
 
@@ -269,12 +168,13 @@ class Recording(ABC):
         self._running_tape: Tape | None = None
         """The tape that the thread writes to, which may be that of a run around this one."""
         self._fault: Exception | None = None
+        self._has_walked = False
 
     def start(self, caller: Caller) -> None:
         """Take the thread's calls over from the run around this one, if there is any."""
         outer = self._outer = caller.recording
         self._running_tape = outer._running_tape if outer else None
-        caller.recording, self.tree.may_walk = self, True
+        caller.recording = self
 
     def stop(self, caller: Caller) -> None:
         """Hand the thread's calls back. It is safe to repeat."""
@@ -293,6 +193,19 @@ class Recording(ABC):
         fault, self._fault = self._fault, None
         if fault:
             raise fault
+
+    def node_of(self, module: Any) -> Node | None:
+        """Return the place of a module that gets events."""
+        member = self.tree.members.get(id(module))
+        if member is not None and member.module() is module:
+            node, parent = member.node, member.parent()
+            if node is None or (parent is not None and parent._modules.get(member.name) is module):
+                return node
+        if self._has_walked:
+            return None
+        self._has_walked = True  # the model has changed, or the module is no part of it
+        self.tree.walk()
+        return self.node_of(module)
 
     def _keep(self, fault: Exception) -> None:
         raise_if_interruption(fault)
@@ -328,7 +241,11 @@ class TimedRecording(Recording):
         readings = self._clock.take(tape) if self._clock and tape is not _NO_TAPE else Readings()
         super().publish(result, error)
         if self._lost_modules or readings.lost_operators:
-            self._layouts.warn_of_long_run(self.tree.root, self._lost_modules + readings.lost_operators)
+            self._layouts.warnings.say_once(
+                "a run of %s was too long to keep whole: %d calls of modules or operators have no event",
+                self.tree.root.type,
+                self._lost_modules + readings.lost_operators,
+            )
         if marks or readings.script:
             times_ns = array("q", marks[MARK_ITEMS - 1 :: MARK_ITEMS])
             times_ns.append(perf_counter_ns())
@@ -343,7 +260,7 @@ class TimedRecording(Recording):
 
     def enter(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Node | None:
         try:
-            node = self.tree.node_of(module)
+            node = self.node_of(module)
             if node is None:
                 return None
             if len(self._marks) >= _MAX_MARKS * MARK_ITEMS:
@@ -382,7 +299,7 @@ class LiveRecording(Recording):
 
     def enter(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         try:
-            node = self.tree.node_of(module)
+            node = self.node_of(module)
             if node is None:
                 return None
             around, self._open = self._open, node
@@ -407,3 +324,43 @@ class LiveRecording(Recording):
                 self._tensors.outputs(node, result)
         except Exception as error:
             self._keep(error)
+
+
+def shapes_of(values: tuple[Any, ...]) -> Shapes:
+    """Return the shapes of the tensors among these values and inside them. A ragged size is -1."""
+    is_plain = not _is_torch_function_mode_enabled()
+    if is_plain and len(values) == 1 and type(values[0]) is Tensor and not values[0].is_nested:
+        return (values[0].shape,)  # as most modules take and return
+    shapes: list[tuple[int, ...]] = []
+    for value in values:
+        kind = type(value)
+        if kind is Tensor and is_plain and not value.is_nested:
+            shapes.append(value.shape)
+        elif kind is tuple and is_plain and _SCALARS_AND_TENSOR.issuperset(map(type, value[:MAX_ITEMS])):
+            shapes += shapes_of(value[:MAX_ITEMS])
+        elif kind not in SCALARS:
+            shapes += shapes_inside(value)
+    return tuple(shapes)
+
+
+def device_of(module: Any, values: Iterable[Any] = ()) -> str:
+    """Name the kind of device of the module's first weight or of any value, if that is not the CPU."""
+    with DisableTorchFunction():
+        for value in (_first_weight(module), *values):
+            is_on_cpu = value.is_cpu if type(value) in _PLAIN_TENSORS else type(value) in SCALARS
+            if not is_on_cpu and (device := device_inside(value)) != CPU:
+                return device
+    return CPU
+
+
+def _first_weight(module: Any) -> Any:
+    """It is several times as quick as `next(module.parameters())`."""
+    waiting, seen = [module], set()
+    while waiting:
+        module = waiting.pop()
+        if module is not None and id(module) not in seen:
+            seen.add(id(module))
+            for weight in module._parameters.values():
+                return weight
+            waiting += list(module._modules.values())[::-1]
+    return None

@@ -17,62 +17,34 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from torch._C import DisableTorchFunction, _is_torch_function_mode_enabled
+from torch._C import DisableTorchFunction
 
 from instrument import Probe, TensorGroup, TensorInfo, raise_if_interruption
-from runtime.engines.torch.tree import Node, Shapes
+from runtime.engines.torch.tree import Node
 
 CPU = "cpu"
 
 _MAX_DEPTH = 4
-_MAX_ITEMS = 1024
+MAX_ITEMS = 1024
 """A longer container is data, such as a list of samples, and to search it all would slow the request."""
 _MAX_GROUPS = 8192
-_SCALARS = frozenset([type(None), bool, int, float, str])
-_SCALARS_AND_TENSOR = _SCALARS | {Tensor}
+SCALARS = frozenset([type(None), bool, int, float, str])
 _NUMPY_FLOATS = torch.float16, torch.float32, torch.float64
 _BASE: Any = torch._C.TensorBase
 _SHAPE, _IS_NESTED, _DEVICE = _BASE.shape.__get__, _BASE.is_nested.__get__, _BASE.device.__get__
 
 
-def shapes_of(values: tuple[Any, ...]) -> Shapes:
-    """Return the shapes of the tensors among these values and inside them. A ragged size is -1."""
-    is_plain = not _is_torch_function_mode_enabled()
-    if is_plain and len(values) == 1 and type(values[0]) is Tensor and not values[0].is_nested:
-        return (values[0].shape,)  # as most modules take and return
-    shapes: list[tuple[int, ...]] = []
-    for value in values:
-        kind = type(value)
-        if kind is Tensor and is_plain and not value.is_nested:
-            shapes.append(value.shape)
-        elif kind is tuple and is_plain and _SCALARS_AND_TENSOR.issuperset(map(type, value[:_MAX_ITEMS])):
-            shapes += shapes_of(value[:_MAX_ITEMS])
-        elif kind not in _SCALARS:
-            with DisableTorchFunction():
-                shapes += [_shape_of(tensor) for _, tensor in _named_tensors(value)]
-    return tuple(shapes)
-
-
-def device_of(module: Any, values: Iterable[Any] = ()) -> str:
-    """Name the kind of device of the module's first weight or of any value, if that is not the CPU."""
+def shapes_inside(value: Any) -> list[tuple[int, ...]]:
+    """Return the shapes of the tensors in any value. A ragged size is -1."""
     with DisableTorchFunction():
-        for _, tensor in _named_tensors((_first_weight(module), *values)):
-            if (device := _DEVICE(tensor).type) != CPU:
-                return str(device)
-    return CPU
+        return [_shape_of(tensor) for _, tensor in _named_tensors(value)]
 
 
-def _first_weight(module: Any) -> Any:
-    """It is several times as quick as `next(module.parameters())`."""
-    waiting, seen = [module], set()
-    while waiting:
-        module = waiting.pop()
-        if module is not None and id(module) not in seen:
-            seen.add(id(module))
-            for weight in module._parameters.values():
-                return weight
-            waiting += list(module._modules.values())[::-1]
-    return None
+def device_inside(value: Any) -> str:
+    """Name the kind of device of the first tensor in any value that is not on the CPU."""
+    with DisableTorchFunction():
+        kinds = (str(_DEVICE(tensor).type) for _, tensor in _named_tensors(value))
+        return next((kind for kind in kinds if kind != CPU), CPU)
 
 
 def _shape_of(tensor: Any) -> tuple[int, ...]:
@@ -93,9 +65,9 @@ def _named_tensors(value: Any, name: str = "", depth: int = _MAX_DEPTH) -> Itera
         if not _has_own_dispatch(kind) or kind.__module__.startswith("torch."):
             yield name, value
     elif depth:
-        for position, (key, item) in enumerate(tuple(islice(_items(value), _MAX_ITEMS))):
-            if type(item) not in _SCALARS:
-                label = key if type(key) in _SCALARS else position
+        for position, (key, item) in enumerate(tuple(islice(_items(value), MAX_ITEMS))):
+            if type(item) not in SCALARS:
+                label = key if type(key) in SCALARS else position
                 yield from _named_tensors(item, f"{name}:{label}", depth - 1)
 
 

@@ -1,4 +1,4 @@
-"""Names and numbers a model's submodules, and says how much work each does."""
+"""Names and numbers a model's submodules, says how much work each does, and lays their calls out as steps."""
 
 from __future__ import annotations
 
@@ -14,13 +14,19 @@ from torch._C import DisableTorchFunction
 from torch.ao.nn import quantized
 from torch.nn.parameter import is_lazy
 
-from instrument import raise_if_interruption
+from instrument import EventType, OperatorInfo, Step, Steps, raise_if_interruption
+from runtime.engines.torch.clock import names_in
 from sinks.layer_names import Layer, layer_of_module
 
 _FUSED = nn.TransformerEncoderLayer, nn.MultiheadAttention
 _LINEAR = nn.Linear, quantized.Linear
 _CONVOLUTIONS = nn.modules.conv._ConvNd, quantized.modules.conv._ConvNd
 _RECURRENT = nn.RNNBase, nn.RNNCellBase
+
+MARK_ITEMS = 4
+"""Each start or end of a module's call is a mark: its node, its shapes, the clock's count of readings, and
+the time. An end has only the node's index, and None for shapes if the call raised.
+"""
 
 Shapes = tuple[tuple[int, ...], ...]
 _Formula = Callable[[Shapes, Shapes], int]
@@ -58,22 +64,7 @@ class Tree:
         self.root = self._node("", root)
         self.members: dict[int, Member] = {}
         """By the `id` of their module."""
-        self.may_walk = False
-        """Whether `node_of` may look for a module that it does not know. Set it once for each run."""
         self.walk()
-
-    def node_of(self, module: Any) -> Node | None:
-        """Return the place of a module that gets events."""
-        member = self.members.get(id(module))
-        if member is not None and member.module() is module:
-            node, parent = member.node, member.parent()
-            if node is None or (parent is not None and parent._modules.get(member.name) is module):
-                return node
-        if not self.may_walk:
-            return None
-        self.may_walk = False  # the model has changed, or the module is no part of it
-        self.walk()
-        return self.node_of(module)
 
     def walk(self) -> None:
         """Find the members afresh. One that has several paths is listed under the first."""
@@ -220,3 +211,97 @@ def _attention(is_batch_first: bool, inputs: Shapes, _: Shapes) -> int:
 def _encoder_layer(is_batch_first: bool, matrix_elements: int, inputs: Shapes, _: Shapes) -> int:
     tokens = inputs[0]
     return prod(tokens[:-1]) * matrix_elements + 2 * prod(tokens) * tokens[-2 if is_batch_first else 0]
+
+
+def read_steps(
+    root: Node, device: str, marks: tuple[Any, ...], script: bytes, operator: Callable[..., OperatorInfo]
+) -> tuple[Steps, list[int], list[int]]:
+    """Return a run's steps, where on its tape each starts and ends, and which of them failed.
+
+    The tape has the time of each mark, then that of the run's end, and then the clock's readings.
+    """
+    names, run_end = names_in(script), len(marks) // (MARK_ITEMS - 1)
+    nest, reading = _Nest(root, device, operator, run_end), 0
+    items: Iterator[Any] = iter((*marks, None, None, len(names)))
+    for at, (node, shapes, readings) in enumerate(zip(items, items, items, strict=True)):
+        for position in range(reading, readings):
+            nest.kernel(names[position], run_end + 1 + position)
+        reading = readings
+        if type(node) is Node:
+            nest.begin_module(node, shapes, at)
+        elif node is not None:
+            nest.end_module(node, shapes, at)
+    return Steps(nest.steps), nest.picks, nest.failed
+
+
+class _Nest:
+    """Puts modules and kernels inside each other. A step whose end was missed ends with the one around it."""
+
+    def __init__(self, root: Node, device: str, operator: Callable[..., OperatorInfo], run_end: int) -> None:
+        self.steps: list[Step] = []
+        self.picks: list[int] = []
+        self.failed: list[int] = []
+        self._device, self._operator, self._run_end = device, operator, run_end
+        self._open = [-1]
+        self._open_kernels: list[int] = []
+        self._open_modules: list[tuple[Node, int, Shapes]] = [(root, -1, ())]
+
+    def kernel(self, name: str, at: int) -> None:
+        """Begin a kernel or, without a name, end one. It has the index and the path of its module."""
+        if not name:
+            self._end(self._open_kernels.pop(), at)
+            return
+        node = self._open_modules[-1][0]
+        info = self._operator(node, self._device, None, None)
+        kind = EventType.DELEGATE_OPERATOR_INVOKE_EVENT
+        self._open_kernels.append(self._begin(Step(name, node.index, info, 0, kind, self._open[-1]), at))
+
+    def begin_module(self, node: Node, inputs: Shapes, at: int) -> None:
+        info = self._operator(node, self._device, None, None)
+        position = self._begin(Step(node.type, node.index, info, parent=self._open[-1]), at)
+        self._open_modules.append((node, position, inputs))
+
+    def end_module(self, index: int, outputs: Shapes | None, at: int) -> None:
+        if all(node.index != index for node, _, _ in self._open_modules):  # a signal had it end twice
+            return
+        node, position, inputs = self._open_modules.pop()
+        while node.index != index:
+            node, position, inputs = self._open_modules.pop()
+        info = self._operator(node, self._device, inputs, outputs or ())
+        self.steps[position] = self.steps[position]._replace(operator=info)
+        self._end(position, at)
+        if outputs is None:
+            self.failed.append(position)
+
+    def _begin(self, step: Step, at: int) -> int:
+        position = len(self.steps)
+        self.steps.append(step)
+        self.picks += at, self._run_end
+        self._open.append(position)
+        return position
+
+    def _end(self, position: int, at: int) -> None:
+        while position in self._open:
+            self.picks[2 * self._open.pop() + 1] = at
+
+
+def operator_info(node: Node, device: str, inputs: Shapes | None, outputs: Shapes | None) -> OperatorInfo:
+    """Describe a module's call or, without shapes, only its place."""
+    if inputs is None or outputs is None:
+        return OperatorInfo(node.path, device, layer=node.layer)
+    inputs, outputs, work = plain_shapes(inputs), plain_shapes(outputs), node.work
+    return OperatorInfo(
+        node.path,
+        device,
+        input_shapes=inputs,
+        output_shapes=outputs,
+        size_bytes=work.size_bytes(inputs, outputs),
+        layer=node.layer,
+        dtype=work.dtype,
+        multiply_adds=work.multiply_adds(inputs, outputs),
+    )
+
+
+def plain_shapes(shapes: Shapes) -> Shapes:
+    """Turn each `torch.Size` into a tuple."""
+    return tuple(map(tuple, shapes))

@@ -11,7 +11,7 @@ from instrument import BufferedProfiler, EventType, UsageError
 from runtime import BackendRegistry, Config, Session
 from runtime.engines.litert.engine import LiteRtEngine
 from runtime.engines.litert.interpreter import LiteRtModel
-from runtime.serving import served_model
+from runtime.serving import twins as twins_module
 from tests import models
 from tests.models import StockLiteRt, assert_identical, noise
 from tests.runtime.engines.litert import observing
@@ -48,7 +48,7 @@ def twins(monkeypatch):
         return plan
 
     monkeypatch.setattr(LiteRtEngine, "build", noting)
-    monkeypatch.setattr(served_model, "UNUSED_PLAN_S", 0.02)
+    monkeypatch.setattr(twins_module, "SESSION_SWEEP_S", 0.02)
     return built
 
 
@@ -177,7 +177,7 @@ def test_a_twin_is_kept_for_its_observer_and_freed_after_it(mask, twins):
     session = Session(observing.two_partitions(), STEPWISE)
     answer = session.run(x := noise(1, 4))
     with session.attach(Listener(mask)):
-        time.sleep(5 * served_model.UNUSED_PLAN_S)
+        time.sleep(5 * twins_module.SESSION_SWEEP_S)
         assert_identical(session.run(x), answer)
         assert len(twins) == 1
     assert is_freed(twins[0], lambda: session.run(x))

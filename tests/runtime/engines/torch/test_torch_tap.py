@@ -140,7 +140,7 @@ def test_an_exception_passes_through():
 def test_a_fault_of_ours_is_one_warning(monkeypatch, caplog):
     model = net()
     expected, _ = model(X), heard(model)
-    monkeypatch.setattr("runtime.engines.torch.tree.Tree.node_of", lambda *_: 1 / 0)
+    monkeypatch.setattr("runtime.engines.torch.recorder.Recording.node_of", lambda *_: 1 / 0)
     with caplog.at_level(logging.WARNING, "optap"):
         assert torch.equal(model(X), expected) and torch.equal(model(X), expected)
     assert len(caplog.records) == 1
