@@ -126,13 +126,12 @@ class TapRecorder(ClockRecorder):
         self.twin: tuple[Twin, Model] | None = None
 
     def input_shapes(self, inputs: Any) -> Shapes:
+        entry = inputs[:1]
         try:
-            return self.shapes[inputs[:1]]
-        except (KeyError, TypeError) as error:
-            raise_if_interruption(error)
-        try:
+            if entry in self.shapes:
+                return self.shapes[entry]
             ask = _interpreter_shapes if self._is_interpreter else _compiled_model_shapes
-            return self.shapes.setdefault(inputs[:1], ask(self._native(), *inputs[:1]))
+            return self.shapes.setdefault(entry, ask(self._native(), *entry))
         except Exception as error:  # the call itself tells the application what is wrong
             raise_if_interruption(error)
             return ()

@@ -1,11 +1,17 @@
-"""What holds for every engine, the toy one included."""
+"""What holds for every engine, the toy one included, in a Session and under a tap."""
 
+import gc
+import itertools
+import logging
 import os
 import subprocess
 import sys
+import threading
 from collections import Counter
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple
+from functools import cache, partial
+from typing import Any, NamedTuple
 
 import numpy as np
 import pytest
@@ -15,18 +21,25 @@ from tests import models, toy
 from tests.conftest import ROOT
 
 OPERATORS = optap.EventType.OPERATOR_INVOKE_EVENT
+ENGINES = optap.EngineRegistry(toy.ToyEngine)
+OWN_CODE = tuple(f"{ROOT / package}{os.sep}" for package in ("instrument", "sinks", "runtime"))
+FITS, FAILS = models.ints(1), models.ints(9)
 
 
-class Case(NamedTuple):
-    model: bytes
-    good: np.ndarray
-    bad: np.ndarray
+class Served(NamedTuple):
+    """A model behind one of the two ways in."""
+
+    way: Any
+    """The Session or the Tap."""
+    run: Callable
+    """It takes one array, and returns a list of arrays."""
+    good: np.ndarray = FITS
+    bad: np.ndarray = FAILS
     """An input that fits the model, and that its engine fails on."""
-
-    def open(self):
-        return optap.Session(self.model, engines=optap.EngineRegistry(toy.ToyEngine))
+    error: Any = optap.InferenceError
 
 
+@cache
 def onnx_lookup():
     onnx = pytest.importorskip("onnx")
     return onnx.parser.parse_model("""
@@ -37,12 +50,75 @@ def onnx_lookup():
         }""").SerializeToString()
 
 
-@pytest.fixture(params=["litert", "onnxruntime", "toy"])
-def case(request):
-    if request.param == "toy":
-        return Case(toy.MODEL, models.noise(1, 4), np.full((1, 4), np.nan, np.float32))
-    model = models.lookup() if request.param == "litert" else onnx_lookup()
-    return Case(model, models.ints(1), models.ints(9))
+litert_lookup = cache(models.lookup)
+TOY_INPUTS = models.noise(1, 4), np.full((1, 4), np.nan, np.float32)
+
+
+def in_session(content, *inputs):
+    session = optap.Session(content, optap.Config(threads=1), engines=ENGINES)
+    session.prepare()
+    return Served(session, session.run, *inputs)
+
+
+def tapped_litert():
+    from ai_edge_litert.interpreter import Interpreter
+
+    interpreter, turn = Interpreter(model_content=litert_lookup()), threading.RLock()
+    tap = optap.tap(interpreter)
+    interpreter.allocate_tensors()
+    source, result = interpreter.get_input_details()[0]["index"], interpreter.get_output_details()[0]["index"]
+
+    def run(x):
+        with turn:  # an Interpreter serves one thread at a time
+            interpreter.set_tensor(source, x)
+            interpreter.invoke()
+            return [interpreter.get_tensor(result)]
+
+    return Served(tap, run, error=RuntimeError)
+
+
+def tapped_onnxruntime():
+    ort = pytest.importorskip("onnxruntime")
+    options = ort.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = 1, 4
+    session = ort.InferenceSession(onnx_lookup(), options, ["CPUExecutionProvider"])
+    error = ort.capi.onnxruntime_pybind11_state.InvalidArgument
+    return Served(optap.tap(session), lambda x: session.run(None, {"i": x}), error=error)
+
+
+def tapped_torch():
+    torch = pytest.importorskip("torch")
+    table = torch.nn.Embedding.from_pretrained(torch.arange(6.0).reshape(3, 2))
+    module = torch.nn.Sequential(table, torch.nn.Tanh())
+    return Served(optap.tap(module), lambda x: [module(torch.from_numpy(x)).numpy()], error=IndexError)
+
+
+def tapped_toy():
+    model = toy.Model(toy.MODEL)
+    return Served(optap.tap(model, engines=ENGINES), lambda x: [model.predict(x)], *TOY_INPUTS, ValueError)
+
+
+WAYS = {
+    "litert session": lambda: in_session(litert_lookup()),
+    "onnxruntime session": lambda: in_session(onnx_lookup()),
+    "toy session": lambda: in_session(toy.MODEL, *TOY_INPUTS),
+    "litert tap": tapped_litert,
+    "onnxruntime tap": tapped_onnxruntime,
+    "torch tap": tapped_torch,
+    "toy tap": tapped_toy,
+}
+
+
+@pytest.fixture(params=WAYS)
+def load(request):
+    return WAYS[request.param]
+
+
+@pytest.fixture
+def served(load):
+    served = load()
+    with served.way:
+        yield served
 
 
 class Live(optap.Observer):
@@ -58,46 +134,231 @@ class Keeper(optap.Observer):
         self.arrays.append(event.data)
 
 
+class Records(optap.Observer):
+    mask = OPERATORS | optap.EventType.DEFAULT
+
+    def __init__(self):
+        self.records = []
+
+    def on_record(self, record):
+        self.records.append(record)
+
+    @property
+    def calls(self):
+        return [record for record in self.records if record.is_request]
+
+
+def operators_of(record):
+    return [event.tag for event in record.events if event.type == OPERATORS]
+
+
 @pytest.mark.parametrize("observers", [[optap.BufferedProfiler], [Live], [Keeper], [Keeper, Live]])
-def test_the_answer_is_the_same_whoever_listens(case, observers):
-    with case.open() as session:
-        expected = session.run(case.good)
-        taps = [session.attach(observer(), sample=optap.Every(2)) for observer in observers]
-        for _ in range(4):
-            models.assert_identical(session.run(case.good), expected)
-        assert {(tap.error, tap.runs) for tap in taps} == {(None, 2)}
+def test_the_answer_is_the_same_whoever_listens(served, observers):
+    expected = served.run(served.good)
+    subscriptions = [served.way.attach(observer(), sample=optap.Every(2)) for observer in observers]
+    for _ in range(4):
+        models.assert_identical(served.run(served.good), expected)
+    served.way.close()  # it waits for a tap's twin
+    assert {(each.error, each.runs) for each in subscriptions} == {(None, 2)}
 
 
-def test_threads_get_whole_runs_and_exactly_as_many_as_asked(case):
-    with case.open() as session, ThreadPoolExecutor(6) as threads:
-        expected, profiler = session.run(case.good), optap.BufferedProfiler(mask=OPERATORS)
-        tap = session.attach(profiler, sample=optap.Every(3), until=optap.Runs(20))
-        for outputs in threads.map(session.run, [case.good] * 200):
+def test_every_call_has_one_record_whether_it_is_sampled_or_fails(served):
+    served.way.attach(heard := Records(), sample=optap.Every(2))
+    for _ in range(2):
+        served.run(served.good)
+    for _ in range(2):
+        with pytest.raises(served.error):
+            served.run(served.bad)
+    calls = heard.calls
+    assert [(bool(call.weight), bool(call.status)) for call in calls] == [(1, 0), (0, 0), (1, 1), (0, 1)]
+    assert {call.input_shapes for call in calls} == {(served.good.shape,)}
+    assert operators_of(calls[0]) and not operators_of(calls[1])
+
+
+@pytest.mark.parametrize("first_call", ["sampled", "skipped", "idle"])
+def test_only_a_models_first_call_is_cold(served, first_call):
+    if first_call == "idle":
+        served.run(served.good)
+    served.way.attach(heard := Records(), sample=optap.Every(1, warmup=int(first_call == "skipped")))
+    for _ in range(3):
+        served.run(served.good)
+    assert [call.cold for call in heard.calls] == [first_call != "idle", False, False]
+
+
+def test_two_observers_get_the_same_operators_and_times(served):
+    first, second = (served.way.attach(Records()).observer for _ in range(2))
+    for _ in range(3):
+        served.run(served.good)
+    one, other = (
+        [[(event.tag, event.start_ns, event.duration_ns) for event in call.events] for call in heard.calls]
+        for heard in (first, second)
+    )
+    assert one == other and len(one) == 3 and all(map(operators_of, first.calls))
+
+
+def test_threads_get_whole_runs_and_exactly_as_many_as_asked(served):
+    expected, profiler = served.run(served.good), optap.BufferedProfiler(mask=OPERATORS)
+    subscription = served.way.attach(profiler, sample=optap.Every(3), until=optap.Runs(20))
+    served.way.attach(heard := Records(), sample=optap.Every(7))
+    with ThreadPoolExecutor(6) as threads:
+        for outputs in threads.map(served.run, [served.good] * 200):
             models.assert_identical(outputs, expected)
-        sizes = Counter(event.run for event in profiler.events)
-        assert (tap.runs, len(sizes), len(set(sizes.values()))) == (20, 20, 1)
+    sizes = Counter(event.run for event in profiler.events)
+    assert (subscription.runs, len(sizes), len(set(sizes.values())), len(heard.calls)) == (20, 20, 1, 200)
 
 
-def test_failures_reach_the_caller_and_are_counted_whether_observed_or_not(case, tmp_path):
-    with optap.ArrowSink(tmp_path) as log, case.open() as session:
-        tap = session.attach(optap.TracingObserver(log), sample=optap.Every(3))
+def test_failures_reach_the_caller_unchanged_and_are_counted_whether_observed_or_not(served, tmp_path):
+    with pytest.raises(served.error) as plain:
+        served.run(served.bad)
+    with optap.ArrowSink(tmp_path) as log:
+        subscription = served.way.attach(optap.TracingObserver(log), sample=optap.Every(3))
         for _ in range(3):
-            with pytest.raises(optap.InferenceError):
-                session.run(case.bad)
-        session.run(case.good)
-        assert tap.active
+            with pytest.raises(served.error) as observed:
+                served.run(served.bad)
+            assert (observed.type, str(observed.value)) == (plain.type, str(plain.value))
+        served.run(served.good)
+        assert subscription.active
     (section,) = optap.summarize(tmp_path).sections.to_pylist()
     assert (section["failed_runs"], section["unobserved_failed_runs"], section["count"]) == (1, 2, 1)
 
 
-def test_logs_ranges_telemetry_and_counters_work(case, tmp_path):
+def profiled(request, hook):
+    """Return what the request returns or raises, with `hook` as the profile function."""
+    gc.disable()  # Python ignores an exception in a finalizer, which other tests' garbage may have
+    sys.setprofile(hook)
+    try:
+        return request()
+    except BaseException as error:
+        return error
+    finally:
+        sys.setprofile(None)
+        gc.enable()
+
+
+class Deadline(Exception):
+    """What a service's SIGALRM handler raises."""
+
+
+@pytest.mark.parametrize("interruption", [KeyboardInterrupt, Deadline])
+@pytest.mark.parametrize("audience", ["records", "skipped", "live"])
+def test_a_signals_exception_at_any_moment_reaches_the_caller(served, audience, interruption, caplog):
+    request = partial(served.run, served.good)
+    served.way.attach(Records(), sample=optap.Every(10**6 if audience == "skipped" else 1))
+    if audience == "live":
+        served.way.attach(Live())
+    expected, _ = request(), request()
+    for moment in itertools.count():
+        steps, fired = itertools.count(), []
+
+        def handler(frame, what, _, moment=moment, steps=steps, fired=fired):
+            # These are the points at which Python runs a signal's handler.
+            if what in ("call", "c_return") and frame.f_code.co_filename.startswith(OWN_CODE):
+                if next(steps) == moment:
+                    fired.append(f"{what} in {frame.f_code.co_qualname}, line {frame.f_lineno}")
+                    raise interruption
+
+        outcome = profiled(request, handler)
+        if not fired:
+            break
+        assert type(outcome) is interruption, fired
+        with served.way.attach(heard := Records()):
+            models.assert_identical(request(), expected)
+        assert [bool(operators_of(call)) for call in heard.calls] == [True], fired
+        request()  # it finds the routing anew, which the next round would otherwise do
+    assert moment > 5 and not caplog.records
+
+
+# A guard cannot catch a fault that comes before its own first line.
+GUARDS = {
+    "Publisher.begin",
+    "Publisher.end",
+    "Probe.record",
+    "Dispatcher._run_beside",
+    "Dispatcher._note_serving_run",
+    "TimedRecording.enter",
+    "TimedRecording.leave",
+    "LiveRecording.enter",
+    "LiveRecording.leave",
+}
+
+
+def own_functions_called_by(request):
+    called = []
+    profiled(request, lambda frame, what, _: what == "call" and called.append(frame.f_code))
+    return [code for code in called if code.co_filename.startswith(OWN_CODE)]
+
+
+def run_with_fault_in(code, request):
+    """Return the outcome, whether the fault was met, and how often the model ran to its end."""
+    met = []
+
+    def hook(frame, what, argument):
+        if what == "call" and frame.f_code is code:
+            del frame  # an exception from a function that has the running frame counts as a signal's
+            met.append(code)
+            raise ZeroDivisionError("planted")
+
+    return profiled(request, hook), bool(met)
+
+
+@pytest.mark.parametrize("audience", ["records", "skipped", "live", "tensors"])
+def test_a_fault_in_any_step_of_ours_costs_one_warning_and_no_request(load, audience, caplog):
+    def observed():
+        """Its first run is over, and the next is the first that the observer hears."""
+        served = load()
+        served.run(served.good)
+        observer = {"live": Live, "tensors": Keeper}.get(audience, Records)()
+        served.way.attach(observer, sample=optap.Every(1, warmup=9 * (audience == "skipped")))
+        return served, partial(served.run, served.good)
+
+    plain = load()
+    expected = plain.run(plain.good)
+    serving = own_functions_called_by(partial(plain.run, plain.good))  # these are the request itself
+    served, request = observed()
+    steps = dict.fromkeys(own_functions_called_by(request) + own_functions_called_by(request))
+    served.way.close()
+    planted, harmful = 0, {}
+    for code in (code for code in steps if code not in serving and code.co_qualname not in GUARDS):
+        served, request = observed()
+        caplog.clear()
+        with served.way:
+            results = [run_with_fault_in(code, request) for _ in range(3)]
+        if any(is_met for _, is_met in results):
+            planted += 1
+            warnings = [record for record in caplog.records if record.levelno >= logging.WARNING]
+            failures = [outcome for outcome, _ in results if isinstance(outcome, BaseException)]
+            if failures or len(warnings) != 1:
+                harmful[code.co_qualname] = f"{len(failures)} failed requests, {len(warnings)} warnings"
+            for outcome, _ in () if failures else results:
+                models.assert_identical(outcome, expected)
+    assert planted and not harmful
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_child_forked_inside_a_run_logs_its_own_runs(served, tmp_path):
+    with optap.ArrowSink(tmp_path) as log:
+        served.way.attach(optap.TracingObserver(log))
+        expected = served.run(served.good)
+        with served.way.bus.run():
+            if not (child := os.fork()):
+                try:
+                    for _ in range(5):
+                        models.assert_identical(served.run(served.good), expected)
+                    log.close()
+                finally:
+                    os._exit(0)
+        os.waitpid(child, 0)
+    assert optap.summarize(tmp_path).runs == 1 + 1 + 5
+
+
+@pytest.mark.parametrize("load", [way for way in WAYS if way.endswith("session")], indirect=True)
+def test_logs_ranges_telemetry_and_counters_work_in_a_session(served, tmp_path):
     log, ranges = optap.ArrowSink(tmp_path / "log"), optap.MinMaxSink(tmp_path / "minmax.bin")
-    with log, ranges, case.open() as session:
-        session.prepare()
+    with log, ranges, served.way as session:
         session.bus.counters.select(period_us=10**9)
         for observer in (optap.MinMaxRecorder(ranges), optap.TracingObserver(log)):
             with session.attach(observer):
-                (output,) = session.run(case.good)
+                (output,) = session.run(served.good)
                 session.bus.counters.capture()
         (model,) = session.describe()
     found = optap.read_ranges(ranges.path).ranges("absolute").values()
@@ -105,23 +366,6 @@ def test_logs_ranges_telemetry_and_counters_work(case, tmp_path):
     assert optap.summarize(log.path).operators["type"].to_pylist() == [op.type for op in model.operators]
     assert "Prepare" in optap.read_events(log.path)["tag"].to_pylist()
     assert f"{model.backends[0].name} calls" in optap.read_counters(log.path)["name"].to_pylist()
-
-
-@pytest.mark.filterwarnings("ignore:.*fork")
-def test_a_child_forked_inside_a_run_logs_its_own_runs(case, tmp_path):
-    with optap.ArrowSink(tmp_path) as log, case.open() as session:
-        session.attach(optap.TracingObserver(log))
-        expected = session.run(case.good)
-        with session.bus.run():
-            if not (child := os.fork()):
-                try:
-                    for _ in range(5):
-                        models.assert_identical(session.run(case.good), expected)
-                    log.close()
-                finally:
-                    os._exit(0)
-        os.waitpid(child, 0)
-    assert optap.summarize(tmp_path).runs == 1 + 1 + 5
 
 
 def test_an_engine_is_found_through_its_entry_point(tmp_path):
