@@ -6,8 +6,6 @@ ahead of the request that would otherwise wait for them.
 
 from __future__ import annotations
 
-import importlib
-import importlib.util
 import os
 import sys
 import threading
@@ -197,6 +195,8 @@ def _load_for(settings: Settings) -> None:
     if settings.metrics:
         import sinks.prometheus.sink  # noqa: F401
     if settings.otel:
+        import importlib.util
+
         from optap.live.spans import load_exporters
 
         # They keep hold of `ssl`, which would break the program's requests if gevent patched it afterwards.

@@ -7,7 +7,6 @@ from __future__ import annotations
 # ruff: noqa: PTH101, PTH108, PTH110, PTH120
 # pathlib is slow to import.
 import atexit
-import importlib.util
 import os
 import socket
 import sys
@@ -255,6 +254,8 @@ def _buses() -> list[Bus]:
 
 def _refuse_namesakes() -> None:
     """Find out, without running them, whether the program has modules with the names of optap's packages."""
+    import importlib.util
+
     for name in PACKAGES:
         module = sys.modules.get(name)
         origin = getattr(module, "__file__", None) or getattr(

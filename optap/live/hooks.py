@@ -7,13 +7,14 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from importlib.machinery import ModuleSpec
 from operator import attrgetter
 from types import FrameType, ModuleType
 from typing import TYPE_CHECKING, Any
 
 from optap.live.isolation import PRIVATE, ROOT, is_ours
-from optap.live.safeguards import contained, forks_held_back, ignored, leave_out_this_frame, load_by_path
+from optap.live.safeguards import contained, forks_held_back, leave_out_this_frame, load_by_path
 
 Hook = Callable[[ModuleType], None]
 
@@ -118,10 +119,11 @@ def load_engine(entry: EngineEntry) -> type[Engine]:
 
 def _may_hold_an_engine(folder: str) -> bool:
     """Glance at a folder's entry points, which spares most processes the slow `importlib.metadata`."""
-    with ignored(OSError):
+    unreadable = FileNotFoundError, NotADirectoryError, PermissionError
+    with suppress(*unreadable):
         for entry in list(os.scandir(folder or ".")):
             if entry.name.endswith((".dist-info", ".egg-info")):
-                with ignored(OSError), open(f"{entry.path}/entry_points.txt", "rb") as file:  # noqa: PTH123
+                with suppress(*unreadable), open(f"{entry.path}/entry_points.txt", "rb") as file:  # noqa: PTH123
                     if b"optap.engines" in file.read():
                         return True
     return False

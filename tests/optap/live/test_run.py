@@ -74,6 +74,7 @@ def test_everything_passes_through_and_nothing_heavy_is_imported(run, tmp_path):
     code = """
 import signal, sitecustomize, sys
 heavy = {"numpy", "pyarrow", "torch", "onnxruntime", "ai_edge_litert", "runtime", "_optap.runtime"}
+heavy |= {"inspect", "dataclasses", "importlib.metadata"}
 print(sys.argv[1:], input(), sitecustomize.MARK, heavy & set(sys.modules), repr(signal.getsignal(15)))
 sys.exit(7)
 """

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import optap
+from instrument import Reading
 from runtime import sample
 from sinks.prometheus import store
 from tests.conftest import ROOT
@@ -168,7 +169,7 @@ def test_readings_are_gauges(registry):
         for value in 3, 0.25:
             with model.publisher.announcing() as place:
                 event = place.new_event("Out of range", optap.EventType.COUNTER_EVENT, 0, 0, None)
-                event.data = optap.Reading(value, "share")
+                event.data = Reading(value, "share")
                 place.add(event)
             assert by(scrape(registry), "optap_reading", "name") == {"Out of range": value}
 
