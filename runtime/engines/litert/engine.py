@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import logging
 import warnings
 from collections.abc import Mapping
 from dataclasses import replace
@@ -13,7 +12,7 @@ from instrument import EventType, TelemetrySource, UsageError
 from runtime.config.keys import DEFAULT_BACKENDS, ONNXRUNTIME
 from runtime.config.settings import Config
 from runtime.engines.backend_registry import BackendRegistry
-from runtime.engines.base import Adoption, BackendDescription, GraphEngine, ModelDescription, Setup
+from runtime.engines.base import Adoption, BackendDescription, GraphEngine, ModelDescription, Setup, Warnings
 from runtime.engines.litert.adoption import adopt
 from runtime.engines.litert.backend import XnnpackBackend
 from runtime.engines.litert.clock import why_no_clock
@@ -37,8 +36,6 @@ from runtime.stepwise.planning import (
     refuse_unsupported,
 )
 
-_log = logging.getLogger("optap")
-
 _OPERATORS, _KERNELS = int(EventType.OPERATOR_INVOKE_EVENT), int(EventType.DELEGATE_OPERATOR_INVOKE_EVENT)
 _TENSORS, _TRIALS = int(EventType.TENSOR_EVENT), int(EventType.TRIAL_EVENT)
 _SOURCES = {"xnnpack": TelemetrySource.XNNPACK, "litert": TelemetrySource.INTERPRETER}
@@ -58,7 +55,7 @@ class LiteRtEngine(GraphEngine):
         self._delegated: DelegatedPlans | None = None
         """It stands in for the builder if the Config has delegates."""
         self._kernels_turn = itertools.cycle((True, False))
-        self._said: set[str] = set()
+        self._warnings = Warnings()
 
     @classmethod
     def open(cls, file: ModelFile) -> Self | None:
@@ -115,10 +112,12 @@ class LiteRtEngine(GraphEngine):
         has_clock, wants_tensors = TIMED in self.serving_plans, wants & _TENSORS
         lacks_clock = not has_clock and self.config.timing == "auto"
         if wants & _OPERATORS and lacks_clock and (reason := why_no_clock()):
-            self._say_once(f"timing the operators of {self.model.name} stepwise: {reason}")
+            self._warnings.say_once(f"timing the operators of {self.model.name} stepwise: {reason}")
         if wants & _KERNELS and not has_clock and self._has_kernels_twin():
             if wants_tensors:
-                self._say_once("without the clock, runs that give tensors give no delegate kernel events")
+                self._warnings.say_once(
+                    "without the clock, runs that give tensors give no delegate kernel events"
+                )
             elif not wants & _OPERATORS or next(self._kernels_turn):
                 return KERNELS
         steps = wants & _OPERATORS and (wants_live & _OPERATORS or not self._is_timed())
@@ -189,7 +188,7 @@ class LiteRtEngine(GraphEngine):
                 f"operators cannot be stepped under {plans.name}; open the model without delegates"
             )
         if wants & (_OPERATORS | _KERNELS | _TENSORS):
-            self._say_once(f"{self.model.name}: {' '.join(plans.notes)}")
+            self._warnings.say_once(f"{self.model.name}: {' '.join(plans.notes)}")
         return self._unstepped_plan_for(wants)
 
     def _unstepped_plan_for(self, wants: int) -> str:
@@ -229,16 +228,11 @@ class LiteRtEngine(GraphEngine):
             for backend in self._backends()
         ]
 
-    def _say_once(self, warning: str) -> None:
-        if warning not in self._said:
-            self._said.add(warning)
-            _log.warning("%s", warning)
-
     def _has_kernels_twin(self) -> bool:
         is_xnnpack = {type(backend) for backend in self.placement.values()} == {XnnpackBackend}
         reason = why_layout_is_unknown()
         if not is_xnnpack or self.serving_plans[0] != FUSED or self.state != "none":
             reason = "it has state, or is not served fused on the xnnpack backend alone"
         if reason:
-            self._say_once(f"carrying on without delegate kernel events: {reason}")
+            self._warnings.say_once(f"carrying on without delegate kernel events: {reason}")
         return not reason

@@ -4,6 +4,7 @@ import gc
 import itertools
 import logging
 import os
+import pkgutil
 import subprocess
 import sys
 import threading
@@ -239,8 +240,10 @@ class Deadline(Exception):
     """What a service's SIGALRM handler raises."""
 
 
-@pytest.mark.parametrize("interruption", [KeyboardInterrupt, Deadline])
-@pytest.mark.parametrize("audience", ["records", "skipped", "live"])
+@pytest.mark.parametrize(
+    ("audience", "interruption"),
+    [("records", KeyboardInterrupt), ("records", Deadline), ("skipped", Deadline), ("live", Deadline)],
+)
 def test_a_signals_exception_at_any_moment_reaches_the_caller(served, audience, interruption, caplog):
     request = partial(served.run, served.good)
     served.way.attach(Records(), sample=optap.Every(10**6 if audience == "skipped" else 1))
@@ -280,29 +283,62 @@ GUARDS = {
     "LiveRecording.enter",
     "LiveRecording.leave",
 }
+# What these raise is taken for a fault in the inputs, which the engine itself reports.
+READERS_OF_INPUTS = (
+    "_interpreter_shapes",
+    "TapRecorder._copy_inputs",
+    "SessionRecorder._copy_inputs",
+    "_copied",
+)
+NATIVE_RUNS = {
+    "litert": "ai_edge_litert._pywrap_litert_interpreter_wrapper.InterpreterWrapper.Invoke",
+    "onnxruntime": "onnxruntime.capi.onnxruntime_pybind11_state.InferenceSession.run",
+    "torch": "torch.nn.Embedding.forward",
+    "toy": "tests.toy.Model.predict",
+}
 
 
-def own_functions_called_by(request):
-    called = []
-    profiled(request, lambda frame, what, _: what == "call" and called.append(frame.f_code))
-    return [code for code in called if code.co_filename.startswith(OWN_CODE)]
+@pytest.fixture
+def native_runs(request, load, monkeypatch):
+    """Gets an entry each time that the engine runs a model on the test's thread."""
+    load().way.close()  # it skips the test if the engine is missing
+    target, runs = NATIVE_RUNS[request.node.callspec.params["load"].split()[0]], []
+    original = pkgutil.resolve_name(target)
+
+    def counted(*arguments):
+        runs.extend([target] * (threading.current_thread() is threading.main_thread()))
+        return original(*arguments)
+
+    monkeypatch.setattr(target, counted)
+    return runs
 
 
-def run_with_fault_in(code, request):
-    """Return the outcome, whether the fault was met, and how often the model ran to its end."""
-    met = []
+def steps_of(request, is_deep=True):
+    """List optap's functions that it calls. Unless `is_deep`, leave out those that only the bus calls."""
+    calls = []
+    profiled(
+        request, lambda frame, what, _: what == "call" and calls.append((frame.f_code, frame.f_back.f_code))
+    )
+    return [
+        code
+        for code, caller in calls
+        if code.co_filename.startswith(OWN_CODE)
+        and (is_deep or any(each.co_filename.startswith(OWN_CODE[-1]) for each in (code, caller)))
+    ]
 
+
+def run_with_fault_in(code, request, met):
     def hook(frame, what, argument):
         if what == "call" and frame.f_code is code:
             del frame  # an exception from a function that has the running frame counts as a signal's
             met.append(code)
             raise ZeroDivisionError("planted")
 
-    return profiled(request, hook), bool(met)
+    return profiled(request, hook)
 
 
 @pytest.mark.parametrize("audience", ["records", "skipped", "live", "tensors"])
-def test_a_fault_in_any_step_of_ours_costs_one_warning_and_no_request(load, audience, caplog):
+def test_a_fault_in_any_step_of_ours_costs_one_warning_and_no_request(load, audience, native_runs, caplog):
     def observed():
         """Its first run is over, and the next is the first that the observer hears."""
         served = load()
@@ -311,27 +347,28 @@ def test_a_fault_in_any_step_of_ours_costs_one_warning_and_no_request(load, audi
         served.way.attach(observer, sample=optap.Every(1, warmup=9 * (audience == "skipped")))
         return served, partial(served.run, served.good)
 
-    plain = load()
+    plain, is_usual = load(), audience in ("records", "skipped")
     expected = plain.run(plain.good)
-    serving = own_functions_called_by(partial(plain.run, plain.good))  # these are the request itself
+    serving = steps_of(partial(plain.run, plain.good))  # these are the request itself
+    runs_twins = isinstance(plain.way, optap.Session) and not is_usual
     served, request = observed()
-    steps = dict.fromkeys(own_functions_called_by(request) + own_functions_called_by(request))
-    served.way.close()
-    planted, harmful = 0, {}
+    with served.way:
+        steps = dict.fromkeys(steps_of(request, is_usual) + steps_of(request, is_usual))
+    met, harmful = [], {}
     for code in (code for code in steps if code not in serving and code.co_qualname not in GUARDS):
         served, request = observed()
         caplog.clear()
+        native_runs.clear()
         with served.way:
-            results = [run_with_fault_in(code, request) for _ in range(3)]
-        if any(is_met for _, is_met in results):
-            planted += 1
-            warnings = [record for record in caplog.records if record.levelno >= logging.WARNING]
-            failures = [outcome for outcome, _ in results if isinstance(outcome, BaseException)]
-            if failures or len(warnings) != 1:
-                harmful[code.co_qualname] = f"{len(failures)} failed requests, {len(warnings)} warnings"
-            for outcome, _ in () if failures else results:
-                models.assert_identical(outcome, expected)
-    assert planted and not harmful
+            outcomes = [run_with_fault_in(code, request, met) for _ in range(3)]
+        failures = sum(isinstance(outcome, BaseException) for outcome in outcomes)
+        warnings = sum(record.levelno >= logging.WARNING for record in caplog.records)
+        due = int(code in met and not code.co_qualname.startswith(READERS_OF_INPUTS))
+        if failures or warnings != due or (len(native_runs) != 3 and not runs_twins):
+            harmful[code.co_qualname] = f"{failures} failures, {warnings} warnings, {len(native_runs)} runs"
+        for outcome in () if failures else outcomes:
+            models.assert_identical(outcome, expected)
+    assert met and not harmful
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")

@@ -180,12 +180,13 @@ def test_nothing_changes_until_operators_are_wanted_and_greenlets_keep_their_tap
     pytest.importorskip("gevent")
     script = """from gevent import monkey; monkey.patch_all()
 import gevent, numpy, onnxruntime, instrument, runtime
+from runtime.engines.onnxruntime.clock import installed_clock
 from runtime.engines.onnxruntime.engine import OnnxEngine
 class Printer(instrument.Observer):
     def on_end(self, event):
         if event.tag == "FusedGemm": print(event.operator.output_shapes[0][0])
 def serve(rows): session.run(None, {"x": numpy.ones((rows, 32), "f")})
-def is_loaded(): return "onnxruntime/libclock" in open("/proc/self/maps").read()
+def is_loaded(): return bool(installed_clock.cache_info().currsize)
 OnnxEngine.warm_up()
 session = onnxruntime.InferenceSession("m.onnx")
 tap = runtime.tap(session)
