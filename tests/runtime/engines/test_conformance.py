@@ -23,7 +23,8 @@ from tests.conftest import ROOT
 
 OPERATORS = optap.EventType.OPERATOR_INVOKE_EVENT
 ENGINES = optap.EngineRegistry(toy.ToyEngine)
-OWN_CODE = tuple(f"{ROOT / package}{os.sep}" for package in ("instrument", "sinks", "runtime"))
+BUS_CODE = f"{ROOT / 'instrument'}{os.sep}", f"{ROOT / 'sinks'}{os.sep}"
+OWN_CODE = *BUS_CODE, f"{ROOT / 'runtime'}{os.sep}"
 FITS, FAILS = models.ints(1), models.ints(9)
 
 
@@ -216,7 +217,8 @@ def test_failures_reach_the_caller_unchanged_and_are_counted_whether_observed_or
         for _ in range(3):
             with pytest.raises(served.error) as observed:
                 served.run(served.bad)
-            assert (observed.type, str(observed.value)) == (plain.type, str(plain.value))
+            # LiteRT's message begins with those of the interpreter's earlier failures.
+            assert observed.type is plain.type and str(observed.value).endswith(str(plain.value))
         served.run(served.good)
         assert subscription.active
     (section,) = optap.summarize(tmp_path).sections.to_pylist()
@@ -255,10 +257,10 @@ def test_a_signals_exception_at_any_moment_reaches_the_caller(served, audience, 
 
         def handler(frame, what, _, moment=moment, steps=steps, fired=fired):
             # These are the points at which Python runs a signal's handler.
-            if what in ("call", "c_return") and frame.f_code.co_filename.startswith(OWN_CODE):
-                if next(steps) == moment:
-                    fired.append(f"{what} in {frame.f_code.co_qualname}, line {frame.f_lineno}")
-                    raise interruption
+            is_moment = what in ("call", "c_return") and frame.f_code.co_filename.startswith(OWN_CODE)
+            if is_moment and next(steps) == moment:
+                fired.append(f"{what} in {frame.f_code.co_qualname}, line {frame.f_lineno}")
+                raise interruption
 
         outcome = profiled(request, handler)
         if not fired:
@@ -323,7 +325,7 @@ def steps_of(request, is_deep=True):
         code
         for code, caller in calls
         if code.co_filename.startswith(OWN_CODE)
-        and (is_deep or any(each.co_filename.startswith(OWN_CODE[-1]) for each in (code, caller)))
+        and (is_deep or not all(each.co_filename.startswith(BUS_CODE) for each in (code, caller)))
     ]
 
 
@@ -405,11 +407,29 @@ def test_logs_ranges_telemetry_and_counters_work_in_a_session(served, tmp_path):
     assert f"{model.backends[0].name} calls" in optap.read_counters(log.path)["name"].to_pylist()
 
 
-def test_an_engine_is_found_through_its_entry_point(tmp_path):
+@pytest.fixture
+def with_toy_installed(tmp_path):
+    """Gives a function that runs the command where an entry point names the toy, and returns its output."""
     (tmp_path / "toy-1.dist-info").mkdir()
     (tmp_path / "toy-1.dist-info/METADATA").write_text("Name: toy\nVersion: 1\n")
-    (tmp_path / "toy-1.dist-info/entry_points.txt").write_text("[optap.engines]\ntoy = tests.toy:ToyEngine\n")
+    entry = "[optap.engines]\ntests.toy.Model = tests.toy:ToyEngine\n"
+    (tmp_path / "toy-1.dist-info/entry_points.txt").write_text(entry)
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join([str(ROOT), str(tmp_path)])}
+    return lambda *arguments: subprocess.check_output(
+        [sys.executable, "-m", "optap", *arguments], cwd=tmp_path, env=environment, text=True
+    )
+
+
+def test_a_command_opens_the_file_of_an_engine_from_an_entry_point(with_toy_installed, tmp_path):
     (tmp_path / "model.toy").write_bytes(toy.MODEL)
-    command = [sys.executable, "-m", "optap", "profile", "model.toy", "--runs", "5"]
-    environment = {**os.environ, "PYTHONPATH": str(ROOT)}
-    assert "reciprocal" in subprocess.check_output(command, cwd=tmp_path, env=environment, text=True)
+    assert "reciprocal" in with_toy_installed("profile", "model.toy", "--runs", "5")
+
+
+def test_optap_run_sees_the_class_that_an_entry_point_names(with_toy_installed, tmp_path):
+    program = """import numpy
+from tests import toy
+model = toy.Model(toy.MODEL)
+for _ in range(5):
+    model.predict(numpy.ones(4))"""
+    with_toy_installed("run", "-o", "log", "--", sys.executable, "-c", program)
+    assert "reciprocal" in optap.read_events(tmp_path / "log")["tag"].to_pylist()
