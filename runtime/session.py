@@ -185,7 +185,6 @@ class Session:
             self._count_inference()
             return runner.run((entry.subgraph, arrays))  # type: ignore[no-any-return]
         # These are the steps of `Publisher.observe`, but the runner gets the probe of a call that is taken.
-        outputs: list[Array]
         request, publisher = (entry.subgraph, arrays), self._publisher
         call = publisher.begin(runner, entry.input_shapes if arrays is inputs else map(_SHAPE, arrays))
         try:
@@ -200,7 +199,7 @@ class Session:
         except BaseException as error:
             publisher.end(call, None, error)
             raise
-        return outputs
+        return outputs  # type: ignore[no-any-return]
 
     def run_async(self, *inputs: Any, signature: str | None = None) -> Future[list[Array]]:
         """`run` on another thread. Inputs are checked and copied now; with state, runs keep their order."""

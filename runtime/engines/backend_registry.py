@@ -2,27 +2,31 @@
 
 from __future__ import annotations
 
+import importlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 
 from instrument import UsageError
 from runtime.config.keys import DEFAULT_BACKENDS, ONNXRUNTIME, suggestion
 from runtime.config.settings import Config
-from runtime.engines.litert.backend import LiteRtBackend, XnnpackBackend
 from runtime.stepwise.backend import Backend, CustomBackend, CustomKernel
 
 BackendFactory = Callable[[Config], Backend]
+
+_BUILT_IN = {
+    "xnnpack": (".litert.backend", "XnnpackBackend"),
+    "litert": (".litert.backend", "LiteRtBackend"),
+    "numpy": ("..stepwise.numpy.backend", "NumpyBackend"),
+}
+"""The module and the class of each. It is imported when a session first uses it."""
 
 
 class BackendRegistry:
     """Starts with the built-in backends. Give it to any number of sessions; each reads it at prepare."""
 
     def __init__(self) -> None:
-        self._factories: dict[str, BackendFactory] = {
-            "xnnpack": XnnpackBackend,
-            "litert": LiteRtBackend,
-            "numpy": _numpy_backend,
-        }
+        self._factories: dict[str, BackendFactory] = {name: partial(_create, name) for name in _BUILT_IN}
         self._kernels: dict[str, CustomKernel] = {}
 
     @property
@@ -79,7 +83,7 @@ class BackendRegistry:
         return name.lower()
 
 
-def _numpy_backend(config: Config) -> Backend:
-    from runtime.stepwise.numpy.backend import NumpyBackend
-
-    return NumpyBackend(config)
+def _create(name: str, config: Config) -> Backend:
+    module, class_name = _BUILT_IN[name]
+    backend: Backend = getattr(importlib.import_module(module, __package__), class_name)(config)
+    return backend

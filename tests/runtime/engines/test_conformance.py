@@ -431,5 +431,5 @@ from tests import toy
 model = toy.Model(toy.MODEL)
 for _ in range(5):
     model.predict(numpy.ones(4))"""
-    with_toy_installed("run", "-o", "log", "--", sys.executable, "-c", program)
+    with_toy_installed("run", "--out", "log", "--", sys.executable, "-c", program)
     assert "reciprocal" in optap.read_events(tmp_path / "log")["tag"].to_pylist()
