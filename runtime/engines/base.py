@@ -75,7 +75,8 @@ class Warnings:
         """Log `message % details`, unless this message has been given before, with any details."""
         if message not in self._said:
             self._said.add(message)
-            _log.warning("%s%s", self.prefix, message % details if details else message)
+            # Logging fills in `%` only if there are details, and a model's name may hold that sign.
+            _log.warning((self.prefix.replace("%", "%%") if details else self.prefix) + message, *details)
 
 
 class Twin(ABC):

@@ -16,7 +16,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, Generic, TypeVar
 
-from instrument import EventType, OptapError, Probe, Publisher, Run, call_after_fork, raise_if_interruption
+from instrument import EventType, OptapError, Probe, Publisher, call_after_fork, raise_if_interruption
 from runtime.engines.base import Twin
 from runtime.errors import PlanError
 from runtime.plans import TAPPED, Plan
@@ -128,7 +128,7 @@ class BackgroundTwin(Twin):
                 self._waiting.add(probe)
                 self._worker.submit(self._run, request, probe, done)
                 # Only now, or a signal handler might wait for work that was never queued.
-                run: Run = probe.run
+                run: Any = probe.run
                 run.deferred += (done,)
         except BaseException as error:
             if probe:
