@@ -73,6 +73,9 @@ class Recorder:
     is_cold = True
     """Whether the next call is the model's first. The bus clears it, as must an engine that skips the bus."""
 
+    has_stop = True
+    """A recorder with nothing to do after a call may clear this, which spares the call of `stop`."""
+
     def input_shapes(self, inputs: Any) -> Shapes:
         """Return the shapes of a call's inputs. It is asked of every call, so it must be quick."""
         return ()

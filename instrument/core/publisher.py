@@ -190,7 +190,7 @@ class Publisher(BasePublisher):
         try:
             if type(call) is Probe:
                 probe, recorder = call, call.recorder
-                if recorder:
+                if recorder and recorder.has_stop:
                     recorder.stop(probe, probe.token, result, error)
                     probe.recorder = probe.token = None
                 probe.close(0 if error is None else _ERROR)

@@ -147,6 +147,7 @@ class Runner(Recorder, ABC):
     """
 
     info: ModelInfo
+    has_stop = False
 
     input_shapes: Any = staticmethod(tuple)  # unlike a method, it costs no Python call
 
