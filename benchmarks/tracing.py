@@ -98,7 +98,7 @@ def run():
     yield from traced(
         "ResNet-8, every 100th run traced", *both, 1.03, 1.01, sample=lambda: Every(100), round_s=5
     )
-    yield from traced("ResNet-8, every run traced", *both, 1.12, 1.05, round_s=3)
+    yield from traced("ResNet-8, every run traced", *both, 1.08, 1.04, round_s=3)
     runs_only = EventType.GENERAL_RUNTIME_INSTRUMENTATION_EVENT
     yield from traced(
         "ResNet-8, every run traced without operators", *both, 1.12, 1.05, mask=runs_only, round_s=3
@@ -106,7 +106,7 @@ def run():
     yield from traced("ResNet-8, every run traced stepwise", *with_peer(RESNET, timing="stepwise"), 1.6)
     yield sampling_bias(session, request)
     yield from traced(
-        "anomaly, every run traced", *with_peer(CORPUS / "models/anomaly_float.tflite"), 2.0, 1.5
+        "anomaly, every run traced", *with_peer(CORPUS / "models/anomaly_float.tflite"), 1.9, 1.5
     )
     added_mb = plan_megabytes(CORPUS / "models/deeplabv3_257_float.tflite", "OPERATOR_INVOKE_EVENT")
     yield Result("DeepLab, MB that a tracer adds, the sink apart", added_mb, 10, goal=2)
