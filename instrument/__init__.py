@@ -4,6 +4,7 @@ from instrument.annotations import annotate
 from instrument.bus import Bus
 from instrument.core.batches import Spans, Step, Steps, TensorGroup, TensorInfo, Tensors, own_times_ns
 from instrument.core.events import (
+    COSTLY_TYPES,
     LAUNCH_SUFFIX,
     RANGES_CATEGORY,
     RUN_TAG,
@@ -44,6 +45,7 @@ from instrument.records import (
     RangeSink,
     TensorKey,
 )
+from instrument.requests import Request, current_request, request
 from instrument.sampling import Budget, Elapsed, Every, Interval, Probability, Runs, Sampler, StopRule
 from instrument.scopes import (
     ScopedDelegateOperatorProfile,
@@ -54,6 +56,7 @@ from instrument.scopes import (
 )
 
 __all__ = [
+    "COSTLY_TYPES",
     "LAUNCH_SUFFIX",
     "RANGES_CATEGORY",
     "RUN_TAG",
@@ -91,6 +94,7 @@ __all__ = [
     "RangeWatch",
     "Reading",
     "Recorder",
+    "Request",
     "RequestFacts",
     "Run",
     "RunRecord",
@@ -117,7 +121,9 @@ __all__ = [
     "add_runtime_instrumentation_event",
     "annotate",
     "call_after_fork",
+    "current_request",
     "own_times_ns",
     "raise_if_interruption",
+    "request",
     "rounded_ns",
 ]

@@ -20,14 +20,17 @@ MAX_TEXT_LENGTH = 256
 TRACING_MODULE = "opentelemetry.trace"
 
 Value = str | int | float | bool
-Context = tuple[Mapping[str, Value], str, str, int, str]
-"""The attributes, and the span's trace id, own id, flags and state. Runs share it, so never change it."""
+Context = tuple[Mapping[str, Value], str, str, int, str, Any]
+"""The attributes, and the span's trace id, own id, flags and state; and the `Request`, if there is one.
 
-NO_CONTEXT: Context = {}, "", "", 0, ""
+Calls share it, so never change it.
+"""
 
-# Each open block is a list of its attributes as given, the block around it, and its Context once a run has
-# needed that. So a request that nobody observes converts nothing.
-CURRENT_BLOCK: ContextVar[list[Any]] = ContextVar("optap annotations", default=[{}, None, NO_CONTEXT])  # noqa: B039
+NO_CONTEXT: Context = {}, "", "", 0, "", None
+
+# Each open block is a list of its attributes as given, the block around it, its Context once a call has
+# needed that, and its request. So a block that nobody observes converts nothing.
+CURRENT_BLOCK: ContextVar[list[Any]] = ContextVar("optap annotations", default=[{}, None, NO_CONTEXT, None])  # noqa: B039
 
 
 class annotate:
@@ -46,7 +49,12 @@ class annotate:
         self._attributes = attributes
 
     def __enter__(self) -> None:
-        CURRENT_BLOCK.set([self._attributes, CURRENT_BLOCK.get(), None])
+        self.enter(None)
+
+    def enter(self, request: object) -> None:
+        """Begin the block. With a `request`, the calls inside it belong to that."""
+        outer = CURRENT_BLOCK.get()
+        CURRENT_BLOCK.set([self._attributes, outer, None, request or outer[3]])
 
     def __exit__(self, *exc_info: object) -> None:
         block = CURRENT_BLOCK.get()
@@ -55,10 +63,11 @@ class annotate:
             return
         # Generators may leave their blocks in any order, and in a context that never entered them.
         blocks = _blocks_from(block)
-        for depth, (attributes, outer, _) in enumerate(blocks):
+        for depth, (attributes, outer, *_) in enumerate(blocks):
             if attributes is self._attributes:
                 for inner in reversed(blocks[:depth]):
-                    outer = [inner[0], outer, None]
+                    own_request = inner[3] if inner[3] is not inner[1][3] else None
+                    outer = [inner[0], outer, None, own_request or outer[3]]
                 CURRENT_BLOCK.set(outer)
                 break
 
@@ -72,7 +81,8 @@ def current_context() -> Context:
             span = sys.modules[TRACING_MODULE].get_current_span().get_span_context()
             if trace_id := span.trace_id:
                 state = span.trace_state.to_header() if span.trace_state else ""
-                return context[0], f"{trace_id:032x}", f"{span.span_id:016x}", int(span.trace_flags), state
+                ids = f"{trace_id:032x}", f"{span.span_id:016x}"
+                return context[0], *ids, int(span.trace_flags), state, context[5]
         except Exception as error:  # another thread may be in the middle of importing it
             raise_if_interruption(error)
     return context
@@ -82,7 +92,7 @@ def merged(outer: Context, inner: Context) -> Context:
     """Return `outer`, with what it lacks taken from `inner`."""
     added = [item for item in inner[0].items() if item[0] not in outer[0]]
     attributes = dict([*outer[0].items(), *added][:MAX_ATTRIBUTES]) if added else outer[0]
-    return attributes, *(outer if outer[1] else inner)[1:]
+    return attributes, *(outer if outer[1] else inner)[1:5], outer[5]
 
 
 def _blocks_from(block: list[Any]) -> list[list[Any]]:
@@ -104,8 +114,8 @@ def _convert(block: list[Any]) -> Context:
             if len(attributes) == MAX_ATTRIBUTES:
                 _warn_of_too_many()
                 break
-            attributes[_bounded(name, MAX_NAME_LENGTH)] = _plain(value)
-    context = block[2] = attributes, "", "", 0, ""
+            attributes[bounded(name, MAX_NAME_LENGTH)] = _plain(value)
+    context = block[2] = attributes, "", "", 0, "", block[3]
     return context
 
 
@@ -121,13 +131,13 @@ def _plain(value: Any) -> Value:
             ):
                 return value  # type: ignore[no-any-return]
             value = value[: 4 * MAX_TEXT_LENGTH + 4].decode(errors="replace") if kind is bytes else str(value)
-        return _bounded(value, MAX_TEXT_LENGTH)
+        return bounded(value, MAX_TEXT_LENGTH)
     except Exception as error:
         raise_if_interruption(error)
-        return _bounded(f"<{type(value).__name__}>", MAX_TEXT_LENGTH)
+        return bounded(f"<{type(value).__name__}>", MAX_TEXT_LENGTH)
 
 
-def _bounded(text: str, length: int) -> str:
+def bounded(text: str, length: int) -> str:
     """Return valid Unicode of at most that length. Text that was cut ends with an ellipsis."""
     text = text if len(text) <= length else text[: length - 1] + "…"
     return text if text.isascii() else text.encode(errors="replace").decode()

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import random
-import statistics
 import sys
 import time
 from collections import deque
@@ -14,17 +13,22 @@ from typing import Any, Protocol
 
 from instrument.errors import UsageError
 
-_PROBES = 3
-_REMEMBERED_BURSTS = 8
+_FIRST_RUNS = 3
+_CONTROLS_PER_BURST = 2
+_MEASURED_RUNS = 64
+_MAX_CLOCKED_SHARE = 0.95
 # Observing also slows the runs after it, whose caches it has emptied, and keeps a writer busy.
-_UNSEEN_COST = 1.8
+_UNSEEN_COST = 1.5
+_FIRST_EVENTS = 40
+_RECENT_RUNS, _JUDGED_EVERY_RUNS = 256, 16
 
 
 class Sampler(Protocol):
     """Picks runs for one subscription, which never calls it from two threads at once.
 
     It may also have a method `skip() -> int`, called after each `decide`. That many of the next runs are then
-    skipped without asking, which is cheaper, and `record` is not told of them.
+    skipped without asking, which is cheaper, and `record` is not told of them. With a method `keep`,
+    as `Budget` has, it also says after each run that it took whether a tracer keeps that run's events.
     """
 
     def decide(self) -> float:
@@ -151,44 +155,113 @@ class Interval(BurstSampler):
 
 
 class Budget(RestingSampler):
-    """Takes bursts as often as keeps what observing adds within `share` of the serving time.
+    """Takes as many runs as keeps what observing adds within `share` of the serving time.
 
-    It finds that cost by comparing a burst's runs, hooks included, with the unobserved runs just before them.
+    It takes the first three, and then bursts with gaps of random length. The runs in the gaps are the control
+    from which it finds the cost, and a stall among either kind is left out of that.
+
+    Of the runs that it takes, a tracer keeps the events of about `events_per_s` a second, and of as many more
+    that were slow, cold or failed. With None, it keeps them all.
     """
 
-    def __init__(self, share: float, *, warmup: int = 0, burst: int = 4) -> None:
+    def __init__(
+        self, share: float, *, warmup: int = 0, burst: int = 4, events_per_s: float | None = 5.0
+    ) -> None:
         if not 0 < share <= 1 or burst < 1 or warmup < 0:
             raise UsageError("Budget takes a share above 0 and at most 1, and a burst of at least 1")
+        if events_per_s is not None and not events_per_s > 0:
+            raise UsageError(f"events_per_s must be above 0, or None, not {events_per_s!r}")
         super().__init__(warmup)
-        self._share = share
-        self._burst = burst
-        self._probes_left, self._burst_left, self._unrecorded = _PROBES, burst, burst
-        self._weight = 1.0
-        self._unobserved_ns: deque[int] = deque(maxlen=_PROBES * _REMEMBERED_BURSTS)
-        self._observed_ns: deque[int] = deque(maxlen=burst * _REMEMBERED_BURSTS)
-
-    def _consider(self) -> float:
-        if not self._burst_left:
-            return 0.0
-        if self._probes_left > 0 or not self._unobserved_ns:
-            self._probes_left -= 1
-            return 0.0
-        self._burst_left -= 1
-        return self._weight
+        self._share, self._burst = share, burst
+        self._random = random.Random()
+        self._controls_left, self._burst_left, self._weight = 0, _FIRST_RUNS, 1.0
+        self._unmeasured = _FIRST_RUNS  # they are slow for other reasons than being observed
+        self._control_ns: deque[int] = deque(maxlen=_MEASURED_RUNS)
+        self._observed_ns: deque[int] = deque(maxlen=_MEASURED_RUNS)
+        self.keep = None if events_per_s is None else _EventChoice(events_per_s).keep
 
     def record(self, observed: bool, duration_ns: int) -> None:
-        if not observed:
-            self._unobserved_ns.append(duration_ns)
-            return
-        self._observed_ns.append(duration_ns)
-        self._unrecorded -= 1
-        if not self._unrecorded:
-            usual_ns = max(1, statistics.median(self._unobserved_ns))
-            cost_in_runs = _UNSEEN_COST * self._burst * (statistics.fmean(self._observed_ns) / usual_ns - 1)
-            skips = max(0, math.ceil(cost_in_runs / self._share) - self._burst - _PROBES)
-            self._rest = skips
-            self._probes_left, self._burst_left, self._unrecorded = _PROBES, self._burst, self._burst
-            self._weight = 1 + (skips + _PROBES) / self._burst
+        if observed and self._unmeasured:
+            self._unmeasured -= 1
+        else:
+            (self._observed_ns if observed else self._control_ns).append(duration_ns)
+
+    def _consider(self) -> float:
+        if self._controls_left:
+            self._controls_left -= 1
+            return 0.0
+        weight, self._burst_left = self._weight, self._burst_left - 1
+        if not self._burst_left:
+            self._plan_next_burst()
+        return weight
+
+    def _plan_next_burst(self) -> None:
+        share = self._affordable_share()
+        mean_burst = max(self._burst, share / (1 - share))
+        mean_gap = mean_burst * (1 - share) / share
+        gap = max(1, self._around(mean_gap))
+        self._burst_left = self._burst if mean_burst == self._burst else max(1, self._around(mean_burst))
+        self._controls_left = min(gap, _CONTROLS_PER_BURST)
+        self._rest, self._weight = gap - self._controls_left, 1 + gap / self._burst_left
+
+    def _affordable_share(self) -> float:
+        if len(self._observed_ns) < 2 * self._burst - 1 or len(self._control_ns) < _FIRST_RUNS:
+            return 0.5
+        cost = _UNSEEN_COST * (_typical_ns(self._observed_ns) / max(1, _typical_ns(self._control_ns)) - 1)
+        return self._share / max(cost, self._share / _MAX_CLOCKED_SHARE)
+
+    def _around(self, mean: float) -> int:
+        return int(mean * self._random.uniform(0.5, 1.5) + self._random.random())
+
+
+def _typical_ns(durations_ns: Sequence[int]) -> float:
+    """Return a mean that stalls do not move: without the extremes, and at most twice the median."""
+    ordered, left_out = sorted(durations_ns), max(1, len(durations_ns) // 8)
+    kept = ordered[left_out:-left_out]
+    return min(sum(kept) / len(kept), 2 * ordered[len(ordered) // 2])
+
+
+class _EventChoice:
+    """Decides after a run whether its events are kept: as one of a sample, or because it stands out."""
+
+    def __init__(self, events_per_s: float) -> None:
+        self._period_ns = 1e9 / events_per_s
+        self._first_left = _FIRST_EVENTS  # a short program must have some too
+        self._sample_due_ns = self._outliers_paid_ns = 0.0
+        self._owed_weight = 0.0
+        self._recent_ns: deque[int] = deque(maxlen=_RECENT_RUNS)
+        self._runs, self._slow_ns, self._worst_ns = 0, math.inf, 0
+
+    def keep(self, weight: float, start_ns: int, duration_ns: int, is_unusual: bool) -> tuple[float, bool]:
+        """Return how many runs its events stand for, or 0 to drop them, and whether it is an outlier.
+
+        `is_unusual` says that it was cold or failed.
+        """
+        is_slow = duration_ns > self._slow_ns
+        self._learn(duration_ns)
+        self._owed_weight += weight
+        # The sample goes by when a run began. By its end, a long run would be picked more often than others.
+        if (self._first_left or start_ns >= self._sample_due_ns) and not is_unusual:
+            self._first_left, self._sample_due_ns = max(0, self._first_left - 1), start_ns + self._period_ns
+            weight, self._owed_weight = self._owed_weight, 0.0
+            return weight, False
+        if not (is_slow or is_unusual):
+            return 0.0, False
+        # Outliers may use up some seconds' allowance at once. After that, one must be twice as slow as the last.
+        paid_ns = max(self._outliers_paid_ns, start_ns) + self._period_ns
+        has_room = paid_ns - start_ns <= _FIRST_EVENTS * self._period_ns
+        if not (has_room or duration_ns > 2 * self._worst_ns):
+            return 0.0, True
+        self._outliers_paid_ns, self._worst_ns = paid_ns, duration_ns
+        self._owed_weight -= 1
+        return 1.0, True
+
+    def _learn(self, duration_ns: int) -> None:
+        self._recent_ns.append(duration_ns)
+        self._runs += 1
+        if self._runs % _JUDGED_EVERY_RUNS == 0:
+            ordered = sorted(self._recent_ns)
+            self._slow_ns = max(2 * ordered[len(ordered) // 2], 1.25 * ordered[int(0.9 * len(ordered))])
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ import functools
 import inspect
 import weakref
 from collections.abc import Callable
+from time import perf_counter_ns
 from typing import Any, Self, TypeVar, cast
 
 from instrument.core.bus import BaseBus
@@ -37,7 +38,7 @@ class RunScope(BasePublisher):
         self._probes: list[Probe] = []
 
     def __enter__(self) -> Place:
-        probe = self.open_probe(is_needed=True, serves=self._serves, is_scope=True)
+        probe = self.open_probe(perf_counter_ns(), is_needed=True, serves=self._serves, is_scope=True)
         assert probe is not None
         probe.input_shapes = self._input_shapes
         probe.owner = weakref.ref(self, probe.abandon)

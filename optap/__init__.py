@@ -18,14 +18,15 @@ __all__ = [
     "ModelError", "ModelFile", "ModelInfo", "NonFiniteWatch", "Observer", "OpenTelemetrySink",
     "OperatorDescription", "OperatorInfo", "OptapError", "OutputExistsError", "Plan", "PlanError",
     "PrepareConfig", "Probability", "Probe", "ProfileObserver", "PrometheusSink", "Publisher", "RangeSink",
-    "RangeWatch", "Recorder", "Recording", "Region", "ReplaySink", "RequestFacts", "Run", "RunConfig",
-    "RunRecord", "Runs", "Sampler", "ScopedDelegateOperatorProfile", "ScopedOperatorProfile",
+    "RangeWatch", "Recorder", "Recording", "Region", "ReplaySink", "Request", "RequestFacts", "Run",
+    "RunConfig", "RunRecord", "Runs", "Sampler", "ScopedDelegateOperatorProfile", "ScopedOperatorProfile",
     "ScopedProfile", "ScopedRuntimeInstrumentationProfile", "Selection", "Session", "SessionClosedError",
     "Setup", "Signature", "Spans", "Status", "Step", "Steps", "StopRule", "Subscription", "Summary", "Tap",
     "TelemetrySource", "TensorGroup", "TensorInfo", "TensorSpec", "Tensors", "TracingObserver",
     "UsageError", "WholeModel", "add_runtime_instrumentation_event", "annotate", "calibrate",
-    "call_after_fork", "compare", "diff", "export", "listen", "read_counters", "read_event_batches",
-    "read_events", "read_ranges", "report", "summarize", "tap",
+    "call_after_fork", "compare", "diff", "export", "listen", "read_calls", "read_counters",
+    "read_event_batches", "read_events", "read_ranges", "read_requests", "report", "request", "summarize",
+    "tap",
 ]  # fmt: skip
 
 if TYPE_CHECKING:
@@ -34,10 +35,10 @@ if TYPE_CHECKING:
         Budget, BufferedProfiler, Bus, Elapsed, EndReason, Event, EventSink, EventType, Every,
         FlightRecorder, Interval, LatencyRecord, MinMaxRecorder, ModelInfo, NonFiniteWatch, Observer,
         OperatorInfo, OptapError, Probability, Probe, ProfileObserver, Publisher, RangeSink, RangeWatch,
-        Recorder, RequestFacts, Run, RunRecord, Runs, Sampler, ScopedDelegateOperatorProfile,
+        Recorder, Request, RequestFacts, Run, RunRecord, Runs, Sampler, ScopedDelegateOperatorProfile,
         ScopedOperatorProfile, ScopedProfile, ScopedRuntimeInstrumentationProfile, Spans, Status, Step,
         Steps, StopRule, Subscription, TelemetrySource, TensorGroup, TensorInfo, Tensors, TracingObserver,
-        UsageError, add_runtime_instrumentation_event, annotate, call_after_fork,
+        UsageError, add_runtime_instrumentation_event, annotate, call_after_fork, request,
     )  # fmt: skip
     from runtime import (
         Adoption, Backend, BackendDescription, BackendRegistry, Comparison, Config, DynamicTensorContext,
@@ -49,7 +50,8 @@ if TYPE_CHECKING:
     from sinks import (
         ArrowSink, ChromeTraceSink, Diff, ExecTimeSink, FormatError, MinMaxSink, OpenTelemetrySink,
         OutputExistsError, PrometheusSink, Recording, ReplaySink, Selection, Summary, diff, export,
-        read_counters, read_event_batches, read_events, read_ranges, report, summarize,
+        read_calls, read_counters, read_event_batches, read_events, read_ranges, read_requests, report,
+        summarize,
     )  # fmt: skip
 
     __version__: str

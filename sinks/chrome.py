@@ -19,7 +19,7 @@ from instrument import RUN_TAG, EventType
 from sinks.arrow.batch import EventBatch, KindTable
 from sinks.arrow.catalog import Catalog, Row
 from sinks.arrow.schema import AMOUNTS, OPERATOR_KEY
-from sinks.delivery.queue import DEFAULT_CAPACITY, OnFull, Output, QueuedEventSink
+from sinks.delivery.queue import DEFAULT_CAPACITY, Losses, OnFull, Output, QueuedEventSink
 from sinks.delivery.resources import OwnFile
 from sinks.files import StrPath, local_path, open_for_writing, refuse_existing, write_all
 
@@ -188,7 +188,7 @@ class ChromeTraceSink(QueuedEventSink):
     log and export it.
     """
 
-    _keeps_unsampled = False
+    _keeps_rows = False
 
     def __init__(
         self,
@@ -252,7 +252,7 @@ class _TraceOutput(Output[EventBatch]):
             raise
         self._size_bytes += len(piece)
 
-    def tend(self, dropped_runs: int) -> None:
+    def tend(self, losses: Losses) -> None:
         self._refuse_deleted()
 
     def finish(self) -> None:

@@ -18,7 +18,7 @@ _to_json = json.JSONEncoder(separators=(",", ":"), ensure_ascii=False, default=s
 
 
 PackedFacts = tuple[Any, ...]
-"""As a WholeRun ends: the shapes, the two times, and one tuple with the attributes and the span."""
+"""The shapes, the two times, and one tuple with the attributes and the span."""
 
 
 def packed_facts(facts: RequestFacts) -> PackedFacts:
@@ -39,7 +39,7 @@ def facts_as_json(all_facts: Iterable[PackedFacts]) -> list[str]:
                 head = _head(shapes)
             last_shapes = shapes
         if context is not last_context:
-            attributes, trace_id, span_id, trace_flags, _ = last_context = context
+            attributes, trace_id, span_id, trace_flags, *_ = last_context = context
             if attributes is not last_attributes:
                 last_attributes, named = (
                     attributes,

@@ -28,7 +28,8 @@ RUNTIME_LEVELS = (
 NAMED_TUPLE_MEMBERS = "_asdict", "_fields", "_make", "_replace"
 
 EXPORTS = {
-    "instrument": """Budget BufferedProfiler Bus CostKey CostSink Elapsed EndReason Event EventSink EventType
+    "instrument": """COSTLY_TYPES Request current_request request
+        Budget BufferedProfiler Bus CostKey CostSink Elapsed EndReason Event EventSink EventType
         Every Extremes FlightRecorder FloatBlock InputSink Interval LAUNCH_SUFFIX LatencyRecord MinMaxRecorder
         ModelInfo NonFiniteWatch Observer OperatorInfo OptapError Probability Probe ProfileObserver Publisher
         RANGES_CATEGORY RUN_TAG RangeSink RangeWatch Reading RequestFacts Run RunRecord Runs SUBGRAPH_TAG
@@ -40,7 +41,8 @@ EXPORTS = {
         add_runtime_instrumentation_event annotate call_after_fork raise_if_interruption""",
     "instrument.counters": """BackendProfilingContext BuiltinCounter Counter CounterClass CounterDirectory
         CounterRegistrar CounterService Interpolation Report""",
-    "sinks": """ArrowSink ChromeTraceSink Diff ExecTimeSink FormatError MinMaxSink OpenTelemetrySink
+    "sinks": """read_calls read_requests
+        ArrowSink ChromeTraceSink Diff ExecTimeSink FormatError MinMaxSink OpenTelemetrySink
         OutputExistsError PrometheusSink Recording ReplaySink Selection Summary diff export read_counters
         read_event_batches read_events read_ranges report summarize""",
     "sinks.analysis.facts": "Shapes",

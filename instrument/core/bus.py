@@ -232,7 +232,7 @@ class BaseBus:
         }
         self.outside.audience.routes, self.outside.audience.mask = routes, sum(routes)
         self.idle = not attached
-        watch_pauses(self, any(s.hooks.mask & RUN_TYPE for s in attached))
+        watch_pauses(self, any(s.hooks.mask & RUN_TYPE or s.hooks.requests for s in attached))
 
     def _after_fork(self) -> None:
         self._lock, self.state = threading.RLock(), BusState(self)

@@ -154,6 +154,11 @@ class Source:
     wall_ns: int
     clock_ns: int
 
+    @classmethod
+    def of_now(cls) -> Source:
+        """Make a new one, for this process."""
+        return cls(uuid.uuid4().hex, platform.node(), os.getpid(), time.time_ns(), perf_counter_ns())
+
 
 class _ThreadIdentity(threading.local):
     def __init__(self) -> None:
@@ -173,9 +178,7 @@ class BusState:
 
     def __init__(self, bus: Any) -> None:
         self.bus = bus
-        self.source = Source(
-            uuid.uuid4().hex, platform.node(), os.getpid(), time.time_ns(), perf_counter_ns()
-        )
+        self.source = Source.of_now()
         self.ids = _NextIds()
         self.thread = _ThreadIdentity()
         self.place: ContextVar[Any] = ContextVar("optap place", default=None)

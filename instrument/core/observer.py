@@ -10,6 +10,7 @@ from typing import Any
 from instrument.core.batches import Spans, Tensors
 from instrument.core.events import RUN_TYPE, Event, EventType, Run
 from instrument.core.record import RunRecord
+from instrument.requests import Request
 
 Hook = Callable[[Any], object]
 
@@ -28,6 +29,9 @@ class Observer:
 
     satisfied: bool = False
     """Set it to True to detach. The observer still gets the rest of the runs in flight, but no new one."""
+
+    lets_sampler_choose: bool = False
+    """Whether a sampler with a method `keep`, such as `Budget`, may take the events out of its records."""
 
     def on_attach(self, subscription: Any) -> None:
         """Gets its `Subscription`, before any other hook. An error here goes to the caller of `attach`."""
@@ -94,6 +98,13 @@ class Observer:
         """
         return [self.on_record] if definition_depth(self, "on_record") < math.inf else []
 
+    def on_request(self, request: Request) -> None:
+        """Gets each request of the application once it has ended, whichever models it used."""
+
+    def request_hooks(self) -> Sequence[Callable[[Request], object]]:
+        """Return the functions that get each request, as `record_hooks` does for records."""
+        return [self.on_request] if definition_depth(self, "on_request") < math.inf else []
+
     def on_detach(self, subscription: Any) -> None:
         """Called once, after the last run in flight has ended."""
 
@@ -123,7 +134,7 @@ class Hooks:
             return (lambda event: getattr(observer, name)(wrap(event))) if own(name) else None
 
         self.run_begin, self.begin, self.run_end = own("on_run_begin"), own("on_begin"), own("on_run_end")
-        self.records = tuple(observer.record_hooks())
+        self.records, self.requests = tuple(observer.record_hooks()), tuple(observer.request_hooks())
         self.end = own("on_end") or wrapping("on_spans", Spans.of)
         self.add = own("on_add") or wrapping("on_spans", Spans.of)
         self.tensor = own("on_tensor") or wrapping("on_tensors", Tensors.of)

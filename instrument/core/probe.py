@@ -34,7 +34,7 @@ from instrument.core.events import (
     TelemetrySource,
 )
 from instrument.core.places import Place
-from instrument.core.record import NO_LAYOUT, Layout, RunRecord, new_tuple
+from instrument.core.record import NO_LAYOUT, WEIGHT_AT, Layout, RunRecord, new_tuple
 from instrument.core.routing import NOBODY, Audience, Listeners, deliver, deliver_spans
 from instrument.core.subscription import Subscription
 from instrument.errors import raise_if_interruption
@@ -47,8 +47,6 @@ _log = logging.getLogger("optap")
 MAX_CALLS = 256
 MAX_AGE_NS = 60 * 10**9
 
-_RUN_AT, _THREAD_AT, _WEIGHT_AT = map(RunRecord._fields.index, ("run", "thread", "weight"))
-_NO_EVENTS = None, None, b""
 _INSTRUMENTATION = EventType.GENERAL_RUNTIME_INSTRUMENTATION_EVENT
 _ERROR, _CANCELLED = int(Status.ERROR), int(Status.CANCELLED)
 
@@ -155,8 +153,8 @@ class Probe(Run):
     _entry: tuple[object, Any] | None = None
     """What it has made the caller's current place, and the token that undoes that."""
 
-    def __init__(self, listeners: Listeners) -> None:
-        self.entered_ns = self.start_ns = perf_counter_ns()
+    def __init__(self, listeners: Listeners, start_ns: int) -> None:
+        self.entered_ns = self.start_ns = start_ns
         """When the bus first heard of it. `start_ns` is later if hooks run before the model."""
         self.listeners, self.model, self.weights = listeners, listeners.model, {}
         self.state = state = listeners.state
@@ -419,8 +417,10 @@ class Probe(Run):
                     self.id, self.layout, self.times, self._thread, start_ns, duration_ns, self.input_shapes,
                     cpu_ns, gc_ns, self.context,
                 )  # fmt: skip
+                if self.context[5] and self.serves and not self.is_scope:
+                    self.context[5].add_call(start_ns, end_ns)
                 if status or self.audience.span_hooks or not (is_alone and self.is_taken_by_all):
-                    self._publish(new_tuple(RunRecord, (*self.row, 0.0, 0, (), duration_ns)), end_ns)
+                    self._publish(new_tuple(RunRecord, (*self.row, 0.0, 0, (), duration_ns, False)), end_ns)
         finally:
             if is_alone:
                 self.ended = True
@@ -447,12 +447,18 @@ class Probe(Run):
             kept, self.kept = self.kept or {}, None
             for subscription in self.audience.subscriptions:
                 if subscription.hooks.records and (weight := run.weights.get(subscription)):
-                    own = weight, subscription.hooks.mask, kept.get(subscription, ()), record.duration_ns
-                    self.keep(subscription, new_tuple(RunRecord, record[:_WEIGHT_AT] + own))
+                    own = (
+                        weight,
+                        subscription.hooks.mask,
+                        kept.get(subscription, ()),
+                        record.duration_ns,
+                        False,
+                    )
+                    self.keep(subscription, new_tuple(RunRecord, record[:WEIGHT_AT] + own))
         for listener in self.listeners.subscriptions:
             if listener not in run.weights and listener.reason is None:
                 if listener.hooks.records:
-                    listener.send(new_tuple(RunRecord, record[:_RUN_AT] + _NO_EVENTS + record[_THREAD_AT:]))
+                    listener.send(record.without_events())
                 if listener.awaited_costs and not (place or self.outer):
                     listener.report_cost(False, record.duration_ns)
 

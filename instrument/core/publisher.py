@@ -47,7 +47,7 @@ class BasePublisher:
         return listeners if listeners.model is self._model else self._find_listeners()
 
     def open_probe(
-        self, *, is_needed: bool = False, serves: bool = True, is_scope: bool = False
+        self, start_ns: int, *, is_needed: bool = False, serves: bool = True, is_scope: bool = False
     ) -> Probe | None:
         """Begin a call. It joins the run that the caller is in, or else begins one and asks the samplers.
 
@@ -56,11 +56,11 @@ class BasePublisher:
         bus, listeners = self.bus, self._listeners
         if listeners.routing is not bus.routing:
             listeners = self._find_listeners()
-        probe = Probe(listeners) if is_needed else None
+        probe = Probe(listeners, start_ns) if is_needed else None
         try:
             outer = listeners.state.has_entered_runs and bus.current_place()
             if outer and outer.run and outer.run.admits_or_expires():
-                probe = probe or Probe(listeners)
+                probe = probe or Probe(listeners, start_ns)
                 if probe.join(outer):
                     probe.run.joined += (self._identity,)
             if not (probe and probe.first):
@@ -69,7 +69,7 @@ class BasePublisher:
                     if subscription.skips:
                         subscription.skips -= 1  # nothing is called since the test, so no thread came between
                         is_taken_by_all = False
-                    elif not subscription.offer(probe := probe or Probe(listeners)):
+                    elif not subscription.offer(probe := probe or Probe(listeners, start_ns)):
                         is_taken_by_all = False
                 if probe is None:
                     return None
@@ -153,20 +153,13 @@ class Publisher(BasePublisher):
             is_cold, recorder.is_cold = recorder.is_cold, False
             if self.bus.idle or recorder.is_off:
                 return None
-            probe = self.open_probe(is_needed=True) if is_cold else self.open_probe()
+            start_ns = perf_counter_ns()
+            probe = self.open_probe(start_ns, is_needed=True) if is_cold else self.open_probe(start_ns)
             shapes = recorder.input_shapes(inputs)
             if probe is None:
-                cpu_ns = self._has_long_calls and thread_time_ns()
-                listeners, context = self._listeners, CURRENT_BLOCK.get()[2] or current_context()
-                return [
-                    recorder,
-                    listeners,
-                    listeners.state.thread.id,
-                    shapes,
-                    context,
-                    cpu_ns,
-                    perf_counter_ns(),
-                ]
+                cpu_ns, listeners = thread_time_ns() if self._has_long_calls else 0, self._listeners
+                context = CURRENT_BLOCK.get()[2] or current_context()
+                return [recorder, listeners, listeners.state.thread.id, shapes, context, cpu_ns, start_ns]
             probe.input_shapes, probe.cold = shapes, is_cold
             if not probe.weights:
                 return recorder, probe
@@ -207,18 +200,21 @@ class Publisher(BasePublisher):
                     is_same_thread = thread == listeners.state.thread.id
                     cpu_ns = min(thread_time_ns() - cpu_ns, duration_ns) if is_same_thread else 0
                 gc_ns = paused_ns(start_ns, end_ns, cpu_ns) if PAUSES[-1][0] > start_ns else 0
+                if context[5]:
+                    context[5].add_call(start_ns, end_ns)
                 own = (
                     thread,
                     start_ns,
                     duration_ns,
                     shapes,
-                    cpu_ns or 0,
+                    cpu_ns,
                     gc_ns,
                     context,
                     0.0,
                     0,
                     (),
                     duration_ns,
+                    False,
                 )
                 record = new_tuple(RunRecord, listeners.unsampled_fields + own)
                 if error is not None:
@@ -237,7 +233,7 @@ class Publisher(BasePublisher):
 
         Pass `serves=False` for work whose duration is no request's latency, such as a training step.
         """
-        probe = self.open_probe(is_needed=not serves, serves=serves)
+        probe = self.open_probe(perf_counter_ns(), is_needed=not serves, serves=serves)
         if probe is None or probe.weights:
             return probe
         probe.discard()
@@ -245,20 +241,21 @@ class Publisher(BasePublisher):
 
     def unobserved(self, duration_ns: int, *, failed: bool = False) -> None:
         """Report a request for which `admit` gave None, so that observers can compare it with theirs."""
+        end_ns, listeners = perf_counter_ns(), self._listeners
         probe = Probe(
-            self._listeners if self._listeners.routing is self.bus.routing else self._find_listeners()
+            listeners if listeners.routing is self.bus.routing else self._find_listeners(),
+            end_ns - duration_ns,
         )
         probe.is_taken_by_all = False
         probe.join(self.bus.current_place())
-        probe.entered_ns = probe.start_ns = probe.start_ns - duration_ns
-        probe.close(_ERROR if failed else 0, probe.start_ns + duration_ns)
+        probe.close(_ERROR if failed else 0, end_ns)
 
     def keep_run_open(self) -> Probe | None:
         """Keep the caller's run open for work that another thread will do. Return None outside a run.
 
         That thread works inside `with probe:`. If it never does, call `probe.finish()`.
         """
-        outer, probe = self.bus.current_place(), Probe(self._find_listeners())
+        outer, probe = self.bus.current_place(), Probe(self._find_listeners(), perf_counter_ns())
         probe.audience, probe.wants, probe.row = outer.audience, outer.audience.wants, ()
         probe.model, probe.plan, probe.cold = outer.model, outer.plan, outer.cold
         if not probe.join(outer):

@@ -30,6 +30,7 @@ from instrument.core.events import (
     TelemetrySource,
 )
 from instrument.errors import raise_if_interruption
+from instrument.requests import Request
 
 _log = logging.getLogger("optap")
 
@@ -120,7 +121,7 @@ class RunRecord(NamedTuple):
     parent: Event | None = None
     """The event that it lies in."""
     run: int | None = None
-    """The id of its run, or None if the observer did not take it or it is in no run."""
+    """The id of its run, or None if it has no events or is in no run."""
     layout: Layout | None = None
     """How to read `tape`. It is None if the call's own events are in `published`, or if it has none."""
     tape: bytes = b""
@@ -133,18 +134,34 @@ class RunRecord(NamedTuple):
     gc_ns: int = 0
     context: Context = NO_CONTEXT
     weight: float = 0.0
-    """How many runs of the traffic this one stands for, or 0 if the observer did not take it."""
+    """How many runs of the traffic this one stands for, or 0 if it has no events."""
     mask: int = 0
-    """The event types that the observer hears. The tape may hold more, for another observer."""
+    """The event types that the observer hears, or 0 if its sampler did not take the call."""
     published: Sequence[Event | Spans | RunRecord] = ()
     """What was published one by one, and the records of the calls inside it, in the order that they ended."""
     caller_latency_ns: int = 0
     """How long the caller waited, with the observers' hooks."""
+    is_outlier: bool = False
+    """Whether it is singled out for being slow, cold or failed, and so stands for no other call."""
+
+    @property
+    def request(self) -> Request | None:
+        """The application's request that it was made in."""
+        request: Request | None = self.context[-1]
+        return request
+
+    def without_events(self) -> RunRecord:
+        """Return only its row."""
+        own = 0.0, self.mask, (), self.caller_latency_ns, self.is_outlier
+        row: RunRecord = new_tuple(
+            RunRecord, (*self[:_RUN_AT], None, None, b"", *self[_THREAD_AT:WEIGHT_AT], *own)
+        )
+        return row
 
     @property
     def facts(self) -> RequestFacts:
         """Its shapes, CPU time, pauses and context, as the `data` of its `invoke` event has them."""
-        return RequestFacts(self.input_shapes, self.cpu_ns, self.gc_ns, *self.context)
+        return RequestFacts(self.input_shapes, self.cpu_ns, self.gc_ns, *self.context[:-1])
 
     @property
     def is_slowed(self) -> bool:
@@ -206,6 +223,9 @@ class RunRecord(NamedTuple):
         is_heard = self.mask & RUN_TYPE
         failed, facts = [0] if is_heard and self.status else (), self.facts if is_heard else None
         return Spans(frame or _FinishedRun(self), self.parent, *self.timings(), failed, self.thread, facts)
+
+
+_RUN_AT, _THREAD_AT, WEIGHT_AT = map(RunRecord._fields.index, ("run", "thread", "weight"))
 
 
 class _FinishedRun(Run):

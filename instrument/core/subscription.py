@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import math
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -15,6 +16,7 @@ from instrument.core.events import Event, Run
 from instrument.core.observer import Hooks, Observer
 from instrument.core.record import RunRecord, new_tuple
 from instrument.errors import UsageError, raise_if_interruption
+from instrument.requests import follow_requests
 from instrument.sampling import Limits, Sampler, StopRule
 
 _log = logging.getLogger("optap")
@@ -75,6 +77,9 @@ class Subscription:
         self.skips = 0
         """How many runs to skip. A publisher takes one away in place of calling `offer`."""
         self._skips_put_off = 0
+        # Whoever asks for a number of runs expects the events of that many.
+        may_choose = observer.lets_sampler_choose and self._limits.runs == math.inf
+        self._keep = getattr(sampler, "keep", None) if may_choose else None
         self._is_plain = sampler is None and not self._has_stop_rules
         self._decisions_given_back: deque[float] = deque()
         # The runs in flight, each with whether its end is still to be told.
@@ -152,6 +157,7 @@ class Subscription:
     def start(self) -> None:
         """Begin, once attaching is complete."""
         self._in_flight.pop(None, None)
+        follow_requests(self, is_following=self.active)
         if self.active and (left_s := self._limits.seconds_left()) < threading.TIMEOUT_MAX:
             self._timer = threading.Timer(left_s, self.detach, [EndReason.ELAPSED])
             self._timer.daemon = True
@@ -224,10 +230,12 @@ class Subscription:
                     waited_ns = (
                         perf_counter_ns() - run.entered_ns if run.audience.has_hooks else run.duration_ns
                     )
-                    own = run.weights[self], hooks.mask, run.kept.pop(self, ()) if run.kept else (), waited_ns
+                    published = run.kept.pop(self, ()) if run.kept else ()
+                    own = run.weights[self], hooks.mask, published, waited_ns, False
                     record = new_tuple(RunRecord, run.row + own)
-                    for hook in hooks.records:
-                        hook(record)
+                    for each in self._chosen(record) if self._keep else (record,):
+                        for hook in hooks.records:
+                            hook(each)
         except Exception as error:
             self.fail(error)
         finally:
@@ -250,6 +258,16 @@ class Subscription:
         with self._lock:
             self.awaited_costs -= not observed
             self._guarded(self.sampler.record, observed, duration_ns)
+
+    def _chosen(self, record: RunRecord) -> list[RunRecord]:
+        """Return the record as the sampler wants it kept or, if it keeps no events, the rows of its calls."""
+        assert self._keep is not None
+        is_unusual = any(call.cold or call.status for call in record.calls())
+        with self._lock:
+            weight, is_outlier = self._keep(record.weight, record.start_ns, record.duration_ns, is_unusual)
+        if weight or is_outlier:
+            record = record._replace(weight=weight, is_outlier=is_outlier)
+        return [record] if weight else [call.without_events() for call in record.calls()]
 
     def _decide(self) -> float:
         """Return 0 to skip the run that is starting, or else how many runs it stands for."""
@@ -295,6 +313,7 @@ class Subscription:
         """If it has ended, have the bus stop offering it runs. After its last run, call `on_detach`."""
         if self.reason is None:
             return
+        follow_requests(self, is_following=False)
         is_last = False
         try:
             with self._lock:

@@ -15,6 +15,7 @@ from instrument.core.record import RunRecord
 from instrument.core.subscription import EndReason, Subscription
 from instrument.errors import UsageError
 from instrument.records import EventSink, LatencyRecord, check_sink
+from instrument.requests import Request
 
 _LATENCIES_PERIOD_NS = 500_000_000
 _USUAL_RUNS = 100
@@ -34,6 +35,7 @@ class TracingObserver(Observer):
         | EventType.COUNTER_EVENT
         | TELEMETRY_TYPES
     )
+    lets_sampler_choose = True
 
     def __init__(self, sink: EventSink, *more_sinks: EventSink, mask: EventType | None = None) -> None:
         """Whatever the `mask`, each run's own `invoke` event is kept: analysis rests on it."""
@@ -56,6 +58,10 @@ class TracingObserver(Observer):
         direct: list[Any] = [sink for sink in self._sinks if _takes_every_call(sink)]
         own = [self._write_sampled] if self._sampling_sinks else []
         return [*(sink.write_call for sink in direct), *own, *super().record_hooks()]
+
+    def request_hooks(self) -> Sequence[Callable[[Request], object]]:
+        takers: list[Any] = [sink for sink in self._sinks if hasattr(sink, "write_request")]
+        return [*(sink.write_request for sink in takers), *super().request_hooks()]
 
     def on_attach(self, subscription: Subscription) -> None:
         self._subscriptions.append(subscription)
@@ -115,6 +121,8 @@ class FlightRecorder(TracingObserver):
     Slow is above `slow_s` or, without that, above `slow_factor` times the median of recent runs.
     """
 
+    lets_sampler_choose = False
+
     def __init__(
         self,
         sink: EventSink,
@@ -140,6 +148,9 @@ class FlightRecorder(TracingObserver):
 
     def record_hooks(self) -> Sequence[Callable[[RunRecord], object]]:
         return [self.on_record]
+
+    def request_hooks(self) -> Sequence[Callable[[Request], object]]:
+        return []
 
     def on_record(self, record: RunRecord) -> None:
         # Beside runs that were picked for being slow, the others' latencies would misstate the cost.

@@ -12,8 +12,6 @@ from optap.live.settings import DEFAULT_BUDGET, Settings
 from runtime import Session, Tap
 from sinks.files import without_keys
 
-_FIRST_RUNS = 3
-
 
 class RunLog:
     """Samples each model apart, so that a busy one cannot hide a rare one."""
@@ -42,7 +40,7 @@ class RunLog:
 
     def _new_sampler(self) -> Sampler:
         every, budget = self._settings.every, self._settings.budget
-        return Every(every) if every else _EagerBudget(budget or DEFAULT_BUDGET)
+        return Every(every) if every else Budget(budget or DEFAULT_BUDGET)
 
 
 def _open_sinks(settings: Settings) -> list[Any]:
@@ -62,21 +60,3 @@ def _open_sinks(settings: Settings) -> list[Any]:
 
             opened.append(RunSpanSink())
     return opened
-
-
-class _EagerBudget(Budget):
-    """Also takes the first few runs, since a short program may have no others."""
-
-    _undecided = _unreported = _FIRST_RUNS
-
-    def _consider(self) -> float:
-        if not self._undecided:
-            return super()._consider()
-        self._undecided -= 1
-        return 1.0
-
-    def record(self, observed: bool, duration_ns: int) -> None:
-        if observed and self._unreported:
-            self._unreported -= 1
-        else:
-            super().record(observed, duration_ns)

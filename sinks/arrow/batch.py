@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import struct
-from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from itertools import groupby
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,9 +25,8 @@ from instrument import (
     Source,
     Spans,
     Steps,
-    rounded_ns,
 )
-from sinks.arrow.catalog import CallCounts, Catalog, PlacedReading, readings_to_arrow
+from sinks.arrow.catalog import Catalog, PlacedReading, readings_to_arrow
 from sinks.arrow.schema import EVENTS, as_int64, from_lines, from_numbers, from_rows
 from sinks.delivery.queue import Batch, JsonText
 from sinks.text import PackedFacts, as_json, as_text, facts_as_json, packed_facts
@@ -134,12 +134,12 @@ class EventBatch(Batch):
     """
 
     def __init__(self) -> None:
-        self.latencies: list[CallCounts] = []
-        self._sampled: list[RunRecord] = []
         self._counters: list[PlacedReading] = []
         self._items: list[int] = []
         self._times = bytearray()
         self._weights: list[float] = []
+        self._outliers: list[slice] = []
+        """The items of the runs that are outliers."""
         self._facts: dict[int, PackedFacts] = {}
         """By the position of their item. They differ from run to run, so they are no part of a kind."""
         self._singles: dict[Kind, int] = {}
@@ -149,26 +149,11 @@ class EventBatch(Batch):
         """The number and size of each."""
 
     def fill(self, records: list[RunRecord]) -> None:
-        self._sampled = records
-        self._add_records(records)
-
-    def add_unsampled(self, calls: list[RunRecord]) -> None:
-        durations_ns: dict[tuple[Any, ...], list[int]] = defaultdict(list)
-        for call in calls:
-            if call.is_request:
-                table = "failures" if call.status else "slowed" if call.is_slowed else "latencies"
-                durations_ns[call.source, call.model, table].append(call.duration_ns)
-        for call in self._sampled:
-            if call.thread and not (call.cold or call.status):
-                durations_ns[call.source, call.model, "felt", as_text(call.plan)].append(
-                    call.caller_latency_ns
-                )
-        for (source, model, table, *key), durations in durations_ns.items():
-            if table in ("latencies", "felt"):
-                counts = {(*key, ns): n for ns, n in Counter(rounded_ns(durations).tolist()).items()}
-            else:
-                counts = {(): len(durations)}
-            self.latencies.append(CallCounts(source, model, table, counts))
+        for is_outlier, alike in groupby(records, attrgetter("is_outlier")):
+            first = len(self._weights)
+            self._add_records(alike)
+            if is_outlier:
+                self._outliers.append(slice(first, len(self._weights)))
 
     def counters_to_arrow(self, catalog: Catalog) -> pa.RecordBatch | None:
         return readings_to_arrow(self._counters, catalog) if self._counters else None
@@ -189,12 +174,12 @@ class EventBatch(Batch):
             columns["detail"] = self._with_facts(columns["detail"], last_rows)
         return pa.record_batch([columns[name] for name in EVENTS.names], EVENTS)
 
-    def _add_records(self, records: Sequence[RunRecord]) -> None:
+    def _add_records(self, records: Iterable[RunRecord]) -> None:
         items, times, weights, known = self._items, self._times, self._weights, self._group_numbers
         for record in records:
             (  # all at once, which is much quicker than by name
                 source, state, model, plan, cold, subgraph, status, _, _, _, parent, run, layout, tape,
-                thread, start_ns, duration_ns, shapes, cpu_ns, gc_ns, context, weight, mask, published, _,
+                thread, start_ns, duration_ns, shapes, cpu_ns, gc_ns, context, weight, mask, published, _, _,
             ) = record  # fmt: skip
             if layout is None or state is None or status:
                 for entry in [record.spans()] if layout else published:
@@ -222,7 +207,9 @@ class EventBatch(Batch):
 
     def _add_entry(self, record: RunRecord, entry: Event | Spans | RunRecord) -> None:
         if isinstance(entry, RunRecord):
-            self._add_records([entry])
+            self._add_records(
+                [entry if entry.weight == record.weight else entry._replace(weight=record.weight)]
+            )
             return
         run, frame = _NONE if record.run is None else record.run, entry.frame
         place = record.source, frame.model, frame.plan, frame.cold
@@ -301,6 +288,10 @@ class EventBatch(Batch):
             "status": item["status"].astype(np.int32).repeat(sizes),
             "weight": np.array(self._weights, np.float64).repeat(sizes),
         }
+        is_outlier = np.zeros(len(sizes), bool)
+        for items in self._outliers:
+            is_outlier[items] = True
+        numbers["outlier"] = is_outlier.repeat(sizes)
         np.floor_divide(durations_ns, 1000, out=numbers["metric"], where=metric == _IN_MICROSECONDS)
         return kinds, ends - 1, numbers
 

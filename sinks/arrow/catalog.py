@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import functools
 import importlib.metadata
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from instrument import Event, ModelInfo, OperatorInfo, Source
 from sinks.arrow.schema import AMOUNTS, COUNTERS, DESCRIPTIONS, KEY_COLUMNS, as_int64, from_numbers, from_rows
+from sinks.delivery.queue import Losses
 from sinks.text import as_json, as_text
 
 Row = dict[str, Any]
@@ -24,15 +25,6 @@ PlacedReading = tuple[Source, int | None, Event]
 
 _RECURRING = "source", "model", "counter_id", "name", "units", "category"
 _NO_RUN = -1
-
-
-class CallCounts(NamedTuple):
-    """What some calls of one model add to one of the tables of counts."""
-
-    source: Source
-    model: ModelInfo | None
-    table: str
-    counts: Mapping[Key, int]
 
 
 class Catalog:
@@ -96,19 +88,10 @@ class Catalog:
             self.changed.add("operator_facts")
         return differences
 
-    def note_latencies(self, tallies: Iterable[CallCounts]) -> None:
-        for source, model, table, counts in tallies:
-            self.note_source(source, model)
-            for key, count in counts.items():
-                self._count(table, (source.id, model and model.index, *key), count)
-
-    def _count(self, table: str, key: Key, count: int) -> None:
-        (self.row(table, *key) or self._put(table, *key, 0))["count"] += count
-        self.changed.add(table)
-
-    def note_losses(self, writer: str, dropped_runs: int, expired_segments: int) -> None:
-        if list(self.row("drops", writer).values()) != [writer, dropped_runs, expired_segments]:
-            self._put("drops", writer, dropped_runs, expired_segments)
+    def note_losses(self, writer: str, losses: Losses, expired_segments: int) -> None:
+        values = writer, losses.runs, expired_segments, losses.calls, losses.requests
+        if tuple(self.row("drops", writer).values()) != values:
+            self._put("drops", *values)
 
     def forget(self, sources: set[str]) -> None:
         for table, rows in self.tables.items():

@@ -21,11 +21,13 @@ from instrument import UsageError
 from sinks.arrow.catalog import Catalog, Row
 from sinks.arrow.ipc import DamageError, IpcDecoder, Message, has_footer
 from sinks.arrow.schema import (
+    CALLS,
     COUNTERS,
     DESCRIPTIONS,
     EVENTS,
     KEY_COLUMNS,
     OPERATOR_KEY,
+    REQUESTS,
     SEALED_SUFFIX,
     UNSEALED_SUFFIX,
 )
@@ -137,6 +139,16 @@ def read_event_batches(logs: Logs, columns: Sequence[str] | None = None) -> Iter
     if unknown := set(columns or ()) - set(EVENTS.names):
         raise UsageError(f"there is no column {unknown.pop()!r}; choose from {', '.join(EVENTS.names)}")
     return read_segments(list_segments(logs, "events"), EVENTS, columns)
+
+
+def read_calls(logs: Logs) -> pa.Table:
+    """Return a row for each call of a model. Damage is handled as in `read_events`."""
+    return pa.Table.from_batches(read_segments(list_segments(logs, "calls"), CALLS), CALLS)
+
+
+def read_requests(logs: Logs) -> pa.Table:
+    """Return a row for each request of the application. Damage is handled as in `read_events`."""
+    return pa.Table.from_batches(read_segments(list_segments(logs, "requests"), REQUESTS), REQUESTS)
 
 
 def read_counters(logs: Logs) -> pa.Table:

@@ -15,7 +15,7 @@ import pyarrow as pa
 import pyarrow.json
 from numpy.typing import NDArray
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 VERSION_KEY = b"optap.format_version"
 
 SEALED_SUFFIX = ".arrow"
@@ -75,6 +75,44 @@ EVENTS = _table(
     phase=_TEXT,
     weight=pa.float64(),
     detail=_TEXT,
+    outlier=pa.bool_(),
+)
+
+CALLS = _table(
+    source=_TEXT,
+    model=pa.int32(),
+    request=_INT,
+    run=_INT,
+    thread=_INT,
+    start_ns=_INT,
+    duration_ns=_INT,
+    cpu_ns=_INT,
+    gc_ns=_INT,
+    status=pa.int32(),
+    cold=pa.bool_(),
+    block=pa.bool_(),
+    observed=pa.bool_(),
+    clocked=pa.bool_(),
+    outlier=pa.bool_(),
+    plan=_TEXT,
+    input_shapes=_SHAPES,
+    attributes=_TEXT,
+)
+
+REQUESTS = _table(
+    source=_TEXT,
+    request=_INT,
+    outer=_INT,
+    name=_TEXT,
+    thread=_INT,
+    start_ns=_INT,
+    duration_ns=_INT,
+    model_ns=_INT,
+    calls=_INT,
+    gc_ns=_INT,
+    status=pa.int32(),
+    attributes=_TEXT,
+    trace_id=_TEXT,
 )
 
 COUNTERS = _table(
@@ -89,7 +127,7 @@ COUNTERS = _table(
     category=_TEXT,
 )
 
-SEGMENTED = {"events": EVENTS, "counters": COUNTERS}
+SEGMENTED = {"events": EVENTS, "counters": COUNTERS, "calls": CALLS, "requests": REQUESTS}
 
 EXPIRED = _table(segments=_INT, runs=_INT, dropped_runs=_INT, until_ns=_INT)
 
@@ -110,7 +148,9 @@ DESCRIPTIONS = {
     "felt": _table(source=_TEXT, model=pa.int32(), plan=_TEXT, latency_ns=_INT, count=_INT),
     "failures": _table(source=_TEXT, model=pa.int32(), count=_INT),
     "slowed": _table(source=_TEXT, model=pa.int32(), count=_INT),
-    "drops": _table(writer=_TEXT, dropped_runs=_INT, expired_segments=_INT),
+    "drops": _table(
+        writer=_TEXT, dropped_runs=_INT, expired_segments=_INT, lost_calls=_INT, lost_requests=_INT
+    ),
 }
 
 
@@ -127,7 +167,10 @@ def from_rows(rows: Iterable[Mapping[str, Any]], schema: pa.Schema) -> pa.Record
 
 def from_numbers(values: NDArray[Any], null: int | None = None) -> pa.Array:
     validity = None if null is None else pa.py_buffer(np.packbits(values != null, bitorder="little"))
-    buffers = [validity, pa.py_buffer(values)]
+    buffers = [
+        validity,
+        pa.py_buffer(np.packbits(values, bitorder="little") if values.dtype == bool else values),
+    ]
     return pa.Array.from_buffers(pa.from_numpy_dtype(values.dtype), len(values), buffers)
 
 

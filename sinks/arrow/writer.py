@@ -9,14 +9,16 @@ import os
 import time
 import uuid
 from abc import abstractmethod
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
 import pyarrow as pa
 
-from instrument import OptapError, UsageError
+from instrument import OptapError, Request, RunRecord, UsageError
 from sinks.arrow.batch import EventBatch, KindTable
-from sinks.arrow.catalog import CallCounts, Catalog
+from sinks.arrow.calls import calls_to_arrow, requests_to_arrow
+from sinks.arrow.catalog import Catalog
 from sinks.arrow.ipc import whole_file
 from sinks.arrow.presence import (
     DEAD_SUFFIX,
@@ -32,6 +34,7 @@ from sinks.arrow.segments import SEGMENTS_UNDER_CAP, Cap, SegmentWriter
 from sinks.delivery.queue import (
     CLOSE_TIMEOUT_S,
     DEFAULT_CAPACITY,
+    Losses,
     OnFull,
     Output,
     QueuedEventSink,
@@ -40,13 +43,19 @@ from sinks.delivery.queue import (
 from sinks.files import StrPath, without_keys
 
 HEARTBEAT_PERIOD_S = 60.0
-_LATENCIES_PERIOD_S = 5.0  # rewriting that table is most of the work of a lightly sampled log
 _OBJECT_ROWS = 16_384
 
 
 _log = logging.getLogger("optap")
 
 _TYPICAL_ROW_BYTES = 16
+
+
+Tables = dict[str, pa.RecordBatch | None]
+
+
+def _present(tables: Tables) -> dict[str, pa.RecordBatch]:
+    return {table: rows for table, rows in tables.items() if rows is not None}
 
 
 class LogOutput(Output[EventBatch]):
@@ -56,31 +65,38 @@ class LogOutput(Output[EventBatch]):
         self._name = f"{time.strftime('%Y%m%dT%H%M%SZ', time.gmtime())}-{uuid.uuid4().hex[:12]}"
         self._catalog = Catalog()
         self._kinds = KindTable(self._catalog)
-        self._latencies: list[CallCounts] = []
-        self._latencies_due_s = 0.0
-        self._dropped_runs = 0
+        self._losses = Losses()
 
     def new_batch(self) -> EventBatch:
         return EventBatch()
 
-    def tend(self, dropped_runs: int) -> None:
-        self._dropped_runs = dropped_runs
-
-    def _rows_of(self, batch: EventBatch) -> dict[str, pa.RecordBatch]:
+    def write(self, batch: EventBatch) -> None:
         """Events come last: they alone make a run, and a reading is true even if its run is then lost."""
-        self._latencies += batch.latencies
-        tables = {"counters": batch.counters_to_arrow(self._catalog), "events": batch.to_arrow(self._kinds)}
-        return {table: rows for table, rows in tables.items() if rows is not None}
+        self._write(
+            lambda: {
+                "counters": batch.counters_to_arrow(self._catalog),
+                "events": batch.to_arrow(self._kinds),
+            }
+        )
+
+    def write_calls(self, calls: list[RunRecord]) -> None:
+        self._write(lambda: {"calls": calls_to_arrow(calls, self._catalog)})
+
+    def write_requests(self, requests: list[Request]) -> None:
+        self._write(lambda: {"requests": requests_to_arrow(requests, self._catalog)})
+
+    def tend(self, losses: Losses) -> None:
+        self._losses = losses
+
+    @abstractmethod
+    def _write(self, make_rows: Callable[[], Tables]) -> None:
+        """Append rows to their tables, in order. Making them adds to the catalog."""
 
     def _describe(self, expired_segments: int = 0) -> None:
         """Call this before writing rows, so that a kill leaves no event undescribed."""
         catalog = self._catalog
-        if self._dropped_runs or expired_segments:
-            catalog.note_losses(self._name, self._dropped_runs, expired_segments)
-        if self._latencies and time.monotonic() >= self._latencies_due_s:
-            self._latencies_due_s = time.monotonic() + _LATENCIES_PERIOD_S
-            records, self._latencies = self._latencies, []
-            catalog.note_latencies(records)
+        if any(self._losses) or expired_segments:
+            catalog.note_losses(self._name, self._losses, expired_segments)
         while catalog.changed:
             table = min(catalog.changed)
             self._put(f"{table}/{self._name}{SEALED_SUFFIX}", whole_file(catalog.as_arrow(table)))
@@ -111,21 +127,20 @@ class RemoteOutput(LogOutput):
     def _presence(self) -> Presence:
         return Presence(self._folder, self._name)
 
-    def write(self, batch: EventBatch) -> None:
-        tables = self._rows_of(batch)
+    def _write(self, make_rows: Callable[[], Tables]) -> None:
+        tables = _present(make_rows())
         self._beat()
         self._describe()
         for table, rows in tables.items():
             self._newest[table].add(rows, self._folder)
 
-    def tend(self, dropped_runs: int) -> None:
-        super().tend(dropped_runs)
+    def tend(self, losses: Losses) -> None:
+        super().tend(losses)
         if self._heartbeat_due_s:
             self._beat()
         self._describe()
 
     def finish(self) -> None:
-        self._latencies_due_s = 0.0
         self._describe()
         self._presence.withdraw()
 
@@ -185,9 +200,9 @@ class LocalOutput(LogOutput):
         self._upkeep_due_s = 0.0
         self._was_deleted = self._has_expired = False
 
-    def write(self, batch: EventBatch) -> None:
+    def _write(self, make_rows: Callable[[], Tables]) -> None:
         self._forget_expired_sources()
-        tables = self._rows_of(batch)
+        tables = _present(make_rows())
         with self._turn():
             self._notice_deletion()
             if not self._presence.is_shown:
@@ -199,10 +214,10 @@ class LocalOutput(LogOutput):
             for table, rows in tables.items():
                 self._segments[table].write(rows)
         if self._cap:
-            self._note_use(batch, tables)
+            self._note_use(tables)
 
-    def tend(self, dropped_runs: int) -> None:
-        super().tend(dropped_runs)
+    def tend(self, losses: Losses) -> None:
+        super().tend(losses)
         if time.monotonic() >= self._upkeep_due_s:
             self._upkeep()
         with self._turn():
@@ -218,7 +233,6 @@ class LocalOutput(LogOutput):
             )
 
     def finish(self) -> None:
-        self._latencies_due_s = 0.0
         try:
             with self._turn():
                 self._notice_deletion()
@@ -286,8 +300,6 @@ class LocalOutput(LogOutput):
             segments.seal()
 
     def _describe_with_losses(self) -> None:
-        if self._latencies and time.monotonic() >= self._latencies_due_s:
-            self._restore_descriptions()
         self._describe(self._cap.expired_segments if self._cap else 0)
 
     def _put(self, name: str, content: bytearray) -> None:
@@ -296,9 +308,9 @@ class LocalOutput(LogOutput):
         self._folder.put(name, content)
         self._descriptions.add(name)
 
-    def _note_use(self, batch: EventBatch, tables: dict[str, pa.RecordBatch]) -> None:
+    def _note_use(self, tables: dict[str, pa.RecordBatch]) -> None:
         sources = [source for rows in tables.values() for source in rows["source"].unique().to_pylist()]
-        for source in *sources, *(record.source.id for record in batch.latencies):
+        for source in sources:
             self._last_used_s.pop(source, None)  # so that they stay in order of time
             self._last_used_s[source] = time.monotonic()
 
@@ -310,7 +322,6 @@ class LocalOutput(LogOutput):
         *older, _ = self._last_used_s.items()
         if expired := {source for source, used_s in older if used_s < kept_since_s}:
             self._catalog.forget(expired)
-            self._latencies = [record for record in self._latencies if record.source.id not in expired]
             self._kinds = KindTable(self._catalog)
             self._last_used_s = {s: used_s for s, used_s in self._last_used_s.items() if s not in expired}
 

@@ -11,9 +11,19 @@ from abc import ABC, abstractmethod
 from collections import deque
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
-from typing import Any, Generic, Literal, Self, TypeVar
+from operator import attrgetter
+from typing import Any, Generic, Literal, NamedTuple, Self, TypeVar
 
-from instrument import Event, LatencyRecord, Reading, RequestFacts, RunRecord, UsageError, call_after_fork
+from instrument import (
+    Event,
+    LatencyRecord,
+    Reading,
+    Request,
+    RequestFacts,
+    RunRecord,
+    UsageError,
+    call_after_fork,
+)
 from sinks.delivery.at_exit import call_at_end, cancel_at_end
 from sinks.delivery.forks import lock_against_forks
 from sinks.delivery.resources import Latch, start_thread
@@ -26,8 +36,8 @@ OnFull = Literal["drop", "block"]
 DEFAULT_CAPACITY = 250_000
 CLOSE_TIMEOUT_S = 10.0
 _FLUSH_PERIOD_S = 0.75
-_MAX_UNSAMPLED_CALLS = 100_000  # some 30 MB, behind a disk that has stalled
-_UNSAMPLED_CALLS_PER_BATCH = 4096
+_MAX_ROWS = 100_000  # some 40 MB of calls and requests, behind a disk that has stalled
+_ROWS_PER_ROUND = 4096
 
 
 @dataclass(frozen=True)
@@ -41,6 +51,15 @@ class SinkStatistics:
     """The first thing that went wrong in writing."""
 
 
+class Losses(NamedTuple):
+    """What a sink has lost so far, because its queue was full or it could not write."""
+
+    runs: int = 0
+    """Sampled runs whose events are lost. Their calls still have rows, unless they are counted below."""
+    calls: int = 0
+    requests: int = 0
+
+
 class Batch(ABC):
     """Whole runs, which the writer thread gathers and writes together."""
 
@@ -49,9 +68,6 @@ class Batch(ABC):
 
     @abstractmethod
     def fill(self, records: list[Any]) -> None: ...
-
-    def add_unsampled(self, calls: list[RunRecord]) -> None:  # noqa: B027
-        """Take the records of calls that the tracer's sampler did not take."""
 
 
 _Batch = TypeVar("_Batch", bound=Batch)
@@ -72,8 +88,14 @@ class Output(ABC, Generic[_Batch]):
     def write(self, batch: _Batch) -> None:
         """All of the batch or, if it raises, no run of it that will be read back."""
 
-    def tend(self, dropped_runs: int) -> None:
-        """After each round of writing, however idle. `dropped_runs` is the total so far, sampled or not."""
+    def write_calls(self, calls: list[RunRecord]) -> None:
+        """Gets the record of every call, sampled or not, after any batch that holds its events."""
+
+    def write_requests(self, requests: list[Request]) -> None:
+        """Gets every request, after its calls."""
+
+    def tend(self, losses: Losses) -> None:
+        """After each round of writing, however idle."""
 
     @abstractmethod
     def finish(self) -> None: ...
@@ -89,13 +111,16 @@ class QueuedSink(ABC):
     # Serving threads only append, and take no lock. The counts are changed by statements that call nothing,
     # so neither a thread nor a signal can split one.
 
+    _keeps_rows = False
+    """Whether its output wants every call and every request."""
+
     def __init__(self, name: str, capacity: int, on_full: OnFull) -> None:
         if on_full not in ("drop", "block"):
             raise UsageError(f"on_full must be 'drop' or 'block', not {on_full!r}")
         if capacity < 1:
             raise UsageError(f"capacity must be at least 1, not {capacity!r}")
         self.closed = False
-        self._name, self._capacity_rows, self._blocks = name, capacity, on_full == "block"
+        self._name, self._capacity_events, self._blocks = name, capacity, on_full == "block"
         self._before_close: weakref.WeakKeyDictionary[object, Any] = weakref.WeakKeyDictionary()
         self._make_queue()
         self._start(is_child=False)
@@ -133,6 +158,9 @@ class QueuedSink(ABC):
     def statistics(self) -> SinkStatistics:
         return SinkStatistics(self._offered, self._written, self._dropped, self._error)
 
+    def losses(self) -> Losses:
+        return Losses(self._dropped, self._lost_calls, self._lost_requests)
+
     def __enter__(self) -> Self:
         return self
 
@@ -143,41 +171,42 @@ class QueuedSink(ABC):
     def _open(self, *, is_child: bool) -> Output[Any]:
         """In a child this runs on a serving thread, so it must leave the disk to the writer."""
 
-    def _put(self, record: object, runs: int, rows: int) -> None:
-        """Queue a record or count it as dropped. One larger than the queue is taken when that is empty."""
-        while self._queued_rows + rows > self._capacity_rows and self._queued_rows and not self.closed:
+    def _put(self, record: object, runs: int, rows: int) -> bool:
+        """Queue a record, or count it as dropped and return False. An empty queue takes one of any size."""
+        while self._queued_events + rows > self._capacity_events and self._queued_events and not self.closed:
             if not self._blocks:
                 break
             self.flush(_FLUSH_PERIOD_S)
         else:
             if not self.closed:
-                self._queued_rows += rows
+                self._queued_events += rows
                 self._offered += runs
                 self._records.append((record, runs, rows))
-                if self._queued_rows >= self._wake_at_rows:
+                if self._queued_events >= self._wake_at_events:
                     self._wake()
-                return
+                return True
         self._offered += runs
         self._dropped += runs
+        return False
 
     def _wake(self) -> None:
         if self._output is None:
             self._start(is_child=True)
-        self._wake_at_rows = self._queued_rows + self._batch_rows
-        self._wake_at_calls = self._queued_calls + _UNSAMPLED_CALLS_PER_BATCH
+        self._wake_at_events = self._queued_events + self._batch_events
+        self._wake_at_rows = self._queued_rows + _ROWS_PER_ROUND
         self._wakings.put(None)
 
     def _make_queue(self) -> None:
         self._output: Output[Any] | None = None
         self._starting = threading.RLock()
         self._records: deque[tuple[object, int, int]] = deque()
-        self._unsampled: deque[RunRecord] = deque()
-        self._queued_rows = self._queued_calls = 0
+        self._rows: deque[RunRecord | Request] = deque()
+        """The requests, and the calls that have no events."""
+        self._queued_events = self._queued_rows = 0
         self._offered = self._written = self._dropped = 0
-        self.lost_calls = 0
-        """How many calls that were not sampled found the queue full, or could not be written."""
-        self._batch_rows: int = 0
-        self._wake_at_rows = self._wake_at_calls = 0  # a child's first record starts it
+        self._lost_calls = self._lost_requests = 0
+        self._batch_events: int = 0
+        self._wake_at_events = self._wake_at_rows = 0  # a child's first record starts it
         self._wakings: SimpleQueue[Latch | None] = SimpleQueue()
         """Wakes the writer. If the item is a latch, the writer opens it after the next round."""
         self._error: Exception | None = None
@@ -188,7 +217,7 @@ class QueuedSink(ABC):
         with self._starting:
             if self._output is None:
                 output = self._open(is_child=is_child)
-                self._batch_rows = min(output.batch_rows, max(1, self._capacity_rows // 2))
+                self._batch_events = min(output.batch_rows, max(1, self._capacity_events // 2))
                 working = lock_against_forks() if output.delays_forks else nullcontext()
                 self._output = output
                 start_thread(self._serve, output, working)
@@ -229,35 +258,41 @@ class QueuedSink(ABC):
             self._finished.open()
 
     def _write_a_round(self, output: Output[Any], is_last: bool) -> None:
-        records, calls = len(self._records), len(self._unsampled)
-        while records or calls:
-            taken_calls = min(calls, 4 * _UNSAMPLED_CALLS_PER_BATCH)
-            records, calls = records - self._write_a_batch(output, records, taken_calls), calls - taken_calls
-        self._wake_at_rows, self._wake_at_calls = self._batch_rows, _UNSAMPLED_CALLS_PER_BATCH
-        self._attempt(output.tend, self._dropped + self.lost_calls)
+        waiting, rows = len(self._records), [self._rows.popleft() for _ in range(len(self._rows))]
+        calls = [row for row in rows if type(row) is RunRecord]
+        requests = [row for row in rows if isinstance(row, Request)] if len(calls) < len(rows) else []
+        while waiting:
+            records, is_written = self._write_a_batch(output, waiting)
+            waiting -= len(records)
+            for record in records if self._keeps_rows else ():
+                for call in record.calls() if record.published else [record]:
+                    if call.is_request:
+                        calls.append(call if is_written else call.without_events())
+        if calls:
+            calls.sort(key=attrgetter("start_ns"))
+            if not self._attempt(output.write_calls, calls):
+                self._lost_calls += len(calls)
+        if requests and not self._attempt(output.write_requests, requests):
+            self._lost_requests += len(requests)
+        self._queued_rows -= len(rows)
+        self._wake_at_events, self._wake_at_rows = self._batch_events, _ROWS_PER_ROUND
+        self._attempt(output.tend, self.losses())
         if is_last:
             self._attempt(output.finish)
 
-    def _write_a_batch(self, output: Output[Any], most_records: int, calls: int) -> int:
-        """Write that many unsampled calls, and up to that many other records. Return how many those were."""
-        batch, records = output.new_batch(), list[object]()
-        while len(records) < most_records and batch.rows < self._batch_rows:
+    def _write_a_batch(self, output: Output[Any], most_records: int) -> tuple[list[Any], bool]:
+        """Write up to that many records. Return them, and whether that worked."""
+        batch, records = output.new_batch(), list[Any]()
+        while len(records) < most_records and batch.rows < self._batch_events:
             record, runs, rows = self._records.popleft()
             records.append(record)
             batch.runs, batch.rows = batch.runs + runs, batch.rows + rows
-        unsampled = [self._unsampled.popleft() for _ in range(calls)]
-        is_written = (
-            not self._is_abandoned
-            and self._attempt(batch.fill, records)
-            and self._attempt(batch.add_unsampled, unsampled)
-            and self._attempt(output.write, batch)
-        )
-        self._queued_rows -= batch.rows
-        self._queued_calls -= calls
-        self.lost_calls += calls * (not is_written)
+        is_written = not self._is_abandoned and self._attempt(batch.fill, records)
+        is_written = is_written and self._attempt(output.write, batch)
+        self._queued_events -= batch.rows
         self._dropped += batch.runs * ((not is_written) - self._is_abandoned)  # `close` counts all as dropped
         self._written += batch.runs * is_written
-        return len(records)
+        return records, is_written
 
     def _attempt(self, action: Any, *arguments: object) -> bool:
         try:
@@ -274,33 +309,40 @@ class QueuedSink(ABC):
 
 
 class QueuedEventSink(QueuedSink):
-    """A sink for tracers. Its `capacity` is in events; unsampled calls have room of their own."""
+    """A sink for tracers. Its `capacity` is in events; calls and requests have room of their own."""
 
-    _keeps_unsampled = True
+    _keeps_rows = True
 
     def write_call(self, record: RunRecord) -> None:
-        """Queue any record, sampled or not."""
+        """Queue any record, with events or without. If the events do not fit, its calls still get rows."""
+        if not record.weight:
+            if not (record.is_request and self._keeps_rows):
+                return
+            if self._queued_rows < self._wake_at_rows <= _MAX_ROWS and not self.closed:
+                self._queued_rows += 1  # the usual case, spared a further call
+                self._rows.append(record)
+            elif not self._put_row(record):
+                self._lost_calls += 1
+            return
         if layout := record.layout:
-            rows = layout.size + 2
-            if self._queued_rows + rows < self._wake_at_rows <= self._capacity_rows and not self.closed:
-                self._queued_rows += rows  # the usual case, spared a further call
+            events = layout.size + 2
+            if (
+                self._queued_events + events < self._wake_at_events <= self._capacity_events
+                and not self.closed
+            ):
+                self._queued_events += events  # as above
                 self._offered += 1
-                self._records.append((record, 1, rows))
-            else:
-                self._put(record, 1, rows)
-        elif record.weight:
-            # An event's data belongs to the caller, who may change it later.
-            self._put(_with_data_as_text(record), record.run is not None, record.event_count)
-        elif self._keeps_unsampled and not self.closed:
-            while self._queued_calls >= _MAX_UNSAMPLED_CALLS:
-                if self.closed or not self._blocks:
-                    self.lost_calls += 1
-                    return
-                self.flush(_FLUSH_PERIOD_S)
-            self._queued_calls += 1
-            self._unsampled.append(record)
-            if self._queued_calls >= self._wake_at_calls:
-                self._wake()
+                self._records.append((record, 1, events))
+                return
+        # An event's data belongs to the caller, who may change it later.
+        if not self._put(_with_data_as_text(record), record.run is not None, record.event_count):
+            for call in record.calls():
+                QueuedEventSink.write_call(self, call.without_events())
+
+    def write_request(self, request: Request) -> None:
+        """Queue a request that has ended."""
+        if self._keeps_rows and not self._put_row(request):
+            self._lost_requests += 1
 
     write_run = write_call
 
@@ -308,6 +350,17 @@ class QueuedEventSink(QueuedSink):
         for call in record.calls:
             if not call.weight:
                 self.write_call(call)
+
+    def _put_row(self, row: RunRecord | Request) -> bool:
+        while self._queued_rows >= _MAX_ROWS and self._blocks and not self.closed:
+            self.flush(_FLUSH_PERIOD_S)
+        if self._queued_rows >= _MAX_ROWS or self.closed:
+            return False
+        self._queued_rows += 1
+        self._rows.append(row)
+        if self._queued_rows >= self._wake_at_rows:
+            self._wake()
+        return True
 
 
 class JsonText(str):

@@ -16,7 +16,7 @@ from filelock import FileLock
 from numpy.typing import NDArray
 
 from instrument import Extremes, ModelInfo, TensorGroup, TensorInfo, TensorKey
-from sinks.delivery.queue import Batch, OnFull, Output, QueuedSink
+from sinks.delivery.queue import Batch, Losses, OnFull, Output, QueuedSink
 from sinks.delivery.resources import OwnFile
 from sinks.files import FormatError, StrPath, local_path, open_for_writing, write_all
 from sinks.minmax import reader
@@ -177,7 +177,7 @@ class _RangesOutput(Output[ExtremesBatch]):
                 raise
             self._runs, self._end = self._runs + batch.runs, self._end + len(runs)
 
-    def tend(self, dropped_runs: int) -> None:
+    def tend(self, losses: Losses) -> None:
         if self._was_deleted:
             self._was_deleted = False
             raise FileNotFoundError("it was deleted, with the runs written so far; starting it again")

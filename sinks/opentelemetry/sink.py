@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from instrument import RunRecord, UsageError
-from sinks.delivery.queue import Batch, Output, QueuedEventSink
+from sinks.delivery.queue import Batch, Losses, Output, QueuedEventSink
 
 if TYPE_CHECKING:
     from opentelemetry.trace import TracerProvider
@@ -52,6 +52,8 @@ class OpenTelemetrySink(QueuedEventSink):
             self._sdk = provider
         super().__init__("the OpenTelemetry spans", _QUEUED_RUNS, "drop")
 
+    _keeps_rows = False
+
     def write_call(self, record: RunRecord) -> None:
         """Queue a run that was sampled. The others get no span."""
         if record.run is None:
@@ -95,7 +97,7 @@ class _SpanOutput(Output[_Runs]):
     def write(self, batch: _Runs) -> None:
         sink, provider = self._sink, self._sink._provider()
         if sink._sdk and not (self._guest and self._guest.provider is provider):
-            self.tend(0)
+            self.tend(Losses())
             self._guest = sink._sdk.Guest(provider, sink)
         if guest := self._guest:
             guest.look_again()
@@ -105,7 +107,7 @@ class _SpanOutput(Output[_Runs]):
                 guest.make_room()
             sink._emit_spans(tracer, record, sink._max_layers)
 
-    def tend(self, dropped_runs: int) -> None:
+    def tend(self, losses: Losses) -> None:
         if self._guest:
             self._guest.send()
 

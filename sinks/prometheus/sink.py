@@ -13,7 +13,7 @@ import numpy as np
 
 from instrument import Event, ModelInfo, Reading, RunRecord, Steps, UsageError
 from sinks.delivery.operators import operators_of
-from sinks.delivery.queue import DEFAULT_CAPACITY, Batch, Output, QueuedEventSink
+from sinks.delivery.queue import DEFAULT_CAPACITY, Batch, Losses, Output, QueuedEventSink
 from sinks.prometheus import store
 from sinks.prometheus.store import Changes, Metric
 from sinks.text import as_text
@@ -60,16 +60,15 @@ class MetricSums(Batch):
             for call in record.calls():
                 model, (steps, times_ns) = _labels_of(call.model), call.timings()
                 self.add(store.SAMPLED, model, 1)
-                self._add_call(call)
-                if not call.status and len(times_ns) == 2 * steps.size:
+                if not (call.status or record.is_outlier) and len(times_ns) == 2 * steps.size:
                     alike[model, steps].append(
-                        (self._weigher.weight(model, call.weight, call.cold), times_ns)
+                        (self._weigher.weight(model, record.weight, call.cold), times_ns)
                     )
             self._add_readings(record)
         for (model, steps), runs in alike.items():
             self._add_operators(model, steps, runs)
 
-    def add_unsampled(self, calls: list[RunRecord]) -> None:
+    def add_calls(self, calls: list[RunRecord]) -> None:
         for call in calls:
             self._add_call(call)
 
@@ -90,8 +89,8 @@ class MetricSums(Batch):
         if (values := self.changes.get((store.LATENCY, model))) is None:
             values = self.changes[store.LATENCY, model] = [0.0] * (len(store.BOUND_LABELS) + 1)
         if not call.status:
-            values[bisect_left(store.BOUNDS_NS, call.duration_ns)] += 1
-            values[-1] += call.duration_ns / 1e9
+            values[bisect_left(store.BOUNDS_NS, call.caller_latency_ns)] += 1
+            values[-1] += call.caller_latency_ns / 1e9
 
     def _add_readings(self, record: RunRecord) -> None:
         for entry in record.published:
@@ -174,7 +173,11 @@ class _MetricsOutput(Output[MetricSums]):
     def write(self, batch: MetricSums) -> None:
         self._unstored.absorb(batch)
 
-    def tend(self, dropped_runs: int) -> None:
+    def write_calls(self, calls: list[RunRecord]) -> None:
+        self._unstored.add_calls(calls)
+
+    def tend(self, losses: Losses) -> None:
+        dropped_runs = losses.runs + losses.calls
         if dropped_runs > self._dropped_runs:
             self._unstored.add(store.DROPPED, (), dropped_runs - self._dropped_runs)
             self._dropped_runs = dropped_runs
