@@ -49,6 +49,18 @@ class Request:
     """For how long at least one of those calls was running."""
     gc_ns = 0
     """How long Python's garbage collector ran during it, on any thread."""
+    model_name: str | None = None
+    """For a `generate`, the name of the model. This field and the five below are None for other requests."""
+    first_token_ns: int | None = None
+    """How long after its start the first new token had been chosen. It is None if there was none."""
+    decode_ns: int | None = None
+    """How long it took from the first new token to the last."""
+    prompt_tokens: int | None = None
+    """The length of each prompt, with its padding. It is None for a prompt that is sound or an image."""
+    output_tokens: int | None = None
+    """How many tokens were added to the longest sequence."""
+    batch_size: int | None = None
+    """How many prompts it was given."""
 
     def __init__(self, name: str, outer: Request | None) -> None:
         self.name, self.outer, self.id, self.source = name, outer, next(_process.ids), _process.source

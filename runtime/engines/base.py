@@ -153,6 +153,10 @@ class Adoption(ABC):
         A hash that is costly may be left empty at first. It is asked for again after `ready_for`.
         """
 
+    def path(self) -> str:
+        """Return the absolute path of the model's file or folder, or "". It is asked once for each model."""
+        return ""
+
     @abstractmethod
     def describe(self) -> ModelDescription:
         """Describe the model and its operators. This may take time."""

@@ -7,6 +7,7 @@ import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from instrument import ModelInfo, Probe, Publisher, UsageError
@@ -29,12 +30,16 @@ class Package:
 
     engines: Sequence[Engine]
     wiring: Wiring | None = None
+    paths: Sequence[Path | None] = ()
+    """The file of each engine, if the models came from files."""
 
     @classmethod
     def open(cls, files: ModelFiles, registry: EngineRegistry, *, use_mmap: bool = False) -> Package:
         with files.naming_the_origin():
-            engines = [registry.open(file) for file in files.read(use_mmap=use_mmap)]
-            return cls(engines, files.wiring([engine.signatures[None] for engine in engines]))
+            members = files.read(use_mmap=use_mmap)
+            engines = [registry.open(file) for file in members]
+            wiring = files.wiring([engine.signatures[None] for engine in engines])
+            return cls(engines, wiring, [file.path for file in members])
 
     @cached_property
     def signatures(self) -> dict[str | None, Signature]:
@@ -108,6 +113,8 @@ class Prepared:
             properties["backends"] = ";".join(backend.name for backend in self.backends)
             for backend in self.backends:
                 properties.update(backend.properties)
+            if package.paths and package.paths[position]:
+                properties["path"] = str(package.paths[position])
             info = self._info_of(publisher.bus, model, properties)
             kind = Dispatcher if engine.state == "none" else StatefulDispatcher
             self.dispatchers.append(kind(engine, info, publisher))

@@ -194,7 +194,8 @@ class _Models:
             model = self._others = self._others or _other_models(bus)
         else:
             own_name, hash = adoption.identify()
-            info = bus.describe_model(name or own_name, hash, adoption.properties)
+            properties = {**adoption.properties, **({"path": path} if (path := adoption.path()) else {})}
+            info = bus.describe_model(name or own_name, hash, properties)
             model = TappedModel(bus, key, info, adoption.shared)
             self._next_new_s = time.monotonic() + NEW_MODEL_PERIOD_S
             if key is not None:

@@ -113,6 +113,12 @@ REQUESTS = _table(
     status=pa.int32(),
     attributes=_TEXT,
     trace_id=_TEXT,
+    model_name=_TEXT,
+    first_token_ns=_INT,
+    decode_ns=_INT,
+    prompt_tokens=_INT,
+    output_tokens=_INT,
+    batch_size=_INT,
 )
 
 COUNTERS = _table(

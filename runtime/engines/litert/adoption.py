@@ -165,6 +165,10 @@ class InterpreterAdoption(WholeRunAdoption):
                 self.shared["identity"] = mapping.path.stem, mapping.digest()
         return self.shared.get("identity") or super().identify()
 
+    def path(self) -> str:
+        has_bytes = getattr(self._interpreter(), "_model_content", None)
+        return "" if has_bytes or not self._mapping else str(self._mapping.path)
+
     def describe(self) -> ModelDescription:
         if mapper := self._parsed():
             description = self._make_engine(mapper.model).describe()

@@ -77,6 +77,9 @@ class SessionAdoption(Adoption):
     def identify(self) -> tuple[str, str]:
         return self._source.name, self._source.hash
 
+    def path(self) -> str:
+        return str(self._source.path or "")
+
     def describe(self) -> ModelDescription:
         source = self._source
         model = source.model()
@@ -145,18 +148,18 @@ class ModelSource:
 
     def __init__(self, session: Any) -> None:
         path = getattr(session, "_model_path", None)
-        self._path = Path(os.fsdecode(path)).absolute() if path else None
+        self.path = Path(os.fsdecode(path)).absolute() if path else None
         self._content: bytes | None = getattr(session, "_model_bytes", None)
         self._stamp = self._read_stamp()
         self._output_names = [output.name for output in session.get_outputs()]
         self._model: OnnxModel | None = None
-        self.name, self.hash = self._path.stem if self._path else "model", ""
+        self.name, self.hash = self.path.stem if self.path else "model", ""
         self.obstacle = ""
         """Why there is no model, once that has been found."""
         self.key: Hashable | None = None
         """Equal for the sessions that were made from the same model."""
         if self._stamp:
-            self.key = self._path, self._stamp
+            self.key = self.path, self._stamp
         elif self._content:
             self.key = len(self._content), hash(self._content)  # bytes remember their hash
         self.timing = Timing(self.name, self._model_for_mapping)
@@ -189,31 +192,31 @@ class ModelSource:
         return model
 
     def _parsed(self, content: bytes) -> OnnxModel:
-        model = read_onnx_model(ModelFile(self.name, content, self._path))
+        model = read_onnx_model(ModelFile(self.name, content, self.path))
         if model is None:
             raise ModelError("the model is not in the .onnx format")
         graph = model.subgraphs[0]
         if [graph.tensors[index].name for index in graph.outputs] != self._output_names:
-            raise ModelError(f"{self._path or 'the file'} is not the model that the session runs")
+            raise ModelError(f"{self.path or 'the file'} is not the model that the session runs")
         model.file.release(keeps_copy=False)
         return model
 
     def _read_file(self) -> bytes | None:
-        if self._path is None:
+        if self.path is None:
             self.obstacle = "the session has kept neither the model's path nor its bytes"
             return None
         try:
-            content = self._path.read_bytes() if self._stamp and self._path.is_file() else None
+            content = self.path.read_bytes() if self._stamp and self.path.is_file() else None
             if content and self._read_stamp() == self._stamp:
                 return content
         except OSError as error:
             raise_if_interruption(error)
-        self.obstacle = f"{self._path} has changed or gone since the session was made"
+        self.obstacle = f"{self.path} has changed or gone since the session was made"
         return None
 
     def _read_stamp(self) -> tuple[int, ...] | None:
         try:
-            status = self._path.stat() if self._path else None
+            status = self.path.stat() if self.path else None
         except OSError as error:
             raise_if_interruption(error)
             return None

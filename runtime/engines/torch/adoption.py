@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import os
 import weakref
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -34,6 +36,13 @@ class ModuleAdoption(Adoption):
 
     def identify(self) -> tuple[str, str]:
         return self._name, ""
+
+    def path(self) -> str:
+        """A model of transformers keeps the folder that it came from, or else its name on the hub."""
+        origin = vars(self._module()).get("name_or_path")
+        return (
+            str(Path(origin).absolute()) if origin and type(origin) is str and os.path.isdir(origin) else ""
+        )  # noqa: PTH112
 
     def describe(self) -> ModelDescription:
         root, tree = self._module(), self._recorder.tree
