@@ -247,7 +247,7 @@ class _EventChoice:
             return weight, False
         if not (is_slow or is_unusual):
             return 0.0, False
-        # Outliers may use up some seconds' allowance at once. After that, one must be twice as slow as the last.
+        # Outliers may use some seconds' allowance at once. Then one must be twice as slow as the last.
         paid_ns = max(self._outliers_paid_ns, start_ns) + self._period_ns
         has_room = paid_ns - start_ns <= _FIRST_EVENTS * self._period_ns
         if not (has_room or duration_ns > 2 * self._worst_ns):

@@ -316,7 +316,8 @@ class Probe(Run):
     def __enter__(self) -> Self:
         if place := self.place:
             place.thread, place.model = self.state.thread.id, self.model
-        self._entry = (entered := place or self), self.state.enter(entered)
+        entered, self.state.has_entered_runs = place or self, True
+        self._entry = entered, self.state.place.set(entered)
         return self
 
     def __exit__(self, error_type: type[BaseException] | None, *exc_info: object) -> None:

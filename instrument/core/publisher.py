@@ -58,7 +58,7 @@ class BasePublisher:
             listeners = self._find_listeners()
         probe = Probe(listeners, start_ns) if is_needed else None
         try:
-            outer = listeners.state.has_entered_runs and bus.current_place()
+            outer = listeners.state.has_entered_runs and listeners.state.place.get() and bus.current_place()
             if outer and outer.run and outer.run.admits_or_expires():
                 probe = probe or Probe(listeners, start_ns)
                 if probe.join(outer):
@@ -150,7 +150,8 @@ class Publisher(BasePublisher):
         probe = None
         try:
             self._count_inference()
-            is_cold, recorder.is_cold = recorder.is_cold, False
+            if is_cold := recorder.is_cold:
+                recorder.is_cold = False
             if self.bus.idle or recorder.is_off:
                 return None
             start_ns = perf_counter_ns()
@@ -203,19 +204,9 @@ class Publisher(BasePublisher):
                 if context[5]:
                     context[5].add_call(start_ns, end_ns)
                 own = (
-                    thread,
-                    start_ns,
-                    duration_ns,
-                    shapes,
-                    cpu_ns,
-                    gc_ns,
-                    context,
-                    0.0,
-                    0,
-                    (),
-                    duration_ns,
-                    False,
-                )
+                    thread, start_ns, duration_ns, shapes, cpu_ns, gc_ns, context,
+                    0.0, 0, (), duration_ns, False,
+                )  # fmt: skip
                 record = new_tuple(RunRecord, listeners.unsampled_fields + own)
                 if error is not None:
                     record = record._replace(status=_ERROR)

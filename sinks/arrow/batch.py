@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Iterable, Sequence
-from itertools import groupby
-from operator import attrgetter
+from collections.abc import Sequence
+from itertools import chain, groupby
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,6 +25,7 @@ from instrument import (
     Spans,
     Steps,
 )
+from sinks.arrow.calls import distinct, field_of, numbers_of
 from sinks.arrow.catalog import Catalog, PlacedReading, readings_to_arrow
 from sinks.arrow.schema import EVENTS, as_int64, from_lines, from_numbers, from_rows
 from sinks.delivery.queue import Batch, JsonText
@@ -57,7 +57,8 @@ _NONE = _IN_MICROSECONDS = -1
 _KERNEL = EventType.DELEGATE_OPERATOR_INVOKE_EVENT.value
 _MAX_KNOWN_STEPS = 100_000
 _TIME_BYTES = 8
-_pack_two = struct.Struct("2q").pack
+_GROUP_FIELDS = "source", "model", "plan", "cold", "layout", "subgraph", "mask"
+_FACT_FIELDS = "input_shapes", "cpu_ns", "gc_ns", "context"
 
 
 class _Group(NamedTuple):
@@ -135,7 +136,7 @@ class EventBatch(Batch):
 
     def __init__(self) -> None:
         self._counters: list[PlacedReading] = []
-        self._items: list[int] = []
+        self._items = bytearray()
         self._times = bytearray()
         self._weights: list[float] = []
         self._outliers: list[slice] = []
@@ -149,9 +150,13 @@ class EventBatch(Batch):
         """The number and size of each."""
 
     def fill(self, records: list[RunRecord]) -> None:
-        for is_outlier, alike in groupby(records, attrgetter("is_outlier")):
+        for (is_outlier, is_tape), alike in groupby(records, _way_of):
             first = len(self._weights)
-            self._add_records(alike)
+            if is_tape:
+                self._add_tapes(list(alike))
+            else:
+                for record in alike:
+                    self._add_record(record, record)
             if is_outlier:
                 self._outliers.append(slice(first, len(self._weights)))
 
@@ -174,43 +179,49 @@ class EventBatch(Batch):
             columns["detail"] = self._with_facts(columns["detail"], last_rows)
         return pa.record_batch([columns[name] for name in EVENTS.names], EVENTS)
 
-    def _add_records(self, records: Iterable[RunRecord]) -> None:
-        items, times, weights, known = self._items, self._times, self._weights, self._group_numbers
-        for record in records:
-            (  # all at once, which is much quicker than by name
-                source, state, model, plan, cold, subgraph, status, _, _, _, parent, run, layout, tape,
-                thread, start_ns, duration_ns, shapes, cpu_ns, gc_ns, context, weight, mask, published, _, _,
-            ) = record  # fmt: skip
-            if layout is None or state is None or status:
-                for entry in [record.spans()] if layout else published:
-                    self._add_entry(record, entry)
-                continue
-            key = source, model, plan, cold, layout, subgraph, mask
-            group, size = known.get(key) or self._add_group(key, *layout.inside_invoke(subgraph, 0, mask))
-            first_id, state.ids.event = state.ids.event, state.ids.event + size
-            items += (
-                run or 0,
-                group,
-                0,
-                size,
-                first_id,
-                parent.id if parent else _NONE,
-                thread,
-                0,
-                0,
-                len(times),
-            )
-            times += _pack_two(start_ns, start_ns + duration_ns)
-            times += tape
-            self._facts[len(weights)] = shapes, cpu_ns, gc_ns, context
-            weights.append(weight)
+    def _add_tapes(self, records: list[RunRecord]) -> None:
+        """Add calls that succeeded and published only a tape, as most do. No Python runs for a single one."""
+        count = len(records)
+        keys, key_of = distinct(field_of(records, *_GROUP_FIELDS), count)
+        groups, sizes = np.array([self._group_of_tapes(key) for key in keys])[key_of].T
+        first_ids = np.empty(count, np.int64)
+        states, state_of = distinct(field_of(records, "state"), count)
+        for position, state in enumerate(states):
+            ends = sizes[state_of == position].cumsum()
+            total = int(ends[-1])
+            first_id, state.ids.event = state.ids.event, state.ids.event + total
+            first_ids[state_of == position] = first_id + ends - sizes[state_of == position]
+        starts_ns = numbers_of(records, "start_ns")
+        own_times = np.stack([starts_ns, starts_ns + numbers_of(records, "duration_ns")], 1).view("V16")
+        tapes = list(field_of(records, "tape"))
+        sizes_bytes = np.fromiter(map(len, tapes), np.int64, count) + 2 * _TIME_BYTES
+        items = np.zeros((len(_ITEM_FIELDS), count), np.int64)
+        item = dict(zip(_ITEM_FIELDS, items, strict=True))
+        item["run"][:], item["thread"][:] = numbers_of(records, "run"), numbers_of(records, "thread")
+        item["group"][:], item["size"][:], item["event_id"][:], item["parent_id"][:] = (
+            groups,
+            sizes,
+            first_ids,
+            _NONE,
+        )
+        item["times_at"][:] = len(self._times) + sizes_bytes.cumsum() - sizes_bytes
+        self._items += items.T.tobytes()
+        self._times += b"".join(chain.from_iterable(zip(own_times.ravel().tolist(), tapes, strict=True)))
+        self._facts.update(enumerate(field_of(records, *_FACT_FIELDS), len(self._weights)))
+        self._weights += field_of(records, "weight")
 
-    def _add_entry(self, record: RunRecord, entry: Event | Spans | RunRecord) -> None:
-        if isinstance(entry, RunRecord):
-            self._add_records(
-                [entry if entry.weight == record.weight else entry._replace(weight=record.weight)]
-            )
-            return
+    def _group_of_tapes(self, key: tuple[Any, ...]) -> tuple[int, int]:
+        *_, layout, subgraph, mask = key
+        return self._group_numbers.get(key) or self._add_group(key, *layout.inside_invoke(subgraph, 0, mask))
+
+    def _add_record(self, whole_run: RunRecord, call: RunRecord) -> None:
+        for entry in [call.spans()] if call.layout else call.published:
+            if isinstance(entry, RunRecord):
+                self._add_record(whole_run, entry)
+            else:
+                self._add_entry(whole_run, entry)
+
+    def _add_entry(self, record: RunRecord, entry: Event | Spans) -> None:
         run, frame = _NONE if record.run is None else record.run, entry.frame
         place = record.source, frame.model, frame.plan, frame.cold
         if isinstance(entry, Spans) and not entry.failed and len(entry.times_ns) == 2 * len(entry.steps) > 0:
@@ -235,7 +246,7 @@ class EventBatch(Batch):
     ) -> None:
         if facts:
             self._facts[len(self._weights)] = packed_facts(facts)
-        self._items += *numbers, len(self._times)
+        self._items += _packed((*numbers, len(self._times)))
         self._times += _packed(times_ns)
         self._weights.append(weight)
 
@@ -263,7 +274,7 @@ class EventBatch(Batch):
 
     def _unfolded(self, groups: list[_Group]) -> tuple[NDArray[Any], NDArray[Any], dict[str, NDArray[Any]]]:
         """Return each row's kind, each item's last row, and the columns that differ from run to run."""
-        fields = np.frombuffer(_packed(self._items), np.int64).reshape(-1, len(_ITEM_FIELDS)).T
+        fields = np.frombuffer(self._items, np.int64).reshape(-1, len(_ITEM_FIELDS)).T
         item = dict(zip(_ITEM_FIELDS, fields, strict=True))
         sizes, ends = item["size"], item["size"].cumsum()
         first_kinds = (
@@ -294,6 +305,10 @@ class EventBatch(Batch):
         numbers["outlier"] = is_outlier.repeat(sizes)
         np.floor_divide(durations_ns, 1000, out=numbers["metric"], where=metric == _IN_MICROSECONDS)
         return kinds, ends - 1, numbers
+
+
+def _way_of(record: RunRecord) -> tuple[bool, bool]:
+    return record.is_outlier, record.layout is not None and not record.status
 
 
 def _packed(numbers: Sequence[int]) -> bytes:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import operator
-from collections.abc import Hashable, Sequence
-from itertools import islice
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,18 +18,13 @@ from sinks.arrow.schema import CALLS, REQUESTS, from_numbers, from_rows
 from sinks.text import MAX_SHAPES, as_json, as_text
 
 _NONE = -1
+_KIND = "source", "model", "status", "cold", "plan", "is_scope", "mask", "wants", "is_outlier"
 _RECURRING = "source", "model", "status", "cold", "plan", "block", "observed", "clocked", "outlier"
 
 
 def calls_to_arrow(calls: Sequence[RunRecord], catalog: Catalog) -> pa.RecordBatch:
     """Return a row for each call, and note their sources in `catalog`. No Python runs for a single call."""
-    fields: Any = RunRecord._make(zip(*calls, strict=True))
-    kinds, kind_of = _distinct(
-        list(zip(
-            fields.source, fields.model, fields.status, fields.cold, fields.plan, fields.is_scope,
-            fields.mask, fields.wants, fields.is_outlier, strict=True,
-        ))
-    )  # fmt: skip
+    kinds, kind_of = distinct(field_of(calls, *_KIND), len(calls))
     rows = []
     for source, model, status, cold, plan, is_scope, mask, wants, is_outlier in kinds:
         catalog.note_source(source, model)
@@ -38,21 +34,21 @@ def calls_to_arrow(calls: Sequence[RunRecord], catalog: Catalog) -> pa.RecordBat
     columns = _taken(rows, _RECURRING, kind_of)
 
     try:
-        shapes, shapes_of = _distinct(fields.input_shapes)
+        shapes, shapes_of = distinct(field_of(calls, "input_shapes"), len(calls))
     except TypeError:  # a publisher gave lists
-        shapes, shapes_of = list(fields.input_shapes), np.arange(len(calls))
+        shapes, shapes_of = list(field_of(calls, "input_shapes")), np.arange(len(calls))
     columns |= _taken([{"input_shapes": _plain(each)} for each in shapes], ["input_shapes"], shapes_of)
 
-    contexts = dict(zip(identities := list(map(id, fields.context)), fields.context, strict=True))
-    rows = [_of_context(attributes, request) for attributes, *_, request in contexts.values()]
-    columns |= _taken(rows, ["attributes", "request"], _distinct(identities)[1])
+    _, context_of = distinct(map(id, field_of(calls, "context")), len(calls))
+    firsts = [calls[position] for position in np.unique(context_of, return_index=True)[1].tolist()]
+    rows = [_of_context(call.context[0], call.request) for call in firsts]
+    columns |= _taken(rows, ["attributes", "request"], context_of)
 
-    columns["run"] = from_numbers(_numbers([_NONE if run is None else run for run in fields.run]), _NONE)
-    columns["cpu_ns"] = from_numbers(_numbers(fields.cpu_ns), 0)
-    columns["duration_ns"] = from_numbers(_numbers(fields.caller_latency_ns))
-    columns |= {
-        name: from_numbers(_numbers(getattr(fields, name))) for name in ("thread", "start_ns", "gc_ns")
-    }
+    runs, run_of = distinct(field_of(calls, "run"), len(calls))
+    columns["run"] = from_numbers(np.array([_NONE if run is None else run for run in runs])[run_of], _NONE)
+    columns["cpu_ns"] = from_numbers(numbers_of(calls, "cpu_ns"), 0)
+    columns["duration_ns"] = from_numbers(numbers_of(calls, "caller_latency_ns"))
+    columns |= {name: from_numbers(numbers_of(calls, name)) for name in ("thread", "start_ns", "gc_ns")}
     return pa.record_batch([columns[name] for name in CALLS.names], CALLS)
 
 
@@ -72,21 +68,25 @@ def requests_to_arrow(requests: Sequence[Request], catalog: Catalog) -> pa.Recor
     return from_rows(rows, REQUESTS)
 
 
-def _distinct(keys: Sequence[Hashable]) -> tuple[list[Any], NDArray[Any]]:
+def field_of(records: Iterable[RunRecord], *names: str) -> Iterator[Any]:
+    """Yield a field of each record or, given several names, a tuple of those fields."""
+    return map(operator.itemgetter(*map(RunRecord._fields.index, names)), records)
+
+
+def numbers_of(records: Sequence[RunRecord], name: str) -> NDArray[Any]:
+    return np.fromiter(field_of(records, name), np.int64, len(records))
+
+
+def distinct(keys: Iterable[Hashable], count: int) -> tuple[list[Any], NDArray[Any]]:
     """Return the different keys in the order that they first come, and the position there of each key."""
-    positions = {key: position for position, key in enumerate(dict.fromkeys(keys))}
-    if len(positions) == 1:
-        return list(positions), np.zeros(len(keys), np.int64)
-    return list(positions), np.fromiter(map(positions.__getitem__, keys), np.int64, len(keys))
+    positions: dict[Hashable, int] = defaultdict(itertools.count().__next__)
+    position_of = np.fromiter(map(positions.__getitem__, keys), np.int64, count)
+    return list(positions), position_of
 
 
 def _taken(rows: list[dict[str, Any]], names: Sequence[str], positions: NDArray[Any]) -> dict[str, pa.Array]:
     taken = from_rows(rows, pa.schema(map(CALLS.field, names))).take(from_numbers(positions))
     return dict(zip(names, taken.columns, strict=True))
-
-
-def _numbers(values: Sequence[int]) -> NDArray[Any]:
-    return np.fromiter(values, np.int64, len(values))
 
 
 def _of_context(attributes: Any, request: Request | None) -> dict[str, Any]:
@@ -96,6 +96,6 @@ def _of_context(attributes: Any, request: Request | None) -> dict[str, Any]:
 def _plain(shapes: Any) -> list[list[int]]:
     """Shapes that are not sequences of integers are left out."""
     try:
-        return [list(map(operator.index, shape)) for shape in islice(shapes, MAX_SHAPES)]
+        return [list(map(operator.index, shape)) for shape in itertools.islice(shapes, MAX_SHAPES)]
     except Exception:
         return []

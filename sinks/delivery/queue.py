@@ -11,6 +11,7 @@ from abc import ABC, abstractmethod
 from collections import deque
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
+from itertools import repeat, starmap
 from operator import attrgetter
 from typing import Any, Generic, Literal, NamedTuple, Self, TypeVar
 
@@ -71,12 +72,13 @@ class Batch(ABC):
 
 
 _Batch = TypeVar("_Batch", bound=Batch)
+_Row = TypeVar("_Row", RunRecord, Request)
 
 
 class Output(ABC, Generic[_Batch]):
     """Where one process's records go. The writer thread calls `write`, `tend` and `finish`."""
 
-    batch_rows = 8192  # larger batches no longer fit the processor's cache
+    batch_rows = 16_384  # larger batches no longer fit the processor's cache
     destination = "the disk"
     delays_forks = True
     """Whether a fork must wait until the writer is between two rounds."""
@@ -200,8 +202,9 @@ class QueuedSink(ABC):
         self._output: Output[Any] | None = None
         self._starting = threading.RLock()
         self._records: deque[tuple[object, int, int]] = deque()
-        self._rows: deque[RunRecord | Request] = deque()
-        """The requests, and the calls that have no events."""
+        self._calls: deque[RunRecord] = deque()
+        """Those that have no events."""
+        self._requests: deque[Request] = deque()
         self._queued_events = self._queued_rows = 0
         self._offered = self._written = self._dropped = 0
         self._lost_calls = self._lost_requests = 0
@@ -258,23 +261,24 @@ class QueuedSink(ABC):
             self._finished.open()
 
     def _write_a_round(self, output: Output[Any], is_last: bool) -> None:
-        waiting, rows = len(self._records), [self._rows.popleft() for _ in range(len(self._rows))]
-        calls = [row for row in rows if type(row) is RunRecord]
-        requests = [row for row in rows if isinstance(row, Request)] if len(calls) < len(rows) else []
+        # The requests are taken first, so that the calls of each are written no later than it is.
+        requests, calls, waiting = _taken(self._requests), _taken(self._calls), len(self._records)
+        queued_rows = len(requests) + len(calls)
         while waiting:
             records, is_written = self._write_a_batch(output, waiting)
             waiting -= len(records)
-            for record in records if self._keeps_rows else ():
-                for call in record.calls() if record.published else [record]:
-                    if call.is_request:
-                        calls.append(call if is_written else call.without_events())
+            if self._keeps_rows:
+                if any(map(attrgetter("published"), records)):
+                    records = [call for record in records for call in record.calls()]
+                served = filter(attrgetter("is_request"), records)
+                calls += served if is_written else map(RunRecord.without_events, served)
         if calls:
             calls.sort(key=attrgetter("start_ns"))
             if not self._attempt(output.write_calls, calls):
                 self._lost_calls += len(calls)
         if requests and not self._attempt(output.write_requests, requests):
             self._lost_requests += len(requests)
-        self._queued_rows -= len(rows)
+        self._queued_rows -= queued_rows
         self._wake_at_events, self._wake_at_rows = self._batch_events, _ROWS_PER_ROUND
         self._attempt(output.tend, self.losses())
         if is_last:
@@ -283,10 +287,13 @@ class QueuedSink(ABC):
     def _write_a_batch(self, output: Output[Any], most_records: int) -> tuple[list[Any], bool]:
         """Write up to that many records. Return them, and whether that worked."""
         batch, records = output.new_batch(), list[Any]()
-        while len(records) < most_records and batch.rows < self._batch_events:
-            record, runs, rows = self._records.popleft()
+        all_runs = all_rows = 0
+        for record, runs, rows in starmap(self._records.popleft, repeat((), most_records)):
             records.append(record)
-            batch.runs, batch.rows = batch.runs + runs, batch.rows + rows
+            all_runs, all_rows = all_runs + runs, all_rows + rows
+            if all_rows >= self._batch_events:
+                break
+        batch.runs, batch.rows = all_runs, all_rows
         is_written = not self._is_abandoned and self._attempt(batch.fill, records)
         is_written = is_written and self._attempt(output.write, batch)
         self._queued_events -= batch.rows
@@ -320,8 +327,8 @@ class QueuedEventSink(QueuedSink):
                 return
             if self._queued_rows < self._wake_at_rows <= _MAX_ROWS and not self.closed:
                 self._queued_rows += 1  # the usual case, spared a further call
-                self._rows.append(record)
-            elif not self._put_row(record):
+                self._calls.append(record)
+            elif not self._put_row(self._calls, record):
                 self._lost_calls += 1
             return
         if layout := record.layout:
@@ -341,7 +348,7 @@ class QueuedEventSink(QueuedSink):
 
     def write_request(self, request: Request) -> None:
         """Queue a request that has ended."""
-        if self._keeps_rows and not self._put_row(request):
+        if self._keeps_rows and not self._put_row(self._requests, request):
             self._lost_requests += 1
 
     write_run = write_call
@@ -351,16 +358,21 @@ class QueuedEventSink(QueuedSink):
             if not call.weight:
                 self.write_call(call)
 
-    def _put_row(self, row: RunRecord | Request) -> bool:
+    def _put_row(self, rows: deque[_Row], row: _Row) -> bool:
         while self._queued_rows >= _MAX_ROWS and self._blocks and not self.closed:
             self.flush(_FLUSH_PERIOD_S)
         if self._queued_rows >= _MAX_ROWS or self.closed:
             return False
         self._queued_rows += 1
-        self._rows.append(row)
+        rows.append(row)
         if self._queued_rows >= self._wake_at_rows:
             self._wake()
         return True
+
+
+def _taken(rows: deque[_Row]) -> list[_Row]:
+    """Take what is in a queue now. Other threads may go on adding to it."""
+    return list(starmap(rows.popleft, repeat((), len(rows))))
 
 
 class JsonText(str):
