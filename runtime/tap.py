@@ -15,6 +15,8 @@ from runtime.serving.tap_state import TapState
 
 _log = logging.getLogger("optap")
 
+Arguments = tuple[Sequence[Any], Mapping[str, Any]]
+
 
 def tap(
     target: object, *, bus: Bus | None = None, name: str | None = None, engines: EngineRegistry | None = None
@@ -42,11 +44,22 @@ def tap(
     return Tap(state)
 
 
+def _as_instance(target: object, bus: Bus, arguments: Arguments) -> TapState:
+    adoption = EngineRegistry().adopt(target)
+    adoption.arguments = arguments
+    try:
+        return TapState(target, adoption, bus, None, is_alone=False)
+    finally:
+        del adoption.arguments
+
+
 class Tap:
     """What `tap` returns. It does not keep the object alive, and as a context manager it closes on exit."""
 
     def __init__(self, state: TapState) -> None:
         self.bus = state.bus
+        self.publisher = state.model.publisher
+        """That of its model, which the model's other instances share."""
         self._state, self._is_closed = state, False
         self._subscriptions: weakref.WeakSet[Subscription] = weakref.WeakSet()
         self.is_first = state.model.is_new
@@ -56,24 +69,22 @@ class Tap:
         state.taps, state.model.is_new = state.taps + 1, False
 
     @classmethod
-    def on_instance(
-        cls, target: object, bus: Bus, arguments: tuple[Sequence[Any], Mapping[str, Any]] = ((), {})
-    ) -> Tap | None:
+    def on_instance(cls, target: object, bus: Bus, arguments: Arguments = ((), {})) -> Tap | None:
         """Tap an object for good, as an instance of its model that the bus cannot tell from the others.
 
         `arguments` are the positional and the named ones that it was constructed with, if they are known.
         Only a model's first instance gets a `Tap`.
         """
-        adoption = EngineRegistry().adopt(target)
-        adoption.arguments = arguments
-        try:
-            state = TapState(target, adoption, bus, None, is_alone=False)
-        finally:
-            del adoption.arguments
+        state = _as_instance(target, bus, arguments)
         if state.model.is_new:
             return cls(state)
         state.taps += 1
         return None
+
+    @classmethod
+    def beside_others(cls, target: object, bus: Bus, arguments: Arguments = ((), {})) -> Tap:
+        """Tap an object as it is tapped already, or else as `on_instance` does, until the tap is closed."""
+        return cls(TapState.on(target) or _as_instance(target, bus, arguments))
 
     @staticmethod
     def bus_of(target: object) -> Bus | None:
@@ -102,9 +113,7 @@ class Tap:
         """As `Session.attach`: the observer hears this object alone, and leaves when the tap closes."""
         if self.closed:
             raise UsageError("the tap is closed")
-        subscription = self.bus.attach(
-            observer, sample=sample, until=until, publisher=self._state.model.publisher
-        )
+        subscription = self.bus.attach(observer, sample=sample, until=until, publisher=self.publisher)
         self._state.subscriptions.add(subscription)
         self._subscriptions.add(subscription)
         if self.closed:  # meanwhile
@@ -113,7 +122,7 @@ class Tap:
 
     def attach_to_model(self, observer: Observer, *, sample: Sampler | None = None) -> Subscription:
         """As `attach`, but the observer stays when this object goes, and hears its model's next instances."""
-        return self.bus.attach(observer, sample=sample, publisher=self._state.model.publisher)
+        return self.bus.attach(observer, sample=sample, publisher=self.publisher)
 
     def describe(self) -> ModelDescription:
         """Describe the model. Its notes say what cannot be observed, and why."""

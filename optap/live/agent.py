@@ -73,11 +73,16 @@ def load_engines(*, times_operators: bool) -> None:
                     engine.warm_up()
 
 
-def existing_models() -> list[object]:
-    """Return the models that the program made before the agent started, and not those of optap's sessions."""
+def existing_models(*, waits_for_calls: bool = False) -> list[object]:
+    """Return the models that the program made before the agent started, and not those of optap's sessions.
+
+    With `waits_for_calls`, those that the hooks will find at their next call are left out.
+    """
     models: list[object] = []
     for entry in known_engines():
-        if found := instances(_with_subclasses(_loaded(entry.watches))):
+        if waits_for_calls and entry.is_found_by_calls:
+            continue
+        if found := instances(with_subclasses(_loaded(entry.watches))):
             with contained(f"a {type(found[0]).__name__} is not observed"):
                 models += load_engine(entry).models_among(found)
     owned = _held_by_optap() if models else set()
@@ -100,10 +105,10 @@ def _loaded(classes: Mapping[str, str]) -> Iterator[type]:
             yield attrgetter(name)(sys.modules[module])
 
 
-def _with_subclasses(classes: Iterable[type]) -> Iterator[type]:
+def with_subclasses(classes: Iterable[type]) -> Iterator[type]:
     for each in classes:
         yield each
-        yield from _with_subclasses(type.__subclasses__(each))
+        yield from with_subclasses(type.__subclasses__(each))
 
 
 def _held_by_optap() -> set[int]:

@@ -34,27 +34,59 @@ class Hooks:
     """Tells one listener about models, and another about the program's own sessions and taps."""
 
     def __init__(self) -> None:
-        self._is_installed = False
+        self._is_patched = False
+        self._on_model: Listener | None = None
+        self._on_own: Listener | None = None
+        self._guests: list[Listener] = []
         self._forget_lock()
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=self._forget_lock)
 
     def install(self, on_model: Listener, on_own: Listener | None = None) -> bool:
-        """Patch the engines, now or as they are imported. Return False if that was done already."""
-        was_installed, self._is_installed = self._is_installed, True
-        if was_installed:
+        """Tell these listeners for good. Return False, and do nothing, if it has such listeners already."""
+        if self._on_model:
             return False
+        self._on_model, self._on_own = on_model, on_own
+        self._patch()
+        return True
+
+    def add_guest(self, guest: Listener) -> None:
+        """Tell one more listener of both kinds, after the others, until `remove_guest`.
+
+        It also hears of the older models that are found by their calls, at the next one.
+        """
+        self._guests.append(guest)
+        self._patch()
+        for entry in known_engines():
+            if entry.is_found_by_calls and (module := sys.modules.get(next(iter(entry.watches)))):
+                self._watch_calls(entry, self._meet_model, module)
+
+    def remove_guest(self, guest: Listener) -> None:
+        with self._lock:  # which another thread holds while it tells the guest
+            self._guests.remove(guest)
+
+    def _patch(self) -> None:
+        """Patch the engines, now or as they are imported."""
+        was_patched, self._is_patched = self._is_patched, True
+        if was_patched:
+            return
         for entry in known_engines():
             for module, name in entry.watches.items():
-                patch = functools.partial(self._watch_class, name, on_model)
+                patch = functools.partial(self._watch_class, name, self._meet_model)
                 if entry.is_found_by_calls:
-                    patch = functools.partial(self._watch_calls, entry, on_model)
+                    patch = functools.partial(self._watch_calls, entry, self._meet_model)
                 call_after_import([module], patch)
-        if on_own:
-            for module, name in _OWN_CLASSES.items():
-                patch = functools.partial(self._watch_own, name, on_own)
-                call_after_import([module, f"{PRIVATE}.{module}"], patch)
-        return True
+        for module, name in _OWN_CLASSES.items():
+            patch = functools.partial(self._watch_own, name, self._meet_own)
+            call_after_import([module, f"{PRIVATE}.{module}"], patch)
+
+    def _meet_model(self, *made: object) -> None:
+        for listener in filter(None, [self._on_model, *self._guests]):
+            listener(*made)
+
+    def _meet_own(self, *made: object) -> None:
+        for listener in filter(None, [self._on_own, *self._guests]):
+            listener(*made)
 
     def _watch_own(self, name: str, listener: Listener, module: ModuleType) -> None:
         if is_ours(getattr(module, "__file__", None)):

@@ -34,6 +34,8 @@ from runtime.serving.counters import HOST, HostCounters
 from runtime.serving.twins import BackgroundTwin
 from sinks.delivery.resources import start_thread, unpatched
 
+__all__ = ["TapState"]
+
 _log = logging.getLogger("optap")
 
 OTHER_MODELS = "(other models)"

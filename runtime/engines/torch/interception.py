@@ -64,9 +64,10 @@ def release(recorder: ModuleRecorder, recorder_of_part: Callable[[Any], ModuleRe
 
 
 def watch_models(listener: Callable[[Any], object]) -> None:
-    """Tell the listener of each model just before its first call. Several threads may tell it of the same."""
+    """Tell the listener of each model just before its next call. Several threads may tell it of the same."""
     global _listener
     _listener = listener
+    _announced.clear()
     _install()
 
 
