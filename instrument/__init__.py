@@ -1,59 +1,91 @@
 """The event bus and its observers. Knows no model format, file format or engine."""
 
-from instrument.annotations import annotate
-from instrument.bus import Bus
-from instrument.core.batches import Spans, Step, Steps, TensorGroup, TensorInfo, Tensors, own_times_ns
-from instrument.core.events import (
-    COSTLY_TYPES,
-    LAUNCH_SUFFIX,
-    RANGES_CATEGORY,
-    RUN_TAG,
-    SUBGRAPH_TAG,
-    WAITING_COUNTER,
-    Event,
-    EventType,
-    ModelInfo,
-    OperatorInfo,
-    Reading,
-    RequestFacts,
-    Run,
-    Source,
-    Status,
-    TelemetrySource,
-)
-from instrument.core.observer import Observer
-from instrument.core.probe import Probe, Recorder
-from instrument.core.publisher import Publisher
-from instrument.core.record import Layout, RunRecord
-from instrument.core.subscription import EndReason, Subscription
-from instrument.errors import OptapError, UsageError, raise_if_interruption
-from instrument.extremes import FloatBlock
-from instrument.forking import call_after_fork
-from instrument.histogram import rounded_ns
-from instrument.observers.minmax import MinMaxRecorder
-from instrument.observers.nonfinite import NonFiniteWatch
-from instrument.observers.profilers import BufferedProfiler, ProfileObserver
-from instrument.observers.range_watch.watch import RangeWatch
-from instrument.observers.tracing import FlightRecorder, TracingObserver
-from instrument.records import (
-    CostKey,
-    CostSink,
-    EventSink,
-    Extremes,
-    InputSink,
-    LatencyRecord,
-    RangeSink,
-    TensorKey,
-)
-from instrument.requests import Request, current_request, request
-from instrument.sampling import Budget, Elapsed, Every, Interval, Probability, Runs, Sampler, StopRule
-from instrument.scopes import (
-    ScopedDelegateOperatorProfile,
-    ScopedOperatorProfile,
-    ScopedProfile,
-    ScopedRuntimeInstrumentationProfile,
-    add_runtime_instrumentation_event,
-)
+import importlib
+from typing import TYPE_CHECKING
+
+# A name is loaded on first use, from the first of these that has it. The first line needs no numpy, because
+# a request may begin before the program has imported that.
+_HOMES = (
+    "errors", "forking", "annotations", "requests",
+    "bus", "core.batches", "core.events", "core.observer", "core.probe", "core.publisher", "core.record",
+    "core.subscription", "extremes", "histogram", "observers.minmax", "observers.nonfinite",
+    "observers.profilers", "observers.range_watch.watch", "observers.tracing", "records", "sampling",
+    "scopes",
+)  # fmt: skip
+
+if TYPE_CHECKING:
+    from instrument.annotations import annotate
+    from instrument.bus import Bus
+    from instrument.core.batches import Spans, Step, Steps, TensorGroup, TensorInfo, Tensors, own_times_ns
+    from instrument.core.events import (
+        COSTLY_TYPES,
+        LAUNCH_SUFFIX,
+        RANGES_CATEGORY,
+        RUN_TAG,
+        SUBGRAPH_TAG,
+        WAITING_COUNTER,
+        Event,
+        EventType,
+        ModelInfo,
+        OperatorInfo,
+        Reading,
+        RequestFacts,
+        Run,
+        Source,
+        Status,
+        TelemetrySource,
+    )
+    from instrument.core.observer import Observer
+    from instrument.core.probe import Probe, Recorder
+    from instrument.core.publisher import Publisher
+    from instrument.core.record import Layout, RunRecord
+    from instrument.core.subscription import EndReason, Subscription
+    from instrument.errors import OptapError, UsageError, raise_if_interruption
+    from instrument.extremes import FloatBlock
+    from instrument.forking import call_after_fork
+    from instrument.histogram import rounded_ns
+    from instrument.observers.minmax import MinMaxRecorder
+    from instrument.observers.nonfinite import NonFiniteWatch
+    from instrument.observers.profilers import BufferedProfiler, ProfileObserver
+    from instrument.observers.range_watch.watch import RangeWatch
+    from instrument.observers.tracing import FlightRecorder, TracingObserver
+    from instrument.records import (
+        CostKey,
+        CostSink,
+        EventSink,
+        Extremes,
+        InputSink,
+        LatencyRecord,
+        RangeSink,
+        TensorKey,
+    )
+    from instrument.requests import (
+        Request,
+        are_requests_followed,
+        carried,
+        current_request,
+        follow_requests,
+        request,
+    )
+    from instrument.sampling import Budget, Elapsed, Every, Interval, Probability, Runs, Sampler, StopRule
+    from instrument.scopes import (
+        ScopedDelegateOperatorProfile,
+        ScopedOperatorProfile,
+        ScopedProfile,
+        ScopedRuntimeInstrumentationProfile,
+        add_runtime_instrumentation_event,
+    )
+else:
+
+    def __getattr__(name: str) -> object:
+        for home in _HOMES if name in __all__ else ():
+            if hasattr(module := importlib.import_module(f"{__name__}.{home}"), name):
+                return globals().setdefault(name, getattr(module, name))
+        raise AttributeError(f"module 'instrument' has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return list(__all__)
+
 
 __all__ = [
     "COSTLY_TYPES",
@@ -120,8 +152,11 @@ __all__ = [
     "UsageError",
     "add_runtime_instrumentation_event",
     "annotate",
+    "are_requests_followed",
     "call_after_fork",
+    "carried",
     "current_request",
+    "follow_requests",
     "own_times_ns",
     "raise_if_interruption",
     "request",

@@ -10,8 +10,6 @@ from collections.abc import Mapping
 from contextvars import ContextVar
 from typing import Any
 
-import numpy as np
-
 from instrument.errors import raise_if_interruption
 
 MAX_ATTRIBUTES = 16
@@ -49,12 +47,15 @@ class annotate:
         self._attributes = attributes
 
     def __enter__(self) -> None:
-        self.enter(None)
-
-    def enter(self, request: object) -> None:
-        """Begin the block. With a `request`, the calls inside it belong to that."""
         outer = CURRENT_BLOCK.get()
-        CURRENT_BLOCK.set([self._attributes, outer, None, request or outer[3]])
+        CURRENT_BLOCK.set([self._attributes, outer, None, outer[3]])
+
+    def enter(self, request: object) -> list[Any]:
+        """Begin the block, and return it. With a `request`, the calls inside it belong to that."""
+        outer = CURRENT_BLOCK.get()
+        block = [self._attributes, outer, None, request or outer[3]]
+        CURRENT_BLOCK.set(block)
+        return block
 
     def __exit__(self, *exc_info: object) -> None:
         block = CURRENT_BLOCK.get()
@@ -95,6 +96,12 @@ def merged(outer: Context, inner: Context) -> Context:
     return attributes, *(outer if outer[1] else inner)[1:5], outer[5]
 
 
+def leave_requests() -> None:
+    """Take the caller's open blocks out of their requests, and leave them their attributes."""
+    for block in _blocks_from(CURRENT_BLOCK.get()):
+        block[2:] = None, None
+
+
 def _blocks_from(block: list[Any]) -> list[list[Any]]:
     """List this block and those around it, from the innermost outwards."""
     blocks = []
@@ -106,6 +113,10 @@ def _blocks_from(block: list[Any]) -> list[list[Any]]:
 
 def _convert(block: list[Any]) -> Context:
     given = block[0]
+    if not given and (outer := block[1][2]):  # as for most requests
+        context: Context = outer[0], "", "", 0, "", block[3]
+        block[2] = context
+        return context
     if block[1][1] is not None:
         given = {name: value for each in reversed(_blocks_from(block)) for name, value in each[0].items()}
     attributes: dict[str, Value] = {}
@@ -122,7 +133,8 @@ def _convert(block: list[Any]) -> Context:
 def _plain(value: Any) -> Value:
     try:
         if type(value) is not str:
-            value = value.item() if isinstance(value, np.generic) else value
+            if isinstance(value, getattr(sys.modules.get("numpy"), "generic", ())):
+                value = value.item()
             kind = type(value)
             if (
                 kind is bool

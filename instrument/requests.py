@@ -15,9 +15,17 @@ from threading import get_native_id
 from time import perf_counter_ns
 from typing import Any, TypeVar, cast
 
-from instrument.annotations import CURRENT_BLOCK, MAX_TEXT_LENGTH, Value, annotate, bounded, current_context
+from instrument.annotations import (
+    CURRENT_BLOCK,
+    MAX_TEXT_LENGTH,
+    Value,
+    annotate,
+    bounded,
+    current_context,
+    leave_requests,
+)
 from instrument.core.events import Source, Status
-from instrument.errors import UsageError
+from instrument.errors import UsageError, raise_if_interruption
 from instrument.pauses import PAUSES, paused_ns
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -61,6 +69,8 @@ class Request:
     """How many tokens were added to the longest sequence."""
     batch_size: int | None = None
     """How many prompts it was given."""
+    block: list[Any] | None = None
+    """Until it ends, the block of `annotate` through which calls find it."""
 
     def __init__(self, name: str, outer: Request | None) -> None:
         self.name, self.outer, self.id, self.source = name, outer, next(_process.ids), _process.source
@@ -69,30 +79,39 @@ class Request:
 
     def add_call(self, start_ns: int, end_ns: int) -> None:
         """The bus calls this for each call of a model, from any thread."""
-        self.calls += 1
-        self._intervals_ns.append((start_ns, end_ns))
-        if not self.calls % _MAX_INTERVALS:  # a request may be one loop over a whole data set
-            self._add_up_calls()
+        if not self.duration_ns:
+            self.calls += 1
+            self._intervals_ns.append((start_ns, end_ns))
+            if not self.calls % _MAX_INTERVALS:  # a request may be one loop over a whole data set
+                self._add_up_calls()
         if self.outer:
             self.outer.add_call(start_ns, end_ns)
+
+    def run(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Call a function on a thread that works for this request meanwhile."""
+        return function(*args, **kwargs)
 
     def end(self, *, failed: bool = False) -> None:
         """End it and tell the observers. Any thread may call it, and later calls do nothing."""
         end_ns = perf_counter_ns()
         if _process.in_flight.pop(self.id, None) is None:  # it has ended, or began before a fork
             return
-        self.duration_ns, self.name = end_ns - self.start_ns, bounded(str(self.name), MAX_TEXT_LENGTH)
-        self.status = Status.ERROR if failed else self.status
-        self._add_up_calls()
-        self.model_ns = min(self.model_ns, self.duration_ns)
+        self.duration_ns, self.name = end_ns - self.start_ns or 1, bounded(str(self.name), MAX_TEXT_LENGTH)
+        if block := self.block:  # the tasks that it started may go on, and are no part of it
+            self.block, block[2:] = None, (None, self.outer)
+        if failed:
+            self.status = Status.ERROR
+        if self.calls:
+            self._add_up_calls()
+            self.model_ns = min(self.model_ns, self.duration_ns)
         if PAUSES[-1][0] > self.start_ns:
             self.gc_ns = paused_ns(self.start_ns, end_ns, 0)
-        for hook, subscriptions in list(_hooks.items()):
-            # One sink may be attached to many models, and must still get each request once.
-            for subscription in itertools.islice(filter(None, (each() for each in tuple(subscriptions))), 1):
-                try:
-                    hook(self)
-                except Exception as error:
+        for hook in tuple(_hooks):  # one sink may be attached to many models, and is here once
+            try:
+                hook(self)
+            except Exception as error:
+                raise_if_interruption(error)
+                for subscription in filter(None, [each() for each in tuple(_hooks.get(hook, ()))]):
                     subscription.fail(error)
 
     def _add_up_calls(self) -> None:
@@ -118,13 +137,25 @@ class request:
         self._name, self._attributes = name, attributes
 
     def __enter__(self) -> Request:
-        outer = current_request()
-        opened = self._request = Request(self._name, outer)
+        opened = self._request = Request(self._name, current_request())
         self._block = annotate(**self._attributes)
-        self._block.enter(opened)
-        opened.attributes, opened.trace_id, *_ = current_context()
-        _process.in_flight[opened.id] = opened
+        try:
+            opened.block = self._block.enter(opened)
+            opened.attributes, opened.trace_id = current_context()[:2]
+            _process.in_flight[opened.id] = opened
+        except BaseException:  # a signal's, after which `__exit__` is not called
+            self.__exit__(BaseException)
+            raise
         return opened
+
+    def pause(self) -> None:
+        """Step out of the request without ending it, as a generator does when it yields."""
+        self._block.__exit__()
+
+    def resume(self) -> None:
+        """Step into it again, on any thread."""
+        if self._request.block:
+            self._request.block = self._block.enter(self._request)
 
     def __exit__(self, error_type: type[BaseException] | None, *exc_info: object) -> None:
         try:
@@ -158,6 +189,37 @@ def current_request() -> Request | None:
     return found
 
 
+def carried(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Return a function that, on any thread, runs in the caller's request and with the caller's attributes.
+
+    No other context variable goes with it. Outside a request, it is the function itself.
+    """
+    block, found = CURRENT_BLOCK.get(), current_request()
+    if found is None:
+        return function
+
+    def run_in_request(*args: Any, **kwargs: Any) -> Any:
+        before = CURRENT_BLOCK.get()
+        try:
+            CURRENT_BLOCK.set(block)
+            return found.run(function, *args, **kwargs)
+        except BaseException as error:
+            traceback = error.__traceback__
+            while traceback and traceback.tb_frame.f_globals is globals():  # as without optap
+                traceback = traceback.tb_next
+            error.__traceback__ = traceback
+            raise
+        finally:
+            CURRENT_BLOCK.set(before)
+
+    return run_in_request
+
+
+def are_requests_followed() -> bool:
+    """Say whether any observer would hear of a request."""
+    return bool(_hooks)
+
+
 def follow_requests(subscription: Any, *, is_following: bool) -> None:
     """Start or stop giving every request of the process to a subscription's hooks."""
     for hook in subscription.hooks.requests:
@@ -181,10 +243,11 @@ class _Process:
     def __init__(self) -> None:
         self.source = Source.of_now()
         self.ids = itertools.count(int.from_bytes(os.urandom(4)) >> 1 << 32)
-        self.in_flight: weakref.WeakValueDictionary[int, Request] = weakref.WeakValueDictionary()
+        self.in_flight: dict[int, Request] = {}
 
 
 _process = _Process()
 _hooks: dict[Callable[[Request], object], dict[weakref.ref[Any], None]] = {}
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_process.__init__)  # type: ignore[misc]
+    os.register_at_fork(after_in_child=leave_requests)  # or a pool's worker would stay in one for good

@@ -28,7 +28,8 @@ RUNTIME_LEVELS = (
 NAMED_TUPLE_MEMBERS = "_asdict", "_fields", "_make", "_replace"
 
 EXPORTS = {
-    "instrument": """COSTLY_TYPES Request current_request request
+    "instrument": """COSTLY_TYPES Request current_request request are_requests_followed carried follow_requests
+       
         Budget BufferedProfiler Bus CostKey CostSink Elapsed EndReason Event EventSink EventType
         Every Extremes FlightRecorder FloatBlock InputSink Interval LAUNCH_SUFFIX LatencyRecord MinMaxRecorder
         ModelInfo NonFiniteWatch Observer OperatorInfo OptapError Probability Probe ProfileObserver Publisher

@@ -245,7 +245,7 @@ def _buses() -> list[Bus]:
     if PRIVATE not in sys.modules:
         _refuse_namesakes()
     watched = [module for entry in known_engines() for module in entry.watches]
-    if not any(name in sys.modules for name in (*watched, "instrument", f"{PRIVATE}.instrument")):
+    if not any(name in sys.modules for name in (*watched, "instrument.bus", f"{PRIVATE}.instrument.bus")):
         return []
     from optap.live.agent import agent
 
