@@ -12,16 +12,18 @@ in one call. It gets only messages that passed their checksum, so they are as ou
 from __future__ import annotations
 
 import io
+import itertools
 import re
 import struct
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from sinks.arrow import earlier_releases
 from sinks.arrow.schema import FORMAT_VERSION, VERSION_KEY
 from sinks.files import FormatError
 
@@ -46,69 +48,99 @@ class Message(NamedTuple):
     buffers: memoryview
     """Each buffer's offset and length in `body`, as pairs of int64."""
     body: memoryview
+    schema: pa.Schema
+    """That of its file. Only messages with the same one can be joined."""
 
     @classmethod
-    def parse(cls, message: memoryview) -> Message:
+    def parse(cls, message: memoryview, schema: pa.Schema) -> Message:
         root = _follow(message, _PREFIX_BYTES)
         batch = _follow(message, _field(message, root, _HEADER_FIELD))
         rows_at = _field(message, batch, _ROWS_FIELD)
         rows = _INT64(message, rows_at)[0] if rows_at != batch else 0  # a zero is left out
         buffers = _follow(message, _field(message, batch, _BUFFERS_FIELD)) + 4
         buffers_end = buffers + 16 * _INT32(message, buffers - 4)[0]
-        return cls(rows, message[buffers:buffers_end], message[_PREFIX_BYTES + _INT32(message, 4)[0] :])
+        body = message[_PREFIX_BYTES + _INT32(message, 4)[0] :]
+        return cls(rows, message[buffers:buffers_end], body, schema)
 
 
-def can_join(schema: pa.Schema) -> bool:
-    return all(kind == pa.string() or pa.types.is_primitive(kind) for kind in schema.types)
+def can_join(kinds: Iterable[pa.DataType]) -> bool:
+    return all(
+        can_join(_inner(kind))
+        if pa.types.is_list(kind) or pa.types.is_struct(kind)
+        else kind == pa.string() or pa.types.is_primitive(kind)
+        for kind in kinds
+    )
 
 
-def join(messages: Sequence[Message], schema: pa.Schema, wanted: pa.Schema) -> pa.RecordBatch:
-    """Return the `wanted` columns of messages that have `schema`. None of them may be empty."""
-    buffers = _Buffers(messages)
-    # Each column has a bitmap of nulls and its values. Text has its offsets between the two.
-    counts = [3 if kind == pa.string() else 2 for kind in schema.types]
-    firsts = dict(zip(schema.names, np.cumsum([0, *counts[:-1]]).tolist(), strict=True))
-    return pa.record_batch([buffers.column(firsts[field.name], field.type) for field in wanted], wanted)
+def join(messages: Sequence[Message], names: Sequence[str]) -> pa.RecordBatch:
+    """Return some columns of messages that have one schema. None of them may be empty."""
+    buffers, schema = _Buffers(messages), messages[0].schema
+    rows = np.array([message.rows for message in messages])
+    firsts = dict(zip(schema.names, _first_buffers(schema.types), strict=False))
+    columns = [buffers.column(firsts[name], schema.field(name).type, rows) for name in names]
+    return pa.record_batch(columns, list(names))
+
+
+def _inner(kind: pa.DataType) -> list[pa.DataType]:
+    return [kind.field(index).type for index in range(kind.num_fields)]
+
+
+def _first_buffers(kinds: Iterable[pa.DataType]) -> list[int]:
+    """Return the number of each column's first buffer, and then how many there are in all."""
+    counts = (kind.num_buffers + _first_buffers(_inner(kind))[-1] for kind in kinds)
+    return list(itertools.accumulate(counts, initial=0))
 
 
 class _Buffers:
+    """A column has a bitmap of nulls, then offsets if it is text or a list, and then its values."""
+
     def __init__(self, messages: Sequence[Message]) -> None:
-        rows, tables, bodies = zip(*messages, strict=True)
-        self._rows = np.array(rows)
+        _, tables, bodies, _ = zip(*messages, strict=True)
         self._bodies = b"".join(bodies)
         places = np.frombuffer(b"".join(tables), "<i8").reshape(len(messages), -1, 2)
         self._starts = places[:, :, 0].T + _starts_of(np.array(list(map(len, bodies))))
         self._lengths = places[:, :, 1].T
 
-    def column(self, first: int, kind: pa.DataType) -> pa.Array:
-        valid = self._bits(first) if self._lengths[first].any() else None
+    def column(self, first: int, kind: pa.DataType, rows: _Numbers) -> pa.Array:
+        """`rows` says how many each message has. Inside a list that may be none."""
+        valid = self._bits(first, rows) if self._lengths[first].any() else None
+        values, children = [], None
         if kind == pa.string():
-            values = self._texts(first + 1)
+            offsets, begins, lengths = self._offsets(first + 1, rows)
+            text, starts = self._decompressed(first + 2)
+            values = [offsets, _pieces(text, starts + begins, lengths)]
+        elif pa.types.is_list(kind):
+            offsets, _, lengths = self._offsets(first + 1, rows)
+            values, children = [offsets], [self.column(first + 2, kind.value_type, lengths)]
+        elif pa.types.is_struct(kind):
+            fields = zip(_first_buffers(_inner(kind)), _inner(kind), strict=False)
+            children = [self.column(first + 1 + place, inner, rows) for place, inner in fields]
         elif kind == pa.bool_():
-            values = [self._bits(first + 1)]
+            values = [self._bits(first + 1, rows)]
         else:
-            data, starts = self._decompressed(first + 1)
-            values = [_pieces(data, starts, self._rows * kind.byte_width)]
+            values = [_pieces(*self._decompressed(first + 1), rows * kind.byte_width)]
         buffers = [None if part is None else pa.py_buffer(part) for part in (valid, *values)]
-        return pa.Array.from_buffers(kind, int(self._rows.sum()), buffers)
+        return pa.Array.from_buffers(kind, int(rows.sum()), buffers, children=children)
 
-    def _bits(self, buffer: int) -> _Numbers:
+    def _bits(self, buffer: int, rows: _Numbers) -> _Numbers:
         """A message that lacks the bitmap has no nulls, and counts as all ones."""
         data, starts = self._decompressed(buffer)
-        bits, has_bits = np.ones(self._rows.sum(), np.uint8), self._lengths[buffer] > 0
+        bits, has_bits = np.ones(rows.sum(), np.uint8), self._lengths[buffer] > 0
         stored = np.unpackbits(data, bitorder="little")
-        stored = _pieces(stored, 8 * starts[has_bits], self._rows[has_bits])
-        bits[has_bits.repeat(self._rows)] = stored
+        bits[has_bits.repeat(rows)] = _pieces(stored, 8 * starts, rows * has_bits)
         return np.packbits(bits, bitorder="little")
 
-    def _texts(self, buffer: int) -> list[_Numbers]:
-        (data, starts), (text, text_starts) = self._decompressed(buffer), self._decompressed(buffer + 1)
-        stored, firsts = data.view("<i4"), starts // 4
-        begins, lengths = stored[firsts], stored[firsts + self._rows] - stored[firsts]
-        offsets = np.zeros(self._rows.sum() + 1, np.int32)
-        ends = _pieces(data, starts + 4, 4 * self._rows).view("<i4")
-        np.add(ends, (_starts_of(lengths) - begins).astype(np.int32).repeat(self._rows), out=offsets[1:])
-        return [offsets, _pieces(text, text_starts + begins, lengths)]
+    def _offsets(self, buffer: int, rows: _Numbers) -> tuple[_Numbers, _Numbers, _Numbers]:
+        """Return the joined offsets, with where each message's values begin and how many they are."""
+        (data, starts), has_rows = self._decompressed(buffer), rows > 0
+        stored, firsts = data.view("<i4"), starts[has_rows] // 4
+        begins, lengths = np.zeros((2, len(rows)), np.int64)
+        begins[has_rows] = stored[firsts]
+        lengths[has_rows] = stored[firsts + rows[has_rows]] - stored[firsts]
+        offsets = np.zeros(rows.sum() + 1, np.int32)
+        ends = _pieces(data, starts + 4, 4 * rows).view("<i4")
+        np.add(ends, (_starts_of(lengths) - begins).astype(np.int32).repeat(rows), out=offsets[1:])
+        return offsets, begins, lengths
 
     def _decompressed(self, buffer: int) -> tuple[_Numbers, _Numbers]:
         """Return the buffer's bytes from all messages, and where each message's begin.
@@ -200,10 +232,10 @@ def has_footer(content: pa.Buffer) -> bool:
 class IpcDecoder:
     """Reads some columns of one table's files."""
 
-    def __init__(self, schema: pa.Schema, columns: Sequence[str] | None) -> None:
-        self._schema = schema
-        self._wanted = pa.schema(map(schema.field, columns or schema.names), schema.metadata)
-        self._ways: dict[bytes, tuple[pa.ipc.IpcReadOptions, bool]] = {}
+    def __init__(self, schema: pa.Schema, columns: Sequence[str] | None, *, joins: bool = True) -> None:
+        self._schema, self._joins = schema, joins
+        self.wanted = pa.schema(map(schema.field, columns or schema.names), schema.metadata)
+        self._ways: dict[bytes, tuple[pa.ipc.IpcReadOptions, pa.Schema | None]] = {}
 
     def decode(self, content: pa.Buffer, name: str, *, is_sealed: bool) -> Iterator[pa.RecordBatch | Message]:
         """Yield intact batches and raise DamageError at the first damage. An unsealed file may end anywhere.
@@ -219,33 +251,53 @@ class IpcDecoder:
         try:
             view = memoryview(content)
             head = bytes(view[_PREAMBLE_BYTES:end])
-            options, is_joinable = self._how_to_read(head, name)
+            options, joinable = self._how_to_read(head, name)
             for start, end in spans:
                 is_checked = _verify(view[start:end])
-                if is_checked and is_joinable:
-                    yield Message.parse(view[start:end])
+                if is_checked and joinable is not None:
+                    yield Message.parse(view[start:end], joinable)
                 else:
                     reader = pa.ipc.open_stream(head + view[start:end], options=options)
-                    batch = reader.read_next_batch().select(self._wanted.names)
+                    batch = reader.read_next_batch()
                     batch.validate(full=not is_checked)
-                    yield pa.record_batch(batch.columns, self._wanted)  # no checksum covers the file's schema
+                    yield earlier_releases.completed(batch, self.wanted)
         except (pa.ArrowException, OSError, UnicodeError, StopIteration) as error:
             raise DamageError(str(error)) from error
         if not (_ends_well(content, end) if is_sealed else _may_be_torn(content[end:])):
             raise DamageError("it is cut short or damaged")
 
     def join(self, messages: Sequence[Message]) -> pa.RecordBatch:
-        return join(messages, self._schema, self._wanted)
+        return earlier_releases.completed(join(messages, self._stored(messages[0].schema)), self.wanted)
 
-    def _how_to_read(self, head: bytes, name: str) -> tuple[pa.ipc.IpcReadOptions, bool]:
-        """Check a file's schema. Return the options for its batches, and whether they can be joined."""
+    def _stored(self, found: pa.Schema) -> list[str]:
+        """Return the wanted columns that a file has. At least one is read, for the number of rows."""
+        return [name for name in self.wanted.names if name in found.names] or found.names[:1]
+
+    def _how_to_read(self, head: bytes, name: str) -> tuple[pa.ipc.IpcReadOptions, pa.Schema | None]:
+        """Check a file's schema. Return the options for its batches, and the schema if they can be joined."""
         if head not in self._ways:
             found = pa.ipc.open_stream(head).schema
-            _check_schema(found, self._schema, name)
-            fields = sorted(map(found.get_field_index, self._wanted.names))
+            is_earlier = _version_of(found) == earlier_releases.VERSION
+            expected = earlier_releases.stored_schema(self._schema) if is_earlier else self._schema
+            _check_schema(found, expected, name)
+            fields = sorted(map(found.get_field_index, self._stored(expected)))
             options = pa.ipc.IpcReadOptions(included_fields=fields, use_threads=False)
-            self._ways[head] = options, found.equals(self._schema) and can_join(found)
+            is_joinable = self._joins and found.equals(expected) and can_join(found.types)
+            self._ways[head] = options, expected if is_joinable else None
         return self._ways[head]
+
+
+def format_version(start: pa.Buffer) -> int | None:
+    """Return the version of the file that starts so, or None if that cannot be read."""
+    try:
+        return _version_of(pa.ipc.open_stream(start[min(start.size, _PREAMBLE_BYTES) :]).schema)
+    except (pa.ArrowException, OSError, UnicodeError):
+        return None
+
+
+def _version_of(schema: pa.Schema) -> int | None:
+    version = (schema.metadata or {}).get(VERSION_KEY, b"")
+    return int(version) if version.isdigit() else None
 
 
 def _message_spans(content: pa.Buffer) -> Iterator[tuple[int, int]]:
@@ -289,12 +341,11 @@ def _ends_well(content: pa.Buffer, last_message_end: int) -> bool:
 
 
 def _check_schema(found: pa.Schema, expected: pa.Schema, name: str) -> None:
-    version = (found.metadata or {}).get(VERSION_KEY, b"")
-    if not version.isdigit():
+    if (version := _version_of(found)) is None:
         raise DamageError("it has no optap format version")
-    if int(version) > FORMAT_VERSION:
+    if version > FORMAT_VERSION:
         raise FormatError(
-            f"{name} is in log format version {int(version)}, newer than the {FORMAT_VERSION} that this optap"
+            f"{name} is in log format version {version}, newer than the {FORMAT_VERSION} that this optap"
             " reads; upgrade optap"
         )
     for field in expected:

@@ -18,7 +18,7 @@ from pathlib import Path
 from instrument import call_after_fork
 from sinks.arrow import earlier_releases
 from sinks.arrow.ipc import DamageError, IpcEncoder
-from sinks.arrow.reader import LogFolder, Segment, read_segments
+from sinks.arrow.reader import LogFolder, Segment, ignore_damage, read_rows, read_segments
 from sinks.arrow.schema import DESCRIPTIONS, SEALED_SUFFIX, SEGMENT_AGE_S, SEGMENTED, UNSEALED_SUFFIX, WRITERS
 from sinks.delivery.resources import OwnFile
 from sinks.files import StrPath, open_for_writing, write_all
@@ -229,7 +229,9 @@ def _state_without_marker(folder: LogFolder, writer: str) -> State:
         return State.ALIVE  # it closed after it was listed
     if (folder.local / marker_of(writer, DEAD_SUFFIX)).exists():
         return State.DEAD
-    return State.DEAD if earlier_releases.has_ended(folder, writer) else State.UNKNOWN
+    described = Segment(folder.filesystem, f"{folder.root}/sources", writer, True, 0)
+    sources = read_rows([described], DESCRIPTIONS["sources"], ignore_damage)
+    return State.DEAD if earlier_releases.has_ended(sources) else State.UNKNOWN
 
 
 def _machine_names() -> list[str]:
@@ -278,13 +280,16 @@ def seal_open_segments(
 ) -> int:
     """Rewrite these writers' open segments with their whole batches, and return how many there were."""
     sealed = 0
-    for table, schema in SEGMENTED.items():
+    for table in SEGMENTED:
         files = {file.base_name: file for file in folder.files(table)}
         for name, file in files.items():
             if not (name.endswith(UNSEALED_SUFFIX) and writer_of(table, name) in writers):
                 continue
-            stem, encoder = name[1:].removesuffix(UNSEALED_SUFFIX), IpcEncoder(schema)
+            stem, schema = name[1:].removesuffix(UNSEALED_SUFFIX), SEGMENTED[table]
             segment = Segment(folder.filesystem, f"{folder.root}/{table}", stem, False, file.size)
+            if segment.is_of_earlier_release():  # it stays so, since that is how its calls are found
+                schema = earlier_releases.stored_schema(schema)
+            encoder = IpcEncoder(schema)
             try:
                 content = b"".join(map(encoder.encode, read_segments([segment], schema, warn=_raise_damage)))
             except DamageError as error:

@@ -6,6 +6,7 @@ import itertools
 import os
 import re
 import warnings
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -18,8 +19,9 @@ import pyarrow.compute as pc
 from pyarrow import fs
 
 from instrument import UsageError
-from sinks.arrow.catalog import Catalog, Row
-from sinks.arrow.ipc import DamageError, IpcDecoder, Message, has_footer
+from sinks.arrow import earlier_releases
+from sinks.arrow.catalog import Catalog, Key, Row
+from sinks.arrow.ipc import DamageError, IpcDecoder, Message, format_version, has_footer
 from sinks.arrow.schema import (
     CALLS,
     COUNTERS,
@@ -30,6 +32,8 @@ from sinks.arrow.schema import (
     REQUESTS,
     SEALED_SUFFIX,
     UNSEALED_SUFFIX,
+    from_numbers,
+    to_numbers,
 )
 from sinks.files import DamagedLogWarning, FormatError, StrPath, is_uri, local_path, without_keys, write_file
 
@@ -44,6 +48,9 @@ Logs = StrPath | Iterable[StrPath]
 _BATCH_ROWS = 50_000
 _BATCH_MESSAGES = 2000
 _READ_ATTEMPTS = 3
+_HEAD_BYTES = 8192  # enough for any table's schema
+
+NAMED_CALLS = CALLS.append(pa.field("model_name", pa.string()))
 
 
 @dataclass(frozen=True)
@@ -141,9 +148,39 @@ def read_event_batches(logs: Logs, columns: Sequence[str] | None = None) -> Iter
     return read_segments(list_segments(logs, "events"), EVENTS, columns)
 
 
-def read_calls(logs: Logs) -> pa.Table:
-    """Return a row for each call of a model. Damage is handled as in `read_events`."""
-    return pa.Table.from_batches(read_segments(list_segments(logs, "calls"), CALLS), CALLS)
+def read_calls(logs: Logs, *, blocks: bool = False) -> pa.Table:
+    """Return a row for each call of a model, with its `model_name`. Damage is handled as in `read_events`.
+
+    With `blocks`, each `bus.run()` block that names no model has a row too.
+    """
+    return pa.Table.from_batches(read_call_batches(logs, blocks=blocks), NAMED_CALLS)
+
+
+def read_call_batches(logs: Logs, *, blocks: bool = False) -> Iterator[pa.RecordBatch]:
+    """Yield the rows of `read_calls` in batches, in bounded memory."""
+    logs = as_list(logs)
+    segments, catalog = list_segments(logs, "calls"), read_catalog(logs, ["models"])
+    for stored in read_segments(segments, CALLS):
+        batch = stored if blocks else stored.filter(stored["model"].is_valid())
+        keys, key_of = distinct_rows(batch, ["source", "model"])
+        if any(key[1] is not None and not catalog.row("models", *key) for key in keys):
+            catalog = read_catalog(logs, ["models"])  # a live writer has met another model since
+        names = pa.array([catalog.row("models", *key).get("name") for key in keys], pa.string())
+        yield pa.record_batch([*batch.columns, names.take(key_of)], NAMED_CALLS)
+
+
+def distinct_rows(batch: pa.RecordBatch, columns: Sequence[str]) -> tuple[list[Key], pa.Array]:
+    """Return the different combinations of some columns' values, and each row's position among them.
+
+    It is fit for a serving process, where pyarrow's own grouping would import pandas.
+    """
+    codes = np.zeros(batch.num_rows, np.int64)
+    for column in columns:
+        encoded = pc.dictionary_encode(batch[column], "encode")
+        codes = codes * len(encoded.dictionary) + to_numbers(encoded.indices)
+    _, firsts, positions = np.unique(codes, return_index=True, return_inverse=True)
+    examples = batch.select(columns).take(from_numbers(firsts)).to_pylist()
+    return [tuple(example.values()) for example in examples], from_numbers(positions)
 
 
 def read_requests(logs: Logs) -> pa.Table:
@@ -160,12 +197,12 @@ def read_counter_batches(logs: Logs) -> Iterator[pa.RecordBatch]:
     return read_segments(list_segments(logs, "counters"), COUNTERS)
 
 
-def read_catalog(logs: Logs) -> Catalog:
+def read_catalog(logs: Logs, tables: Iterable[str] = DESCRIPTIONS) -> Catalog:
     catalog, logs = Catalog(), as_list(logs)
-    for table, schema in DESCRIPTIONS.items():
+    for table in tables:
         converted: dict[bytes, list[Row]] = {}
-        for batch in read_segments(list_segments(logs, table), schema):
-            is_by_operator = KEY_COLUMNS[table] == len(OPERATOR_KEY)
+        is_by_operator = KEY_COLUMNS[table] == len(OPERATOR_KEY)
+        for batch in read_segments(list_segments(logs, table), DESCRIPTIONS[table], joins=not is_by_operator):
             catalog.merge(table, _operator_rows(batch, converted) if is_by_operator else batch.to_pylist())
     return catalog
 
@@ -209,6 +246,13 @@ class Segment:
             elif not (isinstance(error, FileNotFoundError) and self._may_have_expired()):
                 warn(f"{self.path} is not read in full: {error}")
 
+    def is_of_earlier_release(self) -> bool:
+        try:
+            with self.filesystem.open_input_file(self.path) as file:
+                return format_version(file.read_buffer(_HEAD_BYTES)) == earlier_releases.VERSION
+        except OSError:
+            return not self.is_sealed and replace(self, is_sealed=True).is_of_earlier_release()
+
     def _content(self) -> pa.Buffer:
         """A store tells an object's size and sends it in two steps, between which it may be replaced."""
         for _ in range(_READ_ATTEMPTS):
@@ -223,19 +267,42 @@ class Segment:
         return bool(record.type == fs.FileType.Directory)
 
 
+@dataclass(frozen=True)
+class _EarlierCalls(Segment):
+    """Stands for the calls/ of a writer that has none, as no writer of an earlier release does."""
+
+    tables: dict[str, list[Segment]]
+
+    def parts(self, decoder: IpcDecoder, warn: Callable[[str], None]) -> Iterator[pa.RecordBatch | Message]:
+        tables = self.tables | {"events": list(filter(Segment.is_of_earlier_release, self.tables["events"]))}
+        damage: list[str] = []
+
+        def read(table: str, schema: pa.Schema, columns: Sequence[str] | None) -> Iterator[pa.RecordBatch]:
+            return read_segments(tables[table], schema, columns, damage.append)
+
+        yield from (
+            batch.select(decoder.wanted.names) for batch in earlier_releases.calls(read) if len(batch)
+        )
+        for message in dict.fromkeys(damage):
+            warn(message)
+
+
 def read_segments(
     segments: Iterable[Segment],
     schema: pa.Schema,
     columns: Sequence[str] | None = None,
     warn: Callable[[str], None] = warn_of_damage,
+    *,
+    joins: bool = True,
 ) -> Iterator[pa.RecordBatch]:
     """Yield the segments' rows in order. Stored batches are joined into large ones, and never split."""
-    decoder = IpcDecoder(schema, columns)
+    decoder = IpcDecoder(schema, columns, joins=joins)
     waiting: list[Message] = []
     rows = 0
     for part in itertools.chain.from_iterable(segment.parts(decoder, warn) for segment in segments):
         is_message = isinstance(part, Message)
-        if waiting and (not is_message or rows >= _BATCH_ROWS or len(waiting) >= _BATCH_MESSAGES):
+        is_full = rows >= _BATCH_ROWS or len(waiting) >= _BATCH_MESSAGES
+        if waiting and (is_full or not is_message or part.schema is not waiting[0].schema):
             yield from _cut_between_copies(decoder.join(waiting), waiting)
             waiting, rows = [], 0
         if not is_message:
@@ -272,10 +339,31 @@ def as_list(logs: Logs) -> list[StrPath]:
 def list_segments(logs: Logs, table: str) -> list[Segment]:
     """List a table's segments, oldest writer first. One that two of the logs hold is listed once.
 
-    A copy may be older than its original, so the longer one is taken.
+    A copy may be older than its original, so the longer one is taken. The calls of an earlier release's
+    writer, which are in other tables, are listed as one segment.
     """
+    logs = as_list(logs)
+    segments = _list_files(logs, table)
+    if table != "calls":
+        return segments
+    with_calls = {segment.stem.rpartition("-")[0] for segment in segments}
+    tables = "events", *earlier_releases.COUNT_TABLES
+    writers: dict[str, dict[str, list[Segment]]] = defaultdict(lambda: {name: [] for name in tables})
+    for name in tables:
+        for segment in _list_files(logs, name):
+            writer = segment.stem.rpartition("-")[0] if name == "events" else segment.stem
+            if writer not in with_calls:
+                writers[writer][name].append(segment)
+    for writer, own in writers.items():
+        files = [segment for some in own.values() for segment in some]
+        size_bytes = sum(segment.size_bytes for segment in files)
+        segments.append(_EarlierCalls(files[0].filesystem, files[0].folder, writer, True, size_bytes, own))
+    return sorted(segments, key=lambda segment: segment.stem)
+
+
+def _list_files(logs: list[StrPath], table: str) -> list[Segment]:
     found: list[Segment] = []
-    for log in as_list(logs):
+    for log in logs:
         place = LogFolder.existing(log)
         filesystem, folder = place.filesystem, f"{place.root}/{table}"
         for file in place.files(table):

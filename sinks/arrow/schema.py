@@ -135,7 +135,32 @@ COUNTERS = _table(
 
 SEGMENTED = {"events": EVENTS, "counters": COUNTERS, "calls": CALLS, "requests": REQUESTS}
 
-EXPIRED = _table(segments=_INT, runs=_INT, dropped_runs=_INT, until_ns=_INT)
+ROW_TABLES = "calls", "requests", "loads"
+"""The segmented tables that a size limit keeps longest. The others are detail."""
+
+EXPIRED = _table(
+    segments=_INT,
+    runs=_INT,
+    dropped_runs=_INT,
+    until_ns=_INT,
+    calls=_INT,
+    requests=_INT,
+    lost_calls=_INT,
+    lost_requests=_INT,
+    rows_until_ns=_INT,
+)
+
+EXPIRED_TOTALS = _table(
+    kind=_TEXT,
+    name=_TEXT,
+    hash=_TEXT,
+    count=_INT,
+    failed=_INT,
+    total_ns=_INT,
+    latencies_ns=pa.list_(_INT),
+    counts=pa.list_(_INT),
+    slowest=_TEXT,
+)
 
 DESCRIPTIONS = {
     "sources": _table(source=_TEXT, host=_TEXT, pid=_INT, wall_ns=_INT, clock_ns=_INT, optap=_TEXT),
@@ -178,6 +203,12 @@ def from_numbers(values: NDArray[Any], null: int | None = None) -> pa.Array:
         pa.py_buffer(np.packbits(values, bitorder="little") if values.dtype == bool else values),
     ]
     return pa.Array.from_buffers(pa.from_numpy_dtype(values.dtype), len(values), buffers)
+
+
+def to_numbers(column: pa.Array) -> NDArray[Any]:
+    """Return a column of integers that has no nulls."""
+    kind, end = f"<i{column.type.byte_width}", column.offset + len(column)
+    return np.frombuffer(column.buffers()[1] or b"", kind, end)[column.offset :]
 
 
 def from_lines(lines: Sequence[str]) -> pa.Array:

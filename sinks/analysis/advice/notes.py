@@ -150,7 +150,7 @@ def expiry(expired: list[Row], catalog: Catalog) -> Iterator[str]:
             f"{counted(runs, 'older run')} in {counted(segments, 'segment')}, written up to {until} UTC, "
             f"expired {cause}. The figures leave them out."
         )
-    elif segments := earlier_releases.expired_segments(catalog):
+    elif segments := earlier_releases.expired_segments(catalog.tables["drops"].values()):
         yield f"{counted(segments, 'older segment')} expired {cause}. The figures leave their runs out."
 
 

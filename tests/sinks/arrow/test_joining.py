@@ -1,5 +1,6 @@
 """Small batches are read as large ones, with the same rows and the same answers."""
 
+import random
 import shutil
 
 import numpy as np
@@ -10,8 +11,8 @@ from instrument import Bus, TracingObserver
 from sinks import ArrowSink, read_event_batches, read_events, summarize
 from sinks.analysis.runs import PlacedEvents
 from sinks.arrow.ipc import IpcEncoder
-from sinks.arrow.reader import read_catalog
-from sinks.arrow.schema import DESCRIPTIONS, EVENTS
+from sinks.arrow.reader import list_segments, read_catalog, read_segments
+from sinks.arrow.schema import CALLS, DESCRIPTIONS, EVENTS
 from sinks.files import DamagedLogWarning
 
 
@@ -27,10 +28,10 @@ def random_batch(chance, rows):
     return pa.record_batch(columns, EVENTS).slice(chance.choice([0, 3, 8]), rows)
 
 
-def write_segments(log, segments):
+def write_segments(log, segments, schema=EVENTS):
     (log / "events").mkdir()
     for number, batches in enumerate(segments):
-        encoder = IpcEncoder(EVENTS)
+        encoder = IpcEncoder(schema)
         content = b"".join([*map(encoder.encode, batches), encoder.footer()])
         (log / "events" / f"{number:04d}.arrow").write_bytes(content)
 
@@ -48,6 +49,24 @@ def test_joined_batches_equal_what_was_written(tmp_path, seed):
     assert events.equals(written)
     (some,) = read_event_batches(tmp_path, ["detail", "cold", "run"])
     assert pa.table(some).equals(written.select(["detail", "cold", "run"]))
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_lists_and_structs_are_joined_too(tmp_path, seed):
+    chance = random.Random(seed)
+    frames = pa.list_(pa.struct({"name": pa.string(), "is_own": pa.bool_()}))
+    schema = pa.schema([CALLS.field("input_shapes"), ("frames", frames), ("n", pa.int64())], CALLS.metadata)
+    shapes = [None, [], [[]], [[1, 128], None, [7]]]
+    stacks = [None, [], [{"name": "größe", "is_own": True}, None, {"name": None, "is_own": False}]]
+    batches = []
+    for _ in range(1 + 3 * seed):
+        kinds = [chance.sample(each, chance.choice([1, 1, 3])) for each in (shapes, stacks, [1, 2, None])]
+        columns = [chance.choices(each, k=30) for each in kinds]
+        batches.append(pa.record_batch(columns, schema).slice(chance.choice([0, 3]), chance.choice([1, 19])))
+    write_segments(tmp_path, [batches], schema)
+    (joined,) = read_segments(list_segments(tmp_path, "events"), schema)
+    joined.validate(full=True)
+    assert joined.to_pylist() == pa.Table.from_batches(batches).to_pylist()
 
 
 def test_batches_are_large_but_bounded_and_none_is_split(tmp_path):
