@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 # A name is loaded on first use, from the first of these that has it. The first line needs no numpy, because
 # a request may begin before the program has imported that.
 _HOMES = (
-    "errors", "forking", "annotations", "requests",
+    "errors", "forking", "annotations", "requests", "loads",
     "bus", "core.batches", "core.events", "core.observer", "core.probe", "core.publisher", "core.record",
     "core.subscription", "extremes", "histogram", "observers.minmax", "observers.nonfinite",
     "observers.profilers", "observers.range_watch.watch", "observers.tracing", "records", "sampling",
@@ -19,7 +19,9 @@ if TYPE_CHECKING:
     from instrument.core.batches import Spans, Step, Steps, TensorGroup, TensorInfo, Tensors, own_times_ns
     from instrument.core.events import (
         COSTLY_TYPES,
+        DECODE,
         LAUNCH_SUFFIX,
+        PREFILL,
         RANGES_CATEGORY,
         RUN_TAG,
         SUBGRAPH_TAG,
@@ -44,6 +46,7 @@ if TYPE_CHECKING:
     from instrument.extremes import FloatBlock
     from instrument.forking import call_after_fork
     from instrument.histogram import rounded_ns
+    from instrument.loads import Load
     from instrument.observers.minmax import MinMaxRecorder
     from instrument.observers.nonfinite import NonFiniteWatch
     from instrument.observers.profilers import BufferedProfiler, ProfileObserver
@@ -89,7 +92,9 @@ else:
 
 __all__ = [
     "COSTLY_TYPES",
+    "DECODE",
     "LAUNCH_SUFFIX",
+    "PREFILL",
     "RANGES_CATEGORY",
     "RUN_TAG",
     "SUBGRAPH_TAG",
@@ -112,6 +117,7 @@ __all__ = [
     "Interval",
     "LatencyRecord",
     "Layout",
+    "Load",
     "MinMaxRecorder",
     "ModelInfo",
     "NonFiniteWatch",

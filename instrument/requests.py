@@ -57,8 +57,14 @@ class Request:
     """For how long at least one of those calls was running."""
     gc_ns = 0
     """How long Python's garbage collector ran during it, on any thread."""
+    load_ns = 0
+    """How long it spent loading models."""
+    phase = ""
+    """In a `generate`, `PREFILL` until the first token has been chosen, and then `DECODE`."""
     model_name: str | None = None
-    """For a `generate`, the name of the model. This field and the five below are None for other requests."""
+    """For a `generate`, the name of the model. This field and the six below are None for other requests."""
+    model_origin: str | None = None
+    """What the model was loaded from, such as its name on a hub."""
     first_token_ns: int | None = None
     """How long after its start the first new token had been chosen. It is None if there was none."""
     decode_ns: int | None = None
@@ -213,6 +219,11 @@ def carried(function: Callable[..., Any]) -> Callable[..., Any]:
             CURRENT_BLOCK.set(before)
 
     return run_in_request
+
+
+def process_source() -> Source:
+    """Return the source of what belongs to this process and to no bus."""
+    return _process.source
 
 
 def are_requests_followed() -> bool:

@@ -6,7 +6,7 @@ import math
 import random
 import sys
 import time
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -178,7 +178,7 @@ class Budget(RestingSampler):
         self._unmeasured = _FIRST_RUNS  # they are slow for other reasons than being observed
         self._control_ns: deque[int] = deque(maxlen=_MEASURED_RUNS)
         self._observed_ns: deque[int] = deque(maxlen=_MEASURED_RUNS)
-        self.keep = None if events_per_s is None else _EventChoice(events_per_s).keep
+        self.keep = None if events_per_s is None else _EventChoices(events_per_s).keep
 
     def record(self, observed: bool, duration_ns: int) -> None:
         if observed and self._unmeasured:
@@ -219,6 +219,18 @@ def _typical_ns(durations_ns: Sequence[int]) -> float:
     ordered, left_out = sorted(durations_ns), max(1, len(durations_ns) // 8)
     kept = ordered[left_out:-left_out]
     return min(sum(kept) / len(kept), 2 * ordered[len(ordered) // 2])
+
+
+class _EventChoices:
+    """Judges each run among those of its `kind`, so that a prefill is never slow for being no decode step."""
+
+    def __init__(self, events_per_s: float) -> None:
+        self._by_kind: dict[object, _EventChoice] = defaultdict(lambda: _EventChoice(events_per_s))
+
+    def keep(
+        self, weight: float, start_ns: int, duration_ns: int, is_unusual: bool, kind: object = None
+    ) -> tuple[float, bool]:
+        return self._by_kind[kind].keep(weight, start_ns, duration_ns, is_unusual)
 
 
 class _EventChoice:

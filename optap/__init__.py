@@ -14,7 +14,8 @@ __all__ = [
     "BufferedProfiler", "Bus", "ChromeTraceSink", "Comparison", "Config", "Diff", "DynamicTensorContext",
     "Elapsed", "EndReason", "Engine", "EngineRegistry", "Event", "EventSink", "EventType", "Every",
     "ExecTimeSink", "FlightRecorder", "FormatError", "Function", "FunctionSequence", "InferenceError",
-    "InputError", "Interval", "Kernel", "LatencyRecord", "MinMaxRecorder", "MinMaxSink", "ModelDescription",
+    "InputError", "Interval", "Kernel", "LatencyRecord", "Load",
+    "MinMaxRecorder", "MinMaxSink", "ModelDescription",
     "ModelError", "ModelFile", "ModelInfo", "NonFiniteWatch", "Observer", "OpenTelemetrySink",
     "OperatorDescription", "OperatorInfo", "OptapError", "OutputExistsError", "Plan", "PlanError",
     "PrepareConfig", "Probability", "Probe", "ProfileObserver", "PrometheusSink", "Publisher", "RangeSink",
@@ -25,7 +26,8 @@ __all__ = [
     "TelemetrySource", "TensorGroup", "TensorInfo", "TensorSpec", "Tensors", "TracingObserver",
     "UsageError", "WholeModel", "add_runtime_instrumentation_event", "annotate", "calibrate",
     "call_after_fork", "compare", "diff", "export", "listen", "read_calls", "read_counters",
-    "read_event_batches", "read_events", "read_ranges", "read_requests", "report", "request", "summarize",
+    "read_event_batches", "read_events",
+    "read_loads", "read_ranges", "read_requests", "report", "request", "summarize",
     "tap",
 ]  # fmt: skip
 
@@ -33,7 +35,7 @@ if TYPE_CHECKING:
     # isort: off
     from instrument import (
         Budget, BufferedProfiler, Bus, Elapsed, EndReason, Event, EventSink, EventType, Every,
-        FlightRecorder, Interval, LatencyRecord, MinMaxRecorder, ModelInfo, NonFiniteWatch, Observer,
+        FlightRecorder, Interval, LatencyRecord, Load, MinMaxRecorder, ModelInfo, NonFiniteWatch, Observer,
         OperatorInfo, OptapError, Probability, Probe, ProfileObserver, Publisher, RangeSink, RangeWatch,
         Recorder, Request, RequestFacts, Run, RunRecord, Runs, Sampler, ScopedDelegateOperatorProfile,
         ScopedOperatorProfile, ScopedProfile, ScopedRuntimeInstrumentationProfile, Spans, Status, Step,
@@ -50,7 +52,8 @@ if TYPE_CHECKING:
     from sinks import (
         ArrowSink, ChromeTraceSink, Diff, ExecTimeSink, FormatError, MinMaxSink, OpenTelemetrySink,
         OutputExistsError, PrometheusSink, Recording, ReplaySink, Selection, Summary, diff, export,
-        read_calls, read_counters, read_event_batches, read_events, read_ranges, read_requests, report,
+        read_calls, read_counters, read_event_batches, read_events, read_loads,
+        read_ranges, read_requests, report,
         summarize,
     )  # fmt: skip
 

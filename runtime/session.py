@@ -10,11 +10,14 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from functools import partial
 from operator import attrgetter
+from pathlib import Path
+from time import perf_counter_ns
 from typing import Any, Self
 
 from instrument import (
     Bus,
     EndReason,
+    Load,
     Observer,
     Probe,
     Sampler,
@@ -67,7 +70,7 @@ class Session:
                 f"Session takes the path or the bytes of a {FORMATS} model, not {type(model).__name__!r}. "
                 f"To observe an object that your program runs itself, use optap.tap, which takes {live}"
             )
-        files = ModelFiles(model)
+        start_ns, files = perf_counter_ns(), ModelFiles(model)
         self.config = (config or Config()).over(files.settings, PACKAGE)
         self.bus = bus or Bus()
         self.registry = registry or BackendRegistry()
@@ -87,6 +90,10 @@ class Session:
         self._due_dumps = _NO_DUMPS
         """The dumps that start with the next run."""
         self._background = BackgroundRuns(self._publisher)
+        self._path = Path(model).absolute() if isinstance(model, str | os.PathLike) else None
+        self._unheard_loads: list[Load] = []
+        """They wait for the first observer, which can only come after the constructor."""
+        self._note_load("open", start_ns)
         call_after_fork(self._after_fork)
 
     @property
@@ -223,6 +230,7 @@ class Session:
         subscription = self.bus.attach(observer, sample=sample, until=until, publisher=self._publisher)
         if self._is_closed:  # meanwhile
             subscription.detach(EndReason.CLOSED)
+        self._report_loads()
         return subscription
 
     def reset_state(self) -> None:
@@ -258,6 +266,21 @@ class Session:
         self._publisher.end(call, outputs, None)
         return outputs
 
+    def _note_load(self, step: str, start_ns: int) -> None:
+        name, path = (self._path.stem, str(self._path)) if self._path else ("model", "")
+        self._unheard_loads.append(Load.of_now(name, path, step, start_ns, perf_counter_ns()))
+        self._report_loads()
+
+    def _report_loads(self) -> None:
+        """An observer that comes once the model has served has no use for them."""
+        runner = self._served.runner
+        if runner and not runner.is_cold:
+            self._unheard_loads = []
+        elif any(subscription.hooks.loads for subscription in self.bus.routing.listeners(self._publisher)):
+            loads, self._unheard_loads = self._unheard_loads, []
+            for load in loads:
+                load._replace(source=self.bus.state.source).report()
+
     def _after_fork(self) -> None:
         self._lock = threading.RLock()
 
@@ -291,7 +314,8 @@ class Session:
                 config, package, served = self.config, self._unprepared[1], self._served
                 tries_rivals = self._profiles or config.profiling_mode
                 served.setup = Setup(config, self.registry, tries_rivals, self._visit_sequence)
-                prepared = served.prepare(package)
+                start_ns, prepared = perf_counter_ns(), served.prepare(package)
+                self._note_load("prepare", start_ns)
                 dump_graphs(config, package.engines)
                 self._dumps.start(configured_dumps(config), config)
                 served.serve(prepared)

@@ -14,7 +14,14 @@ _LAZY = {
     "analysis.report": ("report",),
     "analysis.selection": ("Selection",),
     "analysis.summary.tables": ("Summary", "summarize"),
-    "arrow.reader": ("read_calls", "read_counters", "read_event_batches", "read_events", "read_requests"),
+    "arrow.reader": (
+        "read_calls",
+        "read_counters",
+        "read_event_batches",
+        "read_events",
+        "read_loads",
+        "read_requests",
+    ),
     "arrow.writer": ("ArrowSink",),
     "chrome": ("ChromeTraceSink",),
     "minmax.writer": ("MinMaxSink",),
@@ -29,7 +36,14 @@ if TYPE_CHECKING:
     from sinks.analysis.report import report
     from sinks.analysis.selection import Selection
     from sinks.analysis.summary.tables import Summary, summarize
-    from sinks.arrow.reader import read_calls, read_counters, read_event_batches, read_events, read_requests
+    from sinks.arrow.reader import (
+        read_calls,
+        read_counters,
+        read_event_batches,
+        read_events,
+        read_loads,
+        read_requests,
+    )
     from sinks.arrow.writer import ArrowSink
     from sinks.chrome import ChromeTraceSink
     from sinks.minmax.writer import MinMaxSink
@@ -65,6 +79,7 @@ __all__ = [
     "read_counters",
     "read_event_batches",
     "read_events",
+    "read_loads",
     "read_ranges",
     "read_requests",
     "report",

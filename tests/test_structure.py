@@ -28,8 +28,8 @@ RUNTIME_LEVELS = (
 NAMED_TUPLE_MEMBERS = "_asdict", "_fields", "_make", "_replace"
 
 EXPORTS = {
-    "instrument": """COSTLY_TYPES Request current_request request are_requests_followed carried follow_requests
-       
+    "instrument": """DECODE PREFILL Load
+        COSTLY_TYPES Request current_request request are_requests_followed carried follow_requests
         Budget BufferedProfiler Bus CostKey CostSink Elapsed EndReason Event EventSink EventType
         Every Extremes FlightRecorder FloatBlock InputSink Interval LAUNCH_SUFFIX LatencyRecord MinMaxRecorder
         ModelInfo NonFiniteWatch Observer OperatorInfo OptapError Probability Probe ProfileObserver Publisher
@@ -42,7 +42,7 @@ EXPORTS = {
         add_runtime_instrumentation_event annotate call_after_fork raise_if_interruption""",
     "instrument.counters": """BackendProfilingContext BuiltinCounter Counter CounterClass CounterDirectory
         CounterRegistrar CounterService Interpolation Report""",
-    "sinks": """read_calls read_requests
+    "sinks": """read_loads read_calls read_requests
         ArrowSink ChromeTraceSink Diff ExecTimeSink FormatError MinMaxSink OpenTelemetrySink
         OutputExistsError PrometheusSink Recording ReplaySink Selection Summary diff export read_counters
         read_event_batches read_events read_ranges report summarize""",

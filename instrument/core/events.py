@@ -26,6 +26,9 @@ WAITING_COUNTER = "Waiting between steps"
 """The name of a reading that says how long a stepwise run was kept off the processor."""
 RANGES_CATEGORY = "Calibrated ranges"
 """The category of the readings that a RangeWatch publishes."""
+PREFILL, DECODE = "prefill", "decode"
+"""The phases of a generation. The plan of a call in one has its name."""
+
 LAUNCH_SUFFIX = "-launch"
 """Ends the name of a plan whose times say how long it took to queue work on a device, and not to do it."""
 

@@ -10,6 +10,7 @@ from typing import Any
 from instrument.core.batches import Spans, Tensors
 from instrument.core.events import RUN_TYPE, Event, EventType, Run
 from instrument.core.record import RunRecord
+from instrument.loads import Load
 from instrument.requests import Request
 
 Hook = Callable[[Any], object]
@@ -105,6 +106,13 @@ class Observer:
         """Return the functions that get each request, as `record_hooks` does for records."""
         return [self.on_request] if definition_depth(self, "on_request") < math.inf else []
 
+    def on_load(self, load: Load) -> None:
+        """Gets each step in loading a model, on whichever bus that model is."""
+
+    def load_hooks(self) -> Sequence[Callable[[Load], object]]:
+        """Return the functions that get each load, as `record_hooks` does for records."""
+        return [self.on_load] if definition_depth(self, "on_load") < math.inf else []
+
     def on_detach(self, subscription: Any) -> None:
         """Called once, after the last run in flight has ended."""
 
@@ -135,6 +143,7 @@ class Hooks:
 
         self.run_begin, self.begin, self.run_end = own("on_run_begin"), own("on_begin"), own("on_run_end")
         self.records, self.requests = tuple(observer.record_hooks()), tuple(observer.request_hooks())
+        self.loads = tuple(observer.load_hooks())
         self.end = own("on_end") or wrapping("on_spans", Spans.of)
         self.add = own("on_add") or wrapping("on_spans", Spans.of)
         self.tensor = own("on_tensor") or wrapping("on_tensors", Tensors.of)

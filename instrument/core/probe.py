@@ -71,6 +71,9 @@ class Recorder:
     is_cold = True
     """Whether the next call is the model's first. The bus clears it, as must an engine that skips the bus."""
 
+    has_phases = False
+    """Whether its plans name the `phase` of the request. A call that nobody takes has only that."""
+
     has_stop = True
     """A recorder with nothing to do after a call may clear this, which spares the call of `stop`."""
 

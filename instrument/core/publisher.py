@@ -15,6 +15,7 @@ from instrument.core.probe import Probe, Recorder, give_up
 from instrument.core.record import RunRecord, new_tuple
 from instrument.core.routing import Audience, Listeners, deliver
 from instrument.core.subscription import EndReason, Subscription
+from instrument.loads import Load
 from instrument.pauses import PAUSES, paused_ns
 
 _ERROR = int(Status.ERROR)
@@ -163,6 +164,8 @@ class Publisher(BasePublisher):
                 return [recorder, listeners, listeners.state.thread.id, shapes, context, cpu_ns, start_ns]
             probe.input_shapes, probe.cold = shapes, is_cold
             if not probe.weights:
+                if recorder.has_phases and probe.context[5]:
+                    probe.plan = probe.context[5].phase
                 return recorder, probe
             if probe.place or not recorder.is_sealed:
                 probe.__enter__()
@@ -201,13 +204,15 @@ class Publisher(BasePublisher):
                     is_same_thread = thread == listeners.state.thread.id
                     cpu_ns = min(thread_time_ns() - cpu_ns, duration_ns) if is_same_thread else 0
                 gc_ns = paused_ns(start_ns, end_ns, cpu_ns) if PAUSES[-1][0] > start_ns else 0
-                if context[5]:
-                    context[5].add_call(start_ns, end_ns)
                 own = (
                     thread, start_ns, duration_ns, shapes, cpu_ns, gc_ns, context,
                     0.0, 0, (), duration_ns, False,
                 )  # fmt: skip
                 record = new_tuple(RunRecord, listeners.unsampled_fields + own)
+                if request := context[5]:
+                    request.add_call(start_ns, end_ns)
+                    if request.phase and recorder.has_phases:
+                        record = record._replace(plan=request.phase)
                 if error is not None:
                     record = record._replace(status=_ERROR)
                 for subscription, hook in listeners.records:
@@ -240,6 +245,17 @@ class Publisher(BasePublisher):
         probe.is_taken_by_all = False
         probe.join(self.bus.current_place())
         probe.close(_ERROR if failed else 0, end_ns)
+
+    def ask_for_detail(self) -> None:
+        """Have the observers that keep to a budget take the next call too, because it is of a rare kind."""
+        for subscription in self.bus.routing.listeners(self._identity):
+            subscription.take_one_more()
+
+    def report_load(self, step: str, start_ns: int, end_ns: int) -> None:
+        """Tell the observers of a step in loading its model, which the calling thread has just done."""
+        if (model := self.model) and not self.bus.idle:
+            load = Load.of_now(model.name, model.properties.get("path", ""), step, start_ns, end_ns)
+            load._replace(source=self.bus.state.source).report()
 
     def keep_run_open(self) -> Probe | None:
         """Keep the caller's run open for work that another thread will do. Return None outside a run.

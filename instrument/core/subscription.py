@@ -12,10 +12,11 @@ from time import perf_counter_ns
 from typing import Any, Self
 
 from instrument.core.batches import Spans
-from instrument.core.events import Event, Run
+from instrument.core.events import PREFILL, Event, Run
 from instrument.core.observer import Hooks, Observer
 from instrument.core.record import RunRecord, new_tuple
 from instrument.errors import UsageError, raise_if_interruption
+from instrument.loads import follow_loads
 from instrument.requests import follow_requests
 from instrument.sampling import Limits, Sampler, StopRule
 
@@ -158,6 +159,7 @@ class Subscription:
         """Begin, once attaching is complete."""
         self._in_flight.pop(None, None)
         follow_requests(self, is_following=self.active)
+        follow_loads(self, is_following=self.active)
         if self.active and (left_s := self._limits.seconds_left()) < threading.TIMEOUT_MAX:
             self._timer = threading.Timer(left_s, self.detach, [EndReason.ELAPSED])
             self._timer.daemon = True
@@ -188,6 +190,11 @@ class Subscription:
         self.give_back(weight)
         self._settle()
         return False
+
+    def take_one_more(self) -> None:
+        """Take the next run too, if the sampler is one that only keeps to a budget."""
+        if self._keep:
+            self.give_back(1.0)
 
     def give_back(self, weight: float) -> None:
         """Keep a decision of the sampler for the next run, because the run it was made for did not count."""
@@ -263,8 +270,11 @@ class Subscription:
         """Return the record as the sampler wants it kept or, if it keeps no events, the rows of its calls."""
         assert self._keep is not None
         is_unusual = any(call.cold or call.status for call in record.calls())
+        kind = record.model if PREFILL in record.plan else None
         with self._lock:
-            weight, is_outlier = self._keep(record.weight, record.start_ns, record.duration_ns, is_unusual)
+            weight, is_outlier = self._keep(
+                record.weight, record.start_ns, record.duration_ns, is_unusual, kind
+            )
         if weight or is_outlier:
             record = record._replace(weight=weight, is_outlier=is_outlier)
         return [record] if weight else [call.without_events() for call in record.calls()]
@@ -314,6 +324,7 @@ class Subscription:
         if self.reason is None:
             return
         follow_requests(self, is_following=False)
+        follow_loads(self, is_following=False)
         is_last = False
         try:
             with self._lock:

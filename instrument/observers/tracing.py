@@ -14,6 +14,7 @@ from instrument.core.observer import Observer, definition_depth
 from instrument.core.record import RunRecord
 from instrument.core.subscription import EndReason, Subscription
 from instrument.errors import UsageError
+from instrument.loads import Load
 from instrument.records import EventSink, LatencyRecord, check_sink
 from instrument.requests import Request
 
@@ -62,6 +63,10 @@ class TracingObserver(Observer):
     def request_hooks(self) -> Sequence[Callable[[Request], object]]:
         takers: list[Any] = [sink for sink in self._sinks if hasattr(sink, "write_request")]
         return [*(sink.write_request for sink in takers), *super().request_hooks()]
+
+    def load_hooks(self) -> Sequence[Callable[[Load], object]]:
+        takers: list[Any] = [sink for sink in self._sinks if hasattr(sink, "write_load")]
+        return [*(sink.write_load for sink in takers), *super().load_hooks()]
 
     def on_attach(self, subscription: Subscription) -> None:
         self._subscriptions.append(subscription)
@@ -150,6 +155,9 @@ class FlightRecorder(TracingObserver):
         return [self.on_record]
 
     def request_hooks(self) -> Sequence[Callable[[Request], object]]:
+        return []
+
+    def load_hooks(self) -> Sequence[Callable[[Load], object]]:
         return []
 
     def on_record(self, record: RunRecord) -> None:

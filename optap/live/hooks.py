@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from importlib.machinery import ModuleSpec
 from operator import attrgetter
+from time import perf_counter_ns
 from types import FrameType, ModuleType
 from typing import TYPE_CHECKING, Any
 
@@ -22,7 +23,7 @@ if TYPE_CHECKING:
     from runtime import Engine
     from runtime.engines import EngineEntry
 
-_TORCH_INTERCEPTION = f"{os.sep}torch{os.sep}interception.py"
+_TORCH_INTERCEPTION = tuple(f"{os.sep}torch{os.sep}{name}.py" for name in ("interception", "generation"))
 _RUNTIME = f"{ROOT}runtime{os.sep}"
 _OWN_CLASSES = {"runtime.session": "Session", "runtime.tap": "Tap"}
 
@@ -101,12 +102,16 @@ class Hooks:
 
             @functools.wraps(construct)
             def construct_and_tell(made: object, /, *args: Any, **kwargs: Any) -> None:
+                start_ns = perf_counter_ns()
                 try:
                     construct(made, *args, **kwargs)
                 except BaseException as error:
                     leave_out_this_frame(error)
                     raise
+                end_ns = perf_counter_ns()
                 self._tell(listener, made, (args, kwargs))
+                if name not in _OWN_CLASSES.values():
+                    self._tell(_report_load, made, start_ns, end_ns)
 
             vars(construct_and_tell)["optap_watches"] = watched
             watched.__init__ = construct_and_tell
@@ -147,6 +152,13 @@ def load_engine(entry: EngineEntry) -> type[Engine]:
     from runtime.engines import EngineEntry
 
     return EngineEntry(*entry).load()
+
+
+def _report_load(made: object, start_ns: int, end_ns: int) -> None:
+    from runtime.serving.tap_state import TapState
+
+    if state := TapState.on(made):
+        state.model.publisher.report_load("open", start_ns, end_ns)
 
 
 def _may_hold_an_engine(folder: str) -> bool:

@@ -46,7 +46,15 @@ BUILT_IN = (
         ".onnxruntime.engine:OnnxEngine",
         {"onnxruntime.capi.onnxruntime_inference_collection": "InferenceSession"},
     ),
-    EngineEntry(".torch.engine:TorchEngine", {"torch": "nn.Module"}, is_found_by_calls=True),
+    EngineEntry(
+        ".torch.engine:TorchEngine",
+        {
+            "torch": "nn.Module",
+            "transformers.generation.utils": "GenerationMixin",
+            "transformers.modeling_utils": "PreTrainedModel",
+        },
+        is_found_by_calls=True,
+    ),
 )
 
 

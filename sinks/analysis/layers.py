@@ -106,7 +106,7 @@ def _is_module(row: Row, layer: list[str]) -> bool:
 def _amounts(row: Row, logged: list[Row]) -> tuple[int | None, int | None, int | None, bool]:
     """Return the last four of the `Facts`."""
     has_work = any(each["multiply_adds"] or "multiply_adds" in each["varying"] for each in logged)
-    if row["phase"] not in ("", "forward"):  # the amounts describe the forward pass
+    if row["phase"] in ("backward", "update"):  # the amounts describe the forward pass
         return None, None, None, has_work
     means = row.get("mean_amounts") or {name: _steady(logged, name) for name in AMOUNTS}
     multiply_adds, size_bytes, memory_bytes = (means[name] for name in AMOUNTS)

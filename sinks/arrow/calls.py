@@ -12,9 +12,9 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from instrument import COSTLY_TYPES, Request, RunRecord
+from instrument import COSTLY_TYPES, Load, Request, RunRecord
 from sinks.arrow.catalog import Catalog
-from sinks.arrow.schema import CALLS, REQUESTS, from_numbers, from_rows
+from sinks.arrow.schema import CALLS, LOADS, REQUESTS, from_numbers, from_rows
 from sinks.text import MAX_SHAPES, as_json, as_text
 
 _NONE = -1
@@ -66,6 +66,16 @@ def requests_to_arrow(requests: Sequence[Request], catalog: Catalog) -> pa.Recor
         }
         rows.append(row)
     return from_rows(rows, REQUESTS)
+
+
+def loads_to_arrow(loads: Sequence[Load], catalog: Catalog) -> pa.RecordBatch:
+    """Return a row for each load, and note their sources in `catalog`."""
+    rows = []
+    for load in loads:
+        catalog.note_source(load.source, None)
+        texts = {name: as_text(value) for name, value in load._asdict().items() if isinstance(value, str)}
+        rows.append(load._asdict() | texts | {"source": load.source.id})
+    return from_rows(rows, LOADS)
 
 
 def field_of(records: Iterable[RunRecord], *names: str) -> Iterator[Any]:

@@ -89,7 +89,7 @@ class Catalog:
         return differences
 
     def note_losses(self, writer: str, losses: Losses, expired_segments: int) -> None:
-        values = writer, losses.runs, expired_segments, losses.calls, losses.requests
+        values = writer, losses.runs, expired_segments, losses.calls, losses.requests, losses.loads
         if tuple(self.row("drops", writer).values()) != values:
             self._put("drops", *values)
 

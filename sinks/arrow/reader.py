@@ -28,6 +28,7 @@ from sinks.arrow.schema import (
     DESCRIPTIONS,
     EVENTS,
     KEY_COLUMNS,
+    LOADS,
     OPERATOR_KEY,
     REQUESTS,
     SEALED_SUFFIX,
@@ -186,6 +187,11 @@ def distinct_rows(batch: pa.RecordBatch, columns: Sequence[str]) -> tuple[list[K
 def read_requests(logs: Logs) -> pa.Table:
     """Return a row for each request of the application. Damage is handled as in `read_events`."""
     return pa.Table.from_batches(read_segments(list_segments(logs, "requests"), REQUESTS), REQUESTS)
+
+
+def read_loads(logs: Logs) -> pa.Table:
+    """Return a row for each step in loading a model. Damage is handled as in `read_events`."""
+    return pa.Table.from_batches(read_segments(list_segments(logs, "loads"), LOADS), LOADS)
 
 
 def read_counters(logs: Logs) -> pa.Table:

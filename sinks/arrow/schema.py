@@ -113,12 +113,28 @@ REQUESTS = _table(
     status=pa.int32(),
     attributes=_TEXT,
     trace_id=_TEXT,
+    load_ns=_INT,
     model_name=_TEXT,
+    model_origin=_TEXT,
     first_token_ns=_INT,
     decode_ns=_INT,
     prompt_tokens=_INT,
     output_tokens=_INT,
     batch_size=_INT,
+)
+
+LOADS = _table(
+    source=_TEXT,
+    model_name=_TEXT,
+    path=_TEXT,
+    step=_TEXT,
+    request=_INT,
+    thread=_INT,
+    start_ns=_INT,
+    duration_ns=_INT,
+    file=_TEXT,
+    line=_INT,
+    function=_TEXT,
 )
 
 COUNTERS = _table(
@@ -133,7 +149,7 @@ COUNTERS = _table(
     category=_TEXT,
 )
 
-SEGMENTED = {"events": EVENTS, "counters": COUNTERS, "calls": CALLS, "requests": REQUESTS}
+SEGMENTED = {"events": EVENTS, "counters": COUNTERS, "calls": CALLS, "requests": REQUESTS, "loads": LOADS}
 
 ROW_TABLES = "calls", "requests", "loads"
 """The segmented tables that a size limit keeps longest. The others are detail."""
@@ -180,7 +196,12 @@ DESCRIPTIONS = {
     "failures": _table(source=_TEXT, model=pa.int32(), count=_INT),
     "slowed": _table(source=_TEXT, model=pa.int32(), count=_INT),
     "drops": _table(
-        writer=_TEXT, dropped_runs=_INT, expired_segments=_INT, lost_calls=_INT, lost_requests=_INT
+        writer=_TEXT,
+        dropped_runs=_INT,
+        expired_segments=_INT,
+        lost_calls=_INT,
+        lost_requests=_INT,
+        lost_loads=_INT,
     ),
 }
 

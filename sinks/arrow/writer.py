@@ -15,9 +15,9 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from instrument import OptapError, Request, RunRecord, UsageError
+from instrument import Load, OptapError, Request, RunRecord, UsageError
 from sinks.arrow.batch import EventBatch, KindTable
-from sinks.arrow.calls import calls_to_arrow, requests_to_arrow
+from sinks.arrow.calls import calls_to_arrow, loads_to_arrow, requests_to_arrow
 from sinks.arrow.catalog import Catalog
 from sinks.arrow.ipc import whole_file
 from sinks.arrow.presence import (
@@ -84,6 +84,9 @@ class LogOutput(Output[EventBatch]):
 
     def write_requests(self, requests: list[Request]) -> None:
         self._write(lambda: {"requests": requests_to_arrow(requests, self._catalog)})
+
+    def write_loads(self, loads: list[Load]) -> None:
+        self._write(lambda: {"loads": loads_to_arrow(loads, self._catalog)})
 
     def tend(self, losses: Losses) -> None:
         self._losses = losses

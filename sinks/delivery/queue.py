@@ -18,6 +18,7 @@ from typing import Any, Generic, Literal, NamedTuple, Self, TypeVar
 from instrument import (
     Event,
     LatencyRecord,
+    Load,
     Reading,
     Request,
     RequestFacts,
@@ -59,6 +60,7 @@ class Losses(NamedTuple):
     """Sampled runs whose events are lost. Their calls still have rows, unless they are counted below."""
     calls: int = 0
     requests: int = 0
+    loads: int = 0
 
 
 class Batch(ABC):
@@ -72,7 +74,7 @@ class Batch(ABC):
 
 
 _Batch = TypeVar("_Batch", bound=Batch)
-_Row = TypeVar("_Row", RunRecord, Request)
+_Row = TypeVar("_Row", RunRecord, Request, Load)
 
 
 class Output(ABC, Generic[_Batch]):
@@ -95,6 +97,9 @@ class Output(ABC, Generic[_Batch]):
 
     def write_requests(self, requests: list[Request]) -> None:
         """Gets every request, after its calls."""
+
+    def write_loads(self, loads: list[Load]) -> None:
+        """Gets every step in loading a model."""
 
     def tend(self, losses: Losses) -> None:
         """After each round of writing, however idle."""
@@ -161,7 +166,7 @@ class QueuedSink(ABC):
         return SinkStatistics(self._offered, self._written, self._dropped, self._error)
 
     def losses(self) -> Losses:
-        return Losses(self._dropped, self._lost_calls, self._lost_requests)
+        return Losses(self._dropped, self._lost_calls, self._lost_requests, self._lost_loads)
 
     def __enter__(self) -> Self:
         return self
@@ -205,9 +210,10 @@ class QueuedSink(ABC):
         self._calls: deque[RunRecord] = deque()
         """Those that have no events."""
         self._requests: deque[Request] = deque()
+        self._loads: deque[Load] = deque()
         self._queued_events = self._queued_rows = 0
         self._offered = self._written = self._dropped = 0
-        self._lost_calls = self._lost_requests = 0
+        self._lost_calls = self._lost_requests = self._lost_loads = 0
         self._batch_events: int = 0
         self._wake_at_events = self._wake_at_rows = 0  # a child's first record starts it
         self._wakings: SimpleQueue[Latch | None] = SimpleQueue()
@@ -278,7 +284,9 @@ class QueuedSink(ABC):
                 self._lost_calls += len(calls)
         if requests and not self._attempt(output.write_requests, requests):
             self._lost_requests += len(requests)
-        self._queued_rows -= queued_rows
+        if (loads := _taken(self._loads)) and not self._attempt(output.write_loads, loads):
+            self._lost_loads += len(loads)
+        self._queued_rows -= queued_rows + len(loads)
         self._wake_at_events, self._wake_at_rows = self._batch_events, _ROWS_PER_ROUND
         self._attempt(output.tend, self.losses())
         if is_last:
@@ -350,6 +358,11 @@ class QueuedEventSink(QueuedSink):
         """Queue a request that has ended."""
         if self._keeps_rows and not self._put_row(self._requests, request):
             self._lost_requests += 1
+
+    def write_load(self, load: Load) -> None:
+        """Queue a step in loading a model."""
+        if self._keeps_rows and not self._put_row(self._loads, load):
+            self._lost_loads += 1
 
     write_run = write_call
 

@@ -60,7 +60,7 @@ def stand_in_for(
     }
     overrides |= {name: _resizing(owner, name, recorder) for name in _methods_of(kind, "Resize")}
     if hasattr(kind, "AllocateTensors"):
-        overrides["AllocateTensors"] = _allocating(owner, recorder, clock)
+        overrides["AllocateTensors"] = _allocating(owner, publisher, recorder, clock)
     return StandIn(inner, overrides, adoption)
 
 
@@ -94,13 +94,18 @@ def _resizing(owner: Owner, name: str, recorder: TapRecorder) -> Callable[..., A
     return resize
 
 
-def _allocating(owner: Owner, recorder: TapRecorder, clock: Clock | None) -> Callable[..., Any]:
-    is_wrapped = False
+def _allocating(
+    owner: Owner, publisher: Publisher, recorder: TapRecorder, clock: Clock | None
+) -> Callable[..., Any]:
+    is_wrapped, is_first = False, True
 
     def allocate(*subgraph: int) -> Any:
-        nonlocal is_wrapped
-        recorder.has_new_nodes = True
+        nonlocal is_wrapped, is_first
+        recorder.has_new_nodes, start_ns = True, time.perf_counter_ns()
         result, recorder.is_resized = owner().AllocateTensors(*subgraph), False
+        if is_first and recorder.is_cold:  # the one that packs the weights; later ones only follow a resize
+            is_first = False
+            publisher.report_load("prepare", start_ns, time.perf_counter_ns())
         # Unwrapped nodes cost an idle run a little. A runner allocates on every call, so it wraps once.
         if clock and not (subgraph and is_wrapped):
             clock.wrap_nodes()

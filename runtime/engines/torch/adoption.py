@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import os
 import weakref
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,10 +10,11 @@ import torch
 from instrument import Publisher, raise_if_interruption
 from runtime.engines.base import Adoption, BackendDescription, ModelDescription, OperatorDescription, Warnings
 from runtime.engines.torch.clock import proved_clock
+from runtime.engines.torch.generation import watch_generation
 from runtime.engines.torch.interception import intercept, release
 from runtime.engines.torch.recorder import KERNELS, Layouts, ModuleRecorder, device_of
 from runtime.engines.torch.tensors import CPU
-from runtime.engines.torch.tree import Tree, outline_of, type_name, why_whole
+from runtime.engines.torch.tree import Tree, origin_of, outline_of, path_of, type_name, why_whole
 
 
 class ModuleAdoption(Adoption):
@@ -27,7 +26,7 @@ class ModuleAdoption(Adoption):
     def __init__(self, module: Any) -> None:
         self._module, self._name = weakref.ref(module), type_name(module)
         self._parts: dict[int, ModuleRecorder] = {}
-        self.model_key = outline_of(module)
+        self.model_key = outline_of(module), origin_of(module)
         self.properties = {
             "torch": str(torch.__version__),
             "threads": str(torch.get_num_threads()),
@@ -38,11 +37,7 @@ class ModuleAdoption(Adoption):
         return self._name, ""
 
     def path(self) -> str:
-        """A model of transformers keeps the folder that it came from, or else its name on the hub."""
-        origin = vars(self._module()).get("name_or_path")
-        return (
-            str(Path(origin).absolute()) if origin and type(origin) is str and os.path.isdir(origin) else ""
-        )  # noqa: PTH112
+        return path_of(self._module())
 
     def describe(self) -> ModelDescription:
         root, tree = self._module(), self._recorder.tree
@@ -63,6 +58,9 @@ class ModuleAdoption(Adoption):
     def install(self, publisher: Publisher) -> None:
         self._recorder = self._make_recorder(None, self._module(), publisher)
         intercept(self._recorder, self._recorder_of_part)
+        for kind in {type(member.module()) for member in self._recorder.tree.members.values()}:
+            if hasattr(kind, "generate"):
+                watch_generation(kind)
 
     def ready_for(self, wants: int, wants_live: int) -> None:
         if wants & KERNELS:

@@ -26,9 +26,12 @@ class TorchEngine(Engine):
 
     @classmethod
     def watch(cls, listener: Callable[[Any], object]) -> None:
+        from runtime.engines.torch.generation import watch_generation, watch_loads
         from runtime.engines.torch.interception import watch_models
 
         watch_models(listener)
+        watch_generation()
+        watch_loads()
 
     @classmethod
     def models_among(cls, instances: Sequence[Any]) -> Sequence[Any]:

@@ -12,7 +12,9 @@ from __future__ import annotations
 import functools
 import sys
 import weakref
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from types import FrameType, MethodType
 from typing import Any
 
@@ -21,6 +23,7 @@ from torch._C import _get_tracing_state
 from torch.compiler import is_dynamo_compiling
 from torch.nn import Module
 
+from instrument import Load
 from runtime.engines.torch.recorder import ModuleRecorder, this_thread
 
 _EVAL_FRAME: Any = torch._C._dynamo.eval_frame
@@ -42,6 +45,8 @@ _parts: dict[int, Callable[[Any], ModuleRecorder | None]] = {}
 _announced: dict[int, weakref.ref[Any]] = {}
 """The models that the listener has been told of."""
 _listener: Callable[[Any], object] | None = None
+_unheard_loads: deque[Load] = deque(maxlen=64)
+"""A model gets its observers at its first call, so the first loads of a process wait until then."""
 _displaced: Callable[..., Any] | None = None
 """Another library's `Module.__call__`, if one was there first."""
 _is_installed = False
@@ -69,6 +74,20 @@ def watch_models(listener: Callable[[Any], object]) -> None:
     _listener = listener
     _announced.clear()
     _install()
+
+
+def report_load(load: Load) -> None:
+    """Give a load to its observers, now or at the next first call of a model."""
+    if not load.report():
+        _unheard_loads.append(load)
+
+
+def recorder_for(module: Any) -> ModuleRecorder | None:
+    """Return the recorder that would hear a call of this module now, and announce a new model first."""
+    models = this_thread.caller.models
+    if models is not None:
+        return _tapped.get(id(module)) or (models[-1] if models else None)
+    return _outermost_model(module) if isinstance(module, Module) else None
 
 
 def models_among(modules: Iterable[Any]) -> list[Any]:
@@ -165,6 +184,9 @@ def _outermost_model(module: Any) -> ModuleRecorder | None:
         _listener(module)
         # The callback is no Python code, in which a signal's exception would be lost.
         _announced[key] = weakref.ref(module, functools.partial(_announced.pop, key))
+        with suppress(IndexError):
+            while True:
+                _unheard_loads.popleft().report()
     return _tapped.get(key)
 
 

@@ -5,8 +5,9 @@ from __future__ import annotations
 import threading
 from abc import ABC, abstractmethod
 from array import array
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import lru_cache, partial
+from operator import itemgetter
 from time import perf_counter_ns
 from typing import Any
 
@@ -15,6 +16,7 @@ from torch._C import DisableTorchFunction, _is_torch_function_mode_enabled
 from torch.nn import Parameter
 
 from instrument import (
+    DECODE,
     LAUNCH_SUFFIX,
     EventType,
     Layout,
@@ -44,8 +46,12 @@ _TENSORS = int(EventType.TENSOR_EVENT)
 _KEPT_LAYOUTS = 128
 _KEPT_STEPS = 1 << 16
 
-_Signature = tuple[Node, str, tuple[Any, ...], bytes]
-"""What a run's steps follow from: the root, the device, the marks without times, and the clock's script."""
+_FIRST_PREFILLS, _STEPS_PER_PREFILL = 4, 100
+
+_Signature = tuple[Node, str, tuple[Any, ...], bytes, str]
+"""What a run's steps follow from: the root, device, marks without times, clock's script and phase."""
+_SHAPES = slice(1, None, MARK_ITEMS - 1)
+"""Where the shapes are among the marks of a signature."""
 _MAX_MARKS = 1 << 15
 """A run's module calls are timed until they have made this many marks, which is two for each."""
 _NO_TAPE = Tape()
@@ -60,6 +66,7 @@ class Layouts:
 
     def __init__(self) -> None:
         self._known: dict[_Signature, Layout] = {}
+        self._decoding: dict[_Signature, _Growing] = {}
         self._steps = 0
         self._operator = lru_cache(_KEPT_STEPS // 4)(operator_info)
         self.warnings = Warnings()
@@ -68,22 +75,58 @@ class Layouts:
         """Return the layout of the runs with this signature."""
         if layout := self._known.get(signature):
             return layout
-        _, _, marks, script = signature
-        modules, kernels = len(marks) // (2 * (MARK_ITEMS - 1)), script.count(0) // 2
-        if len(self._known) >= _KEPT_LAYOUTS or self._steps >= _KEPT_STEPS:
-            self._known, self._steps = {}, 0
-        self._steps += modules + kernels
-        read, types = (
-            partial(read_steps, *signature, self._operator),
-            MODULES * bool(marks) | KERNELS * bool(script),
-        )
-        layout = self._known[signature] = Layout(lambda: read()[:2], types, modules + kernels)
+        layout = self._known[signature] = self._new(signature)
+        return layout
+
+    def of_decoding(self, root: Node, device: str, marks: list[Any], script: bytes) -> Layout:
+        """Return one layout for all the steps of decoding a batch of this size, however its shapes grow."""
+        shapes = marks[_SHAPES]
+        marks[_SHAPES] = [shapes[0][0][:1] if shapes and shapes[0] and shapes[0][0] else None] * len(shapes)
+        key = root, device, tuple(marks), script, DECODE
+        growing = self._decoding.get(key)
+        if growing and growing.steady_of(shapes) == growing.steady:
+            return growing.layout
+        marks[_SHAPES] = common = list(map(_common, growing.shapes, shapes)) if growing else shapes
+        layout = self._new((root, device, tuple(marks), script, DECODE))
+        self._decoding[key] = _Growing(layout, common)
         return layout
 
     def of_failed(self, signature: _Signature) -> tuple[Layout, list[int]]:
         """Return the layout of a run in which a module raised, and the positions of the steps that did."""
-        steps, picks, failed = read_steps(*signature, self._operator)
+        steps, picks, failed = read_steps(*signature[:-1], partial(self._operator, phase=signature[-1]))
         return Layout(lambda: (steps, picks), steps.types, steps.size), failed
+
+    def _new(self, signature: _Signature) -> Layout:
+        _, _, marks, script, _ = signature
+        modules, kernels = len(marks) // (2 * (MARK_ITEMS - 1)), script.count(0) // 2
+        if len(self._known) + len(self._decoding) >= _KEPT_LAYOUTS or self._steps >= _KEPT_STEPS:
+            self._known, self._decoding, self._steps = {}, {}, 0
+        self._steps += modules + kernels
+        read = partial(read_steps, *signature[:-1], partial(self._operator, phase=signature[-1]))
+        return Layout(lambda: read()[:2], MODULES * bool(marks) | KERNELS * bool(script), modules + kernels)
+
+
+class _Growing:
+    """The layout of some steps of decoding. A size that has differed between them is -1 in its `shapes`."""
+
+    def __init__(self, layout: Layout, shapes: list[Shapes]) -> None:
+        self.layout, self.shapes = layout, shapes
+        steady = [at for at, each in enumerate(shapes) if all(-1 not in shape for shape in each)]
+        self.steady_of: Callable[[list[Shapes]], object] = itemgetter(*steady) if steady else len
+        """Picks the shapes that have never changed, with no Python for each."""
+        self.steady = self.steady_of(shapes)
+
+
+def _common(earlier: Shapes, later: Shapes) -> Shapes:
+    """Return the shapes with -1 for each size that differs."""
+    if earlier == later:
+        return earlier
+    if list(map(len, earlier)) != list(map(len, later)):
+        return ((-1,),)
+    return tuple(
+        tuple(size if size == other else -1 for size, other in zip(*pair, strict=True))
+        for pair in zip(earlier, later, strict=True)
+    )
 
 
 class Caller:
@@ -109,11 +152,20 @@ this_thread = _PerThread()
 class ModuleRecorder(Recorder):
     """The outermost call of a model is a run. Its submodules are operators, and PyTorch's own are kernels."""
 
-    is_sealed = False
+    is_sealed, has_phases = False, True
 
     def __init__(self, tree: Tree, publisher: Publisher, layouts: Layouts) -> None:
         self.tree, self.publisher, self._layouts = tree, publisher, layouts
         self._tensor_names: TensorNames | None = None
+        self._prefills = self.steps_since_prefill = 0
+
+    def expect_prefill(self, calls: int) -> None:
+        """A budget would seldom pick a prefill among the steps of decoding, so now and then one is added."""
+        self._prefills += 1
+        if self._prefills <= _FIRST_PREFILLS or self.steps_since_prefill >= _STEPS_PER_PREFILL:
+            self.steps_since_prefill = 0
+            for _ in range(calls):
+                self.publisher.ask_for_detail()
 
     def input_shapes(self, inputs: Inputs) -> Shapes:
         args, kwargs = inputs
@@ -123,7 +175,8 @@ class ModuleRecorder(Recorder):
         args, kwargs = inputs
         module, caller = self.tree.module(), this_thread.caller
         device = device_of(module, (*args, *kwargs.values()))
-        suffix = "" if device == CPU else LAUNCH_SUFFIX
+        phase = phase_of(probe)
+        suffix = (phase and f"-{phase}") + ("" if device == CPU else LAUNCH_SUFFIX)
         recording: Recording | None
         if probe.wants & _TENSORS:
             probe.set_plan(TAPPED + suffix, cold=probe.cold)  # the inputs are published at once
@@ -152,6 +205,12 @@ class ModuleRecorder(Recorder):
                 recording.publish(result, error)
 
 
+def phase_of(probe: Probe) -> str:
+    """Return the phase of the generation that a call is in, or ""."""
+    request = probe.context[-1]
+    return request.phase if request else ""
+
+
 def _is_timed_from_outside(module: Any, probe: Probe, caller: Caller) -> bool:
     """Say whether the run around this call publishes the same submodules on the same bus."""
     outer = caller.recording
@@ -163,7 +222,7 @@ class Recording(ABC):
 
     def __init__(self, tree: Tree, probe: Probe, device: str) -> None:
         self.tree, self.probe, self._device = tree, probe, device
-        self.is_published = False
+        self._phase, self.is_published = phase_of(probe), False
         self._outer: Recording | None = None
         self._running_tape: Tape | None = None
         """The tape that the thread writes to, which may be that of a run around this one."""
@@ -250,13 +309,15 @@ class TimedRecording(Recording):
             times_ns = array("q", marks[MARK_ITEMS - 1 :: MARK_ITEMS])
             times_ns.append(perf_counter_ns())
             del marks[MARK_ITEMS - 1 :: MARK_ITEMS]
-            signature = self.tree.root, self._device, tuple(marks), readings.script
+            root, device, script = self.tree.root, self._device, readings.script
             times = times_ns.tobytes() + readings.times
             if self._has_failures:
-                layout, failed = self._layouts.of_failed(signature)
+                layout, failed = self._layouts.of_failed((root, device, tuple(marks), script, self._phase))
                 self.probe.tape(layout, times, failed=failed)
+            elif self._phase == DECODE:
+                self.probe.tape(self._layouts.of_decoding(root, device, marks, script), times)
             else:
-                self.probe.tape(self._layouts.of(signature), times)
+                self.probe.tape(self._layouts.of((root, device, tuple(marks), script, self._phase)), times)
 
     def enter(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Node | None:
         try:
@@ -308,7 +369,9 @@ class LiveRecording(Recording):
             if not self.probe.wants & MODULES:
                 return node, around, (), None
             inputs = shapes_of((*args, *kwargs.values()))
-            event = self.probe.begin(node.type, node.index, operator_info(node, self._device, inputs, ()))
+            event = self.probe.begin(
+                node.type, node.index, operator_info(node, self._device, inputs, (), self._phase)
+            )
         except Exception as error:
             self._keep(error)
             return None
@@ -318,7 +381,7 @@ class LiveRecording(Recording):
         node, self._open, inputs, event = entered
         try:
             if event is not None and not is_failed:
-                event.operator = operator_info(node, self._device, inputs, shapes_of((result,)))
+                event.operator = operator_info(node, self._device, inputs, shapes_of((result,)), self._phase)
             self.probe.end(event, failed=is_failed)
             if self._tensors and not is_failed:
                 self._tensors.outputs(node, result)

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import os
 import weakref
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from math import prod
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from torch import jit, nn
@@ -97,6 +99,18 @@ def outline_of(root: Any) -> Hashable:
         )
 
 
+def origin_of(module: Any) -> str:
+    """Return the folder or the name on a hub that a model of transformers was loaded from, or ""."""
+    origin = vars(module).get("name_or_path")
+    return origin if type(origin) is str else ""
+
+
+def path_of(module: Any) -> str:
+    """Return the absolute path of a model's origin if that is a folder, or ""."""
+    origin = origin_of(module)
+    return str(Path(origin).absolute()) if os.path.isdir(origin) else ""  # noqa: PTH112  # it never raises
+
+
 def why_whole(module: Any) -> str:
     """Say why the modules inside this one get no events, or return "" if they do."""
     if isinstance(module, _FUSED):
@@ -149,13 +163,14 @@ class Work(NamedTuple):
     def multiply_adds(self, inputs: Shapes, outputs: Shapes) -> int:
         """Returns 0 if the shapes do not tell. A jagged tensor has a size of -1."""
         try:
-            return self.formula(inputs, outputs) if self.formula and outputs and -1 not in inputs[0] else 0
+            is_known = outputs and -1 not in inputs[0] + outputs[0]
+            return max(0, self.formula(inputs, outputs)) if self.formula and is_known else 0
         except IndexError:
             return 0
 
     def size_bytes(self, inputs: Shapes, outputs: Shapes) -> int:
         """The total of its inputs, weights and outputs, or 0 if that is not known."""
-        if not (self.item_bytes and outputs) or -1 in outputs[0]:
+        if not (self.item_bytes and outputs) or any(-1 in shape for shape in inputs + outputs):
             return 0
         return self.weight_bytes + self.item_bytes * sum(map(prod, inputs + outputs))
 
@@ -285,14 +300,18 @@ class _Nest:
             self.picks[2 * self._open.pop() + 1] = at
 
 
-def operator_info(node: Node, device: str, inputs: Shapes | None, outputs: Shapes | None) -> OperatorInfo:
+def operator_info(
+    node: Node, device: str, inputs: Shapes | None, outputs: Shapes | None, phase: str = ""
+) -> OperatorInfo:
     """Describe a module's call or, without shapes, only its place."""
+    phase = phase or "forward"
     if inputs is None or outputs is None:
-        return OperatorInfo(node.path, device, layer=node.layer)
+        return OperatorInfo(node.path, device, phase=phase, layer=node.layer)
     inputs, outputs, work = plain_shapes(inputs), plain_shapes(outputs), node.work
     return OperatorInfo(
         node.path,
         device,
+        phase=phase,
         input_shapes=inputs,
         output_shapes=outputs,
         size_bytes=work.size_bytes(inputs, outputs),
