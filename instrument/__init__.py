@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING
 # A name is loaded on first use, from the first of these that has it. The first line needs no numpy, because
 # a request may begin before the program has imported that.
 _HOMES = (
-    "errors", "forking", "annotations", "requests", "loads",
-    "bus", "core.batches", "core.events", "core.observer", "core.probe", "core.publisher", "core.record",
+    "errors", "forking", "annotations", "core.events", "requests", "loads",
+    "bus", "core.batches", "core.observer", "core.probe", "core.publisher", "core.record",
     "core.subscription", "extremes", "histogram", "observers.minmax", "observers.nonfinite",
     "observers.profilers", "observers.range_watch.watch", "observers.tracing", "records", "sampling",
     "scopes",

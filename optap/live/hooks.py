@@ -8,10 +8,10 @@ import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
-from importlib.machinery import ModuleSpec
+from importlib.machinery import ModuleSpec, SourceFileLoader
 from operator import attrgetter
 from time import perf_counter_ns
-from types import FrameType, ModuleType
+from types import CodeType, FrameType, ModuleType
 from typing import TYPE_CHECKING, Any
 
 from optap.live.isolation import PRIVATE, ROOT, is_ours
@@ -26,6 +26,15 @@ if TYPE_CHECKING:
 _TORCH_INTERCEPTION = tuple(f"{os.sep}torch{os.sep}{name}.py" for name in ("interception", "generation"))
 _RUNTIME = f"{ROOT}runtime{os.sep}"
 _OWN_CLASSES = {"runtime.session": "Session", "runtime.tap": "Tap"}
+FRAMEWORKS = (
+    "concurrent.futures.thread", "django.core.handlers.asgi", "django.core.handlers.base",
+    "django.core.handlers.wsgi", "django.test.client", "fastapi.routing", "flask.app", "gevent.pywsgi",
+    "gunicorn.asgi.protocol", "gunicorn.workers.base", "httpx", "httpx2", "hypercorn.app_wrappers",
+    "starlette.applications", "starlette.routing", "starlette.testclient", "waitress.server",
+    "werkzeug.middleware.dispatcher", "werkzeug.serving", "werkzeug.test", "wsgiref.handlers",
+    *(f"uvicorn.protocols.http.{parser}_impl" for parser in ("h11", "httptools", "zttp", "zttp_h2")),
+)  # fmt: skip
+"""The modules that `frameworks` patches. It is itself loaded only with the first of them."""
 
 Listener = Callable[..., object]
 """Gets what was made and, if it came from a constructor, the positional and the named arguments of that."""
@@ -80,6 +89,7 @@ class Hooks:
         for module, name in _OWN_CLASSES.items():
             patch = functools.partial(self._watch_own, name, self._meet_own)
             call_after_import([module, f"{PRIVATE}.{module}"], patch)
+        call_after_import(FRAMEWORKS, _patch_framework)
 
     def _meet_model(self, *made: object) -> None:
         for listener in filter(None, [self._on_model, *self._guests]):
@@ -161,6 +171,13 @@ def _report_load(made: object, start_ns: int, end_ns: int) -> None:
         state.model.publisher.report_load("open", start_ns, end_ns)
 
 
+def _patch_framework(module: ModuleType) -> None:
+    with forks_held_back(), contained(f"requests are not followed through {module.__name__}"):
+        from optap.live.frameworks import patch
+
+        patch(module)
+
+
 def _may_hold_an_engine(folder: str) -> bool:
     """Glance at a folder's entry points, which spares most processes the slow `importlib.metadata`."""
     unreadable = FileNotFoundError, NotADirectoryError, PermissionError
@@ -196,18 +213,30 @@ def call_after_import(modules: Iterable[str], hook: Hook) -> None:
     wrapt can do this, but importing it loads asyncio and ssl. That would delay every process, and come before
     gevent has patched them.
     """
-    finder = next((each for each in sys.meta_path if isinstance(each, _Finder)), None)
-    if finder is None:
-        sys.meta_path.insert(0, finder := _Finder())
+    finder = _finder()
     for name in modules:
         finder.hooks.setdefault(name, []).append(hook)
         if module := sys.modules.get(name):
             hook(module)
 
 
+def change_before_import(module: str, change: Callable[[CodeType], CodeType]) -> None:
+    """Run what `change` makes of a module's code in place of that, if Python's own loader imports it."""
+    _finder().hooks.setdefault(module, [])
+    _finder().changes[module] = change
+
+
+def _finder() -> _Finder:
+    finder = next((each for each in sys.meta_path if isinstance(each, _Finder)), None)
+    if finder is None:
+        sys.meta_path.insert(0, finder := _Finder())
+    return finder
+
+
 class _Finder:
     def __init__(self) -> None:
         self.hooks: dict[str, list[Hook]] = {}
+        self.changes: dict[str, Callable[[CodeType], CodeType]] = {}
         self.interrupted: dict[str, ModuleType] = {}
         """Whole modules that Python forgot, because a signal's exception came during their hooks."""
         self._seeking: set[str] = set()
@@ -244,7 +273,11 @@ class _Loader:
             if name in interrupted:  # numpy and PyTorch cannot run twice in a process
                 sys.modules[name] = interrupted[name]
             else:
-                self._loader.exec_module(module)
+                if name in self._finder.changes and type(self._loader) is SourceFileLoader:
+                    code: Any = self._loader.get_code(name)
+                    exec(self._finder.changes[name](code), vars(module))
+                else:
+                    self._loader.exec_module(module)
                 interrupted[name] = sys.modules.get(name, module)
             for hook in self._finder.hooks.get(name, ()):
                 hook(interrupted[name])
