@@ -10,25 +10,22 @@ from typing import TYPE_CHECKING
 _PACKAGES = "instrument", "sinks", "runtime"  # the lightest first, so that a name loads only what it needs
 
 __all__ = [
-    "Adoption", "ArrowSink", "Backend", "BackendDescription", "BackendRegistry", "Budget",
-    "BufferedProfiler", "Bus", "ChromeTraceSink", "Comparison", "Config", "Diff", "DynamicTensorContext",
-    "Elapsed", "EndReason", "Engine", "EngineRegistry", "Event", "EventSink", "EventType", "Every",
-    "ExecTimeSink", "FlightRecorder", "FormatError", "Function", "FunctionSequence", "InferenceError",
-    "InputError", "Interval", "Kernel", "LatencyRecord", "Load",
-    "MinMaxRecorder", "MinMaxSink", "ModelDescription",
-    "ModelError", "ModelFile", "ModelInfo", "NonFiniteWatch", "Observer", "OpenTelemetrySink",
-    "OperatorDescription", "OperatorInfo", "OptapError", "OutputExistsError", "Plan", "PlanError",
-    "PrepareConfig", "Probability", "Probe", "ProfileObserver", "PrometheusSink", "Publisher", "RangeSink",
-    "RangeWatch", "Recorder", "Recording", "Region", "ReplaySink", "Request", "RequestFacts", "Run",
-    "RunConfig", "RunRecord", "Runs", "Sampler", "ScopedDelegateOperatorProfile", "ScopedOperatorProfile",
-    "ScopedProfile", "ScopedRuntimeInstrumentationProfile", "Selection", "Session", "SessionClosedError",
-    "Setup", "Signature", "Spans", "Status", "Step", "Steps", "StopRule", "Subscription", "Summary", "Tap",
-    "TelemetrySource", "TensorGroup", "TensorInfo", "TensorSpec", "Tensors", "TracingObserver",
-    "UsageError", "WholeModel", "add_runtime_instrumentation_event", "annotate", "calibrate",
-    "call_after_fork", "compare", "diff", "export", "listen", "read_calls", "read_counters",
-    "read_event_batches", "read_events",
-    "read_loads", "read_ranges", "read_requests", "report", "request", "summarize",
-    "tap",
+    "Adoption", "ArrowSink", "Backend", "BackendDescription", "BackendRegistry", "Budget", "BufferedProfiler",
+    "Bus", "ChromeTraceSink", "Comparison", "Config", "Diff", "DynamicTensorContext", "Elapsed", "EndReason",
+    "Engine", "EngineRegistry", "Event", "EventSink", "EventType", "Every", "ExecTimeSink", "FlightRecorder",
+    "FormatError", "Function", "FunctionSequence", "InferenceError", "InputError", "Interval", "Kernel",
+    "LatencyRecord", "Load", "MinMaxRecorder", "MinMaxSink", "ModelDescription", "ModelError", "ModelFile",
+    "ModelInfo", "NonFiniteWatch", "Observer", "OpenTelemetrySink", "OperatorDescription", "OperatorInfo",
+    "OptapError", "OutputExistsError", "Plan", "PlanError", "PrepareConfig", "Probability", "Probe",
+    "Profile", "ProfileObserver", "PrometheusSink", "Publisher", "RangeSink", "RangeWatch", "Recorder",
+    "Recording", "Region", "ReplaySink", "Request", "RequestFacts", "Run", "RunConfig", "RunRecord", "Runs",
+    "Sampler", "ScopedDelegateOperatorProfile", "ScopedOperatorProfile", "ScopedProfile",
+    "ScopedRuntimeInstrumentationProfile", "Selection", "Session", "SessionClosedError", "Setup", "Signature",
+    "Spans", "Status", "Step", "Steps", "StopRule", "Subscription", "Summary", "Tap", "TelemetrySource",
+    "TensorGroup", "TensorInfo", "TensorSpec", "Tensors", "TracingObserver", "UsageError", "WholeModel",
+    "add_runtime_instrumentation_event", "annotate", "calibrate", "call_after_fork", "compare", "diff",
+    "export", "listen", "profile", "read_calls", "read_counters", "read_event_batches", "read_events",
+    "read_loads", "read_ranges", "read_requests", "report", "request", "summarize", "tap",
 ]  # fmt: skip
 
 if TYPE_CHECKING:
@@ -42,6 +39,7 @@ if TYPE_CHECKING:
         Steps, StopRule, Subscription, TelemetrySource, TensorGroup, TensorInfo, Tensors, TracingObserver,
         UsageError, add_runtime_instrumentation_event, annotate, call_after_fork, request,
     )  # fmt: skip
+    from optap.profiling import Profile, profile
     from runtime import (
         Adoption, Backend, BackendDescription, BackendRegistry, Comparison, Config, DynamicTensorContext,
         Engine, EngineRegistry, Function, FunctionSequence, InferenceError, InputError, Kernel,
@@ -63,6 +61,8 @@ else:  # hidden from type checkers, which would otherwise accept any misspelt na
     def __getattr__(name: str) -> object:
         if name == "__version__":
             return _installed_version()
+        if name in ("Profile", "profile"):
+            return getattr(importlib.import_module("optap.profiling"), name)
         for package in map(importlib.import_module, _PACKAGES if name in __all__ else ()):
             if name in package.__all__:
                 return globals().setdefault(name, getattr(package, name))

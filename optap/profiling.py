@@ -52,7 +52,7 @@ class Profile:
         if self._out is None:
             folder = tempfile.mkdtemp(prefix="optap-profile-")
             weakref.finalize(self, _remove, folder, os.getpid())
-            self._sink = sinks.ArrowSink(folder, max_total_bytes=_MAX_TEMPORARY_BYTES)
+            self._sink = _TemporaryLog(folder, max_total_bytes=_MAX_TEMPORARY_BYTES)
         else:
             is_new = "://" not in os.fspath(self._out) and not Path(self._out, "sources").exists()
             self._sink, self._since = sinks.ArrowSink(self._out), None if is_new else datetime.now(UTC)
@@ -96,6 +96,10 @@ def profile(out: str | os.PathLike[str] | None = None) -> Profile:
     With `out`, the log is added to that folder and stays.
     """
     return Profile(out)
+
+
+class _TemporaryLog(sinks.ArrowSink):
+    closes_at_end = False
 
 
 def _remove(folder: str, owner_pid: int) -> None:
@@ -177,8 +181,6 @@ class _Recording:
     def _after_fork(self) -> None:
         """A worker never leaves the block, so it would record for good."""
         self._tracer.satisfied = self._kernel_tracer.satisfied = self._sink.closed = True
-        with suppress(ValueError):
-            hooks().remove_guest(self._meet)
 
 
 class _FirstCallsThenBudget:

@@ -23,16 +23,17 @@ from sinks.text import counted
 Totals = dict[str, list[list[Any]]]
 
 _REMEMBERED_REFRESHES = 10
-_QUANTILES = 0.5, 0.95, 0.99
+_QUANTILES = 0.5, 0.95, 0.99, 1.0
 _MIN_INTERVAL_S, _MAX_INTERVAL_S = 0.05, 60
 _NAP_S = 0.05
+_MAX_POLL_PERIOD_S = 1.0  # a process holds only so many calls for us
 
 
 def top(
     pid: PidArgument,
     interval: Annotated[float, typer.Option(help="Seconds between refreshes.")] = 1.0,
     count: Annotated[int | None, typer.Option("--count", "-n", min=1, help="Stop after this many.")] = None,
-    rows: Annotated[int, typer.Option(min=1, help="How many operators to show for each model.")] = 12,
+    rows: Annotated[int, typer.Option(min=1, help="How many rows a table shows.")] = 12,
     model: ModelOption = None,
     every: EveryOption = None,
     budget: BudgetOption = None,
@@ -53,16 +54,15 @@ def top(
         family.attach(recipe)
         board = Board()
         for refreshes in itertools.count(1):
-            if not _has_slept(interval, is_asked_to_stop):
+            if (totals := _gathered(family, interval, is_asked_to_stop)) is None:
                 break
-            family.refresh()
             if family.has_failed:
                 raise OptapError(f"cannot observe process {pid}: {'; '.join(family.problems)}")
             if family.has_ended:
                 say(console, f"Process {pid} has ended.")
                 break
             peers = [peer for peer in family.peers if peer.is_open]
-            board.add([peer.progress["totals"] for peer in peers if "totals" in peer.progress])
+            board.add(totals)
             with console:  # one write, so that the screen does not flicker
                 console.clear() if console.is_terminal else console.line(int(refreshes > 1))
                 workers = f" ({len(peers)} processes)" * (len(peers) > 1)
@@ -73,6 +73,19 @@ def top(
             if refreshes >= (count or math.inf):
                 break
         family.leave()
+
+
+def _gathered(family: Family, seconds: float, is_asked_to_stop: Callable[[], bool]) -> list[Totals] | None:
+    """Return what the processes send in that time, or None if it is asked to stop meanwhile."""
+    totals, polls = [], math.ceil(seconds / _MAX_POLL_PERIOD_S)
+    for _ in range(polls):
+        if not _has_slept(seconds / polls, is_asked_to_stop):
+            return None
+        family.refresh()
+        if family.has_failed or family.has_ended:
+            break
+        totals += [p.progress["totals"] for p in family.peers if p.is_open and "totals" in p.progress]
+    return totals
 
 
 def _has_slept(seconds: float, is_asked_to_stop: Callable[[], bool]) -> bool:
@@ -100,21 +113,33 @@ class Board:
             self._observed[model].append(totals)
 
     def print(self, console: Console, max_rows: int) -> None:
-        traffic = _summed(self._recent, "traffic")
-        models = sorted({model for (model,) in traffic} | set(self._observed))
-        if not models:
+        window_s = self._times_s[-1] - self._times_s[0]
+        calls, requests = self._latencies("latencies"), self._latencies("requests")
+        if not (calls or requests or self._observed):
             say(console, "No run yet.")
             return
-        window_s, latencies = self._times_s[-1] - self._times_s[0], _summed(self._recent, "latencies")
-        rows = []
-        for model in models:
-            counts = {ns: runs for (of, ns), runs in latencies.items() if of == model}
-            quantiles = [microseconds(_quantile_ns(counts, share)) for share in _QUANTILES]
-            rows.append([model, f"{traffic[(model,)] / window_s:,.1f}", *quantiles])
-        headings = ["name", ">runs/s", ">median", ">p95", ">p99"]
-        print_table(console, f"Latency over {window_s:.1f} s (µs)", headings, rows)
+        times = [">median", ">p95", ">p99", ">max", ">failed"]
+        if requests:
+            times_ns, rows = _summed(self._recent, "model_time"), []
+            for name in sorted(requests, key=lambda name: -requests[name].total())[:max_rows]:
+                whole_ns = times_ns[name, True] + times_ns[name, False]
+                share = percent(times_ns[name, True] / whole_ns if whole_ns else None)
+                rows.append([name, *_figures(requests[name], window_s), share])
+            cut = f", the {max_rows} busiest of {len(requests):,}" * (len(requests) > max_rows)
+            headings = ["name", ">requests/s", *times, ">in models"]
+            print_table(console, f"Requests over {window_s:.1f} s (µs{cut})", headings, rows)
+        if models := sorted({*calls, *self._observed}):
+            rows = [[model, *_figures(calls[model], window_s)] for model in models]
+            print_table(console, f"Latency over {window_s:.1f} s (µs)", ["name", ">runs/s", *times], rows)
         for model in sorted(self._observed):
             self._print_operators(console, model, max_rows)
+
+    def _latencies(self, table: str) -> dict[str, Counter[Any]]:
+        """Return, by name, how many took each time. Failures are counted under None."""
+        found: dict[str, Counter[Any]] = defaultdict(Counter)
+        for (name, ns), count in _summed(self._recent, table).items():
+            found[name][ns] = count
+        return found
 
     def _print_operators(self, console: Console, model: str, max_rows: int) -> None:
         """Times of different plans do not mix, so it shows the commonest one, and warm runs if it can."""
@@ -140,9 +165,16 @@ def _summed(refreshes: deque[list[Totals]], table: str) -> Counter[tuple[Any, ..
     """Add up the last column of the rows that agree in the others."""
     sums = Counter[tuple[Any, ...]]()
     for totals in itertools.chain.from_iterable(refreshes):
-        for *key, value in totals[table]:
+        for *key, value in totals.get(table, ()):  # the process may have an older optap
             sums[tuple(key)] += value
     return sums
+
+
+def _figures(counts: Counter[Any], window_s: float) -> list[str]:
+    """Return the rate, the quantiles of those that succeeded, and the number that failed."""
+    sound = {ns: count for ns, count in counts.items() if ns is not None}
+    quantiles = [microseconds(_quantile_ns(sound, share)) for share in _QUANTILES]
+    return [f"{counts.total() / window_s:,.1f}", *quantiles, f"{counts[None]:,}"]
 
 
 def _quantile_ns(counts: dict[int, int], share: float) -> int | None:

@@ -162,7 +162,8 @@ class SessionFollower:
         self._is_sampled = new_sampler() is not None
         self._samplers: dict[tuple[object, ...], _Shared] = {}
         """By model, the latest last."""
-        self._subscriptions: dict[Subscription, None] = {}
+        self._subscriptions: dict[Subscription, Callable[[], object]] = {}
+        """Each with the function that lets it go."""
         self._past_runs = 0
         call_after_fork(self._after_fork)
 
@@ -179,8 +180,13 @@ class SessionFollower:
         sampler = _SessionSampler(self._sampler_of)
         subscription = session.attach(self._observer, sample=sampler if self._is_sampled else None)
         sampler.publisher = subscription.publisher
-        self._subscriptions[subscription] = None
-        weakref.finalize(session, self._let_go, subscription).atexit = False  # it may never be closed
+        self._subscriptions[subscription] = let_go = weakref.finalize(session, self._let_go, subscription)
+        let_go.atexit = False  # it may never be closed
+
+    def let_all_go(self) -> None:
+        """Detach, and leave nothing on the sessions that would keep the observer alive."""
+        for let_go in list(self._subscriptions.values()):
+            let_go()
 
     def _let_go(self, subscription: Subscription) -> None:
         subscription.detach()
@@ -232,6 +238,12 @@ class _SessionSampler:
             return 0
         with shared.lock:
             return int(shared.sampler.skip())
+
+    def keep(self, weight: float, *about_the_run: Any) -> tuple[float, bool]:
+        shared: Any = self._shared
+        keep = getattr(shared.sampler, "keep", None)
+        with shared.lock:
+            return keep(weight, *about_the_run) if keep else (weight, False)
 
     def record(self, observed: bool, duration_ns: int) -> None:
         if shared := self._shared:

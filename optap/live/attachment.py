@@ -7,7 +7,7 @@ import threading
 import time
 import weakref
 from collections import Counter, defaultdict, deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -22,6 +22,7 @@ from instrument import (
     Observer,
     OptapError,
     Publisher,
+    Request,
     RunRecord,
     Sampler,
     Step,
@@ -39,6 +40,7 @@ from sinks.files import without_keys
 _MAX_CALLS = 200_000  # between two takes, should the client stall
 _MAX_DECODED_RUNS = 64  # for each model in a take; decoding costs about a microsecond for each operator
 _MAX_OPERATORS = 10_000
+_MAX_REQUEST_NAMES = 200
 _LAST_RUNS_WAIT_S = 30
 
 
@@ -209,42 +211,84 @@ class _ParentOnly:
 
 
 class TotalsObserver(Observer):
-    """Behind `optap top`. Serving threads only queue their records, and the client's adds them up."""
+    """Behind `optap top`. Serving threads only queue calls and requests, and the client's adds them up."""
+
+    lets_sampler_choose = True
 
     def __init__(self) -> None:
         self._records: deque[RunRecord] = deque(maxlen=_MAX_CALLS)
+        self._requests: deque[Request] = deque(maxlen=_MAX_CALLS)
+        self._request_names: set[str] = set()
 
-    def on_record(self, record: RunRecord) -> None:
-        self._records.append(record)
+    def record_hooks(self) -> Sequence[Callable[[RunRecord], object]]:
+        return [self._records.append]
+
+    def on_request(self, request: Request) -> None:
+        self._requests.append(request)
 
     def take(self) -> dict[str, list[list[Any]]]:
         """Return what has happened since the last call, as rows whose last columns can be summed.
 
-        `traffic` is model and runs; `latencies` is model, nanoseconds and runs; `runs` is one run's model,
-        plan, cold and nanoseconds; `operators` is model, plan, cold, place, type, name and nanoseconds.
+        `latencies` is model, nanoseconds (null for a failure) and calls, and `requests` the same by name.
+        `model_time` is a request's name, whether the time was in models, and nanoseconds. `runs` is one
+        run's model, plan, cold and nanoseconds; `operators` is model, plan, cold, place, type, name and
+        nanoseconds.
         """
-        by_model: dict[ModelInfo | None, list[RunRecord]] = defaultdict(list)
-        for _ in range(len(self._records)):
-            for call in self._records.popleft().calls():
-                by_model[call.model].append(call)
-        totals: dict[str, list[list[Any]]] = {"traffic": [], "latencies": [], "runs": []}
-        operators_ns: Counter[tuple[Any, ...]] = Counter()
-        for model, calls in by_model.items():
-            name = model_label(model.name, model.hash) if model else ""
-            requests = [call for call in calls if call.is_request]
-            durations_ns = rounded_ns([call.caller_latency_ns for call in requests if not call.status])
-            totals["traffic"].append([name, len(requests)])
-            totals["latencies"] += [[name, *item] for item in Counter(durations_ns.tolist()).items()]
-            for call in [call for call in calls if call.weight and not call.status][-_MAX_DECODED_RUNS:]:
-                section = name, call.plan, bool(call.cold)
-                totals["runs"].append([*section, call.duration_ns])
-                steps, times_ns = call.timings()
-                operators = operators_of(steps)
-                own_ns = operators.own_ns(operators.durations_ns(times_ns)).tolist()
-                for step, ns in zip(operators.steps, own_ns, strict=True):
-                    operators_ns[*section, *_described(step)] += ns
-        totals["operators"] = [[*key, ns] for key, ns in operators_ns.most_common(_MAX_OPERATORS)]
+        records = [self._records.popleft() for _ in range(len(self._records))]
+        calls: dict[ModelInfo | None, list[RunRecord]] = defaultdict(list)
+        for record in records:
+            for call in record.calls() if record.published else [record]:
+                if call.is_request:
+                    calls[call.model].append(call)
+        requests: dict[str, list[Request]] = defaultdict(list)
+        for _ in range(len(self._requests)):
+            request = self._requests.popleft()
+            requests[self._bounded(request.name)].append(request)
+        totals = _operator_totals(record for record in records if record.weight and not record.is_outlier)
+        totals |= {"latencies": [], "requests": [], "model_time": []}
+        for model, own in calls.items():
+            times_ns = [call.caller_latency_ns for call in own if not call.status]
+            totals["latencies"] += _counted(_label(model), times_ns, len(own))
+        for name, named in requests.items():
+            sound = [request for request in named if not request.status]
+            times_ns, model_ns = [each.duration_ns for each in sound], sum(each.model_ns for each in sound)
+            totals["requests"] += _counted(name, times_ns, len(named))
+            totals["model_time"] += [[name, True, model_ns], [name, False, sum(times_ns) - model_ns]]
         return totals
+
+    def _bounded(self, name: str) -> str:
+        if len(self._request_names) < _MAX_REQUEST_NAMES:
+            self._request_names.add(name)
+        return name if name in self._request_names else "(other)"
+
+
+def _counted(name: str, times_ns: list[int], count: int) -> list[list[Any]]:
+    """`count` includes the failures, which have no time."""
+    counts = Counter(rounded_ns(times_ns).tolist()) + Counter({None: count - len(times_ns)})
+    return [[name, *item] for item in counts.items()]
+
+
+def _operator_totals(sampled: Iterable[RunRecord]) -> dict[str, list[list[Any]]]:
+    by_model: dict[ModelInfo | None, deque[RunRecord]] = defaultdict(lambda: deque(maxlen=_MAX_DECODED_RUNS))
+    for record in sampled:
+        for call in record.calls():
+            if call.weight and not call.status:
+                by_model[call.model].append(call)
+    runs, operators_ns = [], Counter[tuple[Any, ...]]()
+    for model, calls in by_model.items():
+        for call in calls:
+            section = _label(model), call.plan, bool(call.cold)
+            runs.append([*section, call.duration_ns])
+            steps, times_ns = call.timings()
+            operators = operators_of(steps)
+            own_ns = operators.own_ns(operators.durations_ns(times_ns)).tolist()
+            for step, ns in zip(operators.steps, own_ns, strict=True):
+                operators_ns[*section, *_described(step)] += ns
+    return {"runs": runs, "operators": [[*key, ns] for key, ns in operators_ns.most_common(_MAX_OPERATORS)]}
+
+
+def _label(model: ModelInfo | None) -> str:
+    return model_label(model.name, model.hash) if model else ""
 
 
 def _described(step: Step) -> tuple[str, str, str]:

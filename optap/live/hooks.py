@@ -47,10 +47,9 @@ class Hooks:
         self._is_patched = False
         self._on_model: Listener | None = None
         self._on_own: Listener | None = None
-        self._guests: list[Listener] = []
-        self._forget_lock()
+        self._start_afresh()
         if hasattr(os, "register_at_fork"):
-            os.register_at_fork(after_in_child=self._forget_lock)
+            os.register_at_fork(after_in_child=self._start_afresh)
 
     def install(self, on_model: Listener, on_own: Listener | None = None) -> bool:
         """Tell these listeners for good. Return False, and do nothing, if it has such listeners already."""
@@ -61,7 +60,7 @@ class Hooks:
         return True
 
     def add_guest(self, guest: Listener) -> None:
-        """Tell one more listener of both kinds, after the others, until `remove_guest`.
+        """Tell one more listener of both kinds, after the others, until `remove_guest` or a fork.
 
         It also hears of the older models that are found by their calls, at the next one.
         """
@@ -136,7 +135,8 @@ class Hooks:
                 with forks_held_back(), self._lock:
                     listener(made, *arguments)
 
-    def _forget_lock(self) -> None:
+    def _start_afresh(self) -> None:
+        self._guests: list[Listener] = []
         self._lock = threading.RLock()
 
 

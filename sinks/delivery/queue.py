@@ -118,6 +118,8 @@ class QueuedSink(ABC):
     # Serving threads only append, and take no lock. The counts are changed by statements that call nothing,
     # so neither a thread nor a signal can split one.
 
+    closes_at_end = True
+    """A sink whose output is of no use after the process sets it to False, to leave the signals alone."""
     _keeps_rows = False
     """Whether its output wants every call and every request."""
 
@@ -230,7 +232,8 @@ class QueuedSink(ABC):
                 working = lock_against_forks() if output.delays_forks else nullcontext()
                 self._output = output
                 start_thread(self._serve, output, working)
-                call_at_end(self.close)
+                if self.closes_at_end:
+                    call_at_end(self.close)
 
     def _after_fork(self) -> None:
         # The parent's output is kept, since freeing it could close or remove what the parent still uses.

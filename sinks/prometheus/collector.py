@@ -15,7 +15,7 @@ from prometheus_client import REGISTRY, CollectorRegistry, Metric
 from prometheus_client.multiprocess import MultiProcessCollector
 
 from instrument import UsageError
-from sinks.prometheus.store import FILES, METRICS
+from sinks.prometheus.store import FILES, OWN_METRICS, STANDARD_METRICS
 
 __all__ = ["FolderCollector"]
 
@@ -51,7 +51,7 @@ class FolderCollector:
 
     def describe(self) -> Iterable[Metric]:
         # In multiprocess mode, the application's own collector may claim these names.
-        return [Metric(each.name, each.help, each.type) for each in METRICS if self._is_temporary]
+        return [Metric(each.name, each.help, each.type) for each in OWN_METRICS if self._is_temporary]
 
     def collect(self) -> Iterable[Metric]:
         for sink in list(self.sinks):
@@ -60,7 +60,9 @@ class FolderCollector:
         if not self._is_temporary and any(isinstance(other, MultiProcessCollector) for other in others):
             return []  # that one reads the same files
         paths = [self.folder / name for name in FILES.values()]
-        return list(MultiProcessCollector.merge([str(path) for path in paths if path.exists()]))  # type: ignore[no-untyped-call]
+        found = MultiProcessCollector.merge([str(path) for path in paths if path.exists()])  # type: ignore[no-untyped-call]
+        taken = {each.name for each in STANDARD_METRICS} & _names(self._registry)
+        return [metric for metric in found if metric.name not in taken]
 
     def _temporary_folder(self) -> str:
         try:
@@ -80,3 +82,7 @@ def _remove(folder: str, sinks: Iterable[Any]) -> None:
 
 def _collectors(registry: CollectorRegistry | None) -> list[object]:
     return list(getattr(registry, "_collector_to_names", ()))  # the library has no public list of them
+
+
+def _names(registry: CollectorRegistry | None) -> set[str]:
+    return set(getattr(registry, "_names_to_collectors", ()))

@@ -1,17 +1,18 @@
-"""PrometheusSink: a tracer's runs, which the writer thread adds up into metrics."""
+"""PrometheusSink: a tracer's calls and requests, which the writer thread adds up into metrics."""
 
 from __future__ import annotations
 
 import functools
-from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from operator import attrgetter
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from instrument import Event, ModelInfo, Reading, RunRecord, Steps, UsageError
+from instrument import Event, ModelInfo, Reading, Request, RunRecord, Steps, UsageError
 from sinks.delivery.operators import operators_of
 from sinks.delivery.queue import DEFAULT_CAPACITY, Batch, Losses, Output, QueuedEventSink
 from sinks.prometheus import store
@@ -25,6 +26,7 @@ __all__ = ["MetricsFolderSink"]
 
 _NO_MODEL, _NO_LAYER = "(none)", "(none)"
 _SHORT_HASH = 8
+_MAX_REQUEST_NAMES = 2 * store.MAX_MODELS
 
 _Model = tuple[str, str]
 
@@ -68,9 +70,28 @@ class MetricSums(Batch):
         for (model, steps), runs in alike.items():
             self._add_operators(model, steps, runs)
 
-    def add_calls(self, calls: list[RunRecord]) -> None:
-        for call in calls:
-            self._add_call(call)
+    def add_calls(self, calls: Sequence[RunRecord]) -> None:
+        failed, seconds = _numbers(calls, "status") != 0, _numbers(calls, "caller_latency_ns") / 1e9
+        for model, rows in _grouped(calls, "model", _labels_of):
+            self.add(store.ERRORS, model, int(failed[rows].sum()))
+            self.count(store.LATENCY, model, seconds[rows & ~failed])
+
+    def add_requests(self, requests: Sequence[Request], labels_of: Callable[[str], tuple[str, ...]]) -> None:
+        failed, seconds = _numbers(requests, "status") != 0, _numbers(requests, "duration_ns") / 1e9
+        model_s = _numbers(requests, "model_ns") / 1e9
+        for name, rows in _grouped(requests, "name", labels_of):
+            self.add(store.REQUEST_ERRORS, name, int(failed[rows].sum()))
+            self.add(store.REQUEST_MODEL_TIME, name, float(model_s[rows & ~failed].sum()))
+            self.count(store.REQUEST_LATENCY, name, seconds[rows & ~failed])
+        for generation in filter(attrgetter("first_token_ns"), requests):  # each takes far longer than this
+            if not generation.status:
+                self._add_generation(generation)
+
+    def count(self, histogram: Metric, labels: tuple[str, ...], values: NDArray[Any] | list[float]) -> None:
+        """Count each value in its bucket."""
+        buckets = np.bincount(np.searchsorted(histogram.bounds, values), minlength=len(histogram.bounds) + 1)
+        earlier = self.changes.get((histogram, labels), 0.0)
+        self.changes[histogram, labels] = (np.append(buckets, np.sum(values)) + earlier).tolist()
 
     def add(self, counter: Metric, labels: tuple[str, ...], amount: float) -> None:
         self.changes.setdefault((counter, labels), [0.0])[0] += amount
@@ -81,16 +102,14 @@ class MetricSums(Batch):
                 values = [old + new for old, new in zip(self.changes[series], values, strict=True)]
             self.changes[series] = values
 
-    def _add_call(self, call: RunRecord) -> None:
-        if not call.is_request:
-            return
-        model = _labels_of(call.model)
-        self.add(store.ERRORS, model, bool(call.status))
-        if (values := self.changes.get((store.LATENCY, model))) is None:
-            values = self.changes[store.LATENCY, model] = [0.0] * (len(store.BOUND_LABELS) + 1)
-        if not call.status:
-            values[bisect_left(store.BOUNDS_NS, call.caller_latency_ns)] += 1
-            values[-1] += call.caller_latency_ns / 1e9
+    def _add_generation(self, request: Request) -> None:
+        model, later_tokens = _label(request.model_name), (request.output_tokens or 0) - 1
+        self.count(store.FIRST_TOKEN, (model,), [(request.first_token_ns or 0) / 1e9])
+        if later_tokens > 0 and request.decode_ns:
+            self.count(store.LATER_TOKENS, (model,), [request.decode_ns / later_tokens / 1e9])
+        for type, tokens in ("input", request.prompt_tokens), ("output", request.output_tokens):
+            if tokens is not None:
+                self.count(store.TOKENS, (model, type), [tokens * (request.batch_size or 1)])
 
     def _add_readings(self, record: RunRecord) -> None:
         for entry in record.published:
@@ -117,6 +136,20 @@ class MetricSums(Batch):
             # The costliest come first, so that they are the ones to get a series if there are too many.
             for name in sorted(totals_s, key=totals_s.__getitem__, reverse=True):
                 self.add(metric, (*model, _label(name)), totals_s[name])
+
+
+def _numbers(items: Sequence[object], field: str) -> NDArray[np.int64]:
+    return np.fromiter(map(attrgetter(field), items), np.int64, len(items))
+
+
+def _grouped(
+    items: Sequence[object], field: str, labels_of: Callable[[Any], tuple[str, ...]]
+) -> Iterator[tuple[tuple[str, ...], NDArray[np.bool_]]]:
+    """Yield each set of labels that the items have, with a mask of those items."""
+    values, groups = list(map(attrgetter(field), items)), dict[tuple[str, ...], int]()
+    group_of = {value: groups.setdefault(labels_of(value), len(groups)) for value in dict.fromkeys(values)}
+    found = np.fromiter(map(group_of.__getitem__, values), np.int64, len(values))
+    return ((labels, found == group) for labels, group in groups.items())
 
 
 @functools.lru_cache(store.MAX_MODELS)
@@ -164,8 +197,10 @@ class _MetricsOutput(Output[MetricSums]):
         self._folder = folder
         self._weigher = Weigher()
         self._unstored = self.new_batch()
-        self._unstored.add(store.DROPPED, (), 0)
-        self._dropped_runs = 0
+        self._losses = Losses()
+        self._request_names: set[str] = set()
+        for metric in store.LOSSES:
+            self._unstored.add(metric, (), 0)
 
     def new_batch(self) -> MetricSums:
         return MetricSums(self._weigher)
@@ -176,11 +211,14 @@ class _MetricsOutput(Output[MetricSums]):
     def write_calls(self, calls: list[RunRecord]) -> None:
         self._unstored.add_calls(calls)
 
+    def write_requests(self, requests: list[Request]) -> None:
+        self._unstored.add_requests(requests, self._request_labels)
+
     def tend(self, losses: Losses) -> None:
-        dropped_runs = losses.runs + losses.calls
-        if dropped_runs > self._dropped_runs:
-            self._unstored.add(store.DROPPED, (), dropped_runs - self._dropped_runs)
-            self._dropped_runs = dropped_runs
+        for metric, now, before in zip(store.LOSSES, losses, self._losses, strict=False):
+            if now > before:
+                self._unstored.add(metric, (), now - before)
+        self._losses = losses
         self.finish()
 
     def finish(self) -> None:
@@ -190,3 +228,9 @@ class _MetricsOutput(Output[MetricSums]):
                 store.apply_changes(self._folder, type, changes)
                 for series in changes:
                     del unstored[series]
+
+    def _request_labels(self, name: str) -> tuple[str]:
+        """The store bounds the series too, but a name for each request would keep it busy."""
+        if len(self._request_names) < _MAX_REQUEST_NAMES:
+            self._request_names.add(name)
+        return (_label(name) if name in self._request_names else store.OTHER,)

@@ -31,9 +31,9 @@ MAX_LABEL_CHARACTERS = 128
 OTHER = "(other)"
 """The label value that stands for all those past a limit."""
 
-BOUNDS_NS = [step * 10**power for power in range(3, 10) for step in (10, 15, 20, 30, 50, 70)]
+SECONDS_BOUNDS = tuple(step * 10**power / 1e9 for power in range(3, 10) for step in (10, 15, 20, 30, 50, 70))
 """The upper bounds of the latency buckets, from 10 microseconds to 70 seconds."""
-BOUND_LABELS = [*(repr(bound_ns / 1e9) for bound_ns in BOUNDS_NS), "+Inf"]
+_TOKENS_BOUNDS = tuple(4.0**power for power in range(14))  # those that OpenTelemetry advises
 
 MODEL_LABELS = "model", "model_hash"
 
@@ -57,6 +57,12 @@ class Metric(NamedTuple):
     type: str
     labels: tuple[str, ...]
     help: str
+    bounds: tuple[float, ...] = SECONDS_BOUNDS
+    """The upper bounds of a histogram's buckets."""
+
+    def owner(self, values: tuple[str, ...]) -> tuple[str, ...]:
+        """Return the label values that name a series' model or request."""
+        return values[: len(MODEL_LABELS) if "model_hash" in self.labels else 1]
 
 
 LATENCY = Metric(
@@ -80,13 +86,49 @@ LAYER_TIME = Metric(
     "Time in each top layer, estimated for all runs from the sampled ones.",
 )
 DROPPED = Metric("optap_dropped_runs", "counter", (), "Sampled runs that the metrics leave out.")
+LOST_CALLS = Metric("optap_lost_calls", "counter", (), "Runs that the latencies and errors leave out.")
+LOST_REQUESTS = Metric("optap_lost_requests", "counter", (), "Requests that the metrics leave out.")
 READING = Metric(
     "optap_reading",
     "gauge",
     (*MODEL_LABELS, "name", "units"),
     "The latest value of each counter that was published on the bus.",
 )
-METRICS = LATENCY, ERRORS, SAMPLED, OPERATOR_TIME, LAYER_TIME, DROPPED, READING
+REQUEST_LATENCY = Metric(
+    "optap_request_duration_seconds", "histogram", ("name",), "How long successful requests took."
+)
+REQUEST_ERRORS = Metric("optap_request_errors", "counter", ("name",), "Requests that failed.")
+REQUEST_MODEL_TIME = Metric(
+    "optap_request_model_seconds", "counter", ("name",), "Time that successful requests spent in models."
+)
+FIRST_TOKEN = Metric(
+    "gen_ai_server_time_to_first_token_seconds",
+    "histogram",
+    ("gen_ai_request_model",),
+    "Time to the first token of successful generations.",
+)
+LATER_TOKENS = Metric(
+    "gen_ai_server_time_per_output_token_seconds",
+    "histogram",
+    ("gen_ai_request_model",),
+    "Time for each token after the first, in successful generations.",
+)
+TOKENS = Metric(
+    "gen_ai_client_token_usage",
+    "histogram",
+    ("gen_ai_request_model", "gen_ai_token_type"),
+    "Input and output tokens of successful generations.",
+    _TOKENS_BOUNDS,
+)
+LOSSES = DROPPED, LOST_CALLS, LOST_REQUESTS
+"""In the order of a sink's `Losses`."""
+OWN_METRICS = (
+    *(LATENCY, ERRORS, SAMPLED, OPERATOR_TIME, LAYER_TIME, READING),
+    *(REQUEST_LATENCY, REQUEST_ERRORS, REQUEST_MODEL_TIME, *LOSSES),
+)
+STANDARD_METRICS = FIRST_TOKEN, LATER_TOKENS, TOKENS
+"""OpenTelemetry names these, so the application may have them too."""
+_BY_NAME = {metric.name: metric for metric in (*OWN_METRICS, *STANDARD_METRICS)}
 
 Series = tuple[Metric, tuple[str, ...]]
 """A metric and its label values."""
@@ -125,7 +167,8 @@ class _Room:
     def admit(self, series: Series) -> Series:
         """Return the series itself if there is room for it, or else the one that takes the overflow."""
         metric, values = series
-        model, details = values[: len(MODEL_LABELS)], values[len(MODEL_LABELS) :]
+        model = metric.owner(values)
+        details = values[len(model) :]
         of_metric, of_model = self._counts[metric.name], self._counts[metric.name, model]
         if not of_model and self._counts[metric.name, "models"] >= MAX_MODELS:
             values = (OTHER,) * len(values)
@@ -137,7 +180,7 @@ class _Room:
     def _note(self, name: str, values: tuple[str, ...]) -> None:
         if (name, values) not in self._known:
             self._known.add((name, values))
-            model = values[: len(MODEL_LABELS)]
+            model = _BY_NAME.get(name, LATENCY).owner(values)  # another version may share the folder
             self._counts[name, "models"] += not self._counts[name, model]
             self._counts.update([name, (name, model)])
 
@@ -147,7 +190,8 @@ def _keys(series: Series) -> list[bytes]:
     metric, values = series
     labels = dict(zip(metric.labels, values, strict=True))
     if metric.type == "histogram":
-        buckets = [_key(metric, "_bucket", labels | {"le": bound}) for bound in BOUND_LABELS]
+        bounds = *map(repr, metric.bounds), "+Inf"
+        buckets = [_key(metric, "_bucket", labels | {"le": bound}) for bound in bounds]
         return [*buckets, _key(metric, "_sum", labels)]
     return [_key(metric, "_total" if metric.type == "counter" else "", labels)]
 

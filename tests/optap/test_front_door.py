@@ -38,7 +38,7 @@ def test_a_name_loads_only_what_it_needs(code, unloaded):
 
 def test_it_has_the_listed_names_and_no_plumbing():
     exports = {name: getattr(p, name) for p in (instrument, sinks, runtime) for name in p.__all__}
-    exports["listen"] = optap.listen
+    exports |= {"listen": optap.listen, "profile": optap.profile, "Profile": optap.Profile}
     starred = {}
     exec("from optap import *", starred)
     assert all(starred[name] is getattr(optap, name) is exports[name] for name in optap.__all__)

@@ -11,6 +11,7 @@ from typing import Any
 import pyarrow as pa
 
 from instrument import EventType
+from sinks.analysis import display
 from sinks.analysis.advice import notes
 from sinks.analysis.advice.findings import findings
 from sinks.analysis.facts import SHAPE
@@ -194,7 +195,7 @@ def _grouped(all_series: Iterable[Series], key: Any) -> dict[Any, list[Series]]:
     return groups
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Summary(Result):
     """docs/analysis.md explains the columns."""
 
@@ -215,6 +216,12 @@ class Summary(Result):
     layers: pa.Table = field(default_factory=SCHEMAS["layers"].empty_table)
     sizes: pa.Table = field(default_factory=SCHEMAS["sizes"].empty_table)
     """The latency of each section's runs, by the size of their inputs."""
+
+    def __repr__(self) -> str:
+        return display.as_text(vars(self))
+
+    def _repr_html_(self) -> str:
+        return display.as_html(vars(self))
 
 
 def summarize(

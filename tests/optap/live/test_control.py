@@ -16,13 +16,14 @@ from types import SimpleNamespace
 import pytest
 
 import sinks
-from instrument import Every, TracingObserver
+from instrument import Budget, Every, TracingObserver, request
 from optap.cli import top
 from optap.cli.tables import terminal
 from optap.live import protocol
-from optap.live.attachment import Attachment
+from optap.live.attachment import Attachment, TotalsObserver
 from runtime import Session, sample
 from tests.conftest import ROOT
+from tests.dashboards import Scripted
 
 # A master with two busy workers and an idle one.
 SERVER = """
@@ -211,6 +212,27 @@ def test_top_counts_every_call_beside_another_observer(others_every, tmp_path, m
     board.add([attachment.progress()["totals"]])
     board.print(terminal(), 5)
     assert re.findall(r"^digits \(\w+\) +([\d.]+) ", capsys.readouterr().out, re.MULTILINE) == ["30.0"]
+
+
+def test_top_shows_requests_and_failures_and_keeps_a_stall_out_of_the_operators(monkeypatch, capsys):
+    model, observer = Scripted(("Add",)), TotalsObserver()
+    model.bus.attach(observer, sample=Budget(1))
+    for index in range(400):
+        with request("search") as current:
+            model.run(failed=index >= 390)
+            current.status = int(index >= 390)
+    while not (probe := model.publisher.admit()):
+        model.publisher.unobserved(1000)
+    time.sleep(0.05)
+    probe.spans(model.steps, [0, 50_000_000])
+    probe.finish()
+    monkeypatch.setattr(top, "time", SimpleNamespace(monotonic=iter([0.0, 2.0]).__next__))
+    board = top.Board()
+    board.add([observer.take()])
+    board.print(terminal(), 5)
+    rows = {line.split()[0]: line.split()[1:] for line in capsys.readouterr().out.splitlines() if line}
+    assert (rows["search"][0], rows["search"][5], rows["scripted"][5]) == ("200.0", "10", "10")
+    assert float(rows["scripted"][4].replace(",", "")) > 49_000 and rows["0"][:2] == ["Add", "1.0"]
 
 
 def test_bad_requests_get_errors_and_harm_nothing(server, folder):

@@ -72,14 +72,21 @@ def test_recycled_workers_add_up_and_the_endpoint_ends_with_the_program(tmp_path
 def test_the_example_dashboards_queries_have_answers_on_a_real_server(tmp_path):
     dashboard = json.loads((ROOT / "examples/grafana-dashboard.json").read_text())
     expressions = [target["expr"] for panel in dashboard["panels"] for target in panel["targets"]]
-    code = MODEL + "import time\nwhile True: model.invoke(); time.sleep(0.005)"
+    code = f"""{MODEL}
+import optap, time
+while True:
+    with optap.request("generate") as request:
+        model.invoke(), time.sleep(0.005)
+        request.model_name, request.first_token_ns, request.decode_ns = "small", 10**6, 10**6
+        request.prompt_tokens = request.output_tokens = 4
+"""
     port = free_port()
     command = [*RUN, "--prometheus", f"127.0.0.1:{port}", "--every", "5", "--", sys.executable, "-c", code]
     with subprocess.Popen(command, cwd=ROOT) as program, prometheus(tmp_path, port) as query:
         try:
             for expression in expressions:
                 asked = expression.replace("$model", ".*").replace("$__rate_interval", "1m")
-                is_zero = "errors" in asked or "dropped" in asked
+                is_zero = any(word in asked for word in ("errors", "dropped", "lost"))
                 assert eventually(lambda: query(f"({asked}) {'==' if is_zero else '>'} 0"))  # noqa: B023
             metric, label = dashboard["templating"]["list"][1]["query"][len("label_values(") : -1].split(", ")
             assert sample.MODEL.stem in query(metric)[0]["metric"][label]

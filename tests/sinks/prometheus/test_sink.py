@@ -160,7 +160,57 @@ def test_runs_that_a_stalled_writer_cannot_take_are_counted_as_lost(registry, mo
         model.run(25)
         go_on.set()
     text = scrape(registry)
-    assert (total(text), total(text, "optap_dropped_runs_total")) == (10, 15)
+    assert (total(text), total(text, "optap_dropped_runs_total")) == (25, 15)
+
+
+def test_requests_are_counted_by_name_within_a_bound(registry):
+    model = Scripted(*NETWORK)
+    with optap.PrometheusSink(registry) as sink, model.bus.attach(optap.TracingObserver(sink)):
+        for index in range(30):
+            with optap.request("search") as request:
+                model.run()
+                request.status = optap.Status.ERROR if index < 4 else optap.Status.OK
+        for index in range(500):
+            with optap.request(f"item {index}"):
+                pass
+    text = scrape(registry)
+    counts = by(text, "optap_request_duration_seconds_count", "name")
+    assert (counts["search"], sum(counts.values()), len(counts)) == (26, 526, store.MAX_MODELS + 1)
+    assert by(text, "optap_request_errors_total", "name")["search"] == 4
+    in_models_s = by(text, "optap_request_model_seconds_total", "name")["search"]
+    assert 26 * 10e-6 <= in_models_s <= by(text, "optap_request_duration_seconds_sum", "name")["search"]
+
+
+def test_generations_have_the_standard_metrics_and_leave_the_programs_own_alone(registry):
+    client.Histogram("gen_ai_server_time_to_first_token_seconds", "Mine.", registry=registry).observe(7)
+    with optap.PrometheusSink(registry) as sink, optap.Bus().attach(optap.TracingObserver(sink)):
+        for output_tokens in 11, 1:
+            with optap.request("generate small") as request:
+                request.model_name, request.first_token_ns, request.decode_ns = "small", 10**8, 10**9
+                request.prompt_tokens, request.output_tokens, request.batch_size = 5, output_tokens, 2
+    text = scrape(registry)
+    assert by(text, "gen_ai_client_token_usage_sum", "gen_ai_token_type") == {"input": 20, "output": 24}
+    later = "gen_ai_server_time_per_output_token_seconds"
+    assert (by(text, f"{later}_sum", "gen_ai_request_model"), total(text, f"{later}_count")) == (
+        {"small": 0.1},
+        1,
+    )
+    assert total(text, "gen_ai_server_time_to_first_token_seconds_sum") == 7
+
+
+def test_a_run_that_is_kept_for_being_slow_is_in_the_latency_and_not_in_the_operators(registry):
+    class KeepsTheThirdAsAnOutlier(optap.Every):
+        choices = iter([(1.0, False), (1.0, False), (1.0, True)])
+
+        def keep(self, *about_the_run):
+            return next(self.choices)
+
+    model = Scripted(("Add",))
+    with optap.PrometheusSink(registry) as sink:
+        model.bus.attach(optap.TracingObserver(sink), sample=KeepsTheThirdAsAnOutlier(1))
+        model.run(3)
+    text = scrape(registry)
+    assert (total(text), total(text, "optap_operator_seconds_total")) == (3, pytest.approx(2e-6))
 
 
 def test_readings_are_gauges(registry):
