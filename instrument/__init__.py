@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 # A name is loaded on first use, from the first of these that has it. The first line needs no numpy, because
 # a request may begin before the program has imported that.
 _HOMES = (
-    "errors", "forking", "annotations", "core.events", "requests", "loads",
+    "errors", "forking", "annotations", "core.events", "pauses", "requests", "loads",
     "bus", "core.batches", "core.observer", "core.probe", "core.publisher", "core.record",
     "core.subscription", "extremes", "histogram", "observers.minmax", "observers.nonfinite",
     "observers.profilers", "observers.range_watch.watch", "observers.tracing", "records", "sampling",
@@ -52,6 +52,7 @@ if TYPE_CHECKING:
     from instrument.observers.profilers import BufferedProfiler, ProfileObserver
     from instrument.observers.range_watch.watch import RangeWatch
     from instrument.observers.tracing import FlightRecorder, TracingObserver
+    from instrument.pauses import paused_ns
     from instrument.records import (
         CostKey,
         CostSink,
@@ -69,6 +70,7 @@ if TYPE_CHECKING:
         current_request,
         follow_requests,
         request,
+        requests_in_flight,
     )
     from instrument.sampling import Budget, Elapsed, Every, Interval, Probability, Runs, Sampler, StopRule
     from instrument.scopes import (
@@ -164,7 +166,9 @@ __all__ = [
     "current_request",
     "follow_requests",
     "own_times_ns",
+    "paused_ns",
     "raise_if_interruption",
     "request",
+    "requests_in_flight",
     "rounded_ns",
 ]

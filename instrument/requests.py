@@ -10,7 +10,8 @@ import inspect
 import itertools
 import os
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from contextvars import Context
 from threading import get_native_id
 from time import perf_counter_ns
 from typing import Any, TypeVar, cast
@@ -31,6 +32,7 @@ from instrument.pauses import PAUSES, paused_ns
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 _MAX_INTERVALS = 512
+_LONG_NS = 10_000_000
 
 
 class Request:
@@ -77,6 +79,13 @@ class Request:
     """How many prompts it was given."""
     block: list[Any] | None = None
     """Until it ends, the block of `annotate` through which calls find it."""
+    stacks: list[dict[str, Any]] | None = None
+    """What its stack samples found, the longest first, as in the log's column of this name."""
+    helpers: Sequence[int] = ()
+    """The threads that are inside its `run` just now."""
+    origin: Any = None
+    trail: Any = None
+    """These two are the stack sampler's own notes."""
 
     def __init__(self, name: str, outer: Request | None) -> None:
         self.name, self.outer, self.id, self.source = name, outer, next(_process.ids), _process.source
@@ -95,7 +104,22 @@ class Request:
 
     def run(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Call a function on a thread that works for this request meanwhile."""
-        return function(*args, **kwargs)
+        if (watcher := _process.watcher) is None:
+            return function(*args, **kwargs)
+        helpers = vars(self).setdefault("helpers", [])
+        helpers.append(thread := watcher.add_thread())
+        try:
+            return function(*args, **kwargs)
+        finally:
+            helpers.remove(thread)
+
+    def holds(self, context: Context | None) -> bool:
+        """Return whether the task that has this context works for it, or for a request inside it."""
+        block = context.get(CURRENT_BLOCK) if context else None
+        found = block and block[3]
+        while found and found is not self:
+            found = found.outer
+        return found is self
 
     def end(self, *, failed: bool = False) -> None:
         """End it and tell the observers. Any thread may call it, and later calls do nothing."""
@@ -112,6 +136,8 @@ class Request:
             self.model_ns = min(self.model_ns, self.duration_ns)
         if PAUSES[-1][0] > self.start_ns:
             self.gc_ns = paused_ns(self.start_ns, end_ns, 0)
+        if (self.trail or self.duration_ns > _LONG_NS) and self.origin and (watcher := _process.watcher):
+            watcher.finish(self)
         for hook in tuple(_hooks):  # one sink may be attached to many models, and is here once
             try:
                 hook(self)
@@ -127,6 +153,8 @@ class Request:
             if end_ns > reached_ns:
                 self.model_ns += end_ns - max(start_ns, reached_ns)
                 reached_ns = end_ns
+                if self.trail and (watcher := _process.watcher):
+                    watcher.leave_out(self, start_ns, end_ns)
 
 
 class request:
@@ -149,6 +177,8 @@ class request:
             opened.block = self._block.enter(opened)
             opened.attributes, opened.trace_id = current_context()[:2]
             _process.in_flight[opened.id] = opened
+            if watcher := _process.watcher:
+                watcher.begin(opened)
         except BaseException:  # a signal's, after which `__exit__` is not called
             self.__exit__(BaseException)
             raise
@@ -231,12 +261,18 @@ def are_requests_followed() -> bool:
     return bool(_hooks)
 
 
+def requests_in_flight() -> list[Request]:
+    """Return the requests that have begun and not ended, for as long as something samples their stacks."""
+    return list(_process.in_flight.values()) if _process.watcher else []
+
+
 def follow_requests(subscription: Any, *, is_following: bool) -> None:
     """Start or stop giving every request of the process to a subscription's hooks."""
     for hook in subscription.hooks.requests:
         forget = functools.partial(_forget, hook)
         if is_following:
             _hooks.setdefault(hook, {})[weakref.ref(subscription, forget)] = None
+            _choose_watcher()
         else:
             forget(weakref.ref(subscription))
 
@@ -246,10 +282,19 @@ def _forget(hook: Callable[[Request], object], subscription: weakref.ref[Any]) -
     subscriptions.pop(subscription, None)
     if not subscriptions:
         _hooks.pop(hook, None)
+        _choose_watcher()
+
+
+def _choose_watcher() -> None:
+    """Stacks are sampled only while a sink that keeps them gets the requests. It brings the sampler."""
+    watchers = [getattr(getattr(hook, "__self__", None), "request_watcher", None) for hook in list(_hooks)]
+    _process.watcher = next(filter(None, watchers), None)
 
 
 class _Process:
     """What the requests of one process share. A forked child starts afresh."""
+
+    watcher: Any = None
 
     def __init__(self) -> None:
         self.source = Source.of_now()

@@ -37,6 +37,7 @@ EXPORTS = {
         Sampler ScopedDelegateOperatorProfile ScopedOperatorProfile ScopedProfile
         ScopedRuntimeInstrumentationProfile Source Spans Status Step Steps StopRule Subscription
         TelemetrySource TensorGroup TensorInfo TensorKey Tensors TracingObserver UsageError WAITING_COUNTER
+        paused_ns requests_in_flight
         Layout Recorder
         own_times_ns rounded_ns
         add_runtime_instrumentation_event annotate call_after_fork raise_if_interruption""",

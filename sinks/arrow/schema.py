@@ -26,6 +26,8 @@ WRITERS = "writers"
 
 _TEXT, _INT = pa.string(), pa.int64()
 _SHAPES = pa.list_(pa.list_(_INT))
+_STACK = {"state": _TEXT, "time_ns": _INT, "samples": _INT, "function": _TEXT, "file": _TEXT, "line": _INT}
+_STACK |= {"leaf": _TEXT}
 
 AMOUNTS = ("multiply_adds", "size_bytes", "memory_bytes")
 """The facts about an operator that follow its shapes, and so may differ from call to call."""
@@ -114,6 +116,7 @@ REQUESTS = _table(
     attributes=_TEXT,
     trace_id=_TEXT,
     load_ns=_INT,
+    stacks=pa.list_(pa.struct(_STACK)),
     model_name=_TEXT,
     model_origin=_TEXT,
     first_token_ns=_INT,

@@ -40,6 +40,7 @@ from sinks.delivery.queue import (
     QueuedEventSink,
     SinkStatistics,
 )
+from sinks.delivery.stacks import SAMPLER
 from sinks.files import StrPath, without_keys
 
 HEARTBEAT_PERIOD_S = 60.0
@@ -337,6 +338,8 @@ class ArrowSink(QueuedEventSink):
     those that dead writers left open. With `max_total_bytes`, a local folder's oldest files are deleted to
     make room.
     """
+
+    request_watcher = SAMPLER
 
     def __init__(
         self,

@@ -1,4 +1,4 @@
-"""Finds the likeliest cause of a slow request, by holding it against ordinary ones."""
+"""Finds the likeliest cause of a slow run from its events, by holding it against ordinary ones."""
 
 from __future__ import annotations
 
@@ -17,16 +17,18 @@ from sinks.arrow.catalog import Row
 
 _Key = TypeVar("_Key")
 
-_MAIN_SHARE = 0.5
-_NOTABLE_SHARE = 0.25
-_SLOW_RATIO = 1.15
+MAIN_SHARE = 0.5
+NOTABLE_SHARE = 0.25
+SLOW_RATIO = 1.15
 _LARGER_RATIO = 1.15
 _SHOWN_OPERATORS = 3
 _GIANT_RATIO = 4
 _ORDINARY_SPREAD = 2
-_MORE_CALLS_RATIO = 1.5
+MORE_CALLS_RATIO = 1.5
 _MORE_WORK_RATIO = 3
 _MORE_WORK_SHARE = 0.2
+
+COLD_SENTENCE = "It was a cold run, such as a model's first, in which the engine prepares its memory."
 
 
 class Request:
@@ -137,7 +139,7 @@ class Explanation:
         }
         self._excess_ns = request.duration_ns - (self.usual_ns or 0)
         self._input_ns = self._time_for_input_ns(alike)
-        if self._makes_more_calls() or (not alike and self._input_ns >= _MAIN_SHARE * self._excess_ns > 0):
+        if self._makes_more_calls() or (not alike and self._input_ns >= MAIN_SHARE * self._excess_ns > 0):
             # Its operators had more to do than any that they could be held against.
             self.operators_ns, self._lost_ns["operators"] = Counter(), 0
         self.kind, self.sentence = self._conclusion()
@@ -148,21 +150,21 @@ class Explanation:
         # Requests with far larger inputs also vary far more, and their operators are where that shows.
         is_spread = own in ("operators", "unknown") and self._is_ordinary_for_a_giant()
         if self._input_ns and (self._input_ns >= own_ns or is_spread):
-            is_notable = own != "unknown" and own_ns >= _NOTABLE_SHARE * self._excess_ns
-            return "input", self._input() + (_also(self._describe(own)) if is_notable else "")
-        if self.usual_ns and self._request.duration_ns < _SLOW_RATIO * self.usual_ns:
+            is_notable = own != "unknown" and own_ns >= NOTABLE_SHARE * self._excess_ns
+            return "input", self._input() + (also(self._describe(own)) if is_notable else "")
+        if self.usual_ns and self._request.duration_ns < SLOW_RATIO * self.usual_ns:
             return "unknown", f"It was hardly slower than the usual {duration(self.usual_ns)}."
-        is_notable = self._input_ns >= _NOTABLE_SHARE * self._excess_ns > 0
-        return own, self._describe(own) + (_also(self._input()) if is_notable else "")
+        is_notable = self._input_ns >= NOTABLE_SHARE * self._excess_ns > 0
+        return own, self._describe(own) + (also(self._input()) if is_notable else "")
 
     def _own_cause(self, own_ns: int) -> str:
         """Causes overlap, as a pause falls in some scope or operator, so the most specific comes first."""
         shares = {kind: lost_ns / max(1, own_ns) for kind, lost_ns in self._lost_ns.items()}
         if self._request.is_cold:
-            shares = {"collection": shares["collection"], "scope": shares["scope"], "cold": _MAIN_SHARE}
-        main = next((kind for kind, share in shares.items() if share >= _MAIN_SHARE), None)
+            shares = {"collection": shares["collection"], "scope": shares["scope"], "cold": MAIN_SHARE}
+        main = next((kind for kind, share in shares.items() if share >= MAIN_SHARE), None)
         largest = max(shares, key=shares.__getitem__)
-        return main or (largest if shares[largest] >= _NOTABLE_SHARE else "unknown")
+        return main or (largest if shares[largest] >= NOTABLE_SHARE else "unknown")
 
     def _beyond(self, measure: Callable[[Request], int]) -> int:
         return measure(self._request) - _median(self._peers, measure)
@@ -186,12 +188,12 @@ class Explanation:
         request, usual_elements = self._request, _median(self._usual, lambda peer: peer.elements)
         alike_ns = (self.usual_ns or 0) + self._input_ns
         is_giant = request.elements >= _GIANT_RATIO * usual_elements
-        is_notable = self._input_ns >= _NOTABLE_SHARE * self._excess_ns
+        is_notable = self._input_ns >= NOTABLE_SHARE * self._excess_ns
         return is_giant and is_notable and request.duration_ns <= _ORDINARY_SPREAD * alike_ns
 
     def _makes_more_calls(self) -> bool:
         """As a longer text does, if a model is called for each of its tokens."""
-        return self._request.calls >= _MORE_CALLS_RATIO * _median(self._usual, lambda peer: peer.calls) > 0
+        return self._request.calls >= MORE_CALLS_RATIO * _median(self._usual, lambda peer: peer.calls) > 0
 
     def _time_for_input_ns(self, alike: Sequence[Request]) -> int:
         if self._makes_more_calls():
@@ -214,20 +216,20 @@ class Explanation:
             return f"A garbage collection paused it for {duration(request.gc_ns or 0)}."
         if kind == "scope":
             ((name, lost_ns),) = self._scopes_ns.most_common(1)
-            how = ", spent waiting rather than computing" * (waiting_ns >= _MAIN_SHARE * lost_ns)
+            how = ", spent waiting rather than computing" * (waiting_ns >= MAIN_SHARE * lost_ns)
             return f"The scope '{name}' took {duration(lost_ns)} longer than usual{how}."
         if kind == "waiting":
             where = "".join(
                 f" in {_named(key)}"
                 for key, lost_ns in self.operators_ns.most_common(1)
-                if lost_ns >= _MAIN_SHARE * waiting_ns
+                if lost_ns >= MAIN_SHARE * waiting_ns
             )
             return (
                 f"It was waiting for about {duration(waiting_ns)}{where}, as for a lock, I/O or a core: "
                 f"its thread used {duration(request.cpu_ns or 0)} of CPU in {duration(request.clocked_ns)}."
             )
         if kind == "cold":
-            return "It was a cold run, such as a model's first, in which the engine prepares its memory."
+            return COLD_SENTENCE
         return (self._operators() if kind == "operators" else self._unknown()) + (
             " The log has no shapes or CPU time for it, so a larger input or a wait may lie behind that."
             * (request.cpu_ns is None and not request.input_shapes)
@@ -245,9 +247,9 @@ class Explanation:
 
     def _operators(self) -> str:
         lost_ns, worst = self._lost_ns["operators"], self.operators_ns.most_common(_SHOWN_OPERATORS)
-        notable = [(key, ns) for key, ns in worst if ns >= _NOTABLE_SHARE * worst[0][1]]
+        notable = [(key, ns) for key, ns in worst if ns >= NOTABLE_SHARE * worst[0][1]]
         named = ", ".join(f"{_named(key)} (+{duration(ns)})" for key, ns in notable)
-        if sum(ns for _, ns in notable) < _MAIN_SHARE * lost_ns:
+        if sum(ns for _, ns in notable) < MAIN_SHARE * lost_ns:
             return f"Many operators took longer than usual, by {duration(lost_ns)} in all, led by {named}."
         return f"{'These operators' if notable[1:] else 'One operator'} took longer than usual: {named}."
 
@@ -265,7 +267,7 @@ def _named(key: OperatorKey) -> str:
     return operator(index, type, phase)
 
 
-def _also(sentence: str) -> str:
+def also(sentence: str) -> str:
     return f" Also, {sentence[0].lower()}{sentence[1:]}"
 
 
