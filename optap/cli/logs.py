@@ -28,7 +28,8 @@ def _filters(
         list[str] | None,
         typer.Option(
             metavar="KEY=VALUE",
-            help="Only runs with this attribute, as tenant=eu, tokens=100..200 or shape=1x128; repeatable.",
+            help="Only runs with this attribute, as tenant=eu, tokens=100..200, shape=1x128 "
+            "or request=NAME; repeatable.",
         ),
     ] = None,
 ) -> dict[str, Any]:
@@ -48,8 +49,8 @@ def summary(
     by: Annotated[
         list[str] | None,
         typer.Option(
-            help="Split by layer, shape, an attribute, model, host, backend, phase, minute, hour or day; "
-            "repeatable."
+            help="Split by layer, shape, request, an attribute, model, host, backend, phase, minute, hour "
+            "or day; repeatable."
         ),
     ] = None,
     slowest: Annotated[int, typer.Option(min=0, help="Explain this many of the slowest requests.")] = 0,

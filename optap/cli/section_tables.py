@@ -21,6 +21,7 @@ from optap.cli.tables import (
     say,
     say_wrapped,
 )
+from sinks.analysis.wording import time_of
 from sinks.layer_names import NO_LAYER
 from sinks.text import printable
 
@@ -146,7 +147,7 @@ def _print(console: Console, columns: list[_Column], rows: list[Row], names: lis
 
 
 def _by_time(rows: list[Row]) -> list[Row]:
-    return sorted(rows, key=lambda row: -row["mean_ns"] * row["count"])
+    return sorted(rows, key=lambda row: -time_of(row))
 
 
 def _others(types: list[Row], kept: list[Row]) -> list[Row]:
@@ -165,15 +166,15 @@ def _say_left_out(console: Console, rows: list[Row], kept: list[Row]) -> None:
 
 
 def _rest(section: Row) -> list[Row]:
-    """Return the rows for the part of a mean run that no operator was billed for."""
+    """Return the rows for the part of a typical run that no operator was billed for."""
     if section["unattributed_ns"] is None:
         return []
     rounding_ns = section["rounding_ns"]
     rest_ns = section["unattributed_ns"] - rounding_ns
     parts = [("lost to whole µs, about", rounding_ns)] * bool(rounding_ns)
     parts.append(("unattributed" if rest_ns >= 0 else "unattributed, less overlap", rest_ns))
-    mean_ns = max(1, section["mean_ns"])
-    return [{"type": label, "phase": "", "per_run_ns": ns, "share": ns / mean_ns} for label, ns in parts]
+    run_ns = max(1, section["typical_ns"])
+    return [{"type": label, "phase": "", "per_run_ns": ns, "share": ns / run_ns} for label, ns in parts]
 
 
 def print_layers(console: Console, layers: Sequence[Row], top: int | None = LAYER_ROWS) -> None:

@@ -22,6 +22,9 @@ __all__ = ["Shapes"]
 
 SHAPE = "shape"
 """The name by which a run's input shapes are grouped and selected, as an attribute is by its own."""
+REQUEST = "request"
+"""Likewise for the name of the request that it lies in."""
+TRACE = "trace_id"
 
 _CLASSES_PER_DOUBLING = 4
 _SHAPES_KEY = '{"input_shapes":'
@@ -100,7 +103,7 @@ def values_at(batch: pa.RecordBatch, rows: Numbers, name: str) -> tuple[Numbers,
     """
     if name == SHAPE:
         return shapes_at(batch, rows)
-    if name == "trace_id":
+    if name == TRACE:
         found = pc.extract_regex(_texts(batch["detail"], rows), '"trace_id":"(?P<id>[^"]*)"')
         return np.arange(len(rows)), pc.struct_field(found, "id").to_pylist()
     index, attributes = attributes_at(batch, rows)

@@ -16,6 +16,9 @@ _BUCKETS_PER_DOUBLING_BITS = 7
 _BUCKET_BITS = 13
 _BUCKET_MASK = (1 << _BUCKET_BITS) - 1
 _MAX_PENDING_ROWS = 100_000
+_CELLS_PER_ROW = 4
+_USUAL_FRACTION, _STALL_RATIO = 0.9, 2
+TAIL_FRACTION = 0.01
 
 _Key = TypeVar("_Key")
 
@@ -69,6 +72,24 @@ class Histogram:
         low, high = self.sums_ns[around] / self.counts[around]
         return round(float(low + (high - low) * (rank % 1)))
 
+    def typical_limit(self) -> int:
+        """Return the last bucket that holds no stall: that of twice the duration that nine in ten stay within.
+
+        So a kind of run that makes up over a tenth of all is typical, however long it takes.
+        """
+        at = np.searchsorted(self.counts.cumsum(), int(_USUAL_FRACTION * (self.count - 1)), side="right")
+        return int(buckets_of(self.sums_ns[at : at + 1] // self.counts[at] * _STALL_RATIO)[0])
+
+    def up_to(self, bucket: int) -> Histogram:
+        end = np.searchsorted(self.buckets, bucket, side="right")
+        return Histogram(self.buckets[:end], self.counts[:end], self.sums_ns[:end])
+
+    def tail_ns(self) -> int:
+        """Return the sum over the slowest hundredth, or over the slowest one of fewer than a hundred."""
+        slower = self.count - self.counts.cumsum()
+        taken = np.clip(max(1, round(TAIL_FRACTION * self.count)) - slower, 0, self.counts)
+        return round(float((self.sums_ns * (taken / self.counts)).sum()))
+
     def statistics(self) -> dict[str, int]:
         quantiles = {"median_ns": 0.5, "p95_ns": 0.95, "p99_ns": 0.99}
         return {
@@ -95,10 +116,19 @@ class Histograms(Generic[_Key]):
 
     def count(self, numbers: Numbers, durations_ns: Numbers, summed_ns: Numbers | None = None) -> None:
         """Count each duration under a key's number. Its bucket adds up `summed_ns` if given, or else it."""
-        buckets = numbers << _BUCKET_BITS | buckets_of(durations_ns)
-        self._keep(
-            Histogram(buckets, np.ones_like(buckets), durations_ns if summed_ns is None else summed_ns)
-        )
+        if not len(numbers):
+            return
+        buckets, sums_ns = buckets_of(durations_ns), durations_ns if summed_ns is None else summed_ns
+        low = int(buckets.min())
+        width = int(buckets.max()) - low + 1
+        if len(self.keys) * width > _CELLS_PER_ROW * len(numbers):
+            self._keep(Histogram(numbers << _BUCKET_BITS | buckets, np.ones_like(buckets), sums_ns))
+            return
+        cells = numbers * width + buckets - low  # a full table is small enough, and much quicker to fill
+        counts = np.bincount(cells)
+        used = np.flatnonzero(counts)
+        sums_ns = np.bincount(cells, sums_ns)[used].astype(np.int64)
+        self._keep(Histogram(used // width << _BUCKET_BITS | used % width + low, counts[used], sums_ns))
 
     def merge(self, other: Histograms[_Key]) -> None:
         numbers = np.array(list(map(self.number, other.keys)), np.int64)
@@ -124,6 +154,7 @@ class Histograms(Generic[_Key]):
         return {
             key: Histogram(buckets[start:end], whole.counts[start:end], whole.sums_ns[start:end])
             for key, (start, end) in zip(self.keys, pairwise(cuts), strict=True)
+            if start < end
         }
 
     def _keep(self, part: Histogram) -> None:

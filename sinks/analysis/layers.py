@@ -70,7 +70,7 @@ def with_operator_facts(operator_rows: Iterable[Row], catalog: Catalog, models: 
         row
         | {"layer": facts.separator.join(facts.layer), "dtype": facts.dtype}
         | {"multiply_adds": facts.multiply_adds, "bytes": facts.size_bytes}
-        | {"gflops": gflops(facts.multiply_adds, row["mean_ns"]), "memory_bytes": facts.memory_bytes}
+        | {"gflops": gflops(facts.multiply_adds, _call_ns(row)), "memory_bytes": facts.memory_bytes}
         for row, facts in facts_of(operator_rows, catalog, models)
     ]
 
@@ -275,5 +275,10 @@ def _totals(node: _Node, innermost: _Node) -> Row:
     }
 
 
+def _call_ns(row: Row) -> float:
+    """Return the mean time of one call of an operator, without stalls where the row says which those are."""
+    return float(row.get("typical_ns", row["mean_ns"]))
+
+
 def _calls_per_run(row: Row) -> float:
-    return float((row.get("per_run_ns") or 0) / row["mean_ns"]) if row["mean_ns"] else 1.0
+    return (row.get("per_run_ns") or 0) / _call_ns(row) if _call_ns(row) else 1.0

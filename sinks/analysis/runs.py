@@ -20,7 +20,7 @@ NOBODY = -1
 
 COLUMNS = (
     "source", "model", "run", "event_id", "parent_id", "tag", "event_type", "metadata1", "metadata2",
-    "duration_ns", "status", "backend", "plan", "cold", "phase",
+    "duration_ns", "status", "backend", "plan", "cold", "phase", "outlier",
 )  # fmt: skip
 
 LOT_LIMIT = 1 << 62
@@ -59,6 +59,8 @@ class PlacedEvents:
         has_error = self.numbers("status") != 0
         self.is_failed = has_error | has_error[self.owner]
         self.is_cold = _numbers(batch["cold"], False)[self.owner]
+        self.is_outlier = _numbers(batch["outlier"], False)
+        """Whether its run was kept for being slow, cold or failed, and so stands for no other."""
 
     def numbers(self, column: str) -> Numbers:
         return _numbers(self.batch[column], NOBODY)
@@ -84,10 +86,7 @@ class PlacedEvents:
         seeds = np.array(list(map(hashed, sources.dictionary.to_pylist())), np.int64)[
             sources.indices.to_numpy()
         ]
-        bits = (seeds + self.numbers(column)[rows]).astype(np.uint64) * _SCRAMBLER
-        bits = (bits ^ bits >> np.uint64(31)) * _SCRAMBLER
-        lots: Numbers = (bits >> np.uint64(2)).astype(np.int64)
-        return lots
+        return scrambled(seeds + self.numbers(column)[rows])
 
     def _parent_rows(self) -> Numbers:
         ids, wanted = self.numbers("event_id"), self.numbers("parent_id")
@@ -119,6 +118,14 @@ def _find(ids: Numbers, wanted: Numbers, group: Numbers) -> tuple[Numbers, bool]
 def hashed(*parts: object) -> int:
     """Return a hash that is the same in every process."""
     return int.from_bytes(hashlib.blake2b(ascii(parts).encode(), digest_size=7).digest())
+
+
+def scrambled(numbers: Numbers) -> Numbers:
+    """Return a hash of each number, below `LOT_LIMIT`."""
+    bits = numbers.astype(np.uint64) * _SCRAMBLER
+    bits = (bits ^ bits >> np.uint64(31)) * _SCRAMBLER
+    hashes: Numbers = (bits >> np.uint64(2)).astype(np.int64)
+    return hashes
 
 
 def codes(texts: pa.Array) -> Numbers:
@@ -170,6 +177,8 @@ def groups_of(keys: Sequence[Numbers]) -> tuple[Numbers, Numbers]:
             combined *= high - low + 1
             combined += key - np.int64(low) if low else key
             combinations *= high - low + 1
+    if combinations == 1:
+        return combined, np.zeros(1, np.int64)
     group = _dense(combined)
     examples = np.empty(group.max() + 1, np.int64)
     examples[group] = np.arange(len(group))

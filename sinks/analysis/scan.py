@@ -1,12 +1,12 @@
-"""Opens logs for analysis, and makes the one pass over their events, on local threads or a Dask cluster."""
+"""Opens logs for analysis, and makes the one pass over their tables, on local threads or a Dask cluster."""
 
 from __future__ import annotations
 
+import copy
 import os
-from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Protocol, Self
 
@@ -15,7 +15,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from instrument import UsageError
-from sinks.analysis.identity import Models, Origin
+from sinks.analysis.facts import TRACE, invoke_rows
+from sinks.analysis.identity import Models
+from sinks.analysis.rows import FACT_COLUMNS, INVOKES, Links, Marker, Rows
 from sinks.analysis.runs import Numbers, PlacedEvents
 from sinks.analysis.selection import Selection, Sieve
 from sinks.arrow.catalog import Row
@@ -29,30 +31,17 @@ from sinks.arrow.reader import (
     read_segments,
     warn_of_damage,
 )
-from sinks.arrow.schema import EVENTS
+from sinks.arrow.schema import EVENTS, SEGMENTED
 
 _MAX_THREADS = 4
 _SHARE_BYTES = 8 * 2**20  # enough that setting up and merging a tally costs little beside filling it
 _CONNECT_TIMEOUT_S = 10
 
-_Share = list[Segment]
-"""The segments that one worker tallies in one go."""
-_Partial = tuple[list[Any], list[str]]
-"""The tallies of one share, and its warnings of damage."""
+_Share = tuple[str, list[Segment]]
+"""The table and the segments that one worker tallies in one go."""
+_Partial = tuple[dict[int, Any], list[str]]
+"""The tallies of one share by their position, and its warnings of damage."""
 _Work = Callable[[_Share], _Partial]
-
-
-@dataclass
-class CountedCalls:
-    """What a log says of one model's calls beside their events. A latency maps to how many calls had it."""
-
-    unobserved_ns: Counter[int] = field(default_factory=Counter)
-    caller_latencies_ns: dict[str, Counter[int]] = field(default_factory=lambda: defaultdict(Counter))
-    """By plan, how long callers waited for the observed calls."""
-    failed: int = 0
-    """Unobserved calls that raised an error."""
-    slowed: int = 0
-    """Unobserved calls that another observer slowed down."""
 
 
 class Log:
@@ -63,25 +52,27 @@ class Log:
         self.catalog = read_catalog(self.paths)
         self.models = Models(self.catalog)
         self.sieve = Sieve(select or Selection(), self.catalog, self.models)
+        markers = self.sieve.markers(has_requests=bool(select and list_segments(self.paths, "requests")))
+        self.sieve.links = self.links(markers)
 
-    def counted_calls(self) -> dict[Origin, CountedCalls]:
-        """Return the counts of the selected models. No other analysis reads the tables that hold them.
+    def whole(self) -> Log:
+        """Return the same logs with everything selected."""
+        log = copy.copy(self)
+        log.sieve = Sieve(Selection(), self.catalog, self.models)
+        return log
 
-        The log does not say when these calls were, so a selection among a model's runs has none.
-        """
-        if self.sieve.has_window:
-            return {}
-        tables = self.catalog.tables
-        found: dict[Origin, CountedCalls] = defaultdict(CountedCalls)
-        for (source, model, latency_ns), row in tables["latencies"].items():
-            found[source, model].unobserved_ns[latency_ns] = row["count"]
-        for (source, model, plan, latency_ns), row in tables["felt"].items():
-            found[source, model].caller_latencies_ns[plan][latency_ns] = row["count"]
-        for origin, row in tables["failures"].items():
-            found[origin].failed = row["count"]
-        for origin, row in tables["slowed"].items():
-            found[origin].slowed = row["count"]
-        return {origin: calls for origin, calls in found.items() if self.sieve.takes(*origin)}
+    def links(self, markers: Mapping[str, Marker]) -> dict[str, Links]:
+        """Make a pass of its own to find what each request and run inherits of these facts."""
+        # A call in no request has its trace id only in its events.
+        tables = [(name, table) for name in markers for table in ("calls", "requests")]
+        tables += [(TRACE, INVOKES)] * (TRACE in markers)
+        makers = (partial(_new_links, markers[name], name, table) for name, table in tables)
+        found = {name: Links(marker, name) for name, marker in markers.items()}
+        for (name, _), links in zip(tables, scan(self.whole(), *makers) if tables else (), strict=True):
+            found[name].merge(links)
+        for links in found.values():
+            links.settle()
+        return found
 
     def readings(self, column: str, *values: str) -> Iterator[Row]:
         """Yield the selected models' counter readings that have one of the values in a column."""
@@ -99,14 +90,21 @@ class Log:
         return times_ns
 
 
+def _new_links(marker: Marker, name: str, table: str, log: Log) -> Links:
+    return Links(marker, name, table)
+
+
 class Tally(Protocol):
-    """What an analysis gathers from events. Its size must not grow with their number."""
+    """What an analysis gathers from one table. Its size must not grow with the number of rows.
+
+    It is of the events, unless it has an attribute `table` that names another.
+    """
 
     columns: tuple[str, ...]
-    """The columns of the events that it needs."""
+    """The columns that it needs."""
 
-    def add(self, events: PlacedEvents) -> object:
-        """Take in a batch of whole, selected runs."""
+    def add(self, rows: Any, /) -> object:
+        """Take in `PlacedEvents` of whole, selected runs, or the selected `Rows` of another table."""
 
     def compact(self) -> None:
         """Shrink, before it is handed over by its worker."""
@@ -116,41 +114,53 @@ class Tally(Protocol):
 
 
 def scan(log: Log, *makers: Callable[[Log], Tally]) -> list[Any]:
-    """Read the selected events once, and return a filled tally from each of the `makers`."""
+    """Read what is selected of each table once, and return a filled tally from each of the `makers`."""
     totals = [make(log) for make in makers]
-    shares, work = list(_shares(list_segments(log.paths, "events"))), partial(_tally, log, makers)
+    tables = [getattr(total, "table", "events") for total in totals]
+    shares = [share for table in dict.fromkeys(tables) for share in _shares(log, table)]
+    work = partial(_tally, log, list(zip(tables, makers, strict=True)))
     for tallies, warnings in (
         _on_dask(work, shares, log.scheduler) if log.scheduler else _on_threads(work, shares)
     ):
-        for total, tally in zip(totals, tallies, strict=True):
-            total.merge(tally)
+        for position, tally in tallies.items():
+            totals[position].merge(tally)
         for warning in warnings:
             warn_of_damage(warning)
     return totals
 
 
-def _shares(segments: Sequence[Segment]) -> Iterator[_Share]:
+def _shares(log: Log, table: str) -> Iterator[_Share]:
     share, size_bytes = list[Segment](), 0
-    for segment in segments:
+    for segment in list_segments(log.paths, "events" if table == INVOKES else table):
         share.append(segment)
         if (size_bytes := size_bytes + segment.size_bytes) >= _SHARE_BYTES:
-            yield share
+            yield table, share
             share, size_bytes = [], 0
     if share:
-        yield share
+        yield table, share
 
 
-def _tally(log: Log, makers: Sequence[Callable[[Log], Tally]], share: _Share) -> _Partial:
-    tallies, warnings = [make(log) for make in makers], list[str]()
-    columns = list(dict.fromkeys(column for tally in tallies for column in tally.columns))
-    for batch in map(log.sieve.whole_runs, read_segments(share, EVENTS, columns, warnings.append)):
-        if batch.num_rows:
-            events = PlacedEvents(batch)
-            for tally in tallies:
-                tally.add(events)
-    for tally in tallies:
+def _tally(log: Log, makers: Sequence[tuple[str, Callable[[Log], Tally]]], share: _Share) -> _Partial:
+    (table, segments), warnings = share, list[str]()
+    tallies = {position: make(log) for position, (own, make) in enumerate(makers) if own == table}
+    columns = [column for tally in tallies.values() for column in tally.columns]
+    columns += FACT_COLUMNS.get(table, ()) if log.sieve.is_filtering else ()
+    schema = EVENTS if table == INVOKES else SEGMENTED[table]
+    for batch in read_segments(segments, schema, list(dict.fromkeys(columns)), warnings.append):
+        if (selected := _selected(log.sieve, batch, table)) is not None:
+            for tally in tallies.values():
+                tally.add(selected)
+    for tally in tallies.values():
         tally.compact()
     return tallies, warnings
+
+
+def _selected(sieve: Sieve, batch: pa.RecordBatch, table: str) -> PlacedEvents | Rows | None:
+    if table not in ("events", INVOKES):
+        return sieve.selected(Rows(batch, table)) or None
+    if not (batch := sieve.whole_runs(batch)).num_rows:
+        return None
+    return PlacedEvents(batch) if table == "events" else Rows(batch.take(invoke_rows(batch)), table) or None
 
 
 def _on_threads(work: _Work, shares: Sequence[_Share]) -> Iterator[_Partial]:

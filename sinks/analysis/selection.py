@@ -8,19 +8,25 @@ from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from instrument import UsageError
-from sinks.analysis.facts import Shapes, attribute_text, invoke_rows, request_numbers, values_at
+from sinks.analysis.facts import Shapes, attribute_text, invoke_rows, request_numbers
 from sinks.analysis.identity import Models
-from sinks.analysis.runs import NOBODY, Numbers, codes
+from sinks.analysis.rows import INVOKES, Links, Marker, Rows
+from sinks.analysis.runs import NOBODY, Numbers, codes, groups_of
 from sinks.arrow.catalog import Catalog
 
 Moment = datetime | str
 """A datetime or its ISO 8601 form; in UTC unless it names a zone."""
+
+_OTHER, _WANTED = 1, 2
+_CALLS = ""
+"""In place of an attribute's name, the fact that a call is of the chosen model and runs."""
 
 
 class Conditions:
@@ -40,15 +46,13 @@ class Conditions:
                 )
             self.wanted[name.strip()].append(text.strip())
 
-    def met_by(self, batch: pa.RecordBatch, request: Numbers) -> Numbers:
-        """Say of each request whether, for each name, one of its calls has a wanted value."""
-        invokes = invoke_rows(batch)
-        is_met = np.ones(request[-1] + 1, bool)
-        for name, texts in self.wanted.items():
-            index, values = values_at(batch, invokes, name)
-            is_match = np.array([any(_matches(value, text) for text in texts) for value in values], bool)
-            is_met &= np.bincount(request[invokes[is_match[index]]], minlength=len(is_met)) > 0
-        return is_met
+
+def _marks(name: str, texts: list[str], rows: Rows) -> Numbers:
+    index, values = rows.values(name)
+    is_match = np.array([any(_matches(value, text) for text in texts) for value in values], bool)
+    has_value = np.array([value is not None for value in values], bool)
+    marks: Numbers = np.where(is_match, _WANTED, _OTHER * has_value)[index]
+    return marks
 
 
 def _matches(value: object, wanted: str) -> bool:
@@ -90,7 +94,8 @@ class Selection:
     where: Mapping[str, object] | Collection[str] | str | None = None
     """Attributes that a run must have, as a mapping or as texts such as "tenant=eu" and "tokens=100..200".
 
-    "shape" and "trace_id" count as attributes. Of several values for one name, any may match.
+    "shape", "trace_id" and "request", which is a request's name, count as attributes.
+    Of several values for one name, any may match.
     """
 
 
@@ -105,14 +110,39 @@ class Sieve:
         self.conditions = Conditions(selection.where) if selection.where else None
         choices = self._since_ns, self._until_ns, self._runs, self.conditions
         self.has_window = any(choice is not None for choice in choices)
-        """Whether it chooses among one model's runs, which it cannot do for the unobserved ones."""
+        """Whether it chooses among one model's runs."""
+        self.is_filtering = bool(self.has_window or selection.host or selection.model is not None)
+        self.links: dict[str, Links] = {}
+        """For each of the `markers`. Whoever opens the logs fills them."""
         hosts = {row["host"].lower() for row in catalog.tables["sources"].values()}
         if selection.host is not None and selection.host.lower() not in hosts:
             names = ", ".join(sorted(hosts))
             raise UsageError(f"the logs have no host {selection.host!r}, only {names or 'none'}")
         if selection.model is not None and not any(self._is_model(*key) for key in catalog.tables["models"]):
-            names = ", ".join(sorted({row["name"] for row in catalog.tables["models"].values()}))
+            names = ", ".join(sorted({models.of(*key).name for key in catalog.tables["models"]}))
             raise UsageError(f"the logs have no model {selection.model!r}, only {names or 'none'}")
+
+    def markers(self, *, has_requests: bool) -> dict[str, Marker]:
+        """Return the facts that a row may have to inherit from another table before it can be judged."""
+        wanted = self.conditions.wanted if self.conditions else {}
+        markers: dict[str, Marker] = {name: partial(_marks, name, texts) for name, texts in wanted.items()}
+        if has_requests and (self.selection.model is not None or self._runs is not None):
+            markers[_CALLS] = self._call_marks
+        return markers
+
+    def selected(self, rows: Rows) -> Rows:
+        """Return the selected calls or requests. A request is selected with any of its calls."""
+        if not (self.is_filtering and len(rows)):
+            return rows
+        is_kept = rows.per_source(self._is_host).astype(bool)
+        if rows.table == "calls":
+            is_kept &= self._call_marks(rows) == _WANTED
+        if self._since_ns is not None or self._until_ns is not None:
+            began_ns = rows.numbers("start_ns") + rows.per_source(self._catalog.wall_offset_ns)
+            is_kept &= self._is_in_time(began_ns) & rows.batch["start_ns"].is_valid().to_numpy(False)
+        for links in self.links.values():
+            is_kept &= links.of(rows) == _WANTED
+        return Rows(rows.batch.filter(is_kept), rows.table)
 
     def takes(self, source: str, model: int | None) -> bool:
         return self._is_host(source) and (self.selection.model is None or self._is_model(source, model))
@@ -127,8 +157,7 @@ class Sieve:
 
     def whole_runs(self, batch: pa.RecordBatch) -> pa.RecordBatch:
         """Return the rows of the selected runs, whatever their backend and phase."""
-        is_filtering = self.has_window or self.selection.host or self.selection.model is not None
-        if not batch.num_rows or not is_filtering:
+        if not (batch.num_rows and self.is_filtering):
             return batch
         source = codes(batch["source"])
         run, model = (batch[name].fill_null(NOBODY).to_numpy() for name in ("run", "model"))
@@ -142,13 +171,13 @@ class Sieve:
         if self._since_ns is not None or self._until_ns is not None:
             offsets_ns = np.array([self._catalog.wall_offset_ns(place["source"]) for place in places])
             began_ns = np.minimum.reduceat(batch["start_ns"].to_numpy() + offsets_ns[kind], starts)
-            until_ns = 2**63 if self._until_ns is None else self._until_ns
-            is_kept &= (began_ns >= (self._since_ns or 0)) & (began_ns < until_ns)
+            is_kept &= self._is_in_time(began_ns)
         if self._runs is not None:
-            numbers = run[starts]
-            is_kept &= np.any([(numbers >= first) & (numbers <= last) for first, last in self._runs], axis=0)
-        if self.conditions:
-            is_kept &= self.conditions.met_by(batch, request)
+            is_kept &= self._is_among_runs(run[starts])
+        for name in self.conditions.wanted if self.conditions else ():
+            invokes = invoke_rows(batch)
+            marks = self.links[name].of(Rows(batch.take(invokes), INVOKES)) if invokes.size else invokes
+            is_kept &= np.bincount(request[invokes[marks == _WANTED]], minlength=len(is_kept)) > 0
         return batch.filter(is_kept[request])
 
     def rows(self, batch: pa.RecordBatch) -> pa.RecordBatch:
@@ -159,6 +188,28 @@ class Sieve:
                 batch = batch.filter(pc.is_in(pc.utf8_lower(batch[name]), pa.array([choice.lower(), ""])))
         return batch
 
+    def _call_marks(self, rows: Rows) -> Numbers:
+        if rows.table != "calls":
+            return np.zeros(len(rows), np.int64)
+        is_taken = (
+            np.ones(len(rows), bool) if self._runs is None else self._is_among_runs(rows.numbers("run"))
+        )
+        if self.selection.model is not None:
+            group, examples = groups_of([rows.source, rows.numbers("model")])
+            origins = rows.at(examples, "source"), rows.at(examples, "model")
+            is_taken &= np.array(list(map(self._is_model, *origins)))[group]
+        return np.where(is_taken, _WANTED, _OTHER)
+
+    def _is_in_time(self, began_ns: Numbers) -> Numbers:
+        until_ns = 2**63 if self._until_ns is None else self._until_ns
+        return (began_ns >= (self._since_ns or 0)) & (began_ns < until_ns)
+
+    def _is_among_runs(self, runs: Numbers) -> Numbers:
+        is_among = np.zeros(len(runs), bool)
+        for first, last in self._runs or ():
+            is_among |= (runs >= first) & (runs <= last)
+        return is_among
+
     def _is_host(self, source: str) -> bool:
         host = self.selection.host
         return host is None or self._catalog.row("sources", source).get("host", "").lower() == host.lower()
@@ -166,7 +217,8 @@ class Sieve:
     def _is_model(self, source: str, index: int | None) -> bool:
         model, wanted = self._models.of(source, index), str(self.selection.model).lower()
         is_hash_prefix = len(wanted) >= 8 and model.hash.startswith(wanted)
-        return is_hash_prefix or wanted in (model.name.lower(), str(model.number))
+        own_name = self._catalog.row("models", source, index).get("name", model.name)
+        return is_hash_prefix or wanted in (model.name.lower(), own_name.lower(), str(model.number))
 
 
 def _epoch_ns(moment: Moment | None) -> int | None:

@@ -35,6 +35,11 @@ def part(share: float) -> str:
     return "under 1%" if share < 0.005 else f"{share:.0%}"
 
 
+def time_of(row: dict[str, Any]) -> float:
+    """Return what a summary's operators, types and scopes are ranked by: their time in a typical run."""
+    return float(row["mean_ns"] * row["count"] if row.get("per_run_ns") is None else row["per_run_ns"])
+
+
 def subject_of(section: dict[str, Any]) -> str:
     return "the program" if section["model"] is None else str(section["name"])
 

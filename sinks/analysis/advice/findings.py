@@ -5,11 +5,16 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
-from sinks.analysis.wording import duration, operator, part, shortened, subject_of, times
+from sinks.analysis.wording import duration, operator, part, shortened, subject_of, time_of, times
 from sinks.arrow.catalog import Row
 from sinks.layer_names import NO_LAYER
+from sinks.text import counted
 
 _MAX_MODELS = 3
+_MAX_REQUESTS = 2
+_RUNS_FOR_A_HUNDREDTH = 100
+_NOTABLE_TAIL = 0.05
+_MAIN_SHARE = 0.5
 _LONG_TAIL = 2
 _RUNS_FOR_A_TAIL = 20
 _RUNS_TO_COMPARE_TAILS = 200  # ten then lie beyond p95, so that one or two stalls do not decide it
@@ -31,72 +36,109 @@ _CAUSES = {
 
 
 def findings(tables: Mapping[str, list[Row]]) -> tuple[str, ...]:
-    """Speak of the models that took the most time in all, each on the plan that ran most."""
-    plans: dict[tuple[int | None, str], list[Row]] = defaultdict(list)
-    for section in tables["sections"]:
-        if section.get("count"):
-            plans[section["model"], section["plan"]].append(section)
+    """Speak of the requests and then of the models that took the most time in all."""
+    sentences, is_explained = list[str](), bool(tables["slowest"])
+    for groups in _by_time(tables["requests"], "name")[:_MAX_REQUESTS]:
+        sentences += _groups(groups, "Requests", groups[0]["name"]) if groups[1:] else _request(groups[0])
+    called = {row["model"] for row in tables["models"]}
+    # Training steps are no calls, so only their events tell of them.
+    uncalled = [
+        row | {"total_ns": row["mean_ns"] * row["count"], "sizes": []}
+        for row in tables["sections"]
+        if row.get("count") and row["model"] not in called and not (called and row["model"] is None)
+    ]
+    for groups in _by_time([*tables["models"], *uncalled], "model")[:_MAX_MODELS]:
+        if len({row["group"] for row in groups}) > 1:
+            sentences += _groups(groups, "Runs of", subject_of(groups[0]))
+            continue
+        model = max(groups, key=lambda row: row["count"])
+        own = _main_section(tables, model["model"])
+        sentences += [_latency(model), *_tail(model, own, is_explained), *_time(own)]
+    if called - {None}:  # the scopes around the calls are in the program's own section
+        sentences += _scopes(_main_section(tables, None)["scopes"])
+    return (*sentences[:1], *_slowest(tables["slowest"]), *sentences[1:])
+
+
+def _by_time(rows: Sequence[Row], key: str) -> list[list[Row]]:
+    alike = defaultdict(list)
+    for row in rows:
+        alike[row[key]].append(row)
+    return sorted(alike.values(), key=lambda found: -sum(row["total_ns"] for row in found))
+
+
+def _main_section(tables: Mapping[str, list[Row]], model: int | None) -> dict[str, list[Row]]:
+    """Return the tables of the model's plan that ran most, of those that have operators."""
     detailed = {row["section"] for row in tables["operators"]}
-    models: dict[int | None, list[Row]] = {}
-    for sections in sorted(plans.values(), key=lambda found: -sum(row["count"] for row in found)):
-        known = models.setdefault(sections[0]["model"], sections)
-        if sections[0]["section"] in detailed and known[0]["section"] not in detailed:
-            models[sections[0]["model"]] = sections
-    in_order = sorted(
-        models.values(), key=lambda found: (found[0]["model"] is None, -sum(map(_total_ns, found)))
+    sections = [row for row in tables["sections"] if row["model"] == model and row.get("count")]
+    sections = sections if len({row["group"] for row in sections}) == 1 else []
+    main = max(
+        sections, key=lambda row: (row["section"] in detailed, row["count"]), default={"section": None}
     )
-    sentences = list(_slowest(tables["slowest"]))
-    for sections in in_order[:_MAX_MODELS]:
-        # A program's own runs enclose those of its models, and would mostly say the same again.
-        is_outer = sections[0]["model"] is None and len(in_order) > 1
-        if is_outer and sum(map(_total_ns, sections)) < _NOTABLE_RATIO * sum(map(_total_ns, in_order[0])):
-            continue
-        if len(sections) > 1:
-            sentences += _groups(sections)
-            continue
-        (section,) = sections
-        own = {
-            name: [row for row in tables[name] if row["section"] == section["section"]]
-            for name in ("sizes", "types", "operators", "layers", "scopes")
-        }
-        sizes = [] if is_outer else own["sizes"]
-        tail = _tail(section, sizes, is_outer or bool(tables["slowest"]))
-        sentences += [_latency(section), *tail, *_time(own)]
-    return tuple(sentences)
+    names = "types", "operators", "layers", "scopes"
+    return {name: [row for row in tables[name] if row["section"] == main["section"]] for name in names}
 
 
-def _total_ns(row: Row) -> int:
-    return int(row["mean_ns"] * row["count"])
+def _takes(row: Row) -> str:
+    p99 = f" and {duration(row['p99_ns'])} at p99" * (row["count"] >= _RUNS_FOR_A_TAIL)
+    return f"takes {duration(row['median_ns'])} at the median{p99}"
 
 
-def _latency(section: Row) -> str:
-    state = "" if section["warm_runs"] else "cold "
-    text = f"A {state}run of {subject_of(section)} takes {duration(section['median_ns'])} at the median"
-    has_tail = section["count"] >= _RUNS_FOR_A_TAIL
-    return f"{text} and {duration(section['p99_ns'])} at p99." if has_tail else f"{text}."
+def _request(row: Row) -> Iterator[str]:
+    where = f"models take {part(row['model_share'])} of that" if row["calls"] else "it calls no model"
+    yield f"A request {row['name']} {_takes(row)}; {where}."
+    if _has_heavy_tail(row):
+        shares = {"in the garbage collector": row["tail_gc_share"], "in models": row["tail_model_share"]}
+        shares["outside the models"] = 1 - row["tail_model_share"]
+        where = next(where for where, share in shares.items() if share >= _MAIN_SHARE)
+        yield f"Its slowest 1% take {part(row['tail_share'])} of all its time, mostly {where}."
 
 
-def _tail(section: Row, sizes: Sequence[Row], is_explained: bool) -> Iterator[str]:
-    """Say whether the slow runs are those with large inputs, or else how to find out about them."""
-    slow_ns = max(_LONG_TAIL * section["median_ns"], section["p99_ns"] / _LONG_TAIL**2)
+def _is_all_cold(row: Row) -> bool:
+    """The row is that of a section, a model or a request."""
+    return not row["warm_runs"] if "warm_runs" in row else bool(row.get("cold") == row["calls"])
+
+
+def _latency(model: Row) -> str:
+    text = f"A {'cold ' * _is_all_cold(model)}run of {subject_of(model)} {_takes(model)}"
+    if left_out := model.get("calls", model["count"]) - model["count"]:
+        if left_out == 1:
+            return f"{text}, after a cold first one of {duration(model['cold_ns'])}."
+        return f"{text}, without {counted(left_out, 'cold first one')} of up to {duration(model['cold_ns'])}."
+    return f"{text}."
+
+
+def _has_heavy_tail(row: Row) -> bool:
+    return bool(row["count"] >= _RUNS_FOR_A_HUNDREDTH and row.get("tail_share", 0) >= _NOTABLE_TAIL)
+
+
+def _tail(model: Row, own: Mapping[str, list[Row]], is_explained: bool) -> Iterator[str]:
+    """Say whether the slow runs are those with large inputs, or else what is known of them."""
+    sizes, slow_ns = model["sizes"], max(_LONG_TAIL * model["median_ns"], model["p99_ns"] / _LONG_TAIL**2)
     left = sum(row["count"] for row in sizes) / 2
     usual = next((at for at, row in enumerate(sizes) if (left := left - row["count"]) <= 0), 0)
     large = [row for row in sizes[usual + 1 :] if row["median_ns"] >= slow_ns]
+    hint = "; `optap summary --slowest 5` says why" * (not is_explained)
     if large and (count := sum(row["count"] for row in large)) > 1:
         shapes = large[0]["smallest"] + " and up" * (large[0]["smallest"] != sizes[-1]["largest"])
-        ratio = sum(row["median_ns"] * row["count"] for row in large) / count / max(1, section["median_ns"])
+        ratio = sum(row["median_ns"] * row["count"] for row in large) / count / max(1, model["median_ns"])
         yield (
-            f"Larger inputs are slower: runs with {shapes} ({part(count / section['count'])} of all) take "
+            f"Larger inputs are slower: runs with {shapes} ({part(count / model['count'])} of all) take "
             f"{times(ratio)} as long as the median."
         )
-    elif section["count"] >= _RUNS_FOR_A_TAIL and section["p99_ns"] >= slow_ns > 0 and not is_explained:
-        ratio = section["p99_ns"] / max(1, section["median_ns"])
-        yield f"p99 is {times(ratio)} the median; `optap summary --slowest 5` says why."
+    elif _has_heavy_tail(model):
+        where = "".join(
+            f", and slow runs lose most in {operator(row['index'], row['type'], row['phase'])}"
+            for row in own["operators"]
+            if row.get("tail_share", 0) > _MAIN_SHARE
+        )
+        yield f"Its slowest 1% take {part(model['tail_share'])} of all its time{where}{hint}."
+    elif model["count"] >= _RUNS_FOR_A_TAIL and model["p99_ns"] >= slow_ns > 0 and hint:
+        yield f"p99 is {times(model['p99_ns'] / max(1, model['median_ns']))} the median{hint}."
 
 
 def _time(own: Mapping[str, list[Row]]) -> Iterator[str]:
     if own["types"]:
-        kind, worst = own["types"][0], max(own["operators"], key=_total_ns)
+        kind, worst = own["types"][0], max(own["operators"], key=time_of)
         type = operator(-1, kind["type"], kind["phase"]) or "Unnamed work"
         text = f"{type} takes {part(kind['share'])} of the time"
         named = operator(worst["index"], worst["type"], worst["phase"])
@@ -115,36 +157,40 @@ def _time(own: Mapping[str, list[Row]]) -> Iterator[str]:
         layer = max(layers, key=lambda row: (row["share"], row["depth"]))
         name = shortened([row["name"] for row in layers], _NAME_WIDTH)[layer["name"]]
         yield f"The costliest layer is {name} ({part(layer['share'])})."
-    if own["scopes"] and (scope := max(own["scopes"], key=_total_ns))["share"] >= _NOTABLE_SHARE:
+    yield from _scopes(own["scopes"])
+
+
+def _scopes(scopes: Sequence[Row]) -> Iterator[str]:
+    if scopes and (scope := max(scopes, key=time_of))["share"] >= _NOTABLE_SHARE:
         yield f"The scope '{scope['name']}' takes {duration(scope['per_run_ns'])} per run."
 
 
-def _groups(sections: Sequence[Row]) -> Iterator[str]:
+def _groups(sections: Sequence[Row], what: str, name: str) -> Iterator[str]:
     """Compare the groups by their medians or, if those are alike, by their slow runs."""
     usual_ns = max(sections, key=lambda section: section["count"])["median_ns"]
     # A few runs differ by chance, so a small group counts only if it is far slower than the largest.
     warm = [
         section
         for section in sections
-        if section["warm_runs"] >= _RUNS_FOR_A_MEDIAN or section["median_ns"] >= _FAR_SLOWER * usual_ns
-        if section["warm_runs"]
+        if section["count"] >= _RUNS_FOR_A_MEDIAN or section["median_ns"] >= _FAR_SLOWER * usual_ns
+        if not _is_all_cold(section)
     ]
+    subject, compared = f"{what} {name}", warm
     if len(warm) < 2:
-        yield f"Runs of {subject_of(sections[0])} fall into {len(sections):,} groups, too small to compare."
+        yield f"{subject} fall into {len(sections):,} groups, too small to compare."
         return
-    subject, compared = subject_of(sections[0]), warm
-    for column, name in (("median_ns", "the median"), ("p95_ns", "p95")):
+    for column, where in (("median_ns", "the median"), ("p95_ns", "p95")):
         quick, *_, slow = sorted(compared, key=lambda section: section[column])
         if (ratio := slow[column] / max(1, quick[column])) >= _NOTABLE_RATIO:
             yield (
-                f"Runs of {subject} are slowest with {slow['group']}: {duration(slow[column])} at {name}, "
+                f"{subject} are slowest with {slow['group']}: {duration(slow[column])} at {where}, "
                 f"{times(ratio)} as long as with {quick['group']}."
             )
             return
         compared = [section for section in compared if section["count"] >= _RUNS_TO_COMPARE_TAILS]
         if len(compared) < 2:
             break
-    yield f"Runs of {subject} take about as long in each of {len(warm):,} groups."
+    yield f"{subject} take about as long in each of {len(warm):,} groups."
 
 
 def _slowest(rows: Sequence[Row]) -> Iterator[str]:

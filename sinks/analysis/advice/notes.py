@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from statistics import median
 
 from instrument import LAUNCH_SUFFIX, RANGES_CATEGORY, WAITING_COUNTER
-from sinks.analysis.identity import ModelIdentity, Origin, differing_settings
+from sinks.analysis.identity import ModelIdentity
 from sinks.analysis.scan import Log
 from sinks.analysis.selection import Selection, Sieve
 from sinks.arrow import earlier_releases
@@ -32,23 +32,14 @@ def about_log(log: Log, sections: Iterable[Row], expired: list[Row]) -> Iterator
     yield from left_ranges(log)
     yield from early_ends(log.paths)
     yield from expiry(expired, log.catalog)
-    yield from slowed_runs(log)
+    yield from lost_rows(log.catalog)
 
 
-def mixed_settings(model: ModelIdentity, origins: Iterable[Origin], catalog: Catalog) -> Iterator[str]:
-    mixed = differing_settings(row["properties"] for key in origins if (row := catalog.row("models", *key)))
-    if differences := [f"{name} {' and '.join(sorted(values))}" for name, values in mixed.items()]:
-        yield (
-            f"The figures of {model.name} mix runs with different settings: {', '.join(differences)}. "
-            "Summarize each recording alone, or compare two with `optap diff`."
-        )
-
-
-def mixed_shapes(section: Row, sizes: Sequence[Row]) -> Iterator[str]:
-    """Yield a note if a section's inputs differ much in size. `sizes` are its rows of that table."""
+def mixed_shapes(model: Row, sizes: Sequence[Row]) -> Iterator[str]:
+    """Yield a note if a model's inputs differ much in size. `sizes` are its rows of that table."""
     if sizes and sizes[-1]["max_elements"] >= _VERY_DIFFERENT_SIZES * max(1, sizes[0]["min_elements"]):
         yield (
-            f"The figures of {section['name']} mix input shapes from {sizes[0]['smallest']} to "
+            f"The figures of {model['name']} mix input shapes from {sizes[0]['smallest']} to "
             f"{sizes[-1]['largest']}. Compare them with `--by shape`."
         )
 
@@ -56,7 +47,7 @@ def mixed_shapes(section: Row, sizes: Sequence[Row]) -> Iterator[str]:
 def coarse_clock(section: Row) -> Iterator[str]:
     """Yield a note if the engine's whole microseconds lose a notable part of the operators' time."""
     if rounding_ns := section.get("rounding_ns"):
-        share = rounding_ns / (section["mean_ns"] - section["unattributed_ns"] + rounding_ns)
+        share = rounding_ns / (section["typical_ns"] - section["unattributed_ns"] + rounding_ns)
         if share > _NOTABLE_ROUNDING:
             yield (
                 f"The operators of {section['name']} are too quick for the engine's whole microseconds, "
@@ -91,13 +82,11 @@ def waits_between_steps(log: Log, sections: Iterable[Row]) -> Iterator[str]:
             )
 
 
-def empty_selection(
-    sieve: Sieve, operators: Collection[tuple[str, str]], *, has_events: bool
-) -> Iterator[str]:
+def empty_selection(sieve: Sieve, operators: Collection[tuple[str, str]], *, has_runs: bool) -> Iterator[str]:
     """Yield a note if nothing was selected. `operators` has each backend and phase in the selected runs."""
     selection = sieve.selection
     wanted = {name: value for name in ("backend", "phase") if (value := getattr(selection, name)) is not None}
-    if not has_events:
+    if not has_runs:
         if selection != Selection():
             yield "The selection matches none of the runs in the logs."
     elif wanted and not any(sieve.takes_operator(*operator) for operator in operators):
@@ -131,12 +120,25 @@ def early_ends(logs: Logs) -> Iterator[str]:
         )
 
 
-def slowed_runs(log: Log) -> Iterator[str]:
-    """Yield a note if another observer slowed unobserved runs down."""
-    if runs := sum(calls.slowed for calls in log.counted_calls().values()):
+def lost_rows(catalog: Catalog) -> Iterator[str]:
+    """Yield a note if a writer could not keep the rows of some calls or requests."""
+    drops = catalog.tables["drops"].values()
+    counts = {noun: sum(row.get(f"lost_{noun}s") or 0 for row in drops) for noun in ("call", "request")}
+    if lost := [counted(count, noun) for noun, count in counts.items() if count]:
+        yield f"The figures lack {' and '.join(lost)}, lost when the writer failed or fell behind."
+
+
+def left_out_calls(model: Row) -> Iterator[str]:
+    """Yield notes on the calls that a model's other figures lack. `model` is a row of that table."""
+    if calls := model["slowed_calls"]:
         yield (
-            f"The unobserved figures leave out {counted(runs, 'run')} that another observer, such as "
-            "`optap record`, slowed down."
+            f"The unobserved figures of {model['name']} leave out {counted(calls, 'run')} that another "
+            "observer, such as `optap record`, slowed down."
+        )
+    if calls := model["outliers_without_events"]:
+        yield (
+            f"The events of {counted(calls, 'slow, cold or failed call')} of {model['name']} were given up to "
+            "keep the log small. They count in its latency, but have no operator times."
         )
 
 

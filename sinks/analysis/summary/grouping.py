@@ -1,4 +1,4 @@
-"""Splits runs by their input shapes or an attribute, into a few groups however many values there are."""
+"""Splits runs by host, time, shape, request or attribute, into a few groups however many values there are."""
 
 from __future__ import annotations
 
@@ -7,51 +7,78 @@ import zlib
 from bisect import bisect_right
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from typing import Any
+from datetime import UTC, datetime
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from instrument import UsageError
-from sinks.analysis.facts import SHAPE, Shapes, attribute_text, attributes_at, request_numbers, values_at
+from sinks.analysis.facts import REQUEST, SHAPE, Shapes, attribute_text, request_numbers
 from sinks.analysis.identity import ModelIdentity, Models
-from sinks.analysis.runs import COLUMNS, Numbers, PlacedEvents, models_at
-from sinks.analysis.scan import Log
+from sinks.analysis.rows import FACT_COLUMNS, INVOKES, Rows
+from sinks.analysis.runs import NOBODY, Numbers, PlacedEvents, groups_of
+from sinks.analysis.scan import Log, scan
 
+_PERIODS_S = {"minute": 60, "hour": 3600, "day": 86_400}
+_BUILT_IN = ("model", "layer", SHAPE, REQUEST, "host", "backend", "phase", *_PERIODS_S)
 MAX_GROUPS = 12
 _RANGES = 8
 _MAX_COUNTED_VALUES = 20_000
 _MAX_LISTED = 10
+_NO_PERIOD = -(2**40)
 
 Label = tuple[int, str]
 """A group's place in the order of groups, and its name."""
+_NONE: Label = MAX_GROUPS + 1, "(none)"
+_OTHER: Label = MAX_GROUPS, "(other)"
+
+
+class Group(NamedTuple):
+    """One of the parts that `by` splits a log into. Groups sort as they are shown."""
+
+    host: str = ""
+    period: str = ""
+    labels: tuple[Label, ...] = ()
+
+    @property
+    def name(self) -> str:
+        return ", ".join(filter(None, [self.host, self.period, *(text for _, text in self.labels)]))
 
 
 class Census:
     """Counts how often each value occurs. The groups follow from it, so it needs a pass of its own."""
 
-    columns: tuple[str, ...] = (*COLUMNS, "start_ns", "detail")
-
-    def __init__(self, log: Log, names: Sequence[str]) -> None:
+    def __init__(self, log: Log, names: Sequence[str], table: str = "calls") -> None:
+        self.table, self.columns = table, FACT_COLUMNS[table]
         self.runs = 0
         self.counts: dict[tuple[str, ModelIdentity | None], Counter[Any]] = defaultdict(Counter)
         """By name and, for shapes, by model. Beyond a limit it holds the commonest values and a sample."""
         self.attribute_names: set[str] = set()
         self._names, self._models = names, log.models
 
-    def add(self, events: PlacedEvents) -> None:
-        batch, invokes = events.batch, np.flatnonzero(events.is_invoke)
-        request = request_numbers(batch)
-        self.runs += len(invokes)
+    @staticmethod
+    def of(log: Log, names: Sequence[str]) -> Census:
+        """Count each name in the first table that has it. A training step has only events."""
+        census, missing = Census(log, names), list(names)
+        for table in ("calls", "requests", INVOKES):
+            if missing:
+                census.merge(scan(log, partial(Census, names=missing, table=table))[0])
+                missing = [name for name in missing if all(name != found for found, _ in census.counts)]
+        return census
+
+    def add(self, rows: Rows) -> None:
+        self.runs += len(rows)
         if len(self.attribute_names) < _MAX_COUNTED_VALUES:
-            self.attribute_names.update(*attributes_at(batch, invokes)[1])
+            self.attribute_names.update(*rows.attributes()[1])
         for name in self._names:
-            for model, rows in _by_model(events, invokes, name, self._models):
-                index, values = values_at(batch, rows, name)
-                counts = self.counts[name, model]
-                once = np.unique(request[rows] * len(values) + index) % len(values)  # for each request
-                for value, count in zip(values, np.bincount(once).tolist(), strict=True):
-                    if value is not None:
-                        counts[value] += count
+            index, values = rows.values(name)
+            for model, own in _by_model(rows, name, self._models):
+                found, counts = np.unique(index[own], return_counts=True)
+                for at, count in zip(found.tolist(), counts.tolist(), strict=True):
+                    if values[at] is not None:
+                        self.counts[name, model][values[at]] += count
+        self.compact()
 
     def merge(self, other: Census) -> None:
         self.runs += other.runs
@@ -66,13 +93,13 @@ class Census:
                 kept = sorted(counts, key=lambda value: (-counts[value], zlib.crc32(ascii(value).encode())))
                 self.counts[key] = Counter({value: counts[value] for value in kept[:_MAX_COUNTED_VALUES]})
 
-    def checked(self, built_in: Collection[str]) -> Census:
+    def checked(self) -> Census:
         """Refuse a name that no run has, and say which there are."""
         for name in self._names:
-            if name != SHAPE and self.runs and not self.counts.get((name, None)):
+            if name not in (SHAPE, REQUEST) and self.runs and not self.counts.get((name, None)):
                 raise UsageError(
-                    f"a summary cannot be split by {name!r}{self._guess(name, built_in)}; choose from "
-                    f"{', '.join(built_in)}, or an attribute: {self._listed_names()}"
+                    f"a summary cannot be split by {name!r}{self._guess(name, _BUILT_IN)}; choose from "
+                    f"{', '.join(_BUILT_IN)}, or an attribute: {self._listed_names()}"
                 )
         return self
 
@@ -82,8 +109,10 @@ class Census:
             counts = sum((found for key, found in self.counts.items() if key[0] == name), Counter[Any]())
             if counts:
                 yield f"The runs have {name} {_listed([_text(value) for value, _ in counts.most_common()])}."
+            elif name == REQUEST:
+                yield "The logs have no requests."
             else:
-                guess = self._guess(name, [SHAPE])
+                guess = self._guess(name, [SHAPE, REQUEST])
                 yield f"No run has the attribute {name!r}{guess}; {self._listed_names()}."
 
     def _guess(self, name: str, others: Collection[str]) -> str:
@@ -110,14 +139,15 @@ class Buckets:
         named = commonest if len(commonest) <= MAX_GROUPS else commonest[: MAX_GROUPS - 1]
         named.sort(key=lambda value: (isinstance(value, str), value))
         self._named = {value: (place, _text(value)) for place, value in enumerate(named)}
+        self.labels = [*enumerate(self._ranges), *self._named.values(), _OTHER]
 
     def label(self, value: Any) -> Label:
         if value is None:
-            return MAX_GROUPS + 1, "(none)"
+            return _NONE
         if self._ranges and not isinstance(value, str):
             place = max(0, bisect_right(self._starts, value) - 1)
             return place, self._ranges[place]
-        return self._named.get(value, (MAX_GROUPS, "(other)"))
+        return self._named.get(value, _OTHER)
 
     def _cut_into_ranges(self, values: list[Any], counts: Counter[Any]) -> None:
         """Cut where each range gets an equal part of the runs, and at wide gaps, so rare giants stand out."""
@@ -133,52 +163,101 @@ class Buckets:
             self._ranges.append(" to ".join(dict.fromkeys(map(_text, (values[start], values[end - 1])))))
 
 
+class _Labeller:
+    """Numbers the groups of one name, with 0 for no value. As a `Marker` it gives each row's number."""
+
+    def __init__(self, name: str, census: Census, models: Models) -> None:
+        self._name, self._models = name, models
+        self._buckets = {
+            model: Buckets(found) for (own, model), found in census.counts.items() if own == name
+        }
+        labels = sorted({_OTHER, *(label for buckets in self._buckets.values() for label in buckets.labels)})
+        self._numbers = {label: number for number, label in enumerate([_NONE, *labels])}
+        self.labels = [(place, f"{name}={text}") for place, text in self._numbers]
+
+    def __call__(self, rows: Rows) -> Numbers:
+        (index, values), numbers = rows.values(self._name), np.zeros(len(rows), np.int64)
+        for model, own in _by_model(rows, self._name, self._models):
+            buckets = self._buckets.get(model) or Buckets(Counter())
+            numbers[own] = np.array([self._numbers[buckets.label(value)] for value in values])[index[own]]
+        if self._name == REQUEST and rows.table == "requests":  # the outermost request gives the name
+            numbers[rows.numbers("outer") != NOBODY] = 0
+        return numbers
+
+
 class Grouping:
-    """Labels each `invoke` event by the buckets that a census led to."""
+    """Says which group each call, request or event is in."""
 
-    def __init__(self, names: Sequence[str], census: Census, models: Models) -> None:
-        self._names, self._models = names, models
-        self._buckets = {key: Buckets(counts) for key, counts in census.counts.items()}
+    def __init__(self, log: Log, by: Collection[str] = ()) -> None:
+        """`by` has built-in groups, in any letter case, and the names of attributes."""
+        names = [name.strip() for part in ([by] if isinstance(by, str) else by) for name in part.split(",")]
+        self.built_in = {name.lower() for name in names} & set(_BUILT_IN)
+        facts = [name for name in (REQUEST, SHAPE) if name in self.built_in]
+        facts += [name.removeprefix("attribute:") for name in names if name and name.lower() not in _BUILT_IN]
+        census = Census.of(log, facts := list(dict.fromkeys(facts))).checked()
+        self._catalog = log.catalog
+        self._period_s = min((_PERIODS_S[name] for name in self.built_in & set(_PERIODS_S)), default=0)
+        self._labellers = {name: _Labeller(name, census, log.models) for name in facts}
+        self._links = log.links(self._labellers)
 
-    def labels(self, events: PlacedEvents) -> tuple[Numbers, list[tuple[Label, ...]]]:
-        """Return the groups in a batch, and for each row the index of its run's group."""
-        invokes = np.flatnonzero(events.is_invoke)
-        request = request_numbers(events.batch)
-        combined: Numbers = np.zeros(len(request), np.int64)
-        groups: list[tuple[Label, ...]] = [()]
-        for name in self._names:
-            number, labels = self._labels_of(name, events, invokes, request)
-            pairs, combined = np.unique(combined * len(labels) + number, return_inverse=True)
-            groups = [(*groups[pair // len(labels)], labels[pair % len(labels)]) for pair in pairs.tolist()]
-        return combined, groups
+    def columns(self, table: str) -> tuple[str, ...]:
+        """Return the columns that it needs of a table."""
+        return FACT_COLUMNS[table] if self._labellers else ("source", *["start_ns"] * bool(self._period_s))
 
-    def _labels_of(
-        self, name: str, events: PlacedEvents, invokes: Numbers, request: Numbers
-    ) -> tuple[Numbers, list[Label]]:
-        nothing = Buckets(Counter())
-        numbers = {nothing.label(None): 0}
-        number = np.zeros(len(request), np.int64)
-        for model, rows in _by_model(events, invokes, name, self._models):
-            index, values = values_at(events.batch, rows, name)
-            labels = map(self._buckets.get((name, model), nothing).label, values)
-            number[rows] = np.array([numbers.setdefault(label, len(numbers)) for label in labels])[index]
-        # A call with no value of its own, such as a program's outer run, takes the first of its request.
-        of_request = np.zeros(request[-1] + 1, np.int64)
-        labelled = np.flatnonzero(number)[::-1]
-        of_request[request[labelled]] = number[labelled]
-        number = number[events.owner]
-        named = [(place, f"{name}={text}") for place, text in numbers]
-        return np.where(number, number, of_request[request]), named
+    def host(self, source: str) -> str:
+        return str(self._catalog.row("sources", source).get("host", "?")) if "host" in self.built_in else ""
+
+    def of_rows(self, rows: Rows) -> tuple[Numbers, list[Group]]:
+        """Return each row's index among the groups, and those."""
+        return self._groups(rows, self._periods(rows), [links.of(rows) for links in self._links.values()])
+
+    def of_events(self, events: PlacedEvents) -> tuple[Numbers, list[Group]]:
+        """Return each event's index among the groups, and those. An event is in the group of its call."""
+        rows, invokes, labels = Rows(events.batch, "events"), np.flatnonzero(events.is_invoke), []
+        for links in self._links.values():
+            number, run = np.zeros(len(rows), np.int64), request_numbers(events.batch)
+            if invokes.size:
+                number[invokes] = links.of(Rows(events.batch.take(invokes), INVOKES))
+            # What has no value of its own, such as a program's outer block, takes the first of its run.
+            of_run = np.zeros(run[-1] + 1, np.int64)
+            labelled = np.flatnonzero(number)[::-1]
+            of_run[run[labelled]] = number[labelled]
+            labels.append(np.where(number[events.owner], number[events.owner], of_run[run]))
+        return self._groups(rows, self._periods(rows)[events.owner], labels)
+
+    def _periods(self, rows: Rows) -> Numbers:
+        if not self._period_s:
+            return np.zeros(len(rows), np.int8)
+        began_ns = rows.numbers("start_ns") + rows.per_source(self._catalog.wall_offset_ns)
+        has_time = rows.batch["start_ns"].is_valid().to_numpy(zero_copy_only=False)
+        return np.where(has_time, began_ns // (self._period_s * 10**9), _NO_PERIOD)
+
+    def _groups(self, rows: Rows, periods: Numbers, labels: list[Numbers]) -> tuple[Numbers, list[Group]]:
+        if not (labels or self._period_s or "host" in self.built_in):
+            return periods, [Group()]
+        index, examples = groups_of([periods, *labels, *[rows.source] * ("host" in self.built_in)])
+        named = list(zip(self._labellers.values(), labels, strict=True))
+        return index, [
+            Group(
+                self.host(source),
+                self._period_name(int(periods[at])),
+                tuple(labeller.labels[numbers[at]] for labeller, numbers in named),
+            )
+            for at, source in zip(examples, rows.at(examples, "source"), strict=True)
+        ]
+
+    def _period_name(self, period: int) -> str:
+        if not self._period_s or period == _NO_PERIOD:
+            return "(no time)" * bool(self._period_s)
+        return f"{datetime.fromtimestamp(period * self._period_s, UTC):%Y-%m-%dT%H:%MZ}"
 
 
-def _by_model(
-    events: PlacedEvents, invokes: Numbers, name: str, models: Models
-) -> Iterable[tuple[ModelIdentity | None, Numbers]]:
+def _by_model(rows: Rows, name: str, models: Models) -> Iterable[tuple[ModelIdentity | None, Numbers]]:
     """Split the rows by model if `name` is the shape, since each model has shapes of its own."""
-    if name != SHAPE or not invokes.size:
-        return [(None, invokes)] if invokes.size else []
-    number, identities = models_at(events, invokes, models)
-    return [(model, invokes[number == at]) for at, model in enumerate(identities)]
+    if name != SHAPE or rows.table == "requests":
+        return [(None, np.arange(len(rows)))]
+    number, identities = rows.models(models)
+    return [(model, np.flatnonzero(number == at)) for at, model in enumerate(identities)]
 
 
 def _listed(texts: Sequence[str]) -> str:

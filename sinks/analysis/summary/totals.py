@@ -1,10 +1,8 @@
-"""A log's durations as histograms, which is all that a summary needs. The totals of segments add up."""
+"""The durations of a log's events as histograms. The totals of segments add up."""
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Collection, Iterable, Sequence
-from datetime import UTC, datetime
+from collections.abc import Iterable, Sequence
 from enum import IntEnum
 from typing import NamedTuple, Self
 
@@ -14,20 +12,17 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from instrument import SUBGRAPH_TAG
-from sinks.analysis.facts import Shapes, shapes_at, size_class
 from sinks.analysis.histogram import Histograms
 from sinks.analysis.identity import ModelIdentity, Origin
 from sinks.analysis.runs import COLUMNS, NOBODY, Numbers, PlacedEvents, codes, groups_of, models_at
 from sinks.analysis.scan import Log
-from sinks.analysis.summary.grouping import Grouping, Label
-from sinks.analysis.summary.slowest import SlowestRequests
+from sinks.analysis.summary.grouping import Group, Grouping
+from sinks.analysis.summary.slowest import SlowestRuns
 from sinks.arrow.catalog import Catalog, Row
 from sinks.arrow.schema import AMOUNTS, OPERATOR_KEY
 
-SectionKey = tuple[ModelIdentity, str, str]
+SectionKey = tuple[ModelIdentity, str, Group]
 """Model, plan and group."""
-
-PERIODS_S = {"minute": 60, "hour": 3600, "day": 86_400}
 
 _NAMING_COLUMNS = ("source", "model", "metadata1", "metadata2", "phase", "tag", "backend")
 
@@ -37,18 +32,17 @@ class Kind(IntEnum):
     OPERATOR = 2
     KERNEL = 3
     SCOPE = 4
-    SIZE = 5
-    """The runs again, apart by the class of their inputs' size, which is the series' `position`."""
 
 
 class Series(NamedTuple):
-    """What one histogram counts. The first five fields describe the run that the events were in."""
+    """What one histogram counts. The first six fields describe the run that the events were in."""
 
-    group: str
+    group: Group
     owner: ModelIdentity
     plan: str
     is_cold: bool
     is_failed: bool
+    is_outlier: bool
     kind: Kind
     model: ModelIdentity
     subgraph: int
@@ -121,34 +115,20 @@ def _amount_in(details: pa.Array, name: str) -> NDArray[np.float64]:
 
 
 class SummaryTotals:
-    """The tally of a summary: a histogram for each `Series`, and the slowest requests."""
+    """A summary's tally of the events: a histogram for each `Series`, and the slowest runs."""
 
-    def __init__(
-        self,
-        log: Log,
-        *,
-        slowest: int,
-        sums_amounts: bool,
-        by: Collection[str] = (),
-        grouping: Grouping | None = None,
-    ) -> None:
-        """`by` may hold "host" and one of `PERIODS_S`."""
+    def __init__(self, log: Log, *, slowest: int, sums_amounts: bool, grouping: Grouping) -> None:
         self.log, self._grouping = log, grouping
-        self.slowest = SlowestRequests(slowest, log.models, self._host)
+        self.slowest = SlowestRuns(slowest, log.models, grouping.host)
         self.histograms = Histograms[Series]()
-        self._by_host = "host" in by
-        self._period_ns = min((PERIODS_S[name] * 10**9 for name in by if name in PERIODS_S), default=0)
-        needs_times = bool(slowest or self._period_ns or log.sieve.has_window)
-        self.columns = (*COLUMNS, "detail", *["start_ns"] * needs_times)
+        self.time_by_latency = Histograms[Series]()
+        """Each series' time, in the buckets of its runs' latencies, as stalls are known only at the end."""
+        self.columns = (*COLUMNS, *grouping.columns("events"), *["detail"] * sums_amounts)
+        self.columns += ("detail", "start_ns") * bool(slowest)
         self.runs = 0
         self.amounts = AmountTotals(log.catalog) if sums_amounts else None
         self.names: dict[Series, Origin] = {}
         """For each series, where the catalog describes its operator."""
-        self.origins: dict[SectionKey, set[Origin]] = defaultdict(set)
-        """For each section, where its runs came from."""
-        self.shapes: dict[Series, tuple[Shapes, Shapes]] = {}
-        """For each series of a size, the smallest and the largest inputs in it."""
-        self.group_order: dict[str, tuple[str, tuple[Label, ...]]] = {}
 
     def add(self, events: PlacedEvents) -> Numbers:
         """Return the number of each row's series, or NOBODY for a row that is not counted."""
@@ -159,53 +139,38 @@ class SummaryTotals:
         kind = events.is_operator * np.int8(Kind.OPERATOR) + events.is_invoke * np.int8(Kind.RUN)
         kind += events.is_kernel * np.int8(Kind.KERNEL) + events.is_scope * np.int8(Kind.SCOPE)
         number = self._series_numbers(events, kind)
-        is_counted = number != NOBODY
-        self.histograms.count(number[is_counted], events.self_ns[is_counted])
-        self._add_sizes(events, number)
+        rows = np.flatnonzero(number != NOBODY)
+        numbers, self_ns, owner = number[rows], events.self_ns[rows], events.owner[rows]
+        self.histograms.count(numbers, self_ns)
+        self.time_by_latency.count(numbers, events.numbers("duration_ns")[owner], self_ns)
         if self.amounts:
             self.amounts.add(events, number, self.histograms.keys)
         if self.slowest.count:
             self.slowest.add(events)
         return number
 
-    def label(self, source: str, began_ns: int | None = None, labels: tuple[Label, ...] = ()) -> str:
-        """Return the name of a run's group, from its host, its start in ns since the epoch and its facts."""
-        parts = [self._host(source)] if self._by_host else []
-        if self._period_ns and began_ns is not None:
-            period_start_s = (began_ns - began_ns % self._period_ns) // 10**9
-            parts.append(f"{datetime.fromtimestamp(period_start_s, UTC):%Y-%m-%dT%H:%MZ}")
-        name = ", ".join([*parts, *(text for _, text in labels)])
-        self.group_order[name] = ", ".join(parts), labels
-        return name
-
     def merge(self, other: Self) -> None:
         self.slowest.merge(other.slowest)
-        self.group_order |= other.group_order
-        for series, ends in other.shapes.items():
-            self._note_shapes(series, *ends)
         self.runs += other.runs
         if self.amounts and other.amounts:
             self.amounts.merge(other.amounts)
-        for section, origins in other.origins.items():
-            self.origins[section] |= origins
         self.names = other.names | self.names
         self.histograms.merge(other.histograms)
+        self.time_by_latency.merge(other.time_by_latency)
 
     def compact(self) -> None:
         self.histograms.compact()
+        self.time_by_latency.compact()
 
     def _series_numbers(self, events: PlacedEvents, kind: Numbers) -> Numbers:
-        batch, owner, periods = events.batch, events.owner, self._periods(events)
+        batch, owner, (label, groups) = events.batch, events.owner, self._grouping.of_events(events)
         model, is_indexed = events.numbers("model"), events.is_operator | events.is_kernel
-        keys = [codes(batch["plan"])[owner], events.is_cold, events.is_failed, kind, events.tag, periods]
-        keys += [codes(batch["phase"]), codes(batch["backend"])]
+        keys = [codes(batch["plan"])[owner], events.is_cold, events.is_failed, events.is_outlier, kind]
+        keys += [events.tag, label, codes(batch["phase"]), codes(batch["backend"])]
         keys += [events.numbers(name) * is_indexed for name in ("metadata1", "metadata2")]
-        label, labels = self._grouping.labels(events) if self._grouping else (np.zeros_like(kind), [()])
-        keys.append(label)
         own_group, own = groups_of([events.source, model[owner], model, *keys])
         # Many processes run the same model, and their groups are put together before Python sees them.
         places = [models_at(events, rows, self.log.models)[0] for rows in (own, owner[own])]
-        places += [events.source[own]] * self._by_host
         group, examples = groups_of([*places, *(key[own] for key in keys)])
         examples = own[examples]
         rows = batch.select(_NAMING_COLUMNS).take(examples).to_pylist()
@@ -215,53 +180,17 @@ class SummaryTotals:
             if (own_kind := int(kind[at])) and (own_kind, row["tag"]) != (Kind.SCOPE, SUBGRAPH_TAG):
                 source, indexed = row["source"], int(is_indexed[at])
                 series = Series(
-                    self.label(source, int(periods[at]) * self._period_ns, labels[label[at]]),
-                    self.log.models.of(source, run["model"]), run["plan"], bool(events.is_cold[at]),
-                    bool(events.is_failed[at]), Kind(own_kind), self.log.models.of(source, row["model"]),
+                    groups[label[at]], self.log.models.of(source, run["model"]), run["plan"],
+                    bool(events.is_cold[at]), bool(events.is_failed[at]), bool(events.is_outlier[at]),
+                    Kind(own_kind), self.log.models.of(source, row["model"]),
                     row["metadata2"] * indexed, row["metadata1"] * indexed,
                     row["phase"], row["tag"], row["backend"],
                 )  # fmt: skip
                 numbers[position] = self._number(series, (source, row["model"]))
-        numbers = numbers[group]
-        is_owner = (owner[own] == own) & (numbers != NOBODY)
-        origins = batch.select(("source", "model")).take(own[is_owner]).to_pylist()
-        for number, origin in zip(numbers[is_owner].tolist(), origins, strict=True):
-            self.origins[self.histograms.keys[number].section].add((origin["source"], origin["model"]))
-        return numbers[own_group]
-
-    def _add_sizes(self, events: PlacedEvents, number: Numbers) -> None:
-        invokes = np.flatnonzero(events.is_invoke)
-        index, found = shapes_at(events.batch, invokes)
-        if not (shapes := sorted({known for known in found if known})):
-            return
-        ranks = {known: rank for rank, known in enumerate(shapes)}
-        rank = np.array([ranks[known] if known else NOBODY for known in found])[index]
-        invokes, rank = invokes[rank != NOBODY], rank[rank != NOBODY]
-        size = size_class([known.elements for known in shapes])[rank]
-        group, examples = groups_of([number[invokes], size])
-        lowest, highest, numbers = rank[examples], rank[examples], np.empty_like(examples)
-        np.minimum.at(lowest, group, rank)
-        np.maximum.at(highest, group, rank)
-        for position, at in enumerate(examples):
-            runs = self.histograms.keys[number[invokes[at]]]
-            series = runs._replace(kind=Kind.SIZE, position=int(size[at]))
-            numbers[position] = self._number(series, self.names[runs])
-            self._note_shapes(series, shapes[lowest[position]], shapes[highest[position]])
-        self.histograms.count(numbers[group], events.self_ns[invokes])
-
-    def _note_shapes(self, series: Series, *shapes: Shapes) -> None:
-        shapes += self.shapes.get(series, ())
-        self.shapes[series] = min(shapes), max(shapes)
-
-    def _host(self, source: str) -> str:
-        return str(self.log.catalog.row("sources", source).get("host", "?")) if self._by_host else ""
-
-    def _periods(self, events: PlacedEvents) -> Numbers:
-        if not self._period_ns:
-            return np.zeros(len(events.source), np.int8)
-        began_ns: Numbers = self.log.wall_times_ns(events.batch, "start_ns")[events.owner]
-        return began_ns // self._period_ns
+        found: Numbers = numbers[group][own_group]
+        return found
 
     def _number(self, series: Series, name: Origin) -> int:
         self.names.setdefault(series, name)
+        self.time_by_latency.number(series)  # so that both have the same numbers
         return self.histograms.number(series)

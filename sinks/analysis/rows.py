@@ -1,0 +1,245 @@
+"""A batch of calls or of requests as arrays, and the links by which one table's rows inherit from another's."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from sinks.analysis.facts import REQUEST, SHAPE, TRACE, Shapes, attributes_at, facts_of, values_at
+from sinks.analysis.identity import ModelIdentity, Models
+from sinks.analysis.runs import NOBODY, Numbers, codes, groups_of, hashed, scrambled
+
+INVOKES = "invokes"
+"""As a table's name: only those events that stand for a call."""
+
+_EVENT_FACT_COLUMNS = "source", "model", "run", "start_ns", "event_type", "tag", "detail"
+FACT_COLUMNS = {
+    "calls": ("source", "model", "request", "run", "start_ns", "block", "input_shapes", "attributes"),
+    "requests": ("source", "request", "outer", "start_ns", "name", "attributes", "trace_id"),
+    "events": _EVENT_FACT_COLUMNS,
+    INVOKES: _EVENT_FACT_COLUMNS,
+}
+"""The columns that it takes to select or to group the rows of each table."""
+
+_PAGE_BITS = 12
+_PAGE_MASK = (1 << _PAGE_BITS) - 1
+_MAX_NESTING = 4
+
+
+class Rows:
+    """Rows of the table "calls", "requests" or `INVOKES`."""
+
+    def __init__(self, batch: pa.RecordBatch, table: str) -> None:
+        self.batch, self.table = batch, table
+
+    def __len__(self) -> int:
+        return int(self.batch.num_rows)
+
+    def numbers(self, column: str) -> Numbers:
+        """Return a column of numbers or flags. A null is NOBODY, or False."""
+        values = self.batch[column]
+        if values.null_count:
+            values = values.fill_null(False if values.type == pa.bool_() else NOBODY)
+        found: Numbers = values.to_numpy(zero_copy_only=False)
+        return found
+
+    @cached_property
+    def source(self) -> Numbers:
+        """Equal sources have equal numbers."""
+        return codes(self.batch["source"])
+
+    def per_source(self, number_of: Callable[[str], int]) -> Numbers:
+        """Return the number that a function gives for each row's source."""
+        group, examples = groups_of([self.source])
+        found: Numbers = np.array(list(map(number_of, self.at(examples, "source"))), np.int64)[group]
+        return found
+
+    def at(self, rows: Numbers, column: str) -> list[Any]:
+        return list(self.batch[column].take(rows).to_pylist())
+
+    def models(self, models: Models) -> tuple[Numbers, list[ModelIdentity]]:
+        """Return each row's index among the distinct models, and those."""
+        group, examples = groups_of([self.source, self.numbers("model")])
+        numbers: dict[ModelIdentity, int] = {}
+        identities = map(models.of, self.at(examples, "source"), self.at(examples, "model"))
+        found = [numbers.setdefault(identity, len(numbers)) for identity in identities]
+        return np.array(found, np.int64)[group], list(numbers)
+
+    def run_keys(self) -> Numbers:
+        """Return a number for each row's run that no other source's run has, or NOBODY."""
+        run = self.numbers("run")
+        return np.where(run == NOBODY, NOBODY, self.per_source(hashed) + run)
+
+    def elements(self) -> Numbers:
+        """Return the size of each call's inputs together, or NOBODY if its shapes are not known."""
+        shapes = self.batch["input_shapes"]
+        if is_alike := len(shapes) > 1 and _are_alike(shapes):
+            shapes = shapes[:1]
+        inputs, dimensions, sizes = _flattened(shapes)
+        elements = _reduced(np.add, np.abs(_reduced(np.multiply, sizes, dimensions)), inputs)
+        return np.where(np.diff(inputs) > 0, elements, NOBODY).repeat(len(self) if is_alike else 1)
+
+    def values(self, name: str) -> tuple[Numbers, list[Any]]:
+        """Return each row's index among the values of an attribute or other fact, and those. None is no value."""
+        if self.table == INVOKES:
+            return values_at(self.batch, np.arange(len(self)), name)
+        if self.table == "calls" and name == SHAPE:
+            return self._shapes()
+        if self.table == "requests" and name in (REQUEST, TRACE):
+            texts = self.batch["name" if name == REQUEST else name].dictionary_encode(null_encoding="encode")
+            return texts.indices.to_numpy(), texts.dictionary.to_pylist()
+        index, attributes = self.attributes()
+        values = (found.get(name) for found in attributes)
+        return index, [json.dumps(value) if isinstance(value, bool | list) else value for value in values]
+
+    def attributes(self) -> tuple[Numbers, list[dict[str, Any]]]:
+        """Return each row's index among the distinct sets of attributes, and those."""
+        if self.table == INVOKES:
+            return attributes_at(self.batch, np.arange(len(self)))
+        texts = self.batch["attributes"].dictionary_encode(null_encoding="encode")
+        return texts.indices.to_numpy(), list(map(facts_of, texts.dictionary.to_pylist()))
+
+    def _shapes(self) -> tuple[Numbers, list[Shapes | None]]:
+        inputs, dimensions, sizes = _flattened(self.batch["input_shapes"])
+        group, examples = groups_of([_hashed_lists(_hashed_lists(sizes, dimensions), inputs)])
+        return group, [Shapes.of(shapes) if shapes else None for shapes in self.at(examples, "input_shapes")]
+
+
+def _are_alike(shapes: pa.Array) -> bool:
+    """Arrow's own comparison of lists goes row by row, and is many times slower."""
+    inputs, dimensions, sizes = _flattened(shapes)
+    count = int(inputs[1])
+    width, ranks = int(dimensions[count]), np.diff(dimensions)
+    return (
+        bool((np.diff(inputs) == count).all())
+        and np.array_equal(ranks[count:], ranks[: len(ranks) - count])
+        and np.array_equal(sizes[width:], sizes[: len(sizes) - width])
+    )
+
+
+def _flattened(shapes: pa.Array) -> tuple[Numbers, Numbers, Numbers]:
+    """Return where each row's inputs begin, where each input's dimensions begin, and all the dimensions."""
+    inputs = shapes.offsets.to_numpy()
+    lists = shapes.values[inputs[0] : inputs[-1]]
+    dimensions = lists.offsets.to_numpy() if len(lists) else np.zeros(1, np.int32)
+    sizes = lists.values[dimensions[0] : dimensions[-1]]
+    sizes = pc.fill_null(sizes, 0) if sizes.null_count else sizes
+    return inputs - inputs[0], dimensions - dimensions[0], sizes.to_numpy()
+
+
+def _reduced(operation: np.ufunc, values: Numbers, starts: Numbers) -> Numbers:
+    """Reduce each stretch of the values from one start to the next. It may be empty."""
+    totals = operation.reduceat(np.append(values, operation.identity), starts)[:-1]
+    return np.where(np.diff(starts) > 0, totals, operation.identity)
+
+
+def _hashed_lists(values: Numbers, starts: Numbers) -> Numbers:
+    places = np.arange(len(values)) - starts[:-1].repeat(np.diff(starts))
+    return _reduced(np.add, scrambled(values + scrambled(places + 1)), starts) >> 2
+
+
+class _Marks:
+    """A small number for each of very many ids, in two bytes each, since ids are given out in order."""
+
+    def __init__(self) -> None:
+        self._pages: dict[int, Numbers] = {}
+
+    def raise_to(self, ids: Numbers, marks: Numbers) -> None:
+        is_marked = (ids != NOBODY) & (marks > 0)
+        ids, marks = ids[is_marked], marks[is_marked].astype(np.uint16)
+        for page, rows in _by_page(ids):
+            np.maximum.at(self._page(page), ids[rows] & _PAGE_MASK, marks[rows])
+
+    def of(self, ids: Numbers) -> Numbers:
+        marks = np.zeros(len(ids), np.uint16)
+        for page, rows in _by_page(ids):
+            if page in self._pages:
+                marks[rows] = self._pages[page][ids[rows] & _PAGE_MASK]
+        return marks
+
+    def merge(self, other: _Marks) -> None:
+        for page, marks in other._pages.items():
+            np.maximum(self._page(page), marks, out=self._page(page))
+
+    def _page(self, page: int) -> Numbers:
+        if page not in self._pages:
+            self._pages[page] = np.zeros(1 << _PAGE_BITS, np.uint16)
+        return self._pages[page]
+
+
+def _by_page(ids: Numbers) -> list[tuple[int, Numbers]]:
+    order = np.argsort(ids >> _PAGE_BITS, kind="stable")
+    pages, starts = np.unique(ids[order] >> _PAGE_BITS, return_index=True)
+    return list(zip(pages.tolist(), np.split(order, starts[1:]), strict=False))
+
+
+Marker = Callable[[Rows], Numbers]
+"""Gives each row a small number for one fact, such as its tenant, or 0 if the row does not have that fact."""
+
+
+class Links:
+    """Carries one fact among a request, its calls and their events, since each row has only some facts.
+
+    A request's name goes down to all that lies inside it. Any other fact also goes up to the requests and
+    blocks around a call, and where they are told several, the highest number wins.
+    """
+
+    def __init__(self, marker: Marker, name: str, table: str = "calls") -> None:
+        """As a tally, it takes in the rows of `table`."""
+        self.table, self.columns, self._marker, self._name = table, FACT_COLUMNS[table], marker, name
+        self._by_request, self._by_run = _Marks(), _Marks()
+        self._nested: list[tuple[Numbers, Numbers]] = []
+        """Inner requests, and their outer ones."""
+        self._runs: list[tuple[Numbers, Numbers]] = []
+        """Runs, and their requests."""
+
+    def add(self, rows: Rows) -> None:
+        marks = self._marker(rows)
+        if rows.table != INVOKES:
+            self._by_request.raise_to(request := rows.numbers("request"), marks)
+        if rows.table != "requests":
+            self._by_run.raise_to(run := rows.run_keys(), marks)
+        if rows.table == "calls":
+            self._runs.append(_where_both(run, request))
+        elif rows.table == "requests":
+            self._nested.append(_where_both(request, rows.numbers("outer")))
+
+    def compact(self) -> None:
+        """It is always compact."""
+
+    def merge(self, other: Links) -> None:
+        self._by_request.merge(other._by_request)
+        self._by_run.merge(other._by_run)
+        self._nested += other._nested
+        self._runs += other._runs
+
+    def settle(self) -> None:
+        """Pass the marks on, once all tables have been merged."""
+        for inner, outer in self._nested * _MAX_NESTING:
+            giver, taker = (outer, inner) if self._name == REQUEST else (inner, outer)
+            self._by_request.raise_to(taker, self._by_request.of(giver))
+        for run, request in self._runs:
+            self._by_run.raise_to(run, self._by_request.of(request) * (self._by_run.of(run) == 0))
+        self._nested, self._runs = [], []
+
+    def of(self, rows: Rows) -> Numbers:
+        """Return each row's own mark or, for one that has none and for a request, what it inherits."""
+        if rows.table == "requests":
+            return self._by_request.of(rows.numbers("request"))
+        marks = self._marker(rows)
+        if not marks.all():
+            marks = np.where(marks, marks, self._by_run.of(rows.run_keys()))
+        if rows.table == "calls" and not marks.all():
+            marks = np.where(marks, marks, self._by_request.of(rows.numbers("request")))
+        return marks
+
+
+def _where_both(first: Numbers, second: Numbers) -> tuple[Numbers, Numbers]:
+    has_both = (first != NOBODY) & (second != NOBODY)
+    return first[has_both], second[has_both]

@@ -1,0 +1,365 @@
+"""The latencies of all calls and all requests, as their callers waited, and what observing added to them."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable
+from enum import IntFlag
+from functools import cached_property
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+
+from sinks.analysis.facts import Shapes, size_class
+from sinks.analysis.histogram import Histogram, Histograms
+from sinks.analysis.identity import ModelIdentity
+from sinks.analysis.rows import Rows
+from sinks.analysis.runs import NOBODY, Numbers, codes, groups_of
+from sinks.analysis.scan import Log
+from sinks.analysis.summary.cost import CostPairs
+from sinks.analysis.summary.grouping import Group, Grouping
+from sinks.arrow.catalog import Catalog, Row
+
+_Key = TypeVar("_Key", bound=Hashable)
+_STAGES = "prefill", "decode"
+
+
+class Flag(IntFlag):
+    """What a call's row says of it."""
+
+    BLOCK = 1
+    COLD = 2
+    OBSERVED = 4
+    CLOCKED = 8
+    FAILED = 16
+    GIVEN_UP = 32
+    """It was an outlier, but its events were not kept."""
+
+
+class CallKind(NamedTuple):
+    """What one histogram of calls counts."""
+
+    model: ModelIdentity
+    group: Group
+    plan: str
+    flags: int
+    size: int
+    """The class of its inputs' size, or NOBODY."""
+
+
+def _stage(plan: str | None) -> str:
+    """Return the stage of a generation that a plan is for, since calls of different stages are not alike."""
+    return next((stage for stage in _STAGES if (plan or "").endswith(stage)), "")
+
+
+class _Extents:
+    """For each key, the longest duration, and when each source's first row began and its last one ended."""
+
+    def __init__(self) -> None:
+        self.max_ns: dict[Hashable, int] = {}
+        self.spans_ns: dict[Hashable, dict[str, tuple[int, int]]] = defaultdict(dict)
+
+    def add(self, rows: Rows, index: Numbers, examples: Numbers, keys: Iterable[Hashable]) -> None:
+        """The rows that have one `index` must have one source."""
+        start_ns, duration_ns = rows.numbers("start_ns"), rows.numbers("duration_ns")
+        longest_ns, first_ns = duration_ns[examples], start_ns[examples]
+        last_ns = first_ns.copy()
+        np.maximum.at(longest_ns, index, duration_ns)
+        np.minimum.at(first_ns, index, start_ns)
+        np.maximum.at(last_ns, index, start_ns + duration_ns)
+        found = longest_ns.tolist(), rows.at(examples, "source"), first_ns.tolist(), last_ns.tolist()
+        for key, *extents in zip(keys, *found, strict=True):
+            self._add(key, *extents)
+
+    def merge(self, other: _Extents) -> None:
+        for key, spans_ns in other.spans_ns.items():
+            for source, span_ns in spans_ns.items():
+                self._add(key, other.max_ns[key], source, *span_ns)
+
+    def per_s(self, keys: Iterable[Hashable], count: int, catalog: Catalog) -> float | None:
+        """Return the rate while any process was serving, so that a pause between two runs does not count."""
+        by_source: dict[str, list[int]] = defaultdict(list)
+        for key in keys:
+            for source, span_ns in self.spans_ns[key].items():
+                if span_ns[0] == NOBODY:  # an older optap did not note when its unobserved calls were
+                    return None
+                by_source[source] += [time_ns + catalog.wall_offset_ns(source) for time_ns in span_ns]
+        total_ns, reached_ns = 0.0, -math.inf
+        for first_ns, last_ns in sorted((min(times), max(times)) for times in by_source.values()):
+            total_ns += max(0, last_ns - max(first_ns, reached_ns))
+            reached_ns = max(reached_ns, last_ns)
+        return count * 1e9 / total_ns if total_ns and count > 1 else None
+
+    def _add(self, key: Hashable, longest_ns: int, source: str, first_ns: int, last_ns: int) -> None:
+        self.max_ns[key] = max(longest_ns, self.max_ns.get(key, 0))
+        known_ns = self.spans_ns[key].get(source, (first_ns, last_ns))
+        self.spans_ns[key][source] = min(first_ns, known_ns[0]), max(last_ns, known_ns[1])
+
+
+def _figures(latency: Histogram, max_ns: int) -> Row:
+    tail_share = latency.tail_ns() / max(1, latency.total_ns)
+    return latency.statistics() | {"max_ns": max_ns, "total_ns": latency.total_ns, "tail_share": tail_share}
+
+
+def _grouped(kinds: Iterable[CallKind], key: Callable[[CallKind], _Key]) -> dict[_Key, list[CallKind]]:
+    groups = defaultdict(list)
+    for kind in kinds:
+        groups[key(kind)].append(kind)
+    return groups
+
+
+class CallTotals:
+    """A summary's tally of the calls: a histogram for each `CallKind`. Ask it nothing before it is full."""
+
+    table = "calls"
+
+    def __init__(self, log: Log, grouping: Grouping | None = None) -> None:
+        self._log, self._grouping = log, grouping or Grouping(log)
+        self.columns: tuple[str, ...] = (
+            "source", "model", "run", "start_ns", "duration_ns", "status", "cold", "block", "observed",
+            "clocked", "outlier", "plan", "input_shapes", *self._grouping.columns("calls"),
+        )  # fmt: skip
+        self._histograms, self._extents = Histograms[CallKind](), _Extents()
+        self._costs = CostPairs[tuple[ModelIdentity, Group, bool]]()
+        self._shapes: dict[CallKind, tuple[Shapes, Shapes]] = {}
+        """For each kind, the smallest and the largest inputs in it."""
+
+    def add(self, rows: Rows) -> None:
+        (label, groups), flags, elements = self._grouping.of_rows(rows), _flags(rows), rows.elements()
+        is_one_size = elements.min() == elements.max()
+        size = _size_classes(elements[:1] if is_one_size else elements)
+        keys = [flags, label, rows.source, rows.numbers("model"), codes(rows.batch["plan"])]
+        index, examples = groups_of(keys + [size] * (not is_one_size))
+        described = rows.batch.select(["source", "model", "plan"]).take(examples).to_pylist()
+        kinds = [
+            CallKind(
+                self._log.models.of(row["source"], row["model"]), groups[label[at]], row["plan"] or "",
+                int(flags[at]), int(size[0 if is_one_size else at]),
+            )
+            for at, row in zip(examples, described, strict=True)
+        ]  # fmt: skip
+        numbers = np.array(list(map(self._histograms.number, kinds)))
+        self._histograms.count(numbers[index], rows.numbers("duration_ns"))
+        self._extents.add(rows, index, examples, kinds)
+        self._add_shapes(rows, index, examples, kinds, None if is_one_size else elements)
+        self._add_costs(rows, index, kinds, [row["source"] for row in described])
+
+    def compact(self) -> None:
+        self._histograms.compact()
+
+    def merge(self, other: CallTotals) -> None:
+        self._histograms.merge(other._histograms)
+        self._extents.merge(other._extents)
+        self._costs.merge(other._costs)
+        for kind, ends in other._shapes.items():
+            self._note_shapes(kind, *ends)
+
+    def latency(self, model: int | None) -> Histogram | None:
+        """Return the latencies that the figures of the model with this number come from, if it has calls."""
+        kinds = self._of_model(model)
+        return self._sum(self._timed(kinds)) if kinds else None
+
+    def rows(self) -> list[Row]:
+        """Return a row for each model and group, and for the program's blocks. Each has its `sizes` too."""
+        rows = []
+        for (model, group), kinds in sorted(self._kinds.items(), key=lambda pair: _order(*pair[0])):
+            timed, calls = self._timed(kinds), self._count(kinds)
+            cold = [kind for kind in kinds if kind.flags & Flag.COLD]
+            watch = Flag.OBSERVED | Flag.CLOCKED
+            row = {"model": model.number, "name": model.name, "hash": model.hash, "group": group.name}
+            row |= _figures(self._sum(timed), max(self._extents.max_ns[kind] for kind in timed))
+            row |= {
+                "calls": calls,
+                "failed": self._count(kind for kind in kinds if kind.flags & Flag.FAILED),
+                "cold": self._count(cold),
+                "cold_ns": max((self._extents.max_ns[kind] for kind in cold), default=None),
+                "calls_per_s": self._extents.per_s(kinds, calls, self._log.catalog),
+                "observed_calls": self._count(kind for kind in kinds if kind.flags & Flag.OBSERVED),
+                "control_calls": self._count(kind for kind in kinds if not kind.flags & watch),
+                "slowed_calls": self._count(kind for kind in kinds if kind.flags & watch == Flag.CLOCKED),
+                "outliers_without_events": self._count(kind for kind in kinds if kind.flags & Flag.GIVEN_UP),
+                "sizes": self._sizes(timed),
+            }
+            rows.append(row | self._costs.columns((model, group, bool(kinds[0].flags & Flag.BLOCK)), row))
+        return rows
+
+    def section_columns(self, model: ModelIdentity, plan: str, group: Group) -> Row:
+        """Return what a section says of unobserved calls, and of how long callers waited for its own."""
+        kinds = [kind for kind in self._kinds.get((model, group), ()) if _stage(kind.plan) == _stage(plan)]
+        kinds = [] if plan == "training" else kinds
+        unobserved = [kind for kind in kinds if not kind.flags & (Flag.OBSERVED | Flag.CLOCKED)]
+        failed = (kind for kind in kinds if kind.flags & (Flag.OBSERVED | Flag.FAILED) == Flag.FAILED)
+        columns = {"unobserved_failed_runs": self._count(failed)}
+        if felt := _warm([kind for kind in kinds if kind.flags & Flag.OBSERVED and kind.plan == plan]):
+            columns["felt_median_ns"] = self._sum(felt).quantile_ns(0.5)
+        if sound := [kind for kind in unobserved if not kind.flags & Flag.FAILED]:
+            columns |= {f"unobserved_{name}": value for name, value in self._sum(sound).statistics().items()}
+        return columns
+
+    def usual_for(self, model: int | None, call: Row) -> Row:
+        """Return the median of a call's model as `usual_ns`, and for inputs of its size as `alike_ns`."""
+        kinds = _warm([kind for kind in self._of_model(model) if _stage(kind.plan) == _stage(call["plan"])])
+        size = size_class(Shapes.of(call["input_shapes"]).elements) if call["input_shapes"] else NOBODY
+        found = {"usual_ns": kinds, "alike_ns": [kind for kind in kinds if kind.size == size]}
+        return {name: self._sum(own).quantile_ns(0.5) if own else None for name, own in found.items()}
+
+    @cached_property
+    def _by_kind(self) -> dict[CallKind, Histogram]:
+        return self._histograms.by_key()
+
+    @cached_property
+    def _kinds(self) -> dict[tuple[ModelIdentity, Group], list[CallKind]]:
+        """A block counts as a model's call only if the model has no others, which would lie inside it."""
+        called = {kind.model for kind in self._by_kind if not kind.flags & Flag.BLOCK}
+        kinds = (kind for kind in self._by_kind if not (kind.flags & Flag.BLOCK and kind.model in called))
+        return dict(_grouped(kinds, lambda kind: (kind.model, kind.group)))
+
+    def _of_model(self, number: int | None) -> list[CallKind]:
+        return [kind for (model, _), kinds in self._kinds.items() if model.number == number for kind in kinds]
+
+    def _timed(self, kinds: list[CallKind]) -> list[CallKind]:
+        """Leave out cold calls only if they are each process's first. Any more are part of what users get."""
+        cold = [kind for kind in kinds if kind.flags & Flag.COLD]
+        sources = [self._log.catalog.row("sources", s) for kind in cold for s in self._extents.spans_ns[kind]]
+        if self._count(cold) > len({(source.get("host"), source.get("pid")) for source in sources}):
+            return kinds
+        return [kind for kind in kinds if not kind.flags & Flag.COLD] or kinds
+
+    def _sizes(self, kinds: list[CallKind]) -> list[Row]:
+        rows = []
+        for size, alike in sorted(_grouped(kinds, lambda kind: kind.size).items()):
+            if size != NOBODY:
+                smallest, *_, largest = sorted(end for kind in alike for end in self._shapes[kind])
+                rows.append(
+                    {"smallest": smallest.text, "largest": largest.text, **self._sum(alike).statistics()}
+                    | {"min_elements": smallest.elements, "max_elements": largest.elements}
+                )
+        return rows
+
+    def _sum(self, kinds: Iterable[CallKind]) -> Histogram:
+        return Histogram.total([self._by_kind[kind] for kind in kinds])
+
+    def _count(self, kinds: Iterable[CallKind]) -> int:
+        return sum(self._by_kind[kind].count for kind in kinds)
+
+    def _add_shapes(
+        self, rows: Rows, index: Numbers, examples: Numbers, kinds: list[CallKind], elements: Numbers | None
+    ) -> None:
+        """`elements` is None if they are all the same."""
+        ends = [examples]
+        if elements is not None:
+            ranks = np.clip(elements, 0, 2**62 // len(rows) - 1) * len(rows) + np.arange(len(rows))
+            lowest, highest = ranks[examples], ranks[examples]
+            np.minimum.at(lowest, index, ranks)
+            np.maximum.at(highest, index, ranks)
+            ends = [lowest % len(rows), highest % len(rows)]
+        for kind, *shapes in zip(kinds, *(rows.at(end, "input_shapes") for end in ends), strict=True):
+            if kind.size != NOBODY:
+                self._note_shapes(kind, *map(Shapes.of, shapes))
+
+    def _note_shapes(self, kind: CallKind, *shapes: Shapes) -> None:
+        shapes += self._shapes.get(kind, ())
+        self._shapes[kind] = min(shapes), max(shapes)
+
+    def _add_costs(self, rows: Rows, index: Numbers, kinds: list[CallKind], sources: list[str]) -> None:
+        """Calls are compared only within one process, stage and size."""
+        sides: dict[tuple[Hashable, ...], Numbers] = defaultdict(lambda: np.zeros((2, len(kinds)), bool))
+        for at, (kind, source) in enumerate(zip(kinds, sources, strict=True)):
+            is_observed = bool(kind.flags & Flag.OBSERVED)
+            if not kind.flags & Flag.FAILED and (is_observed or not kind.flags & (Flag.CLOCKED | Flag.COLD)):
+                key = kind.model, kind.group, bool(kind.flags & Flag.BLOCK)
+                sides[key, source, _stage(kind.plan), kind.size][int(is_observed), at] = True
+        start_ns, duration_ns = rows.numbers("start_ns"), rows.numbers("duration_ns")
+        for (key, *_), (is_control, is_observed) in sides.items():
+            if is_control.any() and is_observed.any():
+                own = np.flatnonzero((is_control | is_observed)[index] & (start_ns != NOBODY))
+                self._costs.add(key, start_ns[own], duration_ns[own], is_observed[index[own]])  # type: ignore[arg-type]
+
+
+def _flags(rows: Rows) -> Numbers:
+    flags = (rows.numbers("status") != 0) * np.uint8(Flag.FAILED)
+    for flag in (Flag.BLOCK, Flag.COLD, Flag.OBSERVED, Flag.CLOCKED):
+        flags |= rows.numbers(str(flag.name).lower()) * np.uint8(flag)
+    is_given_up = rows.numbers("outlier") & rows.batch["run"].is_null().to_numpy(zero_copy_only=False)
+    found: Numbers = flags | is_given_up * np.uint8(Flag.GIVEN_UP)
+    return found
+
+
+def _size_classes(elements: Numbers) -> Numbers:
+    return np.where(elements < 0, NOBODY, size_class(np.maximum(elements, 0)))
+
+
+def _warm(kinds: list[CallKind]) -> list[CallKind]:
+    """Return the warm calls that succeeded, or else the cold ones."""
+    sound = [kind for kind in kinds if not kind.flags & Flag.FAILED]
+    return [kind for kind in sound if not kind.flags & Flag.COLD] or sound
+
+
+def _order(model: ModelIdentity, group: Group) -> tuple[bool, int, Group]:
+    return model.number is None, model.number or 0, group
+
+
+class RequestTotals:
+    """A summary's tally of the requests, by name and group."""
+
+    table = "requests"
+    _SUMMED = "duration_ns", "model_ns", "gc_ns", "calls", "failed"
+
+    def __init__(self, log: Log, grouping: Grouping | None = None) -> None:
+        self._catalog, self._grouping = log.catalog, grouping or Grouping(log)
+        self.columns: tuple[str, ...] = ("source", "name", "start_ns", "status", *self._SUMMED[:-1])
+        self.columns += self._grouping.columns("requests")
+        self._sums = {name: Histograms[tuple[str, Group]]() for name in self._SUMMED}
+        """Each is added up in the buckets of the requests' durations."""
+        self._extents = _Extents()
+
+    def add(self, rows: Rows) -> None:
+        label, groups = self._grouping.of_rows(rows)
+        index, examples = groups_of([label, rows.source, codes(rows.batch["name"])])
+        keys = [
+            (name, groups[label[at]]) for at, name in zip(examples, rows.at(examples, "name"), strict=True)
+        ]
+        self._extents.add(rows, index, examples, keys)
+        for name, sums in self._sums.items():
+            values = rows.numbers("status") != 0 if name == "failed" else np.maximum(rows.numbers(name), 0)
+            numbers = np.array(list(map(sums.number, keys)))[index]
+            sums.count(numbers, rows.numbers("duration_ns"), values.astype(np.int64))
+
+    def compact(self) -> None:
+        for sums in self._sums.values():
+            sums.compact()
+
+    def merge(self, other: RequestTotals) -> None:
+        self._extents.merge(other._extents)
+        for name, sums in self._sums.items():
+            sums.merge(other._sums[name])
+
+    def latency(self, name: str) -> Histogram | None:
+        """Return the latencies of the requests with this name, if there are any."""
+        parts = [latency for key, latency in self._sums["duration_ns"].by_key().items() if key[0] == name]
+        return Histogram.total(parts) if parts else None
+
+    def rows(self) -> list[Row]:
+        """Return a row for each name and group. The name that took the most time comes first."""
+        latencies, in_models, in_collector, calls, failed = (sums.by_key() for sums in self._sums.values())
+        totals_ns: dict[str, int] = defaultdict(int)
+        for (name, _), latency in latencies.items():
+            totals_ns[name] += latency.total_ns
+        rows = []
+        for key in sorted(latencies, key=lambda key: (-totals_ns[key[0]], key)):
+            latency = latencies[key]
+            limit, tail_ns = latency.typical_limit(), max(1, latency.tail_ns())
+            rows.append(
+                {"name": key[0], "group": key[1].name, **_figures(latency, self._extents.max_ns[key])}
+                | {
+                    "failed": failed[key].total_ns,
+                    "per_s": self._extents.per_s([key], latency.count, self._catalog),
+                    "calls": calls[key].total_ns / latency.count,
+                    "model_share": in_models[key].up_to(limit).total_ns
+                    / max(1, latency.up_to(limit).total_ns),
+                    "tail_model_share": in_models[key].tail_ns() / tail_ns,
+                    "tail_gc_share": in_collector[key].tail_ns() / tail_ns,
+                }
+            )
+        return rows
