@@ -73,7 +73,7 @@ class Histogram:
         return round(float(low + (high - low) * (rank % 1)))
 
     def typical_limit(self) -> int:
-        """Return the last bucket that holds no stall: that of twice the duration that nine in ten stay within.
+        """Return the last bucket that holds no stall: that of twice the duration at p90.
 
         So a kind of run that makes up over a tenth of all is typical, however long it takes.
         """

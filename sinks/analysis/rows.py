@@ -1,4 +1,4 @@
-"""A batch of calls or of requests as arrays, and the links by which one table's rows inherit from another's."""
+"""A batch of calls or of requests as arrays, and the links by which rows inherit facts from each other."""
 
 from __future__ import annotations
 
@@ -86,7 +86,7 @@ class Rows:
         return np.where(np.diff(inputs) > 0, elements, NOBODY).repeat(len(self) if is_alike else 1)
 
     def values(self, name: str) -> tuple[Numbers, list[Any]]:
-        """Return each row's index among the values of an attribute or other fact, and those. None is no value."""
+        """Return each row's index among the values of an attribute or other fact, and those, or None."""
         if self.table == INVOKES:
             return values_at(self.batch, np.arange(len(self)), name)
         if self.table == "calls" and name == SHAPE:

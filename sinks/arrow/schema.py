@@ -43,10 +43,6 @@ KEY_COLUMNS = {
     "models": 2,
     "operators": len(OPERATOR_KEY),
     "operator_facts": len(OPERATOR_KEY),
-    "latencies": 3,
-    "felt": 4,
-    "failures": 2,
-    "slowed": 2,
     "drops": 1,
 }
 """How many of each description's first columns make its key."""
@@ -194,10 +190,6 @@ DESCRIPTIONS = {
         **dict.fromkeys(AMOUNTS, _INT),
         varying=pa.list_(_TEXT),
     ),
-    "latencies": _table(source=_TEXT, model=pa.int32(), latency_ns=_INT, count=_INT),
-    "felt": _table(source=_TEXT, model=pa.int32(), plan=_TEXT, latency_ns=_INT, count=_INT),
-    "failures": _table(source=_TEXT, model=pa.int32(), count=_INT),
-    "slowed": _table(source=_TEXT, model=pa.int32(), count=_INT),
     "drops": _table(
         writer=_TEXT,
         dropped_runs=_INT,

@@ -8,7 +8,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from sinks.analysis.wording import duration, operator, part, shortened, subject_of, time_of, times
 from sinks.arrow.catalog import Row
 from sinks.layer_names import NO_LAYER
-from sinks.text import counted
 
 _MAX_MODELS = 3
 _MAX_REQUESTS = 2
@@ -100,11 +99,11 @@ def _is_all_cold(row: Row) -> bool:
 
 def _latency(model: Row) -> str:
     text = f"A {'cold ' * _is_all_cold(model)}run of {subject_of(model)} {_takes(model)}"
-    if left_out := model.get("calls", model["count"]) - model["count"]:
-        if left_out == 1:
-            return f"{text}, after a cold first one of {duration(model['cold_ns'])}."
-        return f"{text}, without {counted(left_out, 'cold first one')} of up to {duration(model['cold_ns'])}."
-    return f"{text}."
+    if not model.get("is_first_left_out"):
+        return f"{text}."
+    if model["cold"] == 1:
+        return f"{text}, after a cold first one of {duration(model['cold_ns'])}."
+    return f"{text}, after {model['cold']:,} cold first ones of up to {duration(model['cold_ns'])}."
 
 
 def _has_heavy_tail(row: Row) -> bool:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -12,8 +11,8 @@ from instrument import LAUNCH_SUFFIX, RANGES_CATEGORY, WAITING_COUNTER
 from sinks.analysis.identity import ModelIdentity
 from sinks.analysis.scan import Log
 from sinks.analysis.selection import Selection, Sieve
-from sinks.arrow import earlier_releases
 from sinks.arrow.catalog import Catalog, Row
+from sinks.arrow.expiry import Expired
 from sinks.arrow.presence import State, sealed_dead_writers, unclosed_writers
 from sinks.arrow.reader import LogFolder, Logs, as_list
 from sinks.text import counted
@@ -26,13 +25,13 @@ _NOTABLE_SHARE_OF_RUNS = 0.05  # from here on the waits reach p95
 _NAMED = 3
 
 
-def about_log(log: Log, sections: Iterable[Row], expired: list[Row]) -> Iterator[str]:
-    """Yield the notes that concern no single section. `expired` are the rows of the table of that name."""
+def about_log(log: Log, sections: Iterable[Row], expired: Expired) -> Iterator[str]:
+    """Yield the notes that concern no single section."""
     yield from waits_between_steps(log, sections)
     yield from left_ranges(log)
     yield from early_ends(log.paths)
-    yield from expiry(expired, log.catalog)
-    yield from lost_rows(log.catalog)
+    yield from expired.sentences()
+    yield from lost_rows(log.catalog, expired)
 
 
 def mixed_shapes(model: Row, sizes: Sequence[Row]) -> Iterator[str]:
@@ -120,12 +119,16 @@ def early_ends(logs: Logs) -> Iterator[str]:
         )
 
 
-def lost_rows(catalog: Catalog) -> Iterator[str]:
+def lost(catalog: Catalog, expired: Expired, column: str) -> int:
+    """Add up a column of the table "drops", with the writers whose own counts have expired."""
+    return sum(row[column] for row in (*catalog.tables["drops"].values(), vars(expired)))
+
+
+def lost_rows(catalog: Catalog, expired: Expired) -> Iterator[str]:
     """Yield a note if a writer could not keep the rows of some calls or requests."""
-    drops = catalog.tables["drops"].values()
-    counts = {noun: sum(row.get(f"lost_{noun}s") or 0 for row in drops) for noun in ("call", "request")}
-    if lost := [counted(count, noun) for noun, count in counts.items() if count]:
-        yield f"The figures lack {' and '.join(lost)}, lost when the writer failed or fell behind."
+    counts = {noun: lost(catalog, expired, f"lost_{noun}s") for noun in ("call", "request")}
+    if lacking := [counted(count, noun) for noun, count in counts.items() if count]:
+        yield f"The figures lack {' and '.join(lacking)}, lost when the writer failed or fell behind."
 
 
 def left_out_calls(model: Row) -> Iterator[str]:
@@ -137,23 +140,9 @@ def left_out_calls(model: Row) -> Iterator[str]:
         )
     if calls := model["outliers_without_events"]:
         yield (
-            f"The events of {counted(calls, 'slow, cold or failed call')} of {model['name']} were given up to "
-            "keep the log small. They count in its latency, but have no operator times."
+            f"The events of {counted(calls, 'slow, cold or failed call')} of {model['name']} were given up "
+            "to keep the log small. They count in its latency, but have no operator times."
         )
-
-
-def expiry(expired: list[Row], catalog: Catalog) -> Iterator[str]:
-    """Yield a note if a cap deleted something."""
-    cause = "to keep the log within max_total_bytes"
-    if segments := sum(row["segments"] for row in expired):
-        runs, until_ns = sum(row["runs"] for row in expired), max(row["until_ns"] for row in expired)
-        until = time.strftime("%Y-%m-%d %H:%M:%S", time.gmtime(until_ns / 1e9))
-        yield (
-            f"{counted(runs, 'older run')} in {counted(segments, 'segment')}, written up to {until} UTC, "
-            f"expired {cause}. The figures leave them out."
-        )
-    elif segments := earlier_releases.expired_segments(catalog.tables["drops"].values()):
-        yield f"{counted(segments, 'older segment')} expired {cause}. The figures leave their runs out."
 
 
 @dataclass

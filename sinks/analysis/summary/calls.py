@@ -11,6 +11,7 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
+from instrument import DECODE, PREFILL
 from sinks.analysis.facts import Shapes, size_class
 from sinks.analysis.histogram import Histogram, Histograms
 from sinks.analysis.identity import ModelIdentity
@@ -22,7 +23,6 @@ from sinks.analysis.summary.grouping import Group, Grouping
 from sinks.arrow.catalog import Catalog, Row
 
 _Key = TypeVar("_Key", bound=Hashable)
-_STAGES = "prefill", "decode"
 
 
 class Flag(IntFlag):
@@ -35,6 +35,8 @@ class Flag(IntFlag):
     FAILED = 16
     GIVEN_UP = 32
     """It was an outlier, but its events were not kept."""
+    UNTIMED = 64
+    """An older optap only counted it."""
 
 
 class CallKind(NamedTuple):
@@ -50,7 +52,7 @@ class CallKind(NamedTuple):
 
 def _stage(plan: str | None) -> str:
     """Return the stage of a generation that a plan is for, since calls of different stages are not alike."""
-    return next((stage for stage in _STAGES if (plan or "").endswith(stage)), "")
+    return next((stage for stage in (PREFILL, DECODE) if stage in (plan or "")), "")
 
 
 class _Extents:
@@ -157,8 +159,8 @@ class CallTotals:
 
     def latency(self, model: int | None) -> Histogram | None:
         """Return the latencies that the figures of the model with this number come from, if it has calls."""
-        kinds = self._of_model(model)
-        return self._sum(self._timed(kinds)) if kinds else None
+        kinds = self._timed(self._of_model(model))
+        return self._sum(kinds) if kinds else None
 
     def rows(self) -> list[Row]:
         """Return a row for each model and group, and for the program's blocks. Each has its `sizes` too."""
@@ -168,11 +170,14 @@ class CallTotals:
             cold = [kind for kind in kinds if kind.flags & Flag.COLD]
             watch = Flag.OBSERVED | Flag.CLOCKED
             row = {"model": model.number, "name": model.name, "hash": model.hash, "group": group.name}
+            if not timed:
+                continue
             row |= _figures(self._sum(timed), max(self._extents.max_ns[kind] for kind in timed))
             row |= {
                 "calls": calls,
                 "failed": self._count(kind for kind in kinds if kind.flags & Flag.FAILED),
                 "cold": self._count(cold),
+                "is_first_left_out": any(kind not in timed for kind in cold),
                 "cold_ns": max((self._extents.max_ns[kind] for kind in cold), default=None),
                 "calls_per_s": self._extents.per_s(kinds, calls, self._log.catalog),
                 "observed_calls": self._count(kind for kind in kinds if kind.flags & Flag.OBSERVED),
@@ -220,6 +225,7 @@ class CallTotals:
 
     def _timed(self, kinds: list[CallKind]) -> list[CallKind]:
         """Leave out cold calls only if they are each process's first. Any more are part of what users get."""
+        kinds = [kind for kind in kinds if not kind.flags & Flag.UNTIMED]
         cold = [kind for kind in kinds if kind.flags & Flag.COLD]
         sources = [self._log.catalog.row("sources", s) for kind in cold for s in self._extents.spans_ns[kind]]
         if self._count(cold) > len({(source.get("host"), source.get("pid")) for source in sources}):
@@ -282,7 +288,8 @@ def _flags(rows: Rows) -> Numbers:
     for flag in (Flag.BLOCK, Flag.COLD, Flag.OBSERVED, Flag.CLOCKED):
         flags |= rows.numbers(str(flag.name).lower()) * np.uint8(flag)
     is_given_up = rows.numbers("outlier") & rows.batch["run"].is_null().to_numpy(zero_copy_only=False)
-    found: Numbers = flags | is_given_up * np.uint8(Flag.GIVEN_UP)
+    is_untimed = rows.batch["duration_ns"].is_null().to_numpy(zero_copy_only=False)
+    found: Numbers = flags | is_given_up * np.uint8(Flag.GIVEN_UP) | is_untimed * np.uint8(Flag.UNTIMED)
     return found
 
 
@@ -292,7 +299,7 @@ def _size_classes(elements: Numbers) -> Numbers:
 
 def _warm(kinds: list[CallKind]) -> list[CallKind]:
     """Return the warm calls that succeeded, or else the cold ones."""
-    sound = [kind for kind in kinds if not kind.flags & Flag.FAILED]
+    sound = [kind for kind in kinds if not kind.flags & (Flag.FAILED | Flag.UNTIMED)]
     return [kind for kind in sound if not kind.flags & Flag.COLD] or sound
 
 

@@ -40,8 +40,8 @@ _MAX_CALLS = 50
 class SlowestRuns:
     """Keeps the events of the slowest runs, with cold and failed ones, since callers waited for those too.
 
-    Runs that begin with the same model and plan have one *route*. For each route it keeps its slowest, and for
-    each class of input size a few runs drawn by lot.
+    Runs that begin with the same model and plan have one *route*. For each route it keeps its slowest, and
+    for each class of input size a few runs drawn by lot.
     """
 
     def __init__(self, count: int, models: Models, place_of: Callable[[str], str]) -> None:

@@ -10,6 +10,7 @@ from typing import Any
 
 import pyarrow as pa
 
+from sinks.analysis import display
 from sinks.analysis.advice import notes
 from sinks.analysis.advice.findings import findings
 from sinks.analysis.facts import SHAPE
@@ -25,8 +26,8 @@ from sinks.analysis.summary.slowest import SlowestRows, slowest_rows
 from sinks.analysis.summary.totals import Kind, SectionKey, Series, SummaryTotals, amounts_vary
 from sinks.analysis.wording import Result
 from sinks.arrow.catalog import Row
-from sinks.arrow.reader import Logs, list_segments, read_rows
-from sinks.arrow.schema import EXPIRED
+from sinks.arrow.expiry import read_expired
+from sinks.arrow.reader import Logs
 
 _TEXT, _INT, _FLOAT = pa.string(), pa.int64(), pa.float64()
 _STATISTICS = dict.fromkeys(("count", "median_ns", "p95_ns", "p99_ns", "mean_ns"), _INT)
@@ -79,7 +80,7 @@ SCHEMAS = {
 }
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Summary(Result):
     """docs/analysis.md explains the columns."""
 
@@ -104,6 +105,12 @@ class Summary(Result):
     """A row for each model, from all its calls, as the caller waited."""
     requests: pa.Table = field(default_factory=SCHEMAS["requests"].empty_table)
     """A row for each name of a request."""
+
+    def __repr__(self) -> str:
+        return display.as_text(vars(self))
+
+    def _repr_html_(self) -> str:
+        return display.as_html(vars(self))
 
 
 def summarize(
@@ -132,7 +139,7 @@ def summarize_with(
 ) -> tuple[Summary, list[Any]]:
     """Summarize a log, and fill other tallies in the same pass.
 
-    The list has the tallies of the events, the calls and the requests, and then one from each of the `makers`.
+    The list has the tallies of the events, the calls and the requests, and then those of the `makers`.
     """
     grouping = Grouping(log, by)
     events, calls, requests, *rest = scan(
@@ -152,13 +159,13 @@ def summarize_with(
     found += [note for model in tables["models"] for note in notes.left_out_calls(model)]
     if log.sieve.conditions and not (events.runs or tables["models"] or tables["requests"]):
         found += Census.of(log.whole(), list(log.sieve.conditions.wanted)).descriptions()
-    expired = read_rows(list_segments(log.paths, "expired"), EXPIRED)
+    expired = read_expired(log.paths)
     found += notes.about_log(log, tables["sections"], expired)
     tables["layers"] = layer_rows(tables["operators"], log.catalog, log.models)
     tables["operators"] = with_operator_facts(tables["operators"], log.catalog, log.models)
     if slowest:
         tables["slowest"] = slowest_rows(log, events.slowest, rest[-2], rest[-1], calls)
-    dropped_runs = sum(row["dropped_runs"] for row in (*log.catalog.tables["drops"].values(), *expired))
+    dropped_runs = notes.lost(log.catalog, expired, "dropped_runs")
     arrow = {name: pa.Table.from_pylist(rows, SCHEMAS[name]) for name, rows in tables.items()}
     summary = Summary(
         events.runs, dropped_runs, **arrow, notes=tuple(dict.fromkeys(found)), findings=findings(tables)
