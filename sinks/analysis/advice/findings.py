@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
+from sinks.analysis.advice.stalls import CAUSES
 from sinks.analysis.wording import duration, operator, part, shortened, subject_of, time_of, times
 from sinks.arrow.catalog import Row
 from sinks.layer_names import NO_LAYER
@@ -23,15 +24,6 @@ _NOTABLE_RATIO = 1.25
 _NOTABLE_SHARE = 0.1
 _MOST_OF_A_MODEL = 0.7
 _NAME_WIDTH = 40
-_CAUSES = {
-    "input": "a larger input",
-    "scope": "a slow scope",
-    "waiting": "waiting",
-    "collection": "garbage collection",
-    "operators": "slow operators",
-    "cold": "a cold start",
-    "unknown": "no clear cause",
-}
 
 
 def findings(tables: Mapping[str, list[Row]]) -> tuple[str, ...]:
@@ -44,16 +36,18 @@ def findings(tables: Mapping[str, list[Row]]) -> tuple[str, ...]:
     uncalled = [
         row | {"total_ns": row["mean_ns"] * row["count"], "sizes": []}
         for row in tables["sections"]
-        if row.get("count") and row["model"] not in called and not (called and row["model"] is None)
+        if row.get("count") and row["model"] not in called
     ]
-    for groups in _by_time([*tables["models"], *uncalled], "model")[:_MAX_MODELS]:
+    # The program's blocks are around the calls of its models, and would mostly say the same again.
+    models = [row for row in (*tables["models"], *uncalled) if row["model"] is not None]
+    for groups in _by_time(models or [*tables["models"], *uncalled], "model")[:_MAX_MODELS]:
         if len({row["group"] for row in groups}) > 1:
             sentences += _groups(groups, "Runs of", subject_of(groups[0]))
             continue
         model = max(groups, key=lambda row: row["count"])
         own = _main_section(tables, model["model"])
         sentences += [_latency(model), *_tail(model, own, is_explained), *_time(own)]
-    if called - {None}:  # the scopes around the calls are in the program's own section
+    if models:  # the scopes around the calls are in the program's own section
         sentences += _scopes(_main_section(tables, None)["scopes"])
     return (*sentences[:1], *_slowest(tables["slowest"]), *sentences[1:])
 
@@ -194,9 +188,9 @@ def _groups(sections: Sequence[Row], what: str, name: str) -> Iterator[str]:
 
 def _slowest(rows: Sequence[Row]) -> Iterator[str]:
     if len(rows) == 1:
-        took, cause = duration(rows[0]["duration_ns"]), _CAUSES[rows[0]["cause_kind"]]
+        took, cause = duration(rows[0]["duration_ns"]), CAUSES[rows[0]["cause_kind"]]
         yield f"The slowest request took {took}; its likeliest cause: {cause}."
     elif rows:
         counts = Counter(row["cause_kind"] for row in rows).most_common()
-        causes = ", ".join(f"{_CAUSES[kind]} ({count:,})" for kind, count in counts)
+        causes = ", ".join(f"{CAUSES[kind]} ({count:,})" for kind, count in counts)
         yield f"The likeliest causes of the {len(rows):,} slowest requests: {causes}."

@@ -109,7 +109,8 @@ class Section:
         if self._runs:
             calls, total_ns = self._typical(group)
             row |= {"per_run_ns": round(total_ns / self._runs), "share": total_ns / max(1, self._runs_ns)}
-            row["typical_ns"] = total_ns / calls if calls else row["mean_ns"]
+            if calls and not self._totals.amounts:  # amounts that vary are means over all runs
+                row["typical_ns"] = total_ns / calls
             if self._extra_ns > 0:
                 extra_ns = self._slow(group)[1] - self._slow_runs * total_ns / self._runs
                 row["tail_share"] = max(0.0, extra_ns / self._extra_ns)

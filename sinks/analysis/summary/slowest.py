@@ -14,6 +14,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from sinks.analysis.advice.causes import Explanation, Request
+from sinks.analysis.advice.stalls import cause_of
 from sinks.analysis.facts import attribute_text, facts_of, request_numbers, shapes_at, size_class
 from sinks.analysis.identity import OPERATOR_COLUMNS, Models
 from sinks.analysis.rows import Rows
@@ -373,7 +374,7 @@ def _row(slow: Row, peers: Sequence[Row], calls: Sequence[Row], log: Log) -> Row
     usual_ns = (explanation and explanation.usual_ns) or longest.get("usual_ns")
     if "name" in slow:
         usual_ns = median_low(peer["duration_ns"] for peer in peers) if peers else None
-    kind, sentence = _cause_of(slow, peers, calls)
+    kind, sentence = cause_of(slow, peers, calls)
     operators_ns = explanation.operators_ns.most_common(_CAUSES) if explanation else []
     return {
         "source": slow["source"],
@@ -397,10 +398,3 @@ def _row(slow: Row, peers: Sequence[Row], calls: Sequence[Row], log: Log) -> Row
         "cause": sentence,
         "request": slow["request"],
     }
-
-
-def _cause_of(slow: Row, peers: Sequence[Row], calls: Sequence[Row]) -> tuple[str, str]:
-    is_in_a_call = calls and 2 * calls[0]["duration_ns"] >= slow["duration_ns"]
-    if is_in_a_call and (explanation := calls[0]["explanation"]):
-        return explanation.kind, explanation.sentence
-    return "unknown", "The log has no operator times to say where it lost its time."
