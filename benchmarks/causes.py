@@ -1,12 +1,17 @@
 """Whether `--slowest` names a cause that was planted in real runs, and how many distinct values scale.
 
-In each trial an ONNX model serves requests of slightly different sizes, inside a program's own runs and
-scopes. One request is made slow, and the summary must list it first and give the right cause.
+First a service runs under `optap run` at its defaults, with a few stalls among 100,000 requests.
+Then, in each trial, an ONNX model serves requests of slightly different sizes, inside a program's own runs
+and scopes. One request is made slow, and the summary must list it first and give the right cause.
 """
 
 import gc
+import json
+import subprocess
+import sys
 import tempfile
 import time
+from pathlib import Path
 
 import numpy as np
 from onnx import TensorProto, helper, numpy_helper
@@ -27,6 +32,15 @@ EXPECTED = {
     "a sleep in a scope": ("scope", "'lookup'"),
     "a collection": ("collection", "garbage collection"),
     "one operator": ("operators", "Resize"),
+}
+
+STALLS = {
+    "in the model": ("operators", "Resize"),
+    "in Python": ("function", "in tokenize"),
+    "in a sleep": ("function", "in look_up"),
+    "in the collector": ("collection", "garbage collection"),
+    "by a CPU hog": ("core", "a core"),
+    "by a thread that holds the lock": ("lock", "interpreter lock"),
 }
 
 
@@ -110,7 +124,38 @@ def summary_seconds(distinct, by):
     return min(times_s)
 
 
-def run(trials=TRIALS, distinct=5_000):
+def stalls_under_optap_run(requests, each):
+    """Return the rows of `slowest` for the planted stalls that it lists, by the kind of stall.
+
+    It may list twice as many requests as were planted, since the machine adds stalls of its own.
+    """
+    optap, program = [sys.executable, "-m", "optap"], Path(__file__).with_name("_stalling.py")
+    with tempfile.TemporaryDirectory() as folder:
+        (file := Path(folder, "planted.onnx")).write_bytes(model())
+        service, log = [sys.executable, program, file, str(requests), str(each)], Path(folder, "log")
+        subprocess.run([*optap, "run", "--out", log, "--", *service], check=True, capture_output=True)
+        summary = [*optap, "summary", log, "--json", "--slowest", str(2 * each * len(STALLS))]
+        rows = json.loads(subprocess.run(summary, check=True, capture_output=True).stdout)["slowest"]
+    return {stall: [row for row in rows if row["attributes"].get("planted") == stall] for stall in STALLS}
+
+
+def is_explained(row, stall):
+    """A call that the budget left without a clock has no operators, so its model is all that can be named."""
+    if stall == "in the model" and row["cause_kind"] == "model":
+        return "A call of planted" in row["cause"]
+    kind, words = STALLS[stall]
+    return row["cause_kind"] == kind and words in row["cause"].split(" Also,")[0]
+
+
+def run(trials=TRIALS, distinct=5_000, requests=100_000, each=10):
+    found, planted = stalls_under_optap_run(requests, each), each * len(STALLS)
+    right = {stall: sum(is_explained(row, stall) for row in rows) for stall, rows in found.items()}
+    case = f"of {planted} stalls in {requests:,} requests"
+    yield Result(f"{case}: found", sum(map(len, found.values())) / planted, 1, is_floor=True)
+    yield Result(f"{case}: right cause", sum(right.values()) / planted, 0.9, is_floor=True)
+    for stall, rows in found.items():
+        kinds = ", ".join(sorted({row["cause_kind"] for row in rows}))
+        yield Result(f"right cause, of {each}: {stall}", right[stall], note=f"{len(rows)} found: {kinds}")
     with Session(model()) as session:
         trial(session, "", seed=0)  # it takes the session's cold run, which would be slower than any cause
         for cause in EXPECTED:

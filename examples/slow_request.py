@@ -19,10 +19,9 @@ with tempfile.TemporaryDirectory() as folder:
     with optap.ArrowSink(folder) as log, optap.Session(sample.MODEL) as session:
         session.attach(optap.TracingObserver(log))
         for request_id, image in enumerate(images[:100]):
-            # `bus.run()` makes the whole request one run, so the log also covers the time outside the model.
-            with optap.annotate(request_id=request_id), session.bus.run():
-                with session.bus.scope("database"):
-                    look_up_customer(request_id)
+            # A request covers the time outside the model too, where optap samples the stack.
+            with optap.request("classify", request_id=request_id):
+                look_up_customer(request_id)
                 session.run(image[None])
 
     (slowest,) = optap.summarize(folder, slowest=1).slowest.to_pylist()

@@ -17,7 +17,7 @@ TUTORIAL = ROOT / "docs/tutorial.md"
 EXAMPLE_OUTPUTS = {
     "find_nan.py": r"request_id\W+7\b.*\n.*replay\.npz",
     "own_observer.py": r"left after 50 runs\.\nCONV_2D",
-    "slow_request.py": r"request_id\W+41\b.*\n.*'database'",
+    "slow_request.py": r"request_id\W+41\b.*\n.*in look_up_customer",
     "tap_onnx.py": r"MatMul .* of a run\nSoftmax ",
 }
 

@@ -28,6 +28,8 @@ from sinks.delivery.threads import (
     Place,
     Usage,
     cpu_time_ns,
+    frames_of_other_threads,
+    get_ident,
     is_in_engine,
     place_of,
     stack_of,
@@ -38,10 +40,10 @@ from sinks.delivery.threads import (
 
 PERIOD_NS = 20_000_000
 _IDLE_NS = 2_000_000_000
-_COST_SHARE = 0.006
-"""How much of one core the sampler may use."""
+_COST_SHARE = 0.003
+"""How much of one core the looks may use. Waking up costs about as much again."""
 _MAX_SAVED_NS = 20e6
-_MAX_GAP_NS = 250_000_000
+_ROUTINE_NS = 100_000_000
 _LATE_SHARE = 0.4
 _LONG_NS = PERIOD_NS // 2
 _REQUESTS_PER_LOOK = 6
@@ -50,7 +52,7 @@ _MAX_ENTRIES = 8
 _MAX_AWAITS = 200
 _LEAST_NS = 1_000_000
 
-_get_ident, _sleep = unpatched("_thread", "get_ident"), unpatched("time", "sleep")
+_sleep = unpatched("time", "sleep")
 
 
 class _Moment(NamedTuple):
@@ -130,15 +132,17 @@ class StackSampler:
             worker = modules["asyncio"].current_task(loop)
         elif find := getattr(modules.get("greenlet"), "getcurrent", None):
             worker = find()
+            if worker.parent is None and "gevent" not in modules:  # it is just the thread
+                worker = None
         request.origin = worker is not None and weakref.ref(worker), thread_time_ns()
-        self._idents[request.thread], self._busy_ns = _get_ident(), request.start_ns
+        self._idents[request.thread], self._busy_ns = get_ident(), request.start_ns
         if not self._is_running:
             self._start()
 
     def add_thread(self) -> int:
         """Note that the calling thread works for a request, and return its native id."""
         thread = threading.get_native_id()
-        self._idents[thread], self._joined[thread] = _get_ident(), (perf_counter_ns(), thread_time_ns())
+        self._idents[thread], self._joined[thread] = get_ident(), (perf_counter_ns(), thread_time_ns())
         return thread
 
     def leave_out(self, request: Request, start_ns: int, end_ns: int) -> None:
@@ -156,7 +160,11 @@ class StackSampler:
             is_overdue = end_ns - self._due_ns > _switch_ns()
             # A request that ends within its usual time is spared this.
             is_stalled = end_ns - trail.time_ns > _LONG_NS and request.duration_ns > 1.5 * self._old_ns
-            if is_here and is_stalled and (trail.thread == request.thread or not trail.samples):
+            # A task or greenlet that no look has seen may have been suspended, unless all stood still.
+            was_running = (
+                trail.thread == request.thread if trail.samples else is_overdue or not request.origin[0]
+            )
+            if is_here and is_stalled and was_running:
                 now = _Moment(end_ns, {}, throttled_ns(), end_ns if is_overdue else self._late_ns)
                 trail.add(self._measure(request, trail, request.thread, NOWHERE, now))
             trail.leave_out_pauses()
@@ -182,25 +190,17 @@ class StackSampler:
             logging.getLogger("optap").warning("some requests have no stack samples: %r", error)
 
     def _serve(self) -> None:
-        """A look at a stalled request may spend what has been saved; a routine one only a surplus."""
-        saved_ns, spent_ns, woke_ns = _MAX_SAVED_NS, thread_time_ns(), perf_counter_ns()
+        saved_ns, woke_ns = _MAX_SAVED_NS, perf_counter_ns()
         while woke_ns - self._busy_ns < _IDLE_NS:
             _sleep(PERIOD_NS / 1e9)
             last_ns, woke_ns = woke_ns, perf_counter_ns()
             if woke_ns - self._due_ns > _LATE_SHARE * _switch_ns():
                 self._late_ns = woke_ns
-            saved_ns += (woke_ns - last_ns) * _COST_SHARE + spent_ns - (spent_ns := thread_time_ns())
-            saved_ns = max(-_MAX_SAVED_NS, min(saved_ns, _MAX_SAVED_NS))
+            saved_ns = min(saved_ns + (woke_ns - last_ns) * _COST_SHARE, _MAX_SAVED_NS)
             try:
-                requests = requests_in_flight()
-                stalled = self._stalled(requests, woke_ns)
-                if saved_ns == _MAX_SAVED_NS or woke_ns - self._before.time_ns > _MAX_GAP_NS:
-                    self._look(requests)
-                elif stalled and saved_ns > 0:
-                    self._look(stalled)
+                saved_ns -= self._look_if_due(woke_ns, saved_ns)
             except Exception as error:
                 self._fail(error)
-            requests = stalled = []
             self._due_ns = perf_counter_ns() + PERIOD_NS
         self._running.release()
         self._is_running = False
@@ -208,8 +208,19 @@ class StackSampler:
             self._busy_ns = perf_counter_ns()
             self._start()
 
+    def _look_if_due(self, now_ns: int, saved_ns: float) -> int:
+        """Return the CPU time that it cost. Routine looks leave some savings for stalled requests."""
+        requests = requests_in_flight()
+        stalled = self._stalled(requests, now_ns)
+        is_routine = now_ns - self._before.time_ns > _ROUTINE_NS and saved_ns > _MAX_SAVED_NS / 4
+        if not (is_routine or (stalled and saved_ns > 0)):
+            return 0
+        start_ns = thread_time_ns()
+        self._look(requests if is_routine else stalled)
+        return max(0, thread_time_ns() - start_ns - paused_ns(now_ns, perf_counter_ns(), 0))
+
     def _stalled(self, requests: list[Request], now_ns: int) -> list[Request]:
-        """Return those that are older than this program's requests usually get."""
+        """Return those that are older than this program's requests usually get, and are due for a sample."""
         if not requests:
             return []
         self._busy_ns, old_ns = now_ns, self._old_ns
@@ -218,14 +229,14 @@ class StackSampler:
         if recent and now_ns - recent[0].start_ns > old_ns:
             if recent[0].id != self._last_old:  # one long stall must not hide the next
                 self._old_ns, self._last_old = old_ns * 1.1, recent[0].id
-            return [request for request in recent if now_ns - request.start_ns > old_ns]
+            return [each for each in recent if now_ns - each.start_ns > old_ns and _is_due(each, now_ns)]
         self._old_ns = max(_LONG_NS, old_ns * 0.99)
         return []
 
     def _look(self, requests: list[Request]) -> None:
         now = _Moment(perf_counter_ns(), {}, throttled_ns(), self._late_ns)
         if requests := [request for request in requests if request.origin]:
-            frames = without_collecting(sys._current_frames)
+            frames = frames_of_other_threads()
             requests.sort(key=lambda request: request.trail.time_ns if request.trail else request.start_ns)
             for request in requests[:_REQUESTS_PER_LOOK]:
                 if not request.duration_ns:
@@ -310,7 +321,7 @@ class StackSampler:
         sample.core_ns = max(0, usage.core_wait_ns - earlier.core_wait_ns)
         if now.late_ns > start_ns:
             sample.core_ns = max(sample.core_ns, now.throttled_ns - self._before.throttled_ns)
-        if now.late_ns > start_ns - _MAX_GAP_NS:
+        if now.late_ns > start_ns - _ROUTINE_NS * bool(trail.samples):  # a first sample rests on an estimate
             # A thread that waits for the lock wakes after each switch interval, unlike a sleeper.
             wakings, blocked_ns = usage.wakings - earlier.wakings, sample.time_ns - sample.cpu_ns
             if blocked_ns - sample.core_ns > _LEAST_NS and wakings > 1:
@@ -330,7 +341,7 @@ class StackSampler:
 
     def _holder(self, waiter: int, waited_ns: int) -> Place:
         """Return where the thread is that computed most since the last look, if that can explain the wait."""
-        threads, frames = self._threads(), without_collecting(sys._current_frames)
+        threads, frames = self._threads(), frames_of_other_threads()
         used_ns = Counter[int]()
         for thread in threads.keys() - {waiter}:
             earlier = self._before.usage.get(thread)
@@ -340,6 +351,11 @@ class StackSampler:
             if cpu_ns > waited_ns / 4 and not is_in_engine(stack):
                 return place_of(stack)
         return NOWHERE
+
+
+def _is_due(request: Request, now_ns: int) -> bool:
+    """The longer a stall has lasted, the fewer further samples it needs."""
+    return not request.trail or now_ns - request.trail.time_ns > (now_ns - request.start_ns) / 6
 
 
 def _switch_ns() -> int:

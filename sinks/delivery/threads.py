@@ -21,6 +21,10 @@ from pathlib import Path
 from types import FrameType
 from typing import Any, NamedTuple
 
+from sinks.delivery.resources import unpatched
+
+get_ident = unpatched("_thread", "get_ident")
+
 _MAX_DEPTH = 200
 _MAX_TEXT_LENGTH = 256
 _OPTAP, _ENGINE, _LOOP, _LIBRARY, _PROGRAM = "optap", "engine", "loop", "library", "program"
@@ -45,6 +49,13 @@ class Place(NamedTuple):
 
 
 NOWHERE = Place()
+
+
+def frames_of_other_threads() -> dict[int, FrameType]:
+    """Return each thread's innermost frame, by Python's id. The caller's own would form a cycle."""
+    frames: dict[int, FrameType] = without_collecting(sys._current_frames)
+    frames.pop(get_ident(), None)
+    return frames
 
 
 def stack_of(frame: FrameType | None) -> list[FrameType]:

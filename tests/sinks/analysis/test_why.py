@@ -10,6 +10,7 @@ from benchmarks import causes
 from instrument import EventType, OptapError, TracingObserver, annotate
 from runtime import Session
 from sinks import ArrowSink, Selection, export, summarize
+from sinks.analysis.advice.stalls import CAUSES, cause_of
 from sinks.arrow.schema import EVENTS
 from tests import models
 
@@ -71,6 +72,58 @@ def test_the_likeliest_cause(tmp_path, usual, slow, kind, words):
     first, second = summarize(write(tmp_path, [usual] * 40 + slow), slowest=2).slowest.to_pylist()
     assert first["cause_kind"] == kind and words in first["cause"]
     assert first["run"] >= 40 and first["run"] != second["run"] and first["model"] == 0
+
+
+def request_row(ms=10, model=8, calls=1, gc=0, load=0, stacks=()):
+    row = {"name": "r", "start_ns": ms, "calls": calls, "duration_ns": ms * MS, "model_ns": model * MS}
+    place = {"samples": 2, "file": "/app/main.py", "line": 7, "leaf": None}
+    stacks = [place | {"state": state, "function": name, "time_ns": ms * MS} for state, name, ms in stacks]
+    return row | {"gc_ns": gc * MS, "load_ns": load * MS, "stacks": stacks or None}
+
+
+def call_row(ms=8, cpu=None, gc=0, alike=8, cold=False):
+    row = {"duration_ns": ms * MS, "cpu_ns": cpu and cpu * MS, "gc_ns": gc * MS, "cold": cold}
+    return row | {"model_name": "m", "usual_ns": 8 * MS, "alike_ns": alike * MS, "input_shapes": [[9, 4]]}
+
+
+@pytest.mark.parametrize(
+    ("slow", "call", "kind", "words"),
+    [
+        ({"stacks": [("computing", "resize", 80)]}, {}, "function", "in resize (main.py:7), computing"),
+        ({"stacks": [("awaiting", "fetch", 80)]}, {}, "function", "100 ms longer than usual outside"),
+        ({"stacks": [("computing", "usual", 2)]}, {}, "unknown", "no stack sample"),
+        ({"stacks": [("core", None, 95)]}, {}, "core", "95.0 ms for a core"),
+        ({"stacks": [("core", None, 60), ("computing", "f", 40)]}, {}, "function", "Also, it waited"),
+        ({"stacks": [("lock", "index", 95)]}, {}, "lock", "another thread held in index"),
+        ({"stacks": [("loop", "block", 95)]}, {}, "loop", "another task held in block"),
+        ({"gc": 90, "stacks": [("computing", "f", 10)]}, {}, "collection", "90.0 ms"),
+        ({"load": 90}, {}, "load", "90.0 ms loading"),
+        ({"model": 108, "calls": 13}, {}, "input", "13 model calls, not the usual 1"),
+        ({"model": 108, "stacks": [("core", None, 95)]}, {"ms": 108, "cpu": 8}, "core", "a core"),
+        ({"model": 108}, {"ms": 108, "cpu": 108}, "model", "A call of m took 108 ms"),
+        ({"model": 108}, {"ms": 108, "alike": 100}, "input", "9x4"),
+    ],
+)
+def test_the_cause_of_a_request_from_its_row(slow, call, kind, words):
+    peers = [request_row(stacks=[("computing", "usual", 2)])] * 9
+    found, sentence = cause_of(request_row(110, **slow), peers, [call_row(**call)])
+    assert found == kind and found in CAUSES and words in sentence
+
+
+@pytest.mark.parametrize(
+    ("call", "kind"),
+    [
+        ({"gc": 80}, "collection"),
+        ({"cold": True}, "cold"),
+        ({"alike": 90}, "input"),
+        ({"cpu": 9}, "waiting"),
+        ({"cpu": 60}, "unknown"),
+        ({}, "unknown"),
+    ],
+)
+def test_a_call_in_no_request_gets_only_a_cause_that_its_row_proves(call, kind):
+    row = call_row(100, **call)
+    assert cause_of(row, [], [row])[0] == kind
 
 
 @pytest.mark.parametrize("cause", ["a sleep in a scope", "one operator"])
