@@ -6,6 +6,7 @@ import atexit
 import functools
 import logging
 import os
+import re
 import time
 import uuid
 from abc import abstractmethod
@@ -18,6 +19,7 @@ import pyarrow as pa
 from instrument import Load, OptapError, Request, RunRecord, UsageError
 from sinks.arrow.batch import EventBatch, KindTable
 from sinks.arrow.calls import calls_to_arrow, loads_to_arrow, requests_to_arrow
+from sinks.arrow.cap import SEGMENTS_UNDER_CAP, Cap
 from sinks.arrow.catalog import Catalog
 from sinks.arrow.ipc import whole_file
 from sinks.arrow.presence import (
@@ -30,7 +32,7 @@ from sinks.arrow.presence import (
 )
 from sinks.arrow.reader import LogFolder
 from sinks.arrow.schema import SEALED_SUFFIX, SEGMENT_AGE_S, SEGMENTED
-from sinks.arrow.segments import SEGMENTS_UNDER_CAP, Cap, SegmentWriter
+from sinks.arrow.segments import SegmentWriter
 from sinks.delivery.queue import (
     CLOSE_TIMEOUT_S,
     DEFAULT_CAPACITY,
@@ -62,8 +64,9 @@ def _present(tables: Tables) -> dict[str, pa.RecordBatch]:
 class LogOutput(Output[EventBatch]):
     """Turns batches into rows, and keeps their descriptions up to date."""
 
-    def __init__(self) -> None:
-        self._name = f"{time.strftime('%Y%m%dT%H%M%SZ', time.gmtime())}-{uuid.uuid4().hex[:12]}"
+    def __init__(self, group: str | None) -> None:
+        started = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime())
+        self._name = "-".join(filter(None, [started, group, uuid.uuid4().hex[:12]]))
         self._catalog = Catalog()
         self._kinds = KindTable(self._catalog)
         self._losses = Losses()
@@ -116,8 +119,8 @@ class RemoteOutput(LogOutput):
 
     destination = "the store"
 
-    def __init__(self, uri: str, segment_bytes: int) -> None:
-        super().__init__()
+    def __init__(self, uri: str, segment_bytes: int, group: str | None) -> None:
+        super().__init__(group)
         self._uri = uri
         self._newest = {table: _GrowingObject(f"{table}/{self._name}", segment_bytes) for table in SEGMENTED}
         self._heartbeat_due_s = 0.0
@@ -184,12 +187,13 @@ class LocalOutput(LogOutput):
         folder: LogFolder,
         segment_bytes: int,
         max_total_bytes: int | None,
+        group: str | None,
     ) -> None:
-        super().__init__()
+        super().__init__(group)
         assert folder.local
         self._folder, self._root, self._segment_bytes = folder, folder.local, segment_bytes
         self._lock, self._presence = FolderLock(self._root), Presence(folder, self._name)
-        self._cap = Cap(folder, self._lock, self._name, max_total_bytes) if max_total_bytes else None
+        self._cap = Cap(folder, self._lock, self._name, max_total_bytes, group) if max_total_bytes else None
         self._make_room = self._cap.make_room if self._cap else None
         if max_total_bytes:
             segment_bytes = min(segment_bytes, max_total_bytes // SEGMENTS_UNDER_CAP)
@@ -205,7 +209,6 @@ class LocalOutput(LogOutput):
         self._was_deleted = self._has_expired = False
 
     def _write(self, make_rows: Callable[[], Tables]) -> None:
-        self._forget_expired_sources()
         tables = _present(make_rows())
         with self._turn():
             self._notice_deletion()
@@ -224,6 +227,7 @@ class LocalOutput(LogOutput):
         super().tend(losses)
         if time.monotonic() >= self._upkeep_due_s:
             self._upkeep()
+        self._forget_expired_sources()
         with self._turn():
             self._notice_deletion()
             self._seal()
@@ -233,7 +237,8 @@ class LocalOutput(LogOutput):
             raise FileNotFoundError("the log was deleted, with the runs written so far; starting it again")
         if self._cap and self._cap.is_exceeded:
             raise UsageError(
-                "max_total_bytes cannot hold even the newest runs and their descriptions; raise it"
+                "the log's size limit cannot hold even the newest runs and their descriptions;"
+                " raise max_total_bytes or --max-size"
             )
 
     def finish(self) -> None:
@@ -250,8 +255,7 @@ class LocalOutput(LogOutput):
         self._seal_after_the_dead()
 
     def _turn(self) -> AbstractContextManager[None]:
-        """Under a cap, writers take turns. Without one they never wait for each other."""
-        return self._lock.held() if self._cap else nullcontext()
+        return self._cap.turn() if self._cap else nullcontext()
 
     def _upkeep(self) -> None:
         self._upkeep_due_s = time.monotonic() + HEARTBEAT_PERIOD_S
@@ -293,15 +297,15 @@ class LocalOutput(LogOutput):
             self._catalog.changed.update(name for name, rows in self._catalog.tables.items() if rows)
 
     def _seal(self, *, only_if_due: bool = True) -> None:
-        limit_bytes = min(self._segment_bytes, self._cap.segment_bytes if self._cap else self._segment_bytes)
-        due = [
-            segments
-            for segments in self._segments.values()
-            if segments.is_due(limit_bytes) or not only_if_due
-        ]
-        # Under a cap all are sealed together, so that counters expire with their events.
-        for segments in self._segments.values() if due and self._cap else due:
-            segments.seal()
+        tables = list(self._segments.values())
+        due = [segments for segments in tables if segments.is_due(self._segment_bytes) or not only_if_due]
+        if not self._cap:
+            for segments in due:
+                segments.seal()
+        elif due or sum(segments.open_bytes for segments in tables) >= self._cap.segment_bytes:
+            with self._lock.held():  # so that a writer that is measuring the folder misses no renamed file
+                for segments in tables:  # all together, so that counters expire with their events
+                    segments.seal()
 
     def _describe_with_losses(self) -> None:
         self._describe(self._cap.expired_segments if self._cap else 0)
@@ -336,7 +340,7 @@ class ArrowSink(QueuedEventSink):
     The queue holds `capacity` events. When it is full, `on_full` either drops the whole run, which is counted
     in the log, or blocks the request. A segment is sealed at `segment_bytes` or after ten minutes, and so are
     those that dead writers left open. With `max_total_bytes`, a local folder's oldest files are deleted to
-    make room.
+    make room. With a `group`, that limit counts and deletes only the files of the sinks of that group.
     """
 
     request_watcher = SAMPLER
@@ -349,11 +353,13 @@ class ArrowSink(QueuedEventSink):
         on_full: OnFull = "drop",
         segment_bytes: int = 16 * 2**20,
         max_total_bytes: int | None = None,
+        group: str | None = None,
     ) -> None:
         if segment_bytes < 1 or (max_total_bytes is not None and max_total_bytes < 1):
             raise UsageError("segment_bytes and max_total_bytes must be at least 1")
-        self._segment_bytes = segment_bytes
-        self._max_total_bytes = max_total_bytes
+        if group is not None and not re.fullmatch("[a-z0-9]{1,32}", group):
+            raise UsageError(f"a group's name has up to 32 lower-case letters and digits, unlike {group!r}")
+        self._segment_bytes, self._max_total_bytes, self._group = segment_bytes, max_total_bytes, group
         self._location, self._folder = os.fspath(path), LogFolder.at(path)
         if self._folder.local:
             self.path: Path | str = self._folder.local
@@ -376,5 +382,5 @@ class ArrowSink(QueuedEventSink):
         if not is_child:
             LogFolder.created(self._location)
         if self._folder.local:
-            return LocalOutput(self._folder, self._segment_bytes, self._max_total_bytes)
-        return RemoteOutput(self._location, self._segment_bytes)
+            return LocalOutput(self._folder, self._segment_bytes, self._max_total_bytes, self._group)
+        return RemoteOutput(self._location, self._segment_bytes, self._group)
