@@ -18,6 +18,7 @@ from optap.cli.summary_tables import print_summary
 from optap.cli.tables import progress_bar, say, terminal
 from optap.live.client import Family, shared_count_file, stop_requests
 from optap.live.protocol import NAN, RANGES, TIMES, Recipe, model_label
+from optap.live.settings import MAX_SIZE_HELP, size_limit
 from sinks.files import is_uri, local_path, without_keys
 from sinks.text import counted
 
@@ -50,6 +51,7 @@ def record(
     model: ModelOption = None,
     every: EveryOption = None,
     budget: BudgetOption = None,
+    max_size: Annotated[str | None, typer.Option(metavar="SIZE", help=MAX_SIZE_HELP)] = None,
 ) -> None:
     """Attach to a running process, record its runs, leave, and print the summary."""
     if ranges and nan:
@@ -59,7 +61,8 @@ def record(
     with Family(pid) as family, shared_count_file() as count_file:
         kind = RANGES if ranges else NAN if nan else TIMES
         path = _place_for(out, kind) if out else None
-        recipe = Recipe(kind, path, model, every, budget, runs, count_file.name if runs else None).checked()
+        tally, limit = count_file.name if runs else None, _limit_for(path, kind, max_size)
+        recipe = Recipe(kind, path, model, every, budget, runs, tally, *limit).checked()
         if out:
             _refuse_existing(path or out, is_folder=kind == TIMES)
         models = family.models(model)
@@ -114,6 +117,15 @@ def _place_for(out: str, kind: str) -> str:
         return str(local)
     LogFolder.created(out)
     return out
+
+
+def _limit_for(path: str | None, kind: str, max_size: str | None) -> tuple[int | None, str | None]:
+    if kind != TIMES and max_size is not None:
+        raise UsageError("--max-size limits a log, so it does not go with --ranges or --nan")
+    try:
+        return size_limit(path if kind == TIMES else None, max_size)
+    except ValueError as error:
+        raise UsageError(str(error)) from None
 
 
 def _refuse_existing(out: str, *, is_folder: bool) -> None:

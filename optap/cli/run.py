@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from optap.live.safeguards import say
-from optap.live.settings import DEFAULT_BUDGET, Settings
+from optap.live.settings import DEFAULT_BUDGET, MAX_SIZE_HELP, Settings, size_limit
 
 HELP = "Start a Python program with every model in it, and in its child processes, tapped."
 _IDLE = "Without --out, --prometheus or --otel, the program waits for `optap record` or `optap top`."
@@ -43,6 +43,7 @@ def run(arguments: Sequence[str]) -> NoReturn:
     metrics = _serve_metrics(parser, *options.prometheus) if options.prometheus else None
     try:
         out = None if options.out is None else _log_folder(options.out)
+        limit = size_limit(out, options.max_size)
     except OSError as error:
         parser.error(f"cannot write a log in {options.out}: {error.strerror}; give --out another folder")
     except ValueError as error:  # a UsageError, whose package is too slow to import on every start
@@ -52,7 +53,7 @@ def run(arguments: Sequence[str]) -> NoReturn:
     for name in "SIGPIPE", "SIGXFSZ":  # Python ignores these, and the program would inherit that
         if hasattr(signal, name):
             signal.signal(getattr(signal, name), signal.SIG_DFL)
-    settings = Settings(out, options.every, options.budget, metrics, options.otel)
+    settings = Settings(out, options.every, options.budget, metrics, options.otel, *limit)
     try:
         os.execvpe(command[0], command, settings.environment())
     except OSError as error:
@@ -64,6 +65,7 @@ def _parser() -> _Parser:
     usage = "optap run [--out LOG] [--every N | --budget F] [--prometheus [HOST:]PORT] [--otel] -- COMMAND..."
     parser = _Parser(usage=usage, description=HELP, epilog=_IDLE, allow_abbrev=False)
     parser.add_argument("--out", metavar="LOG", help="Record to this folder or URI.")
+    parser.add_argument("--max-size", metavar="SIZE", help=MAX_SIZE_HELP)
     parser.add_argument(
         "--prometheus",
         metavar="[HOST:]PORT",

@@ -160,7 +160,7 @@ class Attachment:
             return instrument.MinMaxRecorder(self._sink)
         if kind != TIMES:
             return TotalsObserver()
-        self._sink = sinks.ArrowSink(out)
+        self._sink = sinks.ArrowSink(out, max_total_bytes=self._recipe.max_bytes, group=self._recipe.group)
         return instrument.TracingObserver(self._sink)
 
     def _make_sampler(self) -> Sampler | None:

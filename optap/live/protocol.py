@@ -152,15 +152,18 @@ class Recipe(NamedTuple):
     """How many runs to observe, in all the processes that are given the same `tally`."""
     tally: str | None = None
     """The name of a file beside the sockets, in which those processes count their runs."""
+    max_bytes: int | None = None
+    group: str | None = None
+    """With `max_bytes`, the log's limit, as an ArrowSink takes it."""
 
     def checked(self) -> Recipe:
         """Return the recipe, or raise RequestError."""
         if self.kind not in KINDS:
             raise RequestError(f"kind must be one of {', '.join(KINDS)}")
-        for name in "out", "model", "tally":
+        for name in "out", "model", "tally", "group":
             if not isinstance(getattr(self, name), str | None):
                 raise RequestError(f"{name} must be text")
-        for name in "every", "runs":
+        for name in "every", "runs", "max_bytes":
             count = getattr(self, name)
             if count is not None and (type(count) is not int or not 0 < count < 2**63):
                 raise RequestError(f"{name} must be a whole number of at least 1")

@@ -48,7 +48,9 @@ def _open_sinks(settings: Settings) -> list[Any]:
     opened: list[Any] = []
     if settings.out:
         with contained(f"cannot record to {without_keys(settings.out)}"):
-            opened.append(sinks.ArrowSink(settings.out))
+            opened.append(
+                sinks.ArrowSink(settings.out, max_total_bytes=settings.max_bytes, group=settings.group)
+            )
     if settings.metrics:
         with contained("there are no metrics"):
             from sinks.prometheus.sink import MetricsFolderSink

@@ -3,11 +3,18 @@
 from __future__ import annotations
 
 import os
+import re
 from typing import NamedTuple
 
 DEFAULT_BUDGET = 0.02
+MAX_SIZE_HELP = (
+    "Keep the log's whole folder within this size, such as 500MB or 2GiB, by deleting its oldest detail and"
+    " then its oldest rows. By default, what this command writes keeps to 1GB, and nothing else is deleted."
+)
+_DEFAULT_MAX_BYTES, _LEAST_MAX_BYTES = 10**9, 32_000
 _OUT, _EVERY, _BUDGET = "OPTAP_RUN_OUT", "OPTAP_RUN_EVERY", "OPTAP_RUN_BUDGET"
 _METRICS, _OTEL = "OPTAP_RUN_METRICS", "OPTAP_RUN_OTEL"
+_MAX_BYTES, _GROUP = "OPTAP_RUN_MAX_BYTES", "OPTAP_RUN_GROUP"
 _OUTERMOST = "OPTAP_RUN_PID"
 _IN_USE = "in-use"
 _BOOTSTRAP = __file__.rpartition(os.sep)[0] + os.sep + "bootstrap"
@@ -22,6 +29,9 @@ class Settings(NamedTuple):
     metrics: str | None = None
     """The folder from which the Prometheus endpoint serves."""
     otel: bool = False
+    max_bytes: int | None = None
+    group: str | None = None
+    """With `max_bytes`, the log's limit: see `size_limit`."""
 
     @property
     def records(self) -> bool:
@@ -31,16 +41,38 @@ class Settings(NamedTuple):
     def inherited(cls) -> Settings:
         every, budget = os.environ.get(_EVERY), os.environ.get(_BUDGET)
         sampling = int(every) if every else None, float(budget) if budget else None
-        return cls(os.environ.get(_OUT), *sampling, os.environ.get(_METRICS), _OTEL in os.environ)
+        limit = int(os.environ.get(_MAX_BYTES, 0)) or None, os.environ.get(_GROUP)
+        return cls(os.environ.get(_OUT), *sampling, os.environ.get(_METRICS), _OTEL in os.environ, *limit)
 
     def environment(self) -> dict[str, str]:
         """Return this process's environment, changed so that any Python started in it is observed."""
         variables = unobserved_environment()
-        given = zip((_OUT, _EVERY, _BUDGET, _METRICS, _OTEL), self, strict=True)
+        given = zip((_OUT, _EVERY, _BUDGET, _METRICS, _OTEL, _MAX_BYTES, _GROUP), self, strict=True)
         variables.update({name: str(value) for name, value in given if value})
         variables["PYTHONPATH"] = os.pathsep.join(filter(None, [_BOOTSTRAP, variables.get("PYTHONPATH")]))
         variables.setdefault("ORT_DISABLE_TELEMETRY", "1")
         return variables
+
+
+def size_limit(out: str | None, max_size: str | None) -> tuple[int | None, str | None]:
+    """Return the `max_total_bytes` and `group` for the sinks of one command, or raise ValueError.
+
+    `out` is the log's absolute path or its URI, and `max_size` is what --max-size was given.
+    """
+    is_local = out is not None and "://" not in out
+    if max_size is None:
+        return (_DEFAULT_MAX_BYTES, os.urandom(6).hex()) if is_local else (None, None)
+    if out is None:
+        raise ValueError("--max-size limits a log; add --out LOG")
+    if not is_local:
+        raise ValueError("--max-size needs a local folder; give the bucket a lifecycle rule instead")
+    size = re.fullmatch(r"([0-9]{1,15}(?:\.[0-9]+)?) *(?:([kmgt])(i?))?b?", max_size.strip().lower())
+    if not size:
+        raise ValueError(f"--max-size is a size such as 500MB or 2GiB, not {max_size!r}")
+    max_bytes = round(float(size[1]) * (1024 if size[3] else 1000) ** " kmgt".index(size[2] or " "))
+    if max_bytes < _LEAST_MAX_BYTES:
+        raise ValueError(f"--max-size must be at least 32kB, not {max_bytes:,} bytes; give one such as 500MB")
+    return min(max_bytes, 2**62), None
 
 
 def unobserved_environment() -> dict[str, str]:

@@ -25,7 +25,7 @@ from sinks.arrow.schema import (
 
 SEGMENTS_UNDER_CAP = 8
 _SPARE_BYTES = 1024  # for a marker, and for the lock
-_DETAIL_SHARE = 1 / 8
+_DETAIL_SHARE = 1 / 4
 """Of the limit. No row is deleted while the detail takes more."""
 _MOST_EXTRA_BYTES = 8 * 2**20
 _LARGE_LIMIT_BYTES = 50_000_000
@@ -33,6 +33,8 @@ _ALLOWANCES = 1024
 _BYTES_FOR_A_NAME = 32_768
 """The totals of what expired keep one more name apart for each such part of the limit."""
 _MOST_NAMES = 500
+_OF_EVENTS = "operators", "operator_facts"
+"""The descriptions that only events need."""
 
 
 class _File(NamedTuple):
@@ -123,9 +125,10 @@ class Cap:
                 return used_bytes
             extra_bytes = min(self._room_bytes // 16, _MOST_EXTRA_BYTES)  # so that this is not due again soon
             doomed = self._doomed(files, used_bytes - most_bytes + max(0, extra_bytes), segment, live)
-            if not (doomed and self._delete(doomed, files, live)):
+            if not doomed:
                 self.is_exceeded |= segment.startswith(f"_{self._writer}-")
                 return used_bytes
+            self._delete(doomed, files, live)
 
     def _list(self) -> list[_File]:
         """Return every file that the limit covers, oldest first."""
@@ -139,7 +142,7 @@ class Cap:
         return sorted(files)
 
     def _doomed(self, files: list[_File], wanted_bytes: int, segment: str, live: set[str]) -> list[_File]:
-        """Choose files that free that much. A writer's descriptions go with its last segment."""
+        """Choose files that free that much. A description goes with the last segment that needs it."""
         at_work = {self._writer, *(live if self._allowance_bytes else ())}
         descriptions: dict[str, list[_File]] = defaultdict(list)
         for file in files:
@@ -147,6 +150,7 @@ class Cap:
                 descriptions[file.writer].append(file)
         segments = [file for file in files if file.is_segment]
         kept = Counter(file.writer for file in segments)
+        kept_events = Counter(file.writer for file in segments if file.table == "events")
         spared = {
             f for f in segments if f.name == segment or (f.writer in at_work and f.name.startswith("_"))
         }
@@ -157,8 +161,11 @@ class Cap:
         for file in self._in_order_of_expiry(sorted([*segments, *without_segments])):
             if wanted_bytes > 0 and file not in spared:
                 kept[file.writer] -= 1
-                going = [file] * file.is_segment
-                going += descriptions.pop(file.writer, []) if kept[file.writer] <= 0 else []
+                kept_events[file.writer] -= file.table == "events"
+                own = descriptions[file.writer]
+                needed = [f for f in own if (kept_events if f.table in _OF_EVENTS else kept)[file.writer] > 0]
+                going = [file] * file.is_segment + [f for f in own if f not in needed]
+                descriptions[file.writer] = needed
                 doomed += going
                 wanted_bytes -= sum(each.size_bytes for each in going)
         return doomed
@@ -179,8 +186,8 @@ class Cap:
 
         return first + sorted(others, key=lateness)
 
-    def _delete(self, doomed: list[_File], files: list[_File], live: set[str]) -> bool:
-        """Delete the files, and add them to the record of what expired. Return whether all of them went."""
+    def _delete(self, doomed: list[_File], files: list[_File], live: set[str]) -> None:
+        """Delete the files, and add them to the record of what expired."""
         record = next(iter(self._segments(files, "expired")), None)
         stem = record.stem if record else self._writer
         totals = [each for each in self._segments(files, "expired_totals") if each.stem == stem]
@@ -206,7 +213,6 @@ class Cap:
         for file in doomed:
             self._folder.delete(f"{file.table}/{file.name}")
         expired.store(self._folder, stem)
-        return not any((self._root / file.table / file.name).exists() for file in doomed)
 
     def _segments(self, files: list[_File], table: str) -> list[Segment]:
         filesystem, folder = self._folder.filesystem, f"{self._folder.root}/{table}"

@@ -46,7 +46,7 @@ CALL, REQUEST = "call", "request"
 _SLOWEST_KEPT = 5
 _SIGNIFICANT_BITS = 6  # which puts a bucket's middle within 2% of its ends
 _NAMES_TOLD = 5
-_LOSSES = "dropped_runs", "lost_calls", "lost_requests"
+_LOSSES = "dropped_runs", "lost_calls", "lost_requests", "lost_loads"
 
 _Numbers = NDArray[Any]
 _Name = tuple[str, str | None, str | None]
@@ -80,6 +80,7 @@ class Expired:
     requests: int = 0
     lost_calls: int = 0
     lost_requests: int = 0
+    lost_loads: int = 0
     rows_until_ns: int = 0
     _totals: dict[_Name, _Total] = field(default_factory=dict)
 
@@ -112,8 +113,9 @@ class Expired:
         cause = "to keep the log within its size limit"
         if self.runs:
             yield (
-                f"{counted(self.runs, 'older run')}, written up to {_moment(self.until_ns)}, had their events"
-                f" expire {cause}. The figures of operators leave them out."
+                f"The events of {counted(self.runs, 'older run')}, written up to {_moment(self.until_ns)},"
+                f" expired {cause}, in {counted(self.segments, 'segment')}. The figures of operators leave"
+                " them out."
             )
         if self.calls or self.requests:
             rows = [counted(self.calls, "older call")] * bool(self.calls)

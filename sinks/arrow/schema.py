@@ -162,6 +162,7 @@ EXPIRED = _table(
     requests=_INT,
     lost_calls=_INT,
     lost_requests=_INT,
+    lost_loads=_INT,
     rows_until_ns=_INT,
 )
 

@@ -64,7 +64,7 @@ def test_a_log_with_latencies_failures_and_facts_summarises_as_it_did():
 def test_a_log_whose_oldest_segments_expired_says_so():
     summary = summarize(ALL_TABLES / "capped")
     assert columns(summary.sections, "name", "warm_runs", "unobserved_count") == [("digits", 7, 75)]
-    assert any("23 older runs in 8 segments" in note for note in summary.notes)
+    assert any("23 older runs" in note and "8 segments" in note for note in summary.notes)
     assert read_events(ALL_TABLES / "capped").num_rows == 63
 
 

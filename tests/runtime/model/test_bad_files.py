@@ -18,7 +18,7 @@ from instrument.counters import BuiltinCounter
 from runtime import Session
 from runtime.errors import InputError, ModelError
 from runtime.inputs.samples import read_samples, read_targets
-from sinks import ArrowSink, MinMaxSink, read_counters, read_events, read_ranges
+from sinks import ArrowSink, MinMaxSink, read_calls, read_counters, read_events, read_ranges
 from sinks.arrow.reader import read_catalog
 from sinks.arrow.schema import DESCRIPTIONS
 from sinks.exec_time import read_exec_times
@@ -174,13 +174,15 @@ def test_mutated_times_are_read_or_refused(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "table", ["events", "counters", *sorted(DESCRIPTIONS.keys() - {"failures", "slowed"})]
+    "table", ["events", "counters", "calls", "sources", "models", "operators", "operator_facts", "drops"]
 )
 def test_a_mutated_log_gives_no_wrong_row_and_no_silent_loss(tmp_path, table):
     def rows():
         if table in DESCRIPTIONS:
             return list(read_catalog(tmp_path).tables[table].values())
-        return (read_events if table == "events" else read_counters)(tmp_path).to_pylist()
+        return {"events": read_events, "counters": read_counters, "calls": read_calls}[table](
+            tmp_path
+        ).to_pylist()
 
     with ArrowSink(tmp_path) as log, Session(NEGATE) as session:
         session.attach(TracingObserver(log), sample=Every(2))

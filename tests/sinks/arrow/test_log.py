@@ -158,8 +158,8 @@ def test_a_damaged_segment_is_named_and_nothing_wrong_is_read(tmp_path, damage):
 
 def test_a_newer_format_is_refused(tmp_path):
     write_log(tmp_path, 1)
-    table = read_events(tmp_path).replace_schema_metadata({VERSION_KEY: "2"})
+    table = read_events(tmp_path).replace_schema_metadata({VERSION_KEY: "3"})
     with pa.ipc.new_file(tmp_path / "events/new.arrow", table.schema) as writer:
         writer.write_table(table)
-    with pytest.raises(OptapError, match=r"version 2.*upgrade"):
+    with pytest.raises(OptapError, match=r"version 3.*upgrade"):
         read_events(tmp_path)

@@ -15,7 +15,8 @@ import pytest
 
 from instrument import Bus, OptapError, TracingObserver
 from optap.cli.logs import seal
-from sinks import ArrowSink, read_events, summarize
+from sinks import ArrowSink, read_calls, read_events, read_requests, summarize
+from sinks.arrow.expiry import read_expired
 from sinks.arrow.presence import FolderLock, seal_log
 from sinks.arrow.reader import read_catalog
 from tests.conftest import ROOT
@@ -26,13 +27,14 @@ pytestmark = pytest.mark.skipif(os.name != "posix", reason="needs fork and file 
 
 DIE_AND_LEAVE_A_CHILD = """
 import os, signal, sys
-from instrument import Bus, TracingObserver
+from instrument import Bus, TracingObserver, request
 from sinks import ArrowSink
 from tests.recorder import serve
 bus, log = Bus(), ArrowSink(sys.argv[1])
 bus.attach(TracingObserver(log))
 for _ in range(4):
-    serve(bus, 5)
+    with request("job"):
+        serve(bus, 5)
     log.flush()
 if not os.fork():
     print(flush=True)
@@ -76,10 +78,13 @@ def size_bytes(log):
 @pytest.mark.parametrize("sealer", [lambda log: ArrowSink(log).close(), lambda log: seal([str(log)])])
 def test_a_dead_writers_segment_is_sealed_and_the_summary_says_so(log, sealer):
     events, (before,) = read_events(log), summarize(log).notes
-    assert runs_for_other_tools(log) == 0
+    calls, requests = read_calls(log, blocks=True), read_requests(log)
+    assert (runs_for_other_tools(log), len(calls), len(requests)) == (0, 20, 4)
     sealer(log)
     (after,) = summarize(log).notes
     assert runs_for_other_tools(log) == 20 and read_events(log) == events
+    for table, rows in ("calls", calls.drop_columns("model_name")), ("requests", requests):
+        assert pyarrow.dataset.dataset(log / table, format="arrow").to_table().to_pylist() == rows.to_pylist()
     assert "ends early" in after and before.startswith(after) and "optap seal" in before.removeprefix(after)
     assert seal_log(log).dead_writers == 0
 
@@ -87,7 +92,7 @@ def test_a_dead_writers_segment_is_sealed_and_the_summary_says_so(log, sealer):
 def test_a_torn_batch_is_left_out(log):
     (segment,) = log.glob("events/*")
     replace(segment, segment.read_bytes()[:-100])
-    assert (seal_log(log).segments, runs_for_other_tools(log)) == (1, 15)
+    assert (seal_log(log).segments, runs_for_other_tools(log)) == (3, 15)
 
 
 def test_a_damaged_segment_is_left_as_it_is(log):
@@ -112,31 +117,35 @@ def test_a_live_writer_is_left_alone_however_long_it_is_silent(tmp_path):
 
 
 def test_another_machines_writer_is_dead_only_after_a_long_silence(log):
-    (marker,), (segment,) = log.glob("writers/*.live"), log.glob("events/*")
+    (marker,), segments = log.glob("writers/*.live"), list(log.glob("*/*.open"))
     replace(marker, b"another machine")
-    replace(segment, segment.read_bytes())
+    for segment in segments:
+        replace(segment, segment.read_bytes())
     assert seal_log(log).unknown_writers == 1 and "not closed" in summarize(log).notes[0]
-    for path in marker, segment:
+    for path in marker, *segments:
         os.utime(path, (time.time() - 3600,) * 2)
-    assert seal_log(log).segments == 1
+    assert seal_log(log).segments == 3
 
 
 def test_a_writer_without_a_marker_is_known_by_its_pid(log):
     shutil.rmtree(log / "writers")
-    assert (seal_log(log).segments, runs_for_other_tools(log)) == (1, 20)
+    assert (seal_log(log).segments, runs_for_other_tools(log)) == (3, 20)
 
 
 def test_short_lived_writers_leave_the_newest_runs_described_and_the_rest_counted(tmp_path):
     for number in range(25):
         bus = Bus(strict=True)
-        with ArrowSink(tmp_path, max_total_bytes=100_000) as sink, bus.attach(TracingObserver(sink)):
+        with ArrowSink(tmp_path, max_total_bytes=160_000) as sink, bus.attach(TracingObserver(sink)):
             serve(bus, 3, bus.describe_model(f"{number}", f"hash {number}"))
-        assert size_bytes(tmp_path) <= 100_000 and sink.statistics().error is None
+        assert size_bytes(tmp_path) <= 160_000 and sink.statistics().error is None
     summary = summarize(tmp_path)
     kept = sorted(map(int, summary.sections["name"].to_pylist()))
-    assert len(kept) > 3 and kept == list(range(kept[0], 25))
+    assert len(kept) > 1 and kept == list(range(kept[0], 25))
     assert set(summary.operators["name"].to_pylist()) == {"layer0", "layer1"}
-    assert summary.notes[0].startswith(f"{75 - summary.runs} older runs")
+    assert summary.notes[0].startswith(f"The events of {75 - summary.runs} older runs")
+    with_rows = sorted(set(map(int, read_calls(tmp_path)["model_name"].to_pylist())))
+    assert len(with_rows) > len(kept) and with_rows == list(range(with_rows[0], 25))
+    assert read_expired(tmp_path).calls == 3 * with_rows[0]
 
 
 def test_the_cap_holds_at_every_moment_with_many_writers(tmp_path):
@@ -159,7 +168,8 @@ def test_the_cap_holds_at_every_moment_with_many_writers(tmp_path):
         assert not any(pool.map(write, range(writers)))
     summary = summarize(tmp_path)
     assert summary.sections["name"].to_pylist() == ["net"]
-    assert summary.notes[0].startswith(f"{writers * 300 - summary.runs:,} older runs")
+    assert summary.notes[0].startswith(f"The events of {writers * 300 - summary.runs:,} older runs")
+    assert len(read_calls(tmp_path)) + read_expired(tmp_path).calls == writers * 300
 
 
 def test_an_idle_writers_old_runs_expire_and_its_new_ones_are_described(tmp_path):
@@ -171,7 +181,9 @@ def test_an_idle_writers_old_runs_expire_and_its_new_ones_are_described(tmp_path
         write_log(tmp_path, 4000, max_total_bytes=80_000)
         assert summarize(tmp_path).sections["name"].to_pylist() == ["net"]
         serve(bus, 1, model)
-    assert sorted(summarize(tmp_path).sections["name"].to_pylist()) == ["idle", "net"]
+    assert set(read_calls(tmp_path)["model_name"].to_pylist()) == {"idle", "net"}
+    assert "layer0" in {row["name"] for row in read_catalog(tmp_path).tables["operators"].values()}
+    assert "idle" in summarize(tmp_path).sections["name"].to_pylist()
     assert sink.statistics().error is None and size_bytes(tmp_path) <= 80_000
 
 
