@@ -62,6 +62,7 @@ nav:
       - Write an observer, sink or engine: extending.md
   - "Reference: ways in":
       - run.md
+      - requests.md
       - live.md
       - tap.md
       - tap-litert.md

@@ -54,11 +54,11 @@ def _service(serving_s):
             while time.monotonic() < end_s:
                 for request in observed, plain, plain, observed:
                     latencies_s[request] += [seconds(request) for _ in range(_BLOCK_REQUESTS)]
-        recorded = sinks.summarize(log).runs
-    assert recorded
-    for percentile, bar in (50, 1.03), (99, 1.15):
+        names = sinks.read_requests(log)["name"].to_pylist()
+    assert names == ["GET /"] * (1 + _WARMUP_REQUESTS + len(latencies_s[observed]))
+    for percentile, bar in (50, 1.03), (99, 1.10):
         ours_s, peer_s = (float(np.percentile(each, percentile)) for each in latencies_s.values())
-        note = f"peer {peer_s * 1e6:,.0f} µs; {recorded:,} of {len(latencies_s[observed]):,} runs recorded"
+        note = f"peer {peer_s * 1e6:,.0f} µs; all {len(names):,} requests recorded"
         yield Result(f"ResNet-8 service under optap run --out, p{percentile}", ours_s / peer_s, bar, note)
 
 

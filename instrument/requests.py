@@ -184,6 +184,10 @@ class request:
             raise
         return opened
 
+    def note_trace(self) -> None:
+        """Give the request the caller's trace, if it began before there was one."""
+        self._request.trace_id = self._request.trace_id or current_context()[1]
+
     def pause(self) -> None:
         """Step out of the request without ending it, as a generator does when it yields."""
         self._block.__exit__()

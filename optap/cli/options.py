@@ -33,9 +33,9 @@ PidArgument = Annotated[
     int, typer.Argument(help="A process that `optap ps` lists, or its server's master.", show_default=False)
 ]
 ModelOption = Annotated[str | None, typer.Option(help="Observe only the model with this name or hash.")]
-EveryOption = Annotated[int | None, typer.Option(min=1, help="Observe one run in this many.")]
+EveryOption = Annotated[int | None, typer.Option(min=1, help="Observe one call in this many in detail.")]
 BudgetOption = Annotated[
-    float | None, typer.Option(help="Observe as many runs as add this share to the serving time.")
+    float | None, typer.Option(help="Observe as many calls in detail as add this share to the serving time.")
 ]
 
 Command = Callable[..., None]

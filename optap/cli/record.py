@@ -18,7 +18,7 @@ from optap.cli.summary_tables import print_summary
 from optap.cli.tables import progress_bar, say, terminal
 from optap.live.client import Family, shared_count_file, stop_requests
 from optap.live.protocol import NAN, RANGES, TIMES, Recipe, model_label
-from optap.live.settings import MAX_SIZE_HELP, size_limit
+from optap.live.settings import DEFAULT_BUDGET, MAX_SIZE_HELP, size_limit
 from sinks.files import is_uri, local_path, without_keys
 from sinks.text import counted
 
@@ -42,7 +42,8 @@ def record(
     runs: Annotated[
         int | None,
         typer.Option(
-            min=1, help=f"How many runs, in all workers together; {_DEFAULT_RUNS} without --seconds or --nan."
+            min=1,
+            help=f"Runs in detail, in all workers together; {_DEFAULT_RUNS} without --seconds or --nan.",
         ),
     ] = None,
     seconds: Annotated[float | None, typer.Option(min=0, help="Leave after this long at most.")] = None,
@@ -53,11 +54,16 @@ def record(
     budget: BudgetOption = None,
     max_size: Annotated[str | None, typer.Option(metavar="SIZE", help=MAX_SIZE_HELP)] = None,
 ) -> None:
-    """Attach to a running process, record its runs, leave, and print the summary."""
+    """Attach to a running process, record it, leave, and print the summary.
+
+    A log gets every call and request meanwhile. Unless told otherwise, detail keeps to a budget of 0.02.
+    """
     if ranges and nan:
         raise UsageError("give --ranges or --nan, not both")
     if runs is None and seconds is None and not nan:
         runs = _DEFAULT_RUNS
+    if not (ranges or nan) and every is None and budget is None:
+        budget = DEFAULT_BUDGET
     with Family(pid) as family, shared_count_file() as count_file:
         kind = RANGES if ranges else NAN if nan else TIMES
         path = _place_for(out, kind) if out else None

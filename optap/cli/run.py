@@ -10,10 +10,13 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from optap.live.safeguards import say
-from optap.live.settings import DEFAULT_BUDGET, MAX_SIZE_HELP, Settings, size_limit
+from optap.live.settings import DEFAULT_BUDGET, MAX_SIZE_HELP, Settings, size_limit, with_request_functions
 
 HELP = "Start a Python program with every model in it, and in its child processes, tapped."
-_IDLE = "Without --out, --prometheus or --otel, the program waits for `optap record` or `optap top`."
+_IDLE = (
+    "Every call and every request is recorded; --every and --budget choose only the detail."
+    " Without --out, --prometheus or --otel, the program waits for `optap record` or `optap top`."
+)
 _HOST = r"[A-Za-z0-9_.-]*|\[[0-9A-Fa-f:.]+\]"
 _USER_ERROR = 2
 
@@ -33,7 +36,7 @@ def run(arguments: Sequence[str]) -> NoReturn:
         parser.error("give the program to start, as in: optap run --out log -- python app.py")
     has_sink = options.out is not None or options.prometheus or options.otel
     if not has_sink and (options.every, options.budget) != (None, None):
-        parser.error("--every and --budget say which runs to record; add --out LOG, --prometheus or --otel")
+        parser.error("--every and --budget say which calls get detail; add --out LOG, --prometheus or --otel")
     if options.every is not None and options.every < 1:
         parser.error(f"--every must be at least 1, not {options.every}")
     if options.budget is not None and not 0 < options.budget <= 1:
@@ -55,14 +58,14 @@ def run(arguments: Sequence[str]) -> NoReturn:
             signal.signal(getattr(signal, name), signal.SIG_DFL)
     settings = Settings(out, options.every, options.budget, metrics, options.otel, *limit)
     try:
-        os.execvpe(command[0], command, settings.environment())
+        os.execvpe(command[0], command, with_request_functions(settings.environment(), options.request))
     except OSError as error:
         fix = f"try: python {command[0]}" if command[0].endswith(".py") else "check its name and the PATH"
         parser.error(f"cannot start {command[0]}: {error.strerror}; {fix}")
 
 
 def _parser() -> _Parser:
-    usage = "optap run [--out LOG] [--every N | --budget F] [--prometheus [HOST:]PORT] [--otel] -- COMMAND..."
+    usage = "optap run [OPTIONS] -- COMMAND..."
     parser = _Parser(usage=usage, description=HELP, epilog=_IDLE, allow_abbrev=False)
     parser.add_argument("--out", metavar="LOG", help="Record to this folder or URI.")
     parser.add_argument("--max-size", metavar="SIZE", help=MAX_SIZE_HELP)
@@ -73,13 +76,26 @@ def _parser() -> _Parser:
         help="Serve metrics on this port, on loopback unless a host is given.",
     )
     parser.add_argument("--otel", action="store_true", help="Send the recorded runs as OpenTelemetry spans.")
+    parser.add_argument(
+        "--request",
+        metavar="MODULE:FUNCTION",
+        type=_function,
+        action="append",
+        default=[],
+        help="Make each call of this function a request; repeatable. HTTP requests need no option.",
+    )
     sampling = parser.add_mutually_exclusive_group()
-    sampling.add_argument("--every", metavar="N", type=int, help="Record one run in N of each model.")
+    sampling.add_argument(
+        "--every",
+        metavar="N",
+        type=int,
+        help="Time the operators of one call in N.",
+    )
     sampling.add_argument(
         "--budget",
         metavar="F",
         type=float,
-        help=f"Record as many runs as add this share to a model's time; by default {DEFAULT_BUDGET}.",
+        help=f"Time the operators of as many calls as add this share of time; by default {DEFAULT_BUDGET}.",
     )
     parser.add_argument("command", nargs=argparse.REMAINDER, help="The program and its arguments.")
     return parser
@@ -90,6 +106,14 @@ def _address(given: str) -> tuple[str, int]:
     if not re.fullmatch("[0-9]{1,5}", port) or not 0 < int(port) < 2**16 or not re.fullmatch(_HOST, host):
         raise argparse.ArgumentTypeError(f"give a port, as in 9464 or 0.0.0.0:9464, not {given!r}")
     return host.strip("[]") or "127.0.0.1", int(port)
+
+
+def _function(given: str) -> str:
+    module, _, name = given.partition(":")
+    if module.endswith(".py") or not all(map(str.isidentifier, [*module.split("."), *name.split(".")])):
+        examples = "__main__:handle or shop.search:Ranker.rank"
+        raise argparse.ArgumentTypeError(f"give MODULE:FUNCTION, as in {examples}, not {given!r}")
+    return given
 
 
 def _serve_metrics(parser: _Parser, host: str, port: int) -> str:

@@ -327,7 +327,10 @@ class SharedCount:
 
 
 class Quota:
-    """Takes the runs that `sampler` picks, or every run, for as long as the shared count allows."""
+    """Takes the runs that `sampler` picks, or every run, for as long as the shared count allows.
+
+    It has no `keep`, since whoever asks for a number of runs expects the events of that many.
+    """
 
     def __init__(self, count: SharedCount, sampler: Sampler | None) -> None:
         self._count, self._sampler = count, sampler

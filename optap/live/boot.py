@@ -10,21 +10,38 @@ import os
 import sys
 import threading
 import time
+from collections import deque
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 from typing import TYPE_CHECKING
 
 from optap.live.control import listen
 from optap.live.hooks import call_after_import, hooks, known_engines
-from optap.live.isolation import PACKAGES, PRIVATE, ROOT
-from optap.live.safeguards import contained, forks_held_back, guard_forks, ignored, say
-from optap.live.settings import Settings, hold_metrics, outermost_pid, unobserved_environment
+from optap.live.isolation import PACKAGES, PRIVATE, ROOT, is_ours
+from optap.live.safeguards import (
+    contained,
+    forks_held_back,
+    guard_forks,
+    ignored,
+    say,
+    start_thread,
+    unpatched,
+    warn_once,
+)
+from optap.live.settings import (
+    Settings,
+    hold_metrics,
+    outermost_pid,
+    request_functions,
+    unobserved_environment,
+)
 
 if TYPE_CHECKING:
     from subprocess import Popen
 
-
-if TYPE_CHECKING:
+    from instrument import Request
+    from optap.live.functions import WantedFunctions
     from optap.live.run_log import RunLog
     from runtime import Session, Tap
 
@@ -37,6 +54,8 @@ _TOP_ROWS = 20
 _STDERR = 2
 _NO_MODEL = "the program ran no model that could be observed"
 _SUMMARY = "import sys; sys.path.insert(0, sys.argv.pop(1)); from optap.cli import main; main()"
+_REQUESTS = "instrument.requests"
+_MAX_WAITING_REQUESTS = 10_000
 _IDLE = Settings()
 _NEEDED = "optap", PRIVATE, *PACKAGES, "flatbuffers", "onnx", "opentelemetry", "pyarrow"
 
@@ -54,7 +73,15 @@ def start() -> None:
         call_at_end(process.finish)
         os.register_at_fork(after_in_child=lambda: call_at_end(process.finish))
     hooks().install(process.tap, process.record)
-    load_with_the_program(process.settings)
+    load_with_the_program(process.settings, process.note_loaded)
+    if process.settings.records:
+        call_after_import([_REQUESTS, f"{PRIVATE}.{_REQUESTS}"], process.follow_requests)
+    if names := request_functions():
+        with contained("--request has no effect"):
+            from optap.live.functions import WantedFunctions
+
+            process.functions = WantedFunctions(names)
+            process.functions.watch()
     with contained("`optap record` cannot reach this process"):
         listen()
 
@@ -62,7 +89,11 @@ def start() -> None:
 class _Process:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
+        self.functions: WantedFunctions | None = None
         self._log: RunLog | None = None
+        self._requests: _EveryRequest | None = None
+        self._is_loaded = False
+        self._opening = unpatched("_thread", "RLock")()
         self._exit_summary = _ExitSummary(settings.out) if settings.out else None
 
     def tap(self, model: object, *arguments: object) -> None:
@@ -78,12 +109,43 @@ class _Process:
 
             agent().meet(model)
             if self.settings.records and getattr(model, "is_first", True):
+                self._open_log().record(model)
+
+    def note_loaded(self) -> None:
+        self._is_loaded = True
+
+    def follow_requests(self, module: ModuleType) -> None:
+        if is_ours(module.__file__) and not self._requests:
+            self._requests = _EveryRequest(module.follow_requests, self._on_waiting_request)
+
+    def _on_waiting_request(self, count: int) -> None:
+        """A log needs numpy, which the program may yet want to set up. So only a long wait goes first."""
+        if self._is_loaded:
+            self._write_requests()
+        elif count == _MAX_WAITING_REQUESTS:
+            start_thread(self._write_requests)
+
+    def _write_requests(self) -> None:
+        with contained("requests are not recorded"):
+            self._open_log()
+
+    def _open_log(self) -> RunLog:
+        """A process that has neither a model nor a request, such as a server's master, never gets here."""
+        if self._log is None:
+            with forks_held_back():
                 from optap.live.run_log import RunLog
 
-                self._log = self._log or RunLog(self.settings)
-                self._log.record(model)
+                with self._opening:
+                    self._log = self._log or RunLog(self.settings)
+                    if self._requests:
+                        self._requests.send_to(self._log.request_hooks())
+        return self._log
 
     def finish(self) -> None:
+        if self._requests and self._requests.waiting:
+            self._write_requests()
+        if self.functions:
+            self.functions.say_what_is_missing()
         with contained("the last runs may be missing"):
             if self._log:
                 self._log.seal()
@@ -92,7 +154,38 @@ class _Process:
                 self._exit_summary.say(has_models=self._log is not None)
 
 
-def load_with_the_program(settings: Settings = _IDLE) -> None:
+class _EveryRequest:
+    """A subscription to the process's requests that needs no model. It keeps them until there is a log."""
+
+    def __init__(self, follow: Callable[..., None], on_waiting: Callable[[int], None]) -> None:
+        self.waiting: deque[Request] = deque(maxlen=10 * _MAX_WAITING_REQUESTS)
+        self.hooks = SimpleNamespace(requests=[self._keep])
+        self._follow, self._on_waiting, self._has_log = follow, on_waiting, False
+        follow(self, is_following=True)
+        os.register_at_fork(after_in_child=self.waiting.clear)
+
+    def send_to(self, hooks: Sequence[Callable[[Request], object]]) -> None:
+        if not self._has_log:
+            self._follow(self, is_following=False)
+            self.hooks.requests, self._has_log = hooks, True
+            self._follow(self, is_following=True)
+        with suppress(IndexError):
+            while request := self.waiting.popleft():
+                for hook in hooks:
+                    hook(request)
+
+    def fail(self, error: Exception) -> None:
+        warn_once("a request is not recorded", repr(error))
+
+    def _keep(self, request: Request) -> None:
+        self.waiting.append(request)
+        if self._has_log:  # another thread has just opened it
+            self.send_to(self.hooks.requests)
+        else:
+            self._on_waiting(len(self.waiting))
+
+
+def load_with_the_program(settings: Settings = _IDLE, on_loaded: Callable[[], None] = lambda: None) -> None:
     """Load what these settings need as soon as the program has imported numpy, and then each engine.
 
     No earlier, because a program sets numpy's number of threads before it imports it. A fault is passed over,
@@ -108,6 +201,7 @@ def load_with_the_program(settings: Settings = _IDLE) -> None:
         if "numpy" in sys.modules and not any(map(_is_half_imported, awaited)):
             with forks_held_back(), ignored(Exception):
                 _load_for(settings)
+                on_loaded()
 
     call_after_import(libraries, load)
 

@@ -161,7 +161,9 @@ class WantedFunctions:
         """Change the function wherever it is defined within this code."""
         if code.co_flags & inspect.CO_OPTIMIZED and code.co_qualname.replace(".<locals>", "") == pair[1]:
             return self._as_request(code, pair)
-        inner = [self._with_request(each, pair) if type(each) is CodeType else each for each in code.co_consts]
+        inner = [
+            self._with_request(each, pair) if type(each) is CodeType else each for each in code.co_consts
+        ]
         is_same = all(new is old for new, old in zip(inner, code.co_consts, strict=True))
         return code if is_same else code.replace(co_consts=tuple(inner))
 
@@ -237,7 +239,8 @@ def _wrap_body(function: ast.FunctionDef | ast.AsyncFunctionDef, name: str) -> N
     body = [pausing.visit(each) for each in function.body[start:]] or [ast.Pass()]
     # It finds `Call` without a global name, which the program would see.
     opening = f"with __import__({__name__!r}, None, None, ['Call']).Call({name!r})"
-    block: Any = ast.parse(f"{opening} as {_CALL}: pass" if pausing.has_yields else f"{opening}: pass").body[0]
+    target = f"as {_CALL}" if pausing.has_yields else ""
+    block: Any = ast.parse(f"{opening} {target}: pass").body[0]
     for node in ast.walk(block):
         node.lineno = node.end_lineno = function.lineno  # type: ignore[attr-defined]
         node.col_offset = node.end_col_offset = function.col_offset  # type: ignore[attr-defined]

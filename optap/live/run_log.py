@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import sinks
-from instrument import Budget, EventType, Every, Sampler, TracingObserver
+from instrument import Budget, EventType, Every, Request, Sampler, TracingObserver
 from optap.live.agent import SessionFollower
 from optap.live.safeguards import contained
 from optap.live.settings import DEFAULT_BUDGET, Settings
@@ -33,6 +34,9 @@ class RunLog:
         if model.has_cheap_kernels:
             self._tracer.mask |= EventType.DELEGATE_OPERATOR_INVOKE_EVENT
         model.attach_to_model(self._tracer, sample=self._new_sampler())
+
+    def request_hooks(self) -> Sequence[Callable[[Request], object]]:
+        return self._tracer.request_hooks() if self._tracer else []
 
     def seal(self) -> None:
         for sink in self._sinks:

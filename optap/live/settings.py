@@ -16,12 +16,13 @@ _OUT, _EVERY, _BUDGET = "OPTAP_RUN_OUT", "OPTAP_RUN_EVERY", "OPTAP_RUN_BUDGET"
 _METRICS, _OTEL = "OPTAP_RUN_METRICS", "OPTAP_RUN_OTEL"
 _MAX_BYTES, _GROUP = "OPTAP_RUN_MAX_BYTES", "OPTAP_RUN_GROUP"
 _OUTERMOST = "OPTAP_RUN_PID"
+_FUNCTIONS = "OPTAP_RUN_REQUESTS"
 _IN_USE = "in-use"
 _BOOTSTRAP = __file__.rpartition(os.sep)[0] + os.sep + "bootstrap"
 
 
 class Settings(NamedTuple):
-    """Where runs go, and which. With no `every`, they are sampled within the `budget`."""
+    """Where calls go, and which get detail. With no `every`, those are chosen within the `budget`."""
 
     out: str | None = None
     every: int | None = None
@@ -108,6 +109,15 @@ def wait_for_metrics_holders(folder: str) -> None:
     import fcntl
 
     fcntl.flock(os.open(f"{folder}/{_IN_USE}", os.O_RDONLY | os.O_CREAT, 0o600), fcntl.LOCK_EX)
+
+
+def with_request_functions(variables: dict[str, str], functions: list[str]) -> dict[str, str]:
+    """Return an environment in which each call of these, given as MODULE:FUNCTION, is a request."""
+    return {**variables, _FUNCTIONS: " ".join(dict.fromkeys(functions))} if functions else variables
+
+
+def request_functions() -> list[str]:
+    return os.environ.get(_FUNCTIONS, "").split()
 
 
 def outermost_pid() -> int:

@@ -40,6 +40,7 @@ class Exchange(request):
 
     def take_route(self, template: str) -> None:
         self.request.name = f"{self._method} {self._mount}{template}"
+        self.note_trace()
 
     def take_status(self, status: object) -> None:
         """The status is a number, or WSGI's line. A later one replaces an earlier one, as it does in WSGI."""
@@ -48,6 +49,7 @@ class Exchange(request):
         if not self.request.duration_ns:
             has_failed = isinstance(status, int) and status >= _FIRST_SERVER_ERROR
             self.request.status = Status.ERROR if has_failed else Status.OK
+            self.note_trace()
 
     def take_headers(self, headers: object) -> None:
         """Note a WSGI response's length, since a test client may never ask for what follows the last byte."""
@@ -130,9 +132,12 @@ def serve_wsgi(application: Application, environ: Any, start_response: Any) -> A
     finally:
         exchange.pause()
     file_wrapper = environ.get("wsgi.file_wrapper")
+    if isinstance(file_wrapper, type):
+        is_file = isinstance(body, file_wrapper)
+    else:  # uWSGI's is a function, which returns the file itself
+        is_file = file_wrapper is not None and hasattr(body, "fileno")
     # Servers know these by their type, and no code of the application's runs while they are sent.
-    is_whole = type(body) in (list, tuple) or (isinstance(file_wrapper, type) and isinstance(body, file_wrapper))
-    if is_whole or hasattr(body, "filelike") or not hasattr(body, "__iter__"):
+    if type(body) in (list, tuple) or is_file or not hasattr(body, "__iter__"):
         exchange.finish()
         return body
     return (_SizedBody if hasattr(body, "__len__") else Body)(body, exchange)

@@ -8,11 +8,23 @@ from pathlib import Path
 
 import pytest
 
+import optap
 from runtime import sample
 from tests.conftest import ROOT
 
 PROGRAMS = Path(__file__).with_name("programs")
 LIBRARIES = {"litert": "ai_edge_litert", "onnxruntime": "onnxruntime", "torch": "torch"}
+
+
+def requests_of(log):
+    return sorted(optap.read_requests(log).to_pylist(), key=lambda row: row["start_ns"])
+
+
+def same_output(processes):
+    plain, *others = (process.communicate(timeout=240) for process in processes)
+    assert others == [plain] * len(others)
+    assert len({process.returncode for process in processes}) == 1
+    return plain
 
 
 @pytest.fixture
