@@ -158,8 +158,8 @@ class StackSampler:
             trail, end_ns = request.trail or _Trail(request.start_ns), request.start_ns + request.duration_ns
             is_here = threading.get_native_id() == request.thread
             is_overdue = end_ns - self._due_ns > _switch_ns()
-            # A request that ends within its usual time is spared this.
-            is_stalled = end_ns - trail.time_ns > _LONG_NS and request.duration_ns > 1.5 * self._old_ns
+            # A request that ends within its usual time is spared this, unless a sample of it needs an end.
+            is_stalled = request.duration_ns > (_LONG_NS if trail.samples else 1.5 * self._old_ns)
             # A task or greenlet that no look has seen may have been suspended, unless all stood still.
             was_running = (
                 trail.thread == request.thread if trail.samples else is_overdue or not request.origin[0]
@@ -309,9 +309,10 @@ class StackSampler:
             now.usage[thread] = usage
             joined_ns, cpu_ns = self._joined.get(thread, (0, 0))
             if thread == request.thread and not trail.samples:
-                earlier = self._usage_when(thread, request.origin[1], usage)
+                earlier = self._usage_when(thread, start_ns, request.origin[1], usage)
             elif thread in request.helpers and (joined_ns > start_ns or not earlier):
-                start_ns, earlier = max(start_ns, joined_ns), self._usage_when(thread, cpu_ns, usage)
+                start_ns = max(start_ns, joined_ns)
+                earlier = self._usage_when(thread, joined_ns, cpu_ns, usage)
         trail.thread, trail.usage = thread, {thread: usage} if usage else {}
         sample = _Sample(now.time_ns, max(0, now.time_ns - start_ns), place)
         if not (usage and earlier):
@@ -325,19 +326,23 @@ class StackSampler:
             # A thread that waits for the lock wakes after each switch interval, unlike a sleeper.
             wakings, blocked_ns = usage.wakings - earlier.wakings, sample.time_ns - sample.cpu_ns
             if blocked_ns - sample.core_ns > _LEAST_NS and wakings > 1:
-                lock_ns = min(blocked_ns - sample.core_ns, wakings * _switch_ns())
+                blocked_ns, asked_ns = blocked_ns - sample.core_ns, wakings * _switch_ns()
+                lock_ns = blocked_ns if 2 * asked_ns > blocked_ns else asked_ns
                 sample.other = self._holder(thread, lock_ns)
                 # A loop of short sleeps also wakes often. So somebody must have held the lock.
                 has_starved_sampler = now.time_ns - self._due_ns > lock_ns / 4
                 sample.lock_ns = lock_ns if sample.other is not NOWHERE or has_starved_sampler else 0
         return sample
 
-    def _usage_when(self, thread: int, cpu_ns: int, latest: Usage) -> Usage:
-        """Estimate a thread's totals at the moment since the last look when it had used this CPU time."""
-        if (seen := self._before.usage.get(thread)) is None:  # it is new
+    def _usage_when(self, thread: int, time_ns: int, cpu_ns: int, latest: Usage) -> Usage:
+        """Estimate a thread's totals at a moment since the last look, when it had used this CPU time."""
+        before = self._before
+        if (seen := before.usage.get(thread)) is None:  # it is new
             seen = Usage(0, 0, 0) if cpu_ns < _LONG_NS else latest
-        growth = max(0, cpu_ns - seen.cpu_ns) / max(1, seen.cpu_ns, _LONG_NS)
-        return Usage(cpu_ns, round(seen.core_wait_ns * (1 + growth)), round(seen.wakings * (1 + growth)))
+        used_ns = max(0, cpu_ns - seen.cpu_ns)
+        growth, idle_ns = used_ns / max(seen.cpu_ns, _LONG_NS), max(0, time_ns - before.time_ns - used_ns)
+        core_wait_ns = seen.core_wait_ns + min(round(seen.core_wait_ns * growth), idle_ns)
+        return Usage(cpu_ns, core_wait_ns, round(seen.wakings * (1 + growth)))
 
     def _holder(self, waiter: int, waited_ns: int) -> Place:
         """Return where the thread is that computed most since the last look, if that can explain the wait."""

@@ -100,7 +100,8 @@ class _SlowRequest:
         second = max(others, key=lost_ns.__getitem__)
         if lost_ns[second] < NOTABLE_SHARE * self._excess_ns:
             return kind, sentence
-        if kind in ("unknown", "waiting", "model") and second in (specific, wait):
+        is_vague = kind == "waiting" or (kind in ("unknown", "model") and not has_worked_more)
+        if is_vague and second in (specific, wait):
             return self._describe(second)  # it is all that is known
         return kind, sentence + also(self._describe(second)[1])
 

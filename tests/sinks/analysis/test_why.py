@@ -101,6 +101,7 @@ def call_row(ms=8, cpu=None, gc=0, alike=8, cold=False):
         ({"model": 108, "calls": 13}, {}, "input", "13 model calls, not the usual 1"),
         ({"model": 108, "stacks": [("core", None, 95)]}, {"ms": 108, "cpu": 8}, "core", "a core"),
         ({"model": 108}, {"ms": 108, "cpu": 108}, "model", "A call of m took 108 ms"),
+        ({"model": 108, "stacks": [("core", None, 55)]}, {"ms": 108, "cpu": 53}, "model", "Also, it waited"),
         ({"model": 108}, {"ms": 108, "alike": 100}, "input", "9x4"),
     ],
 )
