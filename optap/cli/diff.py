@@ -54,9 +54,9 @@ def diff(
     ] = None,
     strict: Annotated[bool, typer.Option("--strict", help="Exit with 3 if it cannot tell.")] = False,
     markdown: Annotated[bool, typer.Option("--markdown", help="Print Markdown, for a pull request.")] = False,
-    top: Annotated[int, typer.Option(min=1, help="How many operators each table shows.")] = 10,
+    top: Annotated[int, typer.Option(min=1, help="How many operators or requests each table shows.")] = 10,
 ) -> None:
-    """Say whether a model became slower, and which operators did. Exits with 1 if so."""
+    """Say whether a model or a request became slower, and which operators did. Exits with 1 if so."""
     if as_json and markdown:
         raise UsageError("--json and --markdown are two forms of the same answer; give only one")
     result = sinks.diff(before, after, min_effect=min_effect, max_slowdown=max_slowdown)
@@ -101,8 +101,11 @@ def _escaped(text: str) -> str:
 
 
 def _tables(result: sinks.Diff, top: int) -> Iterator[_Table]:
+    headings = [">before", ">after", ">ratio", ">95% interval", ">machine", "verdict", "name"]
+    if requests := result.requests.to_pylist():
+        cut = f", the first {top} of {len(requests):,}" * (len(requests) > top)
+        yield _Table(f"Requests (median µs{cut})", headings, [_whole_run(row) for row in requests[:top]])
     if runs := result.runs.to_pylist():
-        headings = [">before", ">after", ">ratio", ">95% interval", ">machine", "verdict", "name"]
         yield _Table("Whole runs (median µs)", headings, [_whole_run(row) for row in runs])
     operators, unmatched = result.operators.to_pylist(), result.unmatched.to_pylist()
     keys = place_columns(operators + unmatched)

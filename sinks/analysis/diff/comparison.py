@@ -1,4 +1,4 @@
-"""Whether a model became slower between two logs, and which operators did. docs/diff.md has the method."""
+"""Whether a model or a request became slower between two logs, and where. docs/diff.md has the method."""
 
 from __future__ import annotations
 
@@ -15,11 +15,13 @@ import pyarrow as pa
 
 from instrument import UsageError
 from sinks.analysis.diff.operators import MATCHED, UNMATCHED, holm, matched_rows, unmatched_rows
-from sinks.analysis.diff.samples import Description, Kind, ModelRuns, Operator, RunSamples, Sample
+from sinks.analysis.diff.latencies import UNOBSERVED, Kind
+from sinks.analysis.diff.samples import TALLIES, Description, ModelRuns, Operator, Sample, Side
 from sinks.analysis.diff.whole_runs import (
     ALLOWED,
     FASTER,
     MIN_RUNS,
+    PLAIN_CHANGE,
     SLOWER,
     UNCHANGED,
     UNKNOWN,
@@ -46,14 +48,15 @@ _log = logging.getLogger("optap")
 _MIN_EFFECT, _MIN_SHARE = 0.10, 0.008
 _SIGNIFICANCE = 0.01
 _SUSPICIOUS_LIMIT = 5
+_MINOR_REQUEST_SHARE = 0.1
 _WORST_FIRST = SLOWER, UNKNOWN, FASTER, UNCHANGED, ALLOWED
 
 _TEXT, _INT, _REAL = pa.string(), pa.int64(), pa.float64()
-_RUNS = pa.schema(
-    {"model": _INT, "name": _TEXT, "before_median_ns": _INT, "after_median_ns": _INT}
-    | {"ratio": _REAL, "ratio_low": _REAL, "ratio_high": _REAL, "machine_ratio": _REAL, "verdict": _TEXT}
-    | {"before_runs": _INT, "after_runs": _INT, "before_plan": _TEXT, "after_plan": _TEXT}
-)
+_CHANGE = {"name": _TEXT, "before_median_ns": _INT, "after_median_ns": _INT, "ratio": _REAL}
+_CHANGE |= {"ratio_low": _REAL, "ratio_high": _REAL, "machine_ratio": _REAL, "verdict": _TEXT}
+_CHANGE |= {"before_runs": _INT, "after_runs": _INT}
+_RUNS = pa.schema({"model": _INT, **_CHANGE, "before_plan": _TEXT, "after_plan": _TEXT})
+_REQUESTS = pa.schema(_CHANGE)
 
 
 def match_models(
@@ -163,8 +166,11 @@ class Diff(Result):
     verdict: str = UNKNOWN
     """One of "slower", "unknown", "faster" and "unchanged": the first that holds for any model.
 
-    With `max_slowdown` it is "slower", "unknown" or "allowed".
+    A slower operator or request makes it "slower" too. With `max_slowdown` it is "slower", "unknown" or
+    "allowed".
     """
+    requests: pa.Table = field(default_factory=_REQUESTS.empty_table)
+    """As `runs`, for each name of a request that the logs share."""
 
 
 def diff(
@@ -175,7 +181,7 @@ def diff(
     min_share: float = _MIN_SHARE,
     max_slowdown: float | None = None,
 ) -> Diff:
-    """Compare the successful runs of two logs: each model's whole runs, and then its operators.
+    """Compare the successful runs of two logs: each model's whole runs and operators, and the requests.
 
     A change counts from `min_effect`, a fraction. An operator's must also be significant, and be at least
     `min_share` of all operators' time in a run, or twice that for a small operator. With `max_slowdown`, the
@@ -190,20 +196,20 @@ def diff(
             *(min_effect * factor for factor in (1, 100, 1, 0.01)),
         )
     max_ratio = _as_ratio(max_slowdown)
-    (old,), (new,) = scan(Log(before), RunSamples), scan(Log(after), RunSamples)
+    old, new = (Side(*scan(Log(logs), *TALLIES)) for logs in (before, after))
     return diff_of(old, new, min_effect, min_share, max_ratio)
 
 
 def diff_of(
-    before: RunSamples,
-    after: RunSamples,
+    before: Side,
+    after: Side,
     min_effect: float = _MIN_EFFECT,
     min_share: float = _MIN_SHARE,
     max_ratio: float | None = None,
 ) -> Diff:
     """Compare the tallies of two logs, as `diff` does."""
     comparison = _Comparison(math.log1p(min_effect), min_share, max_ratio)
-    old, new = before.finish(), after.finish()
+    old, new = before.models, after.models
     twins = match_models(old, new)
     for model, twin in twins.items():
         comparison.add_model(twin, old[twin], model, new[model])
@@ -213,6 +219,7 @@ def diff_of(
         for model, runs in models.items():
             if model not in matched:
                 comparison.add_lone_model(side, model, runs)
+    comparison.add_requests(before.requests, after.requests)
     return comparison.result()
 
 
@@ -229,12 +236,19 @@ def _as_ratio(max_slowdown: float | None) -> float | None:
     return max_slowdown + (max_slowdown < 1)
 
 
+def _row(name: str, whole: WholeRuns, verdict: str) -> Row:
+    machine_ratio = None if whole.machine is None else math.exp(whole.machine)
+    values = name, *whole.medians_ns, whole.ratio, *whole.interval, machine_ratio, verdict, *whole.counts
+    return dict(zip(_CHANGE, values, strict=True)) | {"whole": whole}
+
+
 class _Comparison:
     """Gathers the findings of each model and plan, since their p-values are adjusted together."""
 
     def __init__(self, min_shift: float, min_share: float, max_ratio: float | None) -> None:
         self._min_shift, self._min_share, self._max_ratio = min_shift, min_share, max_ratio
         self._runs: list[Row] = []
+        self._requests: list[Row] = []
         self._matched: list[Row] = []
         self._unmatched: list[Row] = []
         self.notes: list[str] = []
@@ -258,10 +272,24 @@ class _Comparison:
         verdict = whole.verdict if self._max_ratio is None else whole.against(self._max_ratio)
         if is_short_of_runs and verdict == UNCHANGED:
             verdict = UNKNOWN
-        machine_ratio = None if whole.machine is None else math.exp(whole.machine)
-        values = model.number, model.name, *whole.medians_ns, whole.ratio, *whole.interval, machine_ratio
-        described = verdict, *whole.counts, *(kind.plan for kind in whole.kinds)
-        self._runs.append(dict(zip(_RUNS.names, (*values, *described), strict=True)) | {"whole": whole})
+        plans = {"before_plan": whole.kinds[0].plan, "after_plan": whole.kinds[1].plan}
+        self._runs.append(_row(model.name, whole, verdict) | plans | {"model": model.number})
+
+    def add_requests(self, old: dict[str, ModelRuns], new: dict[str, ModelRuns]) -> None:
+        totals_ns = {name: runs.latencies[UNOBSERVED].total_ns for name, runs in new.items()}
+        minor_ns = _MINOR_REQUEST_SHARE * sum(totals_ns.values())
+        for name in sorted(old.keys() & new.keys(), key=lambda name: (-totals_ns[name], name)):
+            # Among many quick routes, some would always differ a little from one process to the next.
+            min_shift = max(self._min_shift, PLAIN_CHANGE * (totals_ns[name] < minor_ns))
+            whole = compare_runs(old[name], new[name], min_shift, uses_yardstick=True)
+            verdict = whole.verdict if self._max_ratio is None else whole.against(self._max_ratio)
+            if verdict == UNCHANGED and abs(whole.own) >= self._min_shift:
+                verdict = UNKNOWN
+            self._requests.append(_row(name, whole, verdict))
+        for side, names in ("before", old.keys() - new.keys()), ("after", new.keys() - old.keys()):
+            if names:
+                listed = ", ".join(sorted(names)[:3]) + f" and {len(names) - 3:,} more" * (len(names) > 3)
+                self.notes.append(f"Only the {side} log has successful requests of {listed}.")
 
     def result(self) -> Diff:
         rows = self._matched
@@ -270,13 +298,19 @@ class _Comparison:
         changed = [row for row in rows if row["is_meaningful"] and row["p_value"] < _SIGNIFICANCE]
         changed.sort(key=lambda row: -abs(row["lost_per_run_ns"]))
         regressions = [row for row in changed if row["ratio"] > 1]
-        runs = sorted(self._runs, key=lambda row: _WORST_FIRST.index(row["verdict"]))
-        verdicts = [row["verdict"] for row in runs] or [UNKNOWN]
+        runs, requests = (
+            sorted(found, key=lambda row: _WORST_FIRST.index(row["verdict"]))
+            for found in (self._runs, self._requests)
+        )
+        # A rare request cannot be judged, and must not make every answer "unknown".
+        verdicts = [row["verdict"] for row in runs or requests] or [UNKNOWN]
+        told = [("request", row) for row in requests if row["verdict"] in (SLOWER, FASTER) or not runs]
         findings = [
             sentence
-            for row in runs
-            for sentence in about_runs(row["name"], row["verdict"], row["whole"], self._max_ratio)
+            for noun, row in [*told, *(("run", row) for row in runs)]
+            for sentence in about_runs(row["name"], noun, row["verdict"], row["whole"], self._max_ratio)
         ] or ["Cannot tell whether anything became slower: no model has successful runs in both logs."]
+        is_slower = (regressions and self._max_ratio is None) or any(r["verdict"] == SLOWER for r in requests)
         return Diff(
             regressions=pa.Table.from_pylist(regressions, MATCHED),
             improvements=pa.Table.from_pylist([row for row in changed if row["ratio"] < 1], MATCHED),
@@ -287,7 +321,8 @@ class _Comparison:
             notes=tuple(dict.fromkeys(self.notes)),
             runs=pa.Table.from_pylist(runs, _RUNS),
             findings=(*findings, *about_operators(changed, self._unmatched, len(rows))),
-            verdict=SLOWER if regressions and self._max_ratio is None else verdicts[0],
+            verdict=SLOWER if is_slower else verdicts[0],
+            requests=pa.Table.from_pylist(requests, _REQUESTS),
         )
 
     def _add_plan(

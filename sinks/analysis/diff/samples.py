@@ -1,15 +1,15 @@
-"""What a diff reads of one log: whole runs, the yardstick, and a bounded sample of operator times."""
+"""What a diff reads of one log: latencies, the yardstick, and a bounded sample of operator times."""
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 
-from instrument import rounded_ns
+from sinks.analysis.diff.latencies import UNOBSERVED, CallLatencies, Kind, Latencies, RequestLatencies
 from sinks.analysis.identity import ModelIdentity
 from sinks.analysis.runs import COLUMNS, LOT_LIMIT, Numbers, PlacedEvents, codes, groups_of
 from sinks.analysis.scan import Log
@@ -88,43 +88,30 @@ class Sample:
         return np.array([columns[operator] for operator in operators], np.intp)
 
 
-class Kind(NamedTuple):
-    """Runs are like each other only within one kind."""
-
-    plan: str
-    is_cold: bool = False
-
-    def __str__(self) -> str:
-        named = self.plan and self != UNOBSERVED
-        return f"{'cold ' * self.is_cold}{self.plan or 'observed'}{'-plan' if named else ''} runs"
-
-
-UNOBSERVED = Kind("unobserved")
-
-
 @dataclass
 class ModelRuns:
-    """The successful runs of one model in one log."""
+    """The successful runs of one model in one log, or its successful requests of one name."""
 
     samples: dict[Kind, Sample] = field(default_factory=dict)
-    latencies_ns: dict[Kind, Counter[int]] = field(default_factory=lambda: defaultdict(Counter))
-    """How many whole runs took each time."""
+    latencies: dict[Kind, Latencies] = field(default_factory=dict)
     sources: set[str] = field(default_factory=set)
     yardstick_ns: dict[str, list[float]] = field(default_factory=dict)
     """The readings of each of the yardstick's counters. It is empty unless every source has them."""
 
     def count(self, kind: Kind) -> int:
-        return self.latencies_ns[kind].total() if kind in self.latencies_ns else 0
+        return self.latencies[kind].counts.total() if kind in self.latencies else 0
 
 
 class RunSamples:
-    """The tally of a diff: every whole run, and the operators of `MAX_RUNS` runs of each model and kind."""
+    """The tally of a diff's events: the operators of `MAX_RUNS` runs of each model and kind."""
 
-    columns: tuple[str, ...] = COLUMNS
+    columns: tuple[str, ...] = (*COLUMNS, "outlier")
 
     def __init__(self, log: Log) -> None:
-        self._log = log
-        self._runs: dict[ModelIdentity, ModelRuns] = defaultdict(ModelRuns)
+        self.log = log
+        self.runs: dict[ModelIdentity, ModelRuns] = defaultdict(ModelRuns)
+        self.outlasted: set[tuple[ModelIdentity, Kind]] = set()
+        """Where an operator took longer than its run, so that the calls' own times say nothing."""
 
     def add(self, events: PlacedEvents) -> None:
         # Kernels lie inside operators where a run has both, and would count twice.
@@ -132,10 +119,15 @@ class RunSamples:
         is_timed = (events.is_operator | is_lone_kernel) & events.is_invoke[events.owner]
         timed = np.flatnonzero(is_timed & ~events.is_failed)
         durations_ns = _whole_ns(events, timed)
-        for (model, plan, is_cold), invokes in events.successful_runs(self._log.models).items():
-            runs, kind = self._runs[model], Kind(plan, is_cold)
+        is_outlasted = durations_ns != events.numbers("duration_ns")
+        for (model, plan, is_cold), found in events.successful_runs(self.log.models).items():
+            if not (invokes := found[~events.is_outlier[found]]).size:
+                continue
+            runs, kind = self.runs[model], Kind(plan, is_cold)
             runs.sources.update(events.batch["source"].take(invokes).unique().to_pylist())
-            runs.latencies_ns[kind].update(rounded_ns(durations_ns[invokes]).tolist())
+            runs.latencies.setdefault(kind, Latencies()).add(durations_ns[invokes])
+            if is_outlasted[invokes].any():
+                self.outlasted.add((model, kind))
             if (rows := timed[np.isin(events.owner[timed], invokes)]).size:
                 self._offer(runs.samples.setdefault(kind, Sample()), events, rows)
 
@@ -143,32 +135,14 @@ class RunSamples:
         """The samples are trimmed as they are filled."""
 
     def merge(self, other: RunSamples) -> None:
-        for model, more in other._runs.items():
-            runs = self._runs[model]
+        self.outlasted |= other.outlasted
+        for model, more in other.runs.items():
+            runs = self.runs[model]
             runs.sources |= more.sources
-            for kind, counts in more.latencies_ns.items():
-                runs.latencies_ns[kind].update(counts)
+            for kind, latencies in more.latencies.items():
+                runs.latencies.setdefault(kind, Latencies()).merge(latencies)
             for kind, sample in more.samples.items():
                 runs.samples.setdefault(kind, Sample()).merge(sample)
-
-    def finish(self) -> dict[ModelIdentity, ModelRuns]:
-        """Add the unobserved runs and the yardstick, and return each model's runs."""
-        for (source, index), calls in self._log.counted_calls().items():
-            if calls.unobserved_ns:
-                runs = self._runs[self._log.models.of(source, index)]
-                runs.sources.add(source)
-                runs.latencies_ns[UNOBSERVED].update(calls.unobserved_ns)
-        readings: dict[tuple[str, str], list[float]] = defaultdict(list)
-        for row in self._log.readings("name", *COUNTERS):
-            if row["value"] > 0:
-                readings[row["source"], row["name"]].append(row["value"])
-        for runs in self._runs.values():
-            if all((source, name) in readings for source in runs.sources for name in COUNTERS):
-                runs.yardstick_ns = {
-                    name: [value for source in runs.sources for value in readings[source, name]]
-                    for name in COUNTERS
-                }
-        return dict(self._runs)
 
     def _offer(self, sample: Sample, events: PlacedEvents, rows: Numbers) -> None:
         """Offer the runs whose operators are at `rows`."""
@@ -193,9 +167,43 @@ class RunSamples:
         sample.trim()
 
     def _operator(self, key: Row) -> tuple[Operator, Description]:
-        row = self._log.catalog.row("operators", *key.values())
+        row = self.log.catalog.row("operators", *key.values())
         operator = Operator(key["metadata2"], key["metadata1"], key["phase"] or "", key["tag"])
         return operator, Description(row.get("name", ""), str(row.get("output_shapes", [])))
+
+
+TALLIES = RunSamples, CallLatencies, RequestLatencies
+"""What a scan must fill for a `Side`."""
+
+
+class Side:
+    """All that a diff needs of one log."""
+
+    def __init__(self, events: RunSamples, calls: CallLatencies, requests: RequestLatencies) -> None:
+        self.models: dict[ModelIdentity, ModelRuns] = defaultdict(ModelRuns)
+        for (model, kind), latencies in calls.latencies.items():
+            self.models[model].latencies[kind] = latencies
+            self.models[model].sources |= calls.sources[model, kind]
+        for model, sampled in events.runs.items():
+            runs = self.models[model]
+            # A training step has events and no row.
+            needed = [k for k in sampled.latencies if not runs.latencies or (model, k) in events.outlasted]
+            runs.latencies |= {kind: sampled.latencies[kind] for kind in needed}
+            runs.samples, runs.sources = sampled.samples, runs.sources | sampled.sources
+        self.requests = {
+            name: ModelRuns(latencies={UNOBSERVED: latencies}, sources=requests.sources[name])
+            for name, latencies in requests.latencies.items()
+        }
+        readings: dict[tuple[str, str], list[float]] = defaultdict(list)
+        for row in events.log.readings("name", *COUNTERS):
+            if row["value"] > 0:
+                readings[row["source"], row["name"]].append(row["value"])
+        for runs in *self.models.values(), *self.requests.values():
+            if all((source, name) in readings for source in runs.sources for name in COUNTERS):
+                runs.yardstick_ns = {
+                    name: [value for source in runs.sources for value in readings[source, name]]
+                    for name in COUNTERS
+                }
 
 
 def _whole_ns(events: PlacedEvents, timed_rows: Numbers) -> Numbers:

@@ -6,13 +6,13 @@ Changes are logarithms of after over before, so they add up.
 from __future__ import annotations
 
 import math
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from sinks.analysis.diff.samples import UNOBSERVED, Kind, ModelRuns
+from sinks.analysis.diff.latencies import QUANTILES, Kind
+from sinks.analysis.diff.samples import ModelRuns
 from sinks.analysis.identity import ModelIdentity
 from sinks.analysis.runs import Numbers
 from sinks.analysis.wording import duration
@@ -25,11 +25,9 @@ ALLOWED = "allowed"
 
 MIN_RUNS = 20
 _MIN_RUNS_FOR_A_PLAIN_CHANGE = 8
-_PLAIN_CHANGE = math.log(1.5)
+_AMPLE_RUNS = 100
+PLAIN_CHANGE = math.log(1.5)
 
-# A disturbance only ever adds time, so the quicker half of the runs says most about the model.
-_QUANTILES = np.array([0.1, 0.25, 0.5])
-_Z_95 = 1.96
 _PYTHON_PER_RUN_NS = 20_000
 _TRUSTED_MACHINE_CHANGE = math.log(1.25)
 _USUAL_UNSTEADINESS = math.log(1.1)
@@ -77,8 +75,8 @@ class WholeRuns:
 def compare_runs(old: ModelRuns, new: ModelRuns, min_shift: float, *, uses_yardstick: bool) -> WholeRuns:
     kinds = _most_alike(old, new)
     counts = old.count(kinds[0]), new.count(kinds[1])
-    before, before_below, before_above = _log_quantiles(old.latencies_ns[kinds[0]])
-    after, after_below, after_above = _log_quantiles(new.latencies_ns[kinds[1]])
+    before, before_below, before_above = old.latencies[kinds[0]].log_quantiles()
+    after, after_below, after_above = new.latencies[kinds[1]].log_quantiles()
     raw = after - before
     below, above = np.hypot(before_above, after_below), np.hypot(before_below, after_above)
     machine, doubt, unevenness = None, 0.0, 0.0
@@ -90,8 +88,8 @@ def compare_runs(old: ModelRuns, new: ModelRuns, min_shift: float, *, uses_yards
     doubt += float(np.median(below if typical >= min_shift else above))
     if bias := _cost_of_observing(kinds[1]) - _cost_of_observing(kinds[0]):
         is_against_bias = bias * direction < 0 and abs(typical) >= min_shift
-        doubt += 0 if is_against_bias else _PLAIN_CHANGE
-    needed = min_shift if min(counts) >= MIN_RUNS else max(min_shift, _PLAIN_CHANGE)
+        doubt += 0 if is_against_bias else PLAIN_CHANGE
+    needed = min_shift if min(counts) >= MIN_RUNS else max(min_shift, PLAIN_CHANGE)
     is_changed = (
         min(counts) >= _MIN_RUNS_FOR_A_PLAIN_CHANGE
         and abs(typical) >= max(needed, doubt)
@@ -104,7 +102,7 @@ def compare_runs(old: ModelRuns, new: ModelRuns, min_shift: float, *, uses_yards
     if (
         not is_changed
         and min(counts) >= MIN_RUNS
-        and median_rise >= max(min_shift, _PLAIN_CHANGE) + median_doubt
+        and median_rise >= max(min_shift, PLAIN_CHANGE) + median_doubt
     ):
         is_changed, typical = True, float(own[-1])
     is_unchanged = (
@@ -133,10 +131,12 @@ def _most_alike(old: ModelRuns, new: ModelRuns) -> tuple[Kind, Kind]:
         yield pair[0] == pair[1]
         yield -sum(kind.is_cold for kind in pair)
         yield -sum(map(_cost_of_observing, pair))
-        yield pair.count(UNOBSERVED)
+        yield fewest >= min(_AMPLE_RUNS, most / 4)  # a budget leaves only one call in twenty unclocked
+        yield sum(kind.is_unclocked for kind in pair)
         yield fewest
 
-    pairs = [(first, second) for first in old.latencies_ns for second in new.latencies_ns]
+    most = max(min(old.count(kind), new.count(kind)) for kind in old.latencies)
+    pairs = [(first, second) for first in old.latencies for second in new.latencies]
     return max(pairs, key=lambda pair: list(merits(pair)))
 
 
@@ -145,23 +145,13 @@ def _cost_of_observing(kind: Kind) -> int:
     return kind.plan.startswith(_COSTLY_PLANS) + kind.is_cold
 
 
-def _log_quantiles(counts: Counter[int]) -> tuple[Numbers, Numbers, Numbers]:
-    """Return the logarithm of each quantile, and how far its 95% interval reaches below and above it."""
-    times_ns = sorted(counts)
-    reached = np.cumsum([counts[time_ns] for time_ns in times_ns])
-    spread = _Z_95 * np.sqrt(_QUANTILES * (1 - _QUANTILES) / reached[-1])
-    ranks = np.clip([_QUANTILES - spread, _QUANTILES, _QUANTILES + spread], 0, 1) * reached[-1]
-    low, middle, high = np.log(np.maximum(times_ns, 1))[np.searchsorted(reached, ranks)]
-    return middle, middle - low, high - middle
-
-
 def _machine_change(old: ModelRuns, new: ModelRuns, run_ns: float) -> tuple[Numbers, float, float]:
     """Return the yardstick's change at each quantile, how far a model's may differ, and its unevenness."""
     # A neighbour slows Python far more than it slows kernels, so it counts only as far as a run is Python.
     python = 0.05 + 0.35 * min(1, _PYTHON_PER_RUN_NS / run_ns)  # a short run is largely the call to it
     weights = {ARITHMETIC: (1 - python) * 2 / 3, MEMORY: (1 - python) / 3, PYTHON: python}
     before, after = (
-        np.array([np.log(np.quantile(side.yardstick_ns[name], _QUANTILES)) for name in weights])
+        np.array([np.log(np.quantile(side.yardstick_ns[name], QUANTILES)) for name in weights])
         for side in (old, new)
     )
     change = np.average(after - before, axis=0, weights=list(weights.values()))
@@ -173,10 +163,10 @@ def _machine_change(old: ModelRuns, new: ModelRuns, run_ns: float) -> tuple[Numb
     return change, doubt, float(np.ptp(after - before, axis=0).max()) + doubt
 
 
-def about_runs(name: str, verdict: str, whole: WholeRuns, max_ratio: float | None) -> Iterator[str]:
-    """Yield the verdict on one model's whole runs, and then the machine's part in it."""
+def about_runs(name: str, noun: str, verdict: str, whole: WholeRuns, max_ratio: float | None) -> Iterator[str]:
+    """Yield the verdict on a model's whole runs or on requests, and then the machine's part in it."""
     before, after = map(duration, whole.medians_ns)
-    measured = f"a run took {before} before and {after} after"
+    measured = f"a {noun} took {before} before and {after} after"
     is_median_misleading = abs(math.log(whole.ratio) - whole.own - (whole.machine or 0)) > _NOTABLE_GAP
     if is_median_misleading and max_ratio is None:
         measured += f" (the quickest quarter, up to {' and '.join(map(duration, whole.quartiles_ns))})"
@@ -197,12 +187,12 @@ def about_runs(name: str, verdict: str, whole: WholeRuns, max_ratio: float | Non
     else:
         cause = "the times are too unsteady to judge"
         if min(whole.counts) < MIN_RUNS or whole.verdict == UNCHANGED:
-            cause = "there are too few runs"
+            cause = f"there are too few {noun}s"
         elif whole.kinds[0] != whole.kinds[1]:
             cause = "the runs were observed in different ways"
         yield f"Cannot tell whether {name} became slower: {measured}, but {cause}."
     if machine:
-        yield f"By the yardstick, the machine was {_change(math.exp(machine))} for the later runs of {name}."
+        yield f"By the yardstick, the machine was {_change(math.exp(machine))} for the later {noun}s of {name}."
 
 
 def about_operators(changed: Sequence[Row], unmatched: Sequence[Row], compared: int) -> Iterator[str]:

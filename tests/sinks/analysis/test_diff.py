@@ -6,7 +6,7 @@ import json
 import numpy as np
 import pytest
 
-from instrument import Bus, Every, OperatorInfo, Reading, TracingObserver, UsageError
+from instrument import Bus, Every, OperatorInfo, Reading, Request, RunRecord, TracingObserver, UsageError
 from runtime import Config, Session, sample
 from sinks import ArrowSink, diff, read_events
 from sinks.analysis.diff import samples
@@ -199,8 +199,71 @@ def test_the_last_releases_log_is_compared_by_whole_runs(tmp_path):
 
 def test_the_sample_is_bounded(tmp_path, monkeypatch):
     monkeypatch.setattr(samples, "MAX_RUNS", 25)
-    (runs,) = scan(Log(record(tmp_path, TIMES_US)), samples.RunSamples)[0].finish().values()
+    (runs,) = scan(Log(record(tmp_path, TIMES_US)), samples.RunSamples)[0].runs.values()
     assert max(len(kept.runs) for kept in runs.samples.values()) == 25
+
+
+def write_rows(folder, calls_ns, requests_ns=None, *, clocked_ns=()):
+    """Logs calls, and requests by name, that took these times one after another."""
+    bus = Bus()
+    call = RunRecord(bus.source, model=bus.describe_model("net"), is_request=True, thread=1)
+    with ArrowSink(folder) as log:
+        for at, ns in enumerate([*calls_ns, *clocked_ns]):
+            clocked = {"plan": "timed", "wants": int(OPERATOR)} if at >= len(calls_ns) else {}
+            log.write_call(call._replace(start_ns=at * 10**7, caller_latency_ns=int(ns), **clocked))
+        for name, times_ns in (requests_ns or {}).items():
+            for ns in times_ns:
+                made = Request(name, None)
+                made.duration_ns = int(ns)
+                log.write_request(made)
+    return folder
+
+
+def test_calls_without_the_clock_are_compared_where_they_are_enough(tmp_path):
+    for controls, plan, ratio in (150, "unobserved", 1), (25, "timed", 2):
+        logs = [
+            write_rows(tmp_path / f"{controls}-{ns}", [1e6] * controls, clocked_ns=[ns] * 500)
+            for ns in (1e6, 2e6)
+        ]
+        (row,) = diff(*logs).runs.to_pylist()
+        assert (row["after_plan"], row["ratio"]) == (plan, pytest.approx(ratio, rel=0.01))
+
+
+def test_many_calls_on_a_drifting_machine_are_no_proof(tmp_path):
+    paces = np.exp(np.random.default_rng(0).permutation(np.linspace(-0.4, 0.4, 10)))
+    drifting = np.repeat(paces, 300) * 1e6
+    mixed = np.random.default_rng(0).permutation(drifting)
+    for name, times_ns, verdict in ("drifting", drifting, "unknown"), ("mixed", mixed, "slower"):
+        logs = [write_rows(tmp_path / f"{name}{factor}", times_ns * factor) for factor in (1, 1.2)]
+        assert diff(*logs).verdict == verdict
+
+
+def test_requests_are_compared_by_name(tmp_path):
+    def log(name, search_ns, health_ns, **more):
+        requests_ns = {"search": [search_ns] * 50, "health": [health_ns] * 50, "rare": [1e6], **more}
+        return write_rows(tmp_path / name, [1e6] * 50, requests_ns)
+
+    before = log("before", 5e6, 1e4)
+    same, slower = diff(before, log("same", 5e6, 1.3e4, new=[1])), diff(before, log("slower", 6e6, 1e4))
+    assert (same.verdict, slower.verdict) == ("unchanged", "slower")
+    assert "Only the after log has successful requests of new." in same.notes
+    assert slower.findings[0].startswith("search is 20% slower: a request took 5.0")
+    verdicts = {row["name"]: row["verdict"] for row in slower.requests.to_pylist()}
+    assert verdicts == {"search": "slower", "rare": "unknown", "health": "unchanged"}
+
+
+def test_outliers_stay_out_of_the_operators(tmp_path):
+    class KeepsSlowRunsAsOutliers(Every):
+        def keep(self, weight, *about_the_run):
+            return weight, self.is_slow
+
+    bus, sampler = Bus(), KeepsSlowRunsAsOutliers(1)
+    with ArrowSink(tmp_path) as log, bus.attach(TracingObserver(log), sample=sampler):
+        for run in range(90):
+            sampler.is_slow = run % 3 > 0
+            with bus.run():
+                bus.add_event("ADD", OPERATOR, 10**7 if sampler.is_slow else 10**5, 0)
+    assert diff(tmp_path, tmp_path).operators["after_median_ns"].to_pylist() == [10**8]
 
 
 def test_the_statistics_match_worked_examples():
