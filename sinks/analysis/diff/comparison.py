@@ -14,8 +14,8 @@ import numpy as np
 import pyarrow as pa
 
 from instrument import UsageError
-from sinks.analysis.diff.operators import MATCHED, UNMATCHED, holm, matched_rows, unmatched_rows
 from sinks.analysis.diff.latencies import UNOBSERVED, Kind
+from sinks.analysis.diff.operators import MATCHED, UNMATCHED, holm, matched_rows, unmatched_rows
 from sinks.analysis.diff.samples import TALLIES, Description, ModelRuns, Operator, Sample, Side
 from sinks.analysis.diff.whole_runs import (
     ALLOWED,

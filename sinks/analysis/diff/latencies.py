@@ -10,7 +10,7 @@ import numpy as np
 
 from instrument import DECODE, PREFILL, rounded_ns
 from sinks.analysis.rows import Rows
-from sinks.analysis.runs import NOBODY, Numbers, codes, groups_of
+from sinks.analysis.runs import NOBODY, Numbers, codes, groups_of, scrambled
 from sinks.analysis.scan import Log
 
 # A disturbance only ever adds time, so the quicker half of the runs says most about the model.
@@ -20,7 +20,6 @@ _Z_95 = 1.96
 _STRETCHES, _MIN_RUNS_IN_A_STRETCH, _MAX_DRAWN = 10, 20, 4000
 # Student's t for ten stretches, times the error of their median in units of their interquartile range.
 _RANGES_IN_95 = 2.26 * 1.25 / 1.35 / _STRETCHES**0.5
-_SCRAMBLER = np.uint64(0x9E3779B97F4A7C15)
 _MAX_KEYS = 1000
 _UNCLOCKED = "unobserved"
 
@@ -91,7 +90,7 @@ class Latencies:
         """A run's lot is a hash of its start, so the draw does not depend on the order of reading."""
         self._drawn = np.concatenate([self._drawn, more], axis=1)
         if self._drawn.shape[1] > _MAX_DRAWN:
-            lots = self._drawn[0].astype(np.uint64) * _SCRAMBLER
+            lots = scrambled(self._drawn[0])
             self._drawn = self._drawn[:, np.argpartition(lots, _MAX_DRAWN)[:_MAX_DRAWN]]
 
 
@@ -106,7 +105,9 @@ class _LatencyTally:
         self.sources: dict[Any, set[str]] = defaultdict(set)
 
     def add(self, rows: Rows) -> None:
-        durations_ns, starts_ns = rows.numbers("duration_ns"), rows.wall_times_ns(self._log)
+        durations_ns, starts_ns = rows.numbers("duration_ns"), rows.numbers("start_ns")
+        offsets_ns = rows.per_source(self._log.catalog.wall_offset_ns)
+        starts_ns = np.where(starts_ns == NOBODY, NOBODY, starts_ns + offsets_ns)
         is_sound = (rows.numbers("status") == 0) & (durations_ns != NOBODY)
         for key, is_member in self._groups(rows):
             if (own := np.flatnonzero(is_member & is_sound)).size and self._has_room(key):

@@ -105,7 +105,7 @@ class ModelRuns:
 class RunSamples:
     """The tally of a diff's events: the operators of `MAX_RUNS` runs of each model and kind."""
 
-    columns: tuple[str, ...] = (*COLUMNS, "outlier")
+    columns: tuple[str, ...] = COLUMNS
 
     def __init__(self, log: Log) -> None:
         self.log = log

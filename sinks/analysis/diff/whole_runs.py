@@ -163,7 +163,9 @@ def _machine_change(old: ModelRuns, new: ModelRuns, run_ns: float) -> tuple[Numb
     return change, doubt, float(np.ptp(after - before, axis=0).max()) + doubt
 
 
-def about_runs(name: str, noun: str, verdict: str, whole: WholeRuns, max_ratio: float | None) -> Iterator[str]:
+def about_runs(
+    name: str, noun: str, verdict: str, whole: WholeRuns, max_ratio: float | None
+) -> Iterator[str]:
     """Yield the verdict on a model's whole runs or on requests, and then the machine's part in it."""
     before, after = map(duration, whole.medians_ns)
     measured = f"a {noun} took {before} before and {after} after"

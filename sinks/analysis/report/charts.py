@@ -135,9 +135,9 @@ class Chart:
     bars: tuple[Bar, ...] = ()
 
 
-def latency_over_time(bins: TimeBins) -> Chart:
+def latency_over_time(bins: TimeBins, noun: str = "run") -> Chart:
     y = axis_for("latency", bins.lows.min(), bins.highs.max(), round_duration)
-    return _over_time(bins, y, "run", duration)
+    return _over_time(bins, y, noun, duration)
 
 
 def counter_over_time(bins: TimeBins, unit: str) -> Chart:
@@ -145,18 +145,18 @@ def counter_over_time(bins: TimeBins, unit: str) -> Chart:
     return _over_time(bins, y, "reading", amount)
 
 
-def distribution(latency: Histogram) -> Chart:
+def distribution(latency: Histogram, noun: str = "run") -> Chart:
     """Count latencies on a logarithmic axis, so that one stall does not squeeze the rest into one bar."""
     values_ns = np.maximum(latency.sums_ns / latency.counts, 1)
     edges_ns = np.geomspace(values_ns.min() * 0.97, values_ns.max() * 1.03, _DISTRIBUTION_BARS + 1)
     counts, _ = np.histogram(values_ns, edges_ns, weights=latency.counts)
     bars = tuple(
-        Bar(low, high, count, f"{counted(count, 'run')} took {duration(low)} to {duration(high)}")
+        Bar(low, high, count, f"{counted(count, noun)} took {duration(low)} to {duration(high)}")
         for low, high, count in zip(edges_ns[:-1], edges_ns[1:], map(int, counts), strict=True)
         if count
     )
     x = Axis("latency, log scale", edges_ns[0], edges_ns[-1], round_duration, is_logarithmic=True)
-    return Chart(x, Axis("runs", 0, max(5, counts.max() * 1.05), amount), bars=bars)
+    return Chart(x, Axis(f"{noun}s", 0, max(5, counts.max() * 1.05), amount), bars=bars)
 
 
 def latency_by_size(sizes: list[Row]) -> Chart:

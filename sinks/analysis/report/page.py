@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import logging
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from dataclasses import dataclass
-from functools import partial
 from importlib.resources import files
 from pathlib import PurePath
 
@@ -14,14 +13,13 @@ import jinja2
 
 from instrument import TensorInfo, TensorKey
 from sinks.analysis.diff.comparison import Diff, diff_of
-from sinks.analysis.diff.samples import RunSamples
+from sinks.analysis.diff.samples import TALLIES, Side
 from sinks.analysis.identity import OPERATOR_COLUMNS
 from sinks.analysis.report import wording
-from sinks.analysis.report.sections import Study, describe
+from sinks.analysis.report.sections import describe
 from sinks.analysis.report.wording import operator_label, with_short_names
-from sinks.analysis.scan import Log, Tally, scan
+from sinks.analysis.scan import Log, scan
 from sinks.analysis.selection import Selection
-from sinks.analysis.summary.totals import amounts_vary
 from sinks.analysis.wording import duration
 from sinks.arrow.catalog import Row
 from sinks.files import StrPath
@@ -127,29 +125,18 @@ def render(
         )
         if tensors.warning:
             _log.warning("%s", printable(tensors.warning))
-    study, new = _read(after, is_described=True, is_compared=bool(baseline))
-    old_study, old = _read(before, is_described=describe_baseline, is_compared=True)
+    described, new = describe(after, *TALLIES * bool(baseline))
+    old_described, old = describe(before, *TALLIES) if describe_baseline else (None, scan(before, *TALLIES))
     names = _names([*logs, *baseline])
     return _template().render(
         name=", ".join(names[: len(logs)]),
         baseline_name=", ".join(names[len(logs) :]),
-        log=study and describe(study),
+        log=described,
         selection=wording.selection_in_words(select),
-        baseline=old_study and describe(old_study),
-        diff=diff_of(old, new) if old and new else None,
+        baseline=old_described,
+        diff=diff_of(Side(*old), Side(*new)) if baseline else None,
         ranges=tensors,
     )
-
-
-def _read(log: Log, *, is_described: bool, is_compared: bool) -> tuple[Study | None, RunSamples | None]:
-    """Fill the tallies that the page needs of a log, in one pass."""
-    makers: list[Callable[[Log], Tally]] = []
-    if is_described:
-        makers.append(partial(Study, sums_amounts=amounts_vary(log)))
-    if is_compared:
-        makers.append(RunSamples)
-    tallies = scan(log, *makers)
-    return tallies[0] if is_described else None, tallies[-1] if is_compared else None
 
 
 def _names(logs: list[StrPath]) -> list[str]:

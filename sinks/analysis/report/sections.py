@@ -1,33 +1,36 @@
-"""Gathers what the page shows about one set of logs, with a section for each model and plan."""
+"""Gathers what the page shows about some logs: their requests, and a section for each model and plan."""
 
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Self
+from functools import partial
+from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from sinks.analysis.histogram import Histogram, Histograms, buckets_of
+from sinks.analysis.histogram import Histogram, buckets_of
 from sinks.analysis.identity import OPERATOR_COLUMNS, OperatorKey, settings_of
 from sinks.analysis.report import charts, wording
 from sinks.analysis.report.charts import TimeBins
 from sinks.analysis.report.timeline import Example, Timeline, flame_of, timeline_of
 from sinks.analysis.report.wording import with_short_names
-from sinks.analysis.runs import NOBODY, Numbers, PlacedEvents
-from sinks.analysis.scan import Log
-from sinks.analysis.summary.tables import Summary, summary_of
+from sinks.analysis.rows import Rows
+from sinks.analysis.runs import NOBODY, Numbers, PlacedEvents, codes, groups_of
+from sinks.analysis.scan import Log, Tally
+from sinks.analysis.summary.tables import Summary, summarize_with
 from sinks.analysis.summary.totals import Kind, Series, SummaryTotals
 from sinks.arrow.catalog import Catalog, Row
 from sinks.arrow.reader import read_counter_batches
 
 _BUCKETS_PER_EXAMPLE = 4
-
-
 _MAX_SECTIONS = 8
+_CHARTED_REQUESTS = 3
+_MAX_SERIES = 1000
+_SHOWN_SLACK = 1.25  # a caller waits a little longer than the events show
 _MAX_COUNTERS = 24
 _EXPLAINED_REQUESTS = 20
 
@@ -41,15 +44,16 @@ class _Runs:
         self.middling: dict[int, Example] = {}
         """The median run of each batch. Of those whose durations differ by a few percent, one is kept."""
 
-    def add(self, batch: pa.RecordBatch, rows: Numbers, starts_ns: Numbers) -> None:
+    def add(self, events: PlacedEvents, rows: Numbers, starts_ns: Numbers) -> None:
         """Add the runs whose `invoke` events are at `rows`."""
-        durations_ns = batch["duration_ns"].to_numpy()[rows]
+        durations_ns = events.numbers("duration_ns")[rows]
         self.over_time.add(starts_ns, durations_ns)
         if not self.slowest or durations_ns.max() > self.slowest.duration_ns:
-            self.slowest = Example.at(batch, int(rows[durations_ns.argmax()]))
-        middle = durations_ns.argsort(kind="stable")[(len(rows) - 1) // 2]
-        if (key := int(buckets_of(durations_ns)[middle]) // _BUCKETS_PER_EXAMPLE) not in self.middling:
-            self.middling[key] = Example.at(batch, int(rows[middle]))
+            self.slowest = Example.at(events.batch, int(rows[durations_ns.argmax()]))
+        if (sampled := np.flatnonzero(~events.is_outlier[rows])).size:
+            middle = sampled[durations_ns[sampled].argsort(kind="stable")[(len(sampled) - 1) // 2]]
+            if (key := int(buckets_of(durations_ns)[middle]) // _BUCKETS_PER_EXAMPLE) not in self.middling:
+                self.middling[key] = Example.at(events.batch, int(rows[middle]))
 
     def merge(self, other: _Runs) -> None:
         self.over_time.merge(other.over_time)
@@ -58,70 +62,150 @@ class _Runs:
 
 
 class Study(SummaryTotals):
-    """The tally of a report: a summary's, and when runs happened, examples, and where slow runs lost time."""
+    """A report's tally of the events: a summary's, and examples of whole runs."""
 
-    def __init__(self, log: Log, sums_amounts: bool) -> None:
-        super().__init__(log, slowest=_EXPLAINED_REQUESTS, sums_amounts=sums_amounts)
+    def __init__(self, log: Log, **options: Any) -> None:
+        super().__init__(log, **options)
         self.columns = (*self.columns, "thread")
         self.details: dict[tuple[int | None, str, bool], _Runs] = defaultdict(_Runs)
-        self.by_latency = Histograms[Series]()
-        """Each series' time, in the buckets of its runs' latencies, since p95 is known only at the end."""
 
     def add(self, events: PlacedEvents) -> Numbers:
-        number, starts_ns = super().add(events), self.log.wall_times_ns(events.batch, "start_ns")
+        starts_ns = self.log.wall_times_ns(events.batch, "start_ns")
         for (model, plan, is_cold), rows in events.successful_runs(self.log.models).items():
-            self.details[model.number, plan, is_cold].add(events.batch, rows, starts_ns[rows])
-        rows = np.flatnonzero((number != NOBODY) & events.is_invoke[events.owner])
-        own_numbers = np.array(list(map(self.by_latency.number, self.histograms.keys)), np.int64)
-        latencies_ns = events.numbers("duration_ns")[events.owner[rows]]
-        self.by_latency.count(own_numbers[number[rows]], latencies_ns, events.self_ns[rows])
-        return number
-
-    def compact(self) -> None:
-        super().compact()
-        self.by_latency.compact()
+            self.details[model.number, plan, is_cold].add(events, rows, starts_ns[rows])
+        return super().add(events)
 
     def merge(self, other: Self) -> None:
         super().merge(other)
-        self.by_latency.merge(other.by_latency)
         for key, runs in other.details.items():
             self.details[key].merge(runs)
+
+
+class _OverTime:
+    """The latencies of requests by name, or of calls by model number, blockhood and coldness, over time."""
+
+    def __init__(self, log: Log, table: str) -> None:
+        self._log, self.table = log, table
+        own = ("name",) if table == "requests" else ("model", "block", "cold")
+        self.columns: tuple[str, ...] = ("source", "start_ns", "duration_ns", *own)
+        self.bins: dict[Any, TimeBins] = defaultdict(TimeBins)
+
+    def add(self, rows: Rows) -> None:
+        if self.table == "requests":
+            group, examples = groups_of([codes(rows.batch["name"])])
+            keys = rows.at(examples, "name")
+        else:
+            (model, models), flags = rows.models(self._log.models), [*map(rows.numbers, ("block", "cold"))]
+            group, examples = groups_of([model, *flags])
+            keys = [(models[model[at]].number, *(bool(flag[at]) for flag in flags)) for at in examples]
+        starts_ns, durations_ns = rows.numbers("start_ns"), rows.numbers("duration_ns")
+        wall_ns = starts_ns + rows.per_source(self._log.catalog.wall_offset_ns)
+        group = np.where(starts_ns == NOBODY, NOBODY, group)  # an older optap only counted some calls
+        for number, key in enumerate(keys):
+            if self._has_room(key) and (own := np.flatnonzero(group == number)).size:
+                self.bins[key].add(wall_ns[own], durations_ns[own])
+
+    def compact(self) -> None:
+        """The bins are always few."""
+
+    def merge(self, other: _OverTime) -> None:
+        for key in filter(self._has_room, other.bins):
+            self.bins[key].merge(other.bins[key])
+
+    def of_model(self, model: Row) -> TimeBins | None:
+        """Return the bins of the calls that a model's figures are of."""
+        is_block = not any((model["model"], False, is_cold) in self.bins for is_cold in (False, True))
+        keys = [(model["model"], is_block, False)]
+        keys += [(model["model"], is_block, True)] * (not model.get("is_first_left_out"))
+        total = TimeBins()
+        for bins in filter(None, map(self.bins.get, keys)):
+            total.merge(bins)
+        return total if len(total.counts) else None
+
+    def _has_room(self, key: object) -> bool:
+        return key in self.bins or len(self.bins) < _MAX_SERIES
 
 
 @dataclass(frozen=True)
 class Described:
     summary: Summary
     catalog: Catalog
-    overview: list[Row]
-    """Every section of the summary, the one with the most time first."""
+    models: list[Row]
+    """The figures of each model's calls, the one with the most time first."""
     sections: list[Row]
-    """The first of those, with their tables and charts."""
-    requests: list[Row]
-    """The slowest requests."""
+    """Those of the costliest models, with their tables and charts. A model's first one has its `calls`."""
+    hidden_sections: int
+    request_charts: list[tuple[str, charts.Chart, charts.Chart]]
+    """For the costliest names, the latency over time and its distribution."""
+    slowest: list[Row]
     counters: list[tuple[str, charts.Chart]]
     steady_counters: list[Row]
     """The counters that get no chart, as they never moved, were hardly read or are too many."""
 
 
-def describe(study: Study) -> Described:
-    summary = summary_of(study)
-    plans = Counter(summary.sections["model"].to_pylist())
-    overview = [
-        row
-        | {"title": wording.title_of(row), "how": wording.plan_in_words(row["plan"])}
-        | {"has_other_plans": plans[row["model"]] > 1}
-        for row in summary.sections.to_pylist()
-    ]
-    overview.sort(key=lambda row: -(row["count"] or 0) * (row["mean_ns"] or 0))
+def describe(log: Log, *makers: Callable[[Log], Tally]) -> tuple[Described, list[Any]]:
+    """Read a log for the page. The `makers` get their tallies filled in the same pass."""
+    over_time = (partial(_OverTime, table=table) for table in ("calls", "requests"))
+    summary, (study, calls, requests, calls_over_time, requests_over_time, *others) = summarize_with(
+        log, *over_time, *makers, totals=Study, slowest=_EXPLAINED_REQUESTS
+    )
+    models = sorted(calls.rows(), key=lambda row: -row["total_ns"])
+    for model in models:
+        model["title"] = "Whole requests" if model["model"] is None else model["name"]
+    overview = _overview(summary, models)
     sections = [_section(row, study, summary) for row in overview[:_MAX_SECTIONS]]
+    for section in sections:
+        if model := section["calls"]:
+            bins, latency = calls_over_time.of_model(model), calls.latency(model["model"])
+            section["over_time"] = bins and charts.latency_over_time(bins)
+            section |= {"distribution": charts.distribution(latency), "sizes": model["sizes"]}
+        elif any(model["model"] == section["model"] for model in models):
+            section["distribution"] = None  # the model's first section has the charts
+        section["by_size"] = charts.latency_by_size(section["sizes"]) if section["sizes"][1:] else None
+    request_charts = [
+        (
+            name,
+            charts.latency_over_time(bins, "request"),
+            charts.distribution(requests.latency(name), "request"),
+        )
+        for name in summary.requests["name"].to_pylist()[:_CHARTED_REQUESTS]
+        if (bins := requests_over_time.bins.get(name))
+    ]
     titles = {row["model"]: row["name"] for row in overview if row["model"] is not None}
-    requests = [
-        row | {"title": titles.get(row["model"], ""), "attributes": dict(row["attributes"] or ())}
+    slowest = [
+        row
+        | {"title": row["name"] or titles.get(row["model"], ""), "attributes": dict(row["attributes"] or ())}
         for row in summary.slowest.to_pylist()
     ]
+    hidden = len(overview) - len(sections)
+    return Described(
+        summary, log.catalog, models, sections, hidden, request_charts, slowest, *_counters(log)
+    ), others
+
+
+def _overview(summary: Summary, models: list[Row]) -> list[Row]:
+    """Return the sections in the order of the page. A model that has only calls gets an empty one."""
+    rows = summary.sections.to_pylist()
+    with_events = {row["model"] for row in rows}
+    for model in models:
+        if model["model"] not in with_events:
+            own = {name: model[name] for name in ("model", "name", "hash")}
+            own |= {"section": len(rows), "plan": "", "properties": "{}"}
+            own |= {"warm_runs": 0, "cold_runs": 0, "failed_runs": 0}
+            rows.append(dict.fromkeys(summary.sections.column_names) | own)
+    plans, unplaced = Counter(row["model"] for row in rows), {model["model"]: model for model in models}
+    ranks = {number: rank for rank, number in enumerate(unplaced)}
+    rows.sort(key=lambda row: (ranks.get(row["model"], -1), -(row["count"] or 0) * (row["mean_ns"] or 0)))
+    for row in rows:
+        row |= {"calls": unplaced.pop(row["model"], None), "has_other_plans": plans[row["model"]] > 1}
+        row |= {"title": wording.title_of(row), "how": wording.plan_in_words(row["plan"])}
+    return rows
+
+
+def _counters(log: Log) -> tuple[list[tuple[str, charts.Chart]], list[Row]]:
     counters: list[tuple[str, charts.Chart]] = []
     rest = []
-    for (name, unit), bins in sorted(_binned_counters(study.log).items()):
+    for (name, unit), bins in sorted(_binned_counters(log).items()):
         low, high = bins.lows.min(), bins.highs.max()
         if low < high and len(bins.counts) > 2 and len(counters) < _MAX_COUNTERS:
             counters.append((name, charts.counter_over_time(bins, unit)))
@@ -129,7 +213,7 @@ def describe(study: Study) -> Described:
             rest.append(
                 {"name": name, "unit": unit, "low": low, "high": high, "count": int(bins.counts.sum())}
             )
-    return Described(summary, study.log.catalog, overview, sections, requests, counters, rest)
+    return counters, rest
 
 
 def _section(overview: Row, study: Study, summary: Summary) -> Row:
@@ -138,17 +222,17 @@ def _section(overview: Row, study: Study, summary: Summary) -> Row:
         section[name] = getattr(summary, name).filter(pc.field("section") == section["section"]).to_pylist()
     for name in ("operators", "kernels"):
         section[name] = with_short_names(section[name])
-    section["cost"] = wording.cost_of_observing(section)
-    section |= {"flame": None, "over_time": None, "by_size": None, "slow": []}
+    section |= {"flame": None, "over_time": None, "distribution": None, "slowest": None, "slow": []}
     key = section["model"], section["plan"], not section["warm_runs"]
     if section["count"] and (runs := study.details.get(key)) and runs.slowest:
         times = {
             series: histogram
-            for series, histogram in study.by_latency.by_key().items()
+            for series, histogram in study.time_by_latency.by_key().items()
             if (series.owner.number, series.plan, series.is_cold) == key and not series.is_failed
         }
         latency = Histogram.total([times[series] for series in times if series.kind == Kind.RUN])
-        typical = min(runs.middling.values(), key=lambda run: abs(run.duration_ns - section["median_ns"]))
+        examples = runs.middling.values() or [runs.slowest]
+        typical = min(examples, key=lambda run: abs(run.duration_ns - section["median_ns"]))
         parts = {
             tuple(row[column] for column in OPERATOR_COLUMNS): row
             | {"usual_ns": row["median_ns"] * row["count"] / section["count"]}
@@ -156,8 +240,6 @@ def _section(overview: Row, study: Study, summary: Summary) -> Row:
         }
         section["over_time"] = charts.latency_over_time(runs.over_time)
         section["distribution"] = charts.distribution(latency)
-        if len(section["sizes"]) > 1:
-            section["by_size"] = charts.latency_by_size(section["sizes"])
         if section["layers"]:
             section["flame"] = flame_of(section, section["layers"], section["operators"])
         section["typical"] = timeline_of(typical, parts, study.log)
@@ -165,7 +247,7 @@ def _section(overview: Row, study: Study, summary: Summary) -> Row:
         section["cause"] = _cause(section["slowest"], summary)
         section |= _slow_runs(section, latency, times, parts)
     for name in ("operators", "types", "kernels", "scopes"):
-        section[name].sort(key=lambda row: -row["mean_ns"] * row["count"])
+        section[name].sort(key=lambda row: -row["per_run_ns"])
     section["layers"] = [row for row in section["layers"] if row["per_run_ns"]]
     return section
 
@@ -173,7 +255,7 @@ def _section(overview: Row, study: Study, summary: Summary) -> Row:
 def _cause(timeline: Timeline, summary: Summary) -> str:
     """Return the cause of the request, if it is among the slowest and the timeline shows all of it."""
     is_same = (pc.field("source") == timeline.run["source"]) & (pc.field("run") == timeline.run["run"])
-    is_same &= pc.field("duration_ns") <= timeline.axis.high
+    is_same &= pc.field("duration_ns") <= round(_SHOWN_SLACK * timeline.axis.high)
     return next(iter(summary.slowest.filter(is_same)["cause"].to_pylist()), "")
 
 
@@ -185,21 +267,20 @@ def _slow_runs(
     slow_runs, other_runs = int(latency.counts[is_slow].sum()), int(latency.counts[~is_slow].sum())
     # Where there are both, kernels lie inside operators and would count twice.
     kind = Kind.OPERATOR if section["operators"] else Kind.KERNEL
-    totals_ns: Counter[OperatorKey] = Counter()
+    slow_totals_ns, other_totals_ns = Counter[OperatorKey](), Counter[OperatorKey]()
     for series, histogram in times.items():
         if series.kind == kind:
             key = series.model.number, series.subgraph, series.position, series.phase, series.type
-            totals_ns[key] += int(
-                histogram.sums_ns[np.isin(histogram.buckets, latency.buckets[is_slow])].sum()
-            )
+            is_in_slow_run = np.isin(histogram.buckets, latency.buckets[is_slow])
+            slow_totals_ns[key] += int(histogram.sums_ns[is_in_slow_run].sum())
+            other_totals_ns[key] += int(histogram.sums_ns[~is_in_slow_run].sum())
     rows = []
     for key, operator in parts.items() if slow_runs and other_runs else ():
-        slow_ns = totals_ns[key] / slow_runs
-        other_ns = max(0, operator["mean_ns"] * operator["count"] - totals_ns[key]) / other_runs
+        slow_ns, other_ns = slow_totals_ns[key] / slow_runs, other_totals_ns[key] / other_runs
         if slow_ns > other_ns:
             means = {"other_ns": other_ns, "slow_ns": slow_ns, "excess_ns": slow_ns - other_ns}
             rows.append(operator | means | {"ratio": slow_ns / other_ns if other_ns else None})
-    return {"slow_runs": slow_runs, "slow": sorted(rows, key=lambda row: -row["excess_ns"])}
+    return {"runs_above_p95": slow_runs, "slow": sorted(rows, key=lambda row: -row["excess_ns"])}
 
 
 def _binned_counters(log: Log) -> dict[tuple[str, str], TimeBins]:

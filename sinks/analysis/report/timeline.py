@@ -1,4 +1,4 @@
-"""Lays out one run: a real one as a timeline with lanes, and the mean one as a flame graph of layers."""
+"""Lays out one run: a real one as a timeline with lanes, and a typical one as a flame graph of layers."""
 
 from __future__ import annotations
 
@@ -217,14 +217,14 @@ def flame_of(section: Row, layers: list[Row], operators: list[Row]) -> Box:
     operators_in: dict[str, list[Row]] = defaultdict(list)
     for operator in operators:
         operators_in[operator["layer"] or f"{NO_LAYER}/{operator['type']}"].append(operator)
-    mean_ns = max(1, section["mean_ns"])
+    typical_ns = max(1, section["typical_ns"])
 
     def box(label: str, title: str, per_run_ns: int, children: list[Box]) -> Box:
-        tip = f"{title}\n{duration(per_run_ns)} per run, {per_run_ns / mean_ns:.1%}"
+        tip = f"{title}\n{duration(per_run_ns)} per run, {per_run_ns / typical_ns:.1%}"
         # Alike blocks, whose names differ only in a number, get one colour.
         hue = zlib.crc32(re.sub(r"[\d_.# ]", "", label).encode()) % _HUES
         return Box(
-            label, per_run_ns, tip, hue, [c for c in children if c.per_run_ns > _LEAST_SHARE * mean_ns]
+            label, per_run_ns, tip, hue, [c for c in children if c.per_run_ns > _LEAST_SHARE * typical_ns]
         )
 
     def inside(name: str | None) -> list[Box]:
@@ -239,8 +239,8 @@ def flame_of(section: Row, layers: list[Row], operators: list[Row]) -> Box:
         return boxes
 
     parts = inside(None)
-    rest_ns = mean_ns - sum(part.per_run_ns for part in parts)
+    rest_ns = typical_ns - sum(part.per_run_ns for part in parts)
     parts.append(box("outside operators", "Outside operators", rest_ns, [])._replace(hue=None))
-    whole = box(f"the mean run, {duration(mean_ns)}", section["name"], mean_ns, parts)
+    whole = box(f"a typical run, {duration(typical_ns)}", section["name"], typical_ns, parts)
     # Operators that ran side by side add up to more than the run.
-    return whole._replace(hue=None, per_run_ns=mean_ns - min(0, rest_ns))
+    return whole._replace(hue=None, per_run_ns=typical_ns - min(0, rest_ns))

@@ -1,4 +1,4 @@
-"""How the page writes numbers and names, and its own sentences on how runs were observed, at what cost."""
+"""How the page writes numbers and names, and its own sentences on how runs were observed."""
 
 from __future__ import annotations
 
@@ -24,10 +24,9 @@ _PLANS = {
     "profiling": "each operator tried on each backend",
     "live": "an observer called before each operator",
     "training": "training steps",
+    "prefill": "the call that reads a prompt",
+    "decode": "the calls that each make a later token",
 }
-_FEW_RUNS = 5
-
-
 _NAME_CHARACTERS = 52
 
 
@@ -60,7 +59,7 @@ def shapes(input_shapes: list[list[int]]) -> str:
 def title_of(section: Row) -> str:
     if section["model"] is not None:
         return str(section["name"])
-    return "Whole requests" if section["count"] or section["failed_runs"] else "Scopes outside runs"
+    return "Whole requests" if section["count"] or section["calls"] else "Scopes outside runs"
 
 
 def plan_in_words(plan: str) -> str:
@@ -80,58 +79,11 @@ def selection_in_words(select: Selection) -> str:
     return ", ".join(f"{name} {text}" for name, text in chosen.items() if text)
 
 
-def own_findings(sections: list[Row]) -> list[str]:
+def own_findings(models: list[Row]) -> list[str]:
     """Return what the page adds to a summary's findings: failed runs, and the cost of observing."""
-    failures = {section["model"]: section["unobserved_failed_runs"] or 0 for section in sections}
-    for section in sections:
-        failures[section["model"]] += section["failed_runs"]
-    sentences = [
-        f"{counted(count, 'run')} of {subject_of(section)} failed; the figures leave failures out."
-        for section in sections
-        if (count := failures[section["model"]])
-    ]
-    timed = [section for section in sections if section["count"]]
+    sentences = [f"{counted(m['failed'], 'run')} of {subject_of(m)} failed." for m in models if m["failed"]]
     # The program's runs hold those of its models, so they would state the same cost again.
-    sentences += [s["cost"]["sentence"] for s in timed if s["model"] is not None or len(timed) == 1]
-    return list(dict.fromkeys(sentences))
-
-
-def cost_of_observing(section: Row) -> Row:
-    """Return `ratio`, of an observed run to an unobserved one if the log tells it, and a `sentence`."""
-    observed_ns, unobserved_ns = (
-        section["felt_median_ns"] or section["median_ns"],
-        section["unobserved_median_ns"],
-    )
-    name = subject_of(section)
-    if not observed_ns or not unobserved_ns:
-        sentence = (
-            f"The cost of observing {name} is not known, because the log has no "
-            f"{'unobserved' if observed_ns else 'successful observed'} run to compare with."
-        )
-        return {
-            "ratio": None,
-            "sentence": sentence + " Observe a sample of the runs to measure it." * bool(observed_ns),
-        }
-    ratio, unobserved = observed_ns / unobserved_ns, section["unobserved_count"]
-    observed = section["warm_runs"] + section["cold_runs"]
-    cost = (
-        f"cost {duration(observed_ns - unobserved_ns)} a run ({ratio - 1:+.1%})"
-        if ratio > 1
-        else "had no measurable cost"
-    )
-    plan = f" with the {section['plan']} plan" * section["has_other_plans"]
-    sentence = (
-        f"Observing {name}{plan} {cost}. At the median, callers waited {duration(observed_ns)} "
-        f"for an observed run and {duration(unobserved_ns)} for an unobserved one. "
-        f"{observed:,} of {observed + unobserved:,} runs were observed."
-    )
-    if not section["warm_runs"]:
-        sentence += " The observed runs were all cold, so this is too high."
-    elif min(observed, unobserved) < _FEW_RUNS:
-        sentence += " That is too few runs to rely on."
-    elif len(section["sizes"]) > 1:
-        sentence += " Input sizes vary, so this is rough."
-    return {"ratio": ratio, "sentence": sentence}
+    return sentences + [m["cost_text"] for m in models if m["model"] is not None or len(models) == 1]
 
 
 def with_short_names(rows: list[Row]) -> list[Row]:

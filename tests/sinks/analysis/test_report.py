@@ -8,7 +8,16 @@ import time
 import numpy as np
 import pytest
 
-from instrument import Bus, Every, MinMaxRecorder, OperatorInfo, OptapError, TracingObserver, annotate
+from instrument import (
+    Bus,
+    Every,
+    MinMaxRecorder,
+    OperatorInfo,
+    OptapError,
+    TracingObserver,
+    annotate,
+    request,
+)
 from runtime import Session, sample
 from sinks import ArrowSink, MinMaxSink, Selection, report, summarize
 from sinks.analysis.report.charts import TimeBins
@@ -81,11 +90,32 @@ def test_a_page_opens_with_findings_and_has_ranges_and_tables_that_sort(tmp_path
     page = opened(log, ranges=record_ranges(tmp_path / "ranges.bin"))
     findings = page.locator("section").first.locator("li").all_inner_texts()
     assert summarize(log).findings[0] in findings
-    assert findings[-1].startswith("Observing") and "30 of 60 runs were observed" in findings[-1]
+    assert summarize(log).models["cost_text"][0].as_py() in findings
+    assert page.locator(".model .cards div:has-text('Runs') dd").first.inner_text() == "60"
     assert len(cells(page, ".tensors", 1)) == 7 and "another" not in page.inner_text("#ranges")
     for expected in ("012345", "543210"):
         page.locator(".operators th").first.click()
         assert re.findall(r"#(\d)", " ".join(cells(page, ".operators", 1))) == list(expected)
+
+
+def test_requests_generations_and_calls_without_events_are_all_on_the_page(tmp_path, opened):
+    with ArrowSink(tmp_path / "log") as log, Session(sample.MODEL) as session:
+        session.run(image := sample.digits()[0][:1])
+        session.attach(TracingObserver(log), sample=Every(10, warmup=1000))
+        for number in range(50):
+            with request(HOSTILE) as current:
+                session.run(image), session.run(image)
+                time.sleep(0.3 * (number == 30))
+                current.model_name, current.first_token_ns, current.decode_ns = "small", 10**6, 10**9
+                current.prompt_tokens, current.output_tokens, current.batch_size = 3, 21, 1
+    page = opened(tmp_path / "log")
+    assert [cells(page, ".requests", column) for column in (1, 2)] == [[HOSTILE], ["50"]]
+    assert page.locator("img").count() == 0 and "2 runs of digits" in page.inner_text("#slowest .request")
+    assert re.match(r"[3-9]\d\d ms", page.inner_text("#slowest .request b"))
+    for part, count in ("#requests", 50), (".model", 100):
+        tips = [bar.get_attribute("data-tip") for bar in page.locator(f"{part} .bar").all()]
+        assert sum(int(tip.split()[0]) for tip in tips) == count and page.locator(f"{part} .point").count()
+    assert "20" in page.inner_text(".generation tbody")
 
 
 def test_ranges_of_another_model_give_a_warning(tmp_path, opened, caplog):
