@@ -1,4 +1,4 @@
-"""OpenTelemetrySink: a tracer's runs, into spans."""
+"""OpenTelemetrySink: a tracer's runs and generations, into spans and metrics."""
 
 from __future__ import annotations
 
@@ -6,10 +6,11 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
-from instrument import RunRecord, UsageError
+from instrument import Request, RunRecord, UsageError
 from sinks.delivery.queue import Batch, Losses, Output, QueuedEventSink
 
 if TYPE_CHECKING:
+    from opentelemetry.metrics import MeterProvider
     from opentelemetry.trace import TracerProvider
 
     from sinks.opentelemetry.provider import Guest
@@ -17,20 +18,29 @@ if TYPE_CHECKING:
 DEFAULT_MAX_LAYERS = 32
 _QUEUED_RUNS = 1024
 
+_Item = RunRecord | tuple[Request, Any]
+"""A sampled run, or a generation with the OpenTelemetry context that it ended in."""
+
 
 class OpenTelemetrySink(QueuedEventSink):
     """Makes each sampled run a child of the span that was current when the run began.
 
     The spans go to `tracer_provider`, by default the global one, which may be set later. Up to `max_layers`
-    of a run's layers get spans beneath it. Closing the sink leaves the provider open.
+    of a run's layers get spans beneath it. Every generation gets a span, and metrics in `meter_provider`, by
+    default the global one too. Closing the sink leaves the providers open.
     """
 
     def __init__(
-        self, tracer_provider: TracerProvider | None = None, *, max_layers: int = DEFAULT_MAX_LAYERS
+        self,
+        tracer_provider: TracerProvider | None = None,
+        *,
+        max_layers: int = DEFAULT_MAX_LAYERS,
+        meter_provider: MeterProvider | None = None,
     ) -> None:
         try:
-            from opentelemetry import trace
+            from opentelemetry import context, trace
 
+            from sinks.opentelemetry.generation import GenerationMetrics, GenerationSpans
             from sinks.opentelemetry.spans import emit_spans
         except ImportError as error:
             raise UsageError(f"{error}; install it with: pip install 'optap[otel]'") from None
@@ -38,9 +48,13 @@ class OpenTelemetrySink(QueuedEventSink):
             raise UsageError(
                 f"tracer_provider takes an OpenTelemetry TracerProvider, not {tracer_provider!r}"
             )
+        if meter_provider is not None and not hasattr(meter_provider, "get_meter"):
+            raise UsageError(f"meter_provider takes an OpenTelemetry MeterProvider, not {meter_provider!r}")
         if type(max_layers) is not int or max_layers < 0:
             raise UsageError(f"max_layers must be a whole number of at least 0, not {max_layers!r}")
         self._max_layers, self._emit_spans = max_layers, emit_spans
+        self._metrics, self._new_generations = GenerationMetrics(meter_provider), GenerationSpans
+        self._current_context = context.get_current
         self._current_provider: Callable[[], TracerProvider] = (
             (lambda: tracer_provider) if tracer_provider else trace.get_tracer_provider
         )
@@ -56,15 +70,23 @@ class OpenTelemetrySink(QueuedEventSink):
 
     def write_call(self, record: RunRecord) -> None:
         """Queue a run that was sampled. The others get no span."""
-        if record.run is None:
-            return
+        if record.run is not None:
+            self._queue(record)
+
+    write_run = write_call
+
+    def write_request(self, request: Request) -> None:
+        """Measure a generation and queue its span. Other requests are left to the application's own spans."""
+        if request.model_name is not None and not self.closed:
+            self._metrics.record(request)
+            self._queue((request, self._current_context()))
+
+    def _queue(self, item: _Item) -> None:
         if (provider := self._current_provider()) is not self._followed:
             self._followed = provider
             if self._sdk:
                 self._sdk.flush_with(provider, self)
-        self._put(record, 1, 1)
-
-    write_run = write_call
+        self._put(item, 1, 1)
 
     def _provider(self) -> TracerProvider:
         """Return the provider that gets the spans. The writer thread calls this."""
@@ -78,7 +100,7 @@ class OpenTelemetrySink(QueuedEventSink):
 
 
 class _Runs(Batch):
-    def fill(self, records: list[RunRecord]) -> None:
+    def fill(self, records: list[_Item]) -> None:
         self.records = records
 
 
@@ -88,7 +110,7 @@ class _SpanOutput(Output[_Runs]):
     delays_forks = False  # an export may take seconds, and the SDK makes its own locks anew in a child
 
     def __init__(self, sink: OpenTelemetrySink) -> None:
-        self._sink = sink
+        self._sink, self._generations = sink, sink._new_generations()
         self._guest: Guest | None = None
 
     def new_batch(self) -> _Runs:
@@ -105,7 +127,10 @@ class _SpanOutput(Output[_Runs]):
         for record in batch.records:
             if guest:
                 guest.make_room()
-            sink._emit_spans(tracer, record, sink._max_layers)
+            if isinstance(record, RunRecord):
+                sink._emit_spans(tracer, record, sink._max_layers, self._generations)
+            else:
+                self._generations.end(tracer, *record)
 
     def tend(self, losses: Losses) -> None:
         if self._guest:

@@ -11,10 +11,13 @@ from opentelemetry.context import Context
 
 from instrument import RequestFacts, RunRecord, Status
 from sinks.delivery.operators import operators_of
+from sinks.opentelemetry.generation import GenerationSpans
 from sinks.text import as_text
 
 
-def emit_spans(tracer: trace.Tracer, record: RunRecord, max_layers: int) -> None:
+def emit_spans(
+    tracer: trace.Tracer, record: RunRecord, max_layers: int, generations: GenerationSpans
+) -> None:
     """Make a span for each call in a run, and beneath it one for each of its costliest layers."""
     to_date_ns = time.time_ns() - time.perf_counter_ns()
 
@@ -22,6 +25,8 @@ def emit_spans(tracer: trace.Tracer, record: RunRecord, max_layers: int) -> None
         # The program may have begun a span of its own between an outer call and this one.
         if outer is None or call.facts.span_id != outer.facts.span_id:
             context = _request_context(call.facts)
+        if outer is None and (request := call.request) and request.model_name is not None:
+            context = trace.set_span_in_context(generations.span_of(tracer, request, context), Context())
         name = f"invoke {as_text(call.model.name)}" if call.model else "invoke"
         span = tracer.start_span(
             name, context, attributes=_attributes(call), start_time=call.start_ns + to_date_ns

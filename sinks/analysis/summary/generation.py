@@ -1,0 +1,164 @@
+"""A summary's tables of generation and of loading, and the sentences that tell of them."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from sinks.analysis.histogram import Histograms
+from sinks.analysis.scan import Log
+from sinks.analysis.wording import duration
+from sinks.arrow.catalog import Row
+from sinks.arrow.reader import distinct_rows
+from sinks.text import counted
+
+_TEXT, _INT = pa.string(), pa.int64()
+_MAX_SENTENCES = 3
+_MAX_LOADED = 1000
+_OTHER_MODELS = "(other models)", "", "", 0
+
+GENERATION_SCHEMA = pa.schema(
+    {"name": _TEXT, "origin": _TEXT, "count": _INT, "failed": _INT}
+    | {"first_token_ns": _INT, "first_token_p99_ns": _INT, "tokens_per_second": pa.float64()}
+    | {"prompt_tokens": _INT, "output_tokens": _INT, "batch_size": _INT}
+)
+LOADS_SCHEMA = pa.schema(
+    {"name": _TEXT, "path": _TEXT, "count": _INT, "in_requests": _INT, "total_ns": _INT}
+    | {"file": _TEXT, "line": _INT}
+)
+
+_Model = tuple[str, str | None]
+"""A model's name and origin."""
+_LENGTHS = "prompt_tokens", "output_tokens", "batch_size"
+
+
+class GenerationTotals:
+    """Each figure is a median over the generations that did not fail."""
+
+    table = "requests"
+    columns = "model_name", "model_origin", "status", "first_token_ns", "decode_ns", *_LENGTHS
+
+    def __init__(self, log: Log) -> None:
+        self._histograms: Histograms[tuple[_Model, str]] = Histograms()
+        self._counts: Counter[_Model] = Counter()
+        self._failures: Counter[_Model] = Counter()
+
+    def add(self, rows: Any) -> None:
+        batch = rows.batch.filter(rows.batch["model_name"].is_valid())
+        if not batch.num_rows:
+            return
+        values = {name: pc.fill_null(batch[name], -1).to_numpy() for name in self.columns[2:]}
+        is_failed, decode_ns = values.pop("status") != 0, values.pop("decode_ns")
+        later_tokens = values["output_tokens"] - 1
+        values["token_ns"] = np.where(later_tokens > 0, decode_ns // np.maximum(later_tokens, 1), -1)
+        models, model_of = distinct_rows(batch, self.columns[:2])
+        for position, model in enumerate(map(_key_of, models)):
+            self._counts[model] += int((model_of == position).sum())
+            self._failures[model] += int(is_failed[model_of == position].sum())
+            for name, column in values.items():
+                if len(known := column[(model_of == position) & ~is_failed & (column >= 0)]):
+                    self._histograms.count(np.full(len(known), self._histograms.number((model, name))), known)
+
+    def compact(self) -> None:
+        self._histograms.compact()
+
+    def merge(self, other: GenerationTotals) -> None:
+        self._histograms.merge(other._histograms)
+        self._counts.update(other._counts)
+        self._failures.update(other._failures)
+
+    def rows(self) -> list[Row]:
+        """Return a row of `GENERATION_SCHEMA` for each model, the busiest first."""
+        histograms, rows = self._histograms.by_key(), []
+        namesakes = Counter(name for name, _ in self._counts)
+        for model, count in self._counts.most_common():
+            (name, origin), row = model, dict.fromkeys(GENERATION_SCHEMA.names)
+            row["name"] = f"{name} ({origin})" if origin and namesakes[name] > 1 else name
+            row |= {"origin": origin, "count": count, "failed": self._failures[model]}
+            for column in "first_token_ns", *_LENGTHS:
+                row[column] = found.quantile_ns(0.5) if (found := histograms.get((model, column))) else None
+            if found := histograms.get((model, "first_token_ns")):
+                row["first_token_p99_ns"] = found.quantile_ns(0.99)
+            if found := histograms.get((model, "token_ns")):
+                row["tokens_per_second"] = 1e9 / max(1, found.quantile_ns(0.5))
+            rows.append(row)
+        return rows
+
+
+def _key_of(row: Any) -> _Model:
+    return row[0], row[1]
+
+
+class LoadTotals:
+    """Counts the loads of each model, and finds the line of the program that asks for most of them."""
+
+    table = "loads"
+    columns = "model_name", "path", "file", "line", "step", "request", "duration_ns"
+
+    def __init__(self, log: Log) -> None:
+        self._sums: dict[tuple[Any, ...], Counter[str]] = defaultdict(Counter)
+        """By model and place."""
+
+    def add(self, rows: Any) -> None:
+        sums = [("duration_ns", "sum"), ("duration_ns", "count"), ("request", "count")]
+        groups = pa.table(rows.batch).group_by(list(self.columns[:5]), use_threads=False).aggregate(sums)
+        for group in groups.to_pylist():
+            added = Counter(total_ns=group["duration_ns_sum"])
+            if group["step"] == "open":
+                added.update(count=group["duration_ns_count"], in_requests=group["request_count"])
+            self._add(tuple(group[name] for name in self.columns[:4]), added)
+
+    def compact(self) -> None:
+        """Do nothing, since it is always small."""
+
+    def merge(self, other: LoadTotals) -> None:
+        for key, sums in other._sums.items():
+            self._add(key, sums)
+
+    def rows(self) -> list[Row]:
+        """Return a row of `LOADS_SCHEMA` for each model, the one that took longest first."""
+        rows: dict[tuple[str, str], Row] = {}
+        for (name, path, file, line), sums in sorted(self._sums.items(), key=lambda item: -item[1]["count"]):
+            row = rows.setdefault((name, path), {"name": name, "path": path, "file": file, "line": line})
+            row |= {column: row.get(column, 0) + sums[column] for column in LOADS_SCHEMA.names[2:5]}
+        return sorted(rows.values(), key=lambda row: -row["total_ns"])
+
+    def _add(self, key: tuple[Any, ...], sums: Counter[str]) -> None:
+        self._sums[key if key in self._sums or len(self._sums) < _MAX_LOADED else _OTHER_MODELS].update(sums)
+
+
+def sentences(rows: Sequence[Row]) -> Iterator[str]:
+    """Yield a sentence for each of the first rows of `GenerationTotals`."""
+    for row in [row for row in rows if row["first_token_ns"] is not None][:_MAX_SENTENCES]:
+        text = f"{row['name']} gives its first token after {duration(row['first_token_ns'])}"
+        if rate := row["tokens_per_second"]:
+            text += f", and then {rate:,.{0 if rate >= 100 else 1}f} tokens a second"
+        sizes = f"{counted(row['output_tokens'], 'new token')}"
+        if row["prompt_tokens"] is not None:
+            sizes += f" after a prompt of {row['prompt_tokens']:,}"
+        if row["batch_size"] > 1:
+            sizes += f", for each sequence in a batch of {row['batch_size']:,}"
+        count = row["count"] - row["failed"]
+        yield f"{text} ({'medians of ' * (count > 1)}{counted(count, 'generation')}: {sizes})."
+
+
+def load_sentences(rows: Sequence[Row]) -> Iterator[str]:
+    """Yield a sentence for each of the first rows of `LoadTotals`."""
+    namesakes = Counter(row["name"] for row in rows)
+    for row in rows[:_MAX_SENTENCES]:
+        name = row["path"] if row["path"] and namesakes[row["name"]] > 1 else row["name"]
+        place = f" at {row['file']}:{row['line']}" if row["file"] else ""
+        if row["count"] > 1:
+            inside = f", {row['in_requests']:,} of them inside requests" if row["in_requests"] else ""
+            yield (
+                f"{name} was loaded {row['count']:,} times{place}{inside}, "
+                f"which took {duration(row['total_ns'])} in all."
+            )
+        else:
+            inside = ", inside a request" if row["in_requests"] else ""
+            yield f"Loading {name}{place} took {duration(row['total_ns'])}{inside}."
