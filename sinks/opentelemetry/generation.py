@@ -28,7 +28,10 @@ class GenerationMetrics:
         meter = metrics.get_meter("optap", meter_provider=provider)
 
         def histogram(name: str, unit: str, about: str, buckets: list[float]) -> metrics.Histogram:
-            return meter.create_histogram(name, unit, about, explicit_bucket_boundaries_advisory=buckets)
+            try:
+                return meter.create_histogram(name, unit, about, explicit_bucket_boundaries_advisory=buckets)
+            except TypeError:  # before version 1.30, only the application can choose buckets
+                return meter.create_histogram(name, unit, about)
 
         self._duration = histogram(
             "gen_ai.server.request.duration", "s", "The time of a whole generation", _DURATION_BUCKETS_S

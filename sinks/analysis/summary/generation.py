@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from sinks.analysis.histogram import Histograms
 from sinks.analysis.scan import Log
 from sinks.analysis.wording import duration
 from sinks.arrow.catalog import Row
 from sinks.arrow.reader import distinct_rows
+from sinks.arrow.schema import to_numbers
 from sinks.text import counted
 
 _TEXT, _INT = pa.string(), pa.int64()
@@ -49,20 +49,20 @@ class GenerationTotals:
         self._failures: Counter[_Model] = Counter()
 
     def add(self, rows: Any) -> None:
-        batch = rows.batch.filter(rows.batch["model_name"].is_valid())
-        if not batch.num_rows:
+        if rows.batch["model_name"].null_count == rows.batch.num_rows:
             return
-        values = {name: pc.fill_null(batch[name], -1).to_numpy() for name in self.columns[2:]}
+        values = {name: rows.numbers(name) for name in self.columns[2:]}
         is_failed, decode_ns = values.pop("status") != 0, values.pop("decode_ns")
         later_tokens = values["output_tokens"] - 1
         values["token_ns"] = np.where(later_tokens > 0, decode_ns // np.maximum(later_tokens, 1), -1)
-        models, model_of = distinct_rows(batch, self.columns[:2])
-        for position, model in enumerate(map(_key_of, models)):
-            self._counts[model] += int((model_of == position).sum())
-            self._failures[model] += int(is_failed[model_of == position].sum())
-            for name, column in values.items():
-                if len(known := column[(model_of == position) & ~is_failed & (column >= 0)]):
-                    self._histograms.count(np.full(len(known), self._histograms.number((model, name))), known)
+        for model, is_its in _groups(rows.batch, self.columns[:2]):
+            if model[0] is not None:
+                self._counts[model] += int(is_its.sum())
+                self._failures[model] += int(is_failed[is_its].sum())
+                for name, column in values.items():
+                    if len(known := column[is_its & ~is_failed & (column >= 0)]):
+                        number = self._histograms.number((model, name))
+                        self._histograms.count(np.full(len(known), number), known)
 
     def compact(self) -> None:
         self._histograms.compact()
@@ -90,8 +90,11 @@ class GenerationTotals:
         return rows
 
 
-def _key_of(row: Any) -> _Model:
-    return row[0], row[1]
+def _groups(batch: pa.RecordBatch, columns: Sequence[str]) -> Iterator[tuple[Any, Any]]:
+    """Yield each combination of these columns' values, and a mask of the rows that have it."""
+    keys, positions = distinct_rows(batch, columns)
+    key_of = to_numbers(positions)
+    return ((key, key_of == position) for position, key in enumerate(keys))
 
 
 class LoadTotals:
@@ -105,13 +108,12 @@ class LoadTotals:
         """By model and place."""
 
     def add(self, rows: Any) -> None:
-        sums = [("duration_ns", "sum"), ("duration_ns", "count"), ("request", "count")]
-        groups = pa.table(rows.batch).group_by(list(self.columns[:5]), use_threads=False).aggregate(sums)
-        for group in groups.to_pylist():
-            added = Counter(total_ns=group["duration_ns_sum"])
-            if group["step"] == "open":
-                added.update(count=group["duration_ns_count"], in_requests=group["request_count"])
-            self._add(tuple(group[name] for name in self.columns[:4]), added)
+        durations_ns, is_in_request = rows.numbers("duration_ns"), rows.numbers("request") >= 0
+        for (*key, step), is_its in _groups(rows.batch, self.columns[:5]):
+            sums = Counter(total_ns=int(durations_ns[is_its].sum()))
+            if step == "open":
+                sums.update(count=int(is_its.sum()), in_requests=int(is_in_request[is_its].sum()))
+            self._add(tuple(key), sums)
 
     def compact(self) -> None:
         """Do nothing, since it is always small."""

@@ -225,6 +225,22 @@ def test_failures_reach_the_caller_unchanged_and_are_counted_whether_observed_or
     assert (section["failed_runs"], section["unobserved_failed_runs"], section["count"]) == (1, 2, 1)
 
 
+def test_only_the_first_call_is_cold_and_unsampled_calls_carry_what_sampled_ones_do(load, tmp_path):
+    served, warm = load(), load()
+    warm.run(warm.good)
+    with optap.ArrowSink(tmp_path) as log, served.way, warm.way:
+        for each in served, warm:
+            each.way.attach(optap.TracingObserver(log), sample=optap.Every(2, warmup=1))
+        with optap.request("job", tenant="eu"):
+            for each in served, served, served, warm:
+                each.run(each.good)
+    calls = optap.read_calls(tmp_path).sort_by("start_ns").to_pylist()
+    assert [call["cold"] for call in calls] == [True, False, False, False]
+    assert [call["observed"] for call in calls] == [False, True, False, False]
+    for name in "model", "request", "thread", "input_shapes", "attributes":
+        assert calls[0][name] == calls[1][name] == calls[2][name] not in (None, []), name
+
+
 def profiled(request, hook):
     """Return what the request returns or raises, with `hook` as the profile function."""
     gc.disable()  # Python ignores an exception in a finalizer, which other tests' garbage may have
