@@ -1,4 +1,4 @@
-"""Generation on distilgpt2 under `optap run`: its figures against a streamer's stopwatch, and what it costs."""
+"""Generation on distilgpt2 under `optap run`: its figures against a streamer's, and what it costs."""
 
 import json
 import statistics
@@ -9,6 +9,7 @@ import time
 from pathlib import Path
 
 from benchmarks.harness import Result
+from optap.live.settings import DEFAULT_BUDGET
 
 MODEL = "distilbert/distilgpt2"
 TIMED_GENERATIONS, TIMED_TOKENS, LONG_TOKENS = 7, 20, 200
@@ -89,7 +90,7 @@ def cost():
     with_kernels = optap.TracingObserver.mask | optap.EventType.DELEGATE_OPERATOR_INVOKE_EVENT
     cpu_s(3)
     before_s = cpu_s(LONG_TOKENS)
-    for case, sampler in ("the defaults", optap.Budget(0.01)), ("every call", optap.Every(1)):
+    for case, sampler in ("the defaults", optap.Budget(DEFAULT_BUDGET)), ("every call", optap.Every(1)):
         with tempfile.TemporaryDirectory() as folder:
             with optap.tap(model) as tap, optap.ArrowSink(folder) as log:
                 tap.attach(optap.TracingObserver(log, mask=with_kernels), sample=sampler)

@@ -45,7 +45,9 @@ def summary(
     logs: LogsArgument,
     as_json: JsonOption = False,
     backend: Annotated[str | None, typer.Option(help="Only operators on this backend.")] = None,
-    phase: Annotated[str | None, typer.Option(help="Only forward, backward or update operators.")] = None,
+    phase: Annotated[
+        str | None, typer.Option(help="Only forward, backward, update, prefill or decode operators.")
+    ] = None,
     by: Annotated[
         list[str] | None,
         typer.Option(

@@ -140,7 +140,12 @@ class Sieve:
         if self._since_ns is not None or self._until_ns is not None:
             began_ns = rows.numbers("start_ns") + rows.per_source(self._catalog.wall_offset_ns)
             is_kept &= self._is_in_time(began_ns) & rows.batch["start_ns"].is_valid().to_numpy(False)
-        for links in self.links.values():
+        if rows.table == "loads":  # a load is no run, has no attributes, and knows its model only by name
+            models = self._catalog.tables["models"].items()
+            names = [row["name"] for key, row in models if self.takes(*key)]
+            is_named = pc.is_in(rows.batch["model_name"], pa.array(names, pa.string())).to_numpy(False)
+            is_kept &= (is_named | (self.selection.model is None)) & (not (self.conditions or self._runs))
+        for links in self.links.values() if rows.table != "loads" else ():
             is_kept &= links.of(rows) == _WANTED
         return Rows(rows.batch.filter(is_kept), rows.table)
 

@@ -9,6 +9,7 @@ from sinks.analysis.advice.stalls import CAUSES
 from sinks.analysis.wording import duration, operator, part, shortened, subject_of, time_of, times
 from sinks.arrow.catalog import Row
 from sinks.layer_names import NO_LAYER
+from sinks.text import counted
 
 _MAX_MODELS = 3
 _MAX_REQUESTS = 2
@@ -24,11 +25,14 @@ _NOTABLE_RATIO = 1.25
 _NOTABLE_SHARE = 0.1
 _MOST_OF_A_MODEL = 0.7
 _NAME_WIDTH = 40
+_LONG_LOAD_NS = 250_000_000
 
 
 def findings(tables: Mapping[str, list[Row]]) -> tuple[str, ...]:
     """Speak of the requests and then of the models that took the most time in all."""
     sentences, is_explained = list[str](), bool(tables["slowest"])
+    generating = [row for row in tables["generation"] if row["first_token_ns"] is not None]
+    sentences += map(_generation, generating[:_MAX_MODELS])
     for groups in _by_time(tables["requests"], "name")[:_MAX_REQUESTS]:
         sentences += _groups(groups, "Requests", groups[0]["name"]) if groups[1:] else _request(groups[0])
     called = {row["model"] for row in tables["models"]}
@@ -46,7 +50,13 @@ def findings(tables: Mapping[str, list[Row]]) -> tuple[str, ...]:
             continue
         model = max(groups, key=lambda row: row["count"])
         own = _main_section(tables, model["model"])
-        sentences += [_latency(model), *_tail(model, own, is_explained), *_time(own)]
+        if model.get("prefill_ns") and model.get("decode_ns"):  # its tail is the prefills
+            prefill, decode = duration(model["prefill_ns"]), duration(model["decode_ns"])
+            sentences += [f"A run of {model['name']} takes {prefill} to prefill and {decode} to decode."]
+        else:
+            sentences += [_latency(model), *_tail(model, own, is_explained)]
+        sentences += _time(own)
+    sentences += _loads(tables["loads"])
     if models:  # the scopes around the calls are in the program's own section
         sentences += _scopes(_main_section(tables, None)["scopes"])
     return (*sentences[:1], *_slowest(tables["slowest"]), *sentences[1:])
@@ -84,6 +94,35 @@ def _request(row: Row) -> Iterator[str]:
         shares["outside the models"] = 1 - row["tail_model_share"]
         where = next(where for where, share in shares.items() if share >= _MAIN_SHARE)
         yield f"Its slowest 1% take {part(row['tail_share'])} of all its time, mostly {where}."
+
+
+def _generation(row: Row) -> str:
+    text = f"{row['name']} gives its first token after {duration(row['first_token_ns'])}"
+    if rate := row["tokens_per_second"]:
+        text += f", and then {rate:,.{0 if rate >= 100 else 1}f} tokens a second"
+    sizes, count = counted(row["output_tokens"], "new token"), row["count"] - row["failed"]
+    if row["prompt_tokens"] is not None:
+        sizes += f" after a prompt of {row['prompt_tokens']:,}"
+    if row["batch_size"] > 1:
+        sizes += f", for each sequence in a batch of {row['batch_size']:,}"
+    return f"{text} ({'medians of ' * (count > 1)}{counted(count, 'generation')}: {sizes})."
+
+
+def _loads(rows: Sequence[Row]) -> Iterator[str]:
+    """Tell of the loads that were long, that recur, or that a request waited for."""
+    notable = [
+        row for row in rows if row["total_ns"] >= _LONG_LOAD_NS or row["count"] > 1 or row["in_requests"]
+    ]
+    namesakes = Counter(row["name"] for row in rows)
+    for row in notable[:_MAX_MODELS]:
+        name = row["path"] if row["path"] and namesakes[row["name"]] > 1 else row["name"]
+        place = f" at {row['file']}:{row['line']}" if row["file"] else ""
+        took = duration(row["total_ns"])
+        if row["count"] > 1:
+            inside = f", {row['in_requests']:,} of them in requests" if row["in_requests"] else ""
+            yield f"{name} was loaded {row['count']:,} times{place}{inside}: {took} in all."
+        else:
+            yield f"Loading {name}{place} took {took}{' in a request' * row['in_requests']}."
 
 
 def _is_all_cold(row: Row) -> bool:

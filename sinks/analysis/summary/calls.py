@@ -186,6 +186,9 @@ class CallTotals:
                 "outliers_without_events": self._count(kind for kind in kinds if kind.flags & Flag.GIVEN_UP),
                 "sizes": self._sizes(timed),
             }
+            for stage in PREFILL, DECODE:
+                if own := [kind for kind in kinds if _stage(kind.plan) == stage]:
+                    row[f"{stage}_ns"] = self._sum(self._timed(own)).quantile_ns(0.5)
             rows.append(row | self._costs.columns((model, group, bool(kinds[0].flags & Flag.BLOCK)), row))
         return rows
 

@@ -1,4 +1,4 @@
-"""A summary's tables of generation and of loading, and the sentences that tell of them."""
+"""A summary's tables of generation and of loading."""
 
 from __future__ import annotations
 
@@ -10,15 +10,13 @@ import numpy as np
 import pyarrow as pa
 
 from sinks.analysis.histogram import Histograms
+from sinks.analysis.rows import Rows
 from sinks.analysis.scan import Log
-from sinks.analysis.wording import duration
 from sinks.arrow.catalog import Row
 from sinks.arrow.reader import distinct_rows
 from sinks.arrow.schema import to_numbers
-from sinks.text import counted
 
 _TEXT, _INT = pa.string(), pa.int64()
-_MAX_SENTENCES = 3
 _MAX_LOADED = 1000
 _OTHER_MODELS = "(other models)", "", "", 0
 
@@ -48,7 +46,7 @@ class GenerationTotals:
         self._counts: Counter[_Model] = Counter()
         self._failures: Counter[_Model] = Counter()
 
-    def add(self, rows: Any) -> None:
+    def add(self, rows: Rows) -> None:
         if rows.batch["model_name"].null_count == rows.batch.num_rows:
             return
         values = {name: rows.numbers(name) for name in self.columns[2:]}
@@ -101,13 +99,13 @@ class LoadTotals:
     """Counts the loads of each model, and finds the line of the program that asks for most of them."""
 
     table = "loads"
-    columns = "model_name", "path", "file", "line", "step", "request", "duration_ns"
+    columns = "model_name", "path", "file", "line", "step", "request", "duration_ns", "source", "start_ns"
 
     def __init__(self, log: Log) -> None:
         self._sums: dict[tuple[Any, ...], Counter[str]] = defaultdict(Counter)
         """By model and place."""
 
-    def add(self, rows: Any) -> None:
+    def add(self, rows: Rows) -> None:
         durations_ns, is_in_request = rows.numbers("duration_ns"), rows.numbers("request") >= 0
         for (*key, step), is_its in _groups(rows.batch, self.columns[:5]):
             sums = Counter(total_ns=int(durations_ns[is_its].sum()))
@@ -132,35 +130,3 @@ class LoadTotals:
 
     def _add(self, key: tuple[Any, ...], sums: Counter[str]) -> None:
         self._sums[key if key in self._sums or len(self._sums) < _MAX_LOADED else _OTHER_MODELS].update(sums)
-
-
-def sentences(rows: Sequence[Row]) -> Iterator[str]:
-    """Yield a sentence for each of the first rows of `GenerationTotals`."""
-    for row in [row for row in rows if row["first_token_ns"] is not None][:_MAX_SENTENCES]:
-        text = f"{row['name']} gives its first token after {duration(row['first_token_ns'])}"
-        if rate := row["tokens_per_second"]:
-            text += f", and then {rate:,.{0 if rate >= 100 else 1}f} tokens a second"
-        sizes = f"{counted(row['output_tokens'], 'new token')}"
-        if row["prompt_tokens"] is not None:
-            sizes += f" after a prompt of {row['prompt_tokens']:,}"
-        if row["batch_size"] > 1:
-            sizes += f", for each sequence in a batch of {row['batch_size']:,}"
-        count = row["count"] - row["failed"]
-        yield f"{text} ({'medians of ' * (count > 1)}{counted(count, 'generation')}: {sizes})."
-
-
-def load_sentences(rows: Sequence[Row]) -> Iterator[str]:
-    """Yield a sentence for each of the first rows of `LoadTotals`."""
-    namesakes = Counter(row["name"] for row in rows)
-    for row in rows[:_MAX_SENTENCES]:
-        name = row["path"] if row["path"] and namesakes[row["name"]] > 1 else row["name"]
-        place = f" at {row['file']}:{row['line']}" if row["file"] else ""
-        if row["count"] > 1:
-            inside = f", {row['in_requests']:,} of them inside requests" if row["in_requests"] else ""
-            yield (
-                f"{name} was loaded {row['count']:,} times{place}{inside}, "
-                f"which took {duration(row['total_ns'])} in all."
-            )
-        else:
-            inside = ", inside a request" if row["in_requests"] else ""
-            yield f"Loading {name}{place} took {duration(row['total_ns'])}{inside}."

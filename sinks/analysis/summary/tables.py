@@ -20,6 +20,7 @@ from sinks.analysis.layers import LAYERS_SCHEMA, OPERATOR_FACT_COLUMNS, layer_ro
 from sinks.analysis.scan import Log, Tally, scan
 from sinks.analysis.selection import Selection
 from sinks.analysis.summary.calls import CallTotals, RequestTotals
+from sinks.analysis.summary.generation import GENERATION_SCHEMA, LOADS_SCHEMA, GenerationTotals, LoadTotals
 from sinks.analysis.summary.grouping import Census, Grouping
 from sinks.analysis.summary.sections import Section
 from sinks.analysis.summary.slowest import SlowestRows, slowest_rows
@@ -47,6 +48,7 @@ SCHEMAS = {
         | {"failed": _INT, "cold": _INT, "cold_ns": _INT, "calls_per_s": _FLOAT}
         | dict.fromkeys(("observed_calls", "control_calls", "slowed_calls", "outliers_without_events"), _INT)
         | {"cost": _FLOAT, "cost_low": _FLOAT, "cost_high": _FLOAT, "cost_text": _TEXT}
+        | {"prefill_ns": _INT, "decode_ns": _INT}
     ),
     "sections": pa.schema(
         {"section": _INT, "model": _INT, "name": _TEXT, "hash": _TEXT, "properties": _TEXT, "plan": _TEXT}
@@ -58,6 +60,8 @@ SCHEMAS = {
     ),
     "operators": pa.schema(_OPERATOR | OPERATOR_FACT_COLUMNS),
     "layers": LAYERS_SCHEMA,
+    "generation": GENERATION_SCHEMA,
+    "loads": LOADS_SCHEMA,
     "kernels": pa.schema(_OPERATOR),
     "types": pa.schema(
         {"section": _INT, "type": _TEXT, "phase": _TEXT, "operators": _INT, **_STATISTICS, **_PART}
@@ -105,6 +109,10 @@ class Summary(Result):
     """A row for each model, from all its calls, as the caller waited."""
     requests: pa.Table = field(default_factory=SCHEMAS["requests"].empty_table)
     """A row for each name of a request."""
+    generation: pa.Table = field(default_factory=GENERATION_SCHEMA.empty_table)
+    """A row for each model that generates tokens."""
+    loads: pa.Table = field(default_factory=LOADS_SCHEMA.empty_table)
+    """A row for each model that was loaded."""
 
     def __repr__(self) -> str:
         return display.as_text(vars(self))
@@ -142,16 +150,19 @@ def summarize_with(
     The list has the tallies of the events, the calls and the requests, and then those of the `makers`.
     """
     grouping = Grouping(log, by)
-    events, calls, requests, *rest = scan(
+    events, calls, requests, generations, loads, *rest = scan(
         log,
         partial(totals, slowest=slowest, sums_amounts=amounts_vary(log), grouping=grouping),
         partial(CallTotals, grouping=grouping),
         partial(RequestTotals, grouping=grouping),
+        GenerationTotals,
+        LoadTotals,
         *makers,
         *[partial(SlowestRows, table=table, count=slowest) for table in ("calls", "requests") if slowest],
     )
     tables: dict[str, list[Row]] = {name: [] for name in SCHEMAS}
     tables |= {"models": calls.rows(), "requests": requests.rows()}
+    tables |= {"generation": generations.rows(), "loads": loads.rows()}
     found = _add_sections(tables, events, calls, grouping.built_in)
     found += _add_sizes(tables, is_split=SHAPE in grouping.built_in)
     # The program's blocks are around the calls of its models, so they would count the same time again.

@@ -37,6 +37,9 @@ def test_every_load_has_a_row_and_every_instance_a_cold_call(start, tmp_path, en
     summary = optap.summarize(log)
     (row,) = summary.loads.to_pylist()
     assert (row["count"], row["in_requests"]) == (3, 3) and row["file"].endswith("engines.py")
+    assert any("loaded 3 times" in finding for finding in summary.findings)
+    selections = [optap.Selection(model="model"), optap.Selection(where={"tenant": "eu"})]
+    assert [optap.summarize(log, select=each).loads.num_rows for each in selections] == [1, 0]
     assert json.loads(summary.sections["properties"][0].as_py())["path"] == path
 
 

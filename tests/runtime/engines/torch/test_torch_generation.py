@@ -164,12 +164,14 @@ def test_growing_shapes_share_a_layout_and_are_described_as_growing(tmp_path):
         model.generate(**PADDED, max_new_tokens=30)
         model.generate(PROMPT, max_new_tokens=2)
     assert len({call.layout for call in heard.calls[1:30]}) == 2
-    blocks = [[e.operator for e in call.events if e.tag == "GPT2Block"][0] for call in heard.calls]
+    blocks = [next(e.operator for e in call.events if e.tag == "GPT2Block") for call in heard.calls]
     assert blocks[1].input_shapes[:2] == ((2, 1, 8), (2, 1, 1, 4))
     assert blocks[29].input_shapes[:2] == ((2, 1, 8), (2, 1, 1, -1))
     assert blocks[31].input_shapes[0] == (1, 1, 8)
     summary = optap.summarize(tmp_path)
     assert {row["phase"] for row in summary.operators.to_pylist()} == {"prefill", "decode"}
+    assert "gives its first token after" in summary.findings[0]
+    assert summary.models["prefill_ns"][0].as_py() and summary.models["decode_ns"][0].as_py()
     (row,) = json.loads(summary.to_json())["generation"]
     requests = optap.read_requests(tmp_path).to_pylist()
     token_ns = sum(each["decode_ns"] / (each["output_tokens"] - 1) for each in requests) / 2
@@ -206,7 +208,10 @@ def test_spans_and_metrics_have_the_gen_ai_names():
             model.generate(**PADDED, max_new_tokens=4)
     name = "text_completion GPT2LMHeadModel"
     assert tree(finished()) == {"chat": None, name: "chat", "invoke GPT2LMHeadModel": name}
-    usage = [[s.attributes[f"gen_ai.usage.{k}_tokens"] for k in ("input", "output")] for s in finished()[2:]]
+    spans = [span for span in finished() if span.name == name]
+    usage = [
+        [span.attributes[f"gen_ai.usage.{kind}_tokens"] for kind in ("input", "output")] for span in spans
+    ]
     assert usage == [[6, 8], [6, 8]]
     metrics = reader.get_metrics_data().resource_metrics[0].scope_metrics[0].metrics
     points = {metric.name.removeprefix("gen_ai."): metric.data.data_points for metric in metrics}
