@@ -133,8 +133,8 @@ def _convert(block: list[Any]) -> Context:
 def _plain(value: Any) -> Value:
     try:
         if type(value) is not str:
-            if isinstance(value, getattr(sys.modules.get("numpy"), "generic", ())):
-                value = value.item()
+            is_numpys = isinstance(value, getattr(sys.modules.get("numpy"), "generic", ()))
+            value = value.item() if is_numpys else value
             kind = type(value)
             if (
                 kind is bool

@@ -69,7 +69,7 @@ def current_exchange() -> Exchange | None:
     found = current_request()
     while found and _EXCHANGE not in vars(found):
         found = found.outer
-    return found and vars(found).get(_EXCHANGE)
+    return vars(found).get(_EXCHANGE) if found else None
 
 
 def is_unclaimed() -> bool:
