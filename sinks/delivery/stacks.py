@@ -322,17 +322,26 @@ class StackSampler:
         sample.core_ns = max(0, usage.core_wait_ns - earlier.core_wait_ns)
         if now.late_ns > start_ns:
             sample.core_ns = max(sample.core_ns, now.throttled_ns - self._before.throttled_ns)
-        if now.late_ns > start_ns - _ROUTINE_NS * bool(trail.samples):  # a first sample rests on an estimate
-            # A thread that waits for the lock wakes after each switch interval, unlike a sleeper.
-            wakings, blocked_ns = usage.wakings - earlier.wakings, sample.time_ns - sample.cpu_ns
-            if blocked_ns - sample.core_ns > _LEAST_NS and wakings > 1:
-                blocked_ns, asked_ns = blocked_ns - sample.core_ns, wakings * _switch_ns()
-                lock_ns = blocked_ns if 2 * asked_ns > blocked_ns else asked_ns
-                sample.other = self._holder(thread, lock_ns)
-                # A loop of short sleeps also wakes often. So somebody must have held the lock.
-                has_starved_sampler = now.time_ns - self._due_ns > lock_ns / 4
-                sample.lock_ns = lock_ns if sample.other is not NOWHERE or has_starved_sampler else 0
+        # A first sample rests on an estimate, and so needs better evidence.
+        if now.late_ns > start_ns - _ROUTINE_NS * bool(trail.samples):
+            self._find_lock_wait(sample, thread, usage.wakings - earlier.wakings, is_first=not trail.samples)
         return sample
+
+    def _find_lock_wait(self, sample: _Sample, thread: int, wakings: int, *, is_first: bool) -> None:
+        """A thread that waits for the lock wakes after each switch interval to ask for it, unlike a sleeper.
+
+        A loop of short sleeps wakes as often, so there must also be a holder, or a starved sampler.
+        """
+        blocked_ns, asked_ns = sample.time_ns - sample.cpu_ns - sample.core_ns, wakings * _switch_ns()
+        starved_ns = sample.end_ns - self._due_ns
+        if blocked_ns < _LEAST_NS or (wakings < 2 and starved_ns < blocked_ns / 2):
+            return
+        lock_ns = blocked_ns if 2 * asked_ns > blocked_ns else asked_ns * (wakings > 1)
+        sample.other = self._holder(thread, lock_ns or blocked_ns)
+        if sample.other is not NOWHERE:
+            sample.lock_ns = blocked_ns if is_first and starved_ns > blocked_ns / 2 else lock_ns
+        elif starved_ns > lock_ns / 4:
+            sample.lock_ns = lock_ns
 
     def _usage_when(self, thread: int, time_ns: int, cpu_ns: int, latest: Usage) -> Usage:
         """Estimate a thread's totals at a moment since the last look, when it had used this CPU time."""

@@ -35,6 +35,7 @@ _LIBRARY_FOLDERS = "<frozen ", f"{Path(os.__file__).parent}{os.sep}", sysconfig.
 _INSTALLED = re.compile(r"[/\\](site|dist)-packages[/\\]")
 _EVENT_LOOP = re.compile(r"[/\\]asyncio[/\\](base_events|runners)\.py$")
 _IDLE_LOOP = "Selector.select", "IocpProactor._poll", "Hub.run"
+_COMPREHENSIONS = re.compile(r"(\.<locals>)?(\.<(listcomp|dictcomp|setcomp|genexpr)>)+$")
 _THROTTLED = re.compile(rb"throttled_(usec|time) (\d+)")
 
 
@@ -99,7 +100,8 @@ def without_collecting(function: Callable[[], Any]) -> Any:
 
 
 def _place(frame: FrameType, leaf: str | None) -> Place:
-    return Place(_text(frame.f_code.co_qualname), _text(frame.f_code.co_filename), frame.f_lineno, leaf)
+    function = _COMPREHENSIONS.sub("", frame.f_code.co_qualname)
+    return Place(_text(function), _text(frame.f_code.co_filename), frame.f_lineno, leaf)
 
 
 def _text(text: str) -> str:

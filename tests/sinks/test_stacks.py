@@ -33,7 +33,7 @@ def log(tmp_path):
 def compute():
     end_s = time.thread_time() + STALL_S
     while time.thread_time() < end_s:
-        pass
+        [[n * n for n in range(100)] for _ in range(100)]  # comprehensions count as their function
 
 
 def sleep():

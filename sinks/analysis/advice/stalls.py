@@ -84,6 +84,7 @@ class _SlowRequest:
         lost_ns = self._lost_ns
         wait = max(_WAITS, key=lost_ns.__getitem__)
         worked_ns = self._excess_ns - sum(max(0, lost_ns[each]) for each in _WAITS)
+        worked_ns -= max(0, self._beyond(lambda peer: _sampled_ns(peer, "waiting")))
         specific = max("collection", "load", key=lost_ns.__getitem__)
         # On a busy machine more work also means more waiting, which is then not the cause.
         has_worked_more = worked_ns > max(self._usual_ns, _MORE_WORK_SHARE * self._excess_ns)
