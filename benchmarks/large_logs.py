@@ -1,4 +1,4 @@
-"""Large logs, made quickly from a short real recording by repeating its runs with new numbers and times."""
+"""Large logs, made quickly from a short real recording by repeating its runs, or from made-up calls."""
 
 import json
 from concurrent.futures import ThreadPoolExecutor
@@ -13,10 +13,10 @@ from instrument import RUN_TAG, TracingObserver
 from runtime import Session
 from sinks import ArrowSink, read_events
 from sinks.arrow.ipc import IpcEncoder
-from sinks.arrow.schema import DESCRIPTIONS, EVENTS
+from sinks.arrow.schema import CALLS, DESCRIPTIONS, EVENTS
 
 RECORDED_RUNS = 200
-_UNOBSERVED_NS = np.geomspace(400_000, 1_600_000, 256).astype(int).tolist()  # as a sampled service has them
+_BATCH_CALLS = 4096  # as a busy sink writes them
 _TENANTS = ("eu", "us", "asia")
 
 
@@ -32,8 +32,6 @@ class Recording:
             for table in DESCRIPTIONS
             for path in folder.glob(f"{table}/*.arrow")
         }
-        unobserved = [{"model": 0, "latency_ns": ns, "count": 50} for ns in _UNOBSERVED_NS]
-        self._descriptions["latencies"] = pa.RecordBatch.from_pylist(unobserved, DESCRIPTIONS["latencies"])
         events = read_events(folder).combine_chunks().to_batches()[0]
         self._events = events.filter(events["run"].fill_null(0).to_numpy() > 0)  # the first run is cold
         self._is_invoke = self._events["tag"].to_numpy(zero_copy_only=False) == RUN_TAG
@@ -71,6 +69,39 @@ class Recording:
             facts |= {"gc_ns": 0, "attributes": {"tenant": _TENANTS[run % len(_TENANTS)]}}
             details[at] = json.dumps(facts, separators=(",", ":"))
         return _replaced(events, source=source, detail=details, **changed)
+
+
+def write_calls(log: Path, processes: int, segments: int, segment_calls: int) -> None:
+    """Write the calls of processes that each serve two models in turn, and observe a fifth of their calls."""
+    (log / "events").mkdir(parents=True)
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(partial(_write_calls_of, log, segments, segment_calls), range(processes)))
+
+
+def _write_calls_of(log: Path, segments: int, calls: int, process: int) -> None:
+    source, writer = f"{process:016x}", f"20300101T000000Z-{process:012x}"
+    shapes, chance = {"image": [[1, 32, 32, 3]], "text": [[1, 128]] * 2}, np.random.default_rng(process)
+    models = [{"model": at, "name": name, "hash": name, "properties": "{}"} for at, name in enumerate(shapes)]
+    sources = [{"host": "host", "pid": process, "wall_ns": 0, "clock_ns": 0}]
+    for table, rows in (("models", models), ("sources", sources)):
+        batch = pa.RecordBatch.from_pylist([{"source": source, **row} for row in rows], DESCRIPTIONS[table])
+        _write(log / table / f"{writer}.arrow", DESCRIPTIONS[table], [batch])
+    plain = dict.fromkeys(("cold", "block", "outlier"), False) | {"thread": 1, "gc_ns": 0, "status": 0}
+    kinds = [
+        plain
+        | {"source": source, "model": at, "input_shapes": own, "plan": "timed" * is_observed}
+        | {"observed": is_observed, "clocked": is_observed}
+        for is_observed in (False, True)
+        for at, own in enumerate(shapes.values())
+    ]
+    position = np.arange(calls)
+    alike = pa.RecordBatch.from_pylist(kinds, CALLS).take(position % 2 + 2 * (position % 40 < 8))
+    for number in range(segments):
+        duration_ns = (chance.lognormal(13, 0.2, calls) * (1 + position % 2)).astype(np.int64)
+        start_ns = number * calls * 10**7 + duration_ns.cumsum()
+        rows = _replaced(alike, start_ns=start_ns, duration_ns=duration_ns, cpu_ns=duration_ns * 99 // 100)
+        batches = [rows.slice(at, _BATCH_CALLS) for at in range(0, calls, _BATCH_CALLS)]
+        _write(log / f"calls/{writer}-{number:06d}.arrow", CALLS, batches)
 
 
 def _replaced(batch: pa.RecordBatch, **columns) -> pa.RecordBatch:

@@ -143,7 +143,7 @@ def _print_latencies(
         totals_ns[row["name"]] += row["total_ns"]
     names = sorted(totals_ns, key=lambda name: -totals_ns[name])[:limit]
     if shown := [row for row in rows if row["name"] in names]:
-        columns = [(title, lambda row: row["name"]), ("<group", lambda row: row["group"]), *columns]
+        columns = [(title, lambda row: row["name"]), ("<group", _group), *columns]
         filled = [(heading, cell) for heading, cell in columns if any(map(cell, shown))]
         console.print()
         cells = ([cell(row) for _, cell in filled] for row in shown)
@@ -151,6 +151,11 @@ def _print_latencies(
     if len(names) < len(totals_ns):
         say_wrapped(console, f"{len(totals_ns) - len(names):,} of {len(totals_ns):,} left out.")
     return len(names) < len(totals_ns)
+
+
+def _group(row: Row) -> str:
+    """A request's own name need not stand in its row twice."""
+    return str(row["group"].removeprefix(f"request={row['name']}").removeprefix(", "))
 
 
 def _print_heading(console: Console, sections: Sequence[Row], group: str) -> None:
@@ -204,9 +209,7 @@ def _print_slowest(console: Console, requests: Sequence[Row], sections: Sequence
         run = row["name"] or run + (f" of {names[row['model']]}" if row["model"] in names else "")
         state = " (failed)" if row["failed"] else " (cold)" * row["cold"]
         began = row["time"][:23].replace("T", " ")
-        say_wrapped(
-            console, f"{rank}. {microseconds(row['duration_ns'])} µs: {run}{state} at {began}", "bold"
-        )
+        say_wrapped(console, f"{rank}. {duration(row['duration_ns'])}: {run}{state} at {began}", "bold")
         facts = [f"pid {row['pid']} on {row['host']}"] if row["host"] is not None else []
         facts += [f"inputs {Shapes.of(row['input_shapes']).text}"] if row["input_shapes"] else []
         facts += [f"{name}={value}" for name, value in row["attributes"]]

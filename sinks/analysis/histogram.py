@@ -17,8 +17,8 @@ _BUCKET_BITS = 13
 _BUCKET_MASK = (1 << _BUCKET_BITS) - 1
 _MAX_PENDING_ROWS = 100_000
 _CELLS_PER_ROW = 4
-_USUAL_FRACTION, _STALL_RATIO = 0.9, 2
-TAIL_FRACTION = 0.01
+_USUAL_FRACTION, _STALL_RATIO = 0.75, 2
+_TAIL_FRACTION = 0.01
 
 _Key = TypeVar("_Key")
 
@@ -73,9 +73,9 @@ class Histogram:
         return round(float(low + (high - low) * (rank % 1)))
 
     def typical_limit(self) -> int:
-        """Return the last bucket that holds no stall: that of twice the duration at p90.
+        """Return the last bucket that holds no stall: that of twice the duration at p75.
 
-        So a kind of run that makes up over a tenth of all is typical, however long it takes.
+        So a kind of run that makes up over a quarter of all is typical, however long it takes.
         """
         at = np.searchsorted(self.counts.cumsum(), int(_USUAL_FRACTION * (self.count - 1)), side="right")
         return int(buckets_of(self.sums_ns[at : at + 1] // self.counts[at] * _STALL_RATIO)[0])
@@ -87,7 +87,7 @@ class Histogram:
     def tail_ns(self) -> int:
         """Return the sum over the slowest hundredth, or over the slowest one of fewer than a hundred."""
         slower = self.count - self.counts.cumsum()
-        taken = np.clip(max(1, round(TAIL_FRACTION * self.count)) - slower, 0, self.counts)
+        taken = np.clip(max(1, round(_TAIL_FRACTION * self.count)) - slower, 0, self.counts)
         return round(float((self.sums_ns * (taken / self.counts)).sum()))
 
     def statistics(self) -> dict[str, int]:

@@ -82,7 +82,7 @@ class Rows:
         if is_alike := len(shapes) > 1 and _are_alike(shapes):
             shapes = shapes[:1]
         inputs, dimensions, sizes = _flattened(shapes)
-        elements = _reduced(np.add, np.abs(_reduced(np.multiply, sizes, dimensions)), inputs)
+        elements = _sums(np.abs(_products(sizes, dimensions)), inputs)
         return np.where(np.diff(inputs) > 0, elements, NOBODY).repeat(len(self) if is_alike else 1)
 
     def values(self, name: str) -> tuple[Numbers, list[Any]]:
@@ -133,15 +133,18 @@ def _flattened(shapes: pa.Array) -> tuple[Numbers, Numbers, Numbers]:
     return inputs - inputs[0], dimensions - dimensions[0], sizes.to_numpy()
 
 
-def _reduced(operation: np.ufunc, values: Numbers, starts: Numbers) -> Numbers:
-    """Reduce each stretch of the values from one start to the next. It may be empty."""
-    totals = operation.reduceat(np.append(values, operation.identity), starts)[:-1]
-    return np.where(np.diff(starts) > 0, totals, operation.identity)
+def _sums(values: Numbers, starts: Numbers) -> Numbers:
+    """Add up each stretch of the values from one start to the next."""
+    return np.diff(np.append(0, values.cumsum())[starts])
+
+
+def _products(values: Numbers, starts: Numbers) -> Numbers:
+    return np.where(np.diff(starts) > 0, np.multiply.reduceat(np.append(values, 1), starts)[:-1], 1)
 
 
 def _hashed_lists(values: Numbers, starts: Numbers) -> Numbers:
     places = np.arange(len(values)) - starts[:-1].repeat(np.diff(starts))
-    return _reduced(np.add, scrambled(values + scrambled(places + 1)), starts) >> 2
+    return _sums(scrambled(values + scrambled(places + 1)), starts) >> 2
 
 
 class _Marks:

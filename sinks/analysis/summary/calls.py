@@ -144,7 +144,7 @@ class CallTotals:
         numbers = np.array(list(map(self._histograms.number, kinds)))
         self._histograms.count(numbers[index], rows.numbers("duration_ns"))
         self._extents.add(rows, index, examples, kinds)
-        self._add_shapes(rows, index, examples, kinds, None if is_one_size else elements)
+        self._add_shapes(rows, index, examples, kinds, elements)
         self._add_costs(rows, index, kinds, [row["source"] for row in described])
 
     def compact(self) -> None:
@@ -253,11 +253,10 @@ class CallTotals:
         return sum(self._by_kind[kind].count for kind in kinds)
 
     def _add_shapes(
-        self, rows: Rows, index: Numbers, examples: Numbers, kinds: list[CallKind], elements: Numbers | None
+        self, rows: Rows, index: Numbers, examples: Numbers, kinds: list[CallKind], elements: Numbers
     ) -> None:
-        """`elements` is None if they are all the same."""
         ends = [examples]
-        if elements is not None:
+        if not np.array_equal(elements, elements[examples][index]):
             ranks = np.clip(elements, 0, 2**62 // len(rows) - 1) * len(rows) + np.arange(len(rows))
             lowest, highest = ranks[examples], ranks[examples]
             np.minimum.at(lowest, index, ranks)
@@ -273,17 +272,19 @@ class CallTotals:
 
     def _add_costs(self, rows: Rows, index: Numbers, kinds: list[CallKind], sources: list[str]) -> None:
         """Calls are compared only within one process, stage and size."""
-        sides: dict[tuple[Hashable, ...], Numbers] = defaultdict(lambda: np.zeros((2, len(kinds)), bool))
+        strata: dict[tuple[tuple[ModelIdentity, Group, bool], str, str, int], int] = {}
+        numbers = np.full(len(kinds), NOBODY, np.min_scalar_type(-len(kinds) - 1))  # small ones sort quickly
         for at, (kind, source) in enumerate(zip(kinds, sources, strict=True)):
-            is_observed = bool(kind.flags & Flag.OBSERVED)
-            if not kind.flags & Flag.FAILED and (is_observed or not kind.flags & (Flag.CLOCKED | Flag.COLD)):
+            is_control = not kind.flags & (Flag.OBSERVED | Flag.CLOCKED | Flag.COLD)
+            if not kind.flags & Flag.FAILED and (is_control or kind.flags & Flag.OBSERVED):
                 key = kind.model, kind.group, bool(kind.flags & Flag.BLOCK)
-                sides[key, source, _stage(kind.plan), kind.size][int(is_observed), at] = True
-        start_ns, duration_ns = rows.numbers("start_ns"), rows.numbers("duration_ns")
-        for (key, *_), (is_control, is_observed) in sides.items():
-            if is_control.any() and is_observed.any():
-                own = np.flatnonzero((is_control | is_observed)[index] & (start_ns != NOBODY))
-                self._costs.add(key, start_ns[own], duration_ns[own], is_observed[index[own]])  # type: ignore[arg-type]
+                numbers[at] = strata.setdefault((key, source, _stage(kind.plan), kind.size), len(strata))
+        start_ns, duration_ns, is_observed = map(rows.numbers, ("start_ns", "duration_ns", "observed"))
+        stratum = np.where(start_ns == NOBODY, NOBODY, numbers[index])
+        order = np.argsort(stratum, kind="stable")
+        _, *parts = np.split(order, np.searchsorted(stratum[order], np.arange(len(strata))))
+        for (key, *_), own in zip(strata, parts, strict=True):
+            self._costs.add(key, start_ns[own], duration_ns[own], is_observed[own])
 
 
 def _flags(rows: Rows) -> Numbers:

@@ -20,7 +20,7 @@ _Key = TypeVar("_Key")
 _STEPS_PER_E = 2000  # ratios are counted in steps of 0.05%
 _NEIGHBOURS = 16
 _MAX_DISTANCE_CALLS = 64
-_MAX_PAIRS_AT_ONCE = 2000
+_MAX_PAIRS_AT_ONCE = 500
 _MIN_PAIRS = 10
 _Z_95 = 1.96
 
