@@ -67,7 +67,7 @@ def test_the_tutorial_can_be_followed(tmp_path):
 
     plain, observed = (text for line, text in printed.items() if line.endswith("python app.py"))
     assert re.search(r"\d+\.\d% right", plain)[0] in observed
-    for explained in "CONV_2D", "unobserved", "with observers' hooks", "unattributed", "cold":
+    for explained in "CONV_2D", "Models", "bserving", "unattributed", "cold":
         assert explained in observed
     assert all((tmp_path / name).stat().st_size for name in ("report.html", "trace.json", "int8.tflite"))
 

@@ -15,6 +15,12 @@ from tests.recorder import OPERATOR, serve
 DAY_NS = 86_400 * 10**9
 
 
+def begin_earlier(frame, by_ns):
+    frame.innermost.start_ns -= by_ns
+    frame.start_ns -= by_ns
+    frame.entered_ns -= by_ns
+
+
 @pytest.fixture
 def log(tmp_path):
     """Ten runs on each of two hosts, a day apart from the start of 1970. Run 7's first operator is slow."""
@@ -26,7 +32,7 @@ def log(tmp_path):
             for run in range(10):
                 with bus.run(model) as frame:
                     slow_us = 10**8 * (run == 7)
-                    frame.innermost.start_ns -= slow_us * 1000 * day
+                    begin_earlier(frame, slow_us * 1000 * day)
                     bus.add_event("CONV", OPERATOR, 10 + slow_us * day, 0, 0, OperatorInfo("=1+1", "gpu"))
                     bus.add_event("ADD", OPERATOR, 0, 1, 0, OperatorInfo("sum", "cpu", "backward"))
     return tmp_path / "log"
@@ -61,15 +67,16 @@ def test_a_selection_of_nothing_is_noted(log, select, note):
     assert note in found
 
 
-def test_settings_that_are_kept_apart_need_no_note(tmp_path):
+def test_settings_that_are_no_json_still_tell_models_apart(tmp_path):
     for host, properties in (("a", {"threads": 1}), ("b", {("not", "text"): 4})):
         bus = Bus(strict=True)
         bus.source = Source(host, host, bus.source.pid, 0, bus.source.clock_ns)
         with ArrowSink(tmp_path) as sink, bus.attach(TracingObserver(sink)):
             serve(bus, model=bus.describe_model("net", "", properties))
-    assert "threads 1 and unset" in summarize(tmp_path).notes[0]
-    assert summarize(tmp_path, by=["host"]).notes == ()
-    assert summarize(tmp_path, select=Selection(host="a")).notes == ()
+    first, second = sorted(summarize(tmp_path).models["name"].to_pylist(), key=len)
+    assert "threads 1" in first and "threads unset" in second
+    assert summarize(tmp_path, select=Selection(model=first)).runs == 1
+    assert summarize(tmp_path, select=Selection(model="net")).runs == 2
 
 
 @pytest.mark.parametrize("select", [{"host": "c"}, {"model": "other"}, {"since": "noon"}, {"runs": "a"}])
@@ -100,7 +107,7 @@ def test_a_slow_run_is_held_against_its_own_host(tmp_path):
         with ArrowSink(tmp_path) as sink, bus.attach(TracingObserver(sink)):
             for is_slow in (False, False, host == "b"):
                 with bus.run() as frame:
-                    frame.innermost.start_ns -= DAY_NS * is_slow
+                    begin_earlier(frame, DAY_NS * is_slow)
                     bus.add_event("CONV", OPERATOR, usual_us + 100 * is_slow)
     (row,) = summarize(tmp_path, by=["host"], slowest=1).slowest.to_pylist()
     assert row["causes"][0]["excess_ns"] == 100_000
@@ -118,7 +125,7 @@ def test_an_export_can_go_into_a_pipe(log):
 def test_exports(log, tmp_path):
     assert export(log, tmp_path / "e.parquet") == 60
     table = pyarrow.parquet.read_table(tmp_path / "e.parquet")
-    assert table.select(range(20)).equals(read_events(log))
+    assert table.select(range(21)).equals(read_events(log))
     assert table["name"].to_pylist()[:3] == ["=1+1", "sum", None]
     export(log.as_uri(), tmp_path / "e.CSV", select=Selection(runs=[2], host="a"))
     with (tmp_path / "e.CSV").open(newline="") as file:
@@ -161,4 +168,4 @@ def test_dask_gives_the_same_result_and_the_same_warning(log):
             with pytest.warns(UserWarning, match="junk.arrow"):
                 results.append(summarize(log, by=["shape"], slowest=3, scheduler=scheduler))
     assert results[0] == results[1]
-    assert results[0].runs == 20
+    assert results[0].runs == sum(results[0].models["calls"].to_pylist()) == 20

@@ -4,6 +4,7 @@ import contextlib
 import re
 import shutil
 import time
+from collections import Counter
 
 import numpy as np
 import pytest
@@ -68,7 +69,7 @@ def test_the_felt_time_includes_every_observers_hooks(tmp_path, optap):
             session.run(image[None])
     (section,) = summarize(tmp_path / "log").sections.to_pylist()
     assert section["felt_median_ns"] >= section["median_ns"] + 19_000_000
-    assert "with observers' hooks" in optap("summary", "log").stdout
+    assert "with observers' hooks" in optap("summary", "log", "--all").stdout
 
 
 @pytest.mark.parametrize(
@@ -107,9 +108,15 @@ def test_the_parts_add_up_with_operators_inside_a_loop(tmp_path):
     summary = record(tmp_path, models.loop(), [models.noise(1, 4)] * 10)
     (section,) = summary.sections.to_pylist()
     parts_ns = sum(summary.operators["per_run_ns"].to_pylist())
-    outer = [e for e in read_events(tmp_path).to_pylist() if e["tag"] in ("WHILE", "NEG") and not e["cold"]]
-    assert parts_ns == pytest.approx(sum(e["duration_ns"] for e in outer) / section["warm_runs"], abs=10)
-    assert parts_ns + section["unattributed_ns"] == pytest.approx(section["mean_ns"], abs=10)
+    outer_ns = Counter()
+    for event in read_events(tmp_path).to_pylist():
+        outer_ns[event["run"]] += event["duration_ns"] * (
+            event["tag"] in ("WHILE", "NEG") and not event["cold"]
+        )
+    runs = [e for e in read_events(tmp_path).to_pylist() if e["tag"] == "invoke" and not e["cold"]]
+    typical = sorted(runs, key=lambda e: e["duration_ns"])[: len(runs) - section["slow_runs"]]
+    assert parts_ns == pytest.approx(np.mean([outer_ns[e["run"]] for e in typical]), abs=10)
+    assert parts_ns + section["unattributed_ns"] == pytest.approx(section["typical_ns"], abs=10)
 
 
 def test_failed_runs_are_counted_apart(tmp_path):
@@ -134,13 +141,13 @@ def test_logs_merge_by_model_and_a_copy_counts_once(tmp_path):
     ]
 
 
-def test_it_says_when_settings_are_mixed(tmp_path, optap):
+def test_other_settings_make_another_model(tmp_path):
     for folder, threads in (("a", 1), ("b", 1), ("c", 2)):
         with ArrowSink(tmp_path / folder) as log, Session(sample.MODEL, Config(threads=threads)) as session:
             session.attach(TracingObserver(log))
             session.run(sample.digits()[0][:1])
-    assert summarize([tmp_path / "a", tmp_path / "b"]).notes == ()
-    assert "digits mix runs with different settings: threads 1 and 2." in optap("summary", "a", "c").stdout
+    found = summarize(tmp_path.iterdir()).models.to_pylist()
+    assert {row["name"]: row["calls"] for row in found} == {"digits (threads 1)": 2, "digits (threads 2)": 1}
 
 
 def test_top_cuts_each_table_and_says_by_how_much(tmp_path, optap):

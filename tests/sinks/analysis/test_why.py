@@ -198,7 +198,7 @@ def test_a_mix_of_shapes_is_noted_and_can_be_split(served, optap):
     assert any("from 2x4 to 64x4" in note for note in summarize(served).notes)
     assert not any("64x4" in note for note in summarize(served, select=Selection(where="shape=2x4")).notes)
     assert list(groups(served, "SHAPE")) == ["shape=2x4", "shape=64x4"]
-    assert optap("summary", served, "--by", "shape", "--by", "Tenant").stdout.count("Latency") == 1
+    assert optap("summary", served, "--by", "shape", "--by", "Tenant").stdout.count("Models") == 1
 
 
 @pytest.mark.parametrize(
