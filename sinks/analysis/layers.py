@@ -259,6 +259,7 @@ def _totals(node: _Node, innermost: _Node) -> Row:
     """`innermost` is the end of the chain of only children that is shown as one row."""
     operators = node.operators()
     per_run_ns = sum(row.get("per_run_ns") or 0 for row, _ in operators)
+    worked_ns = sum(_call_ns(row) * _calls_per_run(row) for row, _ in operators)
     is_known = not any(facts.is_work_unknown for _, facts in operators)
     work = [(row, (facts.multiply_adds or 0) * _calls_per_run(row) * is_known) for row, facts in operators]
     multiply_adds = sum(amount for _, amount in work)
@@ -271,7 +272,7 @@ def _totals(node: _Node, innermost: _Node) -> Row:
         "own_share": sum(row.get("share") or 0.0 for row, _ in innermost.own),
         "repeats": node.repeats,
         "multiply_adds": round(multiply_adds) or None,
-        "gflops": gflops(multiply_adds, per_run_ns) if is_timed else None,
+        "gflops": gflops(multiply_adds, worked_ns) if is_timed else None,
     }
 
 
@@ -281,4 +282,4 @@ def _call_ns(row: Row) -> float:
 
 
 def _calls_per_run(row: Row) -> float:
-    return (row.get("per_run_ns") or 0) / _call_ns(row) if _call_ns(row) else 1.0
+    return float(row.get("calls_per_run", 0))

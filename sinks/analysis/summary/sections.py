@@ -109,6 +109,7 @@ class Section:
         if self._runs:
             calls, total_ns = self._typical(group)
             row |= {"per_run_ns": round(total_ns / self._runs), "share": total_ns / max(1, self._runs_ns)}
+            row["calls_per_run"] = calls / self._runs
             if calls and not self._totals.amounts:  # amounts that vary are means over all runs
                 row["typical_ns"] = total_ns / calls
             if self._extra_ns > 0:

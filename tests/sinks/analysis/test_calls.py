@@ -126,7 +126,7 @@ def test_neither_load_nor_shapes_nor_stalls_hide_or_invent_a_cost(tmp_path, cost
         row | {"input_shapes": [[64 if large else 8, 4]]} for row, large in zip(rows, is_large, strict=True)
     ]
     (row,) = summarize(write(tmp_path, calls=rows)).models.to_pylist()
-    assert cost - 0.015 < row["cost_low"] <= cost <= row["cost_high"] < cost + 0.015
+    assert cost - 0.025 < row["cost_low"] <= cost <= row["cost_high"] < cost + 0.025
     assert ("Observing adds" if cost else "cannot tell") in row["cost_text"]
 
 

@@ -17,8 +17,8 @@ DAY_NS = 86_400 * 10**9
 
 def begin_earlier(frame, by_ns):
     frame.innermost.start_ns -= by_ns
-    frame.start_ns -= by_ns
-    frame.entered_ns -= by_ns
+    frame.probe.start_ns -= by_ns
+    frame.probe.entered_ns -= by_ns
 
 
 @pytest.fixture
