@@ -267,9 +267,12 @@ class Dispatcher(Runner):
                 raise_if_interruption(error)
                 raise
             return self._run_without(name, request, probe, error)
-        probe.wants = wants & ~twin.publishes
-        if probe.wants & _TIMES:
-            return Dispatcher.run(self, request, probe, twin)
+        if wants & ~twin.publishes & _TIMES:
+            try:
+                probe.wants = wants & ~twin.publishes
+                return Dispatcher.run(self, request, probe, twin)
+            finally:
+                probe.wants |= wants & twin.publishes  # the call's record says what slowed it
         if twin.is_answer:
             if self.meter and self.meter.is_on:
                 self.meter.count(perf_counter_ns() - start_ns)

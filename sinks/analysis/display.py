@@ -86,9 +86,8 @@ def _warnings(summary: Mapping[str, Any]) -> list[str]:
 
 def _tables(summary: Mapping[str, Any]) -> Iterator[_Table]:
     for name, columns in _OVERVIEWS.items():
-        if name in summary:
-            rows = summary[name].to_pylist()
-            yield from _table(name.capitalize(), rows, [("name", "name", str), _GROUP, *columns])
+        rows = summary[name].to_pylist()
+        yield from _table(name.capitalize(), rows, [("name", "name", str), _GROUP, *columns])
     sections = sorted(
         summary["sections"].to_pylist(), key=lambda row: -(row["count"] or 0) * (row["mean_ns"] or 0)
     )

@@ -194,7 +194,8 @@ def about_runs(
             cause = "the runs were observed in different ways"
         yield f"Cannot tell whether {name} became slower: {measured}, but {cause}."
     if machine:
-        yield f"By the yardstick, the machine was {_change(math.exp(machine))} for the later {noun}s of {name}."
+        change = _change(math.exp(machine))
+        yield f"By the yardstick, the machine was {change} for the later {noun}s of {name}."
 
 
 def about_operators(changed: Sequence[Row], unmatched: Sequence[Row], compared: int) -> Iterator[str]:

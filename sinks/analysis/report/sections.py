@@ -23,6 +23,7 @@ from sinks.analysis.runs import NOBODY, Numbers, PlacedEvents, codes, groups_of
 from sinks.analysis.scan import Log, Tally
 from sinks.analysis.summary.tables import Summary, summarize_with
 from sinks.analysis.summary.totals import Kind, Series, SummaryTotals
+from sinks.analysis.wording import time_of
 from sinks.arrow.catalog import Catalog, Row
 from sinks.arrow.reader import read_counter_batches
 
@@ -185,7 +186,7 @@ def describe(log: Log, *makers: Callable[[Log], Tally]) -> tuple[Described, list
 
 def _overview(summary: Summary, models: list[Row]) -> list[Row]:
     """Return the sections in the order of the page. A model that has only calls gets an empty one."""
-    rows = summary.sections.to_pylist()
+    rows: list[Row] = summary.sections.to_pylist()
     with_events = {row["model"] for row in rows}
     for model in models:
         if model["model"] not in with_events:
@@ -247,7 +248,7 @@ def _section(overview: Row, study: Study, summary: Summary) -> Row:
         section["cause"] = _cause(section["slowest"], summary)
         section |= _slow_runs(section, latency, times, parts)
     for name in ("operators", "types", "kernels", "scopes"):
-        section[name].sort(key=lambda row: -row["per_run_ns"])
+        section[name].sort(key=time_of, reverse=True)
     section["layers"] = [row for row in section["layers"] if row["per_run_ns"]]
     return section
 

@@ -1,4 +1,4 @@
-"""Lays out one run: a real one as a timeline with lanes, and a typical one as a flame graph of layers."""
+"""Lays out one run: a real one as a timeline with lanes, and the mean one as a flame graph of layers."""
 
 from __future__ import annotations
 
@@ -241,6 +241,6 @@ def flame_of(section: Row, layers: list[Row], operators: list[Row]) -> Box:
     parts = inside(None)
     rest_ns = typical_ns - sum(part.per_run_ns for part in parts)
     parts.append(box("outside operators", "Outside operators", rest_ns, [])._replace(hue=None))
-    whole = box(f"a typical run, {duration(typical_ns)}", section["name"], typical_ns, parts)
+    whole = box(f"the mean run without stalls, {duration(typical_ns)}", section["name"], typical_ns, parts)
     # Operators that ran side by side add up to more than the run.
     return whole._replace(hue=None, per_run_ns=typical_ns - min(0, rest_ns))

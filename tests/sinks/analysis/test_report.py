@@ -115,7 +115,7 @@ def test_requests_generations_and_calls_without_events_are_all_on_the_page(tmp_p
     for part, count in ("#requests", 50), (".model", 100):
         tips = [bar.get_attribute("data-tip") for bar in page.locator(f"{part} .bar").all()]
         assert sum(int(tip.split()[0]) for tip in tips) == count and page.locator(f"{part} .point").count()
-    assert "20" in page.inner_text(".generation tbody")
+    assert [cells(page, ".generation", column) for column in (1, 3, 5)] == [["small"], ["1.00 ms"], ["20"]]
 
 
 def test_ranges_of_another_model_give_a_warning(tmp_path, opened, caplog):
