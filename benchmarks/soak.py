@@ -50,14 +50,14 @@ def run(soak_s=None, rate_hz=120):
             usage = _soak(traffic, troubles, soak_s, rate_hz)
         yield from _answers(traffic, troubles.deaths)
         yield from _growth(usage, soak_s)
-        yield from _runs(log, traffic, troubles.deaths)
+        yield from _calls(log, traffic, troubles.deaths)
         yield from _troubles(troubles, disk)
 
 
 @contextmanager
 def _serving(log, environment):
     with socket.create_server(("127.0.0.1", 0)) as listener:
-        command = [sys.executable, "-m", "optap", "run", "--out", log, "--every", "5", "--"]
+        command = [sys.executable, "-m", "optap", "run", "--out", log, "--"]
         command += [sys.executable, "-m", "gunicorn", "-c", f"python:{service.__name__}"]
         command += ["--bind", f"fd://{listener.fileno()}"]
         master = psutil.Popen(
@@ -135,30 +135,32 @@ def _growth(usage, soak_s):
         yield Result(f"one worker's {name}, late / early", late / early, bar, f"{early:.4g}, then {late:.4g}")
 
 
-def _runs(log, traffic, deaths):
+def _calls(log, traffic, deaths):
     by_pid = ledger.accounts(log, traffic, deaths)
     killed = {death.pid for death in deaths if death.ending == service.KILLED}
-    served, logged, unobserved, dropped, missing, unexplained = (
+    served, logged, lost, missing, unexplained = (
         sum(getattr(account, name) for account in by_pid.values())
-        for name in ("served", "logged", "unobserved", "dropped", "missing", "unexplained")
+        for name in ("served", "logged", "lost", "missing", "unexplained")
     )
-    lost = sum(by_pid[pid].missing for pid in killed)
+    cut_off = sum(by_pid[pid].missing for pid in killed)
     note = (
-        f"{served:,} served = {logged:,} logged + {unobserved:,} unobserved + {dropped:,} dropped"
-        f" + {lost:,} lost to SIGKILL + {missing - lost:,} others"
+        f"{served:,} served = {logged:,} rows + {lost:,} counted as lost"
+        f" + {cut_off:,} lost to SIGKILL + {missing - cut_off:,} others"
     )
     faulty = [str(account) for account in by_pid.values() if account.unexplained]
-    yield Result("runs not accounted for", unexplained, 0, "; ".join([note, *faulty[:3]]))
+    yield Result("calls not accounted for", unexplained, 0, "; ".join([note, *faulty[:3]]))
     summary = sinks.summarize(log)
-    difference = abs(summary.runs - logged) + abs(summary.dropped_runs - dropped)
-    yield Result("runs by which the summary differs from that", difference, 0)
+    said = re.search(r"([\d,]+) calls?\b[^.]* lost", " ".join(summary.notes))
+    told_lost = int(said[1].replace(",", "")) if said else 0
+    difference = abs(sum(summary.models["calls"].to_pylist()) - logged) + abs(told_lost - lost)
+    yield Result("calls by which the summary differs from that", difference, 0)
     said = re.search(r"ends early: (\d+) writer", " ".join(summary.notes))
     dead = int(said[1]) if said else 0
     note = f"it says so of {dead}, and {len(killed)} got SIGKILL"
     yield Result(
         "workers miscounted where the summary says the log ends early", abs(dead - len(killed)), 0, note
     )
-    yield Result("runs counted as dropped, since the disk was full", dropped, 1, is_floor=True)
+    yield Result("calls counted as lost, since the disk was full", lost, 1, is_floor=True)
 
 
 def _troubles(troubles, disk):

@@ -31,6 +31,7 @@ HEADER = '[{"ph":"M","name":"process_name","pid":0,"tid":0,"args":{"name":"optap
 FOOTER = "\n]\n"
 
 _MAX_THREADS_KEPT = 512  # a forgotten thread that returns gets a new track of the same name
+_REQUESTS = -1  # in a model's place, for the process of a source's requests
 _OPERATOR_TYPES = int(EventType.OPERATOR_INVOKE_EVENT | EventType.DELEGATE_OPERATOR_INVOKE_EVENT)
 _CATEGORIES = {int(type): str(type.name).lower().removesuffix("_event") for type in EventType}
 
@@ -101,8 +102,7 @@ class ChromeEncoder:
         """Yield the JSON text that follows `HEADER`, one run at a time."""
         for (source, run), rows in itertools.groupby(events.to_pylist(), lambda e: (e["source"], e["run"])):
             self._add_run(source, list(rows), is_run=run is not None)
-            while len(self._lanes) > _MAX_THREADS_KEPT:
-                self._lanes.popitem(last=False)
+            self._forget_old_threads()
             yield self._take()
 
     def encode_counters(self, counters: pa.RecordBatch) -> str:
@@ -113,6 +113,33 @@ class ChromeEncoder:
                 reading = {"ts": max(0, time_ns) / 1000, "args": {row["units"] or "value": row["value"]}}
                 self._entries.append({"ph": "C", "name": row["name"], **place, **reading})
         return self._take()
+
+    def encode_requests(self, requests: pa.RecordBatch) -> str:
+        """Each gets the first track of its thread that is free, since one that overlaps it is no part of it."""
+        for row in requests.to_pylist():
+            source, duration_ns = row.pop("source"), row.pop("duration_ns")
+            start_ns = max(0, row.pop("start_ns") + self._catalog.wall_offset_ns(source) - self._origin_ns)
+            track = self._pid(source, _REQUESTS), row.pop("thread")
+            lanes = self._lanes[track] = self._lanes.pop(track, Lanes())
+            lane = lanes.place(start_ns, start_ns + duration_ns, lanes.first_free(start_ns))
+            place = {
+                "name": row.pop("name"),
+                "cat": "request",
+                "pid": track[0],
+                "tid": self._tid(*track, lane),
+            }
+            args = {name: value for name, value in row.items() if value}
+            args |= {name: str(args[name]) for name in ("request", "outer") if name in args}  # viewers round
+            if "attributes" in args:
+                args["attributes"] = json.loads(args["attributes"])
+            span = {"ts": start_ns / 1000, "dur": duration_ns / 1000, "args": args}
+            self._entries.append({"ph": "X", **place, **span})
+            self._forget_old_threads()
+        return self._take()
+
+    def _forget_old_threads(self) -> None:
+        while len(self._lanes) > _MAX_THREADS_KEPT:
+            self._lanes.popitem(last=False)
 
     def _take(self) -> str:
         entries, self._entries = self._entries, []
@@ -163,7 +190,7 @@ class ChromeEncoder:
         if (source, model) not in self._pids:
             pid = self._pids[source, model] = len(self._pids) + 1
             name = self._catalog.row("models", source, model).get("name")
-            label = "program" if model is None else f"{name or 'model'} #{model}"
+            label = {None: "program", _REQUESTS: "requests"}.get(model, f"{name or 'model'} #{model}")
             if process := self._catalog.row("sources", source):
                 label += f" on {process['host']}, process {process['pid']}"
             self._name("process_name", pid, 0, label)

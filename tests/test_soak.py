@@ -55,7 +55,7 @@ def test_a_leak_is_noticed(column):
     assert misses(soak._growth(leaking, 600)) == [cases[column]]
 
 
-def test_only_the_last_runs_of_a_killed_worker_may_be_missing(tmp_path):
+def test_only_the_last_calls_of_a_killed_worker_may_be_missing(tmp_path):
     with ArrowSink(log := tmp_path / "log") as sink, Session(models.chain("NEG")) as session:
         session.attach(TracingObserver(sink), sample=Every(2))
         for _ in range(RUNS):
@@ -69,5 +69,5 @@ def test_only_the_last_runs_of_a_killed_worker_may_be_missing(tmp_path):
     assert [unexplained(RUNS + more) for more in (-1, 0, 2)] == [1, 0, 2]
     assert unexplained(RUNS + 2, KILLED, 1) == 0
     assert unexplained(RUNS + 2, KILLED, LAST_SECONDS + 1) == unexplained(RUNS + 2, RECYCLED, 1) == 2
-    shutil.rmtree(log / "latencies")
-    assert unexplained(RUNS) == RUNS // 2
+    shutil.rmtree(log / "calls")
+    assert unexplained(RUNS) == RUNS

@@ -5,20 +5,20 @@ from dataclasses import dataclass
 
 import pyarrow as pa
 
-import sinks
 from benchmarks._soak.service import KILLED
+from sinks.arrow.reader import read_call_batches
 
-LAST_SECONDS = 8  # the counts of unobserved runs reach the disk this late at most
+LAST_SECONDS = 3  # a call's row reaches the disk this late at most, on a busy machine
 
 
 @dataclass(frozen=True)
 class Account:
-    """One worker's runs."""
+    """One worker's calls."""
 
     served: int
     logged: int
-    unobserved: int
-    dropped: int
+    lost: int
+    """Those that the log counts as lost."""
     may_lose: int = 0
     """Answers that the log need not hold: a killed worker's last ones, or those in flight at a signal."""
     cut_off: int = 0
@@ -26,20 +26,20 @@ class Account:
 
     @property
     def missing(self):
-        return self.served - self.logged - self.unobserved - self.dropped
+        return self.served - self.logged - self.lost
 
     @property
     def unexplained(self):
-        """Runs that the log lacks, or that it holds too many, beyond what the worker's ending explains."""
+        """Calls that the log lacks, or that it holds too many, beyond what the worker's ending explains."""
         return max(0, self.missing - self.may_lose, -self.missing - self.cut_off)
 
 
 def accounts(log, traffic, deaths):
     """Return an account for each process that answered or that the log knows, by its ID."""
-    logged, unobserved, dropped = _counts_by_pid(log)
+    logged, lost = _counts_by_pid(log)
     deaths = {death.pid: death for death in deaths}
     found = {}
-    for pid in {*traffic.answers, *logged, *unobserved, *dropped}:
+    for pid in {*traffic.answers, *logged, *lost}:
         answers, may_lose, cut_off = traffic.answers.get(pid, []), 0, 0
         if death := deaths.get(pid):
             cut_off = sum(map(death.cut_off, traffic.failures))
@@ -47,7 +47,7 @@ def accounts(log, traffic, deaths):
                 may_lose = sum(each.time_s > death.signal_s - LAST_SECONDS for each in answers)
             else:
                 may_lose = sum(each.time_s > death.signal_s and each.port in death.ports for each in answers)
-        found[pid] = Account(len(answers), logged[pid], unobserved[pid], dropped[pid], may_lose, cut_off)
+        found[pid] = Account(len(answers), logged[pid], lost[pid], may_lose, cut_off)
     return found
 
 
@@ -56,15 +56,12 @@ def _counts_by_pid(log):
     sources = list(_rows(log, "sources"))
     by_source = {row["source"]: row["pid"] for _, row in sources}
     by_writer = {writer: row["pid"] for writer, row in sources}
-    logged, unobserved, dropped = Counter(), Counter(), Counter()
-    for batch in sinks.read_event_batches(log, ["source", "run"]):
-        runs = pa.table(batch).drop_null().group_by(["source", "run"]).aggregate([])
-        logged.update(by_source[source] for source in runs["source"].to_pylist())
-    for _, row in (*_rows(log, "latencies"), *_rows(log, "slowed")):
-        unobserved[by_source[row["source"]]] += row["count"]
+    logged, lost = Counter(), Counter()
+    for batch in read_call_batches(log):
+        logged.update(by_source[source] for source in batch["source"].to_pylist())
     for writer, row in _rows(log, "drops"):
-        dropped[by_writer.get(writer)] += row["dropped_runs"]
-    return logged, unobserved, dropped
+        lost[by_writer.get(writer)] += row["lost_calls"]
+    return logged, lost
 
 
 def _rows(log, table):

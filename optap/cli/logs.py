@@ -102,13 +102,18 @@ def export(
     format: Annotated[
         str | None, typer.Option(help="chrome, parquet or csv; by default as --out ends.")
     ] = None,
+    table: Annotated[
+        str, typer.Option(help="For parquet and csv: events, calls, requests or loads.")
+    ] = "events",
     force: ForceOption = False,
     *,
     filters: dict[str, Any],
 ) -> None:
     """Rewrite a log for Perfetto, duckdb or a spreadsheet."""
-    count = sinks.export(logs, out, format=format, select=sinks.Selection(**filters), overwrite=force)
-    say(terminal(beside=out), f"Wrote {count:,} events to {out}")
+    count = sinks.export(
+        logs, out, format=format, table=table, select=sinks.Selection(**filters), overwrite=force
+    )
+    say(terminal(beside=out), f"Wrote {count:,} {table.lower()} to {out}")
 
 
 def seal(logs: LogsArgument) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import json
 import logging
 from collections.abc import Iterator
 from functools import partial
@@ -12,10 +13,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from instrument import UsageError
+from sinks.analysis.rows import Rows
 from sinks.analysis.scan import Log
 from sinks.analysis.selection import Selection
-from sinks.arrow.reader import Logs, read_counter_batches, read_event_batches
-from sinks.arrow.schema import EVENTS, OPERATOR_KEY
+from sinks.arrow.reader import Logs, distinct_rows, list_segments, read_counter_batches, read_segments
+from sinks.arrow.schema import OPERATOR_KEY, SEGMENTED
 from sinks.chrome import FOOTER, HEADER, ChromeEncoder
 from sinks.files import StrPath, written_atomically
 
@@ -25,13 +27,19 @@ MAX_CHROME_EVENTS = 2_000_000
 """This many events make about 600 MB of JSON, beyond which a browser gives up."""
 
 _FORMATS = {"chrome": ".json", "parquet": ".parquet", "csv": ".csv"}
-_ADDED = {
-    "time": pa.timestamp("ns", "UTC"),
-    "host": pa.string(),
-    "model_name": pa.string(),
-    "name": pa.string(),
+_NAMED_BY = {
+    "host": ("sources", "host", ("source",)),
+    "model_name": ("models", "name", ("source", "model")),
+    "name": ("operators", "name", OPERATOR_KEY),
 }
-_FLAT = pa.schema([*EVENTS, *map(pa.field, _ADDED, _ADDED.values())], EVENTS.metadata)
+"""For each column that an export adds: the description and its column, and the columns that are its key."""
+_ADDED = {
+    "events": ("host", "model_name", "name"),
+    "calls": ("host", "model_name"),
+    "requests": ("host",),
+    "loads": ("host",),
+}
+_TIME = pa.timestamp("ns", "UTC")
 
 
 def export(
@@ -39,36 +47,44 @@ def export(
     out: StrPath,
     *,
     format: str | None = None,
+    table: str = "events",
     select: Selection | None = None,
     overwrite: bool = False,
 ) -> int:
-    """Write the selected events as chrome, parquet or csv (by default from the suffix); return how many."""
+    """Write a selection as chrome, parquet or csv (by default from the suffix), and return how many rows.
+
+    A Chrome trace has the events and the requests. The other formats have one `table`: events, calls,
+    requests or loads.
+    """
     by_suffix = {suffix: name for name, suffix in _FORMATS.items()}
     format = (format or by_suffix.get(Path(out).suffix.lower(), "chrome")).lower()
+    table, select = table.lower(), select or Selection()
     if format not in _FORMATS:
         raise UsageError(f"there is no format {format!r}; choose from {', '.join(_FORMATS)}")
-    select = select or Selection()
+    if table not in _ADDED:
+        raise UsageError(f"there is no table {table!r} to export; choose from {', '.join(_ADDED)}")
+    if format == "chrome" and table != "events":
+        raise UsageError(f"a Chrome trace has the events and the requests; export {table} as parquet or csv")
+    if table == "loads" and select != Selection():
+        raise UsageError("loads are exported whole; leave out the options that select")
     exporter = _Exporter(Log(logs, select))
     with written_atomically(out, overwrite=overwrite) as draft:
-        count = exporter.write_chrome(draft) if format == "chrome" else exporter.write_table(draft, format)
+        is_trace = format == "chrome"
+        count = exporter.write_chrome(draft) if is_trace else exporter.write_table(draft, table, format)
     if not count:
         cause = "the logs have none" if select == Selection() else "the selection matches none"
-        _log.warning("%s has no events: %s", out, cause)
+        _log.warning("%s has no %s: %s", out, table, cause)
     return count
 
 
 class _Exporter:
     def __init__(self, log: Log) -> None:
-        self._logs, self._catalog, self._sieve, self._wall_ns = (
-            log.paths,
-            log.catalog,
-            log.sieve,
-            log.wall_times_ns,
-        )
+        self._logs, self._catalog, self._sieve = log.paths, log.catalog, log.sieve
+        self._wall_ns = log.wall_times_ns
 
     def write_chrome(self, path: Path) -> int:
         count, spans_ns = 0, []
-        for batch in self._events():
+        for batch in itertools.chain(self._rows("events"), self._rows("requests")):
             if (count := count + batch.num_rows) > MAX_CHROME_EVENTS:
                 raise UsageError(
                     f"a trace of over {MAX_CHROME_EVENTS:,} events is too much for a viewer; select some with"
@@ -81,25 +97,37 @@ class _Exporter:
         encoder = ChromeEncoder(self._catalog, min(itertools.chain(spans_ns, firsts_ns), default=0))
         with path.open("w", encoding="utf-8") as file:
             file.write(HEADER)
-            for batch in self._events():
+            file.writelines(map(encoder.encode_requests, self._rows("requests")))
+            for batch in self._rows("events"):
                 file.writelines(encoder.encode(batch))
             file.writelines(map(encoder.encode_counters, self._counters(bounds_ns)))
             file.write(FOOTER)
         return count
 
-    def write_table(self, path: Path, format: str) -> int:
+    def write_table(self, path: Path, table: str, format: str) -> int:
         from pyarrow import csv, parquet
 
-        count = 0
+        def flat(batch: pa.RecordBatch) -> pa.RecordBatch:
+            batch = self._with_names(batch, table)
+            return _for_a_spreadsheet(batch) if format == "csv" else batch
+
+        count, schema = 0, flat(pa.RecordBatch.from_pylist([], SEGMENTED[table])).schema
         opener = partial(parquet.ParquetWriter, compression="zstd") if format == "parquet" else csv.CSVWriter
-        with opener(path, _FLAT) as writer:
-            for batch in map(self._flat, self._events()):
-                writer.write_batch(_defused(batch) if format == "csv" else batch)
+        with opener(path, schema) as writer:
+            for batch in map(flat, self._rows(table)):
+                writer.write_batch(batch)
                 count += batch.num_rows
         return count
 
-    def _events(self) -> Iterator[pa.RecordBatch]:
-        return (batch for batch in map(self._sieve.rows, read_event_batches(self._logs)) if batch.num_rows)
+    def _rows(self, table: str) -> Iterator[pa.RecordBatch]:
+        """Yield the selected rows. As in `read_calls`, a block that names no model is no call."""
+        for batch in read_segments(list_segments(self._logs, table), SEGMENTED[table]):
+            if table == "calls":
+                batch = batch.filter(batch["model"].is_valid())
+            is_events = table == "events"
+            batch = self._sieve.rows(batch) if is_events else self._sieve.selected(Rows(batch, table)).batch
+            if batch.num_rows:
+                yield batch
 
     def _counters(self, bounds_ns: tuple[int, int]) -> Iterator[pa.RecordBatch]:
         """Yield the counters. A selection keeps only its hosts and models, and times within `bounds_ns`."""
@@ -112,24 +140,27 @@ class _Exporter:
             if batch.num_rows:
                 yield batch
 
-    def _flat(self, batch: pa.RecordBatch) -> pa.RecordBatch:
-        """Add each event's wall time and its host, model and operator names, as the file has no catalog."""
-        texts = [batch[name].cast(pa.string()).fill_null("") for name in OPERATOR_KEY]
-        kinds = pc.binary_join_element_wise(*texts, "\0").dictionary_encode()
-        examples = batch.select(OPERATOR_KEY).take(pc.index_in(kinds.dictionary, kinds.dictionary_decode()))
-        keys, row = [tuple(example.values()) for example in examples.to_pylist()], self._catalog.row
-        added = (
-            [row("sources", key[0]).get("host") for key in keys],
-            [row("models", *key[:2]).get("name") for key in keys],
-            [row("operators", *key).get("name") for key in keys],
-        )
-        columns = [pa.array(values, pa.string()).take(kinds.indices) for values in added]
-        times = pa.array(self._wall_ns(batch, "start_ns"), _ADDED["time"])
-        return pa.record_batch([*batch.columns, times, *columns], _FLAT)
+    def _with_names(self, batch: pa.RecordBatch, table: str) -> pa.RecordBatch:
+        """Add each row's wall time and the names of what it refers to, as the file has no catalog."""
+        sources, source_of = distinct_rows(batch, ["source"])
+        offsets_ns = pa.array([self._catalog.wall_offset_ns(*source) for source in sources], pa.int64())
+        batch = batch.append_column("time", pc.add(batch["start_ns"], offsets_ns.take(source_of)).cast(_TIME))
+        for added in _ADDED[table]:
+            description, column, key_columns = _NAMED_BY[added]
+            keys, key_of = distinct_rows(batch, key_columns)
+            names = pa.array([self._catalog.row(description, *key).get(column) for key in keys], pa.string())
+            batch = batch.append_column(added, names.take(key_of))
+        return batch
 
 
-def _defused(batch: pa.RecordBatch) -> pa.RecordBatch:
-    """Put an apostrophe before text that a spreadsheet would run as a formula."""
-    defuse = partial(pc.replace_substring_regex, pattern=r"^(\s*[=+\-@]|[\t\r])", replacement=r"'\1")
-    columns = [defuse(column) if column.type == pa.string() else column for column in batch.columns]
-    return pa.record_batch(columns, batch.schema)
+def _for_a_spreadsheet(batch: pa.RecordBatch) -> pa.RecordBatch:
+    """Write lists as JSON, and put an apostrophe before text that a spreadsheet would run as a formula."""
+    columns = []
+    for column in batch.columns:
+        if pa.types.is_list(column.type):
+            texts = [None if value is None else json.dumps(value) for value in column.to_pylist()]
+            column = pa.array(texts, pa.string())
+        elif column.type == pa.string():
+            column = pc.replace_substring_regex(column, r"^(\s*[=+\-@]|[\t\r])", r"'\1")
+        columns.append(column)
+    return pa.record_batch(columns, batch.schema.names)

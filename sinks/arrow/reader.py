@@ -175,10 +175,13 @@ def distinct_rows(batch: pa.RecordBatch, columns: Sequence[str]) -> tuple[list[K
 
     It is fit for a serving process, where pyarrow's own grouping would import pandas.
     """
-    codes = np.zeros(batch.num_rows, np.int64)
+    codes, most_codes = np.zeros(batch.num_rows, np.int64), 1
     for column in columns:
         encoded = pc.dictionary_encode(batch[column], "encode")
+        if most_codes >= 2**31:  # so that the product cannot overflow
+            codes, most_codes = np.unique(codes, return_inverse=True)[1], batch.num_rows
         codes = codes * len(encoded.dictionary) + to_numbers(encoded.indices)
+        most_codes *= len(encoded.dictionary)
     _, firsts, positions = np.unique(codes, return_index=True, return_inverse=True)
     examples = batch.select(columns).take(from_numbers(firsts)).to_pylist()
     return [tuple(example.values()) for example in examples], from_numbers(positions)

@@ -1,16 +1,20 @@
 """Traces, checked by a strict parser and by Perfetto's importer."""
 
 import asyncio
+import csv
 import json
 import threading
+import time
 from collections import Counter
 
 import pytest
+from pyarrow import parquet
 
-from instrument import Bus, OptapError, TracingObserver
+from instrument import Bus, OptapError, TracingObserver, request
 from runtime import Session
-from sinks import ArrowSink, ChromeTraceSink, export, read_events
+from sinks import ArrowSink, ChromeTraceSink, Selection, export, read_calls, read_events
 from tests import models
+from tests.conftest import ROOT
 from tests.recorder import OPERATOR
 
 
@@ -55,6 +59,60 @@ def test_perfetto_loses_no_slice(traces, perfetto, tmp_path):
     for trace in traces:
         count, errors = perfetto(trace)
         assert (count, errors) == ([{"slices": read_events(tmp_path / "log").num_rows}], [])
+
+
+@pytest.fixture
+def requests(tmp_path):
+    """A log of three overlapping requests on one thread, each with a call, and a name that is a formula."""
+    session = Session(models.chain("NEG"))
+
+    async def handle(number):
+        with request("=job", number=number):
+            await asyncio.sleep(0)
+            session.run(models.noise(1, 4))
+
+    async def main():
+        await asyncio.gather(*map(handle, range(3)))
+
+    with ArrowSink(tmp_path / "log") as log, session, session.attach(TracingObserver(log)):
+        asyncio.run(main())
+    return log.path
+
+
+def test_an_export_has_each_request_around_its_call(requests, tmp_path):
+    count = export(requests, tmp_path / "all.json")
+    spans = slices(tmp_path / "all.json")
+    served, calls = ([span for span in spans if span["name"] == name] for name in ("=job", "invoke"))
+    assert count == len(spans) and len({span["tid"] for span in served}) == 3
+    for outer, call in zip(served, calls, strict=True):
+        assert outer["ts"] < call["ts"] < call["ts"] + call["dur"] < outer["ts"] + outer["dur"]
+        assert outer["args"]["attributes"] == call["args"]["attributes"]
+    export(requests, tmp_path / "one.json", select=Selection(where=["number=1"]))
+    assert [span["dur"] for span in slices(tmp_path / "one.json") if span["cat"] == "request"] == [
+        served[1]["dur"]
+    ]
+
+
+def test_perfetto_loses_no_request(requests, perfetto, tmp_path):
+    count = export(requests, tmp_path / "all.json")
+    assert perfetto(tmp_path / "all.json") == ([{"slices": count}], [])
+
+
+def test_calls_and_requests_are_exported_as_tables(requests, tmp_path):
+    assert export(requests, tmp_path / "calls.parquet", table="calls") == 3
+    calls = parquet.read_table(tmp_path / "calls.parquet")
+    assert calls.drop_columns(["time", "host"]).to_pylist() == read_calls(requests).to_pylist()
+    assert abs(calls["time"][0].value - time.time_ns()) < 600e9
+    expected = {"calls": ("input_shapes", "[[1, 4]]"), "requests": ("name", "'=job")}
+    for table, (column, text) in expected.items():
+        export(requests, out := tmp_path / f"{table}.csv", table=table, select=Selection(where=["number=2"]))
+        assert [row[column] for row in csv.DictReader(out.read_text().splitlines())] == [text]
+    old = ROOT / "tests/released/fixtures/v1-all-tables/log"
+    assert export(old, tmp_path / "old.parquet", table="calls") == 37
+    assert parquet.read_table(tmp_path / "old.parquet")["time"].null_count == 28
+    for name, table in ("calls.json", "calls"), ("other.csv", "other"):
+        with pytest.raises(OptapError, match=table):
+            export(requests, tmp_path / name, table=table)
 
 
 def test_no_file_is_overwritten_unasked(traces, tmp_path):
