@@ -34,7 +34,7 @@ while time.time() < end_s:
 
 
 def run():
-    seconds = float(os.environ.get("LOG_SIZE_SECONDS", "15"))
+    seconds = float(os.environ.get("LOG_SIZE_SECONDS", "20"))
     for pace, rate_hz in ("a tight loop", 0), ("100 calls a second", 100):
         for has_requests in False, True:
             with tempfile.TemporaryDirectory() as log:

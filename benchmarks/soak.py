@@ -150,7 +150,7 @@ def _calls(log, traffic, deaths):
     faulty = [str(account) for account in by_pid.values() if account.unexplained]
     yield Result("calls not accounted for", unexplained, 0, "; ".join([note, *faulty[:3]]))
     summary = sinks.summarize(log)
-    said = re.search(r"([\d,]+) calls?\b[^.]* lost", " ".join(summary.notes))
+    said = re.search(r"figures lack ([\d,]+) calls?\b", " ".join(summary.notes))
     told_lost = int(said[1].replace(",", "")) if said else 0
     difference = abs(sum(summary.models["calls"].to_pylist()) - logged) + abs(told_lost - lost)
     yield Result("calls by which the summary differs from that", difference, 0)

@@ -115,7 +115,7 @@ class ChromeEncoder:
         return self._take()
 
     def encode_requests(self, requests: pa.RecordBatch) -> str:
-        """Each gets the first track of its thread that is free, since one that overlaps it is no part of it."""
+        """Each gets the first free track of its thread, since one that overlaps it is no part of it."""
         for row in requests.to_pylist():
             source, duration_ns = row.pop("source"), row.pop("duration_ns")
             start_ns = max(0, row.pop("start_ns") + self._catalog.wall_offset_ns(source) - self._origin_ns)

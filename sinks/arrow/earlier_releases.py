@@ -38,7 +38,11 @@ COUNT_TABLES = {
     "failures": _counts(),
     "slowed": _counts(),
 }
-_UNOBSERVED = {"latencies": {}, "failures": {"status": int(Status.ERROR)}, "slowed": {"clocked": True}}
+_UNOBSERVED: dict[str, _Row] = {
+    "latencies": {},
+    "failures": {"status": int(Status.ERROR)},
+    "slowed": {"clocked": True},
+}
 """How the calls that each table counts differ from `_PLAIN_CALL`."""
 _PLAIN_CALL = {"status": 0, "cold": False, "observed": False, "clocked": False, "outlier": False}
 

@@ -24,7 +24,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from sinks.arrow import earlier_releases
-from sinks.arrow.schema import FORMAT_VERSION, VERSION_KEY
+from sinks.arrow.schema import EVENTS, FORMAT_VERSION, VERSION_KEY
 from sinks.files import FormatError
 
 _Numbers = NDArray[Any]
@@ -193,7 +193,9 @@ class IpcEncoder:
     def __init__(self, schema: pa.Schema) -> None:
         self._buffer = io.BytesIO()
         self._is_new = True
-        options = pa.ipc.IpcWriteOptions(compression="zstd", use_threads=False)
+        # Events are so many that speed counts most. The higher level makes calls a sixth smaller.
+        codec = pa.Codec("zstd", 1 if schema.equals(EVENTS) else 3)
+        options = pa.ipc.IpcWriteOptions(compression=codec, use_threads=False)
         self._writer = pa.ipc.new_file(self._buffer, schema, options=options)
 
     def encode(self, batch: pa.RecordBatch) -> bytearray:

@@ -9,15 +9,21 @@ from collections import deque
 from pathlib import Path
 
 import pyarrow as pa
+from pyarrow import fs
 
 from sinks.arrow.ipc import IpcEncoder
 from sinks.arrow.presence import MakeRoom
+from sinks.arrow.reader import LogFolder, Segment, ignore_damage, read_segments
 from sinks.arrow.schema import (
+    ROW_TABLES,
     SEALED_SUFFIX,
     SEGMENT_AGE_S,
     UNSEALED_SUFFIX,
 )
 from sinks.files import open_for_writing, write_all
+
+_SMALL_BATCH_BYTES = 16_384  # each batch takes some 2 kB beside its rows
+_FEW_BATCHES = 4
 
 
 class _OpenSegment:
@@ -26,7 +32,7 @@ class _OpenSegment:
         self.path = sealed_path.with_name(f"_{sealed_path.stem}{UNSEALED_SUFFIX}")
         self.file = open_for_writing(self.path, os.O_WRONLY | os.O_EXCL | os.O_APPEND)
         self.encoder = IpcEncoder(schema)
-        self.size_bytes = 0
+        self.size_bytes = self.batches = self.rows = 0
         self.opened_s = time.monotonic()
         self.written_ns = time.time_ns()
 
@@ -36,7 +42,7 @@ class SegmentWriter:
 
     def __init__(self, folder: Path, writer: str, schema: pa.Schema, make_room: MakeRoom | None) -> None:
         self._paths = (folder / f"{writer}-{number:06d}{SEALED_SUFFIX}" for number in itertools.count())
-        self._schema = schema
+        self._folder, self._schema = folder, schema
         self._make_room = make_room
         self._open: _OpenSegment | None = None
         self._history: deque[tuple[float, Path, Path]] = deque()
@@ -54,6 +60,7 @@ class SegmentWriter:
             self._abandon(segment)
             raise
         segment.written_ns = time.time_ns()
+        segment.batches, segment.rows = segment.batches + 1, segment.rows + batch.num_rows
 
     @property
     def open_bytes(self) -> int:
@@ -79,7 +86,7 @@ class SegmentWriter:
         return self._history[0][0] if self._history else float("inf")
 
     def seal(self) -> None:
-        if segment := self._open:
+        if (segment := self._open) and not self._seal_joined(segment):
             try:
                 self._append(segment, segment.encoder.footer())
             except BaseException:
@@ -90,6 +97,31 @@ class SegmentWriter:
             # A cap goes by this time, and old events must not pass for new because they were sealed late.
             os.utime(segment.path, ns=(segment.written_ns, segment.written_ns))
             segment.path.rename(segment.sealed_path)
+
+    def _seal_joined(self, segment: _OpenSegment) -> bool:
+        """Rewrite a quiet service's many small batches of rows as a few large ones. Return whether it did."""
+        is_sparse = segment.batches > max(_FEW_BATCHES, segment.size_bytes / _SMALL_BATCH_BYTES)
+        if not (is_sparse and self._folder.name in ROW_TABLES):
+            return False
+        log, encoder = (
+            LogFolder(fs.LocalFileSystem(), self._folder.parent.as_posix()),
+            IpcEncoder(self._schema),
+        )
+        stored = Segment(log.filesystem, self._folder.as_posix(), segment.sealed_path.stem, False, 0)
+        batches = list(read_segments([stored], self._schema, warn=ignore_damage))
+        if sum(map(len, batches)) != segment.rows:
+            return False
+        content = b"".join([*map(encoder.encode, batches), encoder.footer()])
+        try:
+            if self._make_room:
+                self._make_room(len(content), segment.path.as_posix())
+            log.put(f"{self._folder.name}/{segment.sealed_path.name}", content, segment.written_ns)
+        except OSError:  # the disk may still have room for a footer
+            return False
+        self._open = None
+        segment.file.close()
+        segment.path.unlink(missing_ok=True)
+        return True
 
     def _append(self, segment: _OpenSegment, piece: bytearray) -> None:
         if self._make_room:

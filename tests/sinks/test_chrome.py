@@ -95,7 +95,7 @@ def test_an_export_has_each_request_around_its_call(requests, tmp_path):
 
 def test_perfetto_loses_no_request(requests, perfetto, tmp_path):
     count = export(requests, tmp_path / "all.json")
-    assert perfetto(tmp_path / "all.json") == ([{"slices": count}], [])
+    assert perfetto(tmp_path / "all.json") == [[{"slices": count}], []]
 
 
 def test_calls_and_requests_are_exported_as_tables(requests, tmp_path):

@@ -9,7 +9,8 @@ import pytest
 from instrument import Every, TracingObserver, request
 from runtime import Session
 from sinks import ArrowSink, read_calls, read_requests
-from sinks.arrow.reader import read_catalog
+from sinks.arrow.reader import list_segments, read_catalog, read_segments
+from sinks.arrow.schema import CALLS
 from sinks.delivery import queue
 from tests import models
 
@@ -67,6 +68,18 @@ def test_with_a_full_queue_every_call_and_request_is_recorded_or_counted(tmp_pat
     calls, requests = (sum(row[name] for row in drops) for name in ("lost_calls", "lost_requests"))
     assert (len(read_calls(tmp_path)) + calls, len(read_requests(tmp_path)) + requests) == (3000, 1000)
     assert bool(calls) == bool(requests) == (room == 5)
+
+
+def test_sealing_joins_a_quiet_services_small_batches(tmp_path):
+    with ArrowSink(tmp_path) as log, Session(NEGATE) as session:
+        session.attach(TracingObserver(log), sample=Every(10))
+        for _ in range(12):
+            serve(session, 2)
+            log.flush()
+        calls, listed = read_calls(tmp_path), list_segments(tmp_path, "calls")
+    (sealed,) = (tmp_path / "calls").iterdir()
+    assert pyarrow.ipc.open_file(sealed).num_record_batches == 1 and len(calls) == 24
+    assert read_calls(tmp_path) == calls and sum(map(len, read_segments(listed, CALLS))) == 24
 
 
 @pytest.fixture

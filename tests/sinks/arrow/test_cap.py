@@ -57,16 +57,16 @@ def test_while_the_rows_fit_only_events_expire(tmp_path):
 
 def test_expired_rows_leave_their_totals_and_their_slowest(tmp_path):
     bus = Bus(strict=True)
-    with ArrowSink(tmp_path / "all") as whole, ArrowSink(tmp_path / "log", max_total_bytes=200_000) as log:
+    with ArrowSink(tmp_path / "all") as whole, ArrowSink(tmp_path / "log", max_total_bytes=140_000) as log:
         bus.attach(TracingObserver(whole, log), sample=Every(50))
         model = bus.describe_model("net", "abc")
-        for number in range(6000):
+        for number in range(4000):
             with suppress(KeyError), request("odd" if number % 2 else "even"), bus.run(model):
                 if not number % 30:
                     raise KeyError
             if not number % 300:
                 log.flush()
-    assert size_bytes(log.path) <= 200_000 and log.statistics().error is None
+    assert size_bytes(log.path) <= 140_000 and log.statistics().error is None
     expired = read_expired(log.path)
     totals = {total["name"]: total for total in expired.totals}
     assert totals.keys() == {"net", "odd", "even"}
@@ -80,7 +80,7 @@ def test_expired_rows_leave_their_totals_and_their_slowest(tmp_path):
         assert [row["duration_ns"] for row in total["slowest"]] == times_ns[:5]
         assert np.repeat(total["latencies_ns"], total["counts"])[::-1] == pytest.approx(times_ns, rel=0.02)
     assert (
-        expired.calls + len(read_calls(log.path)) == expired.requests + len(read_requests(log.path)) == 6000
+        expired.calls + len(read_calls(log.path)) == expired.requests + len(read_requests(log.path)) == 4000
     )
     notes = " ".join(summarize(log.path).notes)
     assert f"{expired.calls:,} older calls and {expired.requests:,} older requests" in notes
