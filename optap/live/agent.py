@@ -64,11 +64,12 @@ class Agent:
 
 def load_engines(*, times_operators: bool) -> None:
     """Get ready to tap the models of the engines that the program has imported."""
-    for entry in known_engines():
+    for position, entry in enumerate(known_engines()):
         # The first module is the engine's own. Others, such as TensorFlow's, seldom mean that it is used.
         if next(iter(entry.watches)) in sys.modules:
             with ignored(Exception):  # the engine's first model meets the fault again, and reports it
-                engine = load_engine(entry)
+                # Tapping a model asks the earlier engines first.
+                *_, engine = map(load_engine, known_engines()[: position + 1])
                 if times_operators or engine.needs_early_clock:
                     engine.warm_up()
 
