@@ -338,9 +338,11 @@ class StackSampler:
             return
         lock_ns = blocked_ns if 2 * asked_ns > blocked_ns else asked_ns * (wakings > 1)
         sample.other = self._holder(thread, lock_ns or blocked_ns)
-        if sample.other is not NOWHERE:
-            sample.lock_ns = blocked_ns if is_first and starved_ns > blocked_ns / 2 else lock_ns
-        elif starved_ns > lock_ns / 4:
+        is_held = sample.other is not NOWHERE
+        if is_held and starved_ns > sample.time_ns / 2 and (is_first or lock_ns == blocked_ns):
+            # Nobody got the lock, so a wait for a core on which to ask for it cost nothing more.
+            sample.lock_ns, sample.core_ns = sample.time_ns - sample.cpu_ns, 0
+        elif is_held or starved_ns > lock_ns / 4:
             sample.lock_ns = lock_ns
 
     def _usage_when(self, thread: int, time_ns: int, cpu_ns: int, latest: Usage) -> Usage:
