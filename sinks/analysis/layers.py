@@ -278,7 +278,7 @@ def _totals(node: _Node, innermost: _Node) -> Row:
 
 def _call_ns(row: Row) -> float:
     """Return the mean time of one call of an operator, without stalls where the row says which those are."""
-    return float(row.get("typical_ns", row["mean_ns"]))
+    return float(row.get("typical_ns") or row["mean_ns"])
 
 
 def _calls_per_run(row: Row) -> float:

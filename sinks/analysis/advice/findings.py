@@ -37,7 +37,7 @@ def findings(tables: Mapping[str, list[Row]]) -> tuple[str, ...]:
         sentences += _groups(groups, "Requests", groups[0]["name"]) if groups[1:] else _request(groups[0])
     called = {row["model"] for row in tables["models"]}
     # Training steps are no calls, so only their events tell of them.
-    uncalled = [
+    uncalled: list[Row] = [
         row | {"total_ns": row["mean_ns"] * row["count"], "sizes": []}
         for row in tables["sections"]
         if row.get("count") and row["model"] not in called
@@ -59,7 +59,7 @@ def findings(tables: Mapping[str, list[Row]]) -> tuple[str, ...]:
     sentences += _loads(tables["loads"])
     if models:  # the scopes around the calls are in the program's own section
         sentences += _scopes(_main_section(tables, None)["scopes"])
-    return (*sentences[:1], *_slowest(tables["slowest"]), *sentences[1:])
+    return (*sentences, *_slowest(tables["slowest"]))
 
 
 def _by_time(rows: Sequence[Row], key: str) -> list[list[Row]]:

@@ -169,7 +169,7 @@ class CallTotals:
             timed, calls = self._timed(kinds), self._count(kinds)
             cold = [kind for kind in kinds if kind.flags & Flag.COLD]
             watch = Flag.OBSERVED | Flag.CLOCKED
-            row = {"model": model.number, "name": model.name, "hash": model.hash, "group": group.name}
+            row: Row = {"model": model.number, "name": model.name, "hash": model.hash, "group": group.name}
             if not timed:
                 continue
             row |= _figures(self._sum(timed), max(self._extents.max_ns[kind] for kind in timed))

@@ -36,9 +36,11 @@ class CostPairs(Generic[_Key]):
         rare, common = sorted((np.flatnonzero(is_observed), np.flatnonzero(~is_observed)), key=len)
         if not rare.size:
             return
-        rare = rare[:: math.ceil(len(rare) / _MAX_PAIRS_AT_ONCE)]
+        # In the order of their lots, so that of two calls that draw one partner the earlier is not preferred.
+        lots = scrambled(start_ns[rare])
+        drawn = np.argsort(lots)[:_MAX_PAIRS_AT_ONCE]
         # The very next call would not do, since the first one after a change is slower than the rest.
-        offsets = scrambled(start_ns[rare]) % (2 * _NEIGHBOURS) - _NEIGHBOURS
+        rare, offsets = rare[drawn], lots[drawn] % (2 * _NEIGHBOURS) - _NEIGHBOURS
         partners = common[np.clip(np.searchsorted(common, rare) + offsets, 0, len(common) - 1)]
         is_near = np.abs(partners - rare) <= _MAX_DISTANCE_CALLS
         partners, firsts = np.unique(partners[is_near], return_index=True)

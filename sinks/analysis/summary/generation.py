@@ -39,7 +39,9 @@ class GenerationTotals:
     """Each figure is a median over the generations that did not fail."""
 
     table = "requests"
-    columns = "model_name", "model_origin", "status", "first_token_ns", "decode_ns", *_LENGTHS
+    columns: tuple[str, ...] = (
+        "model_name", "model_origin", "status", "first_token_ns", "decode_ns", *_LENGTHS,
+    )  # fmt: skip
 
     def __init__(self, log: Log) -> None:
         self._histograms: Histograms[tuple[_Model, str]] = Histograms()
@@ -99,7 +101,9 @@ class LoadTotals:
     """Counts the loads of each model, and finds the line of the program that asks for most of them."""
 
     table = "loads"
-    columns = "model_name", "path", "file", "line", "step", "request", "duration_ns", "source", "start_ns"
+    columns: tuple[str, ...] = (
+        "model_name", "path", "file", "line", "step", "request", "duration_ns", "source", "start_ns",
+    )  # fmt: skip
 
     def __init__(self, log: Log) -> None:
         self._sums: dict[tuple[Any, ...], Counter[str]] = defaultdict(Counter)

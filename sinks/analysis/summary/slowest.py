@@ -347,7 +347,7 @@ def _calls_of(log: Log, requests: list[int], has_nested: bool) -> _CallsOfReques
         outer = [request for request in inner.outer_of if request not in owners]
         owners |= {request: owners[inner.outer_of[request]] for request in outer}
     gather = partial(_CallsOfRequests, owners=owners)
-    return scan(log.whole(), gather)[0] if owners else gather(log)  # type: ignore[no-any-return]
+    return scan(log.whole(), gather)[0] if owners else gather(log)
 
 
 def _described(call: Row, log: Log, explained: _Explained, totals: CallTotals) -> Row:

@@ -215,7 +215,8 @@ def _add_sizes(tables: dict[str, list[Row]], *, is_split: bool) -> list[str]:
     for model in tables["models"]:
         for number in sections[model["model"], model["group"]] or [None]:
             tables["sizes"] += [{"section": number, "model": model["model"], **row} for row in model["sizes"]]
-        found += () if is_split else notes.mixed_shapes(model, model["sizes"])
+        if not (is_split or model.get("decode_ns")):  # a generation's shapes always vary
+            found += notes.mixed_shapes(model, model["sizes"])
     if is_split and tables["models"] and not tables["sizes"]:
         found.append("These runs have no input shapes, as in logs that older versions of optap wrote.")
     return found
