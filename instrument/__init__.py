@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 # A name is loaded on first use, from the first of these that has it. The first line needs no numpy, because
 # a request may begin before the program has imported that.
 _HOMES = (
-    "errors", "forking", "annotations", "core.events", "pauses", "requests", "loads",
+    "errors", "forking", "annotations", "core.events", "pauses", "requests", "core.loads",
     "bus", "core.batches", "core.observer", "core.probe", "core.publisher", "core.record",
     "core.subscription", "extremes", "histogram", "observers.minmax", "observers.nonfinite",
     "observers.profilers", "observers.range_watch.watch", "observers.tracing", "records", "sampling",
@@ -37,6 +37,7 @@ if TYPE_CHECKING:
         Status,
         TelemetrySource,
     )
+    from instrument.core.loads import Load
     from instrument.core.observer import Observer
     from instrument.core.probe import Probe, Recorder
     from instrument.core.publisher import Publisher
@@ -46,7 +47,6 @@ if TYPE_CHECKING:
     from instrument.extremes import FloatBlock
     from instrument.forking import call_after_fork
     from instrument.histogram import rounded_ns
-    from instrument.loads import Load
     from instrument.observers.minmax import MinMaxRecorder
     from instrument.observers.nonfinite import NonFiniteWatch
     from instrument.observers.profilers import BufferedProfiler, ProfileObserver

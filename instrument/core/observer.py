@@ -9,8 +9,8 @@ from typing import Any
 
 from instrument.core.batches import Spans, Tensors
 from instrument.core.events import RUN_TYPE, Event, EventType, Run
+from instrument.core.loads import Load
 from instrument.core.record import RunRecord
-from instrument.loads import Load
 from instrument.requests import Request
 
 Hook = Callable[[Any], object]

@@ -10,12 +10,12 @@ from typing import Any
 from instrument.annotations import CURRENT_BLOCK, current_context
 from instrument.core.bus import BaseBus
 from instrument.core.events import EventType, ModelInfo, Status
+from instrument.core.loads import Load
 from instrument.core.places import Place
 from instrument.core.probe import Probe, Recorder, give_up
 from instrument.core.record import RunRecord, new_tuple
 from instrument.core.routing import Audience, Listeners, deliver
 from instrument.core.subscription import EndReason, Subscription
-from instrument.loads import Load
 from instrument.pauses import PAUSES, paused_ns
 
 _ERROR = int(Status.ERROR)

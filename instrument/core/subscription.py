@@ -13,10 +13,10 @@ from typing import Any, Self
 
 from instrument.core.batches import Spans
 from instrument.core.events import PREFILL, Event, Run
+from instrument.core.loads import follow_loads
 from instrument.core.observer import Hooks, Observer
 from instrument.core.record import RunRecord, new_tuple
 from instrument.errors import UsageError, raise_if_interruption
-from instrument.loads import follow_loads
 from instrument.requests import follow_requests
 from instrument.sampling import Limits, Sampler, StopRule
 

@@ -10,11 +10,11 @@ from time import perf_counter_ns
 from typing import Any
 
 from instrument.core.events import TELEMETRY_TYPES, EventType, ModelInfo, Source, Status
+from instrument.core.loads import Load
 from instrument.core.observer import Observer, definition_depth
 from instrument.core.record import RunRecord
 from instrument.core.subscription import EndReason, Subscription
 from instrument.errors import UsageError
-from instrument.loads import Load
 from instrument.records import EventSink, LatencyRecord, check_sink
 from instrument.requests import Request
 

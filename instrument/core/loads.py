@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import os
 import sys
 import weakref
@@ -12,7 +13,7 @@ from typing import Any, NamedTuple
 from instrument.core.events import Source
 from instrument.requests import current_request, process_source
 
-_ROOT = __file__.rsplit(os.sep, 2)[0]
+_ROOT = __file__.rsplit(os.sep, 3)[0]
 _OWN_FOLDERS = tuple(f"{_ROOT}{os.sep}{name}{os.sep}" for name in ("instrument", "sinks", "runtime", "optap"))
 _PYTHON_FOLDERS = os.__file__.removesuffix("os.py"), "<frozen ", f"{sys.prefix}{os.sep}bin{os.sep}"
 """The last has scripts such as uvicorn's, which only start the program."""
@@ -77,12 +78,12 @@ def follow_loads(subscription: Any, *, is_following: bool) -> None:
 
 def _programs_frame() -> FrameType:
     """Return the innermost frame of code that is not installed or, failing that, of no engine's."""
-    frames = [sys._getframe()]
-    while outer := frames[-1].f_back:
-        file = outer.f_code.co_filename
+    frames, frame = [], inspect.currentframe()
+    while frame := frame and frame.f_back:
+        file = frame.f_code.co_filename
         if not (_INSTALLED in file or file.startswith((*_OWN_FOLDERS, *_PYTHON_FOLDERS))):
-            return outer
-        frames.append(outer)
+            return frame
+        frames.append(frame)
     for frame in frames:
         file, package = frame.f_code.co_filename, str(frame.f_globals.get("__name__")).partition(".")[0]
         if _INSTALLED in file and package not in _ENGINES and not file.startswith(_OWN_FOLDERS):
