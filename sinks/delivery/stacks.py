@@ -324,22 +324,25 @@ class StackSampler:
             sample.core_ns = max(sample.core_ns, now.throttled_ns - self._before.throttled_ns)
         # A first sample rests on an estimate, and so needs better evidence.
         if now.late_ns > start_ns - _ROUTINE_NS * bool(trail.samples):
-            self._find_lock_wait(sample, thread, usage.wakings - earlier.wakings, is_first=not trail.samples)
+            # If the sampler was starved, the lock explains the wakings better than an estimate does.
+            if not trail.samples and now.time_ns - self._due_ns > sample.time_ns / 2:
+                earlier = self._before.usage.get(thread, earlier)
+            self._find_lock_wait(sample, thread, usage.wakings - earlier.wakings)
         return sample
 
-    def _find_lock_wait(self, sample: _Sample, thread: int, wakings: int, *, is_first: bool) -> None:
+    def _find_lock_wait(self, sample: _Sample, thread: int, wakings: int) -> None:
         """A thread that waits for the lock wakes after each switch interval to ask for it, unlike a sleeper.
 
         A loop of short sleeps wakes as often, so there must also be a holder, or a starved sampler.
         """
         blocked_ns, asked_ns = sample.time_ns - sample.cpu_ns - sample.core_ns, wakings * _switch_ns()
         starved_ns = sample.end_ns - self._due_ns
-        if blocked_ns < _LEAST_NS or (wakings < 2 and starved_ns < blocked_ns / 2):
+        if blocked_ns < _LEAST_NS or wakings < 2:
             return
-        lock_ns = blocked_ns if 2 * asked_ns > blocked_ns else asked_ns * (wakings > 1)
-        sample.other = self._holder(thread, lock_ns or blocked_ns)
+        lock_ns = blocked_ns if 2 * asked_ns > blocked_ns else asked_ns
+        sample.other = self._holder(thread, lock_ns)
         is_held = sample.other is not NOWHERE
-        if is_held and starved_ns > sample.time_ns / 2 and (is_first or lock_ns == blocked_ns):
+        if is_held and starved_ns > sample.time_ns / 2 and lock_ns == blocked_ns:
             # Nobody got the lock, so a wait for a core on which to ask for it cost nothing more.
             sample.lock_ns, sample.core_ns = sample.time_ns - sample.cpu_ns, 0
         elif is_held or starved_ns > lock_ns / 4:
