@@ -192,7 +192,8 @@ class StackSampler:
     def _serve(self) -> None:
         saved_ns, woke_ns = _MAX_SAVED_NS, perf_counter_ns()
         while woke_ns - self._busy_ns < _IDLE_NS:
-            _sleep(PERIOD_NS / 1e9)
+            if (left_ns := self._due_ns - perf_counter_ns()) > 0:  # a stall may have held up its very start
+                _sleep(left_ns / 1e9)
             last_ns, woke_ns = woke_ns, perf_counter_ns()
             if woke_ns - self._due_ns > _LATE_SHARE * _switch_ns():
                 self._late_ns = woke_ns
