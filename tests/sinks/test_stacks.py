@@ -41,7 +41,8 @@ def sleep():
 
 
 def backtrack():
-    re.match("(a+)+$", "a" * 21 + "b")  # one native call, which keeps the lock
+    for _ in range(6):  # another thread may get the lock first, and then the sampler misses a call
+        re.match("(a+)+$", "a" * 19 + "b")  # a native call, which keeps the lock
 
 
 def top(served):
