@@ -183,7 +183,8 @@ def about_runs(
         if (whole.ratio > 1) == (verdict == SLOWER) and not is_median_misleading:
             yield f"{name} is {_change(whole.ratio)}: {measured}."
         else:
-            yield f"{name} is {verdict}{allowing}, although the medians hide it: {measured}."
+            is_hidden = math.log(whole.ratio) / whole.own < 1
+            yield f"{name} is {verdict}{allowing}{', although the medians hide it' * is_hidden}: {measured}."
     elif verdict == UNCHANGED:
         yield f"{name} is about as fast as it was{allowing}: {measured}."
     else:
