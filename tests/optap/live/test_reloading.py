@@ -146,7 +146,8 @@ def test_under_optap_run_each_reloaded_model_even_of_torch_has_one_section_and_o
     found = sorted(
         (row["name"], row["warm_runs"] + row["cold_runs"], row["unobserved_count"]) for row in sections
     )
-    assert found == [(name, 4, 36) for name in ("Net", "Pair", "Pair", "exp", "interpreted", "served")]
+    names = "Net", "Pair #4", "Pair #5", "exp", "interpreted", "served"
+    assert found == [(name, 4, 36) for name in names]
     assert len(set(optap.read_events(tmp_path / "log")["source"].to_pylist())) <= 3
 
 
