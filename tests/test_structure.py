@@ -48,7 +48,7 @@ EXPORTS = {
         OutputExistsError PrometheusSink Recording ReplaySink Selection Summary diff export read_counters
         read_event_batches read_events read_ranges report summarize""",
     "sinks.analysis.facts": "Shapes",
-    "sinks.analysis.wording": "shortened",
+    "sinks.analysis.wording": "duration shortened time_of",
     "sinks.arrow.reader": "LogFolder",
     "sinks.arrow.presence": "seal_log",
     "sinks.delivery.operators": "operators_of",

@@ -11,7 +11,6 @@ from rich.console import Console
 import sinks
 from optap.cli.section_tables import LAYER_ROWS, print_breakdown, print_layers
 from optap.cli.tables import WIDE_COLUMNS, Row, microseconds, operator_type, percent, print_rows, say_wrapped
-from sinks.analysis.facts import Shapes
 from sinks.analysis.wording import duration
 from sinks.text import counted
 
@@ -201,6 +200,8 @@ def _times(row: Row, prefix: str = "") -> list[str]:
 
 
 def _print_slowest(console: Console, requests: Sequence[Row], sections: Sequence[Row]) -> None:
+    from sinks.analysis.facts import Shapes  # it needs pyarrow, which listing the commands must not load
+
     names = {section["model"]: section["name"] for section in sections if section["model"] is not None}
     console.print()
     say_wrapped(console, "Slowest requests (times of day in UTC)", "bold")

@@ -7,9 +7,10 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable
 from itertools import zip_longest
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import pyarrow as pa
+if TYPE_CHECKING:
+    import pyarrow as pa
 
 __all__ = ["duration", "shortened", "time_of"]
 
@@ -113,11 +114,15 @@ class Result:
     """Adds `to_json` to a dataclass whose fields are Arrow tables and plain values."""
 
     def to_json(self) -> str:
+        import pyarrow as pa  # every command imports this module, and most need no Arrow
+
         fields = {k: _rows(v) if isinstance(v, pa.Table) else v for k, v in vars(self).items()}
         return json.dumps(fields, indent=1, allow_nan=False)
 
 
 def _rows(table: pa.Table) -> list[dict[str, object]]:
     """Arrow gives a map as a list of pairs, and JSON should have an object."""
+    import pyarrow as pa
+
     maps = [field.name for field in table.schema if pa.types.is_map(field.type)]
     return [row | {name: dict(row[name] or ()) for name in maps} for row in table.to_pylist()]

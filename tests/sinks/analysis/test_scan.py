@@ -31,7 +31,7 @@ def test_a_report_with_a_diff_reads_each_segment_once(tmp_path, monkeypatch):
         scan, "read_segments", lambda share, *rest: read.extend(share) or original(share, *rest)
     )
     report(logs, tmp_path / "r.html")
-    assert len(read) == len({segment.path for segment in read}) == 6
+    assert len(read) == len({segment.path for segment in read}) == 12  # of events and of calls
 
 
 def test_a_report_and_a_sample_are_the_same_however_the_segments_are_shared_out(tmp_path, monkeypatch):
