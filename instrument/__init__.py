@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 # A name is loaded on first use, from the first of these that has it. The first line needs no numpy, because
 # a request may begin before the program has imported that.
 _HOMES = (
-    "errors", "forking", "annotations", "core.events", "pauses", "requests", "core.loads",
+    "errors", "forking", "annotations", "core.events", "pauses", "core.requests", "core.loads",
     "bus", "core.batches", "core.observer", "core.probe", "core.publisher", "core.record",
     "core.subscription", "extremes", "histogram", "observers.minmax", "observers.nonfinite",
     "observers.profilers", "observers.range_watch.watch", "observers.tracing", "records", "sampling",
@@ -42,6 +42,15 @@ if TYPE_CHECKING:
     from instrument.core.probe import Probe, Recorder
     from instrument.core.publisher import Publisher
     from instrument.core.record import Layout, RunRecord
+    from instrument.core.requests import (
+        Request,
+        are_requests_followed,
+        carried,
+        current_request,
+        follow_requests,
+        request,
+        requests_in_flight,
+    )
     from instrument.core.subscription import EndReason, Subscription
     from instrument.errors import OptapError, UsageError, raise_if_interruption
     from instrument.extremes import FloatBlock
@@ -62,15 +71,6 @@ if TYPE_CHECKING:
         LatencyRecord,
         RangeSink,
         TensorKey,
-    )
-    from instrument.requests import (
-        Request,
-        are_requests_followed,
-        carried,
-        current_request,
-        follow_requests,
-        request,
-        requests_in_flight,
     )
     from instrument.sampling import Budget, Elapsed, Every, Interval, Probability, Runs, Sampler, StopRule
     from instrument.scopes import (

@@ -2,14 +2,15 @@
 
 1. events.py: what is published, one event at a time.
 2. batches.py: many events in one object, which is much cheaper.
-3. record.py: the one record of a call, which every sink reads.
-4. observer.py: the hooks that receive all three.
-5. subscription.py: one observer on a bus, and which runs it takes.
-6. routing.py: which hooks hear which type of event in a run.
-7. places.py: how a single event finds its run and its parent.
-8. probe.py: a call while it is open, and the recorder that an engine brings.
-9. bus.py: attaching, live events, and the blinker signals.
-10. publisher.py: the one path of a call.
+3. requests.py, loads.py: the application's requests and its loads of models, which belong to no bus.
+4. record.py: the one record of a call, which every sink reads.
+5. observer.py: the hooks that receive all these.
+6. subscription.py: one observer on a bus, and which runs it takes.
+7. routing.py: which hooks hear which type of event in a run.
+8. places.py: how a single event finds its run and its parent.
+9. probe.py: a call while it is open, and the recorder that an engine brings.
+10. bus.py: attaching, live events, and the blinker signals.
+11. publisher.py: the one path of a call.
 
 One call goes like this. The engine gives it to `Publisher.observe`, which asks each subscription's sampler.
 If some take it, a `Probe` is opened, and the engine's `Recorder` switches its clock on, then off, and hands

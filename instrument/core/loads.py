@@ -11,7 +11,7 @@ from types import FrameType
 from typing import Any, NamedTuple
 
 from instrument.core.events import Source
-from instrument.requests import current_request, process_source
+from instrument.core.requests import current_request, process_source
 
 _ROOT = __file__.rsplit(os.sep, 3)[0]
 _OWN_FOLDERS = tuple(f"{_ROOT}{os.sep}{name}{os.sep}" for name in ("instrument", "sinks", "runtime", "optap"))

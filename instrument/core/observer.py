@@ -11,7 +11,7 @@ from instrument.core.batches import Spans, Tensors
 from instrument.core.events import RUN_TYPE, Event, EventType, Run
 from instrument.core.loads import Load
 from instrument.core.record import RunRecord
-from instrument.requests import Request
+from instrument.core.requests import Request
 
 Hook = Callable[[Any], object]
 

@@ -150,12 +150,12 @@ class Publisher(BasePublisher):
         """
         probe = None
         try:
+            start_ns = perf_counter_ns()
             self._count_inference()
             if is_cold := recorder.is_cold:
                 recorder.is_cold = False
             if self.bus.idle or recorder.is_off:
                 return None
-            start_ns = perf_counter_ns()
             probe = self.open_probe(start_ns, is_needed=True) if is_cold else self.open_probe(start_ns)
             shapes = recorder.input_shapes(inputs)
             if probe is None:
@@ -204,15 +204,15 @@ class Publisher(BasePublisher):
                     is_same_thread = thread == listeners.state.thread.id
                     cpu_ns = min(thread_time_ns() - cpu_ns, duration_ns) if is_same_thread else 0
                 gc_ns = paused_ns(start_ns, end_ns, cpu_ns) if PAUSES[-1][0] > start_ns else 0
-                own = (
-                    thread, start_ns, duration_ns, shapes, cpu_ns, gc_ns, context,
-                    0.0, 0, (), duration_ns, False,
-                )  # fmt: skip
-                record = new_tuple(RunRecord, listeners.unsampled_fields + own)
                 if request := context[5]:
                     request.add_call(start_ns, end_ns)
-                    if request.phase and recorder.has_phases:
-                        record = record._replace(plan=request.phase)
+                own = (
+                    thread, start_ns, duration_ns, shapes, cpu_ns, gc_ns, context,
+                    0.0, 0, (), perf_counter_ns() - start_ns, False,
+                )  # fmt: skip
+                record = new_tuple(RunRecord, listeners.unsampled_fields + own)
+                if request and request.phase and recorder.has_phases:
+                    record = record._replace(plan=request.phase)
                 if error is not None:
                     record = record._replace(status=_ERROR)
                 for subscription, hook in listeners.records:

@@ -29,8 +29,8 @@ from instrument.core.events import (
     Status,
     TelemetrySource,
 )
+from instrument.core.requests import Request
 from instrument.errors import raise_if_interruption
-from instrument.requests import Request
 
 _log = logging.getLogger("optap")
 

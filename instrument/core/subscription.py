@@ -16,8 +16,8 @@ from instrument.core.events import PREFILL, Event, Run
 from instrument.core.loads import follow_loads
 from instrument.core.observer import Hooks, Observer
 from instrument.core.record import RunRecord, new_tuple
+from instrument.core.requests import follow_requests
 from instrument.errors import UsageError, raise_if_interruption
-from instrument.requests import follow_requests
 from instrument.sampling import Limits, Sampler, StopRule
 
 _log = logging.getLogger("optap")
@@ -234,9 +234,9 @@ class Subscription:
                 if hooks.run_end:
                     hooks.run_end(run)
                 if hooks.records and run.row and run.ended:
-                    waited_ns = (
-                        perf_counter_ns() - run.entered_ns if run.audience.has_hooks else run.duration_ns
-                    )
+                    # With a sampler, the wait is compared with that of other calls, so every step must count.
+                    is_exact = self.sampler or run.audience.has_hooks
+                    waited_ns = perf_counter_ns() - run.entered_ns if is_exact else run.duration_ns
                     published = run.kept.pop(self, ()) if run.kept else ()
                     own = run.weights[self], hooks.mask, published, waited_ns, False
                     record = new_tuple(RunRecord, run.row + own)

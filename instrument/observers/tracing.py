@@ -13,10 +13,10 @@ from instrument.core.events import TELEMETRY_TYPES, EventType, ModelInfo, Source
 from instrument.core.loads import Load
 from instrument.core.observer import Observer, definition_depth
 from instrument.core.record import RunRecord
+from instrument.core.requests import Request
 from instrument.core.subscription import EndReason, Subscription
 from instrument.errors import UsageError
 from instrument.records import EventSink, LatencyRecord, check_sink
-from instrument.requests import Request
 
 _LATENCIES_PERIOD_NS = 500_000_000
 _USUAL_RUNS = 100
