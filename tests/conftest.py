@@ -27,6 +27,14 @@ def pytest_runtest_makereport(item, call):
     return report
 
 
+@pytest.fixture(autouse=True)
+def no_agent_in_this_process():
+    """The agent taps every later model for good, which would spoil other tests."""
+    yield
+    if hooks := sys.modules.get("optap.live.hooks"):
+        assert not hooks.hooks()._is_patched, "run this in a process of its own"
+
+
 @pytest.fixture(scope="session")
 def shared():
     if not SHARED.is_dir():

@@ -162,8 +162,9 @@ class Probe(Run):
         self.listeners, self.model, self.weights = listeners, listeners.model, {}
         self.state = state = listeners.state
         self._thread = state.thread.id
-        context = CURRENT_BLOCK.get()[2] if listeners.subscriptions else NO_CONTEXT
-        self.context: Context = context if context and TRACING_MODULE not in modules else current_context()
+        self.context: Context = NO_CONTEXT
+        if listeners.subscriptions:
+            self.context = (TRACING_MODULE not in modules and CURRENT_BLOCK.get()[2]) or current_context()
 
     @property
     def run(self) -> Probe:

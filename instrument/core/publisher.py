@@ -19,7 +19,7 @@ from instrument.core.subscription import EndReason, Subscription
 from instrument.pauses import PAUSES, paused_ns
 
 _ERROR = int(Status.ERROR)
-_LONG_CALL_NS = 200_000  # reading the CPU clock twice adds under 1% to such a call
+_LONG_CALL_NS = 2_000_000  # two system calls for the CPU clock, on cold caches, add under 1% to such a call
 
 Setting = tuple[str, EventType, Any]
 """The tag, type and data of an event that describes an engine."""

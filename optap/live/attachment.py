@@ -66,8 +66,10 @@ class Attachment:
         self._inputs: _FirstInputs | None = None
         self._sessions: SessionFollower | None = None
         self._has_missed_a_session = False
+        self._session_listeners: list[Callable[[Session], object]] = []
         if recipe.model is None:  # a new session does not know its model yet
-            agent().session_listeners.append(self._meet)
+            self._session_listeners = agent().session_listeners
+            self._session_listeners.append(self._meet)
             call_after_fork(self._stop_following)
 
     @property
@@ -136,7 +138,7 @@ class Attachment:
 
     def _stop_following(self) -> None:
         with suppress(ValueError):
-            agent().session_listeners.remove(self._meet)
+            self._session_listeners.remove(self._meet)
         for subscription in self._sessions.subscriptions if self._sessions else ():
             subscription.detach()
 

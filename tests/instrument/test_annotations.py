@@ -121,6 +121,8 @@ def test_an_odd_value_is_made_plain(served, given, kept):
 
 
 def test_attributes_are_bounded_and_converted_only_for_an_observer(served):
+    pytest.importorskip("opentelemetry.trace")  # with it, a call looks further for its context
+
     class Loud:
         def __str__(self):
             pytest.fail("nobody listens")

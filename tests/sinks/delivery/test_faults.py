@@ -188,7 +188,7 @@ def test_a_log_deleted_between_segments_is_described_again(tmp_path):
         shutil.rmtree(sink.path)
         service.serve([0])
     again = {name: len(rows) for name, rows in read_catalog(sink.path).tables.items()}
-    assert again == described | {"felt": again["felt"]}  # those are handed over at closing
+    assert again == described
     assert isinstance(sink.statistics().error, FileNotFoundError)
 
 
