@@ -21,7 +21,8 @@ def raise_if_interruption(error: BaseException | None) -> None:
     seen = set()
     while error is not None and id(error) not in seen:
         seen.add(id(error))
-        for frame, _ in traceback.walk_tb(error.__traceback__):
+        # The first frame caught it. Reading that one's locals would tie it, and its callers, into a cycle.
+        for frame, _ in traceback.walk_tb(error.__traceback__ and error.__traceback__.tb_next):
             # Python calls a handler with the frame that it interrupts, which no ordinary call passes.
             arguments = inspect.getargvalues(frame)
             rest = arguments.locals.get(arguments.varargs or "")

@@ -139,7 +139,9 @@ def test_runners_made_before_and_after_are_heard_and_restored():
     assert type(interpreter._interpreter).__name__ == "InterpreterWrapper"
 
 
-def test_the_engines_error_passes_and_the_interpreter_is_freed(tmp_path):
+def test_the_engines_error_passes_and_the_interpreter_is_freed_without_a_collection(tmp_path, request):
+    gc.disable()
+    request.addfinalizer(gc.enable)
     interpreter = Interpreter(str(MODEL))
     tapped, invoke, native = (
         tap(interpreter),
