@@ -27,7 +27,7 @@ OPERATOR_FACT_COLUMNS = {
 
 _OPERATOR = int(EventType.OPERATOR_INVOKE_EVENT)
 _UNMAPPED_PREFIXES = "unmapped ", "layout change "
-# onnxruntime cuts its times to whole microseconds, so a rate from less than this could be far too high.
+# XNNPACK cuts its times to whole microseconds, so a rate from less than this could be far too high.
 _SHORTEST_FOR_RATE_NS = 2000
 
 
