@@ -15,7 +15,7 @@ import threading
 import time
 from collections import Counter
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 import psutil
@@ -100,20 +100,11 @@ def _watch(worker, troubles, stop):
     """A full disk closes the log's files, so those times are left out."""
     start_s, usage = time.monotonic(), []
     while not stop.wait(0.2):
-        used = worker.memory_info().rss / 1e6, worker.num_threads(), _open_files(worker)
+        used = worker.memory_info().rss / 1e6, worker.num_threads(), worker.num_fds()
         now_s = time.monotonic()
         if not troubles.was_full(now_s - _REOPENING_S, now_s):
             usage.append((now_s - start_s, used))
     return usage
-
-
-def _open_files(worker):
-    """Each thread that profiles an ONNX run at the same moment adds a file to a pool, which is no leak."""
-    targets = []
-    for link in Path(f"/proc/{worker.pid}/fd").iterdir():
-        with suppress(FileNotFoundError):
-            targets.append(str(link.readlink()))
-    return len(targets) - min(service.threads, sum("memfd:optap-profile" in each for each in targets))
 
 
 def _answers(traffic, deaths):
