@@ -71,7 +71,7 @@ class CostPairs(Generic[_Key]):
             share = model["observed_calls"] / model["calls"]
             text = (
                 f"Observing adds {cost:.1%} ({interval}) to an observed call of {name}, and {share:.1%} "
-                f"were observed: about {cost * share:.1%} in all."
+                f"were observed: about {cost * share:.1%} in all, beside each call's row."
             )
         else:
             text = f"The log cannot tell the cost of observing {name} from chance ({interval} of a call)."
