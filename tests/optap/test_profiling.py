@@ -99,7 +99,27 @@ def test_it_records_every_model_and_leaves_them_as_they_were(tmp_path):
     run(tmp_path, ENGINES, program)
 
 
+def test_it_hears_a_server_that_was_running_before_it(tmp_path):
+    program = """
+    from http.client import HTTPConnection
+    from wsgiref.simple_server import make_server
+    def application(environ, start_response):
+        start_response("503 Busy", [])
+        return [b""]
+    with make_server("127.0.0.1", 0, application) as server, optap.profile() as profile:
+        connection = HTTPConnection(*server.server_address, timeout=60)
+        connection.request("GET", "/secret")
+        server.handle_request()
+        assert connection.getresponse().status == 503
+        connection.close()
+    (row,) = profile.summary().requests.to_pylist()
+    assert (row["name"], row["failed"]) == ("GET", 1)
+    """
+    run(tmp_path, program)
+
+
 def test_torch_modules_and_their_parts_are_found_each_time(tmp_path):
+    pytest.importorskip("torch")
     program = """
     import torch
     model, x = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.ReLU()), torch.ones(1, 4)

@@ -5,11 +5,9 @@ import socket
 import subprocess
 import sys
 from http.client import HTTPConnection
-from wsgiref.simple_server import make_server
 
 import pytest
 
-import optap
 from optap.live import frameworks, hooks
 from tests.optap.live.conftest import PROGRAMS, requests_of, same_output
 
@@ -79,18 +77,3 @@ def test_a_malformed_function_is_refused(given):
     command = [sys.executable, "-m", "optap", "run", "--request", given, "--", "true"]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 2 and "MODULE:FUNCTION" in done.stderr and done.stderr.count("\n") == 1
-
-
-def test_a_profile_hears_a_server_that_was_running_before_it():
-    def application(environ, start_response):
-        start_response("503 Busy", [])
-        return [b""]
-
-    with make_server("127.0.0.1", 0, application) as server, optap.profile() as profile:
-        connection = HTTPConnection(*server.server_address, timeout=60)
-        connection.request("GET", "/secret")
-        server.handle_request()
-        assert connection.getresponse().status == 503
-        connection.close()
-    (row,) = profile.summary().requests.to_pylist()
-    assert (row["name"], row["failed"]) == ("GET", 1)
