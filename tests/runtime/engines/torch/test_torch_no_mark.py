@@ -16,6 +16,9 @@ from instrument import NonFiniteWatch, TracingObserver
 from runtime import tap
 from sinks import ArrowSink, summarize
 from tests.recorder import Recorder
+
+pytest.importorskip("torch")  # first, since a module that pytest has skipped stays half imported
+
 from tests.runtime.engines.torch.test_torch_kernels import KERNEL, WithKernels
 from tests.runtime.engines.torch.test_torch_tap import Does, X, heard, net, nn, torch
 
