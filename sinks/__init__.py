@@ -9,6 +9,7 @@ from sinks.minmax.reader import Recording, read_ranges
 
 # Each of these modules is imported on first use, because most need pyarrow, which costs 40 MB.
 _LAZY = {
+    "analysis.advice.view": ("Advice", "LogView"),
     "analysis.diff.comparison": ("Diff", "diff"),
     "analysis.export": ("export",),
     "analysis.report": ("report",),
@@ -31,6 +32,7 @@ _LAZY = {
 }
 
 if TYPE_CHECKING:
+    from sinks.analysis.advice.view import Advice, LogView
     from sinks.analysis.diff.comparison import Diff, diff
     from sinks.analysis.export import export
     from sinks.analysis.report import report
@@ -60,11 +62,13 @@ else:
 
 
 __all__ = [
+    "Advice",
     "ArrowSink",
     "ChromeTraceSink",
     "Diff",
     "ExecTimeSink",
     "FormatError",
+    "LogView",
     "MinMaxSink",
     "OpenTelemetrySink",
     "OutputExistsError",

@@ -1,4 +1,4 @@
-"""A summary, as the terminal shows it: findings first, and by default no more than one screen for a model."""
+"""A summary, as the terminal shows it: advice first, and by default no more than one screen for a model."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from rich.console import Console
 import sinks
 from optap.cli.section_tables import LAYER_ROWS, print_breakdown, print_layers
 from optap.cli.tables import WIDE_COLUMNS, Row, microseconds, operator_type, percent, print_rows, say_wrapped
-from sinks.analysis.wording import duration
+from sinks.analysis.wording import advice_lines, duration
 from sinks.text import counted
 
 _INDENT = "   "
@@ -38,6 +38,11 @@ def print_summary(
     sections, models = summary.sections.to_pylist(), summary.models.to_pylist()
     if not (sections or models or summary.requests.num_rows):
         say_wrapped(console, "There are no observed runs.")
+    for heading, *lines in advice_lines(summary.advice.to_pylist()):
+        say_wrapped(console, heading, "bold")
+        for line in lines:
+            say_wrapped(console, line, indent=_INDENT)
+        console.print()
     for finding in summary.findings:
         say_wrapped(console, finding)
     tables = {name: _by_section(getattr(summary, name).to_pylist()) for name in _TABLES}

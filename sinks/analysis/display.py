@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from html import escape
 from typing import Any, NamedTuple
 
-from sinks.analysis.wording import duration, operator, shortened
+from sinks.analysis.wording import advice_lines, duration, operator, shortened
 from sinks.arrow.catalog import Row
 from sinks.text import counted, printable
 
@@ -45,7 +45,7 @@ class _Table(NamedTuple):
 
 def as_text(summary: Mapping[str, Any]) -> str:
     """`summary` has the fields of a `Summary`."""
-    blocks = ["\n".join(_findings(summary))]
+    blocks = [*("\n   ".join(lines) for lines in _advice(summary)), "\n".join(_findings(summary))]
     for table in _tables(summary):
         widths = [max(map(len, column)) for column in zip(*table.lines, strict=True)]
         fits = [str.ljust if is_text else str.rjust for is_text in table.is_text]
@@ -59,7 +59,11 @@ def as_text(summary: Mapping[str, Any]) -> str:
 
 def as_html(summary: Mapping[str, Any]) -> str:
     """Return plain elements, which take the notebook's own style."""
-    parts = ["<ul>", *(f"<li>{escape(finding)}</li>" for finding in _findings(summary)), "</ul>"]
+    parts = [
+        f"<p><b>{escape(heading)}</b><br>{'<br>'.join(map(escape, rest))}</p>"
+        for heading, *rest in _advice(summary)
+    ]
+    parts += ["<ul>", *(f"<li>{escape(finding)}</li>" for finding in _findings(summary)), "</ul>"]
     for table in _tables(summary):
         parts.append(f"<p><b>{escape(table.title)}</b></p><table>")
         for number, line in enumerate(table.lines):
@@ -72,6 +76,10 @@ def as_html(summary: Mapping[str, Any]) -> str:
         parts.append("</table>")
     parts += [f"<p>{escape(warning)}</p>" for warning in _warnings(summary)]
     return "\n".join(['<div class="tex2jax_ignore mathjax_ignore">', *parts, "</div>"])  # "$" stays text
+
+
+def _advice(summary: Mapping[str, Any]) -> list[list[str]]:
+    return [list(map(printable, lines)) for lines in advice_lines(summary["advice"].to_pylist())]
 
 
 def _findings(summary: Mapping[str, Any]) -> list[str]:

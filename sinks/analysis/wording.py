@@ -12,11 +12,12 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     import pyarrow as pa
 
-__all__ = ["duration", "shortened", "time_of"]
+__all__ = ["advice_lines", "duration", "shortened", "time_of"]
 
 _GAP = "…"
 _WORD = re.compile(r"\d{1,20}[\W_]?|[^\W\d_]{1,12}[\W_]?|.", re.DOTALL)
 _MAX_ROUNDS = 8
+_MAX_ADVICE = 3
 
 
 def duration(duration_ns: float) -> str:
@@ -48,6 +49,21 @@ def subject_of(section: dict[str, Any]) -> str:
 def operator(index: int, type: str, phase: str) -> str:
     """An operator that has no place in the model's file has a negative index, which would only puzzle."""
     return type + f" {phase}" * (phase not in ("", "forward")) + f" #{index}" * (index >= 0)
+
+
+def advice_lines(rows: list[dict[str, Any]]) -> list[list[str]]:
+    """Return the lines of each piece of advice that a summary opens with. The first line is its heading."""
+    pieces = []
+    for number, row in enumerate(rows[:_MAX_ADVICE], 1):
+        lines = [f"Advice {number} ({row['kind']}): {row['cause']}", f"Evidence: {row['evidence']}"]
+        if row["file"]:
+            line, function = f":{row['line']}" * bool(row["line"]), f", in {row['function']}"
+            lines.append(f"Where: {row['file']}{line}{function * bool(row['function'])}")
+        lines.append(f"Change: {row['cure']}")
+        if row["gain"]:
+            lines.append(f"Estimated gain: up to {times(row['gain'])} as fast.")
+        pieces.append(lines)
+    return pieces
 
 
 def shortened(names: Iterable[str], width: int) -> dict[str, str]:

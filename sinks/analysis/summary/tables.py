@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -13,6 +13,8 @@ import pyarrow as pa
 from sinks.analysis import display
 from sinks.analysis.advice import notes
 from sinks.analysis.advice.findings import findings
+from sinks.analysis.advice.rules import ADVICE_SCHEMA, advise
+from sinks.analysis.advice.view import SAMPLED_TABLES, LogView, RowSample, Rule
 from sinks.analysis.facts import SHAPE
 from sinks.analysis.histogram import Histogram
 from sinks.analysis.identity import OPERATOR_COLUMNS
@@ -62,6 +64,7 @@ SCHEMAS = {
     "layers": LAYERS_SCHEMA,
     "generation": GENERATION_SCHEMA,
     "loads": LOADS_SCHEMA,
+    "advice": ADVICE_SCHEMA,
     "kernels": pa.schema(_OPERATOR),
     "types": pa.schema(
         {"section": _INT, "type": _TEXT, "phase": _TEXT, "operators": _INT, **_STATISTICS, **_PART}
@@ -113,6 +116,8 @@ class Summary(Result):
     """A row for each model that generates tokens."""
     loads: pa.Table = field(default_factory=LOADS_SCHEMA.empty_table)
     """A row for each model that was loaded."""
+    advice: pa.Table = field(default_factory=ADVICE_SCHEMA.empty_table)
+    """A row for each piece of `Advice`, with the largest gain first."""
 
     def __repr__(self) -> str:
         return display.as_text(vars(self))
@@ -128,14 +133,15 @@ def summarize(
     by: Collection[str] = (),
     slowest: int = 0,
     scheduler: str | None = None,
+    rules: Iterable[Rule] = (),
 ) -> Summary:
     """The latency of all requests and calls, and where the time of a typical call goes.
 
     `by` shape, request, host, minute, hour, day or an attribute's name splits the figures; `by` backend or
     phase regroups `types`. `slowest` is the number of requests to explain. With the address of a Dask
-    `scheduler`, its workers read the segments.
+    `scheduler`, its workers read the segments. `rules` give advice beside the built-in ones.
     """
-    return summarize_with(Log(logs, select, scheduler), by=by, slowest=slowest)[0]
+    return summarize_with(Log(logs, select, scheduler), by=by, slowest=slowest, rules=rules)[0]
 
 
 def summarize_with(
@@ -144,6 +150,7 @@ def summarize_with(
     totals: Callable[..., SummaryTotals] = SummaryTotals,
     by: Collection[str] = (),
     slowest: int = 0,
+    rules: Iterable[Rule] = (),
 ) -> tuple[Summary, list[Any]]:
     """Summarize a log, and fill other tallies in the same pass.
 
@@ -158,6 +165,7 @@ def summarize_with(
         GenerationTotals,
         LoadTotals,
         *makers,
+        *[partial(RowSample, table=table) for table in SAMPLED_TABLES],
         *[partial(SlowestRows, table=table, count=slowest) for table in ("calls", "requests") if slowest],
     )
     tables: dict[str, list[Row]] = {name: [] for name in SCHEMAS}
@@ -176,6 +184,9 @@ def summarize_with(
     tables["operators"] = with_operator_facts(tables["operators"], log.catalog, log.models)
     if slowest:
         tables["slowest"] = slowest_rows(log, events.slowest, rest[-2], rest[-1], calls)
+    view = LogView(log, tables, rest[len(makers) :][: len(SAMPLED_TABLES)])
+    tables["advice"], failures = advise(view, rules)
+    found += failures
     dropped_runs = notes.lost(log.catalog, expired, "dropped_runs")
     arrow = {name: pa.Table.from_pylist(rows, SCHEMAS[name]) for name, rows in tables.items()}
     summary = Summary(
