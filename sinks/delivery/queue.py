@@ -9,6 +9,7 @@ import weakref
 from _queue import Empty, SimpleQueue  # gevent replaces the one in `queue`, but not this
 from abc import ABC, abstractmethod
 from collections import deque
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
 from itertools import repeat, starmap
@@ -281,19 +282,24 @@ class QueuedSink(ABC):
                     records = [call for record in records for call in record.calls()]
                 served = filter(attrgetter("is_request"), records)
                 calls += served if is_written else map(RunRecord.without_events, served)
-        if calls:
-            calls.sort(key=attrgetter("start_ns"))
-            if not self._attempt(output.write_calls, calls):
-                self._lost_calls += len(calls)
-        if requests and not self._attempt(output.write_requests, requests):
-            self._lost_requests += len(requests)
-        if (loads := _taken(self._loads)) and not self._attempt(output.write_loads, loads):
-            self._lost_loads += len(loads)
+        calls.sort(key=attrgetter("start_ns"))
+        loads = _taken(self._loads)
+        lost_calls = self._write_rows(output.write_calls, calls, output.batch_rows)
+        lost_requests = self._write_rows(output.write_requests, requests, output.batch_rows)
+        lost_loads = self._write_rows(output.write_loads, loads, output.batch_rows)
+        self._lost_calls += lost_calls
+        self._lost_requests += lost_requests
+        self._lost_loads += lost_loads
         self._queued_rows -= queued_rows + len(loads)
         self._wake_at_events, self._wake_at_rows = self._batch_events, _ROWS_PER_ROUND
         self._attempt(output.tend, self.losses())
         if is_last:
             self._attempt(output.finish)
+
+    def _write_rows(self, write: Callable[[list[_Row]], None], rows: list[_Row], batch_rows: int) -> int:
+        """Write a batch at a time, since a log's size limit needs small ones. Return how many are lost."""
+        batches = (rows[first : first + batch_rows] for first in range(0, len(rows), batch_rows))
+        return sum(len(batch) for batch in batches if not self._attempt(write, batch))
 
     def _write_a_batch(self, output: Output[Any], most_records: int) -> tuple[list[Any], bool]:
         """Write up to that many records. Return them, and whether that worked."""
