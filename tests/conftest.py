@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 import shutil
@@ -9,6 +10,8 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
+from tests.command import run_forked
+
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=25)
@@ -16,6 +19,11 @@ settings.load_profile("seeded")
 
 ROOT = Path(__file__).resolve().parent.parent
 SHARED = ROOT.parent / "shared"
+
+
+def pytest_collection_finish():
+    """A full collection of all that the tests import takes a second, and would stall timed threads."""
+    gc.freeze()
 
 
 @pytest.hookimpl(wrapper=True)
@@ -54,13 +62,13 @@ def optap(tmp_path):
     """Runs the command in a process of its own, in the test's folder, and checks its exit status."""
 
     def run(*arguments, status=0, env=None):
-        result = subprocess.run(
-            [sys.executable, "-m", "optap", *map(str, arguments)],
-            cwd=tmp_path,
-            env={**os.environ, "PYTHONPATH": str(ROOT), "COLUMNS": "120", **(env or {})},
-            capture_output=True,
-            text=True,
-        )
+        arguments = list(map(str, arguments))
+        environment = {**os.environ, "PYTHONPATH": str(ROOT), "COLUMNS": "120", **(env or {})}
+        if env is None:
+            result = run_forked(arguments, tmp_path, environment)
+        else:  # Python reads some variables only as it starts
+            command = [sys.executable, "-m", "optap", *arguments]
+            result = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
         assert result.returncode == status, result.stderr
         assert "Traceback" not in result.stderr
         return result

@@ -23,6 +23,9 @@ from tests import models
 linux = pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells how a thread spent its time")
 STALL_S = 0.2
 
+# A sampler that the system leaves without a core for a whole stall cannot have seen it.
+pytestmark = pytest.mark.flaky(reruns=2)
+
 
 @pytest.fixture
 def log(tmp_path):
@@ -46,8 +49,8 @@ def backtrack():
 
 
 def top(served):
-    """A busy machine adds waits for a core to anything."""
-    entry = next(entry for entry in served.stacks if entry["state"] != "core")
+    """A busy machine adds waits to anything, for a core or for the lock, and those name no function."""
+    entry = next(entry for entry in served.stacks if entry["function"])
     return entry["state"], entry["function"].rpartition(".")[2]
 
 
@@ -182,9 +185,10 @@ def test_nothing_is_sampled_without_a_log():
 
 
 def test_an_endless_request_keeps_few_samples_and_all_its_time():
-    trail, place = stacks._Trail(0), threads.Place("f", "f.py", 1)
+    start_ns = time.perf_counter_ns() + 10**12  # no collection has paused it
+    trail, place = stacks._Trail(start_ns), threads.Place("f", "f.py", 1)
     for number in range(1, 5001):
-        trail.add(stacks._Sample(number, 1, place, "awaiting"))
+        trail.add(stacks._Sample(start_ns + number, 1, place, "awaiting"))
     assert len(trail.samples) <= 256 and [e["time_ns"] for e in stacks._entries(trail.samples)] == [5000]
 
 

@@ -211,13 +211,14 @@ def test_direct_runs_are_logged_like_any_other(tmp_path):
 
 def test_a_signal_handler_may_attach_detach_and_read_at_any_moment(session):
     def request():
+        profilers.append(profiler := optap.BufferedProfiler())
         with session.attach(profiler, until=optap.Runs(1)), session.bus.run(), session.bus.scope("a"):
             pass
 
     def handler():
         session.attach(Recorder()).detach()
-        lengths.append(len(profiler.events))
+        lengths.append(len(profilers[-1].events))
 
-    profiler, lengths = optap.BufferedProfiler(), []
+    profilers, lengths = [optap.BufferedProfiler()], []
     assert set(at_every_moment(request, handler)) == {None}
-    assert session.bus.idle and lengths[-1] >= len(lengths) - 1
+    assert session.bus.idle and lengths[-1] and all(profiler.events for profiler in profilers[1:])

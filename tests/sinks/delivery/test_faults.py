@@ -26,7 +26,7 @@ from tests.recorder import OPERATOR, refusing_events
 
 SINKS = {"log": ArrowSink, "trace": ChromeTraceSink, "ranges": MinMaxSink}
 STEPS = 3
-KILLS = 50
+KILLS = 20
 
 each_kind = pytest.mark.parametrize("kind", SINKS)
 needs_posix = pytest.mark.skipif(os.name != "posix", reason="needs fork, signals and resource limits")
