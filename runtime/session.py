@@ -193,7 +193,9 @@ class Session:
             return runner.run((entry.subgraph, arrays))  # type: ignore[no-any-return]
         # These are the steps of `Publisher.observe`, but the runner gets the probe of a call that is taken.
         request, publisher = (entry.subgraph, arrays), self._publisher
-        call = publisher.begin(runner, entry.input_shapes if arrays is inputs else map(_SHAPE, arrays))
+        call = publisher.begin(
+            runner, entry.input_shapes if arrays is inputs else map(_SHAPE, arrays), request
+        )
         try:
             if type(call) is not Probe:
                 outputs = runner.run(request)
@@ -257,7 +259,7 @@ class Session:
 
     def _run_queued(self, runner: Runner, request: Inputs) -> Any:
         """Serve a request on the model that it was queued for. No signal's exception comes to this thread."""
-        call = self._publisher.begin(runner, map(_SHAPE, request[1]))
+        call = self._publisher.begin(runner, map(_SHAPE, request[1]), request)
         try:
             outputs = _run_on(runner, request, call) if type(call) is Probe else runner.run(request)
         except BaseException as error:

@@ -50,7 +50,7 @@ class Load(NamedTuple):
         while around:
             around.load_ns += duration_ns
             around = around.outer
-        frame = _programs_frame()
+        frame = programs_frame()
         place = frame.f_code.co_filename, frame.f_lineno or 0, frame.f_code.co_qualname
         when = innermost.id if innermost else None, get_native_id(), start_ns, duration_ns
         return cls(process_source(), model_name, path, step, *when, *place)
@@ -76,12 +76,16 @@ def follow_loads(subscription: Any, *, is_following: bool) -> None:
         _followers.pop(subscription, None)
 
 
-def _programs_frame() -> FrameType:
+def is_programs_file(file: str) -> bool:
+    """Say whether code is neither installed, nor Python's own, nor optap's."""
+    return not (_INSTALLED in file or file.startswith((*_OWN_FOLDERS, *_PYTHON_FOLDERS)))
+
+
+def programs_frame() -> FrameType:
     """Return the innermost frame of code that is not installed or, failing that, of no engine's."""
     frames, frame = [], inspect.currentframe()
     while frame := frame and frame.f_back:
-        file = frame.f_code.co_filename
-        if not (_INSTALLED in file or file.startswith((*_OWN_FOLDERS, *_PYTHON_FOLDERS))):
+        if is_programs_file(frame.f_code.co_filename):
             return frame
         frames.append(frame)
     for frame in frames:

@@ -33,6 +33,7 @@ from instrument.core.events import (
     Status,
     TelemetrySource,
 )
+from instrument.core.inspection import Inspection
 from instrument.core.places import Place
 from instrument.core.record import NO_LAYOUT, WEIGHT_AT, Layout, RunRecord, new_tuple
 from instrument.core.routing import NOBODY, Audience, Listeners, deliver, deliver_spans
@@ -80,6 +81,13 @@ class Recorder:
     def input_shapes(self, inputs: Any) -> Shapes:
         """Return the shapes of a call's inputs. It is asked of every call, so it must be quick."""
         return ()
+
+    def inspect(self, inputs: Any) -> dict[str, Any] | None:
+        """Return the settings in effect and numbers about the inputs, for advice. It is asked of few calls.
+
+        Return None to be asked again at the next call. If it raises, only these facts are lost.
+        """
+        return {}
 
     def start(self, probe: Probe, inputs: Any) -> Any:
         """Get ready for a call that some observer takes, and return a token for `stop`.
@@ -129,6 +137,7 @@ class Probe(Run):
     recorder: Any = None
     """Its recorder, from when that is started until it has been stopped."""
     token: Any = None
+    inspection: Inspection | None = None
     start_cpu_ns = 0
     layout: Layout | None = NO_LAYOUT
     times = b""
@@ -420,7 +429,7 @@ class Probe(Run):
                     state.source, state, self.model, self.plan, self.cold, self.subgraph, status, self.wants,
                     self.is_scope, self.serves and status != _CANCELLED, self.outer and self.outer.innermost,
                     self.id, self.layout, self.times, self._thread, start_ns, duration_ns, self.input_shapes,
-                    cpu_ns, gc_ns, self.context,
+                    cpu_ns, gc_ns, self.context, self.inspection,
                 )  # fmt: skip
                 if self.context[5] and self.serves and not self.is_scope:
                     self.context[5].add_call(start_ns, end_ns)

@@ -10,12 +10,14 @@ from typing import Any
 from instrument.annotations import CURRENT_BLOCK, current_context
 from instrument.core.bus import BaseBus
 from instrument.core.events import EventType, ModelInfo, Status
+from instrument.core.inspection import FIRST_GAP_NS, LONGEST_GAP_NS, Inspection
 from instrument.core.loads import Load
 from instrument.core.places import Place
 from instrument.core.probe import Probe, Recorder, give_up
 from instrument.core.record import RunRecord, new_tuple
 from instrument.core.routing import Audience, Listeners, deliver
 from instrument.core.subscription import EndReason, Subscription
+from instrument.errors import raise_if_interruption
 from instrument.pauses import PAUSES, paused_ns
 
 _ERROR = int(Status.ERROR)
@@ -124,6 +126,7 @@ class Publisher(BasePublisher):
         self._prepare = prepare
         self._settings: Sequence[Setting] = ()
         self._has_long_calls = True
+        self._inspect_at_ns, self._inspection_gap_ns = 0, FIRST_GAP_NS
         self._count_inference = bus.counters.count_inference  # type: ignore[attr-defined]
         if part_of is None:
             bus.publishers[self] = None
@@ -143,10 +146,11 @@ class Publisher(BasePublisher):
             raise
         return result
 
-    def begin(self, recorder: Recorder, inputs: Any) -> Any:
+    def begin(self, recorder: Recorder, inputs: Any, inspected: Any = None) -> Any:
         """Do the first half of `observe`, and give the result to `end`.
 
         That result is a `Probe` if some observer takes the call, and opaque otherwise.
+        `inspected` goes to the recorder's `inspect`, if `inputs` will not do for that.
         """
         probe = None
         try:
@@ -156,7 +160,12 @@ class Publisher(BasePublisher):
                 recorder.is_cold = False
             if self.bus.idle or recorder.is_off:
                 return None
-            probe = self.open_probe(start_ns, is_needed=True) if is_cold else self.open_probe(start_ns)
+            if is_cold or start_ns >= self._inspect_at_ns:
+                inspection = self._inspect(recorder, inspected or inputs, start_ns)
+                if probe := self.open_probe(start_ns, is_needed=True):
+                    probe.inspection = inspection
+            else:
+                probe = self.open_probe(start_ns)
             shapes = recorder.input_shapes(inputs)
             if probe is None:
                 cpu_ns, listeners = thread_time_ns() if self._has_long_calls else 0, self._listeners
@@ -207,7 +216,7 @@ class Publisher(BasePublisher):
                 if request := context[5]:
                     request.add_call(start_ns, end_ns)
                 own = (
-                    thread, start_ns, duration_ns, shapes, cpu_ns, gc_ns, context,
+                    thread, start_ns, duration_ns, shapes, cpu_ns, gc_ns, context, None,
                     0.0, 0, (), perf_counter_ns() - start_ns, False,
                 )  # fmt: skip
                 record = new_tuple(RunRecord, listeners.unsampled_fields + own)
@@ -301,6 +310,20 @@ class Publisher(BasePublisher):
                 subscription.detach(EndReason.CLOSED)
         self.bus.refresh()  # the old routing's caches hold this publisher
         self._find_listeners()  # and its own hold the subscriptions
+
+    def _inspect(self, recorder: Recorder, inputs: Any, start_ns: int) -> Inspection | None:
+        """Look closely at a call, if one is due. A model that is loaded for each request is always cold."""
+        if start_ns < self._inspect_at_ns:
+            return None
+        try:
+            if (facts := recorder.inspect(inputs)) is None:
+                return None
+        except Exception as error:  # the call itself tells the application of inputs that are wrong
+            raise_if_interruption(error)
+            facts = {}
+        self._inspect_at_ns = start_ns + self._inspection_gap_ns
+        self._inspection_gap_ns = min(2 * self._inspection_gap_ns, LONGEST_GAP_NS)
+        return Inspection(facts)
 
     def _abandon(self, recorder: Recorder, probe: Probe | None, fault: BaseException, status: int) -> None:
         """Let go of all that the call holds. Raise `fault` only if it is the application's business."""

@@ -29,6 +29,7 @@ from instrument.core.events import (
     Status,
     TelemetrySource,
 )
+from instrument.core.inspection import Inspection
 from instrument.core.requests import Request
 from instrument.errors import raise_if_interruption
 
@@ -133,6 +134,8 @@ class RunRecord(NamedTuple):
     cpu_ns: int = 0
     gc_ns: int = 0
     context: Context = NO_CONTEXT
+    inspection: Inspection | None = None
+    """What a closer look at it found. About one call of a model in a second has that."""
     weight: float = 0.0
     """How many runs of the traffic this one stands for, or 0 if it has no events."""
     mask: int = 0

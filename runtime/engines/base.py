@@ -137,7 +137,7 @@ class Adoption(ABC):
     """False if different models may have the same key. Then those that are alive together stay apart."""
 
     arguments: tuple[Sequence[Any], Mapping[str, Any]] = (), {}
-    """What the object was constructed with, if optap saw that. It is there only while `model_key` is read."""
+    """What the object was constructed with, if optap saw that. It is there until `install` has returned."""
 
     shared: dict[str, Any]
     """One dictionary for all the instances of a model, which is set before any method is called.
@@ -204,6 +204,9 @@ class Engine(ABC):
 
     signatures: Mapping[str | None, Signature]
     """The model's entry points by name and, under None, the default one."""
+
+    settings: Mapping[str, Any] = {}
+    """What an inspected call records of the serving instance, such as its "engine" and "threads"."""
 
     adopts: ClassVar[str] = ""
     """What `adopt` accepts, in words that fit into a list, such as "a torch.nn.Module"."""

@@ -29,6 +29,7 @@ from instrument import (
     raise_if_interruption,
 )
 from runtime.engines.base import Engine
+from runtime.engines.inspection import Facts, array_facts
 from runtime.errors import InferenceError, ModelError, PlanError, engine_message
 from runtime.plans import TAPPED, Plan
 from runtime.serving import twins
@@ -198,6 +199,13 @@ class Dispatcher(Runner):
     def ready_for(self, wants: int, wants_live: int) -> None:
         if (name := self.engine.plan_for(wants, wants_live)) not in self.engine.serving_plans:
             self._twins.get(name)
+
+    def inspect(self, request: Any) -> Facts:
+        subgraph, arrays = request
+        specs = next(entry.inputs for entry in self.engine.signatures.values() if entry.subgraph == subgraph)
+        is_batch_free = all(spec.shape_signature[:1] == (-1,) for spec in specs)
+        named = {spec.name: array for spec, array in zip(specs, arrays, strict=True)}
+        return {**self.engine.settings, "session": True, "is_batch_free": is_batch_free, **array_facts(named)}
 
     def start(self, probe: Probe, inputs: Any) -> None:
         key = probe.wants, probe.wants_live

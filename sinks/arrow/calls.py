@@ -44,6 +44,10 @@ def calls_to_arrow(calls: Sequence[RunRecord], catalog: Catalog) -> pa.RecordBat
     rows = [_of_context(call.context[0], call.request) for call in firsts]
     columns |= _taken(rows, ["attributes", "request"], context_of)
 
+    inspections, inspection_of = distinct(field_of(calls, "inspection"), len(calls))
+    rows = [{"inspection": each and as_json(each.as_dict())} for each in inspections]
+    columns |= _taken(rows, ["inspection"], inspection_of)
+
     runs, run_of = distinct(field_of(calls, "run"), len(calls))
     columns["run"] = from_numbers(np.array([_NONE if run is None else run for run in runs])[run_of], _NONE)
     columns["cpu_ns"] = from_numbers(numbers_of(calls, "cpu_ns"), 0)

@@ -95,6 +95,7 @@ CALLS = _table(
     plan=_TEXT,
     input_shapes=_SHAPES,
     attributes=_TEXT,
+    inspection=_TEXT,
 )
 
 REQUESTS = _table(

@@ -178,6 +178,9 @@ class InterpreterAdoption(WholeRunAdoption):
 
     def install(self, publisher: Publisher) -> None:
         interpreter: Any = self._interpreter()
+        positional, named = self.arguments
+        if resolvers := [each for each in (*positional, *named.values()) if isinstance(each, Enum)]:
+            self._recorder.settings["resolver"] = resolvers[0].name
         with unchecked(interpreter):
             has_runners = not self._is_runner and other_holders(interpreter)
             super().install(publisher)

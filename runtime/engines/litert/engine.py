@@ -13,6 +13,7 @@ from runtime.config.keys import DEFAULT_BACKENDS, ONNXRUNTIME
 from runtime.config.settings import Config
 from runtime.engines.backend_registry import BackendRegistry
 from runtime.engines.base import Adoption, BackendDescription, GraphEngine, ModelDescription, Setup, Warnings
+from runtime.engines.inspection import processor_facts
 from runtime.engines.litert.adoption import adopt
 from runtime.engines.litert.backend import XnnpackBackend
 from runtime.engines.litert.clock import why_no_clock
@@ -79,6 +80,8 @@ class LiteRtEngine(GraphEngine):
     def prepare(self, setup: Setup) -> None:
         self.config = config = setup.config
         self._setup = setup
+        threads = config.litert_thread_count(config.litert_threads)
+        self.settings = {"engine": "litert", "threads": threads, **processor_facts()}
         self._delegated = DelegatedPlans(self.model, setup) if config.delegates else None
         if self._delegated:
             self.is_sealed = self.has_threads = True  # a delegate may have threads of its own

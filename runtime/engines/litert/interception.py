@@ -16,6 +16,8 @@ from functools import cache, partial
 from operator import attrgetter
 from typing import Any, cast
 
+import numpy as np
+
 from instrument import Bus, Publisher
 from runtime.engines.litert.clock import Clock
 from runtime.engines.litert.recorder import TapRecorder
@@ -61,7 +63,31 @@ def stand_in_for(
     overrides |= {name: _resizing(owner, name, recorder) for name in _methods_of(kind, "Resize")}
     if hasattr(kind, "AllocateTensors"):
         overrides["AllocateTensors"] = _allocating(owner, publisher, recorder, clock)
-    return StandIn(inner, overrides, adoption)
+    stand_in = StandIn(inner, overrides, adoption)
+    if hasattr(kind, "SetTensor"):
+        recorder.watch_copies = partial(_watch_copies, weakref.ref(stand_in), _setting(owner, recorder))
+    return stand_in
+
+
+def _watch_copies(stand_in_of: Owner, watching: Callable[..., Any], is_on: bool) -> None:
+    """Only an inspected call's inputs go through Python. The plain method is kept, since it is counted."""
+    if stand_in := stand_in_of():
+        plain = vars(stand_in).setdefault("_plain_set_tensor", stand_in.SetTensor)
+        stand_in.SetTensor = watching if is_on else plain
+
+
+def _setting(owner: Owner, recorder: TapRecorder) -> Callable[..., Any]:
+    recorder_of = weakref.ref(recorder)
+
+    def set_tensor(index: Any, value: Any, *subgraph: Any) -> Any:
+        start_ns = time.perf_counter_ns()
+        result = owner().SetTensor(index, value, *subgraph)
+        copies = getattr(recorder_of(), "copies", None)
+        if copies is not None and type(value) is np.ndarray and not value.flags.c_contiguous:
+            copies[int(index)] = value.nbytes, time.perf_counter_ns() - start_ns
+        return result
+
+    return set_tensor
 
 
 def _running(owner: Owner, name: str, publisher: Publisher, recorder: TapRecorder) -> Callable[..., Any]:

@@ -14,6 +14,7 @@ from instrument import (
     raise_if_interruption,
 )
 from runtime.engines.base import Twin
+from runtime.engines.inspection import Facts, mask_facts, may_be_mask, processor_facts, strided_facts
 from runtime.engines.litert.clock import COUNT, IS_ON, RECORD_WIDTH, RECORDS, SIGNATURE, Clock, Node
 from runtime.engines.litert.interpreter import LiteRtModel
 from runtime.engines.litert.layout import Mapper, RunShapes
@@ -120,10 +121,15 @@ class TapRecorder(ClockRecorder):
         self.shapes: dict[tuple[Any, ...], Shapes] = {}
         """Those of each entry point's inputs, until one is resized."""
         self.is_resized = False
-        self.has_new_nodes = True
+        self.has_new_nodes, self._has_been_inspected = True, False
         self.no_tensors = ""
         """The message for those who want tensors, if there can be none."""
         self.twin: tuple[Twin, Model] | None = None
+        self.settings: Facts = {"engine": "litert", **processor_facts()}
+        self.watch_copies: Callable[[bool], object] | None = None
+        """Starts or stops the filling of `copies`."""
+        self.copies: dict[int, tuple[int, int]] | None = None
+        """By tensor, the bytes and nanoseconds of setting an input that was not contiguous."""
 
     def input_shapes(self, inputs: Any) -> Shapes:
         entry = inputs[:1]
@@ -135,6 +141,38 @@ class TapRecorder(ClockRecorder):
         except Exception as error:  # the call itself tells the application what is wrong
             raise_if_interruption(error)
             return ()
+
+    def inspect(self, inputs: Any) -> Facts | None:
+        """Inputs are set before their call. So one call starts to watch that, and the next is inspected."""
+        if not self._is_interpreter:
+            return self.settings
+        copies, self.copies = self.copies, None
+        if self.watch_copies:
+            self.watch_copies(copies is None)
+            if copies is None:
+                self.copies = {}
+                if self._has_been_inspected:
+                    return None
+        self._has_been_inspected, subgraph = True, inputs[0] if inputs else 0
+        facts = self.settings | self._input_facts(subgraph)
+        if self.tape is not None and not self.has_new_nodes:
+            delegated = (
+                node.operators for node in self._clock.nodes().values() if node.partition is not None
+            )
+            facts |= {"threads": self._clock.threads, "delegated_operators": sum(map(len, delegated))}
+        if copies:
+            names = {index: name for name, index in _input_tensors(self._native(), subgraph).items()}
+            facts |= strided_facts({names.get(at, f"tensor {at}"): size for at, (size, _) in copies.items()})
+            facts["copy_ns"] = sum(time_ns for _, time_ns in copies.values())
+        return facts
+
+    def _input_facts(self, subgraph: int) -> Facts:
+        tensors = _input_tensors(self._native(), subgraph)
+        shapes = dict(zip(tensors, self.input_shapes((subgraph,)), strict=True))
+        readable = [name for name in tensors if may_be_mask(name, shapes) and not self.is_resized]
+        arrays = {name: self._native().GetTensor(tensors[name], subgraph) for name in readable}
+        declared = [self._native().TensorSizeSignature(at, subgraph)[:1].tolist() for at in tensors.values()]
+        return {"is_batch_free": all(size == [-1] for size in declared), **mask_facts(shapes, arrays)}
 
     def start(self, probe: Probe, inputs: Any) -> Any:
         if inputs and self._is_interpreter:
@@ -171,12 +209,20 @@ class TapRecorder(ClockRecorder):
         return subgraph, [self._native().GetTensor(i, subgraph) for i in model.subgraphs[subgraph].inputs]
 
 
-def _interpreter_shapes(native: Any, subgraph: int = 0) -> Shapes:
+def _input_tensors(native: Any, subgraph: int) -> dict[str, int]:
     """The first subgraph's inputs are in the model's order, and those of another in its signature's."""
-    tensors = native.InputIndices().tolist() if not subgraph else []
     for key, signature in native.GetSignatureDefs().items() if subgraph else ():
         if native.GetSubgraphIndexFromSignature(key) == subgraph:
-            tensors = signature["inputs"].values()
+            return dict(signature["inputs"])
+    tensors: dict[str, int] = {}
+    for index in [] if subgraph else native.InputIndices().tolist():
+        name = native.TensorName(index, 0)
+        tensors[name if name and name not in tensors else f"input {len(tensors)}"] = index
+    return tensors
+
+
+def _interpreter_shapes(native: Any, subgraph: int = 0) -> Shapes:
+    tensors = _input_tensors(native, subgraph).values()
     return tuple(tuple(native.TensorSize(tensor, subgraph).tolist()) for tensor in tensors)
 
 

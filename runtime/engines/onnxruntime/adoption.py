@@ -18,7 +18,7 @@ from runtime.config.settings import Config
 from runtime.engines.base import Adoption, BackendDescription, ModelDescription
 from runtime.engines.onnxruntime.clock import why_no_clock
 from runtime.engines.onnxruntime.interception import SESSION_MODULE, Interceptor, set_class
-from runtime.engines.onnxruntime.opener import NAME, Opener
+from runtime.engines.onnxruntime.opener import NAME, Opener, settings_of
 from runtime.engines.onnxruntime.plans import TappedPlan
 from runtime.engines.onnxruntime.recorder import (
     PARALLEL_IS_UNHEARD,
@@ -97,7 +97,8 @@ class SessionAdoption(Adoption):
         timing = self._source.timing
         if publisher.model:
             timing.prefix = f"{publisher.model.name}: "
-        self._recorder = SessionRecorder([spec.name for spec in session.get_inputs()], timing)
+        names = [spec.name for spec in session.get_inputs()]
+        self._recorder = SessionRecorder(names, timing, settings_of(session))
         interceptor = Interceptor(session, publisher, self._recorder)
         self._tapped_class = interceptor.tapped_class(session, session_class(), self._follow)
         set_class(session, self._tapped_class)
@@ -122,6 +123,7 @@ class SessionAdoption(Adoption):
 
     def _follow(self, session: Any) -> None:
         """The old kernels are gone, and new ones may have their addresses."""
+        self._recorder.settings = settings_of(session)
         if earlier := self._recorder.timer:
             self._recorder.timer = None
             with suppress(PlanError):

@@ -13,7 +13,7 @@ from instrument import EventType, raise_if_interruption
 from runtime.engines.base import Adoption, BackendDescription, GraphEngine, ModelDescription, Setup
 from runtime.engines.onnxruntime.adoption import SessionAdoption, session_class
 from runtime.engines.onnxruntime.clock import installed_clock, prepare_clock
-from runtime.engines.onnxruntime.opener import CPU_PROVIDER, NAME, ORT_HAS_NO_TWIN, Opener
+from runtime.engines.onnxruntime.opener import CPU_PROVIDER, NAME, ORT_HAS_NO_TWIN, Opener, settings_of
 from runtime.engines.onnxruntime.plans import ServingPlan, TappedPlan
 from runtime.engines.onnxruntime.recorder import PARALLEL_IS_UNHEARD, Timing
 from runtime.engines.onnxruntime.stepwise import StepwisePlan, split_into_kernels
@@ -110,7 +110,9 @@ class OnnxEngine(GraphEngine):
         opener, model = self._opener, self.model
         assert opener is not None
         if name in self.serving_plans:
-            self._serving = ServingPlan(opener.open_serving(model.file), model.subgraphs[0], self._timing)
+            session = opener.open_serving(model.file)
+            self._serving = ServingPlan(session, model.subgraphs[0], self._timing)
+            self.settings = settings_of(session)
             # With threads, a forked child must build its own instance, whatever has become of the file.
             model.file.release(keeps_copy=self.has_threads)
             return self._serving

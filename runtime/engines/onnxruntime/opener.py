@@ -10,6 +10,7 @@ from typing import Any
 from instrument import UsageError
 from runtime.config.keys import AUTO_THREADS, ONNXRUNTIME, as_text, parse_flag, suggestion
 from runtime.config.settings import DEFAULT, Config
+from runtime.engines.inspection import Facts, physical_cores, processor_facts
 from runtime.errors import ModelError, PlanError, engine_message
 from runtime.model.graph import OnnxFile
 from runtime.model.onnx_reader import without_links
@@ -34,6 +35,26 @@ _WORDS = {
 }
 # A twin must not write the files that the user asked of the serving session.
 _TWIN_ENTRIES = {"session.save_model_format": "ONNX", "ep.context_enable": "0"}
+
+
+def settings_of(session: Any) -> Facts:
+    """Return the settings with which an InferenceSession runs."""
+    options, is_spinning = session.get_session_options(), True
+    with suppress(RuntimeError):  # it has no such entry
+        is_spinning = options.get_session_config_entry("session.intra_op.allow_spinning") != "0"
+    levels = {name: word for word, name in _WORDS["graph_optimization_level"].items()}
+    return {
+        "engine": NAME,
+        "threads": options.intra_op_num_threads or physical_cores(),
+        "threads_by_default": not options.intra_op_num_threads,
+        "inter_threads": options.inter_op_num_threads or physical_cores(),
+        "spinning": is_spinning,
+        "optimization": levels.get(options.graph_optimization_level.name),
+        "parallel": options.execution_mode.name != "ORT_SEQUENTIAL",
+        "providers": list(session.get_providers()),
+        "is_batch_free": all(spec.shape and type(spec.shape[0]) is not int for spec in session.get_inputs()),
+        **processor_facts(),
+    }
 
 
 class Opener:

@@ -11,6 +11,7 @@ import numpy as np
 
 from instrument import LAUNCH_SUFFIX, EventType, Probe, Recorder, Step, raise_if_interruption
 from runtime.engines.base import Twin, Warnings
+from runtime.engines.inspection import Facts, array_facts
 from runtime.engines.onnxruntime.clock import DROPPED, SIGNATURE_BYTES, installed_clock, setup_of
 from runtime.engines.onnxruntime.steps import Call, KernelCache, Reading, TapeReader
 from runtime.model.graph import Array, OnnxModel, Shape, Subgraph, boxed
@@ -146,8 +147,8 @@ class SessionRecorder(Recorder):
     graph: Subgraph | None = None
     """Set these two before anybody wants tensors."""
 
-    def __init__(self, input_names: Sequence[str], timing: Timing) -> None:
-        self._input_names, self._timing = input_names, timing
+    def __init__(self, input_names: Sequence[str], timing: Timing, settings: Facts) -> None:
+        self._input_names, self._timing, self.settings = input_names, timing, settings
         self._lone_name = input_names[0] if len(input_names) == 1 else None
         self._untimed = InvokeRecorder()
 
@@ -168,6 +169,12 @@ class SessionRecorder(Recorder):
             raise_if_interruption(error)
             return ()
         return tuple(shapes)
+
+    def inspect(self, inputs: SessionCall) -> Facts:
+        feeds = inputs[2]
+        if type(feeds) is not dict:
+            return self.settings
+        return self.settings | array_facts({name: feeds.get(name) for name in self._input_names})
 
     def start(self, probe: Probe, inputs: SessionCall) -> Any:
         session, method, feeds = inputs

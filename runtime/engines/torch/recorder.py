@@ -26,7 +26,9 @@ from instrument import (
     raise_if_interruption,
 )
 from runtime.engines.base import Warnings
+from runtime.engines.inspection import Facts
 from runtime.engines.torch.clock import Clock, Readings, Tape, proved_clock
+from runtime.engines.torch.inspection import module_facts
 from runtime.engines.torch.tensors import (
     CPU,
     MAX_ITEMS,
@@ -170,6 +172,10 @@ class ModuleRecorder(Recorder):
     def input_shapes(self, inputs: Inputs) -> Shapes:
         args, kwargs = inputs
         return tuple(map(tuple, shapes_of((*args, *kwargs.values()) if kwargs else args)))
+
+    def inspect(self, inputs: Inputs) -> Facts:
+        args, kwargs = inputs
+        return module_facts(self.tree, device_of(self.tree.module(), (*args, *kwargs.values())), args, kwargs)
 
     def start(self, probe: Probe, inputs: Inputs) -> Recording | None:
         args, kwargs = inputs

@@ -37,13 +37,13 @@ _SHAPE, _IS_NESTED, _DEVICE = _BASE.shape.__get__, _BASE.is_nested.__get__, _BAS
 def shapes_inside(value: Any) -> list[tuple[int, ...]]:
     """Return the shapes of the tensors in any value. A ragged size is -1."""
     with DisableTorchFunction():
-        return [_shape_of(tensor) for _, tensor in _named_tensors(value)]
+        return [_shape_of(tensor) for _, tensor in named_tensors(value)]
 
 
 def device_inside(value: Any) -> str:
     """Name the kind of device of the first tensor in any value that is not on the CPU."""
     with DisableTorchFunction():
-        kinds = (str(_DEVICE(tensor).type) for _, tensor in _named_tensors(value))
+        kinds = (str(_DEVICE(tensor).type) for _, tensor in named_tensors(value))
         return next((kind for kind in kinds if kind != CPU), CPU)
 
 
@@ -57,7 +57,7 @@ def _has_own_dispatch(kind: Any) -> bool:
     return kind.__torch_dispatch__ is not Tensor.__torch_dispatch__
 
 
-def _named_tensors(value: Any, name: str = "", depth: int = _MAX_DEPTH) -> Iterator[tuple[str, Any]]:
+def named_tensors(value: Any, name: str = "", depth: int = _MAX_DEPTH) -> Iterator[tuple[str, Any]]:
     """Yield the tensors in nested containers, each with its keys after `name`."""
     kind = type(value)
     if issubclass(kind, Tensor):
@@ -68,7 +68,7 @@ def _named_tensors(value: Any, name: str = "", depth: int = _MAX_DEPTH) -> Itera
         for position, (key, item) in enumerate(tuple(islice(_items(value), MAX_ITEMS))):
             if type(item) not in SCALARS:
                 label = key if type(key) in SCALARS else position
-                yield from _named_tensors(item, f"{name}:{label}", depth - 1)
+                yield from named_tensors(item, f"{name}:{label}", depth - 1)
 
 
 def _items(value: Any) -> Iterable[tuple[Any, Any]]:
@@ -89,7 +89,7 @@ def _items(value: Any) -> Iterable[tuple[Any, Any]]:
     return ()
 
 
-def _as_array(tensor: Any) -> NDArray[Any] | None:
+def as_array(tensor: Any) -> NDArray[Any] | None:
     """Return the values, in place if they are on the CPU, or None for a tensor that has no dense values."""
     no_modes = nullcontext if _has_own_dispatch(type(tensor)) else torch._C._DisableTorchDispatch
     try:
@@ -155,7 +155,7 @@ class RunTensors:
         """Publish the model's inputs, under the names of `forward`'s parameters."""
         known = self._names.arguments
         named = [(known[i] if i < len(known) else f"input{i}", value) for i, value in enumerate(args)]
-        tensors = [pair for name, value in (*named, *kwargs.items()) for pair in _named_tensors(value, name)]
+        tensors = [pair for name, value in (*named, *kwargs.items()) for pair in named_tensors(value, name)]
         self._inputs = self._publish(None, tensors)
 
     def entering(self, node: Node, caller: Node | None, args: tuple[Any, ...], kwargs: Any) -> None:
@@ -163,8 +163,8 @@ class RunTensors:
 
         Only the first tensor is looked at: the others are often masks, which hold -inf on purpose.
         """
-        _, tensor = next(_named_tensors((args, kwargs)), ("", None))
-        array = None if tensor is None else _as_array(tensor)
+        _, tensor = next(named_tensors((args, kwargs)), ("", None))
+        array = None if tensor is None else as_array(tensor)
         if array is not None and array.dtype.kind in "fc" and not np.isfinite(array).all():
             self._publish(caller or self._names.root, [(f"{node.path}:input", tensor)])
 
@@ -172,10 +172,10 @@ class RunTensors:
         """Publish a module's outputs. Those of its second call in a run are named `path#2`."""
         self._calls[node] += 1
         name = (node.path or "output") + (f"#{self._calls[node]}" if self._calls[node] > 1 else "")
-        self._publish(node, _named_tensors(result, name))
+        self._publish(node, named_tensors(result, name))
 
     def _publish(self, node: Node | None, tensors: Iterable[tuple[str, Any]]) -> tuple[str, ...]:
-        arrays = {name: array for name, tensor in tensors if (array := _as_array(tensor)) is not None}
+        arrays = {name: array for name, tensor in tensors if (array := as_array(tensor)) is not None}
         if arrays:
             self._probe.tensors(self._names.group(node, tuple(arrays), self._inputs), list(arrays.values()))
         return tuple(arrays)

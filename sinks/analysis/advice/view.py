@@ -109,10 +109,20 @@ class ModelView:
     """The summary's rows for the plan that ran most."""
     loaded_at: Place = field(default_factory=Place)
 
+    @cached_property
+    def inspections(self) -> list[Row]:
+        """What each of its inspected calls showed, with the columns of that call."""
+        return [call | facts_of(call["inspection"]) for call in self.calls if call["inspection"]]
+
+    @cached_property
+    def facts(self) -> Row:
+        """The latest value of each fact among `inspections`, such as "engine" and "threads"."""
+        return {name: value for each in self.inspections for name, value in each.items()}
+
     @property
     def called_at(self) -> Place:
         """The line of the program that called it, in the latest call of which that is known."""
-        callers = next((call["callers"] for call in reversed(self.calls) if call.get("callers")), None)
+        callers = self.facts.get("callers")
         return Place(**callers[0]) if callers else Place()
 
 

@@ -1,0 +1,118 @@
+"""A closer look at a few calls of each model: its settings, numbers about its inputs, and who calls it.
+
+The request's thread only notes where each frame stands. Their code is read later, by whoever wants the facts.
+"""
+
+from __future__ import annotations
+
+import dis
+import sys
+from functools import lru_cache
+from itertools import pairwise
+from types import CodeType, FrameType
+from typing import Any, NamedTuple
+
+from instrument.core.loads import is_programs_file, programs_frame
+
+FIRST_GAP_NS, LONGEST_GAP_NS = 10**6, 10**9
+"""A model's first call is inspected. The time to the next inspection then doubles from one to the other."""
+
+_MAX_CALLERS = 8
+_COMPREHENSIONS = "<listcomp>", "<dictcomp>", "<setcomp>", "<genexpr>"
+_GROWING_METHODS = "append", "extend"
+_DIFFERENTIATING = frozenset(["backward", "grad", "autograd"])
+
+
+class _Caller(NamedTuple):
+    code: CodeType
+    offset: int
+    """That of the instruction that it is running."""
+    line: int
+
+    def place(self) -> dict[str, Any]:
+        function = self.code.co_qualname
+        if self.code.co_name in _COMPREHENSIONS:
+            function = function.rpartition(".")[0].removesuffix(".<locals>") or "<module>"
+        return {"file": self.code.co_filename, "line": self.line, "function": function}
+
+
+class Inspection:
+    """What was found at the start of one call. It holds no frame and none of the program's values."""
+
+    def __init__(self, facts: dict[str, Any]) -> None:
+        self.facts = facts
+        self._callers: list[_Caller] = []
+        frame: FrameType | None = programs_frame()
+        while frame and len(self._callers) < _MAX_CALLERS:
+            if not self._callers or is_programs_file(frame.f_code.co_filename):
+                self._callers.append(_Caller(frame.f_code, frame.f_lasti, frame.f_lineno or 0))
+            frame = frame.f_back
+
+    def as_dict(self) -> dict[str, Any]:
+        """Return the engine's facts, with the program's frames and the innermost loop among them."""
+        found = {**self.facts, "callers": [caller.place() for caller in self._callers]}
+        if found.get("grad"):
+            found["differentiates"] = any(
+                _DIFFERENTIATING & set(each.code.co_names) for each in self._callers
+            )
+        is_carried = False
+        for depth, caller in enumerate(self._callers):
+            loops, carries = _read_code(caller.code, caller.offset)
+            is_carried |= carries
+            if loops:
+                # The inner loop of two in one function is as often a round of requests as a part of one.
+                outer_loops = sum(
+                    _read_code(each.code, each.offset)[0] for each in self._callers[depth + 1 :]
+                )
+                found["loop"] = caller.place() | {"is_carried": is_carried, "is_repeated": outer_loops > 0}
+                break
+        return found
+
+
+@lru_cache(maxsize=256)
+def _read_code(code: CodeType, offset: int) -> tuple[int, bool]:
+    """Return how many loops an instruction lies in, and whether a pass over it leaves values to the next."""
+    instructions = list(dis.get_instructions(code))
+    jumps = [
+        each for each in instructions if "BACKWARD" in each.opname and each.argval <= offset < each.offset
+    ]
+    ends = {jump.argval: jump.offset for jump in jumps}
+    start = max(ends, default=0)
+    before = [each for each in instructions if start <= each.offset <= offset]
+    after = [each for each in instructions if offset < each.offset <= ends.get(start, sys.maxsize)]
+    carried = _carried_names(before, after)
+    if not ends:  # only attributes and globals outlive a function's call
+        return 0, bool(carried - set(code.co_varnames))
+    is_retry = any(each.opname == "RETURN_VALUE" for each in after)
+    return len(ends) - is_retry, bool(carried)
+
+
+def _carried_names(before: list[dis.Instruction], after: list[dis.Instruction]) -> set[str]:
+    """Return the names that are read before a call and changed after it, as the state of a model is."""
+    fresh, read = set[str](), set[str]()
+    for each, following in pairwise(before):
+        if each.opname.startswith("STORE_"):
+            fresh |= _names(each) - read
+        elif each.opname.startswith("LOAD_") and not _is_growing(following):
+            read |= _names(each) - fresh
+    changed = set[str]()
+    for previous, each in pairwise(before[-1:] + after):
+        if each.opname.startswith("STORE_"):
+            loads = sum(bool(_names(each) & _names(other)) for other in before)
+            is_total = previous.argrepr == "+=" and loads < 2  # its one use is to be added to
+            changed |= set() if is_total else _names(each)
+        elif _is_growing(each):
+            changed |= _names(previous)
+    return read & changed
+
+
+def _names(instruction: dis.Instruction) -> set[str]:
+    """Some instructions load or store two names at once."""
+    if "CONST" in instruction.opname:
+        return set()
+    values = instruction.argval if type(instruction.argval) is tuple else (instruction.argval,)
+    return {value for value in values if type(value) is str}
+
+
+def _is_growing(instruction: dis.Instruction) -> bool:
+    return instruction.opname in ("LOAD_METHOD", "LOAD_ATTR") and instruction.argval in _GROWING_METHODS

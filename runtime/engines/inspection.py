@@ -1,0 +1,101 @@
+"""What all engines find out in the same way when a call is inspected. Only numbers about inputs are kept."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from runtime.model.graph import Array
+
+Facts = dict[str, Any]
+
+MAX_MASK_SIZE = 1 << 17
+"""To read a larger one would slow the request."""
+
+_ARITHMETIC_FLAGS = {
+    "float16": {"avx512_fp16", "amx_fp16", "asimdhp"},
+    "bfloat16": {"avx512_bf16", "amx_bf16", "bf16"},
+}
+_FIRST_PROCESSOR_BYTES = 8192
+
+
+def array_facts(inputs: Mapping[str, Any]) -> Facts:
+    """Describe the inputs of an engine that takes numpy arrays, and copies those that are not contiguous."""
+    arrays = {name: value for name, value in inputs.items() if type(value) is np.ndarray}
+    facts = mask_facts({name: array.shape for name, array in arrays.items()}, arrays)
+    facts |= strided_facts(
+        {name: each.nbytes for name, each in arrays.items() if not each.flags.c_contiguous}
+    )
+    if lists := [name for name, value in inputs.items() if type(value) is list]:
+        facts["listed_input"] = lists[0]
+    return facts
+
+
+def strided_facts(sizes_bytes: Mapping[str, int]) -> Facts:
+    """Name the largest of the inputs that are not contiguous, given the size of each."""
+    if not sizes_bytes:
+        return {}
+    return {
+        "strided_input": max(sizes_bytes, key=sizes_bytes.__getitem__),
+        "strided_bytes": sum(sizes_bytes.values()),
+    }
+
+
+def may_be_mask(name: str, shapes: Mapping[str, tuple[int, ...]]) -> bool:
+    """Say whether an input has the shape of a batch of sequences, as another input has too."""
+    shape = shapes[name]
+    if len(shape) != 2 or shape[1] < 2 or not 0 < shape[0] * shape[1] <= MAX_MASK_SIZE:
+        return False
+    return any(other[:2] == shape for key, other in shapes.items() if key != name)
+
+
+def mask_facts(shapes: Mapping[str, tuple[int, ...]], arrays: Mapping[str, Array]) -> Facts:
+    """Say how full the attention mask is, if one of the arrays is that. `shapes` are those of all inputs."""
+    named = [name for name in arrays if "mask" in name.lower()]
+    for name in named or arrays:
+        if (
+            may_be_mask(name, shapes)
+            and (kept := _kept_positions(name, arrays[name], bool(named))) is not None
+        ):
+            lengths = kept.sum(1)
+            sizes = *kept.shape, int(lengths.max()), int(lengths.sum())
+            return dict(zip(("mask_rows", "mask_length", "mask_longest", "mask_tokens"), sizes, strict=True))
+    return {}
+
+
+def _kept_positions(name: str, array: Array, is_named: bool) -> Array | None:
+    """Return which positions count, if they come first in each row or, for a named mask, last."""
+    if array.dtype.kind not in "biuf":
+        return None
+    if "padding_mask" in name:  # PyTorch's own layers mark what to leave out
+        kept: Array = array == 0
+    elif not ((kept := array == 1) | (array == 0)).all():
+        return None
+    if kept[:, 0].all() and (kept[:, 1:] <= kept[:, :-1]).all():
+        return kept
+    return kept if is_named and kept[:, -1].all() and (kept[:, 1:] >= kept[:, :-1]).all() else None
+
+
+@functools.cache
+def processor_facts() -> Facts:
+    """List the narrow types that the processor computes in by itself, if the system says."""
+    with suppress(OSError), Path("/proc/cpuinfo").open(errors="replace") as file:
+        words = set(file.read(_FIRST_PROCESSOR_BYTES).split())
+        return {"cpu_arithmetic": [kind for kind, flags in _ARITHMETIC_FLAGS.items() if flags & words]}
+    return {}
+
+
+@functools.cache
+def physical_cores() -> int:
+    """Count the machine's cores, with the hardware threads of each as one."""
+    threads = os.cpu_count() or 1
+    with suppress(OSError):
+        if Path("/sys/devices/system/cpu/smt/active").read_text().strip() == "1":
+            return max(1, threads // 2)
+    return threads
