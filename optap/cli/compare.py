@@ -12,7 +12,7 @@ import runtime
 from instrument import UsageError
 from optap.cli.models import open_session, random_inputs, refuse_shape_with_inputs, with_engine_options
 from optap.cli.options import InputsOption, JsonOption, ModelArgument, ShapeOption, SignatureOption
-from optap.cli.tables import microseconds, percent, print_table, say, say_notes, terminal
+from optap.cli.tables import microseconds, percent, print_table, progress_steps, say, say_notes, terminal
 from runtime import Config
 from runtime.config import KEYS
 from sinks.text import counted
@@ -62,9 +62,9 @@ def compare(
             "there is nothing to compare; give a second model, or a setting such as --set-b threads=2"
         )
     configs = [config.updated(dict(map(_parse_setting, texts or ()))) for texts in (set_a, set_b)]
-    with open_session(a, configs[0]) as first, open_session(b or a, configs[1]) as second:
+    with open_session(a, configs[0]) as first, open_session(b or a, configs[1]) as second, progress_steps() as show:
         samples, note = (inputs, "") if inputs else random_inputs(first, signature, shape or ())
-        result = runtime.compare(first, second, samples, labels=labels, signature=signature, rounds=rounds)
+        result = runtime.compare(first, second, samples, labels=labels, signature=signature, rounds=rounds, progress=show)
     if note:
         result = replace(result, notes=(*result.notes, note))
     if as_json:
@@ -86,15 +86,20 @@ def _parse_setting(text: str) -> tuple[str, str]:
 def _print_comparison(result: runtime.Comparison, settings: list[str], top: int) -> None:
     console = terminal()
     say(console, _speed(result), "bold")
+    say(
+        console,
+        f"B takes {result.cpu_ratio:.2f} times the CPU time"
+        f" (95% interval {result.cpu_ratio_low:.2f} to {result.cpu_ratio_high:.2f}).",
+    )
     if agreement := _agreement(result):
         say(console, f"On {counted(result.samples, 'sample')}: {agreement}.", "bold")
     has_labels = result.a_accuracy is not None
     sides = (
-        ("A", result.a_latency_ns, result.a_accuracy, f"{result.a_name} {settings[0]}"),
-        ("B", result.b_latency_ns, result.b_accuracy, f"{result.b_name} {settings[1]}"),
+        ("A", (result.a_latency_ns, result.a_cpu_ns), result.a_accuracy, f"{result.a_name} {settings[0]}"),
+        ("B", (result.b_latency_ns, result.b_cpu_ns), result.b_accuracy, f"{result.b_name} {settings[1]}"),
     )
-    rows = [[side, microseconds(ns), *[percent(right)] * has_labels, name] for side, ns, right, name in sides]
-    print_table(console, "Models", ["", ">median µs", *[">accuracy"] * has_labels, "name"], rows)
+    rows = [[side, *map(microseconds, ns), *[percent(right)] * has_labels, name] for side, ns, right, name in sides]
+    print_table(console, "Models", ["", ">median µs", ">CPU µs", *[">accuracy"] * has_labels, "name"], rows)
     if len(result.outputs) > 1:
         rows = [[*_errors(row.sqnr_db, row.max_error), row.name] for row in result.outputs]
         print_table(console, "Outputs", [">SQNR dB", ">max error", "name"], rows)

@@ -12,7 +12,7 @@ from rich.console import Console
 
 import sinks
 from optap.cli.options import ForceOption, InputsOption, ModelArgument, OutFileOption, SignatureOption
-from optap.cli.tables import microseconds, print_table, progress_bar, say, terminal
+from optap.cli.tables import microseconds, print_table, progress_steps, say, terminal
 from runtime import Session, quantization
 from runtime.inputs import read_samples
 from sinks.files import written_atomically
@@ -59,7 +59,7 @@ def quantize(
     recording = sinks.read_ranges(list(ranges)) if ranges else None
     # A file that is there may be the float model itself, so it stays until the result is verified.
     writing = written_atomically(out, overwrite=force) if out.exists() else nullcontext(out)
-    with writing as target, quantization.Sandbox() as sandbox, progress_bar("", None) as show:
+    with writing as target, quantization.Sandbox() as sandbox, progress_steps() as show:
         outcome = quantization.quantize_with_outcome(
             model,
             recording,
@@ -73,10 +73,10 @@ def quantize(
             signature=signature,
             min_same_answers=min_same_answers,
             min_sqnr_db=min_sqnr_db,
-            progress=lambda done, total, stage: show(completed=done, total=total, description=stage),
+            progress=show,
             sandbox=sandbox,
         )
-        show(completed=0, total=1, description="Comparing with the float model")
+        show(0, 1, "Comparing with the float model")
         report = sandbox.call(_verified, model, target, inputs, signature) if inputs else None
         float_bytes = quantization.model_size_bytes(model)
     if recording and outcome.recipe.ranges:

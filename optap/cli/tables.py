@@ -14,6 +14,7 @@ from typing import Any
 
 from rich.cells import cell_len
 from rich.console import Console
+from rich.markup import escape
 from rich.progress import Progress
 from rich.text import Text
 
@@ -183,3 +184,12 @@ def progress_bar(label: str, total: int | None) -> Iterator[Callable[..., None]]
         console=console, auto_refresh=False, transient=True, disable=not console.is_terminal
     ) as bar:
         yield functools.partial(bar.update, bar.add_task(label, total=total), refresh=True)
+
+
+@contextmanager
+def progress_steps() -> Iterator[Callable[[int, int, str], None]]:
+    """Yield a function that shows the steps done, the steps in all (0 if unknown), and what they are."""
+    with progress_bar("", None) as show:
+        yield lambda done, total, what: show(
+            completed=done, total=total or done + 1, description=escape(printable(what))
+        )

@@ -16,6 +16,7 @@ SQNR_LIMIT_DB = 200.0
 _KEPT_SAMPLES = 32
 
 _SAME_COSINE = 0.99
+_LEAST_DB, _LEAST_DB_BESIDE_ANSWERS = 30.0, 10.0
 _NARROWEST_EMBEDDING = 64
 _MOST_PIXEL_CLASSES = 256
 _MOST_COLOURS = _BOX_VALUES = 4
@@ -75,6 +76,7 @@ class Agreement:
         self._names = output_names
         self._readings: list[_Reading | None] = []
         self._shares: dict[int, list[float]] = {}
+        self._cosines: dict[int, list[float]] = {}
 
     def add(self, sample: Sequence[Array], expected: Sequence[Array], actual: Sequence[Array]) -> None:
         """The first sample decides how each output is read. An output of another shape agrees nowhere."""
@@ -86,6 +88,18 @@ class Agreement:
             if reading and wanted.size:
                 share = float(np.mean(_same(reading, wanted, got))) if wanted.shape == got.shape else 0.0
                 self._shares.setdefault(position, []).append(share)
+                if reading.kind == "embedding" and wanted.shape == got.shape:
+                    cosine = float(np.mean(_cosines(wanted, got, reading.axis)))
+                    self._cosines.setdefault(position, []).append(cosine)
+
+    def of_output(self, position: int) -> tuple[float | None, float | None]:
+        """Return one output's share of equal answers, and its mean cosine if it holds embeddings."""
+        shares, cosines = self._shares.get(position), self._cosines.get(position)
+        return statistics.fmean(shares) if shares else None, statistics.fmean(cosines) if cosines else None
+
+    def cosine(self) -> float | None:
+        """Return the lowest of the outputs' mean cosines, or None if none holds embeddings."""
+        return min(map(statistics.fmean, self._cosines.values()), default=None)
 
     def share(self) -> float | None:
         """Return the share for the output that agrees least, or None if no output holds answers."""
@@ -129,14 +143,62 @@ class Closeness:
         return self.agreement.share(), self.agreement.kind()
 
 
+class Floors(NamedTuple):
+    """How close to the original's the answers of a changed model must stay."""
+
+    cosine: float = 0.99
+    """The mean cosine of each output that holds embeddings."""
+    same_answers: float = 0.99
+    """The share of equal answers in each output that holds classes, pixels or masks."""
+    sqnr_db: float | None = None
+    """That of every output. By default it is 30 dB, or 10 dB for an output that another floor judges."""
+
+    def shortfall(self, closeness: Closeness) -> str:
+        """Return the first floor that is missed, in words, or an empty text."""
+        for position, noise in enumerate(closeness.noises):
+            share, cosine = closeness.agreement.of_output(position)
+            default_db = _LEAST_DB if share is None else _LEAST_DB_BESIDE_ANSWERS
+            least_db = default_db if self.sqnr_db is None else self.sqnr_db
+            if noise.reshaped:
+                return "an output has another shape"
+            if cosine is not None and cosine < self.cosine:
+                return f"a cosine of {cosine:.4f} is below {self.cosine:g}"
+            if cosine is None and share is not None and share < self.same_answers:
+                return f"{share:.1%} same answers is below {self.same_answers:.1%}"
+            if noise.sqnr_db() < least_db:
+                return f"an SQNR of {noise.sqnr_db():.1f} dB is below {least_db:g} dB"
+        return ""
+
+
+def without_padding(mask: Array, expected: Array, actual: Array) -> tuple[Array, Array]:
+    """Leave out the positions where a [batch, length] mask is zero, if the output has a value for each.
+
+    `actual` may have been cut short, or padded further, after the last position that counts.
+    """
+    if expected.shape[:2] != mask.shape or (expected.ndim == 2 and actual.shape == expected.shape):
+        return expected, actual  # a pooled output may be as wide as the mask by chance
+    rows, columns = np.nonzero(mask)
+    if actual.ndim < 2 or len(actual) != len(mask) or actual.shape[1] <= columns.max(initial=0):
+        return expected, actual
+    if expected.ndim == 2:
+        return expected[rows, columns], actual[rows, columns]
+    return expected[rows, columns][None], actual[rows, columns][None]
+
+
+def _cosines(expected: Array, actual: Array, axis: int) -> Array:
+    """Equal vectors have a cosine of 1, even if they are zero. Any other without a direction has 0."""
+    a, b = expected.astype(np.float64), actual.astype(np.float64)
+    with np.errstate(invalid="ignore", divide="ignore"):
+        cosines = (a * b).sum(axis) / (np.linalg.norm(a, axis=axis) * np.linalg.norm(b, axis=axis))
+    return np.where((a == b).all(axis), 1.0, np.nan_to_num(cosines, posinf=0, neginf=0))
+
+
 def _same(reading: _Reading, expected: Array, actual: Array) -> Array:
     kind, axis = reading
     if kind == "mask":
         same = (expected > 0.5) == (actual > 0.5)
     elif kind == "embedding":
-        a, b = expected.astype(np.float64), actual.astype(np.float64)
-        lengths = np.linalg.norm(a, axis=axis) * np.linalg.norm(b, axis=axis)
-        same = ((a * b).sum(axis) > _SAME_COSINE * lengths) | (a == b).all(axis)
+        same = _cosines(expected, actual, axis) > _SAME_COSINE
     else:
         same = (expected.argmax(axis) == actual.argmax(axis)) & ~np.isnan(actual).any(axis)
     return np.asarray(same)

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import itertools
 import json
 import math
 import statistics
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
-from typing import NamedTuple
+from functools import partial
+from time import process_time_ns
 
 import numpy as np
 
@@ -17,21 +17,20 @@ from runtime.comparing.answers import Closeness, Noise, all_finite
 from runtime.comparing.side import (
     Inputs,
     Labels,
+    Sample,
     Side,
     class_numbers,
     line_up,
     real_samples,
     tensor_noises,
 )
+from runtime.comparing.timing import MIN_ROUNDS, OnProgress, Rounds, Turn, no_progress
 from runtime.errors import InputError
 from runtime.model.graph import Array
 from runtime.session import Session
 
-MIN_ROUNDS = 6  # with fewer, not even the extremes bound a median with 95% confidence
-
 _TURN_NS = 10_000_000
 _WARMUP_RUNS = 3
-_TAIL = 0.025
 
 
 @dataclass(frozen=True)
@@ -74,6 +73,13 @@ class Comparison:
     notes: tuple[str, ...]
     answer_kind: str | None = None
     """What `same_answers` counts: "class", "pixel", "mask" or "embedding"."""
+    a_cpu_ns: float = 0
+    """The CPU time of all threads for one run."""
+    b_cpu_ns: float = 0
+    cpu_ratio: float = 1
+    """B's CPU time over A's. The next two fields are its 95% interval."""
+    cpu_ratio_low: float = 1
+    cpu_ratio_high: float = 1
 
     def to_json(self) -> str:
         return json.dumps(asdict(self), indent=1, allow_nan=False)
@@ -87,11 +93,13 @@ def compare(
     labels: Labels | None = None,
     signature: str | None = None,
     rounds: int = 51,
+    progress: OnProgress = no_progress,
 ) -> Comparison:
     """Run both sessions on `inputs`: a file or a folder of samples, or samples that are lists of arrays.
 
     Outputs are compared on every sample. The first 32 are also timed, for `rounds` turns of each model, and
     give the error of the tensors inside. `labels` has a class number for each sample, or is a file of them.
+    `progress(done, total, what)` is called as the work goes on, with a total of 0 while that is unknown.
     """
     if rounds < MIN_ROUNDS:
         raise UsageError(f"an interval needs at least {MIN_ROUNDS} rounds, not {rounds}")
@@ -99,13 +107,15 @@ def compare(
     line_up(first, second)
     classes = None if labels is None else class_numbers(labels, first.outputs[0])
     answers = _Answers(first, second)
-    for sample in real_samples(inputs, first, second):
+    for done, sample in enumerate(real_samples(inputs, first, second)):
+        progress(done, 0, "Comparing the answers")
         answers.add(sample)
     closeness = answers.closeness
     if not closeness.samples:
         raise InputError("there is no sample free of NaN and infinity to compare with; give other inputs")
     a_accuracy, b_accuracy = (None, None) if classes is None else answers.accuracies(classes)
-    latencies = time_in_turns(first, second, closeness.first_samples, rounds)
+    played = time_in_turns(first, second, closeness.first_samples, rounds, progress)
+    progress(0, 0, "Comparing the tensors inside")
     tensors = tuple(_tensor_errors(first, tensor_noises(first, second, closeness.first_samples)))
     notes = list(answers.notes())
     if not tensors:
@@ -115,7 +125,9 @@ def compare(
     return Comparison(
         first.name,
         second.name,
-        *latencies,
+        played.median("wall_ns", 0),
+        played.median("wall_ns", 1),
+        *played.ratio("wall_ns", 1),
         closeness.samples,
         same_answers,
         closeness.sqnr_db() if outputs else None,
@@ -125,6 +137,9 @@ def compare(
         tensors,
         tuple(notes),
         answer_kind,
+        played.median("cpu_ns", 0),
+        played.median("cpu_ns", 1),
+        *played.ratio("cpu_ns", 1),
     )
 
 
@@ -199,35 +214,26 @@ def _is_classification(inputs: Sequence[Array], outputs: Sequence[Array]) -> boo
     return len(outputs) == 1 and is_table and shape not in map(np.shape, inputs)
 
 
-class Latencies(NamedTuple):
-    a_ns: float
-    b_ns: float
-    ratio: float
-    low: float
-    high: float
+def time_in_turns(
+    a: Side, b: Side, samples: Sequence[Sample], rounds: int, progress: OnProgress = no_progress
+) -> Rounds:
+    """Give each model a turn in each round, on the same samples.
 
-
-def time_in_turns(a: Side, b: Side, samples: Sequence[Sequence[Array]], rounds: int) -> Latencies:
-    """Give each model a turn in each round, on the same samples, and take the median of the rounds' ratios.
-
-    Which model starts alternates. A turn's first run is not timed, since the other model filled the caches.
+    A turn's first run is not timed, since the other model filled the caches.
     """
     stored = {side: [side.stored(sample) for sample in samples] for side in (a, b)}
     run_ns = max(min(side.time_ns(stored[side][0]) for _ in range(_WARMUP_RUNS)) for side in (a, b))
-    positions = itertools.cycle(range(len(samples)))
-    medians_ns: dict[Side, list[float]] = {a: [], b: []}
-    for round_number in range(rounds):
-        turn = list(itertools.islice(positions, math.ceil(_TURN_NS / run_ns)))
-        for side in (b, a) if round_number % 2 else (a, b):
-            _, *times_ns = (side.time_ns(stored[side][position]) for position in (turn[0], *turn))
-            medians_ns[side].append(statistics.median(times_ns))
-    ratios = sorted(b_ns / a_ns for a_ns, b_ns in zip(medians_ns[a], medians_ns[b], strict=True))
-    outside = _ranks_outside_interval(rounds)
-    a_ns, b_ns, ratio = map(statistics.median, (medians_ns[a], medians_ns[b], ratios))
-    return Latencies(a_ns, b_ns, ratio, ratios[outside], ratios[-1 - outside])
+    runs = math.ceil(_TURN_NS / run_ns)
 
+    def turn(side: Side, number: int) -> Turn:
+        inputs = [stored[side][at % len(samples)] for at in range(number * runs, (number + 1) * runs)]
+        side.time_ns(inputs[0])
+        start_cpu_ns = process_time_ns()
+        times_ns = list(map(side.time_ns, inputs))
+        return Turn(statistics.median(times_ns), (process_time_ns() - start_cpu_ns) / runs)
 
-def _ranks_outside_interval(count: int) -> int:
-    """Return how many of `count` sorted values lie below the 95% interval of their median."""
-    chances = itertools.accumulate(math.comb(count, below) / 2**count for below in range(count))
-    return sum(1 for _ in itertools.takewhile(lambda chance: chance <= _TAIL, chances)) - 1
+    played = Rounds([partial(turn, a), partial(turn, b)])
+    while played.count < rounds:
+        progress(played.count, rounds, "Timing")
+        played.play()
+    return played

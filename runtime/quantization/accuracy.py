@@ -12,6 +12,7 @@ from typing import NamedTuple
 from instrument import UsageError
 from runtime.comparing.answers import SQNR_LIMIT_DB, Closeness, all_finite
 from runtime.comparing.side import Sample, Side
+from runtime.comparing.timing import OnProgress
 from runtime.errors import InputError
 from runtime.model.graph import Array, Model
 from runtime.model.loading import ModelSource
@@ -19,7 +20,6 @@ from runtime.quantization.bias_correction import bias_shifts, guessed_bias_shift
 from runtime.quantization.formats import format_of
 from runtime.quantization.probes import drawn
 from runtime.quantization.recipe import OperatorId, Quantized, Recipe, operator_numbers, uniquely_named
-from runtime.quantization.sandbox import OnProgress
 from runtime.quantization.verification import OperatorDamage, Report
 from runtime.session import Session
 from sinks.text import counted

@@ -16,6 +16,7 @@ import numpy as np
 
 from instrument import TensorInfo, TensorKey, UsageError
 from runtime.comparing.side import Sample
+from runtime.comparing.timing import OnProgress
 from runtime.errors import InferenceError, InputError, ModelError
 from runtime.model.graph import Model
 from runtime.model.loading import ModelSource, load_model
@@ -34,7 +35,7 @@ from runtime.quantization.recipe import (
     keyed_tensors,
     ranges_of_model,
 )
-from runtime.quantization.sandbox import OnProgress, Sandbox
+from runtime.quantization.sandbox import Sandbox
 from runtime.quantization.trial import BrokenFileError, Error, Suspect, Trial
 from sinks import Recording, read_ranges
 from sinks.files import StrPath, refuse_existing, written_atomically

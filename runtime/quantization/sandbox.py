@@ -16,14 +16,13 @@ import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 from typing import Any, Self, TypeVar
 
+from runtime.comparing.timing import OnProgress
 from runtime.quantization.recipe import CrashError, QuantizationError
 
 Result = TypeVar("Result")
-OnProgress = Callable[[int, int, str], object]
-"""Takes the steps done, the steps in all, and what they are steps of."""
 
 _TAIL_BYTES = 2000
 
@@ -42,6 +41,8 @@ class Sandbox:
         self._child: _Child | None = None
         self._making: tuple[Callable[..., object], tuple[object, ...]] = object, ()
         self._is_made = False
+        self.patience_s: float | None = None
+        """If it is set, a call that takes longer ends the process, and raises CrashError."""
 
     def hold(self, make: Callable[..., object], *arguments: object) -> None:
         """Let `make(*arguments)` be the object from now on. Each new process makes it again."""
@@ -63,6 +64,11 @@ class Sandbox:
         result: Result = self._ask(self._child, ("call", function, arguments, bool(progress)), progress)
         return result
 
+    def pause(self) -> None:
+        """Stop all threads of the process until the next call, so that none spins meanwhile."""
+        if self._child:
+            self._child.set_paused(True)
+
     def close(self) -> None:
         child, self._child = self._child, None
         if child:
@@ -76,11 +82,12 @@ class Sandbox:
 
     def _ask(self, child: _Child, request: object, progress: OnProgress | None) -> Any:
         try:
+            child.set_paused(False)
             child.send(request)
-            kind, value = child.receive()
+            kind, value = child.receive(self.patience_s)
             while kind == "progress" and progress:
                 progress(*value)
-                kind, value = child.receive()
+                kind, value = child.receive(self.patience_s)
         except BaseException:  # after Ctrl-C too, or the next call would get this one's answer
             self.close()
             raise
@@ -101,8 +108,14 @@ class _Child:
         started = self._replies.get()
         if isinstance(started, Exception):
             self._log.close()
-            raise QuantizationError(f"cannot start a process to quantize in: {started}") from started
+            raise QuantizationError(f"cannot start a child process: {started}") from started
         self._process: subprocess.Popen[bytes] = started
+        self._is_paused = False
+
+    def set_paused(self, is_paused: bool) -> None:
+        if is_paused != self._is_paused and hasattr(signal, "SIGSTOP"):
+            self._is_paused = is_paused
+            self._process.send_signal(signal.SIGSTOP if is_paused else signal.SIGCONT)
 
     def send(self, request: object) -> None:
         assert self._process.stdin
@@ -110,8 +123,11 @@ class _Child:
             pickle.dump(request, self._process.stdin, pickle.HIGHEST_PROTOCOL)
             self._process.stdin.flush()
 
-    def receive(self) -> tuple[str, Any]:
-        reply: tuple[str, Any] | None = self._replies.get()
+    def receive(self, patience_s: float | None) -> tuple[str, Any]:
+        try:
+            reply: tuple[str, Any] | None = self._replies.get(timeout=patience_s)
+        except Empty:
+            raise CrashError(f"it did not finish within {patience_s:.0f} s") from None
         if reply is None:
             raise CrashError(self._cause_of_death())
         return reply

@@ -18,6 +18,7 @@ import numpy as np
 from instrument import Extremes, OptapError, TensorKey
 from runtime.comparing.answers import Noise
 from runtime.comparing.side import Sample, Side
+from runtime.comparing.timing import OnProgress
 from runtime.errors import InputError
 from runtime.model.graph import Array, Model, Operator, Subgraph
 from runtime.model.loading import ModelSource, load_model
@@ -35,7 +36,7 @@ from runtime.quantization.recipe import (
     keyed_tensors,
     uniquely_named,
 )
-from runtime.quantization.sandbox import OnProgress, time_limit
+from runtime.quantization.sandbox import time_limit
 from runtime.session import Session
 
 Tensors = Mapping[str, Sequence[Array | None]]

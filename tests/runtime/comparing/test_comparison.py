@@ -111,7 +111,7 @@ def test_turns_cancel_a_machine_that_slows_down():
         def __init__(self, run_ns):
             self.time_ns = lambda stored: run_ns * next(clock)
 
-    latencies = time_in_turns(Timed(2e6), Timed(3e6), ROWS, 50)
+    latencies = time_in_turns(Timed(2e6), Timed(3e6), ROWS, 50).ratio("wall_ns", 1)
     assert 1.48 < latencies.low < 1.5 < latencies.high < 1.52
 
 

@@ -1,0 +1,175 @@
+"""`optap tune`."""
+
+from __future__ import annotations
+
+import signal
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from rich.console import Console
+from typer.core import TyperCommand
+
+from instrument import UsageError
+from optap.cli.models import open_session, random_inputs, refuse_shape_with_inputs
+from optap.cli.options import ForceOption, InputsOption, JsonOption, ShapeOption, SignatureOption
+from optap.cli.tables import print_table, progress_steps, say, say_notes, terminal
+from runtime import Config, Tuning, tuning
+from sinks.analysis.wording import duration
+from sinks.text import counted, printable
+
+_COMMAND = "optap.command"
+_IDENTICAL_DB = 200
+_DEFAULT = tuning.Floors()
+
+
+class WithCommand(TyperCommand):
+    """Sets aside the words after `--`, which the parser would take for the model."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        if "--" in args:
+            at = args.index("--")
+            args, ctx.meta[_COMMAND] = args[:at], args[at + 1 :]
+        return super().parse_args(ctx, args)
+
+
+def tune(
+    context: typer.Context,
+    model: Annotated[
+        Path | None,
+        typer.Argument(help="An .onnx, .ort or .tflite file; or, after --, a program.", show_default=False),
+    ] = None,
+    inputs: InputsOption = None,
+    out: Annotated[Path | None, typer.Option(help="Write the better model file here, if there is one.")] = None,
+    force: ForceOption = False,
+    as_json: JsonOption = False,
+    min_cosine: Annotated[
+        float, typer.Option(help="The least mean cosine of embeddings after a lossy change.")
+    ] = _DEFAULT.cosine,
+    min_same_answers: Annotated[
+        float, typer.Option(help="The least share of classes, pixels or masks that stay the same.")
+    ] = _DEFAULT.same_answers,
+    min_sqnr_db: Annotated[
+        float | None, typer.Option(help="The least SQNR of every output: 30, or 10 beside another floor.")
+    ] = None,
+    max_batch: Annotated[int, typer.Option(min=1, help="The largest batch to try; 1 tries none.")] = 32,
+    threads: Annotated[
+        int | None, typer.Option(min=1, help="The threads that the file runs with today, if not the default.")
+    ] = None,
+    signature: SignatureOption = None,
+    shape: ShapeOption = None,
+) -> None:
+    """Try the changes that could make a model, or a program's models, faster, and check the answers.
+
+    Give a model file, or a program after two dashes: optap tune -- python serve.py
+    """
+    command, floors = context.meta.get(_COMMAND), tuning.Floors(min_cosine, min_same_answers, min_sqnr_db)
+    if bool(model) == bool(command):
+        raise UsageError("give either a model file or, after --, a program: optap tune -- python serve.py")
+    if command and (inputs or threads or signature or shape):
+        raise UsageError("a program brings its own inputs and settings; leave out the options for a file")
+    refuse_shape_with_inputs(inputs, shape)
+    tuning.check_options(out, force, floors, max_batch)
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that temporary files go
+    settings = {key: value for key, value in (("threads", threads), ("signature", signature)) if value}
+    found = _from_file(model, inputs, settings, shape or []) if model else _captured(command or [])
+    with found as (subjects, notes), progress_steps() as show:
+        result = tuning.tune_subjects(
+            subjects, out=out, overwrite=force, floors=floors, max_batch=max_batch, progress=show
+        )
+    result = replace(result, notes=(*result.notes, *notes))
+    if as_json:
+        print(result.to_json())
+    else:
+        print_tuning(terminal(), result)
+
+
+@contextmanager
+def _from_file(
+    model: Path, inputs: Path | None, settings: dict[str, Any], shapes: list[str]
+) -> Iterator[tuple[list[tuning.Subject], list[str]]]:
+    if inputs:
+        yield [tuning.subject_of_file(model, inputs, settings)], []
+        return
+    with open_session(model, Config()) as session:
+        samples, note = random_inputs(session, settings.get("signature"), shapes)
+    yield [replace(tuning.subject_of_file(model, samples, settings), is_random=True)], [note]
+
+
+@contextmanager
+def _captured(command: list[str]) -> Iterator[tuple[list[tuning.Subject], list[str]]]:
+    """Yield the program's models, and notes about them. Their files last as long as the block."""
+    raise UsageError(f"{command[0]} cannot be tuned; give its model's file")
+    yield
+
+
+def print_tuning(console: Console, result: Tuning) -> None:
+    """Print every trial, then the best, and last the lines to paste."""
+    took = f": {duration(result.latency_ns)} a call as it is" if result.latency_ns else ""
+    say(console, ", ".join(result.models) + took, "bold")
+    if rows := [_row(trial) for trial in result.trials]:
+        headings = ["<change", ">time", ">95%", ">CPU", ">95%", ">memory", ">95%", "<answers", "verdict"]
+        print_table(console, "Trials: the cost of each input, new over old", headings, rows)
+    say_notes(console, result.notes)
+    console.print()
+    best, lossless = result.best, result.best_lossless
+    if best is None:
+        is_measured = not result.is_interrupted and any(trial.latency_ratio for trial in result.trials)
+        verdict = "It is already tuned: no change" if is_measured else "No change"
+        say(console, f"{verdict} that was tried is clearly faster with the answers kept.", "bold")
+        return
+    if lossless and best.is_lossy:
+        _print_gain(console, "Best without loss", lossless)
+    _print_gain(console, "Best, lossy" if best.is_lossy else "Best, lossless", best)
+    for path in result.written:
+        say(console, f"Wrote {path}.")
+
+
+def _print_gain(console: Console, title: str, trial: tuning.Trial) -> None:
+    assert trial.latency_ratio_low and trial.latency_ratio_high and trial.latency_ns and trial.call_latency_ns
+    gain = f"{trial.throughput_ratio:.1f} times {'the throughput' if trial.batch > 1 else 'as fast'}"
+    interval = f"95% interval {1 / trial.latency_ratio_high:.1f} to {1 / trial.latency_ratio_low:.1f}"
+    say(console, f"{title}: {trial.change}, {gain} ({interval}).", "bold")
+    cost = f"An input takes {duration(trial.latency_ns)}"
+    if trial.batch > 1:
+        cost += (
+            f", but waits {duration(trial.call_latency_ns)} for its whole batch, which is"
+            f" {trial.call_latency_ratio:.2f} times today's latency, and for the batch to fill"
+        )
+    say(console, f"{cost}. On {counted(trial.samples, 'held-out sample')}: {_answers(trial)}.")
+    console.print()
+    for line in trial.lines:
+        console.print(printable(line), soft_wrap=True)
+    console.print()
+
+
+def _row(trial: tuning.Trial) -> list[str]:
+    cells = [trial.change]
+    for figure in ("latency", "cpu", "memory"):
+        ratio, low, high = (getattr(trial, f"{figure}_ratio{end}") for end in ("", "_low", "_high"))
+        cells += ["", ""] if ratio is None else [_ratio(ratio), f"{_ratio(low)}-{_ratio(high)}"]
+    verdict = trial.verdict
+    if trial.accepted:
+        verdict = "lossy gain" if trial.is_lossy else "lossless gain"
+    if trial.batch > 1 and trial.call_latency_ratio:
+        verdict += f"; a call takes {_ratio(trial.call_latency_ratio)}"
+    return [*cells, _answers(trial), verdict]
+
+
+def _ratio(value: float) -> str:
+    return f"{value:.{3 if value < 0.1 else 2 if value < 10 else 0}f}"
+
+
+def _answers(trial: tuning.Trial) -> str:
+    if trial.sqnr_db is None:
+        return ""
+    if trial.sqnr_db >= _IDENTICAL_DB:
+        return "identical"
+    level = f"{trial.sqnr_db:.0f} dB"
+    if trial.is_lossy and trial.cosine is not None:
+        return f"cosine {trial.cosine:.4f}, {level}"
+    return f"{trial.same_answers:.1%} same, {level}" if trial.is_lossy and trial.same_answers is not None else level

@@ -1,0 +1,111 @@
+"""`tune`, for a model file or a module."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import tempfile
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from instrument import UsageError
+from runtime.comparing.answers import Floors
+from runtime.comparing.timing import OnProgress, no_progress
+from runtime.errors import InputError, ModelError
+from runtime.inputs.samples import random_samples, read_samples
+from runtime.inputs.signature import format_specs, signatures_of
+from runtime.model.graph import OnnxModel
+from runtime.model.loading import load_model
+from runtime.tuning.results import Tuning
+from runtime.tuning.runners import LiteRTRunner, OnnxRunner
+from runtime.tuning.search import tune_subjects
+from runtime.tuning.subject import Feeds, Subject
+from sinks.files import StrPath
+
+_MOST_SAMPLES = 256
+_MOST_SAMPLE_BYTES = 128 << 20
+_RANDOM_SAMPLES = 8
+_DEFAULT = Floors()
+
+
+def tune(
+    model: Any,
+    inputs: StrPath | Iterable[Any] | None = None,
+    *,
+    settings: Mapping[str, Any] | None = None,
+    out: StrPath | None = None,
+    overwrite: bool = False,
+    min_cosine: float = _DEFAULT.cosine,
+    min_same_answers: float = _DEFAULT.same_answers,
+    min_sqnr_db: float | None = None,
+    max_batch: int = 32,
+    progress: OnProgress | None = None,
+) -> Tuning:
+    """Try the changes that could make a model faster, and return what each gained.
+
+    `model` is an .onnx, .ort or .tflite file, or a torch.nn.Module. `inputs` is a file or folder of samples,
+    or samples that are each a list of arrays, or a mapping of them by name. Without any, they are random.
+    `settings` say how a file is run today, such as {"threads": 1}; the rest are the engine's defaults.
+
+    A change that alters answers must reach the minimums on samples that were held out. If the best needs
+    a new model file, `out` gets it. After Ctrl-C, the best so far is returned.
+    """
+    with tempfile.TemporaryDirectory(prefix="optap-tune-") as folder:
+        if isinstance(model, str | os.PathLike):
+            subject = subject_of_file(model, inputs, settings or {})
+        else:
+            raise UsageError(f"tune takes a model's file or a torch.nn.Module, not {type(model).__name__} {folder}")
+        return tune_subjects(
+            [subject],
+            out=out,
+            overwrite=overwrite,
+            floors=Floors(min_cosine, min_same_answers, min_sqnr_db),
+            max_batch=max_batch,
+            progress=progress or no_progress,
+        )
+
+
+def subject_of_file(path: StrPath, inputs: StrPath | Iterable[Any] | None, settings: Mapping[str, Any]) -> Subject:
+    """Describe a model file, with the first of its samples."""
+    model = load_model(path)
+    runner = OnnxRunner if isinstance(model, OnnxModel) else LiteRTRunner
+    if Path(path).is_dir() or not (runner is OnnxRunner or _is_tflite(Path(path))):
+        raise ModelError(f"{path} is not a file that an engine runs as it is; give an .onnx, .ort or .tflite")
+    if unknown := sorted(settings.keys() - set(runner.SETTINGS)):
+        raise UsageError(f"{path} has no setting {unknown[0]!r}; choose from {', '.join(runner.SETTINGS)}")
+    signatures, key = signatures_of(model), settings.get("signature")
+    if key not in signatures:
+        raise UsageError(f"{path} has no signature {key!r}; `optap inspect` lists those that it has")
+    signature, is_random = signatures[key], inputs is None
+    if inputs is None:
+        inputs = random_samples(signature.inputs, _RANDOM_SAMPLES)
+    elif isinstance(inputs, str | os.PathLike):
+        inputs = read_samples(inputs, signature.inputs)
+    names = [spec.name if key else spec.tensor_name or spec.name for spec in signature.inputs]
+    samples: list[Feeds] = []
+    size_bytes = 0
+    for sample in itertools.islice(inputs, _MOST_SAMPLES):
+        if not isinstance(sample, Mapping | Sequence):
+            raise InputError(f"each sample must be a list with an array for each of {format_specs(signature.inputs)}")
+        arrays = signature.check([sample] if isinstance(sample, Mapping) else sample)
+        if not samples:
+            axis_orders = {name: _axis_order(x) for name, x in zip(names, arrays, strict=True) if not x.flags.c_contiguous}
+        samples.append({name: x.copy() for name, x in zip(names, arrays, strict=True)})
+        size_bytes += sum(x.nbytes for x in arrays)
+        if size_bytes > _MOST_SAMPLE_BYTES:
+            break
+    if not samples:
+        raise InputError("there are no samples to tune with; an iterator gives its samples only once")
+    return Subject(
+        model.name, runner, Path(path).absolute(), settings, samples, is_random, path=str(path), axis_orders=axis_orders
+    )
+
+
+def _axis_order(x: Any) -> tuple[int, ...]:
+    return tuple(sorted(range(x.ndim), key=lambda axis: -abs(x.strides[axis])))
+
+
+def _is_tflite(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(8)[4:] == b"TFL3"
