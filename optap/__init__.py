@@ -26,6 +26,7 @@ __all__ = [
     "add_runtime_instrumentation_event", "annotate", "calibrate", "call_after_fork", "compare", "diff",
     "export", "listen", "profile", "read_calls", "read_counters", "read_event_batches", "read_events",
     "read_loads", "read_ranges", "read_requests", "report", "request", "summarize", "tap",
+    "Tuning", "tune",
 ]  # fmt: skip
 
 if TYPE_CHECKING:
@@ -45,7 +46,7 @@ if TYPE_CHECKING:
         Engine, EngineRegistry, Function, FunctionSequence, InferenceError, InputError, Kernel,
         ModelDescription, ModelError, ModelFile, OperatorDescription, Plan, PlanError, PrepareConfig,
         Region, RunConfig, Session, SessionClosedError, Setup, Signature, Tap, TensorSpec, WholeModel,
-        calibrate, compare, tap,
+        Tuning, calibrate, compare, tap, tune,
     )  # fmt: skip
     from sinks import (
         ArrowSink, ChromeTraceSink, Diff, ExecTimeSink, FormatError, MinMaxSink, OpenTelemetrySink,

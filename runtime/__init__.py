@@ -23,6 +23,8 @@ _LAZY = {
     "stepwise.backend": "Backend Kernel",
     "stepwise.function_sequence": "DynamicTensorContext Function FunctionSequence",
     "tap": "Tap tap",
+    "tuning.models": "tune",
+    "tuning.results": "Tuning",
 }
 
 if TYPE_CHECKING:
@@ -49,6 +51,8 @@ if TYPE_CHECKING:
     from runtime.stepwise.backend import Backend, Kernel
     from runtime.stepwise.function_sequence import DynamicTensorContext, Function, FunctionSequence
     from runtime.tap import Tap, tap
+    from runtime.tuning.models import tune
+    from runtime.tuning.results import Tuning
 else:
 
     class _Package(ModuleType):
@@ -100,8 +104,10 @@ __all__ = [
     "Signature",
     "Tap",
     "TensorSpec",
+    "Tuning",
     "WholeModel",
     "calibrate",
     "compare",
     "tap",
+    "tune",
 ]

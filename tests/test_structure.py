@@ -23,6 +23,7 @@ RUNTIME_LEVELS = (
     "serving",
     "session tap",
     "quantization training comparing",
+    "tuning",
 )
 """The parts of `runtime`, the lowest first. None imports one that comes later."""
 NAMED_TUPLE_MEMBERS = "_asdict", "_fields", "_make", "_replace"
@@ -64,7 +65,7 @@ EXPORTS = {
     "runtime": """Adoption Backend BackendDescription BackendRegistry Comparison Config DynamicTensorContext
         Engine EngineRegistry Function FunctionSequence InferenceError InputError Kernel ModelDescription
         ModelError ModelFile OperatorDescription Plan PlanError PrepareConfig Region RunConfig Session
-        SessionClosedError Setup Signature Tap TensorSpec WholeModel calibrate compare tap""",
+        SessionClosedError Setup Signature Tap TensorSpec WholeModel calibrate compare tap Tuning tune""",
     "runtime.config": "KEYS TYPE_KEY_PREFIX as_text",
     "runtime.engines": "BUILT_IN EngineEntry installed_engines",
     "runtime.inputs": "format_shape random_samples read_batch read_samples read_targets",
@@ -73,6 +74,8 @@ EXPORTS = {
     "runtime.sample": "MODEL digits",
     "runtime.serving.tap_state": "TapState",
     "runtime.training": "Epoch Evaluation Trainer",
+    "runtime.tuning": """Floors LiteRTRunner OnnxRunner Subject Trial check_options subject_of_file
+        tune_subjects""",
 }
 
 

@@ -16,7 +16,21 @@ import typer
 
 import optap
 from instrument import OptapError
-from optap.cli import calibrate, compare, demo, diff, inspect, logs, profile, ps, quantize, record, top, train
+from optap.cli import (
+    calibrate,
+    compare,
+    demo,
+    diff,
+    inspect,
+    logs,
+    profile,
+    ps,
+    quantize,
+    record,
+    top,
+    train,
+    tune,
+)
 from optap.cli.run import HELP as RUN_HELP
 from optap.cli.run import run as start_program
 from optap.live.protocol import RequestError
@@ -60,6 +74,7 @@ def build_app() -> typer.Typer:
         logs.summary,
         diff.diff,
         without_engine_logs(compare.compare),
+        without_engine_logs(tune.tune),
         logs.report,
         logs.export,
         logs.seal,
@@ -69,7 +84,8 @@ def build_app() -> typer.Typer:
         without_engine_logs(train.train),
     ):
         # A short help that is given is wrapped; one that is derived is cut to the line.
-        app.command(short_help=(command.__doc__ or "").partition("\n\n")[0])(command)
+        kind = tune.WithCommand if command.__name__ == "tune" else None
+        app.command(cls=kind, short_help=(command.__doc__ or "").partition("\n\n")[0])(command)
     return app
 
 

@@ -62,9 +62,15 @@ def compare(
             "there is nothing to compare; give a second model, or a setting such as --set-b threads=2"
         )
     configs = [config.updated(dict(map(_parse_setting, texts or ()))) for texts in (set_a, set_b)]
-    with open_session(a, configs[0]) as first, open_session(b or a, configs[1]) as second, progress_steps() as show:
+    with (
+        open_session(a, configs[0]) as first,
+        open_session(b or a, configs[1]) as second,
+        progress_steps() as show,
+    ):
         samples, note = (inputs, "") if inputs else random_inputs(first, signature, shape or ())
-        result = runtime.compare(first, second, samples, labels=labels, signature=signature, rounds=rounds, progress=show)
+        result = runtime.compare(
+            first, second, samples, labels=labels, signature=signature, rounds=rounds, progress=show
+        )
     if note:
         result = replace(result, notes=(*result.notes, note))
     if as_json:
@@ -98,7 +104,10 @@ def _print_comparison(result: runtime.Comparison, settings: list[str], top: int)
         ("A", (result.a_latency_ns, result.a_cpu_ns), result.a_accuracy, f"{result.a_name} {settings[0]}"),
         ("B", (result.b_latency_ns, result.b_cpu_ns), result.b_accuracy, f"{result.b_name} {settings[1]}"),
     )
-    rows = [[side, *map(microseconds, ns), *[percent(right)] * has_labels, name] for side, ns, right, name in sides]
+    rows = [
+        [side, *map(microseconds, ns), *[percent(right)] * has_labels, name]
+        for side, ns, right, name in sides
+    ]
     print_table(console, "Models", ["", ">median µs", ">CPU µs", *[">accuracy"] * has_labels, "name"], rows)
     if len(result.outputs) > 1:
         rows = [[*_errors(row.sqnr_db, row.max_error), row.name] for row in result.outputs]

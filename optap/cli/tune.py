@@ -44,7 +44,9 @@ def tune(
         typer.Argument(help="An .onnx, .ort or .tflite file; or, after --, a program.", show_default=False),
     ] = None,
     inputs: InputsOption = None,
-    out: Annotated[Path | None, typer.Option(help="Write the better model file here, if there is one.")] = None,
+    out: Annotated[
+        Path | None, typer.Option(help="Write the better model file here, if there is one.")
+    ] = None,
     force: ForceOption = False,
     as_json: JsonOption = False,
     min_cosine: Annotated[
@@ -172,4 +174,8 @@ def _answers(trial: tuning.Trial) -> str:
     level = f"{trial.sqnr_db:.0f} dB"
     if trial.is_lossy and trial.cosine is not None:
         return f"cosine {trial.cosine:.4f}, {level}"
-    return f"{trial.same_answers:.1%} same, {level}" if trial.is_lossy and trial.same_answers is not None else level
+    return (
+        f"{trial.same_answers:.1%} same, {level}"
+        if trial.is_lossy and trial.same_answers is not None
+        else level
+    )

@@ -77,7 +77,10 @@ def calling_changes(subject: Subject, max_batch: int) -> Iterator[Change]:
     if subject.axis_orders:
         lines = (
             "# Do this once, where the data is stored. A copy before each call costs what it saves.",
-            *(f"feeds[{name!r}] = {subject.runner.contiguous.format(f'feeds[{name!r}]')}" for name in subject.axis_orders),
+            *(
+                f"feeds[{name!r}] = {subject.runner.contiguous.format(f'feeds[{name!r}]')}"
+                for name in subject.axis_orders
+            ),
         )
         yield Change("contiguous inputs", COPY, lines=lines)
 

@@ -63,7 +63,9 @@ class Judge:
         self._expected, self.held_out = answers, self.held_out[: len(answers)]
         closeness = self._closeness(again)
         if not (closeness.samples and closeness.noises):
-            raise InputError(f"{self.subject.name} gives NaN, infinity or nothing on these inputs; give other ones")
+            raise InputError(
+                f"{self.subject.name} gives NaN, infinity or nothing on these inputs; give other ones"
+            )
         self.own_noise_db = closeness.sqnr_db()
 
     def why_no_loss(self) -> str:
@@ -86,7 +88,9 @@ class Judge:
         if is_lossy and not objection and (reason := self.why_no_loss()):
             objection = f"it alters the answers, and {reason}"
         same_answers, _ = closeness.same_answers()
-        return Verdict(objection, is_lossy, closeness.samples, same_answers, closeness.agreement.cosine(), sqnr_db)
+        return Verdict(
+            objection, is_lossy, closeness.samples, same_answers, closeness.agreement.cosine(), sqnr_db
+        )
 
     def _closeness(self, answers: Answers) -> Closeness:
         closeness = Closeness(list(self._expected[0]))

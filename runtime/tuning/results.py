@@ -71,12 +71,16 @@ class Tuning:
         return json.dumps(asdict(self), indent=1, allow_nan=False)
 
 
-def lines_to_paste(originals: Sequence[Subject], variants: Sequence[Variant], outs: Sequence[Path | None]) -> tuple[str, ...]:
+def lines_to_paste(
+    originals: Sequence[Subject], variants: Sequence[Variant], outs: Sequence[Path | None]
+) -> tuple[str, ...]:
     """Return the lines for each model that is changed. `outs` say where each one's last file is written."""
     lines: list[str] = []
     for original, variant, out in zip(originals, variants, outs, strict=True):
         if variant.changes and (original.place or len(originals) > 1):
-            lines.append(printable(f"# {original.name}" + f", made at {original.place}" * bool(original.place)))
+            lines.append(
+                printable(f"# {original.name}" + f", made at {original.place}" * bool(original.place))
+            )
         lines += _model_lines(original, variant, out)
     return tuple(lines)
 

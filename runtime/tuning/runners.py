@@ -53,8 +53,16 @@ class _FileRunner(Runner):
             return
         calibrating = "# Made by: optap calibrate {source} --inputs SAMPLES --out ranges.bin"
         for name, scheme, lines in (
-            ("dynamic quantization", "dynamic", ("# Made by: optap quantize {source} --scheme dynamic --out {model}",)),
-            ("int8", "int8", (calibrating, "#     and: optap quantize {source} --ranges ranges.bin --out {model}")),
+            (
+                "dynamic quantization",
+                "dynamic",
+                ("# Made by: optap quantize {source} --scheme dynamic --out {model}",),
+            ),
+            (
+                "int8",
+                "int8",
+                (calibrating, "#     and: optap quantize {source} --ranges ranges.bin --out {model}"),
+            ),
         ):
             yield Change(name, "quantization", lines=lines, is_lossy=True, make=partial(_quantize, scheme))
 
@@ -62,7 +70,10 @@ class _FileRunner(Runner):
 class OnnxRunner(_FileRunner):
     """Runs an InferenceSession."""
 
-    SETTINGS = "threads", "inter_threads", "optimization", "execution_mode", "entries", "options", "providers", "outputs"  # fmt: skip
+    SETTINGS = (
+        "threads", "inter_threads", "spinning", "optimization", "execution_mode", "entries", "options",
+        "providers", "outputs",
+    )  # fmt: skip
 
     def __init__(self, subject: Subject) -> None:
         import onnxruntime as ort
@@ -76,12 +87,16 @@ class OnnxRunner(_FileRunner):
                 options.add_session_config_entry(key, value)
         options.intra_op_num_threads = settings.get("threads", 0)
         options.inter_op_num_threads = settings.get("inter_threads", 0)
-        options.graph_optimization_level = getattr(ort.GraphOptimizationLevel, settings.get("optimization", "ORT_ENABLE_ALL"))
+        options.graph_optimization_level = getattr(
+            ort.GraphOptimizationLevel, settings.get("optimization", "ORT_ENABLE_ALL")
+        )
         options.execution_mode = getattr(ort.ExecutionMode, settings.get("execution_mode", "ORT_SEQUENTIAL"))
         providers = settings.get("providers") or [_CPU]
         self._session = ort.InferenceSession(subject.model, options, providers=providers, enable_fallback=0)
         self._wanted = settings.get("outputs")
-        self._taken = {x.name for x in (*self._session.get_inputs(), *self._session.get_overridable_initializers())}
+        self._taken = {
+            x.name for x in (*self._session.get_inputs(), *self._session.get_overridable_initializers())
+        }
 
     def prepare(self, feeds: Feeds) -> Any:
         """An export leaves out the inputs that the model never reads."""
@@ -106,7 +121,9 @@ class OnnxRunner(_FileRunner):
             yield Change("no spinning" if spins else "spinning", "spinning", {"spinning": not spins})
         is_full = settings.get("optimization", "ORT_ENABLE_ALL") == "ORT_ENABLE_ALL"
         level = "extended" if is_full else "all"  # the layouts of the highest level slow some models down
-        yield Change(f"optimization level {level}", "optimization", {"optimization": f"ORT_ENABLE_{level.upper()}"})
+        yield Change(
+            f"optimization level {level}", "optimization", {"optimization": f"ORT_ENABLE_{level.upper()}"}
+        )
         if settings.get("execution_mode") == "ORT_PARALLEL":
             yield Change("sequential execution", "execution", {"execution_mode": "ORT_SEQUENTIAL"})
         first = (settings.get("providers") or [_CPU])[0]
@@ -247,7 +264,7 @@ def _quantize(scheme: str, subject: Subject, out: Path) -> None:
 
 
 def _write_as_float32(subject: Subject, out: Path) -> None:
-    """Widen every half-precision tensor of an ONNX model but its inputs and outputs, which callers rely on."""
+    """Widen an ONNX model's half-precision tensors, but for the inputs and outputs that callers rely on."""
     import onnx
 
     half, single = onnx.TensorProto.FLOAT16, onnx.TensorProto.FLOAT

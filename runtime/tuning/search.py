@@ -139,8 +139,12 @@ class _Search:
             subject, names = variant.subject, [change.name for change in variant.changes]
             for change in (*calling_changes(subject, self._max_batch), *subject.runner.changes(subject)):
                 is_too_long = change.kind == BATCH and change.settings["size"] * input_ns > _LONGEST_BATCH_NS
-                is_undoing = change.settings and subject.runner is judge.subject.runner and all(
-                    judge.subject.settings.get(key) == value for key, value in change.settings.items()
+                is_undoing = (
+                    change.settings
+                    and subject.runner is judge.subject.runner
+                    and all(
+                        judge.subject.settings.get(key) == value for key, value in change.settings.items()
+                    )
                 )
                 if change.name in names or is_too_long or (is_undoing and not change.make):
                     continue
@@ -177,7 +181,9 @@ class _Search:
 
         def stage_of(name: str, offer: _Offer) -> tuple[int, float]:
             change, trial = next(iter(offer.values())), alone[name].trial if name in alone else Trial(name)
-            stage = 3 if change.is_lossy or trial.is_lossy else 2 if change.runner else int(change.kind == BATCH)
+            stage = (
+                3 if change.is_lossy or trial.is_lossy else 2 if change.runner else int(change.kind == BATCH)
+            )
             return stage, change.settings["size"] if change.kind == BATCH else trial.latency_ratio or 1
 
         offers, done = self._offers(best), set[object]()
@@ -200,7 +206,9 @@ class _Search:
         """Return the last step in which the offer's models have no lossy change."""
         steps = [self._original, *self._steps]
         return next(
-            step for step in reversed(steps) if not any(c.is_lossy for at in offer for c in step.variants[at].changes)
+            step
+            for step in reversed(steps)
+            if not any(c.is_lossy for at in offer for c in step.variants[at].changes)
         )
 
     def _has_own_engines(self, tried: _Tried) -> bool:
@@ -229,7 +237,9 @@ class _Search:
             if over and any(variant.has(BATCH) for variant in base.variants):
                 least = _CLEAR_GAIN
             while rounds.count < MIN_ROUNDS or (
-                rounds.count < _MOST_ROUNDS and not verdict.objection and _is_open(rounds.ratio("wall_ns", 1, over), least)
+                rounds.count < _MOST_ROUNDS
+                and not verdict.objection
+                and _is_open(rounds.ratio("wall_ns", 1, over), least)
             ):
                 rounds.play()
             gain = rounds.ratio("wall_ns", 1, over)
@@ -275,11 +285,15 @@ class _Search:
         is_thorough |= any(change.is_lossy for variant in variants for change in variant.changes)
         pairs = list(zip(self._judges, variants, strict=True))
         samples = [
-            judge.held_out if is_thorough and variant.changes else judge.held_out[: max(_QUICK_SAMPLES, variant.batch)]
+            judge.held_out
+            if is_thorough and variant.changes
+            else judge.held_out[: max(_QUICK_SAMPLES, variant.batch)]
             for judge, variant in pairs
         ]
         answers = child.answers(samples)
-        verdict = Verdict.worst_of([j.verdict(v, own) for (j, v), own in zip(pairs, answers, strict=True) if v.changes])
+        verdict = Verdict.worst_of(
+            [j.verdict(v, own) for (j, v), own in zip(pairs, answers, strict=True) if v.changes]
+        )
         if verdict.is_lossy and not is_thorough:
             return self._load(child, variants, is_thorough=True)
         child.choose_calls(self._counts)
@@ -306,7 +320,9 @@ class _Search:
 
     def _measure_afresh(self, chosen: Sequence[_Tried]) -> Iterator[Trial]:
         children = [self._trying, self._leader][: len(chosen)]
-        verdicts = [self._load(c, s.variants, is_thorough=True) for c, s in zip(children, chosen, strict=True)]
+        verdicts = [
+            self._load(c, s.variants, is_thorough=True) for c, s in zip(children, chosen, strict=True)
+        ]
         self._reference.load(self._original.variants, is_fresh=self._is_fresh)
         self._reference.choose_calls(self._counts)
         rounds = Rounds([child.turn for child in (self._reference, *children)])
@@ -375,11 +391,15 @@ class _Search:
                     f"{name} differs from itself from run to run ({judge.own_noise_db:.0f} dB),"
                     " so the check of its answers is only that fine."
                 )
-            if len(judge.subject.samples) == 1 and judge.held_out[:1] and judge.held_out[0] is judge.subject.samples[0]:
+            if (
+                len(judge.subject.samples) == 1
+                and judge.held_out[:1]
+                and judge.held_out[0] is judge.subject.samples[0]
+            ):
                 yield f"{name} had only one input, so its answers were checked on the one that was timed."
         for trial in (tried.trial for tried in self._tried if tried.is_sound and not best):
             if (trial.cpu_ratio_high or 1) < _CPU_SAVING and (trial.latency_ratio or 1) < 1 / _CLEAR_GAIN:
-                yield f"If CPU time is what you pay for: {trial.change} takes {trial.cpu_ratio:.2f} times as much."
+                yield f"To save CPU time only: {trial.change} takes {trial.cpu_ratio:.2f} times as much."
 
 
 def _is_promising(alone: _Tried, offer: _Offer) -> bool:

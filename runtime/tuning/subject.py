@@ -75,6 +75,7 @@ class Runner(ABC):
     """If so, one child serves several trials, so `__init__` must set all that is global to the process."""
     concatenate: ClassVar[str] = "np.concatenate"
     """How the lines to paste join inputs into a batch."""
+    contiguous: ClassVar[str] = "np.ascontiguousarray({})"
 
     @abstractmethod
     def __init__(self, subject: Subject) -> None:

@@ -119,7 +119,7 @@ class _Program:
         return [model.choose_calls(count) for model, count in zip(self._models, counts, strict=True)]
 
     def turn(self) -> Turn:
-        """Return the cost of one of the program's calls, with each model weighed by how often it is called."""
+        """Return the cost of one of the program's calls, weighing each model by how often it is called."""
         steps = max(len(model.timed) for model in self._models)
         start_ns = perf_counter_ns()
         # The caches are cold and the threads asleep, which matters unless the calls are long.

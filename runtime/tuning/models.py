@@ -55,7 +55,9 @@ def tune(
         if isinstance(model, str | os.PathLike):
             subject = subject_of_file(model, inputs, settings or {})
         else:
-            raise UsageError(f"tune takes a model's file or a torch.nn.Module, not {type(model).__name__} {folder}")
+            raise UsageError(
+                f"tune takes a model's file or a torch.nn.Module, not {type(model).__name__} {folder}"
+            )
         return tune_subjects(
             [subject],
             out=out,
@@ -66,7 +68,9 @@ def tune(
         )
 
 
-def subject_of_file(path: StrPath, inputs: StrPath | Iterable[Any] | None, settings: Mapping[str, Any]) -> Subject:
+def subject_of_file(
+    path: StrPath, inputs: StrPath | Iterable[Any] | None, settings: Mapping[str, Any]
+) -> Subject:
     """Describe a model file, with the first of its samples."""
     model = load_model(path)
     runner = OnnxRunner if isinstance(model, OnnxModel) else LiteRTRunner
@@ -87,10 +91,16 @@ def subject_of_file(path: StrPath, inputs: StrPath | Iterable[Any] | None, setti
     size_bytes = 0
     for sample in itertools.islice(inputs, _MOST_SAMPLES):
         if not isinstance(sample, Mapping | Sequence):
-            raise InputError(f"each sample must be a list with an array for each of {format_specs(signature.inputs)}")
+            raise InputError(
+                f"each sample must be a list with an array for each of {format_specs(signature.inputs)}"
+            )
         arrays = signature.check([sample] if isinstance(sample, Mapping) else sample)
         if not samples:
-            axis_orders = {name: _axis_order(x) for name, x in zip(names, arrays, strict=True) if not x.flags.c_contiguous}
+            axis_orders = {
+                name: _axis_order(x)
+                for name, x in zip(names, arrays, strict=True)
+                if not x.flags.c_contiguous
+            }
         samples.append({name: x.copy() for name, x in zip(names, arrays, strict=True)})
         size_bytes += sum(x.nbytes for x in arrays)
         if size_bytes > _MOST_SAMPLE_BYTES:
@@ -98,7 +108,14 @@ def subject_of_file(path: StrPath, inputs: StrPath | Iterable[Any] | None, setti
     if not samples:
         raise InputError("there are no samples to tune with; an iterator gives its samples only once")
     return Subject(
-        model.name, runner, Path(path).absolute(), settings, samples, is_random, path=str(path), axis_orders=axis_orders
+        model.name,
+        runner,
+        Path(path).absolute(),
+        settings,
+        samples,
+        is_random,
+        path=str(path),
+        axis_orders=axis_orders,
     )
 
 
