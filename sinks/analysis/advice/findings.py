@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -24,6 +25,8 @@ _FAR_SLOWER = 3
 _NOTABLE_RATIO = 1.25
 _NOTABLE_SHARE = 0.1
 _MOST_OF_A_MODEL = 0.7
+_LEAST_LEAD = 0.1  # equal layers differ by this much in one process, through their places in memory
+_LEAST_SPREAD = 0.25  # a few runs cannot show their own
 _NAME_WIDTH = 40
 _LONG_LOAD_NS = 250_000_000
 
@@ -173,23 +176,42 @@ def _time(own: Mapping[str, list[Row]]) -> Iterator[str]:
         kind, worst = own["types"][0], max(own["operators"], key=time_of)
         type = operator(-1, kind["type"], kind["phase"]) or "Unnamed work"
         text = f"{type} takes {part(kind['share'])} of the time"
-        named = operator(worst["index"], worst["type"], worst["phase"])
-        yield (
-            text
-            + f"; the costliest operator is {named} ({part(worst['share'])})" * (len(own["operators"]) > 1)
-            + "."
-        )
-    layers = [
-        row
-        for row in own["layers"]
-        if row["repeats"] == 1 and row["operators"] > 1 and NO_LAYER not in row["name"]
-        if _NOTABLE_SHARE <= row["share"] <= _MOST_OF_A_MODEL * sum(each["share"] for each in own["types"])
-    ]
-    if layers:
-        layer = max(layers, key=lambda row: (row["share"], row["depth"]))
-        name = shortened([row["name"] for row in layers], _NAME_WIDTH)[layer["name"]]
-        yield f"The costliest layer is {name} ({part(layer['share'])})."
+        named, margin = operator(worst["index"], worst["type"], worst["phase"]), _margin(worst)
+        equals = sum(time_of(row) * margin >= time_of(worst) for row in own["operators"])
+        if equals > 1:
+            text += f"; no operator stands out: {equals:,} take about {part(worst['share'])} each"
+        elif own["operators"][1:]:
+            text += f"; the costliest operator is {named} ({part(worst['share'])})"
+        yield f"{text}."
+        yield from _layers(own, margin)
     yield from _scopes(own["scopes"])
+
+
+def _margin(row: Row) -> float:
+    """Return the ratio by which an operator's time must exceed another's, for that not to be chance."""
+    spread = max(_LEAST_SPREAD, (row["p95_ns"] - row["median_ns"]) / max(1, row["median_ns"]))
+    runs = row["count"] / max(1, row.get("calls_per_run", 1))
+    # From the median to p95 is 1.6 deviations, and a difference of two means needs 2.8 of their errors.
+    return 1 + max(_LEAST_LEAD, 2 * float(spread) / math.sqrt(runs))
+
+
+def _layers(own: Mapping[str, list[Row]], margin: float) -> Iterator[str]:
+    most = _MOST_OF_A_MODEL * sum(each["share"] for each in own["types"])
+    parts = [
+        row for row in own["layers"] if row["repeats"] == 1 and NO_LAYER not in row["name"]
+        if row["share"] <= most
+    ]  # fmt: skip
+    layers = [row for row in parts if row["operators"] > 1 and row["share"] >= _NOTABLE_SHARE]
+    if not layers:
+        return
+    layer = max(layers, key=lambda row: (row["share"], row["depth"]))
+    near = {row["name"]: row for row in parts if row["share"] * margin >= layer["share"]}
+    equals = [row for row in near.values() if row["parent"] not in near]
+    name = shortened([row["name"] for row in layers], _NAME_WIDTH)[layer["name"]]
+    if not equals[1:]:
+        yield f"The costliest layer is {name} ({part(layer['share'])})."
+    elif all(row["share"] <= margin * layer["share"] for row in equals):
+        yield f"No layer stands out: {len(equals):,} take about {part(layer['share'])} each, such as {name}."
 
 
 def _scopes(scopes: Sequence[Row]) -> Iterator[str]:
