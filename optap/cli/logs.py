@@ -15,6 +15,8 @@ from optap.cli.tables import say, terminal
 from sinks.files import without_keys
 from sinks.text import counted
 
+_PRIVATE = "host names, attribute values, trace ids, user names and folders"
+
 
 def _filters(
     model: Annotated[str | None, typer.Option(help="Only this model: its name, number or hash.")] = None,
@@ -84,15 +86,19 @@ def report(
     baseline: Annotated[
         str | None, typer.Option(help="A log to compare with; of exactly two logs, by default the first.")
     ] = None,
+    show_private: Annotated[
+        bool, typer.Option("--show-private", help=f"Keep {_PRIVATE} in the page.")
+    ] = False,
     force: ForceOption = False,
     *,
     filters: dict[str, Any],
 ) -> None:
     """Write one HTML page about a log, which needs no network."""
+    select = sinks.Selection(**filters)
     sinks.report(
-        logs, out, ranges=ranges, baseline=baseline, select=sinks.Selection(**filters), overwrite=force
+        logs, out, ranges=ranges, baseline=baseline, select=select, show_private=show_private, overwrite=force
     )
-    say(terminal(beside=out), f"Wrote {out}")
+    say(terminal(beside=out), f"Wrote {out}" + f", which holds {_PRIVATE}" * show_private)
 
 
 @_with_filters

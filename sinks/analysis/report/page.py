@@ -16,13 +16,14 @@ from sinks.analysis.diff.comparison import Diff, diff_of
 from sinks.analysis.diff.samples import TALLIES, Side
 from sinks.analysis.identity import OPERATOR_COLUMNS
 from sinks.analysis.report import wording
+from sinks.analysis.report.privacy import Privacy
 from sinks.analysis.report.sections import describe
 from sinks.analysis.report.wording import operator_label, with_short_names
 from sinks.analysis.scan import Log, scan
 from sinks.analysis.selection import Selection
-from sinks.analysis.wording import duration
+from sinks.analysis.wording import duration, times
 from sinks.arrow.catalog import Row
-from sinks.files import StrPath
+from sinks.files import StrPath, without_keys
 from sinks.minmax.reader import Recording, read_ranges
 from sinks.text import counted, printable
 
@@ -62,7 +63,8 @@ def ranges_of(path: StrPath, models: Collection[Row]) -> Ranges:
 
     extremes = recording.ranges("absolute")
     rows = [
-        tensor(key) | {"low": low, "high": high, "min": extremes[key][0], "max": extremes[key][1]}
+        tensor(key)
+        | {"low": low, "high": high, "width": high - low, "min": extremes[key][0], "max": extremes[key][1]}
         for key, (low, high) in recording.ranges().items()
     ]
     exclusions = [tensor(key) | dict(counts) for key, counts in sorted(_exclusions(recording).items())]
@@ -115,6 +117,7 @@ def render(
     select: Selection,
     *,
     describe_baseline: bool,
+    show_private: bool,
 ) -> str:
     """Return the HTML of a page about `logs`, with a diff if `baseline` is not empty."""
     after, before = Log(logs, select), Log(baseline)
@@ -128,7 +131,10 @@ def render(
     described, new = describe(after, *TALLIES * bool(baseline))
     old_described, old = describe(before, *TALLIES) if describe_baseline else (None, scan(before, *TALLIES))
     names = _names([*logs, *baseline])
-    return _template().render(
+    privacy = Privacy([after, before], select, show_private=show_private)
+    for row in (*described.summary.loads.to_pylist(), *described.summary.advice.to_pylist()):
+        privacy.hide_paths(map(row.get, ("name", "path", "file")))
+    return _template(privacy).render(
         name=", ".join(names[: len(logs)]),
         baseline_name=", ".join(names[len(logs) :]),
         log=described,
@@ -141,7 +147,7 @@ def render(
 
 def _names(logs: list[StrPath]) -> list[str]:
     """Name the logs with no more of their paths than tells them apart, since a page is passed around."""
-    paths = [PurePath(log).parts or (str(log),) for log in logs]
+    paths = [PurePath(without_keys(log)).parts or (str(log),) for log in logs]
     depth = 1
     while len({path[-depth:] for path in paths}) < len(set(paths)):
         depth += 1
@@ -152,20 +158,21 @@ def _lines(text: str) -> str:
     return "\n".join(map(printable, text.split("\n")))
 
 
-def _template() -> jinja2.Template:
+def _template(privacy: Privacy) -> jinja2.Template:
     folder = files(__package__) / "templates"
     environment = jinja2.Environment(
         loader=jinja2.FunctionLoader(lambda name: (folder / name).read_text(encoding="utf-8")),
         autoescape=True,
         extensions=["jinja2.ext.do"],
-        # Whatever is written has its control characters escaped, so that no template can forget to.
-        finalize=lambda value: _lines(value) if type(value) is str else value,
+        # Whatever is written loses its folders and has control characters escaped, so no template can forget.
+        finalize=lambda value: _lines(privacy.text(value)) if type(value) is str else value,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    writers = duration, wording.change, wording.amount, wording.shapes, operator_label, counted
-    readers = changed_operators, lone_operators, wording.own_findings
+    writers = duration, times, wording.change, wording.amount, wording.shapes, operator_label, counted
+    readers = changed_operators, lone_operators, wording.own_findings, wording.outside_operators
     environment.filters |= {function.__name__: function for function in (*writers, *readers)}
     environment.filters["grouped"] = "{:,}".format
+    environment.globals["privacy"] = privacy
     return environment.get_template("page.html")

@@ -240,7 +240,14 @@ def flame_of(section: Row, layers: list[Row], operators: list[Row]) -> Box:
 
     parts = inside(None)
     rest_ns = typical_ns - sum(part.per_run_ns for part in parts)
-    parts.append(box("outside operators", "Outside operators", rest_ns, [])._replace(hue=None))
+    parts.append(
+        box(
+            "outside operators",
+            "Outside operators: copies, the engine's own work, and observing",
+            rest_ns,
+            [],
+        )._replace(hue=None)
+    )
     whole = box(f"the mean run without stalls, {duration(typical_ns)}", section["name"], typical_ns, parts)
     # Operators that ran side by side add up to more than the run.
     return whole._replace(hue=None, per_run_ns=typical_ns - min(0, rest_ns))

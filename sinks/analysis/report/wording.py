@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 
 from sinks.analysis.facts import Shapes
 from sinks.analysis.selection import Selection
-from sinks.analysis.wording import duration, shortened, subject_of
+from sinks.analysis.wording import duration, part, shortened, subject_of
 from sinks.arrow.catalog import Row
 from sinks.text import counted
 
@@ -84,6 +84,34 @@ def own_findings(models: list[Row]) -> list[str]:
     sentences = [f"{counted(m['failed'], 'run')} of {subject_of(m)} failed." for m in models if m["failed"]]
     # The program's runs hold those of its models, so they would state the same cost again.
     return sentences + [m["cost_text"] for m in models if m["model"] is not None or len(models) == 1]
+
+
+def outside_operators(section: Row) -> str:
+    """Say what a run does outside its operators, and how much of that time is the cost of observing."""
+    outside_ns, run_ns = section["unattributed_ns"], section["typical_ns"]
+    if outside_ns is None or outside_ns <= 0:
+        return ""
+    text = (
+        f"A run spent {duration(outside_ns)} ({part(outside_ns / max(1, run_ns))}) outside operators: to "
+        "copy inputs and outputs, to get from one operator to the next, and to be timed by optap."
+    )
+    if section["rounding_ns"]:
+        text += f" About {duration(section['rounding_ns'])} of it is operators' time lost in rounding to µs."
+    model = {} if section["has_other_plans"] else section["calls"] or {}  # a cost is that of all plans
+    if model.get("cost") is None:
+        return f"{text} The log cannot tell how much of it is the cost of observing."
+
+    def added(cost: float) -> str:
+        added_ns = run_ns * cost / (1 + cost)
+        return "all" if added_ns >= outside_ns else duration(added_ns)
+
+    if model["cost_low"] > 0:
+        return (
+            f"{text} Observing made these runs {model['cost']:.1%} longer, which may explain "
+            f"{added(model['cost'])} of it. Runs that are not observed do not pay that."
+        )
+    most = f"; it could explain up to {added(model['cost_high'])} of it" if model["cost_high"] > 0 else ""
+    return f"{text} The cost of observing cannot be told from chance{most}."
 
 
 def with_short_names(rows: list[Row]) -> list[Row]:

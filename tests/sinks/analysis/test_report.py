@@ -1,5 +1,7 @@
 """The report, as a browser shows it."""
 
+import os
+import platform
 import re
 import shutil
 import sys
@@ -20,6 +22,8 @@ from instrument import (
 )
 from runtime import Session, sample
 from sinks import ArrowSink, MinMaxSink, Selection, report, summarize
+from sinks.analysis.advice import rules
+from sinks.analysis.advice.view import Advice
 from sinks.analysis.report.charts import TimeBins
 from tests.recorder import OPERATOR
 
@@ -85,14 +89,18 @@ def cells(page, table, column):
     return page.locator(f"{table} tbody tr:visible td:nth-child({column})").all_inner_texts()
 
 
-def test_a_page_opens_with_findings_and_has_ranges_and_tables_that_sort(tmp_path, opened):
+def test_a_page_has_findings_and_ranges_and_tables_that_sort(tmp_path, opened):
     log = record(tmp_path / "log", 60, Every(2))
     page = opened(log, ranges=record_ranges(tmp_path / "ranges.bin"))
-    findings = page.locator("section").first.locator("li").all_inner_texts()
+    findings = page.locator("#findings li").all_inner_texts()
     assert summarize(log).findings[0] in findings
     assert summarize(log).models["cost_text"][0].as_py() in findings
     assert page.locator(".model .cards div:has-text('Runs') dd").first.inner_text() == "60"
     assert len(cells(page, ".tensors", 1)) == 7 and "another" not in page.inner_text("#ranges")
+    page.click(".tensors th:has-text('Width')")
+    lows, highs, widths = (np.array(cells(page, ".tensors", column), float) for column in (4, 5, 6))
+    assert list(widths) == sorted(widths, reverse=True) and widths == pytest.approx(highs - lows, rel=0.01)
+    assert "outside operators" in page.inner_text(".outside") and "bserving" in page.inner_text(".outside")
     for expected in ("012345", "543210"):
         page.locator(".operators th").first.click()
         assert re.findall(r"#(\d)", " ".join(cells(page, ".operators", 1))) == list(expected)
@@ -144,6 +152,85 @@ def test_the_flame_graph_has_each_layer_as_wide_as_its_time_and_zooms(tmp_path, 
     assert width("head") == pytest.approx(3 * width("stem"), rel=0.02)
     page.locator(".flame button[data-tip^='head/c']").click()
     assert width("head/c") == page.locator(".flame").bounding_box()["width"]
+    whole = width("head/c")
+    page.click(".zoom .out")
+    assert width("head/c") == pytest.approx(whole * 2 / 3, rel=0.02)
+    page.click(".zoom .whole")
+    assert width("head") == pytest.approx(3 * width("stem"), rel=0.02) and page.is_disabled(".zoom .out")
+
+
+def test_pointing_at_a_narrow_mark_gives_its_own_figures(tmp_path, opened):
+    page = opened(record(tmp_path / "log", 100))
+    # These are closer together than their areas are wide, and the last one lies over the others.
+    page.evaluate("""() => {
+        const height = "--y:50%;--low:40%;--high:60%";
+        const point = (x, n) => `<i class=point data-tip=${n} style="--x:${x}px;${height}"></i>`;
+        document.querySelector(".plot").innerHTML = [100, 102, 104].map(point).join("");
+        const bar = ([x, width], n) => `<i data-tip=${n} style="left:${x}px;width:${width}px"></i>`;
+        document.querySelector(".track").innerHTML = [[100, 0.1], [101, 0.1], [102, 50]].map(bar).join("");
+    }""")
+    for area, places_px in (".plot", (100, 102, 104)), (".track", (101, 102.4, 110)):
+        page.locator(area).first.scroll_into_view_if_needed()
+        box = page.locator(area).first.bounding_box()
+        for number, x in enumerate(places_px):
+            page.mouse.move(box["x"] + x, box["y"] + box["height"] / 2)
+            assert page.locator("#tip").text_content() == str(number)
+
+
+def test_the_page_opens_with_three_pieces_of_advice_and_then_the_service(tmp_path, opened, monkeypatch):
+    def rule(view):
+        for rank in range(4):
+            cure, place = f"Call `fix({rank}) < 1`.", {"file": "/srv/my shop/app.py", "line": 7}
+            yield Advice("own", f"Cause {rank}.", HOSTILE, cure, view.work_ns * (rank + 1), 2.5, **place)
+
+    monkeypatch.setattr(rules, "RULES", [rule])
+    page = opened(record(tmp_path / "log", 5))
+    order = [section.get_attribute("id") for section in page.locator("section").all()]
+    assert order[:4] == ["advice", "latency", "slowest", "findings"]
+    assert page.locator(".advice h3").all_inner_texts() == ["1. Cause 3.", "2. Cause 2.", "3. Cause 1."]
+    facts = page.locator(".advice").first.locator("dd").all_inner_texts()
+    assert facts == ["Call fix(3) < 1.", "app.py:7", HOSTILE, "Up to 2.5 times as fast."]
+
+
+def test_what_tells_of_people_and_machines_is_left_out_unless_asked(tmp_path):
+    bus, log = Bus(), tmp_path / "log"
+    settings = {"delegates": "/opt/secret/libnpu.so;cache=C:\\secret\\npu"}
+    models = [
+        bus.describe_model("net", user * 8, settings | {"path": f"/home/{user}/net.onnx"})
+        for user in ("alice", "carol")
+    ]
+    with ArrowSink(log) as sink, bus.attach(TracingObserver(sink)):
+        for model in models * 3:
+            with request("GET /home/feed", email="bob@example.com", tenant="acme") as current, bus.run(model):
+                current.trace_id = "f00d" * 8
+                bus.add_event("ADD", OPERATOR, 10, 0, 0, OperatorInfo("/encoder/layer.0/Add"))
+    host = f"{os.getpid()} on {platform.node()}"
+    private = [host, "bob@example.com", "acme", "f00df00d", "alice/", "secret"]
+
+    def shown(**options):
+        report(log, tmp_path / "r.html", overwrite=True, **options)
+        text = (tmp_path / "r.html").read_text()
+        assert all(name in text for name in ("GET /home/feed", "/encoder/layer.0/Add", "libnpu.so"))
+        return [value for value in private if value in text]
+
+    assert shown() == []
+    assert shown(select=Selection(where="tenant=acme", host=platform.node())) == [host, "acme"]
+    assert shown(show_private=True) == private
+
+
+@pytest.mark.parametrize(
+    ("last_us", "runs", "has_a_leader"), [(1040, 200, False), (1300, 2, False), (1300, 200, True)]
+)
+def test_nothing_is_the_costliest_by_a_difference_within_the_noise(tmp_path, last_us, runs, has_a_leader):
+    times_us = {
+        ("CONV", f"block_{block}/{part}/conv"): last_us if (block, part) == (2, "b") else 1000
+        for block in range(3)
+        for part in "ab"
+    }
+    text = " ".join(summarize(publish(tmp_path, times_us, runs=runs)).findings)
+    leader = ["costliest operator is CONV #5", "costliest layer is block_2"]
+    equals = ["no operator stands out: 6 take", "No layer stands out: 3 take"]
+    assert [words for words in leader + equals if words in text] == (leader if has_a_leader else equals)
 
 
 def test_a_diff_has_raw_ratios_and_keeps_the_logs_apart(tmp_path, opened):
@@ -169,7 +256,7 @@ def test_the_slowest_run_names_its_scope_and_operator_as_text_on_a_phone(tmp_pat
                 operator = bus.begin_event(HOSTILE, OPERATOR, 20)
                 time.sleep(0.5 * (run == 20))
                 bus.end_event(operator)
-    page = opened(tmp_path / "log")
+    page = opened(tmp_path / "log", show_private=True)
     page.set_viewport_size({"width": 390, "height": 800})
     assert page.locator("img").count() == 0
     assert "tenant=t20" in page.inner_text(".slowest") and HOSTILE in page.inner_text(".slowest li")
@@ -208,7 +295,7 @@ def test_scopes_outside_runs_are_on_the_timeline_and_failures_among_the_findings
 def test_a_selection_holds_for_the_charts_too_and_is_stated(tmp_path, opened):
     log, select = publish(tmp_path / "log", {("ADD", "add"): 10}), Selection(runs="7")
     page = opened(log, select=select)
-    assert "only: runs 7." in page.inner_text("#findings") and "run 7" in page.inner_text(".slowest h3")
+    assert "only: runs 7." in page.inner_text("#selection") and "run 7" in page.inner_text(".slowest h3")
     assert page.locator(".point").count() == 1
     with pytest.raises(OptapError, match="compares whole logs"):
         report(log, tmp_path / "other.html", baseline=log, select=select)
