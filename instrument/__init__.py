@@ -61,7 +61,7 @@ if TYPE_CHECKING:
     from instrument.observers.profilers import BufferedProfiler, ProfileObserver
     from instrument.observers.range_watch.watch import RangeWatch
     from instrument.observers.tracing import FlightRecorder, TracingObserver
-    from instrument.pauses import paused_ns
+    from instrument.pauses import paused_ns, pauses_between
     from instrument.records import (
         CostKey,
         CostSink,
@@ -167,6 +167,7 @@ __all__ = [
     "follow_requests",
     "own_times_ns",
     "paused_ns",
+    "pauses_between",
     "raise_if_interruption",
     "request",
     "requests_in_flight",

@@ -70,6 +70,11 @@ def paused_ns(start_ns: int, end_ns: int, cpu_ns: int) -> int:
     return own_ns + min(others_ns, end_ns - start_ns - cpu_ns)
 
 
+def pauses_between(start_ns: int, end_ns: int) -> list[int]:
+    """Return the durations of the latest collections that ended between these times, on any thread."""
+    return [ended_ns - began_ns for ended_ns, began_ns, _ in PAUSES.copy() if start_ns < ended_ns <= end_ns]
+
+
 def _forget(watcher: weakref.ref[object]) -> None:
     _WATCHERS.discard(watcher)
     _settle()

@@ -10,23 +10,23 @@ from typing import TYPE_CHECKING
 _PACKAGES = "instrument", "sinks", "runtime"  # the lightest first, so that a name loads only what it needs
 
 __all__ = [
-    "Adoption", "ArrowSink", "Backend", "BackendDescription", "BackendRegistry", "Budget", "BufferedProfiler",
-    "Bus", "ChromeTraceSink", "Comparison", "Config", "Diff", "DynamicTensorContext", "Elapsed", "EndReason",
-    "Engine", "EngineRegistry", "Event", "EventSink", "EventType", "Every", "ExecTimeSink", "FlightRecorder",
-    "FormatError", "Function", "FunctionSequence", "InferenceError", "InputError", "Interval", "Kernel",
-    "LatencyRecord", "Load", "MinMaxRecorder", "MinMaxSink", "ModelDescription", "ModelError", "ModelFile",
-    "ModelInfo", "NonFiniteWatch", "Observer", "OpenTelemetrySink", "OperatorDescription", "OperatorInfo",
-    "OptapError", "OutputExistsError", "Plan", "PlanError", "PrepareConfig", "Probability", "Probe",
-    "Profile", "ProfileObserver", "PrometheusSink", "Publisher", "RangeSink", "RangeWatch", "Recorder",
-    "Recording", "Region", "ReplaySink", "Request", "RequestFacts", "Run", "RunConfig", "RunRecord", "Runs",
-    "Sampler", "ScopedDelegateOperatorProfile", "ScopedOperatorProfile", "ScopedProfile",
-    "ScopedRuntimeInstrumentationProfile", "Selection", "Session", "SessionClosedError", "Setup", "Signature",
-    "Spans", "Status", "Step", "Steps", "StopRule", "Subscription", "Summary", "Tap", "TelemetrySource",
-    "TensorGroup", "TensorInfo", "TensorSpec", "Tensors", "TracingObserver", "UsageError", "WholeModel",
-    "add_runtime_instrumentation_event", "annotate", "calibrate", "call_after_fork", "compare", "diff",
-    "export", "listen", "profile", "read_calls", "read_counters", "read_event_batches", "read_events",
-    "read_loads", "read_ranges", "read_requests", "report", "request", "summarize", "tap",
-    "Tuning", "tune",
+    "Adoption", "Advice", "ArrowSink", "Backend", "BackendDescription", "BackendRegistry", "Budget",
+    "BufferedProfiler", "Bus", "ChromeTraceSink", "Comparison", "Config", "Diff", "DynamicTensorContext",
+    "Elapsed", "EndReason", "Engine", "EngineRegistry", "Event", "EventSink", "EventType", "Every",
+    "ExecTimeSink", "FlightRecorder", "FormatError", "Function", "FunctionSequence", "InferenceError",
+    "InputError", "Interval", "Kernel", "LatencyRecord", "Load", "LogView", "MinMaxRecorder", "MinMaxSink",
+    "ModelDescription", "ModelError", "ModelFile", "ModelInfo", "NonFiniteWatch", "Observer",
+    "OpenTelemetrySink", "OperatorDescription", "OperatorInfo", "OptapError", "OutputExistsError", "Plan",
+    "PlanError", "PrepareConfig", "Probability", "Probe", "Profile", "ProfileObserver", "PrometheusSink",
+    "Publisher", "RangeSink", "RangeWatch", "Recorder", "Recording", "Region", "ReplaySink", "Request",
+    "RequestFacts", "Run", "RunConfig", "RunRecord", "Runs", "Sampler", "ScopedDelegateOperatorProfile",
+    "ScopedOperatorProfile", "ScopedProfile", "ScopedRuntimeInstrumentationProfile", "Selection", "Session",
+    "SessionClosedError", "Setup", "Signature", "Spans", "Status", "Step", "Steps", "StopRule",
+    "Subscription", "Summary", "Tap", "TelemetrySource", "TensorGroup", "TensorInfo", "TensorSpec", "Tensors",
+    "TracingObserver", "Tuning", "UsageError", "WholeModel", "add_runtime_instrumentation_event", "annotate",
+    "calibrate", "call_after_fork", "compare", "diff", "export", "listen", "profile", "read_calls",
+    "read_counters", "read_event_batches", "read_events", "read_loads", "read_ranges", "read_requests",
+    "report", "request", "summarize", "tap", "tune",
 ]  # fmt: skip
 
 if TYPE_CHECKING:
@@ -49,11 +49,10 @@ if TYPE_CHECKING:
         Tuning, calibrate, compare, tap, tune,
     )  # fmt: skip
     from sinks import (
-        ArrowSink, ChromeTraceSink, Diff, ExecTimeSink, FormatError, MinMaxSink, OpenTelemetrySink,
-        OutputExistsError, PrometheusSink, Recording, ReplaySink, Selection, Summary, diff, export,
-        read_calls, read_counters, read_event_batches, read_events, read_loads,
-        read_ranges, read_requests, report,
-        summarize,
+        Advice, ArrowSink, ChromeTraceSink, Diff, ExecTimeSink, FormatError, LogView, MinMaxSink,
+        OpenTelemetrySink, OutputExistsError, PrometheusSink, Recording, ReplaySink, Selection, Summary, diff,
+        export, read_calls, read_counters, read_event_batches, read_events, read_loads, read_ranges,
+        read_requests, report, summarize,
     )  # fmt: skip
 
     __version__: str

@@ -7,7 +7,7 @@ import shutil
 import tempfile
 import time
 import weakref
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from dataclasses import replace
 from datetime import UTC, datetime
@@ -76,11 +76,14 @@ class Profile:
         by: Collection[str] = (),
         slowest: int = 0,
         scheduler: str | None = None,
+        rules: Iterable[Callable[[sinks.LogView], Any]] = (),
     ) -> sinks.Summary:
         """Return what `summarize` gives for the block. What `out` held before it is left out."""
         if self._since and not (select and select.since):
             select = replace(select or sinks.Selection(), since=self._since)
-        return sinks.summarize(self.log, select=select, by=by, slowest=slowest, scheduler=scheduler)
+        return sinks.summarize(
+            self.log, select=select, by=by, slowest=slowest, scheduler=scheduler, rules=rules
+        )
 
     def __repr__(self) -> str:
         return repr(self.summary()) if self._sink else "<optap.Profile: not entered>"

@@ -41,6 +41,8 @@ class Load(NamedTuple):
     """With `line` and `function`, the place in the program that asked for it."""
     line: int
     function: str
+    model: int | None = None
+    """The index of the model on the bus that `source` names, if the load is known to be of a tapped one."""
 
     @classmethod
     def of_now(cls, model_name: str, path: str, step: str, start_ns: int, end_ns: int) -> Load:

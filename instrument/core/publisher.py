@@ -264,7 +264,7 @@ class Publisher(BasePublisher):
         """Tell the observers of a step in loading its model, which the calling thread has just done."""
         if (model := self.model) and not self.bus.idle:
             load = Load.of_now(model.name, model.properties.get("path", ""), step, start_ns, end_ns)
-            load._replace(source=self.bus.state.source).report()
+            load._replace(source=self.bus.state.source, model=model.index).report()
 
     def keep_run_open(self) -> Probe | None:
         """Keep the caller's run open for work that another thread will do. Return None outside a run.

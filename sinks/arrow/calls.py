@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import json
 import operator
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
@@ -14,7 +15,8 @@ from numpy.typing import NDArray
 
 from instrument import COSTLY_TYPES, Load, Request, RunRecord
 from sinks.arrow.catalog import Catalog
-from sinks.arrow.schema import CALLS, LOADS, REQUESTS, from_numbers, from_rows
+from sinks.arrow.schema import CALLS, LOADS, REQUESTS, from_numbers, from_rows, to_numbers
+from sinks.delivery.usage import Calls, UsageMeter
 from sinks.text import MAX_SHAPES, as_json, as_text
 
 _NONE = -1
@@ -22,16 +24,18 @@ _KIND = "source", "model", "status", "cold", "plan", "is_scope", "mask", "wants"
 _RECURRING = "source", "model", "status", "cold", "plan", "block", "observed", "clocked", "outlier"
 
 
-def calls_to_arrow(calls: Sequence[RunRecord], catalog: Catalog) -> pa.RecordBatch:
+def calls_to_arrow(
+    calls: Sequence[RunRecord], catalog: Catalog, meter: UsageMeter | None = None
+) -> pa.RecordBatch:
     """Return a row for each call, and note their sources in `catalog`. No Python runs for a single call."""
     kinds, kind_of = distinct(field_of(calls, *_KIND), len(calls))
-    rows = []
+    recurring = []
     for source, model, status, cold, plan, is_scope, mask, wants, is_outlier in kinds:
         catalog.note_source(source, model)
         flags = is_scope, bool(mask), bool(wants & COSTLY_TYPES), is_outlier
         values = source.id, model and model.index, int(status), bool(cold), as_text(plan), *flags
-        rows.append(dict(zip(_RECURRING, values, strict=True)))
-    columns = _taken(rows, _RECURRING, kind_of)
+        recurring.append(dict(zip(_RECURRING, values, strict=True)))
+    columns = _taken(recurring, _RECURRING, kind_of)
 
     try:
         shapes, shapes_of = distinct(field_of(calls, "input_shapes"), len(calls))
@@ -50,10 +54,27 @@ def calls_to_arrow(calls: Sequence[RunRecord], catalog: Catalog) -> pa.RecordBat
 
     runs, run_of = distinct(field_of(calls, "run"), len(calls))
     columns["run"] = from_numbers(np.array([_NONE if run is None else run for run in runs])[run_of], _NONE)
-    columns["cpu_ns"] = from_numbers(numbers_of(calls, "cpu_ns"), 0)
+    columns["cpu_ns"] = from_numbers(cpu_ns := numbers_of(calls, "cpu_ns"), 0)
     columns["duration_ns"] = from_numbers(numbers_of(calls, "caller_latency_ns"))
     columns |= {name: from_numbers(numbers_of(calls, name)) for name in ("thread", "start_ns", "gc_ns")}
+    is_model = np.array([row["model"] is not None and not row["block"] for row in recurring])[kind_of]
+    columns |= _usage(columns, cpu_ns, np.flatnonzero(is_model), meter)
     return pa.record_batch([columns[name] for name in CALLS.names], CALLS)
+
+
+def _usage(
+    columns: dict[str, pa.Array], cpu_ns: NDArray[Any], of_models: NDArray[Any], meter: UsageMeter | None
+) -> dict[str, pa.Array]:
+    """Return a column that is null, but for the last call of a model if a reading is due."""
+    names = "thread", "start_ns", "duration_ns"
+    thread, start_ns, duration_ns = (to_numbers(columns[name])[of_models] for name in names)
+    used_ns = np.where(cpu_ns[of_models], cpu_ns[of_models], duration_ns)
+    if not (reading := meter and meter.add(Calls(thread, start_ns, start_ns + duration_ns, used_ns))):
+        return {"usage": pa.nulls(len(cpu_ns), pa.string())}
+    positions = (np.arange(len(cpu_ns)) == of_models[-1]).astype(np.int64)
+    return _taken(
+        [{"usage": None}, {"usage": json.dumps(reading, separators=(",", ":"))}], ["usage"], positions
+    )
 
 
 def requests_to_arrow(requests: Sequence[Request], catalog: Catalog) -> pa.RecordBatch:

@@ -96,6 +96,7 @@ CALLS = _table(
     input_shapes=_SHAPES,
     attributes=_TEXT,
     inspection=_TEXT,
+    usage=_TEXT,
 )
 
 REQUESTS = _table(
@@ -135,6 +136,7 @@ LOADS = _table(
     file=_TEXT,
     line=_INT,
     function=_TEXT,
+    model=pa.int32(),
 )
 
 COUNTERS = _table(

@@ -43,6 +43,7 @@ from sinks.delivery.queue import (
     SinkStatistics,
 )
 from sinks.delivery.stacks import SAMPLER
+from sinks.delivery.usage import UsageMeter
 from sinks.files import StrPath, without_keys
 
 HEARTBEAT_PERIOD_S = 60.0
@@ -70,6 +71,7 @@ class LogOutput(Output[EventBatch]):
         self._catalog = Catalog()
         self._kinds = KindTable(self._catalog)
         self._losses = Losses()
+        self._meter = UsageMeter()
 
     def new_batch(self) -> EventBatch:
         return EventBatch()
@@ -84,7 +86,7 @@ class LogOutput(Output[EventBatch]):
         )
 
     def write_calls(self, calls: list[RunRecord]) -> None:
-        self._write(lambda: {"calls": calls_to_arrow(calls, self._catalog)})
+        self._write(lambda: {"calls": calls_to_arrow(calls, self._catalog, self._meter)})
 
     def write_requests(self, requests: list[Request]) -> None:
         self._write(lambda: {"requests": requests_to_arrow(requests, self._catalog)})

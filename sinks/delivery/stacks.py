@@ -242,7 +242,7 @@ class StackSampler:
             for request in requests[:_REQUESTS_PER_LOOK]:
                 if not request.duration_ns:
                     self._sample(request, frames, now)
-        for thread in self._threads().keys() - now.usage.keys():
+        for thread in self.threads().keys() - now.usage.keys():
             usage, cpu_ns = self._before.usage.get(thread), cpu_time_ns(thread)
             if cpu_ns is None:
                 if sys.platform == "linux" or len(self._idents) > _MAX_SAMPLES:
@@ -252,7 +252,8 @@ class StackSampler:
                 now.usage[thread] = usage
         self._before = now
 
-    def _threads(self) -> dict[int, int]:
+    def threads(self) -> dict[int, int]:
+        """Return Python's id of each of its threads, by the native id."""
         # `threading.enumerate` takes a lock, which under gevent is not for real threads.
         listed = list(vars(threading)["_active"].items())
         return {thread.native_id: ident for ident, thread in listed if thread.native_id} | self._idents
@@ -361,7 +362,7 @@ class StackSampler:
 
     def _holder(self, waiter: int, waited_ns: int) -> Place:
         """Return where the thread is that computed most since the last look, if that can explain the wait."""
-        threads, frames = self._threads(), frames_of_other_threads()
+        threads, frames = self.threads(), frames_of_other_threads()
         used_ns = Counter[int]()
         for thread in threads.keys() - {waiter}:
             earlier = self._before.usage.get(thread)

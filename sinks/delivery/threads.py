@@ -149,11 +149,21 @@ def throttled_ns() -> int:
     return int(found[2]) * (1000 if found[1] == b"usec" else 1) if found else 0
 
 
+def quota_cores() -> float | None:
+    """Return how many cores' worth of CPU time the process's control group may use, if that is limited."""
+    if (file := _quota_file()) is None:
+        return None
+    names = b"cpu.max", b"cpu.cfs_quota_us", b"cpu.cfs_period_us"  # version 2 has the first
+    fields = b" ".join(_read(file.removesuffix(b"cpu.stat") + name) for name in names).split()
+    return round(int(fields[0]) / int(fields[1]), 3) if fields[1:] and fields[0].isdigit() else None
+
+
 @cache
 def _quota_file() -> bytes | None:
     groups = re.findall(rb"(?m)^\d+:(|cpu|cpu,cpuacct):(.*)$", _read(b"/proc/self/cgroup"))
-    # A container sees its own group at the root.
-    files = [b"/sys/fs/cgroup/%s/%s/cpu.stat" % (kind, at) for kind, path in groups for at in (path, b"")]
+    # The limit may be on a group further up, and a container sees its own group at the root.
+    places = [(kind, path.rsplit(b"/", up)[0]) for kind, path in groups for up in range(path.count(b"/") + 1)]
+    files = [b"/sys/fs/cgroup/%s/%s/cpu.stat" % place for place in places]
     return next((file for file in files if re.search(rb"nr_periods [1-9]", _read(file))), None)
 
 

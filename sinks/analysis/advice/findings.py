@@ -59,7 +59,8 @@ def findings(tables: Mapping[str, list[Row]]) -> tuple[str, ...]:
         else:
             sentences += [_latency(model), *_tail(model, own, is_explained)]
         sentences += _time(own)
-    sentences += _loads(tables["loads"])
+    if not any(row["kind"] == "reload" for row in tables["advice"]):
+        sentences += _loads(tables["loads"])
     if models:  # the scopes around the calls are in the program's own section
         sentences += _scopes(_main_section(tables, None)["scopes"])
     return (*sentences, *_slowest(tables["slowest"]))

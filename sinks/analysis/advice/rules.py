@@ -9,10 +9,18 @@ from functools import partial
 
 import pyarrow as pa
 
+from sinks.analysis.advice import process, starting
 from sinks.analysis.advice.view import Advice, LogView, Rule
 from sinks.arrow.catalog import Row
 
-RULES: list[Rule] = []
+RULES: list[Rule] = [
+    process.threads,
+    process.starved,
+    process.collection,
+    process.outside_model,
+    starting.reload,
+    starting.warm_up,
+]
 
 ENTRY_POINTS = "optap.rules"
 ADVICE_SCHEMA = pa.schema(

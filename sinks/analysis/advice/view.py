@@ -91,7 +91,7 @@ class Place(NamedTuple):
     function: str | None = None
 
 
-@dataclass(frozen=True, repr=False)
+@dataclass(frozen=True, repr=False, eq=False)
 class ModelView:
     """One model of a log, with all its instances in all processes."""
 
@@ -120,6 +120,11 @@ class ModelView:
         return {name: value for each in self.inspections for name, value in each.items()}
 
     @property
+    def engine(self) -> str:
+        """It is "onnxruntime", "torch", "litert", or empty for an engine of your own."""
+        return str(self.facts.get("engine", ""))
+
+    @property
     def called_at(self) -> Place:
         """The line of the program that called it, in the latest call of which that is known."""
         callers = self.facts.get("callers")
@@ -145,6 +150,13 @@ class LogView:
         source = self.log.catalog.row("sources", row["source"])
         return source.get("host"), source.get("pid")
 
+    def name_of(self, load: Row) -> str:
+        """Return the name under which `models` lists the model that a load made."""
+        is_tapped = load["model"] is not None
+        return (
+            self.log.models.of(load["source"], load["model"]).name if is_tapped else str(load["model_name"])
+        )
+
     @cached_property
     def usage(self) -> list[Row]:
         """What a process used in each stretch of time between two readings, with the `source` of a call."""
@@ -161,7 +173,7 @@ class LogView:
     def work_ns(self) -> float:
         """All the time that the program spent serving: in models, and around them. Idle time is left out."""
         around_ns = sum(each["outside_ns"] for each in self.usage)
-        ratio = around_ns / max(1, sum(each["calls_ns"] for each in self.usage))
+        ratio = max(0, around_ns) / max(1, sum(each["calls_ns"] for each in self.usage))
         if outermost := [row for row in self.requests if row["outer"] is None and row["calls"]]:
             model_ns = max(1, sum(row["model_ns"] for row in outermost))
             ratio = sum(row["duration_ns"] for row in outermost) / model_ns - 1
@@ -179,11 +191,11 @@ class LogView:
             calls[identity.number].append(call)
         for row in self.tables["models"]:
             groups[row["model"]].append(row)
-        loads = {row["source"]: row for row in self.loads if row["step"] == "open"}
+        loads = {self.name_of(row): row for row in self.loads if row["step"] == "open"}
         models = []
         for number in identities.keys() & groups.keys():
             rows, own, identity = groups[number], calls[number], identities[number]
-            load = loads.get(own[-1]["source"], {})
+            load = loads.get(identity.name, {})
             cold_ns = sum(row["cold_ns"] for row in rows if row["is_first_left_out"])
             models.append(
                 ModelView(
