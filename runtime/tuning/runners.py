@@ -3,21 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from functools import partial
+from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from instrument import OptapError
 from runtime.calibration import calibrate
+from runtime.engines.inspection import physical_cores
 from runtime.inputs.signature import Signature, signatures_of
-from runtime.model.graph import Array, Model
+from runtime.model.graph import Array
 from runtime.model.loading import load_model
 from runtime.model.onnx_reader import all_graphs
 from runtime.quantization.formats import format_of
 from runtime.quantization.quantizing import quantize
+from runtime.quantization.recipe import Recipe
 from runtime.session import Session
+from runtime.tuning.calling import mask_name
 from runtime.tuning.subject import Change, Feeds, Runner, Subject
 from sinks.text import counted
 
@@ -27,7 +30,7 @@ _REMOTE = "AzureExecutionProvider"
 _WRITING_OPTIONS = ("optimized_model_filepath", "enable_profiling")
 _WRITING_ENTRIES = ("ep.context_enable", "session.debug_layout_transformation")
 _NO_XNNPACK = "BUILTIN_WITHOUT_DEFAULT_DELEGATES"
-_CALIBRATION_SAMPLES = 32
+_CALIBRATION_SAMPLES = 64
 
 
 class _FileRunner(Runner):
@@ -35,7 +38,7 @@ class _FileRunner(Runner):
 
     @classmethod
     def is_resizable(cls, subject: Subject, axis: int) -> bool:
-        specs = _signature(load_model(subject.model), subject).inputs
+        specs = _traits(subject).signatures[subject.settings.get("signature")].inputs
         is_free = [not spec.has_rank or spec.shape_signature[axis : axis + 1] == (-1,) for spec in specs]
         return any(is_free) if axis else all(is_free)
 
@@ -46,25 +49,17 @@ class _FileRunner(Runner):
                 yield Change(counted(count, "thread"), "threads", {"threads": count})
 
     @staticmethod
-    def _quantizations(model: Model) -> Iterator[Change]:
-        try:
-            format_of(model).check("int8", True)
-        except OptapError:  # it is quantized already, or cannot be
+    def _quantizations(subject: Subject) -> Iterator[Change]:
+        if not _traits(subject).is_quantizable:
             return
-        calibrating = "# Made by: optap calibrate {source} --inputs SAMPLES --out ranges.bin"
-        for name, scheme, lines in (
-            (
-                "dynamic quantization",
-                "dynamic",
-                ("# Made by: optap quantize {source} --scheme dynamic --out {model}",),
-            ),
-            (
-                "int8",
-                "int8",
-                (calibrating, "#     and: optap quantize {source} --ranges ranges.bin --out {model}"),
-            ),
-        ):
-            yield Change(name, "quantization", lines=lines, is_lossy=True, make=partial(_quantize, scheme))
+        made = "# Made by: optap quantize {source} --scheme dynamic --out {model}"
+        yield Change("dynamic int8", "quantization", lines=(made,), is_lossy=True, make=_write_dynamic)
+        if not mask_name(subject.samples):  # a transformer loses more to fixed ranges, and gains no more
+            lines = (
+                "# Made by: optap calibrate {source} --inputs SAMPLES --out ranges.bin",
+                "#     and: optap quantize {source} --ranges ranges.bin --out {model}",
+            )
+            yield Change("int8", "quantization", lines=lines, is_lossy=True, make=_write_int8)
 
 
 class OnnxRunner(_FileRunner):
@@ -113,9 +108,9 @@ class OnnxRunner(_FileRunner):
     def changes(cls, subject: Subject) -> Iterator[Change]:
         import onnxruntime as ort
 
-        settings, model = subject.settings, load_model(subject.model)
+        settings = subject.settings
         threads = settings.get("threads", 0)
-        yield from cls._threads(subject, threads)
+        yield from cls._threads(subject, threads or physical_cores())
         if threads != 1:
             spins = _entries(subject).get(_SPINNING) != "0"
             yield Change("no spinning" if spins else "spinning", "spinning", {"spinning": not spins})
@@ -130,9 +125,9 @@ class OnnxRunner(_FileRunner):
         for name in ort.get_available_providers():
             if name not in (_REMOTE, first if isinstance(first, str) else first[0]):
                 yield Change(name, "provider", {"providers": list(dict.fromkeys([name, _CPU]))})
-        if any(tensor.element_type == "float16" for graph in model.subgraphs for tensor in graph.tensors):
+        if _traits(subject).has_half_precision:
             yield Change("float32", "precision", rounding_db=30, make=_write_as_float32)
-        yield from cls._quantizations(model)
+        yield from cls._quantizations(subject)
 
     @classmethod
     def lines(cls, subject: Subject, changes: Iterable[Change]) -> list[str]:
@@ -218,7 +213,7 @@ class LiteRTRunner(_FileRunner):
             yield Change("XNNPACK", "delegate", {"resolver": "AUTO"})
         if settings.get("delegates"):
             yield Change("XNNPACK alone", "delegate", {"resolver": "AUTO", "delegates": []})
-        yield from cls._quantizations(load_model(subject.model))
+        yield from cls._quantizations(subject)
 
     @classmethod
     def lines(cls, subject: Subject, changes: Iterable[Change]) -> list[str]:
@@ -245,22 +240,45 @@ def _as_array(value: Any) -> Array:
     return np.asarray([list(row.values()) for row in value] if is_maps else value)
 
 
-def _signature(model: Model, subject: Subject) -> Signature:
-    return signatures_of(model)[subject.settings.get("signature")]
+class _Traits(NamedTuple):
+    """What a model's file says about the changes that apply."""
+
+    signatures: dict[str | None, Signature]
+    has_half_precision: bool
+    is_quantizable: bool
 
 
-def _quantize(scheme: str, subject: Subject, out: Path) -> None:
-    ranges = out.with_suffix(".ranges") if scheme == "int8" else None
-    if ranges:
-        key = subject.settings.get("signature")
-        with Session(subject.model) as session:
-            specs = session.signature(key).inputs
-            samples = [
-                [feeds[spec.name if spec.name in feeds else spec.tensor_name] for spec in specs]
-                for feeds in subject.samples[:_CALIBRATION_SAMPLES]
-            ]
-            calibrate(session, samples, ranges, signature=key)
-    quantize(subject.model, ranges, out, scheme=scheme)
+def _traits(subject: Subject) -> _Traits:
+    return _read_traits(subject.model, subject.model.stat().st_mtime_ns)
+
+
+@lru_cache(maxsize=32)
+def _read_traits(path: Path, modified_ns: int) -> _Traits:
+    """The search asks after each of its steps, and a large file takes a second to read."""
+    model = load_model(path)
+    has_half = any(tensor.element_type == "float16" for graph in model.subgraphs for tensor in graph.tensors)
+    try:
+        format_of(model).check("int8", True)
+    except OptapError:  # it is quantized already, or cannot be
+        return _Traits(signatures_of(model), has_half, False)
+    return _Traits(signatures_of(model), has_half, True)
+
+
+def _write_dynamic(subject: Subject, out: Path) -> None:
+    """The trial itself shows whether the file is sound, so the quantizer's slower checks are left out."""
+    out.write_bytes(format_of(load_model(subject.model)).quantize(Recipe("dynamic", {})).content)
+
+
+def _write_int8(subject: Subject, out: Path) -> None:
+    ranges, key = out.with_suffix(".ranges"), subject.settings.get("signature")
+    with Session(subject.model) as session:
+        specs = session.signature(key).inputs
+        samples = [
+            [feeds[spec.name if spec.name in feeds else spec.tensor_name] for spec in specs]
+            for feeds in subject.samples[:_CALIBRATION_SAMPLES]
+        ]
+        calibrate(session, samples, ranges, signature=key)
+    quantize(subject.model, ranges, out)
 
 
 def _write_as_float32(subject: Subject, out: Path) -> None:

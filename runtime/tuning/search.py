@@ -24,7 +24,7 @@ from sinks.files import StrPath, refuse_existing, written_atomically
 _CLEAR_GAIN = 0.9
 """Where the weights lie in memory moves a process's speed by several percent, so less is no gain."""
 _CLEAR_BATCH_GAIN = 0.8
-"""Batching costs latency and a change to the program's shape, so it has to gain more."""
+"""Batching costs latency and a change to the program's shape, so on its own it has to gain more."""
 _CONFIRMED_BELOW = 0.97
 _HOPELESS = 1.5
 _CPU_SAVING = 0.7
@@ -233,9 +233,8 @@ class _Search:
                     self._led_by = rival
                 children.append(self._leader)
             rounds, over = Rounds([child.turn for child in children]), 2 * (len(children) > 2)
-            least = _CLEAR_BATCH_GAIN if any(c.kind == BATCH for c in offer.values()) else _CLEAR_GAIN
-            if over and any(variant.has(BATCH) for variant in base.variants):
-                least = _CLEAR_GAIN
+            is_batching_alone = not over and any(change.kind == BATCH for change in offer.values())
+            least = _CLEAR_BATCH_GAIN if is_batching_alone else _CLEAR_GAIN
             while rounds.count < MIN_ROUNDS or (
                 rounds.count < _MOST_ROUNDS
                 and not verdict.objection
