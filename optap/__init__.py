@@ -24,9 +24,9 @@ __all__ = [
     "SessionClosedError", "Setup", "Signature", "Spans", "Status", "Step", "Steps", "StopRule",
     "Subscription", "Summary", "Tap", "TelemetrySource", "TensorGroup", "TensorInfo", "TensorSpec", "Tensors",
     "TracingObserver", "Tuning", "UsageError", "WholeModel", "add_runtime_instrumentation_event", "annotate",
-    "calibrate", "call_after_fork", "compare", "diff", "export", "listen", "profile", "read_calls",
-    "read_counters", "read_event_batches", "read_events", "read_loads", "read_ranges", "read_requests",
-    "report", "request", "summarize", "tap", "tune",
+    "calibrate", "call_after_fork", "compare", "diff", "export", "export_onnx", "listen", "profile",
+    "read_calls", "read_counters", "read_event_batches", "read_events", "read_loads", "read_ranges",
+    "read_requests", "report", "request", "summarize", "tap", "tune",
 ]  # fmt: skip
 
 if TYPE_CHECKING:
@@ -46,7 +46,7 @@ if TYPE_CHECKING:
         Engine, EngineRegistry, Function, FunctionSequence, InferenceError, InputError, Kernel,
         ModelDescription, ModelError, ModelFile, OperatorDescription, Plan, PlanError, PrepareConfig,
         Region, RunConfig, Session, SessionClosedError, Setup, Signature, Tap, TensorSpec, WholeModel,
-        Tuning, calibrate, compare, tap, tune,
+        Tuning, calibrate, compare, export_onnx, tap, tune,
     )  # fmt: skip
     from sinks import (
         Advice, ArrowSink, ChromeTraceSink, Diff, ExecTimeSink, FormatError, LogView, MinMaxSink,

@@ -25,6 +25,7 @@ _LAZY = {
     "tap": "Tap tap",
     "tuning.models": "tune",
     "tuning.results": "Tuning",
+    "tuning.torch_calls": "export_onnx",
 }
 
 if TYPE_CHECKING:
@@ -53,6 +54,7 @@ if TYPE_CHECKING:
     from runtime.tap import Tap, tap
     from runtime.tuning.models import tune
     from runtime.tuning.results import Tuning
+    from runtime.tuning.torch_calls import export_onnx
 else:
 
     class _Package(ModuleType):
@@ -108,6 +110,7 @@ __all__ = [
     "WholeModel",
     "calibrate",
     "compare",
+    "export_onnx",
     "tap",
     "tune",
 ]

@@ -65,7 +65,8 @@ EXPORTS = {
     "runtime": """Adoption Backend BackendDescription BackendRegistry Comparison Config DynamicTensorContext
         Engine EngineRegistry Function FunctionSequence InferenceError InputError Kernel ModelDescription
         ModelError ModelFile OperatorDescription Plan PlanError PrepareConfig Region RunConfig Session
-        SessionClosedError Setup Signature Tap TensorSpec WholeModel calibrate compare tap Tuning tune""",
+        SessionClosedError Setup Signature Tap TensorSpec WholeModel calibrate compare tap Tuning tune
+        export_onnx""",
     "runtime.config": "KEYS TYPE_KEY_PREFIX as_text",
     "runtime.engines": "BUILT_IN EngineEntry installed_engines",
     "runtime.inputs": "format_shape random_samples read_batch read_samples read_targets",
@@ -74,6 +75,7 @@ EXPORTS = {
     "runtime.sample": "MODEL digits",
     "runtime.serving.tap_state": "TapState",
     "runtime.training": "Epoch Evaluation Trainer",
+    "runtime.tuning.capture": "Capture MAX_SAMPLES most_calls read_capture",
     "runtime.tuning": """Floors LiteRTRunner OnnxRunner Subject Trial check_options subject_of_file
         tune_subjects""",
 }

@@ -51,7 +51,7 @@ def run(arguments: Sequence[str]) -> NoReturn:
         parser.error(f"cannot write a log in {options.out}: {error.strerror}; give --out another folder")
     except ValueError as error:  # a UsageError, whose package is too slow to import on every start
         parser.error(" ".join(str(error).split()))
-    if flag := _flag_that_skips_the_bootstrap(command):
+    if flag := flag_that_skips_the_bootstrap(command):
         say(f"warning: the program runs unobserved, because {flag} keeps Python from loading optap")
     for name in "SIGPIPE", "SIGXFSZ":  # Python ignores these, and the program would inherit that
         if hasattr(signal, name):
@@ -60,8 +60,12 @@ def run(arguments: Sequence[str]) -> NoReturn:
     try:
         os.execvpe(command[0], command, with_request_functions(settings.environment(), options.request))
     except OSError as error:
-        fix = f"try: python {command[0]}" if command[0].endswith(".py") else "check its name and the PATH"
-        parser.error(f"cannot start {command[0]}: {error.strerror}; {fix}")
+        parser.error(why_not_started(command, error))
+
+
+def why_not_started(command: Sequence[str], error: OSError) -> str:
+    fix = f"try: python {command[0]}" if command[0].endswith(".py") else "check its name and the PATH"
+    return f"cannot start {command[0]}: {error.strerror}; {fix}"
 
 
 def _parser() -> _Parser:
@@ -161,7 +165,7 @@ def _log_folder(given: str) -> str:
     return str(events.parent)
 
 
-def _flag_that_skips_the_bootstrap(command: Sequence[str]) -> str | None:
+def flag_that_skips_the_bootstrap(command: Sequence[str]) -> str | None:
     for argument in command[1:] if re.search(r"(^|/)python[\d.]*$", command[0]) else ():
         if re.match(r"-[bBdiOPqsuvx]*[EIS]", argument):
             return argument

@@ -15,6 +15,7 @@ from rich.console import Console
 from typer.core import TyperCommand
 
 from instrument import UsageError
+from optap.cli.capture import captured
 from optap.cli.models import open_session, random_inputs, refuse_shape_with_inputs
 from optap.cli.options import ForceOption, InputsOption, JsonOption, ShapeOption, SignatureOption
 from optap.cli.tables import print_table, progress_steps, say, say_notes, terminal
@@ -76,9 +77,11 @@ def tune(
         raise UsageError("a program brings its own inputs and settings; leave out the options for a file")
     refuse_shape_with_inputs(inputs, shape)
     tuning.check_options(out, force, floors, max_batch)
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that temporary files go
+    for stop in signal.SIGTERM, getattr(signal, "SIGHUP", signal.SIGTERM):  # so that temporary files go
+        if signal.getsignal(stop) != signal.SIG_IGN:
+            signal.signal(stop, lambda number, _: sys.exit(128 + number))
     settings = {key: value for key, value in (("threads", threads), ("signature", signature)) if value}
-    found = _from_file(model, inputs, settings, shape or []) if model else _captured(command or [])
+    found = _from_file(model, inputs, settings, shape or []) if model else captured(command or [])
     with found as (subjects, notes), progress_steps() as show:
         result = tuning.tune_subjects(
             subjects, out=out, overwrite=force, floors=floors, max_batch=max_batch, progress=show
@@ -100,13 +103,6 @@ def _from_file(
     with open_session(model, Config()) as session:
         samples, note = random_inputs(session, settings.get("signature"), shapes)
     yield [replace(tuning.subject_of_file(model, samples, settings), is_random=True)], [note]
-
-
-@contextmanager
-def _captured(command: list[str]) -> Iterator[tuple[list[tuning.Subject], list[str]]]:
-    """Yield the program's models, and notes about them. Their files last as long as the block."""
-    raise UsageError(f"{command[0]} cannot be tuned; give its model's file")
-    yield
 
 
 def print_tuning(console: Console, result: Tuning) -> None:

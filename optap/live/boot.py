@@ -44,6 +44,7 @@ if TYPE_CHECKING:
     from optap.live.functions import WantedFunctions
     from optap.live.run_log import RunLog
     from runtime import Session, Tap
+    from runtime.tuning.capture import Capture
 
 
 _FILE_CLOCK_LAG_S = 0.05
@@ -64,6 +65,9 @@ def start() -> None:
     """Watch for models, and open the control socket."""
     process = _Process(Settings.inherited())
     guard_forks()
+    if process.settings.capture:
+        hooks().install(process.capture)
+        return
     if process.settings.metrics:
         with contained("the metrics are not served"):
             hold_metrics(process.settings.metrics)
@@ -92,6 +96,7 @@ class _Process:
         self.functions: WantedFunctions | None = None
         self._log: RunLog | None = None
         self._requests: _EveryRequest | None = None
+        self._capture: Capture | None = None
         self._is_loaded = False
         self._opening = unpatched("_thread", "RLock")()
         self._exit_summary = _ExitSummary(settings.out) if settings.out else None
@@ -101,6 +106,15 @@ class _Process:
             from optap.live.agent import agent
 
             agent().tap(model, *arguments)
+
+    def capture(self, model: object, *arguments: object) -> None:
+        with contained("a model is not tuned"):
+            from pathlib import Path
+
+            from runtime.tuning.capture import Capture
+
+            self._capture = self._capture or Capture(Path(str(self.settings.capture)))
+            self._capture.take(model, *arguments)
 
     def record(self, model: Session | Tap, *_: object) -> None:
         """Each session and each model's first tap comes here, whether the program or the agent made it."""

@@ -15,6 +15,7 @@ _DEFAULT_MAX_BYTES, _LEAST_MAX_BYTES = 10**9, 32_000
 _OUT, _EVERY, _BUDGET = "OPTAP_RUN_OUT", "OPTAP_RUN_EVERY", "OPTAP_RUN_BUDGET"
 _METRICS, _OTEL = "OPTAP_RUN_METRICS", "OPTAP_RUN_OTEL"
 _MAX_BYTES, _GROUP = "OPTAP_RUN_MAX_BYTES", "OPTAP_RUN_GROUP"
+_CAPTURE = "OPTAP_RUN_CAPTURE"
 _OUTERMOST = "OPTAP_RUN_PID"
 _FUNCTIONS = "OPTAP_RUN_REQUESTS"
 _IN_USE = "in-use"
@@ -33,6 +34,8 @@ class Settings(NamedTuple):
     max_bytes: int | None = None
     group: str | None = None
     """With `max_bytes`, the log's limit: see `size_limit`."""
+    capture: str | None = None
+    """The folder in which `optap tune` collects the models and their inputs, in place of tapping them."""
 
     @property
     def records(self) -> bool:
@@ -43,12 +46,14 @@ class Settings(NamedTuple):
         every, budget = os.environ.get(_EVERY), os.environ.get(_BUDGET)
         sampling = int(every) if every else None, float(budget) if budget else None
         limit = int(os.environ.get(_MAX_BYTES, 0)) or None, os.environ.get(_GROUP)
-        return cls(os.environ.get(_OUT), *sampling, os.environ.get(_METRICS), _OTEL in os.environ, *limit)
+        exports = os.environ.get(_METRICS), _OTEL in os.environ
+        return cls(os.environ.get(_OUT), *sampling, *exports, *limit, os.environ.get(_CAPTURE))
 
     def environment(self) -> dict[str, str]:
         """Return this process's environment, changed so that any Python started in it is observed."""
         variables = unobserved_environment()
-        given = zip((_OUT, _EVERY, _BUDGET, _METRICS, _OTEL, _MAX_BYTES, _GROUP), self, strict=True)
+        names = _OUT, _EVERY, _BUDGET, _METRICS, _OTEL, _MAX_BYTES, _GROUP, _CAPTURE
+        given = zip(names, self, strict=True)
         variables.update({name: str(value) for name, value in given if value})
         variables["PYTHONPATH"] = os.pathsep.join(filter(None, [_BOOTSTRAP, variables.get("PYTHONPATH")]))
         variables.setdefault("ORT_DISABLE_TELEMETRY", "1")

@@ -17,10 +17,11 @@ from runtime.inputs.samples import random_samples, read_samples
 from runtime.inputs.signature import format_specs, signatures_of
 from runtime.model.graph import OnnxModel
 from runtime.model.loading import load_model
+from runtime.tuning.pytorch import subject_of
 from runtime.tuning.results import Tuning
 from runtime.tuning.runners import LiteRTRunner, OnnxRunner
 from runtime.tuning.search import tune_subjects
-from runtime.tuning.subject import Feeds, Subject
+from runtime.tuning.subject import Feeds, Subject, axis_orders_of
 from sinks.files import StrPath
 
 _MOST_SAMPLES = 256
@@ -46,6 +47,7 @@ def tune(
 
     `model` is an .onnx, .ort or .tflite file, or a torch.nn.Module. `inputs` is a file or folder of samples,
     or samples that are each a list of arrays, or a mapping of them by name. Without any, they are random.
+    A module needs samples, each a tensor, a tuple of arguments or a mapping of keywords.
     `settings` say how a file is run today, such as {"threads": 1}; the rest are the engine's defaults.
 
     A change that alters answers must reach the minimums on samples that were held out. If the best needs
@@ -54,10 +56,10 @@ def tune(
     with tempfile.TemporaryDirectory(prefix="optap-tune-") as folder:
         if isinstance(model, str | os.PathLike):
             subject = subject_of_file(model, inputs, settings or {})
+        elif settings:
+            raise UsageError("a module is run with this thread's own settings; leave `settings` out")
         else:
-            raise UsageError(
-                f"tune takes a model's file or a torch.nn.Module, not {type(model).__name__} {folder}"
-            )
+            subject = subject_of(model, inputs, Path(folder))
         return tune_subjects(
             [subject],
             out=out,
@@ -96,11 +98,7 @@ def subject_of_file(
             )
         arrays = signature.check([sample] if isinstance(sample, Mapping) else sample)
         if not samples:
-            axis_orders = {
-                name: _axis_order(x)
-                for name, x in zip(names, arrays, strict=True)
-                if not x.flags.c_contiguous
-            }
+            axis_orders = axis_orders_of(dict(zip(names, arrays, strict=True)))
         samples.append({name: x.copy() for name, x in zip(names, arrays, strict=True)})
         size_bytes += sum(x.nbytes for x in arrays)
         if size_bytes > _MOST_SAMPLE_BYTES:
@@ -117,10 +115,6 @@ def subject_of_file(
         path=str(path),
         axis_orders=axis_orders,
     )
-
-
-def _axis_order(x: Any) -> tuple[int, ...]:
-    return tuple(sorted(range(x.ndim), key=lambda axis: -abs(x.strides[axis])))
 
 
 def _is_tflite(path: Path) -> bool:

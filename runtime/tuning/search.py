@@ -383,6 +383,7 @@ class _Search:
             )
         for judge in self._judges:
             name = judge.subject.name
+            yield from judge.subject.runner.notes(judge.subject)
             if reason := judge.why_no_loss():
                 yield f"Changes that alter the answers of {name}, such as int8, were left out: {reason}."
             if judge.own_noise_db < Change.rounding_db:

@@ -46,6 +46,15 @@ class Subject:
         return sorted(count for count in {1, 2, 4, cores // 2, cores} if 1 <= count <= cores)
 
 
+def axis_orders_of(feeds: Feeds) -> dict[str, tuple[int, ...]]:
+    """Return what a subject with such inputs has as its `axis_orders`."""
+    return {
+        name: tuple(sorted(range(x.ndim), key=lambda axis: -abs(x.strides[axis])))
+        for name, x in feeds.items()
+        if not x.flags.c_contiguous
+    }
+
+
 @dataclass(frozen=True)
 class Change:
     """One thing to try. One that is not lossy is made to all of a program's models that offer its name."""
@@ -102,6 +111,11 @@ class Runner(ABC):
     def is_resizable(cls, subject: Subject, axis: int) -> bool:
         """Tell whether the inputs may have another size along the batch's axis (0) or the sequence's (1)."""
         return True
+
+    @classmethod
+    def notes(cls, subject: Subject) -> list[str]:
+        """Return what the user should know of the model, whatever the trials show."""
+        return []
 
     @classmethod
     def lines(cls, subject: Subject, changes: Iterable[Change]) -> list[str]:

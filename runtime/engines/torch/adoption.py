@@ -81,7 +81,7 @@ class ModuleAdoption(Adoption):
         try:
             if (key := f"publisher {node.index}") not in self.shared:
                 model = whole.bus.describe_model(node.type, "", self.properties)
-                self.shared.setdefault(key, Publisher(whole.bus, model, part_of=whole))
+                self.shared.setdefault(key, type(whole)(whole.bus, model, part_of=whole))
             recorder = self._parts[node.index] = self._make_recorder(node.index, module, self.shared[key])
         except Exception as error:  # this is inside the application's call
             raise_if_interruption(error)
