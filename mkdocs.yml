@@ -53,6 +53,7 @@ nav:
   - Tutorial: tutorial.md
   - Glossary: glossary.md
   - Questions:
+      - What should I change?: advice.md
       - Why is p99 slow?: slow-requests.md
       - Which layer is slow?: layers.md
       - Gate a pull request: diff.md

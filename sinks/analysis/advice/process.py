@@ -13,7 +13,7 @@ from sinks.arrow.catalog import Row
 from sinks.text import counted
 
 _MOST = 0.7  # of the readings, so that a passing neighbour or one slow step gives no advice
-_CROWDED = 1.4
+_CROWDED, _CROWDED_BY_MANY = 1.35, 1.7  # threads ready for each core, with one caller and with several
 _WAITING_SHARE = 0.55  # over a half, which one neighbour on a shared machine can take
 _THROTTLED_SHARE = 0.25
 _SATURATED = 0.75
@@ -39,29 +39,23 @@ _NO_SPINNING = 'options.add_session_config_entry("session.intra_op.allow_spinnin
 
 def threads(view: LogView) -> Iterator[Advice]:
     """The engines' pools keep more threads ready to run than there are cores, or than the quota pays for."""
-    if not (crowded := _lasting(view.usage, _is_crowded)):
+    if not (view.models and (crowded := _lasting(view.usage, _is_crowded))):
         return
-    total, last = _sums(crowded), crowded[-1]
+    last = crowded[-1]
+    total = _sums(crowded) | {"cores": last["cores"]}
     pool, cores = median_low(each["pool_threads"] for each in crowded), max(1, math.floor(_capacity(last)))
-    ready = _ready_ns(total) / _busy_ns(total)
+    ready = _ready(total)
     evidence = f"{counted(pool, 'pool thread')} ran beside the callers, on {_described(last)}."
     if _is_throttled(total):
         evidence += f" The quota stopped the process for {part(_throttled_share(total))} of its time."
         lost = _throttled_share(total)
     else:
-        waited = (total["caller_wait_ns"] + total["pool_wait_ns"]) / _ready_ns(total)
+        waited = total["pool_wait_ns"] / (total["pool_cpu_ns"] + total["pool_wait_ns"])
         evidence += (
-            f" {ready:.1f} threads were ready to run at once, and waited for {part(waited)} of that time."
+            f" {ready:.1f} threads were ready to run at once, and the pool waited {part(waited)} of the time."
         )
         lost = 1 - cores / ready
-    calls = [call for model in view.models if model.engine == "onnxruntime" for call in model.calls]
-    calls = [call for call in calls if call["source"] == last["source"]]
-    sessions = max(len({call["model"] for call in calls}), sum(call["cold"] for call in calls))
-    cause, cure = "There are more threads than cores, so they wait for one another.", _fewer(view, cores)
-    if sessions > 1 and pool >= sessions and not _is_throttled(total):
-        cause = f"{sessions:,} sessions each have a pool, whose threads take cores from the one at work."
-        is_each_small = pool / sessions < cores
-        cure = f"{_NO_SPINNING} for each session" + f", and {cure}" * (not is_each_small)
+    cause, cure = _crowding(view, last["source"], cores, _callers(total))
     place = view.models[0].loaded_at if view.models[0].engine != "torch" else view.models[0].called_at
     yield Advice("threads", cause, evidence, cure, lost * view.model_ns, **place._asdict())
 
@@ -91,7 +85,7 @@ def starved(view: LogView) -> Iterator[Advice]:
             cure = _fewer(view, max(1, last["cores"] // len(workers)))
             yield Advice("threads", cause, evidence, cure, share * view.work_ns)
         else:
-            cause = f"Other processes take the cores that this one needs, of {_described(last)}."
+            cause = f"Other work on the machine takes the {_described(last)} that this process may use."
             cure = (
                 "Run fewer processes here, or give it cores of its own, as with `taskset` or `--cpuset-cpus`."
             )
@@ -198,10 +192,17 @@ def _busy_ns(reading: Row) -> int:
     return int(max(1, min(reading["time_ns"], reading["covered_ns"] + max(0, reading["outside_ns"]))))
 
 
-def _ready_ns(reading: Row) -> int:
-    """A calling thread that has ended leaves no figures, so its calls stand for it."""
+def _callers(reading: Row) -> int:
+    """Return how many calls ran at once."""
+    return max(1, round(float(reading["calls_ns"] / max(1, reading["covered_ns"]))))
+
+
+def _ready(reading: Row) -> float:
+    """Return how many threads were ready to run. Callers that queue for the cores are no fault of a pool."""
+    # A calling thread that has ended leaves no figures, so its calls stand for it.
     callers_ns = reading["caller_cpu_ns"] + reading["caller_wait_ns"] or reading["calls_ns"]
-    return int(callers_ns + reading["pool_cpu_ns"] + reading["pool_wait_ns"])
+    pool_ns, busy_ns = reading["pool_cpu_ns"] + reading["pool_wait_ns"], _busy_ns(reading)
+    return float(min(callers_ns / busy_ns, reading["cores"]) + pool_ns / busy_ns)
 
 
 def _throttled_share(reading: Row) -> float:
@@ -217,13 +218,30 @@ def _is_crowded(reading: Row) -> bool:
     """Only a process with more threads at work than cores can crowd itself, however busy the machine is."""
     if _is_throttled(reading):
         return bool(reading["pool_threads"] + 1 > math.ceil(_capacity(reading)))
-    callers = max(1, round(reading["calls_ns"] / max(1, reading["covered_ns"])))
-    least_ns = _CROWDED * reading["cores"] * _busy_ns(reading)
+    callers = min(_callers(reading), reading["cores"])
+    least = _CROWDED if callers == 1 else _CROWDED_BY_MANY
     return bool(
-        reading["pool_threads"] + min(callers, reading["cores"]) > reading["cores"]
-        and _ready_ns(reading) >= least_ns
+        reading["pool_threads"] + callers > reading["cores"]
+        and _ready(reading) >= least * reading["cores"]
         and reading["pool_wait_ns"] >= (_CROWDED - 1) * _busy_ns(reading)
     )
+
+
+def _crowding(view: LogView, source: str, cores: int, callers: int) -> tuple[str, str]:
+    """Return the cause and the cure: one pool is too large, or else there are several."""
+    each = max(1, cores // callers)
+    pooled = [model for model in view.models if model.facts.get("threads") != 1]
+    calls = [call for model in pooled for call in model.calls if call["source"] == source]
+    pools = max(len({call["model"] for call in calls}), sum(call["cold"] for call in calls))
+    spins = any(model.facts.get("spinning") for model in pooled)
+    if any(model.facts.get("threads", 0) > each for model in pooled) or not pooled:
+        cause = "There are more threads than cores, so they wait for one another."
+        if callers > 1:
+            cause = f"{callers} calls run at once, each with several threads, on too few cores."
+        return cause, _fewer(view, each) + f", and {_NO_SPINNING}" * (spins and pools > 1 and each > 1)
+    owners = f"{pools:,} models" if pools > 1 else "The engine and another library"
+    cause = f"{owners} each have a pool of threads, and the idle ones take cores from the one at work."
+    return cause, f"{_NO_SPINNING} for each session" if spins else _fewer(view, max(1, each // max(2, pools)))
 
 
 def _sampled_wait(view: LogView, reading: Row) -> float:
