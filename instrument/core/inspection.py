@@ -20,7 +20,7 @@ FIRST_GAP_NS, LONGEST_GAP_NS = 10**6, 10**9
 _MAX_CALLERS = 8
 _COMPREHENSIONS = "<listcomp>", "<dictcomp>", "<setcomp>", "<genexpr>"
 _GROWING_METHODS = "append", "extend"
-_DIFFERENTIATING = frozenset(["backward", "grad", "autograd"])
+_DIFFERENTIATING = frozenset(["backward", "grad"])
 
 
 class _Caller(NamedTuple):
@@ -98,12 +98,19 @@ def _carried_names(before: list[dis.Instruction], after: list[dis.Instruction]) 
     changed = set[str]()
     for previous, each in pairwise(before[-1:] + after):
         if each.opname.startswith("STORE_"):
-            loads = sum(bool(_names(each) & _names(other)) for other in before)
-            is_total = previous.argrepr == "+=" and loads < 2  # its one use is to be added to
-            changed |= set() if is_total else _names(each)
+            changed |= set() if previous.argrepr == "+=" and _is_tally(each, before, after) else _names(each)
         elif _is_growing(each):
             changed |= _names(previous)
     return read & changed
+
+
+def _is_tally(store: dis.Instruction, before: list[dis.Instruction], after: list[dis.Instruction]) -> bool:
+    """Say whether the target of a `+=` only counts, or is read for nothing but to be added to."""
+    operands = [each for each in after if each.offset < store.offset][-2:-1]
+    loads = [
+        each for each in before + after if each.opname.startswith("LOAD_") and _names(each) & _names(store)
+    ]
+    return len(loads) == 1 or any(type(each.argval) is int and "LOAD" in each.opname for each in operands)
 
 
 def _names(instruction: dis.Instruction) -> set[str]:

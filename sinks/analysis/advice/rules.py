@@ -9,7 +9,7 @@ from functools import partial
 
 import pyarrow as pa
 
-from sinks.analysis.advice import process, starting
+from sinks.analysis.advice import inputs, process, settings, starting
 from sinks.analysis.advice.view import Advice, LogView, Rule
 from sinks.arrow.catalog import Row
 
@@ -20,6 +20,14 @@ RULES: list[Rule] = [
     process.outside_model,
     starting.reload,
     starting.warm_up,
+    settings.precision,
+    settings.delegate,
+    settings.optimization,
+    settings.autograd,
+    inputs.copy,
+    inputs.padding,
+    inputs.batching,
+    inputs.cache,
 ]
 
 ENTRY_POINTS = "optap.rules"

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from instrument import LAUNCH_SUFFIX
 from sinks.analysis.facts import facts_of
 from sinks.analysis.identity import settings_of
 from sinks.analysis.rows import Rows
@@ -108,6 +109,9 @@ class ModelView:
     operators: list[Row] = field(default_factory=list)
     """The summary's rows for the plan that ran most."""
     loaded_at: Place = field(default_factory=Place)
+    section: Row = field(default_factory=dict)
+    """That plan's row in the summary's `sections`, with its `kernels`."""
+    kernels: list[Row] = field(default_factory=list)
 
     @cached_property
     def inspections(self) -> list[Row]:
@@ -118,6 +122,15 @@ class ModelView:
     def facts(self) -> Row:
         """The latest value of each fact among `inspections`, such as "engine" and "threads"."""
         return {name: value for each in self.inspections for name, value in each.items()}
+
+    def share_with(self, fact: str) -> float:
+        """Return the share of its inspected calls in which a fact is true, or is there and not 0."""
+        return sum(bool(each.get(fact)) for each in self.inspections) / max(1, len(self.inspections))
+
+    @property
+    def is_on_cpu(self) -> bool:
+        """Whether its operators' times are those of their work, and not of queueing that on a device."""
+        return bool(self.section) and not self.section["plan"].endswith(LAUNCH_SUFFIX)
 
     @property
     def engine(self) -> str:
@@ -204,13 +217,21 @@ class LogView:
                     total_ns=sum(row["total_ns"] for row in rows) + cold_ns,
                     median_ns=max(rows, key=lambda row: row["count"])["median_ns"],
                     calls=own,
-                    operators=self._operators(number),
+                    **self._main_plan(number),
                     loaded_at=Place(*map(load.get, Place._fields)),
                 )
             )  # fmt: skip
         return sorted(models, key=lambda model: -model.total_ns)
 
-    def _operators(self, model: int | None) -> list[Row]:
-        own = [row for row in self.tables["operators"] if row["model"] == model]
-        main = max(own, key=lambda row: self.tables["sections"][row["section"]].get("count") or 0, default={})
-        return [row for row in own if row["section"] == main["section"]]
+    def _main_plan(self, model: int | None) -> Row:
+        """Return the section with operators or kernels that has the most runs, and those."""
+        own = {
+            name: [row for row in self.tables[name] if row["model"] == model]
+            for name in ("operators", "kernels")
+        }
+        sections = [self.tables["sections"][row["section"]] for rows in own.values() for row in rows]
+        main = max(sections, key=lambda section: section.get("count") or 0, default={})
+        found = {
+            name: [row for row in rows if row["section"] == main["section"]] for name, rows in own.items()
+        }
+        return {"section": main, **found}
