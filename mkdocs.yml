@@ -76,6 +76,7 @@ nav:
       - analysis.md
       - report.md
       - compare.md
+      - tune.md
       - timing.md
       - counters.md
       - log-format.md

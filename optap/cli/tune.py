@@ -109,10 +109,16 @@ def print_tuning(console: Console, result: Tuning) -> None:
     """Print every trial, then the best, and last the lines to paste."""
     took = f": {duration(result.latency_ns)} a call as it is" if result.latency_ns else ""
     say(console, ", ".join(result.models) + took, "bold")
-    if rows := [_row(trial) for trial in result.trials]:
-        headings = ["<change", ">time", ">95%", ">CPU", ">95%", ">memory", ">95%", "<answers", "verdict"]
-        print_table(console, "Trials: the cost of each input, new over old", headings, rows)
-    say_notes(console, result.notes)
+    if result.trials:
+        has_batches = any(trial.batch > 1 for trial in result.trials)
+        figures = [">time", ">CPU", ">memory", *[">call"] * has_batches]
+        rows = [_row(trial, has_batches) for trial in result.trials]
+        title = (
+            "Trials: new over old for each input, with 95% intervals" + ", and for a whole call" * has_batches
+        )
+        print_table(console, title, ["change", *figures, "<answers", "<verdict"], rows)
+    objections = [f"{trial.change}: {trial.objection}." for trial in result.trials if trial.objection]
+    say_notes(console, [*objections, *result.notes])
     console.print()
     best, lossless = result.best, result.best_lossless
     if best is None:
@@ -145,21 +151,15 @@ def _print_gain(console: Console, title: str, trial: tuning.Trial) -> None:
     console.print()
 
 
-def _row(trial: tuning.Trial) -> list[str]:
+def _row(trial: tuning.Trial, has_batches: bool) -> list[str]:
     cells = [trial.change]
     for figure in ("latency", "cpu", "memory"):
         ratio, low, high = (getattr(trial, f"{figure}_ratio{end}") for end in ("", "_low", "_high"))
-        cells += ["", ""] if ratio is None else [_ratio(ratio), f"{_ratio(low)}-{_ratio(high)}"]
-    verdict = trial.verdict
-    if trial.accepted:
-        verdict = "lossy gain" if trial.is_lossy else "lossless gain"
-    if trial.batch > 1 and trial.call_latency_ratio:
-        verdict += f"; a call takes {_ratio(trial.call_latency_ratio)}"
-    return [*cells, _answers(trial), verdict]
-
-
-def _ratio(value: float) -> str:
-    return f"{value:.{3 if value < 0.1 else 2 if value < 10 else 0}f}"
+        digits = 3 if ratio and ratio < 0.1 else 2
+        cells.append(f"{ratio:.{digits}f} ±{max(high - ratio, ratio - low):.{digits}f}" if ratio else "")
+    call = f"{trial.call_latency_ratio:.2f}" if trial.batch > 1 else ""
+    gain = "lossy gain" if trial.is_lossy else "lossless gain"
+    return [*cells, *[call] * has_batches, _answers(trial), gain if trial.accepted else trial.verdict]
 
 
 def _answers(trial: tuning.Trial) -> str:

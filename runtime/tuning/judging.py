@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import random
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -53,7 +53,8 @@ class Judge:
         self.subject = replace(subject, samples=distinct[0::2])
         """The subject with only the samples to tune on."""
         self.held_out = distinct[1::2] or distinct
-        self.own_noise_db = SQNR_LIMIT_DB
+        self._has_one_input = len(distinct) == 1
+        self._own_noise_db = SQNR_LIMIT_DB
         """How far the original is from itself when it is loaded again, as with dropout."""
         self._floors, self._mask = floors, mask_name(distinct)
         self._expected: Answers = []
@@ -66,7 +67,7 @@ class Judge:
             raise InputError(
                 f"{self.subject.name} gives NaN, infinity or nothing on these inputs; give other ones"
             )
-        self.own_noise_db = closeness.sqnr_db()
+        self._own_noise_db = closeness.sqnr_db()
 
     def why_no_loss(self) -> str:
         """Say why no change that alters answers can be accepted, or return an empty text."""
@@ -76,11 +77,23 @@ class Judge:
             return f"that takes {2 * FEWEST_FOR_LOSSY} different inputs"
         return ""
 
+    def notes(self) -> Iterator[str]:
+        name = self.subject.name
+        if reason := self.why_no_loss():
+            yield f"Changes that alter the answers of {name}, such as int8, were left out: {reason}."
+        if self._own_noise_db < Change.rounding_db:
+            yield (
+                f"{name} differs from itself from run to run ({self._own_noise_db:.0f} dB),"
+                " so the check of its answers is only that fine."
+            )
+        if self._has_one_input:
+            yield f"{name} had only one input, so its answers were checked on the one that was timed."
+
     def verdict(self, variant: Variant, answers: Answers) -> Verdict:
         closeness = self._closeness(answers)
         sqnr_db = closeness.sqnr_db()
         rounding_db = min((change.rounding_db for change in variant.changes), default=Change.rounding_db)
-        is_altered = sqnr_db < min(rounding_db, self.own_noise_db - _OWN_NOISE_MARGIN_DB)
+        is_altered = sqnr_db < min(rounding_db, self._own_noise_db - _OWN_NOISE_MARGIN_DB)
         is_lossy = is_altered or any(change.is_lossy for change in variant.changes)
         objection = ""
         if is_lossy or sqnr_db == -SQNR_LIMIT_DB:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import re
 import shlex
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
@@ -22,7 +22,9 @@ class Trial:
     accepted: bool = False
     """Whether it is clearly faster, and its answers hold."""
     verdict: str = ""
-    """Why it was or was not accepted."""
+    """In a few words, why it was or was not accepted."""
+    objection: str = ""
+    """The error, if it failed, or the floor that its answers missed."""
     is_lossy: bool = False
     """Whether it alters the answers by more than rounding."""
     latency_ratio: float | None = None
@@ -72,16 +74,16 @@ class Tuning:
 
 
 def lines_to_paste(
-    originals: Sequence[Subject], variants: Sequence[Variant], outs: Sequence[Path | None]
+    originals: Sequence[Subject], variants: Sequence[Variant], outs: Mapping[int, Path]
 ) -> tuple[str, ...]:
     """Return the lines for each model that is changed. `outs` say where each one's last file is written."""
     lines: list[str] = []
-    for original, variant, out in zip(originals, variants, outs, strict=True):
+    for at, (original, variant) in enumerate(zip(originals, variants, strict=True)):
         if variant.changes and (original.place or len(originals) > 1):
             lines.append(
                 printable(f"# {original.name}" + f", made at {original.place}" * bool(original.place))
             )
-        lines += _model_lines(original, variant, out)
+        lines += _model_lines(original, variant, outs.get(at))
     return tuple(lines)
 
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 import os
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -10,6 +12,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from runtime.model.graph import Array
+from sinks.delivery.threads import quota_cores
 
 Feeds = Mapping[str, Array]
 """The arrays of one call, by the names of the inputs."""
@@ -42,7 +45,7 @@ class Subject:
     def thread_counts(self) -> list[int]:
         """Return the counts that are worth a trial: one, two, four, half of the cores, and all."""
         own = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-        cores = len(self.cores) or own or 1
+        cores = min(len(self.cores) or own or 1, math.ceil(quota_cores() or sys.maxsize))
         return sorted(count for count in {1, 2, 4, cores // 2, cores} if 1 <= count <= cores)
 
 

@@ -160,18 +160,21 @@ class Child:
         self._sandbox.hold(_Program)
         self.longest_s = 0.0
         """How long its slowest step took."""
+        self.loaded: Sequence[Variant] | None = None
 
     def set_patience(self, patience_s: float) -> None:
         """Let a step that takes longer count as a hang."""
         self._sandbox.patience_s = patience_s
 
     def make(self, change: Change, subject: Subject, out: Path) -> None:
+        self.loaded = None
         self._call(_Program.make, change, subject, out)
 
     def load(self, variants: Sequence[Variant], *, is_fresh: bool) -> None:
         if is_fresh:
             self.close()
         self._call(_Program.load, variants)
+        self.loaded = variants
 
     def answers(self, samples: Sequence[Sequence[Feeds]], *, may_stop: bool = False) -> list[Answers]:
         """Return each model's answers. With `may_stop`, only the first ones if they are slow or large."""
@@ -192,6 +195,7 @@ class Child:
         try:
             result = self._sandbox.call(function, *arguments)
         except Exception as error:  # the engines' errors share no base class
+            self.loaded = None
             raise TrialError(engine_message(error)) from error
         finally:
             self._sandbox.pause()

@@ -23,6 +23,8 @@ from typing import Any, NamedTuple
 
 from sinks.delivery.resources import unpatched
 
+__all__ = ["quota_cores"]
+
 get_ident = unpatched("_thread", "get_ident")
 
 _MAX_DEPTH = 200
