@@ -129,7 +129,7 @@ def batching(view: LogView) -> Iterator[Advice]:
         yield Advice(
             "batching",
             f"{model.name} is called in a loop, with a batch of one each time.",
-            f"About {size:.0f} calls of {duration(model.median_ns)} come together. About {part(share)} of each "
+            f"About {size:.0f} calls of {duration(model.median_ns)} come together. Of each, {part(share)} "
             "goes on starting operators and fetching weights, which a batch does once.",
             f"Make one call for them all, on {stack}(inputs){alike}.",
             _time_of(model, singles) * share * (1 - 1 / size),
