@@ -69,7 +69,7 @@ def command_line() -> None:
     optap("quantize", "--help", says="--ranges")
     optap("profile", says="Missing argument", status=2)
     optap("profile", "absent.tflite", says="absent.tflite", status=2)
-    optap("demo", says="int8")
+    optap("demo", says="(delegate)")
 
 
 def analysis() -> None:

@@ -1,6 +1,8 @@
 """The wheel, and what stays unloaded."""
 
+import json
 import os
+import re
 import subprocess
 import sys
 import zipfile
@@ -8,7 +10,7 @@ import zipfile
 from tests.conftest import ROOT
 
 
-def test_the_wheel_runs_outside_the_checkout(tmp_path):
+def test_the_wheel_tells_the_demos_story_outside_the_checkout(tmp_path):
     subprocess.run(
         [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path], cwd=ROOT, check=True
     )
@@ -25,6 +27,10 @@ def test_the_wheel_runs_outside_the_checkout(tmp_path):
     )
     assert result.returncode == 0, result.stderr
     assert result.stdout.startswith(str(tmp_path / "site"))
+    _, seen, cause, cure, gain = re.split(r"^\d\. ", result.stdout, flags=re.MULTILINE)
+    assert "CONV_2D" in seen and "(delegate)" in cause and "app.py:" in cause and "(delegate)" not in cure
+    assert "times as fast" in gain and float(re.search(r"at most (\S+)", gain)[1]) < 1e-3
+    assert json.loads((tmp_path / "demo/trace.json").read_text())
 
 
 def test_writing_a_log_leaves_pandas_unloaded(tmp_path):

@@ -74,6 +74,7 @@ EXPORTS = {
     "runtime.quantization": """OnDeviceQuantization Outcome QuantizationError Report Sandbox State
         model_size_bytes quantize quantize_on_device quantize_with_outcome verify""",
     "runtime.sample": "MODEL digits",
+    "runtime.sample.mobilenet": "untrained_mobilenet",
     "runtime.serving.tap_state": "TapState",
     "runtime.training": "Epoch Evaluation Trainer",
     "runtime.tuning.capture": "Capture MAX_SAMPLES most_calls read_capture",

@@ -1,11 +1,11 @@
-"""`optap demo`: the whole story, on the embedded model."""
+"""`optap demo`: a slow program, the cause that optap finds, the cure, and the measured gain."""
 
 from __future__ import annotations
 
-import shlex
 import subprocess
 import sys
 import tempfile
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated
 
@@ -14,29 +14,44 @@ import typer
 from rich.console import Console
 
 import sinks
-from instrument import Every, OptapError, Runs, TracingObserver
-from optap.cli.summary_tables import print_summary
-from optap.cli.tables import say, terminal
-from runtime import Config, Session, sample
-from runtime.quantization import State, quantize_on_device
+from instrument import OptapError
+from optap.cli.tables import say, say_wrapped, terminal
+from sinks.analysis.wording import advice_lines, duration
 from sinks.files import local_path
 
-_PASSES = 12
-_PLAIN_PROGRAM = """\
-import numpy as np
-from ai_edge_litert.interpreter import Interpreter
+_PROGRAM = '''\
+"""Turns photos into vectors. It knows nothing of optap, and keeps a stopwatch of its own."""
+import sys
+import time
+from pathlib import Path
 
-interpreter = Interpreter({model!r})
+import numpy as np
+from ai_edge_litert.interpreter import Interpreter, OpResolverType
+
+here = Path(__file__)
+model = str(here.with_name("mobilenet.tflite"))
+interpreter = Interpreter(model, num_threads=1{setting})
 interpreter.allocate_tensors()
-(image,), (scores,) = interpreter.get_input_details(), interpreter.get_output_details()
-digits = np.load({data!r})
-right = 0
-for pixels, label in zip(digits["held_out_images"], digits["held_out_labels"]):
-    interpreter.set_tensor(image["index"], pixels[None, ..., None].astype(np.float32) / 16)
+(source,), (result,) = interpreter.get_input_details(), interpreter.get_output_details()
+
+
+def embed(photo):
+    interpreter.set_tensor(source["index"], photo)
     interpreter.invoke()
-    right += interpreter.get_tensor(scores["index"]).argmax() == label
-print("app.py read", right, "of", len(digits["held_out_labels"]), "digits right.")
-"""
+    return interpreter.get_tensor(result["index"])
+
+
+photos = np.random.default_rng(0).random((10, *source["shape"]), np.float32)
+vectors, times_ns = [], []
+for number in range(int(sys.argv[1]) if sys.argv[1:] else 200):
+    began_ns = time.perf_counter_ns()
+    vectors.append(embed(photos[number % len(photos)]))
+    times_ns.append(time.perf_counter_ns() - began_ns)
+np.savez(here.with_suffix(".npz"), vectors=vectors, times_ns=times_ns)
+'''
+_FAULT = ", experimental_op_resolver_type=OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES"
+_TURNS, _REQUESTS_IN_A_TURN = 4, 40  # short turns, so that both programs meet the same load
+_INDENT = "   "
 
 
 def demo(
@@ -44,67 +59,93 @@ def demo(
         Path | None, typer.Option(help="A folder to keep the files in; by default a new one.")
     ] = None,
 ) -> None:
-    """Serve a small digit classifier, tap it, read what was seen, move it to int8, and show `optap run`."""
+    """Find out why a small program is slow, make the change that optap advises, and measure the gain."""
+    from runtime.sample.mobilenet import untrained_mobilenet
+
     folder = local_path(out) if out else Path(tempfile.mkdtemp(prefix="optap-demo-"))
     if folder.exists() and any(folder.iterdir()):
         raise sinks.OutputExistsError(f"{folder} is not empty; give a new folder")
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "mobilenet.tflite").write_bytes(untrained_mobilenet())
+    for name, setting in ("app.py", _FAULT), ("cured.py", ""):
+        (folder / name).write_text(_PROGRAM.format(setting=setting), encoding="utf-8")
     console = terminal()
-    images, labels = sample.digits()
-    console.print("Serving a digit classifier, and tracing one run in every 25 until there are 160.")
-    with sinks.ArrowSink(folder / "log") as log, Session(sample.MODEL) as session:
-        tap = session.attach(TracingObserver(log), sample=Every(25), until=Runs(160))
-        for _ in range(_PASSES):
-            answers = [session.run(image[None])[0].argmax() for image in images]
-    console.print(
-        f"Served {_PASSES * len(images):,} requests, {np.mean(labels == answers):.1%} of them right."
-        f" The tracer left after {tap.runs} runs.\n"
-    )
-    print_summary(sinks.summarize(folder / "log"), console)
+
+    say(console, "1. app.py serves a MobileNet on LiteRT, too slowly. optap observes it, unchanged.", "bold")
+    summary = _observe(folder, "app.py", "log", console)
+    types = tuple(summary.types["type"].to_pylist())
+    for finding in [*summary.findings[:1], *(each for each in summary.findings if each.startswith(types))]:
+        say_wrapped(console, finding, indent=_INDENT)
+    console.print()
+    say(console, "2. optap names the cause, from the log alone.", "bold")
+    _print_own_advice(summary, console)
+    console.print()
+    say(console, "3. cured.py makes the change: it leaves out the resolver.", "bold")
+    _print_own_advice(_observe(folder, "cured.py", "cured-log", console), console)
+    console.print()
+    say(console, "4. Both run in turns, without optap, and time themselves.", "bold")
+    _print_gain(folder, console)
+
+    console.print()
+    say(console, f"The files are in {folder}. There, try:")
     sinks.export(folder / "log", folder / "trace.json")
-    _quantize_while_serving(folder, console)
-    _observe_unchanged_program(folder, console)
-    console.print(f"\nThe log is in {folder / 'log'}", soft_wrap=True)
-    console.print(f"Open {folder / 'trace.json'} at https://ui.perfetto.dev", soft_wrap=True)
+    steps = {
+        "optap summary log --slowest 3": "why the slowest requests were slow",
+        "optap diff log cured-log": "which operators gained",
+        "optap tune -- python cured.py": "try more changes, and measure them",
+        "trace.json": "a timeline, for https://ui.perfetto.dev",
+    }
+    if find_spec("jinja2"):
+        sinks.report(folder / "log", folder / "report.html")
+        steps["report.html"] = "one page to send on"
+    for step, purpose in steps.items():
+        say(console, f"{_INDENT}{step:32}{purpose}")
 
 
-def _observe_unchanged_program(folder: Path, console: Console) -> None:
-    program, data = folder / "app.py", sample.MODEL.with_suffix(".npz")
-    program.write_text(_PLAIN_PROGRAM.format(model=str(sample.MODEL), data=str(data)), encoding="utf-8")
-    arguments = ["run", "--out", str(folder / "app-log"), "--every", "5", "--", sys.executable, str(program)]
-    console.print()
-    say(console, "A program needs no change to be observed. app.py uses LiteRT alone:")
-    say(console, f"$ optap {shlex.join(arguments)}", "bold")
-    result = subprocess.run(
-        [sys.executable, "-m", "optap", *arguments], stdout=subprocess.PIPE, stderr=subprocess.STDOUT
+def _observe(folder: Path, program: str, log: str, console: Console) -> sinks.Summary:
+    options = "run", "--out", log, "--request", "__main__:embed", "--"
+    say(console, f"{_INDENT}$ optap {' '.join(options)} python {program}")
+    _run(folder, "-m", "optap", *options, sys.executable, program)
+    return sinks.summarize(folder / log)
+
+
+def _print_own_advice(summary: sinks.Summary, console: Console) -> None:
+    """Print the advice on the program. That on a busy machine is true too, but no change here cures it."""
+    rows = summary.advice.to_pylist()
+    own = [row | {"file": row["file"] and Path(row["file"]).name} for row in rows if row["kind"] != "starved"]
+    for lines in advice_lines(own):
+        for line in lines:
+            say_wrapped(console, line, indent=_INDENT)
+    if not own:
+        say(console, f"{_INDENT}optap has no advice for this program.")
+    if len(own) < len(rows):
+        say(
+            console, f"{_INDENT}It also finds that this machine was busy, so all times are longer than usual."
+        )
+
+
+def _print_gain(folder: Path, console: Console) -> None:
+    times_ns: dict[str, list[int]] = {"app": [], "cured": []}
+    vectors = {}
+    for name in [*times_ns] * _TURNS:
+        _run(folder, f"{name}.py", str(_REQUESTS_IN_A_TURN))
+        with np.load(folder / f"{name}.npz") as saved:
+            times_ns[name] += saved["times_ns"].tolist()
+            vectors[name] = saved["vectors"]
+    before_ns, after_ns = (float(np.median(each)) for each in times_ns.values())
+    difference = np.abs(vectors["cured"] - vectors["app"]).max() / np.abs(vectors["app"]).max()
+    text = (
+        f"A request took {duration(before_ns)} and now takes {duration(after_ns)}: "
+        f"{before_ns / after_ns:.1f} times as fast."
     )
-    for line in result.stdout.decode(errors="replace").splitlines():
-        if not line.startswith("INFO: "):  # LiteRT announces its delegate
-            say(console, line)
+    say(console, _INDENT + text)
+    say(console, f"{_INDENT}The answers differ by at most {difference:.0e} of their largest value.")
+
+
+def _run(folder: Path, *arguments: str) -> None:
+    """Run Python in the folder. Its output is shown only if it fails."""
+    command = [sys.executable, *arguments]
+    result = subprocess.run(command, cwd=folder, capture_output=True, text=True, errors="replace")
     if result.returncode:
-        raise OptapError(f"{program} ended with status {result.returncode}; its output is above")
-
-
-def _quantize_while_serving(folder: Path, console: Console) -> None:
-    images, _ = sample.digits()
-    console.print()
-    with Session(sample.MODEL, Config(workspace=folder)) as session:
-        try:
-            job = quantize_on_device(session, sample=Every(2))
-        except ImportError as error:  # the quantizer is an optional package
-            say(console, f"A session can also move itself to int8, but {error}")
-            return
-        say(console, "Serving again, while the session samples its traffic and moves itself to int8.")
-        requests = 0
-        while not job.wait(0 if job.state is State.SAMPLING else 0.01):
-            session.run(images[requests % len(images)][None])
-            requests += 1
-    if job.report is None:
-        say(console, f"Float kept serving: {job.error}")
-        return
-    outcome = "Swapped in" if job.state is State.SWAPPED else "Did not swap in"
-    say(
-        console,
-        f"{outcome} the int8 model after {requests:,} requests: {job.report.same_answers:.1%} same answers on"
-        f" {job.report.samples} kept inputs, {job.report.float_size_bytes:,} bytes down to"
-        f" {job.report.quantized_size_bytes:,}.",
-    )
+        last_words = " ".join(result.stderr.splitlines()[-1:])
+        raise OptapError(f"the program in {folder} ended with status {result.returncode}: {last_words}")

@@ -147,11 +147,6 @@ def test_listing_the_commands_loads_no_heavy_library():
     assert "typer" in loaded and not {"ai_edge_litert", "onnxruntime", "pyarrow"} & set(loaded)
 
 
-def test_demo(optap, tmp_path):
-    assert "CONV_2D" in optap("demo", "--out", "demo").stdout
-    assert json.loads((tmp_path / "demo/trace.json").read_text())
-
-
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
