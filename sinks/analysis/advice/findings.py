@@ -178,14 +178,19 @@ def _time(own: Mapping[str, list[Row]]) -> Iterator[str]:
         type = operator(-1, kind["type"], kind["phase"]) or "Unnamed work"
         text = f"{type} takes {part(kind['share'])} of the time"
         named, margin = operator(worst["index"], worst["type"], worst["phase"]), _margin(worst)
-        equals = sum(time_of(row) * margin >= time_of(worst) for row in own["operators"])
-        if equals > 1:
-            text += f"; no operator stands out: {equals:,} take about {part(worst['share'])} each"
+        equals = [row for row in own["operators"] if time_of(row) * margin >= time_of(worst)]
+        if equals[1:]:
+            text += f"; no operator stands out: {_each(equals)}"
         elif own["operators"][1:]:
             text += f"; the costliest operator is {named} ({part(worst['share'])})"
         yield f"{text}."
         yield from _layers(own, margin)
     yield from _scopes(own["scopes"])
+
+
+def _each(equals: Sequence[Row]) -> str:
+    least, *_, most = sorted(row["share"] for row in equals)
+    return f"{len(equals):,} take {' to '.join(dict.fromkeys([part(least), part(most)]))} each"
 
 
 def _margin(row: Row) -> float:
@@ -212,7 +217,7 @@ def _layers(own: Mapping[str, list[Row]], margin: float) -> Iterator[str]:
     if not equals[1:]:
         yield f"The costliest layer is {name} ({part(layer['share'])})."
     elif all(row["share"] <= margin * layer["share"] for row in equals):
-        yield f"No layer stands out: {len(equals):,} take about {part(layer['share'])} each, such as {name}."
+        yield f"No layer stands out: {_each(equals)}, such as {name}."
 
 
 def _scopes(scopes: Sequence[Row]) -> Iterator[str]:
