@@ -144,6 +144,7 @@ class TorchRunner(Runner):
 
     is_slow_to_start = True
     concatenate = "torch.cat"
+    place_is = "first called"
     contiguous = "{}.contiguous()"
 
     def __init__(self, subject: Subject) -> None:

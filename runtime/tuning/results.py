@@ -81,7 +81,10 @@ def lines_to_paste(
     for at, (original, variant) in enumerate(zip(originals, variants, strict=True)):
         if variant.changes and (original.place or len(originals) > 1):
             lines.append(
-                printable(f"# {original.name}" + f", made at {original.place}" * bool(original.place))
+                printable(
+                    f"# {original.name}"
+                    + f", {original.runner.place_is} at {original.place}" * bool(original.place)
+                )
             )
         lines += _model_lines(original, variant, outs.get(at))
     return tuple(lines)

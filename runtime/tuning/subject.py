@@ -87,6 +87,8 @@ class Runner(ABC):
     """If so, one child serves several trials, so `__init__` must set all that is global to the process."""
     concatenate: ClassVar[str] = "np.concatenate"
     """How the lines to paste join inputs into a batch."""
+    place_is: ClassVar[str] = "made"
+    """What happens to a model at its subject's `place`."""
     contiguous: ClassVar[str] = "np.ascontiguousarray({})"
 
     @abstractmethod
