@@ -10,7 +10,7 @@ MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 
 
 def padded_sentences(count=256, length=PADDED_LENGTH):
-    """The sentences of this project's manual, as arrays of [count, length] by the names of MiniLM's inputs."""
+    """The sentences of the manual, as arrays of [count, length] by the names of MiniLM's inputs."""
     from huggingface_hub import hf_hub_download
     from tokenizers import Tokenizer
 
