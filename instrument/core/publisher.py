@@ -160,8 +160,10 @@ class Publisher(BasePublisher):
                 recorder.is_cold = False
             if self.bus.idle or recorder.is_off:
                 return None
-            if is_cold or start_ns >= self._inspect_at_ns:
+            inspection = None
+            if start_ns >= self._inspect_at_ns:
                 inspection = self._inspect(recorder, inspected or inputs, start_ns)
+            if is_cold or inspection:
                 if probe := self.open_probe(start_ns, is_needed=True):
                     probe.inspection = inspection
             else:
@@ -312,9 +314,7 @@ class Publisher(BasePublisher):
         self._find_listeners()  # and its own hold the subscriptions
 
     def _inspect(self, recorder: Recorder, inputs: Any, start_ns: int) -> Inspection | None:
-        """Look closely at a call, if one is due. A model that is loaded for each request is always cold."""
-        if start_ns < self._inspect_at_ns:
-            return None
+        """Look closely at a call, and set the time for the next look."""
         try:
             if (facts := recorder.inspect(inputs)) is None:
                 return None

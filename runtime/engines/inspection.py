@@ -1,4 +1,7 @@
-"""What all engines find out in the same way when a call is inspected. Only numbers about inputs are kept."""
+"""What all engines find out in the same way when a call is inspected. Only numbers about inputs are kept.
+
+Inspections leave no generator unfinished, since a signal's exception would be lost as that is closed.
+"""
 
 from __future__ import annotations
 
@@ -52,7 +55,7 @@ def may_be_mask(name: str, shapes: Mapping[str, tuple[int, ...]]) -> bool:
     shape = shapes[name]
     if len(shape) != 2 or shape[1] < 2 or not 0 < shape[0] * shape[1] <= MAX_MASK_SIZE:
         return False
-    return any(other[:2] == shape for key, other in shapes.items() if key != name)
+    return shape in [other[:2] for key, other in shapes.items() if key != name]
 
 
 def mask_facts(shapes: Mapping[str, tuple[int, ...]], arrays: Mapping[str, Array]) -> Facts:

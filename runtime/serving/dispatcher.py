@@ -202,8 +202,8 @@ class Dispatcher(Runner):
 
     def inspect(self, request: Any) -> Facts:
         subgraph, arrays = request
-        specs = next(entry.inputs for entry in self.engine.signatures.values() if entry.subgraph == subgraph)
-        is_batch_free = all(spec.shape_signature[:1] == (-1,) for spec in specs)
+        specs = {entry.subgraph: entry.inputs for entry in self.engine.signatures.values()}[subgraph]
+        is_batch_free = {spec.shape_signature[:1] for spec in specs} == {(-1,)}
         named = {spec.name: array for spec, array in zip(specs, arrays, strict=True)}
         return {**self.engine.settings, "session": True, "is_batch_free": is_batch_free, **array_facts(named)}
 

@@ -65,15 +65,15 @@ def stand_in_for(
         overrides["AllocateTensors"] = _allocating(owner, publisher, recorder, clock)
     stand_in = StandIn(inner, overrides, adoption)
     if hasattr(kind, "SetTensor"):
-        recorder.watch_copies = partial(_watch_copies, weakref.ref(stand_in), _setting(owner, recorder))
+        # The plain method stays on it while another is in its place, since its reference is counted.
+        vars(stand_in)["_plain_set_tensor"] = vars(stand_in)["SetTensor"]
+        recorder.watch_copies = partial(_watch_copies, weakref.proxy(stand_in), _setting(owner, recorder))
     return stand_in
 
 
-def _watch_copies(stand_in_of: Owner, watching: Callable[..., Any], is_on: bool) -> None:
-    """Only an inspected call's inputs go through Python. The plain method is kept, since it is counted."""
-    if stand_in := stand_in_of():
-        plain = vars(stand_in).setdefault("_plain_set_tensor", stand_in.SetTensor)
-        stand_in.SetTensor = watching if is_on else plain
+def _watch_copies(stand_in: Any, watching: Callable[..., Any], is_on: bool) -> None:
+    """Only the inputs of an inspected call go through Python."""
+    stand_in.SetTensor = watching if is_on else stand_in._plain_set_tensor
 
 
 def _setting(owner: Owner, recorder: TapRecorder) -> Callable[..., Any]:

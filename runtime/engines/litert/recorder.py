@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
@@ -161,18 +162,21 @@ class TapRecorder(ClockRecorder):
             )
             facts |= {"threads": self._clock.threads, "delegated_operators": sum(map(len, delegated))}
         if copies:
-            names = {index: name for name, index in _input_tensors(self._native(), subgraph).items()}
+            names = {index: name for name, index in self._input_tensors(subgraph).items()}
             facts |= strided_facts({names.get(at, f"tensor {at}"): size for at, (size, _) in copies.items()})
             facts["copy_ns"] = sum(time_ns for _, time_ns in copies.values())
         return facts
 
+    def _input_tensors(self, subgraph: int) -> dict[str, int]:
+        return _input_tensors(weakref.proxy(self._native()), subgraph)  # a traceback must not hold it
+
     def _input_facts(self, subgraph: int) -> Facts:
-        tensors = _input_tensors(self._native(), subgraph)
+        tensors = self._input_tensors(subgraph)
         shapes = dict(zip(tensors, self.input_shapes((subgraph,)), strict=True))
         readable = [name for name in tensors if may_be_mask(name, shapes) and not self.is_resized]
         arrays = {name: self._native().GetTensor(tensors[name], subgraph) for name in readable}
         declared = [self._native().TensorSizeSignature(at, subgraph)[:1].tolist() for at in tensors.values()]
-        return {"is_batch_free": all(size == [-1] for size in declared), **mask_facts(shapes, arrays)}
+        return {"is_batch_free": declared == [[-1]] * len(declared), **mask_facts(shapes, arrays)}
 
     def start(self, probe: Probe, inputs: Any) -> Any:
         if inputs and self._is_interpreter:

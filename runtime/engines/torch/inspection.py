@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import sys
-from itertools import islice
 from types import FunctionType
 from typing import Any
 
@@ -59,9 +58,9 @@ def _weight_facts(tree: Tree) -> Facts:
     ]
     trainable = [weight for weight in weights if weight.requires_grad and weight.is_leaf]
     facts: Facts = {
-        "training": any(vars(module).get("training") is True for module in modules),
+        "training": True in [vars(module).get("training") is True for module in modules],
         "grad": torch.is_grad_enabled() and bool(trainable),
-        "has_gradients": any(weight.grad is not None for weight in trainable),
+        "has_gradients": True in [weight.grad is not None for weight in trainable],
         "weights_version": sum(weight._version for weight in trainable if not weight.is_inference()),
     }
     if weights:
@@ -75,22 +74,27 @@ def _input_facts(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
     found = (pair for name, value in (*given, *kwargs.items()) for pair in named_tensors(value, name))
     tensors = {
         name: tensor
-        for name, tensor in islice(found, _MAX_INPUTS)
+        for name, tensor in list(found)[:_MAX_INPUTS]
         if type(tensor) is Tensor and tensor.layout is torch.strided and not tensor.is_nested
     }
     on_cpu = {name: tensor for name, tensor in tensors.items() if tensor.is_cpu}
     shapes = {name: tuple(tensor.shape) for name, tensor in tensors.items()}
-    masks = {name: as_array(tensor) for name, tensor in on_cpu.items() if may_be_mask(name, shapes)}
+    # A tensor that numpy has seen can never be resized, so it sees a copy.
+    masks = {
+        name: as_array(tensor.detach().clone())
+        for name, tensor in on_cpu.items()
+        if may_be_mask(name, shapes)
+    }
     facts = mask_facts(shapes, {name: array for name, array in masks.items() if array is not None})
     facts |= strided_facts({name: tensor.nbytes for name, tensor in on_cpu.items() if _is_strided(tensor)})
-    if any(tensor.requires_grad and tensor.is_leaf for tensor in tensors.values()):
+    if [tensor for tensor in tensors.values() if tensor.requires_grad and tensor.is_leaf]:
         facts["input_needs_grad"] = True
     return facts
 
 
 def _parameter_names(module: Any) -> tuple[str, ...]:
     """`inspect.signature` would take longer than a small model's call."""
-    forward = next((vars(kind)["forward"] for kind in type(module).__mro__ if "forward" in vars(kind)), None)
+    forward, *_ = [vars(kind)["forward"] for kind in type(module).__mro__ if "forward" in vars(kind)]
     for _ in range(_MAX_INPUTS):
         if type(forward) is not FunctionType:
             break

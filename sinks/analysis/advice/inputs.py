@@ -27,7 +27,8 @@ _LEAST_BATCH, _LARGEST_BATCH, _LEAST_BURSTS = 4, 512, 5
 _LEAST_BATCHING_SHARE = 0.4
 _BALANCED_INTENSITY = 3
 """With this many multiply-adds for each byte, a product spends half of its time on fetching weights."""
-_LEAST_PAUSE_NS, _IDLE_NS = 10_000, 5_000_000
+_IDLE_NS = 20_000_000
+"""A gap this long is more than a wait for a core or for the interpreter lock."""
 
 _LEAST_STEPS = 4
 
@@ -168,19 +169,16 @@ def _burst_size(view: LogView, calls: list[Row]) -> float:
     gaps_ns = np.diff(idle_ns[[id(call) in wanted for call in own]])
     if len(gaps_ns) < _LEAST_BURSTS * _LEAST_BATCH:
         return 0
-    usual_ns = np.median(gaps_ns)
-    waits = np.flatnonzero(gaps_ns > max(_IDLE_NS, 20 * usual_ns))
-    if len(waits) >= _LEAST_BURSTS and (size := np.median(np.diff(waits))) <= _LARGEST_BATCH:
-        return float(size)
-    # Noise makes pauses too, but not after the same number of calls each time.
-    is_pause = gaps_ns > max(1.5 * usual_ns, usual_ns + _LEAST_PAUSE_NS)
+    # Noise lengthens gaps too, but in stretches, or not after the same number of calls each time.
+    usual_ns, neighbours_ns = np.median(gaps_ns), np.maximum(np.roll(gaps_ns, 1), np.roll(gaps_ns, -1))
+    is_pause = (gaps_ns > 2 * usual_ns) & (gaps_ns > 1.5 * neighbours_ns)
     for size in range(2, min(_LARGEST_BATCH, len(gaps_ns) // _LEAST_BURSTS) + 1):
-        recurring = np.logical_and.reduce(
-            [is_pause[n * size : len(is_pause) - (4 - n) * size] for n in range(5)]
-        )
-        if len(recurring) and recurring.mean() * size > 0.6:
+        pairs = is_pause[size:] & is_pause[:-size]
+        if (pairs[2 * size :] & pairs[: -2 * size]).mean() * size > 0.5:
             return size
-    return 0
+    waits = np.flatnonzero(gaps_ns > max(_IDLE_NS, 20 * usual_ns))
+    between = float(np.median(np.diff(waits))) if len(waits) >= _LEAST_BURSTS else 0
+    return between if between <= _LARGEST_BATCH else 0
 
 
 def cache(view: LogView) -> Iterator[Advice]:

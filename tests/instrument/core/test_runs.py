@@ -19,6 +19,12 @@ from tests.recorder import Recorder
 X = models.noise(1, 4)
 
 
+@pytest.fixture(autouse=True)
+def no_inspections(monkeypatch):
+    """They go by the clock, and would make a request's steps differ from one time to the next."""
+    monkeypatch.setattr(optap.Publisher, "_inspect", lambda *_: None)
+
+
 @pytest.fixture
 def session():
     with optap.Session(models.chain("NEG")) as session:

@@ -254,14 +254,30 @@ def profiled(request, hook):
         gc.enable()
 
 
+@pytest.fixture
+def inspections(audience, monkeypatch):
+    """The clock says when a call is inspected. Here every call is, or none."""
+    monkeypatch.setattr("instrument.core.publisher.FIRST_GAP_NS", 0)
+    monkeypatch.setattr("instrument.core.publisher.LONGEST_GAP_NS", 0)
+    if audience != "inspected":
+        monkeypatch.setattr(optap.Publisher, "_inspect", lambda *_: None)
+
+
 class Deadline(Exception):
     """What a service's SIGALRM handler raises."""
 
 
 @pytest.mark.parametrize(
     ("audience", "interruption"),
-    [("records", KeyboardInterrupt), ("records", Deadline), ("skipped", Deadline), ("live", Deadline)],
+    [
+        ("records", KeyboardInterrupt),
+        ("records", Deadline),
+        ("skipped", Deadline),
+        ("live", Deadline),
+        ("inspected", Deadline),
+    ],
 )
+@pytest.mark.usefixtures("inspections")
 def test_a_signals_exception_at_any_moment_reaches_the_caller(served, audience, interruption, caplog):
     request = partial(served.run, served.good)
     served.way.attach(Records(), sample=optap.Every(10**6 if audience == "skipped" else 1))
@@ -304,6 +320,7 @@ GUARDS = {
 # What these raise is taken for a fault in the inputs, which the engine itself reports.
 READERS_OF_INPUTS = (
     "_interpreter_shapes",
+    "_input_tensors",
     "TapRecorder._copy_inputs",
     "SessionRecorder._copy_inputs",
     "_copied",
@@ -356,6 +373,7 @@ def run_with_fault_in(code, request, met):
 
 
 @pytest.mark.parametrize("audience", ["records", "skipped", "live", "tensors"])
+@pytest.mark.usefixtures("inspections")
 def test_a_fault_in_any_step_of_ours_costs_one_warning_and_no_request(load, audience, native_runs, caplog):
     def observed():
         """Its first run is over, and the next is the first that the observer hears."""

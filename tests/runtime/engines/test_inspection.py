@@ -85,6 +85,13 @@ def test_litert_tells_its_resolver_and_the_copy_before_a_call(inspected):
     assert second["strided_input"] == third["strided_input"] == "ids" and third["copy_ns"] > 0
 
 
+def test_a_fault_in_an_inspection_costs_only_its_facts(inspected, monkeypatch, caplog):
+    monkeypatch.setattr("runtime.serving.dispatcher.array_facts", lambda _: 1 / 0)
+    with Session(masked_tflite()) as session:
+        found = inspected(session, *[lambda: session.run(IDS, MASK)] * 2)
+    assert [list(each) for each in found] == [["callers", "loop"]] * 2 and not caplog.records
+
+
 def test_a_session_is_inspected_too(inspected):
     with Session(masked_tflite()) as session:
         (found,) = inspected(session, lambda: session.run(IDS, MASK))
@@ -99,7 +106,7 @@ def test_torch_tells_its_modes_and_whether_it_trains(inspected):
             return super().forward(features["ids"].to(self.weight.dtype))
 
     model = Model(6, 2).to(torch.bfloat16)
-    features = {"ids": torch.from_numpy(np.asfortranarray(IDS)), "attention_mask": torch.from_numpy(MASK)}
+    features = {"ids": torch.from_numpy(np.asfortranarray(IDS)), "attention_mask": torch.tensor(MASK)}
 
     def train():
         model(features).sum().backward()
@@ -111,6 +118,7 @@ def test_torch_tells_its_modes_and_whether_it_trains(inspected):
     expected = FILL | {"dtype": "bfloat16", "strided_input": "features:ids", "has_gradients": False}
     assert first.items() >= (expected | {"grad": True, "training": True, "differentiates": True}).items()
     assert (second["grad"], second["training"], second["has_gradients"]) == (False, False, True)
+    assert features["attention_mask"].resize_(4, 6).numel() == 24
     assert second["weights_version"] == first["weights_version"] + 1
 
 

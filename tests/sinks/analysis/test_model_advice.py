@@ -108,6 +108,7 @@ def test_a_costly_cause_gets_its_cure(kind, words, facts, given):
         (PADDED | {"mask_rows": 8, "mask_length": 24, "mask_longest": 24, "mask_tokens": 110}, {}),
         ({"loop": LOOP}, {"gaps_ns": BURSTS}),
         ({"loop": LOOP}, {"operators": VECTOR, "gaps_ns": NOISE}),
+        ({"loop": LOOP}, {"operators": VECTOR, "gaps_ns": np.repeat([5_000, 60_000, 5_000], [60, 80, 60])}),
         ({"loop": LOOP}, {"operators": VECTOR, "request": lambda n: n}),
         ({"loop": LOOP | {"is_repeated": False}}, {"operators": VECTOR, "gaps_ns": BURSTS}),
         ({"loop": LOOP | {"is_carried": True}}, {"operators": VECTOR, "gaps_ns": BURSTS}),
