@@ -17,6 +17,7 @@ import signal
 import sys
 import time
 from _queue import Empty, SimpleQueue  # gevent replaces the one in `queue`, but not this
+from _thread import get_native_id
 from collections.abc import Callable
 from typing import Any
 
@@ -24,6 +25,9 @@ __all__ = ["OwnFile", "OwnSocket", "start_thread", "unpatched"]
 
 _USUAL_LIMIT = 1024
 _FIRST_OPEN_ONLY = os.O_CREAT | os.O_EXCL | os.O_TRUNC
+
+OWN_THREADS: set[int] = set()
+"""The native ids of the threads from `start_thread` that are running."""
 
 _POLL_S = 0.002
 _FAULTS = "SIGSEGV", "SIGBUS", "SIGFPE", "SIGILL", "SIGABRT"
@@ -160,16 +164,24 @@ def start_thread(function: Callable[..., object], *arguments: object) -> None:
         raise RuntimeError("no thread can start while Python shuts down")
     start = unpatched("_thread", "start_new_thread")
     if not hasattr(signal, "pthread_sigmask"):
-        start(function, arguments)
+        start(_run_as_own, (function, arguments))
         return
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, ())
     try:  # the thread inherits the mask
         signal.pthread_sigmask(
             signal.SIG_BLOCK, signal.valid_signals() - {getattr(signal, name) for name in _FAULTS}
         )
-        start(function, arguments)
+        start(_run_as_own, (function, arguments))
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
+def _run_as_own(function: Callable[..., object], arguments: tuple[object, ...]) -> None:
+    OWN_THREADS.add(thread := get_native_id())
+    try:
+        function(*arguments)
+    finally:
+        OWN_THREADS.discard(thread)
 
 
 class Latch:

@@ -10,7 +10,6 @@ import sys
 import time
 from collections import Counter, deque
 from contextlib import suppress
-from threading import get_native_id
 from time import perf_counter_ns
 from typing import Any, NamedTuple
 
@@ -18,7 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from instrument import pauses_between
-from sinks.delivery.resources import start_thread, unpatched
+from sinks.delivery.resources import OWN_THREADS, start_thread, unpatched
 from sinks.delivery.stacks import SAMPLER
 from sinks.delivery.threads import (
     NOWHERE,
@@ -71,7 +70,7 @@ class UsageMeter:
         self._count = self._calls_ns = self._readings = self._reached_ns = 0
         self._looks: deque[tuple[int, int, Place]] = deque(maxlen=_LOOKS * _THREADS_PER_LOOK)
         """When which thread was computing where."""
-        self._is_looking, self._looker = False, 0
+        self._is_looking = False
 
     def add(self, calls: Calls) -> dict[str, Any] | None:
         """Take in the calls that have just ended, and return a reading if one is due."""
@@ -123,11 +122,12 @@ class UsageMeter:
             gaps_ns = span_ns - int((calls.end_ns - calls.start_ns)[is_its].sum())
             outside_ns += min(usage.cpu_ns - int(calls.cpu_ns[is_its].sum()), max(0, gaps_ns))
         cpu_ns = now.cpu_ns - before.cpu_ns
-        pythons = {*SAMPLER.threads(), *callers, get_native_id(), self._looker}
+        pythons = {*SAMPLER.threads(), *callers, *OWN_THREADS}
         pool = [
             usage
             for thread, usage in used.items()
-            if thread not in pythons and usage.cpu_ns + usage.core_wait_ns > _ACTIVE_SHARE * cpu_ns
+            if thread in before.threads and thread not in pythons
+            if usage.cpu_ns + usage.core_wait_ns > _ACTIVE_SHARE * cpu_ns
         ]
         pauses_ns = pauses_between(self._reached_ns, int(calls.end_ns.max()))
         long_ns = [pause_ns for pause_ns in pauses_ns if pause_ns >= _LONG_PAUSE_NS]
@@ -170,7 +170,6 @@ class UsageMeter:
 
     def _look(self, threads: list[int]) -> None:
         """Sample the stacks of these threads for a while, whether they are in requests or not."""
-        self._looker = get_native_id()
         for _ in range(_LOOKS):
             _sleep(_LOOK_PERIOD_S)
             with suppress(Exception):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from statistics import median_low
@@ -26,7 +27,7 @@ _DOMINANT_SHARE = 0.75
 _LEAST_OUTSIDE_NS = 1_000_000
 _LEAST_SAMPLES = 4
 _LEAST_REQUESTS = 10
-_NO_FUNCTION = "core", "lock", "loop"
+_LIBRARY = re.compile(r"-packages[/\\]|[/\\]lib[/\\]python|^<frozen ")
 _TRAINING = "torch.autograd", "torch.optim"
 
 _THREAD_SETTINGS = {
@@ -121,15 +122,16 @@ def outside_model(view: LogView) -> Iterator[Advice]:
     if share < _MAIN_SHARE or each_ns < _LEAST_OUTSIDE_NS:
         return
     entries = [entry for rows in (view.usage, requests) for row in rows for entry in row["stacks"] or ()]
-    entries = [entry for entry in entries if entry.get("state") not in _NO_FUNCTION and entry["function"]]
+    entries = [entry for entry in entries if not _is_behind(entry)]
     if any((entry["leaf"] or entry["function"]).startswith(_TRAINING) for entry in entries):
         return
     evidence = f"{duration(each_ns)} for each {unit}, or {part(share)} of the work, is outside the models."
     own, count = _busiest_function(entries), sum(entry["samples"] for entry in entries)
     found = sum(entry["samples"] for entry in own)
-    # A server's own work shows as the line that started it.
-    is_server = bool(requests and own and own[0]["function"] == "<module>")
-    if found >= _LEAST_SAMPLES and share * found / count >= _FUNCTION_SHARE and not is_server:
+    # A web server's own work shows in its own files, or as the line that started it.
+    if requests and own and (own[0]["function"] == "<module>" or _LIBRARY.search(own[0]["file"])):
+        return
+    if found >= _LEAST_SAMPLES and share * found / count >= _FUNCTION_SHARE:
         top, cost_ns = own[0], share * found / count * view.work_ns
         evidence += f" {found:,} of {count:,} stack samples there were in {top['function']}"
         if top.get("state") in ("waiting", "awaiting"):
@@ -149,7 +151,7 @@ def outside_model(view: LogView) -> Iterator[Advice]:
             view.gain_of(cost_ns),
             **{name: top[name] for name in Place._fields},
         )
-    elif share >= _DOMINANT_SHARE and each_ns >= 2 * _LEAST_OUTSIDE_NS and not is_server and view.models:
+    elif share >= _DOMINANT_SHARE and each_ns >= 2 * _LEAST_OUTSIDE_NS and view.models:
         names = ", ".join(list(dict.fromkeys(entry["function"] for entry in [*own, *entries]))[:3])
         yield Advice(
             "outside-model",
@@ -294,11 +296,15 @@ def _outside_in(view: LogView, requests: Sequence[Row]) -> tuple[float, float, s
         excused_ns = row["model_ns"] + row["gc_ns"] + (row["load_ns"] or 0) + generating_ns[row["request"]]
         shares.append((1 - excused_ns / row["duration_ns"], row["duration_ns"] - excused_ns))
     share, each_ns = median_low(shares)
-    # Requests that wait for a core, the interpreter lock or the loop are behind others, in no function.
     entries = [entry for row in requests for entry in row["stacks"] or ()]
-    behind_ns = sum(entry["time_ns"] for entry in entries if entry["state"] in _NO_FUNCTION)
+    behind_ns = sum(entry["time_ns"] for entry in entries if _is_behind(entry))
     is_behind = 2 * behind_ns > sum(entry["time_ns"] for entry in entries)
     return _outside_between_calls(view) if is_behind else (share, each_ns, "request")
+
+
+def _is_behind(entry: Row) -> bool:
+    """A wait for a core or the loop is no function's. One for the interpreter lock is its holder's."""
+    return entry.get("state") in ("core", "loop") or not entry["function"]
 
 
 def _outside_between_calls(view: LogView) -> tuple[float, float, str]:
