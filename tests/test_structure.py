@@ -38,18 +38,18 @@ EXPORTS = {
         Sampler ScopedDelegateOperatorProfile ScopedOperatorProfile ScopedProfile
         ScopedRuntimeInstrumentationProfile Source Spans Status Step Steps StopRule Subscription
         TelemetrySource TensorGroup TensorInfo TensorKey Tensors TracingObserver UsageError WAITING_COUNTER
-        paused_ns requests_in_flight
+        paused_ns pauses_between requests_in_flight
         Layout Recorder
         own_times_ns rounded_ns
         add_runtime_instrumentation_event annotate call_after_fork raise_if_interruption""",
     "instrument.counters": """BackendProfilingContext BuiltinCounter Counter CounterClass CounterDirectory
         CounterRegistrar CounterService Interpolation Report""",
     "sinks": """read_loads read_calls read_requests
-        ArrowSink ChromeTraceSink Diff ExecTimeSink FormatError MinMaxSink OpenTelemetrySink
+        ArrowSink Advice LogView ChromeTraceSink Diff ExecTimeSink FormatError MinMaxSink OpenTelemetrySink
         OutputExistsError PrometheusSink Recording ReplaySink Selection Summary diff export read_counters
         read_event_batches read_events read_ranges report summarize""",
     "sinks.analysis.facts": "Shapes",
-    "sinks.analysis.wording": "duration shortened time_of",
+    "sinks.analysis.wording": "duration shortened advice_lines time_of",
     "sinks.arrow.reader": "LogFolder",
     "sinks.arrow.presence": "seal_log",
     "sinks.delivery.operators": "operators_of",
