@@ -288,7 +288,7 @@ class _Sampling(Publisher):
     describe: Callable[[Any, Any], _Call | None] | None = None
     """It is None for a module's part that is called alone."""
 
-    def begin(self, recorder: Any, inputs: Any) -> Any:
+    def begin(self, recorder: Any, inputs: Any, inspected: Any = None) -> Any:
         return self.bus.cache[Capture].begin(self.describe, recorder, inputs)
 
     def end(self, call: Any, result: Any, error: BaseException | None) -> None:

@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from itertools import pairwise
 from math import prod
-from statistics import median
+from statistics import median, median_low
 
 import numpy as np
 
@@ -196,7 +196,7 @@ def cache(view: LogView) -> Iterator[Advice]:
         ]
         if len(steps) < max(_LEAST_STEPS, len(model.calls) / 4):
             continue
-        length = median(length for _, length in steps)
+        length = median_low(length for _, length in steps)
         saved_ns = _time_of(model, [call for call, _ in steps]) * _growing_share(model) * (1 - 1 / length)
         cure = (
             "Keep the keys and values that it returns as past_key_values, and give it only the newest token."
