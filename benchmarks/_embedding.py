@@ -35,9 +35,7 @@ if cure:
 
 def embed(feeds):
     feeds = trimmed(feeds) if trimmed else feeds
-    if "session" in globals():
-        return session.run(None, {name: np.asarray(array) for name, array in feeds.items()})
-    return model(**feeds)
+    return model(**feeds) if engine == "torch" else session.run(None, feeds)
 
 
 passes_s = []

@@ -13,6 +13,14 @@ from runtime.tuning.calling import BATCH, COPY, PADDING, Variant
 from runtime.tuning.subject import Change, Subject
 from sinks.text import printable
 
+_IMPORTS = {
+    r"\bnp\.": "import numpy as np",
+    r"\bonnxruntime\.[A-Z]": "import onnxruntime",
+    r"\boptap\.": "import optap",
+    r"\btorch\.": "import torch",
+    r"\bOpResolverType\.": "from ai_edge_litert.interpreter import OpResolverType",
+}
+
 
 @dataclass(frozen=True)
 class Trial:
@@ -87,7 +95,9 @@ def lines_to_paste(
                 )
             )
         lines += _model_lines(original, variant, outs.get(at))
-    return tuple(lines)
+    code = "\n".join(line for line in lines if not line.startswith("#"))
+    imports = [line for use, line in _IMPORTS.items() if re.search(use, code) and line not in lines]
+    return (*imports, *lines)
 
 
 def _model_lines(original: Subject, variant: Variant, out: Path | None) -> list[str]:

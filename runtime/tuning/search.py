@@ -13,7 +13,7 @@ from pathlib import Path
 from instrument import UsageError
 from runtime.comparing.answers import Floors
 from runtime.comparing.timing import OnProgress, no_progress
-from runtime.tuning.calling import BATCH, Variant, calling_changes
+from runtime.tuning.calling import BATCH, PADDING, Variant, calling_changes
 from runtime.tuning.judging import Judge
 from runtime.tuning.measuring import CLEAR_GAIN, Measurer, Variants
 from runtime.tuning.results import Trial, Tuning, lines_to_paste
@@ -106,8 +106,12 @@ class _Search:
         self._measurer.start()
         offers = self._offers(self._original)
         self._planned = 2 * len(offers) + 1
+        is_padded = False
         for offer in offers:
-            self._alone[offer.name] = self._try(self._original, offer)
+            # On padded inputs these are slow to try, and say little about what they give without the padding.
+            if not (is_padded and (offer.change.kind == BATCH or offer.change.make)):
+                self._alone[offer.name] = tried = self._try(self._original, offer)
+                is_padded |= offer.change.kind == PADDING and tried.trial.accepted
         self._combine(offers)
         self._confirm()
 
@@ -148,10 +152,11 @@ class _Search:
                 if offer.change.is_lossy:
                     self._add(export, offer)
 
-    def _place_in_line(self, offer: _Offer) -> tuple[bool, bool, int, float]:
+    def _place_in_line(self, offer: _Offer) -> tuple[bool, int, bool, float]:
+        """Batching comes after all that costs nothing, so that it has to gain over that."""
         change, alone = offer.change, self._alone.get(offer.name, self._original).trial
         size = change.settings["size"] if change.kind == BATCH else 0
-        return change.is_lossy or alone.is_lossy, bool(change.runner), size, alone.latency_ratio or 1
+        return change.is_lossy or alone.is_lossy, size, bool(change.runner), alone.latency_ratio or 1
 
     def _add(self, base: _Tried, offer: _Offer) -> _Tried | None:
         """Try the offer on top of the base if it has a chance, and make that a step if it is the best yet."""

@@ -73,7 +73,8 @@ class _Model:
             if call_ns < _MIXED_TURN_NS:
                 call_ns = self.time_ns(middle)
             is_mixed = _size(calls[0]) != _size(calls[-1])
-            count = max(_FEWEST_MIXED_CALLS, _MIXED_TURN_NS // call_ns) if is_mixed else _TURN_NS // call_ns
+            fewest = _FEWEST_MIXED_CALLS // (2 if self.variant.has(BATCH) else 1)
+            count = max(fewest, _MIXED_TURN_NS // call_ns) if is_mixed else _TURN_NS // call_ns
         count = max(1, min(count, len(calls), _MOST_CALLS))
         chosen = [calls[int((at + 0.5) * len(calls) / count)] for at in range(count)]
         self.timed = list(map(self.runner.prepare, chosen))

@@ -81,7 +81,7 @@ def by_change(tuning):
 
 def test_winners_are_combined_and_the_pasted_lines_give_the_answers(costs, tmp_path):
     costs["trimmed padding"], costs["dynamic int8"] = 0.25, 0.5
-    costs["batches of 8"] = lambda names: 0.5 if "trimmed padding" in names else 1
+    costs["batches of 8"] = 0.5
     model, out, feeds = encoder(tmp_path), tmp_path / "it's better.onnx", sentences()
     before = model.read_bytes()
     tuning = tune(model, feeds, settings={"threads": 1}, out=out, max_batch=8)
@@ -93,10 +93,10 @@ def test_winners_are_combined_and_the_pasted_lines_give_the_answers(costs, tmp_p
         True,
         20,
     )
-    assert 0.99 < best.cosine < 1 and not by_change(tuning)["batches of 8"].accepted
+    assert 0.99 < best.cosine < 1
     assert (lossless.latency_ratio, lossless.is_lossy) == (0.125, False) and lossless.sqnr_db > 100
     assert tuning.written == (str(out),) and model.read_bytes() == before
-    pasted = {"np": np, "onnxruntime": onnxruntime}
+    pasted = {}
     exec("\n".join(best.lines), pasted)
     original, seen = onnxruntime.InferenceSession(model), []
     for chosen, batch in pasted["batches"](feeds):
