@@ -26,7 +26,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import IO, Any, NamedTuple, cast
 
 import numpy as np
 
@@ -39,7 +39,7 @@ from runtime.model.graph import Array
 from runtime.model.loading import ModelFile, read_onnx_model
 from runtime.tuning.pytorch import TorchRunner, call_settings, module_settings
 from runtime.tuning.runners import LiteRTRunner, OnnxRunner
-from runtime.tuning.subject import Subject, axis_orders_of
+from runtime.tuning.subject import Runner, Subject, axis_orders_of
 from runtime.tuning.torch_calls import as_array, result_source, save_module, split_call
 
 __all__ = ["MAX_SAMPLES", "Capture", "most_calls", "read_capture"]
@@ -48,7 +48,7 @@ MAX_SAMPLES = 256
 _MAX_SAMPLES_BYTES = 2**27
 _MAX_MODELS, _MAX_USES_OF_A_MODEL = 16, 8
 _RARE_USE_SHARE, _MANY_LOADS = 0.1, 5
-_RUNNERS = {"onnxruntime": OnnxRunner, "litert": LiteRTRunner, "torch": TorchRunner}
+_RUNNERS: dict[str, type[Runner]] = {"onnxruntime": OnnxRunner, "litert": LiteRTRunner, "torch": TorchRunner}
 _INTERPRETER_PARAMETERS = (
     "model_path model_content experimental_delegates num_threads experimental_op_resolver_type"
 )
@@ -288,12 +288,16 @@ class _Sampling(Publisher):
     describe: Callable[[Any, Any], _Call | None] | None = None
     """It is None for a module's part that is called alone."""
 
+    @property
+    def _capture(self) -> Capture:
+        return cast(Capture, cast(Bus, self.bus).cache[Capture])
+
     def begin(self, recorder: Any, inputs: Any, inspected: Any = None) -> Any:
-        return self.bus.cache[Capture].begin(self.describe, recorder, inputs)
+        return self._capture.begin(self.describe, recorder, inputs)
 
     def end(self, call: Any, result: Any, error: BaseException | None) -> None:
         if call and error is None:
-            self.bus.cache[Capture].end(*call, result)
+            self._capture.end(*call, result)
 
 
 def _name_of(describe: Any, recorder: Any) -> str:
