@@ -181,6 +181,7 @@ class InterpreterAdoption(WholeRunAdoption):
         positional, named = self.arguments
         if resolvers := [each for each in (*positional, *named.values()) if isinstance(each, Enum)]:
             self._recorder.settings["resolver"] = resolvers[0].name
+            self._recorder.settings["has_own_delegates"] = bool(interpreter._delegates)
         with unchecked(interpreter):
             has_runners = not self._is_runner and other_holders(interpreter)
             super().install(publisher)

@@ -14,7 +14,8 @@ _HALF_TYPES = "float16", "bfloat16"
 # In multiply-adds a nanosecond on one thread. Vector units do 15 to 60 in float32, or 2 to 5 where each
 # weight is fetched for one use, and there a narrow type may well be the faster.
 _FLOAT32_RATE, _SCALAR_RATE = 15, 1
-_LEAST_PRODUCT_SHARE = 0.4
+_LEAST_PRODUCT_SHARE, _USUAL_PRODUCT_SHARE = 0.4, 0.8
+_LONG_CALL_NS = 500_000
 _LEAST_SAVED_SHARE = 0.1
 _LEAST_INSPECTIONS = 3
 
@@ -102,15 +103,27 @@ def delegate(view: LogView) -> Iterator[Advice]:
             if resolver or facts.get("is_batch_free") or "xnnpack" in model.settings.get("backends", ""):
                 continue
             taken = [row for row in taken if row["dtype"] == "float32"]
-        if (share := _share(taken)) < _LEAST_PRODUCT_SHARE:
+        share, took = _share(taken), duration(model.median_ns)
+        evidence = (
+            f"None of its {len(operators)} operators is delegated. Those that XNNPACK "
+            f"would take are {part(share)} of a call of {took}."
+        )
+        # Without the clock, go by the time of a call: little but products of matrices takes that long.
+        if (
+            resolver
+            and not (operators or facts.get("has_own_delegates"))
+            and model.median_ns >= _LONG_CALL_NS
+        ):
+            share = _USUAL_PRODUCT_SHARE
+            evidence = f"Its resolver is {resolver}, and a call takes {took}. The log has no operator times."
+        if share < _LEAST_PRODUCT_SHARE:
             continue
         kernels = "reference" if resolver == "BUILTIN_REF" else "built-in"
         cure = "Interpreter(..., experimental_op_resolver_type=OpResolverType.AUTO), which is the default."
         yield Advice(
             "delegate",
             f"{model.name} runs on LiteRT's {kernels} kernels, without the faster XNNPACK delegate.",
-            f"None of its {len(operators)} operators is delegated. Those that XNNPACK "
-            f"would take are {part(share)} of a call of {duration(model.median_ns)}.",
+            evidence,
             "Leave `backends` out of the Config, so that xnnpack comes first."
             if facts.get("session")
             else cure,
