@@ -85,8 +85,9 @@ def lines_to_paste(
     originals: Sequence[Subject], variants: Sequence[Variant], outs: Mapping[int, Path]
 ) -> tuple[str, ...]:
     """Return the lines for each model that is changed. `outs` say where each one's last file is written."""
-    lines: list[str] = []
+    blocks = []
     for at, (original, variant) in enumerate(zip(originals, variants, strict=True)):
+        lines = []
         if variant.changes and (original.place or len(originals) > 1):
             lines.append(
                 printable(
@@ -94,7 +95,8 @@ def lines_to_paste(
                     + f", {original.runner.place_is} at {original.place}" * bool(original.place)
                 )
             )
-        lines += _model_lines(original, variant, outs.get(at))
+        blocks.append((*lines, *_model_lines(original, variant, outs.get(at))))
+    lines = [line for block in dict.fromkeys(blocks) for line in block]  # one place may make several models
     code = "\n".join(line for line in lines if not line.startswith("#"))
     imports = [line for use, line in _IMPORTS.items() if re.search(use, code) and line not in lines]
     return (*imports, *lines)

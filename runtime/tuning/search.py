@@ -202,7 +202,10 @@ class _Search:
         """Measure the best, and the best without loss, again: the luckiest of many trials flatters itself."""
         for _ in range(_MOST_CONFIRMATIONS):
             winners = self._winners()
-            if not winners or any(tried.is_confirmed for tried in winners):
+            confirmed = [tried.trial.latency_ratio or 1 for tried in winners if tried.is_confirmed]
+            to_beat = CLEAR_GAIN * min(confirmed, default=math.inf)
+            winners = [t for t in winners if not t.is_confirmed and (t.trial.latency_ratio or 1) < to_beat]
+            if not winners:
                 return
             lossless = [tried for tried in winners if not tried.trial.is_lossy]
             chosen = list(dict.fromkeys([winners[0], *lossless[:1]]))

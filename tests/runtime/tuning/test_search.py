@@ -132,6 +132,14 @@ def test_a_lucky_trial_is_not_the_best(costs, tmp_path):
     assert next(turns) > 6 and tuning.best is None and not any(trial.accepted for trial in tuning.trials)
 
 
+def test_the_runner_up_wins_if_the_first_was_flattered(costs, tmp_path):
+    turns = itertools.count()
+    costs["1 thread"] = lambda names: 0.2 if next(turns) < 6 else 0.8
+    costs["no spinning"] = 0.4
+    best = tune(encoder(tmp_path), sentences(4), settings={"threads": 2}, max_batch=1).best
+    assert (best.change, best.latency_ratio) == ("no spinning", 0.4)
+
+
 def test_ctrl_c_gives_the_best_so_far(costs, tmp_path):
     def interrupt(names):
         raise KeyboardInterrupt
