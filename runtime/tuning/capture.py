@@ -161,7 +161,7 @@ class Capture:
                 return call, use, slot, {name: array.copy() for name, array in feeds.items()}
         return None
 
-    def end(self, call: _Call, use: _Use, slot: int, feeds: dict[str, Array], result: Any) -> None:
+    def end(self, call: _Call, use: _Use, slot: int, feeds: dict[str, Array], *, result: Any) -> None:
         """Keep a sample whose call has succeeded."""
         with self._noting_problems(call.model.name), self._lock:
             if not use.is_described:
@@ -297,7 +297,7 @@ class _Sampling(Publisher):
 
     def end(self, call: Any, result: Any, error: BaseException | None) -> None:
         if call and error is None:
-            self._capture.end(*call, result)
+            self._capture.end(*call, result=result)
 
 
 def _name_of(describe: Any, recorder: Any) -> str:
