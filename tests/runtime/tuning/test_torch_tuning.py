@@ -85,7 +85,7 @@ def test_the_lines_of_an_export_replace_the_module(tmp_path, make, sample, call)
     other = sample(3, 7)
     expected = call(model, other)
     names = {"model": model, "torch": torch, "optap": optap, "onnxruntime": onnxruntime}
-    exec("\n".join(lines_to_paste([subject], [variant], [None])), names)
+    exec("\n".join(lines_to_paste([subject], [variant], {})), names)
     for weight in model.parameters():
         weight.data.zero_()  # so that only the export can give the answer
     actual = call(model, other)
