@@ -87,12 +87,14 @@ def _wait(program: subprocess.Popen[bytes], family: set[psutil.Process], folder:
 
 def _stop(program: subprocess.Popen[bytes], family: set[psutil.Process], first_signal: int) -> None:
     """The first signal goes to the program alone, which may want to stop its workers itself."""
+    # Whoever sends SIGTERM may soon send SIGKILL, and the files must be gone by then.
+    patience_s = _PATIENCE_S if first_signal == signal.SIGINT else 1
     try:
         program.send_signal(first_signal)
         with suppress(subprocess.TimeoutExpired):
-            program.wait(_PATIENCE_S)
+            program.wait(patience_s)
         _send(family, signal.SIGTERM)
-        psutil.wait_procs(list(family), _PATIENCE_S)
+        psutil.wait_procs(list(family), patience_s)
     finally:
         _send(family, signal.SIGKILL)
         program.wait()

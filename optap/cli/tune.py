@@ -79,7 +79,7 @@ def tune(
     tuning.check_options(out, force, floors, max_batch)
     for stop in signal.SIGTERM, getattr(signal, "SIGHUP", signal.SIGTERM):  # so that temporary files go
         if signal.getsignal(stop) != signal.SIG_IGN:
-            signal.signal(stop, lambda number, _: sys.exit(128 + number))
+            signal.signal(stop, _leave)
     settings = {key: value for key, value in (("threads", threads), ("signature", signature)) if value}
     found = _from_file(model, inputs, settings, shape or []) if model else captured(command or [])
     with found as (subjects, notes), progress_steps() as show:
@@ -91,6 +91,11 @@ def tune(
         print(result.to_json())
     else:
         print_tuning(terminal(), result)
+
+
+def _leave(number: int, _: object) -> None:
+    signal.signal(number, signal.SIG_IGN)  # a second one would cut the removal of the files short
+    sys.exit(128 + number)
 
 
 @contextmanager
