@@ -1,6 +1,6 @@
 """Programs that know nothing of optap. Each of `SLOW` has one fault, and those of `HEALTHY` have none.
 
-Run `python _programs.py CORPUS NAME [--cured]`. Each function sets a program up, and returns its handler.
+Run `python -P _programs.py CORPUS NAME [--cured]`. Each function sets a program up, and returns its handler.
 """
 
 import atexit
@@ -18,6 +18,7 @@ from pathlib import Path
 import numpy as np
 
 SERVING_S = 2.5
+LEAST_REQUESTS = 100
 _random = np.random.default_rng(0)
 
 
@@ -187,9 +188,9 @@ def no_delegate(cured):
 def unoptimized(cured):
     import onnx
 
-    model = onnx.load(Path(sys.argv[1], "models", "magika_v3_3.onnx"))
-    session, upload = session_of(model, optimizes=cured), np.ones((1, 2048), "i4")
-    return lambda: session.run(None, {"bytes": upload})
+    model = onnx.load(Path(sys.argv[1], "models", "ultraface_rfb_320.onnx"))
+    session, photo = session_of(model, optimizes=cured), np.ones((1, 3, 240, 320), "f4")
+    return lambda: session.run(None, {"input": photo})
 
 
 def transposed(cured):
@@ -280,7 +281,7 @@ def handle(handler):
 if __name__ == "__main__":
     handler = globals()[sys.argv[2]]("--cured" in sys.argv)
     times_s, end_s = [], time.perf_counter() + SERVING_S
-    while (start_s := time.perf_counter()) < end_s:
+    while (start_s := time.perf_counter()) < end_s or len(times_s) < LEAST_REQUESTS:
         handle(handler)
         times_s.append(time.perf_counter() - start_s)
     print(sum(times_s) / len(times_s))

@@ -17,7 +17,8 @@ HEALTHY_RUNS = 20
 
 def advised(program, *arguments):
     """Return the kinds of advice in order, and the mean seconds of a request by the program's own clock."""
-    command = [sys.executable, _programs.__file__, CORPUS, program.__name__, *arguments]
+    # With -P, since transformers would take benchmarks/kernels.py for the package of that name.
+    command = [sys.executable, "-P", _programs.__file__, CORPUS, program.__name__, *arguments]
     with tempfile.TemporaryDirectory() as folder:
         optap = [sys.executable, "-m", "optap", "run", "--out", Path(folder, "log"), "--"]
         output = subprocess.run([*optap, *command], check=True, capture_output=True).stdout
