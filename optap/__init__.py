@@ -10,23 +10,24 @@ from typing import TYPE_CHECKING
 _PACKAGES = "instrument", "sinks", "runtime"  # the lightest first, so that a name loads only what it needs
 
 __all__ = [
-    "Adoption", "Advice", "ArrowSink", "Backend", "BackendDescription", "BackendRegistry", "Budget",
-    "BufferedProfiler", "Bus", "ChromeTraceSink", "Comparison", "Config", "Diff", "DynamicTensorContext",
-    "Elapsed", "EndReason", "Engine", "EngineRegistry", "Event", "EventSink", "EventType", "Every",
-    "ExecTimeSink", "FlightRecorder", "FormatError", "Function", "FunctionSequence", "InferenceError",
-    "InputError", "Interval", "Kernel", "LatencyRecord", "Load", "LogView", "MinMaxRecorder", "MinMaxSink",
-    "ModelDescription", "ModelError", "ModelFile", "ModelInfo", "NonFiniteWatch", "Observer",
-    "OpenTelemetrySink", "OperatorDescription", "OperatorInfo", "OptapError", "OutputExistsError", "Plan",
-    "PlanError", "PrepareConfig", "Probability", "Probe", "Profile", "ProfileObserver", "PrometheusSink",
-    "Publisher", "RangeSink", "RangeWatch", "Recorder", "Recording", "Region", "ReplaySink", "Request",
-    "RequestFacts", "Run", "RunConfig", "RunRecord", "Runs", "Sampler", "ScopedDelegateOperatorProfile",
-    "ScopedOperatorProfile", "ScopedProfile", "ScopedRuntimeInstrumentationProfile", "Selection", "Session",
-    "SessionClosedError", "Setup", "Signature", "Spans", "Status", "Step", "Steps", "StopRule",
-    "Subscription", "Summary", "Tap", "TelemetrySource", "TensorGroup", "TensorInfo", "TensorSpec", "Tensors",
-    "TracingObserver", "Tuning", "UsageError", "WholeModel", "add_runtime_instrumentation_event", "annotate",
-    "calibrate", "call_after_fork", "compare", "diff", "export", "export_onnx", "listen", "profile",
-    "read_calls", "read_counters", "read_event_batches", "read_events", "read_loads", "read_ranges",
-    "read_requests", "report", "request", "summarize", "tap", "tune",
+    "AccuracyError", "Adoption", "Advice", "ArrowSink", "Backend", "BackendDescription", "BackendRegistry",
+    "Budget", "BufferedProfiler", "Bus", "ChromeTraceSink", "Comparison", "Config", "Diff",
+    "DynamicTensorContext", "Elapsed", "EndReason", "Engine", "EngineRegistry", "Event", "EventSink",
+    "EventType", "Every", "ExecTimeSink", "FlightRecorder", "FormatError", "Function", "FunctionSequence",
+    "InferenceError", "InputError", "Interval", "Kernel", "LatencyRecord", "Load", "LogView",
+    "MinMaxRecorder", "MinMaxSink", "ModelDescription", "ModelError", "ModelFile", "ModelInfo",
+    "NonFiniteWatch", "Observer", "OpenTelemetrySink", "OperatorDescription", "OperatorInfo", "OptapError",
+    "OutputExistsError", "Plan", "PlanError", "PrepareConfig", "Probability", "Probe", "Profile",
+    "ProfileObserver", "PrometheusSink", "Publisher", "RangeSink", "RangeWatch", "Recorder", "Recording",
+    "Region", "ReplaySink", "Request", "RequestFacts", "Run", "RunConfig", "RunRecord", "Runs", "Sampler",
+    "ScopedDelegateOperatorProfile", "ScopedOperatorProfile", "ScopedProfile",
+    "ScopedRuntimeInstrumentationProfile", "Selection", "Session", "SessionClosedError", "Setup", "Signature",
+    "Spans", "Status", "Step", "Steps", "StopRule", "Subscription", "Summary", "Tap", "TelemetrySource",
+    "TensorGroup", "TensorInfo", "TensorSpec", "Tensors", "TracingObserver", "Tuning", "UsageError",
+    "WholeModel", "add_runtime_instrumentation_event", "annotate", "calibrate", "call_after_fork", "compare",
+    "diff", "export", "export_onnx", "listen", "profile", "quantize", "read_calls", "read_counters",
+    "read_event_batches", "read_events", "read_loads", "read_ranges", "read_requests", "report", "request",
+    "summarize", "tap", "tune", "verify",
 ]  # fmt: skip
 
 if TYPE_CHECKING:
@@ -46,7 +47,7 @@ if TYPE_CHECKING:
         Engine, EngineRegistry, Function, FunctionSequence, InferenceError, InputError, Kernel,
         ModelDescription, ModelError, ModelFile, OperatorDescription, Plan, PlanError, PrepareConfig,
         Region, RunConfig, Session, SessionClosedError, Setup, Signature, Tap, TensorSpec, WholeModel,
-        Tuning, calibrate, compare, export_onnx, tap, tune,
+        AccuracyError, Tuning, calibrate, compare, export_onnx, quantize, tap, tune, verify,
     )  # fmt: skip
     from sinks import (
         Advice, ArrowSink, ChromeTraceSink, Diff, ExecTimeSink, FormatError, LogView, MinMaxSink,

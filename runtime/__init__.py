@@ -13,11 +13,13 @@ _LAZY = {
     "engines.backend_registry": "BackendRegistry",
     "engines.base": "Adoption BackendDescription Engine ModelDescription OperatorDescription Setup",
     "engines.registry": "EngineRegistry",
-    "errors": "InferenceError InputError ModelError PlanError SessionClosedError",
+    "errors": "AccuracyError InferenceError InputError ModelError PlanError SessionClosedError",
     "inputs.signature": "Signature TensorSpec",
     "model.loading": "ModelFile",
     "model.region": "Region",
     "plans": "Plan WholeModel",
+    "quantization.quantizing": "quantize",
+    "quantization.verification": "verify",
     "serving.dumps": "PrepareConfig RunConfig",
     "session": "Session",
     "stepwise.backend": "Backend Kernel",
@@ -42,11 +44,20 @@ if TYPE_CHECKING:
         Setup,
     )
     from runtime.engines.registry import EngineRegistry
-    from runtime.errors import InferenceError, InputError, ModelError, PlanError, SessionClosedError
+    from runtime.errors import (
+        AccuracyError,
+        InferenceError,
+        InputError,
+        ModelError,
+        PlanError,
+        SessionClosedError,
+    )
     from runtime.inputs.signature import Signature, TensorSpec
     from runtime.model.loading import ModelFile
     from runtime.model.region import Region
     from runtime.plans import Plan, WholeModel
+    from runtime.quantization.quantizing import quantize
+    from runtime.quantization.verification import verify
     from runtime.serving.dumps import PrepareConfig, RunConfig
     from runtime.session import Session
     from runtime.stepwise.backend import Backend, Kernel
@@ -77,6 +88,7 @@ else:
 
 
 __all__ = [
+    "AccuracyError",
     "Adoption",
     "Backend",
     "BackendDescription",
@@ -111,6 +123,8 @@ __all__ = [
     "calibrate",
     "compare",
     "export_onnx",
+    "quantize",
     "tap",
     "tune",
+    "verify",
 ]

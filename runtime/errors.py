@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import re
+from pathlib import Path
+from typing import Any
 
 from instrument import OptapError, UsageError
 
@@ -38,6 +40,20 @@ class InferenceError(OptapError, RuntimeError):
 
 class PlanError(OptapError, RuntimeError):
     """The model cannot be run in the way an observer needs. It is still served."""
+
+
+class AccuracyError(OptapError):
+    """A model was made, but its answers are too poor, so the output that was asked for is as it was."""
+
+    def __init__(self, message: str, attempt: Path, outcome: Any = None) -> None:
+        super().__init__(message)
+        self.attempt = attempt
+        """The file in which the best attempt is kept."""
+        self.outcome = outcome
+        """All that is known of that attempt."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (str(self), self.attempt, self.outcome)
 
 
 class SessionClosedError(UsageError):

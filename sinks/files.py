@@ -12,7 +12,15 @@ from pathlib import Path
 from instrument import OptapError, UsageError
 from sinks.delivery.resources import OwnFile
 
-__all__ = ["StrPath", "is_uri", "local_path", "refuse_existing", "without_keys", "written_atomically"]
+__all__ = [
+    "StrPath",
+    "is_uri",
+    "local_path",
+    "refuse_existing",
+    "rejected_path",
+    "without_keys",
+    "written_atomically",
+]
 
 StrPath = str | os.PathLike[str]
 
@@ -62,6 +70,12 @@ def refuse_existing(path: StrPath, overwrite: bool) -> None:
         raise OutputExistsError(f"{path} is a folder; give the name of a file")
     if not overwrite and path.exists() and path.stat().st_size:
         raise OutputExistsError(f"{path} exists; pass --force (in Python, overwrite=True) to replace it")
+
+
+def rejected_path(path: StrPath) -> Path:
+    """Return where to keep a model that was meant for `path`, but is not good enough."""
+    path = Path(path)
+    return path.with_name(f"{path.stem}.rejected{path.suffix}")
 
 
 @contextmanager

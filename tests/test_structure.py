@@ -54,7 +54,7 @@ EXPORTS = {
     "sinks.arrow.presence": "seal_log",
     "sinks.delivery.operators": "operators_of",
     "sinks.exec_time": "ExecTimeSink ExecTimes UNSUPPORTED_US read_exec_times",
-    "sinks.files": "StrPath is_uri local_path refuse_existing without_keys written_atomically",
+    "sinks.files": "StrPath is_uri local_path refuse_existing rejected_path without_keys written_atomically",
     "sinks.layer_names": "Layer NO_LAYER layer_of_module layer_of_name shared_start",
     "sinks.delivery.resources": "OwnFile OwnSocket start_thread unpatched",
     "sinks.delivery.threads": "quota_cores",
@@ -67,7 +67,7 @@ EXPORTS = {
         Engine EngineRegistry Function FunctionSequence InferenceError InputError Kernel ModelDescription
         ModelError ModelFile OperatorDescription Plan PlanError PrepareConfig Region RunConfig Session
         SessionClosedError Setup Signature Tap TensorSpec WholeModel calibrate compare tap Tuning tune
-        export_onnx""",
+        export_onnx AccuracyError quantize verify""",
     "runtime.config": "KEYS TYPE_KEY_PREFIX as_text",
     "runtime.engines": "BUILT_IN EngineEntry installed_engines",
     "runtime.inputs": "format_shape random_samples read_batch read_samples read_targets",

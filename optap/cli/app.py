@@ -34,6 +34,7 @@ from optap.cli import (
 from optap.cli.run import HELP as RUN_HELP
 from optap.cli.run import run as start_program
 from optap.live.protocol import RequestError
+from runtime import AccuracyError
 from sinks.text import printable
 
 P = ParamSpec("P")
@@ -51,7 +52,7 @@ for line in sys.stdin.buffer:
         sys.stdout.buffer.flush()
 """
 
-_USER_ERROR = 2
+_FAILED_RESULT, _USER_ERROR = 1, 2
 
 
 def build_app() -> typer.Typer:
@@ -95,6 +96,9 @@ def run() -> None:
     warnings.showwarning = lambda message, *where, **more: _complain(f"warning: {message}")
     try:
         build_app()(prog_name="optap")
+    except AccuracyError as error:
+        _complain(str(error))
+        sys.exit(_FAILED_RESULT)
     except (OptapError, RequestError) as error:
         _refuse(str(error))
     except OSError as error:
