@@ -70,7 +70,7 @@ EXPORTS = {
         export_onnx AccuracyError quantize verify""",
     "runtime.config": "KEYS TYPE_KEY_PREFIX as_text",
     "runtime.engines": "BUILT_IN EngineEntry installed_engines",
-    "runtime.inputs": "format_shape random_samples read_batch read_samples read_targets",
+    "runtime.inputs": "InputFiles format_shape random_samples read_batch read_samples read_targets",
     "runtime.quantization": """OnDeviceQuantization Outcome QuantizationError Report Sandbox State
         model_size_bytes quantize quantize_on_device quantize_with_outcome verify""",
     "runtime.sample": "MODEL digits",

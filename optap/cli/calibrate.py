@@ -14,19 +14,20 @@ from rich.console import Console
 import runtime
 import sinks
 from optap.cli.models import open_session, with_engine_options
-from optap.cli.options import ModelArgument, SignatureOption
+from optap.cli.options import ModelArgument, SignatureOption, with_input_options
 from optap.cli.tables import print_table, progress_bar, say, terminal
 from runtime import Config
-from runtime.inputs import read_samples
+from runtime.inputs import InputFiles, read_samples
 from sinks.text import counted
 
 _SHOWN = 10
 
 
 @with_engine_options
+@with_input_options
 def calibrate(
     model: ModelArgument,
-    inputs: Annotated[Path, typer.Option(help="A .npy, an .npz or a folder of them.", show_default=False)],
+    inputs: InputFiles,
     out: Annotated[Path, typer.Option(help="The ranges file; an old one is added to.", show_default=False)],
     export_json: Annotated[
         Path | None, typer.Option(help="Also write JSON for litert-quantizer or onnxruntime.")

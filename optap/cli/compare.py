@@ -11,10 +11,18 @@ import typer
 import runtime
 from instrument import UsageError
 from optap.cli.models import open_session, random_inputs, refuse_shape_with_inputs, with_engine_options
-from optap.cli.options import InputsOption, JsonOption, ModelArgument, ShapeOption, SignatureOption
+from optap.cli.options import (
+    ClassesOption,
+    JsonOption,
+    ModelArgument,
+    ShapeOption,
+    SignatureOption,
+    with_input_options,
+)
 from optap.cli.tables import microseconds, percent, print_table, progress_steps, say, say_notes, terminal
 from runtime import Config
 from runtime.config import KEYS
+from runtime.inputs import InputFiles
 from sinks.text import counted
 
 _IDENTICAL_DB = 200
@@ -33,16 +41,19 @@ def _setting(side: str) -> Any:
 
 
 @with_engine_options
+@with_input_options
 def compare(
     a: ModelArgument,
     b: Annotated[
         Path | None,
         typer.Argument(help="The model to hold against A; by default A again.", show_default=False),
     ] = None,
-    inputs: InputsOption = None,
+    inputs: InputFiles | None = None,
     labels: Annotated[
-        Path | None, typer.Option(help="A .npy or .npz with each sample's class number, for the accuracy.")
+        Path | None,
+        typer.Option(help="Text, CSV, .npy or .npz, for the accuracy. By default, the inputs' sub-folders."),
     ] = None,
+    classes: ClassesOption = None,
     as_json: JsonOption = False,
     set_a: Annotated[list[str] | None, _setting("A")] = None,
     set_b: Annotated[list[str] | None, _setting("B")] = None,
@@ -55,8 +66,9 @@ def compare(
 ) -> None:
     """Run two models, or one under two settings, in turns, and compare their speed and their answers."""
     refuse_shape_with_inputs(inputs, shape)
-    if labels and not inputs:
+    if (labels or classes) and not inputs:
         raise UsageError("--labels belong to real samples; give those with --inputs")
+    inputs = inputs and replace(inputs, classes=classes)
     if not (b or set_a or set_b):
         raise UsageError(
             "there is nothing to compare; give a second model, or a setting such as --set-b threads=2"

@@ -14,11 +14,11 @@ import typer
 import sinks
 from instrument import BufferedProfiler, EventType, TracingObserver
 from optap.cli.models import open_session, random_inputs, refuse_shape_with_inputs, with_engine_options
-from optap.cli.options import InputsOption, ModelArgument, ShapeOption, SignatureOption
+from optap.cli.options import ModelArgument, ShapeOption, SignatureOption, with_input_options
 from optap.cli.summary_tables import print_summary
 from optap.cli.tables import print_table, progress_bar, say_notes, terminal
 from runtime import Config, Session
-from runtime.inputs import read_samples
+from runtime.inputs import InputFiles, read_samples
 from sinks.files import without_keys
 from sinks.yardstick import Yardstick
 
@@ -34,9 +34,10 @@ _SPAN_FOR_A_DIFF_NS = 1_500_000_000  # a shorter recording may fall wholly withi
 
 
 @with_engine_options
+@with_input_options
 def profile(
     model: ModelArgument,
-    inputs: InputsOption = None,
+    inputs: InputFiles | None = None,
     runs: Annotated[int, typer.Option(min=1, help="How many runs to observe.")] = 100,
     out: Annotated[
         str | None,
@@ -63,7 +64,7 @@ def profile(
     with open_session(model, config) as session, tempfile.TemporaryDirectory() as scratch:
         specs = session.signature(signature).inputs
         if inputs:
-            samples = list(itertools.islice(read_samples(inputs, specs), _MAX_SAMPLES_KEPT))
+            samples = list(itertools.islice(read_samples(inputs, specs, mixed=True), _MAX_SAMPLES_KEPT))
         else:
             samples, note = random_inputs(session, signature, shape or ())
             notes.append(note)

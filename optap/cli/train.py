@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -9,10 +10,10 @@ import numpy as np
 import typer
 
 from optap.cli.models import open_session
-from optap.cli.options import ForceOption, OutFileOption
+from optap.cli.options import ClassesOption, ForceOption, OutFileOption, with_input_options
 from optap.cli.tables import progress_bar, say, terminal
 from runtime import Config, InputError, Session
-from runtime.inputs import read_batch, read_targets
+from runtime.inputs import InputFiles, read_batch, read_targets
 from sinks.files import refuse_existing
 
 if TYPE_CHECKING:
@@ -22,14 +23,23 @@ Data = tuple[list[Any], list[Any]]
 """An array for each of the model's inputs, and one for each output."""
 
 
+@with_input_options
 def train(
     model: Annotated[
         Path,
         typer.Argument(help="A float .tflite or .circle file, or an nnpackage of one.", show_default=False),
     ],
-    inputs: Annotated[Path, typer.Option(help="A .npy, an .npz or a folder of them.", show_default=False)],
-    targets: Annotated[Path, typer.Option(help="The same, of outputs or class numbers.", show_default=False)],
+    inputs: InputFiles,
     out: OutFileOption,
+    targets: Annotated[
+        Path | None,
+        typer.Option(
+            "--targets",
+            "--labels",
+            help="Outputs (.npy, .npz) or labels (also text, CSV). By default, the inputs' sub-folders.",
+        ),
+    ] = None,
+    classes: ClassesOption = None,
     loss: Annotated[
         str | None,
         typer.Option(help="mse or cross-entropy. By default, the latter for class numbers."),
@@ -64,7 +74,9 @@ def train(
     console = terminal()
     with open_session(model, Config.from_env()) as session:
         trainer = Trainer(session, loss=loss, optimizer=optimizer, rate=rate, last=last)
-        data, held_out = _split(session, _read(session, inputs, targets), validation, validation_targets)
+        data, held_out = _split(
+            session, replace(inputs, classes=classes), targets, validation, validation_targets
+        )
         for number in range(1, epochs + 1):
             with progress_bar(f"Epoch {number} of {epochs}", len(data[0][0])) as show:
                 (epoch,) = trainer.fit(
@@ -79,25 +91,29 @@ def train(
     say(console, f"Wrote {out}")
 
 
-def _read(session: Session, inputs: Path, targets: Path) -> Data:
-    xs, ys = read_batch(inputs, session.inputs), read_targets(targets, session.outputs)
+def _read(session: Session, inputs: InputFiles, targets: Path | None) -> Data:
+    if targets is None and Path(inputs).suffix.lower() == ".npy":
+        raise InputError(f"{inputs} holds only inputs; give their targets with --targets")
+    ys = read_targets(targets or inputs, session.outputs, inputs, session.inputs)
+    xs = read_batch(inputs, session.inputs)
     count = len(xs[0])
-    for path, arrays in ((inputs, xs), (targets, ys)):
+    for path, arrays in ((inputs, xs), (targets or inputs, ys)):
         if other_counts := {len(array) for array in arrays} - {count}:
             raise InputError(f"{inputs} has {count:,} samples, but {path} has {min(other_counts):,}")
     return xs, ys
 
 
 def _split(
-    session: Session, data: Data, validation: str | None, targets: Path | None
+    session: Session, inputs: InputFiles, labels: Path | None, validation: str | None, targets: Path | None
 ) -> tuple[Data, Data | None]:
     """Return the samples to train on, and those to validate on."""
+    data = _read(session, inputs, labels)
     share = None if validation is None or Path(validation).exists() else _as_number(validation)
     if validation is not None and share is None:
         path = Path(validation)
         if targets is None and path.suffix.lower() == ".npy":
             raise InputError(f"{path} holds only inputs; give their targets with --validation-targets")
-        return data, _read(session, path, targets or path)
+        return data, _read(session, replace(inputs, path=path), targets)
     if targets is not None:
         raise InputError("--validation-targets needs --validation with the path of their inputs")
     if share is None:

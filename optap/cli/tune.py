@@ -17,9 +17,10 @@ from typer.core import TyperCommand
 from instrument import UsageError
 from optap.cli.capture import captured
 from optap.cli.models import open_session, random_inputs, refuse_shape_with_inputs
-from optap.cli.options import ForceOption, InputsOption, JsonOption, ShapeOption, SignatureOption
+from optap.cli.options import ForceOption, JsonOption, ShapeOption, SignatureOption, with_input_options
 from optap.cli.tables import print_table, progress_steps, say, say_notes, terminal
 from runtime import Config, Tuning, tuning
+from runtime.inputs import InputFiles
 from sinks.analysis.wording import duration
 from sinks.text import counted, printable
 
@@ -38,13 +39,14 @@ class WithCommand(TyperCommand):
         return super().parse_args(ctx, args)
 
 
+@with_input_options
 def tune(
     context: typer.Context,
     model: Annotated[
         Path | None,
         typer.Argument(help="An .onnx, .ort or .tflite file; or, after --, a program.", show_default=False),
     ] = None,
-    inputs: InputsOption = None,
+    inputs: InputFiles | None = None,
     out: Annotated[
         Path | None, typer.Option(help="Write the better model file here, if there is one.")
     ] = None,
@@ -100,7 +102,7 @@ def _leave(number: int, _: object) -> None:
 
 @contextmanager
 def _from_file(
-    model: Path, inputs: Path | None, settings: dict[str, Any], shapes: list[str]
+    model: Path, inputs: InputFiles | None, settings: dict[str, Any], shapes: list[str]
 ) -> Iterator[tuple[list[tuning.Subject], list[str]]]:
     if inputs:
         yield [tuning.subject_of_file(model, inputs, settings)], []

@@ -13,14 +13,16 @@ from typing import Any
 import numpy as np
 
 from runtime.errors import InputError
+from runtime.inputs.files import InputFiles
 from runtime.inputs.signature import TensorSpec, format_shape
 from runtime.model.graph import Array, Model, Shape, Subgraph
+from sinks.files import StrPath
 
 _SUFFIXES = (".npy", ".npz")
 
 
 def read_samples(
-    path: str | os.PathLike[str], specs: Sequence[TensorSpec], *, keeps_real_numbers: bool = False
+    path: StrPath, specs: Sequence[TensorSpec], *, keeps_real_numbers: bool = False, mixed: bool = False
 ) -> Iterator[list[Array]]:
     """Yield a list of arrays for each sample in a file, or in a folder's files in name order.
 
@@ -28,8 +30,7 @@ def read_samples(
     fits is taken. Values are converted to the input's type if it can hold them, and never rescaled. With
     `keeps_real_numbers`, values for a quantized input that are not of its type are given as float32.
     """
-    path = Path(path)
-    files, is_empty = _files(path), True
+    files, is_empty = InputFiles.of(path).files(mixed=mixed), True
     for file in files:
         with _naming(file):
             for sample in _samples_of(read_arrays(file), specs, keeps_real_numbers):
@@ -46,7 +47,12 @@ def read_batch(path: str | os.PathLike[str], specs: Sequence[TensorSpec]) -> lis
     return _joined(read_samples(path, specs), path)
 
 
-def read_targets(path: str | os.PathLike[str], specs: Sequence[TensorSpec]) -> list[Array]:
+def read_targets(
+    path: StrPath,
+    specs: Sequence[TensorSpec],
+    inputs: StrPath | None = None,
+    input_specs: Sequence[TensorSpec] = (),
+) -> list[Array]:
     """Return one array for each output, with its expected values or class numbers along the first axis."""
     parts = []
     for file in _files(Path(path)):

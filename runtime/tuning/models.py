@@ -87,7 +87,7 @@ def subject_of_file(
     if inputs is None:
         inputs = random_samples(signature.inputs, _RANDOM_SAMPLES)
     elif isinstance(inputs, str | os.PathLike):
-        inputs = read_samples(inputs, signature.inputs)
+        inputs = read_samples(inputs, signature.inputs, mixed=True)
     names = [spec.name if key else spec.tensor_name or spec.name for spec in signature.inputs]
     samples: list[Feeds] = []
     size_bytes = 0
