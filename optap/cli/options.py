@@ -69,6 +69,7 @@ def option_group(name: str, build: Callable[..., object]) -> Callable[[Command],
         vars(with_group)["__signature__"] = inspect.Signature(
             [parameter.replace(kind=parameter.KEYWORD_ONLY) for parameter in offered]
         )
+        with_group.__annotations__ = {parameter.name: parameter.annotation for parameter in offered}
         return with_group
 
     return decorate
