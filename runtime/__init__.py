@@ -13,6 +13,7 @@ _LAZY = {
     "engines.backend_registry": "BackendRegistry",
     "engines.base": "Adoption BackendDescription Engine ModelDescription OperatorDescription Setup",
     "engines.registry": "EngineRegistry",
+    "engines.torch.calls": "export_onnx",
     "errors": "AccuracyError InferenceError InputError ModelError PlanError SessionClosedError",
     "inputs.signature": "Signature TensorSpec",
     "model.loading": "ModelFile",
@@ -27,7 +28,6 @@ _LAZY = {
     "tap": "Tap tap",
     "tuning.models": "tune",
     "tuning.results": "Tuning",
-    "tuning.torch_calls": "export_onnx",
 }
 
 if TYPE_CHECKING:
@@ -44,6 +44,7 @@ if TYPE_CHECKING:
         Setup,
     )
     from runtime.engines.registry import EngineRegistry
+    from runtime.engines.torch.calls import export_onnx
     from runtime.errors import (
         AccuracyError,
         InferenceError,
@@ -65,7 +66,6 @@ if TYPE_CHECKING:
     from runtime.tap import Tap, tap
     from runtime.tuning.models import tune
     from runtime.tuning.results import Tuning
-    from runtime.tuning.torch_calls import export_onnx
 else:
 
     class _Package(ModuleType):

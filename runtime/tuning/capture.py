@@ -34,13 +34,13 @@ from instrument import Bus, Load, Observer, Publisher, call_after_fork, raise_if
 from runtime.engines.litert.interception import native_of
 from runtime.engines.litert.model_source import file_key
 from runtime.engines.registry import EngineRegistry
+from runtime.engines.torch.calls import as_array, result_source, save_module, split_call
 from runtime.errors import InputError, ModelError
 from runtime.model.graph import Array
 from runtime.model.loading import ModelFile, read_onnx_model
 from runtime.tuning.pytorch import TorchRunner, call_settings, module_settings
 from runtime.tuning.runners import LiteRTRunner, OnnxRunner
 from runtime.tuning.subject import Runner, Subject, axis_orders_of
-from runtime.tuning.torch_calls import as_array, result_source, save_module, split_call
 
 __all__ = ["MAX_SAMPLES", "Capture", "most_calls", "read_capture"]
 

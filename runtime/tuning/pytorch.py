@@ -15,11 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from runtime.errors import InputError, ModelError, ModelSourceError
-from runtime.model.graph import Array
-from runtime.tuning.runners import OnnxRunner
-from runtime.tuning.subject import Change, Feeds, Runner, Subject, axis_orders_of
-from runtime.tuning.torch_calls import (
+from runtime.engines.torch.calls import (
     Form,
     as_array,
     export_onnx,
@@ -30,6 +26,10 @@ from runtime.tuning.torch_calls import (
     save_module,
     split_call,
 )
+from runtime.errors import InputError, ModelError, ModelSourceError
+from runtime.model.graph import Array
+from runtime.tuning.runners import OnnxRunner
+from runtime.tuning.subject import Change, Feeds, Runner, Subject, axis_orders_of
 
 _HALVES = "float16", "bfloat16"
 _QUANTIZING = (
