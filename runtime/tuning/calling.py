@@ -69,20 +69,28 @@ def calling_changes(subject: Subject, max_batch: int) -> Iterator[Change]:
     if mask and subject.runner.is_resizable(subject, 1):
         used = sum(_length(sample[mask]) for sample in samples)
         if used < _MOST_FILLED * sum(sample[mask].shape[1] for sample in samples):
-            yield Change("trimmed padding", PADDING, lines=_trimming_lines(samples[0], mask))
+            yield Change("trimmed padding", PADDING)
     if all(map(_rows, samples)) and subject.runner.is_resizable(subject, 0):
         for size in sorted({min(_SMALL_BATCH, max_batch), max_batch} - {1}):
-            lines = _batching_lines(subject, size, mask)
-            yield Change(f"batches of {size}", BATCH, {"size": size}, lines)
+            yield Change(f"batches of {size}", BATCH, {"size": size})
     if subject.axis_orders:
-        lines = (
-            "# Do this once, where the data is stored. A copy before each call costs what it saves.",
-            *(
-                f"feeds[{name!r}] = {subject.runner.contiguous.format(f'feeds[{name!r}]')}"
-                for name in subject.axis_orders
-            ),
-        )
-        yield Change("contiguous inputs", COPY, lines=lines)
+        yield Change("contiguous inputs", COPY)
+
+
+def calling_lines(original: Subject, change: Change) -> tuple[str, ...]:
+    """Return the lines for one of these changes. The program's inputs keep their type after an export."""
+    mask = mask_name(original.samples)
+    if change.kind == BATCH:
+        return _batching_lines(original, change.settings["size"], mask)
+    if change.kind == PADDING and mask:
+        return _trimming_lines(original.samples[0], mask)
+    return (
+        "# Do this once, where the data is stored. A copy before each call costs what it saves.",
+        *(
+            f"feeds[{name!r}] = {original.runner.contiguous.format(f'feeds[{name!r}]')}"
+            for name in original.axis_orders
+        ),
+    )
 
 
 def mask_name(samples: Sequence[Feeds]) -> str | None:

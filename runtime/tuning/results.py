@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
-from runtime.tuning.calling import BATCH, COPY, PADDING, Variant
+from runtime.tuning.calling import BATCH, COPY, PADDING, Variant, calling_lines
 from runtime.tuning.subject import Change, Subject
 from sinks.text import printable
 
@@ -120,7 +120,7 @@ def _model_lines(original: Subject, variant: Variant, out: Path | None) -> list[
             subject, pending = replace(subject, runner=change.runner), []
     if own:
         lines += subject.runner.lines(replace(subject, settings=variant.subject.settings), pending)
-    return lines + [line for change in calling for line in change.lines]
+    return lines + [line for change in calling for line in calling_lines(original, change)]
 
 
 def _filled(change: Change, source: str, path: str) -> Change:

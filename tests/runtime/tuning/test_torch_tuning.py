@@ -9,7 +9,7 @@ import pytest
 
 import optap
 from optap.cli.capture import captured
-from runtime.tuning.calling import Variant
+from runtime.tuning.calling import Variant, calling_changes
 from runtime.tuning.pytorch import subject_of
 from runtime.tuning.results import lines_to_paste
 from tests.conftest import ROOT
@@ -91,6 +91,16 @@ def test_the_lines_of_an_export_replace_the_module(tmp_path, make, sample, call)
     actual = call(model, other)
     assert actual.pop("kind", None) == expected.pop("kind", None)
     torch.testing.assert_close(actual, expected, atol=1e-5, rtol=0)
+
+
+def test_batches_after_an_export_still_hold_tensors(tmp_path):
+    model, waiting = Keywords().eval(), [tokens(1, 5) for _ in range(3)]
+    subject, expected = subject_of(model, waiting, tmp_path), model(**waiting[0])["mean"]
+    _, variant = changed(subject, "export", tmp_path)
+    (batching,) = calling_changes(variant.subject, 8)
+    exec("\n".join(lines_to_paste([subject], [variant.changed(batching)], {})), names := {"model": model})
+    ((_, batch),) = names["batches"](waiting)
+    torch.testing.assert_close(model(**batch)["mean"][:1], expected, atol=1e-5, rtol=0)
 
 
 @pytest.mark.parametrize(
