@@ -79,8 +79,11 @@ def rejected_path(path: StrPath) -> Path:
 
 
 @contextmanager
-def written_atomically(path: StrPath, *, overwrite: bool) -> Iterator[Path]:
-    """Yields a hidden name to write to, which becomes `path` if the block ends well."""
+def written_atomically(path: StrPath, *, overwrite: bool, private: bool = False) -> Iterator[Path]:
+    """Yields a hidden name to write to, which becomes `path` if the block ends well.
+
+    A `private` file is its owner's alone from before its first byte. Whatever holds tensors must be one.
+    """
     refuse_existing(path, overwrite)
     path = Path(path)
     if path.exists() and not path.is_file():  # a device or a pipe, which a rename would destroy
@@ -90,6 +93,8 @@ def written_atomically(path: StrPath, *, overwrite: bool) -> Iterator[Path]:
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f"_{uuid.uuid4().hex}.draft")
     try:
+        if private:
+            draft.touch(0o600, exist_ok=False)
         yield draft
         draft.replace(path)
     finally:

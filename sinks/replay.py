@@ -14,7 +14,7 @@ from sinks.files import StrPath, refuse_existing, written_atomically
 
 
 class ReplaySink:
-    """Writes the .npz file `path`, with an array of one sample under each input's name."""
+    """Writes the .npz file `path`, for its owner alone, with one sample under each input's name."""
 
     def __init__(self, path: StrPath, *, overwrite: bool = False) -> None:
         refuse_existing(path, overwrite)
@@ -24,7 +24,7 @@ class ReplaySink:
     def write_inputs(self, inputs: Mapping[str, NDArray[Any]]) -> None:
         # Not `savez`, whose own arguments would clash with an input called "file".
         with (
-            written_atomically(self.path, overwrite=self._overwrite) as draft,
+            written_atomically(self.path, overwrite=self._overwrite, private=True) as draft,
             zipfile.ZipFile(draft, "w") as npz,
         ):
             for name, array in inputs.items():

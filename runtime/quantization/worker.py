@@ -76,7 +76,10 @@ class Progress:
         arrays = {f"{n}.{i}": array for n, sample in enumerate(samples) for i, array in enumerate(sample)}
         with FileLock(self.folder / ".samples.lock"):
             if len(samples) > len(self.load_samples()):
-                with written_atomically(self.samples, overwrite=True) as draft, draft.open("wb") as file:
+                with (
+                    written_atomically(self.samples, overwrite=True, private=True) as draft,
+                    draft.open("wb") as file,
+                ):
                     np.savez(file, **arrays)  # type: ignore[arg-type]
 
     def load_samples(self) -> list[list[Array]]:

@@ -24,7 +24,7 @@ def save_checkpoint(
 ) -> None:
     arrays = {f"tensor_{i}": np.stack([w, *state.moments.get(i, ())]) for i, w in state.weights.items()}
     labels = {"version": FORMAT_VERSION, "fingerprint": fingerprint, "optimizer": optimizer}
-    with written_atomically(path, overwrite=overwrite) as draft, draft.open("wb") as file:
+    with written_atomically(path, overwrite=overwrite, private=True) as draft, draft.open("wb") as file:
         np.savez(file, **labels, steps=state.steps, **arrays)  # type: ignore[arg-type]
 
 
