@@ -15,6 +15,7 @@ from instrument import UsageError
 from runtime.errors import ModelError
 from runtime.model.flatbuffer import circle_dialect, tflite_dialect
 from runtime.model.flatbuffer_reader import read_flatbuffer
+from runtime.model.foreign import foreign_format
 from runtime.model.graph import MappedFile, Model, OnnxModel
 from runtime.model.nnpackage import PackageFiles, Wiring
 from runtime.model.onnx_reader import is_onnx, read_onnx
@@ -72,7 +73,8 @@ class ModelFiles:
         try:
             yield
         except (ModelError, UsageError) as error:
-            raise ModelError(f"cannot open {self._origin}: {error}") from error.__cause__
+            cause = foreign_format(self._source) or error
+            raise ModelError(f"cannot open {self._origin}: {cause}") from error.__cause__
 
 
 def load_model(source: ModelSource) -> Model:

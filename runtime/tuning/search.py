@@ -13,6 +13,7 @@ from pathlib import Path
 from instrument import UsageError
 from runtime.comparing.answers import Floors
 from runtime.comparing.timing import OnProgress, no_progress
+from runtime.model.foreign import is_misnamed
 from runtime.tuning.calling import BATCH, PADDING, Variant, calling_changes
 from runtime.tuning.judging import Judge
 from runtime.tuning.measuring import CLEAR_GAIN, Measurer, Variants
@@ -293,10 +294,15 @@ def _has_a_chance(alone: Trial, change: Change) -> bool:
 
 
 def _write(variants: Variants, out: Path, overwrite: bool) -> dict[int, Path]:
-    """Write each model that has a new file. Several get their numbers after the name that was given."""
+    """Write each model that has a new file. Several get their numbers after the name that was given.
+
+    Which format wins is known only now, so a suffix that promises another one is corrected.
+    """
     made = [at for at, variant in enumerate(variants) if any(change.make for change in variant.changes)]
     outs = {at: out.with_stem(f"{out.stem}-{n}") if made[1:] else out for n, at in enumerate(made, 1)}
     for at, path in outs.items():
+        if is_misnamed(path, suffix := variants[at].subject.model.suffix):
+            path = outs[at] = path.with_suffix(suffix)
         with written_atomically(path, overwrite=overwrite and path is out) as draft:
             shutil.copyfile(variants[at].subject.model, draft)
     return outs

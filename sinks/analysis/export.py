@@ -61,6 +61,8 @@ def export(
     table, select = table.lower(), select or Selection()
     if format not in _FORMATS:
         raise UsageError(f"there is no format {format!r}; choose from {', '.join(_FORMATS)}")
+    if by_suffix.get(Path(out).suffix.lower(), format) != format:
+        raise UsageError(f"{out} would hold {format}; give it a name that ends in {_FORMATS[format]}")
     if table not in _ADDED:
         raise UsageError(f"there is no table {table!r} to export; choose from {', '.join(_ADDED)}")
     if format == "chrome" and table != "events":
