@@ -75,6 +75,9 @@ class Session:
         self.bus = bus or Bus()
         self.registry = registry or BackendRegistry()
         package = Package.open(files, self._engines, use_mmap=self.config.use_mmap)
+        self.foreign_settings = package.foreign_settings
+        """The fields of Config that are for another engine, and so are refused."""
+        self.config.refuse(self.foreign_settings)
         self._signatures = package.signatures
         self._unprepared: tuple[ModelFiles, Package] | None = files, package
         self._served = ServedModel(self.bus, self._engines)
@@ -296,6 +299,7 @@ class Session:
             if self._unprepared is None:
                 raise UsageError(f"{call} must come before prepare and the first run")
             config = self.config.updated(values)
+            config.refuse(self.foreign_settings & values.keys())
             self.registry.check(config)
             if config.use_mmap != self.config.use_mmap:
                 files, _ = self._unprepared

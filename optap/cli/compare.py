@@ -10,7 +10,13 @@ import typer
 
 import runtime
 from instrument import UsageError
-from optap.cli.models import open_session, random_inputs, refuse_shape_with_inputs, with_engine_options
+from optap.cli.models import (
+    config_of_each,
+    open_session,
+    random_inputs,
+    refuse_shape_with_inputs,
+    with_engine_options,
+)
 from optap.cli.options import (
     ClassesOption,
     JsonOption,
@@ -73,7 +79,8 @@ def compare(
         raise UsageError(
             "there is nothing to compare; give a second model, or a setting such as --set-b threads=2"
         )
-    configs = [config.updated(dict(map(_parse_setting, texts or ()))) for texts in (set_a, set_b)]
+    shared = zip(config_of_each([a, b or a], config), (set_a, set_b), strict=True)
+    configs = [own.updated(dict(map(_parse_setting, texts or ()))) for own, texts in shared]
     with (
         open_session(a, configs[0]) as first,
         open_session(b or a, configs[1]) as second,

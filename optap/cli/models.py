@@ -61,6 +61,18 @@ def open_session(model: Path, config: Config) -> Session:
     return session
 
 
+def config_of_each(models: Sequence[Path], config: Config) -> list[Config]:
+    """Of settings that several models share, give those of one engine only to the models that it runs."""
+    given = {name for name in Config.field_names() if config.origin(name) != "default"} - {"threads"}
+    if len(set(models)) == 1 or not given:
+        return [config] * len(models)
+    foreign = []
+    for model in models:
+        with Session(model) as session:
+            foreign.append(session.foreign_settings)
+    return [config.without(names - frozenset.intersection(*foreign)) for names in foreign]
+
+
 def refuse_shape_with_inputs(inputs: object, shape_options: Sequence[str] | None) -> None:
     if inputs and shape_options:
         raise InputError("--shape is for random inputs, and --inputs have their own shapes; give only one")

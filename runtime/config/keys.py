@@ -56,6 +56,17 @@ KEYS = {
     "ENABLE_LOG": "log",
     "ONERT_LOG_ENABLE": "log",
 }
+ONNXRUNTIME_FIELDS = frozenset({"providers", "onnx_options", "custom_op_libraries"})
+LITERT_FIELDS = frozenset(
+    {"delegates", "executor", "xnnpack_threads", "litert_threads", "use_scheduler", "disable_compile"}
+    | {"op_backend_all", "op_backend_types", "op_backend_map", "memory_planner", "fp16"}
+)
+FLAG_OF_FIELD = {
+    "providers": "--provider",
+    "onnx_options": "--onnx-option",
+    "custom_op_libraries": "--custom-ops",
+    "delegates": "--delegate",
+}
 TYPE_KEY_PREFIX = "OP_BACKEND_"
 _KEYS_WITHOUT_EFFECT = ("ACL_LAYOUT", "NCNN_LAYOUT", "INTERNAL_OUTPUT_ALLOC")
 _ONERT_BACKENDS = {"cpu": ("litert", "numpy"), "ruy": ("litert",)}

@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+import warnings
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, Literal, Self
 
+from instrument import UsageError
 from runtime.config.keys import (
     AUTO_THREADS,
     DEFAULT_BACKENDS,
     DEFAULT_PROVIDERS,
+    FLAG_OF_FIELD,
+    ONNXRUNTIME_FIELDS,
     PARSERS,
     WithOptions,
     parse_keys,
@@ -110,6 +114,29 @@ class Config:
         if "op_backend_types" in values:
             values = {**values, "op_backend_types": {**self.op_backend_types, **values["op_backend_types"]}}
         return self._with(values, ARGUMENT)
+
+    def refuse(self, names: Collection[str]) -> None:
+        """Raise UsageError if an argument has set one of these fields, which are for another engine.
+
+        The environment and a package also serve other models, so what they set only gives a warning.
+        """
+        default = Config()
+        for name in sorted(names):
+            # A provider is named only on purpose, whereas other defaults stand for "nothing".
+            is_named = name == "providers" and self.origin(name) != DEFAULT
+            if not is_named and getattr(self, name) == getattr(default, name):
+                continue
+            kinds = "ONNX models on onnxruntime", ".tflite and .circle models on LiteRT"
+            setting = f"{name} ({FLAG_OF_FIELD[name]})" if name in FLAG_OF_FIELD else name
+            cause = f"the setting {setting} is only for {kinds[name not in ONNXRUNTIME_FIELDS]}"
+            if self.origin(name) == ARGUMENT:
+                raise UsageError(f"{cause}, and this model is none; leave it out")
+            warnings.warn(f"{cause}, so it has no effect here; the {self.origin(name)} sets it", stacklevel=3)
+
+    def without(self, names: Collection[str]) -> Config:
+        """Return a copy in which nothing has set these fields."""
+        default = Config()
+        return self._with({name: getattr(default, name) for name in names}, DEFAULT)
 
     def _with(self, values: Mapping[str, Any], origin: str) -> Config:
         parsed = {name: PARSERS[name](name, value) for name, value in values.items()}

@@ -211,6 +211,9 @@ class Engine(ABC):
     adopts: ClassVar[str] = ""
     """What `adopt` accepts, in words that fit into a list, such as "a torch.nn.Module"."""
 
+    foreign_settings: ClassVar[frozenset[str]] = frozenset()
+    """The fields of Config that are for other engines. A Session refuses them, rather than ignore them."""
+
     needs_early_clock: ClassVar[bool] = False
     """Whether only a new object can get a clock, so that even an idle `optap run` must call `warm_up`."""
 

@@ -41,6 +41,11 @@ class Package:
             wiring = files.wiring([engine.signatures[None] for engine in engines])
             return cls(engines, wiring, [file.path for file in members])
 
+    @property
+    def foreign_settings(self) -> frozenset[str]:
+        """The fields of Config that none of its engines takes."""
+        return frozenset.intersection(*(engine.foreign_settings for engine in self.engines))
+
     @cached_property
     def signatures(self) -> dict[str | None, Signature]:
         """Each named signature and, under None, the one that runs by default."""

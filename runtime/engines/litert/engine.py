@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import Self
 
 from instrument import EventType, TelemetrySource, UsageError
-from runtime.config.keys import DEFAULT_BACKENDS, ONNXRUNTIME
+from runtime.config.keys import DEFAULT_BACKENDS, ONNXRUNTIME, ONNXRUNTIME_FIELDS
 from runtime.config.settings import Config
 from runtime.engines.backend_registry import BackendRegistry
 from runtime.engines.base import Adoption, BackendDescription, GraphEngine, ModelDescription, Setup, Warnings
@@ -44,6 +44,7 @@ _SOURCES = {"xnnpack": TelemetrySource.XNNPACK, "litert": TelemetrySource.INTERP
 
 class LiteRtEngine(GraphEngine):
     adopts = "a LiteRT Interpreter, SignatureRunner or CompiledModel"
+    foreign_settings = ONNXRUNTIME_FIELDS
     needs_early_clock = True
 
     def __init__(self, model: Model) -> None:

@@ -10,6 +10,7 @@ from typing import Self
 import numpy as np
 
 from instrument import EventType, raise_if_interruption
+from runtime.config.keys import LITERT_FIELDS
 from runtime.engines.base import Adoption, BackendDescription, GraphEngine, ModelDescription, Setup
 from runtime.engines.onnxruntime.adoption import SessionAdoption, session_class
 from runtime.engines.onnxruntime.clock import installed_clock, prepare_clock
@@ -31,6 +32,7 @@ _TAPPED_AND_TIMED = f"{TAPPED}-{TIMED}"
 class OnnxEngine(GraphEngine):
     model: OnnxModel
     adopts = "an onnxruntime.InferenceSession"
+    foreign_settings = LITERT_FIELDS
     serving_plans = FUSED, TIMED
     is_sealed = True
     notes: Sequence[str] = (
