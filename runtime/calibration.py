@@ -23,14 +23,39 @@ _log = logging.getLogger("optap")
 
 
 def calibrate(
-    session: Session, samples: Iterable[Sequence[Array]], out: StrPath, *, signature: str | None = None
+    session: Session,
+    samples: Iterable[Sequence[Array]],
+    out: StrPath,
+    *,
+    signature: str | None = None,
+    append: bool = False,
 ) -> int:
-    """Run each sample, a list of inputs, and append each tensor's minimum and maximum to the file `out`.
+    """Run each sample, a list of inputs, and write each tensor's minimum and maximum to the file `out`.
 
-    Return the number of runs. A run that cannot be recorded raises an error. A warning is logged if there
-    are no samples, or if some hold no finite number. A quantized model is refused.
+    Return the number of runs. Unless it is to `append`, a recording that was there is renamed, as in
+    `out.old1`. After an error, such as a run that cannot be recorded, `out` is as it was. A warning is
+    logged if there are no samples, or if some hold no finite number. A quantized model is refused.
     """
+    from sinks.minmax.writer import RangesDraft
+
     _refuse_quantized(session)
+    hashes = dict(enumerate(model.hash for model in served_model(session).current().descriptions))
+    with RangesDraft(out, hashes, append=append) as draft:
+        runs = _record(session, samples, draft.path, signature)
+        if not runs and draft.has_predecessor and not append:
+            raise InputError(f"there were no samples, so {out} still holds its earlier ranges")
+        aside = draft.install()
+    if not runs:
+        _log.warning("there were no samples, so no ranges were added to %s", out)
+    if aside:
+        _log.warning(
+            "the earlier ranges in %s are now in %s; to add to them, pass --append (in Python, append=True)",
+            *(out, aside),
+        )
+    return runs
+
+
+def _record(session: Session, samples: Iterable[Sequence[Array]], out: StrPath, signature: str | None) -> int:
     entry, number, blank = session.signature(signature), 0, 0
     with sinks.MinMaxSink(out, on_full="block") as sink, session.attach(MinMaxRecorder(sink)) as tap:
         for number, sample in enumerate(samples, 1):
@@ -46,8 +71,6 @@ def calibrate(
                 raise InferenceError(f"sample {number} has an empty input, and {error}") from error
     if failure := tap.error or sink.statistics().error:
         raise failure
-    if not number:
-        _log.warning("there were no samples, so no ranges were added to %s", out)
     if blank:
         _log.warning(
             "%s of %s gave an input no usable range: it is empty, or all NaN or infinity",

@@ -14,7 +14,7 @@ from rich.console import Console
 import runtime
 import sinks
 from optap.cli.models import open_session, with_engine_options
-from optap.cli.options import ModelArgument, SignatureOption, with_input_options
+from optap.cli.options import AppendOption, ModelArgument, SignatureOption, with_input_options
 from optap.cli.tables import print_table, progress_bar, say, terminal
 from runtime import Config
 from runtime.inputs import InputFiles, read_samples
@@ -28,11 +28,12 @@ _SHOWN = 10
 def calibrate(
     model: ModelArgument,
     inputs: InputFiles,
-    out: Annotated[Path, typer.Option(help="The ranges file; an old one is added to.", show_default=False)],
+    out: Annotated[Path, typer.Option(help="The ranges file to write.", show_default=False)],
     export_json: Annotated[
-        Path | None, typer.Option(help="Also write JSON for litert-quantizer or onnxruntime.")
+        Path | None, typer.Option(help="Also write JSON for litert-quantizer, onnxruntime and optap.")
     ] = None,
     signature: SignatureOption = None,
+    append: AppendOption = False,
     *,
     config: Config,
 ) -> None:
@@ -41,15 +42,13 @@ def calibrate(
         raise sinks.OutputExistsError(f"{export_json} exists; remove it, or give --export-json another name")
     with open_session(model, config) as session, progress_bar("Calibrating", None) as show:
         specs = session.signature(signature).inputs
-        for _ in read_samples(inputs, specs):  # so that a bad sample leaves no half of a recording
-            pass
 
         def samples() -> Iterator[list[NDArray[Any]]]:
             for sample in read_samples(inputs, specs):
                 yield sample
                 show(advance=1)
 
-        runs = runtime.calibrate(session, samples(), out, signature=signature)
+        runs = runtime.calibrate(session, samples(), out, signature=signature, append=append)
     console, recording = terminal(), sinks.read_ranges(out)
     say(
         console,

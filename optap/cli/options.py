@@ -24,6 +24,9 @@ SignatureOption = Annotated[str | None, typer.Option(help="Which of the model's 
 LogsArgument = Annotated[list[str], typer.Argument(help="Log folders or URIs.", show_default=False)]
 OutFileOption = Annotated[Path, typer.Option(help="The file to write.", show_default=False)]
 ForceOption = Annotated[bool, typer.Option("--force", help="Replace the output if it exists.")]
+AppendOption = Annotated[
+    bool, typer.Option("--append", help="Add to what --out holds, which is otherwise set aside.")
+]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON instead of tables.")]
 ShapeOption = Annotated[
     list[str] | None,

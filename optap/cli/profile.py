@@ -6,15 +6,16 @@ import itertools
 import math
 import tempfile
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from time import perf_counter_ns
 from typing import Annotated, Any
 
 import typer
 
 import sinks
-from instrument import BufferedProfiler, EventType, TracingObserver
+from instrument import BufferedProfiler, EventType, TracingObserver, UsageError
 from optap.cli.models import open_session, random_inputs, refuse_shape_with_inputs, with_engine_options
-from optap.cli.options import ModelArgument, ShapeOption, SignatureOption, with_input_options
+from optap.cli.options import AppendOption, ModelArgument, ShapeOption, SignatureOption, with_input_options
 from optap.cli.summary_tables import print_summary
 from optap.cli.tables import print_table, progress_bar, say_notes, terminal
 from runtime import Config, Session
@@ -41,8 +42,9 @@ def profile(
     runs: Annotated[int, typer.Option(min=1, help="How many runs to observe.")] = 100,
     out: Annotated[
         str | None,
-        typer.Option(metavar="LOG", help="A folder or URI to keep the log in; an old log is added to."),
+        typer.Option(metavar="LOG", help="A folder or URI to keep the log in."),
     ] = None,
+    append: AppendOption = False,
     kernels: Annotated[bool, typer.Option("--kernels", help="Also time the delegate's own kernels.")] = False,
     counters: Annotated[
         bool, typer.Option("--counters", help="Also capture every counter, each 10 ms.")
@@ -57,7 +59,11 @@ def profile(
     config: Config,
 ) -> None:
     """Time each operator of a model, on your inputs or on random ones."""
+    from sinks.arrow.installing import check_place, install_log
+
     refuse_shape_with_inputs(inputs, shape)
+    if append and not out:
+        raise UsageError("--append needs --out, with the log to add to")
     console, notes = terminal(), []
     if timing is not None:
         config = config.updated({"timing": timing})
@@ -68,7 +74,9 @@ def profile(
         else:
             samples, note = random_inputs(session, signature, shape or ())
             notes.append(note)
-        with sinks.ArrowSink(out or scratch, on_full="block") as log:
+        if out:
+            check_place(out, append=append)
+        with sinks.ArrowSink(scratch, on_full="block") as log:
             masks = [TracingObserver.mask]
             if kernels:
                 masks.append(
@@ -82,7 +90,13 @@ def profile(
             session.bus.counters.select(())
         if error := log.statistics().error:
             raise error
-        summary, readings = sinks.summarize(out or scratch), sinks.read_counters(out or scratch)
+        if out and (aside := install_log(Path(scratch), out, append=append)):
+            notes.append(
+                f"The earlier log in {without_keys(out)} is now in its sub-folder {aside}."
+                " To add to a log instead, pass --append."
+            )
+        shown = out if out and append else scratch
+        summary, readings = sinks.summarize(shown), sinks.read_counters(shown)
     print_summary(summary, console)
     if kernels and not summary.kernels.num_rows:
         notes.append("--kernels found none: this model runs no delegate whose kernels can be timed.")

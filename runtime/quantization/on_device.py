@@ -172,6 +172,11 @@ class OnDeviceQuantization:
     def _quantize_from_traffic(self) -> Report:
         progress = self._progress
         self._keep_inputs()
+        if progress.ranges.exists() and progress.ranges.stat().st_size:
+            earlier = sinks.read_ranges(progress.ranges)
+            if earlier.runs and not earlier.hashes:  # they may be any model's
+                progress.recorded.unlink(missing_ok=True)
+                progress.ranges.unlink(missing_ok=True)
         if not (progress.recorded.exists() and progress.ranges.exists()):
             self._record_ranges()
             progress.recorded.touch()

@@ -106,7 +106,7 @@ def ranges_by_name(model: Model, ranges: Mapping[TensorKey, Range]) -> dict[str,
         if key not in ranges and 0 not in tensor.shape:
             raise QuantizationError(
                 f"there is no range for tensor {tensor.name!r} in subgraph {key.subgraph};"
-                " record with inputs that reach it, in every signature and branch"
+                " record with inputs that reach it, in every signature (with --append) and branch"
             )
         low, high = named[tensor.name] = ranges.get(key, (0.0, 0.0))
         if not is_usable(low, high):

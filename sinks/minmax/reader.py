@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import codecs
 import json
 import math
 import os
@@ -20,12 +21,14 @@ from numpy.typing import NDArray
 
 from instrument import Extremes, TensorInfo, TensorKey, UsageError
 from sinks.files import FormatError, StrPath, written_atomically
+from sinks.minmax import exchange
 
 _MAX_HELD_BYTES = 2**20
 
 
 RULES = ("percentile", "absolute", "moving-average")
 
+_PERCENTILES = 1, 99
 _PIECE_BYTES = 2**18
 _AVERAGED_RUNS = 16
 _AVERAGE_KEEPS = 0.9
@@ -111,21 +114,25 @@ class Exclusion(NamedTuple):
 class Recording:
     runs: int = 0
     hashes: dict[int, str] = field(default_factory=dict)
-    """Each model's hash by its position in the package. It is empty for files that onert wrote."""
+    """Each model's hash by its position in the package. It is empty unless that is known of every run."""
     names: dict[TensorKey, str] = field(default_factory=dict)
     extremes: Mapping[TensorKey, NDArray[np.float32]] = field(default_factory=dict)
     """For each tensor, a row of min and max for each run that gave it a value."""
     exclusions: list[Exclusion] = field(default_factory=list)
+    _exported_ranges: dict[str, dict[TensorKey, tuple[float, float]]] = field(
+        default_factory=dict, repr=False
+    )
+    """By each rule, if this was read from one JSON file, which may have only some of the runs."""
 
     def ranges(
-        self, rule: str = "percentile", *, percentiles: tuple[float, float] = (1, 99)
+        self, rule: str = "percentile", *, percentiles: tuple[float, float] = _PERCENTILES
     ) -> dict[TensorKey, tuple[float, float]]:
         """Return each tensor's (low, high) by one of `RULES`. Only the moving average depends on order."""
-        rule = rule.lower().replace("_", "-")
-        if rule not in RULES:
-            raise UsageError(f"there is no rule {rule!r}; choose from {', '.join(RULES)}")
+        rule = _checked_rule(rule)
         if not 0 <= percentiles[0] <= percentiles[1] <= 100:
             raise UsageError(f"percentiles must rise from 0 to 100, unlike {percentiles}")
+        if rule in self._exported_ranges and tuple(percentiles) == _PERCENTILES:
+            return dict(self._exported_ranges[rule])
         low, high = (0, 100) if rule == "absolute" else percentiles
         ranges = {}
         for key, rows in self.extremes.items():
@@ -137,42 +144,77 @@ class Recording:
         return ranges
 
     def export_json(self, path: StrPath, rule: str = "percentile", *, overwrite: bool = False) -> None:
-        """Write the ranges by tensor name, in one file that litert-quantizer and onnxruntime both load."""
-        ranges = self.ranges(rule)
-        names = {self.names.get(key) for key in ranges}
-        if None in names or len(names) < len(ranges):
+        """Write the ranges by tensor name, in one file that optap, litert-quantizer and onnxruntime load."""
+        rule, names = _checked_rule(rule), {self.names.get(key) for key in self.extremes}
+        if None in names or len(names) < len(self.extremes):
             raise UsageError(
                 "these tensors lack names of their own; give the ranges to `optap quantize` instead"
             )
-        values = {self.names[key]: {"min": [low], "max": [high]} for key, (low, high) in ranges.items()}
-        data = {self.names[key]: {"lowest": low, "highest": high} for key, (low, high) in ranges.items()}
-        method = {"CLS": "CalibrationMethod", "value": "CalibrationMethod.MinMax"}
-        for_litert = {"model_qsvs": values, "metadata": {}}
-        for_onnxruntime = {
-            "CLS": "TensorsData",
-            "data": data,
-            "calibration_method": method,
-            "smooth_quant": False,
-        }
+        exclusions = [[*key, *numbers] for key, *numbers in self.exclusions]
+        ranges = {each: self.ranges(each) for each in RULES}
+        exported = exchange.Exported(self.runs, self.hashes, self.names, self.extremes, exclusions, ranges)
         with written_atomically(path, overwrite=overwrite) as draft:
-            draft.write_text(json.dumps(for_litert | for_onnxruntime, indent=1), encoding="utf-8")
+            draft.write_text(exchange.encode(exported, rule), encoding="utf-8")
+
+
+def _checked_rule(rule: str) -> str:
+    rule = rule.lower().replace("_", "-")
+    if rule not in RULES:
+        raise UsageError(f"there is no rule {rule!r}; choose from {', '.join(RULES)}")
+    return rule
 
 
 def read_ranges(paths: StrPath | Iterable[StrPath]) -> Recording:
-    """Read a minmax.bin and its companion, or several files of the same model as one recording."""
-    recording = Recording()
-    parts = Columns()
-    for path in map(Path, [paths] if isinstance(paths, str | os.PathLike) else paths):
-        runs = _read_runs(path, recording, parts)
-        try:
-            _read_companion(path, runs, recording, parts)
-        except FormatError:
-            raise
-        except (KeyError, TypeError, ValueError, OverflowError) as error:
-            raise FormatError(f"{companion_of(path)} is damaged: {error!r}") from error
+    """Read a minmax.bin and its companion, or exported JSON, or several files of one model together."""
+    recording, parts, is_model_known = Recording(), Columns(), True
+    files = list(map(Path, [paths] if isinstance(paths, str | os.PathLike) else paths))
+    for path in files:
+        if _is_json(path):
+            exported = _read_json(path, recording, parts)
+            runs, has_model = exported.runs, bool(exported.hashes)
+            recording._exported_ranges = {} if files[1:] else exported.ranges
+        else:
+            runs, has_model = _read_minmax(path, recording, parts)
         recording.runs += runs
+        is_model_known &= has_model or not runs
+    if not is_model_known:  # or one file would vouch for the others
+        recording.hashes.clear()
     recording.extremes = parts.finished()
     return recording
+
+
+def _is_json(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(HEADER.size).removeprefix(codecs.BOM_UTF8).lstrip().startswith(b"{")
+
+
+def _read_json(path: Path, recording: Recording, parts: Columns) -> exchange.Exported:
+    try:
+        exported = exchange.decode(path.read_bytes())
+    except ValueError as error:
+        raise FormatError(f"cannot read the ranges in {path}: {error}") from error
+    except (LookupError, TypeError, AttributeError, OverflowError, RecursionError) as error:
+        raise FormatError(f"{path} is damaged: {error!r}") from error
+    for position, hash in exported.hashes.items():
+        claim_model(recording.hashes, position, hash, path)
+    recording.names.update(exported.names)
+    for key, rows in exported.extremes.items():
+        parts.append(key, rows)
+    for *place, run, nans, infinities, masks in exported.exclusions:
+        exclusion = Exclusion(TensorKey(*place), recording.runs + run, nans, infinities, masks)
+        recording.exclusions.append(exclusion)
+    return exported
+
+
+def _read_minmax(path: Path, recording: Recording, parts: Columns) -> tuple[int, bool]:
+    """Return the number of runs, and whether their model is known."""
+    runs = _read_runs(path, recording, parts)
+    try:
+        return runs, _read_companion(path, runs, recording, parts)
+    except FormatError:
+        raise
+    except (KeyError, TypeError, ValueError, OverflowError) as error:
+        raise FormatError(f"{companion_of(path)} is damaged: {error!r}") from error
 
 
 def _read_runs(path: Path, recording: Recording, parts: Columns) -> int:
@@ -221,9 +263,12 @@ def _add_runs(
             parts.append(TensorKey(*keys[rows[0]].tolist()), bounds[rows])
 
 
-def _read_companion(path: Path, runs: int, recording: Recording, parts: Columns) -> None:
+def _read_companion(path: Path, runs: int, recording: Recording, parts: Columns) -> bool:
+    """Return whether it says of which model every run is."""
+    descriptions = []
     for entry, _ in walk_companion(path):
         if "model" in entry:
+            descriptions.append(entry["hash"] and not entry.get("unknown_runs"))
             claim_model(recording.hashes, int(entry["model"]), entry["hash"], path)
             for *key, name in entry["tensors"]:
                 recording.names[TensorKey(int(entry["model"]), *map(int, key))] = str(name)
@@ -236,6 +281,7 @@ def _read_companion(path: Path, runs: int, recording: Recording, parts: Columns)
                 run = recording.runs + entry["run"]
                 counts = int(nans), int(infinities), int(masks)
                 recording.exclusions.append(Exclusion(TensorKey(*key), run, *counts))
+    return bool(descriptions) and all(descriptions)
 
 
 def _moving_maximum(values: NDArray[Any]) -> float:
@@ -243,6 +289,11 @@ def _moving_maximum(values: NDArray[Any]) -> float:
     for value in rest:
         average = _AVERAGE_KEEPS * average + (1 - _AVERAGE_KEEPS) * value
     return float(average)
+
+
+def is_minmax(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(len(_MAGIC)) == _MAGIC
 
 
 def header(runs: int) -> bytes:

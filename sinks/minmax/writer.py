@@ -1,12 +1,14 @@
-"""MinMaxSink: a recorder's runs, encoded and appended to a minmax.bin and its companion."""
+"""Writes a minmax.bin and its companion: run by run as MinMaxSink, or a whole recording at once."""
 
 from __future__ import annotations
 
+import itertools
 import json
 import os
+import tempfile
 from array import array
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -15,12 +17,24 @@ import numpy as np
 from filelock import FileLock
 from numpy.typing import NDArray
 
-from instrument import Extremes, ModelInfo, TensorGroup, TensorInfo, TensorKey
+from instrument import Extremes, ModelInfo, TensorGroup, TensorInfo, TensorKey, UsageError
 from sinks.delivery.queue import Batch, Losses, OnFull, Output, QueuedSink
 from sinks.delivery.resources import OwnFile
-from sinks.files import FormatError, StrPath, local_path, open_for_writing, write_all
+from sinks.files import (
+    FormatError,
+    OutputExistsError,
+    StrPath,
+    local_path,
+    open_for_writing,
+    refuse_existing,
+    write_all,
+)
 from sinks.minmax import reader
 from sinks.minmax.reader import RECORD, RUN_HEADER
+
+__all__ = ["RangesDraft"]
+
+_COPY_BYTES = 2**20
 
 Layout = tuple[tuple[ModelInfo | None, TensorGroup], ...]
 
@@ -145,6 +159,68 @@ class MinMaxSink(QueuedSink):
         return output
 
 
+class RangesDraft:
+    """A recording that reaches `out` only once it is finished. As a context manager it cleans up on exit.
+
+    `hashes` are those of its models, by position. What it could not be installed over is refused at once.
+    """
+
+    def __init__(self, out: StrPath, hashes: Mapping[int, str], *, append: bool) -> None:
+        refuse_existing(out, overwrite=True)
+        self._out, self._append = Path(out), append
+        if self._out.suffix.lower() == ".json":
+            raise UsageError(f"{out} would not be JSON; give another name, and this one to --export-json")
+        is_special = self._out.exists() and not self._out.is_file()
+        if is_special or (self.has_predecessor and not reader.is_minmax(self._out)):
+            raise OutputExistsError(f"{out} is not a minmax.bin file; give another name")
+        if append and self.has_predecessor:
+            earlier = reader.read_ranges(out)
+            if earlier.runs and not earlier.hashes:
+                raise FormatError(f"{out} does not say which model it is of, so nothing can be added to it")
+            for position, hash in hashes.items():
+                reader.claim_model(earlier.hashes, position, hash, self._out)
+        self._out.parent.mkdir(parents=True, exist_ok=True)
+        self._folder = tempfile.TemporaryDirectory(".draft", "_", self._out.parent)
+        self.path = Path(self._folder.name, self._out.name)
+
+    def __enter__(self) -> RangesDraft:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self._folder.cleanup()
+
+    @property
+    def has_predecessor(self) -> bool:
+        return self._out.exists() and self._out.stat().st_size > 0
+
+    def install(self) -> Path | None:
+        """Add the runs to `out`, or else take its place. Return the new name of what was there."""
+        out, aside = self._out, None
+        if self._append:
+            _RangesOutput(out).append_file(self.path)
+            return None
+        with _lock_of(out):
+            if self.has_predecessor:
+                names = (out.with_name(f"{out.name}.old{number}") for number in itertools.count(1))
+                aside = next(name for name in names if not name.exists())
+                out.rename(aside)
+                _move_companion(out, aside)
+            # In this order, no kill leaves one recording's runs with the other's companion.
+            _move_companion(self.path, out)
+            self.path.replace(out)
+        return aside
+
+
+def _move_companion(source: Path, target: Path) -> None:
+    reader.companion_of(target).unlink(missing_ok=True)
+    if reader.companion_of(source).exists():
+        reader.companion_of(source).rename(reader.companion_of(target))
+
+
+def _lock_of(path: Path) -> AbstractContextManager[Any]:
+    return FileLock(path.with_name(f".{path.name}.lock"))
+
+
 class _RangesOutput(Output[ExtremesBatch]):
     batch_rows = 65_536  # a write takes milliseconds of Python, however few its runs
     _runs: int
@@ -153,7 +229,6 @@ class _RangesOutput(Output[ExtremesBatch]):
 
     def __init__(self, path: Path) -> None:
         self._path = path
-        self._lock_path = path.with_name(f".{path.name}.lock")
         self._companion = reader.companion_of(path)
         self._start_over(None)
 
@@ -163,19 +238,38 @@ class _RangesOutput(Output[ExtremesBatch]):
     def write(self, batch: ExtremesBatch) -> None:
         with self.caught_up() as (own, file):
             runs, notes = batch.encode(self._runs)
-            lines = [*self._descriptions(batch), *notes]
-            if lines:  # first, so that no run is ever there without them
-                with open_for_writing(self._companion, os.O_WRONLY | os.O_APPEND) as companion:
-                    write_all(companion, "".join(f"{json.dumps(line)}\n" for line in lines).encode())
-            try:
-                file.seek(self._end)
-                write_all(own, runs)
-                file.seek(0)
-                file.write(reader.header(self._runs + batch.runs))
-            except OSError:
-                file.truncate(self._end)
-                raise
-            self._runs, self._end = self._runs + batch.runs, self._end + len(runs)
+            self._append(own, file, [*self._descriptions(batch), *notes], [runs], batch.runs)
+
+    def append_file(self, source: Path) -> None:
+        """Add all the runs of another recording, or none."""
+        with self.caught_up() as (own, file), source.open("rb") as given:
+            lines = [line for line, _ in reader.walk_companion(source)]
+            for line in lines:
+                if "model" in line:
+                    reader.claim_model(self.hashes, line["model"], line["hash"], self._path)
+                else:
+                    line["run"] += self._runs
+            *_, count = reader.HEADER.unpack(given.read(reader.HEADER.size))
+            self._append(own, file, lines, iter(lambda: given.read(_COPY_BYTES), b""), count)
+
+    def _append(
+        self, own: OwnFile, file: BinaryIO, lines: list[dict[str, Any]], pieces: Iterable[bytes], runs: int
+    ) -> None:
+        if lines:  # first, so that no run is ever there without them
+            with open_for_writing(self._companion, os.O_WRONLY | os.O_APPEND) as companion:
+                write_all(companion, "".join(f"{json.dumps(line)}\n" for line in lines).encode())
+        end = self._end
+        try:
+            file.seek(end)
+            for piece in pieces:
+                write_all(own, piece)
+                end += len(piece)
+            file.seek(0)
+            file.write(reader.header(self._runs + runs))
+        except (OSError, KeyboardInterrupt):
+            file.truncate(self._end)
+            raise
+        self._runs, self._end = self._runs + runs, end
 
     def tend(self, losses: Losses) -> None:
         if self._was_deleted:
@@ -190,8 +284,7 @@ class _RangesOutput(Output[ExtremesBatch]):
         """Lock and open the file, take in what others appended, and cut off any run that a kill tore."""
         path = self._path
         path.parent.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(self._lock_path)
-        with lock, open_for_writing(path, os.O_RDWR) as own:
+        with _lock_of(path), open_for_writing(path, os.O_RDWR) as own:
             file = os.fdopen(own.fileno(), "r+b", buffering=0, closefd=False)
             status = os.fstat(file.fileno())
             if status.st_ino != self._inode or status.st_size < self._end:
@@ -237,5 +330,7 @@ class _RangesOutput(Output[ExtremesBatch]):
             reader.claim_model(self.hashes, key.model, hash, self._path)
             if key not in self._named:
                 line = {"version": reader.COMPANION_VERSION, "model": key.model, "hash": hash, "tensors": {}}
+                if self._runs and not self._named:  # their companion is lost, or onert wrote them
+                    line["unknown_runs"] = self._runs
                 models.setdefault(key.model, line)["tensors"][key] = [*key[1:], name]
         return [{**line, "tensors": list(line["tensors"].values())} for line in models.values()]

@@ -85,6 +85,13 @@ class Baselines:
         own = [info for info in seen if "quantize" not in info.operator_type.lower() or info.scale]
         return len(matched) > _LEAST_SHARE_OF_NAMES * min(len(own), len(self._by_name)) > 0
 
+    def doubt_about(self, model: ModelInfo | None, seen: Mapping[TensorInfo, Baseline | None]) -> str | None:
+        """Say why ranges that fit a model's tensors may yet be another's. An int8 model has its own hash."""
+        if not self._hashes:
+            return "do not say which model they are of"
+        is_other = model and model.hash and model.hash not in self._hashes.values()
+        return "were recorded on another file" if is_other and not any(i.scale for i in seen) else None
+
     def _position_of(self, model: ModelInfo | None) -> int | None:
         if not self._has_names:
             return int(model.properties.get("position", 0)) if model else 0

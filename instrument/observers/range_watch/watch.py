@@ -214,6 +214,9 @@ class RangeWatch(Observer):
             )
             if self.runs:  # it goes on watching the model that does match
                 _log.warning("%s", self._mismatch)
+        elif doubt := self._baselines.doubt_about(info, seen):
+            name = info.name if info else "the model"
+            _log.warning("the ranges %s, so what the watch finds may not hold for %s", doubt, name)
 
     def _check(self, model: _Model, info: ModelInfo | None, run: Run) -> list[tuple[str, Reading]]:
         tensors, before = model.window.departures(), model.finding

@@ -77,7 +77,11 @@ def test_other_kinds_of_model(corpus, tmp_path, name):
     with Session(model) as session:
         for key in session.signatures or [None]:
             calibrate(
-                session, random_samples(session.signature(key).inputs, 4), tmp_path / "r", signature=key
+                session,
+                random_samples(session.signature(key).inputs, 4),
+                tmp_path / "r",
+                signature=key,
+                append=True,
             )
         samples = random_samples(session.inputs, 2)
     report = verify(model, quantize(model, tmp_path / "r", tmp_path / "q.tflite"), samples)

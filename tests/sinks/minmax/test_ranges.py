@@ -22,7 +22,7 @@ THE_INPUT, THE_OUTPUT = TensorKey(0, 0, 0, TensorInfo.INPUT), TensorKey(0, 0, 0,
 
 def record(path, model, *samples, **settings):
     with Session(model, Config(**settings)) as session:
-        calibrate(session, ([np.array(x, np.float32)] for x in samples), path)
+        calibrate(session, ([np.array(x, np.float32)] for x in samples), path, append=True)
     return read_ranges(path)
 
 
@@ -136,7 +136,9 @@ def test_a_torn_run_is_cut_off_by_the_next_writer(tmp_path):
 def test_processes_append_to_one_file(tmp_path):
     np.save(tmp_path / "x.npy", sample.digits(training=True)[0])
     command = [sys.executable, "-m", "optap", "calibrate", sample.MODEL, "--inputs", tmp_path / "x.npy"]
-    writers = [subprocess.Popen([*command, "--out", tmp_path / "r.bin"], cwd=ROOT) for _ in range(3)]
+    writers = [
+        subprocess.Popen([*command, "--append", "--out", tmp_path / "r.bin"], cwd=ROOT) for _ in range(3)
+    ]
     assert [writer.wait() for writer in writers] == [0, 0, 0]
     assert {len(rows) for rows in read_ranges(tmp_path / "r.bin").extremes.values()} == {3 * 1397}
 
@@ -165,6 +167,7 @@ def test_the_watch_blames_the_first_operator_and_saves_the_inputs(tmp_path, back
         session.run(x)
     found = watch.finding
     assert (found.tensor.index, found.tensor.operator_type, found.nans) == (1, "SQRT", 2)
+    assert (tmp_path / "replay.npz").stat().st_mode & 0o777 == 0o600
     assert (tap.reason, tap.runs, watch.runs_with_bad_inputs) == ("satisfied", 3, 1)
     assert [x.tolist() for (x,) in read_samples(tmp_path / "replay.npz", session.inputs)] == [
         [[-1, 2, 3, -1]]

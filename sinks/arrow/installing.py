@@ -1,0 +1,64 @@
+"""Puts a finished log in the place that the user named, without mixing it with an old one or losing that."""
+
+from __future__ import annotations
+
+import itertools
+import re
+from pathlib import Path
+
+from pyarrow import fs
+
+from sinks.arrow.earlier_releases import COUNT_TABLES
+from sinks.arrow.presence import State, unclosed_writers
+from sinks.arrow.reader import LogFolder
+from sinks.arrow.schema import DESCRIPTIONS, SEGMENTED, WRITERS
+from sinks.files import OutputExistsError, StrPath, without_keys
+
+__all__ = ["check_place", "install_log"]
+
+_TABLES = *SEGMENTED, *DESCRIPTIONS, *COUNT_TABLES, "expired", "expired_totals", WRITERS
+_OWN_FILE = re.compile(r".*[0-9a-f]{12}(-\d+)?\.(arrow|open|live|died)")
+
+
+def check_place(out: StrPath, *, append: bool) -> LogFolder:
+    """Refuse a place that cannot be written, and a log that cannot be set aside because it is in use."""
+    folder = LogFolder.created(out)
+    if not append and set(unclosed_writers(folder).values()) - {State.DEAD}:
+        raise OutputExistsError(
+            f"another process is writing the log in {without_keys(out)}; give another name, or pass --append"
+        )
+    return folder
+
+
+def install_log(finished: Path, out: StrPath, *, append: bool) -> str | None:
+    """Copy a log to `out`, whole or not at all.
+
+    Unless it is to `append`, a log that was there moves to a sub-folder, whose name is returned. Files
+    that are no part of a log stay where they are.
+    """
+    folder = check_place(out, append=append)
+    old, new = [] if append else _own_files(folder), _own_files(LogFolder.at(finished))
+    try:
+        for name in reversed(new):  # descriptions before rows
+            folder.put(name, (finished / name).read_bytes())
+    except BaseException:
+        for name in new:
+            folder.delete(name)
+        raise
+    return _set_aside(folder, old) if old else None
+
+
+def _own_files(folder: LogFolder) -> list[str]:
+    files = ((table, file.base_name) for table in _TABLES for file in folder.files(table))
+    return [f"{table}/{name}" for table, name in files if _OWN_FILE.fullmatch(name)]
+
+
+def _set_aside(folder: LogFolder, names: list[str]) -> str:
+    filesystem, root = folder.filesystem, folder.root
+    choices = (f"old{number}" for number in itertools.count(1))
+    aside = next(c for c in choices if filesystem.get_file_info(f"{root}/{c}").type == fs.FileType.NotFound)
+    for table in {"events", *(name.partition("/")[0] for name in names)}:
+        filesystem.create_dir(f"{root}/{aside}/{table}")
+    for name in names:
+        filesystem.move(f"{root}/{name}", f"{root}/{aside}/{name}")
+    return aside
