@@ -52,7 +52,9 @@ def diff(
             "Below 1 it is a fraction and from 1 on a ratio: 0.1 and 1.1 both allow 10%."
         ),
     ] = None,
-    strict: Annotated[bool, typer.Option("--strict", help="Exit with 3 if it cannot tell.")] = False,
+    strict: Annotated[
+        bool, typer.Option(help="Exit with 3 if it cannot tell; --no-strict lets that pass.")
+    ] = True,
     markdown: Annotated[bool, typer.Option("--markdown", help="Print Markdown, for a pull request.")] = False,
     top: Annotated[int, typer.Option(min=1, help="How many operators or requests each table shows.")] = 10,
 ) -> None:

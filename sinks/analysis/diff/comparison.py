@@ -62,13 +62,17 @@ _REQUESTS = pa.schema(_CHANGE)
 def match_models(
     before: Iterable[ModelIdentity], after: Iterable[ModelIdentity]
 ) -> dict[ModelIdentity, ModelIdentity]:
-    """Map later models to earlier ones by hash, then by name, then in order if equally many remain."""
+    """Map later models to earlier ones by hash and settings, hash, name, and order if equally many remain."""
     old, new = (sorted(side, key=lambda model: model.number or 0) for side in (before, after))
     pairs = {}
-    for attribute in ("hash", "name"):
+    likenesses: list[Callable[[ModelIdentity, ModelIdentity], object]] = [
+        lambda a, b: a.hash and a.hash == b.hash and not differing_settings([a.properties, b.properties]),
+        lambda a, b: a.hash and a.hash == b.hash,
+        lambda a, b: a.name and a.name == b.name,
+    ]
+    for are_alike in likenesses:
         for model in list(new):
-            value = getattr(model, attribute)
-            if twin := next((other for other in old if value and getattr(other, attribute) == value), None):
+            if twin := next((other for other in old if are_alike(model, other)), None):
                 pairs[model] = twin
                 old.remove(twin)
                 new.remove(model)
@@ -157,7 +161,7 @@ class Diff(Result):
     machine_ratio: float | None
     """The yardstick's time after over its time before, or None if a log has no yardstick."""
     is_conclusive: bool
-    """Whether every model that the logs share could be judged."""
+    """Whether every model of either log, and every major request, could be judged."""
     notes: tuple[str, ...]
     runs: pa.Table = field(default_factory=_RUNS.empty_table)
     """The whole runs of each model that the logs share. `ratio` is as measured, with its 95% interval."""
@@ -166,8 +170,8 @@ class Diff(Result):
     verdict: str = UNKNOWN
     """One of "slower", "unknown", "faster" and "unchanged": the first that holds for any model.
 
-    A slower operator or request makes it "slower" too. With `max_slowdown` it is "slower", "unknown" or
-    "allowed".
+    A slower operator or request makes it "slower" too, and whatever could not be compared makes it "unknown"
+    at best. With `max_slowdown` it is "slower", "unknown" or "allowed".
     """
     requests: pa.Table = field(default_factory=_REQUESTS.empty_table)
     """As `runs`, for each name of a request that the logs share."""
@@ -213,11 +217,13 @@ def diff_of(
     twins = match_models(old, new)
     for model, twin in twins.items():
         comparison.add_model(twin, old[twin], model, new[model])
-    for side, models, matched in (("before", old, set(twins.values())), ("after", new, set(twins))):
-        if not models:
+    for side, log, matched in (("before", before, set(twins.values())), ("after", after, set(twins))):
+        if not log.models:
             comparison.notes.append(f"Too few runs to tell: the {side} log has no successful run.")
-        for model, runs in models.items():
-            if model not in matched:
+        for model, runs in log.models.items():
+            if log.builds(model) > 1:
+                comparison.add_mixture(model, f"the {side} log mixes several builds of its file")
+            elif model not in matched:
                 comparison.add_lone_model(side, model, runs)
     comparison.add_requests(before.requests, after.requests)
     return comparison.result()
@@ -236,6 +242,13 @@ def _as_ratio(max_slowdown: float | None) -> float | None:
     return max_slowdown + (max_slowdown < 1)
 
 
+def _major(requests: dict[str, ModelRuns]) -> set[str]:
+    """Return the names of the requests that take a notable share of all requests' time."""
+    totals_ns = {name: runs.latencies[UNOBSERVED].total_ns for name, runs in requests.items()}
+    minor_ns = _MINOR_REQUEST_SHARE * sum(totals_ns.values())
+    return {name for name, total_ns in totals_ns.items() if total_ns >= minor_ns}
+
+
 def _row(name: str, whole: WholeRuns, verdict: str) -> Row:
     machine_ratio = None if whole.machine is None else math.exp(whole.machine)
     values = name, *whole.medians_ns, whole.ratio, *whole.interval, machine_ratio, verdict, *whole.counts
@@ -251,10 +264,15 @@ class _Comparison:
         self._requests: list[Row] = []
         self._matched: list[Row] = []
         self._unmatched: list[Row] = []
+        self._gaps: list[str] = []
+        """A sentence for each thing that could not be compared."""
         self.notes: list[str] = []
 
+    def add_mixture(self, model: ModelIdentity, cause: str) -> None:
+        self._gaps.append(f"Cannot tell whether {model.name} became slower: {cause}. Record a new log.")
+
     def add_lone_model(self, side: str, model: ModelIdentity, runs: ModelRuns) -> None:
-        self.notes.append(f"{model.name} is only in the {side} log.")
+        self._gaps.append(f"{model.name} is only in the {side} log, so it could not be compared.")
         if runs.samples:
             kind, sample = max(runs.samples.items(), key=lambda item: item[1].offered_runs)
             self._add_unmatched(side, model, kind, unmatched_rows(sample, set()))
@@ -272,20 +290,28 @@ class _Comparison:
         verdict = whole.verdict if self._max_ratio is None else whole.against(self._max_ratio)
         if is_short_of_runs and verdict == UNCHANGED:
             verdict = UNKNOWN
+        if old.sources & new.sources and old.sources != new.sources:
+            self.add_mixture(model, "one log holds runs of the other, beside its own")
+        for side, runs, kind in ("before", old, whole.kinds[0]), ("after", new, whole.kinds[1]):
+            if abs(math.log(runs.latencies[kind].step_at(runs.last_source_ns))) >= PLAIN_CHANGE:
+                self.add_mixture(model, f"the {side} log mixes recordings whose times differ widely")
         plans = {"before_plan": whole.kinds[0].plan, "after_plan": whole.kinds[1].plan}
         self._runs.append(_row(model.name, whole, verdict) | plans | {"model": model.number})
 
     def add_requests(self, old: dict[str, ModelRuns], new: dict[str, ModelRuns]) -> None:
         totals_ns = {name: runs.latencies[UNOBSERVED].total_ns for name, runs in new.items()}
-        minor_ns = _MINOR_REQUEST_SHARE * sum(totals_ns.values())
+        major = _major(new)
         for name in sorted(old.keys() & new.keys(), key=lambda name: (-totals_ns[name], name)):
             # Among many quick routes, some would always differ a little from one process to the next.
-            min_shift = max(self._min_shift, PLAIN_CHANGE * (totals_ns[name] < minor_ns))
+            min_shift = max(self._min_shift, PLAIN_CHANGE * (name not in major))
             whole = compare_runs(old[name], new[name], min_shift, uses_yardstick=True)
             verdict = whole.verdict if self._max_ratio is None else whole.against(self._max_ratio)
             if verdict == UNCHANGED and abs(whole.own) >= self._min_shift:
                 verdict = UNKNOWN
             self._requests.append(_row(name, whole, verdict))
+        for name in _major(old) | major if old else ():
+            if min(side[name].count(UNOBSERVED) if name in side else 0 for side in (old, new)) < MIN_RUNS:
+                self._gaps.append(f"{name} takes much of the time, and has too few requests to be compared.")
         for side, names in ("before", old.keys() - new.keys()), ("after", new.keys() - old.keys()):
             if names:
                 listed = ", ".join(sorted(names)[:3]) + f" and {len(names) - 3:,} more" * (len(names) > 3)
@@ -304,6 +330,8 @@ class _Comparison:
         )
         # A rare request cannot be judged, and must not make every answer "unknown".
         verdicts = [row["verdict"] for row in runs or requests] or [UNKNOWN]
+        gaps = sorted(self._gaps)
+        verdicts = sorted([*verdicts, *[UNKNOWN] * len(gaps)], key=_WORST_FIRST.index)
         told = [("request", row) for row in requests if row["verdict"] in (SLOWER, FASTER) or not runs]
         findings = [
             sentence
@@ -311,6 +339,7 @@ class _Comparison:
             for sentence in about_runs(row["name"], noun, row["verdict"], row["whole"], self._max_ratio)
         ] or ["Cannot tell whether anything became slower: no model has successful runs in both logs."]
         is_slower = (regressions and self._max_ratio is None) or any(r["verdict"] == SLOWER for r in requests)
+        findings = [*findings, *gaps] if is_slower or verdicts[0] == SLOWER else [*gaps, *findings]
         return Diff(
             regressions=pa.Table.from_pylist(regressions, MATCHED),
             improvements=pa.Table.from_pylist([row for row in changed if row["ratio"] < 1], MATCHED),

@@ -73,6 +73,14 @@ class Latencies:
         drift = self._drift()
         return middle, np.maximum(middle - low, drift), np.maximum(high - middle, drift)
 
+    def step_at(self, moment_ns: int) -> float:
+        """Return the median since that moment over the median before it, or 1 if either has few runs."""
+        starts_ns, durations_ns = self._drawn
+        earlier, later = durations_ns[starts_ns < moment_ns], durations_ns[starts_ns >= moment_ns]
+        if min(len(earlier), len(later)) < _MIN_RUNS_IN_A_STRETCH:
+            return 1.0
+        return max(float(np.median(later)), 1) / max(float(np.median(earlier)), 1)
+
     def _drift(self) -> Numbers:
         """Return the interval that follows from how stretches of the recording differ.
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from sinks.analysis.diff.latencies import UNOBSERVED, CallLatencies, Kind, Latencies, RequestLatencies
-from sinks.analysis.identity import ModelIdentity
+from sinks.analysis.identity import ModelIdentity, settings_of
 from sinks.analysis.runs import COLUMNS, LOT_LIMIT, Numbers, PlacedEvents, codes, groups_of
 from sinks.analysis.scan import Log
 from sinks.arrow.catalog import Row
@@ -97,6 +97,8 @@ class ModelRuns:
     sources: set[str] = field(default_factory=set)
     yardstick_ns: dict[str, list[float]] = field(default_factory=dict)
     """The readings of each of the yardstick's counters. It is empty unless every source has them."""
+    last_source_ns: int = 0
+    """When the newest of the sources began, since the epoch."""
 
     def count(self, kind: Kind) -> int:
         return self.latencies[kind].counts.total() if kind in self.latencies else 0
@@ -199,11 +201,19 @@ class Side:
             if row["value"] > 0:
                 readings[row["source"], row["name"]].append(row["value"])
         for runs in *self.models.values(), *self.requests.values():
+            sources = (events.log.catalog.row("sources", source) for source in runs.sources)
+            runs.last_source_ns = max((row["wall_ns"] for row in sources if row), default=0)
             if all((source, name) in readings for source in runs.sources for name in COUNTERS):
                 runs.yardstick_ns = {
                     name: [value for source in runs.sources for value in readings[source, name]]
                     for name in COUNTERS
                 }
+
+    def builds(self, model: ModelIdentity) -> int:
+        """Count the contents with which that model's file has run."""
+        path = settings_of(model.properties).get("path")
+        hashes = {other.hash for other in self.models if settings_of(other.properties).get("path") == path}
+        return len(hashes) if path and model.hash else 1
 
 
 def _whole_ns(events: PlacedEvents, timed_rows: Numbers) -> Numbers:

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -284,9 +285,57 @@ def test_the_command_exits_with_1_only_on_a_regression(tmp_path, optap):
     few = str(record(tmp_path / "c", [100, 200], runs=3))
     assert "1 of 2 operators became slower" in optap("diff", before, after, status=1).stdout
     assert json.loads(optap("diff", after, before, "--json").stdout)["improvements"][0]["index"] == 1
-    assert "Too few runs" in optap("diff", before, few).stdout
+    assert "Too few runs" in optap("diff", before, few, status=3).stdout
+    optap("diff", before, few, "--no-strict")
     optap("diff", before, few, "--strict", status=3)
     assert "within the limit of 80%" in optap("diff", before, after, "--max-slowdown", 1.8, "--strict").stdout
+
+
+def record_calls(folder, *models, time_us=100):
+    """One process calls each model, given as (name, hash), 40 times."""
+    bus = Bus()
+    with ArrowSink(folder, on_full="block") as log:
+        for name, hash in models:
+            model = bus.describe_model(name, hash, {"path": f"/{name}.onnx"})
+            call = RunRecord(bus.source, model=model, is_request=True, thread=1)
+            for n in range(40):
+                log.write_call(
+                    call._replace(start_ns=bus.source.clock_ns + n, caller_latency_ns=time_us * 1000)
+                )
+    return folder
+
+
+A, A2, B = ("a", "1"), ("a", "2"), ("b", "3")
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "cause"),
+    [
+        ([A], [A, A2], "the after log mixes several builds"),
+        ([A, A2], [A, A2], "the before log mixes several builds"),
+        ([A], [A, B], "b is only in the after log"),
+        ([A, B], [A], "b is only in the before log"),
+        ([A, B], [("c", "4")], "c is only in the after log"),
+    ],
+)
+def test_what_could_not_be_compared_never_passes(tmp_path, before, after, cause):
+    logs = record_calls(tmp_path / "x", *before), record_calls(tmp_path / "y", *after)
+    for result in diff(*logs), diff(*logs, max_slowdown=2):
+        assert (result.verdict, result.is_conclusive) == ("unknown", False)
+        assert cause in " ".join(result.findings)
+    assert (
+        diff(record_calls(tmp_path / "v", A, B), record_calls(tmp_path / "w", B, A2)).verdict == "unchanged"
+    )
+
+
+def test_a_used_folder_never_passes_although_the_file_is_the_same(tmp_path):
+    before = record_calls(tmp_path / "before", A)
+    copied = record_calls(shutil.copytree(before, tmp_path / "copied"), A)
+    assert "holds runs of the other" in diff(before, copied).findings[0]
+    for time_us in 100, 100, 2000:
+        used = record_calls(tmp_path / "used", A, time_us=time_us)
+    result = diff(before, used)
+    assert result.verdict == "unknown" and "times differ widely" in result.findings[0]
 
 
 def test_markdown_keeps_names_as_text(tmp_path, optap):
