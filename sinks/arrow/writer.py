@@ -10,8 +10,9 @@ import re
 import time
 import uuid
 from abc import abstractmethod
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import pyarrow as pa
@@ -42,12 +43,14 @@ from sinks.delivery.queue import (
     QueuedEventSink,
     SinkStatistics,
 )
+from sinks.delivery.resources import Latch
 from sinks.delivery.stacks import SAMPLER
 from sinks.delivery.usage import UsageMeter
 from sinks.files import StrPath, without_keys
 
 HEARTBEAT_PERIOD_S = 60.0
 _OBJECT_ROWS = 16_384
+_OBJECT_REST_S = 1.05  # Google Cloud Storage and Cloudflare R2 allow one change to an object a second
 
 
 _log = logging.getLogger("optap")
@@ -116,10 +119,40 @@ class LogOutput(Output[EventBatch]):
         """Write or replace one of this writer's descriptions."""
 
 
+@dataclass(frozen=True)
+class _PacedFolder(LogFolder):
+    """Waits, where it must, so that no object changes again within a second of its last change."""
+
+    _rested_at_s: dict[str, float] = field(default_factory=dict)
+
+    def is_rested(self, name: str) -> bool:
+        return self._rested_at_s.get(name, 0) <= time.monotonic()
+
+    def put(self, name: str, content: bytes | bytearray, modified_ns: int | None = None) -> None:
+        with self._changing(name):
+            super().put(name, content, modified_ns)
+
+    def delete(self, name: str) -> None:
+        with self._changing(name):
+            super().delete(name)
+
+    @contextmanager
+    def _changing(self, name: str) -> Iterator[None]:
+        if not self.is_rested(name):
+            Latch().wait(max(0, self._rested_at_s[name] - time.monotonic()))
+        for rested in list(filter(self.is_rested, self._rested_at_s)):
+            del self._rested_at_s[rested]
+        try:
+            yield
+        finally:  # the store may have counted an attempt that failed
+            self._rested_at_s[name] = time.monotonic() + _OBJECT_REST_S
+
+
 class RemoteOutput(LogOutput):
     """An object cannot be appended to, so each write replaces the newest segment with a longer one."""
 
     destination = "the store"
+    period_s = _OBJECT_REST_S
 
     def __init__(self, uri: str, segment_bytes: int, group: str | None) -> None:
         super().__init__(group)
@@ -128,9 +161,10 @@ class RemoteOutput(LogOutput):
         self._heartbeat_due_s = 0.0
 
     @functools.cached_property
-    def _folder(self) -> LogFolder:
+    def _folder(self) -> _PacedFolder:
         """Opened by the writer thread of each process, because connections cannot be shared with a fork."""
-        return LogFolder.at(self._uri)
+        folder = LogFolder.at(self._uri)
+        return _PacedFolder(folder.filesystem, folder.root)
 
     @functools.cached_property
     def _presence(self) -> Presence:
@@ -171,13 +205,19 @@ class _GrowingObject:
         self._rows: pa.RecordBatch | None = None
         self._full_at_s = 0.0
 
-    def add(self, rows: pa.RecordBatch, folder: LogFolder) -> None:
+    @property
+    def _name(self) -> str:
+        return f"{self._prefix}-{self._number:06d}{SEALED_SUFFIX}"
+
+    def add(self, rows: pa.RecordBatch, folder: _PacedFolder) -> None:
+        if not folder.is_rested(self._name):  # a busy writer cannot wait, and need not for a new object
+            self._rows, self._number = None, self._number + 1
         if self._rows is None:
             self._full_at_s = time.monotonic() + SEGMENT_AGE_S
         else:
             (rows,) = pa.Table.from_batches([self._rows, rows]).combine_chunks().to_batches()
         content = whole_file(rows)
-        folder.put(f"{self._prefix}-{self._number:06d}{SEALED_SUFFIX}", content)
+        folder.put(self._name, content)
         is_large = rows.num_rows >= _OBJECT_ROWS or len(content) >= self._segment_bytes
         is_full = is_large or time.monotonic() >= self._full_at_s
         self._rows, self._number = None if is_full else rows, self._number + is_full

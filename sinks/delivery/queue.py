@@ -83,6 +83,8 @@ class Output(ABC, Generic[_Batch]):
 
     batch_rows = 16_384  # larger batches no longer fit the processor's cache
     destination = "the disk"
+    period_s = _FLUSH_PERIOD_S
+    """How long the writer rests between two rounds, unless it is woken."""
     delays_forks = True
     """Whether a fork must wait until the writer is between two rounds."""
 
@@ -259,7 +261,7 @@ class QueuedSink(ABC):
             while not is_last_round:
                 callers = []
                 with suppress(Empty):
-                    callers.append(self._wakings.get(timeout=_FLUSH_PERIOD_S))
+                    callers.append(self._wakings.get(timeout=output.period_s))
                 is_last_round = self.closed
                 while not self._wakings.empty():
                     callers.append(self._wakings.get())

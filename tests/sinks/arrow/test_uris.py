@@ -1,8 +1,11 @@
 """Logs at URIs: file://, and a real S3-compatible server on loopback."""
 
+import itertools
 import os
 import subprocess
 import sys
+import time
+from collections import defaultdict
 
 import pyarrow.dataset
 import pytest
@@ -11,6 +14,7 @@ from pyarrow import fs
 from instrument import Bus, OptapError, TracingObserver
 from runtime import sample
 from sinks import ArrowSink, ChromeTraceSink, ExecTimeSink, MinMaxSink, ReplaySink, export, summarize
+from sinks.arrow.reader import LogFolder
 from tests.conftest import ROOT
 from tests.recorder import serve
 from tests.sinks.arrow.test_log import write_log
@@ -47,7 +51,7 @@ def test_flushed_runs_are_in_the_store_for_any_reader(uri):
             serve(bus, 5, model)
             assert log.flush()
             events = pyarrow.dataset.dataset(f"{root}/events", format="arrow", filesystem=filesystem)
-            assert (events.count_rows(), len(events.files)) == (3 * runs, 1)
+            assert events.count_rows() == 3 * runs
         assert "not closed" in summarize(uri("flushed")).notes[0]
     summary = summarize(uri("flushed"))
     assert (summary.runs, summary.notes, summary.sections["name"].to_pylist()) == (10, (), ["net"])
@@ -60,8 +64,38 @@ def test_a_program_and_its_fork_keep_their_runs_without_closing(uri, tmp_path):
 
 
 def test_profile_writes_to_the_store(uri, tmp_path):
+    write_log(uri("profile"), 5)
     python("-m", "optap", "profile", sample.MODEL, "--runs", 3, "--out", uri("profile"), folder=tmp_path)
-    assert summarize(uri("profile")).runs == 3
+    assert (summarize(uri("profile")).runs, summarize(uri("profile/old1")).runs) == (3, 5)
+
+
+def test_no_object_changes_twice_within_a_second(tmp_path, monkeypatch):
+    changes, local = defaultdict(list), fs.LocalFileSystem()
+
+    class Store(fs.SubTreeFileSystem):
+        def open_output_stream(self, path, **options):
+            changes[path].append(time.monotonic())
+            return super().open_output_stream(path, **options)
+
+        def delete_file(self, path):
+            changes[path].append(time.monotonic())
+            super().delete_file(path)
+
+    bus = Bus(strict=True)
+    with monkeypatch.context() as patch:
+        patch.setattr(LogFolder, "at", lambda uri: LogFolder(Store(str(tmp_path), local), "log"))
+        with ArrowSink("store://log") as log, bus.attach(TracingObserver(log)):
+            for name in "ab":
+                model = bus.describe_model(name, name)
+                for _ in range(3):
+                    serve(bus, 2, model)
+                    assert log.flush()
+            assert summarize(tmp_path).runs == 12
+            serve(bus, 1, model)
+    gaps_s = [later - earlier for times in changes.values() for earlier, later in itertools.pairwise(times)]
+    assert len(gaps_s) >= 2 and min(gaps_s) >= 1
+    summary = summarize(tmp_path / "log")
+    assert (summary.runs, summary.notes, sorted(summary.sections["name"].to_pylist())) == (13, (), ["a", "b"])
 
 
 def test_a_wrong_key_or_a_cap_is_refused_and_no_secret_is_shown(uri):
