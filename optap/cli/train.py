@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
+import warnings
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-import numpy as np
 import typer
 
 from optap.cli.models import open_session
 from optap.cli.options import ClassesOption, ForceOption, OutFileOption, with_input_options
 from optap.cli.tables import progress_bar, say, terminal
-from runtime import Config, InputError, Session
+from runtime import Config, InferenceError, InputError, Session
 from runtime.inputs import InputFiles, read_batch, read_targets
-from sinks.files import refuse_existing
 
 if TYPE_CHECKING:
     from runtime.training import Epoch
@@ -56,8 +55,8 @@ def train(
         str | None,
         typer.Option(
             metavar="PATH|SHARE",
-            help="Samples to report loss and accuracy on after each epoch: a file or folder like --inputs,"
-            " or a share of --inputs to hold out, such as 0.1.",
+            help="Samples to judge the training on: a file or folder like --inputs,"
+            " or a share of --inputs to hold out. By default, about 0.1.",
         ),
     ] = None,
     validation_targets: Annotated[
@@ -67,25 +66,34 @@ def train(
         bool, typer.Option("--float16", help="Keep a float16 model's size, by rounding the trained weights.")
     ] = False,
 ) -> None:
-    """Fine-tune a float model, and write it as a .tflite file."""
+    """Fine-tune a float model, and write it as a .tflite file. Exits with 1 if it became worse."""
     from runtime.training import Trainer
 
-    refuse_existing(out, force)
+    Trainer.check_out(out, overwrite=force)
     console = terminal()
     with open_session(model, Config.from_env()) as session:
         trainer = Trainer(session, loss=loss, optimizer=optimizer, rate=rate, last=last)
         data, held_out = _split(
             session, replace(inputs, classes=classes), targets, validation, validation_targets
         )
+        warnings.filterwarnings("ignore", "training made the model worse")  # only the end counts
         for number in range(1, epochs + 1):
             with progress_bar(f"Epoch {number} of {epochs}", len(data[0][0])) as show:
-                (epoch,) = trainer.fit(
-                    *data, batch=batch, validation=held_out, progress=lambda steps: show(advance=steps)
-                )
+                try:
+                    (epoch,) = trainer.fit(
+                        *data, batch=batch, validation=held_out, progress=lambda steps: show(advance=steps)
+                    )
+                except InferenceError:
+                    if trainer.steps > 1:  # it was sound at first, so the training has ruined it
+                        trainer.refuse_if_worse(out, float16=float16)
+                    raise
             if number == 1 and loss is None:
                 say(
                     console, f"The loss is {' and '.join(dict.fromkeys(trainer.losses))}, to suit the targets"
                 )
+            if number == 1:
+                which = "held-out" if epoch.validation else "training"
+                say(console, f"At the start, on the {which} samples: {trainer.start}")
             say(console, _describe(epoch))
         trainer.export(out, overwrite=force, float16=float16)
     say(console, f"Wrote {out}")
@@ -105,8 +113,8 @@ def _read(session: Session, inputs: InputFiles, targets: Path | None) -> Data:
 
 def _split(
     session: Session, inputs: InputFiles, labels: Path | None, validation: str | None, targets: Path | None
-) -> tuple[Data, Data | None]:
-    """Return the samples to train on, and those to validate on."""
+) -> tuple[Data, Data | float | None]:
+    """Return the samples, and those to validate on or the share of them to hold out."""
     data = _read(session, inputs, labels)
     share = None if validation is None or Path(validation).exists() else _as_number(validation)
     if validation is not None and share is None:
@@ -116,15 +124,7 @@ def _split(
         return data, _read(session, replace(inputs, path=path), targets)
     if targets is not None:
         raise InputError("--validation-targets needs --validation with the path of their inputs")
-    if share is None:
-        return data, None
-    count = len(data[0][0])
-    if not (0 < share < 1 and 0 < round(share * count) < count):
-        raise InputError(
-            f"--validation {validation} does not split {count:,} samples; give a share such as 0.1"
-        )
-    held, kept = np.split(np.random.default_rng(0).permutation(count), [round(share * count)])
-    return _rows(data, kept), _rows(data, held)
+    return data, share
 
 
 def _as_number(text: str) -> float | None:
@@ -132,10 +132,6 @@ def _as_number(text: str) -> float | None:
         return float(text)
     except ValueError:
         return None
-
-
-def _rows(data: Data, rows: Any) -> Data:
-    return [x[rows] for x in data[0]], [y[rows] for y in data[1]]
 
 
 def _describe(epoch: Epoch) -> str:

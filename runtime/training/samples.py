@@ -13,6 +13,8 @@ from runtime.errors import InputError, ModelError
 from runtime.inputs.signature import Signature, TensorSpec
 from runtime.model.graph import Array
 
+_FEW_HELD_OUT, _MOST_HELD_OUT = 16, 1000
+
 
 @dataclass(frozen=True)
 class Target:
@@ -125,17 +127,41 @@ class Samples:
     def __len__(self) -> int:
         return len(self.inputs[0])
 
+    def equals(self, other: Samples) -> bool:
+        return all(map(np.array_equal, self._arrays, other._arrays))
+
+    def split(self, share: float | None) -> tuple[Array, Samples | None]:
+        """Return the rows to train on, and the samples that are held out. The draw is always the same.
+
+        By default it is a tenth, but 16 as long as that is at most a quarter, and never over 1,000.
+        """
+        total = len(self)
+        if share is None:
+            count = min(max(total // 10, min(_FEW_HELD_OUT, (total + 2) // 4)), _MOST_HELD_OUT)
+        elif share == 0 or (0 < share < 1 and 0 < round(share * total) < total):
+            count = round(share * total)
+        else:
+            raise InputError(
+                f"a validation of {share:g} does not split {total:,} samples; give a share such as 0.1"
+            )
+        held, kept = np.split(np.random.default_rng(0).permutation(total), [count])
+        return np.sort(kept), next(self.batches(count, held)) if count else None
+
+    @property
+    def _arrays(self) -> list[Array]:
+        return [*self.inputs, *(target.values for target in self.targets)]
+
     def batches(self, size: int, order: Array | None = None) -> Iterator[Samples]:
         """Cut the samples into batches of at most `size`. Errors come before the first batch does."""
         if size < 1:
             raise UsageError("batch must be at least 1")
-        for array in (*self.inputs, *(target.values for target in self.targets)):
+        for array in self._arrays:
             if array.shape[:1] != (len(self),):
                 raise InputError(f"there are {len(self):,} samples, but one array is {list(array.shape)}")
         order = np.arange(len(self)) if order is None else order
         return (
             Samples([x[rows] for x in self.inputs], [target.rows(rows) for target in self.targets])
-            for rows in np.split(order, range(size, len(self), size))
+            for rows in np.split(order, range(size, len(order), size))
         )
 
 

@@ -15,26 +15,19 @@ import numpy as np
 
 from instrument import Probe, Reading, UsageError
 from runtime.config.keys import suggestion
-from runtime.errors import InferenceError, ModelError, SessionClosedError
+from runtime.errors import AccuracyError, InferenceError, ModelError, SessionClosedError
+from runtime.model.foreign import refuse_misnamed
 from runtime.plans import timing_subgraph
 from runtime.session import Session, served_model
 from runtime.training.graph import TrainingGraph
+from runtime.training.judging import Evaluation, Judge
 from runtime.training.samples import Samples, default_loss, doubt_about, of_any_batch
 from runtime.training.saving import as_tflite, growth_warning, load_checkpoint, save_checkpoint
 from runtime.training.step import LOSSES, OPTIMIZERS, Step, TrainingState
-from sinks.files import StrPath, written_atomically
+from sinks.files import StrPath, refuse_existing, rejected_path, written_atomically
 
+_BATCH = 32
 _REDUCTIONS = ("sum-over-batch-size", "sum")
-
-
-@dataclass(frozen=True)
-class Evaluation:
-    """How well the model does on a set of samples."""
-
-    loss: float
-    """The mean over the samples."""
-    accuracy: float | None
-    """The share of right answers, from 0 to 1, averaged over the outputs that have labels. Else None."""
 
 
 @dataclass(frozen=True)
@@ -84,7 +77,8 @@ class Trainer:
             raise ModelError("a package of several models cannot be trained; open one of its files")
         self._session, self._info = session, prepared.runner.info
         self._graph = TrainingGraph(prepared.package.engines[0], None if last == -1 else last)
-        self._state = TrainingState(self._graph.weights, {}, 0)
+        self._state = self._first_state = TrainingState(self._graph.weights, {}, 0)
+        self._judge: Judge | None = None
         entry = session.signature()
         if self._asked_loss == "cross-entropy" and all(s.shape_signature[-1:] == (1,) for s in entry.outputs):
             raise UsageError("cross-entropy over a single class is always 0; choose mse for this model")
@@ -97,6 +91,11 @@ class Trainer:
     def steps(self) -> int:
         """How many have updated the weights."""
         return self._state.steps
+
+    @property
+    def start(self) -> Evaluation | None:
+        """How the model did, before any training, on the samples that the last `fit` is judged by."""
+        return self._judge.start if self._judge else None
 
     @property
     def losses(self) -> tuple[str, ...]:
@@ -117,22 +116,27 @@ class Trainer:
         expected: Any,
         *,
         epochs: int = 1,
-        batch: int = 32,
-        validation: tuple[Any, Any] | None = None,
+        batch: int = _BATCH,
+        validation: tuple[Any, Any] | float | None = None,
         progress: Callable[[int], object] | None = None,
     ) -> list[Epoch]:
-        """Train on all the samples `epochs` times, in shuffled batches, and return how each epoch went.
+        """Train on the samples `epochs` times, in shuffled batches, and return how each epoch went.
 
-        `validation` is a pair of inputs and expected values to evaluate after each epoch. `progress` is
-        called with the size of each finished batch. A loss that is not finite raises InferenceError.
+        `validation` is evaluated after each epoch, and `export` judges by it. It is a pair of inputs and
+        expected values, or a share of the samples to hold out: by default about a tenth. With 0, all are
+        trained on and judged by. `progress` is called with the size of each finished batch. A loss that is
+        not finite raises InferenceError, and a model that ends worse than it began gives a warning.
         """
         samples, history = self._samples(inputs, expected), []
-        held_out = None if validation is None else self._samples(*validation)
-        if held_out:
-            self._evaluate(next(held_out.batches(batch)), batch)  # finds a misfit before any training is done
+        if isinstance(validation, tuple | list):
+            held_out: Samples | None
+            rows, held_out = np.arange(len(samples)), self._samples(*validation)
+        else:
+            rows, held_out = samples.split(validation)
+        judge = self._judge = self._judge_for(held_out or samples, batch, is_held_out=bool(held_out))
         for _ in range(epochs):
             total = 0.0
-            for part in samples.batches(batch, self._shuffler.permutation(len(samples))):
+            for part in samples.batches(batch, self._shuffler.permutation(rows)):
                 total += self._step(part, update=True) * (1 if self._reduction == "sum" else len(part))
                 if not math.isfinite(total):
                     raise InferenceError(
@@ -142,26 +146,67 @@ class Trainer:
                 if progress:
                     progress(len(part))
             self._epochs += 1
-            result = self._evaluate(held_out, batch) if held_out else None
-            history.append(Epoch(self._epochs, total / len(samples), result))
+            result = self._evaluate(judge.samples, batch)
+            judge.note(result, self._epochs, self._state)
+            history.append(Epoch(self._epochs, total / len(rows), result if held_out else None))
+        if history and (objection := judge.objection(result)):
+            warnings.warn(objection, stacklevel=2)
         return history
 
-    def evaluate(self, inputs: Any, expected: Any, *, batch: int = 32) -> Evaluation:
+    def evaluate(self, inputs: Any, expected: Any, *, batch: int = _BATCH) -> Evaluation:
         """Return the loss and accuracy on these samples. Nothing is learned, and observers see no run."""
         return self._evaluate(self._samples(inputs, expected), batch)
 
-    def export(self, path: StrPath, *, overwrite: bool = False, float16: bool = False) -> None:
+    def export(
+        self,
+        path: StrPath,
+        *,
+        overwrite: bool = False,
+        float16: bool = False,
+        validation: tuple[Any, Any] | None = None,
+    ) -> None:
         """Write the trained model as a .tflite file, whole or not at all.
 
-        Trained weights are float32, with a warning if that makes the file grow. With `float16`, those that
-        the original stored as float16 are rounded to it again.
+        If it is worse than it began, on `validation` or else on that of the last `fit`, the best epoch is
+        written under another name, and AccuracyError is raised. Trained weights are float32, with a warning
+        if that makes the file grow. With `float16`, those that were float16 are rounded to it again.
         """
-        parts = self._graph.original, self._graph.model, self._state.weights
-        content = as_tflite(*parts, float16=float16)
-        with written_atomically(path, overwrite=overwrite) as draft:
-            draft.write_bytes(content)
-        if warning := growth_warning(*parts, len(content)):
+        self.check_out(path, overwrite=overwrite)
+        if validation:
+            self._judge = self._judge_for(self._samples(*validation), _BATCH)
+        self.refuse_if_worse(path, float16=float16)
+        size_bytes = self._write(path, self._state, overwrite=overwrite, float16=float16)
+        if warning := growth_warning(
+            self._graph.original, self._graph.model, self._state.weights, size_bytes
+        ):
             warnings.warn(warning, stacklevel=2)
+
+    def refuse_if_worse(self, path: StrPath, *, float16: bool = False) -> None:
+        """Judge the model as `export` does, but write nothing if it is sound."""
+        if (judge := self._judge) is None:
+            return
+        result = self._evaluate(judge.samples, judge.batch)
+        if objection := judge.objection(result):
+            attempt, state, which = rejected_path(path), self._state, "the last weights are"
+            if judge.best:
+                best, epoch, state = judge.best
+                which = f"the best epoch, number {epoch} with {best}, is"
+            try:
+                self._write(attempt, state, overwrite=True, float16=float16)
+            except ModelError:  # ruined weights may not fit float16
+                self._write(attempt, state, overwrite=True, float16=False)
+            raise AccuracyError(
+                f"{objection}. {path} was not written; {which} in {attempt}."
+                " Lower the rate, train fewer operators or epochs, or check the targets",
+                attempt,
+                result,
+            )
+
+    @staticmethod
+    def check_out(path: StrPath, *, overwrite: bool = False) -> None:
+        """Refuse now, before any training, a name that `export` would refuse."""
+        refuse_misnamed(path, ".tflite")
+        refuse_existing(path, overwrite)
 
     def save_checkpoint(self, path: StrPath, *, overwrite: bool = False) -> None:
         save_checkpoint(path, self._state, self._graph.fingerprint(), self._optimizer, overwrite=overwrite)
@@ -185,6 +230,19 @@ class Trainer:
                 warnings.warn(doubt, stacklevel=3)
         return samples
 
+    def _judge_for(self, samples: Samples, batch: int, *, is_held_out: bool = True) -> Judge:
+        """A later `fit` on the same samples goes on with the same one."""
+        if self._judge and self._judge.samples.equals(samples):
+            return self._judge
+        start = self._evaluate(samples, batch, self._first_state)
+        return Judge(samples, start, batch, is_held_out=is_held_out)
+
+    def _write(self, path: StrPath, state: TrainingState, *, overwrite: bool, float16: bool) -> int:
+        """Return the file's size in bytes."""
+        content = as_tflite(self._graph.original, self._graph.model, state.weights, float16=float16)
+        with written_atomically(path, overwrite=overwrite) as draft:
+            return draft.write_bytes(content)
+
     def _step(self, batch: Samples, *, update: bool) -> float:
         with self._lock, self._admitted() as probe:
             shapes = [array.shape for array in batch.inputs]
@@ -201,18 +259,20 @@ class Trainer:
                 self._session.bus.add_reading("Loss", Reading(loss, category="Training"))
         return loss
 
-    def _evaluate(self, samples: Samples, batch: int) -> Evaluation:
+    def _evaluate(self, samples: Samples, batch: int, state: TrainingState | None = None) -> Evaluation:
         labelled = [i for i, target in enumerate(samples.targets) if target.is_labels]
         total, right = 0.0, 0.0
         with self._lock, np.errstate(all="ignore"):
             for part in samples.batches(batch):
-                step, loss = self._forward(part, None, 1.0)
+                step, loss = self._forward(part, None, 1.0, state)
                 total += loss
                 right += len(part) * sum(part.targets[i].share_right(step.outputs()[i]) for i in labelled)
         return Evaluation(total / len(samples), right / len(samples) / len(labelled) if labelled else None)
 
-    def _forward(self, batch: Samples, probe: Probe | None, scale: float) -> tuple[Step, float]:
-        step = Step(self._graph, self._state, probe)
+    def _forward(
+        self, batch: Samples, probe: Probe | None, scale: float, state: TrainingState | None = None
+    ) -> tuple[Step, float]:
+        step = Step(self._graph, state or self._state, probe)
         step.forward(batch.inputs)
         return step, step.loss(self._losses, [target.as_output() for target in batch.targets], scale)
 

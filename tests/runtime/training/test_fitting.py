@@ -1,12 +1,13 @@
 """The choice of loss, validation, and the size of an exported float16 model."""
 
 import re
+import warnings
 
 import numpy as np
 import pytest
 
 from instrument import OptapError
-from runtime import Session, sample
+from runtime import AccuracyError, Session, sample
 from runtime.model.builder import SubgraphBuilder
 from runtime.training import Trainer
 from tests import models
@@ -62,11 +63,12 @@ def test_a_single_score_is_fitted_to_integers_with_a_warning():
 
 def test_validation_tells_what_the_served_model_does_and_teaches_it_nothing():
     session, x, y = Session(sample.MODEL), IMAGES[:20], LABELS[:20]
+    warnings.filterwarnings("ignore", "training made")
     history = Trainer(session, rate=0.05).fit(x, y, epochs=2, batch=16, validation=(IMAGES, WRONG))
     (scores,) = session.run(IMAGES)
     assert history[1].validation.accuracy == pytest.approx(np.mean(scores.argmax(1) == WRONG))
     assert history[1].validation.loss == pytest.approx(-np.log(scores[range(50), WRONG]).mean(), rel=1e-3)
-    plain = Trainer(Session(sample.MODEL), rate=0.05).fit(x, y, epochs=2, batch=16)
+    plain = Trainer(Session(sample.MODEL), rate=0.05).fit(x, y, epochs=2, batch=16, validation=0)
     assert [(e.number, e.loss) for e in plain] == [(1, history[0].loss), (2, history[1].loss)]
 
 
@@ -88,6 +90,45 @@ def test_the_command_validates_each_epoch(optap, tmp_path):
     assert re.findall(r"validation loss [\d.]+, validation accuracy (.*)", said)[1:] == [f"{right:.1%}"]
     assert "validation accuracy" in optap(*command, "--validation", 0.2).stdout
     assert "give a share" in optap(*command, "--validation", 20, status=2).stderr
+
+
+def test_samples_are_held_out_by_default_and_a_worse_model_is_not_exported(tmp_path):
+    trainer, sizes, out = Trainer(Session(sample.MODEL), rate=0.5), [], tmp_path / "t.tflite"
+    out.write_bytes(b"good")
+    with pytest.warns(UserWarning, match="worse on 13 held-out samples"):
+        history = trainer.fit(IMAGES, np.where(held_out_rows(), LABELS, 0), epochs=3, progress=sizes.append)
+    assert sum(sizes) == 3 * 37
+    with pytest.raises(AccuracyError, match="was not written") as failure:
+        trainer.export(out, overwrite=True)
+    assert (out.read_bytes(), failure.value.attempt) == (b"good", tmp_path / "t.rejected.tflite")
+    answers = Session(failure.value.attempt).run(IMAGES)[0].argmax(1)
+    best = max(epoch.validation.accuracy for epoch in history)
+    assert np.mean((answers == LABELS)[held_out_rows()]) == pytest.approx(best)
+    with pytest.raises(OptapError, match=r"name it .*t\.tflite"):
+        trainer.export(tmp_path / "t.onnx")
+
+
+def held_out_rows():
+    return np.isin(np.arange(50), np.random.default_rng(0).permutation(50)[:13])
+
+
+def test_a_loop_of_ones_own_is_judged_by_the_samples_given(tmp_path):
+    trainer = Trainer(Session(sample.MODEL), rate=1)
+    trainer.export(tmp_path / "same.tflite", validation=(IMAGES, LABELS))
+    trainer.step(IMAGES, LABELS * 0)
+    with pytest.raises(AccuracyError):
+        trainer.export(tmp_path / "t.tflite", validation=(IMAGES, LABELS))
+    trainer.save_checkpoint(tmp_path / "c.npz")
+    assert (tmp_path / "c.npz").stat().st_mode & 0o777 == 0o600
+
+
+@pytest.mark.parametrize("rate", [5, 1e30])
+def test_the_command_fails_when_it_ruins_the_model(optap, tmp_path, rate):
+    np.savez(tmp_path / "d.npz", x=IMAGES, y=WRONG)
+    options = "--inputs", "d.npz", "--targets", "d.npz", "--out", "t.tflite", "--rate", rate, "--batch", 8
+    (line,) = optap("train", sample.MODEL, *options, status=1).stderr.splitlines()
+    assert "worse" in line and "t.rejected.tflite" in line
+    assert [path.name for path in tmp_path.glob("*.tflite")] == ["t.rejected.tflite"]
 
 
 def test_a_float16_model_grows_only_by_its_trained_weights_and_says_so(corpus, tmp_path):
