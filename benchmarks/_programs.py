@@ -189,6 +189,7 @@ def unoptimized(cured):
     import onnx
 
     model = onnx.load(Path(sys.argv[1], "models", "ultraface_rfb_320.onnx"))
+    del model.graph.input[1:]  # its weights, which could otherwise not be folded
     session, photo = session_of(model, optimizes=cured), np.ones((1, 3, 240, 320), "f4")
     return lambda: session.run(None, {"input": photo})
 

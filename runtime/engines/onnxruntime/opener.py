@@ -53,6 +53,7 @@ def settings_of(session: Any) -> Facts:
         "parallel": options.execution_mode.name != "ORT_SEQUENTIAL",
         "providers": list(session.get_providers()),
         "is_batch_free": all(spec.shape and type(spec.shape[0]) is not int for spec in session.get_inputs()),
+        "overridable_weights": len(session.get_overridable_initializers()),
         **processor_facts(),
     }
 

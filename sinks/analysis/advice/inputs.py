@@ -7,8 +7,10 @@ from collections.abc import Iterator
 from itertools import pairwise
 from math import prod
 from statistics import median, median_low
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from sinks.analysis.advice.view import Advice, LogView, ModelView
 from sinks.analysis.wording import duration, part
@@ -24,6 +26,7 @@ _WEIGHTS_AS_TOKENS = 8
 _LEAST_PADDING_SHARE, _RAGGED_FILL = 0.3, 1 / 3
 
 _LEAST_BATCH, _LARGEST_BATCH, _LEAST_BURSTS = 4, 512, 5
+_LONG_GAP_SHARE = 0.4
 _LEAST_BATCHING_SHARE = 0.4
 _BALANCED_INTENSITY = 3
 """With this many multiply-adds for each byte, a product spends half of its time on fetching weights."""
@@ -178,7 +181,19 @@ def _burst_size(view: LogView, calls: list[Row]) -> float:
             return size
     waits = np.flatnonzero(gaps_ns > max(_IDLE_NS, 20 * usual_ns))
     between = float(np.median(np.diff(waits))) if len(waits) >= _LEAST_BURSTS else 0
-    return between if between <= _LARGEST_BATCH else 0
+    return between if 0 < between <= _LARGEST_BATCH else _period(gaps_ns)
+
+
+def _period(gaps_ns: NDArray[Any]) -> int:
+    """Return after how many gaps a slightly longer one comes, far more surely than by chance; or 0."""
+    is_long = gaps_ns > np.quantile(gaps_ns, 1 - _LONG_GAP_SHARE)
+    spread = (_LONG_GAP_SHARE * (1 - _LONG_GAP_SHARE)) ** 0.5
+    for size in range(2, min(_LARGEST_BATCH, len(gaps_ns) // _LEAST_BURSTS) + 1):
+        bursts = len(is_long) // size
+        share = is_long[-bursts * size :].reshape(bursts, size).mean(0).max()
+        if share > max(0.75, _LONG_GAP_SHARE + 5 * spread / bursts**0.5):
+            return size
+    return 0
 
 
 def cache(view: LogView) -> Iterator[Advice]:

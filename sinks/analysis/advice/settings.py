@@ -151,11 +151,15 @@ def optimization(view: LogView) -> Iterator[Advice]:
         shares = {"operators that could be fused": unfused, "convolutions in the slower layout": convolutions}
         found = " and ".join(f"{part(each)} in {what}" for what, each in shares.items() if each >= 0.01)
         cure = "options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_ALL, the default."
+        if model.facts.get("session"):
+            cure = "Leave graph_optimization_level out of onnx_options."
+        if weights := model.facts.get("overridable_weights"):
+            cure += f" Also take its {weights} weights out of graph.input: no level folds or reorders inputs."
         yield Advice(
             "optimization",
             f"{model.name} runs with graph optimization {'off' if level == 'none' else 'limited'}.",
             f'Its level is "{level}", and a call of {duration(model.median_ns)} spends {found}.',
-            "Leave graph_optimization_level out of onnx_options." if model.facts.get("session") else cure,
+            cure,
             model.total_ns * share,
             model=model.name,
             **model.loaded_at._asdict(),

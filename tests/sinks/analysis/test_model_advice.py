@@ -16,6 +16,7 @@ LOOP = {"file": "app.py", "line": 3, "function": "rank", "is_carried": False, "i
 TORCH = {"engine": "torch", "cpu_arithmetic": []}
 PADDED = {"mask_rows": 1, "mask_length": 512, "mask_longest": 12, "mask_tokens": 12}
 BURSTS = np.tile([5_000] * 7 + [60_000], 25)
+FAINT_BURSTS = np.tile([5_000] * 7 + [6_500], 25) + np.random.default_rng(0).integers(0, 1_000, 200)
 NOISE = np.random.default_rng(0).choice([5_000, 60_000], 200, p=[0.88, 0.12])
 
 
@@ -70,6 +71,12 @@ def decoding(n):
         ("delegate", "AUTO", {"engine": "litert", "resolver": "BUILTIN_REF"}, {"operators": BUILT_IN}),
         ("delegate", "AUTO", {"engine": "litert", "resolver": "BUILTIN_REF"}, {"operators": []}),
         ("optimization", "ENABLE_ALL", {"optimization": "basic"}, {"operators": [step("Conv")]}),
+        (
+            "optimization",
+            "9 weights out of graph.input",
+            {"optimization": "none", "overridable_weights": 9},
+            {"operators": [step("Conv")]},
+        ),
         ("autograd", "eval()", TORCH | {"training": True}, {"kernels": [step("aten::bernoulli_", 0.3)]}),
         ("autograd", "inference_mode", TORCH | {"grad": True}, {"kernels": [step("aten::addmm", 0.3)]}),
         (
@@ -81,6 +88,7 @@ def decoding(n):
         ("padding", "longest", PADDED, {}),
         ("padding", "sorted", PADDED | {"mask_rows": 32, "mask_longest": 512, "mask_tokens": 900}, {}),
         ("batching", "concatenate", {"loop": LOOP}, {"operators": VECTOR, "gaps_ns": BURSTS}),
+        ("batching", "concatenate", {"loop": LOOP}, {"operators": VECTOR, "gaps_ns": FAINT_BURSTS}),
         ("batching", "torch.cat", TORCH | {"loop": LOOP}, {"operators": VECTOR, "request": lambda n: n // 8}),
         ("cache", "use_cache=True", TORCH, {"shapes": growing, "plan": decoding}),
         ("cache", "past_key_values", {"loop": LOOP | {"is_carried": True}}, {"shapes": growing}),
