@@ -69,6 +69,7 @@ nav:
       - tap-litert.md
       - pytorch.md
       - sessions.md
+      - inputs.md
       - onnx.md
       - configuration.md
       - production.md

@@ -14,7 +14,7 @@ __all__ = [
     "Budget", "BufferedProfiler", "Bus", "ChromeTraceSink", "Comparison", "Config", "Diff",
     "DynamicTensorContext", "Elapsed", "EndReason", "Engine", "EngineRegistry", "Event", "EventSink",
     "EventType", "Every", "ExecTimeSink", "FlightRecorder", "FormatError", "Function", "FunctionSequence",
-    "InferenceError", "InputError", "Interval", "Kernel", "LatencyRecord", "Load", "LogView",
+    "InferenceError", "InputError", "InputFiles", "Interval", "Kernel", "LatencyRecord", "Load", "LogView",
     "MinMaxRecorder", "MinMaxSink", "ModelDescription", "ModelError", "ModelFile", "ModelInfo",
     "NonFiniteWatch", "Observer", "OpenTelemetrySink", "OperatorDescription", "OperatorInfo", "OptapError",
     "OutputExistsError", "Plan", "PlanError", "PrepareConfig", "Probability", "Probe", "Profile",
@@ -26,8 +26,8 @@ __all__ = [
     "TensorGroup", "TensorInfo", "TensorSpec", "Tensors", "TracingObserver", "Tuning", "UsageError",
     "WholeModel", "add_runtime_instrumentation_event", "annotate", "calibrate", "call_after_fork", "compare",
     "diff", "export", "export_onnx", "listen", "profile", "quantize", "read_calls", "read_counters",
-    "read_event_batches", "read_events", "read_loads", "read_ranges", "read_requests", "report", "request",
-    "summarize", "tap", "tune", "verify",
+    "read_event_batches", "read_events", "read_loads", "read_ranges", "read_requests", "read_samples",
+    "report", "request", "summarize", "tap", "tune", "verify",
 ]  # fmt: skip
 
 if TYPE_CHECKING:
@@ -48,6 +48,7 @@ if TYPE_CHECKING:
         ModelDescription, ModelError, ModelFile, OperatorDescription, Plan, PlanError, PrepareConfig,
         Region, RunConfig, Session, SessionClosedError, Setup, Signature, Tap, TensorSpec, WholeModel,
         AccuracyError, Tuning, calibrate, compare, export_onnx, quantize, tap, tune, verify,
+        InputFiles, read_samples,
     )  # fmt: skip
     from sinks import (
         Advice, ArrowSink, ChromeTraceSink, Diff, ExecTimeSink, FormatError, LogView, MinMaxSink,

@@ -15,6 +15,8 @@ _LAZY = {
     "engines.registry": "EngineRegistry",
     "engines.torch.calls": "export_onnx",
     "errors": "AccuracyError InferenceError InputError ModelError PlanError SessionClosedError",
+    "inputs.files": "InputFiles",
+    "inputs.samples": "read_samples",
     "inputs.signature": "Signature TensorSpec",
     "model.loading": "ModelFile",
     "model.region": "Region",
@@ -53,6 +55,8 @@ if TYPE_CHECKING:
         PlanError,
         SessionClosedError,
     )
+    from runtime.inputs.files import InputFiles
+    from runtime.inputs.samples import read_samples
     from runtime.inputs.signature import Signature, TensorSpec
     from runtime.model.loading import ModelFile
     from runtime.model.region import Region
@@ -102,6 +106,7 @@ __all__ = [
     "FunctionSequence",
     "InferenceError",
     "InputError",
+    "InputFiles",
     "Kernel",
     "ModelDescription",
     "ModelError",
@@ -124,6 +129,7 @@ __all__ = [
     "compare",
     "export_onnx",
     "quantize",
+    "read_samples",
     "tap",
     "tune",
     "verify",

@@ -69,7 +69,7 @@ EXPORTS = {
         Engine EngineRegistry Function FunctionSequence InferenceError InputError Kernel ModelDescription
         ModelError ModelFile OperatorDescription Plan PlanError PrepareConfig Region RunConfig Session
         SessionClosedError Setup Signature Tap TensorSpec WholeModel calibrate compare tap Tuning tune
-        export_onnx AccuracyError quantize verify""",
+        InputFiles read_samples export_onnx AccuracyError quantize verify""",
     "runtime.config": "KEYS TYPE_KEY_PREFIX as_text",
     "runtime.engines": "BUILT_IN EngineEntry installed_engines",
     "runtime.inputs": "InputFiles format_shape random_samples read_batch read_samples read_targets",

@@ -105,7 +105,7 @@ def compare(
         raise UsageError(f"an interval needs at least {MIN_ROUNDS} rounds, not {rounds}")
     first, second = Side(a, signature), Side(b, signature)
     line_up(first, second)
-    classes = None if labels is None else class_numbers(labels, first.outputs[0])
+    classes = class_numbers(labels, inputs, first)
     answers = _Answers(first, second)
     for done, sample in enumerate(real_samples(inputs, first, second)):
         progress(done, 0, "Comparing the answers")

@@ -15,7 +15,8 @@ from instrument import Event, EventType, Observer
 from runtime.comparing.answers import Noise
 from runtime.engines.base import GraphEngine
 from runtime.errors import InputError
-from runtime.inputs.samples import read_samples, read_targets
+from runtime.inputs.labels import folder_labels, read_targets
+from runtime.inputs.samples import read_samples
 from runtime.inputs.signature import TensorSpec, format_specs
 from runtime.model.graph import Array
 from runtime.session import Session, served_model
@@ -117,9 +118,17 @@ def real_samples(inputs: Inputs, a: Side, b: Side) -> Iterator[list[Array]]:
         ]
 
 
-def class_numbers(labels: Labels, scores: TensorSpec) -> Array:
-    """Return one class number for each row of scores. Labels may also be rows of scores, or one-hot."""
-    array = read_targets(labels, [scores])[0] if isinstance(labels, str | os.PathLike) else np.asarray(labels)
+def class_numbers(labels: Labels | None, inputs: Inputs, side: Side) -> Array | None:
+    """Return one class number for each row of scores. Labels may also be rows of scores, or one-hot.
+
+    Without labels, the inputs' sub-folders are the classes, if they can be.
+    """
+    files = inputs if isinstance(inputs, str | os.PathLike) else None
+    if labels is None:
+        return None if files is None else folder_labels(files, side.outputs, side.inputs)
+    if isinstance(labels, str | os.PathLike):
+        labels = read_targets(labels, side.outputs[:1], files, side.inputs)[0]
+    array = np.asarray(labels)
     if array.dtype.kind not in "biuf":
         raise InputError(f"the labels are {array.dtype.name}; give class numbers, counted from 0")
     numbers: Array = array.argmax(-1) if array.ndim > 1 and array.shape[-1] > 1 else array

@@ -7,13 +7,14 @@ import logging
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from instrument import UsageError
 from runtime.errors import InputError
+from runtime.inputs.metadata import PixelScale
 from sinks.files import StrPath
 from sinks.text import counted
 
@@ -21,13 +22,12 @@ ARRAYS = (".npy", ".npz")
 PHOTOS = (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".webp", ".tif", ".tiff")
 SOUNDS = (".wav", ".flac")
 
-PIXEL_SCALES = {
+PIXEL_SCALES: dict[str, PixelScale] = {
     "0..255": ((0.0,), (1.0,)),
     "0..1": ((0.0,), (255.0,)),
     "-1..1": ((127.5,), (127.5,)),
     "imagenet": ((123.675, 116.28, 103.53), (58.395, 57.12, 57.375)),
 }
-"""The means and the deviations, for all channels or for each: a model takes (byte - mean) / deviation."""
 
 _LEFT_BY_SYSTEMS = ("__macosx", "thumbs.db", "desktop.ini")
 _NAMES_SHOWN = 3
@@ -73,10 +73,9 @@ class InputFiles:
         for file in _walk(path, frozenset()):
             (files if file.suffix.lower() in (*ARRAYS, *PHOTOS, *SOUNDS) else others).append(file)
         if others:
-            names = ", ".join(str(file.relative_to(path)) for file in others[:_NAMES_SHOWN])
+            names = first_few([str(file.relative_to(path)) for file in others])
             self.warn(
-                f"skipped {counted(len(others), 'file')} in {path}, as neither array, photo nor sound:"
-                f" {names}{', ...' * (len(others) > _NAMES_SHOWN)}"
+                f"skipped {counted(len(others), 'file')} in {path}, as no array, photo or sound: {names}"
             )
         return _in_turns(files) if mixed else files
 
@@ -91,6 +90,10 @@ def by_number(name: str) -> tuple[list[str | int], str]:
     """Return a key that sorts img_2 before img_10, whatever the case of the letters."""
     parts = re.split("([0-9]+)", name.casefold())
     return [int(part) if at % 2 else part for at, part in enumerate(parts)], name
+
+
+def first_few(names: Sequence[str]) -> str:
+    return ", ".join(names[:_NAMES_SHOWN]) + ", ..." * (len(names) > _NAMES_SHOWN)
 
 
 @contextmanager

@@ -1,66 +1,158 @@
-"""Samples of a model's inputs: read from .npy and .npz files, along the first axis, or made at random."""
+"""Samples of a model's inputs: read from arrays, photos and sounds, or made at random."""
 
 from __future__ import annotations
 
-import math
-import os
+import bisect
+import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from runtime.errors import InputError
-from runtime.inputs.files import InputFiles
-from runtime.inputs.signature import TensorSpec, format_shape
+from runtime.inputs.files import PHOTOS, SOUNDS, InputFiles, naming
+from runtime.inputs.media import Picture, count_windows, laid_out, read_photo, read_sound, scaled
+from runtime.inputs.signature import TensorSpec, format_shape, format_specs
 from runtime.model.graph import Array, Model, Shape, Subgraph
 from sinks.files import StrPath
-
-_SUFFIXES = (".npy", ".npz")
 
 
 def read_samples(
     path: StrPath, specs: Sequence[TensorSpec], *, keeps_real_numbers: bool = False, mixed: bool = False
-) -> Iterator[list[Array]]:
-    """Yield a list of arrays for each sample in a file, or in a folder's files in name order.
+) -> Sequence[list[Array]]:
+    """Return the samples in a file or a folder, each a list with an array for each of a model's inputs.
 
-    An .npz names its arrays after the model's inputs; for a model with one input, the one array that
-    fits is taken. Values are converted to the input's type if it can hold them, and never rescaled. With
-    `keeps_real_numbers`, values for a quantized input that are not of its type are given as float32.
+    `path` may be an `InputFiles`. A sample is read only when it is asked for, so memory stays flat. Files
+    come in the order of their numbers; with `mixed`, sub-folders take turns, so that the first samples have
+    every class. With `keeps_real_numbers`, values for a quantized input that are not of its type are given
+    as float32.
     """
-    files, is_empty = InputFiles.of(path).files(mixed=mixed), True
-    for file in files:
-        with _naming(file):
-            for sample in _samples_of(read_arrays(file), specs, keeps_real_numbers):
-                is_empty = False
-                yield sample
-    if is_empty and files:
-        raise InputError(f"{path} holds no samples: the first axis, along which they lie, has length 0")
-    if is_empty:
-        raise InputError(f"{path} holds no samples; give a .npy, an .npz or a folder of them")
+    return StoredSamples(path, specs, keeps_real_numbers, mixed)
 
 
-def read_batch(path: str | os.PathLike[str], specs: Sequence[TensorSpec]) -> list[Array]:
+class StoredSamples(Sequence[list[Array]]):
+    """The samples in some files. Only the file that was last read is held."""
+
+    def __init__(
+        self,
+        path: StrPath,
+        specs: Sequence[TensorSpec],
+        keeps_real_numbers: bool = False,
+        mixed: bool = False,
+    ) -> None:
+        self.source = InputFiles.of(path)
+        self.files = self.source.files(mixed=mixed)
+        if not self.files:
+            raise InputError(f"{path} holds no samples; give photos, WAV or FLAC files, a .npy or an .npz")
+        self._specs, self._keeps_real_numbers = specs, keeps_real_numbers
+        self._held: dict[Path, list[Array]] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_held": {}}
+
+    @cached_property
+    def counts(self) -> list[int]:
+        """How many samples each file gives."""
+        return list(map(self._count, self.files))
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    def __getitem__(self, index: Any) -> Any:
+        position = range(len(self))[index]
+        if isinstance(position, range):
+            return [self[each] for each in position]
+        at = bisect.bisect_right(self._starts, position) - 1
+        with naming(self.files[at]):
+            return self._sample(self.files[at], position - self._starts[at])
+
+    def __iter__(self) -> Iterator[list[Array]]:
+        is_empty = True
+        for file in self.files:
+            with naming(file):
+                for position in range(self._length(file)):
+                    is_empty = False
+                    yield self._sample(file, position)
+        if is_empty:
+            raise InputError(
+                f"{self.source} holds no samples: the first axis, along which they lie, has length 0"
+            )
+
+    @cached_property
+    def _starts(self) -> list[int]:
+        return [0, *itertools.accumulate(self.counts)]
+
+    @cached_property
+    def _first_sound(self) -> Path:
+        return next(file for file in self.files if file.suffix.lower() in SOUNDS)
+
+    def _only_spec(self) -> TensorSpec:
+        if len(self._specs) != 1:
+            raise InputError(
+                "a photo or a sound fills one input, but the model takes"
+                f" {format_specs(self._specs) or 'none'}; give an .npz with an array for each"
+            )
+        return self._specs[0]
+
+    def _count(self, file: Path) -> int:
+        with naming(file):
+            if file.suffix.lower() in SOUNDS:
+                return count_windows(file, self._only_spec(), self.source, self._first_sound)
+            return 1 if file.suffix.lower() in PHOTOS else self._length(file)
+
+    def _length(self, file: Path) -> int:
+        return min(map(len, self._stacks(file)), default=0)
+
+    def _stacks(self, file: Path) -> list[Array]:
+        """Return an array for each input, with the file's samples along the first axis."""
+        if file not in self._held:
+            self._held.clear()
+            if file.suffix.lower() in PHOTOS:
+                self._held[file] = [read_photo(file, self._only_spec())[None]]
+            elif file.suffix.lower() in SOUNDS:
+                self._held[file] = [read_sound(file, self._only_spec(), self.source, self._first_sound)]
+            else:
+                self._held[file] = _stacks_of(read_arrays(file), self._specs, bool(self.source.pixels))
+        return self._held[file]
+
+    def _sample(self, file: Path, position: int) -> list[Array]:
+        pairs = zip(self._stacks(file), self._specs, strict=True)
+        return [self._input(np.asarray(stack[position]), spec, file.suffix.lower()) for stack, spec in pairs]
+
+    def _input(self, array: Array, spec: TensorSpec, suffix: str) -> Array:
+        """Scale what has a scale, and convert the values to the input's type."""
+        given, is_main = array, len(self._specs) == 1 or Picture.of(spec) is not None
+        if array.dtype == np.uint8 and is_main and spec.dtype.kind in "fiu":
+            given = array if spec.fits(array.shape) else laid_out(array, spec)
+            array = scaled(given, spec, self.source, is_photo=suffix in PHOTOS)
+        elif is_main and self.source.pixels not in (None, "0..255"):
+            self.source.warn(
+                f"--pixels scales only photos and uint8 arrays; {array.dtype} values go in as they are"
+            )
+        if array is given and array.dtype in (np.uint8, np.int16) and spec.dtype.kind == "f":
+            self._warn_of_raw_values(array, spec)
+        if spec.scale and array.dtype != spec.dtype:
+            if self._keeps_real_numbers:
+                spec = replace(spec, dtype=np.dtype(np.float32))
+            elif spec.is_quantized and (array is not given or suffix in SOUNDS):
+                array = spec.quantized(array)
+        return _convert(array, spec)
+
+    def _warn_of_raw_values(self, array: Array, spec: TensorSpec) -> None:
+        if array.max(initial=0) > 1:  # a mask has no scale
+            fix = "say which with --pixels" if array.dtype == np.uint8 else "scale them, or give WAV files"
+            self.source.warn(
+                f"the samples are {array.dtype} and input {spec.name!r} is {spec.dtype}, so they go in"
+                f" unscaled; if the model takes another scale, {fix}"
+            )
+
+
+def read_batch(path: StrPath, specs: Sequence[TensorSpec]) -> list[Array]:
     """Return one array for each input, with all its samples joined along the batch axis."""
-    return _joined(read_samples(path, specs), path)
-
-
-def read_targets(
-    path: StrPath,
-    specs: Sequence[TensorSpec],
-    inputs: StrPath | None = None,
-    input_specs: Sequence[TensorSpec] = (),
-) -> list[Array]:
-    """Return one array for each output, with its expected values or class numbers along the first axis."""
-    parts = []
-    for file in _files(Path(path)):
-        with _naming(file):
-            parts.append(_targets_of(read_arrays(file), specs))
-    if not parts:
-        raise InputError(f"{path} holds no targets; give a .npy, an .npz or a folder of them")
-    return _joined(parts, path)
+    return joined(read_samples(path, specs), path)
 
 
 def random_samples(specs: Sequence[TensorSpec], count: int) -> list[list[Array]]:
@@ -109,21 +201,7 @@ def read_arrays(file: Path) -> dict[str, Array]:
         ) from error
 
 
-def _files(path: Path) -> list[Path]:
-    if not path.is_dir():
-        return [path]
-    return sorted(f for f in path.iterdir() if f.suffix.lower() in _SUFFIXES and not f.name.startswith("."))
-
-
-@contextmanager
-def _naming(file: Path) -> Iterator[None]:
-    try:
-        yield
-    except InputError as error:
-        raise InputError(f"{file}: {error}") from error.__cause__
-
-
-def _joined(parts: Iterable[Sequence[Array]], path: str | os.PathLike[str]) -> list[Array]:
+def joined(parts: Iterable[Sequence[Array]], path: StrPath) -> list[Array]:
     columns = list(zip(*parts, strict=True))
     try:
         return [np.concatenate(arrays) for arrays in columns]
@@ -131,39 +209,25 @@ def _joined(parts: Iterable[Sequence[Array]], path: str | os.PathLike[str]) -> l
         raise InputError(f"{path}: its samples differ in shape or type; a batch needs them alike") from error
 
 
-def _targets_of(arrays: Mapping[str, Array], specs: Sequence[TensorSpec]) -> list[Array]:
-    """Pick each output's array. If none has the only output's name, the only integer vector is taken."""
-    labels = [array for array in arrays.values() if array.ndim == 1 and array.dtype.kind in "iu"]
-    if len(specs) == len(labels) == 1 and specs[0].tensor_name not in arrays:
-        arrays = {specs[0].name: labels[0], **arrays}
-    targets = []
-    for spec in specs:
-        array = np.atleast_1d(_pick(arrays, spec, is_only=len(specs) == 1))
-        if array.ndim > len(spec.shape):  # each sample has a batch axis of its own
-            array = array.reshape(math.prod(array.shape[:2]), *array.shape[2:])
-        targets.append(array)
-    return targets
-
-
-def _samples_of(
-    arrays: Mapping[str, Array], specs: Sequence[TensorSpec], keeps_real_numbers: bool
-) -> Iterator[list[Array]]:
-    stacks = [_as_stack(_pick(arrays, spec, is_only=len(specs) == 1), spec) for spec in specs]
+def _stacks_of(arrays: Mapping[str, Array], specs: Sequence[TensorSpec], has_pixels: bool) -> list[Array]:
+    """With `has_pixels`, bytes of [photos, height, width, channels] need not have the input's shape."""
+    is_only = len(specs) == 1
+    if has_pixels and is_only and all(_stacked(array, specs[0]) is None for array in arrays.values()):
+        photos = [
+            a for a in arrays.values() if a.dtype == np.uint8 and a.shape[3:] in ((1,), (3,)) and a.size
+        ]
+        if len(photos) == 1:
+            return photos
+    stacks = [_as_stack(pick(arrays, spec, is_only=is_only), spec) for spec in specs]
     if len({len(stack) for stack in stacks}) > 1:
         counts = ", ".join(
             f"{len(stack)} for {spec.name!r}" for spec, stack in zip(specs, stacks, strict=True)
         )
         raise InputError(f"every input needs the same number of samples, but there are {counts}")
-    if keeps_real_numbers:
-        specs = [
-            replace(spec, dtype=np.dtype(np.float32)) if spec.scale and stack.dtype != spec.dtype else spec
-            for spec, stack in zip(specs, stacks, strict=True)
-        ]
-    for sample in zip(*stacks, strict=True):
-        yield [_convert(np.asarray(array), spec) for array, spec in zip(sample, specs, strict=True)]
+    return stacks
 
 
-def _pick(arrays: Mapping[str, Array], spec: TensorSpec, *, is_only: bool) -> Array:
+def pick(arrays: Mapping[str, Array], spec: TensorSpec, *, is_only: bool) -> Array:
     for name in (spec.name, spec.tensor_name):
         if name in arrays:
             return arrays[name]

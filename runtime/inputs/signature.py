@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 from numpy import ndarray  # looking it up in numpy would cost every request a little
 
 from runtime.errors import InputError
-from runtime.model.graph import Array, Model, Shape, Subgraph, Tensor, boxed
+from runtime.inputs.metadata import Metadata, metadata_of
+from runtime.model.graph import Array, Model, Shape, Tensor, boxed
 
 _PYTHON_NUMBER_KINDS = (("f", "f"), ("i", "f"), ("i", "i"), ("i", "u"))
 
@@ -31,6 +32,7 @@ class TensorSpec:
     """The tensor's own name, which works as `name` does; they differ where a signature renames it."""
     has_rank: bool = True
     """If not, any shape fits."""
+    metadata: Metadata = field(default_factory=Metadata, repr=False, compare=False)
 
     @classmethod
     def of(cls, tensor: Tensor, name: str) -> TensorSpec:
@@ -45,6 +47,23 @@ class TensorSpec:
 
     def __str__(self) -> str:
         return f"{self.dtype.name} {format_shape(self.shape_signature) if self.has_rank else '[...]'}"
+
+    @property
+    def is_quantized(self) -> bool:
+        return bool(self.scale) and self.dtype.kind in "iu"
+
+    def as_real(self, array: Array) -> Array:
+        """Return the real numbers that stored integers stand for. Any other array comes back as it is."""
+        if not self.scale or array.dtype.kind not in "iu":
+            return array
+        return ((array.astype(np.float64) - (self.zero_point or 0)) * self.scale).astype(np.float32)
+
+    def quantized(self, array: Array) -> Array:
+        """Return real numbers as the integers that this quantized tensor stores, clipped to its range."""
+        limits = np.iinfo(self.dtype)
+        steps = np.round(np.asarray(array) / (self.scale or 1)) + (self.zero_point or 0)
+        stored: Array = np.clip(steps, limits.min, limits.max).astype(self.dtype)
+        return stored
 
     def fits(self, shape: Shape) -> bool:
         if not self.has_rank:
@@ -141,10 +160,8 @@ class Signature:
 
 def signatures_of(model: Model) -> dict[str | None, Signature]:
     """Return each named signature and, under None, the one that runs by default."""
-    named = {s.key: _signature(model.subgraphs[s.subgraph], s.inputs, s.outputs) for s in model.signatures}
-    default = next((s for s in named.values() if s.subgraph == 0), None) or _signature(
-        model.subgraphs[0], {}, {}
-    )
+    named = {s.key: _signature(model, s.subgraph, s.inputs, s.outputs) for s in model.signatures}
+    default = next((s for s in named.values() if s.subgraph == 0), None) or _signature(model, 0, {}, {})
     signatures: dict[str | None, Signature] = {None: default}
     signatures.update(named.items())
     return signatures
@@ -159,12 +176,19 @@ def format_shape(shape: Shape) -> str:
 
 
 def _signature(
-    subgraph: Subgraph, input_names: Mapping[str, int], output_names: Mapping[str, int]
+    model: Model, number: int, input_names: Mapping[str, int], output_names: Mapping[str, int]
 ) -> Signature:
+    subgraph = model.subgraphs[number]
+    metadata = metadata_of(model, subgraph)
+
     def specs(indexes: Sequence[int], names: Mapping[str, int]) -> tuple[TensorSpec, ...]:
         aliases = {index: name for name, index in names.items()}
         return tuple(
-            TensorSpec.of(subgraph.tensors[i], aliases.get(i, subgraph.tensors[i].name)) for i in indexes
+            replace(
+                TensorSpec.of(subgraph.tensors[i], aliases.get(i, subgraph.tensors[i].name)),
+                metadata=metadata[i],
+            )
+            for i in indexes
         )
 
     return Signature(

@@ -7,7 +7,7 @@ import pytest
 
 from instrument import OptapError
 from runtime import Session, sample
-from runtime.inputs.samples import read_samples, read_targets
+from runtime.inputs import read_samples, read_targets
 from tests import models
 
 IMAGES = np.random.default_rng(0).integers(0, 17, (3, 8, 8, 1)).astype(np.float32)

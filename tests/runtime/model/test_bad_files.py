@@ -17,7 +17,7 @@ from instrument import Bus, Every, MinMaxRecorder, OptapError, TracingObserver
 from instrument.counters import BuiltinCounter
 from runtime import Session
 from runtime.errors import InputError, ModelError
-from runtime.inputs.samples import read_samples, read_targets
+from runtime.inputs import read_samples, read_targets
 from sinks import ArrowSink, MinMaxSink, read_calls, read_counters, read_events, read_ranges
 from sinks.arrow.reader import read_catalog
 from sinks.arrow.schema import DESCRIPTIONS
