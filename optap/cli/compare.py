@@ -34,8 +34,9 @@ from sinks.text import counted
 _IDENTICAL_DB = 200
 _SAME = {
     "class": "answers are the same",
-    "pixel": "pixels have the same class",
-    "mask": "pixels are on the same side of 0.5",
+    "detection": "detections are the same",
+    "pixel": "pixels of each class are the same",
+    "mask": "pixels of the mask are the same",
     "embedding": "embeddings have a cosine above 0.99",
 }
 

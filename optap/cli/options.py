@@ -16,7 +16,6 @@ from runtime.inputs import InputFiles
 ModelArgument = Annotated[
     Path, typer.Argument(help="A .tflite, .circle, .onnx or .ort file, or an nnpackage.", show_default=False)
 ]
-InputsOption = Annotated[Path | None, typer.Option(help="A .npy, an .npz or a folder of them.")]
 ClassesOption = Annotated[
     Path | None, typer.Option(help="The model's classes, one on each line, for labels that are names.")
 ]

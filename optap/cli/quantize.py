@@ -1,38 +1,36 @@
-"""`optap quantize`: from a float model and its ranges to a verified .tflite or .onnx file."""
+"""`optap quantize`: from a float model and samples to a verified .tflite or .onnx file."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from contextlib import nullcontext
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 from rich.console import Console
 
 import sinks
-from optap.cli.options import ForceOption, InputsOption, ModelArgument, OutFileOption, SignatureOption
+from optap.cli.options import ForceOption, ModelArgument, OutFileOption, SignatureOption, with_input_options
 from optap.cli.tables import microseconds, print_table, progress_steps, say, terminal
-from runtime import Session, quantization
-from runtime.inputs import read_samples
-from sinks.files import written_atomically
+from runtime import AccuracyError, Session, quantization
+from runtime.inputs import InputFiles, read_samples
 from sinks.text import counted
 
 _WORST_OPERATORS = 10
-_RUINED_BELOW_DB = 10.0
-_RUINED_BELOW_SAME_ANSWERS = 0.9
 _SLOWER = 1.25
+_COUNTED = {"detection": " (detections)", "pixel": " (pixels, by class)", "mask": " (pixels of the mask)"}
 
 
+@with_input_options
 def quantize(
     model: ModelArgument,
     out: OutFileOption,
     ranges: Annotated[
-        list[Path] | None, typer.Option(help="A file from `optap calibrate`. Repeat it to merge several.")
+        list[Path] | None,
+        typer.Option(help="A file from `optap calibrate`; repeatable. By default, --inputs are used."),
     ] = None,
-    inputs: InputsOption = None,
     scheme: Annotated[
-        str, typer.Option(help="int8 or int16, which need --ranges; or dynamic, weight-only or float16.")
+        str, typer.Option(help="int8 or int16, which need ranges; or dynamic, weight-only or float16.")
     ] = "int8",
     rule: Annotated[str, typer.Option(help="percentile, absolute or moving-average.")] = "percentile",
     keep_float: Annotated[
@@ -50,62 +48,59 @@ def quantize(
     min_sqnr_db: Annotated[
         float | None, typer.Option(help="Keep as little in float as gives every output this SQNR.")
     ] = None,
+    trust_ranges: Annotated[
+        bool, typer.Option("--trust-ranges", help="Take ranges that do not say which model they come from.")
+    ] = False,
+    *,
+    inputs: InputFiles | None = None,
 ) -> None:
     """Quantize a model, check that the result runs and, given inputs, compare it with the original.
 
-    If a target is not reached, the file is still written, and the exit status is 1.
+    If it misses the minimums, which are 90% same answers and 10 dB by default, the output stays as it was,
+    the attempt is kept as NAME.rejected.SUFFIX, and the exit status is 1.
     """
-    console = terminal()
-    recording = sinks.read_ranges(list(ranges)) if ranges else None
-    # A file that is there may be the float model itself, so it stays until the result is verified.
-    writing = written_atomically(out, overwrite=force) if out.exists() else nullcontext(out)
-    with writing as target, quantization.Sandbox() as sandbox, progress_steps() as show:
-        outcome = quantization.quantize_with_outcome(
-            model,
-            recording,
-            target,
-            scheme=scheme,
-            rule=rule,
-            keep_float=keep_float or (),
-            float_io=float_io,
-            overwrite=force,
-            samples=_samples(model, inputs, signature) if inputs else None,
-            signature=signature,
-            min_same_answers=min_same_answers,
-            min_sqnr_db=min_sqnr_db,
-            progress=show,
-            sandbox=sandbox,
-        )
-        show(0, 1, "Comparing with the float model")
-        report = sandbox.call(_verified, model, target, inputs, signature) if inputs else None
-        float_bytes = quantization.model_size_bytes(model)
-    if recording and outcome.recipe.ranges:
-        _print_recording(console, recording)
-    say(console, f"Wrote {out} ({scheme}, {out.stat().st_size:,} bytes).")
+    samples = None
+    if inputs:
+        with Session(model) as session:
+            samples = read_samples(inputs, session.signature(signature).inputs)
+    float_bytes = quantization.model_size_bytes(model)  # the output may replace it
+    try:
+        with progress_steps() as show:
+            outcome = quantization.quantize_with_outcome(
+                model,
+                ranges,
+                out,
+                scheme=scheme,
+                rule=rule,
+                keep_float=keep_float or (),
+                float_io=float_io,
+                overwrite=force,
+                samples=samples,
+                signature=signature,
+                min_same_answers=min_same_answers,
+                min_sqnr_db=min_sqnr_db,
+                trust_ranges=trust_ranges,
+                progress=show,
+            )
+    except AccuracyError as error:
+        _print_all(terminal(), error.outcome, float_bytes)
+        raise
+    _print_all(terminal(), outcome, float_bytes)
+
+
+def _print_all(console: Console, outcome: quantization.Outcome, float_bytes: int) -> None:
+    report, size_bytes = outcome.report, outcome.path.stat().st_size
+    if outcome.recording:
+        _print_recording(console, outcome.recording)
+    say(console, f"Wrote {outcome.path} ({outcome.recipe.scheme}, {size_bytes:,} bytes).")
     _print_outcome(console, outcome)
     if report is None:
         say(console, "Its accuracy is not verified; pass --inputs to compare it with the float model.")
     else:
         _print_report(console, report)
         _print_damage(console, outcome, report)
-    for warning in _warnings(report, float_bytes, out.stat().st_size):
+    for warning in _warnings(report, float_bytes, size_bytes):
         say(console, f"Warning: {warning}", "bold yellow")
-    if not outcome.is_reached:
-        say(console, f"{out} does not have the accuracy that you asked for.", "bold red")
-        raise typer.Exit(1)
-
-
-def _samples(model: Path, inputs: Path, signature: str | None) -> Iterator[Sequence[Any]]:
-    with Session(model) as session:
-        specs = session.signature(signature).inputs
-    yield from read_samples(inputs, specs)
-
-
-def _verified(
-    _: object, model: Path, result: Path, inputs: Path, signature: str | None
-) -> quantization.Report:
-    """Runs in the sandbox, and reads the samples there, so that they need not all be in memory."""
-    return quantization.verify(model, result, _samples(model, inputs, signature), signature=signature)
 
 
 def _print_recording(console: Console, recording: sinks.Recording) -> None:
@@ -121,7 +116,8 @@ def _print_recording(console: Console, recording: sinks.Recording) -> None:
 
 
 def _print_report(console: Console, report: quantization.Report) -> None:
-    findings = [] if report.same_answers is None else [f"{report.same_answers:.1%} same answers"]
+    counts = _COUNTED.get(report.answer_kind or "", "")
+    findings = [] if report.same_answers is None else [f"{report.same_answers:.1%} same answers{counts}"]
     if levels_db := _output_levels_db(report):
         name = min(levels_db, key=levels_db.__getitem__)
         among = f", the noisiest of {len(levels_db)}" * (len(levels_db) > 1)
@@ -187,15 +183,3 @@ def _warnings(report: quantization.Report | None, float_bytes: int, quantized_by
                 f" {output.reshaped_samples:,} of {counted(report.samples, 'sample')}, which its SQNR"
                 " leaves out. Its shape depends on the values, so judge it by your task's own measure."
             )
-    signs = [
-        f"output {name!r} has an SQNR of {level_db:.1f} dB"
-        for name, level_db in _output_levels_db(report).items()
-        if level_db < _RUINED_BELOW_DB
-    ]
-    if report.same_answers is not None and report.same_answers < _RUINED_BELOW_SAME_ANSWERS:
-        signs.append(f"only {report.same_answers:.1%} of the answers are the same")
-    if signs:
-        yield (
-            f"the result is far from the float model: {', '.join(signs)}. Check that the ranges and"
-            " these inputs are like real traffic, and scaled as the model expects."
-        )

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import math
-import re
-import statistics
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
+from runtime.comparing.readings import Reading, content_mask, readings_of
 from runtime.model.graph import Array
 
 SQNR_LIMIT_DB = 200.0
@@ -17,11 +16,15 @@ _KEPT_SAMPLES = 32
 
 _SAME_COSINE = 0.99
 _LEAST_DB, _LEAST_DB_BESIDE_ANSWERS = 30.0, 10.0
-_NARROWEST_EMBEDDING = 64
-_MOST_PIXEL_CLASSES = 256
-_MOST_COLOURS = _BOX_VALUES = 4
-_EMBEDDING_NAME = re.compile("embed|hidden_state|pooler_output|feature_vector", re.IGNORECASE)
-_SCORES_NAME = re.compile("logit|score|class|prob", re.IGNORECASE)
+_THRESHOLDS = (0.5, 0.25)
+"""A score above the first is a detection. The second serves for a model that never reaches the first."""
+_MOST_CLASSES = 256
+_RAREST_CLASS_SHARE = 0.001
+_LOST_CLASS_SHARE = 0.5
+
+_PART_GAP = 8.0
+"""Columns whose largest values are this many times apart, with none between, are different parts."""
+_FEWEST_ROWS_FOR_PARTS, _MOST_COLUMNS_FOR_PARTS = 16, 1024
 
 
 class Noise:
@@ -47,11 +50,7 @@ class Noise:
         self.max_error = float(np.max(errors, initial=self.max_error))
 
     def sqnr_db(self) -> float:
-        if self.squared_error == 0:
-            return SQNR_LIMIT_DB
-        ratio = self._signal / self.squared_error
-        level_db = 10 * math.log10(ratio) if ratio > 0 else -math.inf
-        return max(-SQNR_LIMIT_DB, min(SQNR_LIMIT_DB, level_db))
+        return _decibels(self._signal, self.squared_error)
 
     def judged_db(self) -> float:
         """Return the SQNR, or one that passes no threshold if the shapes ever differed."""
@@ -62,85 +61,161 @@ def all_finite(arrays: Iterable[Array]) -> bool:
     return all(np.isfinite(array).all() for array in map(np.asarray, arrays) if array.dtype.kind == "f")
 
 
-class _Reading(NamedTuple):
-    """How to read answers from an output: as a class, pixel, mask or embedding along `axis`."""
+class Output(Noise):
+    """Adds up one output's noise, for each of its parts, and the answers that both models read from it."""
 
-    kind: str
-    axis: int = -1
+    def __init__(self) -> None:
+        super().__init__()
+        self.reading = Reading(None, None)
+        self._counts: Array = np.zeros((3, _MOST_CLASSES))
+        """How many answers the reference gave, the other model, and both; by class, or by threshold."""
+        self._cosine_sum = self._fewer_values = self._more_values = 0.0
+        self._rows = 0
+        self._sums: Array = np.zeros((3, 0))
+        """For each column: its signal, its squared error, and in how many rows it is not zero."""
+        self._peaks: Array = np.zeros(0)
 
+    def add(self, expected: Array, actual: Array) -> None:
+        super().add(expected, actual)
+        self._fewer_values += min(expected.size, actual.size)
+        self._more_values += max(expected.size, actual.size)
+        if not expected.size or expected.dtype.kind not in "biuf":
+            return
+        if expected.shape != actual.shape:
+            self._counts[0, 0] += len(self.reading.table(expected))  # it agrees nowhere
+            return
+        wanted, got = self.reading.table(expected), self.reading.table(actual)
+        self._add_answers(expected, actual)
+        if self.reading.kind != "embedding" and 1 < wanted.shape[1] <= _MOST_COLUMNS_FOR_PARTS:
+            self._add_columns(wanted, got)
 
-class Agreement:
-    """Adds up, over many samples, the share of answers that two models have in common."""
-
-    def __init__(self, output_names: Sequence[str]) -> None:
-        self._names = output_names
-        self._readings: list[_Reading | None] = []
-        self._shares: dict[int, list[float]] = {}
-        self._cosines: dict[int, list[float]] = {}
-
-    def add(self, sample: Sequence[Array], expected: Sequence[Array], actual: Sequence[Array]) -> None:
-        """The first sample decides how each output is read. An output of another shape agrees nowhere."""
-        self._readings = self._readings or [
-            _reading(name, output, sample, is_alone=len(expected) == 1)
-            for name, output in zip(self._names, expected, strict=True)
-        ]
-        for position, (reading, wanted, got) in enumerate(zip(self._readings, expected, actual, strict=True)):
-            if reading and wanted.size:
-                share = float(np.mean(_same(reading, wanted, got))) if wanted.shape == got.shape else 0.0
-                self._shares.setdefault(position, []).append(share)
-                if reading.kind == "embedding" and wanted.shape == got.shape:
-                    cosine = float(np.mean(_cosines(wanted, got, reading.axis)))
-                    self._cosines.setdefault(position, []).append(cosine)
-
-    def of_output(self, position: int) -> tuple[float | None, float | None]:
-        """Return one output's share of equal answers, and its mean cosine if it holds embeddings."""
-        shares, cosines = self._shares.get(position), self._cosines.get(position)
-        return statistics.fmean(shares) if shares else None, statistics.fmean(cosines) if cosines else None
-
-    def cosine(self) -> float | None:
-        """Return the lowest of the outputs' mean cosines, or None if none holds embeddings."""
-        return min(map(statistics.fmean, self._cosines.values()), default=None)
+    def sqnr_db(self) -> float:
+        """Return that of the noisiest part, since large boxes would hide the loss of small scores."""
+        signals, errors, _ = self._sums
+        levels_db = [_decibels(signals[part].sum(), errors[part].sum()) for part in self._parts()]
+        return min([super().sqnr_db(), *levels_db])
 
     def share(self) -> float | None:
-        """Return the share for the output that agrees least, or None if no output holds answers."""
-        return min(map(statistics.fmean, self._shares.values()), default=None)
+        """Return the share of equal answers, or None if neither model gave any."""
+        expected, actual, both = self._counts
+        given = np.maximum(expected, actual)
+        if not self.reading.kind or not given.any():
+            return None
+        if self.reading.kind not in ("pixel", "mask"):
+            first = np.flatnonzero(given)[0]
+            return float(both[first] / given[first])
+        # The commonest class is the background, which would hide what happens to the others.
+        classes = np.argsort(given)[:-1]
+        classes = classes[given[classes] > _RAREST_CLASS_SHARE * expected.sum()]
+        if not classes.size:
+            classes = np.argsort(given)[-2:]
+            return float(min(both[at] / given[at] for at in classes if given[at]))
+        shares = both[classes] / given[classes]
+        return float(shares.min() if shares.min() < _LOST_CLASS_SHARE else shares.mean())
 
-    def kind(self) -> str | None:
-        """Return what an answer of that output is: "class", "pixel", "mask" or "embedding"."""
-        worst = min(self._shares, key=lambda at: statistics.fmean(self._shares[at]), default=None)
-        reading = None if worst is None else self._readings[worst]
-        return reading.kind if reading else None
+    def cosine(self) -> float | None:
+        """Return the mean cosine, if it holds embeddings."""
+        compared = self._counts[1, 0]
+        return float(self._cosine_sum / compared) if self.reading.kind == "embedding" and compared else None
+
+    def size_share(self) -> float:
+        """Return how alike the sizes were, from 0 to 1, as when a detector lists what it found."""
+        return self._fewer_values / self._more_values if self._more_values else 1.0
+
+    def _add_answers(self, expected: Array, actual: Array) -> None:
+        reading = self.reading
+        wanted, got = reading.table(expected), reading.table(actual)
+        if reading.kind == "detection":
+            wanted, got = reading.probabilities(expected), reading.probabilities(actual)
+            for at, threshold in enumerate(_THRESHOLDS):
+                found, found_too = wanted > threshold, got > threshold
+                self._counts[:, at] += found.sum(), found_too.sum(), (found & found_too).sum()
+        elif reading.kind in ("pixel", "mask"):
+            first, second = (_pixel_classes(reading, output) for output in (expected, actual))
+            for counts, classes in zip(self._counts, (first, second, first[first == second]), strict=True):
+                counts += np.bincount(classes[classes >= 0] % _MOST_CLASSES, minlength=_MOST_CLASSES)
+        elif reading.kind == "embedding":
+            cosines = _cosines(wanted, got)
+            self._cosine_sum += float(cosines.sum())
+            self._counts[:, 0] += len(wanted), len(got), np.sum(cosines > _SAME_COSINE)
+        elif reading.kind == "class":
+            self._counts[:, 0] += len(wanted), len(got), np.sum(wanted.argmax(1) == _top_classes(got))
+
+    def _add_columns(self, wanted: Array, got: Array) -> None:
+        if not self._rows:
+            self._sums, self._peaks = np.zeros((3, wanted.shape[1])), np.zeros(wanted.shape[1])
+        if wanted.shape[1] != len(self._peaks) or not np.isfinite(wanted).all():
+            return
+        wanted = wanted.astype(np.float64)
+        self._rows += len(wanted)
+        self._sums += np.square(wanted).sum(0), np.square(wanted - got).sum(0), np.count_nonzero(wanted, 0)
+        # Probabilities have the scale 1, however small they are in these samples.
+        peaks = np.abs(wanted).max(0)
+        self._peaks = np.maximum(self._peaks, np.where(wanted.min(0) < 0, peaks, np.maximum(peaks, 1)))
+
+    def _parts(self) -> Iterator[Array]:
+        """Yield the columns of a detector's scores, and those of each group that has a scale of its own."""
+        if self._rows < _FEWEST_ROWS_FOR_PARTS:
+            return
+        scores = np.array(self.reading.scores, int)
+        if scores.size and self._sums[0, scores].any():
+            yield scores
+        columns = np.setdiff1d(np.flatnonzero(2 * self._sums[2] > self._rows), scores)
+        columns = columns[np.argsort(self._peaks[columns])]
+        peaks = self._peaks[columns]
+        yield from np.split(columns, 1 + np.flatnonzero(peaks[1:] > _PART_GAP * peaks[:-1]))
 
 
 class Closeness:
     """Adds up, over many samples, how close all of a model's outputs are to those of a reference."""
 
-    def __init__(self, output_names: Sequence[str]) -> None:
-        self.noises = [Noise() for _ in output_names]
-        self.agreement = Agreement(output_names)
+    def __init__(self, output_names: Sequence[str], input_names: Sequence[str] = ()) -> None:
+        self._output_names, self._input_names = output_names, input_names
+        self.noises = [Output() for _ in output_names]
         self.samples = 0
         self.first_samples: list[Sequence[Array]] = []
         """The few on which the models are also timed, and the tensors inside them compared."""
 
     def add(self, sample: Sequence[Array], expected: Sequence[Array], actual: Sequence[Array]) -> None:
-        """Without names of outputs, this only counts and keeps the sample."""
+        """The first sample decides how each output is read. Without names of outputs, none is compared."""
         self.samples += 1
         if self.samples <= _KEPT_SAMPLES:
             self.first_samples.append(sample)
-        if self.noises:
-            self.agreement.add(sample, expected, actual)
-            for noise, wanted, got in zip(self.noises, expected, actual, strict=True):
-                noise.add(wanted, got)
+        if not self.noises:
+            return
+        if self.samples == 1:
+            readings = readings_of(self._output_names, expected, sample)
+            for output, reading in zip(self.noises, readings, strict=True):
+                output.reading = reading
+        mask = content_mask(self._input_names, sample)
+        for output, wanted, got in zip(self.noises, expected, actual, strict=True):
+            if mask is None or wanted.shape != got.shape:
+                output.add(wanted, got)
+            else:
+                output.add(*without_padding(mask, wanted, got))
 
     def sqnr_db(self) -> float:
         """Return the noisiest output's SQNR."""
         return min(noise.judged_db() for noise in self.noises)
 
+    def cosine(self) -> float | None:
+        """Return the lowest of the outputs' mean cosines, or None if none holds embeddings."""
+        return min((c for output in self.noises if (c := output.cosine()) is not None), default=None)
+
+    def worst_answers(self) -> tuple[float | None, str | None]:
+        """Return the share of equal answers in the output that agrees least, and what kind they are."""
+        shares = [(share, o.reading.kind or "") for o in self.noises if (share := o.share()) is not None]
+        return min(shares) if shares else (None, None)
+
     def same_answers(self) -> tuple[float | None, str | None]:
-        """Return the agreement's share and kind, neither of which is known if an output changed shape."""
-        if any(noise.reshaped for noise in self.noises):
-            return None, None
-        return self.agreement.share(), self.agreement.kind()
+        """Return `worst_answers`, which are not known if an output changed shape."""
+        return (None, None) if any(noise.reshaped for noise in self.noises) else self.worst_answers()
+
+    def notes(self) -> Iterator[str]:
+        """Yield a sentence if the samples cannot show what matters most."""
+        detectors = [output for output in self.noises if output.reading.kind == "detection"]
+        if detectors and all(output.share() is None for output in detectors):
+            yield "Neither model detects anything in these samples, so give others to check the detections."
 
 
 class Floors(NamedTuple):
@@ -153,20 +228,23 @@ class Floors(NamedTuple):
     sqnr_db: float | None = None
     """That of every output. By default it is 30 dB, or 10 dB for an output that another floor judges."""
 
-    def shortfall(self, closeness: Closeness) -> str:
-        """Return the first floor that is missed, in words, or an empty text."""
-        for position, noise in enumerate(closeness.noises):
-            share, cosine = closeness.agreement.of_output(position)
+    def shortfall(self, closeness: Closeness, *, may_reshape: bool = False) -> str:
+        """Return the first floor that is missed, in words, or an empty text.
+
+        With `may_reshape`, an output whose size depends on the values only has to be about as large.
+        """
+        for output in closeness.noises:
+            share, cosine = output.share(), output.cosine()
             default_db = _LEAST_DB if share is None else _LEAST_DB_BESIDE_ANSWERS
             least_db = default_db if self.sqnr_db is None else self.sqnr_db
-            if noise.reshaped:
+            if output.reshaped and (not may_reshape or output.size_share() < self.same_answers):
                 return "an output has another shape"
             if cosine is not None and cosine < self.cosine:
                 return f"a cosine of {cosine:.4f} is below {self.cosine:g}"
-            if cosine is None and share is not None and share < self.same_answers:
+            if cosine is None and share is not None and share < self.same_answers and not output.reshaped:
                 return f"{share:.1%} same answers is below {self.same_answers:.1%}"
-            if noise.sqnr_db() < least_db:
-                return f"an SQNR of {noise.sqnr_db():.1f} dB is below {least_db:g} dB"
+            if output.sqnr_db() < least_db:
+                return f"an SQNR of {output.sqnr_db():.1f} dB is below {least_db:g} dB"
         return ""
 
 
@@ -185,59 +263,31 @@ def without_padding(mask: Array, expected: Array, actual: Array) -> tuple[Array,
     return expected[rows, columns][None], actual[rows, columns][None]
 
 
-def _cosines(expected: Array, actual: Array, axis: int) -> Array:
-    """Equal vectors have a cosine of 1, even if they are zero. Any other without a direction has 0."""
+def _decibels(signal: float, squared_error: float) -> float:
+    if squared_error == 0:
+        return SQNR_LIMIT_DB
+    ratio = float(signal) / float(squared_error)
+    level_db = 10 * math.log10(ratio) if ratio > 0 else -math.inf
+    return max(-SQNR_LIMIT_DB, min(SQNR_LIMIT_DB, level_db))
+
+
+def _cosines(expected: Array, actual: Array) -> Array:
+    """Equal rows have a cosine of 1, even if they are zero. Any other without a direction has 0."""
     a, b = expected.astype(np.float64), actual.astype(np.float64)
     with np.errstate(invalid="ignore", divide="ignore"):
-        cosines = (a * b).sum(axis) / (np.linalg.norm(a, axis=axis) * np.linalg.norm(b, axis=axis))
-    return np.where((a == b).all(axis), 1.0, np.nan_to_num(cosines, posinf=0, neginf=0))
+        cosines = (a * b).sum(1) / (np.linalg.norm(a, axis=1) * np.linalg.norm(b, axis=1))
+    return np.where((a == b).all(1), 1.0, np.nan_to_num(cosines, posinf=0, neginf=0))
 
 
-def _same(reading: _Reading, expected: Array, actual: Array) -> Array:
-    kind, axis = reading
-    if kind == "mask":
-        same = (expected > 0.5) == (actual > 0.5)
-    elif kind == "embedding":
-        same = _cosines(expected, actual, axis) > _SAME_COSINE
-    else:
-        same = (expected.argmax(axis) == actual.argmax(axis)) & ~np.isnan(actual).any(axis)
-    return np.asarray(same)
+def _top_classes(table: Array) -> Array:
+    """A row with a NaN has the class -1."""
+    return np.where(np.isnan(table).any(1), -1, table.argmax(1))
 
 
-def _reading(name: str, output: Array, inputs: Sequence[Array], *, is_alone: bool) -> _Reading | None:
-    if output.dtype.kind not in "fiu" or output.ndim < 2 or not output.size:
-        return None
-    if output.shape in map(np.shape, inputs):  # a reconstruction, or a state that is fed back
-        return None
-    image = next((np.shape(x) for x in inputs if np.ndim(x) == 4), None)
-    if image and output.ndim == 4:
-        return _image_reading(output, image)
-    width = output.shape[-1]
-    if width == 1 or (output.dtype.kind != "f" and not (is_alone and output.ndim == 2)):
-        return None
-    if _are_probabilities(output, -1):
-        return _Reading("class")
-    if _SCORES_NAME.search(name) and not _EMBEDDING_NAME.search(name):
-        return _Reading("class")
-    has_unit_length = output.min() < 0 and np.allclose(np.linalg.norm(output, axis=-1), 1, atol=1e-3)
-    if has_unit_length or _EMBEDDING_NAME.search(name) or (output.ndim > 2 and width >= _NARROWEST_EMBEDDING):
-        return _Reading("embedding")
-    return _Reading("class") if output.ndim == 2 and (is_alone or width > _BOX_VALUES) else None
-
-
-def _image_reading(output: Array, image: Sequence[int]) -> _Reading | None:
-    axis = 1 if image[-1] > _MOST_COLOURS and image[1] < image[-1] else -1
-    channels = output.shape[axis]
-    if output.dtype.kind != "f":
-        return None
-    if channels == 1:
-        return _Reading("mask") if image[axis] > 1 and output.min() >= 0 and output.max() <= 1 else None
-    if _are_probabilities(output, axis):
-        return _Reading("pixel", axis)
-    if channels == image[axis]:  # an image of another size
-        return None
-    return _Reading("pixel" if channels <= _MOST_PIXEL_CLASSES else "embedding", axis)
-
-
-def _are_probabilities(output: Array, axis: int) -> bool:
-    return bool(output.min() >= 0 and np.allclose(output.sum(axis), 1, atol=0.05))
+def _pixel_classes(reading: Reading, output: Array) -> Array:
+    if reading.axis is None:
+        return output.ravel().astype(np.int64)
+    if reading.kind == "pixel":
+        return _top_classes(reading.table(output))
+    scores = reading.probabilities(output)
+    return _top_classes(np.column_stack([np.full(len(scores), _THRESHOLDS[0]), scores]))

@@ -72,7 +72,7 @@ class Comparison:
     """The tensors that have the same name and shape in both models, in the order of A's operators."""
     notes: tuple[str, ...]
     answer_kind: str | None = None
-    """What `same_answers` counts: "class", "pixel", "mask" or "embedding"."""
+    """What `same_answers` counts: "class", "detection", "pixel", "mask" or "embedding"."""
     a_cpu_ns: float = 0
     """The CPU time of all threads for one run."""
     b_cpu_ns: float = 0
@@ -148,7 +148,8 @@ class _Answers:
 
     def __init__(self, a: Side, b: Side) -> None:
         self._a, self._b = a, b
-        self.closeness = Closeness([s.name for s in a.outputs] if len(a.outputs) == len(b.outputs) else [])
+        names = [spec.name for spec in a.outputs] if len(a.outputs) == len(b.outputs) else []
+        self.closeness = Closeness(names, [spec.name for spec in a.inputs])
         self._skipped = self._class_count = 0
         self._choices: list[Array] = []
         """For each sample, a row per answer: A's class, B's class, and whether the sample counts."""
@@ -185,6 +186,7 @@ class _Answers:
         for label, side in (("A", self._a), ("B", self._b)):
             if any(map(side.clips, self.closeness.first_samples)):
                 yield f"Some values lie outside the range of {label}'s quantized input, and were clipped."
+        yield from self.closeness.notes()
         if not self.closeness.noises:
             yield "The models have different numbers of outputs, so their answers are not compared."
         for spec, noise in zip(self._a.outputs, self.closeness.noises, strict=False):

@@ -47,6 +47,10 @@ class Side:
         self.outputs, order = _in_order_of(other.outputs, self.outputs)
         self._output_order = np.argsort(order).tolist()
 
+    def names(self) -> tuple[list[str], list[str]]:
+        """Return those of the outputs and those of the inputs, as Closeness takes them."""
+        return [spec.name for spec in self.outputs], [spec.name for spec in self.inputs]
+
     def shapes(self) -> list[list[object]]:
         return [[spec.shape for spec in specs] for specs in (self.inputs, self.outputs)]
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from instrument import UsageError
-from runtime.comparing.answers import SQNR_LIMIT_DB, Closeness, all_finite
+from runtime.comparing.answers import SQNR_LIMIT_DB, Closeness, Floors, all_finite
 from runtime.comparing.side import Sample, Side
 from runtime.comparing.timing import OnProgress
 from runtime.errors import InputError
@@ -18,6 +18,7 @@ from runtime.model.graph import Array, Model
 from runtime.model.loading import ModelSource
 from runtime.quantization.bias_correction import bias_shifts, guessed_bias_shifts
 from runtime.quantization.formats import format_of
+from runtime.quantization.held_samples import picked
 from runtime.quantization.probes import drawn
 from runtime.quantization.recipe import OperatorId, Quantized, Recipe, operator_numbers, uniquely_named
 from runtime.quantization.verification import OperatorDamage, Report
@@ -25,6 +26,9 @@ from runtime.session import Session
 from sinks.text import counted
 
 _MOST_ANSWER_BYTES = 256 << 20
+
+_FLOORS = Floors(cosine=0.97, same_answers=0.9, sqnr_db=10.0)
+"""Below these a result is of no use, unless the user says so."""
 
 _RANKING_SAMPLES = 16
 _MOST_TRIES_TO_RETURN = 24
@@ -50,7 +54,7 @@ class Figures(NamedTuple):
 
 
 class Target(NamedTuple):
-    """The least that the user accepts. None asks for nothing."""
+    """The least that the user accepts. None leaves that measure to its floor."""
 
     same_answers: float | None = None
     sqnr_db: float | None = None
@@ -58,6 +62,20 @@ class Target(NamedTuple):
     def is_met_by(self, figures: Figures | Report) -> bool:
         pairs = (self.same_answers, figures.same_answers), (self.sqnr_db, figures.sqnr_db)
         return all(least is None or got is None or got >= least for least, got in pairs)
+
+    def shortfall(self, closeness: Closeness) -> str:
+        """Return what misses the target, or a floor that the target does not replace, or an empty text."""
+        figures, (same_answers, sqnr_db) = _figures(closeness), self.with_floors()
+        floors = Floors(_FLOORS.cosine if self.same_answers is None else -1, same_answers, sqnr_db)
+        missed = floors.shortfall(closeness, may_reshape=True)
+        return missed or ("" if self.is_met_by(figures) else f"it has only {figures}")
+
+    def with_floors(self) -> tuple[float, float]:
+        same_answers, sqnr_db = self
+        return (
+            _FLOORS.same_answers if same_answers is None else same_answers,
+            _FLOORS.sqnr_db or 0 if sqnr_db is None else sqnr_db,
+        )
 
     def is_possible(self) -> bool:
         """Tell whether the float model itself would meet it."""
@@ -81,28 +99,36 @@ class Judge:
         signature: str | None,
     ) -> None:
         self._quantize, self._signature = quantize, signature
-        self.samples: list[Sample] = []
+        positions = []
         self._expected: list[list[Array]] = []
         size_bytes = 0
         with Session(source) as session:
             reference = Side(session, signature)
-            self._names = [spec.name for spec in reference.outputs]
-            for sample in samples:
+            self._names = reference.names()
+            for position, sample in enumerate(samples):
                 expected = reference.answer(sample)
                 if all_finite([*sample, *expected]):
-                    self.samples.append(sample)
+                    positions.append(position)
                     self._expected.append(expected)
                     size_bytes += sum(array.nbytes for array in expected)
                 if size_bytes > _MOST_ANSWER_BYTES:
                     break
+        self.samples = picked(samples, positions)
 
     def figures(self, recipe: Recipe, most_samples: int | None = None) -> Figures:
-        closeness = Closeness(self._names)
+        return _figures(self.closeness(recipe, most_samples))
+
+    def closeness(self, recipe: Recipe, most_samples: int | None = None) -> Closeness:
+        closeness = Closeness(*self._names)
         with Session(self._quantize(recipe).content) as session:
             candidate = Side(session, self._signature)
             for sample, expected in zip(self.samples[:most_samples], self._expected, strict=False):
                 closeness.add(sample, expected, candidate.answer(sample))
-        return Figures(closeness.samples, closeness.agreement.share(), closeness.sqnr_db())
+        return closeness
+
+
+def _figures(closeness: Closeness) -> Figures:
+    return Figures(closeness.samples, closeness.worst_answers()[0], closeness.sqnr_db())
 
 
 @dataclass(frozen=True)
@@ -119,10 +145,10 @@ class Tuning:
     """The operators that `recipe` quantizes, the most damaging first."""
 
 
-def split(samples: Sequence[Sample]) -> tuple[list[Sample], list[Sample]]:
+def split(samples: Sequence[Sample]) -> tuple[Sequence[Sample], Sequence[Sample]]:
     """Return a half to tune on and a half to judge on. They are shuffled, as files are often sorted."""
-    shuffled = random.Random(0).sample(list(samples), len(samples))
-    return shuffled[0::2], shuffled[1::2]
+    shuffled = random.Random(0).sample(range(len(samples)), len(samples))
+    return picked(samples, shuffled[0::2]), picked(samples, shuffled[1::2])
 
 
 def tuned(
@@ -135,7 +161,7 @@ def tuned(
     signature: str | None = None,
     progress: OnProgress | None = None,
 ) -> Tuning:
-    """Correct the recipe's biases and, given a target, add the least to `keep_float` that reaches it.
+    """Correct the recipe's biases, and add the least to `keep_float` that reaches the target and the floors.
 
     `model` was read from `source`. If the target is out of reach, nothing is added. Without samples,
     the biases are corrected on inputs drawn within the recipe's ranges, and nothing is judged or ranked.
@@ -162,13 +188,13 @@ def tuned(
         progress(0, 1, "Correcting biases")
         corrected = _corrected(named, reference, tuner, recipe, operators)
     recipe, notes = corrected.recipe, list(corrected.notes)
-    needs_search = has_target and any(_misses(judge, recipe, target) for judge in (tuner, examiner))
+    needs_search = bool(examiner.samples) and any(_misses(each, recipe, target) for each in (tuner, examiner))
     damage: tuple[OperatorDamage, ...] = ()
     if needs_search or len(operators) * file_format.size_bytes() <= _MOST_BYTES_TO_RANK_UNASKED:
         damage = _ranked_damage(model, tuner, recipe, operators, progress)
     kept: list[OperatorId] | None = []
     if needs_search and damage:
-        for aim in (_with_margin(target, len(tuner.samples)), target):
+        for aim in dict.fromkeys((_with_margin(target, tuner, recipe), target)):
             if (
                 kept := _least_to_keep(tuner, recipe, damage, _weight_bytes(model), aim, progress)
             ) is not None:
@@ -204,23 +230,24 @@ def _corrected(
 
 
 def _misses(judge: Judge, recipe: Recipe, target: Target) -> bool:
-    figures = judge.figures(recipe)
-    if target.same_answers is not None and figures.same_answers is None:
+    closeness = judge.closeness(recipe)
+    if target.same_answers is not None and not any(output.reading.kind for output in closeness.noises):
         raise UsageError(
-            "this model's outputs are not classes, masks or embeddings, so it has no answers to count;"
-            " give the target with --min-sqnr-db, or min_sqnr_db= in Python"
+            "this model's outputs are not classes, detections, masks or embeddings, so it has no answers to"
+            " count; give the target with --min-sqnr-db, or min_sqnr_db= in Python"
         )
-    return not target.is_met_by(figures)
+    return bool(target.shortfall(closeness))
 
 
-def _with_margin(target: Target, samples: int) -> Target:
+def _with_margin(target: Target, judge: Judge, recipe: Recipe) -> Target:
     """A search stops at the first lucky result, so it aims a little higher to hold on new samples."""
-    same, sqnr_db = target
+    (same, sqnr_db), first = target.with_floors(), judge.closeness(recipe, 1)
+    margin = _MARGIN_STANDARD_ERRORS * math.sqrt(same * (1 - same) / len(judge.samples))
+    # Asking for a share or an SQNR is stricter than their floors for embeddings and for changing shapes.
+    keeps_floor = first.cosine() is not None and target.same_answers is None
+    is_reshaped = target.sqnr_db is None and any(output.reshaped for output in first.noises)
     return Target(
-        None
-        if same is None
-        else min(1.0, same + _MARGIN_STANDARD_ERRORS * math.sqrt(same * (1 - same) / samples)),
-        None if sqnr_db is None else sqnr_db + _MARGIN_DB,
+        None if keeps_floor else min(1.0, same + margin), None if is_reshaped else sqnr_db + _MARGIN_DB
     )
 
 
@@ -291,7 +318,7 @@ def _least_to_keep(
         nonlocal tries
         progress(tries, most_tries, "Searching for the least to keep in float")
         tries += 1
-        return target.is_met_by(judge.figures(_keeping(recipe, kept)))
+        return not target.shortfall(judge.closeness(_keeping(recipe, kept)))
 
     count = bisect_left(range(len(order) + 1), True, key=lambda count: suffices(order[:count]))
     if count > len(order):

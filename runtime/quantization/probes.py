@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import islice
 
 import numpy as np
 
@@ -15,7 +16,7 @@ from runtime.model.graph import Array, Shape
 from runtime.quantization.recipe import Range, is_usable
 from runtime.session import Session
 
-Probes = dict[str | None, list[Sample]]
+Probes = dict[str | None, Sequence[Sample]]
 """Samples for each signature."""
 
 _FEWEST, _MOST = 3, 16
@@ -31,10 +32,11 @@ def entry_points(session: Session) -> list[str | None]:
     return list({**named, session.signature().subgraph: None}.values())
 
 
-def enough(samples: Sequence[Sample]) -> list[Sample]:
+def enough(samples: Iterable[Sample]) -> list[Sample]:
     """Return as many of the first samples as it takes to measure noise: a few large ones, or more small."""
-    values = sum(np.size(array) for sample in samples[:1] for array in sample)
-    return list(samples[: max(_FEWEST, min(_MOST, _VALUES_IN_ALL // max(1, values)))])
+    first = list(islice(samples, _MOST))
+    values = sum(np.size(array) for sample in first[:1] for array in sample)
+    return first[: max(_FEWEST, _VALUES_IN_ALL // max(1, values))]
 
 
 def drawn(session: Session, signature: str | None, ranges: Mapping[TensorKey, Range]) -> list[Sample]:

@@ -5,23 +5,26 @@ from __future__ import annotations
 import logging
 import math
 import os
+import tempfile
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-import numpy as np
-
 from instrument import TensorInfo, TensorKey, UsageError
+from runtime.calibration import calibrate
 from runtime.comparing.side import Sample
 from runtime.comparing.timing import OnProgress
-from runtime.errors import InferenceError, InputError, ModelError
-from runtime.model.graph import Model
+from runtime.errors import AccuracyError, InferenceError, ModelError
+from runtime.model.foreign import refuse_misnamed
+from runtime.model.graph import Model, OnnxModel
 from runtime.model.loading import ModelSource, load_model
 from runtime.quantization.accuracy import NO_TARGET, Target, Tuning
 from runtime.quantization.formats import format_of, source_of
+from runtime.quantization.held_samples import FEWEST_TO_HOLD_OUT, divided, held
+from runtime.quantization.joins import uneven_joins
 from runtime.quantization.recipe import (
     SCHEMES,
     SCHEMES_WITH_RANGES,
@@ -37,16 +40,22 @@ from runtime.quantization.recipe import (
 )
 from runtime.quantization.sandbox import Sandbox
 from runtime.quantization.trial import BrokenFileError, Error, Suspect, Trial
+from runtime.quantization.verification import Report
+from runtime.session import Session
 from sinks import Recording, read_ranges
-from sinks.files import StrPath, refuse_existing, written_atomically
+from sinks.files import StrPath, refuse_existing, rejected_path, written_atomically
+from sinks.text import counted
 
 _MASKED_SHARE_OF_RUNS = 0.1
 """In fewer runs than this, a huge value is taken for a bad sample."""
-_LONGEST_CAUSE = 200
+_LONGEST_CAUSE, _MOST_NAMED = 200, 8
 
 _log = logging.getLogger("optap")
-_MOST_SAMPLES = 2000
-_MOST_SAMPLE_BYTES = 512 << 20
+_NOT_FOR_MICRO = (
+    "Do not run this file on TFLite Micro, which gives garbage for weight-only files; use int8 there."
+)
+
+Ranges = StrPath | Sequence[StrPath] | Recording | None
 
 
 @dataclass(frozen=True)
@@ -64,12 +73,16 @@ class Outcome:
     tuning: Tuning | None
     """None with neither samples nor ranges, or if tuning failed."""
     is_reached: bool
-    """False if there was a target and the file is not known to meet it."""
+    """False if the file misses the target or a floor. An AccuracyError then carries this outcome."""
+    report: Report | None = None
+    """The comparison with the float model, if there were samples."""
+    recording: Recording | None = None
+    """The ranges that were given or recorded, if the scheme needs any."""
 
 
 def quantize(
     model: ModelSource | Model,
-    ranges: StrPath | Sequence[StrPath] | Recording | None,
+    ranges: Ranges,
     out: StrPath,
     *,
     scheme: str = "int8",
@@ -81,15 +94,20 @@ def quantize(
     signature: str | None = None,
     min_same_answers: float | None = None,
     min_sqnr_db: float | None = None,
+    trust_ranges: bool = False,
 ) -> Path:
     """Write the model, quantized, to the file `out`. Nothing is written unless the result runs.
 
-    `ranges` is one or more recorded files, which only int8 and int16 need. `keep_float` holds the indexes of
-    operators to leave as they are, in every subgraph that has such an index.
+    `ranges` is one or more recorded files, which only int8 and int16 need. If it is None, they are recorded
+    on some of the `samples`. Ranges that do not name their model are taken only with `trust_ranges`.
+    `keep_float` holds the indexes of operators to leave as they are, in every subgraph that has such a one.
 
     The result is tried in another process, on `samples` or else on drawn inputs, and broken operators are
-    repaired. Samples also serve to correct biases, and to keep as little in float as reaches the minimums.
-    Repairs and a missed target are logged as warnings; `quantize_with_outcome` returns them instead.
+    repaired. Repairs are logged as warnings; `quantize_with_outcome` returns them instead.
+
+    Samples also serve to correct biases, and to keep as little in float as reaches the minimums, which are
+    90% same answers and 10 dB by default. If the result misses them, `out` stays as it was, and
+    AccuracyError names the file that holds the attempt.
 
     An ONNX model gives an ONNX file, and any other a .tflite file.
     """
@@ -106,19 +124,18 @@ def quantize(
         signature=signature,
         min_same_answers=min_same_answers,
         min_sqnr_db=min_sqnr_db,
+        trust_ranges=trust_ranges,
     )
     for note in outcome.notes:
         _log.info("%s: %s", out, note)
     for repair in outcome.repairs:
         _log.warning("%s: %s", out, repair)
-    if not outcome.is_reached:
-        _log.warning("%s does not reach the accuracy that was asked for. %s", out, " ".join(outcome.notes))
     return outcome.path
 
 
 def quantize_with_outcome(
     model: ModelSource | Model,
-    ranges: StrPath | Sequence[StrPath] | Recording | None,
+    ranges: Ranges,
     out: StrPath,
     *,
     scheme: str = "int8",
@@ -130,6 +147,7 @@ def quantize_with_outcome(
     signature: str | None = None,
     min_same_answers: float | None = None,
     min_sqnr_db: float | None = None,
+    trust_ranges: bool = False,
     progress: OnProgress | None = None,
     sandbox: Sandbox | None = None,
 ) -> Outcome:
@@ -149,24 +167,53 @@ def quantize_with_outcome(
         raise UsageError(
             f"{source.name} has no operator {min(unknown)} to keep in float; see `optap inspect`"
         )
-    own, masked = _ranges_and_masks(source, ranges, scheme, rule, float_io)
+    refuse_misnamed(out, ".onnx" if isinstance(source, OnnxModel) else ".tflite")
     kept = frozenset((graph.index, op.index) for graph, op in source.operators() if op.index in keep_float)
-    held = [] if samples is None else _held(samples)
     progress = progress or (lambda *_: None)
-    with nullcontext(sandbox) if sandbox else Sandbox() as box:
+    with (
+        tempfile.TemporaryDirectory(prefix="optap-") as folder,
+        nullcontext(sandbox) if sandbox else Sandbox() as box,
+    ):
+        recording, notes = None, []
+        if scheme in SCHEMES_WITH_RANGES and not ranges and samples is not None:
+            recording, judged, notes = _calibrated(source, samples, signature, Path(folder), progress)
+        else:
+            recording = _given_ranges(source, ranges, scheme, is_trusted=trust_ranges)
+            progress(0, 1, "Reading the samples")
+            judged = [] if samples is None else held(samples, Path(folder, "judged"))
+        own, masked = _ranges_and_masks(source, recording, scheme, rule, float_io)
         progress(0, 1, "Running the float model")
-        unchecked = _start_trial(box, source, own, held, signature)
+        unchecked = _start_trial(box, source, own, judged, signature)
         repairs = _Repairs(box, source, Recipe(scheme, own, kept, float_io), progress)
         repairs.keep_masks_in_float(masked)
+        repairs.keep_joins_in_float(is_judged=bool(judged))
         quantized, tuning = repairs.sound_file(), None
-        if held or own:
+        if judged or own:
             quantized, tuning = repairs.tuned_file(quantized, target)
         share = box.call(Trial.integer_share, quantized.content)
-    with written_atomically(out, overwrite=overwrite) as draft:
+        report, shortfall = None, ""
+        if judged:
+            progress(0, 1, "Comparing with the float model")
+            report, shortfall, unseen = box.call(Trial.judgement, quantized.content, target)
+            unchecked += unseen
+    if tuning and not tuning.is_reached:
+        shortfall = f"it has {tuning.held_out} on samples that tuning did not use, which misses the target"
+    notes += [*quantized.notes, *(tuning.notes if tuning else ())]
+    notes += [_NOT_FOR_MICRO] * (scheme == "weight-only" and not isinstance(source, OnnxModel))
+    path = rejected_path(out) if shortfall else Path(out)
+    with written_atomically(path, overwrite=overwrite or bool(shortfall)) as draft:
         draft.write_bytes(quantized.content)
-    notes = (*quantized.notes, *(tuning.notes if tuning else ()))
-    is_reached = target == NO_TARGET or bool(tuning and tuning.is_reached)
-    return Outcome(Path(out), repairs.recipe, (*repairs.notes, *unchecked), notes, share, tuning, is_reached)
+    said = (*repairs.notes, *unchecked), tuple(notes)
+    outcome = Outcome(path, repairs.recipe, *said, share, tuning, not shortfall, report, recording)
+    if shortfall:
+        raise AccuracyError(
+            f"{out} is not written, because the result is too far from the float model: {shortfall}. The best"
+            f" attempt is {path}. Check that the inputs are like real traffic, try another scheme, or accept"
+            " less with --min-same-answers and --min-sqnr-db",
+            path,
+            outcome,
+        )
+    return outcome
 
 
 def _check_target(target: Target, *, has_samples: bool) -> None:
@@ -181,22 +228,53 @@ def _check_target(target: Target, *, has_samples: bool) -> None:
         )
 
 
-def _ranges_and_masks(
-    model: Model,
-    ranges: StrPath | Sequence[StrPath] | Recording | None,
-    scheme: str,
-    rule: str,
-    float_io: bool,
-) -> tuple[dict[TensorKey, Range], set[TensorKey]]:
+def _calibrated(
+    model: Model, samples: Iterable[Sample], signature: str | None, folder: Path, progress: OnProgress
+) -> tuple[Recording, Sequence[Sample], list[str]]:
+    """Record ranges on some samples. Return them, the samples to judge on, and a sentence about the two."""
+    progress(0, 1, "Reading the samples")
+    given = samples if isinstance(samples, Sequence) else held(samples, folder / "given")
+    calibration, count, judged = divided(given, folder / "judged")
+
+    def shown() -> Iterator[Sample]:
+        for done, sample in enumerate(calibration):
+            progress(done, count, "Calibrating")
+            yield sample
+
+    with Session(source_of(model)) as session:
+        calibrate(session, shown(), folder / "ranges", signature=signature)
+    how = f"set {len(judged):,} others aside to judge on"
+    if count == len(given):
+        how = f"judged on the same ones, which flatters the result; give at least {FEWEST_TO_HOLD_OUT}"
+    # The bytes that ran may be a copy in another format, which has another hash.
+    recording = replace(read_ranges(folder / "ranges"), hashes={0: model.hash})
+    return recording, judged, [f"Calibrated on {counted(count, 'sample')}, and {how}."]
+
+
+def _given_ranges(model: Model, ranges: Ranges, scheme: str, *, is_trusted: bool) -> Recording | None:
     if scheme not in SCHEMES_WITH_RANGES:
-        return {}, set()
+        return None
     if not ranges:
         raise UsageError(
-            f"{scheme} needs ranges; record them with `optap calibrate`,"
-            " or choose weight-only, dynamic or float16"
+            f"{scheme} needs ranges; pass --inputs (in Python, samples=) to record them, or --ranges from"
+            " `optap calibrate`, or choose weight-only, dynamic or float16"
         )
     if not isinstance(ranges, Recording):
         ranges = read_ranges(ranges if isinstance(ranges, str | os.PathLike) else list(ranges))
+    if not ranges.hashes and not is_trusted:
+        raise QuantizationError(
+            "these ranges do not say which model they come from; keep each file's .optap companion beside it,"
+            " record them again, or pass --trust-ranges (in Python, trust_ranges=True) if another tool"
+            f" recorded them on {model.name}"
+        )
+    return ranges
+
+
+def _ranges_and_masks(
+    model: Model, ranges: Recording | None, scheme: str, rule: str, float_io: bool
+) -> tuple[dict[TensorKey, Range], set[TensorKey]]:
+    if ranges is None:
+        return {}, set()
     own = ranges_of_model(model, ranges.ranges(rule), ranges.hashes)
     masked = _masked_tensors(ranges, model)
     entries = model.entry_subgraphs
@@ -208,25 +286,11 @@ def _ranges_and_masks(
     return own, masked
 
 
-def _held(samples: Iterable[Sample]) -> list[Sample]:
-    """Copy the first samples, since there may be no end to them, and an iterator may reuse its arrays."""
-    held: list[Sample] = []
-    size_bytes = 0
-    for sample in samples:
-        held.append([array.copy() if isinstance(array, np.ndarray) else array for array in sample])
-        size_bytes += sum(np.asarray(array).nbytes for array in held[-1])
-        if len(held) == _MOST_SAMPLES or size_bytes > _MOST_SAMPLE_BYTES:
-            break
-    if not held:
-        raise InputError("there are no samples to quantize with; an iterator gives its samples only once")
-    return held
-
-
 def _start_trial(
     sandbox: Sandbox,
     model: Model,
     ranges: dict[TensorKey, Range],
-    samples: list[Sample],
+    samples: Sequence[Sample],
     signature: str | None,
 ) -> list[str]:
     """Give the sandbox the model. Return a sentence for each signature that nothing could be drawn for."""
@@ -273,6 +337,18 @@ class _Repairs:
         places = [place for place in self._quantized() if any(key in masked for key in self._ends(place))]
         if places:
             self._keep(places, "no integer range holds the infinite or huge mask values there")
+
+    def keep_joins_in_float(self, *, is_judged: bool) -> None:
+        """`is_judged` says whether samples will show what an integer output loses."""
+        for join in uneven_joins(self._model, self.recipe.ranges, self.recipe.scheme):
+            reason = f"a join's parts differ {join.ratio:,.0f} times in range, so they cannot share one scale"
+            if join.reaches_output and not self.recipe.float_io and not is_judged:
+                raise QuantizationError(
+                    f"in an output of {self._model.name}, {reason}; keep the inputs and outputs in float,"
+                    " or pass --inputs to have the result judged"
+                )
+            if set(join.operators) & set(self._quantized()):
+                self._keep([place for place in join.operators if place not in self.recipe.keep_float], reason)
 
     def sound_file(self) -> Quantized:
         """Repair until nothing is left to repair. Raise if no choice of float operators gives a file."""
@@ -391,9 +467,10 @@ class _Repairs:
         tensors = (graph.tensors[i] for i in (*operator.inputs, *operator.outputs) if i >= 0)
         return [self._keys[tensor] for tensor in tensors if tensor in self._keys]
 
-    def _keep(self, places: Collection[OperatorId], reason: str) -> None:
+    def _keep(self, places: Sequence[OperatorId], reason: str) -> None:
         self.recipe = replace(self.recipe, keep_float=self.recipe.keep_float.union(places))
-        names = ", ".join(map(self._name, places))
+        names = ", ".join(map(self._name, places[:_MOST_NAMED]))
+        names += f" and {len(places) - _MOST_NAMED} more" * (len(places) > _MOST_NAMED)
         self.notes.append(f"Kept operator{'s' * (len(places) > 1)} {names} in float: {reason}.")
 
     def _name(self, place: OperatorId) -> str:

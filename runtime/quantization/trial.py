@@ -37,6 +37,7 @@ from runtime.quantization.recipe import (
     uniquely_named,
 )
 from runtime.quantization.sandbox import time_limit
+from runtime.quantization.verification import Report, measured
 from runtime.session import Session
 
 Tensors = Mapping[str, Sequence[Array | None]]
@@ -57,6 +58,8 @@ _LEAST_CPU_S = 10.0
 _CPU_S_PER_MEGABYTE = 2.0
 _SLOWDOWN = 1000
 """A reference kernel may take a few hundred times as long as the float one, and still be sound."""
+_OTHER_RUNS = 100
+"""A report also times both models, and compares the tensors inside."""
 _RANDOM_OPERATORS = ("RANDOM", "MULTINOMIAL", "BERNOULLI")
 
 
@@ -116,11 +119,11 @@ class Trial:
         given = self._session.signature(signature).subgraph if samples else None
         for key in entry_points(self._session):
             if self._session.signature(key).subgraph == given:
-                self._probes[signature] = list(samples)
+                self._probes[signature] = samples
             else:
                 with time_limit(10 * self._base_cpu_s):
                     self._probes[key] = drawn(self._session, key, ranges) if may_draw else []
-        self._few = {key: enough(_without_nans(probes)) for key, probes in self._probes.items()}
+        self._few: Probes = {key: _without_nans(probes) for key, probes in self._probes.items()}
         self._run_cpu_s, start_s = 100 * self._base_cpu_s, time.process_time()
         self._run_all(self._session)  # a sample that the float model refuses is no fault of quantizing
         self._answers = self._outputs(self._session)
@@ -181,6 +184,12 @@ class Trial:
             return tuned(
                 self.model, self.source, recipe, self.samples, target, signature=self.signature, progress=step
             )
+
+    def judgement(self, content: bytes, target: Target) -> tuple[Report, str, list[str]]:
+        """Return the report on all the samples, what is missed of the target, and what they cannot show."""
+        with time_limit(10 * self._base_cpu_s + (len(self.samples) + _OTHER_RUNS) * self._run_cpu_s):
+            report, closeness = measured(self.source, content, self.samples, self.signature)
+        return report, target.shortfall(closeness), list(closeness.notes())
 
     @cached_property
     def _expected(self) -> Tensors:
@@ -254,9 +263,10 @@ def _by_name(runs: Sequence[Mapping[str, Array]]) -> Tensors:
 
 
 def _without_nans(samples: Sequence[Sample]) -> list[Sample]:
-    sound = [
+    found = (
         s for s in samples if not any(a.dtype.kind == "f" and np.isnan(a).any() for a in map(np.asarray, s))
-    ]
+    )
+    sound = enough(found)
     if samples and not sound:
         raise InputError("there is no sample free of NaN to check the result with; give other inputs")
     return sound

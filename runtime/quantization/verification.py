@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import statistics
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from runtime.comparing.answers import Closeness, all_finite
 from runtime.comparing.side import Side, tensor_noises
@@ -69,7 +69,7 @@ class Report:
     outputs: tuple[OutputNoise, ...] = ()
     """The outputs, in the model's order."""
     answer_kind: str | None = None
-    """What `same_answers` counts: "class", "pixel", "mask" or "embedding"."""
+    """What `same_answers` counts: "class", "detection", "pixel", "mask" or "embedding"."""
     damage: tuple[OperatorDamage, ...] = ()
     """The operators by the damage that each does alone, worst first, if tuning measured it."""
 
@@ -87,6 +87,16 @@ def verify(
     Outputs are compared on every sample, and operators on the first 32. SQNR is limited to ±200 dB.
     Two files do not tell what each operator does alone, so `damage` takes that from a Tuning.
     """
+    return replace(measured(float_model, quantized_model, samples, signature)[0], damage=tuple(damage))
+
+
+def measured(
+    float_model: ModelSource,
+    quantized_model: ModelSource,
+    samples: Iterable[Sequence[Array]],
+    signature: str | None,
+) -> tuple[Report, Closeness]:
+    """Return `verify`'s report, and what it was made from."""
     original, quantized = load_model(float_model), load_model(quantized_model)
     float_source = format_of(uniquely_named(original)).loadable(float_model)
     quantized_source = format_of(quantized).loadable(quantized_model)
@@ -96,7 +106,7 @@ def verify(
             raise QuantizationError(
                 f"{quantized.name} does not have the inputs and outputs of {original.name}"
             )
-        closeness, skipped = Closeness([spec.name for spec in reference.outputs]), 0
+        closeness, skipped = Closeness(*reference.names()), 0
         for sample in samples:
             expected = reference.answer(sample)
             if all_finite([*sample, *expected]):
@@ -110,12 +120,11 @@ def verify(
         timed = [(side, side.stored(closeness.first_samples[0])) for side in (reference, candidate)]
         rounds = [[side.time_ns(inputs) for side, inputs in timed] for _ in range(_TIMED_ROUNDS)]
         same_answers, answer_kind = closeness.same_answers()
-        return Report(
+        report = Report(
             samples=closeness.samples,
             skipped_samples=skipped,
             same_answers=same_answers,
             answer_kind=answer_kind,
-            damage=tuple(damage),
             sqnr_db=closeness.sqnr_db(),
             float_size_bytes=format_of(original).size_bytes(),
             quantized_size_bytes=format_of(quantized).size_bytes(),
@@ -129,6 +138,7 @@ def verify(
                 for spec, noise in zip(reference.outputs, closeness.noises, strict=True)
             ),
         )
+        return report, closeness
 
 
 def _operator_noise(

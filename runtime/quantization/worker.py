@@ -17,7 +17,7 @@ import numpy as np
 
 from instrument import OptapError
 from runtime.comparing.answers import SQNR_LIMIT_DB
-from runtime.errors import InputError
+from runtime.errors import AccuracyError, InputError
 from runtime.inputs.samples import read_arrays
 from runtime.model.graph import Array
 from runtime.model.loading import load_model
@@ -131,16 +131,20 @@ def _quantize(progress: Progress, model_hash: str, target: Target, sandbox: Sand
     if target.is_met_by(report) or report.samples < _FEWEST_TO_SEARCH or not target.is_possible():
         return report
     samples = samples[:_MOST_TO_SEARCH]
-    tuning = quantize_with_outcome(
-        model,
-        progress.ranges,
-        out,
-        overwrite=True,
-        samples=samples,
-        min_same_answers=None if report.same_answers is None else max(0, target.same_answers or 0),
-        min_sqnr_db=max(-SQNR_LIMIT_DB, target.sqnr_db or 0),
-        sandbox=sandbox,
-    ).tuning
+    try:
+        tuning = quantize_with_outcome(
+            model,
+            progress.ranges,
+            out,
+            overwrite=True,
+            samples=samples,
+            min_same_answers=None if report.same_answers is None else max(0, target.same_answers or 0),
+            min_sqnr_db=max(-SQNR_LIMIT_DB, target.sqnr_db or 0),
+            sandbox=sandbox,
+        ).tuning
+    except AccuracyError as error:  # the verdict on the attempt is kept, and decides whether it serves
+        error.attempt.replace(out)
+        tuning = error.outcome.tuning
     return verify(progress.float_model, out, split(samples)[1], damage=tuning.damage if tuning else ())
 
 

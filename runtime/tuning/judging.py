@@ -102,7 +102,7 @@ class Judge:
             objection = f"it alters the answers, and {reason}"
         same_answers, _ = closeness.same_answers()
         return Verdict(
-            objection, is_lossy, closeness.samples, same_answers, closeness.agreement.cosine(), sqnr_db
+            objection, is_lossy, closeness.samples, same_answers, closeness.cosine(), sqnr_db
         )
 
     def _closeness(self, answers: Answers) -> Closeness:

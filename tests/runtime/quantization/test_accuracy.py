@@ -68,7 +68,7 @@ def test_the_search_keeps_only_what_does_the_damage(digits, spoiled):
 
 def test_the_halves_share_no_sample():
     tuning, judging = split(range(101))
-    assert sorted(tuning + judging) == list(range(101))
+    assert sorted([*tuning, *judging]) == list(range(101))
     assert len(judging) == 50
 
 
@@ -104,7 +104,7 @@ def test_biases_of_mobilenet_are_corrected_with_samples_and_without(corpus, tmp_
     model, recipe = recipe_for(path, calibration, tmp_path)
     plain_db = report_of(model, path, recipe, test).sqnr_db
     for samples in ([], calibration):
-        tuning = tuned(model, path, recipe, samples)
+        tuning = tuned(model, path, recipe, samples, Target(0, -200) if samples else Target())
         assert report_of(model, path, tuning.recipe, test).sqnr_db > plain_db + 4
 
 
@@ -113,7 +113,7 @@ def test_biases_of_an_onnx_model_are_corrected(corpus, tmp_path, unranked):
     photos = np.load(corpus / "data/photos_224.npz")["x"].transpose(0, 3, 1, 2) / np.float32(128) - 1
     samples = [[np.pad(photo, [(0, 0), (0, 16), (0, 96)], "reflect")[None]] for photo in photos]
     model, recipe = recipe_for(path, samples, tmp_path)
-    corrected = tuned(model, path, recipe, samples[:4]).recipe
+    corrected = tuned(model, path, recipe, samples[:4], Target(0, -200)).recipe
     before, after = (report_of(model, path, each, samples[4:]) for each in (recipe, corrected))
     gains_db = [new.sqnr_db - old.sqnr_db for old, new in zip(before.outputs, after.outputs, strict=True)]
     assert min(gains_db) > 0 and max(gains_db) > 1

@@ -66,7 +66,7 @@ def test_an_output_that_changes_shape_is_reported_as_such(optap, tmp_path):
     assert (report.sqnr_db, report.same_answers) == (-200, None)
     assert report.outputs == (OutputNoise("found", 200, 1),)
     np.save(tmp_path / "x.npy", faint * 100)
-    said = optap("quantize", model, "--ranges", "r", "--out", out, "--force", "--inputs", "x.npy").stdout
+    said = optap("quantize", model, "--ranges", "r", "--out", "b", "--inputs", "x.npy", status=1).stdout
     assert "'found' has another shape than the float model's on 1 of 1 sample," in said
     assert "-200" not in said
     assert "--keep-float" not in said
@@ -79,8 +79,9 @@ def test_the_command_names_the_ruined_output_and_an_operator_that_it_quantized(o
         ruined = Sub(product, x) }"""
     model, out = quantized(tmp_path, text, [[noise(1, 8)]], w=np.eye(8, dtype=np.float32) * 1.0001)
     np.save(tmp_path / "x.npy", noise(1, 8))
-    said = optap("quantize", model, "--ranges", "r", "--out", out, "--force", "--inputs", "x.npy").stdout
+    result = optap("quantize", model, "--ranges", "r", "--out", out, "--force", "--inputs", "x.npy", status=1)
+    said = result.stdout
     assert "('ruined', the noisiest of 2)" in said
-    assert "far from the float model: output 'ruined' has" in said
+    assert "far from the float model: an SQNR of" in result.stderr
     assert "larger than the float model" in said
     assert "--keep-float 1" in said

@@ -117,11 +117,10 @@ def test_unsound_ranges_are_refused(ranges):
 
 def test_the_command(optap, tmp_path):
     images = sample.digits()[0]
-    images[0, 0, 0] = np.nan
+    images[::20, 0, 0] = np.nan
     np.save(tmp_path / "x.npy", images)
-    record(sample.MODEL, images[:, None, None], tmp_path / "r")
-    result = optap("quantize", sample.MODEL, "--ranges", "r", "--out", "q.tflite", "--inputs", "x.npy")
-    assert all(text in result.stdout for text in ("NaNs", "same answers", "--keep-float"))
+    result = optap("quantize", sample.MODEL, "--out", "q.tflite", "--inputs", "x.npy")
+    assert all(text in result.stdout for text in ("Calibrated on", "NaNs", "same answers", "--keep-float"))
     assert result.stderr == ""
 
 
@@ -155,9 +154,7 @@ def test_the_quantizer_draws_no_bar_and_leaves_the_root_logger_alone(corpus, tmp
     assert capsys.readouterr() == ("", "")
 
 
-@pytest.mark.parametrize(
-    ("same_answers", "latency_ns", "expected"), [(0.99, 110, None), (0.5, 90, "50.0%"), (1, 600, "6.0 times")]
-)
-def test_few_same_answers_and_a_slow_result_are_warned_of(same_answers, latency_ns, expected):
-    report = Report(10, 0, same_answers, 30, 4, 1, 100, latency_ns, ())
+@pytest.mark.parametrize(("latency_ns", "expected"), [(110, None), (600, "6.0 times")])
+def test_a_slow_result_is_warned_of(latency_ns, expected):
+    report = Report(10, 0, 1, 30, 4, 1, 100, latency_ns, ())
     assert [expected in text for text in _warnings(report, 4, 1)] == [True] * bool(expected)
