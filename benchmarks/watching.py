@@ -1,11 +1,14 @@
-"""A budget's and the counters' cost on ResNet-8, against the same session unobserved."""
+"""The cost of a budget, the counters and a NaN watch, against the same model unobserved."""
 
 import tempfile
+from functools import partial
 
-from benchmarks.harness import RESNET, Result, cifar_images, seconds, summarised
+from benchmarks.harness import RESNET, Result, cifar_images, compare, repeated, seconds, summarised
+from benchmarks.minilm import bare_onnxruntime
+from benchmarks.tap_onnx import cases
 from benchmarks.tracing import traced
-from instrument import Budget, Every, TracingObserver
-from runtime import Session
+from instrument import Budget, Every, NonFiniteWatch, TracingObserver
+from runtime import Session, tap
 from sinks import ArrowSink
 
 
@@ -27,6 +30,22 @@ def run():
         yield Result("runs served for each one that Budget(0.02) traces", 10_000 / tap.runs, 100)
 
     yield counters(session, *requests)
+    for name, path, feeds, bar, _ in cases():
+        yield from nan_watch(name, path, feeds, max(1.1, bar))
+
+
+def nan_watch(name, path, feeds, bar, rounds=41):
+    """A method that was bound before the tap is the untapped call."""
+    session = bare_onnxruntime(path)
+    bare = partial(session.run, None, feeds)
+    block = max(1, round(0.02 / min(seconds(bare) for _ in range(5))))
+    with tap(session) as tapped:
+        watching = tapped.attach(NonFiniteWatch())
+        watched = repeated(lambda: session.run(None, feeds), block)
+        yield compare(
+            f"{name}, a NaN watch on every run / untapped", watched, repeated(bare, block), bar, rounds
+        )
+        assert watching.active and watching.runs == block * (rounds + 1) and not tapped.skipped_runs
 
 
 def counters(session, request, unobserved, *, runs=350, blocks=7, rounds=21):

@@ -16,14 +16,26 @@ _HOMES = (
 if TYPE_CHECKING:
     from instrument.annotations import annotate
     from instrument.bus import Bus
-    from instrument.core.batches import Spans, Step, Steps, TensorGroup, TensorInfo, Tensors, own_times_ns
+    from instrument.core.batches import (
+        Culprit,
+        Scan,
+        Spans,
+        Step,
+        Steps,
+        TensorGroup,
+        TensorInfo,
+        Tensors,
+        own_times_ns,
+    )
     from instrument.core.events import (
         COSTLY_TYPES,
         DECODE,
         LAUNCH_SUFFIX,
+        ONLY_SCANS,
         PREFILL,
         RANGES_CATEGORY,
         RUN_TAG,
+        SCANS,
         SUBGRAPH_TAG,
         WAITING_COUNTER,
         Event,
@@ -57,7 +69,7 @@ if TYPE_CHECKING:
     from instrument.forking import call_after_fork
     from instrument.histogram import rounded_ns
     from instrument.observers.minmax import MinMaxRecorder
-    from instrument.observers.nonfinite import NonFiniteWatch
+    from instrument.observers.nonfinite import Blame, Contents, NonFiniteWatch
     from instrument.observers.profilers import BufferedProfiler, ProfileObserver
     from instrument.observers.range_watch.watch import RangeWatch
     from instrument.observers.tracing import FlightRecorder, TracingObserver
@@ -96,16 +108,21 @@ __all__ = [
     "COSTLY_TYPES",
     "DECODE",
     "LAUNCH_SUFFIX",
+    "ONLY_SCANS",
     "PREFILL",
     "RANGES_CATEGORY",
     "RUN_TAG",
+    "SCANS",
     "SUBGRAPH_TAG",
     "WAITING_COUNTER",
+    "Blame",
     "Budget",
     "BufferedProfiler",
     "Bus",
+    "Contents",
     "CostKey",
     "CostSink",
+    "Culprit",
     "Elapsed",
     "EndReason",
     "Event",
@@ -140,6 +157,7 @@ __all__ = [
     "RunRecord",
     "Runs",
     "Sampler",
+    "Scan",
     "ScopedDelegateOperatorProfile",
     "ScopedOperatorProfile",
     "ScopedProfile",

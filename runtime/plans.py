@@ -51,6 +51,11 @@ class Plan(ABC):
     def run(self, request: Any, probe: Probe | None) -> Any:
         """Return the outputs, which the caller then owns. With a `probe`, publish what it `wants`."""
 
+    def run_if_accepted(self, request: Any, probe: Probe, accepts: Callable[[Any], bool]) -> None:
+        """Publish what the probe wants, if `accepts` is true of the outputs. A tap's twin runs so."""
+        if accepts(self.run(request, None)):
+            self.run(request, probe)
+
     def read_state(self) -> Any:
         """Return a copy of what the model remembers between runs, if the engine's `state` is "movable"."""
         return {}

@@ -40,6 +40,7 @@ EXPORTS = {
         TelemetrySource TensorGroup TensorInfo TensorKey Tensors TracingObserver UsageError WAITING_COUNTER
         paused_ns pauses_between requests_in_flight
         Layout Recorder
+        Blame Contents Culprit ONLY_SCANS SCANS Scan
         own_times_ns rounded_ns
         add_runtime_instrumentation_event annotate call_after_fork raise_if_interruption""",
     "instrument.counters": """BackendProfilingContext BuiltinCounter Counter CounterClass CounterDirectory

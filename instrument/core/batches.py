@@ -7,7 +7,7 @@ that repeats from run to run (`Steps`, `TensorGroup`) is built once.
 from __future__ import annotations
 
 import struct
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, ClassVar, NamedTuple
@@ -15,7 +15,16 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from instrument.core.events import RUN_TYPE, Event, EventType, Frame, OperatorInfo, RequestFacts, Status
+from instrument.core.events import (
+    RUN_TYPE,
+    Event,
+    EventType,
+    Frame,
+    ModelInfo,
+    OperatorInfo,
+    RequestFacts,
+    Status,
+)
 from instrument.errors import UsageError
 from instrument.extremes import FloatBlock, extremes_of, saturation_of
 
@@ -200,6 +209,27 @@ class TensorInfo:
     """For a quantized tensor, the names of the float tensors that it is converted from or to."""
     is_opaque: bool = False
     """Whether its operator hides several steps, as a PyTorch module does, so that `reads` is a guess."""
+
+
+class Culprit(NamedTuple):
+    """The output of an operator that made NaN or infinity."""
+
+    model: ModelInfo | None
+    tensor: TensorInfo
+    nans: int
+    infinities: int
+
+
+class Scan(NamedTuple):
+    """What an engine found when it searched a run's tensors for NaN and infinity itself."""
+
+    frame: Frame
+    culprit: Culprit | None
+    has_bad_input: bool
+    inputs: Mapping[str, NDArray[Any]] = {}
+    """Copies of the run's inputs, if there is a culprit and they can be read."""
+    fused: tuple[str, ...] = ()
+    """If the culprit ran as one kernel with other operators, the types of them all."""
 
 
 @dataclass(frozen=True, eq=False, slots=True)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from instrument.core.batches import Spans, Tensors
+from instrument.core.batches import Scan, Spans, Tensors
 from instrument.core.events import RUN_TYPE, Event, EventType, Run
 from instrument.core.loads import Load
 from instrument.core.record import RunRecord
@@ -82,6 +82,12 @@ class Observer:
         for position in range(len(tensors.group.tensors)):
             self.on_tensor(tensors.event(position))
 
+    def on_scan(self, scan: Scan) -> None:
+        """Override this, beside a tensor hook, if the observer only looks for NaN and infinity.
+
+        An engine that can search its tensors in place then need give none, and calls this if it finds any.
+        """
+
     def on_run_end(self, run: Run) -> None:
         """The run is over, whether it failed or not."""
 
@@ -149,6 +155,8 @@ class Hooks:
         self.tensor = own("on_tensor") or wrapping("on_tensors", Tensors.of)
         self.spans = for_batches("on_spans", "on_begin", "on_end", "on_add")
         self.tensors = for_batches("on_tensors", "on_tensor")
+        tensors_depth = min(definition_depth(observer, name) for name in ("on_tensor", "on_tensors"))
+        self.scan = own("on_scan") if definition_depth(observer, "on_scan") <= tensors_depth else None
         asked = int(observer.mask) | (TENSORS if definition_depth(observer, "mask") == math.inf else 0)
         asked |= RUN_TYPE if self.records else 0
         self.mask = asked & (

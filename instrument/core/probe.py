@@ -20,7 +20,7 @@ from time import perf_counter_ns, thread_time_ns
 from typing import Any, Self
 
 from instrument.annotations import CURRENT_BLOCK, NO_CONTEXT, TRACING_MODULE, Context, current_context, merged
-from instrument.core.batches import LateSpans, Spans, Steps, TensorGroup, Tensors, Timings
+from instrument.core.batches import LateSpans, Scan, Spans, Steps, TensorGroup, Tensors, Timings
 from instrument.core.events import (
     RUN_TAG,
     SUBGRAPH_TAG,
@@ -288,21 +288,30 @@ class Probe(Run):
             finally:
                 tensors.expire()
 
-    def refuse(self, wants: int, error: Exception) -> None:
-        """Say that the event types in `wants` cannot be given. Those who asked for any end with `error`."""
-        self.wants &= ~wants
-        for subscription in self.audience.subscriptions:
-            if Audience([subscription]).wants & wants:
-                subscription.fail(error)
+    def scan(self, scan: Scan) -> None:
+        """Publish what the engine found in its own search for NaN and infinity."""
+        deliver(self.audience.scans, scan)
 
-    def skip(self, wants: int) -> None:
-        """Say that the event types in `wants` cannot be given this once.
+    def refuse(self, wants: int, error: Exception, *, spares_scans: bool = False) -> None:
+        """Say that the event types in `wants` cannot be given. Those who asked for any end with `error`.
 
-        Those who asked for any leave the run, which does not count towards their stop rules.
+        With `spares_scans`, that does not concern those for whom a `Scan` will do.
         """
         self.wants &= ~wants
+        for subscription in self.audience.subscriptions:
+            if Audience([subscription]).wants & wants and not (spares_scans and subscription.hooks.scan):
+                subscription.fail(error)
+
+    def skip(self, wants: int, *, spares_scans: bool = False) -> None:
+        """Say that the event types in `wants` cannot be given this once.
+
+        Those who asked for any leave the run, which does not count towards their stop rules. With
+        `spares_scans`, those for whom a `Scan` will do stay.
+        """
+        self.wants &= -1 if spares_scans else ~wants
         run = self.run
         leaving = [s for s in self.audience.subscriptions if s in run.weights and s.hooks.mask & wants]
+        leaving = [s for s in leaving if not (spares_scans and s.hooks.scan)]
         staying = tuple(s for s in run.weights if s not in leaving)
         self.audience = run.listeners.routing.audience(staying, self.listeners.publisher)
         self.is_taken_by_all = False

@@ -11,7 +11,7 @@ from operator import or_
 from typing import NamedTuple
 
 from instrument.core.batches import Spans
-from instrument.core.events import BusState, EventType, ModelInfo
+from instrument.core.events import ONLY_SCANS, SCANS, BusState, EventType, ModelInfo
 from instrument.core.observer import TENSORS, Hook
 from instrument.core.record import RunRecord
 from instrument.core.subscription import Subscription
@@ -58,6 +58,7 @@ class Audience:
         self.spans = self.span_hooks + keepers("ended", ~TENSORS)
         """The receivers of a batch that is in no call's record: the hooks, and those who keep records."""
         self.tensors = hooks("tensors", "added", TENSORS)
+        self.scans = hooks("scan", "added", TENSORS)
         self.mask = sum(self.routes)
         """The event types that somebody hears."""
         self.live_mask = sum(type for type, route in self.routes.items() if route.began)
@@ -67,6 +68,8 @@ class Audience:
             self.mask if operators and (operators.began or operators.ended) else self.mask & ~_OPERATORS
         )
         """The types worth an engine's effort. Its operators never go to `on_add`, so that hook wants none."""
+        if self.scans:
+            self.wants |= SCANS | (ONLY_SCANS if len(self.scans) == len(self.tensors) else 0)
         self.needs_events = bool(self.live_mask or (muted and subscriptions))
         """Whether each call's own events must be published one by one, and not left in its record."""
         self.has_hooks = any(s.hooks.spans or s.hooks.run_end for s in subscriptions)

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from instrument.annotations import Value, current_context
-from instrument.core.batches import TensorInfo, Tensors
+from instrument.core.batches import Culprit, Scan, TensorInfo, Tensors
 from instrument.core.events import Event, EventType, ModelInfo, Run
 from instrument.core.observer import Observer
 from instrument.records import InputSink
@@ -44,6 +44,8 @@ class Finding:
     """The run's number among the observed runs of its bus, as a log has it."""
     attributes: Mapping[str, Value] = field(default_factory=dict)
     """Those of the `annotate` blocks around the run, such as a request's id."""
+    fused: tuple[str, ...] = ()
+    """If the fault could only be traced to a kernel that does several operators, the types of them all."""
 
     def __str__(self) -> str:
         tensor = self.tensor
@@ -51,7 +53,13 @@ class Finding:
         return (
             f"operator {tensor.index} ({tensor.operator_type}, {tensor.phase}) of subgraph {tensor.subgraph}"
             f" put {self.nans} NaN and {self.infinities} infinite values in {tensor.name!r},"
-            f" in run {self.run}" + (f" ({labels})" if labels else "")
+            f" in run {self.run}"
+            + (f" ({labels})" if labels else "")
+            + (
+                f"; it runs as one kernel for {', '.join(self.fused)}, and any may be at fault"
+                if self.fused
+                else ""
+            )
         )
 
 
@@ -69,6 +77,7 @@ class NonFiniteWatch(Observer):
         self.runs_with_bad_inputs = 0
         """Runs whose own inputs held NaN or Inf, for which no operator is to blame."""
         self._sink = sink
+        self._first_bad: Run | None = None
         self._runs: dict[Run | None, _RunSoFar] = {}
         self._lock = threading.RLock()
 
@@ -78,20 +87,32 @@ class NonFiniteWatch(Observer):
     def on_tensor(self, event: Event) -> None:
         NonFiniteWatch.on_tensors(self, Tensors.of(event))
 
+    def on_scan(self, scan: Scan) -> None:
+        if (seen := self._runs.get(scan.frame.run)) is None or (seen.scan and seen.scan.culprit):
+            return
+        seen.scan = scan
+        if scan.culprit:  # its run may yet wait for a twin, and no later one is to overtake it
+            with self._lock:
+                self._first_bad, self.satisfied = self._first_bad or scan.frame.run, True
+
     def on_run_end(self, run: Run) -> None:
         seen = self._runs.pop(run, None) or _RunSoFar({})
-        culprit = seen.blame.culprit()
+        scan = seen.scan or Scan(run, None, False)
+        has_bad_input = scan.has_bad_input or seen.blame.has_bad_input
+        if culprit := seen.blame.culprit():  # tensors tell the operators of one kernel apart
+            scan = Scan(run, culprit, has_bad_input, seen.inputs)
         with self._lock:
-            self.runs_with_bad_inputs += seen.blame.has_bad_input
-            if culprit is None or self.finding:
+            self.runs_with_bad_inputs += has_bad_input
+            if scan.culprit is None or self.finding or self._first_bad not in (None, run):
                 return
-            self.finding, self.satisfied = Finding(*culprit, seen.inputs, run.id, seen.attributes), True
+            self.finding = Finding(*scan.culprit, scan.inputs, run.id, seen.attributes, scan.fused)
+            self._first_bad, self.satisfied = None, True
         _log.warning("%s", self.finding)
-        if self._sink:
-            self._sink.write_inputs(seen.inputs)
+        if self._sink and scan.inputs:
+            self._sink.write_inputs(scan.inputs)
 
     def on_fork(self) -> None:
-        self._lock, self._runs = threading.RLock(), {}
+        self._lock, self._runs, self._first_bad = threading.RLock(), {}, None
 
     def on_tensors(self, tensors: Tensors) -> None:
         model, seen = tensors.frame.model, self._runs.get(tensors.frame.run)
@@ -111,14 +132,29 @@ class NonFiniteWatch(Observer):
             ):
                 seen.blame.add_finite(model, info, max(-low, high))
             else:
-                seen.blame.add_non_finite(model, info, array, is_request=is_request)
+                seen.blame.add(model, info, Contents.of(array), is_request=is_request)
 
 
-class Culprit(NamedTuple):
-    model: ModelInfo | None
-    tensor: TensorInfo
+class Contents(NamedTuple):
+    """What `Blame` must know of a tensor's values."""
+
     nans: int
     infinities: int
+    is_mask_like: bool
+    """Whether it has no fault but -inf."""
+    peak: float
+    """Its largest magnitude, which counts only if it is finite."""
+    limit: float
+    """The magnitude at which its type overflows."""
+
+    @staticmethod
+    def of(array: NDArray[Any]) -> Contents | None:
+        """Return None for an array that cannot hold NaN or infinity."""
+        if array.dtype.kind not in "fc" or not array.size:
+            return None
+        is_mask_like = array.dtype.kind == "f" and bool(array.max() < np.inf)
+        counts = int(np.isnan(array).sum()), int(np.isinf(array).sum())
+        return Contents(*counts, is_mask_like, float(np.abs(array).max()), float(np.finfo(array.dtype).max))
 
 
 class Blame:
@@ -148,12 +184,20 @@ class Blame:
         self._faulty.discard((model, info.id))
         self._masks.pop((model, info.id), None)
 
-    def add_non_finite(
-        self, model: ModelInfo | None, info: TensorInfo, array: NDArray[Any], *, is_request: bool
+    def add(
+        self,
+        model: ModelInfo | None,
+        info: TensorInfo,
+        contents: Contents | None,
+        *,
+        is_request: bool = False,
     ) -> None:
+        """`contents` may be None if they are finite and far from overflowing."""
+        if contents is None or not (contents.nans or contents.infinities):
+            self.add_finite(model, info, contents.peak if contents else 0.0)
+            return
         own, reads = (model, info.id), [(model, id) for id in info.reads]
-        found = Culprit(model, info, int(np.isnan(array).sum()), int(np.isinf(array).sum()))
-        is_mask_like = array.dtype.kind == "f" and bool(array.max() < np.inf)
+        found, is_mask_like = Culprit(model, info, contents.nans, contents.infinities), contents.is_mask_like
         self._is_last_finite = False
         if info.position == info.INPUT:
             if is_mask_like and (info.index > 0 if is_request else not self.has_bad_input):
@@ -163,7 +207,7 @@ class Blame:
                 self.has_bad_input |= is_request and not self._certain
         elif self._certain or not self._faulty.isdisjoint(reads):
             self._faulty.add(own)
-        elif is_mask_like and (suspects := self._mask_suspects(found, reads, array)) is not None:
+        elif is_mask_like and (suspects := self._mask_suspects(found, reads, contents.limit)) is not None:
             self._masks[own] = suspects
         else:
             self._faulty.add(own)
@@ -178,14 +222,13 @@ class Blame:
                 return suspect
         return self._certain
 
-    def _mask_suspects(self, found: Culprit, reads: list[_Id], array: NDArray[Any]) -> set[int] | None:
+    def _mask_suspects(self, found: Culprit, reads: list[_Id], limit: float) -> set[int] | None:
         """Return the suspects behind a tensor's -inf, or None if it cannot be a mask."""
         type, is_opaque = found.tensor.operator_type.lower().replace("_", ""), found.tensor.is_opaque
         if inherited := [self._masks[read] for read in reads if read in self._masks]:
             return set[int]().union(*inherited)
         is_too_small_to_overflow = type in _ADDING and all(
-            self._peaks.get(read, 0.0) * max(2, len(reads)) < float(np.finfo(array.dtype).max)
-            for read in reads
+            self._peaks.get(read, 0.0) * max(2, len(reads)) < limit for read in reads
         )
         if not is_opaque and (type in _COPYING or is_too_small_to_overflow):
             return set()
@@ -201,3 +244,4 @@ class _RunSoFar:
     inputs: dict[str, NDArray[Any]] = field(default_factory=dict)
     entries: dict[ModelInfo | None, int] = field(default_factory=dict)
     blame: Blame = field(default_factory=Blame)
+    scan: Scan | None = None

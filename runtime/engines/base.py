@@ -14,6 +14,7 @@ from typing import Any, ClassVar, Literal, NamedTuple, Self
 from instrument import Probe, Publisher, TelemetrySource
 from instrument.counters import BackendProfilingContext
 from runtime.config.settings import Config
+from runtime.engines.answers import Answer
 from runtime.engines.backend_registry import BackendRegistry
 from runtime.inputs.signature import Signature, signatures_of
 from runtime.model.describing import as_dot
@@ -25,6 +26,9 @@ from runtime.stepwise.function_sequence import FunctionSequence
 from runtime.stepwise.planning import OperatorKey
 
 _log = logging.getLogger("optap")
+
+HandOver = Callable[[Answer], None]
+"""Gives a twin a run that has succeeded, with the outputs that the application got."""
 
 
 class OperatorDescription(NamedTuple):
@@ -83,18 +87,21 @@ class Twin(ABC):
     """A copy of a tapped model, on which optap repeats requests for the observers that want tensors."""
 
     skipped_runs = 0
-    """How many runs those observers missed because it was behind or could not be fed."""
+    """How many runs those observers missed because it was behind, had no inputs, or disagreed."""
 
     @abstractmethod
     def ready(self) -> Plan:
         """Build its plan if it has none. Raises PlanError."""
 
     @abstractmethod
-    def reserve(self, probe: Probe, copy_inputs: Callable[[], Any]) -> Callable[[], None] | None:
+    def reserve(
+        self, probe: Probe, copy_inputs: Callable[[], Any], *, is_scanned: bool = False
+    ) -> HandOver | None:
         """Call this before a run that wants tensors, and call the result once that run has succeeded.
 
         `copy_inputs` returns a request for the plan, whose arrays nobody else will change. If it raises or
-        returns None, or if the twin is behind, the result is None and those observers skip the run.
+        returns None, or if the twin is behind, those observers skip the run. But those who look for NaN still
+        get a run whose outputs are bad and, if it `is_scanned` by the engine, do not depend on the twin.
         """
 
     @abstractmethod

@@ -7,24 +7,43 @@ its one twin on a thread of its own.
 from __future__ import annotations
 
 import ctypes
+import math
 import sys
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent import futures  # its executor cannot be imported once the main thread has returned
 from contextlib import suppress
 from functools import partial
 from typing import Any, Generic, TypeVar
 
-from instrument import EventType, OptapError, Probe, Publisher, call_after_fork, raise_if_interruption
-from runtime.engines.base import Twin
+from instrument import (
+    ONLY_SCANS,
+    SCANS,
+    EventType,
+    OptapError,
+    Probe,
+    Publisher,
+    call_after_fork,
+    raise_if_interruption,
+)
+from runtime.engines.answers import FINE, Answer, are_finite
+from runtime.engines.base import HandOver, Twin, Warnings
 from runtime.errors import PlanError
+from runtime.model.graph import Array
 from runtime.plans import TAPPED, Plan
 
 MAX_WAITING_RUNS = 16
+MAX_BAD_RUNS_BYTES, _RUN_BYTES = 2**28, 2**14
+"""Runs with bad outputs may wait beyond that, up to this size. Each takes the second and its arrays."""
 SESSION_SWEEP_S, TAP_SWEEP_S = 15.0, 5.0
 
 _TENSORS = int(EventType.TENSOR_EVENT)
+_MAX_DIFFERENCES_IN_A_ROW = 3
+_DIFFERS = (
+    "the twin answers differently from the application's model, which seems to have other weights than its"
+    " file; save those in a file and load that"
+)
 _Built = TypeVar("_Built")
 
 
@@ -83,12 +102,16 @@ class Twins(Generic[_Built]):
 
 
 class BackgroundTwin(Twin):
-    """Repeats a tap's observed requests on a plan that publishes tensors. Its outputs go to nobody."""
+    """Repeats a tap's observed requests on a plan that publishes tensors.
+
+    It publishes a run only if its outputs agree with the application's, as they do with the same weights.
+    """
 
     def __init__(self, publisher: Publisher, build: Callable[[], Plan]) -> None:
         self._publisher, self._twins = publisher, Twins(publisher, lambda _: build(), TAP_SWEEP_S)
         self._is_closed = False
         self._inherited: list[Plan] = []
+        self._has_agreed, self._differences_in_a_row, self._warnings = False, 0, Warnings()
         self._start()
         call_after_fork(self._after_fork)
 
@@ -98,15 +121,22 @@ class BackgroundTwin(Twin):
         except (OptapError, OSError, RuntimeError, ValueError) as error:
             raise PlanError(f"cannot build a twin to read tensors from: {error}") from error
 
-    def reserve(self, probe: Probe, copy_inputs: Callable[[], Any]) -> Callable[[], None] | None:
+    def reserve(
+        self, probe: Probe, copy_inputs: Callable[[], Any], *, is_scanned: bool = False
+    ) -> HandOver | None:
+        has_room, request = len(self._waiting) < MAX_WAITING_RUNS, None
         try:
-            if len(self._waiting) < MAX_WAITING_RUNS and (request := copy_inputs()) is not None:
-                return partial(self._submit, probe, request)
+            if has_room or (probe.wants & SCANS and not is_scanned):
+                request = copy_inputs()
         except Exception as error:  # the engine itself tells the caller what is wrong with such inputs
             raise_if_interruption(error)
-        self.skipped_runs += 1
-        probe.skip(_TENSORS)
-        return None
+        if has_room and request is not None:
+            return partial(self._submit, probe, request, is_scanned)
+        spares_scans = is_scanned or request is not None
+        if not (spares_scans and probe.wants & ONLY_SCANS):
+            self.skipped_runs += 1
+            probe.skip(_TENSORS, spares_scans=spares_scans)
+        return None if request is None else partial(self._submit_if_bad, probe, request)
 
     def drain(self) -> None:
         if self._waiting and threading.get_ident() != self._worker_id:
@@ -119,42 +149,71 @@ class BackgroundTwin(Twin):
         self._twins.close()
         self._free_if_unwanted()
 
-    def _submit(self, caller: Probe, request: Any) -> None:
+    def _submit_if_bad(self, caller: Probe, request: Any, answer: Answer) -> None:
+        """Outputs may hold -inf in every run on purpose, so those must leave room for the others."""
+        if not are_finite(answer.outputs):
+            is_mask_like = all((each < math.inf).all() for each in answer.outputs if each.dtype.kind == "f")
+            if sum(self._waiting.copy().values()) < MAX_BAD_RUNS_BYTES / (16 if is_mask_like else 1):
+                self._submit(caller, request, False, answer)
+                return
+        caller.skip(_TENSORS)
+        self.skipped_runs += bool(caller.wants & ONLY_SCANS)  # or else it has been counted
+
+    def _submit(self, caller: Probe, request: Any, is_scanned: bool, answer: Answer) -> None:
         probe, done = None, threading.Event()
         try:
             with caller.resumer()():
                 probe = self._publisher.keep_run_open()
             if probe:
-                self._waiting.add(probe)
-                self._worker.submit(self._run, request, probe, done)
+                self._waiting[probe] = _RUN_BYTES + _size_bytes([request, answer.outputs])
+                self._worker.submit(self._run, request, answer, probe, is_scanned, done)
                 # Only now, or a signal handler might wait for work that was never queued.
                 run: Any = probe.run
                 run.deferred += (done,)
         except BaseException as error:
             if probe:
-                self._waiting.discard(probe)
+                self._waiting.pop(probe, None)
                 probe.finish()
             if not isinstance(error, RuntimeError):  # that one says it has closed, or Python is shutting down
                 raise
             raise_if_interruption(error)
             self.skipped_runs += 1
 
-    def _run(self, request: Any, probe: Probe, done: threading.Event) -> None:
+    def _run(
+        self, request: Any, answer: Answer, probe: Probe, is_scanned: bool, done: threading.Event
+    ) -> None:
         self._worker_id = threading.get_ident()
         try:
             with probe:
+                is_needed = not (is_scanned and probe.wants & ONLY_SCANS)
                 probe.wants, probe.wants_live = _TENSORS, 0
                 probe.set_plan(TAPPED)
                 try:
                     if probe in self._waiting:
-                        self.ready().run(request, probe)
+                        agrees = partial(self._agrees, answer) if is_needed else answer.is_matched_by
+                        self.ready().run_if_accepted(request, probe, agrees)
+                except PlanError as error:
+                    probe.refuse(_TENSORS, error, spares_scans=is_scanned)
                 except Exception as error:
                     problem = f"the twin fails where the application's model runs: {error}"
-                    probe.refuse(_TENSORS, PlanError(problem))
+                    probe.refuse(_TENSORS, PlanError(problem), spares_scans=is_scanned)
         finally:
-            self._waiting.discard(probe)
+            self._waiting.pop(probe, None)
             self._free_if_unwanted()
             done.set()
+
+    def _agrees(self, answer: Answer, outputs: Sequence[Array]) -> bool:
+        """A near tie may tip a run now and then, which is left out. Raises PlanError if it is more."""
+        if answer.is_matched_by(outputs):
+            self._has_agreed, self._differences_in_a_row = True, 0
+            return True
+        self.skipped_runs += 1
+        self._differences_in_a_row += 1
+        is_plain = (answer.tolerance == FINE and not self._has_agreed) or not are_finite(answer.outputs)
+        if is_plain or self._differences_in_a_row >= _MAX_DIFFERENCES_IN_A_ROW:
+            raise PlanError(_DIFFERS)
+        self._warnings.say_once("tensor observers miss the runs in which the twin answers differently")
+        return False
 
     def _free_if_unwanted(self) -> None:
         listeners = () if self._is_closed else self._publisher.bus.routing.listeners(self._publisher)
@@ -162,7 +221,8 @@ class BackgroundTwin(Twin):
             self._twins.built.clear()
 
     def _start(self) -> None:
-        self._waiting: set[Probe] = set()
+        self._waiting: dict[Probe, int] = {}
+        """The runs that it has yet to finish, each with its size in bytes."""
         self._worker_id = 0
         self._worker = futures.ThreadPoolExecutor(1, "optap twin")
 
@@ -171,6 +231,10 @@ class BackgroundTwin(Twin):
             self._inherited += self._twins.built.values()
             self._twins.built.clear()
         self._start()
+
+
+def _size_bytes(value: Any) -> int:
+    return sum(map(_size_bytes, value)) if isinstance(value, list | tuple) else getattr(value, "nbytes", 0)
 
 
 def _return_freed_memory() -> None:

@@ -5,7 +5,7 @@ nothing is left to do when a process ends, however it ends. Only plain data is p
 imports this package under another name.
 
     models/DIGEST/       a model's files
-    uses/DIGEST/         one way of calling a model: `about`, and a file for each sample
+    uses/DIGEST/         one way of calling a model: `about`, a file for each sample, and a few answers
     uses/DIGEST/calls-PID, models/DIGEST.loads-PID
                          empty files, whose length is a count
     problems/DIGEST      why a model is left out
@@ -28,23 +28,24 @@ from functools import partial
 from pathlib import Path
 from typing import IO, Any, NamedTuple, cast
 
-import numpy as np
-
 from instrument import Bus, Load, Observer, Publisher, call_after_fork, raise_if_interruption
+from runtime.engines.answers import Answer, tolerance_of
 from runtime.engines.litert.interception import native_of
 from runtime.engines.litert.model_source import file_key
+from runtime.engines.onnxruntime.recorder import copied_outputs, fed_array, input_types
 from runtime.engines.registry import EngineRegistry
 from runtime.engines.torch.calls import as_array, result_source, save_module, split_call
 from runtime.errors import InputError, ModelError
 from runtime.model.graph import Array
-from runtime.model.loading import ModelFile, read_onnx_model
+from runtime.model.loading import ModelFile, load_model, read_onnx_model
+from runtime.model.state import is_stateful
 from runtime.tuning.pytorch import TorchRunner, call_settings, module_settings
 from runtime.tuning.runners import LiteRTRunner, OnnxRunner
 from runtime.tuning.subject import Runner, Subject, axis_orders_of
 
 __all__ = ["MAX_SAMPLES", "Capture", "most_calls", "read_capture"]
 
-MAX_SAMPLES = 256
+MAX_SAMPLES, _MAX_ANSWERS = 256, 8
 _MAX_SAMPLES_BYTES = 2**27
 _MAX_MODELS, _MAX_USES_OF_A_MODEL = 16, 8
 _RARE_USE_SHARE, _MANY_LOADS = 0.1, 5
@@ -76,6 +77,8 @@ class _Call(NamedTuple):
     """They may lie in the program's own memory."""
     finish: Callable[[Any], dict[str, Any]] = lambda result: {}
     """Gets the result of a use's first call, and returns more settings."""
+    read_outputs: Callable[[Any], list[Array]] = lambda result: []
+    """Gets a call's result, and returns the outputs by which to check that the copy has the same weights."""
 
 
 class _Use:
@@ -84,6 +87,8 @@ class _Use:
     def __init__(self, folder: Path) -> None:
         self.folder, self.calls, self.capacity, self.is_described = folder, 0, MAX_SAMPLES, False
         self.axis_orders: dict[str, tuple[int, ...]] = {}
+        self.answers = 0
+        """An answer is kept each time that the number of calls has doubled."""
         self._random = random.Random(os.getpid())
         self._first_slot = self._random.randrange(MAX_SAMPLES)  # short-lived processes fill different ones
 
@@ -172,6 +177,10 @@ class Capture:
                 with _created(use.folder / "about") as file:
                     pickle.dump(call.model._asdict() | about, file)
             use.keep(slot, feeds)
+            if use.calls.bit_length() > use.answers and (outputs := call.read_outputs(result)):
+                use.answers = use.calls.bit_length()
+                with _created(use.folder / f"{use.answers % _MAX_ANSWERS}.answer") as file:
+                    pickle.dump((feeds, outputs), file)
 
     def _use_of(self, call: _Call) -> _Use | None:
         uses, key = self._uses.setdefault(call.model.file, {}), repr((call.model.settings, call.settings))
@@ -305,7 +314,7 @@ def _name_of(describe: Any, recorder: Any) -> str:
 
 
 def _session_call(model: _Model, recorder: Any, inputs: Any) -> _Call:
-    session, method, feeds = inputs
+    session, method, feeds, is_stock = inputs
     if method == "run_with_iobinding":
         raise InputError("the inputs of run_with_iobinding cannot be read back")
     options, entries = session.get_session_options(), {}
@@ -329,18 +338,12 @@ def _session_call(model: _Model, recorder: Any, inputs: Any) -> _Call:
     }
 
     def read_inputs() -> dict[str, Array]:
-        types = {each.name: each.type.removeprefix("tensor(")[:-1] for each in session.get_inputs()}
-        return {name: _fed_array(value, types.get(name)) for name, value in feeds.items()}
+        types = input_types(session)
+        return {name: fed_array(value, types.get(name)) for name, value in feeds.items()}
 
-    return _Call(model, settings, read_inputs)
-
-
-def _fed_array(value: Any, element_type: str | None) -> Array:
-    if hasattr(value, "is_tensor"):  # an OrtValue
-        value = value.numpy()
-    if isinstance(value, np.ndarray):
-        return value
-    return np.array(value, {"float": "float32", "string": "object"}.get(str(element_type), element_type))
+    return _Call(
+        model, settings, read_inputs, read_outputs=lambda result: copied_outputs(is_stock and result)
+    )
 
 
 def _interpreter_settings(positional: Any, named: Any) -> dict[str, Any]:
@@ -361,13 +364,21 @@ def _interpreter_call(model: _Model, interpreter: Callable[[], Any], recorder: A
 
     subgraph, signature = inputs[0] if inputs else 0, None
     tensors = {native().TensorName(index, 0): index for index in native().InputIndices().tolist()}
+    outputs = native().OutputIndices().tolist()
     for key, definition in native().GetSignatureDefs().items() if inputs else ():
         if native().GetSubgraphIndexFromSignature(key) == subgraph:
-            signature, tensors = key, definition["inputs"]
+            signature, tensors, outputs = key, definition["inputs"], list(definition["outputs"].values())
+
+    def read_outputs(result: Any) -> list[Array]:
+        with suppress(ValueError):  # LiteRT gives no array for some, such as an empty one
+            return [native().GetTensor(index, subgraph) for index in outputs]
+        return []
+
     return _Call(
         model,
         {"signature": signature},
         lambda: {name: native().GetTensor(index, subgraph) for name, index in tensors.items()},
+        read_outputs=read_outputs,
     )
 
 
@@ -401,17 +412,45 @@ def most_calls(folder: Path) -> int:
     return max((_count(use / "calls") for use in folder.glob("uses/*")), default=0)
 
 
+def _has_programs_weights(subject: Subject, answers: list[Path], notes: set[str]) -> bool:
+    """Say whether the copy of a model answers as the program's did. If not, or if it may not, add a note."""
+    if not answers:
+        return True
+    try:
+        model = load_model(subject.model)
+        if is_stateful(model):
+            notes.add(
+                f"{subject.name} keeps state. The trials start from its file's, and not from the program's."
+            )
+            return True
+        runner, tolerance = subject.runner(subject), tolerance_of(model, is_on_cpu=True)
+        if all(
+            Answer(outputs, tolerance).is_matched_by(copied_outputs(runner.run(runner.prepare(feeds))))
+            for feeds, outputs in (pickle.loads(file.read_bytes()) for file in answers)
+        ):
+            return True
+    except Exception as error:  # the first trial says why it cannot run
+        raise_if_interruption(error)
+        return True
+    notes.add(
+        f"Left out: {subject.name}, because its file answers differently from the program, which seems to"
+        " give it other weights. Save those in a file and load that."
+    )
+    return False
+
+
 def read_capture(folder: Path) -> tuple[list[Subject], list[str]]:
     """Return the models that were called, the most often called first, and notes about the program."""
-    subjects, notes = [], set()
+    subjects, notes = [], set[str]()
     for file in sorted(folder.glob("uses/*/about")):
         about = pickle.loads(file.read_bytes())
         timed = [pickle.loads(sample.read_bytes()) for sample in file.parent.glob("*.sample")]
         samples = [feeds for _, feeds in sorted(timed, key=lambda pair: pair[0])]
         runner, model = _RUNNERS[about.pop("engine")], folder / about.pop("file")
         calls, loads = _count(file.parent / "calls"), _count(model.parent.with_suffix(".loads"))
-        if samples:
-            subjects.append(Subject(runner=runner, model=model, samples=samples, calls=calls, **about))
+        subject = Subject(runner=runner, model=model, samples=samples, calls=calls, **about)
+        if samples and _has_programs_weights(subject, sorted(file.parent.glob("*.answer")), notes):
+            subjects.append(subject)
         if loads >= max(_MANY_LOADS, calls / 2):
             notes.add(
                 f"{about['name']} was loaded {loads:,} times, at {about['place']}. The trials leave that time"

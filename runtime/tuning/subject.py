@@ -81,7 +81,7 @@ class Change:
 
 
 class Runner(ABC):
-    """An engine's part in tuning. Instances exist only in child processes, and call the bare engine."""
+    """An engine's part in tuning. Instances call the bare engine, and are timed only in child processes."""
 
     is_slow_to_start: ClassVar[bool] = False
     """If so, one child serves several trials, so `__init__` must set all that is global to the process."""

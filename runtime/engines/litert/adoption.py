@@ -14,6 +14,7 @@ from functools import cached_property
 from typing import Any
 
 from instrument import Publisher, UsageError, call_after_fork, raise_if_interruption
+from runtime.engines.answers import tolerance_of
 from runtime.engines.base import Adoption, Engine, ModelDescription, Warnings
 from runtime.engines.litert.clock import Clock, clock_of
 from runtime.engines.litert.interception import (
@@ -242,7 +243,8 @@ class InterpreterAdoption(WholeRunAdoption):
             self._why_no_tensors = _STATEFUL
             return
         try:
-            self._recorder.twin = self.ready_twin(self._build_twin), model
+            tolerance = tolerance_of(model, is_on_cpu=not getattr(self._interpreter(), "_delegates", None))
+            self._recorder.twin = self.ready_twin(self._build_twin), model, tolerance
         except PlanError as error:
             self._why_no_tensors = str(error)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,13 +15,14 @@ from instrument import (
     Probe,
     raise_if_interruption,
 )
-from runtime.engines.base import Twin
+from runtime.engines.answers import Answer
+from runtime.engines.base import HandOver, Twin
 from runtime.engines.inspection import Facts, mask_facts, may_be_mask, processor_facts, strided_facts
 from runtime.engines.litert.clock import COUNT, IS_ON, RECORD_WIDTH, RECORDS, SIGNATURE, Clock, Node
 from runtime.engines.litert.interpreter import LiteRtModel
 from runtime.engines.litert.layout import Mapper, RunShapes
 from runtime.errors import InferenceError, PlanError, engine_message
-from runtime.model.graph import Array, Model
+from runtime.model.graph import Array, Model, Subgraph
 from runtime.plans import FUSED, KERNELS, TIMED, Inputs, InvokeRecorder, WholeModelPlan
 
 Shapes = tuple[tuple[int, ...], ...]
@@ -125,7 +127,8 @@ class TapRecorder(ClockRecorder):
         self.has_new_nodes, self._has_been_inspected = True, False
         self.no_tensors = ""
         """The message for those who want tensors, if there can be none."""
-        self.twin: tuple[Twin, Model] | None = None
+        self.twin: tuple[Twin, Model, float] | None = None
+        """With the model, and the tolerance of its answers."""
         self.settings: Facts = {"engine": "litert", **processor_facts()}
         self.watch_copies: Callable[[bool], object] | None = None
         """Starts or stops the filling of `copies`."""
@@ -200,11 +203,19 @@ class TapRecorder(ClockRecorder):
         if self.no_tensors:
             probe.refuse(TENSORS, PlanError(self.no_tensors))
         elif self.twin:
-            twin, model = self.twin
-            return twin.reserve(probe, partial(self._copy_inputs, model, probe.subgraph))
+            twin, model, tolerance = self.twin
+            if hand_over := twin.reserve(probe, partial(self._copy_inputs, model, probe.subgraph)):
+                return partial(self._hand_over, hand_over, model.subgraphs[probe.subgraph], tolerance)
         else:
             probe.skip(TENSORS)
         return None
+
+    def _hand_over(self, hand_over: HandOver, subgraph: Subgraph, tolerance: float) -> None:
+        outputs = []
+        for index in subgraph.outputs:
+            with suppress(ValueError):  # LiteRT gives no array for some, such as an empty one
+                outputs.append(self._native().GetTensor(index, subgraph.index))
+        hand_over(Answer(outputs, tolerance))
 
     def _copy_inputs(self, model: Model, subgraph: int) -> Inputs | None:
         """It must come before the run, which may reuse their memory."""

@@ -63,9 +63,17 @@ class TappedPlan(WholeModelPlan):
         self._tail: FloatBlock | None = None
 
     def run(self, request: Inputs, probe: Probe | None) -> list[Array]:
+        return self._run(request, probe, None)
+
+    def run_if_accepted(self, request: Inputs, probe: Probe, accepts: Callable[[list[Array]], bool]) -> None:
+        self._run(request, probe, accepts)
+
+    def _run(
+        self, request: Inputs, probe: Probe | None, accepts: Callable[[list[Array]], bool] | None
+    ) -> list[Array]:
         (subgraph, inputs), outputs = request, super().run(request, probe)
         group, places, answers = self._routes[subgraph]
-        if probe and probe.wants & _TENSORS:
+        if probe and probe.wants & _TENSORS and (not accepts or accepts(outputs[:answers])):
             arrays = list(map([*inputs, *outputs].__getitem__, places))
             last = self._last_outputs
             if len(outputs) != len(last) or not all(map(is_, outputs, last)):

@@ -13,12 +13,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from instrument import EventType, Publisher, call_after_fork, raise_if_interruption
+from instrument import ONLY_SCANS, SCANS, EventType, Publisher, call_after_fork, raise_if_interruption
 from runtime.config.settings import Config
+from runtime.engines.answers import tolerance_of
 from runtime.engines.base import Adoption, BackendDescription, ModelDescription
 from runtime.engines.onnxruntime.clock import why_no_clock
 from runtime.engines.onnxruntime.interception import SESSION_MODULE, Interceptor, set_class
-from runtime.engines.onnxruntime.opener import NAME, Opener, settings_of
+from runtime.engines.onnxruntime.opener import CPU_PROVIDER, NAME, Opener, refuse_given_weights, settings_of
 from runtime.engines.onnxruntime.plans import TappedPlan
 from runtime.engines.onnxruntime.recorder import (
     PARALLEL_IS_UNHEARD,
@@ -33,6 +34,7 @@ from runtime.model.loading import ModelFile, read_onnx_model
 from runtime.plans import Plan
 
 _UNTIMED = "Operators are not timed: %s."
+_UNSCANNED = "Each run's outputs are checked for NaN, and its other tensors only as fast as a twin can: %s."
 _UNMAPPED = "Kernels are not mapped to operators, and there are no tensors: %s."
 
 
@@ -106,15 +108,25 @@ class SessionAdoption(Adoption):
     def ready_for(self, wants: int, wants_live: int) -> None:
         recorder, wants_operators = self._recorder, bool(wants & EventType.OPERATOR_INVOKE_EVENT)
         self._source.read(keeps_content=wants_operators or bool(wants & TENSORS))
-        if wants & TENSORS:
-            recorder.twin = self.ready_twin(self._build_twin)
-        if wants_operators and not recorder.timer and (session := self._session()) is not None:
+        if (session := self._session()) is None:
+            return
+        if (wants_operators or wants & SCANS) and not recorder.timer:
             try:
                 if self._is_parallel:
                     raise PlanError(PARALLEL_IS_UNHEARD)
                 recorder.timer = KernelTimer(session, self._source.timing)
             except PlanError as error:
-                self._source.timing.say_once(_UNTIMED, error)
+                self._source.timing.say_once(_UNTIMED if wants_operators else _UNSCANNED, error)
+        if wants & TENSORS:
+            if not recorder.twin and (model := self._source.model()):
+                is_on_cpu = session.get_providers()[0] in (CPU_PROVIDER, "AzureExecutionProvider")
+                recorder.graph, recorder.tolerance = (
+                    model.subgraphs[0],
+                    tolerance_of(model, is_on_cpu=is_on_cpu),
+                )
+                recorder.twin = self.twin = self.make_twin(self._build_twin)  # it has no plan yet
+            if not (wants & ONLY_SCANS and recorder.timer and recorder.timer.is_on_host):
+                self.ready_twin(self._build_twin)
 
     def remove(self) -> None:
         self._recorder.is_off = True  # for the bound methods that the application has kept
@@ -137,7 +149,8 @@ class SessionAdoption(Adoption):
     def _build_twin(self) -> Plan:
         if (model := self._source.model()) is None:
             raise PlanError(self._source.obstacle)
-        self._recorder.graph = model.subgraphs[0]
+        if (session := self._session()) is not None:
+            refuse_given_weights(session, model)
         # One thread takes least from the application, and still works after a fork.
         return TappedPlan(Opener(Config(threads=1)), model)
 

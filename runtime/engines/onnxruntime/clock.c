@@ -2,6 +2,7 @@
  *
  * Every kernel is a C++ object with a virtual Compute. `stand_in` puts `timed` into that slot of each vtable, for good.
  * A thread that has started a tape for a session then gets the start and the end of each of that session's kernels.
+ * After `scan_tape`, their outputs are also searched for NaN and infinity, between one kernel and the next.
  * All other calls pass straight through. clock.py finds the vtables, and proves the layouts that are assumed here.
  *
  * A thread's tapes are its own and last as long as it does. Nothing here keeps a pointer into Python's memory, so a call
@@ -25,15 +26,19 @@ enum {
     MAX_ROWS = 1 << 15,
     MAX_NESTED_ROWS = 1 << 14, /* so that a long Loop leaves room for the kernels after it */
     MAX_SHAPE_WORDS = 1 << 18,
+    MAX_SIGHTINGS = 1 << 16,
     TAPES_PER_THREAD = 4, /* the call of one session may lie inside that of another */
     MAX_NAMES_BYTES = 1 << 16,
 };
 
 /* Places in OrtApi, the table of onnxruntime's C functions, which only ever grows. */
 enum {
-    GET_INPUT = 90, RELEASE_STATUS = 93, INPUT_COUNT = 230, OUTPUT_COUNT = 231, INPUT_NAME = 232, OUTPUT_NAME = 233,
-    NODE_NAME = 244, OPERATOR_TYPE = 393, TYPE_AND_SHAPE = 414,
+    TENSOR_DATA = 51, GET_INPUT = 90, RELEASE_STATUS = 93, INPUT_COUNT = 230, OUTPUT_COUNT = 231, INPUT_NAME = 232,
+    OUTPUT_NAME = 233, NODE_NAME = 244, OPERATOR_TYPE = 393, TYPE_AND_SHAPE = 414,
 };
+
+/* ONNX's numbers for element types. */
+enum { FLOAT32 = 1, FLOAT16 = 10, FLOAT64 = 11, BFLOAT16 = 16 };
 
 /* The beginnings of onnxruntime's own objects. */
 typedef struct { size_t index; } Node;
@@ -58,13 +63,18 @@ typedef Status (*Compute)(Kernel *, Context *);
 
 typedef struct { Kernel *kernel; int32_t depth, is_failed; } Row;
 typedef struct { uintptr_t owner; int64_t count; Kernel *kernels[]; } Setup;
+typedef struct { void *value; int type; size_t rank; const int64_t *sizes; } Tensor;
+/* A tensor that holds NaN, infinity or numbers so large that a sum may overflow. `place` counts the kernel's inputs and
+ * then its outputs. `peak` is its largest finite magnitude, as a share of the first that its type cannot hold. */
+typedef struct { int64_t row, place, type, nans, plus_infinities, minus_infinities; double peak; } Sighting;
 typedef struct {
-    int serial, is_spoilt, has_displaced, depth;
-    int64_t row_count, nested_count, known_count, shape_words;
+    int serial, is_spoilt, has_displaced, depth, is_scanning, skips_shapes;
+    int64_t row_count, nested_count, known_count, shape_words, sighting_count;
     struct { uint64_t signature; int64_t dropped, start_ns, end_ns, times_ns[MAX_ROWS][2]; } result;
     Row rows[MAX_ROWS];
     Kernel *known[MAX_ROWS]; /* in order of address: the kernels whose shapes need not be read */
     int64_t shapes[MAX_SHAPE_WORDS];
+    struct { uint64_t signature; Sighting sightings[MAX_SIGHTINGS]; } scan;
 } Tape;
 typedef struct {
     int last_serial;
@@ -88,10 +98,12 @@ static int64_t now_ns(void) {
     return time.tv_sec * 1000000000LL + time.tv_nsec;
 }
 
-static void sign(Tape *tape, uint64_t value) {
-    uint64_t mixed = (tape->result.signature ^ value) * 0x9E3779B97F4A7C15u;
-    tape->result.signature = mixed ^ (mixed >> 29);
+static uint64_t mixed(uint64_t signature, uint64_t value) {
+    uint64_t product = (signature ^ value) * 0x9E3779B97F4A7C15u;
+    return product ^ (product >> 29);
 }
+
+static void sign(Tape *tape, uint64_t value) { tape->result.signature = mixed(tape->result.signature, value); }
 
 /* Shapes and names */
 
@@ -106,23 +118,26 @@ static size_t count_of(int function, Kernel *kernel) {
     return count;
 }
 
-/* Append the type, rank and sizes of one of the frame's values. The type is 0 if it is no tensor, or absent.
+/* Return one of the frame's values. The type is 0 if it is no tensor, or absent.
  * The C API gives an output only to a caller that knows its shape, so each value poses as a context's first input. */
-static int64_t *append_shape(int64_t *next, const int64_t *end, const Context *context, int place) {
+static Tensor tensor_at(const Context *context, int place) {
     Context posing = *context;
-    void *value = NULL;
-    const int64_t *sizes = NULL;
-    size_t rank = 0;
-    int type = 0;
+    Tensor found = {0};
     posing.first_input = place;
-    if (succeeded(((void *(*)(Context *, size_t, void **))api[GET_INPUT])(&posing, 0, &value)) && value) {
+    if (succeeded(((void *(*)(Context *, size_t, void **))api[GET_INPUT])(&posing, 0, &found.value)) && found.value) {
         void *(*read)(void *, int *, const int64_t **, size_t *) = api[TYPE_AND_SHAPE];
-        if (!succeeded(read(value, &type, &sizes, &rank))) type = rank = 0;
+        if (succeeded(read(found.value, &found.type, &found.sizes, &found.rank))) return found;
     }
-    if (next + 2 + rank > end) return NULL;
-    *next++ = type;
-    *next++ = rank;
-    for (size_t axis = 0; axis < rank; axis++) *next++ = sizes[axis];
+    return (Tensor){0};
+}
+
+/* Append the type, rank and sizes of one of the frame's values. */
+static int64_t *append_shape(int64_t *next, const int64_t *end, const Context *context, int place) {
+    Tensor tensor = tensor_at(context, place);
+    if (next + 2 + tensor.rank > end) return NULL;
+    *next++ = tensor.type;
+    *next++ = tensor.rank;
+    for (size_t axis = 0; axis < tensor.rank; axis++) *next++ = tensor.sizes[axis];
     return next;
 }
 
@@ -187,6 +202,78 @@ void *kernel_names(Kernel *kernel) {
 
 uintptr_t kernel_owner(Kernel *kernel) { return kernel->info->owner; }
 
+/* Looking for NaN and infinity */
+
+#if defined(__x86_64__) && defined(__GLIBC__) && !defined(__clang__)
+#define VECTORISED __attribute__((optimize("O3"), target_clones("avx2", "default")))
+#elif !defined(__clang__)
+#define VECTORISED __attribute__((optimize("O3")))
+#else
+#define VECTORISED
+#endif
+
+/* Define a function that returns whether some numbers are worth a sighting, and if so counts them into it. It reads their
+ * bits as integers, which order as the magnitudes do, and so depends on no mode of the floating-point unit. */
+#define DEFINE_SEARCH(name, Bits, FRACTION_BITS)                                                                         \
+    VECTORISED static int name(const Bits *numbers, size_t count, Sighting *sighting) {                                  \
+        const Bits magnitude = (Bits)-1 >> 1, doubling = (Bits)1 << FRACTION_BITS, infinity = magnitude - doubling + 1;  \
+        const Bits minus_infinity = infinity | (Bits)~magnitude;                                                         \
+        Bits peak = 0;                                                                                                   \
+        for (size_t i = 0; i < count; i++) {                                                                             \
+            Bits size = numbers[i] & magnitude;                                                                          \
+            peak = size > peak ? size : peak;                                                                            \
+        }                                                                                                                \
+        if (peak < infinity - 3 * doubling) return 0;                                                                    \
+        peak = 0;                                                                                                        \
+        for (size_t start = 0; start < count; start += UINT16_MAX) { /* so that the narrowest counters will do */        \
+            size_t end = count - start < UINT16_MAX ? count : start + UINT16_MAX;                                        \
+            Bits nans = 0, plus = 0, minus = 0;                                                                          \
+            for (size_t i = start; i < end; i++) {                                                                       \
+                Bits size = numbers[i] & magnitude, finite_size = size & (Bits)-(size < infinity);                       \
+                nans += size > infinity, plus += numbers[i] == infinity, minus += numbers[i] == minus_infinity;          \
+                peak = finite_size > peak ? finite_size : peak;                                                          \
+            }                                                                                                            \
+            sighting->nans += nans, sighting->plus_infinities += plus, sighting->minus_infinities += minus;              \
+        }                                                                                                                \
+        int halvings = (infinity >> FRACTION_BITS) - (peak >> FRACTION_BITS);                                            \
+        sighting->peak = halvings > 3 ? 0 : (1 + (double)(peak % doubling) / doubling) / (1 << halvings);                \
+        return 1;                                                                                                        \
+    }
+
+DEFINE_SEARCH(search_float16, uint16_t, 10)
+DEFINE_SEARCH(search_bfloat16, uint16_t, 7)
+DEFINE_SEARCH(search_float32, uint32_t, 23)
+DEFINE_SEARCH(search_float64, uint64_t, 52)
+
+/* Search one of the frame's values, and note what is there. Return whether it holds NaN or infinity. */
+static int search_value(Tape *tape, const Context *context, int value, int64_t row, int place) {
+    Tensor tensor = tensor_at(context, value);
+    int type = tensor.type;
+    void *data = NULL;
+    size_t count = 1;
+    if (type != FLOAT32 && type != FLOAT16 && type != FLOAT64 && type != BFLOAT16) return 0;
+    if (!succeeded(((void *(*)(void *, void **))api[TENSOR_DATA])(tensor.value, &data)) || !data) return 0;
+    for (size_t axis = 0; axis < tensor.rank; axis++) count *= tensor.sizes[axis];
+    Sighting found = {.row = row, .place = place, .type = type};
+    int is_notable = type == FLOAT32   ? search_float32(data, count, &found)
+                     : type == FLOAT16 ? search_float16(data, count, &found)
+                     : type == FLOAT64 ? search_float64(data, count, &found)
+                                       : search_bfloat16(data, count, &found);
+    if (!is_notable || tape->sighting_count == MAX_SIGHTINGS) return 0;
+    if (!tape->sighting_count) tape->scan.signature = 0;
+    int kinds = (found.nans > 0) | (found.plus_infinities > 0) << 1 | (found.minus_infinities > 0) << 2;
+    tape->scan.sightings[tape->sighting_count++] = found;
+    tape->scan.signature = mixed(mixed(tape->scan.signature, row << 32 | place), (int)(8 * found.peak) << 3 | kinds);
+    return kinds != 0;
+}
+
+/* The inputs of a kernel with a bad output are searched too, since they may be the request's own. */
+static void search_kernel(Tape *tape, Kernel *kernel, const Context *context, int64_t row) {
+    int inputs = count_of(INPUT_COUNT, kernel), outputs = count_of(OUTPUT_COUNT, kernel), is_bad = 0;
+    for (int i = 0; i < outputs; i++) is_bad |= search_value(tape, context, context->first_output + i, row, inputs + i);
+    for (int i = 0; is_bad && i < inputs; i++) search_value(tape, context, context->first_input + i, row, i);
+}
+
 /* The stand-in for Compute */
 
 static unsigned slot_of(void **vtable) {
@@ -240,14 +327,16 @@ __attribute__((used, visibility("hidden"))) void **timed(void **status, Kernel *
         *status = original(kernel, context).state;
         return status;
     }
-    int wants_shapes;
+    int64_t row = -1; /* it stays so unless the kernel succeeds and is on the tape */
     {
         __attribute__((cleanup(end_call))) Call call = begin_call(tape, kernel);
         *status = original(kernel, context).state;
         call.is_failed = *status != NULL;
-        wants_shapes = !call.is_failed && call.row >= 0 && tape->serial == call.serial;
+        if (!call.is_failed && tape->serial == call.serial) row = call.row;
     }
-    if (wants_shapes && get_to_know(tape, kernel) && context->kernel == kernel) append_shapes(tape, kernel, context);
+    if (row < 0 || context->kernel != kernel) return status;
+    if (!tape->skips_shapes && get_to_know(tape, kernel)) append_shapes(tape, kernel, context);
+    if (tape->is_scanning && !tape->depth) search_kernel(tape, kernel, context, row);
     return status;
 }
 
@@ -300,7 +389,7 @@ static int place_of(int serial) {
 
 static void wind_back(Tape *tape) {
     tape->is_spoilt = tape->depth = 0;
-    tape->row_count = tape->nested_count = tape->known_count = tape->shape_words = 0;
+    tape->row_count = tape->nested_count = tape->known_count = tape->shape_words = tape->sighting_count = 0;
     tape->result.signature = tape->result.dropped = 0;
 }
 
@@ -320,6 +409,7 @@ int start_tape(const Setup *setup) {
     }
     Tape *tape = thread->tapes[place];
     wind_back(tape);
+    tape->is_scanning = tape->skips_shapes = 0;
     tape->has_displaced = thread->owners[place] == setup->owner;
     tape->known_count = setup->count < MAX_ROWS ? setup->count : MAX_ROWS;
     memcpy(tape->known, setup->kernels, tape->known_count * sizeof(Kernel *));
@@ -327,6 +417,14 @@ int start_tape(const Setup *setup) {
     thread->owners[place] = setup->owner;
     tape->result.start_ns = now_ns();
     return tape->serial;
+}
+
+/* Also search the outputs of the outermost kernels, which must lie in the host's memory. */
+void scan_tape(int serial, int skips_shapes) {
+    int place = place_of(serial);
+    if (place < 0) return;
+    this_thread->tapes[place]->is_scanning = 1;
+    this_thread->tapes[place]->skips_shapes = skips_shapes;
 }
 
 /* Return the tape's `result`, as far as it is filled, or no bytes if another call has taken the tape over. */
@@ -347,15 +445,16 @@ void *stop_tape(const Setup *setup, int serial) {
 }
 
 /* onnxruntime has replaced the session inside a call, to run it again on other providers. */
-void move_tape(const Setup *old, const Setup *new) {
+void move_tape(const Setup *old, const Setup *new, int is_on_host) {
     for (int i = 0; this_thread && i < TAPES_PER_THREAD; i++)
         if (this_thread->owners[i] == old->owner) {
             wind_back(this_thread->tapes[i]);
+            this_thread->tapes[i]->is_scanning &= is_on_host;
             this_thread->owners[i] = new->owner;
         }
 }
 
-/* These two read a tape that has been stopped. They return no bytes if it has been started again. */
+/* These three read a tape that has been stopped. They return no bytes if it has been started again. */
 void *tape_rows(int serial) {
     int place = place_of(serial);
     Tape *tape = place < 0 ? NULL : this_thread->tapes[place];
@@ -366,6 +465,14 @@ void *tape_shapes(int serial) {
     int place = place_of(serial);
     Tape *tape = place < 0 ? NULL : this_thread->tapes[place];
     return tape ? new_bytes(tape->shapes, tape->shape_words * sizeof(int64_t)) : new_bytes("", 0);
+}
+
+/* It gives no bytes either if nothing was sighted. */
+void *tape_scan(int serial) {
+    int place = place_of(serial);
+    Tape *tape = place < 0 ? NULL : this_thread->tapes[place];
+    if (!tape || !tape->sighting_count) return new_bytes("", 0);
+    return new_bytes(&tape->scan, (char *)(tape->scan.sightings + tape->sighting_count) - (char *)&tape->scan);
 }
 
 /* Setting up */

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from instrument import raise_if_interruption
+from instrument import Contents, raise_if_interruption
 from runtime.engines.clocks import why_unproved
 from runtime.errors import PlanError
 from runtime.model.graph import Shape
@@ -33,6 +33,9 @@ _ANY_OWNER = 1
 _WORD_BYTES = 8
 _KERNEL_CLASS = b"N11onnxruntime8OpKernelE"
 _ROW, _NAMES_HEAD = struct.Struct("Qii"), struct.Struct("3q")
+_SIGHTING = struct.Struct("6qd")
+_LIMITS = {1: 2.0**128, 10: 2.0**16, 11: sys.float_info.max, 16: 2.0**128}
+"""By ONNX's number for a floating-point type, the magnitude at which it overflows."""
 _PROVIDER_CLASS = re.compile(r"\d([A-Za-z]+ExecutionProvider)")
 
 # This is `test (float[2] x) => (float[2] y) { y = Neg(x) }`, serialised, since onnx may not be installed.
@@ -71,6 +74,25 @@ class Value(NamedTuple):
     shape: Shape
 
 
+class Sighting(NamedTuple):
+    """A tensor that holds NaN, infinity or very large numbers."""
+
+    row: int
+    place: int
+    """Counts the kernel's inputs, and then its outputs."""
+    contents: Contents
+
+
+def sightings_of(scan: bytes) -> list[Sighting]:
+    """Read what `Clock.scanned` gave."""
+    return [
+        Sighting(
+            row, place, Contents(nans, plus + minus, not (nans or plus), share * _LIMITS[type], _LIMITS[type])
+        )
+        for row, place, type, nans, plus, minus, share in _SIGHTING.iter_unpack(scan[SIGNATURE_BYTES:])
+    ]
+
+
 def kernel_of(names: bytes) -> Kernel:
     """Read what `Clock.names` gave."""
     index, input_count, output_count = _NAMES_HEAD.unpack_from(names)
@@ -101,16 +123,18 @@ class Clock:
     """Making one changes onnxruntime for the rest of the process, so use `installed_clock`.
 
     `start(setup)` switches a tape of this thread on and returns its serial. `stop(setup, serial)` returns the
-    tape, or no bytes if another call took it over. All calls keep the interpreter lock.
+    tape, or no bytes if another call took it over. `scan(serial, skips_shapes)` has a tape that is on search
+    the kernels' outputs. Once that has stopped, `scanned(serial)` returns a signature and the sightings, or
+    no bytes if there were none. All calls keep the interpreter lock.
     """
 
     def __init__(self) -> None:
         self._native = native = ctypes.PyDLL(str(_LIBRARY))
-        for function in (native.stop_tape, native.tape_rows, native.tape_shapes, native.kernel_names):
-            function.restype = ctypes.py_object
+        for function in ("stop_tape", "tape_rows", "tape_shapes", "tape_scan", "kernel_names"):
+            getattr(native, function).restype = ctypes.py_object
         native.kernel_owner.restype = ctypes.c_size_t
         self.start, self.stop, self.move = native.start_tape, native.stop_tape, native.move_tape
-        self.raw_shapes = native.tape_shapes
+        self.raw_shapes, self.scan, self.scanned = native.tape_shapes, native.scan_tape, native.tape_scan
         module, c_library = _engine_files()
         self._folder, self._searched = module.parent, set[Path]()
         # The Python module exports no C API. The C library is the same build, and reads the same objects.
@@ -224,6 +248,13 @@ def prove() -> None:
     _require("the names", kernels, expected)
     values = [values_of(shapes) for _, shapes in clock.shapes(serial)]
     _require("the shapes", values, [([(1, (2,))], [(1, (2,))]), ([(1, (2,)), (7, (2,))], [(1, (2, 1))])])
+
+    serial = clock.start(setup)
+    clock.scan(serial, True)
+    session.run(["y"], {"x": np.array([np.nan, np.inf], np.float32), "n": np.array([2, 1])}, None)
+    clock.stop(setup, serial)
+    sighted = [(row, place, *contents[:2]) for row, place, contents in sightings_of(clock.scanned(serial))]
+    _require("the tensors", sighted, [(0, 1, 1, 1), (0, 0, 1, 1), (1, 2, 1, 1), (1, 0, 1, 1)])
 
     serial, message = clock.start(setup), ""
     try:

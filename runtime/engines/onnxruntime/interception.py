@@ -84,7 +84,7 @@ class Interceptor:
         recorder, count, session_id = self._recorder, bus.counters.count_inference, self._session_id
         begin, end, called_session = self._publisher.begin, self._publisher.end, _CALLED_SESSION.get
         # onnxruntime's own `run` turns into no other call, so it need not say that it is being observed.
-        is_stock_run = name == "run" and function.__globals__.get("__name__") == SESSION_MODULE
+        is_stock_run = name == "run" and _is_stock(function)
 
         def method(*args: Any, **kwargs: Any) -> Any:
             if kwargs or len(args) != _USUAL_ARGUMENTS:
@@ -102,7 +102,7 @@ class Interceptor:
                 return function(session, outputs, feeds)
             if not is_stock_run or id(session) != session_id or called_session():
                 return general(session, outputs, feeds)
-            call = begin(recorder, (session, name, feeds))
+            call = begin(recorder, (session, name, feeds, True))
             try:
                 result = function(session, outputs, feeds)
                 end(call, result, None)
@@ -128,7 +128,8 @@ class Interceptor:
                 count()
                 recorder.is_cold = False
                 return function(*args, **kwargs)
-            inputs = session, name, args[position] if len(args) > position else kwargs.get(keyword)
+            feeds = args[position] if len(args) > position else kwargs.get(keyword)
+            inputs = session, name, feeds, type(function) is MethodType and _is_stock(function.__func__)
             try:
                 _CALLED_SESSION.set(session_id)
                 if name == "run_async":
@@ -202,6 +203,10 @@ class _Observed(partial[Any]):
 
     def __getattr__(self, name: str) -> Any:
         return getattr(vars(self).get("__wrapped__"), name)
+
+
+def _is_stock(function: object) -> bool:
+    return type(function) is FunctionType and function.__globals__.get("__name__") == SESSION_MODULE
 
 
 def _binder(classes: Sequence[type], name: str) -> Callable[[Any], Any]:

@@ -7,12 +7,14 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from instrument import UsageError
 from runtime.config.keys import AUTO_THREADS, ONNXRUNTIME, as_text, parse_flag, suggestion
 from runtime.config.settings import DEFAULT, Config
 from runtime.engines.inspection import Facts, physical_cores, processor_facts
 from runtime.errors import ModelError, PlanError, engine_message
-from runtime.model.graph import OnnxFile
+from runtime.model.graph import OnnxFile, OnnxModel
 from runtime.model.onnx_reader import without_links
 from runtime.model.ort_reader import is_ort
 
@@ -56,6 +58,32 @@ def settings_of(session: Any) -> Facts:
         "overridable_weights": len(session.get_overridable_initializers()),
         **processor_facts(),
     }
+
+
+def refuse_given_weights(session: Any, model: OnnxModel) -> None:
+    """Raise PlanError if the options of an InferenceSession replace any of the weights in its file.
+
+    They cannot be listed, nor used again, since the application may have freed them. But a copy of the
+    options refuses to take a name twice.
+    """
+    from onnxruntime import OrtValue
+
+    options, given = session._sess.session_options, getattr(session, "_sess_options_initial", None)
+    if given and not given.enable_profiling:  # a copy's profile might get the name of the session's
+        with suppress(ModelError):
+            options = _copy_of(given)  # the session has dropped its external initializers
+    dummy, folder = np.zeros(1, np.uint8), model.file.folder or Path()
+    value = OrtValue.ortvalue_from_numpy(dummy)
+    try:
+        for name in sorted(model.constant_names):
+            options.add_initializer(name, value)
+            options.add_external_initializers([name], [value])
+        for name in (data.path.relative_to(folder).as_posix() for data in model.file.data_files):
+            options.add_external_initializers_from_files_in_memory([name], [dummy], [dummy.size])
+    except (AttributeError, RuntimeError) as error:  # an older onnxruntime lacks the last way
+        if "already" in str(error):
+            problem = f"the session's options replace {name!r} of its file"
+            raise PlanError(f"{problem}; save those weights in a file and load that") from None
 
 
 class Opener:
@@ -177,7 +205,7 @@ class OptionsMaker:
         self._sets_threads = self.given is None or config.origin("threads") != DEFAULT
         self.serves_as_given = not (self._sets_threads or config.custom_op_libraries)
         """Whether there is nothing to add to `given`, so that the serving session can have it as it is."""
-        self._snapshot = self.given and self._copy_of(self.given)
+        self._snapshot = self.given and _copy_of(self.given)
         options = self.for_serving()  # a bad setting is refused before the model is loaded
         self.is_parallel: bool = options.execution_mode != library.ExecutionMode.ORT_SEQUENTIAL
         self.threads: int = options.intra_op_num_threads
@@ -188,7 +216,7 @@ class OptionsMaker:
         """Return new options with everything that the Config asks for."""
         config = self._config
         if self._snapshot:
-            options = self._copy_of(self._snapshot)
+            options = _copy_of(self._snapshot)
         else:
             options = self._library.SessionOptions()
             options.log_severity_level = _LOG_ONLY_FATAL  # errors reach the caller as exceptions
@@ -217,26 +245,26 @@ class OptionsMaker:
                     options.add_session_config_entry(key, value)
         return options
 
-    def _copy_of(self, options: Any) -> Any:
-        """onnxruntime copies options only into a session, so we make one of a model that is never prepared.
 
-        The copy lacks the custom operators and the providers that were registered on the original.
-        """
-        from onnx import parser
+def _copy_of(options: Any) -> Any:
+    """onnxruntime copies options only into a session, so we make one of a model that is never prepared.
 
-        model = parser.parse_model(
-            '<ir_version: 7, opset_import: ["" : 13]> g (float x) => (float y) { y = Identity(x) }'
-        )
-        try:
-            session = self._library.capi._pybind_state.InferenceSession(
-                options, model.SerializeToString(), False, False
-            )
-        except Exception as error:
-            raise ModelError(f"onnxruntime refuses onnx_options: {engine_message(error)}") from error
-        copy = session.session_options
-        if options.enable_profiling and (profile := session.end_profiling()):
-            Path(profile).unlink(missing_ok=True)
-        return copy
+    The copy lacks the custom operators and the providers that were registered on the original.
+    """
+    from onnx import parser
+    from onnxruntime.capi import _pybind_state as native
+
+    model = parser.parse_model(
+        '<ir_version: 7, opset_import: ["" : 13]> g (float x) => (float y) { y = Identity(x) }'
+    )
+    try:
+        session = native.InferenceSession(options, model.SerializeToString(), False, False)
+    except Exception as error:
+        raise ModelError(f"onnxruntime refuses onnx_options: {engine_message(error)}") from error
+    copy = session.session_options
+    if options.enable_profiling and (profile := session.end_profiling()):
+        Path(profile).unlink(missing_ok=True)
+    return copy
 
 
 def _apply(options: Any, key: str, value: Any) -> None:

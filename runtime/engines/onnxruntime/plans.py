@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from operator import attrgetter
@@ -16,7 +16,7 @@ import numpy as np
 from instrument import EventType, Probe, TensorGroup
 from runtime.engines.onnxruntime.dataflow import names_read, with_quantization
 from runtime.engines.onnxruntime.opener import WEIGHTS_FILE, Opener
-from runtime.engines.onnxruntime.recorder import KernelTimer, Timing
+from runtime.engines.onnxruntime.recorder import KernelTimer, Overriding, Timing
 from runtime.model.describing import taps_of
 from runtime.model.graph import Array, OnnxFile, OnnxModel, Operator, Subgraph, boxed
 from runtime.model.onnx_reader import densify, nested_graphs, stored_tensors
@@ -30,7 +30,7 @@ _FLOAT_TYPES = {"tensor(float)": "float32", "tensor(float16)": "float16", "tenso
 
 def feeds_of(subgraph: Subgraph, inputs: Sequence[Array]) -> dict[str, Any]:
     """The inputs by name, as onnxruntime takes them."""
-    feeds: dict[str, Any] = {}
+    feeds: dict[str, Any] = dict(inputs.weights) if isinstance(inputs, Overriding) else {}
     for index, array in zip(subgraph.inputs, inputs, strict=True):
         tensor = subgraph.tensors[index]
         if tensor.element_type == "unknown":  # a sequence, a map or an optional
@@ -143,9 +143,15 @@ class TappedPlan(WholeModelPlan):
     def run(self, request: Inputs, probe: Probe | None) -> list[Array]:
         outputs = super().run(request, probe)
         if probe and probe.wants & EventType.TENSOR_EVENT:
-            arrays = [*request[1], *outputs]
-            probe.tensors(self._group, [arrays[place] for place in self._places])
+            self._publish(probe, [*request[1], *outputs])
         return outputs[: self._answers]
+
+    def run_if_accepted(self, request: Inputs, probe: Probe, accepts: Callable[[list[Array]], bool]) -> None:
+        if accepts((outputs := super().run(request, None))[: self._answers]):
+            self._publish(probe, [*request[1], *outputs])
+
+    def _publish(self, probe: Probe, arrays: Sequence[Array]) -> None:
+        probe.tensors(self._group, [arrays[place] for place in self._places])
 
 
 def _with_outer_reads(model: OnnxModel) -> list[Operator]:

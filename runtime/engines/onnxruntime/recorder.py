@@ -3,16 +3,37 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from instrument import LAUNCH_SUFFIX, EventType, Probe, Recorder, Step, raise_if_interruption
-from runtime.engines.base import Twin, Warnings
+from instrument import (
+    LAUNCH_SUFFIX,
+    ONLY_SCANS,
+    SCANS,
+    EventType,
+    Probe,
+    Recorder,
+    Scan,
+    Step,
+    raise_if_interruption,
+)
+from runtime.engines.answers import UNCHECKED, Answer
+from runtime.engines.base import HandOver, Twin, Warnings
 from runtime.engines.inspection import Facts, array_facts
-from runtime.engines.onnxruntime.clock import DROPPED, SIGNATURE_BYTES, installed_clock, setup_of
+from runtime.engines.onnxruntime.clock import (
+    DROPPED,
+    SIGNATURE_BYTES,
+    Kernel,
+    installed_clock,
+    kernel_of,
+    setup_of,
+    sightings_of,
+)
+from runtime.engines.onnxruntime.scanning import as_in_file, blame_among
 from runtime.engines.onnxruntime.steps import Call, KernelCache, Reading, TapeReader
 from runtime.model.graph import Array, OnnxModel, Shape, Subgraph, boxed
 from runtime.plans import FUSED, TIMED, Inputs, InvokeRecorder
@@ -32,7 +53,7 @@ class Timing(Warnings):
 
     def __init__(self, name: str, read_model: Callable[[], OnnxModel | None]) -> None:
         super().__init__(f"{name}: ")
-        self.reader = TapeReader(read_model)
+        self.reader, self.read_model = TapeReader(read_model), read_model
 
 
 class _Known(NamedTuple):
@@ -54,12 +75,16 @@ class KernelTimer(InvokeRecorder):
         providers = set(session.get_providers())
         if providers - {"CPUExecutionProvider", "AzureExecutionProvider"}:
             self._clock.enter_providers()
-        self.plan_suffix = "" if providers <= _HOST_PROVIDERS else LAUNCH_SUFFIX
+        self.is_on_host = providers <= _HOST_PROVIDERS
+        """Whether its tensors lie where the clock can read them."""
+        self.plan_suffix = "" if self.is_on_host else LAUNCH_SUFFIX
         self._owner = self._clock.owner_of(session.get_modelmeta())
         self._unknown = _Known(setup_of(self._owner, ()), {})
         self._names: dict[int, bytes] = {}
         self._known: KernelCache[_Known] = KernelCache()
         self._readings: KernelCache[Reading] = KernelCache()
+        self._harmless: KernelCache[bool] = KernelCache()
+        """The signatures of the scans that found nothing but masks."""
 
     def start(self, probe: Probe, inputs: Hashable | None) -> Any:
         invoke = super().start(probe, 0) if probe.wants_live & _DEFAULT else None
@@ -68,10 +93,47 @@ class KernelTimer(InvokeRecorder):
 
     def stop(self, probe: Probe, token: Any, result: Any, error: BaseException | None) -> None:
         """The session must still be alive."""
-        if token is None:
-            return
+        if token is not None:
+            self.publish(probe, token, self.stop_tape(token), error)
+
+    def start_scan(self, token: Any) -> Any:
+        """Scan the tape of a token from `start` or, for None, a new one. Return the token for `stop_tape`."""
+        scanning = token or (self._clock.start(self._unknown.setup), self._unknown, None, None)
+        self._clock.scan(scanning[0], token is None)
+        return scanning
+
+    def stop_tape(self, token: Any) -> bytes:
+        tape: bytes = self._clock.stop(token[1].setup, token[0])
+        return tape
+
+    def read_scan(
+        self, probe: Probe, token: Any, tape: bytes, read_inputs: Callable[[], Mapping[str, Array | None]]
+    ) -> tuple[Scan, bool] | None:
+        """Return what is wrong in a stopped tape, if anything, and whether it is traced to one node."""
+        clock, serial = self._clock, token[0]
+        scan = clock.scanned(serial)
+        if not scan or (key := tape[:SIGNATURE_BYTES] + scan[:SIGNATURE_BYTES]) in self._harmless:
+            return None
+        rows = enumerate(clock.rows(serial))
+        kernels: dict[int, Kernel] = {
+            i: kernel_of(clock.names(at)) for i, (at, depth, _) in rows if not depth
+        }
+        if not kernels:  # a signal's handler has made another call by now
+            return None
+        blame = blame_among(probe.model, kernels, sightings_of(scan), read_inputs())
+        if culprit := blame.culprit():
+            culprit, types = as_in_file(culprit, kernels, self._timing.read_model)
+            return Scan(probe, culprit, blame.has_bad_input, fused=types if types[1:] else ()), len(
+                types
+            ) == 1
+        if blame.has_bad_input:
+            return Scan(probe, None, True), True
+        self._harmless.keep(key, True, 0)
+        return None
+
+    def publish(self, probe: Probe, token: Any, tape: bytes, error: BaseException | None) -> None:
+        """Publish the times on a stopped tape."""
         serial, known, input_shapes, invoke = token
-        tape = self._clock.stop(known.setup, serial)
         key = tape[:SIGNATURE_BYTES], input_shapes or self._clock.raw_shapes(serial)
         reading = self._readings.get(key) or self._learn(key, tape, serial, known, input_shapes)
         if reading is None:
@@ -84,7 +146,7 @@ class KernelTimer(InvokeRecorder):
         else:
             probe.tape(reading.inside_invoke, tape)
         if invoke:
-            super().stop(probe, invoke, result, error)
+            super().stop(probe, invoke, None, error)
 
     def steps_of(self, run: Callable[[], object]) -> Sequence[Step]:
         """Call `run`, unobserved, and return the steps of the session's kernels that it reaches."""
@@ -98,12 +160,11 @@ class KernelTimer(InvokeRecorder):
 
     def take_over(self, earlier: KernelTimer) -> None:
         """Let this thread's call of a session that has just been replaced go on as a call of this one."""
-        self._clock.move(earlier._unknown.setup, self._unknown.setup)
+        self._clock.move(earlier._unknown.setup, self._unknown.setup, self.is_on_host)
 
     def resumed(self, token: Any) -> Any:
         """Return the token with which to stop a call that the timer of a replaced session started."""
-        serial, _, _, invoke = token
-        return serial, self._unknown, None, invoke
+        return token[0], self._unknown, None, token[3]
 
     def _learn(
         self, key: Hashable, tape: bytes, serial: int, known: _Known, input_shapes: Hashable | None
@@ -136,6 +197,14 @@ class SessionCall(NamedTuple):
     method: str
     feeds: Any
     """The inputs by name or, for `run_with_iobinding`, the IOBinding. Bad calls may give anything."""
+    is_stock: bool
+    """Whether the method is onnxruntime's own. A patch may change the inputs and the outputs."""
+
+
+class Overriding(list[Array]):
+    """A request's inputs in order, with the values that it feeds in place of initializers."""
+
+    weights: Mapping[str, Array]
 
 
 class SessionRecorder(Recorder):
@@ -145,7 +214,8 @@ class SessionRecorder(Recorder):
     """Set it before anybody wants operators. Without it they get whole runs."""
     twin: Twin | None = None
     graph: Subgraph | None = None
-    """Set these two before anybody wants tensors."""
+    tolerance = UNCHECKED
+    """Set these three before anybody wants tensors. The last is that of the twin's answers."""
 
     def __init__(self, input_names: Sequence[str], timing: Timing, settings: Facts) -> None:
         self._input_names, self._timing, self.settings = input_names, timing, settings
@@ -154,7 +224,7 @@ class SessionRecorder(Recorder):
 
     def input_shapes(self, inputs: SessionCall) -> tuple[Shape, ...]:
         """Return them in the order of the model's inputs, or none if they cannot be told."""
-        _, method, feeds = inputs
+        _, method, feeds, _ = inputs
         if type(feeds) is dict and type(lone := feeds.get(self._lone_name)) is np.ndarray:
             return (lone.shape,)  # the usual case
         if method == "run_with_iobinding":  # only the arrays of `bind_cpu_input` can be found
@@ -177,41 +247,120 @@ class SessionRecorder(Recorder):
         return self.settings | array_facts({name: feeds.get(name) for name in self._input_names})
 
     def start(self, probe: Probe, inputs: SessionCall) -> Any:
-        session, method, feeds = inputs
-        queue_for_twin = None
-        if probe.wants & TENSORS and self.twin:
-            queue_for_twin = self.twin.reserve(probe, partial(self._copy_inputs, method, feeds))
-        if (timer := self.timer) and probe.wants & _OPERATOR:
-            if method != "run_async":
-                probe.plan = TIMED + timer.plan_suffix
-                shapes = None if method == "run_with_iobinding" else probe.input_shapes
-                # The native session must live until its kernels are read, even if another thread replaces it.
-                return timer, timer.start(probe, shapes), queue_for_twin, session._sess
-            self._timing.say_once(_ASYNC_IS_UNHEARD)
-        probe.plan = FUSED
-        return self._untimed, self._untimed.start(probe, 0), queue_for_twin, None
+        session, method, _, _ = inputs
+        timer = None if method == "run_async" else self.timer
+        is_scanned = bool(probe.wants & SCANS and timer and timer.is_on_host)
+        hand_over = invoke = token = None
+        if probe.wants & TENSORS and not (is_scanned and probe.wants & ONLY_SCANS):
+            hand_over = self._reserve_twin(probe, inputs, is_scanned=is_scanned)
+        if timer and probe.wants & _OPERATOR:
+            probe.plan = TIMED + timer.plan_suffix
+            token = timer.start(probe, None if method == "run_with_iobinding" else probe.input_shapes)
+        else:
+            if self.timer and probe.wants & _OPERATOR:
+                self._timing.say_once(_ASYNC_IS_UNHEARD)
+            probe.plan = FUSED
+            invoke = self._untimed.start(probe, 0)
+        is_timed = token is not None
+        if timer and is_scanned:
+            token = timer.start_scan(token)
+        # The native session must live until its kernels are read, even if another thread replaces it.
+        return timer, token, is_timed, is_scanned, invoke, hand_over, inputs, token and session._sess
 
     def stop(self, probe: Probe, token: Any, result: Any, error: BaseException | None) -> None:
         if token is None:
             return
-        recorder, started, queue_for_twin, native = token
-        if recorder is not self.timer and native and self.timer:  # it has fallen back on other providers
-            recorder, started = self.timer, self.timer.resumed(started)
-        recorder.stop(probe, started, result, error)
-        if queue_for_twin and error is None:
-            queue_for_twin()
+        timer, started, is_timed, is_scanned, invoke, hand_over, inputs, _ = token
+        if invoke:
+            self._untimed.stop(probe, invoke, result, error)
+        if started:
+            if timer is not self.timer and self.timer:  # it has fallen back on other providers
+                timer, started = self.timer, self.timer.resumed(started)
+            tape, found = timer.stop_tape(started), None
+            if is_scanned and tape and error is None:
+                found = timer.read_scan(probe, started, tape, partial(self._fed, inputs))
+            if is_timed:
+                timer.publish(probe, started, tape, error)
+            if is_scanned and not (tape or hand_over):  # another call took the tape over
+                probe.skip(TENSORS)
+            if found:
+                scan, is_exact = found
+                probe.scan(scan._replace(inputs=_saved(inputs)) if scan.culprit else scan)
+                if not (is_exact or hand_over or inputs[1] == "run_with_iobinding") and self.twin:
+                    hand_over = self._reserve_twin(probe, inputs, is_scanned=True)
+        if hand_over and error is None:
+            hand_over(Answer(copied_outputs(result), self.tolerance if inputs[3] else UNCHECKED))
+
+    def _reserve_twin(self, probe: Probe, inputs: SessionCall, *, is_scanned: bool) -> HandOver | None:
+        if self.twin:
+            return self.twin.reserve(probe, partial(self._copy_inputs, *inputs[1:3]), is_scanned=is_scanned)
+        self._timing.say_once("tensor observers miss the runs that need a twin, since there is none")
+        probe.skip(TENSORS, spares_scans=is_scanned)
+        return None
+
+    def _fed(self, inputs: SessionCall) -> dict[str, Array | None]:
+        """Return the model's inputs, with None for those that are not known to be plain arrays."""
+        feeds = inputs[2] if inputs[3] and type(inputs[2]) is dict else {}
+        return {
+            name: feeds[name] if type(feeds.get(name)) is np.ndarray else None for name in self._input_names
+        }
 
     def _copy_inputs(self, method: str, feeds: Any) -> Inputs | None:
         if method == "run_with_iobinding":
-            self._timing.say_once(
-                "tensor observers skip run_with_iobinding, whose inputs cannot be read back"
-            )
+            self._timing.say_once("the twin skips run_with_iobinding, whose inputs cannot be read back")
         elif graph := self.graph:
-            tensors = [graph.tensors[index] for index in graph.inputs]
-            if len(feeds) <= len(tensors):
-                return 0, [_copied(feeds.get(t.name), t.element_type) for t in tensors]
-            self._timing.say_once("tensor observers skip the runs that feed more than the model's inputs")
+            types = {graph.tensors[index].name: graph.tensors[index].element_type for index in graph.inputs}
+            arrays = Overriding(_copied(feeds.get(name), type) for name, type in types.items())
+            stored = {t.name: t.element_type for t in graph.tensors} if feeds.keys() - types.keys() else {}
+            arrays.weights = {
+                name: _copied(feeds[name], stored[name]) for name in feeds.keys() - types.keys()
+            }
+            return 0, arrays
         return None
+
+
+def input_types(session: Any) -> dict[str, str]:
+    """Return ONNX's name for the element type of all that a session can be fed."""
+    inputs = *session.get_inputs(), *session.get_overridable_initializers()
+    return {each.name: each.type.removeprefix("tensor(")[:-1] for each in inputs}
+
+
+def fed_array(value: Any, element_type: str | None) -> Array:
+    """Return what a call was fed as an array, which may lie in the program's own memory."""
+    if hasattr(value, "is_tensor"):  # an OrtValue
+        value = value.numpy()
+    if isinstance(value, np.ndarray):
+        return value
+    return np.array(value, {"float": "float32", "string": "object"}.get(str(element_type), element_type))
+
+
+def copied_outputs(result: Any) -> list[Array]:
+    """Return copies of the tensors that a call has returned. After a patch, that may be anything."""
+    values = (
+        result.values() if type(result) is dict else result if type(result) in (list, tuple) else [result]
+    )
+    outputs = []
+    for value in values:
+        if isinstance(value, np.ndarray):
+            outputs.append(np.array(value))
+        elif type(value).__name__ == "OrtValue" and value.is_tensor():
+            with suppress(RuntimeError):  # numpy lacks its type
+                outputs.append(np.array(value.numpy()))
+    return outputs
+
+
+def _saved(inputs: SessionCall) -> dict[str, Array]:
+    """Return copies of a call's inputs, or none unless all can be read."""
+    session, method, feeds, _ = inputs
+    try:
+        if method == "run_with_iobinding":  # only the arrays of `bind_cpu_input` can be found
+            feeds = feeds._numpy_obj_references
+        types = input_types(session)
+        if all(each.name in feeds for each in session.get_inputs()):
+            return {name: fed_array(value, types[name]).copy() for name, value in feeds.items()}
+    except Exception as error:  # such as a sequence, or whatever a patch takes
+        raise_if_interruption(error)
+    return {}
 
 
 def _shape_of(value: Any) -> Shape:

@@ -11,18 +11,35 @@ BRANCHES = (
     "y = If(yes) <then_branch = a () => (TYPE[2,2] p) { p = Sqrt(x) },"
     " else_branch = b () => (TYPE[2,2] q) { q = Neg(x) }>"
 )
+CASES = [
+    ("a = Exp(x) b = Sub(a, a) c = Tanh(b) y = Neg(c)", 100, "Exp"),
+    (MASKED + "y = Softmax(m)", 1, None),
+    ("y = Add(x, mask)", 1, None),
+    ("a = Log(x) y = Softmax(a)", [1, 0], None),
+    ("a = Log(x) y = Tanh(a)", [1, 0], "Log"),
+    ("a = Log(x) y = Softmax(a)", 0, "Log"),
+    ("a = Reciprocal(x) y = Softmax(a)", [1, -0.0], "Reciprocal"),
+    (MASKED + "s = Softmax(m) a = Mul(s, x) y = Sqrt(a)", -1, "Sqrt"),
+    (MASKED + "y = Mul(m, x)", 0, "Mul"),
+    (BRANCHES, -1, "If"),
+    (BRANCHES, np.nan, None),
+]
 
 
-def watched(body, x, dtype="float32"):
-    text = f"g (TYPE[2,2] x) => (TYPE[2,2] y) {{ {body} }}".replace("TYPE", dtype.removesuffix("32"))
+def model_of(body, dtype):
+    text = f"g (TYPE[2,2] x) => (TYPE[2,2] y) {{ {body} }}"
+    text = text.replace("TYPE", {"float32": "float", "float64": "double"}.get(dtype, dtype))
     constants = {
         "keep": np.tri(2, dtype=bool),
         "minus": np.array(-np.inf, dtype),
         "mask": np.array([[0, -np.inf], [0, 0]], dtype),
         "yes": np.array(True),
     }
-    model = parsed(text, **{name: value for name, value in constants.items() if name in body})
-    with optap.Session(model.SerializeToString()) as session:
+    return parsed(text, **{name: value for name, value in constants.items() if name in body})
+
+
+def watched(body, x, dtype="float32"):
+    with optap.Session(model_of(body, dtype).SerializeToString()) as session:
         session.attach(watch := optap.NonFiniteWatch())
         session.run(np.ones((2, 2), dtype))
         with optap.annotate(request="a17"):
@@ -31,22 +48,7 @@ def watched(body, x, dtype="float32"):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
-@pytest.mark.parametrize(
-    ("body", "x", "culprit"),
-    [
-        ("a = Exp(x) b = Sub(a, a) c = Tanh(b) y = Neg(c)", 100, "Exp"),
-        (MASKED + "y = Softmax(m)", 1, None),
-        ("y = Add(x, mask)", 1, None),
-        ("a = Log(x) y = Softmax(a)", [1, 0], None),
-        ("a = Log(x) y = Tanh(a)", [1, 0], "Log"),
-        ("a = Log(x) y = Softmax(a)", 0, "Log"),
-        ("a = Reciprocal(x) y = Softmax(a)", [1, -0.0], "Reciprocal"),
-        (MASKED + "s = Softmax(m) a = Mul(s, x) y = Sqrt(a)", -1, "Sqrt"),
-        (MASKED + "y = Mul(m, x)", 0, "Mul"),
-        (BRANCHES, -1, "If"),
-        (BRANCHES, np.nan, None),
-    ],
-)
+@pytest.mark.parametrize(("body", "x", "culprit"), CASES)
 def test_accidents_are_named_and_masks_are_not(body, x, culprit, dtype):
     watch = watched(body, x, dtype)
     assert (watch.finding and watch.finding.tensor.operator_type) == culprit

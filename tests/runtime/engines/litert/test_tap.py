@@ -10,9 +10,11 @@ import numpy as np
 import pytest
 from ai_edge_litert.interpreter import Interpreter
 
-from instrument import EventType, MinMaxRecorder, TracingObserver
+from instrument import EventType, MinMaxRecorder, NonFiniteWatch, Observer, TracingObserver
 from runtime import PlanError, Session, tap
+from runtime.model.builder import SubgraphBuilder
 from runtime.sample import MODEL
+from runtime.serving.twins import MAX_WAITING_RUNS, BackgroundTwin
 from sinks import ArrowSink, MinMaxSink, read_ranges, summarize
 from tests import models
 from tests.recorder import OPERATOR, Recorder
@@ -272,3 +274,36 @@ def test_a_compiled_model_gives_whole_runs():
         recorder = listening(tapped)
         model.run_by_index(0, model.create_input_buffers(0), model.create_output_buffers(0))
     assert runs(recorder) == 1 and vars(model) == before
+
+
+def test_a_watch_gets_a_run_with_bad_outputs_while_the_twin_is_behind(monkeypatch):
+    gate, run = threading.Event(), BackgroundTwin._run
+    monkeypatch.setattr(BackgroundTwin, "_run", lambda *arguments: gate.wait(30) and run(*arguments))
+    graph = SubgraphBuilder()
+    root = graph.apply("LOG", [graph.input((1, 4), name="x")], (1, 4), name="root")
+    stock = models.StockLiteRt(models.tflite(graph.build(graph.apply("NEG", [root], (1, 4)))), xnnpack=False)
+    with tap(stock.interpreter) as tapped:
+        tapped.attach(watch := NonFiniteWatch())
+        for turn in range(MAX_WAITING_RUNS + 5):
+            stock.run(np.full((1, 4), turn != MAX_WAITING_RUNS + 2, np.float32))
+        gate.set()
+    assert (watch.finding.tensor.name, watch.finding.inputs["x"].max(), tapped.skipped_runs) == ("root", 0, 4)
+
+
+def test_the_twin_refuses_once_a_constant_has_been_set():
+    graph, ones = SubgraphBuilder(), np.ones((1, 4), np.float32)
+    y = graph.apply("FULLY_CONNECTED", [graph.input((1, 4)), ones, -1], (1, 1), "FullyConnectedOptions")
+    stock = models.StockLiteRt(models.tflite(graph.build(y)), xnnpack=False)
+    seen, interpreter = [], stock.interpreter
+
+    class Outputs(Observer):
+        def on_tensor(self, event):
+            seen.extend(event.data.ravel().tolist() * (event.metric == 0))
+
+    with tap(interpreter) as tapped:
+        subscription = tapped.attach(Outputs())
+        stock.run(ones)
+        subscription.await_twins()
+        interpreter.set_tensor(interpreter._get_op_details(0)["inputs"][1], 100 * ones)
+        assert [stock.run(ones)[0].item() for _ in range(3)] == [400] * 3
+    assert seen == [4] and "other weights" in str(subscription.error)

@@ -124,7 +124,7 @@ def test_a_kernel_that_throws_is_blamed_and_the_next_run_is_whole():
     assert listener.operators[4].operator.output_shapes == ((96,),)
 
 
-@pytest.mark.parametrize("method", ["start", "stop"])
+@pytest.mark.parametrize("method", ["start", "stop_tape"])
 def test_the_call_after_an_interrupted_one_is_whole(timed, monkeypatch, method):
     session, listener = timed
     original = getattr(KernelTimer, method)

@@ -253,7 +253,7 @@ def test_a_fault_of_ours_costs_one_warning(monkeypatch, caplog):
     session = opened()
     with tap(session) as tapped:
         subscription = tapped.attach(Listener(OPERATORS))
-        monkeypatch.setattr(KernelTimer, "stop", lambda *_: 1 / 0)
+        monkeypatch.setattr(KernelTimer, "stop_tape", lambda *_: 1 / 0)
         assert np.array_equal(plainly(session, None), plainly(session, None))
     assert len(caplog.records) == 1 and subscription.is_finished
 
