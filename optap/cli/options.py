@@ -65,7 +65,7 @@ def option_group(name: str, build: Callable[..., object]) -> Callable[[Command],
             options[name] = build(**{key: options.pop(key) for key in group})
             command(**options)
 
-        offered = []
+        offered: list[inspect.Parameter] = []
         for key, parameter in own.items():
             offered += group.values() if key == name else [parameter]
         vars(with_group)["__signature__"] = inspect.Signature(

@@ -76,6 +76,8 @@ def folder_labels(
     samples = StoredSamples(inputs, input_specs)
     if not _class_folders(samples) or [len(spec.shape) for spec in specs] != [2] or specs[0].shape[1] < 2:
         return None
+    if specs[0].shape in (spec.shape for spec in input_specs):  # a reconstruction, and not scores
+        return None
     len(samples)  # a bad sample is an error, and no mere reason to leave the labels out
     try:
         return read_targets(inputs, specs, inputs, input_specs)[0]
@@ -179,7 +181,11 @@ def _labels_in(rows: Sequence[_Row], samples: StoredSamples | None) -> list[_Lab
         if not columns:  # what comes before the first number is a title
             numbered = [any(_number(cell) is not None for cell in row.cells.values()) for row in rows]
             rows = rows[numbered.index(True) :] if 2 * sum(numbered) >= len(rows) else rows
+        if len(rows[-1].cells) > 1 and _plain(rows[-1].cells.get(0, "")) in ("total", "sum"):
+            rows = rows[:-1]
         column = _label_column(rows, columns)
+        if files and column != filled[0]:
+            _refuse_shuffled(rows, filled[0])
         return [_label(row, column) for row in rows]
     named = [(row, _files_named(row.cells.get(name_column, ""), files)) for row in rows]
     column = _label_column([row for row, found in named if found], columns, name_column)
@@ -239,6 +245,16 @@ def _label_column(rows: Sequence[_Row], headed: list[int], name_column: int | No
     return columns[0] if columns else -1
 
 
+def _refuse_shuffled(rows: Sequence[_Row], column: int) -> None:
+    """Labels cannot go by order if their rows have names of their own, which are in another order."""
+    names = [row.cells.get(column, "") for row in rows]
+    if len(set(names)) == len(names) and names != sorted(names, key=by_number):
+        raise InputError(
+            f"its first column ({first_few(names)}) names none of the files, and is not in their order;"
+            " write the files' names there, or remove it"
+        )
+
+
 def _label(row: _Row, column: int) -> _Label:
     if column not in row.cells:
         raise InputError(f"line {row.line} has no label; fill it in, or remove the line")
@@ -287,9 +303,10 @@ def _class_numbers(labels: Sequence[_Label], scores: TensorSpec, source: InputFi
         by_name.clear()
     numbers = []
     for text, place in labels:
-        number, *others = by_name.get(_plain(text)) or [_number(text)]
-        if others:
-            raise InputError(f"{place}: {text!r} names classes {number} and {others[0]}; give its number")
+        found = by_name.get(_plain(text), [])
+        if len(found) > 1:
+            raise InputError(f"{place}: {text!r} names classes {found[0]} and {found[1]}; give its number")
+        number = found[0] if found else _number(text)
         if number is None or not 0 <= number < count:
             known = f", or a name such as {first_few(names)}" if names else ""
             raise InputError(f"{place}: {text!r} is no class; give a number from 0 to {count - 1}{known}")
@@ -315,9 +332,10 @@ def _alphabetical_classes(texts: Sequence[str], count: int, source: InputFiles) 
         raise InputError(
             f"it names {len(names):,} classes ({first_few(names)}), but the model has {count:,}; {fix}"
         )
-    if [name.casefold() for name in names] != sorted(name.casefold() for name in names):
+    spelled = names if len(set(texts)) == count else [name.casefold() for name in names]
+    if spelled != sorted(spelled):
         raise InputError(
-            f"its classes ({first_few(names)}) sort one way by letter and another by number; {fix}"
+            f"its classes ({first_few(names)}) sort one way as text and another by number or case; {fix}"
         )
     source.warn(
         f"the classes are numbered from 0 in alphabetical order ({first_few(names)}); if that is wrong, {fix}"

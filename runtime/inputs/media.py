@@ -45,12 +45,12 @@ class Picture(NamedTuple):
 
 def read_photo(file: Path, spec: TensorSpec) -> Array:
     """Return the bytes of a photo, upright and in the input's shape."""
-    from PIL import Image, ImageOps
+    from PIL import Image, ImageOps, UnidentifiedImageError
 
     with file.open("rb") as content:
         try:
             photo: Any = ImageOps.exif_transpose(Image.open(content, formats=_PHOTO_FORMATS))
-        except Image.UnidentifiedImageError as error:
+        except UnidentifiedImageError as error:
             raise InputError("it is no JPEG, PNG, BMP, WebP or TIFF photo; convert or remove it") from error
         except Exception as error:  # each of Pillow's decoders has errors of its own
             raise InputError(f"the photo cannot be read ({error}); replace or remove it") from error
@@ -118,7 +118,8 @@ def scaled(pixels: Array, spec: TensorSpec, source: InputFiles, *, is_photo: boo
 
 def _ends(scale: PixelScale) -> Array:
     """Return what black and white become in the first channel."""
-    return (np.array([0.0, 255.0]) - scale[0][0]) / scale[1][0]
+    means, deviations = scale
+    return np.array([(byte - means[0]) / deviations[0] for byte in (0, 255)])
 
 
 def _stored_ends(spec: TensorSpec) -> Array:

@@ -32,6 +32,7 @@ def read(tmp_path, text, **options):
         "2\n0\n1\n0",
         "2,0,1,0\n",
         "2 0 1 0",
+        "row,label\na,2\nb,0\nc,1\nd,0\nTotal,3\n",
         '\ufeffLabel\r\n"2"\r\n\r\n 0.0 \r\n01\r\n0.000e+00\r\n',
         "Test set, May\n\nanimal\n2\n0\n1\n0\n",
         "label\n2,0\n0,0\n1,0\n0,0\n",
@@ -58,7 +59,9 @@ def test_every_form_gives_the_same_labels(tmp_path, text):
         ("file,label\n1.png,\n", "line 2 has no label"),
         ("1.png,2,1\n02.png,0,0\n", "line 1: the label may be '2' or '1'"),
         ("cat\ndog\ncat\ndog\n", "2 classes .* the model has 3.*--classes"),
-        ("c1\nc2\nc10\nc1\n", "one way by letter and another by number"),
+        ("c1\nc2\nc10\nc1\n", "sort one way as text and another"),
+        ("Dog\ncat\nbird\ncat\n", "sort one way as text and another"),
+        ("id,label\nb,2\na,0\nd,1\nc,0\n", "names none of the files"),
         ("2\n0\n".encode("utf-16"), "UTF-8"),
     ],
 )
@@ -77,7 +80,7 @@ def test_sub_folders_are_labels_only_if_they_fit_the_model(tmp_path, caplog):
     touch(tmp_path, "numbers/2/a.png", "numbers/0/a.png", "names/cat/a.png", "names/dog/a.png")
     assert folder_labels(tmp_path / "numbers", SCORES, ()).tolist() == [0, 2]
     assert folder_labels(tmp_path / "names", SCORES, ()) is None and "--classes" in caplog.text
-    touch(tmp_path, "names/Bird/b.png", "names/Bird/c.png")
+    touch(tmp_path, "names/bird/b.png", "names/bird/c.png")
     assert folder_labels(tmp_path / "names", SCORES, ()).tolist() == [0, 0, 1, 2]
 
 
