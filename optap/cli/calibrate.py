@@ -41,10 +41,11 @@ def calibrate(
     if export_json and export_json.exists() and (export_json.is_dir() or export_json.stat().st_size):
         raise sinks.OutputExistsError(f"{export_json} exists; remove it, or give --export-json another name")
     with open_session(model, config) as session, progress_bar("Calibrating", None) as show:
-        specs = session.signature(signature).inputs
+        stored = read_samples(inputs, session.signature(signature).inputs)
+        show(total=len(stored))
 
         def samples() -> Iterator[list[NDArray[Any]]]:
-            for sample in read_samples(inputs, specs):
+            for sample in stored:
                 yield sample
                 show(advance=1)
 

@@ -11,7 +11,7 @@ import typer
 
 from optap.cli.models import open_session
 from optap.cli.options import ClassesOption, ForceOption, OutFileOption, with_input_options
-from optap.cli.tables import progress_bar, say, terminal
+from optap.cli.tables import progress_bar, progress_steps, say, terminal
 from runtime import Config, InferenceError, InputError, Session
 from runtime.inputs import InputFiles, read_batch, read_targets
 
@@ -103,7 +103,8 @@ def _read(session: Session, inputs: InputFiles, targets: Path | None) -> Data:
     if targets is None and Path(inputs).suffix.lower() == ".npy":
         raise InputError(f"{inputs} holds only inputs; give their targets with --targets")
     ys = read_targets(targets or inputs, session.outputs, inputs, session.inputs)
-    xs = read_batch(inputs, session.inputs)
+    with progress_steps() as show:
+        xs = read_batch(inputs, session.inputs, show)
     count = len(xs[0])
     for path, arrays in ((inputs, xs), (targets or inputs, ys)):
         if other_counts := {len(array) for array in arrays} - {count}:

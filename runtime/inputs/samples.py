@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import bisect
 import itertools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -18,6 +18,8 @@ from runtime.inputs.media import Picture, count_windows, laid_out, read_photo, r
 from runtime.inputs.signature import TensorSpec, format_shape, format_specs
 from runtime.model.graph import Array, Model, Shape, Subgraph
 from sinks.files import StrPath
+
+_SAMPLES_PER_REPORT = 32
 
 
 def read_samples(
@@ -150,9 +152,17 @@ class StoredSamples(Sequence[list[Array]]):
             )
 
 
-def read_batch(path: StrPath, specs: Sequence[TensorSpec]) -> list[Array]:
+def read_batch(
+    path: StrPath, specs: Sequence[TensorSpec], progress: Callable[[int, int, str], None]
+) -> list[Array]:
     """Return one array for each input, with all its samples joined along the batch axis."""
-    return joined(read_samples(path, specs), path)
+    samples = read_samples(path, specs)
+    held: list[list[Array]] = []
+    for sample in samples:
+        if len(held) % _SAMPLES_PER_REPORT == 0:
+            progress(len(held), len(samples), "Reading the samples")
+        held.append(sample)
+    return joined(held, path)
 
 
 def random_samples(specs: Sequence[TensorSpec], count: int) -> list[list[Array]]:
