@@ -13,7 +13,7 @@ from PIL import Image
 from benchmarks.harness import CORPUS, RESNET, Result
 
 CLASSES = "airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "horse", "ship", "truck"
-FEW, MANY = 2500, 5000  # both are more than the 2,000 samples on which quantize corrects biases
+FEW, MANY = 2500, 5000
 
 
 def optap(*arguments):
