@@ -51,7 +51,7 @@ EXPORTS = {
         read_event_batches read_events read_ranges report summarize""",
     "sinks.analysis.facts": "Shapes",
     "sinks.analysis.wording": "duration shortened advice_lines time_of",
-    "sinks.arrow.installing": "check_place install_log",
+    "sinks.arrow.installing": "holds_a_log install_log",
     "sinks.minmax.writer": "RangesDraft",
     "sinks.arrow.reader": "LogFolder",
     "sinks.arrow.presence": "seal_log",

@@ -59,7 +59,7 @@ def profile(
     config: Config,
 ) -> None:
     """Time each operator of a model, on your inputs or on random ones."""
-    from sinks.arrow.installing import check_place, install_log
+    from sinks.arrow.installing import holds_a_log, install_log
 
     refuse_shape_with_inputs(inputs, shape)
     if append and not out:
@@ -74,9 +74,9 @@ def profile(
         else:
             samples, note = random_inputs(session, signature, shape or ())
             notes.append(note)
-        if out:
-            check_place(out, append=append)
-        with sinks.ArrowSink(scratch, on_full="block") as log:
+        # An old log must survive a failure. Without one, even an interrupted recording is worth keeping.
+        place = out if out and not holds_a_log(out, append=append) else scratch
+        with sinks.ArrowSink(place, on_full="block") as log:
             masks = [TracingObserver.mask]
             if kernels:
                 masks.append(
@@ -90,12 +90,12 @@ def profile(
             session.bus.counters.select(())
         if error := log.statistics().error:
             raise error
-        if out and (aside := install_log(Path(scratch), out, append=append)):
+        if out and place != out and (aside := install_log(Path(scratch), out, append=append)):
             notes.append(
                 f"The earlier log in {without_keys(out)} is now in its sub-folder {aside}."
                 " To add to a log instead, pass --append."
             )
-        shown = out if out and append else scratch
+        shown = out if out and append else place
         summary, readings = sinks.summarize(shown), sinks.read_counters(shown)
     print_summary(summary, console)
     if kernels and not summary.kernels.num_rows:

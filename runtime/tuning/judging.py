@@ -101,9 +101,7 @@ class Judge:
         if is_lossy and not objection and (reason := self.why_no_loss()):
             objection = f"it alters the answers, and {reason}"
         same_answers, _ = closeness.same_answers()
-        return Verdict(
-            objection, is_lossy, closeness.samples, same_answers, closeness.cosine(), sqnr_db
-        )
+        return Verdict(objection, is_lossy, closeness.samples, same_answers, closeness.cosine(), sqnr_db)
 
     def _closeness(self, answers: Answers) -> Closeness:
         closeness = Closeness(list(self._expected[0]))

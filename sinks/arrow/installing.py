@@ -14,20 +14,20 @@ from sinks.arrow.reader import LogFolder
 from sinks.arrow.schema import DESCRIPTIONS, SEGMENTED, WRITERS
 from sinks.files import OutputExistsError, StrPath, without_keys
 
-__all__ = ["check_place", "install_log"]
+__all__ = ["holds_a_log", "install_log"]
 
 _TABLES = *SEGMENTED, *DESCRIPTIONS, *COUNT_TABLES, "expired", "expired_totals", WRITERS
 _OWN_FILE = re.compile(r".*[0-9a-f]{12}(-\d+)?\.(arrow|open|live|died)")
 
 
-def check_place(out: StrPath, *, append: bool) -> LogFolder:
-    """Refuse a place that cannot be written, and a log that cannot be set aside because it is in use."""
+def holds_a_log(out: StrPath, *, append: bool) -> bool:
+    """Also refuse a place that cannot be written, and a log that is to be set aside but is in use."""
     folder = LogFolder.created(out)
     if not append and set(unclosed_writers(folder).values()) - {State.DEAD}:
         raise OutputExistsError(
             f"another process is writing the log in {without_keys(out)}; give another name, or pass --append"
         )
-    return folder
+    return bool(_own_files(folder))
 
 
 def install_log(finished: Path, out: StrPath, *, append: bool) -> str | None:
@@ -36,8 +36,8 @@ def install_log(finished: Path, out: StrPath, *, append: bool) -> str | None:
     Unless it is to `append`, a log that was there moves to a sub-folder, whose name is returned. Files
     that are no part of a log stay where they are.
     """
-    folder = check_place(out, append=append)
-    old, new = [] if append else _own_files(folder), _own_files(LogFolder.at(finished))
+    folder, new = LogFolder.at(out), _own_files(LogFolder.at(finished))
+    old = _own_files(folder) if holds_a_log(out, append=append) and not append else []
     try:
         for name in reversed(new):  # descriptions before rows
             folder.put(name, (finished / name).read_bytes())
