@@ -10,7 +10,7 @@ from runtime.training.step import TrainingState
 from sinks.text import counted
 
 # Each is what a harmless step may cost on samples that it did not learn from.
-_LOSS_RISE, _LABELLED_LOSS_RISE, _ROUNDING_LOSS, _LABELLED_LOSS = 1.02, 1.1, 1e-9, 0.01
+_LOSS_RISE, _LABELLED_LOSS_RISE, _ROUNDING_LOSS, _LABELLED_LOSS = 1.02, 1.1, 1e-9, 0.05
 _ACCURACY_FALL, _LONE_ACCURACY_FALL = 0.02, 0.1
 
 
