@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import sys
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
@@ -20,7 +22,6 @@ from optap.cli.models import (
 from optap.cli.options import (
     ClassesOption,
     JsonOption,
-    ModelArgument,
     ShapeOption,
     SignatureOption,
     with_input_options,
@@ -29,7 +30,7 @@ from optap.cli.tables import microseconds, percent, print_table, progress_steps,
 from runtime import Config
 from runtime.config import KEYS
 from runtime.inputs import InputFiles
-from sinks.text import counted
+from sinks.text import counted, printable
 
 _IDENTICAL_DB = 200
 _SAME = {
@@ -50,7 +51,13 @@ def _setting(side: str) -> Any:
 @with_engine_options
 @with_input_options
 def compare(
-    a: ModelArgument,
+    a: Annotated[
+        Path,
+        typer.Argument(
+            help="A model file, or a .pt2 from torch.export that you trust: loading one can run any code.",
+            show_default=False,
+        ),
+    ],
     b: Annotated[
         Path | None,
         typer.Argument(help="The model to hold against A; by default A again.", show_default=False),
@@ -80,14 +87,28 @@ def compare(
         raise UsageError(
             "there is nothing to compare; give a second model, or a setting such as --set-b threads=2"
         )
-    shared = zip(config_of_each([a, b or a], config), (set_a, set_b), strict=True)
+    paths = [a, b or a]
+    if all(map(_is_program, paths)):
+        raise UsageError("a .pt2 file is compared with its export; give an .onnx or .tflite file as well")
+    for path, texts in zip(paths, (set_a, set_b), strict=True):
+        if _is_program(path) and texts:
+            raise UsageError(
+                f"{path} runs on PyTorch, which takes none of optap's settings; leave out {texts[0]}"
+            )
+    files = [path for path in paths if not _is_program(path)]
+    shared = zip(config_of_each([files[0], files[-1]], config), (set_a, set_b), strict=True)
     configs = [own.updated(dict(map(_parse_setting, texts or ()))) for own, texts in shared]
-    with (
-        open_session(a, configs[0]) as first,
-        open_session(b or a, configs[1]) as second,
-        progress_steps() as show,
-    ):
-        samples, note = (inputs, "") if inputs else random_inputs(first, signature, shape or ())
+    with ExitStack() as stack:
+        first, second = models = [
+            path if _is_program(path) else stack.enter_context(open_session(path, own))
+            for path, own in zip(paths, configs, strict=True)
+        ]
+        session = next(model for model in models if isinstance(model, runtime.Session))
+        samples, note = (inputs, "") if inputs else random_inputs(session, signature, shape or ())
+        for path in filter(_is_program, paths):
+            warning = f"Loading {path}. A .pt2 file can run any code, so give only one that you trust."
+            print(printable(warning), file=sys.stderr)
+        show = stack.enter_context(progress_steps())
         result = runtime.compare(
             first, second, samples, labels=labels, signature=signature, rounds=rounds, progress=show
         )
@@ -97,6 +118,10 @@ def compare(
         print(result.to_json())
     else:
         _print_comparison(result, [" ".join(texts or ()) for texts in (set_a, set_b)], top)
+
+
+def _is_program(path: Path) -> bool:
+    return path.suffix.lower() == ".pt2"
 
 
 def _parse_setting(text: str) -> tuple[str, str]:
@@ -119,6 +144,10 @@ def _print_comparison(result: runtime.Comparison, settings: list[str], top: int)
     )
     if agreement := _agreement(result):
         say(console, f"On {counted(result.samples, 'sample')}: {agreement}.", "bold")
+    if result.first_difference:
+        say(console, f"They first differ at {result.first_difference}.", "bold")
+    if result.likely_reason:
+        say(console, f"The likely reason: {result.likely_reason}.")
     has_labels = result.a_accuracy is not None
     sides = (
         ("A", (result.a_latency_ns, result.a_cpu_ns), result.a_accuracy, f"{result.a_name} {settings[0]}"),
@@ -135,7 +164,9 @@ def _print_comparison(result: runtime.Comparison, settings: list[str], top: int)
     differing = [row for row in result.tensors if row.sqnr_db < _IDENTICAL_DB]
     noisiest = set(sorted(differing, key=lambda row: row.sqnr_db)[:top])
     if rows := [
-        [str(r.index), r.type, *_errors(r.sqnr_db, r.max_error), r.name] for r in differing if r in noisiest
+        ["" if r.index is None else r.index, r.type, *_errors(r.sqnr_db, r.max_error), r.name]
+        for r in differing
+        if r in noisiest
     ]:
         title = (
             f"Tensors that differ most, in the order they are made ({len(rows)} of {len(result.tensors):,})"

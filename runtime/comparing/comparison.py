@@ -1,4 +1,4 @@
-"""Compares two sessions' speed and answers on the same inputs."""
+"""Compares two models' speed and answers on the same inputs."""
 
 from __future__ import annotations
 
@@ -8,26 +8,29 @@ import statistics
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 from functools import partial
+from itertools import starmap
 from time import process_time_ns
+from typing import Any
 
 import numpy as np
 
 from instrument import UsageError
 from runtime.comparing.answers import Closeness, Noise, all_finite
+from runtime.comparing.difference import Search
+from runtime.comparing.opening import opened_sides
 from runtime.comparing.side import (
     Inputs,
     Labels,
     Sample,
     Side,
+    aligned,
     class_numbers,
-    line_up,
-    real_samples,
     tensor_noises,
 )
+from runtime.comparing.steps import Step
 from runtime.comparing.timing import MIN_ROUNDS, OnProgress, Rounds, Turn, no_progress
-from runtime.errors import InputError
+from runtime.errors import InferenceError, InputError
 from runtime.model.graph import Array
-from runtime.session import Session
 
 _TURN_NS = 10_000_000
 _WARMUP_RUNS = 3
@@ -80,14 +83,17 @@ class Comparison:
     """B's CPU time over A's. The next two fields are its 95% interval."""
     cpu_ratio_low: float = 1
     cpu_ratio_high: float = 1
+    first_difference: str | None = None
+    """The first layer at which the models part, or None if their outputs differ by no more than rounding."""
+    likely_reason: str | None = None
 
     def to_json(self) -> str:
         return json.dumps(asdict(self), indent=1, allow_nan=False)
 
 
 def compare(
-    a: Session,
-    b: Session,
+    a: Any,
+    b: Any,
     inputs: Inputs,
     *,
     labels: Labels | None = None,
@@ -95,7 +101,10 @@ def compare(
     rounds: int = 51,
     progress: OnProgress = no_progress,
 ) -> Comparison:
-    """Run both sessions on `inputs`: a file or a folder of samples, or samples that are lists of arrays.
+    """Run both models on `inputs`: a file or a folder of samples, or samples that are lists or dicts of arrays.
+
+    A model is a Session, a path, an onnxruntime.InferenceSession or a torch.nn.Module, which runs in the mode
+    that it is in and is left as it was. Loading a .pt2 file can run any code, so give only one that you trust.
 
     Outputs are compared on every sample. The first 32 are also timed, for `rounds` turns of each model, and
     give the error of the tensors inside. `labels` has a class number for each sample, or is a file of them.
@@ -103,22 +112,40 @@ def compare(
     """
     if rounds < MIN_ROUNDS:
         raise UsageError(f"an interval needs at least {MIN_ROUNDS} rounds, not {rounds}")
-    first, second = Side(a, signature), Side(b, signature)
-    line_up(first, second)
-    classes = class_numbers(labels, inputs, first)
+    with opened_sides(a, b, inputs, signature) as (first, second, samples):
+        classes = class_numbers(labels, inputs, first)
+        return _compare(first, second, samples, classes, rounds, progress)
+
+
+def _compare(
+    first: Side,
+    second: Side,
+    samples: Iterator[Sample],
+    classes: Array | None,
+    rounds: int,
+    progress: OnProgress,
+) -> Comparison:
     answers = _Answers(first, second)
-    for done, sample in enumerate(real_samples(inputs, first, second)):
+    for done, sample in enumerate(samples):
         progress(done, 0, "Comparing the answers")
         answers.add(sample)
     closeness = answers.closeness
     if not closeness.samples:
+        if answers.refused:
+            layer, reason, _ = answers.search.difference()
+            raise InputError(f"no sample can be compared: at {layer}, {reason}")
         raise InputError("there is no sample free of NaN and infinity to compare with; give other inputs")
     a_accuracy, b_accuracy = (None, None) if classes is None else answers.accuracies(classes)
     played = time_in_turns(first, second, closeness.first_samples, rounds, progress)
     progress(0, 0, "Comparing the tensors inside")
-    tensors = tuple(_tensor_errors(first, tensor_noises(first, second, closeness.first_samples)))
+    has_module = first.is_module or second.is_module
+    noises = {} if has_module else tensor_noises(first, second, closeness.first_samples)
+    difference = answers.search.difference()
+    tensors = tuple(_tensor_errors(first, noises))
+    if len(tensors) <= len(first.outputs) and difference.pairs:
+        tensors = tuple(starmap(_paired_error, difference.pairs))
     notes = list(answers.notes())
-    if not tensors:
+    if not (tensors or has_module):
         notes.append("The models share no tensor's name and shape, so only their outputs are compared.")
     outputs = tuple(_error(s.name, noise) for s, noise in zip(first.outputs, closeness.noises, strict=False))
     same_answers, answer_kind = closeness.same_answers()
@@ -140,6 +167,8 @@ def compare(
         played.median("cpu_ns", 0),
         played.median("cpu_ns", 1),
         *played.ratio("cpu_ns", 1),
+        difference.layer,
+        difference.reason,
     )
 
 
@@ -154,10 +183,29 @@ class _Answers:
         self._choices: list[Array] = []
         """For each sample, a row per answer: A's class, B's class, and whether the sample counts."""
         self._is_classifier = True
+        self._is_b_original = b.is_module and not a.is_module
+        labels = ("the module", "the export") if a.is_module != b.is_module else ("A", "B")
+        self.search = Search(b, a, labels) if self._is_b_original else Search(a, b, labels)
+        self.refused = 0
+        """How many samples an export fails on, although its module answers them."""
 
     def add(self, sample: Sequence[Array]) -> None:
-        expected, actual = self._a.answer(sample), self._b.answer(sample)
-        counts = all_finite([*sample, *expected])
+        original, other = (self._b, self._a) if self._is_b_original else (self._a, self._b)
+        right = original.answer(sample)
+        try:
+            given = other.answer(sample)
+        except (InputError, InferenceError) as error:
+            if other.is_module or not original.is_module:
+                raise
+            self.search.add_failure(sample, error)
+            self.refused += 1
+            return
+        expected, actual = (given, right) if self._is_b_original else (right, given)
+        counts = all_finite([*sample, *right])
+        if len(expected) == len(actual):
+            actual = list(map(aligned, expected, actual))
+            if counts:
+                self.search.add(sample, right, given)
         if counts:
             self.closeness.add(sample, expected, actual)
         else:
@@ -170,6 +218,8 @@ class _Answers:
             self._choices.append(np.column_stack([*choices, np.full(len(choices[0]), counts)]))
 
     def accuracies(self, classes: Array) -> tuple[float, float]:
+        if self.refused:
+            raise InputError(f"the export fails on {self.refused:,} samples; leave out the labels to see why")
         if not self._is_classifier:
             raise InputError("labels need two models whose one output is [batch, classes]; leave them out")
         a, b, counts = np.concatenate(self._choices).T
@@ -181,6 +231,10 @@ class _Answers:
         return a_accuracy, b_accuracy
 
     def notes(self) -> Iterator[str]:
+        if self._b.pairing_note:
+            yield self._b.pairing_note
+        if self.refused:
+            yield f"Samples left out because the export fails on them: {self.refused:,}."
         if self._skipped:
             yield f"Samples left out because they, or A's outputs, hold NaN or infinity: {self._skipped:,}."
         for label, side in (("A", self._a), ("B", self._b)):
@@ -200,6 +254,12 @@ def _tensor_errors(reference: Side, noises: dict[str, Noise]) -> Iterator[Tensor
             for name in (subgraph.tensors[i].name for i in operator.outputs):
                 if name in noises:
                     yield _error(name, noises[name], operator.type, subgraph.index, operator.index)
+
+
+def _paired_error(step: Step, theirs: Array) -> TensorError:
+    noise = Noise()
+    noise.add(np.asarray(step.numbers), theirs)
+    return _error(step.name or "forward", noise, step.type)
 
 
 def _error(

@@ -2,43 +2,63 @@
 
 from __future__ import annotations
 
+import itertools
+import math
 import os
+import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from time import perf_counter_ns
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from instrument import Event, EventType, Observer
 from runtime.comparing.answers import Noise
+from runtime.comparing.steps import Step, Trace, level_db, steps_of_graph
 from runtime.engines.base import GraphEngine
-from runtime.errors import InputError
+from runtime.engines.onnxruntime.plans import float_tensors
+from runtime.engines.torch.calls import as_array
+from runtime.errors import InferenceError, InputError, ModelError, PlanError
 from runtime.inputs.labels import folder_labels, read_targets
 from runtime.inputs.samples import read_samples
 from runtime.inputs.signature import TensorSpec, format_specs
-from runtime.model.graph import Array
+from runtime.model.graph import Array, OnnxModel
 from runtime.session import Session, served_model
 
 Sample = Sequence[Array]
 
 
-Inputs = str | os.PathLike[str] | Iterable[Sample]
+Inputs = str | os.PathLike[str] | Iterable[Sequence[Any] | Mapping[str, Any]]
 Labels = str | os.PathLike[str] | ArrayLike
+
+_RELATED_DB = 10
+_QUANTIZES = re.compile("Quantize|^QLinear|Integer$|NBits$")
 
 
 class Side:
+    is_module = is_training = is_quantized = False
+    _input_axes: Mapping[int, tuple[int, ...]] = {}
+    """How to transpose the inputs that the leading side takes in another layout."""
+    pairing_note = ""
+
     def __init__(self, session: Session, signature: str | None) -> None:
         self._session, self._signature = session, signature
         entry = session.signature(signature)
-        self.inputs, self.outputs = entry.inputs, entry.outputs
+        self.inputs, self.outputs, self._subgraph = entry.inputs, entry.outputs, entry.subgraph
         self._input_order, self._output_order = (list(range(len(s))) for s in (self.inputs, self.outputs))
         engines = served_model(session).current().package.engines
         self.name = "+".join(description.name for description in session.describe())
         self.models = [engine.model for engine in engines if isinstance(engine, GraphEngine)]
         tensors = [tensor for model in self.models for graph in model.subgraphs for tensor in graph.tensors]
         uses = Counter(tensor.name for tensor in tensors)
+        self.has_halves = any(tensor.element_type in ("float16", "bfloat16") for tensor in tensors)
+        self.is_quantized = any(tensor.is_quantized for tensor in tensors) or any(
+            _QUANTIZES.search(operator.type) for model in self.models for _, operator in model.operators()
+        )
         self._specs = {t.name: TensorSpec.of(t, t.name) for t in tensors if uses[t.name] == 1}
 
     def follow(self, other: Side) -> None:
@@ -51,6 +71,25 @@ class Side:
         """Return those of the outputs and those of the inputs, as Closeness takes them."""
         return [spec.name for spec in self.outputs], [spec.name for spec in self.inputs]
 
+    def follow_inputs(self, other: Side) -> None:
+        """Take the other's samples: with their channels at the other end, and with inputs that this lacks."""
+        specs, self._input_axes = list(self.inputs), {}
+        if other.is_module and len(specs) < len(other.inputs):
+            names = [spec.name for spec in other.inputs]
+            if {spec.name for spec in specs} <= set(names):
+                self._input_order = [names.index(spec.name) for spec in specs]
+            own = dict(zip(self._input_order, specs, strict=True))
+            specs = [own.get(at, spec) for at, spec in enumerate(other.inputs)]
+        for at, (mine, theirs) in enumerate(zip(specs, other.inputs, strict=False)):
+            for axes in () if _agree(mine, theirs) else _channel_moves(len(mine.shape)):
+                if _agree(moved := moved_channels(mine, axes), theirs):
+                    specs[at], self._input_axes[at] = moved, tuple(np.argsort(axes))
+        self.inputs = tuple(specs)
+
+    def keep_outputs(self, positions: Sequence[int]) -> None:
+        self.outputs = tuple(self.outputs[at] for at in positions)
+        self._output_order = [self._output_order[at] for at in positions]
+
     def shapes(self) -> list[list[object]]:
         return [[spec.shape for spec in specs] for specs in (self.inputs, self.outputs)]
 
@@ -58,6 +97,9 @@ class Side:
         """Return a sample of real numbers as the model takes it."""
         if len(sample) != len(self.inputs):
             return list(sample)  # the session says what is wrong
+        sample = list(sample)
+        for at, axes in self._input_axes.items():
+            sample[at] = np.ascontiguousarray(sample[at].transpose(axes))
         return [_as_stored(sample[i], self.inputs[i]) for i in self._input_order]
 
     def clips(self, sample: Sample) -> bool:
@@ -69,8 +111,11 @@ class Side:
         )
 
     def answer(self, sample: Sample) -> list[Array]:
-        outputs = self._session.run(*self.stored(sample), signature=self._signature)
+        outputs = self._run(self.stored(sample))
         return [_as_real(outputs[i], spec) for i, spec in zip(self._output_order, self.outputs, strict=True)]
+
+    def _run(self, stored: Sample) -> list[Array]:
+        return self._session.run(*stored, signature=self._signature)
 
     def time_ns(self, stored: Sample) -> int:
         start_ns = perf_counter_ns()
@@ -87,6 +132,20 @@ class Side:
             name: _as_real(a, self._specs[name]) for name, a in copier.arrays.items() if name in self._specs
         }
 
+    def trace(self, sample: Sample, *, is_fused: bool = False) -> Trace:
+        """Return a run's steps, with every tensor if that can be had, or with those that survive fusion."""
+        model, arrays = self.models[0] if len(self.models) == 1 else None, {}
+        # To show every tensor of a quantized file would change its arithmetic.
+        if isinstance(model, OnnxModel) and not self.is_quantized:
+            with suppress(PlanError, ModelError):
+                arrays = float_tensors(self._session.config, model, self.stored(sample), is_fused=is_fused)
+        arrays = arrays or self.tensors(sample)
+        steps = steps_of_graph(model, model.subgraphs[self._subgraph], arrays) if model else {}
+        for spec, answer in zip(self.outputs, self.answer(sample), strict=True):
+            step = steps.setdefault(spec.tensor_name, Step(spec.name, "", "output"))
+            step.values = answer if step.values is None else step.values
+        return Trace(list(steps.values()), [steps[spec.tensor_name] for spec in self.outputs])
+
 
 def tensor_noises(reference: Side, candidate: Side, samples: Sequence[Sample]) -> dict[str, Noise]:
     """Return the error of each tensor of real numbers that has the same name and shape in both models."""
@@ -102,11 +161,66 @@ def tensor_noises(reference: Side, candidate: Side, samples: Sequence[Sample]) -
 def line_up(a: Side, b: Side) -> None:
     """Make B take its inputs and give its outputs in A's order, or refuse models that share no input."""
     b.follow(a)
+    follower, leader = (a, b) if b.is_module and len(b.inputs) > len(a.inputs) else (b, a)
+    follower.follow_inputs(leader)
     if len(a.inputs) != len(b.inputs) or not all(map(_agree, a.inputs, b.inputs)):
         raise InputError(
             f"the models need the same inputs, but {a.name} takes {format_specs(a.inputs)} "
             f"and {b.name} takes {format_specs(b.inputs)}"
         )
+
+
+def pair_outputs(a: Side, b: Side, sample: Sample) -> None:
+    """Pair outputs whose names differ by their values on one sample, and the rest by position.
+
+    An export may leave out some outputs of its module, or add others.
+    """
+    for side in (a, b):
+        if side.is_module:
+            side.answer(sample)  # which tells it its outputs
+    ours, theirs = ([spec.name for spec in side.outputs] for side in (a, b))
+    if ours == theirs or (len(ours) != len(theirs) and not (a.is_module or b.is_module)):
+        return
+    pairs = {ours.index(name): theirs.index(name) for name in ours if name in theirs}
+    count = min(len(ours), len(theirs))
+    if len(pairs) < count and max(len(ours), len(theirs)) > 1:
+        levels = {}
+        with suppress(InputError, InferenceError):  # the comparison itself will meet that
+            for (i, x), (j, y) in itertools.product(enumerate(a.answer(sample)), enumerate(b.answer(sample))):
+                if x.dtype.kind in "biuf" and y.dtype.kind in "biuf" and x.shape == aligned(x, y).shape:
+                    levels[i, j] = level_db(x, aligned(x, y))
+        least_db = _RELATED_DB if len(ours) == len(theirs) else -math.inf  # below which the position decides
+        for i, j in sorted(levels, key=lambda pair: (-max(levels[pair], least_db), pair[0] != pair[1])):
+            if i not in pairs and j not in pairs.values():
+                pairs[i] = j
+    left = (
+        [i for i in range(len(ours)) if i not in pairs],
+        [j for j in range(len(theirs)) if j not in pairs.values()],
+    )
+    pairs = dict(sorted([*pairs.items(), *zip(*left, strict=False)]))
+    if len(ours) != len(theirs) or any(i != j and ours[i] != theirs[j] for i, j in pairs.items()):
+        listed = ", ".join(f"{ours[i]!r} with {theirs[j]!r}" for i, j in pairs.items())
+        b.pairing_note = f"The outputs differ in order or number. These are compared: {listed}."
+    a.keep_outputs(list(pairs))
+    b.keep_outputs(list(pairs.values()))
+
+
+def aligned(expected: Array, actual: Array) -> Array:
+    """Return an output in the other's shape, if they differ only in axes of 1 or in the channels' place."""
+    if actual.shape == expected.shape or actual.squeeze().shape == expected.squeeze().shape:
+        return actual.reshape(expected.shape)
+    moved = map(actual.transpose, _channel_moves(actual.ndim))
+    return next((view for view in moved if view.shape == expected.shape), actual)
+
+
+def moved_channels(spec: TensorSpec, axes: Sequence[int]) -> TensorSpec:
+    shape, sizes = (tuple(own[axis] for axis in axes) for own in (spec.shape, spec.shape_signature))
+    return replace(spec, shape=shape, shape_signature=sizes)
+
+
+def _channel_moves(rank: int) -> list[tuple[int, ...]]:
+    """Return the transpositions from NCHW to NHWC and back, and their like in other ranks."""
+    return [(0, *range(2, rank), 1), (0, rank - 1, *range(1, rank - 1))] if rank > 2 else []
 
 
 def real_samples(inputs: Inputs, a: Side, b: Side) -> Iterator[list[Array]]:
@@ -115,11 +229,20 @@ def real_samples(inputs: Inputs, a: Side, b: Side) -> Iterator[list[Array]]:
     if isinstance(inputs, str | os.PathLike):
         inputs = read_samples(inputs, specs, keeps_real_numbers=True)
     for sample in inputs:
-        if isinstance(sample, np.ndarray) or len(sample) != len(specs):
-            raise InputError(f"each sample must be a list with an array for each of {format_specs(specs)}")
-        yield [
-            _real(np.asarray(x), mine, spec) for x, mine, spec in zip(sample, a.inputs, specs, strict=True)
-        ]
+        if isinstance(sample, Mapping):
+            names = [
+                own.name if own.name in sample else other.name
+                for own, other in zip(a.inputs, b.inputs, strict=True)
+            ]
+            sample = [sample[name] for name in names if name in sample]
+        elif hasattr(sample, "shape"):
+            sample = [sample] if specs and specs[0].has_rank and specs[0].fits(tuple(sample.shape)) else []
+        if len(sample) != len(specs):
+            raise InputError(
+                f"each sample must be a list or dict with an array for each of {format_specs(specs)}"
+            )
+        arrays = [as_array(x) if hasattr(x, "requires_grad") else np.asarray(x) for x in sample]
+        yield [_real(x, mine, spec) for x, mine, spec in zip(arrays, a.inputs, specs, strict=True)]
 
 
 def class_numbers(labels: Labels | None, inputs: Inputs, side: Side) -> Array | None:

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from instrument import EventType, Probe, TensorGroup
+from runtime.config.settings import Config
 from runtime.engines.onnxruntime.dataflow import names_read, with_quantization
 from runtime.engines.onnxruntime.opener import WEIGHTS_FILE, Opener
 from runtime.engines.onnxruntime.recorder import KernelTimer, Overriding, Timing
@@ -152,6 +153,20 @@ class TappedPlan(WholeModelPlan):
 
     def _publish(self, probe: Probe, arrays: Sequence[Array]) -> None:
         probe.tensors(self._group, [arrays[place] for place in self._places])
+
+
+def float_tensors(
+    config: Config, model: OnnxModel, inputs: Sequence[Array], *, is_fused: bool
+) -> dict[str, Array]:
+    """Run once for every float tensor and weight, which undoes the fusions, or for those that survive them."""
+    source, opener = model.subgraphs[0], Opener(config)
+    wanted = [i for i in range(len(source.tensors)) if i not in source.inputs]
+    if is_fused:
+        with optimised_model(opener, model.file) as plain:
+            surviving = {name for node in plain.proto.graph.node for name in node.output}
+        wanted = [i for i in wanted if source.tensors[i].name in surviving]
+    whole = SessionModel(opener.open(model.file, addition=_as_outputs(source, wanted)), source)
+    return feeds_of(source, inputs) | dict(zip(whole.output_names, whole.run(0, inputs), strict=True))
 
 
 def _with_outer_reads(model: OnnxModel) -> list[Operator]:

@@ -119,3 +119,21 @@ def test_one_model_under_two_settings(optap):
     text = optap("compare", sample.MODEL, "--set-b", "backends=numpy", "--rounds", 6).stdout
     assert "100.0% of the answers are the same" in text and "digits backends=numpy" in text
     assert "not a setting" in optap("compare", sample.MODEL, "--set-b", "thread=2", status=2).stderr
+
+
+def test_two_converters_files_part_at_the_first_operator_that_differs():
+    nodes = [("Neg", "x", "s"), ("Tanh", "s", "t"), ("Abs", "t", "y")]
+    same, other = (
+        compared(onnx_model(nodes), models.chain("NEG", op, "ABS"), ROWS) for op in ("TANH", "LOGISTIC")
+    )
+    assert (same.first_difference, other.first_difference) == (None, "t")
+    assert "B applies sigmoid" in other.likely_reason
+    assert [(row.name, row.sqnr_db > 100) for row in other.tensors][:2] == [("s", True), ("t", False)]
+
+
+def test_channels_may_lie_at_the_other_end_and_outputs_in_another_order():
+    nodes = [("Neg", "x", "p"), ("Tanh", "x", "q")]
+    first = onnx_model(nodes, outputs="pq", shape=(1, 3, 5, 6))
+    last = onnx_model([("Tanh", "x", "u"), ("Neg", "x", "v")], outputs="uv", shape=(1, 5, 6, 3))
+    result = compare(first, last, [[models.noise(1, 3, 5, 6)]], rounds=6)
+    assert result.sqnr_db > 100 and result.first_difference is None and "'p' with 'v'" in result.notes[0]
