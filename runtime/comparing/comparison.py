@@ -101,10 +101,10 @@ def compare(
     rounds: int = 51,
     progress: OnProgress = no_progress,
 ) -> Comparison:
-    """Run both models on `inputs`: a file or a folder of samples, or samples that are lists or dicts of arrays.
+    """Run both models on `inputs`: a file or a folder of samples, or lists or dicts of arrays.
 
     A model is a Session, a path, an onnxruntime.InferenceSession or a torch.nn.Module, which runs in the mode
-    that it is in and is left as it was. Loading a .pt2 file can run any code, so give only one that you trust.
+    that it is in and is left as it was. Loading a .pt2 file can run any code: give only one that you trust.
 
     Outputs are compared on every sample. The first 32 are also timed, for `rounds` turns of each model, and
     give the error of the tensors inside. `labels` has a class number for each sample, or is a file of them.
@@ -231,8 +231,7 @@ class _Answers:
         return a_accuracy, b_accuracy
 
     def notes(self) -> Iterator[str]:
-        if self._b.pairing_note:
-            yield self._b.pairing_note
+        yield from dict.fromkeys([*self._a.notes, *self._b.notes])
         if self.refused:
             yield f"Samples left out because the export fails on them: {self.refused:,}."
         if self._skipped:

@@ -8,7 +8,7 @@ import re
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -17,11 +17,11 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.overrides import TorchFunctionMode
+from torch.overrides import BaseTorchFunctionMode, TorchFunctionMode
 from torch.utils import _pytree as pytree
 
 from runtime.comparing.side import Sample, Side, moved_channels
-from runtime.comparing.steps import INPUT, READS_ONLY_SHAPE, WEIGHT, Step, Trace
+from runtime.comparing.steps import INPUT, OPAQUE, READS_ONLY_SHAPE, WEIGHT, Step, Trace
 from runtime.engines.torch.calls import as_array, leaves, output_tensors, parameter_names
 from runtime.engines.torch.tensors import as_array as dense_array
 from runtime.errors import InferenceError, InputError, ModelError, engine_message
@@ -29,6 +29,10 @@ from runtime.inputs.signature import TensorSpec
 from runtime.model.graph import Array
 
 _MOST_COLOURS = 4
+_FAST_PATH_NOTE = (
+    "The module answered without the fast path of nn.TransformerEncoder, "
+    "which leaves zeros at padded positions where an export computes values."
+)
 _READS_A_VALUE = frozenset(["bool", "int", "float", "index", "item", "tolist", "equal", "allclose"])
 _HAS_TRAINING_FLAG = re.compile("dropout|batch_norm|rrelu")
 _DRAWS = re.compile("rand.*|bernoulli|uniform|normal|multinomial")
@@ -91,6 +95,8 @@ class ModuleSide(Side):
         self.has_halves = weight.element_size() == 2
         self.is_training = any(vars(part).get("training") for part in module.modules())
         self.is_training &= not isinstance(module, torch.fx.GraphModule)  # whose mode is fixed in its graph
+        self._has_fast_path = any(vars(part).get("use_nested_tensor") for part in module.modules())
+        self.notes = [_FAST_PATH_NOTE] * self._has_fast_path
         self._parameters = parameter_names(self._plain)
         self.inputs = tuple(map(self._in_own_layout, self._named(specs, sample)))
         self.outputs, self._input_order, self._output_order = (), list(range(len(self.inputs))), []
@@ -132,9 +138,10 @@ class ModuleSide(Side):
         return perf_counter_ns() - start_ns
 
     def _run(self, stored: Sample) -> list[Array]:
-        return [
-            as_array(output).copy() for output in self._call(self._module, list(map(self._tensor, stored)))
-        ]
+        # PyTorch leaves that path under any mode.
+        with BaseTorchFunctionMode() if self._has_fast_path else nullcontext():
+            outputs = self._call(self._module, list(map(self._tensor, stored)))
+        return [as_array(output).copy() for output in outputs]
 
     def _tensor(self, array: Array) -> Any:
         """Return a copy, for a module may write into its inputs."""
@@ -243,7 +250,7 @@ class _Tracer(TorchFunctionMode):  # type: ignore[misc]
         if id(tensor) in self._known:
             return self._known[id(tensor)][1]
         if self._has_script and id(tensor) not in self._names:
-            return self._add(tensor, "TorchScript", [step for step in self.steps if step.varies])
+            return self._add(tensor, OPAQUE, [step for step in self.steps if step.varies])
         return self.note(tensor, Step(self._names.get(id(tensor), ""), "", WEIGHT, (), dense_array(tensor)))
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

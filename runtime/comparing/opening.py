@@ -21,7 +21,7 @@ from runtime.session import Session
 def opened_sides(
     a: Any, b: Any, inputs: Inputs, signature: str | None
 ) -> Iterator[tuple[Side, Side, Iterator[list[Array]]]]:
-    """Yield both sides and their samples. Afterwards what was opened is closed, and modules are as they were."""
+    """Yield both sides and their samples. Afterwards files are closed, and modules are as they were."""
     with ExitStack() as stack:
         models = [_opened(model, stack) for model in (a, b)]
         files = [Side(model, signature) if isinstance(model, Session) else None for model in models]

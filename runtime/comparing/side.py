@@ -43,10 +43,10 @@ class Side:
     is_module = is_training = is_quantized = False
     _input_axes: Mapping[int, tuple[int, ...]] = {}
     """How to transpose the inputs that the leading side takes in another layout."""
-    pairing_note = ""
 
     def __init__(self, session: Session, signature: str | None) -> None:
         self._session, self._signature = session, signature
+        self.notes: list[str] = []
         entry = session.signature(signature)
         self.inputs, self.outputs, self._subgraph = entry.inputs, entry.outputs, entry.subgraph
         self._input_order, self._output_order = (list(range(len(s))) for s in (self.inputs, self.outputs))
@@ -200,7 +200,7 @@ def pair_outputs(a: Side, b: Side, sample: Sample) -> None:
     pairs = dict(sorted([*pairs.items(), *zip(*left, strict=False)]))
     if len(ours) != len(theirs) or any(i != j and ours[i] != theirs[j] for i, j in pairs.items()):
         listed = ", ".join(f"{ours[i]!r} with {theirs[j]!r}" for i, j in pairs.items())
-        b.pairing_note = f"The outputs differ in order or number. These are compared: {listed}."
+        b.notes.append(f"The outputs differ in order or number. These are compared: {listed}.")
     a.keep_outputs(list(pairs))
     b.keep_outputs(list(pairs.values()))
 

@@ -19,6 +19,8 @@ from sinks.layer_names import layer_of_name
 
 INPUT, WEIGHT = "input", "weight"
 """The types of the steps that compute nothing."""
+OPAQUE = "TorchScript"
+"""The type of a step whose making cannot be seen."""
 READS_ONLY_SHAPE = re.compile(r"shape|size|\w+_like|new_\w+", re.IGNORECASE)
 
 _MASKED_BELOW = -9000

@@ -158,7 +158,7 @@ class TappedPlan(WholeModelPlan):
 def float_tensors(
     config: Config, model: OnnxModel, inputs: Sequence[Array], *, is_fused: bool
 ) -> dict[str, Array]:
-    """Run once for every float tensor and weight, which undoes the fusions, or for those that survive them."""
+    """Return every float tensor and weight of a run, which undoes fusions, or those that survive them."""
     source, opener = model.subgraphs[0], Opener(config)
     wanted = [i for i in range(len(source.tensors)) if i not in source.inputs]
     if is_fused:
