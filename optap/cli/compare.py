@@ -164,7 +164,7 @@ def _print_comparison(result: runtime.Comparison, settings: list[str], top: int)
     differing = [row for row in result.tensors if row.sqnr_db < _IDENTICAL_DB]
     noisiest = set(sorted(differing, key=lambda row: row.sqnr_db)[:top])
     if rows := [
-        ["" if r.index is None else r.index, r.type, *_errors(r.sqnr_db, r.max_error), r.name]
+        ["" if r.index is None else str(r.index), r.type, *_errors(r.sqnr_db, r.max_error), r.name]
         for r in differing
         if r in noisiest
     ]:

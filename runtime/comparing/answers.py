@@ -50,7 +50,7 @@ class Noise:
         self.max_error = float(np.max(errors, initial=self.max_error))
 
     def sqnr_db(self) -> float:
-        return _decibels(self._signal, self.squared_error)
+        return decibels(self._signal, self.squared_error)
 
     def judged_db(self) -> float:
         """Return the SQNR, or one that passes no threshold if the shapes ever differed."""
@@ -92,7 +92,7 @@ class Output(Noise):
     def sqnr_db(self) -> float:
         """Return that of the noisiest part, since large boxes would hide the loss of small scores."""
         signals, errors, _ = self._sums
-        levels_db = [_decibels(signals[part].sum(), errors[part].sum()) for part in self._parts()]
+        levels_db = [decibels(signals[part].sum(), errors[part].sum()) for part in self._parts()]
         return min([super().sqnr_db(), *levels_db])
 
     def share(self) -> float | None:
@@ -263,7 +263,7 @@ def without_padding(mask: Array, expected: Array, actual: Array) -> tuple[Array,
     return expected[rows, columns][None], actual[rows, columns][None]
 
 
-def _decibels(signal: float, squared_error: float) -> float:
+def decibels(signal: float, squared_error: float) -> float:
     if squared_error == 0:
         return SQNR_LIMIT_DB
     ratio = float(signal) / float(squared_error)

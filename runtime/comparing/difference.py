@@ -8,13 +8,15 @@ from typing import NamedTuple
 
 import numpy as np
 
+from runtime.comparing.answers import decibels, without_padding
 from runtime.comparing.finding import FAITHFUL_DB, FAITHFUL_IN_HALVES_DB, SHARP_DROP_DB, Finding
+from runtime.comparing.readings import content_mask
 from runtime.comparing.reasons import Reasons
 from runtime.comparing.side import Sample, Side, aligned
 from runtime.comparing.steps import (
     Step,
+    decibels,
     module_path,
-    ratio_db,
 )
 from runtime.errors import engine_message
 from runtime.model.graph import Array
@@ -45,12 +47,18 @@ class Search:
 
     def add(self, sample: Sample, expected: Sequence[Array], actual: Sequence[Array]) -> None:
         self._samples += 1
-        noises = list(map(_noise, expected, actual))
+        mask = content_mask([spec.name for spec in self._reference.inputs], sample)
+        noises = [
+            _noise(
+                *(pair if mask is None or pair[0].shape != pair[1].shape else without_padding(mask, *pair))
+            )
+            for pair in zip(expected, actual, strict=True)
+        ]
         for position, (power, error) in enumerate(noises):
             self._powers[position] += power
             if error > self._worst.get(position, (-1.0,))[0]:
                 self._worst[position] = error, sample
-        if all(ratio_db(*noise) >= FAITHFUL_DB for noise in noises):
+        if all(decibels(*noise) >= FAITHFUL_DB for noise in noises):
             self._agreeing_shapes.add(tuple(x.shape for x in sample))
 
     def add_failure(self, sample: Sample, error: Exception) -> None:
@@ -59,7 +67,7 @@ class Search:
 
     def difference(self) -> Difference:
         """An output's error is held against its power over all samples, since one value may be near zero."""
-        levels = {at: ratio_db(self._powers[at] / self._samples, own[0]) for at, own in self._worst.items()}
+        levels = {at: decibels(self._powers[at] / self._samples, own[0]) for at, own in self._worst.items()}
         found = Difference()
         if levels and min(levels.values()) < FAITHFUL_DB:
             worst = min(levels, key=levels.__getitem__)
@@ -130,7 +138,7 @@ def _agree(outputs: Sequence[Step], values: Sequence[Array | None], levels: Mapp
     """Return whether the outputs that differed as served are now clearly nearer, and near enough."""
     return all(
         (own := outputs[at].values) is not None
-        and ratio_db(*_noise(own, values[at])) >= max(FAITHFUL_DB, level + SHARP_DROP_DB)
+        and decibels(*_noise(own, values[at])) >= max(FAITHFUL_DB, level + SHARP_DROP_DB)
         for at, level in levels.items()
         if level < FAITHFUL_DB
     )

@@ -123,17 +123,17 @@ class Finding:
         if other is None or step.numbers is None or other.numbers is None:
             return step
         is_unfolded = any(BATCH_NORM.search(s.type) for s in self.theirs.readers.get(other, ()))
-        while len(readers := self.ours.readers.get(step, ())) == 1 and readers[0].numbers is not None:
-            reader, own = readers[0], step.numbers
-            if own is None or own.shape != reader.numbers.shape or own.ndim < 2:
+        while len(readers := self.ours.readers.get(step, [])) == 1:
+            reader, own, made = readers[0], step.numbers, readers[0].numbers
+            if own is None or made is None or own.shape != made.shape or own.ndim < 2:
                 break
-            theirs = laid_out_like(reader.numbers, other.numbers)
+            theirs = laid_out_like(made, other.numbers)
             is_clipped = np.mean(theirs == 0) > 0.05
             is_activation = _CLIPS.fullmatch(reader.type) or (is_clipped and len(reader.reads) == 1)
             kept = (theirs > 0) & (theirs < theirs.max()) if is_clipped else np.full(own.shape, True)
             if BATCH_NORM.search(reader.type) and not is_unfolded:
                 (slopes, offsets, fit_db), (our_slopes, our_offsets, _) = (
-                    _lines(own, values, kept) for values in (theirs, reader.numbers)
+                    _lines(own, values, kept) for values in (theirs, made)
                 )
                 is_rescaled = level_db(our_offsets, offsets) > ROUNDING_DB > level_db(our_slopes, slopes)
                 is_rescaled &= np.abs(our_offsets).max() > 1e-3  # other statistics would move the offsets too

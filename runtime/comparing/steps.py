@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import math
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -12,7 +11,7 @@ from functools import cached_property
 
 import numpy as np
 
-from runtime.comparing.answers import SQNR_LIMIT_DB
+from runtime.comparing.answers import SQNR_LIMIT_DB, decibels
 from runtime.engines.onnxruntime.dataflow import names_read
 from runtime.model.graph import ABSENT, Array, Model, OnnxModel, Operator, Subgraph
 from sinks.layer_names import layer_of_name
@@ -27,7 +26,7 @@ _MASKED_BELOW = -9000
 _PROBED_VALUES = 256
 _SURELY_RELATED_DB = 25
 _MOST_WRAPPERS = 2
-_AXIS_ORDERS = {
+_AXIS_ORDERS: dict[int, list[tuple[int, ...]]] = {
     2: [(1, 0)],
     3: list(itertools.permutations(range(3)))[1:],
     4: [(0, 2, 3, 1), (0, 3, 1, 2), (0, 2, 1, 3), (0, 1, 3, 2), (2, 3, 1, 0), (3, 2, 0, 1), (3, 0, 1, 2)],
@@ -132,14 +131,7 @@ def level_db(expected: Array, actual: Array) -> float:
     signal = expected.astype(np.float64).ravel()
     with np.errstate(all="ignore"):
         error = signal - actual.ravel()
-        return ratio_db(float(signal @ signal), float(error @ error))
-
-
-def ratio_db(signal: float, error: float) -> float:
-    if error == 0:
-        return SQNR_LIMIT_DB
-    ratio = signal / error
-    return max(-SQNR_LIMIT_DB, min(SQNR_LIMIT_DB, 10 * math.log10(ratio))) if ratio > 0 else -SQNR_LIMIT_DB
+        return decibels(float(signal @ signal), float(error @ error))
 
 
 def layouts(array: Array) -> Iterator[Array]:
