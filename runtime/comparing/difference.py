@@ -15,7 +15,6 @@ from runtime.comparing.reasons import Reasons
 from runtime.comparing.side import Sample, Side, aligned
 from runtime.comparing.steps import (
     Step,
-    decibels,
     module_path,
 )
 from runtime.errors import engine_message
