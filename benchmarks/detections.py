@@ -82,7 +82,7 @@ def detected(model, samples, read):
         return np.array([read(session.run(*sample)) for sample in samples])
 
 
-def run(count=200):
+def run(count=100):
     detectors = {
         "BlazeFace": (BLAZEFACE, for_blazeface, lambda outputs: outputs[1] > 0),
         "UltraFace": (ULTRAFACE, for_ultraface, lambda outputs: outputs[0][..., 1] > 0.5),

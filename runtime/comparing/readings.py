@@ -189,14 +189,17 @@ def _joined_reading(table: Array, axis: int | None) -> Reading | None:
         return None
     is_unit = (table.min(0) >= 0) & (table.max(0) <= 1) & (table.max(0) > 0)
     is_faint = is_unit & _is_faint(table)
+    is_dense = np.mean(table[:, :_BOX_VALUES] != 0) > _BACKGROUND_SHARE  # unlike features after a ReLU
     is_unit[_BOX_VALUES:] |= ~table[:, _BOX_VALUES:].any(0)
     activation = ""
     if is_unit[:-_BOX_VALUES].all() and not is_unit[-_BOX_VALUES:].any():
         scores = range(width - _BOX_VALUES)
     elif is_faint[0] or _are_low_logits(table):
         return None
-    elif is_unit[_BOX_VALUES:].all() or is_faint[_BOX_VALUES]:  # key points or a mask's weights may follow
+    elif is_unit[_BOX_VALUES:].all() or (is_dense and is_faint[_BOX_VALUES]):  # key points may follow
         scores = range(_BOX_VALUES, _BOX_VALUES + int(np.cumprod(is_unit[_BOX_VALUES:]).sum()))
+    elif is_dense and is_faint[-1]:  # or lie between
+        scores = range(width - int(np.cumprod(is_faint[::-1]).sum()), width)
     elif _are_low_logits(table[:, _BOX_VALUES:]):
         scores, activation = range(_BOX_VALUES, width), "sigmoid"
     else:

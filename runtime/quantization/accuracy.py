@@ -188,13 +188,14 @@ def tuned(
         progress(0, 1, "Correcting biases")
         corrected = _corrected(named, reference, tuner, recipe, operators)
     recipe, notes = corrected.recipe, list(corrected.notes)
-    needs_search = bool(examiner.samples) and any(_misses(each, recipe, target) for each in (tuner, examiner))
+    halves = [judge.closeness(recipe) for judge in (tuner, examiner)] if examiner.samples else []
+    needs_search = any(_misses(closeness, target) for closeness in halves)
     damage: tuple[OperatorDamage, ...] = ()
     if needs_search or len(operators) * file_format.size_bytes() <= _MOST_BYTES_TO_RANK_UNASKED:
         damage = _ranked_damage(model, tuner, recipe, operators, progress)
     kept: list[OperatorId] | None = []
     if needs_search and damage:
-        for aim in dict.fromkeys((_with_margin(target, tuner, recipe), target)):
+        for aim in dict.fromkeys((_with_margin(target, halves[0]), target)):
             if (
                 kept := _least_to_keep(tuner, recipe, damage, _weight_bytes(model), aim, progress)
             ) is not None:
@@ -204,7 +205,7 @@ def tuned(
         names = ", ".join(operator_numbers(kept))
         notes.append(f"Kept {len(kept)} of {counted(len(operators), 'operator')} in float: {names}.")
     progress(0, 1, "Judging the result")
-    held_out = examiner.figures(recipe) if examiner.samples else None
+    held_out = examiner.figures(recipe) if kept else _figures(halves[1]) if halves else None
     is_reached = held_out is None or target.is_met_by(held_out)
     if has_target and held_out:
         notes.append(_verdict(held_out, is_reached, is_out_of_reach=kept is None))
@@ -229,8 +230,7 @@ def _corrected(
     return corrected if after.sqnr_db > before.sqnr_db else Tuning(recipe)
 
 
-def _misses(judge: Judge, recipe: Recipe, target: Target) -> bool:
-    closeness = judge.closeness(recipe)
+def _misses(closeness: Closeness, target: Target) -> bool:
     if target.same_answers is not None and not any(output.reading.kind for output in closeness.noises):
         raise UsageError(
             "this model's outputs are not classes, detections, masks or embeddings, so it has no answers to"
@@ -239,13 +239,13 @@ def _misses(judge: Judge, recipe: Recipe, target: Target) -> bool:
     return bool(target.shortfall(closeness))
 
 
-def _with_margin(target: Target, judge: Judge, recipe: Recipe) -> Target:
+def _with_margin(target: Target, closeness: Closeness) -> Target:
     """A search stops at the first lucky result, so it aims a little higher to hold on new samples."""
-    (same, sqnr_db), first = target.with_floors(), judge.closeness(recipe, 1)
-    margin = _MARGIN_STANDARD_ERRORS * math.sqrt(same * (1 - same) / len(judge.samples))
+    same, sqnr_db = target.with_floors()
+    margin = _MARGIN_STANDARD_ERRORS * math.sqrt(same * (1 - same) / closeness.samples)
     # Asking for a share or an SQNR is stricter than their floors for embeddings and for changing shapes.
-    keeps_floor = first.cosine() is not None and target.same_answers is None
-    is_reshaped = target.sqnr_db is None and any(output.reshaped for output in first.noises)
+    keeps_floor = closeness.cosine() is not None and target.same_answers is None
+    is_reshaped = target.sqnr_db is None and any(output.reshaped for output in closeness.noises)
     return Target(
         None if keeps_floor else min(1.0, same + margin), None if is_reshaped else sqnr_db + _MARGIN_DB
     )

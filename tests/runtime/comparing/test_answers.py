@@ -68,6 +68,7 @@ HEADS = {
     "joined logits": lambda x: [joined(640 * BOXES, x)],
     "joined with a background": lambda x: [joined(640 * BOXES, softmax(joined(ZEROS, x)))],
     "joined with objectness": lambda x: [joined(640 * BOXES, sigmoid(x[..., 1:2]), ZEROS + 0.9, ZEROS + 0.1)],
+    "joined after key points": lambda x: [joined(640 * BOXES, 640 * BOXES, sigmoid(x))],
     "joined with key points": lambda x: [joined(640 * BOXES, sigmoid(x), 640 * BOXES)],
 }
 

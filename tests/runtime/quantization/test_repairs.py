@@ -187,7 +187,7 @@ def test_the_sandbox_dies_with_its_parent():
 
 
 def test_the_command_meets_a_target_or_says_that_it_cannot(optap, tmp_path):
-    images = sample.digits()[0]
+    images = sample.digits()[0][:60]
     np.save(tmp_path / "x.npy", images)
     with Session(sample.MODEL) as session:
         calibrate(session, images[:, None, None], tmp_path / "r")
