@@ -123,7 +123,7 @@ def test_inspect_shows_a_model_that_cannot_run_and_then_fails(optap, tmp_path):
 def test_version_and_help(optap):
     assert re.fullmatch(r"optap \d+\.\d+\S*\n", optap("--version").stdout)
     commands = optap("--help", env={"COLUMNS": "80"}).stdout.partition("Commands:")[2]
-    assert "..." not in commands and "and show `optap run`." in " ".join(commands.split())
+    assert "..." not in commands and "and measure the gain." in " ".join(commands.split())
     assert "onnx" not in optap("train", "--help").stdout
 
 
