@@ -174,7 +174,8 @@ def quantize_with_outcome(
         tempfile.TemporaryDirectory(prefix="optap-") as folder,
         nullcontext(sandbox) if sandbox else Sandbox() as box,
     ):
-        recording, notes = None, []
+        recording: Recording | None
+        notes: list[str] = []
         if scheme in SCHEMES_WITH_RANGES and not ranges and samples is not None:
             recording, judged, notes = _calibrated(source, samples, signature, Path(folder), progress)
         else:
