@@ -36,7 +36,7 @@ test-newest:
 test-floors:
 	$(PYTHON) -m venv --clear $(VENV)-floors
 	$(PYTHON) .ci/floors.py > $(VENV)-floors/floors.txt
-	$(VENV)-floors/bin/python $(INSTALL) --requirement $(VENV)-floors/floors.txt ".[all]"
+	$(VENV)-floors/bin/python $(INSTALL) --requirement $(VENV)-floors/floors.txt ".[all,onnx]"
 	$(VENV)-floors/bin/python .ci/main_job.py
 
 # Installs a wheel built with a compiler and one built without, and profiles a model with each.

@@ -9,6 +9,6 @@ project = tomllib.loads((Path(__file__).resolve().parent.parent / "pyproject.tom
 extras = [group for name, group in project["optional-dependencies"].items() if name not in ("all", "dev")]
 for group in (project["dependencies"], *extras):
     for requirement in group:
-        if not re.fullmatch(r"[\w.\[\]-]+>=[\d.]+", requirement):
+        if not re.fullmatch(r"[\w.\[\]-]+>=[\d.]+(; .+)?", requirement):
             sys.exit(f"pyproject.toml: write {requirement!r} as NAME>=VERSION, so that its floor is tested")
-        print(requirement.replace(">=", "=="))
+        print(requirement.replace(">=", "==", 1))

@@ -42,7 +42,7 @@ def run(arguments: Sequence[str]) -> NoReturn:
     if options.budget is not None and not 0 < options.budget <= 1:
         parser.error(f"--budget is a share above 0 and at most 1, such as 0.02, not {options.budget:g}")
     if options.otel and not _is_installed("opentelemetry.sdk.trace"):
-        parser.error("--otel needs the OpenTelemetry SDK; install it with: pip install 'optap[otel]'")
+        parser.error("--otel needs: pip install opentelemetry-sdk opentelemetry-exporter-otlp-proto-http")
     metrics = _serve_metrics(parser, *options.prometheus) if options.prometheus else None
     try:
         out = None if options.out is None else _log_folder(options.out)
@@ -124,7 +124,7 @@ def _serve_metrics(parser: _Parser, host: str, port: int) -> str:
     from optap.live.endpoint import listening_socket, start_endpoint
 
     if not _is_installed("prometheus_client"):
-        parser.error("--prometheus needs prometheus-client; install it with: pip install 'optap[prometheus]'")
+        parser.error("--prometheus needs: pip install prometheus-client")
     try:
         listener = listening_socket(host, port)
     except OSError as error:

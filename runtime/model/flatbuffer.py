@@ -9,6 +9,8 @@ import struct
 from dataclasses import dataclass
 from typing import Any
 
+from runtime.libraries import require_litert
+
 ENUM_OPTIONS = {"padding": "Padding", "fused_activation_function": "ActivationFunctionType"}
 """The options that the graph holds by name, with the schema's enum for each."""
 
@@ -35,9 +37,7 @@ class Dialect:
 
 
 def tflite_dialect() -> Dialect:
-    from ai_edge_litert import schema_py_generated
-
-    return Dialect(b"TFL3", schema_py_generated)
+    return Dialect(b"TFL3", require_litert("schema_py_generated"))
 
 
 def circle_dialect() -> Dialect:

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from runtime.errors import ModelError
+from runtime.libraries import require_onnx
 from runtime.model.graph import ABSENT, MappedFile, OnnxFile, OnnxModel, Operator, Subgraph, Tensor
 
 _IR_VERSION_TAG = 0x08
@@ -25,15 +26,6 @@ def is_onnx(content: bytes) -> bool:
     return (
         len(content) > 2 and content[0] == _IR_VERSION_TAG and 0 < content[1] <= _NEWEST_PLAUSIBLE_IR_VERSION
     )
-
-
-def require_onnx() -> Any:
-    """Return the onnx library, or raise ModelError with the way to install it."""
-    try:
-        import onnx
-    except ImportError as error:
-        raise ModelError("ONNX models need an extra: pip install onnx onnxruntime") from error
-    return onnx
 
 
 def read_onnx(content: bytes, name: str, path: Path | None) -> OnnxModel:

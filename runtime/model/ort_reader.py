@@ -10,9 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from runtime.errors import ModelError
+from runtime.libraries import require_onnx
 from runtime.model.flatbuffer import Table
 from runtime.model.graph import OnnxFile, OnnxModel
-from runtime.model.onnx_reader import describe_onnx, require_onnx
+from runtime.model.onnx_reader import describe_onnx
 
 # The positions of the fields in ort.fbs. The first field of a node, value, tensor or attribute is its name.
 _NAME = 0

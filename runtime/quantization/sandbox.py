@@ -20,6 +20,7 @@ from queue import Empty, SimpleQueue
 from typing import Any, Self, TypeVar
 
 from runtime.comparing.timing import OnProgress
+from runtime.libraries import NO_TELEMETRY
 from runtime.quantization.recipe import CrashError, QuantizationError
 
 Result = TypeVar("Result")
@@ -186,7 +187,7 @@ def python_command(code: str, *arguments: str) -> list[str]:
 def python_environment() -> dict[str, str]:
     """Return the environment in which a child imports what this process does, and takes one core."""
     search_path = os.pathsep.join(entry or str(Path.cwd()) for entry in map(str, sys.path))
-    return {**os.environ, "PYTHONPATH": search_path, "OPENBLAS_NUM_THREADS": "1"}
+    return {NO_TELEMETRY: "1", **os.environ, "PYTHONPATH": search_path, "OPENBLAS_NUM_THREADS": "1"}
 
 
 def serve(parent_pid: int) -> None:

@@ -13,6 +13,7 @@ from instrument import OptapError
 from runtime.calibration import calibrate
 from runtime.engines.inspection import physical_cores
 from runtime.inputs.signature import Signature, signatures_of
+from runtime.libraries import require_litert, require_onnxruntime
 from runtime.model.graph import Array
 from runtime.model.loading import load_model
 from runtime.model.onnx_reader import all_graphs
@@ -71,8 +72,7 @@ class OnnxRunner(_FileRunner):
     )  # fmt: skip
 
     def __init__(self, subject: Subject) -> None:
-        import onnxruntime as ort
-
+        ort = require_onnxruntime()
         settings, options = subject.settings, ort.SessionOptions()
         for name, value in settings.get("options", {}).items():
             if name not in _WRITING_OPTIONS:
@@ -106,8 +106,7 @@ class OnnxRunner(_FileRunner):
 
     @classmethod
     def changes(cls, subject: Subject) -> Iterator[Change]:
-        import onnxruntime as ort
-
+        ort = require_onnxruntime()
         settings = subject.settings
         threads = settings.get("threads", 0)
         yield from cls._threads(subject, threads or physical_cores())
@@ -155,8 +154,7 @@ class LiteRTRunner(_FileRunner):
     SETTINGS = "threads", "resolver", "delegates", "signature"
 
     def __init__(self, subject: Subject) -> None:
-        from ai_edge_litert import interpreter as litert
-
+        litert = require_litert("interpreter")
         settings = subject.settings
         self._interpreter = interpreter = litert.Interpreter(
             model_content=subject.model.read_bytes(),

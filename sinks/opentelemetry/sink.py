@@ -43,7 +43,7 @@ class OpenTelemetrySink(QueuedEventSink):
             from sinks.opentelemetry.generation import GenerationMetrics, GenerationSpans
             from sinks.opentelemetry.spans import emit_spans
         except ImportError as error:
-            raise UsageError(f"{error}; install it with: pip install 'optap[otel]'") from None
+            raise UsageError(f"{error}; install it with: pip install opentelemetry-sdk") from None
         if tracer_provider is not None and not hasattr(tracer_provider, "get_tracer"):
             raise UsageError(
                 f"tracer_provider takes an OpenTelemetry TracerProvider, not {tracer_provider!r}"

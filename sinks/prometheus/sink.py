@@ -184,7 +184,7 @@ class PrometheusSink(MetricsFolderSink):
         try:
             from sinks.prometheus.collector import FolderCollector
         except ImportError as error:
-            raise UsageError(f"{error}; install it with: pip install 'optap[prometheus]'") from None
+            raise UsageError(f"{error}; install it with: pip install prometheus-client") from None
         self._collector = FolderCollector.on(registry)
         super().__init__(self._collector.folder)
         self._collector.sinks.add(self)

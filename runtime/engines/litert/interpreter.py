@@ -17,6 +17,7 @@ import numpy as np
 from numpy import ndarray
 
 from runtime.engines.litert.clock import Clock, fit_clock
+from runtime.libraries import require_litert
 from runtime.model.graph import Array, MappedFile, Model, Operator, Shape, Subgraph, Tensor
 from runtime.model.state import ResourceKey, State, VariableKey, resource_variables, why_state_is_fixed
 from runtime.model.tflite_writer import write_tflite
@@ -38,8 +39,7 @@ class Interpreter:
         self, content: bytes | Path, *, threads: int, use_xnnpack: bool, timed: Model | None = None
     ) -> None:
         """It gets a `clock` if the content's model is given as `timed`, and this LiteRT allows it."""
-        from ai_edge_litert import interpreter as litert
-
+        litert = require_litert("interpreter")
         self.partition_owners: dict[PartitionKey, str] = {}
         """The name of the delegate behind each partition that `apply` has made, if there is a clock."""
         resolver = "AUTO" if use_xnnpack else "BUILTIN_WITHOUT_DEFAULT_DELEGATES"

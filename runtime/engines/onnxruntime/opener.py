@@ -14,6 +14,7 @@ from runtime.config.keys import AUTO_THREADS, ONNXRUNTIME, as_text, parse_flag, 
 from runtime.config.settings import DEFAULT, Config
 from runtime.engines.inspection import Facts, physical_cores, processor_facts
 from runtime.errors import ModelError, PlanError, engine_message
+from runtime.libraries import require_onnxruntime
 from runtime.model.graph import OnnxFile, OnnxModel
 from runtime.model.onnx_reader import without_links
 from runtime.model.ort_reader import is_ort
@@ -91,11 +92,7 @@ class Opener:
 
     def __init__(self, config: Config) -> None:
         self.config = config
-        try:
-            import onnxruntime
-        except ImportError as error:
-            raise ModelError("ONNX models need an extra: pip install onnx onnxruntime") from error
-        self._library = onnxruntime
+        self._library = onnxruntime = require_onnxruntime()
         names = [provider if isinstance(provider, str) else provider[0] for provider in config.providers]
         available = onnxruntime.get_available_providers()
         if missing := [name for name in names if name not in available]:

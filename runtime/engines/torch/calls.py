@@ -17,8 +17,8 @@ from types import ModuleType, SimpleNamespace
 from typing import IO, Any, NamedTuple
 
 from runtime.errors import InputError, ModelError
+from runtime.libraries import require_onnx
 from runtime.model.graph import Array
-from runtime.model.onnx_reader import require_onnx
 from sinks.files import StrPath
 
 _PLAIN = type(None), bool, int, float, str

@@ -131,7 +131,7 @@ def test_a_missing_extra_is_one_line(optap, tmp_path, library, options):
     (tmp_path / "sitecustomize.py").write_text(f"import sys; sys.modules[{library!r}] = None")
     env = {"PYTHONPATH": f"{tmp_path}{os.pathsep}{ROOT}"}
     (line,) = optap("run", *options, "--", "true", status=2, env=env).stderr.splitlines()
-    assert f"pip install 'optap[{options[0][2:]}]'" in line
+    assert f"pip install {library.replace('_', '-')}" in line
 
 
 def test_spans_of_a_forking_program_are_exported_by_the_standard_variables():
