@@ -51,49 +51,33 @@ plugins:
 nav:
   - Overview: index.md
   - Tutorial: tutorial.md
-  - Glossary: glossary.md
-  - Questions:
-      - What should I change?: advice.md
-      - Why is p99 slow?: slow-requests.md
-      - Which layer is slow?: layers.md
-      - Gate a pull request: diff.md
-      - Ship int8: quantization.md
-      - Find a NaN: nan.md
-      - Dashboards: dashboards.md
-      - Write an observer, sink or engine: extending.md
-  - "Reference: ways in":
+  - My service is slow:
       - run.md
-      - requests.md
-      - live.md
-      - tap.md
-      - tap-litert.md
-      - pytorch.md
-      - sessions.md
-      - inputs.md
-      - onnx.md
-      - configuration.md
-      - production.md
-  - "Reference: timing":
-      - analysis.md
-      - report.md
-      - compare.md
+      - advice.md
       - tune.md
-      - timing.md
-      - counters.md
-      - log-format.md
-  - "Reference: values":
+      - analysis.md
+  - This request was slow:
+      - requests.md
+      - dashboards.md
+  - Did my change slow it?:
+      - diff.md
+  - Are its numbers right?:
+      - compare.md
       - ranges.md
-      - accuracy.md
-      - on-device.md
-      - watching.md
+  - Make it smaller:
+      - quantization.md
+      - inputs.md
       - training.md
-  - "Reference: commands and API":
-      - Commands: reference/commands.md
-      - instrument: reference/instrument.md
-      - sinks: reference/sinks.md
-      - runtime: reference/runtime.md
-  - Inside optap:
+  - Reference:
+      - tap.md
+      - sessions.md
+      - litert.md
+      - onnx.md
+      - pytorch.md
+      - log-format.md
+      - reference.md
+  - Internals:
+      - extending.md
       - bus.md
-      - backends.md
       - architecture.md
       - benchmarks.md

@@ -1,14 +1,19 @@
 """The manual's code runs, its links lead somewhere, and its site is built strictly."""
 
+import contextlib
 import os
 import re
+import shlex
 import shutil
+import signal
+import socket
 import subprocess
 import sys
 from importlib.util import find_spec
 
 import pytest
 
+import optap
 from tests.conftest import ROOT
 
 MANUAL = sorted((ROOT / "docs").glob("*.md"))
@@ -32,9 +37,18 @@ def needs_torch(page):
     return any("torch" in block for block in blocks(page, "python"))
 
 
+def environment(folder):
+    return {
+        **os.environ,
+        "PYTHONPATH": str(ROOT),
+        "TMPDIR": str(folder),
+        "COLUMNS": "100",
+        "no_proxy": "127.0.0.1",
+    }
+
+
 def run(command, folder, status=0):
-    environment = {**os.environ, "PYTHONPATH": str(ROOT), "TMPDIR": str(folder), "COLUMNS": "100"}
-    result = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
+    result = subprocess.run(command, cwd=folder, env=environment(folder), capture_output=True, text=True)
     assert result.returncode == status, result.stderr
     return result.stdout + result.stderr
 
@@ -53,23 +67,67 @@ def test_a_pages_python_runs_in_order_in_an_empty_folder(page, tmp_path):
     assert result.returncode == 0, result.stderr
 
 
+def as_command(line):
+    words = shlex.split(re.sub(r"^optap ", "python -m optap ", line), comments=True)
+    return [sys.executable if word == "python" else word for word in words]
+
+
+def serve(step, folder, port):
+    """Runs a step's service until its client has ended, presses Ctrl-C, and returns what both printed."""
+    service, client = map(as_command, step.splitlines())
+    errors = folder / "service.txt"
+    with (
+        errors.open("w") as stderr,
+        subprocess.Popen(
+            service,
+            cwd=folder,
+            env=environment(folder),
+            stdout=subprocess.PIPE,
+            stderr=stderr,
+            start_new_session=True,
+            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a background job ignores it
+        ) as process,
+    ):
+        try:
+            assert process.stdout.readline() == b"Serving\n", errors.read_text()
+            answers = run(client, folder)
+            # wsgiref swallows a Ctrl-C while it finishes a request. It is past that once it drops this one.
+            with socket.create_connection(("127.0.0.1", port)) as empty:
+                empty.shutdown(socket.SHUT_WR)
+                empty.recv(1)
+            os.killpg(process.pid, signal.SIGINT)
+            process.wait(timeout=120)
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+    return answers + errors.read_text(encoding="utf-8")
+
+
 def test_the_tutorial_can_be_followed(tmp_path):
-    names = re.findall(r"Save\sthis\sas\s`(.+?)`", TUTORIAL.read_text(encoding="utf-8"))
-    for name, code in zip(names, blocks(TUTORIAL, "python"), strict=True):
-        (tmp_path / name).write_text(code, encoding="utf-8")
-    install, *steps = blocks(TUTORIAL, "sh")
+    with socket.create_server(("127.0.0.1", 0)) as unused:
+        port = unused.getsockname()[1]
+    text = TUTORIAL.read_text(encoding="utf-8")
+    for name, code in zip(re.findall(r"Save this as `(.+?)`", text), blocks(TUTORIAL, "python"), strict=True):
+        (tmp_path / name).write_text(code.replace("8000", str(port)), encoding="utf-8")
+    install, copy_model, record_before, record_after, questions = blocks(TUTORIAL, "sh")
     assert "pip install" in install
+    run(as_command(copy_model), tmp_path)
 
-    printed = {}
-    for line in "".join(steps).splitlines():
-        words = line.replace("optap ", "python -m optap ", 1).split()
-        printed[line] = run([sys.executable if word == "python" else word for word in words], tmp_path)
+    before = serve(record_before, tmp_path, port)
+    added, below = re.search(r"Put the line `(.+?)` above `(.+?)`", text).groups()
+    app = tmp_path / "app.py"
+    app.write_text(app.read_text(encoding="utf-8").replace(below, f"{added}\n{below}"), encoding="utf-8")
+    after = serve(record_after, tmp_path, port)
+    slowest, _ = (run(as_command(line), tmp_path) for line in questions.splitlines())
 
-    plain, observed = (text for line, text in printed.items() if line.endswith("python app.py"))
-    assert re.search(r"\d+\.\d% right", plain)[0] in observed
-    for explained in "CONV_2D", "Models", "bserving", "unattributed", "cold":
-        assert explained in observed
-    assert all((tmp_path / name).stat().st_size for name in ("report.html", "trace.json", "int8.tflite"))
+    # Which advice is given, and which request is the slowest, depend on the machine's load.
+    for printed in before, after:
+        assert "396 of 400 right" in printed and re.search(r"^POST +400 ", printed, re.MULTILINE)
+    assert optap.read_loads(tmp_path / "before").num_rows == 400
+    assert optap.read_loads(tmp_path / "after").num_rows == 1
+    assert max(optap.read_requests(tmp_path / "after")["duration_ns"].to_pylist()) >= 100e6
+    assert re.search(r"^1\. .*: POST at ", slowest, re.MULTILINE)
+    assert "Slowest requests" in (tmp_path / "report.html").read_text(encoding="utf-8")
 
 
 @pytest.mark.parametrize("example", sorted((ROOT / "examples").glob("*.py")), ids=lambda path: path.name)

@@ -1,7 +1,7 @@
-"""Fills the reference pages from the source while the site is built.
+"""Fills the reference page from the source while the site is built.
 
-A page asks for its content with a comment, `<!-- commands -->` or `<!-- api: PACKAGE [NAME...] -->`, which a
-repository host does not show.
+A page asks for its content with a comment, which a repository host does not show: `<!-- commands -->`,
+`<!-- api: PACKAGE [NAME...] -->`, or `<!-- packages: PACKAGE... -->` for a section on each.
 """
 
 from __future__ import annotations
@@ -23,9 +23,16 @@ _HELP_COLUMNS = 90
 
 def on_page_markdown(markdown: str, **_: object) -> str:
     markdown = re.sub(r"^<!-- commands -->$", lambda _: _commands(), markdown, flags=re.MULTILINE)
+    markdown = re.sub(
+        r"^<!-- packages: (.+) -->$", lambda found: _sections(found[1].split()), markdown, flags=re.MULTILINE
+    )
     return re.sub(
         r"^<!-- api: (.+) -->$", lambda found: _api(*found[1].split()), markdown, flags=re.MULTILINE
     )
+
+
+def _sections(packages: list[str]) -> str:
+    return "\n\n".join(f"## {package}\n\n{_api(package)}" for package in packages)
 
 
 def _api(package: str, *only: str) -> str:
