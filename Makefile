@@ -8,10 +8,19 @@ INSTALL := -m pip install --quiet $(PIP_FLAGS)
 # Hundreds of tests start a new Python. Without cached bytecode, each would compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo torch test test-torch test-newest test-floors test-installs lint docs benchmarks
+.PHONY: demo wheel torch test test-torch test-newest test-floors test-installs lint docs benchmarks
 
 demo: $(VENV)/.for-use
 	$(BIN)/optap demo
+
+# Builds one wheel for every Python, with the clocks in it. auditwheel gives it its tag, and refuses it if it
+# has no clock, or needs a newer glibc than LiteRT's own wheels do.
+wheel: | $(BIN)/python
+	$(BIN)/python $(INSTALL) auditwheel hatchling patchelf
+	rm -rf build/wheel dist/optap-*manylinux*.whl
+	$(BIN)/python -m hatchling build --target wheel --directory build/wheel
+	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python -m auditwheel repair \
+		--plat manylinux_2_27_$$(uname -m) --wheel-dir dist build/wheel/*.whl
 
 test: $(VENV)/.for-development
 	$(BIN)/pytest --numprocesses auto
@@ -39,9 +48,9 @@ test-floors:
 	$(VENV)-floors/bin/python $(INSTALL) --requirement $(VENV)-floors/floors.txt ".[all,onnx]"
 	$(VENV)-floors/bin/python .ci/main_job.py
 
-# Installs a wheel built with a compiler and one built without, and profiles a model with each.
-test-installs: $(VENV)/.for-development
-	$(BIN)/python .ci/check_installs.py
+# Installs the wheel and the sdist where there is no compiler, and profiles a model with each.
+test-installs: $(VENV)/.for-development wheel
+	$(BIN)/python .ci/check_installs.py dist/optap-*manylinux*.whl
 
 lint: $(VENV)/.for-development
 	$(BIN)/ruff check .

@@ -20,6 +20,16 @@
 #include <time.h>
 #include <unistd.h>
 
+/* glibc 2.34 moved these from libpthread into libc, unchanged but under a new version. Asking for the first
+ * version lets a wheel that is built on a new system load on an old one, whose Python has libpthread. */
+#if __GLIBC__ == 2 && __GLIBC_MINOR__ >= 34 && defined(__x86_64__)
+__asm__(".symver pthread_key_create, pthread_key_create@GLIBC_2.2.5");
+__asm__(".symver pthread_setspecific, pthread_setspecific@GLIBC_2.2.5");
+#elif __GLIBC__ == 2 && __GLIBC_MINOR__ >= 34 && defined(__aarch64__)
+__asm__(".symver pthread_key_create, pthread_key_create@GLIBC_2.17");
+__asm__(".symver pthread_setspecific, pthread_setspecific@GLIBC_2.17");
+#endif
+
 enum {
     CLASS_SLOTS = 1 << 14,
     COMPUTE_SLOT = 2, /* it follows the two destructors */
