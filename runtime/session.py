@@ -127,7 +127,7 @@ class Session:
         self._configure("set_available_backends", {"backends": backends})
 
     def set_config(self, key: str, value: Any) -> None:
-        """Before prepare: one of the keys of docs/configuration.md."""
+        """Before prepare: one of the keys of docs/sessions.md."""
         self._configure("set_config", parse_keys({key: value}, is_strict=True))
 
     def set_workspace(self, folder: str | os.PathLike[str]) -> None:

@@ -29,7 +29,7 @@ _KEYS_OF_COMMANDS = "CONTROL_DIR", "RUN_"  # they share the prefix, and are no s
 
 @dataclass(frozen=True, kw_only=True)
 class Config:
-    """A session's settings. docs/configuration.md lists each field with its key and its effect."""
+    """A session's settings. docs/sessions.md lists each field with its key and its effect."""
 
     threads: int | Literal["auto"] = 1
     """How many threads an engine may use for one run. "auto" is the engine's own default."""
