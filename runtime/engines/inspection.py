@@ -1,6 +1,40 @@
 """What all engines find out in the same way when a call is inspected. Only numbers about inputs are kept.
 
 Inspections leave no generator unfinished, since a signal's exception would be lost as that is closed.
+
+An inspection leaves out a key that is unknown or does not apply.
+On every engine:
+- `engine`, `threads`, `session`: `threads` is the number in effect; `session` is true for optap's own
+  `Session`.
+- `cpu_arithmetic`: which of `float16` and `bfloat16` the processor computes in, on Linux.
+- `callers`: the `file`, `line` and `function` of up to eight of the program's frames, the innermost first.
+- `loop`: the innermost of those that is in a loop. `is_repeated` if a frame further out is in one too;
+  `is_carried` if its bytecode reads a variable before the call and changes it afterwards, as with a model's
+  state.
+- `mask_rows`, `mask_length`, `mask_longest`, `mask_tokens`: an attention mask's shape, its longest row, and
+  its positions that count. A mask has zeros and ones, the shape of another input's first two axes, and at
+  most 131,072 values. It is padded at the end or, with `mask` in its name, at either side.
+- `strided_input`, `strided_bytes`, `listed_input`: the largest input that is not contiguous, the size of all
+  such, and an input that is a Python list.
+On onnxruntime and LiteRT:
+- `is_batch_free`: whether the first axis of every input may have any size.
+On onnxruntime:
+- `threads_by_default`, `inter_threads`, `spinning`, `parallel`, `providers`, `overridable_weights`: its
+  options, and how many weights are also inputs. A default number of threads is given as that of the physical
+  cores.
+- `optimization`: `none`, `basic`, `extended`, `layout` or `all`.
+On LiteRT:
+- `resolver`, `has_own_delegates`, `delegated_operators`: the `OpResolverType`, if optap saw one given, and
+  whether the program also gave delegates; how many operators delegates took.
+- `copy_ns`: how long it took to set the strided inputs, which is before the call.
+On PyTorch:
+- `device`, `dtype`, `autocast`, `training`, `use_cache`: `dtype` is that of the largest weight. Of a large
+  model, only the first and last 24 modules are read.
+- `grad`, `has_gradients`, `weights_version`, `input_needs_grad`, `differentiates`: whether autograd records;
+  and the signs of training: a weight has a gradient, the count of the weights' changes, an input asks for a
+  gradient, or a caller's code names `backward` or `grad`.
+- `compiled`, `compilations`, `compile_ns`: `script` or `compile`; and the graphs that `torch.compile` has
+  made in the process so far, with their time.
 """
 
 from __future__ import annotations

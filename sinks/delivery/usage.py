@@ -1,6 +1,22 @@
 """Reads what a process used while it served some calls: cores, CPU time, waits, pauses and Python's time.
 
 The writer's thread does this between two rounds, so a call pays nothing for it.
+A reading has these keys:
+- `time_ns`, `cpu_ns`: the time since the last reading, and the CPU time of all threads in it.
+- `calls`, `calls_ns`, `covered_ns`: how many calls ended, their summed time, and for how long at least one
+  ran.
+- `cores`, `quota`, `throttled_ns`: the cores that the calling threads may use; the cgroup's limit in cores,
+  or null; and how long that stopped the group.
+- `caller_cpu_ns`, `caller_wait_ns`: the CPU time of the calling threads that still live, and their wait for a
+  core.
+- `outside_ns`: their CPU time between calls. It may be negative, as a call counts in the reading in which it
+  ends.
+- `pool_threads`, `pool_cpu_ns`, `pool_wait_ns`: how many threads that are not Python's were at work, and the
+  same two times for them.
+- `gc_ns`, `long_pauses`, `long_pauses_ns`: how long the garbage collector ran, and its pauses of 20 ms or
+  more.
+- `stacks`: where calling threads were found computing between calls: `samples`, `function`, `file`, `line`
+  and `leaf`.
 """
 
 from __future__ import annotations
