@@ -1,4 +1,4 @@
-"""Which layer takes the time, and how much work each operator does. docs/layers.md explains the columns."""
+"""Which layer takes the time, and how much work each operator does. See docs/analysis.md."""
 
 from __future__ import annotations
 

@@ -1,4 +1,16 @@
-"""Finds the likeliest cause of a slow run from its events, by holding it against ordinary ones."""
+"""Finds the likeliest cause of a slow run from its events, by holding it against ordinary ones.
+
+1. optap finds up to 15 similar requests, spread over the whole log. They are warm, began with the same
+   model and plan, and had inputs of about the same size. With `--by host` they are also of the same host.
+2. If those take longer than requests of the median size, the difference is put down to the input. If no
+   other request was as large, the input gets the time that collections, scopes and waiting leave
+   unexplained.
+3. The input is the cause if it explains at least half of the extra time. A far larger input is also named
+   first if its operators took up to twice their usual time for that size.
+4. Otherwise the cause is the first of `collection`, `scope`, `cold`, `waiting` and `operators` that
+   explains half of the remaining time. Failing that, it is the largest, or `unknown` if even that explains
+   under a quarter.
+"""
 
 from __future__ import annotations
 

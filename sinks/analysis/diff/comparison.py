@@ -1,4 +1,4 @@
-"""Whether a model or a request became slower between two logs, and where. docs/diff.md has the method."""
+"""Whether a model or a request became slower between two logs, and where. See docs/diff.md."""
 
 from __future__ import annotations
 

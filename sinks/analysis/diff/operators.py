@@ -1,6 +1,25 @@
 """Compares the operators of one model in one plan, and tells their own change from the machine's.
 
 A shift is the logarithm of a ratio, so shifts add up.
+
+1. Pick comparable runs. They must have the same plan. Each log needs 20 warm runs; failing that, cold runs
+   are compared with cold ones. To bound the memory, at most 1,000 runs of each kind are drawn, with a fixed
+   seed. Runs that were kept for being slow, cold or failed are left out.
+2. Match the operators, by name and type. The rest are matched by aligning the sequences of their types and
+   shapes.
+3. Correct for the machine. If the whole run's time did not change, the *other* operators of a run show how
+   fast the machine was. Each time is divided by their pace: a trimmed mean, weighted by time, that leaves
+   out those that stand out. If the whole run did change, only the yardstick is used. Without a yardstick,
+   the other operators are still used if the model is the same and changed by under 30%.
+4. Test the change. It is reported if all of these hold:
+    - A Mann-Whitney test finds it at the 1% level, after Holm's correction.
+    - It is at least `min_effect`, both at the median and at the 10th percentile.
+    - It is at least `min_share` of a run's operator time. An operator that takes under 4.5% of that time
+      needs twice this share, because memory layout alone can move a small operator.
+5. Be stricter where the correction is doubtful. The change must also show without the correction by the
+   other operators if those are too few or too small, or if the model, its settings or its shapes changed.
+   If none of these changed, both thresholds rise as the yardstick's three parts disagree, because a busy
+   machine slows some operators more than others.
 """
 
 from __future__ import annotations

@@ -1,6 +1,24 @@
 """Judges a model by its whole runs, and says in sentences what a diff found.
 
 Changes are logarithms of after over before, so they add up.
+
+1. Match the models, by hash and settings, then by hash, then by name, then by order. Every successful call
+   counts, for as long as its caller waited.
+2. Pick comparable runs. The first choice is the calls without the clock, shown as the plan `unobserved`.
+   Each log needs 100 of those, or 20 if that is a quarter of what another choice offers. The second is runs
+   of the same plan, warm ones before cold ones. Failing that, different kinds are compared, with a note.
+   Cold and stepwise runs are slow anyway, so a side that has those counts as slower only beyond 1.5 times.
+3. Measure the change at the 10th, 25th and 50th percentile, less the yardstick's change at the same
+   percentile. The middle one of these three must reach `min_effect`. The smallest must reach half of
+   `min_effect`, or all of it if there is no yardstick.
+4. Compare it with the uncertainty. That is the sampling error, plus a margin that grows as the yardstick
+   changes or varies. Neighbouring calls meet the same machine, so from 200 runs on, the sampling error is
+   at least what follows from the differences between ten stretches of the recording. The change must be
+   larger. A median that grew by 1.5 times beyond the uncertainty is enough on its own, as when only some
+   inputs became slower. A model that measured clearly faster is never called slower.
+5. Require enough runs. With 8 to 19 runs, only a change of 1.5 times is reported. `unchanged` needs 20 runs
+   and a small uncertainty. If the logs share a plan, it also needs 20 runs with operator times. Anything
+   else is `unknown`.
 """
 
 from __future__ import annotations
