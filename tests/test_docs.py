@@ -123,8 +123,8 @@ def test_the_tutorial_can_be_followed(tmp_path):
     # Which advice is given, and which request is the slowest, depend on the machine's load.
     for printed in before, after:
         assert "396 of 400 right" in printed and re.search(r"^POST +400 ", printed, re.MULTILINE)
-    assert optap.read_loads(tmp_path / "before").num_rows == 400
-    assert optap.read_loads(tmp_path / "after").num_rows == 1
+    for log, requests_that_load in ("before", 400), ("after", 1):
+        assert len(optap.read_loads(tmp_path / log)["request"].unique()) == requests_that_load
     assert max(optap.read_requests(tmp_path / "after")["duration_ns"].to_pylist()) >= 100e6
     assert re.search(r"^1\. .*: POST at ", slowest, re.MULTILINE)
     assert "Slowest requests" in (tmp_path / "report.html").read_text(encoding="utf-8")
