@@ -3,31 +3,32 @@
 import os
 import shlex
 import subprocess
-import sys
 import tempfile
 from pathlib import Path
 
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
+from packaging.tags import mac_platforms
 
 # With -fexceptions, a clock's cleanup also runs when an engine's C++ exception passes through it.
 FLAGS = "-O2", "-fexceptions", "-shared", "-fPIC", "-pthread"
-ELF_64_LITTLE_ENDIAN = b"\x7fELF\x02\x01"
-PLATFORM_OF_ELF_MACHINE = {62: "linux_x86_64", 183: "linux_aarch64"}
+
+# The first bytes of a 64-bit library, and the codes that its header has for each processor.
+ELF, ELF_MACHINES = b"\x7fELF\x02\x01", {62: "x86_64", 183: "aarch64"}
+MACH_O, MACH_O_MACHINES = b"\xcf\xfa\xed\xfe", {7: "x86_64", 12: "arm64"}
 
 
 def platform_of(library):
-    """Return a library's platform tag. It is read from the file, since CC may be a cross compiler."""
-    header = library.read_bytes()[:20]
-    platform = PLATFORM_OF_ELF_MACHINE.get(int.from_bytes(header[18:], "little"))
-    if platform is None or not header.startswith(ELF_64_LITTLE_ENDIAN):
-        raise ValueError("the clocks work only on x86-64 and aarch64")
-    return platform
+    """Return a library's platform tag. Python's own is wrong for universal2, and for a cross compiler."""
+    header = library.read_bytes()
+    if header.startswith(ELF) and (machine := ELF_MACHINES.get(int.from_bytes(header[18:20], "little"))):
+        return f"linux_{machine}"
+    if header.startswith(MACH_O) and (machine := MACH_O_MACHINES.get(header[4])):
+        return next(mac_platforms(arch=machine))  # this release of macOS, which the compiler builds for
+    raise ValueError("the compiler's target is not Linux or macOS on x86-64 or 64-bit Arm")
 
 
 class ClockHook(BuildHookInterface):
     def initialize(self, version, build_data):
-        if sys.platform != "linux":  # no clock works there, so the wheel is pure
-            return
         # A wheel's clocks are built outside the tree, whose own may be in use or for another machine.
         self.scratch = tempfile.TemporaryDirectory()
         for source in sorted(Path(self.root, "runtime").rglob("clock.c")):
@@ -44,8 +45,7 @@ class ClockHook(BuildHookInterface):
                 build_data.update(pure_python=False, tag=f"py3-none-{platform}")
 
     def finalize(self, version, build_data, artifact_path):
-        if sys.platform == "linux":
-            self.scratch.cleanup()
+        self.scratch.cleanup()
 
     def compile(self, source, library):
         """Build `library` and return its platform tag, or warn and return None."""
