@@ -56,7 +56,8 @@ RUN_TYPE = int(EventType.GENERAL_RUNTIME_INSTRUMENTATION_EVENT)
 """The type of a run's own event."""
 OPERATOR_TYPES = int(EventType.OPERATOR_INVOKE_EVENT | EventType.DELEGATE_OPERATOR_INVOKE_EVENT)
 TELEMETRY_TYPES = sum(type for type in EventType if str(type.name).startswith("TELEMETRY"))
-SCANS, ONLY_SCANS = 1 << 28, 1 << 29
+SCANS = 1 << 28
+ONLY_SCANS = 1 << 29
 """These are no event types. Among what a run `wants`, they say that some, or all, of those who want its
 tensors only look for NaN and infinity, so that a `Scan` will do for them."""
 COSTLY_TYPES = OPERATOR_TYPES | int(EventType.TENSOR_EVENT | EventType.TRIAL_EVENT)
