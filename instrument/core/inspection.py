@@ -20,6 +20,10 @@ FIRST_GAP_NS, LONGEST_GAP_NS = 10**6, 10**9
 _MAX_CALLERS = 8
 _COMPREHENSIONS = "<listcomp>", "<dictcomp>", "<setcomp>", "<genexpr>"
 _GROWING_METHODS = "append", "extend"
+_LEAVING = (
+    "JUMP_FORWARD", "JUMP_BACKWARD", "JUMP_BACKWARD_NO_INTERRUPT", "RETURN_VALUE", "RETURN_CONST",
+    "RAISE_VARARGS", "RERAISE",
+)  # fmt: skip
 _DIFFERENTIATING = frozenset(["backward", "grad"])
 
 
@@ -73,10 +77,7 @@ class Inspection:
 def _read_code(code: CodeType, offset: int) -> tuple[int, bool]:
     """Return how many loops an instruction lies in, and whether a pass over it leaves values to the next."""
     instructions = list(dis.get_instructions(code))
-    jumps = [
-        each for each in instructions if "BACKWARD" in each.opname and each.argval <= offset < each.offset
-    ]
-    ends = {jump.argval: jump.offset for jump in jumps}
+    ends = _loops_around(offset, instructions, code)
     start = max(ends, default=0)
     before = [each for each in instructions if start <= each.offset <= offset]
     after = [each for each in instructions if offset < each.offset <= ends.get(start, sys.maxsize)]
@@ -85,6 +86,45 @@ def _read_code(code: CodeType, offset: int) -> tuple[int, bool]:
         return 0, bool(carried - set(code.co_varnames))
     is_retry = any(each.opname == "RETURN_VALUE" for each in after)
     return len(ends) - is_retry, bool(carried)
+
+
+def _loops_around(offset: int, instructions: list[dis.Instruction], code: CodeType) -> dict[int, int]:
+    """Return where each loop around an instruction starts, and where it ends.
+
+    From Python 3.12 on, the handlers of `try` and `with` lie at the function's end, and jump back from there.
+    So a jump closes a loop only if no way to it avoids its target.
+    """
+    plain: dict[int, list[int]] = {each.offset: [] for each in instructions}
+    for each, following in pairwise(instructions):
+        plain[each.offset] += [] if each.opname in _LEAVING else [following.offset]
+    for each in instructions:
+        plain[each.offset] += [each.argval] if each.opcode in dis.hasjrel else []
+    ways = {at: list(targets) for at, targets in plain.items()}
+    for entry in vars(dis.Bytecode(code))["exception_entries"]:
+        for at in ways.keys() & range(entry.start, entry.end):
+            ways[at].append(entry.target)
+    offset = max((at for at in ways if at <= offset), default=0)  # it may lie in an instruction's cache
+    awaits = {each.offset for each in instructions if each.opname == "SEND"}
+    jumps = [
+        each
+        for each in instructions
+        if "BACKWARD" in each.opname
+        and each.argval not in awaits
+        and each.argval <= offset < each.offset
+        and each.offset not in _reached(ways, 0, avoiding=each.argval)
+        and each.offset in _reached(ways, offset, avoiding=each.argval)
+    ]
+    usual = _reached(plain, 0)  # a handler's jump is the end only of a loop that has no other
+    return {jump.argval: jump.offset for jump in sorted(jumps, key=lambda jump: jump.offset in usual)}
+
+
+def _reached(ways: dict[int, list[int]], start: int, avoiding: int | None = None) -> set[int]:
+    found, waiting = {start}, [start]
+    while waiting:
+        new = set(ways.get(waiting.pop(), ())) - found - {avoiding}
+        found |= new
+        waiting += new
+    return found
 
 
 def _carried_names(before: list[dis.Instruction], after: list[dis.Instruction]) -> set[str]:
