@@ -17,10 +17,12 @@ import distributed
 import numpy as np
 import onnx
 import pyarrow.dataset
+import soundfile
 from onnx.helper import make_graph, make_model, make_node, make_opsetid, make_tensor_value_info
+from PIL import Image
 
 import sinks
-from runtime import Session, sample
+from runtime import InputFiles, Session, read_samples, sample
 
 SERVICE = """
 import http.client, sys, time
@@ -95,6 +97,18 @@ def quantization() -> None:
         assert np.mean(session.run(images)[0].argmax(1) == labels) > 0.9
 
 
+def photos_and_sounds() -> None:
+    Image.new("RGB", (20, 20), "white").save("white.png")
+    soundfile.write("level.flac", np.full(64, 0.5), 8000)
+    for model, files, value in (
+        (sample.MODEL, InputFiles("white.png", pixels="0..1"), 1),
+        ("m.onnx", InputFiles("level.flac", sample_rate=8000), 0.5),
+    ):
+        with Session(model) as session:
+            ((array,),) = read_samples(files, session.inputs)
+        assert np.allclose(array, value), array
+
+
 def dashboards() -> None:
     posts = []
 
@@ -135,5 +149,6 @@ if __name__ == "__main__":
         with ThreadPoolExecutor(2) as pool:
             for job in [pool.submit(job) for job in (command_line, analysis, quantization, dashboards)]:
                 job.result()
+        photos_and_sounds()
         on_dask()
     print("The main job works.")
