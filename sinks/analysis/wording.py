@@ -61,7 +61,7 @@ def advice_lines(rows: list[dict[str, Any]]) -> list[list[str]]:
             lines.append(f"Where: {row['file']}{line}{function * bool(row['function'])}")
         lines.append(f"Change: {row['cure']}")
         if row["gain"]:
-            lines.append(f"Estimated gain: up to {times(row['gain'])} as fast.")
+            lines.append(f"Estimated gain: about {times(row['gain'])} as fast.")
         pieces.append(lines)
     return pieces
 

@@ -135,6 +135,9 @@ def outside_model(view: LogView) -> Iterator[Advice]:
         top, cost_ns = own[0], share * found / count * view.work_ns
         evidence += f" {found:,} of {count:,} stack samples there were in {top['function']}"
         if top.get("state") in ("waiting", "awaiting"):
+            # A thread that yields its core for a moment looks asleep until it gets one back.
+            if _wait_share(_sums(view.usage), 0) >= _WAITING_SHARE / 2:
+                return
             cure = "It sleeps or waits for I/O: cache what it fetches, or fetch while the model runs."
         elif top["leaf"]:
             cure = f"Call {top['leaf']} less often or on less data, or keep its result between requests."

@@ -95,12 +95,14 @@ def test_a_healthy_process_gets_none(tmp_path, readings):
     assert advice_on(tmp_path, **served(readings)) == []
 
 
-def test_a_request_that_waits_for_io_is_named(tmp_path):
+def test_a_request_that_waits_for_io_is_named(tmp_path, tmp_path_factory):
     stacks = [PREPARE | {"state": "waiting", "time_ns": 40 * MS, "samples": 1}]
     request = {"name": "GET /", "duration_ns": 50 * MS, "model_ns": 10 * MS, "calls": 1, "stacks": stacks}
     (found,) = advice_on(tmp_path, requests=[request] * 100, **served([{}]))
     assert (found["kind"], found["function"], found["gain"]) == ("outside-model", "prepare", 5)
     assert "I/O" in found["cure"]
+    starved = advice_on(tmp_path_factory.mktemp("log"), requests=[request] * 100, **served([WAITING] * 4))
+    assert [row["kind"] for row in starved] == ["starved"]
 
 
 @pytest.mark.parametrize(("step_ms", "models", "is_reload"), [(20, 1, True), (1, 1, False), (20, 50, False)])

@@ -189,7 +189,7 @@ def test_the_page_opens_with_three_pieces_of_advice_and_then_the_service(tmp_pat
     assert order[:4] == ["advice", "latency", "slowest", "findings"]
     assert page.locator(".advice h3").all_inner_texts() == ["1. Cause 3.", "2. Cause 2.", "3. Cause 1."]
     facts = page.locator(".advice").first.locator("dd").all_inner_texts()
-    assert facts == ["Call fix(3) < 1.", "app.py:7", HOSTILE, "Up to 2.5 times as fast."]
+    assert facts == ["Call fix(3) < 1.", "app.py:7", HOSTILE, "About 2.5 times as fast."]
 
 
 def test_what_tells_of_people_and_machines_is_left_out_unless_asked(tmp_path):
