@@ -78,7 +78,7 @@ def analysis() -> None:
     optap("profile", sample.MODEL, "--runs", 30, "--out", "before", says="CONV_2D")
     optap("profile", "m.circle", "--runs", 30, "--out", "after", says="CONV_2D")
     optap("summary", "before", "--slowest", 3, says="CONV_2D")
-    optap("diff", "before", "before", "--markdown", says="|")
+    optap("diff", "before", "before", "--no-strict", "--markdown", says="|")
     optap("report", "after", "--out", "report.html")
     assert "CONV_2D" in Path("report.html").read_text()
     optap("export", "after", "--format", "chrome", "--out", "trace.json")
