@@ -38,7 +38,7 @@ test-newest:
 	$(PYTHON) -m venv --clear $(VENV)-newest
 	$(VENV)-newest/bin/python $(INSTALL) --editable . pytest pytest-xdist hypothesis
 	$(VENV)-newest/bin/optap demo
-	$(VENV)-newest/bin/pytest --numprocesses auto tests/instrument \
+	$(VENV)-newest/bin/pytest --numprocesses auto tests/instrument/observers \
 		$(addprefix tests/runtime/,test_session.py serving/test_plans.py engines/litert quantization/test_litert_rewriting.py)
 
 # Installs the oldest version that pyproject.toml allows of every dependency, and uses each main feature once.

@@ -64,6 +64,7 @@ def test_a_type_checker_knows_the_names(tmp_path):
     options = (
         "--config-file=",
         "--follow-imports=silent",
+        "--no-site-packages",
         "--ignore-missing-imports",
         "--no-implicit-reexport",
     )

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import gc
 import signal
 import subprocess
 import sys
@@ -164,6 +165,7 @@ def test_no_timeout_is_lost_and_later_runs_are_whole(tmp_path):
         raise TimeoutError
 
     model, raised, caught = nn.Sequential(*(nn.Tanh() for _ in range(3))), [], 0
+    gc.collect()  # Python ignores an exception in a finalizer, which other tests' garbage may have
     earlier = signal.signal(signal.SIGVTALRM, on_alarm)
     with ArrowSink(tmp_path) as log, tap(model) as tapped:
         tapped.attach(TracingObserver(log, mask=TracingObserver.mask | KERNEL))
