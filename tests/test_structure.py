@@ -60,7 +60,7 @@ EXPORTS = {
     "sinks.files": "StrPath is_uri local_path refuse_existing rejected_path without_keys written_atomically",
     "sinks.layer_names": "Layer NO_LAYER layer_of_module layer_of_name shared_start",
     "sinks.delivery.resources": "OwnFile OwnSocket start_thread unpatched",
-    "sinks.delivery.threads": "quota_cores",
+    "sinks.delivery.threads": "frames_of_other_threads quota_cores",
     "sinks.delivery.at_exit": "call_at_end is_terminated",
     "sinks.prometheus.collector": "FolderCollector",
     "sinks.prometheus.sink": "MetricsFolderSink",

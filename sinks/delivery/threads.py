@@ -23,7 +23,7 @@ from typing import Any, NamedTuple
 
 from sinks.delivery.resources import unpatched
 
-__all__ = ["quota_cores"]
+__all__ = ["frames_of_other_threads", "quota_cores"]
 
 get_ident = unpatched("_thread", "get_ident")
 

@@ -21,6 +21,7 @@ import numpy as np
 from instrument import Bus, Publisher
 from runtime.engines.litert.clock import Clock
 from runtime.engines.litert.recorder import TapRecorder
+from sinks.delivery.threads import frames_of_other_threads
 
 _CHECK = "_safe_to_run"
 _YIELD_S, _MAX_YIELDS = 0.001, 20
@@ -194,7 +195,7 @@ def _safe_to_run(interpreter: Any) -> bool:
 def _is_being_checked() -> bool:
     """Say whether another thread is inside a count of references just now."""
     counting = _CHECK, other_holders.__name__, _older_views.__name__
-    return any(frame.f_code.co_name in counting for frame in sys._current_frames().values())
+    return any(frame.f_code.co_name in counting for frame in frames_of_other_threads().values())
 
 
 def _older_views(interpreter: Any) -> bool:

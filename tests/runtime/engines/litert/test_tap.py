@@ -3,6 +3,8 @@
 import gc
 import hashlib
 import os
+import subprocess
+import sys
 import threading
 import weakref
 
@@ -17,6 +19,7 @@ from runtime.sample import MODEL
 from runtime.serving.twins import MAX_WAITING_RUNS, BackgroundTwin
 from sinks import ArrowSink, MinMaxSink, read_ranges, summarize
 from tests import models
+from tests.conftest import ROOT
 from tests.recorder import OPERATOR, Recorder
 
 WHOLE = EventType.GENERAL_RUNTIME_INSTRUMENTATION_EVENT
@@ -263,6 +266,29 @@ def test_a_forked_child_is_heard():
         finally:
             os._exit(2)
     assert os.waitpid(child, 0)[1] == 0
+
+
+COLLECTING = """
+import gc, sys, threading
+from ai_edge_litert.interpreter import Interpreter
+from runtime.engines.litert.interception import unchecked
+
+interpreter = Interpreter(sys.argv[1])
+for threshold in range(1, 40):
+    gc.collect(0)
+    cycle = [threading.local()]
+    cycle.append(cycle)
+    del cycle
+    gc.set_threshold(gc.get_count()[0] + threshold)
+    with unchecked(interpreter):
+        gc.set_threshold(700)
+"""
+
+
+def test_a_collection_while_a_tap_looks_at_the_threads_is_no_deadlock():
+    """Python 3.11 holds a lock while it lists threads, which freeing a `threading.local` needs too."""
+    done = subprocess.run([sys.executable, "-c", COLLECTING, MODEL], cwd=ROOT, timeout=60)
+    assert done.returncode == 0
 
 
 def test_a_compiled_model_gives_whole_runs():
