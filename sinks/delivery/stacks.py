@@ -296,7 +296,7 @@ class StackSampler:
         found = []
         for each in [*children, task]:
             coroutines = list(_awaits(each.get_coro()))
-            if helper := coroutines and _pool_thread(coroutines[-1]):
+            if helper := _pool_thread(coroutines):
                 self._idents[helper.native_id] = helper.ident
                 return helper.native_id, [], None
             stack = without_collecting(partial(list, map(attrgetter("cr_frame"), reversed(coroutines))))
@@ -399,12 +399,23 @@ def _awaits(coroutine: Any) -> Iterator[Any]:
         coroutine = coroutine.cr_await
 
 
-def _pool_thread(coroutine: Any) -> Any:
-    """Return the thread of anyio's pool that a coroutine waits for."""
-    if coroutine.cr_code.co_name != "run_sync_in_worker_thread":
+def _pool_thread(coroutines: list[Any]) -> Any:
+    """Return the thread of anyio's pool that one of these coroutines waits for."""
+    waiting = [each for each in coroutines if each.cr_code.co_name == "run_sync_in_worker_thread"]
+    if not waiting:
         return None
-    variables = gc.get_referents(coroutine)  # `f_locals` would make a copy that keeps them alive
-    return next((each for each in variables if issubclass(type(each), threading.Thread)), None)
+    variables = gc.get_referents(waiting[-1])  # `f_locals` would make a copy that keeps them alive
+    if thread := next((each for each in variables if issubclass(type(each), threading.Thread)), None):
+        return thread
+    # From anyio 4.17 on, only the thread knows of its job. That frame, and so the copy, ends with the job.
+    contexts = [id(each) for each in variables if type(each) is Context]
+    for ident, innermost in frames_of_other_threads().items():
+        for frame in stack_of(innermost):
+            if frame.f_code.co_qualname == "WorkerThread._run_job":
+                if id(without_collecting(partial(getattr, frame, "f_locals")).get("context")) in contexts:
+                    return vars(threading)["_active"].get(ident)
+                break
+    return None
 
 
 def _acquit_loop(samples: list[_Sample], latest: _Sample) -> None:
