@@ -25,6 +25,8 @@ _MAIN_SHARE = 0.5
 _FUNCTION_SHARE = 0.4
 _DOMINANT_SHARE = 0.75
 _LEAST_OUTSIDE_NS = 1_000_000
+_SWITCH_NS = 5_000_000  # how long Python lets a thread compute before the sampler gets its turn
+_IDLE_STATES = "waiting", "awaiting"
 _LEAST_SAMPLES = 4
 _LEAST_REQUESTS = 10
 _LIBRARY = re.compile(r"-packages[/\\]|[/\\]lib[/\\]python|^<frozen ")
@@ -127,14 +129,17 @@ def outside_model(view: LogView) -> Iterator[Advice]:
         return
     evidence = f"{duration(each_ns)} for each {unit}, or {part(share)} of the work, is outside the models."
     own, count = _busiest_function(entries), sum(entry["samples"] for entry in entries)
-    found = sum(entry["samples"] for entry in own)
     # A web server's own work shows in its own files, or as the line that started it.
     if requests and own and (own[0]["function"] == "<module>" or _LIBRARY.search(own[0]["file"])):
         return
+    if each_ns < _SWITCH_NS:  # such samples show where the interpreter lock is let go, however briefly
+        entries = [entry for entry in entries if entry.get("state") in _IDLE_STATES]
+        own = _busiest_function(entries)
+    found = sum(entry["samples"] for entry in own)
     if found >= _LEAST_SAMPLES and share * found / count >= _FUNCTION_SHARE:
         top, cost_ns = own[0], share * found / count * view.work_ns
         evidence += f" {found:,} of {count:,} stack samples there were in {top['function']}"
-        if top.get("state") in ("waiting", "awaiting"):
+        if top.get("state") in _IDLE_STATES:
             # A thread that yields its core for a moment looks asleep until it gets one back.
             if _wait_share(_sums(view.usage), 0) >= _WAITING_SHARE / 2:
                 return

@@ -105,6 +105,12 @@ def test_a_request_that_waits_for_io_is_named(tmp_path, tmp_path_factory):
     assert [row["kind"] for row in starved] == ["starved"]
 
 
+def test_samples_of_a_short_request_blame_no_function_that_computes(tmp_path):
+    stacks = [PREPARE | {"state": "computing", "time_ns": MS, "samples": 1}]
+    request = {"name": "GET /", "duration_ns": 3 * MS, "model_ns": MS, "calls": 1, "stacks": stacks}
+    assert advice_on(tmp_path, requests=[request] * 100, **served([{}])) == []
+
+
 @pytest.mark.parametrize(("step_ms", "models", "is_reload"), [(20, 1, True), (1, 1, False), (20, 50, False)])
 def test_a_reload_is_of_one_model_and_goes_on(tmp_path, step_ms, models, is_reload):
     load = {
