@@ -105,14 +105,14 @@ class Side:
     def clips(self, sample: Sample) -> bool:
         """Return whether a quantized input is too narrow for some value, by more than a step."""
         return any(
-            (np.abs(_as_real(_as_stored(array, spec), spec) - array) > spec.scale).any()
+            (np.abs(spec.as_real(spec.quantized(array)) - array) > spec.scale).any()
             for array, spec in zip(sample, self.inputs, strict=True)
-            if spec.scale and _is_quantized(spec)
+            if spec.scale and spec.is_quantized
         )
 
     def answer(self, sample: Sample) -> list[Array]:
         outputs = self._run(self.stored(sample))
-        return [_as_real(outputs[i], spec) for i, spec in zip(self._output_order, self.outputs, strict=True)]
+        return [spec.as_real(outputs[i]) for i, spec in zip(self._output_order, self.outputs, strict=True)]
 
     def _run(self, stored: Sample) -> list[Array]:
         return self._session.run(*stored, signature=self._signature)
@@ -129,7 +129,7 @@ class Side:
             self.answer(sample)
         found = {name: a for name, a in copier.converted.items() if name in self._specs}
         return found | {
-            name: _as_real(a, self._specs[name]) for name, a in copier.arrays.items() if name in self._specs
+            name: self._specs[name].as_real(a) for name, a in copier.arrays.items() if name in self._specs
         }
 
     def trace(self, sample: Sample, *, is_fused: bool = False) -> Trace:
@@ -262,16 +262,6 @@ def class_numbers(labels: Labels | None, inputs: Inputs, side: Side) -> Array | 
     return numbers.ravel()
 
 
-def _is_quantized(spec: TensorSpec) -> bool:
-    return bool(spec.scale) and spec.dtype.kind in "iu"
-
-
-def _as_real(array: Array, spec: TensorSpec) -> Array:
-    if not spec.scale or array.dtype.kind not in "iu":
-        return array
-    return ((array.astype(np.float64) - (spec.zero_point or 0)) * spec.scale).astype(np.float32)
-
-
 def _in_order_of(
     leading: Sequence[TensorSpec], specs: Sequence[TensorSpec]
 ) -> tuple[tuple[TensorSpec, ...], list[int]]:
@@ -283,11 +273,8 @@ def _in_order_of(
 
 
 def _as_stored(array: Array, spec: TensorSpec) -> Array:
-    if spec.scale and _is_quantized(spec):
-        limits = np.iinfo(spec.dtype)
-        steps = np.round(np.asarray(array) / spec.scale) + (spec.zero_point or 0)
-        stored: Array = np.clip(steps, limits.min, limits.max).astype(spec.dtype)
-        return stored
+    if spec.is_quantized:
+        return spec.quantized(array)
     if isinstance(array, np.ndarray) and array.dtype.kind == spec.dtype.kind and spec.dtype.kind in "fi":
         return array.astype(spec.dtype, copy=False)  # one export takes int64 ids and the other int32
     return array
@@ -310,20 +297,20 @@ class _TensorCopier(Observer):
 
 def _real(array: Array, *specs: TensorSpec) -> Array:
     """Return an input as real numbers, by the first of `specs` that stores it."""
-    storing = next((spec for spec in specs if _is_quantized(spec) and spec.dtype == array.dtype), None)
-    return _as_real(array, storing) if storing else array
+    storing = next((spec for spec in specs if spec.is_quantized and spec.dtype == array.dtype), None)
+    return storing.as_real(array) if storing else array
 
 
 def _agree(a: TensorSpec, b: TensorSpec) -> bool:
     sizes = zip(a.shape_signature, b.shape_signature, strict=False)
     fits = len(a.shape) == len(b.shape) and all(-1 in pair or pair[0] == pair[1] for pair in sizes)
-    kinds = {"f" if _is_quantized(spec) else spec.dtype.kind for spec in (a, b)}
+    kinds = {"f" if spec.is_quantized else spec.dtype.kind for spec in (a, b)}
     return len(kinds) == 1 and (fits or not (a.has_rank and b.has_rank))
 
 
 def _shared(a: TensorSpec, b: TensorSpec) -> TensorSpec:
     """Describe what both inputs take: floats if either does, in the sizes that either has fixed."""
-    spec = replace(b if _is_quantized(a) and not _is_quantized(b) else a, name=a.name, tensor_name=b.name)
+    spec = replace(b if a.is_quantized and not b.is_quantized else a, name=a.name, tensor_name=b.name)
     if a.has_rank and b.has_rank:
         return replace(spec, shape_signature=tuple(map(max, a.shape_signature, b.shape_signature)))
     return spec
