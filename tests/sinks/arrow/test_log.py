@@ -109,9 +109,15 @@ def test_the_cap_keeps_the_newest_runs_and_the_description(tmp_path):
     assert summarize(tmp_path).sections["name"].to_pylist() == ["net"]
 
 
-def test_the_cap_holds_when_the_writer_falls_behind(tmp_path, monkeypatch):
-    disk, write = threading.Event(), SegmentWriter.write
-    monkeypatch.setattr(SegmentWriter, "write", lambda *arguments: disk.wait() and write(*arguments))
+@pytest.fixture
+def disk(monkeypatch):
+    """Every write waits until this event is set."""
+    is_ready, write = threading.Event(), SegmentWriter.write
+    monkeypatch.setattr(SegmentWriter, "write", lambda *arguments: is_ready.wait() and write(*arguments))
+    return is_ready
+
+
+def test_the_cap_holds_when_the_writer_falls_behind(tmp_path, disk):
     bus = Bus(strict=True)
     with ArrowSink(tmp_path, max_total_bytes=100_000) as log, bus.attach(TracingObserver(log)):
         serve(bus, 12_000)
@@ -120,9 +126,7 @@ def test_the_cap_holds_when_the_writer_falls_behind(tmp_path, monkeypatch):
     assert sum(file.stat().st_size for file in tmp_path.glob("*/*")) <= 100_000
 
 
-def test_a_full_queue_drops_whole_runs_and_counts_them(tmp_path, monkeypatch):
-    disk, write = threading.Event(), SegmentWriter.write
-    monkeypatch.setattr(SegmentWriter, "write", lambda *arguments: disk.wait() and write(*arguments))
+def test_a_full_queue_drops_whole_runs_and_counts_them(tmp_path, disk):
     bus = Bus(strict=True)
     with ArrowSink(tmp_path, capacity=31) as log, bus.attach(TracingObserver(log)):
         serve(bus, 50)
