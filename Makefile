@@ -60,7 +60,9 @@ lint: $(VENV)/.for-development
 docs: $(VENV)/.for-development
 	$(BIN)/mkdocs build --strict
 
-benchmarks: $(VENV)/.for-development
+# PyTorch needs onnxscript for the exports that one group checks.
+benchmarks: torch
+	$(BIN)/python $(INSTALL) onnxscript
 	$(BIN)/python -m benchmarks
 
 $(BIN)/python:

@@ -1,6 +1,7 @@
 """What `optap run --out` costs at its defaults in a tight loop, and how true its latencies are.
 
-The same program runs with optap and without, on one core, and the two take turns every 20 ms.
+The same program runs with optap and without, on one core, and the two take turns every 20 ms. One process
+can be slower than its like for as long as it lives, so each figure is the median over several pairs of them.
 """
 
 import os
@@ -30,18 +31,26 @@ def cases():
     yield "MiniLM on PyTorch", ["pytorch", "sentence-transformers/all-MiniLM-L6-v2"], 1.03, 1.01, True
 
 
-def run(measured_s=10.0):
+def run(measured_s=4.0, pairs=3):
     for name, arguments, bar, goal, has_bars in cases():
-        with tempfile.TemporaryDirectory() as log:
-            ratio, (calls, *own_ns) = _measure([*_LOOP, *map(str, arguments)], log, measured_s)
-            (model,) = sinks.summarize(log).models.to_pylist()
-        assert model["calls"] == calls
-        yield Result(f"{name} under optap run --out, CPU", ratio, bar, f"{calls:,.0f} calls", goal)
-        for figure, stopwatch_ns, most in zip(("median", "p99"), own_ns, (0.05, 0.10), strict=True):
-            told_ns = model[f"{figure}_ns"]
-            note = f"optap {told_ns / 1e3:,.1f} µs; the program {stopwatch_ns / 1e3:,.1f} µs"
-            error = abs(told_ns / stopwatch_ns - 1)
-            yield Result(f"{name}, error of the summary's {figure}", error, most if has_bars else None, note)
+        measured = [_pair([*_LOOP, *map(str, arguments)], measured_s) for _ in range(pairs)]
+        ratios, median_errors, p99_errors = zip(*measured, strict=True)
+        yield _median(f"{name} under optap run --out, CPU", ratios, bar).toward(goal)
+        for figure, errors, most in ("median", median_errors, 0.05), ("p99", p99_errors, 0.10):
+            yield _median(f"{name}, error of the summary's {figure}", errors, most if has_bars else None)
+
+
+def _median(case, values, bar):
+    return Result(case, statistics.median(values), bar, f"from {min(values):.3f} to {max(values):.3f}")
+
+
+def _pair(program, measured_s):
+    """Return the ratio of CPU times, and how far the summary's median and p99 are from the program's own."""
+    with tempfile.TemporaryDirectory() as log:
+        ratio, (calls, median_ns, p99_ns) = _measure(program, log, measured_s)
+        (model,) = sinks.summarize(log).models.to_pylist()
+    assert model["calls"] == calls
+    return ratio, abs(model["median_ns"] / median_ns - 1), abs(model["p99_ns"] / p99_ns - 1)
 
 
 def _measure(program, log, measured_s):
