@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from runtime.model.graph import Array, Model
+from runtime.model.graph import Array, Model, Operator
 
 FINE, COARSE, UNCHECKED = 1e-3, 0.2, math.inf
 """How far two instances' outputs may lie apart, as a share of their size."""
@@ -43,12 +43,17 @@ class Answer(NamedTuple):
 def tolerance_of(model: Model, *, is_on_cpu: bool) -> float:
     """Instances that fuse differently round differently, and narrow types and selections magnify that."""
     operators = [operator for _, operator in model.operators()]
-    if any(_RANDOM.search(op.type) or (op.type == "Dropout" and len(op.inputs) > 2) for op in operators):
+    if any(map(is_random, operators)):
         return UNCHECKED
     tensors = (tensor for subgraph in model.subgraphs for tensor in subgraph.tensors)
     has_narrow_types = any(tensor.quantization or tensor.element_type in _NARROW_TYPES for tensor in tensors)
     is_amplified = any(op.is_custom or _AMPLIFYING.search(op.type) for op in operators)
     return FINE if is_on_cpu and not (has_narrow_types or is_amplified) else COARSE
+
+
+def is_random(operator: Operator) -> bool:
+    """A Dropout with a third input may be in training mode."""
+    return bool(_RANDOM.search(operator.type)) or (operator.type == "Dropout" and len(operator.inputs) > 2)
 
 
 def are_finite(arrays: Sequence[Array]) -> bool:

@@ -6,12 +6,14 @@ An `Engine` opens a file for a `Session`. For `tap`, it makes an `Adoption` of t
 from __future__ import annotations
 
 import logging
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, ClassVar, Literal, NamedTuple, Self
 
-from instrument import Probe, Publisher, TelemetrySource
+from instrument import Probe, Publisher, TelemetrySource, raise_if_interruption
 from instrument.counters import BackendProfilingContext
 from runtime.config.settings import Config
 from runtime.engines.answers import Answer
@@ -81,6 +83,22 @@ class Warnings:
             self._said.add(message)
             # Logging fills in `%` only if there are details, and a model's name may hold that sign.
             _log.warning((self.prefix.replace("%", "%%") if details else self.prefix) + message, *details)
+
+
+def file_key(path: str | Path) -> Hashable | None:
+    """Return what stays the same for as long as the file does, or None if it is gone."""
+    try:
+        status = os.stat(path)  # noqa: PTH116
+    except OSError as error:
+        raise_if_interruption(error)
+        return None
+    times_ns = status.st_mtime_ns, status.st_ctime_ns
+    return os.path.basename(path), status.st_dev, status.st_ino, status.st_size, times_ns  # noqa: PTH119
+
+
+def library_path(path: str) -> str:
+    """Return what to load a shared library by. The loader never looks for a bare name in this folder."""
+    return str(Path(path).absolute()) if Path(path).exists() else path
 
 
 class Twin(ABC):

@@ -30,8 +30,8 @@ from typing import IO, Any, NamedTuple, cast
 
 from instrument import Bus, Load, Observer, Publisher, call_after_fork, raise_if_interruption
 from runtime.engines.answers import Answer, tolerance_of
+from runtime.engines.base import file_key
 from runtime.engines.litert.interception import native_of
-from runtime.engines.litert.model_source import file_key
 from runtime.engines.onnxruntime.recorder import copied_outputs, fed_array, input_types
 from runtime.engines.registry import EngineRegistry
 from runtime.engines.torch.calls import as_array, result_source, save_module, split_call

@@ -15,7 +15,7 @@ from typing import Any
 
 from instrument import Publisher, UsageError, call_after_fork, raise_if_interruption
 from runtime.engines.answers import tolerance_of
-from runtime.engines.base import Adoption, Engine, ModelDescription, Warnings
+from runtime.engines.base import Adoption, Engine, ModelDescription, Warnings, file_key
 from runtime.engines.litert.clock import Clock, clock_of
 from runtime.engines.litert.interception import (
     StandIn,
@@ -26,7 +26,7 @@ from runtime.engines.litert.interception import (
     unchecked,
 )
 from runtime.engines.litert.layout import Mapper
-from runtime.engines.litert.model_source import Mapping, file_key, find_mapping
+from runtime.engines.litert.model_source import Mapping, find_mapping
 from runtime.engines.litert.recorder import TENSORS, TIMES, TapRecorder
 from runtime.errors import ModelError, PlanError
 from runtime.model.graph import Model

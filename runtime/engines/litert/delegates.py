@@ -10,7 +10,7 @@ from typing import Any
 
 from instrument import EventType, OperatorInfo, Probe, Step, Steps, UsageError, call_after_fork
 from runtime.config.keys import as_text
-from runtime.engines.base import Setup
+from runtime.engines.base import Setup, library_path
 from runtime.engines.litert.clock import Node, Record, why_no_clock
 from runtime.engines.litert.interpreter import LiteRtModel, PartitionKey
 from runtime.engines.litert.layout import Describe, Layout, Mapper, unmapped_index
@@ -59,7 +59,7 @@ def _load_delegate(delegate: Any) -> Any:
 
     path, options = delegate
     try:
-        return Quiet(str(Path(path).absolute()) if Path(path).exists() else path, options)
+        return Quiet(library_path(path), options)
     except (OSError, AttributeError, ValueError) as error:
         reason = str(error) or "it refuses to start; check its options and its device"
         raise ModelError(f"cannot load the delegate {path}: {reason}") from error

@@ -45,15 +45,6 @@ class Mapping(NamedTuple):
             raise ModelError(f"{self.path} has changed or gone since the model was loaded") from error
 
 
-def file_key(path: str) -> tuple[object, ...] | None:
-    """Return what stays the same for as long as the file does, or None if it is gone."""
-    try:
-        status = os.stat(path)  # noqa: PTH116
-    except OSError:
-        return None
-    return os.path.basename(path), status.st_dev, status.st_ino, status.st_size, status.st_ctime_ns  # noqa: PTH119
-
-
 def find_mapping(wrapper: Any) -> Mapping | None:
     """Return the map of an interpreter that was made from a path, or None unless it is certain."""
     mappings = list(_mapped_models())

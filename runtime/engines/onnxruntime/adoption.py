@@ -16,18 +16,13 @@ from typing import Any
 from instrument import ONLY_SCANS, SCANS, EventType, Publisher, call_after_fork, raise_if_interruption
 from runtime.config.settings import Config
 from runtime.engines.answers import tolerance_of
-from runtime.engines.base import Adoption, BackendDescription, ModelDescription
+from runtime.engines.base import Adoption, BackendDescription, ModelDescription, file_key
 from runtime.engines.onnxruntime.clock import why_no_clock
 from runtime.engines.onnxruntime.interception import SESSION_MODULE, Interceptor, set_class
 from runtime.engines.onnxruntime.opener import CPU_PROVIDER, NAME, Opener, refuse_given_weights, settings_of
 from runtime.engines.onnxruntime.plans import TappedPlan
-from runtime.engines.onnxruntime.recorder import (
-    PARALLEL_IS_UNHEARD,
-    TENSORS,
-    KernelTimer,
-    SessionRecorder,
-    Timing,
-)
+from runtime.engines.onnxruntime.recorder import PARALLEL_IS_UNHEARD, TENSORS, KernelTimer, SessionRecorder
+from runtime.engines.onnxruntime.steps import TapeReader
 from runtime.errors import ModelError, PlanError
 from runtime.model.graph import OnnxModel
 from runtime.model.loading import ModelFile, read_onnx_model
@@ -96,11 +91,9 @@ class SessionAdoption(Adoption):
 
     def install(self, publisher: Publisher) -> None:
         session: Any = self._session()
-        timing = self._source.timing
         if publisher.model:
-            timing.prefix = f"{publisher.model.name}: "
-        names = [spec.name for spec in session.get_inputs()]
-        self._recorder = SessionRecorder(names, timing, settings_of(session))
+            self._source.reader.warnings.prefix = f"{publisher.model.name}: "
+        self._recorder = SessionRecorder(session, self._source.reader.warnings)
         interceptor = Interceptor(session, publisher, self._recorder)
         self._tapped_class = interceptor.tapped_class(session, session_class(), self._follow)
         set_class(session, self._tapped_class)
@@ -114,16 +107,13 @@ class SessionAdoption(Adoption):
             try:
                 if self._is_parallel:
                     raise PlanError(PARALLEL_IS_UNHEARD)
-                recorder.timer = KernelTimer(session, self._source.timing)
+                recorder.timer = KernelTimer(session, self._source.reader)
             except PlanError as error:
-                self._source.timing.say_once(_UNTIMED if wants_operators else _UNSCANNED, error)
+                self._source.reader.warnings.say_once(_UNTIMED if wants_operators else _UNSCANNED, error)
         if wants & TENSORS:
             if not recorder.twin and (model := self._source.model()):
                 is_on_cpu = session.get_providers()[0] in (CPU_PROVIDER, "AzureExecutionProvider")
-                recorder.graph, recorder.tolerance = (
-                    model.subgraphs[0],
-                    tolerance_of(model, is_on_cpu=is_on_cpu),
-                )
+                recorder.tolerance = tolerance_of(model, is_on_cpu=is_on_cpu)
                 recorder.twin = self.twin = self.make_twin(self._build_twin)  # it has no plan yet
             if not (wants & ONLY_SCANS and recorder.timer and recorder.timer.is_on_host):
                 self.ready_twin(self._build_twin)
@@ -139,7 +129,7 @@ class SessionAdoption(Adoption):
         if earlier := self._recorder.timer:
             self._recorder.timer = None
             with suppress(PlanError):
-                self._recorder.timer = KernelTimer(session, self._source.timing)
+                self._recorder.timer = KernelTimer(session, self._source.reader)
                 self._recorder.timer.take_over(earlier)
 
     def _never_free(self) -> None:
@@ -165,7 +155,7 @@ class ModelSource:
         path = getattr(session, "_model_path", None)
         self.path = Path(os.fsdecode(path)).absolute() if path else None
         self._content: bytes | None = getattr(session, "_model_bytes", None)
-        self._stamp = self._read_stamp()
+        self._stamp = file_key(self.path) if self.path else None
         self._output_names = [output.name for output in session.get_outputs()]
         self._model: OnnxModel | None = None
         self.name, self.hash = self.path.stem if self.path else "model", ""
@@ -177,7 +167,7 @@ class ModelSource:
             self.key = self.path, self._stamp
         elif self._content:
             self.key = len(self._content), hash(self._content)  # bytes remember their hash
-        self.timing = Timing(self.name, self._model_for_mapping)
+        self.reader = TapeReader(self.name, self._model_for_mapping)
 
     def read(self, *, keeps_content: bool) -> bytes | None:
         """Hash the model, the first time. Content that is kept can be parsed whatever becomes of its file."""
@@ -203,7 +193,7 @@ class ModelSource:
 
     def _model_for_mapping(self) -> OnnxModel | None:
         if (model := self.model()) is None:
-            self.timing.say_once(_UNMAPPED, self.obstacle)
+            self.reader.warnings.say_once(_UNMAPPED, self.obstacle)
         return model
 
     def _parsed(self, content: bytes) -> OnnxModel:
@@ -222,17 +212,9 @@ class ModelSource:
             return None
         try:
             content = self.path.read_bytes() if self._stamp and self.path.is_file() else None
-            if content and self._read_stamp() == self._stamp:
+            if content and file_key(self.path) == self._stamp:
                 return content
         except OSError as error:
             raise_if_interruption(error)
         self.obstacle = f"{self.path} has changed or gone since the session was made"
         return None
-
-    def _read_stamp(self) -> tuple[int, ...] | None:
-        try:
-            status = self.path.stat() if self.path else None
-        except OSError as error:
-            raise_if_interruption(error)
-            return None
-        return (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns) if status else None

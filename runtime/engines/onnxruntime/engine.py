@@ -16,8 +16,9 @@ from runtime.engines.onnxruntime.adoption import SessionAdoption, session_class
 from runtime.engines.onnxruntime.clock import installed_clock, prepare_clock
 from runtime.engines.onnxruntime.opener import CPU_PROVIDER, NAME, ORT_HAS_NO_TWIN, Opener, settings_of
 from runtime.engines.onnxruntime.plans import ServingPlan, TappedPlan
-from runtime.engines.onnxruntime.recorder import PARALLEL_IS_UNHEARD, Timing
-from runtime.engines.onnxruntime.stepwise import StepwisePlan, split_into_kernels
+from runtime.engines.onnxruntime.recorder import PARALLEL_IS_UNHEARD
+from runtime.engines.onnxruntime.steps import TapeReader
+from runtime.engines.onnxruntime.stepwise import StepwisePlan
 from runtime.errors import ModelError, PlanError
 from runtime.inputs.samples import random_inputs
 from runtime.model.graph import OnnxModel
@@ -38,7 +39,7 @@ class OnnxEngine(GraphEngine):
     notes: Sequence[str] = (
         "Its operator events are onnxruntime's kernels, so it has no delegate kernel events.",
     )
-    _timing: Timing
+    _reader: TapeReader
     _opener: Opener | None = None
     _serving: ServingPlan | None = None
     _fallback_note = ""
@@ -67,12 +68,9 @@ class OnnxEngine(GraphEngine):
         self._opener = Opener(setup.config)
         self.has_threads = self._opener.has_threads
         model = self.model
-        self._timing = Timing(model.name, lambda: model)
+        self._reader = TapeReader(model.name, lambda: model)
         if self.model.ort_numbering:
-            self.notes = (
-                *OnnxEngine.notes,
-                f"It cannot be stepped or give tensors: {ORT_HAS_NO_TWIN}.",
-            )
+            self.notes = *OnnxEngine.notes, f"It cannot be stepped or give tensors: {ORT_HAS_NO_TWIN}."
 
     def explain(self) -> ModelDescription:
         """Give each operator the provider that its events name."""
@@ -103,7 +101,7 @@ class OnnxEngine(GraphEngine):
         if not wants_live & EventType.OPERATOR_INVOKE_EVENT and self._opener.config.timing != STEPWISE:
             if self._can_time():
                 return _TAPPED_AND_TIMED if has_tensors else TIMED
-            self._timing.say_once(self._fallback_note)
+            self._reader.warnings.say_once(self._fallback_note)
         if not self._opener.is_on_cpu:
             raise PlanError(f"operators can be stepped only when {CPU_PROVIDER} is the one provider")
         return _STEPWISE_AND_TAPPED if has_tensors else STEPWISE
@@ -113,7 +111,7 @@ class OnnxEngine(GraphEngine):
         assert opener is not None
         if name in self.serving_plans:
             session = opener.open_serving(model.file)
-            self._serving = ServingPlan(session, model.subgraphs[0], self._timing)
+            self._serving = ServingPlan(session, model.subgraphs[0], self._reader)
             self.settings = settings_of(session)
             # With threads, a forked child must build its own instance, whatever has become of the file.
             model.file.release(keeps_copy=self.has_threads)
@@ -125,7 +123,7 @@ class OnnxEngine(GraphEngine):
                 plan.publishes = int(EventType.TENSOR_EVENT)
             return plan
         tapped = TappedPlan(opener, model) if name == _STEPWISE_AND_TAPPED else None
-        return StepwisePlan(split_into_kernels(opener, model), model.subgraphs[0], tapped)
+        return StepwisePlan(opener, model, tapped)
 
     def _can_time(self) -> bool:
         """Put the clock into onnxruntime, the first time. Return whether it can hear this model's kernels."""

@@ -12,7 +12,9 @@ import numpy as np
 from instrument import UsageError
 from runtime.config.keys import AUTO_THREADS, ONNXRUNTIME, as_text, parse_flag, suggestion
 from runtime.config.settings import DEFAULT, Config
+from runtime.engines.base import library_path
 from runtime.engines.inspection import Facts, physical_cores, processor_facts
+from runtime.engines.onnxruntime.clock import TEST_MODEL
 from runtime.errors import ModelError, PlanError, engine_message
 from runtime.libraries import require_onnxruntime
 from runtime.model.graph import OnnxFile, OnnxModel
@@ -88,7 +90,10 @@ def refuse_given_weights(session: Any, model: OnnxModel) -> None:
 
 
 class Opener:
-    """The serving session and its twins get the same options, but for those that write files."""
+    """The serving session and its twins get the same options, but for those that write files.
+
+    A user's own SessionOptions is never changed: what optap must add goes on a copy.
+    """
 
     def __init__(self, config: Config) -> None:
         self.config = config
@@ -97,18 +102,26 @@ class Opener:
         available = onnxruntime.get_available_providers()
         if missing := [name for name in names if name not in available]:
             raise ModelError(f"this onnxruntime has no {missing[0]}; choose from {', '.join(available)}")
-        self._maker = maker = OptionsMaker(onnxruntime, config)
+        self._given = given = None if isinstance(config.onnx_options, Mapping) else config.onnx_options
+        """The user's own SessionOptions, if there is one."""
+        self._snapshot = given and _copy_of(given)
+        self._sets_threads = given is None or config.origin("threads") != DEFAULT
+        self._serves_as_given = not (self._sets_threads or config.custom_op_libraries)
+        """Whether there is nothing to add to those, so that the serving session can have them as they are."""
+        options = self._serving_options()  # a bad setting is refused before the model is loaded
         self._has_own_providers = (
-            config.origin("providers") == DEFAULT and getattr(maker.given, "has_providers", bool)()
+            config.origin("providers") == DEFAULT and getattr(given, "has_providers", bool)()
         )
-        if self._has_own_providers and not maker.serves_as_given:
+        if self._has_own_providers and not self._serves_as_given:
             raise UsageError(
                 "a SessionOptions with providers of its own cannot be added to; "
                 "set the threads and the custom-operator libraries on it, and not in Config"
             )
         self.is_on_cpu = names == [CPU_PROVIDER] and not self._has_own_providers
-        self.has_threads, self.is_parallel = maker.has_threads, maker.is_parallel
-        self.has_hidden_kernels = bool(maker.given or config.custom_op_libraries)
+        self.is_parallel: bool = options.execution_mode != onnxruntime.ExecutionMode.ORT_SEQUENTIAL
+        self._threads = options.intra_op_num_threads or AUTO_THREADS
+        self.has_threads = self._threads != 1 or self.is_parallel
+        self.has_hidden_kernels = bool(given or config.custom_op_libraries)
         """Whether two sessions with the same graph may still differ, so that a twin must never answer."""
 
     def properties(self) -> Mapping[str, str]:
@@ -119,14 +132,14 @@ class Opener:
         }
         return {
             NAME: self._library.__version__,
-            "threads": str(self._maker.threads or AUTO_THREADS),
+            "threads": str(self._threads),
             **{name: text for name, text in settings.items() if text},
         }
 
     def open_serving(self, file: OnnxFile) -> Any:
         """Return the InferenceSession that answers requests."""
-        if not self._maker.serves_as_given:
-            options = self._maker.for_serving()
+        if not self._serves_as_given:
+            options = self._serving_options()
             return self._session(_content_for(options, file), options)
         # Nothing may be added to the user's options, so only the model's path can lead to its external data.
         source: bytes | str = file.read()
@@ -135,11 +148,11 @@ class Opener:
             if not file.path.is_file() or file.path.read_bytes() != source:
                 raise ModelError(f"{file.path} has changed or gone since the model was opened; open it again")
             source = str(file.path)
-        return self._session(source, self._maker.given)
+        return self._session(source, self._given)
 
     def open(self, file: OnnxFile, *, addition: bytes = b"", save_optimised_as: Path | None = None) -> Any:
         """Return a twin of the serving session. `addition` is a ModelProto to merge into the file's."""
-        options = self._maker.for_twin()
+        options = self._twin_options()
         if save_optimised_as:
             options.optimized_model_filepath = str(save_optimised_as)
             options.add_session_config_entry(
@@ -152,15 +165,44 @@ class Opener:
 
     def open_kernel(self, path: Path) -> Any:
         """An InferenceSession for one node of an optimised graph."""
-        options = self._maker.for_twin()
+        options = self._twin_options()
         options.graph_optimization_level = self._library.GraphOptimizationLevel.ORT_DISABLE_ALL
         options.execution_mode = self._library.ExecutionMode.ORT_SEQUENTIAL
         # With an arena each, no kernel could reuse the memory that the one before left in the cache.
         options.enable_cpu_mem_arena = options.enable_mem_pattern = False
-        options.intra_op_num_threads = (
-            1  # sessions cannot share a pool, so more would be more for each kernel
-        )
+        options.intra_op_num_threads = 1  # sessions cannot share a pool, so each kernel would get its own
         return self._session(str(path), options)
+
+    def _serving_options(self) -> Any:
+        """Return new options with everything that the Config asks for."""
+        config = self.config
+        if self._snapshot:
+            options = _copy_of(self._snapshot)
+        else:
+            options = self._library.SessionOptions()
+            options.log_severity_level = _LOG_ONLY_FATAL  # errors reach the caller as exceptions
+        if self._sets_threads:
+            options.intra_op_num_threads = 0 if config.threads == AUTO_THREADS else config.threads
+        for key, value in config.onnx_options.items() if self._given is None else ():
+            _apply(options, key, value)
+        for path in config.custom_op_libraries:
+            try:
+                options.register_custom_ops_library(library_path(path))
+            except Exception as error:  # onnxruntime's errors derive straight from Exception
+                reason = engine_message(error)
+                raise ModelError(f"cannot load the custom-operator library {path}: {reason}") from error
+        return options
+
+    def _twin_options(self) -> Any:
+        """Return the same, but for the settings that make a session write files and logs."""
+        options = self._serving_options()
+        options.optimized_model_filepath, options.enable_profiling = "", False
+        options.log_severity_level = _LOG_ONLY_FATAL
+        for key, value in _TWIN_ENTRIES.items():
+            with suppress(RuntimeError):  # it has no such entry
+                if options.get_session_config_entry(key) != value:
+                    options.add_session_config_entry(key, value)
+        return options
 
     def _session(self, source: bytes | str, options: Any) -> Any:
         providers = None if self._has_own_providers else list(self.config.providers)
@@ -190,72 +232,15 @@ def _require_unchanged(file: OnnxFile) -> None:
         raise ModelError(f"{changed[0]} has changed since the model was opened; open it again")
 
 
-class OptionsMaker:
-    """A user's own SessionOptions is never changed: what optap must add goes on a copy."""
-
-    def __init__(self, library: Any, config: Config) -> None:
-        self._library, self._config = library, config
-        is_mapping = isinstance(config.onnx_options, Mapping)
-        self._settings: Mapping[str, Any] = config.onnx_options if is_mapping else {}
-        self.given: Any = None if is_mapping else config.onnx_options
-        """The user's own SessionOptions, if there is one."""
-        self._sets_threads = self.given is None or config.origin("threads") != DEFAULT
-        self.serves_as_given = not (self._sets_threads or config.custom_op_libraries)
-        """Whether there is nothing to add to `given`, so that the serving session can have it as it is."""
-        self._snapshot = self.given and _copy_of(self.given)
-        options = self.for_serving()  # a bad setting is refused before the model is loaded
-        self.is_parallel: bool = options.execution_mode != library.ExecutionMode.ORT_SEQUENTIAL
-        self.threads: int = options.intra_op_num_threads
-        """Zero leaves the number to onnxruntime."""
-        self.has_threads = self.threads != 1 or self.is_parallel
-
-    def for_serving(self) -> Any:
-        """Return new options with everything that the Config asks for."""
-        config = self._config
-        if self._snapshot:
-            options = _copy_of(self._snapshot)
-        else:
-            options = self._library.SessionOptions()
-            options.log_severity_level = _LOG_ONLY_FATAL  # errors reach the caller as exceptions
-        if self._sets_threads:
-            options.intra_op_num_threads = 0 if config.threads == AUTO_THREADS else config.threads
-        for key, value in self._settings.items():
-            _apply(options, key, value)
-        for path in config.custom_op_libraries:
-            try:
-                options.register_custom_ops_library(
-                    str(Path(path).absolute()) if Path(path).exists() else path
-                )
-            except Exception as error:  # onnxruntime's errors derive straight from Exception
-                reason = engine_message(error)
-                raise ModelError(f"cannot load the custom-operator library {path}: {reason}") from error
-        return options
-
-    def for_twin(self) -> Any:
-        """Return the same, but for the settings that make a session write files and logs."""
-        options = self.for_serving()
-        options.optimized_model_filepath, options.enable_profiling = "", False
-        options.log_severity_level = _LOG_ONLY_FATAL
-        for key, value in _TWIN_ENTRIES.items():
-            with suppress(RuntimeError):  # it has no such entry
-                if options.get_session_config_entry(key) != value:
-                    options.add_session_config_entry(key, value)
-        return options
-
-
 def _copy_of(options: Any) -> Any:
     """onnxruntime copies options only into a session, so we make one of a model that is never prepared.
 
     The copy lacks the custom operators and the providers that were registered on the original.
     """
-    from onnx import parser
     from onnxruntime.capi import _pybind_state as native
 
-    model = parser.parse_model(
-        '<ir_version: 7, opset_import: ["" : 13]> g (float x) => (float y) { y = Identity(x) }'
-    )
     try:
-        session = native.InferenceSession(options, model.SerializeToString(), False, False)
+        session = native.InferenceSession(options, TEST_MODEL, False, False)
     except Exception as error:
         raise ModelError(f"onnxruntime refuses onnx_options: {engine_message(error)}") from error
     copy = session.session_options

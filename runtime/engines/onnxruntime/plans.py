@@ -15,17 +15,18 @@ import numpy as np
 
 from instrument import EventType, Probe, TensorGroup
 from runtime.config.settings import Config
+from runtime.engines.answers import is_random
 from runtime.engines.onnxruntime.dataflow import names_read, with_quantization
 from runtime.engines.onnxruntime.opener import WEIGHTS_FILE, Opener
-from runtime.engines.onnxruntime.recorder import KernelTimer, Overriding, Timing
+from runtime.engines.onnxruntime.recorder import KernelTimer, Overriding
+from runtime.engines.onnxruntime.steps import TapeReader
 from runtime.model.describing import taps_of
 from runtime.model.graph import Array, OnnxFile, OnnxModel, Operator, Subgraph, boxed
-from runtime.model.onnx_reader import densify, nested_graphs, stored_tensors
+from runtime.model.onnx_reader import densify, stored_tensors
 from runtime.plans import Inputs, WholeModel, WholeModelPlan
 
 _OPERATOR = int(EventType.OPERATOR_INVOKE_EVENT)
 _SHAPE = attrgetter("shape")
-_RANDOM_TYPES = ("Random", "Multinomial", "Bernoulli")
 _FLOAT_TYPES = {"tensor(float)": "float32", "tensor(float16)": "float16", "tensor(double)": "float64"}
 
 
@@ -63,15 +64,15 @@ class ServingPlan(WholeModelPlan):
 
     is_thread_safe = True
 
-    def __init__(self, session: Any, subgraph: Subgraph, timing: Timing) -> None:
+    def __init__(self, session: Any, subgraph: Subgraph, reader: TapeReader) -> None:
         super().__init__(SessionModel(session, subgraph))
-        self._session, self._timing = session, timing
+        self._session, self._reader = session, reader
         self._has_opaque_inputs = any(subgraph.tensors[i].element_type == "unknown" for i in subgraph.inputs)
         self._timer: KernelTimer | None = None
 
     def start_timing(self) -> KernelTimer:
         """Return its timer. The first call puts the clock into onnxruntime, or raises PlanError."""
-        self._timer = self._timer or KernelTimer(self._session, self._timing)
+        self._timer = self._timer or KernelTimer(self._session, self._reader)
         return self._timer
 
     def run(self, request: Inputs, probe: Probe | None) -> list[Array]:
@@ -120,7 +121,7 @@ class TappedPlan(WholeModelPlan):
     def __init__(self, opener: Opener, model: OnnxModel) -> None:
         source = with_quantization(model)
         session, has_same_kernels = _open_tapped(opener, model.file, source)
-        self.gives_answer = has_same_kernels and not any(_is_random(op) for _, op in model.operators())
+        self.gives_answer = has_same_kernels and not any(_may_be_random(op) for _, op in model.operators())
         whole = SessionModel(session, source)
         super().__init__(whole)
         self._answers = len(source.outputs)
@@ -212,12 +213,11 @@ def _as_outputs(source: Subgraph, tensors: list[int]) -> bytes:
     return bytes(onnx.ModelProto(graph=onnx.GraphProto(output=extra)).SerializeToString())
 
 
-def _is_random(operator: Operator) -> bool:
+def _may_be_random(operator: Operator) -> bool:
     """Each session has its own generators. A node of a type outside the standard may hide one."""
     from onnx import defs
 
-    is_training_dropout = operator.type == "Dropout" and len(operator.inputs) > 2
-    return is_training_dropout or operator.type.startswith(_RANDOM_TYPES) or not defs.has(operator.type)
+    return is_random(operator) or not defs.has(operator.type)
 
 
 class Optimised(NamedTuple):
@@ -257,14 +257,3 @@ def optimised_model(opener: Opener, file: OnnxFile, addition: bytes = b"") -> It
         proto = onnx.load(path, load_external_data=False)
         densify(proto.graph, path.parent)
         yield Optimised(session, proto, path.parent)
-
-
-def names_read_by(node: Any) -> list[str]:
-    """Its inputs, then what its branches or body read from the scopes around them."""
-    names = list(node.input)
-    for _, graph in nested_graphs(node):
-        own = {value.name for value in (*graph.input, *graph.initializer)}
-        own.update(name for inner in graph.node for name in inner.output)
-        read = [name for inner in graph.node for name in names_read_by(inner)]
-        names += [name for name in (*read, *(value.name for value in graph.output)) if name not in own]
-    return [name for name in dict.fromkeys(names) if name]

@@ -10,32 +10,22 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from instrument import (
-    LAUNCH_SUFFIX,
-    ONLY_SCANS,
-    SCANS,
-    EventType,
-    Probe,
-    Recorder,
-    Scan,
-    Step,
-    raise_if_interruption,
-)
+from instrument import LAUNCH_SUFFIX, ONLY_SCANS, SCANS, EventType, Probe, Scan, Step, raise_if_interruption
 from runtime.engines.answers import UNCHECKED, Answer
 from runtime.engines.base import HandOver, Twin, Warnings
 from runtime.engines.inspection import Facts, array_facts
 from runtime.engines.onnxruntime.clock import (
     DROPPED,
     SIGNATURE_BYTES,
-    Kernel,
     installed_clock,
     kernel_of,
     setup_of,
     sightings_of,
 )
+from runtime.engines.onnxruntime.opener import settings_of
 from runtime.engines.onnxruntime.scanning import as_in_file, blame_among
 from runtime.engines.onnxruntime.steps import Call, KernelCache, Reading, TapeReader
-from runtime.model.graph import Array, OnnxModel, Shape, Subgraph, boxed
+from runtime.model.graph import Array, Shape, boxed
 from runtime.plans import FUSED, TIMED, Inputs, InvokeRecorder
 
 PARALLEL_IS_UNHEARD = "with ORT_PARALLEL, kernels run on onnxruntime's threads, where the clock cannot hear"
@@ -46,14 +36,6 @@ TENSORS = int(EventType.TENSOR_EVENT)
 _MAX_RANK = 32
 _HOST_PROVIDERS = {f"{name}ExecutionProvider" for name in ("CPU", "Azure", "Xnnpack", "Dnnl", "ACL")}
 """Their kernels have done their work when they return. Any other's may only have queued it."""
-
-
-class Timing(Warnings):
-    """What the timers of all the sessions of one model share."""
-
-    def __init__(self, name: str, read_model: Callable[[], OnnxModel | None]) -> None:
-        super().__init__(f"{name}: ")
-        self.reader, self.read_model = TapeReader(read_model), read_model
 
 
 class _Known(NamedTuple):
@@ -70,8 +52,8 @@ class KernelTimer(InvokeRecorder):
     Making one puts the clock into onnxruntime, or raises PlanError.
     """
 
-    def __init__(self, session: Any, timing: Timing) -> None:
-        self._clock, self._timing = installed_clock(), timing
+    def __init__(self, session: Any, reader: TapeReader) -> None:
+        self._clock, self._reader = installed_clock(), reader
         providers = set(session.get_providers())
         if providers - {"CPUExecutionProvider", "AzureExecutionProvider"}:
             self._clock.enter_providers()
@@ -115,17 +97,14 @@ class KernelTimer(InvokeRecorder):
         if not scan or (key := tape[:SIGNATURE_BYTES] + scan[:SIGNATURE_BYTES]) in self._harmless:
             return None
         rows = enumerate(clock.rows(serial))
-        kernels: dict[int, Kernel] = {
-            i: kernel_of(clock.names(at)) for i, (at, depth, _) in rows if not depth
-        }
+        kernels = {i: kernel_of(clock.names(at)) for i, (at, depth, _) in rows if not depth}
         if not kernels:  # a signal's handler has made another call by now
             return None
         blame = blame_among(probe.model, kernels, sightings_of(scan), read_inputs())
         if culprit := blame.culprit():
-            culprit, types = as_in_file(culprit, kernels, self._timing.read_model)
-            return Scan(probe, culprit, blame.has_bad_input, fused=types if types[1:] else ()), len(
-                types
-            ) == 1
+            culprit, types = as_in_file(culprit, kernels, self._reader.read_model)
+            is_exact = len(types) == 1
+            return Scan(probe, culprit, blame.has_bad_input, fused=() if is_exact else types), is_exact
         if blame.has_bad_input:
             return Scan(probe, None, True), True
         self._harmless.keep(key, True, 0)
@@ -181,12 +160,12 @@ class KernelTimer(InvokeRecorder):
         if new_shapes and input_shapes:
             self._known.keep(input_shapes, _Known(setup_of(self._owner, shapes), shapes), len(shapes))
         if dropped := memoryview(tape).cast("q")[DROPPED]:
-            self._timing.say_once(
+            self._reader.warnings.say_once(
                 "a run called %d kernels, and only %d have events. A Loop's own event still has all its time",
                 len(rows) + dropped,
                 len(rows),
             )
-        reading = self._timing.reader.reading(tuple(map(calls.__getitem__, rows)))
+        reading = self._reader.reading(tuple(map(calls.__getitem__, rows)))
         return self._readings.keep(key, reading, len(rows))
 
 
@@ -207,20 +186,19 @@ class Overriding(list[Array]):
     weights: Mapping[str, Array]
 
 
-class SessionRecorder(Recorder):
+class SessionRecorder(InvokeRecorder):
     """Records the calls of an application's InferenceSession. Any number of threads may use it."""
 
     timer: KernelTimer | None = None
     """Set it before anybody wants operators. Without it they get whole runs."""
     twin: Twin | None = None
-    graph: Subgraph | None = None
     tolerance = UNCHECKED
-    """Set these three before anybody wants tensors. The last is that of the twin's answers."""
+    """Set these two before anybody wants tensors. The second is that of the twin's answers."""
 
-    def __init__(self, input_names: Sequence[str], timing: Timing, settings: Facts) -> None:
-        self._input_names, self._timing, self.settings = input_names, timing, settings
-        self._lone_name = input_names[0] if len(input_names) == 1 else None
-        self._untimed = InvokeRecorder()
+    def __init__(self, session: Any, warnings: Warnings) -> None:
+        self.settings, self._types, self._warnings = settings_of(session), input_types(session), warnings
+        self._input_names = names = [spec.name for spec in session.get_inputs()]
+        self._lone_name = names[0] if len(names) == 1 else None
 
     def input_shapes(self, inputs: SessionCall) -> tuple[Shape, ...]:
         """Return them in the order of the model's inputs, or none if they cannot be told."""
@@ -250,29 +228,29 @@ class SessionRecorder(Recorder):
         session, method, _, _ = inputs
         timer = None if method == "run_async" else self.timer
         is_scanned = bool(probe.wants & SCANS and timer and timer.is_on_host)
-        hand_over = invoke = token = None
+        hand_over = invoke = started = None
         if probe.wants & TENSORS and not (is_scanned and probe.wants & ONLY_SCANS):
             hand_over = self._reserve_twin(probe, inputs, is_scanned=is_scanned)
         if timer and probe.wants & _OPERATOR:
             probe.plan = TIMED + timer.plan_suffix
-            token = timer.start(probe, None if method == "run_with_iobinding" else probe.input_shapes)
+            started = timer.start(probe, None if method == "run_with_iobinding" else probe.input_shapes)
         else:
             if self.timer and probe.wants & _OPERATOR:
-                self._timing.say_once(_ASYNC_IS_UNHEARD)
+                self._warnings.say_once(_ASYNC_IS_UNHEARD)
             probe.plan = FUSED
-            invoke = self._untimed.start(probe, 0)
-        is_timed = token is not None
+            invoke = super().start(probe, 0)
+        is_timed = started is not None
         if timer and is_scanned:
-            token = timer.start_scan(token)
+            started = timer.start_scan(started)
         # The native session must live until its kernels are read, even if another thread replaces it.
-        return timer, token, is_timed, is_scanned, invoke, hand_over, inputs, token and session._sess
+        return timer, started, is_timed, is_scanned, invoke, hand_over, inputs, started and session._sess
 
     def stop(self, probe: Probe, token: Any, result: Any, error: BaseException | None) -> None:
         if token is None:
             return
         timer, started, is_timed, is_scanned, invoke, hand_over, inputs, _ = token
         if invoke:
-            self._untimed.stop(probe, invoke, result, error)
+            super().stop(probe, invoke, result, error)
         if started:
             if timer is not self.timer and self.timer:  # it has fallen back on other providers
                 timer, started = self.timer, self.timer.resumed(started)
@@ -285,7 +263,7 @@ class SessionRecorder(Recorder):
                 probe.skip(TENSORS)
             if found:
                 scan, is_exact = found
-                probe.scan(scan._replace(inputs=_saved(inputs)) if scan.culprit else scan)
+                probe.scan(scan._replace(inputs=self._saved(inputs)) if scan.culprit else scan)
                 if not (is_exact or hand_over or inputs[1] == "run_with_iobinding") and self.twin:
                     hand_over = self._reserve_twin(probe, inputs, is_scanned=True)
         if hand_over and error is None:
@@ -294,7 +272,7 @@ class SessionRecorder(Recorder):
     def _reserve_twin(self, probe: Probe, inputs: SessionCall, *, is_scanned: bool) -> HandOver | None:
         if self.twin:
             return self.twin.reserve(probe, partial(self._copy_inputs, *inputs[1:3]), is_scanned=is_scanned)
-        self._timing.say_once("tensor observers miss the runs that need a twin, since there is none")
+        self._warnings.say_once("tensor observers miss the runs that need a twin, since there is none")
         probe.skip(TENSORS, spares_scans=is_scanned)
         return None
 
@@ -305,18 +283,31 @@ class SessionRecorder(Recorder):
             name: feeds[name] if type(feeds.get(name)) is np.ndarray else None for name in self._input_names
         }
 
+    def _saved(self, inputs: SessionCall) -> dict[str, Array]:
+        """Return copies of a call's inputs, or none unless all can be read."""
+        _, method, feeds, _ = inputs
+        try:
+            if method == "run_with_iobinding":  # only the arrays of `bind_cpu_input` can be found
+                feeds = feeds._numpy_obj_references
+            names = dict.fromkeys((*self._input_names, *feeds))
+            return {name: fed_array(feeds[name], self._types[name]).copy() for name in names}
+        except Exception as error:  # such as a sequence, or whatever a patch takes
+            raise_if_interruption(error)
+            return {}
+
     def _copy_inputs(self, method: str, feeds: Any) -> Inputs | None:
         if method == "run_with_iobinding":
-            self._timing.say_once("the twin skips run_with_iobinding, whose inputs cannot be read back")
-        elif graph := self.graph:
-            types = {graph.tensors[index].name: graph.tensors[index].element_type for index in graph.inputs}
-            arrays = Overriding(_copied(feeds.get(name), type) for name, type in types.items())
-            stored = {t.name: t.element_type for t in graph.tensors} if feeds.keys() - types.keys() else {}
-            arrays.weights = {
-                name: _copied(feeds[name], stored[name]) for name in feeds.keys() - types.keys()
-            }
-            return 0, arrays
-        return None
+            self._warnings.say_once("the twin skips run_with_iobinding, whose inputs cannot be read back")
+            return None
+        arrays = Overriding(self._copied(feeds, name) for name in self._input_names)
+        arrays.weights = {name: self._copied(feeds, name) for name in feeds.keys() - self._input_names}
+        return 0, arrays
+
+    def _copied(self, feeds: Any, name: str) -> Array:
+        if "(" not in self._types[name]:
+            return np.array(fed_array(feeds[name], self._types[name]))
+        value = feeds.get(name)  # it is a sequence, a map or an optional
+        return boxed(copy.deepcopy(value.numpy() if hasattr(value, "is_tensor") else value))
 
 
 def input_types(session: Any) -> dict[str, str]:
@@ -349,20 +340,6 @@ def copied_outputs(result: Any) -> list[Array]:
     return outputs
 
 
-def _saved(inputs: SessionCall) -> dict[str, Array]:
-    """Return copies of a call's inputs, or none unless all can be read."""
-    session, method, feeds, _ = inputs
-    try:
-        if method == "run_with_iobinding":  # only the arrays of `bind_cpu_input` can be found
-            feeds = feeds._numpy_obj_references
-        types = input_types(session)
-        if all(each.name in feeds for each in session.get_inputs()):
-            return {name: fed_array(value, types[name]).copy() for name, value in feeds.items()}
-    except Exception as error:  # such as a sequence, or whatever a patch takes
-        raise_if_interruption(error)
-    return {}
-
-
 def _shape_of(value: Any) -> Shape:
     shape = getattr(value, "shape", None)
     if type(shape) is tuple:
@@ -374,15 +351,3 @@ def _shape_of(value: Any) -> Shape:
         sizes.append(len(value))
         value = value[0] if value else None
     return *sizes, *getattr(value, "shape", ())
-
-
-def _copied(value: Any, element_type: str) -> Array:
-    if hasattr(value, "is_tensor"):  # an OrtValue
-        value = value.numpy()
-    if element_type == "unknown":  # a sequence, a map or an optional
-        return boxed(copy.deepcopy(value))
-    if value is None:
-        raise LookupError("an input is missing")
-    # onnxruntime converts plain lists to the input's type.
-    is_text = element_type in ("string", "object")
-    return np.array(value, None if isinstance(value, np.ndarray) else object if is_text else element_type)

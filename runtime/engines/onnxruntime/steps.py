@@ -9,6 +9,7 @@ from math import prod
 from typing import Generic, NamedTuple, TypeVar
 
 from instrument import SUBGRAPH_TAG, EventType, Layout, OperatorInfo, Step, Steps
+from runtime.engines.base import Warnings
 from runtime.engines.onnxruntime.clock import (
     CALL_END,
     CALL_START,
@@ -20,7 +21,7 @@ from runtime.engines.onnxruntime.clock import (
 )
 from runtime.engines.onnxruntime.dataflow import Dataflow
 from runtime.engines.onnxruntime.mapping import LAYOUT_CHANGES, KernelMap, Role
-from runtime.model.describing import computing_type, onnx_multiply_adds
+from runtime.model.describing import Shapes, computing_type, onnx_multiply_adds
 from runtime.model.graph import OnnxModel, Operator, Shape, Subgraph, Tensor, with_gaps_filled
 from sinks.layer_names import layer_of_name
 
@@ -86,9 +87,9 @@ class KernelCache(dict[Hashable, _Entry], Generic[_Entry]):
 class TapeReader:
     """Reads the tapes of all the sessions of one model. Any number of threads may use it."""
 
-    def __init__(self, read_model: Callable[[], OnnxModel | None]) -> None:
+    def __init__(self, name: str, read_model: Callable[[], OnnxModel | None]) -> None:
         """The model is asked for when steps are first read. Without one, every kernel stays unmapped."""
-        self._read_model = read_model
+        self.read_model, self.warnings = read_model, Warnings(f"{name}: ")
         self._flows: list[Dataflow] | None = None
         self._readings: KernelCache[Reading] = KernelCache()
         self._maps: KernelCache[list[list[Step]]] = KernelCache()
@@ -120,7 +121,9 @@ class TapeReader:
                 names, shapes, _, _ = calls[row]
                 step, *merged = steps_by_names[names]
                 if (key := (names, shapes, parent)) not in shaped:
-                    shaped[key] = self._with_shapes(step, kernels[names], shapes)._replace(parent=parent)
+                    flow = flows[step.subgraph] if flows else None
+                    described = with_shapes(step, kernels[names], *values_of(shapes), flow)
+                    shaped[key] = described._replace(parent=parent)
                 place, start = len(steps), FIRST_TIME + 2 * row
                 steps.append(shaped[key])
                 picks.extend((start, start + 1))
@@ -135,7 +138,7 @@ class TapeReader:
 
     def _dataflows(self) -> list[Dataflow]:
         if self._flows is None:
-            model = self._read_model()
+            model = self.read_model()
             self._flows = [Dataflow(model, subgraph) for subgraph in model.subgraphs] if model else []
         return self._flows
 
@@ -152,32 +155,6 @@ class TapeReader:
         else:
             named = steps_of(kernels, maps[graph].roles, flows[graph].subgraph)
         return self._maps.keep(key, named, len(kernels))
-
-    def _with_shapes(self, step: Step, kernel: Kernel, shapes: bytes) -> Step:
-        assert step.operator is not None
-        inputs, outputs = values_of(shapes)
-        flow = self._dataflows()[step.subgraph] if step.index >= 0 else None
-        held, written = ([value for value in side if value.element_type] for side in (inputs, outputs))
-        held_shapes, output_shapes = (tuple(value.shape for value in side) for side in (held, written))
-        packed = _packed_weights(kernel, inputs, flow, step.index) if flow else {}
-        operands = [
-            packed.get(i, value) for i, value in enumerate(inputs) if value.element_type or i in packed
-        ]
-        input_shapes = tuple(operand.shape for operand in operands)
-        output_bytes = sum(map(_size_bytes, written))
-        work = Work(kernel.type, kernel.name, flow.subgraph if flow else None, step.index)
-        info = replace(
-            step.operator,
-            input_shapes=input_shapes,
-            output_shapes=output_shapes,
-            size_bytes=sum(map(_size_bytes, held))
-            + sum(t.size_bytes for t in packed.values())
-            + output_bytes,
-            dtype=work.dtype(list(map(_type_name, held)), list(map(_type_name, written))),
-            multiply_adds=work.multiply_adds(held_shapes, output_shapes),
-            memory_bytes=output_bytes,
-        )
-        return step._replace(operator=info)
 
 
 def _inside_invoke(read: Callable[[], tuple[Steps, list[int]]]) -> tuple[Steps, list[int]]:
@@ -204,6 +181,33 @@ def _graph_that_ran(maps: dict[int, KernelMap]) -> int | None:
     misfits = {graph: found.misfit() for graph, found in maps.items() if not found.is_contradicted}
     best = [graph for graph, misfit in misfits.items() if misfit == min(misfits.values())]
     return best[0] if len(best) == 1 else None
+
+
+def with_shapes(
+    step: Step, kernel: Kernel, inputs: Sequence[Value], outputs: Sequence[Value], flow: Dataflow | None
+) -> Step:
+    """Return the step that has a kernel's time, with the shapes and the work of one call of it."""
+    assert step.operator is not None
+    node, packed, filters = None, {}, None
+    if flow and step.index >= 0:
+        node, packed = flow.operators[step.index], _packed_weights(kernel, inputs, flow, step.index)
+        filters = _filters_of(flow.subgraph, node)
+    held, written = ([value for value in side if value.element_type] for side in (inputs, outputs))
+    held_shapes, output_shapes = (tuple(value.shape for value in side) for side in (held, written))
+    operands = [packed.get(i, value) for i, value in enumerate(inputs) if value.element_type or i in packed]
+    input_bytes = sum(map(_size_bytes, held)) + sum(tensor.size_bytes for tensor in packed.values())
+    output_bytes = sum(map(_size_bytes, written))
+    dtype = computing_type(list(map(_type_name, held)), list(map(_type_name, written)))
+    info = replace(
+        step.operator,
+        input_shapes=tuple(operand.shape for operand in operands),
+        output_shapes=output_shapes,
+        size_bytes=input_bytes + output_bytes,
+        dtype="int8" if kernel.type in _QUANTIZING_TYPES else dtype,
+        multiply_adds=_multiply_adds(kernel, node, filters, held_shapes, output_shapes),
+        memory_bytes=output_bytes,
+    )
+    return step._replace(operator=info)
 
 
 def _packed_weights(kernel: Kernel, inputs: Sequence[Value], flow: Dataflow, node: int) -> dict[int, Tensor]:
@@ -277,28 +281,15 @@ def _name_of(subgraph: Subgraph, node: Operator) -> str:
     return "/".join(filter(None, (module, call, "" if is_whole_call else node.type)))
 
 
-class Work:
-    """Made once for a kernel, and asked for each new set of shapes."""
-
-    def __init__(self, type: str, name: str, subgraph: Subgraph | None, index: int) -> None:
-        """`index` is that of its node in `subgraph`, or negative if it stands for none."""
-        self._type, self._is_blocked = type, "_nchwc" in name
-        node = subgraph.operators[index] if subgraph and index >= 0 else None
-        self._equation = node.options.get("equation", "") if node else ""
-        self._filters = _filters_of(subgraph, node) if subgraph and node else None
-
-    def multiply_adds(self, inputs: Sequence[Shape], outputs: Sequence[Shape]) -> int:
-        """The zeros with which the blocked layout pads the channels are not counted."""
-        if "Conv" in self._type and inputs and outputs:
-            if self._filters and self._is_blocked:
-                return outputs[0][0] * prod(outputs[0][2:]) * prod(self._filters)
-            given = inputs[_filters_position(self._type) :][:1]
-            inputs = [inputs[0], *([self._filters] if self._filters else given)]
-        return onnx_multiply_adds(self._type, inputs, outputs, self._equation)
-
-    def dtype(self, input_types: Sequence[str], output_types: Sequence[str]) -> str:
-        """Return numpy's name for the type that the kernel computes in."""
-        return "int8" if self._type in _QUANTIZING_TYPES else computing_type(input_types, output_types)
+def _multiply_adds(
+    kernel: Kernel, node: Operator | None, filters: Shape | None, inputs: Shapes, outputs: Shapes
+) -> int:
+    """The zeros with which the blocked layout pads the channels are not counted."""
+    if "Conv" in kernel.type and inputs and outputs:
+        if filters and "_nchwc" in kernel.name:
+            return outputs[0][0] * prod(outputs[0][2:]) * prod(filters)
+        inputs = [inputs[0], *([filters] if filters else inputs[_filters_position(kernel.type) :][:1])]
+    return onnx_multiply_adds(kernel.type, inputs, outputs, node.options.get("equation", "") if node else "")
 
 
 def _filters_of(subgraph: Subgraph, node: Operator) -> Shape | None:

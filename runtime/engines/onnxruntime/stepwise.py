@@ -2,23 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from time import perf_counter_ns
 from typing import Any
 
 import numpy as np
 
-from instrument import EventType, OperatorInfo, Probe, Step, Steps
-from runtime.engines.onnxruntime.clock import Kernel
+from instrument import EventType, Probe, Steps
+from runtime.engines.onnxruntime.clock import Kernel, Value
 from runtime.engines.onnxruntime.dataflow import Dataflow
 from runtime.engines.onnxruntime.mapping import KernelMap
 from runtime.engines.onnxruntime.opener import CPU_PROVIDER, NAME, Opener
-from runtime.engines.onnxruntime.plans import TappedPlan, as_array, feeds_of, names_read_by, optimised_model
-from runtime.engines.onnxruntime.steps import Work, steps_of
+from runtime.engines.onnxruntime.plans import TappedPlan, as_array, feeds_of, optimised_model
+from runtime.engines.onnxruntime.steps import steps_of, with_shapes
 from runtime.errors import InferenceError, PlanError, engine_message
-from runtime.model.graph import Array, OnnxModel, Subgraph, Tensor
+from runtime.model.graph import Array, OnnxModel
+from runtime.model.onnx_reader import nested_graphs
 from runtime.plans import Inputs, Plan, timing_subgraph
 
 _OPERATOR = EventType.OPERATOR_INVOKE_EVENT
@@ -29,193 +29,136 @@ _TYPES_NUMPY_LACKS = ("bfloat16", "float8", "float4", "int4", "int2")
 class StepwisePlan(Plan):
     """Tensors come from a further run of the tapped session, so they are the same whoever else listens."""
 
-    def __init__(self, sequence: KernelSequence, source: Subgraph, tapped: TappedPlan | None) -> None:
-        self._kernels = sequence.kernels
-        self._constant_outputs = sequence.constant_outputs
-        self._source = source
-        self._tapped = tapped
-        self._output_names = [source.tensors[tensor].name for tensor in source.outputs]
-        self._infos = [kernel.step.operator for kernel in self._kernels]
-        self._shapes: list[object] = [None] * len(self._kernels)
-        self._steps: Steps | None = None
+    def __init__(self, opener: Opener, model: OnnxModel, tapped: TappedPlan | None) -> None:
+        import onnx
+
+        self._flow, self._tapped = Dataflow(model, model.subgraphs[0]), tapped
+        with optimised_model(opener, model.file) as (_, proto, folder):
+            graph = proto.graph
+            weights = {tensor.name: tensor for tensor in graph.initializer}
+            types = {value.name: value.type for value in graph.input}
+            self._nodes = [
+                _Node(opener.open_kernel(_saved(node, weights, types, proto, folder)), types)
+                for node in graph.node
+            ]
+            self._answers = [value.name for value in graph.output]
+            self._constant_answers = {
+                name: onnx.numpy_helper.to_array(weights[name], str(folder))
+                for name in weights.keys() & self._answers
+            }
+        self._weights = {name: Value(each.data_type, tuple(each.dims)) for name, each in weights.items()}
+        self._kernels = _kernels_of(graph.node, self._flow)
+        self._steps = steps_of(self._kernels, KernelMap(self._flow, self._kernels).roles, self._flow.subgraph)
+        """For each kernel, the step with its time and latest shapes, and then those of the merged nodes."""
+        self._all_steps: Steps | None = None
+        last_users = {name: node for node in self._nodes for name in (*node.inputs, *node.outputs)}
+        for name in last_users.keys() - self._answers:
+            last_users[name].last_uses.append(name)
 
     def run(self, request: Inputs, probe: Probe | None) -> list[Array]:
-        values = {**self._constant_outputs, **feeds_of(self._source, request[1])}
+        values = {**self._constant_answers, **feeds_of(self._flow.subgraph, request[1])}
         with timing_subgraph(probe, probe.wants if probe else 0, 0):
             self._run_kernels(values, probe)
         if probe and self._tapped:
             probe.wants &= ~EventType.DEFAULT.value
             return self._tapped.run(request, probe)
-        return [as_array(values[name]).copy() for name in self._output_names]
+        return [as_array(values[name]).copy() for name in self._answers]
 
     def _run_kernels(self, values: dict[str, Any], probe: Probe | None) -> None:
         live = probe if probe and probe.wants_live & _OPERATOR else None
         times_ns: list[int] = []
         is_failed = False
         try:
-            for position, kernel in enumerate(self._kernels):
-                feeds, step = {name: values[name] for name in kernel.inputs}, kernel.step
-                event = live.begin(step.tag, step.index, self._infos[position]) if live else None
+            for position, node in enumerate(self._nodes):
+                feeds, (step, *merged) = {name: values[name] for name in node.inputs}, self._steps[position]
+                event = live.begin(step.tag, step.index, step.operator) if live else None
                 is_failed, start_ns, count = True, perf_counter_ns(), len(times_ns)
                 try:
-                    outputs = kernel.run(kernel.outputs, feeds)
+                    outputs = node.run(node.outputs, feeds)
                     times_ns += start_ns, perf_counter_ns()
                     self._keep(position, feeds, outputs, values)
                     is_failed = False
                 except Exception as error:
                     times_ns[count:] = start_ns, perf_counter_ns()
-                    raise _failure(step, error) from error
+                    problem = f"operator {step.index} ({step.tag}) on {NAME} failed"
+                    raise InferenceError(f"{problem}: {engine_message(error)}") from error
                 finally:
                     if live and event:
-                        event.operator = self._infos[position]
+                        event.operator = self._steps[position][0].operator
                         live.end(event, failed=is_failed)
-                times_ns += times_ns[-1:] * (2 * len(kernel.merged))
+                times_ns += times_ns[-1:] * (2 * len(merged))
                 if live:
-                    for merged in kernel.merged:
-                        live.end(live.begin(merged.tag, merged.index, merged.operator))
+                    for other in merged:
+                        live.end(live.begin(other.tag, other.index, other.operator))
         finally:
             if probe and not live:
-                probe.spans(self._current_steps(), times_ns, failed=[len(times_ns) // 2 - 1] * is_failed)
+                self._all_steps = self._all_steps or Steps(step for steps in self._steps for step in steps)
+                probe.spans(self._all_steps, times_ns, failed=[len(times_ns) // 2 - 1] * is_failed)
 
     def _keep(self, position: int, feeds: dict[str, Any], outputs: list[Any], values: dict[str, Any]) -> None:
         """Store a kernel's outputs, free what is spent, and follow a change of shapes."""
-        kernel = self._kernels[position]
+        node, kernel, steps = self._nodes[position], self._kernels[position], self._steps[position]
         shapes = [getattr(value, "shape", ()) for value in (*feeds.values(), *outputs)]
-        if shapes != self._shapes[position]:
-            self._shapes[position], self._steps = shapes, None
-            self._infos[position] = _describe(kernel, feeds, outputs)
-        values.update(zip(kernel.outputs, outputs, strict=True))
-        for name in kernel.last_uses:
+        if shapes != node.shapes:
+            read = [self._weights.get(name) or _value_of(feeds.get(name)) for name in kernel.inputs]
+            steps[0] = with_shapes(steps[0], kernel, read, list(map(_value_of, outputs)), self._flow)
+            node.shapes, self._all_steps = shapes, None
+        values.update(zip(node.outputs, outputs, strict=True))
+        for name in node.last_uses:
             del values[name]
 
-    def _current_steps(self) -> Steps:
-        if self._steps is None:
-            pairs = zip(self._kernels, self._infos, strict=True)
-            self._steps = Steps(
-                step
-                for kernel, info in pairs
-                for step in (kernel.step._replace(operator=info), *kernel.merged)
-            )
-        return self._steps
+
+class _Node:
+    """One node of the optimised graph, in a session of its own."""
+
+    def __init__(self, session: Any, types: dict[str, Any]) -> None:
+        """The types of its outputs are added to `types`, for the nodes that read them."""
+        self.run = session.run
+        self.inputs = [each.name for each in session.get_inputs()]
+        """Those that are fed, which weights are not."""
+        self.outputs = [each.name for each in session.get_outputs()]
+        self.last_uses: list[str] = []
+        """The tensors that nothing needs once it has run."""
+        self.shapes: object = None
+        """Those of its last call."""
+        for output in session.get_outputs():
+            if any(name in output.type for name in _TYPES_NUMPY_LACKS):
+                raise PlanError(f"{output.name!r} is a {output.type}, which onnxruntime cannot hand over")
+            types[output.name] = _parse_type(output.type)
 
 
-def _describe(kernel: OptimisedKernel, feeds: Mapping[str, Any], outputs: Sequence[Any]) -> OperatorInfo:
-    read = [item if isinstance(item, Tensor) else as_array(feeds[item]) for item in kernel.operands]
-    written = list(map(as_array, outputs))
-    input_shapes, output_shapes = (tuple(item.shape for item in side) for side in (read, written))
-    assert kernel.step.operator is not None
-    return replace(
-        kernel.step.operator,
-        input_shapes=input_shapes,
-        output_shapes=output_shapes,
-        dtype=kernel.work.dtype(list(map(_element_type, read[:1])), list(map(_element_type, written[:1]))),
-        multiply_adds=kernel.work.multiply_adds(input_shapes, output_shapes),
-        size_bytes=sum(array.nbytes for array in written)
-        + sum(item.nbytes if isinstance(item, np.ndarray) else item.size_bytes for item in read),
-    )
+def _value_of(fed: Any) -> Value:
+    from onnx.helper import np_dtype_to_tensor_dtype
+
+    is_tensor = isinstance(fed, np.ndarray)
+    return Value(np_dtype_to_tensor_dtype(fed.dtype), fed.shape) if is_tensor else Value(0, ())
 
 
-def _element_type(item: Tensor | Array) -> str:
-    return item.element_type if isinstance(item, Tensor) else item.dtype.name
-
-
-def _failure(step: Step, error: Exception) -> InferenceError:
-    return InferenceError(f"operator {step.index} ({step.tag}) on {NAME} failed: {engine_message(error)}")
-
-
-@dataclass(frozen=True)
-class OptimisedKernel:
-    step: Step
-    """Without what depends on the request's shapes."""
-    merged: list[Step]
-    """The steps of the other nodes whose work it does."""
-    work: Work
-    run: Callable[[list[str], dict[str, Any]], list[Any]]
-    inputs: list[str]
-    """Those that are fed, which weights are not."""
-    outputs: list[str]
-    operands: list[str | Tensor]
-    """Everything that it reads: the name of what is fed, or the description of a weight."""
-    last_uses: list[str]
-    """The tensors that nothing needs once it has run."""
-
-
-@dataclass(frozen=True)
-class KernelSequence:
-    kernels: Sequence[OptimisedKernel]
-    constant_outputs: Mapping[str, Array]
-
-
-def split_into_kernels(opener: Opener, model: OnnxModel) -> KernelSequence:
-    import onnx
-
-    with optimised_model(opener, model.file) as (_, proto, folder):
-        graph = proto.graph
-        weights = {tensor.name: tensor for tensor in graph.initializer}
-        types = {value.name: value.type for value in graph.input}
-        answers = {value.name for value in graph.output}
-        last_users = {
-            name: position
-            for position, node in enumerate(graph.node)
-            for name in (*names_read_by(node), *node.output)
-            if name not in answers
-        }
-        steps = _steps_of_nodes(graph.node, Dataflow(model, model.subgraphs[0]))
-        kernels = []
-        for position, node in enumerate(graph.node):
-            reads = names_read_by(node)
-            inputs = [name for name in reads if name not in weights]
-            outputs = [name for name in node.output if name]
-            part = onnx.helper.make_graph(
-                [node],
-                "kernel",
-                [onnx.helper.make_value_info(name, types[name]) for name in inputs],
-                [onnx.ValueInfoProto(name=name) for name in outputs],
-                [weights[name] for name in reads if name in weights],
-            )
-            session = opener.open_kernel(_saved(part, proto, folder))
-            for output in session.get_outputs():
-                if any(name in output.type for name in _TYPES_NUMPY_LACKS):
-                    raise PlanError(f"{output.name!r} is a {output.type}, which onnxruntime cannot hand over")
-                types[output.name] = _parse_type(output.type)
-            kernels.append(
-                OptimisedKernel(
-                    steps[position][0],
-                    steps[position][1:],
-                    Work(node.op_type, node.name, model.subgraphs[0], steps[position][0].index),
-                    session.run,
-                    inputs,
-                    outputs,
-                    [_described(weights[name]) if name in weights else name for name in reads],
-                    [name for name in (*inputs, *outputs) if last_users.get(name) == position],
-                )
-            )
-        constants = {n: onnx.numpy_helper.to_array(weights[n], str(folder)) for n in answers & weights.keys()}
-    return KernelSequence(kernels, constants)
-
-
-def _steps_of_nodes(nodes: Sequence[Any], flow: Dataflow) -> list[list[Step]]:
-    """Map the saved graph as a timed run is mapped. It lacks the nodes' numbers, which their outputs tell."""
+def _kernels_of(nodes: Iterable[Any], flow: Dataflow) -> Sequence[Kernel]:
+    """Name the saved graph's nodes as the clock does. It lacks their numbers, which their outputs tell."""
     numbers = {node: number for number, node in enumerate(flow.loaded)}
     kernels = []
     for position, node in enumerate(nodes):
-        maker = flow.makers.get(next(filter(None, node.output), ""), -1)
-        is_kept = maker in numbers and (flow.operators[maker].type, flow.names[maker]) == (
-            node.op_type,
-            node.name,
-        )
+        type, maker = node.op_type, flow.makers.get(next(filter(None, node.output), ""), -1)
+        is_kept = maker in numbers and (flow.operators[maker].type, flow.names[maker]) == (type, node.name)
         number = numbers[maker] if is_kept else len(numbers) + position
-        name = node.name or f"{node.op_type}_{number}"
-        kernels.append(
-            Kernel(name, node.op_type, number, CPU_PROVIDER, tuple(node.input), tuple(node.output))
-        )
-    return steps_of(kernels, KernelMap(flow, kernels).roles, flow.subgraph)
+        name = node.name or f"{type}_{number}"
+        kernels.append(Kernel(name, type, number, CPU_PROVIDER, tuple(node.input), tuple(node.output)))
+    return kernels
 
 
-def _saved(part: Any, whole: Any, folder: Path) -> Path:
-    """Beside the weights, which it refers to."""
+def _saved(node: Any, weights: dict[str, Any], types: dict[str, Any], whole: Any, folder: Path) -> Path:
+    """Write a model of this node alone, beside the weights, which it refers to."""
     import onnx
 
+    reads = _names_read_by(node)
+    part = onnx.helper.make_graph(
+        [node],
+        "kernel",
+        [onnx.helper.make_value_info(name, types[name]) for name in reads if name not in weights],
+        [onnx.ValueInfoProto(name=name) for name in node.output if name],
+        [weights[name] for name in reads if name in weights],
+    )
     ir_version = max(whole.ir_version, _FIRST_IR_WITH_PLAIN_INITIALIZERS)
     model = onnx.helper.make_model(
         part, ir_version=ir_version, opset_imports=whole.opset_import, functions=whole.functions
@@ -225,11 +168,15 @@ def _saved(part: Any, whole: Any, folder: Path) -> Path:
     return path
 
 
-def _described(weight: Any) -> Tensor:
-    import onnx
-
-    dtype = np.dtype(onnx.helper.tensor_dtype_to_np_dtype(weight.data_type))
-    return Tensor(weight.name, dtype.name, tuple(weight.dims))
+def _names_read_by(node: Any) -> list[str]:
+    """Its inputs, then what its branches or body read from the scopes around them."""
+    names = list(node.input)
+    for _, graph in nested_graphs(node):
+        own = {value.name for value in (*graph.input, *graph.initializer)}
+        own.update(name for inner in graph.node for name in inner.output)
+        read = [name for inner in graph.node for name in _names_read_by(inner)]
+        names += [name for name in (*read, *(value.name for value in graph.output)) if name not in own]
+    return [name for name in dict.fromkeys(names) if name]
 
 
 def _parse_type(text: str) -> Any:
