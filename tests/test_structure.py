@@ -49,8 +49,10 @@ EXPORTS = {
         ArrowSink Advice LogView ChromeTraceSink Diff ExecTimeSink FormatError MinMaxSink OpenTelemetrySink
         OutputExistsError PrometheusSink Recording ReplaySink Selection Summary diff export read_counters
         read_event_batches read_events read_ranges report summarize""",
-    "sinks.analysis.facts": "Shapes",
-    "sinks.analysis.wording": "duration shortened advice_lines time_of",
+    "sinks.analysis.display.layout": "Line Table",
+    "sinks.analysis.display.overview": "lay_out",
+    "sinks.analysis.wording": """advice_lines duration microseconds operator_type percent place_columns
+        place_heading shortened""",
     "sinks.arrow.installing": "holds_a_log install_log",
     "sinks.minmax.writer": "RangesDraft",
     "sinks.arrow.reader": "LogFolder",

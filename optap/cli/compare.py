@@ -26,10 +26,11 @@ from optap.cli.options import (
     SignatureOption,
     with_input_options,
 )
-from optap.cli.tables import microseconds, percent, print_table, progress_steps, say, say_notes, terminal
+from optap.cli.tables import print_table, progress_steps, say, say_notes, terminal
 from runtime import Config
 from runtime.config import KEYS
 from runtime.inputs import InputFiles
+from sinks.analysis.wording import microseconds, percent
 from sinks.text import counted, printable
 
 _IDENTICAL_DB = 200

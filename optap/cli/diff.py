@@ -11,17 +11,8 @@ import typer
 import sinks
 from instrument import UsageError
 from optap.cli.options import JsonOption
-from optap.cli.tables import (
-    Row,
-    microseconds,
-    operator_type,
-    place_columns,
-    place_heading,
-    print_table,
-    say,
-    say_notes,
-    terminal,
-)
+from optap.cli.tables import Row, print_table, say, say_notes, terminal
+from sinks.analysis.wording import microseconds, operator_type, place_columns, place_heading
 from sinks.text import printable
 
 _SLOWER, _CANNOT_TELL = 1, 3

@@ -10,8 +10,7 @@ import typer
 
 import sinks
 from optap.cli.options import ForceOption, JsonOption, LogsArgument, OutFileOption, option_group
-from optap.cli.summary_tables import print_summary
-from optap.cli.tables import say, terminal
+from optap.cli.tables import print_summary, say, terminal
 from sinks.files import without_keys
 from sinks.text import counted
 

@@ -16,8 +16,7 @@ import sinks
 from instrument import BufferedProfiler, EventType, TracingObserver, UsageError
 from optap.cli.models import open_session, random_inputs, refuse_shape_with_inputs, with_engine_options
 from optap.cli.options import AppendOption, ModelArgument, ShapeOption, SignatureOption, with_input_options
-from optap.cli.summary_tables import print_summary
-from optap.cli.tables import print_table, progress_bar, say_notes, terminal
+from optap.cli.tables import print_summary, print_table, progress_bar, say_notes, terminal
 from runtime import Config, Session
 from runtime.inputs import InputFiles, read_samples
 from sinks.files import without_keys

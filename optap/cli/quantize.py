@@ -11,9 +11,10 @@ from rich.console import Console
 
 import sinks
 from optap.cli.options import ForceOption, ModelArgument, OutFileOption, SignatureOption, with_input_options
-from optap.cli.tables import microseconds, print_table, progress_steps, say, terminal
+from optap.cli.tables import print_table, progress_steps, say, terminal
 from runtime import AccuracyError, Session, quantization
 from runtime.inputs import InputFiles, read_samples
+from sinks.analysis.wording import microseconds
 from sinks.text import counted
 
 _WORST_OPERATORS = 10

@@ -14,8 +14,7 @@ from rich.console import Console
 import sinks
 from instrument import OptapError, UsageError
 from optap.cli.options import BudgetOption, EveryOption, ModelOption, PidArgument
-from optap.cli.summary_tables import print_summary
-from optap.cli.tables import progress_bar, say, terminal
+from optap.cli.tables import print_summary, progress_bar, say, terminal
 from optap.live.client import Family, shared_count_file, stop_requests
 from optap.live.protocol import NAN, RANGES, TIMES, Recipe, model_label
 from optap.live.settings import DEFAULT_BUDGET, MAX_SIZE_HELP, size_limit

@@ -18,15 +18,15 @@ from rich.markup import escape
 from rich.progress import Progress
 from rich.text import Text
 
+import sinks
+from sinks.analysis.display.layout import Line, Table
 from sinks.analysis.wording import shortened
 from sinks.text import printable
 
 Row = dict[str, Any]
 
-WIDE_COLUMNS = 100
-
 _GAP = "  "
-_NARROWEST_TEXT = 12
+_NARROWEST_TEXT, _NARROWEST_LAYER = 12, 16
 
 
 def terminal(beside: str | os.PathLike[str] | None = None) -> Console:
@@ -65,6 +65,21 @@ def say_notes(console: Console, notes: Sequence[str]) -> None:
         console.print()
     for note in notes:
         say(console, note)
+
+
+def print_summary(summary: sinks.Summary, console: Console, top: int | None = None, **options: bool) -> None:
+    """Print what `lay_out` makes of a summary with these options."""
+    from sinks.analysis.display.overview import lay_out  # it needs pyarrow, which listing commands must not
+
+    for block in lay_out(vars(summary), console.width, top, **options).blocks:
+        if block == Line():
+            console.print()
+        elif isinstance(block, Line):
+            say_wrapped(console, *block)
+        elif block.is_tree:
+            _print_tree(console, block)
+        else:
+            print_rows(console, block.headings, block.rows, block.among)
 
 
 def print_table(
@@ -137,6 +152,29 @@ def _fitted(heading: str, column: Sequence[str], width: int, among: Collection[s
     return [space + cell if heading.startswith(">") else cell + space for cell, space in padded]
 
 
+def _print_tree(console: Console, table: Table) -> None:
+    """Only names give way when space is short."""
+    lines = [[heading.lstrip(">") for heading in table.headings], *table.rows]
+    name_width, *widths = (max(map(cell_len, column)) for column in zip(*lines, strict=True))
+    room = console.width - sum(width + len(_GAP) for width in widths)
+    for position, (name, *numbers) in enumerate(lines):
+        cells = [
+            _end_of(name, min(name_width, max(_NARROWEST_LAYER, room))),
+            *map(str.rjust, numbers, widths),
+        ]
+        say(console, _GAP.join(cells).rstrip(), "" if position else "underline")
+
+
+def _end_of(indented_name: str, width: int) -> str:
+    """Pad the name, or cut its start, because the end of a path is what tells it from its neighbours."""
+    text, name = indented_name, indented_name.lstrip(" ")
+    indent = " " * min(len(text) - len(name), width // 2)
+    name = name[-width:]
+    while cell_len(text) > width:
+        text, name = f"{indent}…{name}", name[1:]
+    return text + " " * (width - cell_len(text))
+
+
 def _is_stdout(path: str | os.PathLike[str]) -> bool:
     try:
         return os.path.samestat(Path(path).stat(), os.fstat(sys.stdout.fileno()))
@@ -150,27 +188,6 @@ def _has_edge(console: Console) -> bool:
 
 def _print_line(console: Console, line: str, style: str) -> None:
     console.print(Text(line, style), soft_wrap=True)
-
-
-def microseconds(duration_ns: float | None) -> str:
-    return "" if duration_ns is None else f"{duration_ns / 1000:,.1f}"
-
-
-def percent(share: float | None) -> str:
-    return "" if share is None else f"{share:.1%}"
-
-
-def operator_type(row: Row) -> str:
-    return str(row["type"] if row["phase"] in ("", "forward") else f"{row['type']} {row['phase']}")
-
-
-def place_columns(operators: Sequence[Row]) -> list[str]:
-    """Those that it takes to tell these operators apart."""
-    return [key for key in ("model", "subgraph") if len({row[key] for row in operators}) > 1] + ["index"]
-
-
-def place_heading(columns: Sequence[str]) -> str:
-    return ">" + ":".join([*columns[:-1], "#"])
 
 
 @contextmanager

@@ -14,10 +14,11 @@ from rich.console import Console
 
 from instrument import OptapError, UsageError
 from optap.cli.options import BudgetOption, EveryOption, ModelOption, PidArgument
-from optap.cli.tables import microseconds, percent, print_table, say, terminal
+from optap.cli.tables import print_table, say, terminal
 from optap.live.client import Family, stop_requests
 from optap.live.protocol import TOP, Recipe
 from optap.live.settings import DEFAULT_BUDGET
+from sinks.analysis.wording import microseconds, percent
 from sinks.text import counted
 
 Totals = dict[str, list[list[Any]]]

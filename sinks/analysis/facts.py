@@ -17,9 +17,6 @@ import pyarrow.compute as pc
 from instrument import RUN_TAG, EventType
 from sinks.analysis.runs import NOBODY, Numbers, codes
 
-__all__ = ["Shapes"]
-
-
 SHAPE = "shape"
 """The name by which a run's input shapes are grouped and selected, as an attribute is by its own."""
 REQUEST = "request"

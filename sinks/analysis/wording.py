@@ -5,19 +5,40 @@ from __future__ import annotations
 import json
 import re
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from itertools import zip_longest
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 if TYPE_CHECKING:
     import pyarrow as pa
 
-__all__ = ["advice_lines", "duration", "shortened", "time_of"]
+__all__ = [
+    "advice_lines",
+    "duration",
+    "microseconds",
+    "operator_type",
+    "percent",
+    "place_columns",
+    "place_heading",
+    "shortened",
+]
+
+Row = dict[str, Any]
+_Item = TypeVar("_Item")
+_Key = TypeVar("_Key")
 
 _GAP = "…"
 _WORD = re.compile(r"\d{1,20}[\W_]?|[^\W\d_]{1,12}[\W_]?|.", re.DOTALL)
 _MAX_ROUNDS = 8
 _MAX_ADVICE = 3
+
+
+def grouped(items: Iterable[_Item], key: Callable[[_Item], _Key]) -> dict[_Key, list[_Item]]:
+    """Return the items that have each key, in their order. Any other key gives an empty list."""
+    groups = defaultdict(list)
+    for item in items:
+        groups[key(item)].append(item)
+    return groups
 
 
 def duration(duration_ns: float) -> str:
@@ -29,6 +50,27 @@ def duration(duration_ns: float) -> str:
     return f"{value:,.{0 if value >= 100 else 1 if value >= 10 else 2}f} {unit}"
 
 
+def microseconds(duration_ns: float | None) -> str:
+    return "" if duration_ns is None else f"{duration_ns / 1000:,.1f}"
+
+
+def percent(share: float | None) -> str:
+    return "" if share is None else f"{share:.1%}"
+
+
+def operator_type(row: Row) -> str:
+    return str(row["type"] if row["phase"] in ("", "forward") else f"{row['type']} {row['phase']}")
+
+
+def place_columns(operators: Sequence[Row]) -> list[str]:
+    """Those that it takes to tell these operators apart."""
+    return [key for key in ("model", "subgraph") if len({row[key] for row in operators}) > 1] + ["index"]
+
+
+def place_heading(columns: Sequence[str]) -> str:
+    return ">" + ":".join([*columns[:-1], "#"])
+
+
 def times(ratio: float) -> str:
     return f"{ratio:,.{0 if ratio >= 10 else 1}f} times"
 
@@ -37,12 +79,12 @@ def part(share: float) -> str:
     return "under 1%" if share < 0.005 else f"{share:.0%}"
 
 
-def time_of(row: dict[str, Any]) -> float:
+def time_of(row: Row) -> float:
     """Return what a summary's operators, types and scopes are ranked by: their time in a typical run."""
     return float(row["mean_ns"] * row["count"] if row.get("per_run_ns") is None else row["per_run_ns"])
 
 
-def subject_of(section: dict[str, Any]) -> str:
+def subject_of(section: Row) -> str:
     return "the program" if section["model"] is None else str(section["name"])
 
 
@@ -51,7 +93,7 @@ def operator(index: int, type: str, phase: str) -> str:
     return type + f" {phase}" * (phase not in ("", "forward")) + f" #{index}" * (index >= 0)
 
 
-def advice_lines(rows: list[dict[str, Any]]) -> list[list[str]]:
+def advice_lines(rows: list[Row]) -> list[list[str]]:
     """Return the lines of each piece of advice that a summary opens with. The first line is its heading."""
     pieces = []
     for number, row in enumerate(rows[:_MAX_ADVICE], 1):
@@ -78,11 +120,8 @@ def shortened(names: Iterable[str], width: int) -> dict[str, str]:
     unsettled = list(words)
     for _ in range(_MAX_ROUNDS):
         short |= {name: _fitted(words[name], needed[name], width) for name in unsettled}
-        alike = defaultdict(list)
-        for name in words:
-            alike[short[name]].append(name)
         unsettled = []
-        for group in (group for group in alike.values() if len(group) > 1):
+        for group in (group for group in grouped(words, short.get).values() if len(group) > 1):
             columns = zip_longest(*(words[name] for name in group))
             first_difference = next(at for at, found in enumerate(columns) if len(set(found)) > 1)
             for name in group:

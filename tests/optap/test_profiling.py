@@ -94,7 +94,7 @@ def test_it_records_every_model_and_leaves_them_as_they_were(tmp_path):
     assert calls(long) == 2022 and 200 <= long.summary().runs < 1000
     with optap.profile() as empty:
         pass
-    assert "No model ran" in repr(empty) and empty.summary().runs == 0
+    assert "no observed runs" in repr(empty) and empty.summary().runs == 0
     """
     run(tmp_path, ENGINES, program)
 

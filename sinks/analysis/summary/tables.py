@@ -10,11 +10,11 @@ from typing import Any
 
 import pyarrow as pa
 
-from sinks.analysis import display
 from sinks.analysis.advice import notes
 from sinks.analysis.advice.findings import findings
 from sinks.analysis.advice.rules import ADVICE_SCHEMA, advise
 from sinks.analysis.advice.view import SAMPLED_TABLES, LogView, RowSample, Rule
+from sinks.analysis.display.overview import lay_out
 from sinks.analysis.facts import SHAPE
 from sinks.analysis.histogram import Histogram
 from sinks.analysis.identity import OPERATOR_COLUMNS
@@ -32,6 +32,7 @@ from sinks.arrow.catalog import Row
 from sinks.arrow.expiry import read_expired
 from sinks.arrow.reader import Logs
 
+_SHOWN_WIDTH, _SHOWN_ROWS = 80, 10
 _TEXT, _INT, _FLOAT = pa.string(), pa.int64(), pa.float64()
 _STATISTICS = dict.fromkeys(("count", "median_ns", "p95_ns", "p99_ns", "mean_ns"), _INT)
 _LATENCY = _STATISTICS | {"max_ns": _INT, "total_ns": _INT, "tail_share": _FLOAT}
@@ -120,10 +121,10 @@ class Summary(Result):
     """A row for each piece of `Advice`, with the largest gain first."""
 
     def __repr__(self) -> str:
-        return display.as_text(vars(self))
+        return lay_out(vars(self), _SHOWN_WIDTH, _SHOWN_ROWS).as_text()
 
     def _repr_html_(self) -> str:
-        return display.as_html(vars(self))
+        return lay_out(vars(self), _SHOWN_WIDTH, _SHOWN_ROWS).as_html()
 
 
 def summarize(

@@ -7,7 +7,7 @@ import pytest
 from rich.console import Console
 
 from instrument import Bus, OperatorInfo, TracingObserver
-from optap.cli.summary_tables import print_summary
+from optap.cli.tables import print_summary
 from sinks import ArrowSink, summarize
 from sinks.analysis.wording import shortened
 from tests.recorder import OPERATOR

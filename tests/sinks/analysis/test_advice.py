@@ -10,7 +10,7 @@ import pytest
 from rich.console import Console
 
 from instrument import Bus, Publisher, Recorder, TracingObserver
-from optap.cli.summary_tables import print_summary
+from optap.cli.tables import print_summary
 from sinks import Advice, ArrowSink, read_calls, summarize
 from sinks.analysis.advice import rules, view
 from sinks.delivery import threads, usage

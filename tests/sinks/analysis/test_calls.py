@@ -10,7 +10,7 @@ from rich.console import Console
 
 import optap
 from instrument import EventType, Every, TracingObserver
-from optap.cli.summary_tables import print_summary
+from optap.cli.tables import print_summary
 from runtime import Session
 from sinks import ArrowSink, Selection, summarize
 from sinks.analysis import scan

@@ -9,7 +9,8 @@ from rich.console import Console
 
 import sinks
 from instrument import Bus, OperatorInfo, Publisher, Step, Steps, TracingObserver
-from optap.cli.section_tables import LAYER_ROWS, print_layers
+from optap.cli.tables import print_summary
+from sinks.analysis.display.breakdown import LAYER_ROWS
 from sinks.layer_names import NO_LAYER, layer_of_module, layer_of_name
 
 ENCODER = [
@@ -40,10 +41,10 @@ def tree(path, *, together=False):
     return {row["name"]: row for row in rows if (row["repeats"] > 1) == together}
 
 
-def printed(path, top=LAYER_ROWS, width=100):
+def printed(path, width=100, **options):
     console = Console(file=io.StringIO(), width=width)
-    print_layers(console, sinks.summarize(path).layers.to_pylist(), top)
-    return console.file.getvalue()
+    print_summary(sinks.summarize(path), console, by_layer=True, **options)
+    return console.file.getvalue().partition("\nLayers")[2].partition("By operator type")[0]
 
 
 @pytest.mark.parametrize(
@@ -137,7 +138,7 @@ def test_a_large_tree_fits_a_screen_and_shows_the_costly_layer(tmp_path):
     assert len(lines) <= LAYER_ROWS + 6 and max(map(len, lines)) <= 60
     assert any(line.split()[:3] == ["slow", "1", "9,000.0"] for line in lines)
     assert any("unit.3 " in line for line in lines) and any("stage.* (x30)" in line for line in lines)
-    assert len(printed(log, top=None).splitlines()) > len(operators)
+    assert len(printed(log, show_all=True).splitlines()) > len(operators)
 
 
 def test_names_stay_text_and_useless_ones_are_said_to_be(tmp_path):
