@@ -74,22 +74,23 @@ class KindTable:
 
     def __init__(self, catalog: Catalog) -> None:
         self._catalog = catalog
-        self._groups: dict[tuple[Place, Steps], _Group] = {}
+        self._groups: dict[tuple[Place, Steps, bytes], _Group] = {}
         self._known_steps = 0
         self._singles: tuple[list[Kind], _Group] | None = None
         self._taken: tuple[list[int], NDArray[Any], list[_Group], pa.RecordBatch] | None = None
 
     def group(self, place: Place, steps: Steps, picks: NDArray[Any]) -> _Group:
-        if (place, steps) not in self._groups:
+        # The same steps have their times at other places in a call's tape than in a block's list of spans.
+        if (key := (place, steps, picks.tobytes())) not in self._groups:
             if self._known_steps > _MAX_KNOWN_STEPS:
                 self._groups, self._known_steps = {}, 0
             ordered = [steps[position] for position in steps.end_order]
             kinds = [(place, s.tag, s.type, s.index, s.subgraph, s.operator, None) for s in ordered]
             metrics = [_IN_MICROSECONDS if s.type == _KERNEL else as_int64(s.metric) for s in ordered]
             numbers = [steps.end_order, [s.parent for s in ordered], metrics, *picks[steps.end_order].T]
-            self._groups[place, steps] = _Group(self._describe(kinds), np.array(numbers, np.int64))
+            self._groups[key] = _Group(self._describe(kinds), np.array(numbers, np.int64))
             self._known_steps += steps.size
-        return self._groups[place, steps]
+        return self._groups[key]
 
     def singles(self, kinds: list[Kind]) -> _Group:
         """Return the group of the events that came one by one."""

@@ -119,6 +119,19 @@ def test_the_parts_add_up_with_operators_inside_a_loop(tmp_path):
     assert parts_ns + section["unattributed_ns"] == pytest.approx(section["typical_ns"], abs=10)
 
 
+@pytest.mark.parametrize("is_block_first", [False, True])
+def test_a_model_that_runs_both_alone_and_in_blocks_keeps_its_times(tmp_path, is_block_first):
+    with ArrowSink(tmp_path) as log, Session(sample.MODEL) as session:
+        session.run(image := sample.digits()[0][:1])
+        session.attach(TracingObserver(log))
+        for number in range(8):
+            with session.bus.run() if number % 2 != is_block_first else contextlib.nullcontext():
+                session.run(image)
+    events = read_events(tmp_path).to_pylist()
+    longest_ns = max(event["duration_ns"] for event in events if event["tag"] == "invoke")
+    assert all(0 <= event["duration_ns"] <= longest_ns < 60e9 for event in events)
+
+
 def test_failed_runs_are_counted_apart(tmp_path):
     summary = record(tmp_path, models.lookup(), [models.ints(i) for i in (0, 1, 9, 2)])
     assert (summary.sections["failed_runs"].to_pylist(), summary.operators["count"].to_pylist()) == (
