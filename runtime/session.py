@@ -26,8 +26,8 @@ from instrument import (
     UsageError,
     call_after_fork,
 )
-from runtime.config.keys import parse_flag, parse_keys
-from runtime.config.settings import PACKAGE, Config
+from runtime.config.keys import parse_flag
+from runtime.config.settings import PACKAGE, Config, parse_keys
 from runtime.engines.backend_registry import BackendRegistry
 from runtime.engines.base import ModelDescription, Setup
 from runtime.engines.registry import EngineRegistry

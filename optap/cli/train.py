@@ -73,9 +73,9 @@ def train(
     console = terminal()
     with open_session(model, Config.from_env()) as session:
         trainer = Trainer(session, loss=loss, optimizer=optimizer, rate=rate, last=last)
-        data, held_out = _split(
-            session, replace(inputs, classes=classes), targets, validation, validation_targets
-        )
+        inputs = replace(inputs, classes=classes)
+        data = _read(session, inputs, targets, "--targets")
+        held_out = _held_out(session, inputs, validation, validation_targets)
         warnings.filterwarnings("ignore", "training made the model worse")  # only the end counts
         for number in range(1, epochs + 1):
             with progress_bar(f"Epoch {number} of {epochs}", len(data[0][0])) as show:
@@ -84,14 +84,13 @@ def train(
                         *data, batch=batch, validation=held_out, progress=lambda steps: show(advance=steps)
                     )
                 except InferenceError:
-                    if trainer.steps > 1:  # it was sound at first, so the training has ruined it
+                    if trainer.steps:  # it was sound at first, so the training has ruined it
                         trainer.refuse_if_worse(out, float16=float16)
                     raise
-            if number == 1 and loss is None:
-                say(
-                    console, f"The loss is {' and '.join(dict.fromkeys(trainer.losses))}, to suit the targets"
-                )
             if number == 1:
+                if loss is None:
+                    losses = " and ".join(dict.fromkeys(trainer.losses))
+                    say(console, f"The loss is {losses}, to suit the targets")
                 which = "held-out" if epoch.validation else "training"
                 say(console, f"At the start, on the {which} samples: {trainer.start}")
             say(console, _describe(epoch))
@@ -99,9 +98,9 @@ def train(
     say(console, f"Wrote {out}")
 
 
-def _read(session: Session, inputs: InputFiles, targets: Path | None) -> Data:
+def _read(session: Session, inputs: InputFiles, targets: Path | None, option: str) -> Data:
     if targets is None and Path(inputs).suffix.lower() == ".npy":
-        raise InputError(f"{inputs} holds only inputs; give their targets with --targets")
+        raise InputError(f"{inputs} holds only inputs; give their targets with {option}")
     ys = read_targets(targets or inputs, session.outputs, inputs, session.inputs)
     with progress_steps() as show:
         xs = read_batch(inputs, session.inputs, show)
@@ -112,27 +111,19 @@ def _read(session: Session, inputs: InputFiles, targets: Path | None) -> Data:
     return xs, ys
 
 
-def _split(
-    session: Session, inputs: InputFiles, labels: Path | None, validation: str | None, targets: Path | None
-) -> tuple[Data, Data | float | None]:
-    """Return the samples, and those to validate on or the share of them to hold out."""
-    data = _read(session, inputs, labels)
-    share = None if validation is None or Path(validation).exists() else _as_number(validation)
+def _held_out(
+    session: Session, inputs: InputFiles, validation: str | None, targets: Path | None
+) -> Data | float | None:
+    """Return the samples to validate on, or the share of the training samples to hold out."""
+    try:
+        share = None if validation is None or Path(validation).exists() else float(validation)
+    except ValueError:
+        share = None
     if validation is not None and share is None:
-        path = Path(validation)
-        if targets is None and path.suffix.lower() == ".npy":
-            raise InputError(f"{path} holds only inputs; give their targets with --validation-targets")
-        return data, _read(session, replace(inputs, path=path), targets)
+        return _read(session, replace(inputs, path=Path(validation)), targets, "--validation-targets")
     if targets is not None:
         raise InputError("--validation-targets needs --validation with the path of their inputs")
-    return data, share
-
-
-def _as_number(text: str) -> float | None:
-    try:
-        return float(text)
-    except ValueError:
-        return None
+    return share
 
 
 def _describe(epoch: Epoch) -> str:

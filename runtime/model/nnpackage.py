@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path, PureWindowsPath
 from typing import Any, NamedTuple
 
-from runtime.config.keys import parse_keys
+from runtime.config.settings import parse_keys
 from runtime.errors import ModelError
 
 MAX_TEXT_BYTES = 2**20

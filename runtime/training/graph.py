@@ -29,6 +29,7 @@ class TrainingGraph:
                 f"{name} cannot be trained: that takes a .tflite or .circle of one subgraph and no state"
             )
         self.original, self.model = engine.model, engine.folded
+        """`model` is `original` with its constant operators computed."""
         graph = _for_any_batch(self.model.subgraphs[0])
         self.operator_count = len(engine.model.subgraphs[0].operators)
         first = 0 if last is None else self.operator_count - last

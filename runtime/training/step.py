@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -33,10 +33,7 @@ def _cross_entropy(logits: Array, expected: Array) -> tuple[float, Array]:
     return -float((expected * log_p).sum()), np.exp(log_p) * expected.sum(-1, keepdims=True) - expected
 
 
-LOSSES: Mapping[str, Callable[[Array, Array], tuple[float, Array]]] = {
-    "mse": _mean_squared_error,
-    "cross-entropy": _cross_entropy,
-}
+LOSSES = {"mse": _mean_squared_error, "cross-entropy": _cross_entropy}
 """Each returns the loss summed over the batch, and its gradient."""
 
 
@@ -51,10 +48,7 @@ def _adam(gradient: Array, moments: Moments, step: int) -> tuple[Array, Moments]
     return first / (1 - _BETA1**step) / (np.sqrt(second / (1 - _BETA2**step)) + _EPSILON), (first, second)
 
 
-OPTIMIZERS: Mapping[str, Callable[[Array, Moments, int], tuple[Array, Moments]]] = {
-    "sgd": _sgd,
-    "adam": _adam,
-}
+OPTIMIZERS = {"sgd": _sgd, "adam": _adam}
 """Each returns the direction to move against, and the new moments. Steps count from 1."""
 
 
@@ -134,9 +128,8 @@ class Step:
         return TrainingState(weights, moments, steps)
 
     def _accumulate(self, tensor: int, gradient: Array) -> None:
-        self._gradients[tensor] = (
-            self._gradients[tensor] + gradient if tensor in self._gradients else gradient
-        )
+        earlier = self._gradients.get(tensor)
+        self._gradients[tensor] = gradient if earlier is None else earlier + gradient
 
     @contextmanager
     def _timed(self, operator: Operator, phase: str, backend: str) -> Iterator[None]:
@@ -165,21 +158,10 @@ class Step:
     def _publish_gradients(self, operator: Operator, of: Sequence[int], inputs: Sequence[int]) -> None:
         if self._probe and self._probe.wants & EventType.TENSOR_EVENT:
             tensors, found = self._graph.subgraph.tensors, [i for i in of if i in self._gradients]
-            reads = (
-                *((0, i) for i in (*inputs, *operator.outputs)),
-                *(("gradient", i) for i in operator.outputs),
-            )
-            infos = [
-                TensorInfo(
-                    f"gradient of {tensors[i].name}",
-                    0,
-                    operator.index,
-                    n,
-                    operator.type,
-                    "backward",
-                    ("gradient", i),
-                    reads,
-                )
-                for n, i in enumerate(found)
-            ]
+            read_values = [(0, i) for i in (*inputs, *operator.outputs)]
+            reads = *read_values, *(("gradient", i) for i in operator.outputs)
+            infos = []
+            for position, i in enumerate(found):
+                place = 0, operator.index, position, operator.type, "backward"
+                infos.append(TensorInfo(f"gradient of {tensors[i].name}", *place, ("gradient", i), reads))
             self._probe.tensors(TensorGroup(infos), [self._gradients[i] for i in found])

@@ -1,4 +1,4 @@
-"""Takes training steps on a session's model."""
+"""Takes training steps on a session's model, and judges whether they left it worse than it began."""
 
 from __future__ import annotations
 
@@ -20,14 +20,41 @@ from runtime.model.foreign import refuse_misnamed
 from runtime.plans import timing_subgraph
 from runtime.session import Session, served_model
 from runtime.training.graph import TrainingGraph
-from runtime.training.judging import Evaluation, Judge
 from runtime.training.samples import Samples, default_loss, doubt_about, of_any_batch
 from runtime.training.saving import as_tflite, growth_warning, load_checkpoint, save_checkpoint
 from runtime.training.step import LOSSES, OPTIMIZERS, Step, TrainingState
 from sinks.files import StrPath, refuse_existing, rejected_path, written_atomically
+from sinks.text import counted
 
 _BATCH = 32
 _REDUCTIONS = ("sum-over-batch-size", "sum")
+# Each is what a harmless step may cost on samples that it did not learn from.
+_LOSS_RISE, _LABELLED_LOSS_RISE, _ROUNDING_LOSS, _LABELLED_LOSS = 1.02, 1.1, 1e-9, 0.05
+_ACCURACY_FALL, _LONE_ACCURACY_FALL = 0.02, 0.1
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """How well the model does on a set of samples."""
+
+    loss: float
+    """The mean over the samples."""
+    accuracy: float | None
+    """The share of right answers, from 0 to 1, averaged over the outputs that have labels. Else None."""
+
+    def is_worse_than(self, start: Evaluation) -> bool:
+        """Compare two results on the same samples. docs/training.md gives the rule."""
+        if not math.isfinite(self.loss):
+            return math.isfinite(start.loss)
+        if self.accuracy is None or start.accuracy is None:
+            return self.loss > start.loss * _LOSS_RISE + _ROUNDING_LOSS
+        fall = start.accuracy - self.accuracy
+        if fall > (_ACCURACY_FALL if self.loss > start.loss else _LONE_ACCURACY_FALL):
+            return True
+        return fall >= 0 and self.loss > start.loss * _LABELLED_LOSS_RISE + _LABELLED_LOSS
+
+    def __str__(self) -> str:
+        return f"loss {self.loss:.4g}" + ("" if self.accuracy is None else f", accuracy {self.accuracy:.1%}")
 
 
 @dataclass(frozen=True)
@@ -40,6 +67,27 @@ class Epoch:
     """The mean over the training samples, each taken before the step that learned from it."""
     validation: Evaluation | None
     """The result on the validation samples at the end of the epoch, if there are any."""
+
+
+class _Judge:
+    """Holds the samples on which training is judged, how the model began on them, and its best epoch."""
+
+    def __init__(self, samples: Samples, start: Evaluation, batch: int, *, is_held_out: bool) -> None:
+        self.samples, self.start, self.batch = samples, start, batch
+        self._which = counted(len(samples), "held-out sample" if is_held_out else "training sample")
+        self.best: tuple[Evaluation, int, TrainingState] | None = None
+
+    def note(self, result: Evaluation, epoch: int, state: TrainingState) -> None:
+        def merit(each: Evaluation) -> tuple[float, float]:
+            return each.accuracy or 0, -each.loss
+
+        if math.isfinite(result.loss) and (self.best is None or merit(result) > merit(self.best[0])):
+            self.best = result, epoch, state
+
+    def objection(self, result: Evaluation) -> str | None:
+        if not result.is_worse_than(self.start):
+            return None
+        return f"training made the model worse on {self._which}: from {self.start} to {result}"
 
 
 class Trainer:
@@ -78,7 +126,7 @@ class Trainer:
         self._session, self._info = session, prepared.runner.info
         self._graph = TrainingGraph(prepared.package.engines[0], None if last == -1 else last)
         self._state = self._first_state = TrainingState(self._graph.weights, {}, 0)
-        self._judge: Judge | None = None
+        self._judge: _Judge | None = None
         entry = session.signature()
         if self._asked_loss == "cross-entropy" and all(s.shape_signature[-1:] == (1,) for s in entry.outputs):
             raise UsageError("cross-entropy over a single class is always 0; choose mse for this model")
@@ -106,7 +154,7 @@ class Trainer:
         """The loss on a batch, before any update. For observers, it is one run.
 
         Each side is an array or, for several, a list or a mapping by name. Class numbers may stand for
-        one-hot rows.
+        one-hot rows. A batch whose loss is not finite leaves the weights as they were.
         """
         return self._step(self._samples(inputs, expected), update=update)
 
@@ -128,11 +176,10 @@ class Trainer:
         not finite raises InferenceError, and a model that ends worse than it began gives a warning.
         """
         samples, history = self._samples(inputs, expected), []
-        if isinstance(validation, tuple | list):
-            held_out: Samples | None
-            rows, held_out = np.arange(len(samples)), self._samples(*validation)
-        else:
+        if not isinstance(validation, tuple | list):
             rows, held_out = samples.split(validation)
+        else:
+            rows, held_out = np.arange(len(samples)), self._samples(*validation)
         judge = self._judge = self._judge_for(held_out or samples, batch, is_held_out=bool(held_out))
         for _ in range(epochs):
             total = 0.0
@@ -176,9 +223,7 @@ class Trainer:
             self._judge = self._judge_for(self._samples(*validation), _BATCH)
         self.refuse_if_worse(path, float16=float16)
         size_bytes = self._write(path, self._state, overwrite=overwrite, float16=float16)
-        if warning := growth_warning(
-            self._graph.original, self._graph.model, self._state.weights, size_bytes
-        ):
+        if warning := growth_warning(self._graph, self._state.weights, size_bytes):
             warnings.warn(warning, stacklevel=2)
 
     def refuse_if_worse(self, path: StrPath, *, float16: bool = False) -> None:
@@ -209,12 +254,12 @@ class Trainer:
         refuse_existing(path, overwrite)
 
     def save_checkpoint(self, path: StrPath, *, overwrite: bool = False) -> None:
-        save_checkpoint(path, self._state, self._graph.fingerprint(), self._optimizer, overwrite=overwrite)
+        save_checkpoint(path, self._graph, self._state, self._optimizer, overwrite=overwrite)
 
     def load_checkpoint(self, path: StrPath) -> None:
         """Go on from the weights, the optimizer's moments and the step count in that file."""
         with self._lock:
-            self._adopt(load_checkpoint(path, self._state, self._graph.fingerprint(), self._optimizer))
+            self._adopt(load_checkpoint(path, self._graph, self._optimizer))
 
     def _samples(self, inputs: Any, expected: Any) -> Samples:
         """Check the samples. The first ones also settle the losses, so that all later values compare."""
@@ -230,16 +275,16 @@ class Trainer:
                 warnings.warn(doubt, stacklevel=3)
         return samples
 
-    def _judge_for(self, samples: Samples, batch: int, *, is_held_out: bool = True) -> Judge:
+    def _judge_for(self, samples: Samples, batch: int, *, is_held_out: bool = True) -> _Judge:
         """A later `fit` on the same samples goes on with the same one."""
         if self._judge and self._judge.samples.equals(samples):
             return self._judge
         start = self._evaluate(samples, batch, self._first_state)
-        return Judge(samples, start, batch, is_held_out=is_held_out)
+        return _Judge(samples, start, batch, is_held_out=is_held_out)
 
     def _write(self, path: StrPath, state: TrainingState, *, overwrite: bool, float16: bool) -> int:
         """Return the file's size in bytes."""
-        content = as_tflite(self._graph.original, self._graph.model, state.weights, float16=float16)
+        content = as_tflite(self._graph, state.weights, float16=float16)
         with written_atomically(path, overwrite=overwrite) as draft:
             return draft.write_bytes(content)
 
@@ -253,8 +298,9 @@ class Trainer:
                 step, loss = self._forward(batch, probe, 1.0 if self._reduction == "sum" else 1 / len(batch))
                 if update and self._graph.weights:
                     step.backward()
-                    # A numpy scalar, as a schedule gives, would make the weights float64.
-                    self._adopt(step.update(self._optimizer, float(self.rate)))
+                    if math.isfinite(loss):  # one bad sample must not ruin a model that the session serves
+                        # A numpy scalar, as a schedule gives, would make the weights float64.
+                        self._adopt(step.update(self._optimizer, float(self.rate)))
             if probe:
                 self._session.bus.add_reading("Loss", Reading(loss, category="Training"))
         return loss
@@ -279,14 +325,12 @@ class Trainer:
     def _admitted(self) -> AbstractContextManager[Probe | None]:
         probe = self._served.publisher.admit(serves=False)
         if probe:
-            probe.model = (
-                self._info
-            )  # the steps stay one model, while each set of weights serves as a new one
+            probe.model = self._info  # the steps stay one model, while each set of weights is a new one
         return probe or nullcontext()
 
     def _adopt(self, state: TrainingState) -> None:
         self._state = state
-        self._served.renew_from(partial(as_tflite, self._graph.original, self._graph.model, state.weights))
+        self._served.renew_from(partial(as_tflite, self._graph, state.weights))
 
 
 def _choice(what: str, value: str, choices: Collection[str]) -> str:

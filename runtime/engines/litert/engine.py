@@ -9,8 +9,8 @@ from dataclasses import replace
 from typing import Self
 
 from instrument import EventType, TelemetrySource, UsageError
-from runtime.config.keys import DEFAULT_BACKENDS, ONNXRUNTIME, ONNXRUNTIME_FIELDS
-from runtime.config.settings import Config
+from runtime.config.keys import DEFAULT_BACKENDS, ONNXRUNTIME
+from runtime.config.settings import ONNXRUNTIME_FIELDS, Config
 from runtime.engines.backend_registry import BackendRegistry
 from runtime.engines.base import Adoption, BackendDescription, GraphEngine, ModelDescription, Setup, Warnings
 from runtime.engines.inspection import processor_facts

@@ -46,8 +46,7 @@ from runtime.stepwise.planning import (
     Placement,
     fold_constants,
 )
-from runtime.stepwise.scheduler import Scheduler, exec_time_sink, stored_times
-from runtime.stepwise.trials import ProfilingPlan
+from runtime.stepwise.scheduler import ProfilingPlan, Scheduler, exec_time_sink, stored_times
 from sinks.exec_time import ExecTimes
 
 _REHEARSED_RUNS = 9

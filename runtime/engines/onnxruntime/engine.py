@@ -10,7 +10,7 @@ from typing import Self
 import numpy as np
 
 from instrument import EventType, raise_if_interruption
-from runtime.config.keys import LITERT_FIELDS
+from runtime.config.settings import LITERT_FIELDS
 from runtime.engines.base import Adoption, BackendDescription, GraphEngine, ModelDescription, Setup
 from runtime.engines.onnxruntime.adoption import SessionAdoption, session_class
 from runtime.engines.onnxruntime.clock import installed_clock, prepare_clock

@@ -1,4 +1,7 @@
-"""The `numpy` backend: which operators it takes, and the kernel that runs a region of them."""
+"""The `numpy` backend: which operators it takes, and the kernel that runs a region of them.
+
+Where shapes depend on values, a region is cut into stages that can each be planned before they run.
+"""
 
 from __future__ import annotations
 
@@ -7,13 +10,13 @@ from contextlib import suppress
 
 import numpy as np
 
-from runtime.model.graph import ABSENT, Array, Operator, Tensor
+from runtime.model.graph import ABSENT, Array, Operator
 from runtime.model.region import Region
 from runtime.model.state import State, VariableKey
 from runtime.stepwise.backend import Backend, Kernel
-from runtime.stepwise.numpy.node import Implementation, InputTensors
+from runtime.stepwise.numpy.arena import allocate
+from runtime.stepwise.numpy.node import Node, PackedWeights
 from runtime.stepwise.numpy.operators import IMPLEMENTATIONS
-from runtime.stepwise.numpy.program import Program, split_into_stages
 
 
 class NumpyKernel(Kernel):
@@ -28,7 +31,7 @@ class NumpyKernel(Kernel):
             for index in operator.inputs
             if index != ABSENT and tensors[index].is_variable
         }
-        self._stages = [Program(part, self._variables, memory_planner) for part in split_into_stages(region)]
+        self._stages = [_Stage(part, self._variables, memory_planner) for part in _split_into_stages(region)]
         self.output_shapes_vary = any(stage.shape_inputs for stage in self._stages)
 
     @property
@@ -87,17 +90,9 @@ class NumpyBackend(Backend):
     def supports(self, region: Region) -> bool:
         (operator,) = region.operators
         implementation = IMPLEMENTATIONS.get(operator.type)
-        if implementation is None or operator.is_custom or not operator.outputs:
+        if implementation is None or operator.is_custom:
             return False
-        tensors = region.subgraph.tensors
-        inputs = [None if index == ABSENT else tensors[index] for index in operator.inputs]
-        outputs = [tensors[index] for index in operator.outputs]
-        return (
-            _takes_inputs(implementation, inputs)
-            and all(_is_plain(tensor) and tensor.element_type in implementation.types for tensor in outputs)
-            and _knows_options(implementation, operator)
-            and implementation.accepts(implementation.options(operator), inputs)
-        )
+        return implementation.can_run(operator, region.subgraph.tensors)
 
     def compile(self, region: Region) -> Kernel:
         return NumpyKernel(region, self.config.memory_planner)
@@ -106,31 +101,80 @@ class NumpyBackend(Backend):
         return {"numpy": np.__version__}
 
 
-def _is_plain(tensor: Tensor, *, is_state: bool = False) -> bool:
-    is_quantized = tensor.quantization is not None and tensor.element_type != "float32"
-    return not is_quantized and tensor.sparsity is None and tensor.is_variable == is_state
+class _Stage:
+    """Operators whose shapes all follow from their inputs, bound to buffers in an arena.
+
+    Call `resize`, `load` and `run`, in that order. Its outputs never share memory with its inputs.
+    """
+
+    def __init__(self, region: Region, variables: Mapping[int, Array], memory_planner: str) -> None:
+        self.region = region
+        deciding = {index for operator in region.operators for index in _shape_tensors(operator)}
+        self.shape_inputs = [position for position, index in enumerate(region.inputs) if index in deciding]
+        self.arena_bytes = 0
+        self._known = {**_constants(region), **variables}
+        self._memory_planner = memory_planner
+        self._packed_weights: PackedWeights = {}
+        self._planned_for: list[object] | None = None
+
+    def resize(self, inputs: Sequence[Array]) -> None:
+        """Plan anew, unless the last plan fits these inputs. It stays if planning fails."""
+        key: list[object] = [array.shape for array in inputs]
+        for position in self.shape_inputs:
+            key.append(inputs[position].tobytes())
+        if key != self._planned_for:
+            _, survey = self._plan(inputs, None)
+            buffers, arena_bytes = allocate(survey.blocks, self._memory_planner)
+            self._inputs, bound = self._plan(inputs, buffers)
+            self._outputs = [bound.arrays[index] for index in self.region.outputs]
+            self._steps, self.arena_bytes, self._planned_for = bound.steps, arena_bytes, key
+
+    def load(self, inputs: Sequence[Array]) -> None:
+        for position, buffer in enumerate(self._inputs):
+            buffer[...] = inputs[position]
+
+    def run(self) -> list[Array]:
+        with np.errstate(all="ignore"):
+            for step in self._steps:
+                step()
+        return self._outputs
+
+    def _plan(self, inputs: Sequence[Array], buffers: Sequence[Array] | None) -> tuple[list[Array], Node]:
+        """Return the inputs' buffers, and the node that has planned every operator."""
+        node, indexes = Node(self.region, self._packed_weights, buffers), self.region.inputs
+        fed = [node.tensor(index, array.shape) for index, array in zip(indexes, inputs, strict=True)]
+        node.arrays |= self._known | {indexes[i]: np.array(inputs[i]) for i in self.shape_inputs}
+        node.plan(IMPLEMENTATIONS)
+        return fed, node
 
 
-def _takes_inputs(implementation: Implementation, inputs: InputTensors) -> bool:
-    if implementation.input_counts is not None and len(inputs) not in implementation.input_counts:
-        return False
-    for position, tensor in enumerate(inputs):
-        if tensor is None:
-            if position not in implementation.optional_inputs:
-                return False
-            continue
-        types = ("int32", "int64") if position in implementation.shape_inputs else implementation.types
-        is_state = position in implementation.state_inputs
-        if tensor.element_type not in types or not _is_plain(tensor, is_state=is_state):
-            return False
-    return bool(inputs)
+def _split_into_stages(region: Region) -> list[Region]:
+    """Cut the region before each operator that takes a shape from a tensor of the current stage."""
+    groups: list[list[Operator]] = [[]]
+    produced: set[int] = set()
+    for operator in region.operators:
+        if not produced.isdisjoint(_shape_tensors(operator)):
+            groups.append([])
+            produced.clear()
+        groups[-1].append(operator)
+        produced.update(operator.outputs)
+    if len(groups) == 1:
+        return [region]
+    stages: list[Region] = []
+    needed = set(region.outputs)
+    for group in reversed(groups):
+        inputs = Region.around(region.model, region.subgraph, group).inputs
+        outputs = tuple(index for operator in group for index in operator.outputs if index in needed)
+        stages.append(Region(region.model, region.subgraph, tuple(group), inputs, outputs))
+        needed.update(inputs)
+    return stages[::-1]
 
 
-def _knows_options(implementation: Implementation, operator: Operator) -> bool:
-    """Check that every option the implementation ignores is unset (zero or empty in the schema)."""
-    unread = [value for name, value in operator.options.items() if name not in implementation.defaults]
-    return (
-        not any(len(value) if isinstance(value, np.ndarray) else value for value in unread)
-        and operator.options.get("fused_activation_function", "NONE") in implementation.activations
-        and operator.options.get("padding", "SAME") in ("SAME", "VALID")
-    )
+def _shape_tensors(operator: Operator) -> list[int]:
+    positions = IMPLEMENTATIONS[operator.type].shape_inputs
+    return [index for position, index in enumerate(operator.inputs) if position in positions]
+
+
+def _constants(region: Region) -> dict[int, Array]:
+    read = {i: region.subgraph.tensors[i] for op in region.operators for i in op.inputs if i != ABSENT}
+    return {i: np.require(tensor.data, requirements="A") for i, tensor in read.items() if tensor.is_constant}

@@ -21,6 +21,7 @@ InputTensors = Sequence[Tensor | None]
 FLOAT = ("float32",)
 NUMBERS = ("float32", "int32", "int64")
 ALL_TYPES = (*NUMBERS, "bool")
+_WINDOW_SIZES = "stride_", "dilation_", "filter_"
 
 
 @dataclass(frozen=True)
@@ -30,14 +31,15 @@ class Implementation:
     plan: Callable[[Node], None]
     """Asks for buffers and emits steps. It runs twice per plan and must ask for the same buffers."""
     input_counts: Collection[int] | None
-    """The allowed numbers of inputs, or None for any number."""
+    """The allowed numbers of inputs, or None for any number. Inputs beyond the least number are optional."""
     defaults: Mapping[str, Any] = field(default_factory=dict)
     """The options that it knows, with the schema's defaults."""
     types: Collection[str] = FLOAT
     """The element types of its tensors, other than those of `shape_inputs`."""
     shape_inputs: Collection[int] = ()
     """The positions of the integer inputs whose values `plan` reads."""
-    optional_inputs: Collection[int] = ()
+    absent_inputs: Collection[int] = ()
+    """The positions of the inputs that it cannot use, which the model must leave out."""
     state_inputs: Collection[int] = ()
     """The positions of the variable tensors that it updates."""
     activations: Collection[str] = ("NONE", "RELU", "RELU6", "RELU_N1_TO_1")
@@ -46,6 +48,46 @@ class Implementation:
 
     def options(self, operator: Operator) -> dict[str, Any]:
         return {**self.defaults, **operator.options}
+
+    def can_run(self, operator: Operator, tensors: Sequence[Tensor]) -> bool:
+        inputs = [None if index == ABSENT else tensors[index] for index in operator.inputs]
+        return (
+            bool(inputs and operator.outputs)
+            and self._takes_inputs(inputs)
+            and all(_is_plain(tensors[index], self.types) for index in operator.outputs)
+            and self._knows_options(operator)
+            and self.accepts(self.options(operator), inputs)
+        )
+
+    def _takes_inputs(self, inputs: InputTensors) -> bool:
+        counts = self.input_counts or [len(inputs)]
+        for position, tensor in enumerate(inputs):
+            types = ("int32", "int64") if position in self.shape_inputs else self.types
+            if tensor is None:
+                if position < min(counts) and position not in self.absent_inputs:
+                    return False
+            elif position in self.absent_inputs or not _is_plain(
+                tensor, types, position in self.state_inputs
+            ):
+                return False
+        return len(inputs) in counts
+
+    def _knows_options(self, operator: Operator) -> bool:
+        """Check that every option that it ignores is unset (zero or empty in the schema)."""
+        options = self.options(operator)
+        unread = [value for name, value in options.items() if name not in self.defaults]
+        return (
+            not any(len(value) if isinstance(value, np.ndarray) else value for value in unread)
+            and options.get("fused_activation_function", "NONE") in self.activations
+            and options.get("padding", "SAME") in ("SAME", "VALID")
+            and all(options[name] > 0 for name in self.defaults if name.startswith(_WINDOW_SIZES))
+        )
+
+
+def _is_plain(tensor: Tensor, types: Collection[str], is_state: bool = False) -> bool:
+    is_quantized = tensor.quantization is not None and tensor.element_type != "float32"
+    is_dense = not is_quantized and tensor.sparsity is None
+    return is_dense and tensor.element_type in types and tensor.is_variable == is_state
 
 
 class Node:

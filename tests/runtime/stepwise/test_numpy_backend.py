@@ -14,7 +14,7 @@ from runtime.model.region import Region
 from runtime.model.state import VariableKey
 from runtime.stepwise.numpy.backend import NumpyBackend
 from runtime.stepwise.numpy.operators import IMPLEMENTATIONS
-from runtime.stepwise.numpy.operators.convolution import output_size
+from runtime.stepwise.numpy.operators.convolution import Axis
 from tests.models import StockLiteRt, assert_identical, ints, noise, tflite
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
@@ -132,7 +132,7 @@ def transpose_conv(d):
     weights, options = d.array(d.shape(4)), d.window()
     shape = d.image(len(weights)).shape
     sizes = [
-        output_size(options["padding"], shape[axis], weights.shape[axis], options[stride])
+        Axis(options["padding"], shape[axis], weights.shape[axis], options[stride]).positions
         for axis, stride in ((1, "stride_h"), (2, "stride_w"))
     ]
     inputs = [ints(*shape), weights, d.array([shape[0], *sizes, weights.shape[3]]), d.array([len(weights)])]

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from instrument import OptapError
-from runtime import AccuracyError, Session, sample
+from runtime import AccuracyError, InferenceError, Session, sample
 from runtime.model.builder import SubgraphBuilder
 from runtime.training import Trainer
 from tests import models
@@ -106,6 +106,16 @@ def test_samples_are_held_out_by_default_and_a_worse_model_is_not_exported(tmp_p
     assert np.mean((answers == LABELS)[held_out_rows()]) == pytest.approx(best)
     with pytest.raises(OptapError, match=r"name it .*t\.tflite"):
         trainer.export(tmp_path / "t.onnx")
+
+
+def test_a_sample_that_is_no_number_leaves_the_served_model_as_it_was():
+    session, spoilt = Session(sample.MODEL), IMAGES.copy()
+    spoilt[3] = np.nan
+    before, trainer = session.run(IMAGES), Trainer(session)
+    with pytest.raises(InferenceError, match="the loss became nan"):
+        trainer.fit(spoilt, LABELS, batch=50, validation=0)
+    assert np.isnan(trainer.step(spoilt, LABELS)) and trainer.steps == 0
+    models.assert_identical(session.run(IMAGES), before)
 
 
 def held_out_rows():

@@ -52,6 +52,7 @@ CASES = [
     ),
     ("LEAKY_RELU", [], (5, 5, 2), "LeakyRelu", {"alpha": 0.2}),
     ("MEAN", [ints(1, -2)], (2,), "Reducer", {}),
+    ("MEAN", [np.array(1, np.int32)], (5, 2), "Reducer", {}),
     ("PAD", [ints(0, 0, 1, 0, 0, 2, 0, 0).reshape(4, 2)], (6, 7, 2), "", {}),
     ("RESHAPE", [ints(1, 50)], (50,), "", {}),
     ("CONCATENATION", [None], (5, 5, 4), "Concatenation", {"axis": -1}),

@@ -1,12 +1,8 @@
-"""Convolutions, pools and resizing of NHWC images.
-
-`padding` is "SAME" or "VALID", and all sizes are in elements.
-"""
+"""Convolutions, pools and resizing of NHWC images. All sizes are in elements."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,7 +10,7 @@ from numpy.lib.stride_tricks import as_strided
 
 from runtime.model.graph import Array
 from runtime.stepwise.numpy.node import Implementation, InputTensors, Node
-from runtime.stepwise.numpy.operators.activations import FUSED, activate, add_bias
+from runtime.stepwise.numpy.operators.elementwise import FUSED, activate, add_bias
 
 _WINDOW = {**FUSED, "padding": "SAME", "stride_h": 0, "stride_w": 0}
 _CONV = {**_WINDOW, "dilation_h_factor": 1, "dilation_w_factor": 1}
@@ -23,75 +19,79 @@ _POOL = {**_WINDOW, "filter_height": 0, "filter_width": 0}
 _CONVENTIONS = {"align_corners": False, "half_pixel_centers": False}
 
 
-def window_span(window: int, dilation: int) -> int:
-    """Return the distance that a window covers, from its first tap to its last."""
-    return (window - 1) * dilation + 1
+class Axis:
+    """How a window slides along the height or the width. `padding` is "SAME" or "VALID"."""
+
+    def __init__(self, padding: str, size: int, taps: int, stride: int, dilation: int = 1) -> None:
+        self.size, self.taps, self.stride, self.dilation = size, taps, stride, dilation
+        self.span = (taps - 1) * dilation + 1
+        """The distance that the window covers, from its first tap to its last."""
+        starts = size if padding == "SAME" else size - self.span + 1
+        self.positions = max(0, -(-starts // stride))
+        self.padded_size = max(size, (self.positions - 1) * stride + self.span)
+        self.before = (self.padded_size - size) // 2
+        """The padding before the input. If the total is odd, the extra goes after."""
+        self.after = self.padded_size - size - self.before
+
+    def slide(self, x: Array, axis: int) -> Array:
+        """Return a view that splits `axis` in two: the window's position and the tap within it."""
+        step = x.strides[axis]
+        shape = *x.shape[:axis], self.positions, self.taps, *x.shape[axis + 1 :]
+        strides = *x.strides[:axis], step * self.stride, step * self.dilation, *x.strides[axis + 1 :]
+        return as_strided(x, shape, strides)
+
+    def taps_inside(self) -> Array:
+        """Count, for each position, the taps that fall on the image and not on its padding."""
+        starts = np.arange(self.positions) * self.stride - self.before
+        return np.asarray(np.minimum(starts + self.taps, self.size) - np.maximum(starts, 0))
 
 
-def output_size(padding: str, size: int, window: int, stride: int, dilation: int = 1) -> int:
-    """Return how many positions the window takes."""
-    starts = size if padding == "SAME" else size - window_span(window, dilation) + 1
-    return max(0, -(-starts // stride))
+class Window:
+    """How a filter or a pool slides over an image, in a forward pass and in a backward one."""
+
+    def __init__(self, options: Mapping[str, Any], image: Array, weights: Array | None = None) -> None:
+        """Without `weights`, the options give the window's size."""
+        options = {**_CONV, **options}
+        self.taps: Sequence[int] = (
+            (options["filter_height"], options["filter_width"]) if weights is None else weights.shape[1:3]
+        )
+        batch, height, width, channels = image.shape
+        self.rows, self.columns = rows, columns = [
+            Axis(
+                options["padding"], size, taps, options[f"stride_{name}"], options[f"dilation_{name}_factor"]
+            )
+            for name, size, taps in zip("hw", (height, width), self.taps, strict=True)
+        ]
+        self.positions = batch, rows.positions, columns.positions
+        """The output's shape, less its channels."""
+        self.padded_shape = batch, rows.padded_size, columns.padded_size, channels
+
+    def interior(self, padded: Array) -> Array:
+        """Return the part of a padded image that is no padding."""
+        top, left = self.rows.before, self.columns.before
+        return padded[:, top : top + self.rows.size, left : left + self.columns.size]
+
+    def over(self, padded: Array) -> Array:
+        """Return a view indexed by batch, row, column, row tap, column tap and channel."""
+        return self.rows.slide(self.columns.slide(padded, 2), 1).swapaxes(2, 3)
+
+    def at_each_tap(self, padded: Array) -> list[Array]:
+        """Return, for one tap after another, a view of the pixels that it meets."""
+        windows = self.over(padded)
+        return [windows[:, :, :, row, column] for row, column in np.ndindex(*self.taps)]
+
+    def taps_inside(self) -> Array:
+        """Count the taps that fall on the image, in an array that broadcasts against the output."""
+        return np.outer(self.rows.taps_inside(), self.columns.taps_inside()).astype(np.float32)[..., None]
 
 
-def padding_amounts(padding: str, size: int, window: int, stride: int, dilation: int) -> tuple[int, int]:
-    """Return the padding before and after the input. If the total is odd, the extra goes after."""
-    positions = output_size(padding, size, window, stride, dilation)
-    total = max(0, (positions - 1) * stride + window_span(window, dilation) - size)
-    return total // 2, total - total // 2
-
-
-@dataclass(frozen=True)
-class _Axis:
-    """How a window slides along the height or the width."""
-
-    size: int
-    taps: int
-    stride: int
-    dilation: int
-    positions: int
-    before: int
-    after: int
-
-    @property
-    def padded_size(self) -> int:
-        return self.before + self.size + self.after
-
-    @property
-    def interior(self) -> slice:
-        return slice(self.before, self.before + self.size)
-
-
-def _axes(node: Node, image: Array, taps_h: int, taps_w: int) -> tuple[_Axis, _Axis]:
-    def axis(name: str, size: int, taps: int) -> _Axis:
-        geometry = size, taps, node.options[f"stride_{name}"], node.options.get(f"dilation_{name}_factor", 1)
-        padding = node.options["padding"]
-        return _Axis(*geometry, output_size(padding, *geometry), *padding_amounts(padding, *geometry))
-
-    _, height, width, _ = image.shape
-    return axis("h", height, taps_h), axis("w", width, taps_w)
-
-
-def _padded(node: Node, x: Array, rows: _Axis, columns: _Axis, value: float = 0) -> Array:
-    shape = len(x), rows.padded_size, columns.padded_size, x.shape[3]
+def _padded(node: Node, x: Array, window: Window, value: float = 0) -> Array:
+    shape = *window.padded_shape[:3], x.shape[3]
     if shape == x.shape:
         return x
     padded = node.filled(shape, value)
-    node.copy(padded[:, rows.interior, columns.interior], x)
+    node.copy(window.interior(padded), x)
     return padded
-
-
-def _slide(x: Array, axis: int, along: _Axis) -> Array:
-    """Return a view that splits `axis` in two: the window's position and the tap within it."""
-    step = x.strides[axis]
-    shape = *x.shape[:axis], along.positions, along.taps, *x.shape[axis + 1 :]
-    strides = *x.strides[:axis], step * along.stride, step * along.dilation, *x.strides[axis + 1 :]
-    return as_strided(x, shape, strides)
-
-
-def _windows(padded: Array, rows: _Axis, columns: _Axis) -> Array:
-    """Return a view indexed by batch, row, column, row tap, column tap and channel."""
-    return _slide(_slide(padded, 2, columns), 1, rows).swapaxes(2, 3)
 
 
 def _gather_rows(node: Node, view: Array) -> Array:
@@ -110,12 +110,12 @@ def _gather_rows(node: Node, view: Array) -> Array:
 def _conv(node: Node) -> None:
     x, weights = node[0], node[1]
     filters, taps_h, taps_w, depth = weights.shape
-    rows, columns = _axes(node, x, taps_h, taps_w)
+    window = Window(node.options, x, weights)
     groups = x.shape[3] // depth
     if not groups or x.shape[3] % depth or filters % groups:
         raise ValueError(f"filters of shape {weights.shape} do not fit an input of shape {x.shape}")
-    out = node.output((len(x), rows.positions, columns.positions, filters))
-    windows = _windows(_padded(node, x, rows, columns), rows, columns)
+    out = node.output((*window.positions, filters))
+    windows = window.over(_padded(node, x, window))
     by_group = np.moveaxis(windows.reshape(*windows.shape[:5], groups, depth), 5, 0)
     patch = taps_h * taps_w * depth
     patches = _gather_rows(node, by_group).reshape(groups, -1, patch)
@@ -129,20 +129,21 @@ def _conv(node: Node) -> None:
 def _depthwise_conv(node: Node) -> None:
     x, weights = node[0], node[1]
     _, taps_h, taps_w, channels = weights.shape
-    rows, columns = _axes(node, x, taps_h, taps_w)
+    window = Window(node.options, x, weights)
+    rows, columns = window.rows, window.columns
     if not x.shape[3] or channels % x.shape[3]:
         raise ValueError(f"filters of shape {weights.shape} do not fit an input of shape {x.shape}")
     if channels != x.shape[3]:
         repeated = node.scratch((*x.shape, channels // x.shape[3]))
         node.copy(repeated, x[..., None])
         x = repeated.reshape(*x.shape[:3], channels)
-    out = node.output((len(x), rows.positions, columns.positions, channels))
+    out = node.output((*window.positions, channels))
     # Columns and channels merge into one long axis, along which the weights are repeated.
     line = columns.positions * channels
-    shifted = _slide(_padded(node, x, rows, columns), 2, columns).swapaxes(2, 3)
+    shifted = columns.slide(_padded(node, x, window), 2).swapaxes(2, 3)
     if columns.stride > 1:
         shifted = _gather_rows(node, shifted)
-    lines = _slide(shifted.reshape(*shifted.shape[:3], line), 1, rows)
+    lines = rows.slide(shifted.reshape(*shifted.shape[:3], line), 1)
     tiled = node.tiled(1, weights[0, :, :, None], (taps_h, taps_w, columns.positions, channels))
     result = out.reshape(len(x), rows.positions, line)
     node.emit(np.einsum, "nhijl,ijl->nhl", lines, tiled.reshape(taps_h, taps_w, line), out=result)
@@ -154,53 +155,34 @@ def _transpose_conv(node: Node) -> None:
     weights, x = node[1], node[2]
     filters, taps_h, taps_w, depth = weights.shape
     out = node.output(node.integers(0))
-    rows, columns = _axes(node, out, taps_h, taps_w)
-    if x.shape != (len(out), rows.positions, columns.positions, depth) or out.shape[3] != filters:
+    window = Window(node.options, out, weights)
+    if x.shape != (*window.positions, depth) or out.shape[3] != filters:
         raise ValueError(f"an input of shape {x.shape} cannot give an output of shape {out.shape}")
-    patches = node.scratch((*x.shape[:3], taps_h, taps_w, filters))
+    patches = node.scratch((*x.shape[:3], taps_h * taps_w, filters))
     matrix = node.packed(1, weights.transpose(3, 1, 2, 0)).reshape(depth, -1)
     node.emit(np.matmul, x.reshape(-1, depth), matrix, patches.reshape(-1, matrix.shape[1]))
-    padded = node.scratch((len(x), rows.padded_size, columns.padded_size, filters))
+    padded = node.scratch(window.padded_shape)
     node.emit(padded.fill, 0)
-    windows = _windows(padded, rows, columns)
-    for i, j in np.ndindex(taps_h, taps_w):
-        node.emit(np.add, windows[:, :, :, i, j], patches[:, :, :, i, j], windows[:, :, :, i, j])
-    node.copy(out, padded[:, rows.interior, columns.interior])
+    for tap, pixels in enumerate(window.at_each_tap(padded)):
+        node.emit(np.add, pixels, patches[:, :, :, tap], pixels)
+    node.copy(out, window.interior(padded))
     add_bias(node, out, 3)
     activate(node, out)
 
 
-def _pool(node: Node, combine: np.ufunc, padding_value: float) -> tuple[Array, _Axis, _Axis]:
-    x = node[0]
-    rows, columns = _axes(node, x, node.options["filter_height"], node.options["filter_width"])
-    out = node.output((len(x), rows.positions, columns.positions, x.shape[3]))
+def _pool(node: Node) -> None:
+    x, is_average = node[0], node.operator.type == "AVERAGE_POOL_2D"
+    combine, padding_value = (np.add, 0) if is_average else (np.maximum, -np.inf)
+    window = Window(node.options, x)
+    out = node.output((*window.positions, x.shape[3]))
     # Rows first: that pass reads the most, and runs over whole lines of the image.
-    padded = _padded(node, x, rows, columns, padding_value)
-    lines = node.scratch((len(x), rows.positions, *padded.shape[2:]))
-    node.emit(combine.reduce, _slide(padded, 1, rows), 2, None, lines)
-    node.emit(combine.reduce, _slide(lines, 2, columns), 3, None, out)
-    return out, rows, columns
-
-
-def _max_pool(node: Node) -> None:
-    activate(node, _pool(node, np.maximum, -np.inf)[0])
-
-
-def _average_pool(node: Node) -> None:
-    out, rows, columns = _pool(node, np.add, 0)
-    counts = np.outer(_taps_inside(rows), _taps_inside(columns)).astype(np.float32)
-    node.emit(np.divide, out, counts[..., None], out)
+    padded = _padded(node, x, window, padding_value)
+    lines = node.scratch((len(x), window.rows.positions, *padded.shape[2:]))
+    node.emit(combine.reduce, window.rows.slide(padded, 1), 2, None, lines)
+    node.emit(combine.reduce, window.columns.slide(lines, 2), 3, None, out)
+    if is_average:
+        node.emit(np.divide, out, window.taps_inside(), out)
     activate(node, out)
-
-
-def _taps_inside(axis: _Axis) -> Array:
-    """Count, for each window position, the taps that fall on the image and not on its padding."""
-    starts = np.arange(axis.positions) * axis.stride - axis.before
-    return np.asarray(np.minimum(starts + axis.taps, axis.size) - np.maximum(starts, 0))
-
-
-def _has_valid_window(options: Mapping[str, Any], inputs: InputTensors) -> bool:
-    return all(v > 0 for name, v in options.items() if name.startswith(("stride_", "dilation_", "filter_")))
 
 
 def _coordinates(node: Node, size: int, new_size: int) -> Array:
@@ -246,17 +228,12 @@ def _has_one_convention(options: Mapping[str, Any], inputs: InputTensors) -> boo
 
 _RESIZE = Implementation(_resize, (2,), _CONVENTIONS, shape_inputs=(1,), accepts=_has_one_convention)
 
-
 IMPLEMENTATIONS = {
-    "CONV_2D": Implementation(_conv, (2, 3), _CONV, optional_inputs=(2,), accepts=_has_valid_window),
-    "DEPTHWISE_CONV_2D": Implementation(
-        _depthwise_conv, (2, 3), _DEPTHWISE, optional_inputs=(2,), accepts=_has_valid_window
-    ),
-    "TRANSPOSE_CONV": Implementation(
-        _transpose_conv, (3, 4), _WINDOW, shape_inputs=(0,), optional_inputs=(3,), accepts=_has_valid_window
-    ),
-    "MAX_POOL_2D": Implementation(_max_pool, (1,), _POOL, accepts=_has_valid_window),
-    "AVERAGE_POOL_2D": Implementation(_average_pool, (1,), _POOL, accepts=_has_valid_window),
+    "CONV_2D": Implementation(_conv, (2, 3), _CONV),
+    "DEPTHWISE_CONV_2D": Implementation(_depthwise_conv, (2, 3), _DEPTHWISE),
+    "TRANSPOSE_CONV": Implementation(_transpose_conv, (3, 4), _WINDOW, shape_inputs=(0,)),
+    "MAX_POOL_2D": Implementation(_pool, (1,), _POOL),
+    "AVERAGE_POOL_2D": Implementation(_pool, (1,), _POOL),
     "RESIZE_BILINEAR": _RESIZE,
     "RESIZE_NEAREST_NEIGHBOR": _RESIZE,
 }

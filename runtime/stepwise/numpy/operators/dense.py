@@ -2,17 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any
-
 import numpy as np
 
-from runtime.stepwise.numpy.node import Implementation, InputTensors, Node
-from runtime.stepwise.numpy.operators.activations import FUSED, activate, add_bias, logistic
+from runtime.stepwise.numpy.node import Implementation, Node
+from runtime.stepwise.numpy.operators.elementwise import FUSED, activate, add_bias, logistic
 
 # This option concerns only quantized weights.
 _HYBRID = {"asymmetric_quantize_inputs": False}
-
+_LSTM = {**FUSED, **_HYBRID, "cell_clip": 0.0, "proj_clip": 0.0, "time_major": False}
 
 # Positions among the inputs. Gates come in the order input, forget, cell, output.
 _INPUT_WEIGHTS, _RECURRENT_WEIGHTS, _BIASES = range(1, 5), range(5, 9), range(12, 16)
@@ -69,28 +66,15 @@ def _lstm(node: Node) -> None:
     node.emit(run)
 
 
-def _is_plain(options: Mapping[str, Any], inputs: InputTensors) -> bool:
-    return all(tensor is None for position, tensor in enumerate(inputs) if position in _EXTENSIONS)
-
-
 IMPLEMENTATIONS = {
-    "FULLY_CONNECTED": Implementation(
-        _fully_connected, (2, 3), {**FUSED, **_HYBRID, "keep_num_dims": False}, optional_inputs=(2,)
-    ),
+    "FULLY_CONNECTED": Implementation(_fully_connected, (2, 3), {**FUSED, **_HYBRID, "keep_num_dims": False}),
     "BATCH_MATMUL": Implementation(_batch_matmul, (2,), {**_HYBRID, "adj_x": False, "adj_y": False}),
     "UNIDIRECTIONAL_SEQUENCE_LSTM": Implementation(
         _lstm,
         (20, 24),
-        {
-            "fused_activation_function": "NONE",
-            "cell_clip": 0.0,
-            "proj_clip": 0.0,
-            "time_major": False,
-            "asymmetric_quantize_inputs": False,
-        },
-        optional_inputs=_EXTENSIONS,
+        _LSTM,
+        absent_inputs=_EXTENSIONS,
         state_inputs=(_HIDDEN, _CELL),
-        accepts=_is_plain,
         activations=("TANH",),
     ),
 }

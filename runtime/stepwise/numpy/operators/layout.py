@@ -2,22 +2,31 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from runtime.model.graph import Array
-from runtime.stepwise.numpy.node import ALL_TYPES, NUMBERS, Implementation, Node
-from runtime.stepwise.numpy.operators.activations import FUSED
+from runtime.stepwise.numpy.node import ALL_TYPES, NUMBERS, Implementation, InputTensors, Node
+from runtime.stepwise.numpy.operators.elementwise import FUSED
 
 _REFLECT, _SYMMETRIC = 0, 1
 _MASKS = ("begin_mask", "end_mask", "ellipsis_mask", "new_axis_mask", "shrink_axis_mask")
 
 
-def _give(node: Node, view: Array, position: int = 0) -> None:
-    """Make an output a copy of this view."""
-    node.copy(node.output(view.shape, position), view)
+def _give(node: Node, *views: Array) -> None:
+    """Make each output a copy of one of these views."""
+    for position, view in enumerate(views):
+        node.copy(node.output(view.shape, position), view)
+
+
+def _shaped(view: Callable[[Array, list[int]], Array]) -> Implementation:
+    """Implement an operator as a view of its first input, given the integers in its second."""
+    return Implementation(
+        lambda node: _give(node, view(node[0], node.integers(1))), (2,), {}, ALL_TYPES, (1,)
+    )
 
 
 def _sliced(x: Array, slices: list[slice]) -> Array:
@@ -39,18 +48,6 @@ def _squeeze(node: Node) -> None:
     listed = node.options["squeeze_dims"]
     axes = () if listed is None else tuple({normalize_axis_index(int(i), node[0].ndim) for i in listed})
     _give(node, node[0].squeeze(axes or None))
-
-
-def _expand_dims(node: Node) -> None:
-    _give(node, np.expand_dims(node[0], node.integers(1)[0]))
-
-
-def _transpose(node: Node) -> None:
-    _give(node, node[0].transpose(node.integers(1)))
-
-
-def _broadcast_to(node: Node) -> None:
-    _give(node, np.broadcast_to(node[0], node.integers(1)))
 
 
 def _tile(node: Node) -> None:
@@ -95,22 +92,19 @@ def _cut(node: Node, x: Array, axis: int, sizes: list[int]) -> list[Array]:
 
 def _unpack(node: Node) -> None:
     axis = node.options["axis"]
-    for position, part in enumerate(_cut(node, node[0], axis, [1] * node[0].shape[axis])):
-        _give(node, part.squeeze(axis), position)
+    _give(node, *(part.squeeze(axis) for part in _cut(node, node[0], axis, [1] * node[0].shape[axis])))
 
 
 def _split(node: Node) -> None:
     x, axis, count = node[1], node.integers(0)[0], len(node.operator.outputs)
-    for position, part in enumerate(_cut(node, x, axis, [x.shape[axis] // count] * count)):
-        _give(node, part, position)
+    _give(node, *_cut(node, x, axis, [x.shape[axis] // count] * count))
 
 
 def _split_v(node: Node) -> None:
     x, sizes, axis = node[0], node.integers(1), node.integers(2)[0]
     if -1 in sizes:
         sizes[sizes.index(-1)] = x.shape[axis] - sum(sizes) - 1
-    for position, part in enumerate(_cut(node, x, axis, sizes)):
-        _give(node, part, position)
+    _give(node, *_cut(node, x, axis, sizes))
 
 
 def _padded_output(node: Node) -> tuple[Array, list[slice]]:
@@ -140,6 +134,10 @@ def _mirror_pad(node: Node) -> None:
                 raise ValueError(f"axis {axis} of shape {node[0].shape} is too short to mirror so far")
             if len(border):
                 node.copy(border, source[skipped : skipped + len(border)])
+
+
+def _has_known_mode(options: Mapping[str, Any], inputs: InputTensors) -> bool:
+    return options["mode"] in (_REFLECT, _SYMMETRIC)
 
 
 def _slice(node: Node) -> None:
@@ -194,11 +192,11 @@ def _gather_nd(node: Node) -> None:
 
 
 IMPLEMENTATIONS = {
-    "RESHAPE": Implementation(_reshape, (1, 2), {"new_shape": None}, ALL_TYPES, (1,), optional_inputs=(1,)),
+    "RESHAPE": Implementation(_reshape, (1, 2), {"new_shape": None}, ALL_TYPES, (1,)),
     "SQUEEZE": Implementation(_squeeze, (1,), {"squeeze_dims": None}, ALL_TYPES),
-    "EXPAND_DIMS": Implementation(_expand_dims, (2,), types=ALL_TYPES, shape_inputs=(1,)),
-    "TRANSPOSE": Implementation(_transpose, (2,), types=ALL_TYPES, shape_inputs=(1,)),
-    "BROADCAST_TO": Implementation(_broadcast_to, (2,), types=ALL_TYPES, shape_inputs=(1,)),
+    "EXPAND_DIMS": _shaped(lambda x, axes: np.expand_dims(x, axes[0])),
+    "TRANSPOSE": _shaped(np.transpose),
+    "BROADCAST_TO": _shaped(np.broadcast_to),
     "TILE": Implementation(_tile, (2,), types=ALL_TYPES, shape_inputs=(1,)),
     "SHAPE": Implementation(_shape, (1,), {"out_type": 0}, ALL_TYPES),
     "FILL": Implementation(_fill, (2,), types=ALL_TYPES, shape_inputs=(0,)),
@@ -211,14 +209,9 @@ IMPLEMENTATIONS = {
     "SPLIT": Implementation(_split, (2,), {"num_splits": 0}, ALL_TYPES, shape_inputs=(0,)),
     "SPLIT_V": Implementation(_split_v, (3,), {"num_splits": 0}, ALL_TYPES, shape_inputs=(1, 2)),
     "PAD": Implementation(_pad, (2,), types=ALL_TYPES, shape_inputs=(1,)),
-    "PADV2": Implementation(_pad, (2, 3), types=ALL_TYPES, shape_inputs=(1,), optional_inputs=(2,)),
+    "PADV2": Implementation(_pad, (2, 3), types=ALL_TYPES, shape_inputs=(1,)),
     "MIRROR_PAD": Implementation(
-        _mirror_pad,
-        (2,),
-        {"mode": _REFLECT},
-        NUMBERS,
-        shape_inputs=(1,),
-        accepts=lambda options, inputs: options["mode"] in (_REFLECT, _SYMMETRIC),
+        _mirror_pad, (2,), {"mode": _REFLECT}, NUMBERS, (1,), accepts=_has_known_mode
     ),
     "SLICE": Implementation(_slice, (3,), types=ALL_TYPES, shape_inputs=(1, 2)),
     "STRIDED_SLICE": Implementation(_strided_slice, (4,), dict.fromkeys(_MASKS, 0), ALL_TYPES, (1, 2, 3)),

@@ -11,7 +11,7 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from runtime.model.graph import Array
 from runtime.stepwise.numpy.node import FLOAT, NUMBERS, Implementation, Node
-from runtime.stepwise.numpy.operators.activations import FUSED, activate
+from runtime.stepwise.numpy.operators.elementwise import FUSED, activate
 
 
 def _kept_shape(x: Array, axes: Collection[int]) -> list[int]:
