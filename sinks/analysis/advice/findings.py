@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 
 from sinks.analysis.advice.stalls import CAUSES
-from sinks.analysis.wording import duration, operator, part, shortened, subject_of, time_of, times
+from sinks.analysis.wording import duration, grouped, operator, part, shortened, subject_of, time_of, times
 from sinks.arrow.catalog import Row
 from sinks.layer_names import NO_LAYER
 from sinks.text import counted
@@ -67,9 +67,7 @@ def findings(tables: Mapping[str, list[Row]]) -> tuple[str, ...]:
 
 
 def _by_time(rows: Sequence[Row], key: str) -> list[list[Row]]:
-    alike = defaultdict(list)
-    for row in rows:
-        alike[row[key]].append(row)
+    alike = grouped(rows, lambda row: row[key])
     return sorted(alike.values(), key=lambda found: -sum(row["total_ns"] for row in found))
 
 

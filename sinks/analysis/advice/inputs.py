@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections import Counter
 from itertools import pairwise
 from math import prod
+from operator import itemgetter
 from statistics import median, median_low
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from sinks.analysis.advice.view import Advice, LogView, ModelView
-from sinks.analysis.wording import duration, part
+from sinks.analysis.advice.view import Advice, LogView, ModelView, Place, for_each_model
+from sinks.analysis.wording import duration, grouped, part
 from sinks.arrow.catalog import Row
 
 _LEAST_COPY_SHARE = 0.15
@@ -35,111 +35,95 @@ _IDLE_NS = 20_000_000
 
 _LEAST_STEPS = 4
 
+_thread_of = itemgetter("source", "thread")
 
-def copy(view: LogView) -> Iterator[Advice]:
+
+@for_each_model
+def copy(view: LogView, model: ModelView) -> Advice | None:
     """The engine must copy an input into another form at each call."""
-    for model in view.models:
-        facts, is_torch = model.facts, model.engine == "torch"
-        if (calls_share := model.share_with("strided_bytes")) >= model.share_with("listed_input"):
-            if not calls_share:
-                continue
-            name, most_ns = facts["strided_input"], facts["strided_bytes"] * _MOST_NS_PER_BYTE
-            fault = "is not contiguous in memory, as a transposed or sliced view is not"
-            call = "x.contiguous()" if is_torch else "np.ascontiguousarray(x)"
-            cure = f"Produce it in the model's layout, or store {call} once: per call it saves nothing."
-        else:
-            calls_share, name = model.share_with("listed_input"), facts["listed_input"]
-            most_ns = max(map(prod, facts["input_shapes"] or [[0]])) * _MOST_NS_PER_LISTED_NUMBER
-            fault, cure = (
-                "is a Python list",
-                "Keep it as a numpy array of the model's type, without .tolist().",
-            )
-        if measured := [each["copy_ns"] for each in model.inspections if each.get("copy_ns")]:
-            copy_ns, where = median(measured), "Setting it takes"
-        elif is_torch:
-            copy_ns = sum(row["per_run_ns"] or 0 for row in model.kernels if row["type"] == "aten::copy_")
-            where = "Copying takes"
-        else:
-            copy_ns = (model.section.get("unattributed_ns") or 0) if model.operators else 0
-            where = "The engine's work outside the operators takes"
-        if (saved_ns := min(copy_ns, most_ns)) >= _LEAST_COPY_SHARE * model.median_ns:
-            saved_ns *= model.count * calls_share
-            evidence = f"{where} {duration(copy_ns)} for each call of {duration(model.median_ns)}."
-            cause = f"The input {name!r} of {model.name} {fault}, so it is copied at every call."
-            yield Advice("copy", cause, evidence, cure, saved_ns, view.gain_of(saved_ns), model.name)
+    facts, is_torch = model.facts, model.engine == "torch"
+    if (calls_share := model.share_with("strided_bytes")) >= model.share_with("listed_input"):
+        if not calls_share:
+            return None
+        name, most_ns = facts["strided_input"], facts["strided_bytes"] * _MOST_NS_PER_BYTE
+        fault = "is not contiguous in memory, as a transposed or sliced view is not"
+        call = "x.contiguous()" if is_torch else "np.ascontiguousarray(x)"
+        cure = f"Produce it in the model's layout, or store {call} once: per call it saves nothing."
+    else:
+        calls_share, name = model.share_with("listed_input"), facts["listed_input"]
+        most_ns = max(map(prod, facts["input_shapes"] or [[0]])) * _MOST_NS_PER_LISTED_NUMBER
+        fault = "is a Python list"
+        cure = "Keep it as a numpy array of the model's type, without .tolist()."
+    if measured := [each["copy_ns"] for each in model.inspections if each.get("copy_ns")]:
+        copy_ns, where = median(measured), "Setting it takes"
+    elif is_torch:
+        copy_ns = sum(row["per_run_ns"] or 0 for row in model.kernels if row["type"] == "aten::copy_")
+        where = "Copying takes"
+    else:
+        copy_ns = (model.section.get("unattributed_ns") or 0) if model.operators else 0
+        where = "The engine's work outside the operators takes"
+    if min(copy_ns, most_ns) < _LEAST_COPY_SHARE * model.median_ns:
+        return None
+    saved_ns = min(copy_ns, most_ns) * model.count * calls_share
+    cause = f"The input {name!r} of {model.name} {fault}, so it is copied at every call."
+    evidence = f"{where} {duration(copy_ns)} for each call of {duration(model.median_ns)}."
+    return Advice("copy", cause, evidence, cure, saved_ns, view.gain_of(saved_ns))
 
 
-def padding(view: LogView) -> Iterator[Advice]:
+@for_each_model
+def padding(view: LogView, model: ModelView) -> Advice | None:
     """Most of the positions that a model works on are masked out."""
-    for model in view.models:
-        if not (masks := [each for each in model.inspections if "mask_length" in each]):
-            continue
-        padded = sum(each["mask_rows"] * each["mask_length"] for each in masks)
-        trimmed = sum(each["mask_rows"] * each["mask_longest"] for each in masks)
-        tokens, fixed = sum(each["mask_tokens"] for each in masks), _WEIGHTS_AS_TOKENS * len(masks)
-        is_ragged = tokens < _RAGGED_FILL * padded and trimmed > padded / 2
-        share = _growing_share(model) * (1 - ((tokens if is_ragged else trimmed) + fixed) / (padded + fixed))
-        if share < _LEAST_PADDING_SHARE:
-            continue
-        cure = 'tokenizer(texts, padding="longest"), or cut the ids and the mask to the longest text.'
-        if is_ragged:
-            cure = (
-                "Batch texts of similar length: sorted(texts, key=len), then pad each batch to its longest."
-            )
-        elif model.engine == "litert":
-            cure = (
-                "Cut ids and mask, with resize_tensor_input(index, [1, length]) or a model converted shorter."
-            )
-        elif model.facts.get("is_batch_free") is False:
-            cure += " If the file fixes the length, export it again with that axis dynamic."
-        rows = sum(each["mask_rows"] for each in masks)
-        saved_ns = share * _time_of(model, [call for call in model.calls if not _is_decoding(call)])
-        yield Advice(
-            "padding",
-            f"{model.name} spends most of its time on padding.",
-            f"Its attention mask is {part(tokens / padded)} full: {tokens / rows:.0f} tokens on average, "
-            f"padded to {padded / rows:.0f}. A call takes {duration(model.median_ns)}.",
-            cure,
-            saved_ns,
-            None if is_ragged else view.gain_of(saved_ns),
-            model.name,
-        )
+    if not (masks := [each for each in model.inspections if "mask_length" in each]):
+        return None
+    padded = sum(each["mask_rows"] * each["mask_length"] for each in masks)
+    trimmed = sum(each["mask_rows"] * each["mask_longest"] for each in masks)
+    tokens, fixed = sum(each["mask_tokens"] for each in masks), _WEIGHTS_AS_TOKENS * len(masks)
+    is_ragged = tokens < _RAGGED_FILL * padded and trimmed > padded / 2
+    share = _growing_share(model) * (1 - ((tokens if is_ragged else trimmed) + fixed) / (padded + fixed))
+    if share < _LEAST_PADDING_SHARE:
+        return None
+    cure = 'tokenizer(texts, padding="longest"), or cut the ids and the mask to the longest text.'
+    if is_ragged:
+        cure = "Batch texts of similar length: sorted(texts, key=len), then pad each batch to its longest."
+    elif model.engine == "litert":
+        cure = "Cut ids and mask, with resize_tensor_input(index, [1, length]) or a model converted shorter."
+    elif model.facts.get("is_batch_free") is False:
+        cure += " If the file fixes the length, export it again with that axis dynamic."
+    rows = sum(each["mask_rows"] for each in masks)
+    saved_ns = share * _time_of(model, [call for call in model.calls if not _is_decoding(call)])
+    cause = f"{model.name} spends most of its time on padding."
+    evidence = (
+        f"Its attention mask is {part(tokens / padded)} full: {tokens / rows:.0f} tokens on average, "
+        f"padded to {padded / rows:.0f}. A call takes {duration(model.median_ns)}."
+    )
+    return Advice("padding", cause, evidence, cure, saved_ns, None if is_ragged else view.gain_of(saved_ns))
 
 
-def batching(view: LogView) -> Iterator[Advice]:
+@for_each_model
+def batching(view: LogView, model: ModelView) -> Advice | None:
     """A loop gives a model independent inputs one by one, and one call for all would cost much less."""
-    for model in view.models:
-        loops = [each["loop"] for each in model.inspections if each.get("loop") and _is_single(each)]
-        if (
-            not loops
-            or not model.facts.get("is_batch_free", True)
-            or any(loop["is_carried"] for loop in loops)
-        ):
-            continue
-        singles = [call for call in model.calls if _is_single(call) and not _is_decoding(call)]
-        if (
-            len(singles) < len(model.calls) / 2
-            or (share := _shared_by_a_batch(model)) < _LEAST_BATCHING_SHARE
-        ):
-            continue
-        if requests := Counter(call["request"] for call in singles if call["request"] is not None):
-            size = median(requests.values())
-        else:  # a loop that no other repeats is the one that serves requests
-            size = _burst_size(view, singles) if loops[-1]["is_repeated"] else 0
-        if size < _LEAST_BATCH:
-            continue
-        stack = "torch.cat" if model.engine == "torch" else "np.concatenate"
-        alike = ", padded to one length" * (len({str(call["input_shapes"]) for call in singles}) > 1)
-        yield Advice(
-            "batching",
-            f"{model.name} is called in a loop, with a batch of one each time.",
-            f"About {size:.0f} calls of {duration(model.median_ns)} come together. Of each, {part(share)} "
-            "goes on starting operators and fetching weights, which a batch does once.",
-            f"Make one call for them all, on {stack}(inputs){alike}.",
-            _time_of(model, singles) * share * (1 - 1 / size),
-            model=model.name,
-            **{name: loops[-1][name] for name in ("file", "line", "function")},
-        )
+    loops = [each["loop"] for each in model.inspections if each.get("loop") and _is_single(each)]
+    if not loops or not model.facts.get("is_batch_free", True) or any(loop["is_carried"] for loop in loops):
+        return None
+    singles = [call for call in model.calls if _is_single(call) and not _is_decoding(call)]
+    if len(singles) < len(model.calls) / 2 or (share := _shared_by_a_batch(model)) < _LEAST_BATCHING_SHARE:
+        return None
+    if requests := Counter(call["request"] for call in singles if call["request"] is not None):
+        size = median(requests.values())
+    else:  # a loop that no other repeats is the one that serves requests
+        size = _burst_size(view, singles) if loops[-1]["is_repeated"] else 0
+    if size < _LEAST_BATCH:
+        return None
+    stack = "torch.cat" if model.engine == "torch" else "np.concatenate"
+    alike = ", padded to one length" * (len({str(call["input_shapes"]) for call in singles}) > 1)
+    return Advice(
+        "batching",
+        f"{model.name} is called in a loop, with a batch of one each time.",
+        f"About {size:.0f} calls of {duration(model.median_ns)} come together. Of each, {part(share)} "
+        "goes on starting operators and fetching weights, which a batch does once.",
+        f"Make one call for them all, on {stack}(inputs){alike}.",
+        _time_of(model, singles) * share * (1 - 1 / size),
+    ).at(Place.of(loops[-1]))
 
 
 def _is_single(call: Row) -> bool:
@@ -164,8 +148,8 @@ def _shared_by_a_batch(model: ModelView) -> float:
 
 def _burst_size(view: LogView, calls: list[Row]) -> float:
     """Return how many of these calls come back to back, if pauses part them regularly or clearly; or 0."""
-    ((thread, _),) = Counter((call["source"], call["thread"]) for call in calls).most_common(1)
-    own = [call for call in view.calls if (call["source"], call["thread"]) == thread]
+    ((thread, _),) = Counter(map(_thread_of, calls)).most_common(1)
+    own = [call for call in view.calls if _thread_of(call) == thread]
     # A gap is the time from one of these calls to the next that no model's call fills.
     idle_ns = np.cumsum([0, *(b["start_ns"] - a["start_ns"] - a["duration_ns"] for a, b in pairwise(own))])
     wanted = set(map(id, calls))
@@ -196,40 +180,30 @@ def _period(gaps_ns: NDArray[Any]) -> int:
     return 0
 
 
-def cache(view: LogView) -> Iterator[Advice]:
+@for_each_model
+def cache(view: LogView, model: ModelView) -> Advice | None:
     """Each step of a generation runs the whole text so far, and not only its newest token."""
-    for model in view.models:
-        is_own_loop = any(each.get("loop", {}).get("is_carried") for each in model.inspections)
-        threads = defaultdict(list)
-        for call in model.calls:
-            threads[call["source"], call["thread"]].append(call)
-        steps = [
-            (call, length)
-            for calls in threads.values()
-            for earlier, call in pairwise(calls)
-            if (_is_decoding(call) or is_own_loop) and (length := _rerun_length(earlier, call))
-        ]
-        if len(steps) < max(_LEAST_STEPS, len(model.calls) / 4):
-            continue
-        length = median_low(length for _, length in steps)
-        saved_ns = _time_of(model, [call for call, _ in steps]) * _growing_share(model) * (1 - 1 / length)
-        cure = (
-            "Keep the keys and values that it returns as past_key_values, and give it only the newest token."
-        )
-        if _is_decoding(steps[-1][0]):
-            cure = "model.generate(..., use_cache=True)"
-        elif model.engine != "torch":
-            cure += " That needs a model that was exported with them."
-        yield Advice(
-            "cache",
-            f"{model.name} generates without its cache, so each new token runs the whole text again.",
-            f"A step takes in {length:.0f} tokens where one would do, "
-            f"and lasts {duration(median(call['duration_ns'] for call, _ in steps))}.",
-            cure,
-            saved_ns,
-            view.gain_of(saved_ns) if length > 8 * _WEIGHTS_AS_TOKENS else None,
-            model.name,
-        )
+    is_own_loop = any(each.get("loop", {}).get("is_carried") for each in model.inspections)
+    steps = [
+        (call, length)
+        for calls in grouped(model.calls, _thread_of).values()
+        for earlier, call in pairwise(calls)
+        if (_is_decoding(call) or is_own_loop) and (length := _rerun_length(earlier, call))
+    ]
+    if len(steps) < max(_LEAST_STEPS, len(model.calls) / 4):
+        return None
+    length = median_low(length for _, length in steps)
+    saved_ns = _time_of(model, [call for call, _ in steps]) * _growing_share(model) * (1 - 1 / length)
+    cure = "Keep the keys and values that it returns as past_key_values, and give it only the newest token."
+    if _is_decoding(steps[-1][0]):
+        cure = "model.generate(..., use_cache=True)"
+    elif model.engine != "torch":
+        cure += " That needs a model that was exported with them."
+    cause = f"{model.name} generates without its cache, so each new token runs the whole text again."
+    lasts = duration(median(call["duration_ns"] for call, _ in steps))
+    evidence = f"A step takes in {length:.0f} tokens where one would do, and lasts {lasts}."
+    gain = view.gain_of(saved_ns) if length > 8 * _WEIGHTS_AS_TOKENS else None
+    return Advice("cache", cause, evidence, cure, saved_ns, gain)
 
 
 def _rerun_length(earlier: Row, call: Row) -> int:

@@ -20,8 +20,6 @@ from sinks.text import counted
 _NOTABLE_ROUNDING = 0.1
 _VERY_DIFFERENT_SIZES = 2
 _NOTABLE_SHARE_OF_RUNS = 0.05  # from here on the waits reach p95
-
-
 _NAMED = 3
 
 

@@ -60,7 +60,7 @@ def threads(view: LogView) -> Iterator[Advice]:
         lost = 1 - cores / ready
     cause, cure = _crowding(view, last["source"], cores, _callers(total))
     place = view.models[0].loaded_at if view.models[0].engine != "torch" else view.models[0].called_at
-    yield Advice("threads", cause, evidence, cure, lost * view.model_ns, **place._asdict())
+    yield Advice("threads", cause, evidence, cure, lost * view.model_ns).at(place)
 
 
 def starved(view: LogView) -> Iterator[Advice]:
@@ -150,24 +150,16 @@ def outside_model(view: LogView) -> Iterator[Advice]:
             cure = (
                 "Work on whole arrays with numpy, not in Python loops, or keep the result between requests."
             )
-        yield Advice(
-            "outside-model",
-            f"Most of the time goes to {top['function']}, and not to a model.",
-            evidence + f", inside {top['leaf']}" * bool(top["leaf"]) + ".",
-            cure,
-            cost_ns,
-            view.gain_of(cost_ns),
-            **{name: top[name] for name in Place._fields},
-        )
+        cause = f"Most of the time goes to {top['function']}, and not to a model."
+        evidence += f", inside {top['leaf']}." if top["leaf"] else "."
+        yield Advice("outside-model", cause, evidence, cure, cost_ns, view.gain_of(cost_ns)).at(Place.of(top))
     elif share >= _DOMINANT_SHARE and each_ns >= 2 * _LEAST_OUTSIDE_NS and view.models:
         names = ", ".join(list(dict.fromkeys(entry["function"] for entry in [*own, *entries]))[:3])
-        yield Advice(
-            "outside-model",
-            "Most of the time goes to the code around the models.",
-            evidence + f" Stack samples found {names}." * bool(names),
-            "Speed up what prepares the inputs and reads the outputs: a faster model would hardly help.",
-            share * view.work_ns,
-            **view.models[0].called_at._asdict(),
+        cause = "Most of the time goes to the code around the models."
+        evidence += f" Stack samples found {names}." * bool(names)
+        cure = "Speed up what prepares the inputs and reads the outputs: a faster model would hardly help."
+        yield Advice("outside-model", cause, evidence, cure, share * view.work_ns).at(
+            view.models[0].called_at
         )
 
 

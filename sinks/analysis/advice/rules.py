@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import importlib.metadata
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from functools import partial
 
 import pyarrow as pa
@@ -69,7 +69,7 @@ def _row(view: LogView, advice: Advice) -> Row:
     """Raise if the advice does not fit the table, so that the rule that gave it takes the blame."""
     model = next((model for model in view.models if model.name == advice.model), None)
     if model and advice.file is None:
-        advice = replace(advice, **(model.called_at if model.called_at.file else model.loaded_at)._asdict())
+        advice = advice.at(model.called_at if model.called_at.file else model.loaded_at)
     row = asdict(advice) | {"cost_ns": round(advice.cost_ns)}
     row["gain"] = round(advice.gain * 100) / 100 if advice.gain else None
     (checked,) = pa.Table.from_pylist([row], ADVICE_SCHEMA).to_pylist()

@@ -9,7 +9,7 @@ from typing import Any
 
 from sinks.analysis.advice.view import Advice, LogView, ModelView, Place
 from sinks.analysis.facts import facts_of
-from sinks.analysis.wording import duration, part
+from sinks.analysis.wording import duration, grouped, part
 from sinks.arrow.catalog import Row
 from sinks.text import counted
 
@@ -31,24 +31,22 @@ _WARM_UPS = {
 
 def reload(view: LogView) -> Iterator[Advice]:
     """A process keeps loading a model that it has loaded before."""
-    by_model = defaultdict(list)
-    for load in view.loads:
-        by_model[load["model_name"], load["path"]].append(load)
+    opens = [load for load in view.loads if load["step"] == "open"]
+    by_model = grouped(opens, lambda load: (load["model_name"], load["path"]))
     for row in view.tables["loads"] if view.calls else ():
-        loads = by_model[row["name"], row["path"]]
-        seen, repeats = set[Any](), list[Row]()
-        for load in (load for load in loads if load["step"] == "open"):
-            key = view.process_of(load), view.name_of(load)
-            repeats += [load] * (key in seen)
-            seen.add(key)
+        loads = by_model.get((row["name"], row["path"]), [])
+        alike = grouped(loads, lambda load: (view.process_of(load), view.name_of(load)))
+        repeats = sorted(
+            (load for own in alike.values() for load in own[1:]), key=lambda load: load["start_ns"]
+        )
         # A pool of instances is filled early on, while reloading never ends.
         middle_ns = view.calls[len(view.calls) // 2]["start_ns"]
         if len(repeats) < _LEAST_RELOADS or sum(load["start_ns"] > middle_ns for load in repeats) < 2:
             continue
-        cost_ns = row["total_ns"] * len(repeats) / (len(repeats) + len(seen))
+        cost_ns = row["total_ns"] * len(repeats) / len(loads)
         work_ns = max(view.work_ns, view.model_ns + row["total_ns"])
         if cost_ns >= _RELOAD_SHARE * work_ns:
-            ((place, _),) = Counter(Place(*map(load.get, Place._fields)) for load in repeats).most_common(1)
+            ((place, _),) = Counter(map(Place.of, repeats)).most_common(1)
             yield Advice(
                 "reload",
                 f"{view.name_of(repeats[-1])} is loaded again and again while the program serves.",
@@ -58,8 +56,7 @@ def reload(view: LogView) -> Iterator[Advice]:
                 cost_ns,
                 work_ns / (work_ns - cost_ns),
                 view.name_of(repeats[-1]),
-                **place._asdict(),
-            )
+            ).at(place)
 
 
 def warm_up(view: LogView) -> Iterator[Advice]:
@@ -84,12 +81,9 @@ def warm_up(view: LogView) -> Iterator[Advice]:
 
 def _slow_first_calls(model: ModelView) -> Iterator[tuple[Row, int]]:
     """Yield each with the usual time of its shapes, unless the program made it just to warm the model up."""
-    instances = defaultdict(list)
-    for call in model.calls:
-        if call["duration_ns"] and not call["status"]:
-            instances[call["source"], call["model"]].append(call)
+    sound = [call for call in model.calls if call["duration_ns"] and not call["status"]]
     firsts, later_ns = list[Row](), defaultdict[str, list[int]](list)
-    for calls in instances.values():
+    for calls in grouped(sound, lambda call: (call["source"], call["model"])).values():
         first_calls = _FIRST_CALLS * sum(call["cold"] for call in calls)  # instances of one file share rows
         inspections = [facts_of(call.get("inspection")) for call in calls]
         serving, known, seen = _serving_callers(inspections), dict[str, Any](), set[str]()
@@ -97,10 +91,8 @@ def _slow_first_calls(model: ModelView) -> Iterator[tuple[Row, int]]:
             zip(calls, inspections, [*inspections[1:], {}], strict=True)
         ):
             shapes, known = str(call["input_shapes"]), own or known
-            callers, compile_ns = (
-                known.get("callers"),
-                following.get("compile_ns", 0) - known.get("compile_ns", 0),
-            )
+            callers = known.get("callers")
+            compile_ns = following.get("compile_ns", 0) - known.get("compile_ns", 0)
             if call["duration_ns"] / 2 < compile_ns < 2 * call["duration_ns"]:
                 if callers in serving and call["duration_ns"] >= _SLOW_RATIO * model.median_ns:
                     yield call, model.median_ns

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
-from functools import cached_property
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property, wraps
 from typing import NamedTuple
 
 import numpy as np
@@ -17,6 +16,7 @@ from sinks.analysis.identity import settings_of
 from sinks.analysis.rows import Rows
 from sinks.analysis.runs import scrambled
 from sinks.analysis.scan import Log
+from sinks.analysis.wording import grouped
 from sinks.arrow.catalog import Row
 from sinks.arrow.schema import SEGMENTED
 
@@ -46,6 +46,10 @@ class Advice:
     """With `line` and `function`, the place in the program. Left out, it is where `model` is called."""
     line: int | None = None
     function: str | None = None
+
+    def at(self, place: Place) -> Advice:
+        """Return the same advice, pointing to that line of the program."""
+        return replace(self, **place._asdict())
 
 
 Rule = Callable[["LogView"], Iterable[Advice] | Advice | None]
@@ -85,11 +89,15 @@ class RowSample:
 
 
 class Place(NamedTuple):
-    """A line of the program. `Advice(..., **place._asdict())` points to it."""
+    """A line of the program. `Advice.at` points to it."""
 
     file: str | None = None
     line: int | None = None
     function: str | None = None
+
+    @classmethod
+    def of(cls, row: Row) -> Place:
+        return cls(*map(row.get, cls._fields))
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -197,30 +205,22 @@ class LogView:
         return self.work_ns / (self.work_ns - saved_ns) if 0 < saved_ns < self.work_ns else None
 
     def _models(self) -> list[ModelView]:
-        calls, groups, identities = defaultdict(list), defaultdict(list), {}
-        for call in self.calls:
-            identity = self.log.models.of(call["source"], call["model"])
-            identities[identity.number] = identity
-            calls[identity.number].append(call)
-        for row in self.tables["models"]:
-            groups[row["model"]].append(row)
+        identified = grouped(self.calls, lambda call: self.log.models.of(call["source"], call["model"]))
+        groups = grouped(self.tables["models"], lambda row: row["model"])
         loads = {self.name_of(row): row for row in self.loads if row["step"] == "open"}
-        models = []
-        for number in identities.keys() & groups.keys():
-            rows, own, identity = groups[number], calls[number], identities[number]
-            load = loads.get(identity.name, {})
-            cold_ns = sum(row["cold_ns"] for row in rows if row["is_first_left_out"])
-            models.append(
-                ModelView(
-                    number or 0, identity.name, settings_of(identity.properties),
-                    count=sum(row["calls"] for row in rows),
-                    total_ns=sum(row["total_ns"] for row in rows) + cold_ns,
-                    median_ns=max(rows, key=lambda row: row["count"])["median_ns"],
-                    calls=own,
-                    **self._main_plan(number),
-                    loaded_at=Place(*map(load.get, Place._fields)),
-                )
-            )  # fmt: skip
+        models = [
+            ModelView(
+                identity.number or 0, identity.name, settings_of(identity.properties),
+                count=sum(row["calls"] for row in rows),
+                total_ns=sum(map(_time_with_cold_ns, rows)),
+                median_ns=max(rows, key=lambda row: row["count"])["median_ns"],
+                calls=calls,
+                **self._main_plan(identity.number),
+                loaded_at=Place.of(loads.get(identity.name, {})),
+            )
+            for identity, calls in identified.items()
+            if (rows := groups.get(identity.number))
+        ]  # fmt: skip
         return sorted(models, key=lambda model: -model.total_ns)
 
     def _main_plan(self, model: int | None) -> Row:
@@ -235,3 +235,19 @@ class LogView:
             name: [row for row in rows if row["section"] == main["section"]] for name, rows in own.items()
         }
         return {"section": main, **found}
+
+
+def _time_with_cold_ns(row: Row) -> int:
+    return int(row["total_ns"] + (row["cold_ns"] if row["is_first_left_out"] else 0))
+
+
+def for_each_model(rule: Callable[[LogView, ModelView], Advice | None]) -> Rule:
+    """Turn a rule about one model into a rule about a log. Its advice gets that model's name."""
+
+    @wraps(rule)
+    def apply(view: LogView) -> Iterator[Advice]:
+        for model in view.models:
+            if advice := rule(view, model):
+                yield replace(advice, model=model.name)
+
+    return apply
