@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 _HOMES = (
     "errors", "forking", "annotations", "core.events", "pauses", "core.requests", "core.loads",
     "bus", "core.batches", "core.observer", "core.probe", "core.publisher", "core.record",
-    "core.subscription", "extremes", "histogram", "observers.minmax", "observers.nonfinite",
-    "observers.profilers", "observers.range_watch.watch", "observers.tracing", "records", "sampling",
+    "core.subscription", "extremes", "observers.minmax", "observers.nonfinite",
+    "observers.profilers", "observers.range_watch", "observers.tracing", "records", "sampling",
     "scopes",
 )  # fmt: skip
 
@@ -49,7 +49,7 @@ if TYPE_CHECKING:
         Status,
         TelemetrySource,
     )
-    from instrument.core.loads import Load
+    from instrument.core.loads import Load, function_name, is_programs_file
     from instrument.core.observer import Observer
     from instrument.core.probe import Probe, Recorder
     from instrument.core.publisher import Publisher
@@ -67,11 +67,10 @@ if TYPE_CHECKING:
     from instrument.errors import OptapError, UsageError, raise_if_interruption
     from instrument.extremes import FloatBlock
     from instrument.forking import call_after_fork
-    from instrument.histogram import rounded_ns
     from instrument.observers.minmax import MinMaxRecorder
     from instrument.observers.nonfinite import Blame, Contents, NonFiniteWatch
     from instrument.observers.profilers import BufferedProfiler, ProfileObserver
-    from instrument.observers.range_watch.watch import RangeWatch
+    from instrument.observers.range_watch import RangeWatch
     from instrument.observers.tracing import FlightRecorder, TracingObserver
     from instrument.pauses import paused_ns, pauses_between
     from instrument.records import (
@@ -83,6 +82,7 @@ if TYPE_CHECKING:
         LatencyRecord,
         RangeSink,
         TensorKey,
+        rounded_ns,
     )
     from instrument.sampling import Budget, Elapsed, Every, Interval, Probability, Runs, Sampler, StopRule
     from instrument.scopes import (
@@ -183,6 +183,8 @@ __all__ = [
     "carried",
     "current_request",
     "follow_requests",
+    "function_name",
+    "is_programs_file",
     "own_times_ns",
     "paused_ns",
     "pauses_between",

@@ -7,18 +7,13 @@ from time import perf_counter_ns
 from typing import Any
 
 from instrument.core.bus import BaseBus
-from instrument.core.events import (
-    OPERATOR_TYPES,
-    EventType,
-    ModelInfo,
-    OperatorInfo,
-    Reading,
-    Shapes,
-)
+from instrument.core.events import EventType, ModelInfo, OperatorInfo, Reading, Shapes
 from instrument.core.places import Place
 from instrument.core.routing import Audience
 from instrument.counters import CounterService
 from instrument.scopes import RunScope, ScopedProfile
+
+_COUNTER = EventType.COUNTER_EVENT
 
 
 class Bus(BaseBus):
@@ -75,14 +70,7 @@ class Bus(BaseBus):
         For the two operator types `metric` is the elapsed microseconds, taken to end now. For the
         telemetry types it is `source << 32 | status`.
         """
-        place = self.current_place()
-        if type in place.audience.routes:
-            event = place.new_event(tag, type, metadata1, metadata2, operator)
-            event.metric = metric
-            if int(type) & OPERATOR_TYPES:
-                event.duration_ns = round(metric * 1000)
-                event.start_ns -= event.duration_ns
-            place.add(event)
+        self.current_place().publish(tag, type, metadata1, metadata2, operator, metric=metric)
 
     def add_event_with_data(
         self,
@@ -94,11 +82,7 @@ class Bus(BaseBus):
         operator: OperatorInfo | None = None,
     ) -> None:
         """Publish a finished event that carries `data`, such as settings."""
-        place = self.current_place()
-        if type in place.audience.routes:
-            event = place.new_event(tag, type, metadata1, metadata2, operator)
-            event.data = data
-            place.add(event)
+        self.current_place().publish(tag, type, metadata1, metadata2, operator, data=data)
 
     def announce_readings(
         self,
@@ -110,16 +94,11 @@ class Bus(BaseBus):
 
         With a `publisher`, those that listen to another one do not hear them.
         """
-        time_ns, audience = perf_counter_ns(), Audience(self.routing.listeners(publisher))
-        if EventType.COUNTER_EVENT in audience.routes:
-            with Place(self.state, audience, model).entered():
-                for name, reading in readings:
-                    self.add_reading(name, reading, time_ns=time_ns)
+        place = Place(self.state, Audience(self.routing.listeners(publisher)), model)
+        time_ns = perf_counter_ns()
+        for name, reading in readings:
+            place.publish(name, _COUNTER, -1, data=reading, end_ns=time_ns)
 
     def add_reading(self, name: str, reading: Reading, id: int = -1, raw: int = 0, time_ns: int = 0) -> None:
         """Publish a counter's value, taken at `time_ns` or else now. `raw` is it before any multiplier."""
-        place = self.current_place()
-        if EventType.COUNTER_EVENT in place.audience.routes:
-            event = place.new_event(name, EventType.COUNTER_EVENT, id, 0, None)
-            event.data, event.metric, event.start_ns = reading, raw, time_ns or event.start_ns
-            place.add(event)
+        self.current_place().publish(name, _COUNTER, id, metric=raw, data=reading, end_ns=time_ns)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,35 +11,6 @@ from numpy.typing import NDArray
 
 _ITEM_BYTES = 4
 _MAX_PADDING_BYTES = 64  # far below a page, so what lies between two neighbours can be read
-
-
-def extremes_of(arrays: Sequence[NDArray[Any]], block: FloatBlock | None) -> list[float]:
-    """Return min, max, min, max, and so on. The `block`, if there is one, stands for the last arrays."""
-    known, bounds = block.extremes() if block else [], list[float]()
-    for array in arrays[: len(arrays) - len(known) // 2]:
-        if array.dtype.char in "fed" and array.size:
-            # These find NaN as `min` and `max` do, and cost a fraction as much to call.
-            bounds += array.item(array.argmin()), array.item(array.argmax())
-        else:
-            bounds += math.nan, math.nan
-    return bounds + known
-
-
-def saturation_of(
-    array: NDArray[Any], scale: float | None, zero_point: int
-) -> tuple[float, float, float, float]:
-    """Return what `Tensors.saturation` describes."""
-    if not scale or not array.size or array.dtype.kind not in "iu":
-        return math.nan, math.nan, math.nan, math.nan
-    levels = 1 << 8 * array.itemsize
-    lowest = -levels // 2 if array.dtype.kind == "i" else 0
-    low, high = array.item(array.argmin()), array.item(array.argmax())
-    return (
-        scale * (low - zero_point),
-        scale * (high - zero_point),
-        np.count_nonzero(array == low) / array.size if low == lowest else 0.0,
-        np.count_nonzero(array == high) / array.size if high == lowest + levels - 1 else 0.0,
-    )
 
 
 class FloatBlock:

@@ -3,17 +3,26 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple, Protocol
 
+import numpy as np
 from numpy.typing import NDArray
 
 from instrument.core.batches import TensorGroup
 from instrument.core.events import ModelInfo, Source
 from instrument.core.record import RunRecord
 from instrument.errors import UsageError
-from instrument.histogram import rounded_ns
+
+_SIGNIFICANT_BITS = 8
+
+
+def rounded_ns(durations_ns: Sequence[int] | NDArray[Any]) -> NDArray[np.int64]:
+    """Return the middle of each duration's bucket, which is within 0.4% of it."""
+    durations = np.asarray(durations_ns, np.int64)
+    shifts = np.maximum(np.frexp(durations)[1].astype(np.int64) - _SIGNIFICANT_BITS, 0)
+    return (durations >> shifts << shifts) + (1 << shifts >> 1)  # type: ignore[no-any-return]
 
 
 @dataclass(slots=True)
@@ -28,30 +37,19 @@ class LatencyRecord:
     @property
     def counts(self) -> Mapping[int, int]:
         """From a duration in nanoseconds, rounded by at most 0.4%, to the number of unobserved runs."""
-        return _counted(call for call in self._unsampled(failed=False) if not call.is_slowed)
-
-    @property
-    def slowed_counts(self) -> Mapping[int, int]:
-        """Like `counts`, for the runs that another observer slowed down, and that `counts` leaves out."""
-        return _counted(call for call in self._unsampled(failed=False) if call.is_slowed)
+        plain = [call for call in self.calls if not (call.weight or call.status or call.is_slowed)]
+        return Counter(rounded_ns([call.duration_ns for call in plain]).tolist())
 
     @property
     def failed_runs(self) -> int:
         """How many more unobserved runs raised an error."""
-        return len(self._unsampled(failed=True))
+        return sum(1 for call in self.calls if call.status and not call.weight)
 
     @property
     def felt_ns(self) -> Sequence[tuple[str, int]]:
         """For each warm run that the observer did see: its plan, and how long the caller waited in all."""
         typical = [call for call in self.calls if call.weight and not (call.cold or call.status)]
         return [(call.plan, call.caller_latency_ns) for call in typical]
-
-    def _unsampled(self, *, failed: bool) -> list[RunRecord]:
-        return [call for call in self.calls if not call.weight and bool(call.status) == failed]
-
-
-def _counted(calls: Iterable[RunRecord]) -> Mapping[int, int]:
-    return Counter(rounded_ns([call.duration_ns for call in calls]).tolist())
 
 
 class EventSink(Protocol):

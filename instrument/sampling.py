@@ -205,7 +205,8 @@ class Budget(RestingSampler):
         self._rest, self._weight = gap - self._controls_left, 1 + gap / self._burst_left
 
     def _affordable_share(self) -> float:
-        if len(self._observed_ns) < 2 * self._burst - 1 or len(self._control_ns) < _FIRST_RUNS:
+        observed, controls = len(self._observed_ns), len(self._control_ns)
+        if observed < 2 * self._burst - 1 or min(observed, controls) < _FIRST_RUNS:
             return 0.5
         cost = _UNSEEN_COST * (_typical_ns(self._observed_ns) / max(1, _typical_ns(self._control_ns)) - 1)
         return self._share / max(cost, self._share / _MAX_CLOCKED_SHARE)

@@ -8,20 +8,16 @@ from __future__ import annotations
 
 import copy
 import functools
-import inspect
 import weakref
-from collections.abc import Callable
 from time import perf_counter_ns
-from typing import Any, Self, TypeVar, cast
+from typing import Self
 
 from instrument.core.bus import BaseBus
 from instrument.core.events import Event, EventType, ModelInfo, Shapes, Status
 from instrument.core.places import Place
 from instrument.core.probe import Probe
 from instrument.core.publisher import BasePublisher
-from instrument.errors import UsageError
-
-_Function = TypeVar("_Function", bound=Callable[..., Any])
+from instrument.core.requests import Function, decorated
 
 _DEFAULT = EventType.DEFAULT
 _INSTRUMENTATION = EventType.GENERAL_RUNTIME_INSTRUMENTATION_EVENT
@@ -94,20 +90,8 @@ class ScopedProfile:
             status = Status.OK if error_type in (None, GeneratorExit) else Status.ERROR
             self._inner.bus.end_event(event, *self._end_metadata, status)
 
-    def __call__(self, function: _Function) -> _Function:
-        @functools.wraps(function)
-        def scoped(*args: Any, **kwargs: Any) -> Any:
-            with copy.copy(self):
-                return function(*args, **kwargs)
-
-        @functools.wraps(function)
-        async def scoped_coroutine(*args: Any, **kwargs: Any) -> Any:
-            with copy.copy(self):
-                return await function(*args, **kwargs)
-
-        if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
-            raise UsageError("a scope would time only the making of a generator; use `with` inside it")
-        return cast(_Function, scoped_coroutine if inspect.iscoroutinefunction(function) else scoped)
+    def __call__(self, function: Function) -> Function:
+        return decorated(function, functools.partial(copy.copy, self), "scope")
 
 
 class ScopedOperatorProfile(ScopedProfile):

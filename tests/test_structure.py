@@ -41,7 +41,7 @@ EXPORTS = {
         paused_ns pauses_between requests_in_flight
         Layout Recorder
         Blame Contents Culprit ONLY_SCANS SCANS Scan
-        own_times_ns rounded_ns
+        own_times_ns rounded_ns function_name is_programs_file
         add_runtime_instrumentation_event annotate call_after_fork raise_if_interruption""",
     "instrument.counters": """BackendProfilingContext BuiltinCounter Counter CounterClass CounterDirectory
         CounterRegistrar CounterService Interpolation Report""",

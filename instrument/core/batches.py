@@ -6,6 +6,7 @@ that repeats from run to run (`Steps`, `TensorGroup`) is built once.
 
 from __future__ import annotations
 
+import math
 import struct
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -26,7 +27,7 @@ from instrument.core.events import (
     Status,
 )
 from instrument.errors import UsageError
-from instrument.extremes import FloatBlock, extremes_of, saturation_of
+from instrument.extremes import FloatBlock
 
 
 class Step(NamedTuple):
@@ -149,7 +150,9 @@ class Spans:
         for position, (step, start_ns, end_ns) in enumerate(
             zip(self.steps, times_ns, times_ns, strict=False)
         ):
-            event = Event.at(self.frame, self.first_id + position, step.tag, step.type, self.thread)
+            event = Event()
+            event.frame, event.id, event.thread = self.frame, self.first_id + position, self.thread
+            event.tag, event.type, event.route = step.tag, step.type, None
             event.metadata1, event.metadata2, event.operator = step.index, step.subgraph, step.operator
             event.parent = self.parent if step.parent < 0 else events[step.parent]
             event.start_ns, event.duration_ns = start_ns, end_ns - start_ns
@@ -270,7 +273,15 @@ class Tensors:
 
         Both are NaN for a tensor that holds a NaN, is empty, or is not of a real floating-point type.
         """
-        return extremes_of(self._borrowed(), self._block)
+        arrays, bounds = self._borrowed(), list[float]()
+        of_block = self._block.extremes() if self._block else []  # it stands for the last arrays
+        for array in arrays[: len(arrays) - len(of_block) // 2]:
+            if array.dtype.char in "fed" and array.size:
+                # These find NaN as `min` and `max` do, and cost a fraction as much to call.
+                bounds += array.item(array.argmin()), array.item(array.argmax())
+            else:
+                bounds += math.nan, math.nan
+        return bounds + of_block
 
     def saturation(self, position: int) -> tuple[float, float, float, float]:
         """Describe a quantized tensor without copying it.
@@ -278,8 +289,18 @@ class Tensors:
         Return its minimum and maximum as real numbers, and then the shares of its values that are the lowest
         and the highest that its type can hold. All four are NaN if it is empty or not quantized.
         """
-        info = self.group.tensors[position]
-        return saturation_of(self._borrowed()[position], info.scale, info.zero_point)
+        info, array = self.group.tensors[position], self._borrowed()[position]
+        if not info.scale or not array.size or array.dtype.kind not in "iu":
+            return math.nan, math.nan, math.nan, math.nan
+        levels = 1 << 8 * array.itemsize
+        lowest = -levels // 2 if array.dtype.kind == "i" else 0
+        low, high = array.item(array.argmin()), array.item(array.argmax())
+        return (
+            info.scale * (low - info.zero_point),
+            info.scale * (high - info.zero_point),
+            np.count_nonzero(array == low) / array.size if low == lowest else 0.0,
+            np.count_nonzero(array == high) / array.size if high == lowest + levels - 1 else 0.0,
+        )
 
     def kind(self, position: int) -> str:
         """Return numpy's letter for the kind of values in the tensor at this position, such as "f"."""
@@ -287,12 +308,9 @@ class Tensors:
 
     def event(self, position: int) -> Event:
         """Make the tensor event for this position in the group."""
-        info, state = self.group.tensors[position], self.frame.state
-        id, state.ids.event = state.ids.event, state.ids.event + 1
-        event = Event.at(self.frame, id, info.name, EventType.TENSOR_EVENT, state.thread.id)
-        event.metadata1, event.metadata2, event.metric = info.index, info.subgraph, info.position
-        event.parent, event.data = self.frame.innermost, self.array(position)
-        event.tensor = info
+        info = self.group.tensors[position]
+        event = Event.at(self.frame, info.name, EventType.TENSOR_EVENT, info.index, info.subgraph)
+        event.metric, event.data, event.tensor = info.position, self.array(position), info
         return event
 
     def expire(self) -> None:

@@ -8,7 +8,7 @@ import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from time import perf_counter_ns
-from typing import Any, Protocol, TypeVar
+from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
 import blinker
@@ -35,11 +35,7 @@ from instrument.sampling import Sampler, StopRule
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 _UNSAMPLED_TYPES = EventType.COUNTER_EVENT | TELEMETRY_TYPES
-
-
-class Preparer(Protocol):
-    def prepare_for(self, subscription: Subscription) -> None:
-        """Get ready for a new subscription, before it is offered any run."""
+_HOOKS_OF_SIGNAL = {"began": ["on_begin"], "ended": ["on_end"], "added": ["on_add", "on_tensor"]}
 
 
 class BaseBus:
@@ -49,13 +45,13 @@ class BaseBus:
         self.strict = strict
         self.idle = True
         """Whether nothing is attached or connected, so that a publisher may skip the bus altogether."""
-        self.began, self.ended, self.added = (Signal(self, name) for name in ("began", "ended", "added"))
+        self.began, self.ended, self.added = (Signal(self, name) for name in _HOOKS_OF_SIGNAL)
         self.state = BusState(self)
         self.routing = Routing((), ())
         self.outside = Place(self.state, Audience(()), None)
         """The place of events that are in no run."""
-        self.publishers: WeakKeyDictionary[Preparer, None] = WeakKeyDictionary()
-        """The publishers on this bus, in order."""
+        self.publishers: WeakKeyDictionary[Any, None] = WeakKeyDictionary()
+        """The `Publisher`s on this bus, in order."""
         self._attached: dict[Subscription, None] = {}
         self._lock = threading.RLock()
         self.model_indexes = itertools.count()
@@ -121,7 +117,7 @@ class BaseBus:
         # A call is entered as its probe, which gets a place only if something is published inside it.
         return place if type(place) is Place else place.place or place.open()
 
-    # The next two run for every live event, so they do the work of `new_event` and `deliver` themselves.
+    # The next two run for every live event, so they do the work of `Event.at` and `deliver` themselves.
 
     def begin_event(
         self,
@@ -318,9 +314,7 @@ class _Receiver(Observer):
                 function(bus, event=event)
 
         self.mask, self._signal, self._function = mask, signal, function
-        for name in {"began": ["on_begin"], "ended": ["on_end"], "added": ["on_add", "on_tensor"]}[
-            signal.name
-        ]:
+        for name in _HOOKS_OF_SIGNAL[signal.name]:
             setattr(self, name, hook)
 
     def on_detach(self, subscription: Subscription) -> None:

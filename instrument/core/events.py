@@ -276,13 +276,14 @@ class Event:
     """For the bus alone: who will hear its end. It is None once the event has ended."""
 
     @classmethod
-    def at(cls, frame: Frame, id: int, tag: str, type: EventType, thread: int) -> Event:
-        """Make a finished event of no duration, at the present time."""
-        event = cls()
-        event.frame, event.id, event.tag = frame, id, tag
-        event.type, event.thread, event.start_ns = type, thread, perf_counter_ns()
-        event.metadata1 = event.metadata2 = 0
-        event.operator = event.parent = event.route = None
+    def at(cls, frame: Frame, tag: str, type: EventType, metadata1: int, metadata2: int) -> Event:
+        """Make the calling thread's next event, finished now and inside the frame's innermost open one."""
+        event, ids = cls(), frame.state.ids
+        event.id, ids.event = ids.event, ids.event + 1
+        event.frame, event.tag, event.type = frame, tag, type
+        event.metadata1, event.metadata2, event.parent = metadata1, metadata2, frame.innermost
+        event.thread, event.start_ns = frame.state.thread.id, perf_counter_ns()
+        event.operator = event.route = None
         return event
 
     @property

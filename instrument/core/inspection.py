@@ -12,13 +12,12 @@ from itertools import pairwise
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
-from instrument.core.loads import is_programs_file, programs_frame
+from instrument.core.loads import function_name, is_programs_file, programs_frame
 
 FIRST_GAP_NS, LONGEST_GAP_NS = 10**6, 10**9
 """A model's first call is inspected. The time to the next inspection then doubles from one to the other."""
 
 _MAX_CALLERS = 8
-_COMPREHENSIONS = "<listcomp>", "<dictcomp>", "<setcomp>", "<genexpr>"
 _GROWING_METHODS = "append", "extend"
 _LEAVING = (
     "JUMP_FORWARD", "JUMP_BACKWARD", "JUMP_BACKWARD_NO_INTERRUPT", "RETURN_VALUE", "RETURN_CONST",
@@ -34,10 +33,7 @@ class _Caller(NamedTuple):
     line: int
 
     def place(self) -> dict[str, Any]:
-        function = self.code.co_qualname
-        if self.code.co_name in _COMPREHENSIONS:
-            function = function.rpartition(".")[0].removesuffix(".<locals>") or "<module>"
-        return {"file": self.code.co_filename, "line": self.line, "function": function}
+        return {"file": self.code.co_filename, "line": self.line, "function": function_name(self.code)}
 
 
 class Inspection:

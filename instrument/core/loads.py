@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import inspect
 import os
-import sys
+import re
+import sysconfig
 import weakref
+from functools import lru_cache
 from threading import get_native_id
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 from instrument.core.events import Source
@@ -15,9 +17,10 @@ from instrument.core.requests import current_request, process_source
 
 _ROOT = __file__.rsplit(os.sep, 3)[0]
 _OWN_FOLDERS = tuple(f"{_ROOT}{os.sep}{name}{os.sep}" for name in ("instrument", "sinks", "runtime", "optap"))
-_PYTHON_FOLDERS = os.__file__.removesuffix("os.py"), "<frozen ", f"{sys.prefix}{os.sep}bin{os.sep}"
+_PYTHON_FOLDERS = os.__file__.removesuffix("os.py"), "<frozen ", sysconfig.get_path("scripts") + os.sep
 """The last has scripts such as uvicorn's, which only start the program."""
-_INSTALLED = f"-packages{os.sep}"
+_INSTALLED = re.compile(r"[/\\](site|dist)-packages[/\\]")
+_COMPREHENSIONS = re.compile(r"(^|(\.<locals>)?\.)(\.?<(listcomp|dictcomp|setcomp|genexpr)>)+$")
 _ENGINES = "ai_edge_litert", "onnxruntime", "tensorflow", "tflite_runtime", "torch", "transformers"
 
 _followers: weakref.WeakKeyDictionary[Any, None] = weakref.WeakKeyDictionary()
@@ -53,7 +56,7 @@ class Load(NamedTuple):
             around.load_ns += duration_ns
             around = around.outer
         frame = programs_frame()
-        place = frame.f_code.co_filename, frame.f_lineno or 0, frame.f_code.co_qualname
+        place = frame.f_code.co_filename, frame.f_lineno or 0, function_name(frame.f_code)
         when = innermost.id if innermost else None, get_native_id(), start_ns, duration_ns
         return cls(process_source(), model_name, path, step, *when, *place)
 
@@ -78,9 +81,15 @@ def follow_loads(subscription: Any, *, is_following: bool) -> None:
         _followers.pop(subscription, None)
 
 
+def function_name(code: CodeType) -> str:
+    """Return the name of the function that this code is in. A comprehension is no function of its own."""
+    return _COMPREHENSIONS.sub("", code.co_qualname) or "<module>"
+
+
+@lru_cache(maxsize=4096)
 def is_programs_file(file: str) -> bool:
     """Say whether code is neither installed, nor Python's own, nor optap's."""
-    return not (_INSTALLED in file or file.startswith((*_OWN_FOLDERS, *_PYTHON_FOLDERS)))
+    return not (_INSTALLED.search(file) or file.startswith((*_OWN_FOLDERS, *_PYTHON_FOLDERS)))
 
 
 def programs_frame() -> FrameType:
@@ -92,6 +101,6 @@ def programs_frame() -> FrameType:
         frames.append(frame)
     for frame in frames:
         file, package = frame.f_code.co_filename, str(frame.f_globals.get("__name__")).partition(".")[0]
-        if _INSTALLED in file and package not in _ENGINES and not file.startswith(_OWN_FOLDERS):
+        if _INSTALLED.search(file) and package not in _ENGINES and not file.startswith(_OWN_FOLDERS):
             return frame
     return frames[-1]

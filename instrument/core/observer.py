@@ -98,26 +98,19 @@ class Observer:
         its `weight` is 0. An observer with this hook hears `invoke` events whatever its `mask`.
         """
 
-    def record_hooks(self) -> Sequence[Callable[[RunRecord], object]]:
-        """Return the functions that get each record. It is asked once, at attach.
-
-        Override it if the observer would only pass the records on, which then takes no call of its own.
-        """
-        return [self.on_record] if definition_depth(self, "on_record") < math.inf else []
-
     def on_request(self, request: Request) -> None:
         """Gets each request of the application once it has ended, whichever models it used."""
-
-    def request_hooks(self) -> Sequence[Callable[[Request], object]]:
-        """Return the functions that get each request, as `record_hooks` does for records."""
-        return [self.on_request] if definition_depth(self, "on_request") < math.inf else []
 
     def on_load(self, load: Load) -> None:
         """Gets each step in loading a model, on whichever bus that model is."""
 
-    def load_hooks(self) -> Sequence[Callable[[Load], object]]:
-        """Return the functions that get each load, as `record_hooks` does for records."""
-        return [self.on_load] if definition_depth(self, "on_load") < math.inf else []
+    def functions_for(self, hook: str) -> Sequence[Hook]:
+        """Return the functions that get what `hook` would: "on_record", "on_request" or "on_load".
+
+        It is asked once, at attach. Override it if the observer would only pass these on, which then takes no
+        call of its own.
+        """
+        return [getattr(self, hook)] if definition_depth(self, hook) < math.inf else []
 
     def on_detach(self, subscription: Any) -> None:
         """Called once, after the last run in flight has ended."""
@@ -138,9 +131,7 @@ class Hooks:
             return getattr(observer, name) if definition_depth(observer, name) < math.inf else None
 
         def for_batches(name: str, *singles: str) -> Hook | None:
-            if min(definition_depth(observer, single) for single in singles) < definition_depth(
-                observer, name
-            ):
+            if definition_depth(observer, *singles) < definition_depth(observer, name):
                 return partial(getattr(Observer, name), observer)  # a subclass asked for the single events
             return own(name)
 
@@ -148,14 +139,15 @@ class Hooks:
             return (lambda event: getattr(observer, name)(wrap(event))) if own(name) else None
 
         self.run_begin, self.begin, self.run_end = own("on_run_begin"), own("on_begin"), own("on_run_end")
-        self.records, self.requests = tuple(observer.record_hooks()), tuple(observer.request_hooks())
-        self.loads = tuple(observer.load_hooks())
+        self.records, self.requests, self.loads = (
+            tuple(observer.functions_for(name)) for name in ("on_record", "on_request", "on_load")
+        )
         self.end = own("on_end") or wrapping("on_spans", Spans.of)
         self.add = own("on_add") or wrapping("on_spans", Spans.of)
         self.tensor = own("on_tensor") or wrapping("on_tensors", Tensors.of)
         self.spans = for_batches("on_spans", "on_begin", "on_end", "on_add")
         self.tensors = for_batches("on_tensors", "on_tensor")
-        tensors_depth = min(definition_depth(observer, name) for name in ("on_tensor", "on_tensors"))
+        tensors_depth = definition_depth(observer, "on_tensor", "on_tensors")
         self.scan = own("on_scan") if definition_depth(observer, "on_scan") <= tensors_depth else None
         asked = int(observer.mask) | (TENSORS if definition_depth(observer, "mask") == math.inf else 0)
         asked |= RUN_TYPE if self.records else 0
@@ -165,11 +157,11 @@ class Hooks:
         """The event types that the observer both asks for and has a hook for."""
 
 
-def definition_depth(observer: object, name: str) -> float:
-    """Count the classes between an object and its own definition of `name`; infinity if it has none."""
+def definition_depth(observer: object, *names: str) -> float:
+    """Count the classes between an object and its own definition of any of `names`; infinity if none."""
     for depth, owner in enumerate((observer, *type(observer).__mro__)):
         if owner is Observer:
             break
-        if name in vars(owner):
+        if not vars(owner).keys().isdisjoint(names):
             return depth
     return math.inf

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from instrument.core.events import BusState, Event, EventType, Frame, ModelInfo, OperatorInfo
+from instrument.core.events import OPERATOR_TYPES, BusState, Event, EventType, Frame, ModelInfo, OperatorInfo
 from instrument.core.routing import Audience, Receivers, deliver
 
 Delivery = Callable[[Receivers, Any], None]
@@ -60,21 +60,25 @@ class Place(Frame):
             self.is_closed = True
             self.state.leave(self, token)
 
-    def new_event(
-        self, tag: str, type: EventType, metadata1: int, metadata2: int, operator: OperatorInfo | None
-    ) -> Event:
-        """Make an event that starts now, inside the innermost open one. Nobody is told of it yet."""
-        ids = self.state.ids
-        id, ids.event = ids.event, ids.event + 1
-        event = Event.at(self, id, tag, type, self.state.thread.id)
-        event.metadata1, event.metadata2, event.operator = metadata1, metadata2, operator
-        event.parent = self.innermost
-        return event
-
-    def add(self, event: Event) -> None:
-        """Publish an event from `new_event` that is already finished."""
-        if route := self.audience.routes.get(event.type):
-            if event.type is EventType.TENSOR_EVENT:
+    def publish(
+        self,
+        tag: str,
+        type: EventType,
+        metadata1: int = 0,
+        metadata2: int = 0,
+        operator: OperatorInfo | None = None,
+        *,
+        metric: int = 0,
+        data: Any = None,
+        end_ns: int = 0,
+    ) -> None:
+        """Publish an event that ended now or at `end_ns`. For an operator, `metric` is its microseconds."""
+        if route := self.audience.routes.get(type):
+            event = Event.at(self, tag, type, metadata1, metadata2)
+            event.operator, event.metric, event.data = operator, metric, data
+            event.duration_ns = round(metric * 1000) if int(type) & OPERATOR_TYPES else 0
+            event.start_ns = (end_ns or event.start_ns) - event.duration_ns
+            if type is EventType.TENSOR_EVENT:
                 deliver(route.added, event)
             else:
                 self.send(deliver, route.added, event, route.began)

@@ -48,7 +48,7 @@ _log = logging.getLogger("optap")
 MAX_CALLS = 256
 MAX_AGE_NS = 60 * 10**9
 
-_INSTRUMENTATION = EventType.GENERAL_RUNTIME_INSTRUMENTATION_EVENT
+_INSTRUMENTATION, _TELEMETRY = EventType.GENERAL_RUNTIME_INSTRUMENTATION_EVENT, EventType.TELEMETRY_EVENT
 _ERROR, _CANCELLED = int(Status.ERROR), int(Status.CANCELLED)
 
 
@@ -470,13 +470,8 @@ class Probe(Run):
             kept, self.kept = self.kept or {}, None
             for subscription in self.audience.subscriptions:
                 if subscription.hooks.records and (weight := run.weights.get(subscription)):
-                    own = (
-                        weight,
-                        subscription.hooks.mask,
-                        kept.get(subscription, ()),
-                        record.duration_ns,
-                        False,
-                    )
+                    published = kept.get(subscription, ())
+                    own = weight, subscription.hooks.mask, published, record.duration_ns, False
                     self.keep(subscription, new_tuple(RunRecord, record[:WEIGHT_AT] + own))
         for listener in self.listeners.subscriptions:
             if listener not in run.weights and listener.reason is None:
@@ -518,10 +513,9 @@ class Probe(Run):
         if invoke:
             invoke.data = record.facts
         try:
-            if self.serves and not self.is_scope and EventType.TELEMETRY_EVENT in place.audience.routes:
-                event = place.new_event(SUBGRAPH_TAG, EventType.TELEMETRY_EVENT, -1, self.subgraph, None)
-                event.metric, event.start_ns = TelemetrySource.INTERPRETER.metric(record.status), end_ns
-                place.add(event)
+            if self.serves and not self.is_scope and _TELEMETRY in place.audience.routes:
+                metric = TelemetrySource.INTERPRETER.metric(record.status)
+                place.publish(SUBGRAPH_TAG, _TELEMETRY, -1, self.subgraph, metric=metric, end_ns=end_ns)
             place.deliver_pending()
         finally:
             place.pending = None  # should a signal's exception have left some in it

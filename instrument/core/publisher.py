@@ -248,11 +248,8 @@ class Publisher(BasePublisher):
 
     def unobserved(self, duration_ns: int, *, failed: bool = False) -> None:
         """Report a request for which `admit` gave None, so that observers can compare it with theirs."""
-        end_ns, listeners = perf_counter_ns(), self._listeners
-        probe = Probe(
-            listeners if listeners.routing is self.bus.routing else self._find_listeners(),
-            end_ns - duration_ns,
-        )
+        end_ns, is_current = perf_counter_ns(), self._listeners.routing is self.bus.routing
+        probe = Probe(self._listeners if is_current else self._find_listeners(), end_ns - duration_ns)
         probe.is_taken_by_all = False
         probe.join(self.bus.current_place())
         probe.close(_ERROR if failed else 0, end_ns)
@@ -342,10 +339,6 @@ class Publisher(BasePublisher):
                     probe.close(status)
 
     def _publish_settings(self, to: Sequence[Subscription] | None) -> None:
-        for tag, type, data in self._settings:
-            place = Place(
-                self.bus.state, Audience(self.bus.routing.listeners(self) if to is None else to), self.model
-            )
-            event = place.new_event(tag, type, 0, 0, None)
-            event.data = data
-            place.add(event)
+        with self.announcing(to) as place:
+            for tag, type, data in self._settings:
+                place.publish(tag, type, data=data)

@@ -29,7 +29,7 @@ from instrument.core.events import Source, Status
 from instrument.errors import UsageError, raise_if_interruption
 from instrument.pauses import PAUSES, paused_ns
 
-_Function = TypeVar("_Function", bound=Callable[..., Any])
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 _MAX_INTERVALS = 512
 _LONG_NS = 10_000_000
@@ -203,22 +203,26 @@ class request:
         finally:
             self._request.end(failed=error_type not in (None, GeneratorExit))
 
-    def __call__(self, function: _Function) -> _Function:
-        name, attributes = self._name, self._attributes
+    def __call__(self, function: Function) -> Function:
+        return decorated(function, functools.partial(request, self._name, **self._attributes), "request")
 
-        @functools.wraps(function)
-        def requested(*args: Any, **kwargs: Any) -> Any:
-            with request(name, **attributes):
-                return function(*args, **kwargs)
 
-        @functools.wraps(function)
-        async def requested_coroutine(*args: Any, **kwargs: Any) -> Any:
-            with request(name, **attributes):
-                return await function(*args, **kwargs)
+def decorated(function: Function, new_block: Callable[[], Any], what: str) -> Function:
+    """Return a function or a coroutine function that makes each call inside `with new_block():`."""
 
-        if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
-            raise UsageError("a request would time only the making of a generator; use `with` inside it")
-        return cast(_Function, requested_coroutine if inspect.iscoroutinefunction(function) else requested)
+    @functools.wraps(function)
+    def in_block(*args: Any, **kwargs: Any) -> Any:
+        with new_block():
+            return function(*args, **kwargs)
+
+    @functools.wraps(function)
+    async def awaited_in_block(*args: Any, **kwargs: Any) -> Any:
+        with new_block():
+            return await function(*args, **kwargs)
+
+    if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+        raise UsageError(f"a {what} would time only the making of a generator; use `with` inside it")
+    return cast(Function, awaited_in_block if inspect.iscoroutinefunction(function) else in_block)
 
 
 def current_request() -> Request | None:

@@ -6,7 +6,7 @@ Every attach or detach makes a new `Routing`. A run keeps the one that it began 
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
-from functools import reduce
+from functools import lru_cache, partial, reduce
 from operator import or_
 from typing import NamedTuple
 
@@ -84,32 +84,22 @@ class Routing:
 
     def __init__(self, subscriptions: Sequence[Subscription], muted: Collection[str]) -> None:
         self.subscriptions = tuple(subscriptions)
-        self._muted = muted
-        self._listeners: dict[object, tuple[Subscription, ...]] = {}
-        self._audiences: dict[object, Audience] = {}
+        self.listeners = lru_cache(_MAX_CACHED)(partial(_listeners_of, self.subscriptions))
+        self.audience = lru_cache(_MAX_CACHED)(partial(_audience_of, muted))
 
-    def listeners(self, publisher: object) -> tuple[Subscription, ...]:
-        """Return the subscriptions that may hear this publisher. All of them hear a run that names none.
 
-        Those that take records come last, so that a record can say how long the others' hooks took.
-        """
-        found = self._listeners.get(publisher)
-        if found is None:
-            if len(self._listeners) >= _MAX_CACHED:
-                self._listeners.clear()
-            hearing = [s for s in self.subscriptions if publisher is None or s.publisher in (None, publisher)]
-            found = self._listeners[publisher] = tuple(sorted(hearing, key=lambda s: bool(s.hooks.records)))
-        return found
+def _listeners_of(subscriptions: Sequence[Subscription], publisher: object) -> tuple[Subscription, ...]:
+    """Return the subscriptions that may hear this publisher. All of them hear a run that names none.
 
-    def audience(self, takers: tuple[Subscription, ...], publisher: object) -> Audience:
-        """Return the audience made of those `takers` of a run that may hear this publisher."""
-        found = self._audiences.get((takers, publisher))
-        if found is None:
-            if len(self._audiences) >= _MAX_CACHED:
-                self._audiences.clear()
-            found = Audience([s for s in takers if s in self.listeners(publisher)], self._muted)
-            self._audiences[takers, publisher] = found
-        return found
+    Those that take records come last, so that a record can say how long the others' hooks took.
+    """
+    hearing = [s for s in subscriptions if publisher is None or s.publisher in (None, publisher)]
+    return tuple(sorted(hearing, key=lambda s: bool(s.hooks.records)))
+
+
+def _audience_of(muted: Collection[str], takers: tuple[Subscription, ...], publisher: object) -> Audience:
+    """Return the audience made of those `takers` of a run that may hear this publisher."""
+    return Audience(_listeners_of(takers, publisher), muted)
 
 
 class Listeners:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import logging
 import math
-import threading
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -14,8 +13,8 @@ from numpy.typing import NDArray
 
 from instrument.annotations import Value, current_context
 from instrument.core.batches import Culprit, Scan, TensorInfo, Tensors
-from instrument.core.events import Event, EventType, ModelInfo, Run
-from instrument.core.observer import Observer
+from instrument.core.events import ModelInfo, Run
+from instrument.observers.minmax import TensorObserver
 from instrument.records import InputSink
 
 # The types are in lower case without underscores, so that one spelling serves LiteRT and ONNX.
@@ -50,45 +49,33 @@ class Finding:
     def __str__(self) -> str:
         tensor = self.tensor
         labels = ", ".join(f"{name}={value!r}" for name, value in self.attributes.items())
-        return (
+        text = (
             f"operator {tensor.index} ({tensor.operator_type}, {tensor.phase}) of subgraph {tensor.subgraph}"
             f" put {self.nans} NaN and {self.infinities} infinite values in {tensor.name!r},"
-            f" in run {self.run}"
-            + (f" ({labels})" if labels else "")
-            + (
-                f"; it runs as one kernel for {', '.join(self.fused)}, and any may be at fault"
-                if self.fused
-                else ""
-            )
+            f" in run {self.run}" + (f" ({labels})" if labels else "")
         )
+        if self.fused:
+            text += f"; it runs as one kernel for {', '.join(self.fused)}, and any may be at fault"
+        return text
 
 
-class NonFiniteWatch(Observer):
+class NonFiniteWatch(TensorObserver["_RunSoFar"]):
     """Finds the first operator whose output holds NaN or Inf while its inputs did not, and leaves.
 
     It logs the `finding`, and hands that run's inputs to `sink`. Weights are not looked at, so an operator
     with a broken one is named. A deliberate mask of -inf is let through; `Blame` says how it is told.
     """
 
-    mask = EventType.TENSOR_EVENT
-
     def __init__(self, sink: InputSink | None = None) -> None:
+        super().__init__(_RunSoFar)
         self.finding: Finding | None = None
         self.runs_with_bad_inputs = 0
         """Runs whose own inputs held NaN or Inf, for which no operator is to blame."""
         self._sink = sink
         self._first_bad: Run | None = None
-        self._runs: dict[Run | None, _RunSoFar] = {}
-        self._lock = threading.RLock()
-
-    def on_run_begin(self, run: Run) -> None:
-        self._runs[run] = _RunSoFar(current_context()[0])
-
-    def on_tensor(self, event: Event) -> None:
-        NonFiniteWatch.on_tensors(self, Tensors.of(event))
 
     def on_scan(self, scan: Scan) -> None:
-        if (seen := self._runs.get(scan.frame.run)) is None or (seen.scan and seen.scan.culprit):
+        if (seen := self._notes.get(scan.frame.run)) is None or (seen.scan and seen.scan.culprit):
             return
         seen.scan = scan
         if scan.culprit:  # its run may yet wait for a twin, and no later one is to overtake it
@@ -96,7 +83,7 @@ class NonFiniteWatch(Observer):
                 self._first_bad, self.satisfied = self._first_bad or scan.frame.run, True
 
     def on_run_end(self, run: Run) -> None:
-        seen = self._runs.pop(run, None) or _RunSoFar({})
+        seen = self._notes.pop(run, None) or _RunSoFar()
         scan = seen.scan or Scan(run, None, False)
         has_bad_input = scan.has_bad_input or seen.blame.has_bad_input
         if culprit := seen.blame.culprit():  # tensors tell the operators of one kernel apart
@@ -112,13 +99,11 @@ class NonFiniteWatch(Observer):
             self._sink.write_inputs(scan.inputs)
 
     def on_fork(self) -> None:
-        self._lock, self._runs, self._first_bad = threading.RLock(), {}, None
+        super().on_fork()
+        self._first_bad = None
 
-    def on_tensors(self, tensors: Tensors) -> None:
-        model, seen = tensors.frame.model, self._runs.get(tensors.frame.run)
-        if seen is None:
-            return
-        bounds = tensors.extremes()
+    def _note(self, tensors: Tensors, seen: _RunSoFar) -> None:
+        model, bounds = tensors.frame.model, tensors.extremes()
         for position, info in enumerate(tensors.group.tensors):
             is_input = info.position == info.INPUT
             is_request = is_input and seen.entries.setdefault(model, info.subgraph) == info.subgraph
@@ -240,7 +225,7 @@ class Blame:
 
 @dataclass
 class _RunSoFar:
-    attributes: Mapping[str, Value]
+    attributes: Mapping[str, Value] = field(default_factory=lambda: current_context()[0])
     inputs: dict[str, NDArray[Any]] = field(default_factory=dict)
     entries: dict[ModelInfo | None, int] = field(default_factory=dict)
     blame: Blame = field(default_factory=Blame)

@@ -5,15 +5,13 @@ from __future__ import annotations
 import statistics
 import threading
 from collections import defaultdict, deque
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from contextlib import suppress
 from time import perf_counter_ns
-from typing import Any
 
 from instrument.core.events import TELEMETRY_TYPES, EventType, ModelInfo, Source, Status
-from instrument.core.loads import Load
-from instrument.core.observer import Observer, definition_depth
+from instrument.core.observer import Hook, Observer, definition_depth
 from instrument.core.record import RunRecord
-from instrument.core.requests import Request
 from instrument.core.subscription import EndReason, Subscription
 from instrument.errors import UsageError
 from instrument.records import EventSink, LatencyRecord, check_sink
@@ -22,6 +20,7 @@ _LATENCIES_PERIOD_NS = 500_000_000
 _USUAL_RUNS = 100
 _MIN_USUAL_RUNS = 20
 _MAX_LOOSE_RECORDS = 1000
+_SINK_METHODS = {"on_record": "write_call", "on_request": "write_request", "on_load": "write_load"}
 
 
 class TracingObserver(Observer):
@@ -55,18 +54,14 @@ class TracingObserver(Observer):
         """Those whose latencies the sinks that take only sampled runs have yet to get."""
         self._latencies_due_ns = 0
 
-    def record_hooks(self) -> Sequence[Callable[[RunRecord], object]]:
-        direct: list[Any] = [sink for sink in self._sinks if _takes_every_call(sink)]
-        own = [self._write_sampled] if self._sampling_sinks else []
-        return [*(sink.write_call for sink in direct), *own, *super().record_hooks()]
-
-    def request_hooks(self) -> Sequence[Callable[[Request], object]]:
-        takers: list[Any] = [sink for sink in self._sinks if hasattr(sink, "write_request")]
-        return [*(sink.write_request for sink in takers), *super().request_hooks()]
-
-    def load_hooks(self) -> Sequence[Callable[[Load], object]]:
-        takers: list[Any] = [sink for sink in self._sinks if hasattr(sink, "write_load")]
-        return [*(sink.write_load for sink in takers), *super().load_hooks()]
+    def functions_for(self, hook: str) -> Sequence[Hook]:
+        method = _SINK_METHODS[hook]
+        if hook == "on_record":
+            direct = [getattr(sink, method) for sink in self._sinks if _takes_every_call(sink)]
+            direct += [self._write_sampled] if self._sampling_sinks else []
+        else:
+            direct = [getattr(sink, method) for sink in self._sinks if hasattr(sink, method)]
+        return [*direct, *super().functions_for(hook)]
 
     def on_attach(self, subscription: Subscription) -> None:
         self._subscriptions.append(subscription)
@@ -93,9 +88,9 @@ class TracingObserver(Observer):
     def _write_latencies(self) -> None:
         self._latencies_due_ns = perf_counter_ns() + _LATENCIES_PERIOD_NS
         by_model: dict[tuple[Source, ModelInfo | None], list[RunRecord]] = defaultdict(list)
-        while self._calls:
-            call = self._calls.popleft()
-            by_model[call.source, call.model].append(call)
+        with suppress(IndexError):  # other threads may be taking them too
+            while call := self._calls.popleft():
+                by_model[call.source, call.model].append(call)
         for (source, model), calls in by_model.items():
             for sink in self._sampling_sinks:
                 sink.write_latencies(LatencyRecord(source, model, calls))
@@ -116,8 +111,8 @@ class TracingObserver(Observer):
 
 def _takes_every_call(sink: object) -> bool:
     """A subclass that overrides only `write_run` counts on getting the runs there."""
-    others = definition_depth(sink, "write_run"), definition_depth(sink, "write_latencies")
-    return hasattr(type(sink), "write_call") and definition_depth(sink, "write_call") <= min(others)
+    others = definition_depth(sink, "write_run", "write_latencies")
+    return hasattr(type(sink), "write_call") and definition_depth(sink, "write_call") <= others
 
 
 class FlightRecorder(TracingObserver):
@@ -151,14 +146,8 @@ class FlightRecorder(TracingObserver):
         self._runs = 0
         self._lock = threading.RLock()
 
-    def record_hooks(self) -> Sequence[Callable[[RunRecord], object]]:
-        return [self.on_record]
-
-    def request_hooks(self) -> Sequence[Callable[[Request], object]]:
-        return []
-
-    def load_hooks(self) -> Sequence[Callable[[Load], object]]:
-        return []
+    def functions_for(self, hook: str) -> Sequence[Hook]:
+        return Observer.functions_for(self, hook)  # nothing goes straight to the sinks
 
     def on_record(self, record: RunRecord) -> None:
         # Beside runs that were picked for being slow, the others' latencies would misstate the cost.
@@ -185,6 +174,8 @@ class FlightRecorder(TracingObserver):
 
     def on_fork(self) -> None:
         self._lock = threading.RLock()
+        self._ring.clear()  # the parent reports these
+        self._loose.clear()
 
     def _learn(self, duration_ns: int) -> None:
         self._recent_ns.append(duration_ns)

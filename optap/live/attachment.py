@@ -222,8 +222,8 @@ class TotalsObserver(Observer):
         self._requests: deque[Request] = deque(maxlen=_MAX_CALLS)
         self._request_names: set[str] = set()
 
-    def record_hooks(self) -> Sequence[Callable[[RunRecord], object]]:
-        return [self._records.append]
+    def functions_for(self, hook: str) -> Sequence[Callable[[Any], object]]:
+        return [self._records.append] if hook == "on_record" else super().functions_for(hook)
 
     def on_request(self, request: Request) -> None:
         self._requests.append(request)

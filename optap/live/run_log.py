@@ -36,7 +36,7 @@ class RunLog:
         model.attach_to_model(self._tracer, sample=self._new_sampler())
 
     def request_hooks(self) -> Sequence[Callable[[Request], object]]:
-        return self._tracer.request_hooks() if self._tracer else []
+        return self._tracer.functions_for("on_request") if self._tracer else []
 
     def seal(self) -> None:
         for sink in self._sinks:

@@ -11,7 +11,6 @@ import gc
 import os
 import re
 import sys
-import sysconfig
 import time
 from collections.abc import Callable
 from functools import cache, lru_cache, partial
@@ -21,6 +20,7 @@ from pathlib import Path
 from types import FrameType
 from typing import Any, NamedTuple
 
+from instrument import function_name, is_programs_file
 from sinks.delivery.resources import unpatched
 
 __all__ = ["frames_of_other_threads", "quota_cores"]
@@ -33,11 +33,8 @@ _OPTAP, _ENGINE, _LOOP, _LIBRARY, _PROGRAM = "optap", "engine", "loop", "library
 _ROOT = Path(__file__).parents[2]
 _OWN_FOLDERS = tuple(f"{_ROOT / package}{os.sep}" for package in ("optap", "sinks", "instrument"))
 _ENGINE_FOLDER = f"{_ROOT / 'runtime'}{os.sep}"
-_LIBRARY_FOLDERS = "<frozen ", f"{Path(os.__file__).parent}{os.sep}", sysconfig.get_path("scripts") + os.sep
-_INSTALLED = re.compile(r"[/\\](site|dist)-packages[/\\]")
 _EVENT_LOOP = re.compile(r"[/\\]asyncio[/\\](base_events|runners)\.py$")
 _IDLE_LOOP = "Selector.select", "IocpProactor._poll", "Hub.run"
-_COMPREHENSIONS = re.compile(r"(\.<locals>)?(\.<(listcomp|dictcomp|setcomp|genexpr)>)+$")
 _THROTTLED = re.compile(rb"throttled_(usec|time) (\d+)")
 
 
@@ -102,8 +99,7 @@ def without_collecting(function: Callable[[], Any]) -> Any:
 
 
 def _place(frame: FrameType, leaf: str | None) -> Place:
-    function = _COMPREHENSIONS.sub("", frame.f_code.co_qualname)
-    return Place(_text(function), _text(frame.f_code.co_filename), frame.f_lineno, leaf)
+    return Place(_text(function_name(frame.f_code)), _text(frame.f_code.co_filename), frame.f_lineno, leaf)
 
 
 def _text(text: str) -> str:
@@ -118,7 +114,7 @@ def _kind_of(file: str) -> str:
         return _ENGINE
     if _EVENT_LOOP.search(file):
         return _LOOP
-    return _LIBRARY if file.startswith(_LIBRARY_FOLDERS) or _INSTALLED.search(file) else _PROGRAM
+    return _PROGRAM if is_programs_file(file) else _LIBRARY
 
 
 class Usage(NamedTuple):

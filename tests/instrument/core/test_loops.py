@@ -1,9 +1,11 @@
 """Each Python lays out its bytecode in another way, and all must give the same loops."""
 
 import dis
+import sys
 
 import pytest
 
+from instrument import function_name, is_programs_file
 from instrument.core.inspection import _read_code
 
 GUARDED = "try:\n  g()\n except KeyError:\n  g()\n "
@@ -40,3 +42,16 @@ def test_an_await_is_no_loop():
 
     send = next(each for each in dis.get_instructions(handle) if each.opname == "SEND")
     assert _read_code(handle.__code__, send.offset) == (0, False)
+
+
+def test_a_comprehension_has_the_name_of_its_function():
+    source = "def f():\n    return next(next(here() for _ in 'a') for _ in 'b')\n"
+    source += "names = f(), next(here() for _ in 'c')"
+    found = {"here": lambda: function_name(sys._getframe(1).f_code)}
+    exec(source, found)
+    assert found["names"] == ("f", "<module>")
+
+
+def test_only_pythons_own_folders_of_packages_hold_installed_code():
+    assert is_programs_file("/srv/ml-packages/app.py")
+    assert not is_programs_file("/srv/venv/site-packages/app.py")

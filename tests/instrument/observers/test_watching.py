@@ -2,11 +2,14 @@
 
 import contextlib
 import itertools
+import os
+import sys
 import time
+from types import SimpleNamespace
 
 import pytest
 
-from instrument import Budget, Bus, FlightRecorder, Runs, TracingObserver
+from instrument import Budget, Bus, Every, FlightRecorder, Runs, TracingObserver
 from sinks import ArrowSink, read_calls, read_events
 
 
@@ -35,6 +38,12 @@ def test_a_cheap_clock_runs_on_most_calls_but_never_on_all():
     assert 0.9 < sum(taken) / len(taken) < 0.97
     controls = [run for run, is_taken in enumerate(taken) if not is_taken]
     assert len({later - earlier for earlier, later in itertools.pairwise(controls)}) > 10  # not periodic
+
+
+def test_a_budget_may_take_single_runs():
+    for _ in range(20):  # its gaps are random
+        taken = decisions(Budget(0.02, burst=1), lambda _, is_observed: 1000 + 100 * is_observed, 500)
+        assert 0.1 < sum(taken) / len(taken) < 0.2
 
 
 @pytest.mark.parametrize("stalled_run", [0, 5, 3000])
@@ -93,3 +102,41 @@ def test_the_flight_recorder_hands_over_slow_and_failed_runs_with_those_before(t
                 if run in (8, 15):
                     raise KeyError
     assert read_events(tmp_path)["run"].to_pylist() == [5, 6, 7, 8, 13, 14, 15]
+
+
+def sink_into(runs, latencies):
+    return SimpleNamespace(closed=False, write_run=runs.append, write_latencies=latencies.append)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_childs_incident_comes_without_its_parents_runs():
+    bus, runs = Bus(strict=True), []
+    bus.attach(FlightRecorder(sink_into(runs, [])))
+    with bus.run():
+        pass
+    if not (child := os.fork()):
+        try:
+            with contextlib.suppress(KeyError), bus.run():
+                raise KeyError
+        finally:
+            os._exit(len(runs))
+    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 1
+
+
+def test_two_threads_may_hand_over_the_same_latencies():
+    def overtake(frame, what, function):
+        if what == "c_call" and function.__name__ == "popleft":
+            poll()  # as another thread might, just before this one takes a call
+
+    bus, latencies, polls = Bus(strict=True), [], []
+    sink = sink_into([], latencies)
+    sink.poll_latencies = polls.append
+    bus.attach(TracingObserver(sink), sample=Every(1, warmup=9))
+    (poll,) = polls
+    sys.setprofile(overtake)
+    try:
+        with bus.run():
+            pass
+    finally:
+        sys.setprofile(None)
+    assert [len(record.calls) for record in latencies] == [1]

@@ -192,6 +192,6 @@ def test_closing_does_not_wait_for_a_twin_that_the_interrupted_thread_holds_up(t
     service.subscription.detach()
     subscription = service.bus.attach(recorder := MinMaxRecorder(sink), sample=Every(1))
     with service.bus.run(service.model), subscription._lock:
-        (run,) = recorder._parts
+        (run,) = recorder._notes
         run.deferred = (Twin(),)
         assert sink.close().written == len(RUNS)

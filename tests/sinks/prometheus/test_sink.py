@@ -218,9 +218,7 @@ def test_readings_are_gauges(registry):
     with optap.PrometheusSink(registry) as sink, model.bus.attach(optap.TracingObserver(sink)):
         for value in 3, 0.25:
             with model.publisher.announcing() as place:
-                event = place.new_event("Out of range", optap.EventType.COUNTER_EVENT, 0, 0, None)
-                event.data = Reading(value, "share")
-                place.add(event)
+                place.publish("Out of range", optap.EventType.COUNTER_EVENT, data=Reading(value, "share"))
             assert by(scrape(registry), "optap_reading", "name") == {"Out of range": value}
 
 

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import logging
 import math
-import threading
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
@@ -17,11 +16,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from instrument.core.batches import TensorGroup, TensorInfo, Tensors
-from instrument.core.events import RANGES_CATEGORY, Event, EventType, ModelInfo, Reading, Run
-from instrument.core.observer import Observer
+from instrument.core.events import RANGES_CATEGORY, ModelInfo, Reading, Run
 from instrument.errors import UsageError
-from instrument.observers.minmax import sound_extremes
-from instrument.observers.range_watch.baseline import INT8_STEPS, Baseline, Baselines, expectation_of
+from instrument.observers.baselines import INT8_STEPS, Baseline, Baselines, expectation_of
+from instrument.observers.minmax import TensorObserver, sound_extremes
 from instrument.records import RecordedRanges
 
 NAMED_TENSORS = 3
@@ -42,6 +40,10 @@ _CHECK_EVERY_RUNS = 16
 _MAX_MODELS, _MAX_GROUPS = 16, 8192
 _MAX_PUBLISHED_TENSORS = 24  # each is two series in Prometheus, for good
 _NOT_SATURATED = math.nan, math.nan
+
+_Groups = list[tuple["_Route", list[Any]]]
+"""The route and the measures of each group of a model's tensors, in one run."""
+_Parts = dict[ModelInfo | None, _Groups]
 
 
 @dataclass(frozen=True)
@@ -101,7 +103,7 @@ class RangeFinding:
         )
 
 
-class RangeWatch(Observer):
+class RangeWatch(TensorObserver[_Parts]):
     """Names the first tensors that clip, or have collapsed into a few steps, in much of the recent traffic.
 
     `recording` is the float model's, from `read_ranges`, and `rule` the one that it was quantized with. The
@@ -109,18 +111,15 @@ class RangeWatch(Observer):
     warning when traffic leaves the ranges, and publishes counter readings for any tracer on the bus.
     """
 
-    mask = EventType.TENSOR_EVENT
-
     def __init__(self, recording: RecordedRanges, rule: str = "percentile") -> None:
+        super().__init__(dict)
         self.last_finding: RangeFinding | None = None
         """The latest finding, which stays when traffic fits again."""
         self.runs = 0
         """How many runs it has compared with the ranges."""
         self._baselines = Baselines(recording, rule)
         self._models: dict[ModelInfo | None, _Model] = {}
-        self._parts: dict[Run | None, dict[ModelInfo | None, list[tuple[_Route, list[Any]]]]] = {}
         self._mismatch: str | None = None
-        self._lock = threading.RLock()
 
     @property
     def finding(self) -> RangeFinding | None:
@@ -130,16 +129,7 @@ class RangeWatch(Observer):
         recent = [model for model in list(self._models.values()) if self.runs - model.last_run < WINDOW_RUNS]
         return next((model.finding for model in recent if model.finding), None)
 
-    def on_run_begin(self, run: Run) -> None:
-        self._parts[run] = {}
-
-    def on_tensor(self, event: Event) -> None:
-        RangeWatch.on_tensors(self, Tensors.of(event))
-
-    def on_tensors(self, tensors: Tensors) -> None:
-        parts = self._parts.get(tensors.frame.run)
-        if parts is None:
-            return
+    def _note(self, tensors: Tensors, parts: _Parts) -> None:
         route, infos = self._route(tensors), tensors.group.tensors
         bounds = sound_extremes(tensors)[0] if route.positions else []
         measures = [
@@ -149,20 +139,20 @@ class RangeWatch(Observer):
         parts.setdefault(tensors.frame.model, []).append((route, measures))
 
     def on_run_end(self, run: Run) -> None:
-        parts = self._parts.pop(run, None)
+        parts = self._notes.pop(run, None)
         if not parts or run.status:
             return
         for info, groups in parts.items():
             with self._lock:
                 readings = self._take(run, info, groups)
-            for subscription in run.weights if readings else ():
-                if subscription.observer is self:
-                    subscription.bus.announce_readings(readings, info, subscription.publisher)
+            for subscription in self._takers(run) if readings else ():
+                subscription.bus.announce_readings(readings, info, subscription.publisher)
         if self._mismatch and not self.runs:
             raise UsageError(self._mismatch)
 
     def on_fork(self) -> None:
-        self._lock, self._parts, self._models = threading.RLock(), {}, {}
+        super().on_fork()
+        self._models = {}
 
     def _model(self, info: ModelInfo | None) -> _Model:
         if info not in self._models and len(self._models) >= _MAX_MODELS:
@@ -187,9 +177,7 @@ class RangeWatch(Observer):
             route = _Route(list(watched), model.window.columns_of(list(watched.values())), seen)
             return model.routes.setdefault(tensors.group, route)
 
-    def _take(
-        self, run: Run, info: ModelInfo | None, groups: list[tuple[_Route, list[Any]]]
-    ) -> list[tuple[str, Reading]]:
+    def _take(self, run: Run, info: ModelInfo | None, groups: _Groups) -> list[tuple[str, Reading]]:
         """Add one model's part of a run to its window. Return the readings to publish, if a check was due."""
         model = self._models.get(info)
         if model is None:

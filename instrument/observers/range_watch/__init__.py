@@ -1,1 +1,0 @@
-"""Notices when traffic leaves the ranges that a model was calibrated for."""
