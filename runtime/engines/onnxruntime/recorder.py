@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import re
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
@@ -36,6 +37,8 @@ TENSORS = int(EventType.TENSOR_EVENT)
 _MAX_RANK = 32
 _HOST_PROVIDERS = {f"{name}ExecutionProvider" for name in ("CPU", "Azure", "Xnnpack", "Dnnl", "ACL")}
 """Their kernels have done their work when they return. Any other's may only have queued it."""
+_SIZED_BY_DATA = re.compile(rb"\0(Compress|Loop|NonMaxSuppression|NonZero|Unique)\0")
+"""Finds, in a kernel's names, a type whose outputs' shapes do not follow from those of its inputs."""
 
 
 class _Known(NamedTuple):
@@ -48,7 +51,8 @@ class _Known(NamedTuple):
 class KernelTimer(InvokeRecorder):
     """Times the kernels of one native session, which it does not keep alive. Any thread may use it.
 
-    Its `inputs` are the shapes of a call's inputs. If they are None, all kernels' shapes are read anew.
+    Its `inputs` are the shapes of a call's inputs. If they are None, all kernels' shapes are read anew, and
+    otherwise only those from the first kernel on whose sizes depend on the data.
     Making one puts the clock into onnxruntime, or raises PlanError.
     """
 
@@ -63,6 +67,7 @@ class KernelTimer(InvokeRecorder):
         self._owner = self._clock.owner_of(session.get_modelmeta())
         self._unknown = _Known(setup_of(self._owner, ()), {})
         self._names: dict[int, bytes] = {}
+        self._is_sized_by_data = False
         self._known: KernelCache[_Known] = KernelCache()
         self._readings: KernelCache[Reading] = KernelCache()
         self._harmless: KernelCache[bool] = KernelCache()
@@ -113,7 +118,8 @@ class KernelTimer(InvokeRecorder):
     def publish(self, probe: Probe, token: Any, tape: bytes, error: BaseException | None) -> None:
         """Publish the times on a stopped tape."""
         serial, known, input_shapes, invoke = token
-        key = tape[:SIGNATURE_BYTES], input_shapes or self._clock.raw_shapes(serial)
+        is_settled = input_shapes and not self._is_sized_by_data
+        key = tape[:SIGNATURE_BYTES], input_shapes, is_settled or self._clock.raw_shapes(serial)
         reading = self._readings.get(key) or self._learn(key, tape, serial, known, input_shapes)
         if reading is None:
             if not invoke and probe.wants & _DEFAULT:
@@ -158,7 +164,8 @@ class KernelTimer(InvokeRecorder):
         names.update({kernel: clock.names(kernel) for kernel in {row[0] for row in rows} - names.keys()})
         calls = {row: Call(names[row[0]], shapes.get(row[0], b""), *row[1:]) for row in set(rows)}
         if new_shapes and input_shapes:
-            self._known.keep(input_shapes, _Known(setup_of(self._owner, shapes), shapes), len(shapes))
+            steady = self._without_varying(shapes, rows)
+            self._known.keep(input_shapes, _Known(setup_of(self._owner, steady), steady), len(steady))
         if dropped := memoryview(tape).cast("q")[DROPPED]:
             self._reader.warnings.say_once(
                 "a run called %d kernels, and only %d have events. A Loop's own event still has all its time",
@@ -167,6 +174,19 @@ class KernelTimer(InvokeRecorder):
             )
         reading = self._reader.reading(tuple(map(calls.__getitem__, rows)))
         return self._readings.keep(key, reading, len(rows))
+
+    def _without_varying(
+        self, shapes: dict[int, bytes], rows: list[tuple[int, int, int]]
+    ) -> dict[int, bytes]:
+        """Leave out the first kernel whose sizes depend on the data, any around it, and all that follow."""
+        kernels = list(dict.fromkeys(rows))
+        for position, (kernel, _, _) in enumerate(kernels):
+            if _SIZED_BY_DATA.search(self._names[kernel]):
+                self._is_sized_by_data = True
+                outermost = max((at for at in range(position + 1) if not kernels[at][1]), default=0)
+                varying = {row[0] for row in kernels[outermost:]}
+                return {kernel: each for kernel, each in shapes.items() if kernel not in varying}
+        return shapes
 
 
 class SessionCall(NamedTuple):

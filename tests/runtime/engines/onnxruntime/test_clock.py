@@ -113,6 +113,16 @@ def test_a_long_loop_keeps_its_time_and_the_kernels_after_it(caplog):
     assert "called 40002 kernels, and only 16386 have events" in caplog.text
 
 
+def test_shapes_that_depend_on_the_data_are_those_of_each_run():
+    model = parsed("g (float[4] x) => (int64[1, N] y) { a = Relu(x) found = NonZero(a) y = Neg(found) }")
+    session, listener, counts = opened(model.SerializeToString()), Listener(OPERATORS), (1, 3, 3, 1, 0, 4)
+    with tap(session) as tapped, tapped.attach(listener):
+        for count in counts:
+            session.run(None, {"x": np.float32(np.arange(4) < count)})
+    shapes = [event.operator.output_shapes[0] for event in listener.operators]
+    assert shapes == [shape for count in counts for shape in ((4,), (1, count), (1, count))]
+
+
 def test_a_kernel_that_throws_is_blamed_and_the_next_run_is_whole():
     model = parsed("g (float[3, 32] x, int64[1] n) => (float[N] y) { a = Neg(x) y = Reshape(a, n) }")
     session, listener = opened(model.SerializeToString()), Listener(OPERATORS | EventType.DEFAULT)
