@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import hashlib
 import os
+import platform
 import signal
 import subprocess
 import sys
@@ -47,14 +48,18 @@ def why_unproved(module: str, clock: Path, engine_files: Sequence[Path]) -> str 
     `module` is the import name of a module whose function `prove()` times a small model and raises if
     anything is amiss. `clock` is the clock's library, and `engine_files` are those that it reaches into.
     """
-    if sys.platform != "linux":
-        return "optap's clocks work only on Linux"
+    if sys.platform != "linux" or platform.machine() not in ("x86_64", "aarch64"):
+        return "the clock works only on Linux, on x86-64 and aarch64"
     if not clock.exists():
         return "optap was installed without a C compiler"
+    if missing := [file for file in engine_files if not file.exists()]:
+        return f"this build of the engine has no {missing[0].name}"
     try:
         remembered = _verdict_file(module, clock, engine_files)
         with suppress(FileNotFoundError, NotADirectoryError, PermissionError):
             return _reason(remembered.read_text(encoding="utf-8"))
+        if not sys.executable or getattr(sys, "frozen", False):  # the child would be the application again
+            return "the clock cannot be tried, since this program has no Python executable"
         verdict = _verdict_of_child(module)
     except (OSError, subprocess.TimeoutExpired) as error:
         raise_if_interruption(error)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ctypes
 import os
-import platform
 import re
 import struct
 import sys
@@ -202,12 +201,7 @@ def why_no_clock() -> str | None:
 
     if tuple(map(int, onnxruntime.__version__.split(".")[:2])) < (1, _API_VERSION):
         return f"onnxruntime {onnxruntime.__version__} is too old; install 1.{_API_VERSION} or later"
-    if sys.platform != "linux" or platform.machine() not in ("x86_64", "aarch64"):
-        return "the clock works only on Linux, on x86-64 and aarch64"
-    files = _engine_files()
-    if not all(file.exists() for file in files):
-        return f"the C library of onnxruntime {onnxruntime.__version__} is not beside its Python module"
-    return why_unproved("runtime.engines.onnxruntime.clock", _LIBRARY, files)
+    return why_unproved("runtime.engines.onnxruntime.clock", _LIBRARY, _engine_files())
 
 
 def prepare_clock() -> None:

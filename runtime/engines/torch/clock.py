@@ -5,7 +5,6 @@ from __future__ import annotations
 import ctypes
 import functools
 import logging
-import platform
 from pathlib import Path
 from time import perf_counter_ns
 from typing import NamedTuple
@@ -88,8 +87,6 @@ class Clock:
 @functools.cache
 def why_no_clock() -> str | None:
     """Return why operators cannot be timed, or None if they can. For a new build this takes seconds."""
-    if platform.machine() not in ("x86_64", "aarch64"):
-        return "optap's clock works only on x86-64 and aarch64 Linux"
     return why_unproved("runtime.engines.torch.clock", _LIBRARY, [_TORCH_LIBRARY])
 
 

@@ -44,6 +44,12 @@ def test_a_cache_that_cannot_be_written_only_costs_time(prove, tmp_path):
     assert [prove("pass"), prove("pass")] == [(None, 1), (None, 2)]
 
 
+def test_a_frozen_application_is_not_started_again(prove, monkeypatch):
+    monkeypatch.setattr("sys.frozen", True, raising=False)
+    reason, runs = prove("pass")
+    assert "no Python executable" in reason and runs == 0
+
+
 def test_without_the_library_the_compiler_is_blamed(prove, tmp_path):
     (tmp_path / "libclock.so").unlink()
     assert prove("pass") == ("optap was installed without a C compiler", 0)
