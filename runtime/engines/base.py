@@ -9,7 +9,7 @@ import logging
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, ClassVar, Literal, NamedTuple, Self
 
@@ -319,7 +319,21 @@ class Engine(ABC):
         """Let its threads go. Runs in flight must still be able to finish."""
 
 
+def describe_graph(model: Model, backends: Mapping[OperatorKey, str], elsewhere: str) -> ModelDescription:
+    """Describe a model's operators. Those that `backends` leaves out get the backend `elsewhere`."""
+    operators = []
+    for subgraph, op in model.operators():
+        shapes = [subgraph.tensors[i].shape_signature or subgraph.tensors[i].shape for i in op.outputs]
+        name, backend = subgraph.operator_name(op), backends.get((subgraph.index, op.index), elsewhere)
+        operators.append(OperatorDescription(subgraph.index, op.index, op.type, name, backend, shapes))
+    quantized = sum(bool(t.quantization) for subgraph in model.subgraphs for t in subgraph.tensors)
+    facts = {"subgraphs": len(model.subgraphs), "operators": len(operators), "quantized_tensors": quantized}
+    return ModelDescription(model.name, model.hash, operators, facts=facts)
+
+
 class GraphEngine(Engine):
+    """An engine whose model optap has read as a graph."""
+
     notes: Sequence[str] = ()
 
     def __init__(self, model: Model) -> None:
@@ -327,20 +341,8 @@ class GraphEngine(Engine):
         self.signatures = signatures_of(model)
 
     def describe(self) -> ModelDescription:
-        model, names, operators = self.model, self._backend_names(), []
-        for subgraph, op in model.operators():
-            shapes = [subgraph.tensors[i].shape_signature or subgraph.tensors[i].shape for i in op.outputs]
-            name, backend = subgraph.operator_name(op), names.get((subgraph.index, op.index), "runtime")
-            operators.append(OperatorDescription(subgraph.index, op.index, op.type, name, backend, shapes))
-        quantized = sum(bool(t.quantization) for subgraph in model.subgraphs for t in subgraph.tensors)
-        facts = {
-            "subgraphs": len(model.subgraphs),
-            "operators": len(operators),
-            "quantized_tensors": quantized,
-        }
-        return ModelDescription(
-            model.name, model.hash, operators, self._describe_backends(), facts, self.notes
-        )
+        description = describe_graph(self.model, self._backend_names(), "runtime")
+        return replace(description, backends=self._describe_backends(), notes=self.notes)
 
     def as_dot(self, *, with_constants: bool) -> str:
         return as_dot(self.model, self._backend_names(), with_constants=with_constants)

@@ -15,7 +15,7 @@ from typing import Any
 
 from instrument import Publisher, UsageError, call_after_fork, raise_if_interruption
 from runtime.engines.answers import tolerance_of
-from runtime.engines.base import Adoption, Engine, ModelDescription, Warnings, file_key
+from runtime.engines.base import Adoption, ModelDescription, Warnings, describe_graph, file_key
 from runtime.engines.litert.clock import Clock, clock_of
 from runtime.engines.litert.interception import (
     StandIn,
@@ -39,15 +39,14 @@ _INTERPRETER_MODULES = _LITERT, "tensorflow.lite.python.interpreter", "tflite_ru
 _STATEFUL = "it keeps state between runs, which a twin would lack; use a Session"
 _OPAQUE = "a CompiledModel hides its graph; use an Interpreter"
 
-MakeEngine = Callable[[Model], Engine]
 MakePlan = Callable[[Model], Plan]
 
 
-def adopt(target: Any, make_engine: MakeEngine, plan_for_twin: MakePlan) -> Adoption | None:
+def adopt(target: Any, plan_for_twin: MakePlan) -> Adoption | None:
     """Return the adoption of one of LiteRT's objects, or None for any other object."""
     for module in filter(None, map(sys.modules.get, _INTERPRETER_MODULES)):
         if isinstance(target, (getattr(module, "Interpreter", ()), getattr(module, "SignatureRunner", ()))):
-            return InterpreterAdoption(target, module, make_engine, plan_for_twin)
+            return InterpreterAdoption(target, module, plan_for_twin)
     if isinstance(target, getattr(sys.modules.get("ai_edge_litert.compiled_model"), "CompiledModel", ())):
         if vars(target).get("_model") is None:
             raise UsageError("cannot tap a CompiledModel that is closed; tap it before its close()")
@@ -127,10 +126,10 @@ class InterpreterAdoption(WholeRunAdoption):
 
     is_key_exact = True
 
-    def __init__(self, target: Any, module: Any, make_engine: MakeEngine, plan_for_twin: MakePlan) -> None:
+    def __init__(self, target: Any, module: Any, plan_for_twin: MakePlan) -> None:
         self._is_runner = not isinstance(target, module.Interpreter)
         interpreter = target._interpreter if self._is_runner else target
-        self._module, self._make_engine, self._plan_for_twin = module, make_engine, plan_for_twin
+        self._module, self._plan_for_twin = module, plan_for_twin
         self._interpreter = weakref.ref(interpreter)
         self._is_removed = False
         self._new_lock()
@@ -172,9 +171,7 @@ class InterpreterAdoption(WholeRunAdoption):
 
     def describe(self) -> ModelDescription:
         if mapper := self._parsed():
-            description = self._make_engine(mapper.model).describe()
-            operators = [row._replace(backend="") for row in description.operators]
-            return replace(description, operators=operators, notes=self._notes())
+            return replace(describe_graph(mapper.model, {}, ""), notes=self._notes())
         return super().describe()
 
     def install(self, publisher: Publisher) -> None:

@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from instrument import EventType, OperatorInfo, Probe, Step, Steps, UsageError, call_after_fork
+from instrument import Probe, UsageError, call_after_fork
 from runtime.config.keys import as_text
 from runtime.engines.base import Setup, library_path
-from runtime.engines.litert.clock import Node, Record, why_no_clock
-from runtime.engines.litert.interpreter import LiteRtModel, PartitionKey
-from runtime.engines.litert.layout import Describe, Layout, Mapper, unmapped_index
+from runtime.engines.litert.clock import why_no_clock
+from runtime.engines.litert.interpreter import LiteRtModel
+from runtime.engines.litert.layout import DELEGATE_TAG, Mapper
 from runtime.engines.litert.recorder import TimedPlan
 from runtime.engines.litert.twins import TappedPlan
 from runtime.errors import ModelError, PlanError
@@ -21,8 +20,6 @@ from runtime.model.graph import Model
 from runtime.model.state import why_state_is_fixed
 from runtime.plans import TAPPED, Plan, WholeModelPlan, WrapperPlan
 from runtime.stepwise.planning import OperatorKey
-
-PARTITION_TAG = "DELEGATE"
 
 _STEPPING_SETTINGS = (
     "op_backend_all",
@@ -82,7 +79,7 @@ class DelegatedPlans:
         self.notes = [
             f"Operators cannot be timed under a delegate: {reason}."
             if (reason := why_no_clock())
-            else f"Operators that {self.name} runs together are timed together, as one {PARTITION_TAG} event."
+            else f"Operators that {self.name} runs together are timed together, as one {DELEGATE_TAG} event."
         ]
         if self._is_shared:
             self.notes.append("A loaded delegate serves one interpreter, so tensors are computed without it.")
@@ -98,7 +95,7 @@ class DelegatedPlans:
         self.backend_names |= whole.backend_names()
         if not whole.clock:
             return WholeModelPlan(whole)
-        return TimedPlan(whole, _PartitionMapper(whole.model, whole.interpreter.partition_owners))
+        return TimedPlan(whole, Mapper(whole.model, whole.interpreter.partition_owners))
 
     def for_all_threads(self, serving: Plan) -> Plan:
         """A loaded delegate cannot be had again for another instance, so its requests take turns."""
@@ -125,40 +122,3 @@ class _OneAtATime(WrapperPlan):
 
     def _after_fork(self) -> None:
         self._turn = threading.RLock()
-
-
-class _PartitionMapper(Mapper):
-    """Lays a delegate's partition out as its first operator, and then says what that step really is."""
-
-    def __init__(self, model: Model, owners: Mapping[PartitionKey, str]) -> None:
-        super().__init__(model)
-        self._owners = owners
-        self._by_first = {
-            (subgraph, model.subgraphs[subgraph].operators[positions[0]].index): (subgraph, positions)
-            for subgraph, positions in owners
-        }
-
-    def lay_out(self, records: Sequence[Record], wants: int, has_invoke: bool, describe: Describe) -> Layout:
-        plain = [
-            record._replace(what=node._replace(partition=None))
-            if isinstance(node := record.what, Node) and (node.subgraph, node.operators) in self._owners
-            else record
-            for record in records
-        ]
-        layout = super().lay_out(plain, wants, has_invoke, describe)
-        return layout._replace(steps=Steps(map(self._corrected, layout.steps)))
-
-    def _corrected(self, step: Step) -> Step:
-        key = self._by_first.get((step.subgraph, step.index))
-        is_xnnpacks = step.type == EventType.DEFAULT or (step.operator and step.operator.backend == "xnnpack")
-        if key is None or step.operator is None or is_xnnpacks:
-            return step
-        subgraph, backend = self.model.subgraphs[key[0]], self._owners[key]
-        first, *others = (subgraph.operators[position] for position in key[1])
-        if not others:
-            return step._replace(operator=replace(step.operator, backend=backend))
-        covers = tuple(map(subgraph.operator_name, (first, *others)))
-        info = OperatorInfo(
-            f"unmapped, among operators {first.index}-{others[-1].index}", backend, covers=covers
-        )
-        return step._replace(tag=PARTITION_TAG, index=unmapped_index(first.index), operator=info)

@@ -69,7 +69,7 @@ class LiteRtEngine(GraphEngine):
 
     @classmethod
     def adopt(cls, target: object) -> Adoption | None:
-        return adopt(target, cls, cls._twin_of)
+        return adopt(target, cls._twin_of)
 
     @classmethod
     def _twin_of(cls, model: Model) -> Plan:

@@ -5,7 +5,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
@@ -16,18 +16,18 @@ import numpy as np
 
 from instrument import SUBGRAPH_TAG, EventType, OperatorInfo, Step, Steps
 from runtime.engines.litert.clock import Node, Record
-from runtime.engines.litert.interpreter import ENGINE_ERRORS, Interpreter
+from runtime.engines.litert.interpreter import ENGINE_ERRORS, Interpreter, PartitionKey
 from runtime.engines.litert.kernel_matching import Stretch, align
 from runtime.model.graph import ABSENT, Array, Model, Operator, Shape, Subgraph
 from runtime.model.region import Region
 from runtime.stepwise.job import describe_operator
 from sinks.layer_names import shared_start
 
-PARTITION_TAG = "TfLiteXNNPackDelegate"
+PARTITION_TAG, DELEGATE_TAG = "TfLiteXNNPackDelegate", "DELEGATE"
 
 _DEFAULT, _OPERATOR = EventType.DEFAULT, EventType.OPERATOR_INVOKE_EVENT
 _KERNEL = EventType.DELEGATE_OPERATOR_INVOKE_EVENT
-_XNNPACK = OperatorInfo(backend="xnnpack")
+XNNPACK = OperatorInfo(backend="xnnpack")
 _UNMAPPED_PER_OPERATOR = 10
 
 Describe = Callable[[Subgraph, Operator, str], OperatorInfo]
@@ -40,7 +40,11 @@ class Layout(NamedTuple):
     failed: list[int]
 
 
-def unmapped_index(operator_index: int) -> int:
+def partition_info(operators: Iterable[Operator]) -> OperatorInfo:
+    return replace(XNNPACK, covers=tuple(f"{op.index} {op.type}" for op in operators))
+
+
+def _unmapped_index(operator_index: int) -> int:
     """Return the first of the negative indexes for unmapped work that starts at this operator."""
     return -2 - operator_index * _UNMAPPED_PER_OPERATOR
 
@@ -59,8 +63,9 @@ def _constant_operators(subgraph: Subgraph) -> set[Operator]:
 class Mapper:
     """Lays out the runs of one model. It remembers how it aligned each partition."""
 
-    def __init__(self, model: Model) -> None:
-        self.model = model
+    def __init__(self, model: Model, owners: Mapping[PartitionKey, str] | None = None) -> None:
+        """`owners` names the delegate behind each partition that is not XNNPACK's."""
+        self.model, self.owners = model, owners or {}
         self._aligned: dict[tuple[Node, tuple[str, ...]], tuple[list[Operator], list[Stretch]]] = {}
 
     def aligned(self, node: Node, names: tuple[str, ...]) -> tuple[list[Operator], list[Stretch]]:
@@ -104,17 +109,26 @@ class _Writer:
                 break
             self.at, order = self.at + 1, node.order
             if node.partition is None:
-                self._add_builtin(subgraph, node, record, invoke)
+                self._add_whole(subgraph, node, "litert", record, invoke)
+            elif owner := self._mapper.owners.get((node.subgraph, node.operators)):
+                self._add_whole(subgraph, node, owner, record, invoke)
             else:
                 self._add_partition(subgraph, node, record, invoke)
             if invoke != parent:
                 self.positions[2 * invoke + 1] = record.start_at + 1
                 self.failed += [invoke] * record.has_failed
 
-    def _add_builtin(self, subgraph: Subgraph, node: Node, record: Record, parent: int) -> None:
-        operator = subgraph.operators[node.operators[0]]
-        info = self._describe(subgraph, operator, "litert")
-        step = Step(operator.type, operator.index, info, subgraph.index)
+    def _add_whole(self, subgraph: Subgraph, node: Node, backend: str, record: Record, parent: int) -> None:
+        """Add a node that names no kernels: a builtin operator, or a partition of the user's delegate."""
+        members = [subgraph.operators[position] for position in node.operators]
+        operator = members[0]
+        if len(members) == 1:
+            step = Step(
+                operator.type, operator.index, self._describe(subgraph, operator, backend), subgraph.index
+            )
+        else:
+            info = _unmapped_among(subgraph, members, backend)
+            step = Step(DELEGATE_TAG, _unmapped_index(operator.index), info, subgraph.index)
         parent = self._add(step._replace(parent=parent), record)
         if not operator.calls:
             self._add(step._replace(type=_KERNEL, parent=parent, is_added=True), record)
@@ -131,7 +145,7 @@ class _Writer:
         kernels = self._records[first : self.at]
         operators, stretches = self._mapper.aligned(node, tuple(str(kernel.what) for kernel in kernels))
         if self._wants & _KERNEL:
-            info = OperatorInfo(backend="xnnpack", covers=tuple(f"{op.index} {op.type}" for op in operators))
+            info = partition_info(operators)
             step = Step(PARTITION_TAG, node.partition or 0, info, subgraph.index, _DEFAULT, parent, True)
             parent = self._add(step, record)
         working = [operators[s.operators[-1]] for s in stretches if _is_mapped(s)]
@@ -174,19 +188,16 @@ class _Writer:
         self, subgraph: Subgraph, members: list[Operator], numbered: list[tuple[int, Record]], parent: int
     ) -> None:
         """Add each kernel as itself, under a negative index, naming the operators that it may serve."""
-        names = tuple(map(subgraph.operator_name, members))
-        layer = shared_start(subgraph.layers[member] for member in members)
+        info = _unmapped_among(subgraph, members, "xnnpack")
         for number, kernel in numbered:
             tag = kernel.what if isinstance(kernel.what, str) else PARTITION_TAG
-            span = f"operators {members[0].index}-{members[-1].index}" if members else "no operator"
-            info = OperatorInfo(f"unmapped, among {span}", "xnnpack", covers=names, layer=layer)
-            index = unmapped_index(members[0].index if members else 0) - number + numbered[0][0]
+            index = _unmapped_index(members[0].index if members else 0) - number + numbered[0][0]
             inside = self._add(Step(tag, index, info, subgraph.index, parent=parent), kernel)
             self._add_kernels(subgraph, [(number, kernel)] * isinstance(kernel.what, str), inside)
 
     def _add_kernels(self, subgraph: Subgraph, numbered: list[tuple[int, Record]], parent: int) -> None:
         for number, kernel in numbered:
-            self._add(Step(str(kernel.what), number, _XNNPACK, subgraph.index, _KERNEL, parent, True), kernel)
+            self._add(Step(str(kernel.what), number, XNNPACK, subgraph.index, _KERNEL, parent, True), kernel)
 
     def _add(self, step: Step, record: Record) -> int:
         position = self._put(step, (record.start_at, record.start_at + 1))
@@ -204,6 +215,13 @@ class _Writer:
     def _next_at(self, depth: int) -> Record | None:
         record = self._records[self.at] if self.at < len(self._records) else None
         return record if record and record.depth == depth else None
+
+
+def _unmapped_among(subgraph: Subgraph, members: list[Operator], backend: str) -> OperatorInfo:
+    span = f"operators {members[0].index}-{members[-1].index}" if members else "no operator"
+    names = tuple(map(subgraph.operator_name, members))
+    layer = shared_start(subgraph.layers[member] for member in members)
+    return OperatorInfo(f"unmapped, among {span}", backend, covers=names, layer=layer)
 
 
 def _is_mapped(stretch: Stretch) -> bool:

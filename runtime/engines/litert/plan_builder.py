@@ -40,12 +40,7 @@ from runtime.stepwise.backend import Backend
 from runtime.stepwise.executor_plan import ExecutorPlan
 from runtime.stepwise.executors import Channel, DataflowExecutor, Executor, LinearExecutor, ParallelExecutor
 from runtime.stepwise.job import Job, JobGraph, Values
-from runtime.stepwise.planning import (
-    Candidates,
-    OperatorKey,
-    Placement,
-    fold_constants,
-)
+from runtime.stepwise.planning import Candidates, OperatorKey, Placement, fold_constants
 from runtime.stepwise.scheduler import ProfilingPlan, Scheduler, exec_time_sink, stored_times
 from sinks.exec_time import ExecTimes
 

@@ -9,7 +9,7 @@ import ctypes
 import itertools
 import sys
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from ctypes import byref, c_int, c_int64, c_size_t, c_void_p
 from graphlib import TopologicalSorter
 from pathlib import Path
@@ -21,13 +21,13 @@ import numpy as np
 from instrument import EventType, OperatorInfo, Step, Steps
 from runtime.engines.litert.backend import RegionKernel, XnnpackBackend
 from runtime.engines.litert.clock import PROFILER_AT
-from runtime.engines.litert.layout import PARTITION_TAG
+from runtime.engines.litert.layout import PARTITION_TAG, XNNPACK, partition_info
 from runtime.model.graph import Array, Model, Operator, Subgraph
 from runtime.model.region import Region
 from runtime.stepwise.backend import Kernel
 from runtime.stepwise.executor_plan import ExecutorPlan
 from runtime.stepwise.executors import Channel, LinearExecutor
-from runtime.stepwise.job import Around, Job
+from runtime.stepwise.job import Job
 from runtime.stepwise.planning import Placement
 
 KNOWN_VERSIONS = ("2.3", "2.4")
@@ -166,10 +166,8 @@ class KernelsPlan(ExecutorPlan):
         for executor in self.executors.values():
             positions = itertools.count()
             for job in executor.jobs:
-                if isinstance(job.kernel, ProfiledKernel):
-                    job.wrap(_TimedPartition(self._channel, job, next(positions)))
-                elif (executor.subgraph.index, job.operator.index) in placement:
-                    job.wrap(_timed_operator(self._channel, job))
+                if (executor.subgraph.index, job.operator.index) in placement:
+                    job.wrap(_TimedJob(self._channel, job, positions))
 
     def _compile(self, region: Region) -> Kernel:
         if self._backend.takes(region):
@@ -190,44 +188,33 @@ class KernelsPlan(ExecutorPlan):
         return [groups[group] for group in order.static_order()]
 
 
-def _timed_operator(channel: Channel, job: Job) -> Around:
-    """An operator that XNNPACK declines is one kernel, which we time ourselves."""
-    info, subgraph = OperatorInfo(job.info.name, "litert"), job.region.subgraph.index
-    steps = Steps([Step(job.operator.type, job.operator.index, info, subgraph, _KERNEL, -1, True)])
+class _TimedJob:
+    """Times a partition with its kernels, or an operator that XNNPACK declines, which is one kernel.
 
-    def timed(run: Callable[[], None]) -> None:
-        start_ns = perf_counter_ns()
-        run()
-        if channel.probe:
-            channel.probe.spans(steps, [start_ns, perf_counter_ns()])
+    The profiler gives no start times, so the kernels are laid end to end from the start of the call.
+    """
 
-    return timed
-
-
-class _TimedPartition:
-    """The profiler gives no start times, so the kernels are laid end to end from the start of the call."""
-
-    def __init__(self, channel: Channel, job: Job, position: int) -> None:
-        assert isinstance(job.kernel, ProfiledKernel)
-        self._channel = channel
-        self._kernel = job.kernel
-        covers = tuple(f"{operator.index} {operator.type}" for operator in job.region.operators)
-        info, subgraph = OperatorInfo(backend="xnnpack", covers=covers), job.region.subgraph.index
-        self._lineup: Lineup = []
-        self._steps = Steps([Step(PARTITION_TAG, position, info, subgraph, EventType.DEFAULT, -1, True)])
+    def __init__(self, channel: Channel, job: Job, partition_positions: Iterator[int]) -> None:
+        self._channel, self._kernel, subgraph = channel, job.kernel, job.region.subgraph.index
+        if isinstance(job.kernel, ProfiledKernel):
+            info = partition_info(job.region.operators)
+            step = Step(PARTITION_TAG, next(partition_positions), info, subgraph, EventType.DEFAULT, -1, True)
+        else:
+            info = OperatorInfo(job.info.name, "litert")
+            step = Step(job.operator.type, job.operator.index, info, subgraph, _KERNEL, -1, True)
+        self._steps, self._lineup = Steps([step]), Lineup()
 
     def __call__(self, run: Callable[[], None]) -> None:
         start_ns = perf_counter_ns()
         run()
         times_ns = [start_ns, perf_counter_ns()]
-        if self._channel.probe:
-            lineup, elapsed_us = self._kernel.timings()
-            if lineup != self._lineup:
-                partition, info = self._steps[0], OperatorInfo(backend="xnnpack")
-                kernels = [
-                    Step(tag, index, info, partition.subgraph, _KERNEL, 0, True) for tag, index in lineup
-                ]
-                self._lineup, self._steps = lineup, Steps([partition, *kernels])
-            for duration_us in elapsed_us:
-                times_ns += start_ns, (start_ns := start_ns + duration_us * 1000)
-            self._channel.probe.spans(self._steps, times_ns)
+        if not self._channel.probe:
+            return
+        lineup, elapsed_us = self._kernel.timings() if isinstance(self._kernel, ProfiledKernel) else ([], [])
+        if lineup != self._lineup:
+            whole = self._steps[0]
+            kernels = [Step(tag, index, XNNPACK, whole.subgraph, _KERNEL, 0, True) for tag, index in lineup]
+            self._lineup, self._steps = lineup, Steps([whole, *kernels])
+        for duration_us in elapsed_us:
+            times_ns += start_ns, (start_ns := start_ns + duration_us * 1000)
+        self._channel.probe.spans(self._steps, times_ns)

@@ -9,12 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from instrument import (
-    EventType,
-    Layout,
-    Probe,
-    raise_if_interruption,
-)
+from instrument import EventType, Layout, Probe, raise_if_interruption
 from runtime.engines.answers import Answer
 from runtime.engines.base import HandOver, Twin
 from runtime.engines.inspection import Facts, mask_facts, may_be_mask, processor_facts, strided_facts

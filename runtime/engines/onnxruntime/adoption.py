@@ -7,7 +7,7 @@ import hashlib
 import os
 import sys
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -16,9 +16,9 @@ from typing import Any
 from instrument import ONLY_SCANS, SCANS, EventType, Publisher, call_after_fork, raise_if_interruption
 from runtime.config.settings import Config
 from runtime.engines.answers import tolerance_of
-from runtime.engines.base import Adoption, BackendDescription, ModelDescription, file_key
+from runtime.engines.base import Adoption, BackendDescription, ModelDescription, describe_graph, file_key
 from runtime.engines.onnxruntime.clock import why_no_clock
-from runtime.engines.onnxruntime.interception import SESSION_MODULE, Interceptor, set_class
+from runtime.engines.onnxruntime.interception import Interceptor, set_class
 from runtime.engines.onnxruntime.opener import CPU_PROVIDER, NAME, Opener, refuse_given_weights, settings_of
 from runtime.engines.onnxruntime.plans import TappedPlan
 from runtime.engines.onnxruntime.recorder import PARALLEL_IS_UNHEARD, TENSORS, KernelTimer, SessionRecorder
@@ -28,15 +28,10 @@ from runtime.model.graph import OnnxModel
 from runtime.model.loading import ModelFile, read_onnx_model
 from runtime.plans import Plan
 
+KERNELS_NOTE = "Its operator events are onnxruntime's kernels, so it has no delegate kernel events."
 _UNTIMED = "Operators are not timed: %s."
 _UNSCANNED = "Each run's outputs are checked for NaN, and its other tensors only as fast as a twin can: %s."
 _UNMAPPED = "Kernels are not mapped to operators, and there are no tensors: %s."
-
-
-def session_class() -> Any:
-    """Return InferenceSession if the application has imported it, and otherwise None."""
-    module = sys.modules.get(SESSION_MODULE)
-    return getattr(module, "InferenceSession", None)
 
 
 class SessionAdoption(Adoption):
@@ -44,8 +39,8 @@ class SessionAdoption(Adoption):
 
     _recorder: SessionRecorder
 
-    def __init__(self, session: Any, describe: Callable[[OnnxModel], ModelDescription]) -> None:
-        self._session, self._describe = weakref.ref(session), describe
+    def __init__(self, session: Any) -> None:
+        self._session = weakref.ref(session)
         self._own_class = self._tapped_class = type(session)
         self._own_source: ModelSource | None = ModelSource(session)
         options = session.get_session_options()
@@ -80,14 +75,14 @@ class SessionAdoption(Adoption):
     def describe(self) -> ModelDescription:
         source = self._source
         model = source.model()
-        description = self._describe(model) if model else ModelDescription(source.name, source.hash)
+        description = describe_graph(model, {}, NAME) if model else ModelDescription(source.name, source.hash)
         reasons = {
             _UNTIMED: PARALLEL_IS_UNHEARD if self._is_parallel else why_no_clock(),
             _UNMAPPED: source.obstacle,
         }
         notes = [note % reason for note, reason in reasons.items() if reason]
         backends = [BackendDescription(NAME, self.properties)]
-        return replace(description, backends=backends, notes=(*description.notes, *notes))
+        return replace(description, backends=backends, notes=(KERNELS_NOTE, *notes) if model else notes)
 
     def install(self, publisher: Publisher) -> None:
         session: Any = self._session()
@@ -95,7 +90,7 @@ class SessionAdoption(Adoption):
             self._source.reader.warnings.prefix = f"{publisher.model.name}: "
         self._recorder = SessionRecorder(session, self._source.reader.warnings)
         interceptor = Interceptor(session, publisher, self._recorder)
-        self._tapped_class = interceptor.tapped_class(session, session_class(), self._follow)
+        self._tapped_class = interceptor.tapped_class(session, self._follow)
         set_class(session, self._tapped_class)
 
     def ready_for(self, wants: int, wants_live: int) -> None:

@@ -12,8 +12,9 @@ import numpy as np
 from instrument import EventType, raise_if_interruption
 from runtime.config.settings import LITERT_FIELDS
 from runtime.engines.base import Adoption, BackendDescription, GraphEngine, ModelDescription, Setup
-from runtime.engines.onnxruntime.adoption import SessionAdoption, session_class
+from runtime.engines.onnxruntime.adoption import KERNELS_NOTE, SessionAdoption
 from runtime.engines.onnxruntime.clock import installed_clock, prepare_clock
+from runtime.engines.onnxruntime.interception import session_class
 from runtime.engines.onnxruntime.opener import CPU_PROVIDER, NAME, ORT_HAS_NO_TWIN, Opener, settings_of
 from runtime.engines.onnxruntime.plans import ServingPlan, TappedPlan
 from runtime.engines.onnxruntime.recorder import PARALLEL_IS_UNHEARD
@@ -36,9 +37,7 @@ class OnnxEngine(GraphEngine):
     foreign_settings = LITERT_FIELDS
     serving_plans = FUSED, TIMED
     is_sealed = True
-    notes: Sequence[str] = (
-        "Its operator events are onnxruntime's kernels, so it has no delegate kernel events.",
-    )
+    notes: Sequence[str] = (KERNELS_NOTE,)
     _reader: TapeReader
     _opener: Opener | None = None
     _serving: ServingPlan | None = None
@@ -47,9 +46,7 @@ class OnnxEngine(GraphEngine):
 
     @classmethod
     def adopt(cls, target: object) -> Adoption | None:
-        if not isinstance(target, session_class() or ()):
-            return None
-        return SessionAdoption(target, lambda model: cls(model).describe())
+        return SessionAdoption(target) if isinstance(target, session_class() or ()) else None
 
     @classmethod
     def warm_up(cls) -> None:
@@ -70,7 +67,7 @@ class OnnxEngine(GraphEngine):
         model = self.model
         self._reader = TapeReader(model.name, lambda: model)
         if self.model.ort_numbering:
-            self.notes = *OnnxEngine.notes, f"It cannot be stepped or give tensors: {ORT_HAS_NO_TWIN}."
+            self.notes = KERNELS_NOTE, f"It cannot be stepped or give tensors: {ORT_HAS_NO_TWIN}."
 
     def explain(self) -> ModelDescription:
         """Give each operator the provider that its events name."""

@@ -7,6 +7,7 @@ until a collection. A class of its own needs no such reference, and its methods 
 from __future__ import annotations
 
 import inspect
+import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from contextvars import ContextVar
@@ -39,20 +40,26 @@ _CALLED_SESSION: ContextVar[int] = ContextVar("optap called session", default=0)
 """The id of the session whose call is being observed. A patch may turn one call into others."""
 
 
+def session_class() -> Any:
+    """Return InferenceSession if the application has imported it, and otherwise None."""
+    return getattr(sys.modules.get(SESSION_MODULE), "InferenceSession", None)
+
+
 class Interceptor:
     """Sends the calls of one session through the publisher, each once and with its arguments as they came."""
 
     def __init__(self, session: Any, publisher: Publisher, recorder: SessionRecorder) -> None:
         self._session_id, self._publisher, self._recorder = id(session), publisher, recorder
 
-    def tapped_class(self, session: Any, base: Any, on_replaced: Callable[[Any], object]) -> type:
-        """Derive from the session's class, which is `base` (InferenceSession) or a subclass of it.
+    def tapped_class(self, session: Any, on_replaced: Callable[[Any], object]) -> type:
+        """Derive from the session's class, which is InferenceSession or a subclass of it.
 
         As a rule the new methods come first, so that the application's patches run inside them. If a subclass
-        goes on to `base` through `super`, they lie between the two, so its own may take any arguments.
+        goes on to the base through `super`, they lie between the two, so its own may take any arguments.
         `on_replaced(session)` is called when onnxruntime has put a new native session behind the object.
         """
         own: Any = type(session)
+        base = session_class()
         identity = {"__slots__": (), "__module__": own.__module__, "__qualname__": own.__qualname__}
         outer = {
             **identity,
