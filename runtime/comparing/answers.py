@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from runtime.comparing.readings import Reading, content_mask, readings_of
+from runtime.comparing.readings import Reading, content_mask, listing_of, readings_of
 from runtime.model.graph import Array
 
 SQNR_LIMIT_DB = 200.0
@@ -57,10 +57,6 @@ class Noise:
         return -SQNR_LIMIT_DB if self.reshaped else self.sqnr_db()
 
 
-def all_finite(arrays: Iterable[Array]) -> bool:
-    return all(np.isfinite(array).all() for array in map(np.asarray, arrays) if array.dtype.kind == "f")
-
-
 class Output(Noise):
     """Adds up one output's noise, for each of its parts, and the answers that both models read from it."""
 
@@ -85,7 +81,7 @@ class Output(Noise):
             self._counts[0, 0] += len(self.reading.table(expected))  # it agrees nowhere
             return
         wanted, got = self.reading.table(expected), self.reading.table(actual)
-        self._add_answers(expected, actual)
+        self._add_answers(wanted, got)
         if self.reading.kind != "embedding" and 1 < wanted.shape[1] <= _MOST_COLUMNS_FOR_PARTS:
             self._add_columns(wanted, got)
 
@@ -122,16 +118,15 @@ class Output(Noise):
         """Return how alike the sizes were, from 0 to 1, as when a detector lists what it found."""
         return self._fewer_values / self._more_values if self._more_values else 1.0
 
-    def _add_answers(self, expected: Array, actual: Array) -> None:
+    def _add_answers(self, wanted: Array, got: Array) -> None:
         reading = self.reading
-        wanted, got = reading.table(expected), reading.table(actual)
         if reading.kind == "detection":
-            wanted, got = reading.probabilities(expected), reading.probabilities(actual)
+            wanted, got = reading.probabilities(wanted), reading.probabilities(got)
             for at, threshold in enumerate(_THRESHOLDS):
                 found, found_too = wanted > threshold, got > threshold
                 self._counts[:, at] += found.sum(), found_too.sum(), (found & found_too).sum()
         elif reading.kind in ("pixel", "mask"):
-            first, second = (_pixel_classes(reading, output) for output in (expected, actual))
+            first, second = _pixel_classes(reading, wanted), _pixel_classes(reading, got)
             for counts, classes in zip(self._counts, (first, second, first[first == second]), strict=True):
                 counts += np.bincount(classes[classes >= 0] % _MOST_CLASSES, minlength=_MOST_CLASSES)
         elif reading.kind == "embedding":
@@ -139,7 +134,7 @@ class Output(Noise):
             self._cosine_sum += float(cosines.sum())
             self._counts[:, 0] += len(wanted), len(got), np.sum(cosines > _SAME_COSINE)
         elif reading.kind == "class":
-            self._counts[:, 0] += len(wanted), len(got), np.sum(wanted.argmax(1) == _top_classes(got))
+            self._counts[:, 0] += len(wanted), len(got), np.sum(wanted.argmax(1) == top_classes(got))
 
     def _add_columns(self, wanted: Array, got: Array) -> None:
         if not self._rows:
@@ -187,12 +182,9 @@ class Closeness:
             readings = readings_of(self._output_names, expected, sample)
             for output, reading in zip(self.noises, readings, strict=True):
                 output.reading = reading
-        mask = content_mask(self._input_names, sample)
-        for output, wanted, got in zip(self.noises, expected, actual, strict=True):
-            if mask is None or wanted.shape != got.shape:
-                output.add(wanted, got)
-            else:
-                output.add(*without_padding(mask, wanted, got))
+        pairs = comparable(self._input_names, sample, expected, actual)
+        for output, (wanted, got) in zip(self.noises, pairs, strict=True):
+            output.add(wanted, got)
 
     def sqnr_db(self) -> float:
         """Return the noisiest output's SQNR."""
@@ -248,6 +240,19 @@ class Floors(NamedTuple):
         return ""
 
 
+def comparable(
+    input_names: Sequence[str], sample: Sequence[Array], expected: Sequence[Array], actual: Sequence[Array]
+) -> list[tuple[Array, Array]]:
+    """Pair two models' outputs, with a detector's boxes in the same order, and without padded positions."""
+    if listing := listing_of(expected, sample):
+        actual = listing.in_order_of(expected, actual)
+    mask = content_mask(input_names, sample)
+    return [
+        (wanted, got) if mask is None or wanted.shape != got.shape else without_padding(mask, wanted, got)
+        for wanted, got in zip(expected, actual, strict=True)
+    ]
+
+
 def without_padding(mask: Array, expected: Array, actual: Array) -> tuple[Array, Array]:
     """Leave out the positions where a [batch, length] mask is zero, if the output has a value for each.
 
@@ -279,15 +284,15 @@ def _cosines(expected: Array, actual: Array) -> Array:
     return np.where((a == b).all(1), 1.0, np.nan_to_num(cosines, posinf=0, neginf=0))
 
 
-def _top_classes(table: Array) -> Array:
+def top_classes(table: Array) -> Array:
     """A row with a NaN has the class -1."""
     return np.where(np.isnan(table).any(1), -1, table.argmax(1))
 
 
-def _pixel_classes(reading: Reading, output: Array) -> Array:
+def _pixel_classes(reading: Reading, table: Array) -> Array:
     if reading.axis is None:
-        return output.ravel().astype(np.int64)
+        return table.ravel().astype(np.int64)
     if reading.kind == "pixel":
-        return _top_classes(reading.table(output))
-    scores = reading.probabilities(output)
-    return _top_classes(np.column_stack([np.full(len(scores), _THRESHOLDS[0]), scores]))
+        return top_classes(table)
+    scores = reading.probabilities(table)
+    return top_classes(np.column_stack([np.full(len(scores), _THRESHOLDS[0]), scores]))

@@ -4,20 +4,23 @@ from __future__ import annotations
 
 import json
 import math
+import os
 import statistics
+import sys
 from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import asdict, dataclass
 from functools import partial
-from itertools import starmap
+from itertools import chain, starmap
+from pathlib import Path
 from time import process_time_ns
 from typing import Any
 
 import numpy as np
 
 from instrument import UsageError
-from runtime.comparing.answers import Closeness, Noise, all_finite
+from runtime.comparing.answers import Closeness, Noise, top_classes
 from runtime.comparing.difference import Search
-from runtime.comparing.opening import opened_sides
 from runtime.comparing.side import (
     Inputs,
     Labels,
@@ -25,12 +28,18 @@ from runtime.comparing.side import (
     Side,
     aligned,
     class_numbers,
+    line_up,
+    pair_outputs,
+    real_samples,
     tensor_noises,
 )
 from runtime.comparing.steps import Step
 from runtime.comparing.timing import MIN_ROUNDS, OnProgress, Rounds, Turn, no_progress
-from runtime.errors import InferenceError, InputError
+from runtime.config.settings import Config
+from runtime.engines.answers import are_finite
+from runtime.errors import InferenceError, InputError, ModelError, ModelSourceError
 from runtime.model.graph import Array
+from runtime.session import Session
 
 _TURN_NS = 10_000_000
 _WARMUP_RUNS = 3
@@ -112,9 +121,63 @@ def compare(
     """
     if rounds < MIN_ROUNDS:
         raise UsageError(f"an interval needs at least {MIN_ROUNDS} rounds, not {rounds}")
-    with opened_sides(a, b, inputs, signature) as (first, second, samples):
-        classes = class_numbers(labels, inputs, first)
-        return _compare(first, second, samples, classes, rounds, progress)
+    with ExitStack() as stack:
+        first, second, samples = _lined_up(a, b, inputs, signature, stack)
+        return _compare(first, second, samples, class_numbers(labels, inputs, first), rounds, progress)
+
+
+def _lined_up(
+    a: Any, b: Any, inputs: Inputs, signature: str | None, stack: ExitStack
+) -> tuple[Side, Side, Iterator[Sample]]:
+    """Return both sides and their samples. The stack closes files, and puts modules back as they were."""
+    models = [_opened(model, stack) for model in (a, b)]
+    files = [Side(model, signature) if isinstance(model, Session) else None for model in models]
+    specs = next((side.inputs for side in files if side), ())
+    example = None
+    if not isinstance(inputs, str | os.PathLike):
+        example, inputs = _peeked(iter(inputs))
+
+    def module_side(given: Any, module: Any) -> Side:
+        from runtime.comparing.module_side import ModuleSide, left_as_it_was
+
+        stack.enter_context(left_as_it_was(module))
+        return ModuleSide(
+            module, type(module).__name__ if module is given else Path(given).stem, specs, example
+        )
+
+    first, second = files[0] or module_side(a, models[0]), files[1] or module_side(b, models[1])
+    line_up(first, second)
+    sample, samples = _peeked(real_samples(inputs, first, second))
+    pair_outputs(first, second, sample)
+    return first, second, samples
+
+
+def _peeked(samples: Iterator[Any]) -> tuple[Any, Iterator[Any]]:
+    for sample in samples:
+        return sample, chain([sample], samples)
+    raise InputError("there is no sample to compare with; give at least one")
+
+
+def _opened(model: Any, stack: ExitStack) -> Any:
+    """Return a Session or a module. Whoever has a module or an InferenceSession has loaded its library."""
+    torch, onnxruntime = map(sys.modules.get, ("torch", "onnxruntime"))
+    if isinstance(model, Session) or (torch and isinstance(model, torch.nn.Module)):
+        return model
+    if onnxruntime and isinstance(model, onnxruntime.InferenceSession):
+        config = Config(onnx_options=model.get_session_options(), providers=model.get_providers())
+        return stack.enter_context(Session(model._model_path or model._model_bytes, config))
+    if not isinstance(model, str | os.PathLike | bytes):
+        raise ModelSourceError(
+            "compare takes a Session, a model's path, an onnxruntime.InferenceSession or a torch.nn.Module, "
+            f"not {type(model).__name__!r}"
+        )
+    if isinstance(model, bytes) or Path(model).suffix.lower() != ".pt2":
+        return stack.enter_context(Session(model))
+    try:
+        from runtime.comparing.module_side import load_program
+    except ImportError as error:
+        raise ModelError(f"{model} needs PyTorch; install the version that wrote it ({error})") from error
+    return load_program(Path(model))
 
 
 def _compare(
@@ -177,8 +240,7 @@ class _Answers:
 
     def __init__(self, a: Side, b: Side) -> None:
         self._a, self._b = a, b
-        names = [spec.name for spec in a.outputs] if len(a.outputs) == len(b.outputs) else []
-        self.closeness = Closeness(names, [spec.name for spec in a.inputs])
+        self.closeness = Closeness(*a.names()) if len(a.outputs) == len(b.outputs) else Closeness([])
         self._skipped = self._class_count = 0
         self._choices: list[Array] = []
         """For each sample, a row per answer: A's class, B's class, and whether the sample counts."""
@@ -201,7 +263,7 @@ class _Answers:
             self.refused += 1
             return
         expected, actual = (given, right) if self._is_b_original else (right, given)
-        counts = all_finite([*sample, *right])
+        counts = are_finite([*sample, *right])
         if len(expected) == len(actual):
             actual = list(map(aligned, expected, actual))
             if counts:
@@ -214,7 +276,7 @@ class _Answers:
         self._is_classifier &= is_alike and _is_classification(sample, expected)
         if self._is_classifier:
             self._class_count = expected[0].shape[1]
-            choices = expected[0].argmax(-1), np.where(np.isnan(actual[0]).any(-1), -1, actual[0].argmax(-1))
+            choices = expected[0].argmax(-1), top_classes(actual[0])
             self._choices.append(np.column_stack([*choices, np.full(len(choices[0]), counts)]))
 
     def accuracies(self, classes: Array) -> tuple[float, float]:

@@ -57,14 +57,7 @@ def _drops(trace: Trace, levels: Mapping[Step, float], below_db: float) -> list[
 class Finding:
     """The first step of our run that goes wrong, and its counterpart in theirs."""
 
-    def __init__(
-        self,
-        ours: Trace,
-        theirs: Trace,
-        levels: Mapping[int, float],
-        *,
-        is_coarse: bool,
-    ) -> None:
+    def __init__(self, ours: Trace, theirs: Trace, levels: Mapping[int, float], *, is_coarse: bool) -> None:
         worst_db = min(levels.values())
         differing = [at for at, level in levels.items() if level < FAITHFUL_DB]
         self.pairing = pairing = Pairing(ours, theirs)
@@ -95,6 +88,9 @@ class Finding:
         if self.step:
             self.step = self._in_their_layer() or self._within_fusion(self.step)
 
+    def is_wrong(self, step: Step) -> bool:
+        return self.levels[step] < self.same_db
+
     def _counterpart(self, step: Step) -> Step | None:
         """Return the step of the same size at which their run goes wrong, if possible in this layer."""
         pairing, own = self.pairing, step.values
@@ -112,7 +108,7 @@ class Finding:
         layer = self.pairing.layer
         for other in self.their_suspects[:1]:
             own = [step for step in self.ours.steps if layer(step) == layer(other) != "" and step.varies]
-            if own and all(self.levels[step] >= self.same_db for step in own):
+            if own and not any(map(self.is_wrong, own)):
                 self.extra = other
                 return own[-1]
         return None

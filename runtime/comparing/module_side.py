@@ -20,6 +20,7 @@ import torch
 from torch.overrides import BaseTorchFunctionMode, TorchFunctionMode
 from torch.utils import _pytree as pytree
 
+from runtime.comparing.readings import MOST_COLOURS
 from runtime.comparing.side import Sample, Side, moved_channels
 from runtime.comparing.steps import INPUT, OPAQUE, READS_ONLY_SHAPE, WEIGHT, Step, Trace
 from runtime.engines.torch.calls import as_array, leaves, output_tensors, parameter_names
@@ -28,7 +29,6 @@ from runtime.errors import InferenceError, InputError, ModelError, engine_messag
 from runtime.inputs.signature import TensorSpec
 from runtime.model.graph import Array
 
-_MOST_COLOURS = 4
 _FAST_PATH_NOTE = (
     "The module answered without the fast path of nn.TransformerEncoder, "
     "which leaves zeros at padded positions where an export computes values."
@@ -121,7 +121,7 @@ class ModuleSide(Side):
 
     def _in_own_layout(self, spec: TensorSpec) -> TensorSpec:
         """If the other model takes its images with the channels last, find out whether this one does."""
-        if len(spec.shape) == 4 and 0 < spec.shape_signature[-1] <= _MOST_COLOURS < spec.shape[1]:
+        if len(spec.shape) == 4 and 0 < spec.shape_signature[-1] <= MOST_COLOURS < spec.shape[1]:
             try:
                 with torch.no_grad():
                     self._module(self._tensor(np.zeros(spec.shape, spec.dtype)))
@@ -184,9 +184,6 @@ class ModuleSide(Side):
                 f"the models need the same inputs, but {self.name} takes {count}, not {len(tensors)}"
             )
         return [next(rest) if isinstance(example, torch.Tensor) else example for example in examples]
-
-    def tensors(self, sample: Sample) -> dict[str, Array]:
-        return {}
 
     def trace(self, sample: Sample, *, is_fused: bool = False) -> Trace:
         tensors = list(map(self._tensor, self.stored(sample)))

@@ -2,18 +2,27 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
+from runtime.engines.inspection import kept_positions
 from runtime.model.graph import Array
+
+MOST_COLOURS = 4
 
 _NARROWEST_EMBEDDING = 64
 _MOST_PIXEL_CLASSES = 256
-_MOST_COLOURS = _BOX_VALUES = 4
+_BOX_VALUES = 4
 _FEWEST_ANCHORS = 16
+_MOST_LISTED = 1000
+_PLAIN_LIST_WIDTHS = range(5, 8)
+"""Those of a box with its score, and perhaps its class and the number of its image."""
+_FEWEST_FALLS = 8
+"""In a wider table, a column is taken as sorted only if it falls this often."""
 _BACKGROUND_SHARE = 0.6
 """A class that wins at this share of the anchors is the background."""
 _FAINT_SCORE = 0.1
@@ -43,9 +52,9 @@ class Reading(NamedTuple):
             return output.reshape(-1, 1)
         return np.moveaxis(output, self.axis, -1).reshape(-1, output.shape[self.axis])
 
-    def probabilities(self, output: Array) -> Array:
-        """Return a column for each class that can be detected."""
-        table = self.table(output).astype(np.float32)
+    def probabilities(self, table: Array) -> Array:
+        """Return of an output's table a column for each class that can be detected."""
+        table = table.astype(np.float32)
         with np.errstate(all="ignore"):
             if self.activation == "softmax":
                 table = np.exp(table - table.max(1, keepdims=True))
@@ -56,10 +65,82 @@ class Reading(NamedTuple):
         return table[:, :1] * table[:, 1:] if self.has_objectness else table
 
 
+class Listing(NamedTuple):
+    """The outputs of a detector that lists what it found, a row for each box and the surest first."""
+
+    rows: tuple[int, ...]
+    """The first axes of each of them, of which the last is the list's."""
+    readings: dict[int, Reading]
+    """By the output's position."""
+
+    def in_order_of(self, expected: Sequence[Array], actual: Sequence[Array]) -> list[Array]:
+        """Return `actual` with each row in the place of the nearest expected one, for near ties may swap."""
+        if any(expected[at].shape != actual[at].shape for at in self.readings):
+            return list(actual)
+        plain = [at for at in self.readings if expected[at].ndim <= len(self.rows) + 1]
+        ours, theirs = (
+            np.concatenate([_lists(outputs[at], self.rows) for at in plain], -1)
+            for outputs in (expected, actual)
+        )
+        orders = np.array(list(map(_nearest_rows, ours, theirs)))
+        chosen = np.arange(len(orders))[:, None], orders
+        return [
+            _lists(x, self.rows)[chosen].reshape(x.shape) if at in self.readings else x
+            for at, x in enumerate(actual)
+        ]
+
+
+def listing_of(outputs: Sequence[Array], inputs: Sequence[Array]) -> Listing | None:
+    """Find the outputs that have a row for each box, beside a column of scores that never rise."""
+    images = next((len(x) for x in inputs if np.ndim(x) == 4), 0)
+    numbers = {at: x for at, x in enumerate(outputs) if x.dtype.kind in "fiu" and x.size}
+    for rows in (x.shape[:-1] for x in numbers.values() if x.ndim > 1 and x.shape[-1] >= _BOX_VALUES):
+        is_of_images = images and rows != (images,) and math.prod(rows[:-1]) in (1, images)
+        if not is_of_images or rows[-1] > _MOST_LISTED:
+            continue
+        members = {at: x for at, x in numbers.items() if x.shape[: len(rows)] == rows}
+        readings = {at: Reading(None, None if x.shape == rows else -1) for at, x in members.items()}
+        tables = {at: _lists(x, rows) for at, x in members.items() if x.ndim <= len(rows) + 1}
+        is_plain = sum(table.shape[-1] for table in tables.values()) in _PLAIN_LIST_WIDTHS
+        for at, table in tables.items():
+            columns = _sorted_scores(table, 1 if is_plain else _FEWEST_FALLS)
+            if columns and table.shape[-1] != _BOX_VALUES:
+                readings[at] = Reading("detection", readings[at].axis, range(columns[-1], columns[-1] + 1))
+                return Listing(rows, readings)
+    return None
+
+
+def _lists(output: Array, rows: tuple[int, ...]) -> Array:
+    """Return an output as [images, boxes, values]."""
+    return output.reshape(math.prod(rows[:-1]), rows[-1], -1)
+
+
+def _sorted_scores(lists: Array, fewest_falls: int) -> list[int]:
+    """Return the columns that hold probabilities from the highest down, and are no softmax's."""
+    before, after = lists[:, :-1], lists[:, 1:]
+    is_sorted = (before >= after).all((0, 1)) & ((before > after).sum((0, 1)) >= fewest_falls)
+    is_unit = ((lists >= 0) & (lists <= 1)).all((0, 1)) & ((lists > 0) & (lists < 1)).any((0, 1))
+    return [] if _sum_to_one(lists, -1) else np.flatnonzero(is_sorted & is_unit).tolist()
+
+
+def _nearest_rows(expected: Array, actual: Array) -> Array:
+    """Return for each expected row the number of another actual one. Those with the nearest choose first."""
+    order = np.arange(len(expected))
+    if np.array_equal(expected, actual) or not (np.isfinite(expected).all() and np.isfinite(actual).all()):
+        return order
+    spans = np.ptp(expected, axis=0).astype(np.float64)
+    ours, theirs = (rows / np.where(spans > 0, spans, 1) for rows in (expected, actual))
+    distances = np.square(ours).sum(1)[:, None] - 2 * ours @ theirs.T + np.square(theirs).sum(1)
+    for row in np.argsort(distances.min(1), kind="stable"):
+        order[row] = distances[row].argmin()
+        distances[:, order[row]] = np.inf
+    return order
+
+
 def readings_of(names: Sequence[str], outputs: Sequence[Array], inputs: Sequence[Array]) -> list[Reading]:
     """Decide from one sample how to read each output."""
     image = next((np.shape(x) for x in inputs if np.ndim(x) == 4), None)
-    readings = []
+    readings, listing = [], listing_of(outputs, inputs)
     for position, (name, output) in enumerate(zip(names, outputs, strict=True)):
         others = [other.shape for at, other in enumerate(outputs) if at != position]
         is_like_input = output.shape in map(np.shape, inputs)  # a reconstruction, or a state that is fed back
@@ -72,7 +153,7 @@ def readings_of(names: Sequence[str], outputs: Sequence[Array], inputs: Sequence
         else:
             detections = next(_detection_readings(name, output, others, image), None)
             reading = detections or _vector_reading(name, output, is_alone=not others, has_image=bool(image))
-        readings.append(reading)
+        readings.append(listing.readings.get(position, reading) if listing else reading)
     anchors = {len(r.table(x)) for r, x in zip(readings, outputs, strict=True) if r.kind == "detection"}
     for position, (reading, output) in enumerate(zip(readings, outputs, strict=True)):
         if reading.kind in ("class", "embedding"):  # boxes and key points can look like either
@@ -83,17 +164,11 @@ def readings_of(names: Sequence[str], outputs: Sequence[Array], inputs: Sequence
 
 def content_mask(names: Sequence[str], inputs: Sequence[Array]) -> Array | None:
     """Return where a batch of sequences, [batch, length], has content and no padding, if its inputs tell."""
-    named = zip(names or [""] * len(inputs), map(np.asarray, inputs), strict=False)
-    tables = [(name.lower(), x) for name, x in named if x.ndim == 2 and x.size and x.dtype.kind in "biuf"]
-    flags = [(name, x == 1) for name, x in tables if ((x == 0) | (x == 1)).all()]
-    for name, ones in flags:
-        if "mask" in name:  # libraries differ on whether a padding mask marks the padding or the rest
-            mask: Array = ~ones if "padding_mask" in name and not ones[:, 0].any() else ones
-            return mask if mask.any() else None
-    for _, ones in flags:
-        if ones[:, 0].all() and (ones[:, :-1] >= ones[:, 1:]).all():
-            return np.asarray(ones)
-    ids = next((x for _, x in tables if x.dtype.kind == "i" and x.max() > 1), None)
+    named = list(zip(names or [""] * len(inputs), map(np.asarray, inputs), strict=False))
+    for name, x in sorted(named, key=lambda pair: "mask" not in pair[0].lower()):
+        if (kept := kept_positions(name, x)) is not None:
+            return kept
+    ids = next((x for _, x in named if x.ndim == 2 and x.dtype.kind == "i" and x.max(initial=0) > 1), None)
     return None if ids is None else np.logical_or.accumulate(ids[:, ::-1] != 0, axis=1)[:, ::-1]
 
 
@@ -113,7 +188,7 @@ def _vector_reading(name: str, output: Array, *, is_alone: bool, has_image: bool
 
 
 def _image_reading(name: str, output: Array, image: Sequence[int], *, is_like_input: bool) -> Reading:
-    axis = 1 if image[-1] > _MOST_COLOURS and image[1] < image[-1] else -1
+    axis = 1 if image[-1] > MOST_COLOURS and image[1] < image[-1] else -1
     channels = output.shape[axis] if output.ndim == 4 else 1
     if output.dtype.kind != "f":  # the model has picked each pixel's class itself
         is_map = channels == 1 and min(output.shape[1:3] if axis < 0 else output.shape[-2:]) > _BOX_VALUES

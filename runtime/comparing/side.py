@@ -30,8 +30,6 @@ from runtime.model.graph import Array, OnnxModel
 from runtime.session import Session, served_model
 
 Sample = Sequence[Array]
-
-
 Inputs = str | os.PathLike[str] | Iterable[Sequence[Any] | Mapping[str, Any]]
 Labels = str | os.PathLike[str] | ArrayLike
 
@@ -61,21 +59,22 @@ class Side:
         )
         self._specs = {t.name: TensorSpec.of(t, t.name) for t in tensors if uses[t.name] == 1}
 
-    def follow(self, other: Side) -> None:
-        """Take the other's order of inputs, and of outputs, wherever the two have the same names."""
-        self.inputs, self._input_order = _in_order_of(other.inputs, self.inputs)
-        self.outputs, order = _in_order_of(other.outputs, self.outputs)
-        self._output_order = np.argsort(order).tolist()
-
     def names(self) -> tuple[list[str], list[str]]:
         """Return those of the outputs and those of the inputs, as Closeness takes them."""
         return [spec.name for spec in self.outputs], [spec.name for spec in self.inputs]
+
+    def order_inputs_like(self, other: Side) -> None:
+        """Take the other's order of inputs, if the two have the same names."""
+        names, by_name = other.names()[1], {spec.name: spec for spec in self.inputs}
+        if sorted(names) == sorted(by_name) and len(by_name) == len(self.inputs):
+            self._input_order = [names.index(spec.name) for spec in self.inputs]
+            self.inputs = tuple(by_name[name] for name in names)
 
     def follow_inputs(self, other: Side) -> None:
         """Take the other's samples: with their channels at the other end, and with inputs that this lacks."""
         specs, self._input_axes = list(self.inputs), {}
         if other.is_module and len(specs) < len(other.inputs):
-            names = [spec.name for spec in other.inputs]
+            names = other.names()[1]
             if {spec.name for spec in specs} <= set(names):
                 self._input_order = [names.index(spec.name) for spec in specs]
             own = dict(zip(self._input_order, specs, strict=True))
@@ -159,8 +158,8 @@ def tensor_noises(reference: Side, candidate: Side, samples: Sequence[Sample]) -
 
 
 def line_up(a: Side, b: Side) -> None:
-    """Make B take its inputs and give its outputs in A's order, or refuse models that share no input."""
-    b.follow(a)
+    """Make B take its inputs in A's order, or refuse models that share no input."""
+    b.order_inputs_like(a)
     follower, leader = (a, b) if b.is_module and len(b.inputs) > len(a.inputs) else (b, a)
     follower.follow_inputs(leader)
     if len(a.inputs) != len(b.inputs) or not all(map(_agree, a.inputs, b.inputs)):
@@ -171,14 +170,14 @@ def line_up(a: Side, b: Side) -> None:
 
 
 def pair_outputs(a: Side, b: Side, sample: Sample) -> None:
-    """Pair outputs whose names differ by their values on one sample, and the rest by position.
+    """Pair outputs by name, others by their values on one sample, and the rest by position.
 
     An export may leave out some outputs of its module, or add others.
     """
     for side in (a, b):
         if side.is_module:
             side.answer(sample)  # which tells it its outputs
-    ours, theirs = ([spec.name for spec in side.outputs] for side in (a, b))
+    ours, theirs = a.names()[0], b.names()[0]
     if ours == theirs or (len(ours) != len(theirs) and not (a.is_module or b.is_module)):
         return
     pairs = {ours.index(name): theirs.index(name) for name in ours if name in theirs}
@@ -260,16 +259,6 @@ def class_numbers(labels: Labels | None, inputs: Inputs, side: Side) -> Array | 
         raise InputError(f"the labels are {array.dtype.name}; give class numbers, counted from 0")
     numbers: Array = array.argmax(-1) if array.ndim > 1 and array.shape[-1] > 1 else array
     return numbers.ravel()
-
-
-def _in_order_of(
-    leading: Sequence[TensorSpec], specs: Sequence[TensorSpec]
-) -> tuple[tuple[TensorSpec, ...], list[int]]:
-    """Return `specs` in the order of `leading`, and the new position of each."""
-    names, by_name = [spec.name for spec in leading], {spec.name: spec for spec in specs}
-    if sorted(names) != sorted(by_name) or len(by_name) != len(specs):
-        return tuple(specs), list(range(len(specs)))
-    return tuple(by_name[name] for name in names), [names.index(spec.name) for spec in specs]
 
 
 def _as_stored(array: Array, spec: TensorSpec) -> Array:

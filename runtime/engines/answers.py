@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -56,8 +56,8 @@ def is_random(operator: Operator) -> bool:
     return bool(_RANDOM.search(operator.type)) or (operator.type == "Dropout" and len(operator.inputs) > 2)
 
 
-def are_finite(arrays: Sequence[Array]) -> bool:
-    return all(np.isfinite(array).all() for array in arrays if array.dtype.kind in "fc")
+def are_finite(arrays: Iterable[Array]) -> bool:
+    return all(np.isfinite(array).all() for array in map(np.asarray, arrays) if array.dtype.kind in "fc")
 
 
 def _is_close(served: Array, other: Array, tolerance: float) -> bool:

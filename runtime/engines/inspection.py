@@ -96,27 +96,32 @@ def mask_facts(shapes: Mapping[str, tuple[int, ...]], arrays: Mapping[str, Array
     """Say how full the attention mask is, if one of the arrays is that. `shapes` are those of all inputs."""
     named = [name for name in arrays if "mask" in name.lower()]
     for name in named or arrays:
-        if (
-            may_be_mask(name, shapes)
-            and (kept := _kept_positions(name, arrays[name], bool(named))) is not None
-        ):
+        kept = kept_positions(name, arrays[name]) if may_be_mask(name, shapes) else None
+        if kept is not None and (_is_padded_at_end(kept) or _is_padded_at_end(kept[:, ::-1])):
             lengths = kept.sum(1)
             sizes = *kept.shape, int(lengths.max()), int(lengths.sum())
             return dict(zip(("mask_rows", "mask_length", "mask_longest", "mask_tokens"), sizes, strict=True))
     return {}
 
 
-def _kept_positions(name: str, array: Array, is_named: bool) -> Array | None:
-    """Return which positions count, if they come first in each row or, for a named mask, last."""
-    if array.dtype.kind not in "biuf":
+def kept_positions(name: str, array: Array) -> Array | None:
+    """Return which positions of a batch of sequences count, or None if this input is no attention mask.
+
+    A mask has only zeros and ones. Without `mask` in its name, each row must have its ones first.
+    """
+    if array.ndim != 2 or not array.size or array.dtype.kind not in "biuf":
         return None
-    if "padding_mask" in name:  # PyTorch's own layers mark what to leave out
+    name = name.lower()
+    # PyTorch's own layers mark what to leave out, also with minus infinity. Keras marks the rest.
+    if "padding_mask" in name and not array[:, 0].all():
         kept: Array = array == 0
     elif not ((kept := array == 1) | (array == 0)).all():
         return None
-    if kept[:, 0].all() and (kept[:, 1:] <= kept[:, :-1]).all():
-        return kept
-    return kept if is_named and kept[:, -1].all() and (kept[:, 1:] >= kept[:, :-1]).all() else None
+    return kept if kept.any() and ("mask" in name or _is_padded_at_end(kept)) else None
+
+
+def _is_padded_at_end(kept: Array) -> bool:
+    return bool(kept[:, 0].all() and (kept[:, 1:] <= kept[:, :-1]).all())
 
 
 @functools.cache

@@ -10,9 +10,10 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from instrument import UsageError
-from runtime.comparing.answers import SQNR_LIMIT_DB, Closeness, Floors, all_finite
+from runtime.comparing.answers import SQNR_LIMIT_DB, Closeness, Floors
 from runtime.comparing.side import Sample, Side
 from runtime.comparing.timing import OnProgress
+from runtime.engines.answers import are_finite
 from runtime.errors import InputError
 from runtime.model.graph import Array, Model
 from runtime.model.loading import ModelSource
@@ -107,7 +108,7 @@ class Judge:
             self._names = reference.names()
             for position, sample in enumerate(samples):
                 expected = reference.answer(sample)
-                if all_finite([*sample, *expected]):
+                if are_finite([*sample, *expected]):
                     positions.append(position)
                     self._expected.append(expected)
                     size_bytes += sum(array.nbytes for array in expected)

@@ -29,7 +29,7 @@ from instrument import (
     UsageError,
     call_after_fork,
 )
-from runtime.comparing.answers import all_finite
+from runtime.engines.answers import are_finite
 from runtime.engines.base import GraphEngine
 from runtime.errors import SessionClosedError
 from runtime.model.graph import Array, Model
@@ -271,7 +271,7 @@ class _InputKeeper(Observer):
 
     def on_run_end(self, run: Run) -> None:
         inputs = self._in_flight.pop(run, None)
-        if inputs and not run.status and all_finite(inputs.values()):
+        if inputs and not run.status and are_finite(inputs.values()):
             self._keep([inputs[position] for position in sorted(inputs)])
 
     def _keep(self, sample: list[Array]) -> None:

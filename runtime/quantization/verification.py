@@ -6,8 +6,9 @@ import statistics
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
-from runtime.comparing.answers import Closeness, all_finite
+from runtime.comparing.answers import Closeness
 from runtime.comparing.side import Side, tensor_noises
+from runtime.engines.answers import are_finite
 from runtime.errors import InputError
 from runtime.model.graph import Array, Model
 from runtime.model.loading import ModelSource, load_model
@@ -109,7 +110,7 @@ def measured(
         closeness, skipped = Closeness(*reference.names()), 0
         for sample in samples:
             expected = reference.answer(sample)
-            if all_finite([*sample, *expected]):
+            if are_finite([*sample, *expected]):
                 closeness.add(sample, expected, candidate.answer(sample))
             else:
                 skipped += 1

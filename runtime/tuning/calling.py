@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from runtime.engines.inspection import kept_positions
 from runtime.model.graph import Array
 from runtime.tuning.subject import Change, Feeds, Subject
 
@@ -94,13 +95,12 @@ def calling_lines(original: Subject, change: Change) -> tuple[str, ...]:
 
 
 def mask_name(samples: Sequence[Feeds]) -> str | None:
-    """Return the input that tells padding from content: [batch, length], and all zeros and ones."""
-
-    def is_mask(x: Array | None) -> bool:
-        return x is not None and x.ndim == 2 and x.size > 0 and bool(((x == 0) | (x == 1)).all() and x.any())
-
-    names = (name for name in samples[0] if "mask" in name.lower() and "padding_mask" not in name)
-    return next((name for name in names if all(is_mask(sample.get(name)) for sample in samples)), None)
+    """Return the input whose name says that it is a mask, and whose zeros are the padding in every sample."""
+    for name in samples[0]:
+        is_named = "mask" in name.lower() and "padding_mask" not in name.lower()
+        if is_named and all(kept_positions(name, sample[name]) is not None for sample in samples):
+            return name
+    return None
 
 
 def answers_by_sample(call: Call, outputs: Sequence[Array], samples: Sequence[Feeds]) -> list[list[Array]]:

@@ -8,7 +8,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from runtime.comparing.answers import SQNR_LIMIT_DB, Closeness, Floors, all_finite, without_padding
+from runtime.comparing.answers import SQNR_LIMIT_DB, Closeness, Floors, without_padding
+from runtime.engines.answers import are_finite
 from runtime.errors import InputError
 from runtime.tuning.calling import Variant, mask_name
 from runtime.tuning.subject import Change, Feeds, Subject
@@ -112,7 +113,7 @@ class Judge:
             if self._mask:
                 pairs = [without_padding(sample[self._mask], *pair) for pair in pairs]
             wanted, got = [pair[0] for pair in pairs], [pair[1] for pair in pairs]
-            if all_finite(wanted):
+            if are_finite(wanted):
                 closeness.add(list(sample.values()), wanted, got)
         return closeness
 

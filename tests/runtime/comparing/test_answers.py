@@ -94,6 +94,29 @@ def test_a_detector_is_judged_by_what_it_detects(head, order):
     assert closeness.same_answers() == (0.5, "detection")
 
 
+LISTS = {
+    "apart": lambda rows: [rows[None, :, :4], rows[None, :, 5], rows[None, :, 4]],
+    "apart without a batch": lambda rows: [rows[:, :4], rows[:, 5].astype(int), rows[:, 4]],
+    "joined": lambda rows: [rows[None]],
+    "joined with key points": lambda rows: [joined(rows, rows[:, :4] + 1)[None]],
+}
+
+
+@pytest.mark.parametrize("form", LISTS)
+def test_listed_boxes_may_change_places_but_not_go(form):
+    scores = [0.9, 0.8, 0.8, 0.7, 0.3, 0.25, 0.2, 0.15, 0.1, 0.05]
+    rows = np.column_stack([640 * BOXES[0, :10], scores, np.arange(10) % 3])
+    swapped = closeness_of(IMAGE, LISTS[form](rows), LISTS[form](rows[[0, 2, 1, *range(3, 10)]]))
+    assert (swapped.same_answers(), swapped.sqnr_db()) == ((1, "detection"), 200)
+    lost = closeness_of(IMAGE, LISTS[form](rows), LISTS[form](np.vstack([rows[1:], 0 * rows[0]])))
+    assert lost.same_answers() == (0.75, "detection") and lost.sqnr_db() < 20
+
+
+def test_the_rows_of_a_batch_may_not_change_places():
+    rows = joined(BOXES[0, :2], [[0.9], [0.6]])
+    assert closeness_of(IMAGE.repeat(2, 0), [rows], [rows[::-1]]).sqnr_db() < 20
+
+
 @pytest.mark.parametrize("shape", [(1, 40, 6), (40, 6), (1, 5, 8, 6)])
 def test_each_part_of_an_output_is_judged_on_its_own_scale(shape):
     expected = normal(*shape) * [900, 900, 900, 900, 0.5, 0.5]
@@ -108,7 +131,9 @@ def test_rare_classes_are_no_part_of_their_own():
     assert closeness_of(IMAGE, [expected], [expected.round(2)]).sqnr_db() > 30
 
 
-@pytest.mark.parametrize("given", ["attention_mask", "key_padding_mask", "unnamed", "only ids"])
+@pytest.mark.parametrize(
+    "given", ["attention_mask", "key_padding_mask", "padding_mask", "unnamed", "only ids"]
+)
 def test_padding_does_not_count(given):
     closeness = Closeness(["logits"], ["ids", given])
     for length, changed in ((2, 2), (6, 0)):
