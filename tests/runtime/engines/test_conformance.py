@@ -323,6 +323,8 @@ READERS_OF_INPUTS = (
     "_input_tensors",
     "TapRecorder._copy_inputs",
     "SessionRecorder._copy_inputs",
+    "SessionRecorder._copied",
+    "fed_array",
     "_copied",
 )
 NATIVE_RUNS = {
