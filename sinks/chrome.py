@@ -15,8 +15,8 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from instrument import RUN_TAG, EventType
-from sinks.arrow.batch import EventBatch, KindTable
+from instrument import RUN_TAG, EventType, RunRecord
+from sinks.arrow.batch import EventEncoder
 from sinks.arrow.catalog import Catalog, Row
 from sinks.arrow.schema import AMOUNTS, OPERATOR_KEY
 from sinks.delivery.queue import DEFAULT_CAPACITY, Losses, OnFull, Output, QueuedEventSink
@@ -237,7 +237,7 @@ class ChromeTraceSink(QueuedEventSink):
         return output
 
 
-class _TraceOutput(Output[EventBatch]):
+class _TraceOutput(Output):
     batch_rows = 2048
 
     def __init__(self, path: Path) -> None:
@@ -246,17 +246,14 @@ class _TraceOutput(Output[EventBatch]):
         self._size_bytes = 0  # up to the footer
         self._unwritten_names = ""
         self._catalog = Catalog()
-        self._kinds = KindTable(self._catalog)
+        self._events = EventEncoder(self._catalog)
         self._encoder = ChromeEncoder(self._catalog, time.time_ns() - _LEAD_NS)
 
-    def new_batch(self) -> EventBatch:
-        return EventBatch()
-
-    def write(self, batch: EventBatch) -> None:
+    def write(self, records: list[RunRecord]) -> None:
         self._refuse_deleted()
-        counters, events = batch.counters_to_arrow(self._catalog), batch.to_arrow(self._kinds)
-        readings = "" if counters is None else self._encoder.encode_counters(counters)
-        spans = () if events is None else self._encoder.encode(events)
+        tables = self._events.encode(records)
+        readings = self._encoder.encode_counters(tables["counters"]) if "counters" in tables else ""
+        spans = self._encoder.encode(tables["events"]) if "events" in tables else ()
         text = "".join([self._unwritten_names, *spans, readings])
         try:
             self.append(text)

@@ -58,12 +58,16 @@ def facts_as_json(all_facts: Iterable[PackedFacts]) -> list[str]:
 
 
 def _head(shapes: Any) -> str:
-    """Return the text up to the first number. Shapes that are not sequences of integers are left out."""
+    """Return the text up to the first number."""
+    return f'{{"input_shapes":{_to_json(plain)},' if (plain := plain_shapes(shapes)) else "{"
+
+
+def plain_shapes(shapes: Any) -> list[list[int]]:
+    """Shapes that are not sequences of integers are left out."""
     try:
-        plain = [list(map(operator.index, shape)) for shape in islice(shapes, MAX_SHAPES)]
+        return [list(map(operator.index, shape)) for shape in islice(shapes, MAX_SHAPES)]
     except Exception:
-        return "{"
-    return f'{{"input_shapes":{_to_json(plain)},' if plain else "{"
+        return []
 
 
 def as_text(value: object) -> str:

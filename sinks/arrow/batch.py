@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute  # `take` would import it on the writer thread, in the middle of serving
 from numpy.typing import NDArray
 
 from instrument import (
@@ -25,10 +24,19 @@ from instrument import (
     Spans,
     Steps,
 )
-from sinks.arrow.calls import distinct, field_of, numbers_of
-from sinks.arrow.catalog import Catalog, PlacedReading, readings_to_arrow
-from sinks.arrow.schema import EVENTS, as_int64, from_lines, from_numbers, from_rows
-from sinks.delivery.queue import Batch, JsonText
+from sinks.arrow.calls import NONE, distinct, field_of, numbers_of
+from sinks.arrow.catalog import Catalog
+from sinks.arrow.schema import (
+    COUNTERS,
+    EVENTS,
+    as_int64,
+    from_columns,
+    from_lines,
+    from_numbers,
+    from_rows,
+    repeated,
+)
+from sinks.delivery.queue import JsonText
 from sinks.text import PackedFacts, as_json, as_text, facts_as_json, packed_facts
 
 Place = tuple[Source, ModelInfo | None, str, bool]
@@ -41,24 +49,31 @@ _DESCRIBED = (
     "source", "model", "tag", "event_type", "metadata1", "metadata2",
     "backend", "plan", "cold", "phase", "detail",
 )  # fmt: skip
-_ITEM_FIELDS = (
-    "run",
-    "group",
-    "kind",
-    "size",
-    "event_id",
-    "parent_id",
-    "thread",
-    "metric",
-    "status",
-    "times_at",
-)
-_NONE = _IN_MICROSECONDS = -1
+_OF_A_COUNTER = "source", "model", "counter_id", "name", "units", "category"
+_IN_MICROSECONDS = -1
 _KERNEL = EventType.DELEGATE_OPERATOR_INVOKE_EVENT.value
 _MAX_KNOWN_STEPS = 100_000
 _TIME_BYTES = 8
-_GROUP_FIELDS = "source", "model", "plan", "cold", "layout", "subgraph", "mask"
+_GROUP_FIELDS = "source", "model", "plan", "cold", "layout", "subgraph", "mask", "is_outlier"
 _FACT_FIELDS = "input_shapes", "cpu_ns", "gc_ns", "context"
+
+
+class _Item(NamedTuple):
+    """A call's tape, a batch of spans or a single event. For many items, each field is an array."""
+
+    run: Any
+    group: Any
+    size: Any
+    event_id: Any
+    """That of its first step."""
+    thread: Any
+    times_at: Any
+    outlier: Any
+    parent_id: Any = NONE
+    kind: Any = 0
+    """Its position in the group of the single events."""
+    metric: Any = 0
+    status: Any = 0
 
 
 class _Group(NamedTuple):
@@ -69,8 +84,8 @@ class _Group(NamedTuple):
     """Five rows: each step's position in its batch, its parent's, its metric, and where its two times are."""
 
 
-class KindTable:
-    """Turns what recurs from run to run into Arrow rows, and notes in a catalog what they refer to."""
+class EventEncoder:
+    """Turns records into rows, and notes in a catalog what they refer to. What recurs is converted once."""
 
     def __init__(self, catalog: Catalog) -> None:
         self._catalog = catalog
@@ -78,6 +93,12 @@ class KindTable:
         self._known_steps = 0
         self._singles: tuple[list[Kind], _Group] | None = None
         self._taken: tuple[list[int], NDArray[Any], list[_Group], pa.RecordBatch] | None = None
+
+    def encode(self, records: list[RunRecord]) -> dict[str, pa.RecordBatch]:
+        """Return the rows of "counters" and then of "events". A table that gets none is left out."""
+        batch = _Batch(self, records)
+        counters = {"counters": self._counters(batch.readings)} if batch.readings else {}
+        return counters | ({"events": batch.to_arrow()} if batch.items else {})
 
     def group(self, place: Place, steps: Steps, picks: NDArray[Any]) -> _Group:
         # The same steps have their times at other places in a call's tape than in a block's list of spans.
@@ -94,10 +115,8 @@ class KindTable:
 
     def singles(self, kinds: list[Kind]) -> _Group:
         """Return the group of the events that came one by one."""
-        if (
-            self._singles is None or self._singles[0] != kinds
-        ):  # steady traffic brings the same in every batch
-            numbers = np.tile([[0], [_NONE], [0], [0], [1]], len(kinds))
+        if self._singles is None or self._singles[0] != kinds:  # steady traffic repeats them
+            numbers = np.tile([[0], [NONE], [0], [0], [1]], len(kinds))
             self._singles = kinds, _Group(self._describe(kinds), numbers)
         return self._singles[1]
 
@@ -109,14 +128,27 @@ class KindTable:
             last = self._taken = identities, kinds, groups, table.to_batches()[0].take(from_numbers(kinds))
         return last[3].slice(0, len(kinds))
 
+    def _counters(self, readings: list[tuple[Source, int, Event]]) -> pa.RecordBatch:
+        keys = ((source, e.frame.model, e.metadata1, e.tag, *e.data[1:]) for source, _, e in readings)
+        kinds, kind_of = distinct(keys, len(readings))
+        rows = []
+        for source, model, id, *texts in kinds:
+            values = *self._catalog.note_source(source, model), as_int64(id), *map(as_text, texts)
+            rows.append(dict(zip(_OF_A_COUNTER, values, strict=True)))
+        numbers = {
+            "run": from_numbers(np.array([run for _, run, _ in readings], np.int64), NONE),
+            "time_ns": from_numbers(np.array([e.start_ns for *_, e in readings], np.int64)),
+            "value": from_numbers(np.array([e.data.value for *_, e in readings], np.float64)),
+        }
+        return from_columns(repeated(rows, COUNTERS, kind_of) | numbers, COUNTERS)
+
     def _describe(self, kinds: Sequence[Any]) -> pa.RecordBatch:
         rows = (dict(zip(_DESCRIBED, self._values(kind), strict=True)) for kind in kinds)
         return from_rows(rows, EVENTS).select(_DESCRIBED)
 
     def _values(self, kind: Kind) -> tuple[Any, ...]:
         (source, model, plan, cold), tag, event_type, metadata1, metadata2, operator, detail = kind
-        self._catalog.note_source(source, model)
-        index, tag, event_type = model and model.index, as_text(tag), int(event_type)
+        (_, index), tag, event_type = self._catalog.note_source(source, model), as_text(tag), int(event_type)
         metadata1, metadata2 = as_int64(metadata1), as_int64(metadata2)
         backend = phase = ""
         if operator:
@@ -128,63 +160,52 @@ class KindTable:
         return source.id, index, tag, event_type, metadata1, metadata2, backend, plan, cold, phase, detail
 
 
-class EventBatch(Batch):
+class _Batch:
     """Each call's tape, batch of spans and single event is one *item*: a few integers, and its times.
 
     numpy unfolds the items into rows, so the writer runs little Python and does not hold up requests with the
     interpreter lock.
     """
 
-    def __init__(self) -> None:
-        self._counters: list[PlacedReading] = []
-        self._items = bytearray()
-        self._times = bytearray()
+    def __init__(self, encoder: EventEncoder, records: list[RunRecord]) -> None:
+        self._encoder = encoder
+        self.readings: list[tuple[Source, int, Event]] = []
+        """Each counter event, with its source and run."""
+        self.items, self._times = bytearray(), bytearray()
         self._weights: list[float] = []
-        self._outliers: list[slice] = []
-        """The items of the runs that are outliers."""
         self._facts: dict[int, PackedFacts] = {}
         """By the position of their item. They differ from run to run, so they are no part of a kind."""
         self._singles: dict[Kind, int] = {}
-        self._groups: list[tuple[Place, Steps, NDArray[Any]]] = []
-        """They count from 1, after the group of the single events."""
-        self._group_numbers: dict[tuple[Any, ...], tuple[int, int]] = {}
-        """The number and size of each."""
-
-    def fill(self, records: list[RunRecord]) -> None:
-        for (is_outlier, is_tape), alike in groupby(records, _way_of):
-            first = len(self._weights)
+        self._groups: dict[tuple[Place, Steps], tuple[int, _Group]] = {}
+        """With their numbers. Those count from 1, after the group of the single events."""
+        for is_tape, alike in groupby(records, _is_tape):
             if is_tape:
                 self._add_tapes(list(alike))
             else:
                 for record in alike:
                     self._add_record(record, record)
-            if is_outlier:
-                self._outliers.append(slice(first, len(self._weights)))
 
-    def counters_to_arrow(self, catalog: Catalog) -> pa.RecordBatch | None:
-        return readings_to_arrow(self._counters, catalog) if self._counters else None
-
-    def to_arrow(self, table: KindTable) -> pa.RecordBatch | None:
-        """The rows, if there are any."""
-        if not self._items:
-            return None
-        groups = [table.singles(list(self._singles)), *(table.group(*group) for group in self._groups)]
+    def to_arrow(self) -> pa.RecordBatch:
+        groups = [self._encoder.singles(list(self._singles)), *(group for _, group in self._groups.values())]
         kinds, last_rows, numbers = self._unfolded(groups)
-        described = table.rows(groups, kinds)
+        described = self._encoder.rows(groups, kinds)
         columns = {
-            name: from_numbers(values, _NONE if name in ("run", "parent_id") else None)
+            name: from_numbers(values, NONE if name in ("run", "parent_id") else None)
             for name, values in numbers.items()
         }
         columns.update(zip(described.column_names, described.columns, strict=True))
         if self._facts:
             columns["detail"] = self._with_facts(columns["detail"], last_rows)
-        return pa.record_batch([columns[name] for name in EVENTS.names], EVENTS)
+        return from_columns(columns, EVENTS)
 
     def _add_tapes(self, records: list[RunRecord]) -> None:
         """Add calls that succeeded and published only a tape, as most do. No Python runs for a single one."""
-        count = len(records)
+        count, known = len(records), []
         keys, key_of = distinct(field_of(records, *_GROUP_FIELDS), count)
-        groups, sizes = np.array([self._group_of_tapes(key) for key in keys])[key_of].T
+        for *place, layout, subgraph, mask, is_outlier in keys:
+            steps, picks = layout.inside_invoke(subgraph, 0, mask)
+            known.append((self._group_number(tuple(place), steps, picks), steps.size, is_outlier))
+        groups, sizes, outliers = np.array(known)[key_of].T
         first_ids = np.empty(count, np.int64)
         states, state_of = distinct(field_of(records, "state"), count)
         for position, state in enumerate(states):
@@ -196,24 +217,13 @@ class EventBatch(Batch):
         own_times = np.stack([starts_ns, starts_ns + numbers_of(records, "duration_ns")], 1).view("V16")
         tapes = list(field_of(records, "tape"))
         sizes_bytes = np.fromiter(map(len, tapes), np.int64, count) + 2 * _TIME_BYTES
-        items = np.zeros((len(_ITEM_FIELDS), count), np.int64)
-        item = dict(zip(_ITEM_FIELDS, items, strict=True))
-        item["run"][:], item["thread"][:] = numbers_of(records, "run"), numbers_of(records, "thread")
-        item["group"][:], item["size"][:], item["event_id"][:], item["parent_id"][:] = (
-            groups,
-            sizes,
-            first_ids,
-            _NONE,
-        )
-        item["times_at"][:] = len(self._times) + sizes_bytes.cumsum() - sizes_bytes
-        self._items += items.T.tobytes()
+        times_at = len(self._times) + sizes_bytes.cumsum() - sizes_bytes
+        runs, threads = numbers_of(records, "run"), numbers_of(records, "thread")
+        items = _Item(runs, groups, sizes, first_ids, threads, times_at, outliers)
+        self.items += np.stack(np.broadcast_arrays(*items), 1, dtype=np.int64).tobytes()
         self._times += b"".join(chain.from_iterable(zip(own_times.ravel().tolist(), tapes, strict=True)))
         self._facts.update(enumerate(field_of(records, *_FACT_FIELDS), len(self._weights)))
         self._weights += field_of(records, "weight")
-
-    def _group_of_tapes(self, key: tuple[Any, ...]) -> tuple[int, int]:
-        *_, layout, subgraph, mask = key
-        return self._group_numbers.get(key) or self._add_group(key, *layout.inside_invoke(subgraph, 0, mask))
 
     def _add_record(self, whole_run: RunRecord, call: RunRecord) -> None:
         for entry in [call.spans()] if call.layout else call.published:
@@ -223,47 +233,47 @@ class EventBatch(Batch):
                 self._add_entry(whole_run, entry)
 
     def _add_entry(self, record: RunRecord, entry: Event | Spans) -> None:
-        run, frame = _NONE if record.run is None else record.run, entry.frame
+        """An item is a plain tuple here, since the constructor of `_Item` runs Python."""
+        run, frame = NONE if record.run is None else record.run, entry.frame
         place = record.source, frame.model, frame.plan, frame.cold
         if isinstance(entry, Spans) and not entry.failed and len(entry.times_ns) == 2 * len(entry.steps) > 0:
-            key, steps = (*place, entry.steps), entry.steps
-            group, size = self._group_numbers.get(key) or self._add_group(key, *Layout.in_order(steps).read())
-            numbers = group, 0, size, entry.first_id, entry.parent.id if entry.parent else _NONE
-            self._add_item((run, *numbers, entry.thread, 0, 0), entry.times_ns, record.weight, entry.facts)
+            group = self._group_number(place, *Layout.in_order(entry.steps).read())
+            item = run, group, len(entry.steps), entry.first_id, entry.thread, len(self._times)
+            rest = record.is_outlier, entry.parent.id if entry.parent else NONE, 0, 0, 0
+            self._add_item(item + rest, entry.times_ns, record.weight, entry.facts)
             return
-        for event in entry.events() if isinstance(entry, Spans) else [entry]:
-            if type(event.data) is Reading:
-                self._counters.append((record.source, record.run, event))
+        for e in entry.events() if isinstance(entry, Spans) else [entry]:
+            if type(e.data) is Reading:
+                self.readings.append((record.source, run, e))
                 continue
-            numbers = 0, self._kind(place, event), 1, event.id, event.parent.id if event.parent else _NONE
-            times_ns = event.start_ns, event.start_ns + event.duration_ns
-            facts = event.data if type(event.data) is RequestFacts else None
-            self._add_item(
-                (run, *numbers, event.thread, event.metric, event.status), times_ns, record.weight, facts
-            )
+            item, parent_id = (run, 0, 1, e.id, e.thread, len(self._times)), e.parent.id if e.parent else NONE
+            rest = record.is_outlier, parent_id, self._kind(place, e), e.metric, e.status
+            facts = e.data if type(e.data) is RequestFacts else None
+            self._add_item(item + rest, (e.start_ns, e.start_ns + e.duration_ns), record.weight, facts)
 
     def _add_item(
-        self, numbers: Sequence[int], times_ns: Sequence[int], weight: float, facts: RequestFacts | None
+        self, item: Sequence[int], times_ns: Sequence[int], weight: float, facts: RequestFacts | None
     ) -> None:
         if facts:
             self._facts[len(self._weights)] = packed_facts(facts)
-        self._items += _packed((*numbers, len(self._times)))
+        self.items += _packed(item)
         self._times += _packed(times_ns)
         self._weights.append(weight)
 
-    def _add_group(self, key: tuple[Any, ...], steps: Steps, picks: NDArray[Any]) -> tuple[int, int]:
-        self._groups.append((key[:4], steps, picks))
-        return self._group_numbers.setdefault(key, (len(self._groups), steps.size))
+    def _group_number(self, place: Any, steps: Steps, picks: NDArray[Any]) -> int:
+        if (place, steps) not in self._groups:
+            self._groups[place, steps] = len(self._groups) + 1, self._encoder.group(place, steps, picks)
+        return self._groups[place, steps][0]
 
     def _kind(self, place: Place, e: Event) -> int:
         data = None if type(e.data) is RequestFacts else e.data
         data = data if data is None or type(data) is JsonText else as_json(data)
         kind = place, e.tag, e.type, e.metadata1, e.metadata2, e.operator, data
         try:
-            hash(kind)
-        except TypeError:
+            return self._singles.setdefault(kind, len(self._singles))
+        except TypeError:  # a publisher gave something that cannot be hashed
             kind = place, as_text(e.tag), e.type, as_int64(e.metadata1), as_int64(e.metadata2), *kind[5:]
-        return self._singles.setdefault(kind, len(self._singles))
+            return self._singles.setdefault(kind, len(self._singles))
 
     def _with_facts(self, details: pa.Array, last_rows: NDArray[Any]) -> pa.Array:
         """Put each request's facts in the row of its `invoke`, which is the last step of an item to end."""
@@ -275,41 +285,33 @@ class EventBatch(Batch):
 
     def _unfolded(self, groups: list[_Group]) -> tuple[NDArray[Any], NDArray[Any], dict[str, NDArray[Any]]]:
         """Return each row's kind, each item's last row, and the columns that differ from run to run."""
-        fields = np.frombuffer(self._items, np.int64).reshape(-1, len(_ITEM_FIELDS)).T
-        item = dict(zip(_ITEM_FIELDS, fields, strict=True))
-        sizes, ends = item["size"], item["size"].cumsum()
-        first_kinds = (
-            np.cumsum([0, *(group.numbers.shape[1] for group in groups)])[item["group"]] + item["kind"]
-        )
+        item = _Item(*np.frombuffer(self.items, np.int64).reshape(-1, len(_Item._fields)).T)
+        sizes, ends = item.size, item.size.cumsum()
+        first_kinds = np.cumsum([0, *(group.numbers.shape[1] for group in groups)])[item.group] + item.kind
         kinds = np.arange(ends[-1]) + (first_kinds - ends + sizes).repeat(sizes)
-        position, parent, metric, start_at, end_at = np.hstack([g.numbers for g in groups]).take(
-            kinds, axis=1
-        )
-        first_id, times_at = item["event_id"].repeat(sizes), (item["times_at"] // _TIME_BYTES).repeat(sizes)
+        position, parent, metric, start_at, end_at = np.hstack([g.numbers for g in groups]).take(kinds, 1)
+        first_id, times_at = item.event_id.repeat(sizes), (item.times_at // _TIME_BYTES).repeat(sizes)
         times_ns = np.frombuffer(self._times, np.int64)
         starts_ns = times_ns.take(times_at + start_at)
         durations_ns = times_ns.take(times_at + end_at) - starts_ns
         numbers = {
-            "run": item["run"].repeat(sizes),
+            "run": item.run.repeat(sizes),
             "event_id": first_id + position,
-            "parent_id": np.where(parent >= 0, first_id + parent, item["parent_id"].repeat(sizes)),
-            "thread": item["thread"].repeat(sizes),
+            "parent_id": np.where(parent >= 0, first_id + parent, item.parent_id.repeat(sizes)),
+            "thread": item.thread.repeat(sizes),
             "start_ns": starts_ns,
             "duration_ns": durations_ns,
-            "metric": metric + item["metric"].repeat(sizes),
-            "status": item["status"].astype(np.int32).repeat(sizes),
+            "metric": metric + item.metric.repeat(sizes),
+            "status": item.status.astype(np.int32).repeat(sizes),
             "weight": np.array(self._weights, np.float64).repeat(sizes),
+            "outlier": item.outlier.astype(bool).repeat(sizes),
         }
-        is_outlier = np.zeros(len(sizes), bool)
-        for items in self._outliers:
-            is_outlier[items] = True
-        numbers["outlier"] = is_outlier.repeat(sizes)
         np.floor_divide(durations_ns, 1000, out=numbers["metric"], where=metric == _IN_MICROSECONDS)
         return kinds, ends - 1, numbers
 
 
-def _way_of(record: RunRecord) -> tuple[bool, bool]:
-    return record.is_outlier, record.layout is not None and not record.status
+def _is_tape(record: RunRecord) -> bool:
+    return record.layout is not None and not record.status
 
 
 def _packed(numbers: Sequence[int]) -> bytes:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import json
 import operator
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
@@ -14,67 +13,55 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from instrument import COSTLY_TYPES, Load, Request, RunRecord
-from sinks.arrow.catalog import Catalog
-from sinks.arrow.schema import CALLS, LOADS, REQUESTS, from_numbers, from_rows, to_numbers
+from sinks.arrow.catalog import Catalog, Row
+from sinks.arrow.schema import CALLS, LOADS, REQUESTS, from_columns, from_numbers, from_rows, repeated
 from sinks.delivery.usage import Calls, UsageMeter
-from sinks.text import MAX_SHAPES, as_json, as_text
+from sinks.text import as_json, as_text, plain_shapes
 
-_NONE = -1
+NONE = -1
+"""Stands for null among numbers."""
+
 _KIND = "source", "model", "status", "cold", "plan", "is_scope", "mask", "wants", "is_outlier"
 _RECURRING = "source", "model", "status", "cold", "plan", "block", "observed", "clocked", "outlier"
 
 
-def calls_to_arrow(
-    calls: Sequence[RunRecord], catalog: Catalog, meter: UsageMeter | None = None
-) -> pa.RecordBatch:
+def calls_to_arrow(calls: Sequence[RunRecord], catalog: Catalog, meter: UsageMeter) -> pa.RecordBatch:
     """Return a row for each call, and note their sources in `catalog`. No Python runs for a single call."""
     kinds, kind_of = distinct(field_of(calls, *_KIND), len(calls))
     recurring = []
     for source, model, status, cold, plan, is_scope, mask, wants, is_outlier in kinds:
-        catalog.note_source(source, model)
         flags = is_scope, bool(mask), bool(wants & COSTLY_TYPES), is_outlier
-        values = source.id, model and model.index, int(status), bool(cold), as_text(plan), *flags
+        values = *catalog.note_source(source, model), int(status), bool(cold), as_text(plan), *flags
         recurring.append(dict(zip(_RECURRING, values, strict=True)))
-    columns = _taken(recurring, _RECURRING, kind_of)
+    columns = repeated(recurring, CALLS, kind_of)
 
     try:
         shapes, shapes_of = distinct(field_of(calls, "input_shapes"), len(calls))
     except TypeError:  # a publisher gave lists
         shapes, shapes_of = list(field_of(calls, "input_shapes")), np.arange(len(calls))
-    columns |= _taken([{"input_shapes": _plain(each)} for each in shapes], ["input_shapes"], shapes_of)
+    columns |= repeated([{"input_shapes": plain_shapes(each)} for each in shapes], CALLS, shapes_of)
 
     _, context_of = distinct(map(id, field_of(calls, "context")), len(calls))
     firsts = [calls[position] for position in np.unique(context_of, return_index=True)[1].tolist()]
-    rows = [_of_context(call.context[0], call.request) for call in firsts]
-    columns |= _taken(rows, ["attributes", "request"], context_of)
+    columns |= repeated([_of_context(call.context[0], call.request) for call in firsts], CALLS, context_of)
 
-    inspections, inspection_of = distinct(field_of(calls, "inspection"), len(calls))
-    rows = [{"inspection": each and as_json(each.as_dict())} for each in inspections]
-    columns |= _taken(rows, ["inspection"], inspection_of)
+    runs = list(field_of(calls, "run"))
+    columns["run"] = from_numbers(np.fromiter(map({None: NONE}.get, runs, runs), np.int64), NONE)
+    names = "thread", "start_ns", "caller_latency_ns", "cpu_ns", "gc_ns"
+    thread, start_ns, duration_ns, cpu_ns, gc_ns = (numbers_of(calls, name) for name in names)
+    numbers = {"thread": thread, "start_ns": start_ns, "duration_ns": duration_ns, "gc_ns": gc_ns}
+    columns |= {name: from_numbers(values) for name, values in numbers.items()}
+    columns["cpu_ns"] = from_numbers(cpu_ns, 0)
 
-    runs, run_of = distinct(field_of(calls, "run"), len(calls))
-    columns["run"] = from_numbers(np.array([_NONE if run is None else run for run in runs])[run_of], _NONE)
-    columns["cpu_ns"] = from_numbers(cpu_ns := numbers_of(calls, "cpu_ns"), 0)
-    columns["duration_ns"] = from_numbers(numbers_of(calls, "caller_latency_ns"))
-    columns |= {name: from_numbers(numbers_of(calls, name)) for name in ("thread", "start_ns", "gc_ns")}
+    inspections, note_of = distinct(field_of(calls, "inspection"), len(calls))
+    notes = [{"inspection": each and as_json(each.as_dict()), "usage": None} for each in inspections]
     is_model = np.array([row["model"] is not None and not row["block"] for row in recurring])[kind_of]
-    columns |= _usage(columns, cpu_ns, np.flatnonzero(is_model), meter)
-    return pa.record_batch([columns[name] for name in CALLS.names], CALLS)
-
-
-def _usage(
-    columns: dict[str, pa.Array], cpu_ns: NDArray[Any], of_models: NDArray[Any], meter: UsageMeter | None
-) -> dict[str, pa.Array]:
-    """Return a column that is null, but for the last call of a model if a reading is due."""
-    names = "thread", "start_ns", "duration_ns"
-    thread, start_ns, duration_ns = (to_numbers(columns[name])[of_models] for name in names)
-    used_ns = np.where(cpu_ns[of_models], cpu_ns[of_models], duration_ns)
-    if not (reading := meter and meter.add(Calls(thread, start_ns, start_ns + duration_ns, used_ns))):
-        return {"usage": pa.nulls(len(cpu_ns), pa.string())}
-    positions = (np.arange(len(cpu_ns)) == of_models[-1]).astype(np.int64)
-    return _taken(
-        [{"usage": None}, {"usage": json.dumps(reading, separators=(",", ":"))}], ["usage"], positions
-    )
+    measured = thread, start_ns, start_ns + duration_ns, np.where(cpu_ns, cpu_ns, duration_ns)
+    if reading := meter.add(Calls(*(values[is_model] for values in measured))):
+        last = np.flatnonzero(is_model)[-1]
+        notes.append(notes[note_of[last]] | {"usage": as_json(reading)})
+        note_of[last] = len(notes) - 1
+    return from_columns(columns | repeated(notes, CALLS, note_of), CALLS)
 
 
 def requests_to_arrow(requests: Sequence[Request], catalog: Catalog) -> pa.RecordBatch:
@@ -119,18 +106,5 @@ def distinct(keys: Iterable[Hashable], count: int) -> tuple[list[Any], NDArray[A
     return list(positions), position_of
 
 
-def _taken(rows: list[dict[str, Any]], names: Sequence[str], positions: NDArray[Any]) -> dict[str, pa.Array]:
-    taken = from_rows(rows, pa.schema(map(CALLS.field, names))).take(from_numbers(positions))
-    return dict(zip(names, taken.columns, strict=True))
-
-
-def _of_context(attributes: Any, request: Request | None) -> dict[str, Any]:
+def _of_context(attributes: Any, request: Request | None) -> Row:
     return {"attributes": as_json(attributes) if attributes else None, "request": request and request.id}
-
-
-def _plain(shapes: Any) -> list[list[int]]:
-    """Shapes that are not sequences of integers are left out."""
-    try:
-        return [list(map(operator.index, shape)) for shape in itertools.islice(shapes, MAX_SHAPES)]
-    except Exception:
-        return []

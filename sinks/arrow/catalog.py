@@ -1,30 +1,21 @@
-"""The small keyed tables by which a log describes itself, and the readings of the counters in it."""
+"""The small keyed tables by which a log describes itself."""
 
 from __future__ import annotations
 
 import functools
 import importlib.metadata
-from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 
-from instrument import Event, ModelInfo, OperatorInfo, Source
-from sinks.arrow.schema import AMOUNTS, COUNTERS, DESCRIPTIONS, KEY_COLUMNS, as_int64, from_numbers, from_rows
+from instrument import ModelInfo, OperatorInfo, Source
+from sinks.arrow.schema import AMOUNTS, DESCRIPTIONS, KEY_COLUMNS, as_int64, from_rows
 from sinks.delivery.queue import Losses
 from sinks.text import as_json, as_text
 
 Row = dict[str, Any]
 Key = tuple[Any, ...]
-
-
-PlacedReading = tuple[Source, int | None, Event]
-"""A counter event with its source and its run number, which is None outside a run."""
-
-_RECURRING = "source", "model", "counter_id", "name", "units", "category"
-_NO_RUN = -1
 
 
 class Catalog:
@@ -53,13 +44,15 @@ class Catalog:
                 unknown = {name: 0 for name in AMOUNTS if known[name] != row[name]}
                 known |= {**unknown, "varying": sorted({*known["varying"], *row["varying"], *unknown})}
 
-    def note_source(self, source: Source, model: ModelInfo | None) -> None:
+    def note_source(self, source: Source, model: ModelInfo | None) -> tuple[str, int | None]:
+        """Return the values by which a row refers to the two."""
         if not self.row("sources", source.id):
             host = as_text(source.host)
             self._put("sources", source.id, host, source.pid, source.wall_ns, source.clock_ns, _version())
         if model and not self.row("models", source.id, model.index):
             texts = as_text(model.name), as_text(model.hash), as_json(model.properties)
             self._put("models", source.id, model.index, *texts)
+        return source.id, model.index if model else None
 
     def note_operator(self, key: Key, operator: OperatorInfo) -> Row:
         """Returns what differs from the first description under this key, such as new shapes."""
@@ -116,28 +109,3 @@ def _version() -> str:
     with suppress(importlib.metadata.PackageNotFoundError):
         return importlib.metadata.version("optap")
     return ""
-
-
-def readings_to_arrow(readings: Sequence[PlacedReading], catalog: Catalog) -> pa.RecordBatch:
-    """Return the readings as a batch, and note their sources in `catalog`."""
-    kinds: dict[tuple[Any, ...], int] = {}
-    numbers = [
-        (
-            kinds.setdefault((source, e.frame.model, e.metadata1, e.tag, e.data[1:]), len(kinds)),
-            _NO_RUN if run is None else run,
-            e.start_ns,
-        )
-        for source, run, e in readings
-    ]
-    rows = []
-    for source, model, id, name, labels in kinds:
-        catalog.note_source(source, model)
-        rows.append(dict(zip(_RECURRING, (source.id, model and model.index, id, name, *labels), strict=True)))
-    kind, runs, times_ns = np.array(numbers, np.int64).reshape(-1, 3).T.copy()
-    described = from_rows(rows, COUNTERS).select(_RECURRING).take(from_numbers(kind))
-    columns = dict(zip(_RECURRING, described.columns, strict=True)) | {
-        "run": from_numbers(runs, _NO_RUN),
-        "time_ns": from_numbers(times_ns),
-        "value": from_numbers(np.array([e.data.value for _, _, e in readings], np.float64)),
-    }
-    return pa.record_batch([columns[name] for name in COUNTERS.names], COUNTERS)

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute  # `take` would import it on the writer thread, in the middle of serving
 import pyarrow.json
 from numpy.typing import NDArray
 
@@ -214,6 +215,19 @@ def from_rows(rows: Iterable[Mapping[str, Any]], schema: pa.Schema) -> pa.Record
     )
     (batch,) = table.replace_schema_metadata(schema.metadata).combine_chunks().to_batches()
     return batch if text else batch[:0]
+
+
+def repeated(
+    rows: Sequence[Mapping[str, Any]], schema: pa.Schema, positions: NDArray[Any]
+) -> dict[str, pa.Array]:
+    """Return the columns that a few rows have, with the row at each of `positions`."""
+    names = list(rows[0])
+    taken = from_rows(rows, pa.schema(map(schema.field, names))).take(from_numbers(positions))
+    return dict(zip(names, taken.columns, strict=True))
+
+
+def from_columns(columns: Mapping[str, pa.Array], schema: pa.Schema) -> pa.RecordBatch:
+    return pa.record_batch([columns[name] for name in schema.names], schema)
 
 
 def from_numbers(values: NDArray[Any], null: int | None = None) -> pa.Array:

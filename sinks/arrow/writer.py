@@ -10,7 +10,7 @@ import re
 import time
 import uuid
 from abc import abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -18,7 +18,7 @@ from pathlib import Path
 import pyarrow as pa
 
 from instrument import Load, OptapError, Request, RunRecord, UsageError
-from sinks.arrow.batch import EventBatch, KindTable
+from sinks.arrow.batch import EventEncoder
 from sinks.arrow.calls import calls_to_arrow, loads_to_arrow, requests_to_arrow
 from sinks.arrow.cap import SEGMENTS_UNDER_CAP, Cap
 from sinks.arrow.catalog import Catalog
@@ -51,58 +51,43 @@ from sinks.files import StrPath, without_keys
 HEARTBEAT_PERIOD_S = 60.0
 _OBJECT_ROWS = 16_384
 _OBJECT_REST_S = 1.05  # Google Cloud Storage and Cloudflare R2 allow one change to an object a second
-
+_TYPICAL_ROW_BYTES = 16
 
 _log = logging.getLogger("optap")
 
-_TYPICAL_ROW_BYTES = 16
+Tables = dict[str, pa.RecordBatch]
 
 
-Tables = dict[str, pa.RecordBatch | None]
-
-
-def _present(tables: Tables) -> dict[str, pa.RecordBatch]:
-    return {table: rows for table, rows in tables.items() if rows is not None}
-
-
-class LogOutput(Output[EventBatch]):
+class LogOutput(Output):
     """Turns batches into rows, and keeps their descriptions up to date."""
 
     def __init__(self, group: str | None) -> None:
         started = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime())
         self._name = "-".join(filter(None, [started, group, uuid.uuid4().hex[:12]]))
         self._catalog = Catalog()
-        self._kinds = KindTable(self._catalog)
+        self._events = EventEncoder(self._catalog)
         self._losses = Losses()
         self._meter = UsageMeter()
 
-    def new_batch(self) -> EventBatch:
-        return EventBatch()
-
-    def write(self, batch: EventBatch) -> None:
+    def write(self, records: list[RunRecord]) -> None:
         """Events come last: they alone make a run, and a reading is true even if its run is then lost."""
-        self._write(
-            lambda: {
-                "counters": batch.counters_to_arrow(self._catalog),
-                "events": batch.to_arrow(self._kinds),
-            }
-        )
+        self._write(self._events.encode(records))
 
     def write_calls(self, calls: list[RunRecord]) -> None:
-        self._write(lambda: {"calls": calls_to_arrow(calls, self._catalog, self._meter)})
+        self._write({"calls": calls_to_arrow(calls, self._catalog, self._meter)})
 
     def write_requests(self, requests: list[Request]) -> None:
-        self._write(lambda: {"requests": requests_to_arrow(requests, self._catalog)})
+        self._write({"requests": requests_to_arrow(requests, self._catalog)})
 
     def write_loads(self, loads: list[Load]) -> None:
-        self._write(lambda: {"loads": loads_to_arrow(loads, self._catalog)})
+        self._write({"loads": loads_to_arrow(loads, self._catalog)})
 
     def tend(self, losses: Losses) -> None:
         self._losses = losses
 
     @abstractmethod
-    def _write(self, make_rows: Callable[[], Tables]) -> None:
-        """Append rows to their tables, in order. Making them adds to the catalog."""
+    def _write(self, tables: Tables) -> None:
+        """Append rows to their tables, in order."""
 
     def _describe(self, expired_segments: int = 0) -> None:
         """Call this before writing rows, so that a kill leaves no event undescribed."""
@@ -170,8 +155,7 @@ class RemoteOutput(LogOutput):
     def _presence(self) -> Presence:
         return Presence(self._folder, self._name)
 
-    def _write(self, make_rows: Callable[[], Tables]) -> None:
-        tables = _present(make_rows())
+    def _write(self, tables: Tables) -> None:
         self._beat()
         self._describe()
         for table, rows in tables.items():
@@ -250,8 +234,7 @@ class LocalOutput(LogOutput):
         self._upkeep_due_s = 0.0
         self._was_deleted = self._has_expired = False
 
-    def _write(self, make_rows: Callable[[], Tables]) -> None:
-        tables = _present(make_rows())
+    def _write(self, tables: Tables) -> None:
         with self._turn():
             self._notice_deletion()
             if not self._presence.is_shown:
@@ -358,7 +341,7 @@ class LocalOutput(LogOutput):
         self._folder.put(name, content)
         self._descriptions.add(name)
 
-    def _note_use(self, tables: dict[str, pa.RecordBatch]) -> None:
+    def _note_use(self, tables: Tables) -> None:
         sources = [source for rows in tables.values() for source in rows["source"].unique().to_pylist()]
         for source in sources:
             self._last_used_s.pop(source, None)  # so that they stay in order of time
@@ -372,7 +355,7 @@ class LocalOutput(LogOutput):
         *older, _ = self._last_used_s.items()
         if expired := {source for source, used_s in older if used_s < kept_since_s}:
             self._catalog.forget(expired)
-            self._kinds = KindTable(self._catalog)
+            self._events = EventEncoder(self._catalog)
             self._last_used_s = {s: used_s for s, used_s in self._last_used_s.items() if s not in expired}
 
 

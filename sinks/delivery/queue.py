@@ -14,7 +14,7 @@ from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
 from itertools import repeat, starmap
 from operator import attrgetter
-from typing import Any, Generic, Literal, NamedTuple, Self, TypeVar
+from typing import Any, Literal, NamedTuple, Self, TypeVar
 
 from instrument import (
     Event,
@@ -64,21 +64,10 @@ class Losses(NamedTuple):
     loads: int = 0
 
 
-class Batch(ABC):
-    """Whole runs, which the writer thread gathers and writes together."""
-
-    runs = 0
-    rows = 0
-
-    @abstractmethod
-    def fill(self, records: list[Any]) -> None: ...
-
-
-_Batch = TypeVar("_Batch", bound=Batch)
 _Row = TypeVar("_Row", RunRecord, Request, Load)
 
 
-class Output(ABC, Generic[_Batch]):
+class Output:
     """Where one process's records go. The writer thread calls `write`, `tend` and `finish`."""
 
     batch_rows = 16_384  # larger batches no longer fit the processor's cache
@@ -89,11 +78,8 @@ class Output(ABC, Generic[_Batch]):
     """Whether a fork must wait until the writer is between two rounds."""
 
     @abstractmethod
-    def new_batch(self) -> _Batch: ...
-
-    @abstractmethod
-    def write(self, batch: _Batch) -> None:
-        """All of the batch or, if it raises, no run of it that will be read back."""
+    def write(self, records: list[Any]) -> None:
+        """Write a batch of whole runs: all of it or, if this raises, no run that will be read back."""
 
     def write_calls(self, calls: list[RunRecord]) -> None:
         """Gets the record of every call, sampled or not, after any batch that holds its events."""
@@ -107,8 +93,8 @@ class Output(ABC, Generic[_Batch]):
     def tend(self, losses: Losses) -> None:
         """After each round of writing, however idle."""
 
-    @abstractmethod
-    def finish(self) -> None: ...
+    def finish(self) -> None:
+        """After the last round."""
 
 
 class QueuedSink(ABC):
@@ -180,7 +166,7 @@ class QueuedSink(ABC):
         self.close()
 
     @abstractmethod
-    def _open(self, *, is_child: bool) -> Output[Any]:
+    def _open(self, *, is_child: bool) -> Output:
         """In a child this runs on a serving thread, so it must leave the disk to the writer."""
 
     def _put(self, record: object, runs: int, rows: int) -> bool:
@@ -209,7 +195,7 @@ class QueuedSink(ABC):
         self._wakings.put(None)
 
     def _make_queue(self) -> None:
-        self._output: Output[Any] | None = None
+        self._output: Output | None = None
         self._starting = threading.RLock()
         self._records: deque[tuple[object, int, int]] = deque()
         self._calls: deque[RunRecord] = deque()
@@ -247,7 +233,7 @@ class QueuedSink(ABC):
         for holder, function in list(self._before_close.items()):
             function(holder)
 
-    def _await_writer(self, output: Output[Any], timeout_s: float | None) -> None:
+    def _await_writer(self, output: Output, timeout_s: float | None) -> None:
         self._wakings.put(None)
         if not (self._is_abandoned or self._finished.wait(timeout_s)):
             self._is_abandoned, self._dropped = True, self._offered - self._written
@@ -255,7 +241,7 @@ class QueuedSink(ABC):
 
     # The writer thread runs the methods below.
 
-    def _serve(self, output: Output[Any], working: AbstractContextManager[Any]) -> None:
+    def _serve(self, output: Output, working: AbstractContextManager[Any]) -> None:
         try:
             is_last_round = False
             while not is_last_round:
@@ -272,27 +258,27 @@ class QueuedSink(ABC):
         finally:
             self._finished.open()
 
-    def _write_a_round(self, output: Output[Any], is_last: bool) -> None:
+    def _write_a_round(self, output: Output, is_last: bool) -> None:
         # The requests are taken first, so that the calls of each are written no later than it is.
-        requests, calls, waiting = _taken(self._requests), _taken(self._calls), len(self._records)
-        queued_rows = len(requests) + len(calls)
+        requests, calls, loads = _taken(self._requests), _taken(self._calls), _taken(self._loads)
+        queued_rows, waiting = len(requests) + len(calls) + len(loads), len(self._records)
         while waiting:
             records, is_written = self._write_a_batch(output, waiting)
             waiting -= len(records)
             if self._keeps_rows:
                 if any(map(attrgetter("published"), records)):
-                    records = [call for record in records for call in record.calls()]
+                    # Their events have given up their room in the queue, and must not live on in the rows.
+                    records = [call._replace(published=()) for record in records for call in record.calls()]
                 served = filter(attrgetter("is_request"), records)
                 calls += served if is_written else map(RunRecord.without_events, served)
         calls.sort(key=attrgetter("start_ns"))
-        loads = _taken(self._loads)
         lost_calls = self._write_rows(output.write_calls, calls, output.batch_rows)
         lost_requests = self._write_rows(output.write_requests, requests, output.batch_rows)
         lost_loads = self._write_rows(output.write_loads, loads, output.batch_rows)
         self._lost_calls += lost_calls
         self._lost_requests += lost_requests
         self._lost_loads += lost_loads
-        self._queued_rows -= queued_rows + len(loads)
+        self._queued_rows -= queued_rows
         self._wake_at_events, self._wake_at_rows = self._batch_events, _ROWS_PER_ROUND
         self._attempt(output.tend, self.losses())
         if is_last:
@@ -303,21 +289,19 @@ class QueuedSink(ABC):
         batches = (rows[first : first + batch_rows] for first in range(0, len(rows), batch_rows))
         return sum(len(batch) for batch in batches if not self._attempt(write, batch))
 
-    def _write_a_batch(self, output: Output[Any], most_records: int) -> tuple[list[Any], bool]:
+    def _write_a_batch(self, output: Output, most_records: int) -> tuple[list[Any], bool]:
         """Write up to that many records. Return them, and whether that worked."""
-        batch, records = output.new_batch(), list[Any]()
+        records = []
         all_runs = all_rows = 0
         for record, runs, rows in starmap(self._records.popleft, repeat((), most_records)):
             records.append(record)
             all_runs, all_rows = all_runs + runs, all_rows + rows
             if all_rows >= self._batch_events:
                 break
-        batch.runs, batch.rows = all_runs, all_rows
-        is_written = not self._is_abandoned and self._attempt(batch.fill, records)
-        is_written = is_written and self._attempt(output.write, batch)
-        self._queued_events -= batch.rows
-        self._dropped += batch.runs * ((not is_written) - self._is_abandoned)  # `close` counts all as dropped
-        self._written += batch.runs * is_written
+        is_written = not self._is_abandoned and self._attempt(output.write, records)
+        self._queued_events -= all_rows
+        self._dropped += all_runs * ((not is_written) - self._is_abandoned)  # `close` counts all as dropped
+        self._written += all_runs * is_written
         return records, is_written
 
     def _attempt(self, action: Any, *arguments: object) -> bool:

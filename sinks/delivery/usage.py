@@ -78,7 +78,7 @@ class _Totals(NamedTuple):
 
 
 class UsageMeter:
-    """Belongs to one writer. docs/log-format.md explains what a reading holds."""
+    """Belongs to one writer."""
 
     def __init__(self) -> None:
         self._before: _Totals | None = None

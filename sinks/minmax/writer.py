@@ -18,7 +18,7 @@ from filelock import FileLock
 from numpy.typing import NDArray
 
 from instrument import Extremes, ModelInfo, TensorGroup, TensorInfo, TensorKey, UsageError
-from sinks.delivery.queue import Batch, Losses, OnFull, Output, QueuedSink
+from sinks.delivery.queue import Losses, OnFull, Output, QueuedSink
 from sinks.delivery.resources import OwnFile
 from sinks.files import (
     FormatError,
@@ -54,11 +54,9 @@ class _Stretch:
     """Maps a run to (column, counts) for each tensor that had values excluded."""
 
 
-class ExtremesBatch(Batch):
-    def __init__(self) -> None:
+class ExtremesBatch:
+    def __init__(self, records: list[Sequence[Extremes]]) -> None:
         self._stretches: list[_Stretch] = []
-
-    def fill(self, records: list[Sequence[Extremes]]) -> None:
         for record in records:
             layout = tuple([(part.model, part.group) for part in record])
             if not self._stretches or self._stretches[-1].layout != layout:
@@ -221,7 +219,7 @@ def _lock_of(path: Path) -> AbstractContextManager[Any]:
     return FileLock(path.with_name(f".{path.name}.lock"))
 
 
-class _RangesOutput(Output[ExtremesBatch]):
+class _RangesOutput(Output):
     batch_rows = 65_536  # a write takes milliseconds of Python, however few its runs
     _runs: int
     _end: int
@@ -232,13 +230,11 @@ class _RangesOutput(Output[ExtremesBatch]):
         self._companion = reader.companion_of(path)
         self._start_over(None)
 
-    def new_batch(self) -> ExtremesBatch:
-        return ExtremesBatch()
-
-    def write(self, batch: ExtremesBatch) -> None:
+    def write(self, records: list[Sequence[Extremes]]) -> None:
+        batch = ExtremesBatch(records)
         with self.caught_up() as (own, file):
             runs, notes = batch.encode(self._runs)
-            self._append(own, file, [*self._descriptions(batch), *notes], [runs], batch.runs)
+            self._append(own, file, [*self._descriptions(batch), *notes], [runs], len(records))
 
     def append_file(self, source: Path) -> None:
         """Add all the runs of another recording, or none."""
@@ -275,9 +271,6 @@ class _RangesOutput(Output[ExtremesBatch]):
         if self._was_deleted:
             self._was_deleted = False
             raise FileNotFoundError("it was deleted, with the runs written so far; starting it again")
-
-    def finish(self) -> None:
-        """Nothing stays open between two writes."""
 
     @contextmanager
     def caught_up(self) -> Iterator[tuple[OwnFile, BinaryIO]]:

@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from instrument import Request, RunRecord, UsageError
-from sinks.delivery.queue import Batch, Losses, Output, QueuedEventSink
+from sinks.delivery.queue import Losses, Output, QueuedEventSink
 
 if TYPE_CHECKING:
     from opentelemetry.metrics import MeterProvider
@@ -99,12 +99,7 @@ class OpenTelemetrySink(QueuedEventSink):
         return _SpanOutput(self)
 
 
-class _Runs(Batch):
-    def fill(self, records: list[_Item]) -> None:
-        self.records = records
-
-
-class _SpanOutput(Output[_Runs]):
+class _SpanOutput(Output):
     batch_rows = 64
     destination = "the collector"
     delays_forks = False  # an export may take seconds, and the SDK makes its own locks anew in a child
@@ -113,10 +108,7 @@ class _SpanOutput(Output[_Runs]):
         self._sink, self._generations = sink, sink._new_generations()
         self._guest: Guest | None = None
 
-    def new_batch(self) -> _Runs:
-        return _Runs()
-
-    def write(self, batch: _Runs) -> None:
+    def write(self, records: list[_Item]) -> None:
         sink, provider = self._sink, self._sink._provider()
         if sink._sdk and not (self._guest and self._guest.provider is provider):
             self.tend(Losses())
@@ -124,7 +116,7 @@ class _SpanOutput(Output[_Runs]):
         if guest := self._guest:
             guest.look_again()
         tracer = guest.tracer if guest else provider.get_tracer("optap")
-        for record in batch.records:
+        for record in records:
             if guest:
                 guest.make_room()
             if isinstance(record, RunRecord):

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from instrument import Event, ModelInfo, Reading, Request, RunRecord, Steps, UsageError
 from sinks.delivery.operators import operators_of
-from sinks.delivery.queue import DEFAULT_CAPACITY, Batch, Losses, Output, QueuedEventSink
+from sinks.delivery.queue import DEFAULT_CAPACITY, Losses, Output, QueuedEventSink
 from sinks.prometheus import store
 from sinks.prometheus.store import Changes, Metric
 from sinks.text import as_text
@@ -49,7 +49,7 @@ class Weigher:
         return sampled_weight + (owed or 0.0) - self._owed[model]
 
 
-class MetricSums(Batch):
+class MetricSums:
     """The changes that some records make."""
 
     def __init__(self, weigher: Weigher) -> None:
@@ -190,22 +190,21 @@ class PrometheusSink(MetricsFolderSink):
         self._collector.sinks.add(self)
 
 
-class _MetricsOutput(Output[MetricSums]):
+class _MetricsOutput(Output):
     """What could not be stored is kept, and tried again in the next round."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._weigher = Weigher()
-        self._unstored = self.new_batch()
+        self._unstored = MetricSums(self._weigher)
         self._losses = Losses()
         self._request_names: set[str] = set()
         for metric in store.LOSSES:
             self._unstored.add(metric, (), 0)
 
-    def new_batch(self) -> MetricSums:
-        return MetricSums(self._weigher)
-
-    def write(self, batch: MetricSums) -> None:
+    def write(self, records: list[RunRecord]) -> None:
+        batch = MetricSums(self._weigher)
+        batch.fill(records)
         self._unstored.absorb(batch)
 
     def write_calls(self, calls: list[RunRecord]) -> None:

@@ -9,9 +9,9 @@ import pyarrow as pa
 import pyarrow.dataset
 import pytest
 
-from instrument import Bus, EventType, Every, Observer, OptapError, Reading, TracingObserver
+from instrument import Bus, EventType, Every, Observer, OptapError, Reading, TracingObserver, request
 from runtime import Session
-from sinks import ArrowSink, read_counters, read_event_batches, read_events, summarize
+from sinks import ArrowSink, read_counters, read_event_batches, read_events, read_requests, summarize
 from sinks.arrow.schema import VERSION_KEY
 from sinks.arrow.segments import SegmentWriter
 from tests import models
@@ -94,6 +94,14 @@ def test_a_counter_scaled_by_a_numpy_number_costs_no_run(tmp_path):
     assert read_counters(tmp_path)["value"].to_pylist() == [1.5]
 
 
+def test_odd_text_in_a_counter_or_a_request_costs_no_row(tmp_path):
+    bus, odd = Bus(strict=True), "a\udc80"
+    with ArrowSink(tmp_path) as log, bus.attach(TracingObserver(log)), request(odd, **{odd: odd}), bus.run():
+        bus.add_event_with_data(odd, EventType.COUNTER_EVENT, Reading(1, odd, odd))
+    assert log.statistics().error is None and len(read_requests(tmp_path)) == 1
+    assert read_counters(tmp_path)["name"].to_pylist() == ["a\\udc80"]
+
+
 def test_segments_rotate_and_hold_whole_runs(tmp_path):
     write_log(tmp_path, 2000, segment_bytes=10_000, on_full="block")
     assert len(list((tmp_path / "events").glob("*.arrow"))) > 3
@@ -133,6 +141,14 @@ def test_a_full_queue_drops_whole_runs_and_counts_them(tmp_path, disk):
         disk.set()
     assert vars(log.statistics()) == {"offered": 50, "written": 10, "dropped": 40, "error": None}
     assert (read_events(tmp_path).num_rows, summarize(tmp_path).dropped_runs) == (30, 40)
+
+
+def test_events_are_let_go_once_they_are_written(tmp_path, monkeypatch):
+    bus, held = Bus(strict=True), []
+    with ArrowSink(tmp_path) as log, bus.attach(TracingObserver(log)):
+        monkeypatch.setattr(log._output, "write_calls", held.extend)
+        serve(bus, 5)
+    assert [(call.run, call.event_count) for call in held] == [(run, 0) for run in range(5)]
 
 
 def test_blocking_loses_nothing(tmp_path):

@@ -5,23 +5,14 @@ import time
 from sinks.delivery import queue
 
 
-class Records(queue.Batch):
-    def fill(self, records):
-        self.records = records
-
-
 class Batches(queue.Output):
+    period_s = 600
+
     def __init__(self):
         self.written = []
 
-    def new_batch(self):
-        return Records()
-
-    def write(self, batch):
-        self.written.append(batch.records)
-
-    def finish(self):
-        pass
+    def write(self, records):
+        self.written.append(records)
 
 
 class Readings(queue.QueuedSink):
@@ -29,8 +20,7 @@ class Readings(queue.QueuedSink):
         return Batches()
 
 
-def test_readings_outside_any_run_are_written_together(monkeypatch):
-    monkeypatch.setattr(queue, "_FLUSH_PERIOD_S", 600)
+def test_readings_outside_any_run_are_written_together():
     readings = Readings("readings", 1000, "drop")
     readings._put("first", runs=0, rows=1)
     readings.flush(None)
