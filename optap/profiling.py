@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import shutil
 import tempfile
-import time
 import weakref
 from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
@@ -15,8 +14,9 @@ from pathlib import Path
 from typing import Any, Self
 
 import sinks
-from instrument import Budget, Bus, EventType, Subscription, TracingObserver, UsageError, call_after_fork
-from optap.live.agent import SessionFollower, existing_models, instances, load_engines, with_subclasses
+from instrument import Budget, Bus, UsageError
+from optap.live.agent import existing_models, instances, load_engines, with_subclasses
+from optap.live.following import Follower
 from optap.live.hooks import hooks
 from optap.live.safeguards import contained, forks_held_back
 from optap.live.settings import DEFAULT_BUDGET
@@ -115,22 +115,16 @@ class _Recording:
 
     def __init__(self, sink: sinks.ArrowSink) -> None:
         self._sink, self._bus = sink, Bus()
-        self._tracer = TracingObserver(sink)
-        self._kernel_tracer = TracingObserver(
-            sink, mask=TracingObserver.mask | EventType.DELEGATE_OPERATOR_INVOKE_EVENT
-        )
-        self._sessions = SessionFollower(self._tracer, _FirstCallsThenBudget)
-        self._met: weakref.WeakKeyDictionary[object, object] = weakref.WeakKeyDictionary()
+        self._follower = Follower.tracing([sink], _FirstCallsThenBudget, is_temporary=True)
         self._taps: dict[Tap, None] = {}
-        self._subscriptions: list[Subscription] = []
-        call_after_fork(self._after_fork)
 
     def start(self) -> None:
         with forks_held_back():
             hooks().add_guest(self._meet)
+            hooks().watch()
             load_engines(times_operators=True)
             # A request is heard through any subscription, and may end before there is a model.
-            self._subscriptions.append(Bus().attach(self._tracer))
+            self._follower.follow_bus(Bus())
             for found in instances([TapState, *with_subclasses([Session])]):
                 if isinstance(found, Session):
                     self._meet(found)
@@ -141,15 +135,8 @@ class _Recording:
 
     def stop(self) -> None:
         try:
-            with suppress(ValueError):  # starting was interrupted, or this is a forked child
-                hooks().remove_guest(self._meet)
-            subscriptions = self._subscriptions + self._sessions.subscriptions
-            self._sessions.let_all_go()
-            for subscription in subscriptions:
-                subscription.detach()
-            deadline_s = time.monotonic() + _LAST_CALLS_WAIT_S
-            for subscription in subscriptions:
-                subscription.wait(max(0, deadline_s - time.monotonic()))
+            hooks().remove_guest(self._meet)
+            self._follower.leave(_LAST_CALLS_WAIT_S)
             for tap in list(self._taps):
                 tap.close()
         finally:
@@ -157,33 +144,17 @@ class _Recording:
 
     def _meet(self, made: object, *arguments: Any) -> None:
         with contained(f"a {type(made).__name__} is not profiled"), suppress(SessionClosedError):
-            if isinstance(made, Tap):
-                self._attach(made)
-            elif not isinstance(made, Session):
-                self._hold(Tap.beside_others(made, self._bus, *arguments))
-            elif self._is_new(made):
-                self._sessions.follow(made)
+            if isinstance(made, Session | Tap):
+                self._follower.follow(made)
+            else:
+                self._hold(Tap.on_instance(made, self._bus, *arguments))
 
     def _hold(self, tap: Tap) -> None:
         for earlier in list(self._taps):  # a program may load a model for each request
             if earlier.closed:
                 self._taps.pop(earlier, None)
         self._taps[tap] = None
-        self._attach(tap)
-
-    def _attach(self, tap: Tap) -> None:
-        if self._is_new(tap.publisher):
-            tracer = self._kernel_tracer if tap.has_cheap_kernels else self._tracer
-            self._subscriptions.append(tap.attach_to_model(tracer, sample=_FirstCallsThenBudget()))
-
-    def _is_new(self, found: object) -> bool:
-        """Of several threads that meet the same thing, only one is told yes."""
-        mark = object()
-        return self._met.setdefault(found, mark) is mark
-
-    def _after_fork(self) -> None:
-        """A worker never leaves the block, so it would record for good."""
-        self._tracer.satisfied = self._kernel_tracer.satisfied = self._sink.closed = True
+        self._follower.follow(tap)
 
 
 class _FirstCallsThenBudget:

@@ -26,31 +26,18 @@ def tap(
     `name` is the model's name in logs. An object is on one bus at a time: a second tap shares the first
     one's, unless it names another, which closes the first.
     """
-    state = TapState.on(target)
+    state, earlier_taps = TapState.on(target), 0
     if state and bus not in (None, state.bus):
         _log.warning("%s was tapped already; it moves to the new bus", state.model.name)
         state.release()
-        state = None
-    adopt = (engines or EngineRegistry()).adopt
-    if state and (
-        len(state.model.instances) > 1 or state.model.is_mixed
-    ):  # its observers must hear no other object
-        taps, bus = state.taps, state.bus
-        state.release()
-        state = TapState(target, adopt(target), bus, name, is_alone=True)
-        state.taps = taps
-    state = state or TapState(target, adopt(target), bus, name, is_alone=True)
+    elif state and (len(state.model.instances) > 1 or state.model.is_mixed):
+        earlier_taps, bus = state.taps, state.bus
+        state.release()  # its observers must hear no other object
+    if not state or state.is_released:
+        state = TapState(target, (engines or EngineRegistry()).adopt(target), bus, name, is_alone=True)
+        state.taps = earlier_taps
     state.is_alone = True
     return Tap(state)
-
-
-def _as_instance(target: object, bus: Bus, arguments: Arguments) -> TapState:
-    adoption = EngineRegistry().adopt(target)
-    adoption.arguments = arguments
-    try:
-        return TapState(target, adoption, bus, None, is_alone=False)
-    finally:
-        del adoption.arguments
 
 
 class Tap:
@@ -62,29 +49,24 @@ class Tap:
         """That of its model, which the model's other instances share."""
         self._state, self._is_closed = state, False
         self._subscriptions: weakref.WeakSet[Subscription] = weakref.WeakSet()
-        self.is_first = state.model.is_new
-        """Whether it is the first tap on any instance of its model."""
         self.has_cheap_kernels = state.adoption.has_cheap_kernels
         """Whether kernel events tell more than operator events do, for little more cost, as in PyTorch."""
-        state.taps, state.model.is_new = state.taps + 1, False
+        state.taps += 1
 
     @classmethod
-    def on_instance(cls, target: object, bus: Bus, arguments: Arguments = ((), {})) -> Tap | None:
-        """Tap an object for good, as an instance of its model that the bus cannot tell from the others.
+    def on_instance(cls, target: object, bus: Bus, arguments: Arguments = ((), {})) -> Tap:
+        """Tap an object as it is tapped already, or else as one of its model's instances on this bus.
 
         `arguments` are the positional and the named ones that it was constructed with, if they are known.
-        Only a model's first instance gets a `Tap`.
         """
-        state = _as_instance(target, bus, arguments)
-        if state.model.is_new:
-            return cls(state)
-        state.taps += 1
-        return None
-
-    @classmethod
-    def beside_others(cls, target: object, bus: Bus, arguments: Arguments = ((), {})) -> Tap:
-        """Tap an object as it is tapped already, or else as `on_instance` does, until the tap is closed."""
-        return cls(TapState.on(target) or _as_instance(target, bus, arguments))
+        if not (state := TapState.on(target)):
+            adoption = EngineRegistry().adopt(target)
+            adoption.arguments = arguments
+            try:
+                state = TapState(target, adoption, bus, None, is_alone=False)
+            finally:
+                del adoption.arguments
+        return cls(state)
 
     @staticmethod
     def bus_of(target: object) -> Bus | None:
@@ -119,10 +101,6 @@ class Tap:
         if self.closed:  # meanwhile
             subscription.detach(EndReason.CLOSED)
         return subscription
-
-    def attach_to_model(self, observer: Observer, *, sample: Sampler | None = None) -> Subscription:
-        """As `attach`, but the observer stays when this object goes, and hears its model's next instances."""
-        return self.bus.attach(observer, sample=sample, publisher=self.publisher)
 
     def describe(self) -> ModelDescription:
         """Describe the model. Its notes say what cannot be observed, and why."""

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from optap.live.safeguards import say
-from optap.live.settings import DEFAULT_BUDGET, MAX_SIZE_HELP, Settings, size_limit, with_request_functions
+from optap.live.settings import DEFAULT_BUDGET, MAX_SIZE_HELP, Settings, size_limit
 
 HELP = "Start a Python program with every model in it, and in its child processes, tapped."
 _IDLE = (
@@ -57,8 +57,9 @@ def run(arguments: Sequence[str]) -> NoReturn:
         if hasattr(signal, name):
             signal.signal(getattr(signal, name), signal.SIG_DFL)
     settings = Settings(out, options.every, options.budget, metrics, options.otel, *limit)
+    settings = settings._replace(requests=" ".join(dict.fromkeys(options.request)), since=_now_if_used(out))
     try:
-        os.execvpe(command[0], command, with_request_functions(settings.environment(), options.request))
+        os.execvpe(command[0], command, settings.environment())
     except OSError as error:
         parser.error(why_not_started(command, error))
 
@@ -89,12 +90,7 @@ def _parser() -> _Parser:
         help="Make each call of this function a request; repeatable. HTTP requests need no option.",
     )
     sampling = parser.add_mutually_exclusive_group()
-    sampling.add_argument(
-        "--every",
-        metavar="N",
-        type=int,
-        help="Time the operators of one call in N.",
-    )
+    sampling.add_argument("--every", metavar="N", type=int, help="Time the operators of one call in N.")
     sampling.add_argument(
         "--budget",
         metavar="F",
@@ -163,6 +159,15 @@ def _log_folder(given: str) -> str:
     if not os.access(events, os.W_OK):
         raise OSError(errno.EACCES, os.strerror(errno.EACCES))
     return str(events.parent)
+
+
+def _now_if_used(log: str | None) -> str | None:
+    """Return the moment that parts this command's runs from those that a local log holds already."""
+    if not (log and os.path.isdir(f"{log}/sources")):  # noqa: PTH112
+        return None
+    from datetime import UTC, datetime
+
+    return datetime.now(UTC).replace(tzinfo=None).isoformat(timespec="milliseconds")
 
 
 def flag_that_skips_the_bootstrap(command: Sequence[str]) -> str | None:

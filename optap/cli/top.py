@@ -85,7 +85,8 @@ def _gathered(family: Family, seconds: float, is_asked_to_stop: Callable[[], boo
         family.refresh()
         if family.has_failed or family.has_ended:
             break
-        totals += [p.progress["totals"] for p in family.peers if p.is_open and "totals" in p.progress]
+        # They are taken away, since a process that is slow to answer keeps its last reply.
+        totals += [peer.progress.pop("totals") for peer in family.peers if "totals" in peer.progress]
     return totals
 
 

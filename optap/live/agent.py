@@ -1,14 +1,13 @@
-"""The one agent of a process, which finds and taps every model in it, and follows optap's own sessions."""
+"""The one agent of a process, which finds and taps every model in it."""
 
 from __future__ import annotations
 
 import functools
 import gc
 import sys
-import threading
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import partial
 from itertools import chain
@@ -16,7 +15,7 @@ from operator import attrgetter
 from types import MethodType
 from typing import Any
 
-from instrument import Bus, ModelInfo, Observer, Sampler, Subscription, call_after_fork
+from instrument import Bus
 from optap.live.hooks import hooks, known_engines, load_engine
 from optap.live.isolation import is_ours
 from optap.live.safeguards import contained, ignored
@@ -25,8 +24,6 @@ from runtime import Session, Tap
 _CONTAINERS = dict, list, tuple, MethodType
 _CONTAINER_DEPTH = 3
 _MAX_SESSIONS = 256
-_MAX_SAMPLED_MODELS = 256
-_LASTING_SESSION_RUNS = 1000
 
 
 class Agent:
@@ -34,13 +31,12 @@ class Agent:
 
     def __init__(self) -> None:
         self.bus = Bus()
-        self.session_listeners: list[Callable[[Session], object]] = []
-        """Each is told of every new session that has a bus of its own."""
         self._sessions: deque[tuple[weakref.ref[Session], Bus]] = deque(maxlen=_MAX_SESSIONS)
 
-    def tap(self, model: object, arguments: Any = ((), {})) -> Tap | None:
+    def tap(self, model: object, *arguments: Any) -> None:
         """Tap a model for as long as it lives, unless it is tapped already."""
-        return None if Tap.bus_of(model) else Tap.on_instance(model, self.bus, arguments)
+        if not Tap.bus_of(model):
+            Tap.on_instance(model, self.bus, *arguments)
 
     def meet(self, made: Session | Tap, *_: object) -> None:
         """Note one of optap's own objects, which the program has just made."""
@@ -54,8 +50,6 @@ class Agent:
                         made.bus.take_over_from(entry[1])
                         break
         self._sessions.append((weakref.ref(made), made.bus))
-        for listener in list(self.session_listeners):
-            listener(made)
 
     def buses(self) -> list[Bus]:
         """Return every bus in the process: the agent's, and those of the program's own sessions and taps."""
@@ -150,103 +144,3 @@ def agent() -> Agent:
             with contained(f"a {type(model).__name__} is not observed"):
                 started.tap(model)
     return started
-
-
-class SessionFollower:
-    """Attaches one observer to each session that it is given, with one sampler for each model.
-
-    A program may make a session for each request, so a sampler of the session's own would never get far.
-    """
-
-    def __init__(self, observer: Observer, new_sampler: Callable[[], Sampler | None]) -> None:
-        self._observer, self._new_sampler = observer, new_sampler
-        self._is_sampled = new_sampler() is not None
-        self._samplers: dict[tuple[object, ...], _Shared] = {}
-        """By model, the latest last."""
-        self._subscriptions: dict[Subscription, Callable[[], object]] = {}
-        """Each with the function that lets it go."""
-        self._past_runs = 0
-        call_after_fork(self._after_fork)
-
-    @property
-    def subscriptions(self) -> list[Subscription]:
-        """Those to the sessions that are still alive."""
-        return list(self._subscriptions)
-
-    @property
-    def runs(self) -> int:
-        return self._past_runs + sum(subscription.runs for subscription in self.subscriptions)
-
-    def follow(self, session: Session) -> None:
-        sampler = _SessionSampler(self._sampler_of)
-        subscription = session.attach(self._observer, sample=sampler if self._is_sampled else None)
-        sampler.publisher = subscription.publisher
-        self._subscriptions[subscription] = let_go = weakref.finalize(session, self._let_go, subscription)
-        let_go.atexit = False  # it may never be closed
-
-    def let_all_go(self) -> None:
-        """Detach, and leave nothing on the sessions that would keep the observer alive."""
-        for let_go in list(self._subscriptions.values()):
-            let_go()
-
-    def _let_go(self, subscription: Subscription) -> None:
-        subscription.detach()
-        del self._subscriptions[subscription]
-        self._past_runs += subscription.runs
-
-    def _sampler_of(self, model: ModelInfo | None) -> _Shared:
-        key = (model.name, model.hash, *model.properties.items()) if model else ()
-        shared = self._samplers.pop(key, None) or _Shared(self._new_sampler())
-        self._samplers[key] = shared
-        if len(self._samplers) > _MAX_SAMPLED_MODELS:
-            self._samplers.pop(next(iter(self._samplers.copy())), None)
-        return shared
-
-    def _after_fork(self) -> None:
-        for shared in self._samplers.values():
-            shared.lock = threading.RLock()
-
-
-class _Shared:
-    """A sampler, and the lock under which several subscriptions take turns at it."""
-
-    def __init__(self, sampler: Any) -> None:
-        self.sampler, self.lock = sampler, threading.RLock()
-
-
-class _SessionSampler:
-    """Passes a session's runs to the one sampler of its model, which is known once that is prepared."""
-
-    def __init__(self, sampler_of: Callable[[ModelInfo | None], _Shared]) -> None:
-        self.publisher: Any = None
-        self._sampler_of = sampler_of
-        self._model: ModelInfo | None = None
-        self._shared: _Shared | None = None
-        self._decisions = 0
-
-    def decide(self) -> float:
-        model = self.publisher and self.publisher.model
-        if self._shared is None or model is not self._model:
-            self._model, self._shared = model, self._sampler_of(model)
-        self._decisions += 1
-        with self._shared.lock:
-            return float(self._shared.sampler.decide())
-
-    def skip(self) -> int:
-        """Runs that are handed over are lost if the session ends, so only one that has lasted gets any."""
-        shared: Any = self._shared
-        if self._decisions < _LASTING_SESSION_RUNS or not getattr(shared.sampler, "skip", None):
-            return 0
-        with shared.lock:
-            return int(shared.sampler.skip())
-
-    def keep(self, weight: float, *about_the_run: Any) -> tuple[float, bool]:
-        shared: Any = self._shared
-        keep = getattr(shared.sampler, "keep", None)
-        with shared.lock:
-            return keep(weight, *about_the_run) if keep else (weight, False)
-
-    def record(self, observed: bool, duration_ns: int) -> None:
-        if shared := self._shared:
-            with shared.lock:
-                shared.sampler.record(observed, duration_ns)

@@ -4,20 +4,16 @@ from __future__ import annotations
 
 import os
 import threading
-import time
 import weakref
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import instrument
 import sinks
 from instrument import (
-    Budget,
     Bus,
-    Every,
     ModelInfo,
     Observer,
     OptapError,
@@ -26,13 +22,13 @@ from instrument import (
     RunRecord,
     Sampler,
     Step,
-    Subscription,
     call_after_fork,
     rounded_ns,
 )
-from optap.live.agent import SessionFollower, agent
+from optap.live.following import Follower, sampler_for
+from optap.live.hooks import hooks
 from optap.live.protocol import NAN, RANGES, TIMES, Recipe, is_model, model_label, private_folder
-from runtime import Session
+from runtime import Session, Tap
 from sinks.delivery.operators import operators_of
 from sinks.delivery.resources import OwnFile
 from sinks.files import without_keys
@@ -44,10 +40,13 @@ _MAX_REQUEST_NAMES = 200
 _LAST_RUNS_WAIT_S = 30
 
 
+def _keys(weak: weakref.WeakKeyDictionary[Any, Any]) -> list[Any]:
+    """Other threads may add keys meanwhile, so this does not iterate over the dictionary itself."""
+    return [key for reference in weak.keyrefs() if (key := reference()) is not None]
+
+
 def publishers(bus: Bus) -> list[Publisher]:
-    """Other threads may add models meanwhile, so this does not iterate over the dictionary itself."""
-    found = [reference() for reference in bus.publishers.keyrefs()]
-    return [publisher for publisher in found if isinstance(publisher, Publisher)]
+    return [publisher for publisher in _keys(bus.publishers) if isinstance(publisher, Publisher)]
 
 
 class Attachment:
@@ -58,53 +57,49 @@ class Attachment:
         self._count = None
         if recipe.tally and recipe.runs:
             self._count = SharedCount(Path(private_folder(), recipe.tally), recipe.runs)
-        self._buses: weakref.WeakSet[Bus] = weakref.WeakSet()
-        self._joined: weakref.WeakSet[Bus | Publisher] = weakref.WeakSet()
-        self._subscriptions: list[Subscription] = []
-        self._observer: Observer | None = None
+        self._buses: weakref.WeakKeyDictionary[Bus, bool] = weakref.WeakKeyDictionary()
+        """Each with whether `spread` sees to it. On the others, each model is followed as it is made."""
         self._sink: Any = None
         self._inputs: _FirstInputs | None = None
-        self._sessions: SessionFollower | None = None
-        self._has_missed_a_session = False
-        self._session_listeners: list[Callable[[Session], object]] = []
-        if recipe.model is None:  # a new session does not know its model yet
-            self._session_listeners = agent().session_listeners
-            self._session_listeners.append(self._meet)
-            call_after_fork(self._stop_following)
+        self._follower: Follower | None = None
+        self._has_missed_a_model = False
+        hooks().add_guest(self._meet)
 
     @property
     def runs(self) -> int:
-        followed = self._sessions.runs if self._sessions else 0
-        return followed + sum(subscription.runs for subscription in self._subscriptions)
+        return self._follower.runs if self._follower else 0
 
     def spread(self, more_buses: Iterable[Bus]) -> None:
-        """Attach to the models that it has not met yet, on these buses and on those it was given before."""
-        self._buses.update(more_buses)
-        for bus in list(self._buses):
+        """Attach to the models that it has not met yet, on these buses and on those that it knew before."""
+        for bus in more_buses:
+            self._buses.setdefault(bus, True)
+        wanted = self._recipe.model
+        for bus in filter(self._buses.get, _keys(self._buses)):
             for publisher in publishers(bus):
-                if self._recipe.model is None:
-                    self._join(bus, None)
-                elif (model := publisher.model) and is_model(self._recipe.model, model.name, model.hash):
-                    self._join(bus, publisher)
-        if not self._sessions and (self._observer or self._has_missed_a_session):
-            self._observer = self._observer or self._make_observer()
-            self._sessions = SessionFollower(self._observer, self._make_sampler)
+                if wanted is None:
+                    self._started().follow_bus(bus)
+                elif (model := publisher.model) and is_model(wanted, model.name, model.hash):
+                    self._started().follow_bus(bus, publisher)
+        if self._has_missed_a_model and wanted is None:
+            self._started()
 
     def progress(self) -> dict[str, Any]:
         """Return the runs so far, what has gone wrong, and what the recipe has found."""
-        subscriptions = self._all_subscriptions()
+        if not self._follower:
+            return {"runs": 0}
+        observer, subscriptions = self._follower.observer, self._follower.subscriptions
         errors = [subscription.error for subscription in subscriptions]
         progress: dict[str, Any] = {"runs": self.runs}
         cannot_write = self._inputs.error if self._inputs else None
-        if isinstance(self._observer, TotalsObserver):
-            progress["totals"] = self._observer.take()
+        if isinstance(observer, TotalsObserver):
+            progress["totals"] = observer.take()
         elif self._sink and (error := self._sink.statistics().error):
             cannot_write = OptapError(f"cannot write {without_keys(self._recipe.out or '')}: {error}")
         errors.append(cannot_write)
-        if finding := getattr(self._observer, "finding", None):
+        if finding := getattr(observer, "finding", None):
             progress["finding"] = f"{finding.model.name}: {finding}" if finding.model else str(finding)
             progress["has_saved_inputs"] = bool(self._inputs and self._inputs.are_saved)
-        progress["runs_with_bad_inputs"] = getattr(self._observer, "runs_with_bad_inputs", 0)
+        progress["runs_with_bad_inputs"] = getattr(observer, "runs_with_bad_inputs", 0)
         progress["problems"] = sorted({str(error) for error in errors if error})
         progress["has_failed"] = any(errors) and all(s.error for s in subscriptions)
         progress["cannot_write"] = cannot_write is not None
@@ -113,44 +108,27 @@ class Attachment:
     def leave(self) -> None:
         """Detach, let the runs in flight end, and close the sink."""
         try:
-            self._stop_following()
-            for subscription in self._subscriptions:
-                subscription.detach()
-            deadline_s = time.monotonic() + _LAST_RUNS_WAIT_S
-            for subscription in self._all_subscriptions():
-                subscription.wait(max(0, deadline_s - time.monotonic()))
+            hooks().remove_guest(self._meet)
+            if self._follower:
+                self._follower.leave(_LAST_RUNS_WAIT_S)
         finally:
             if self._count:
                 self._count.close()
             if self._sink:
                 self._sink.close()
 
-    def _all_subscriptions(self) -> list[Subscription]:
-        return self._subscriptions + (self._sessions.subscriptions if self._sessions else [])
+    def _meet(self, made: object, *_: object) -> None:
+        """The program's thread calls this, since a session may be gone before the client looks again."""
+        if isinstance(made, Session | Tap):
+            follower = None if self._recipe.model else self._follower  # a new session knows no model yet
+            self._has_missed_a_model = follower is None
+            if not self._buses.setdefault(made.bus, follower is None) and follower:
+                follower.follow(made)
 
-    def _meet(self, session: Session) -> None:
-        """The program's thread calls this, since the session may be gone before the client looks again."""
-        if not self._sessions:
-            self._has_missed_a_session = True
-        elif session.bus not in self._joined:
-            self._joined.add(session.bus)
-            self._sessions.follow(session)
-
-    def _stop_following(self) -> None:
-        with suppress(ValueError):
-            self._session_listeners.remove(self._meet)
-        for subscription in self._sessions.subscriptions if self._sessions else ():
-            subscription.detach()
-
-    def _join(self, bus: Bus, publisher: Publisher | None) -> None:
-        if (publisher or bus) not in self._joined:
-            self._observer = self._observer or self._make_observer()
-            self._joined.add(publisher or bus)
-            guard = _ParentOnly()
-            guard.subscription = bus.attach(self._observer, sample=self._make_sampler(), publisher=publisher)
-            self._subscriptions.append(guard.subscription)
-            # The observer outlives this thread in a forked child, so it is what holds the guard.
-            vars(self._observer).setdefault("fork_guards", []).append(guard)
+    def _started(self) -> Follower:
+        if not self._follower:
+            self._follower = Follower(self._make_observer(), self._make_sampler, is_temporary=True)
+        return self._follower
 
     def _make_observer(self) -> Observer:
         kind, out = self._recipe.kind, self._recipe.out or ""
@@ -166,8 +144,7 @@ class Attachment:
         return instrument.TracingObserver(self._sink)
 
     def _make_sampler(self) -> Sampler | None:
-        every, budget = self._recipe.every, self._recipe.budget
-        sampler: Sampler | None = Every(every) if every else Budget(budget) if budget else None
+        sampler = sampler_for(self._recipe.every, self._recipe.budget)
         return Quota(self._count, sampler) if self._count else sampler
 
 
@@ -195,21 +172,6 @@ class _FirstInputs:
         except FileExistsError:
             return False
         return True
-
-
-class _ParentOnly:
-    """Ends a subscription in a forked child, which has no client to do that.
-
-    It is made after the bus and the sink, so it is called once they are ready for the child.
-    """
-
-    def __init__(self) -> None:
-        self.subscription: Subscription | None = None
-        call_after_fork(self._after_fork)
-
-    def _after_fork(self) -> None:
-        if self.subscription and not self.subscription.is_finished:
-            self.subscription.detach()
 
 
 class TotalsObserver(Observer):

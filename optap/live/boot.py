@@ -13,8 +13,9 @@ import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from types import ModuleType, SimpleNamespace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from optap.live.control import listen
 from optap.live.hooks import call_after_import, hooks, known_engines
@@ -29,20 +30,14 @@ from optap.live.safeguards import (
     unpatched,
     warn_once,
 )
-from optap.live.settings import (
-    Settings,
-    hold_metrics,
-    outermost_pid,
-    request_functions,
-    unobserved_environment,
-)
+from optap.live.settings import DEFAULT_BUDGET, Settings, hold_metrics, outermost_pid, unobserved_environment
 
 if TYPE_CHECKING:
     from subprocess import Popen
 
     from instrument import Request
+    from optap.live.following import Follower
     from optap.live.functions import WantedFunctions
-    from optap.live.run_log import RunLog
     from runtime import Session, Tap
     from runtime.tuning.capture import Capture
 
@@ -63,28 +58,29 @@ _NEEDED = "optap", PRIVATE, *PACKAGES, "flatbuffers", "onnx", "opentelemetry", "
 
 def start() -> None:
     """Watch for models, and open the control socket."""
-    process = _Process(Settings.inherited())
+    settings = Settings.inherited()
+    process = _Process(settings)
     guard_forks()
-    if process.settings.capture:
+    if settings.capture:
         hooks().install(process.capture)
         return
-    if process.settings.metrics:
+    if settings.metrics:
         with contained("the metrics are not served"):
-            hold_metrics(process.settings.metrics)
-    if process.settings.records:
+            hold_metrics(settings.metrics)
+    if settings.records:
         from sinks.delivery.at_exit import call_at_end
 
         call_at_end(process.finish)
         os.register_at_fork(after_in_child=lambda: call_at_end(process.finish))
     hooks().install(process.tap, process.record)
-    load_with_the_program(process.settings, process.note_loaded)
-    if process.settings.records:
+    load_with_the_program(settings, process.note_loaded)
+    if settings.records:
         call_after_import([_REQUESTS, f"{PRIVATE}.{_REQUESTS}"], process.follow_requests)
-    if names := request_functions():
+    if settings.requests:
         with contained("--request has no effect"):
             from optap.live.functions import WantedFunctions
 
-            process.functions = WantedFunctions(names)
+            process.functions = WantedFunctions(settings.requests.split())
             process.functions.watch()
     with contained("`optap record` cannot reach this process"):
         listen()
@@ -94,12 +90,14 @@ class _Process:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.functions: WantedFunctions | None = None
-        self._log: RunLog | None = None
+        self._sinks: list[Any] | None = None
+        """None until there is something to record."""
+        self._follower: Follower | None = None
         self._requests: _EveryRequest | None = None
         self._capture: Capture | None = None
         self._is_loaded = False
         self._opening = unpatched("_thread", "RLock")()
-        self._exit_summary = _ExitSummary(settings.out) if settings.out else None
+        self._exit_summary = _ExitSummary(settings.out, settings.since) if settings.out else None
 
     def tap(self, model: object, *arguments: object) -> None:
         with contained("a model is not observed"):
@@ -117,13 +115,13 @@ class _Process:
             self._capture.take(model, *arguments)
 
     def record(self, model: Session | Tap, *_: object) -> None:
-        """Each session and each model's first tap comes here, whether the program or the agent made it."""
+        """Each session and each tap comes here, whether the program or the agent made it."""
         with contained("a model is not recorded"):
             from optap.live.agent import agent
 
             agent().meet(model)
-            if self.settings.records and getattr(model, "is_first", True):
-                self._open_log().record(model)
+            if self.settings.records and (follower := self._open_log()):
+                follower.follow(model)
 
     def note_loaded(self) -> None:
         self._is_loaded = True
@@ -143,17 +141,25 @@ class _Process:
         with contained("requests are not recorded"):
             self._open_log()
 
-    def _open_log(self) -> RunLog:
+    def _open_log(self) -> Follower | None:
         """A process that has neither a model nor a request, such as a server's master, never gets here."""
-        if self._log is None:
+        if self._sinks is None:
             with forks_held_back():
-                from optap.live.run_log import RunLog
+                from optap.live.following import Follower, sampler_for
 
+                new_sampler = partial(
+                    sampler_for, self.settings.every, self.settings.budget or DEFAULT_BUDGET
+                )
                 with self._opening:
-                    self._log = self._log or RunLog(self.settings)
+                    sinks = _open_sinks(self.settings) if self._sinks is None else self._sinks
+                    if sinks and not self._follower:
+                        self._follower = Follower.tracing(sinks, new_sampler, is_temporary=False)
+                    self._sinks, follower = sinks, self._follower
                     if self._requests:
-                        self._requests.send_to(self._log.request_hooks())
-        return self._log
+                        self._requests.send_to(
+                            follower.observer.functions_for("on_request") if follower else []
+                        )
+        return self._follower
 
     def finish(self) -> None:
         if self._requests and self._requests.waiting:
@@ -161,11 +167,33 @@ class _Process:
         if self.functions:
             self.functions.say_what_is_missing()
         with contained("the last runs may be missing"):
-            if self._log:
-                self._log.seal()
+            for sink in self._sinks or ():
+                sink.close()
         with contained("there is no summary"):
             if self._exit_summary:
-                self._exit_summary.say(has_models=self._log is not None)
+                self._exit_summary.say(has_models=self._sinks is not None)
+
+
+def _open_sinks(settings: Settings) -> list[Any]:
+    """Open those that can be opened, so that one's fault does not stop the others."""
+    import sinks
+    from sinks.files import without_keys
+
+    opened: list[Any] = []
+    if out := settings.out:
+        with contained(f"cannot record to {without_keys(out)}"):
+            opened.append(sinks.ArrowSink(out, max_total_bytes=settings.max_bytes, group=settings.group))
+    if settings.metrics:
+        with contained("there are no metrics"):
+            from sinks.prometheus.sink import MetricsFolderSink
+
+            opened.append(MetricsFolderSink(settings.metrics))
+    if settings.otel:
+        with contained("there are no spans"):
+            from optap.live.spans import RunSpanSink
+
+            opened.append(RunSpanSink())
+    return opened
 
 
 class _EveryRequest:
@@ -226,8 +254,9 @@ class _ExitSummary:
     Only the outermost Python process says it, and only once. Making it imports nothing.
     """
 
-    def __init__(self, log: str) -> None:
+    def __init__(self, log: str, since: str | None) -> None:
         self._log = log
+        self._own_part = ["--since", since] if since else []
         self._start_s = time.time() - _FILE_CLOCK_LAG_S
         self._pid: int | None = outermost_pid()
         self._summary: Popen[bytes] | None = None
@@ -254,7 +283,9 @@ class _ExitSummary:
             return
         elif time.time() - self._start_s < _SHORT_PROGRAM_S and not is_terminated():
             self._print_summary()
-        say(f"to read the log: optap summary {shlex.quote(log)}")
+        if self._own_part:
+            say("--since leaves out the log's earlier runs; for `optap diff`, give each run a new folder")
+        say(f"to read the log: optap summary {shlex.join([log, *self._own_part])}")
 
     def _print_summary(self) -> None:
         """It takes a process of its own, since this one is shutting down."""
@@ -266,6 +297,7 @@ class _ExitSummary:
             with ignored(AttributeError, OSError, ValueError, RuntimeError):
                 stream.flush()
         command = [sys.executable, "-P", "-c", _SUMMARY, ROOT, "summary", self._log, "--top", str(_TOP_ROWS)]
+        command += self._own_part
         deadline_s = time.monotonic() + _SUMMARY_TIMEOUT_S
         self._summary = summary = subprocess.Popen(
             command, env=unobserved_environment(), stdin=subprocess.DEVNULL, stdout=_STDERR
@@ -297,7 +329,8 @@ def _load_for(settings: Settings) -> None:
     from optap.live.agent import load_engines
 
     if settings.records:
-        import optap.live.run_log  # noqa: F401
+        import optap.live.following  # noqa: F401
+        import sinks.files
     if settings.out:
         _load_log_writer()
     if settings.metrics:

@@ -4,8 +4,6 @@
 # pathlib is slow to import.
 from __future__ import annotations
 
-# ruff: noqa: PTH101, PTH108, PTH110, PTH120
-# pathlib is slow to import.
 import atexit
 import os
 import socket

@@ -6,8 +6,9 @@ import functools
 import os
 import sys
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
+from functools import partial
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from operator import attrgetter
 from time import perf_counter_ns
@@ -56,54 +57,41 @@ class Hooks:
         if self._on_model:
             return False
         self._on_model, self._on_own = on_model, on_own
-        self._patch()
+        self.watch()
         return True
 
     def add_guest(self, guest: Listener) -> None:
-        """Tell one more listener of both kinds, after the others, until `remove_guest` or a fork.
-
-        It also hears of the older models that are found by their calls, at the next one.
-        """
+        """Tell one more listener of both kinds, after the others, until `remove_guest` or a fork."""
         self._guests.append(guest)
-        self._patch()
-        for entry in known_engines():
-            if entry.is_found_by_calls and (module := sys.modules.get(next(iter(entry.watches)))):
-                self._watch_calls(entry, self._meet_model, module)
 
     def remove_guest(self, guest: Listener) -> None:
-        with self._lock:  # which another thread holds while it tells the guest
+        """Once this returns, no thread is telling the guest anything. Safe to repeat."""
+        with self._lock, suppress(ValueError):
             self._guests.remove(guest)
 
-    def _patch(self) -> None:
-        """Patch the engines, now or as they are imported."""
+    def watch(self) -> None:
+        """Patch the engines, now or as they are imported.
+
+        A later call only has the models that are found by their calls announced again, at the next one.
+        """
         was_patched, self._is_patched = self._is_patched, True
         if was_patched:
+            for entry in known_engines():
+                if entry.is_found_by_calls and (module := sys.modules.get(next(iter(entry.watches)))):
+                    self._watch_calls(entry, module)
             return
         for entry in known_engines():
-            for module, name in entry.watches.items():
-                patch = functools.partial(self._watch_class, name, self._meet_model)
-                if entry.is_found_by_calls:
-                    patch = functools.partial(self._watch_calls, entry, self._meet_model)
-                call_after_import([module], patch)
-        for module, name in _OWN_CLASSES.items():
-            patch = functools.partial(self._watch_own, name, self._meet_own)
-            call_after_import([module, f"{PRIVATE}.{module}"], patch)
+            for place, name in entry.watches.items():
+                by_calls, by_class = partial(self._watch_calls, entry), partial(self._watch_class, name)
+                call_after_import([place], by_calls if entry.is_found_by_calls else by_class)
+        for place, name in _OWN_CLASSES.items():
+            call_after_import([place, f"{PRIVATE}.{place}"], partial(self._watch_class, name, is_own=True))
         call_after_import(FRAMEWORKS, _patch_framework)
 
-    def _meet_model(self, *made: object) -> None:
-        for listener in filter(None, [self._on_model, *self._guests]):
-            listener(*made)
-
-    def _meet_own(self, *made: object) -> None:
-        for listener in filter(None, [self._on_own, *self._guests]):
-            listener(*made)
-
-    def _watch_own(self, name: str, listener: Listener, module: ModuleType) -> None:
-        if is_ours(getattr(module, "__file__", None)):
-            self._watch_class(name, listener, module)
-
-    def _watch_class(self, name: str, listener: Listener, module: ModuleType) -> None:
+    def _watch_class(self, name: str, module: ModuleType, *, is_own: bool = False) -> None:
         with contained(f"{module.__name__} is not observed"):
+            if is_own and not is_ours(getattr(module, "__file__", None)):
+                return
             watched = attrgetter(name)(module)
             construct = watched.__init__
             if getattr(construct, "optap_watches", None) is watched:  # under its other name
@@ -117,23 +105,28 @@ class Hooks:
                 except BaseException as error:
                     leave_out_this_frame(error)
                     raise
-                end_ns = perf_counter_ns()
-                self._tell(listener, made, (args, kwargs))
-                if name not in _OWN_CLASSES.values():
-                    self._tell(_report_load, made, start_ns, end_ns)
+                load_ns = None if is_own else (start_ns, perf_counter_ns())
+                self._tell(made, (args, kwargs), is_own=is_own, load_ns=load_ns)
 
             vars(construct_and_tell)["optap_watches"] = watched
             watched.__init__ = construct_and_tell
 
-    def _watch_calls(self, entry: EngineEntry, listener: Listener, module: ModuleType) -> None:
+    def _watch_calls(self, entry: EngineEntry, module: ModuleType) -> None:
         with forks_held_back(), contained(f"{module.__name__} is not observed"):
-            load_engine(entry).watch(functools.partial(self._tell, listener))
+            load_engine(entry).watch(self._tell)
 
-    def _tell(self, listener: Listener, made: object, *arguments: object) -> None:
+    def _tell(
+        self, made: object, *arguments: object, is_own: bool = False, load_ns: tuple[int, int] | None = None
+    ) -> None:
+        """`load_ns` is when a model's constructor began and ended, which its observers are then told."""
         with contained(f"a {type(made).__name__} is not observed"):
-            if not _is_made_by_optap():
-                with forks_held_back(), self._lock:
+            if _is_made_by_optap():
+                return
+            with forks_held_back(), self._lock:
+                for listener in filter(None, [self._on_own if is_own else self._on_model, *self._guests]):
                     listener(made, *arguments)
+                if load_ns:
+                    _report_load(made, *load_ns)
 
     def _start_afresh(self) -> None:
         self._guests: list[Listener] = []
@@ -192,19 +185,15 @@ def _may_hold_an_engine(folder: str) -> bool:
 
 def _is_made_by_optap() -> bool:
     """Say whether the object is a session's engine or a twin, or the agent's own tap."""
-    for frame in _frames(sys._getframe()):
+    frame: FrameType | None = sys._getframe()
+    while (
+        frame and frame.f_code.co_name != "_call_impl"
+    ):  # the program's forward, which a tap may have called
         file = frame.f_code.co_filename
-        if frame.f_code.co_name == "_call_impl":
-            return False  # the program's forward, which a tap further out may have called
         if file.startswith(_RUNTIME) and not file.endswith(f"{os.sep}tap.py"):
             return not file.endswith(_TORCH_INTERCEPTION)  # there, the program has called a module
-    return False
-
-
-def _frames(frame: FrameType | None) -> Iterator[FrameType]:
-    while frame:
-        yield frame
         frame = frame.f_back
+    return False
 
 
 def call_after_import(modules: Iterable[str], hook: Hook) -> None:

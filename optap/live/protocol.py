@@ -7,7 +7,6 @@ parts of the standard library.
 # ruff: noqa: PTH100, PTH102, PTH108, PTH117, PTH118, PTH208
 from __future__ import annotations
 
-# ruff: noqa: PTH100, PTH102, PTH108, PTH118, PTH208
 import os
 import socket
 import stat

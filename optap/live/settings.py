@@ -12,12 +12,8 @@ MAX_SIZE_HELP = (
     " then its oldest rows. By default, what this command writes keeps to 1GB, and nothing else is deleted."
 )
 _DEFAULT_MAX_BYTES, _LEAST_MAX_BYTES = 10**9, 32_000
-_OUT, _EVERY, _BUDGET = "OPTAP_RUN_OUT", "OPTAP_RUN_EVERY", "OPTAP_RUN_BUDGET"
-_METRICS, _OTEL = "OPTAP_RUN_METRICS", "OPTAP_RUN_OTEL"
-_MAX_BYTES, _GROUP = "OPTAP_RUN_MAX_BYTES", "OPTAP_RUN_GROUP"
-_CAPTURE = "OPTAP_RUN_CAPTURE"
-_OUTERMOST = "OPTAP_RUN_PID"
-_FUNCTIONS = "OPTAP_RUN_REQUESTS"
+_PREFIX = "OPTAP_RUN_"
+_NOT_TEXT: dict[str, type] = {"every": int, "budget": float, "otel": bool, "max_bytes": int}
 _IN_USE = "in-use"
 _BOOTSTRAP = __file__.rpartition(os.sep)[0] + os.sep + "bootstrap"
 
@@ -36,6 +32,10 @@ class Settings(NamedTuple):
     """With `max_bytes`, the log's limit: see `size_limit`."""
     capture: str | None = None
     """The folder in which `optap tune` collects the models and their inputs, in place of tapping them."""
+    requests: str | None = None
+    """The functions whose calls are requests, each as MODULE:FUNCTION, with spaces between them."""
+    since: str | None = None
+    """When the command began, if its log held runs already."""
 
     @property
     def records(self) -> bool:
@@ -43,18 +43,13 @@ class Settings(NamedTuple):
 
     @classmethod
     def inherited(cls) -> Settings:
-        every, budget = os.environ.get(_EVERY), os.environ.get(_BUDGET)
-        sampling = int(every) if every else None, float(budget) if budget else None
-        limit = int(os.environ.get(_MAX_BYTES, 0)) or None, os.environ.get(_GROUP)
-        exports = os.environ.get(_METRICS), _OTEL in os.environ
-        return cls(os.environ.get(_OUT), *sampling, *exports, *limit, os.environ.get(_CAPTURE))
+        given = {name: os.environ.get(_PREFIX + name.upper()) for name in cls._fields}
+        return cls(**{name: _NOT_TEXT.get(name, str)(text) for name, text in given.items() if text})
 
     def environment(self) -> dict[str, str]:
         """Return this process's environment, changed so that any Python started in it is observed."""
         variables = unobserved_environment()
-        names = _OUT, _EVERY, _BUDGET, _METRICS, _OTEL, _MAX_BYTES, _GROUP, _CAPTURE
-        given = zip(names, self, strict=True)
-        variables.update({name: str(value) for name, value in given if value})
+        variables |= {_PREFIX + name.upper(): str(value) for name, value in self._asdict().items() if value}
         variables["PYTHONPATH"] = os.pathsep.join(filter(None, [_BOOTSTRAP, variables.get("PYTHONPATH")]))
         variables.setdefault("ORT_DISABLE_TELEMETRY", "1")
         return variables
@@ -83,7 +78,7 @@ def size_limit(out: str | None, max_size: str | None) -> tuple[int | None, str |
 
 def unobserved_environment() -> dict[str, str]:
     """Return this process's environment without what `optap run` needs."""
-    variables = {name: value for name, value in os.environ.items() if not name.startswith("OPTAP_RUN_")}
+    variables = {name: value for name, value in os.environ.items() if not name.startswith(_PREFIX)}
     entries = variables.pop("PYTHONPATH", "").split(os.pathsep)
     if path := os.pathsep.join(entry for entry in entries if entry != _BOOTSTRAP):
         variables["PYTHONPATH"] = path
@@ -116,15 +111,6 @@ def wait_for_metrics_holders(folder: str) -> None:
     fcntl.flock(os.open(f"{folder}/{_IN_USE}", os.O_RDONLY | os.O_CREAT, 0o600), fcntl.LOCK_EX)
 
 
-def with_request_functions(variables: dict[str, str], functions: list[str]) -> dict[str, str]:
-    """Return an environment in which each call of these, given as MODULE:FUNCTION, is a request."""
-    return {**variables, _FUNCTIONS: " ".join(dict.fromkeys(functions))} if functions else variables
-
-
-def request_functions() -> list[str]:
-    return os.environ.get(_FUNCTIONS, "").split()
-
-
 def outermost_pid() -> int:
     """Return the first Python process in this one's ancestry under `optap run`. The first to ask is it."""
-    return int(os.environ.setdefault(_OUTERMOST, str(os.getpid())))
+    return int(os.environ.setdefault(f"{_PREFIX}PID", str(os.getpid())))

@@ -110,8 +110,6 @@ class TappedModel:
         self.key, self.name, self.shared = key, info.name, shared
         self.instances: dict[TapState, None] = {}
         self.loads = 0
-        self.is_new = True
-        """Whether no `Tap` has been made for it yet."""
         self._bus, self._info = bus, info
         self._announced_loads = 0
         self._prepared_for: tuple[Subscription, ...] = ()

@@ -235,6 +235,12 @@ def test_top_shows_requests_and_failures_and_keeps_a_stall_out_of_the_operators(
     assert float(rows["scripted"][4].replace(",", "")) > 49_000 and rows["0"][:2] == ["Add", "1.0"]
 
 
+def test_top_does_not_count_again_what_a_slow_process_said_last():
+    peer = SimpleNamespace(is_open=True, progress={"runs": 1, "totals": {"latencies": [["model", 5, 1]]}})
+    family = SimpleNamespace(peers=[peer], refresh=lambda: None, has_failed=False, has_ended=False)
+    assert [len(top._gathered(family, 0.001, lambda: False)) for _ in range(2)] == [1, 0]
+
+
 def test_bad_requests_get_errors_and_harm_nothing(server, folder):
     for line in b"\x80\x04nonsense", b"[1]", b"[" * 10_000, b"x" * protocol.MAX_REQUEST_BYTES:
         assert "message" in exchange(folder, server.pid, line)[0]["error"]

@@ -155,16 +155,21 @@ SERVICE = """
 import sys, numpy as np, optap
 from ai_edge_litert.interpreter import Interpreter
 print("ready", flush=True)
+later_bus = None
 while True:
     interpreter = Interpreter("interpreted.tflite")
     interpreter.allocate_tensors()
     interpreter.invoke()
-    with optap.Session("served.tflite") as session:
-        session.run(np.zeros(session.inputs[0].shape, np.float32))
+    if sum(each.runs for each in optap.Tap.bus_of(interpreter).subscriptions) > 5:
+        later_bus = later_bus or optap.Bus()
+    for name, bus in [("served", None), ("later", later_bus)][: 2 if later_bus else 1]:
+        with optap.Session(f"{name}.tflite", bus=bus) as session:
+            session.run(np.zeros(session.inputs[0].shape, np.float32))
 """
 
 
-def test_record_finds_models_that_live_for_one_request(tmp_path):
+def test_record_finds_models_that_live_for_one_request_also_on_a_later_bus(tmp_path):
+    (tmp_path / "later.tflite").write_bytes(MODEL.read_bytes() + bytes(8))
     shutil.copy(MODEL, tmp_path / "interpreted.tflite")
     (tmp_path / "served.tflite").write_bytes(MODEL.read_bytes() + bytes(4))
     command = [sys.executable, "-m", "optap"]
@@ -178,5 +183,5 @@ def test_record_finds_models_that_live_for_one_request(tmp_path):
         finally:
             service.kill()
     sections = optap.summarize(tmp_path / "log").sections.to_pylist()
-    assert sorted(row["name"] for row in sections) == ["interpreted", "served"]
+    assert sorted(row["name"] for row in sections) == ["interpreted", "later", "served"]
     assert min(row["warm_runs"] + row["cold_runs"] for row in sections) > 20

@@ -11,8 +11,10 @@ from importlib.util import find_spec
 
 import pytest
 
-from runtime import sample
-from sinks import read_events, summarize
+from instrument import TracingObserver
+from runtime import Session, sample
+from sinks import ArrowSink, Selection, read_events, summarize
+from tests import models
 from tests.conftest import ROOT
 from tests.optap.live.conftest import PROGRAMS
 from tests.service import serving
@@ -61,11 +63,17 @@ def sealed_runs(folder):
     return summarize(folder / "log").runs
 
 
-def test_a_short_program_gets_its_summary_on_stderr(run):
+def test_a_short_program_gets_a_summary_of_its_own_runs_on_stderr(run, tmp_path):
+    with ArrowSink(tmp_path / "log") as log, Session(models.chain("NEG")) as earlier:
+        earlier.attach(TracingObserver(log))
+        earlier.run(models.noise(*earlier.inputs[0].shape))
     result = run(MODEL + "serve(1); print('done')", "--out", "log", prefix=())
     assert (result.returncode, result.stdout) == (0, "done\n")
-    assert "CONV_2D" in result.stderr
+    assert "CONV_2D" in result.stderr and "NEG" not in result.stderr
     assert "warning" not in result.stderr
+    *_, option, since = result.stderr.split()
+    assert option == "--since" and summarize(tmp_path / "log", select=Selection(since=since)).runs == 1
+    assert sealed_runs(tmp_path) == 2
 
 
 def test_everything_passes_through_and_nothing_heavy_is_imported(run, tmp_path):

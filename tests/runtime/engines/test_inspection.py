@@ -72,7 +72,7 @@ def test_litert_tells_its_resolver_and_the_copy_before_a_call(inspected):
         interpreter.set_tensor(1, MASK)
         interpreter.invoke()
 
-    with Tap.beside_others(interpreter, Bus(), ((), named)) as tapped:
+    with Tap.on_instance(interpreter, Bus(), ((), named)) as tapped:
         interpreter.allocate_tensors()
         first, second, third = inspected(tapped, *[call] * 4)
     expected = FILL | {
