@@ -17,7 +17,7 @@ from runtime.inputs.signature import TensorSpec
 from runtime.model.graph import Array
 
 _PHOTO_FORMATS = "JPEG", "PNG", "BMP", "WEBP", "TIFF"
-_ASK_FOR_PIXELS = f"say what the model takes for a pixel with --pixels {'|'.join(PIXEL_SCALES)}"
+ASK_FOR_PIXELS = f"say what the model takes for a pixel with --pixels {'|'.join(PIXEL_SCALES)}"
 _MOST_RANGE_RATIO = 4
 _MIDDLE_GREY = 127
 
@@ -94,12 +94,12 @@ def scaled(pixels: Array, spec: TensorSpec, source: InputFiles, *, is_photo: boo
     if scale is None:
         if is_photo:
             raise InputError(
-                f"input {spec.name!r} is {spec}, with no scale in its metadata; {_ASK_FOR_PIXELS}"
+                f"input {spec.name!r} is {spec}, with no scale in its metadata; {ASK_FOR_PIXELS}"
             )
         if spec.metadata.needs_small_values and pixels.max(initial=0) > _MIDDLE_GREY:
             raise InputError(
                 f"the samples are uint8, but input {spec.name!r} is {spec}, and its weights are too large for"
-                f" values from 0 to 255; {_ASK_FOR_PIXELS}"
+                f" values from 0 to 255; {ASK_FOR_PIXELS}"
             )
         return pixels
     _refuse_other_range(spec, scale)
@@ -142,7 +142,7 @@ def _refuse_other_range(spec: TensorSpec, scale: PixelScale) -> None:
         if not 1 / _MOST_RANGE_RATIO < (white - black) / (high - low) < _MOST_RANGE_RATIO:
             raise InputError(
                 f"input {spec.name!r} is quantized for values from {low:.3g} to {high:.3g}, but these pixels"
-                f" go from {black:.3g} to {white:.3g}; {_ASK_FOR_PIXELS}"
+                f" go from {black:.3g} to {white:.3g}; {ASK_FOR_PIXELS}"
             )
 
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from runtime.model.flatbuffer import Table
-from runtime.model.graph import Model, Subgraph
+from runtime.model.graph import Model, OnnxModel, Subgraph
 
 PixelScale = tuple[tuple[float, ...], tuple[float, ...]]
 """The means and the deviations, for all channels or for each: a model takes (byte - mean) / deviation."""
@@ -35,11 +35,15 @@ class Metadata:
     class_names: tuple[str, ...] = ()
     needs_small_values: bool = False
     """Whether the weights that read this input are far too large for bytes from 0 to 255."""
+    hides_scale: bool = False
+    """Whether neither metadata nor weights can be read for the scale that it takes, as in an ONNX model."""
 
 
 def metadata_of(model: Model, subgraph: Subgraph) -> dict[int, Metadata]:
     """Return the metadata of each input and output, by the tensor's index. What is damaged is left out."""
-    found = dict.fromkeys((*subgraph.inputs, *subgraph.outputs), Metadata())
+    found = dict.fromkeys(
+        (*subgraph.inputs, *subgraph.outputs), Metadata(hides_scale=isinstance(model, OnnxModel))
+    )
     if content := model.metadata.get("TFLITE_METADATA"):
         with suppress(ValueError, LookupError, TypeError, struct.error):
             described = Table.root(content).tables(_SUBGRAPHS)[subgraph.index]

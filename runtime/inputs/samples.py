@@ -14,7 +14,15 @@ import numpy as np
 
 from runtime.errors import InputError
 from runtime.inputs.files import PHOTOS, SOUNDS, InputFiles, naming
-from runtime.inputs.media import Picture, count_windows, laid_out, read_photo, read_sound, scaled
+from runtime.inputs.media import (
+    ASK_FOR_PIXELS,
+    Picture,
+    count_windows,
+    laid_out,
+    read_photo,
+    read_sound,
+    scaled,
+)
 from runtime.inputs.signature import TensorSpec, format_shape, format_specs
 from runtime.model.graph import Array, Model, Shape, Subgraph
 from sinks.files import StrPath
@@ -135,7 +143,7 @@ class StoredSamples(Sequence[list[Array]]):
                 f"--pixels scales only photos and uint8 arrays; {array.dtype} values go in as they are"
             )
         if array is given and array.dtype in (np.uint8, np.int16) and spec.dtype.kind == "f":
-            self._warn_of_raw_values(array, spec)
+            self._doubt_raw_values(array, spec, takes_pixels=is_main)
         if spec.scale and array.dtype != spec.dtype:
             if self._keeps_real_numbers:
                 spec = replace(spec, dtype=np.dtype(np.float32))
@@ -143,13 +151,17 @@ class StoredSamples(Sequence[list[Array]]):
                 array = spec.quantized(array)
         return _convert(array, spec)
 
-    def _warn_of_raw_values(self, array: Array, spec: TensorSpec) -> None:
-        if array.max(initial=0) > 1:  # a mask has no scale
-            fix = "say which with --pixels" if array.dtype == np.uint8 else "scale them, or give WAV files"
-            self.source.warn(
-                f"the samples are {array.dtype} and input {spec.name!r} is {spec.dtype}, so they go in"
-                f" unscaled; if the model takes another scale, {fix}"
-            )
+    def _doubt_raw_values(self, array: Array, spec: TensorSpec, *, takes_pixels: bool) -> None:
+        """Refuse bytes or PCM for a float input, or only warn where the model has been looked into."""
+        if array.max(initial=0) <= 1:  # a mask has no scale
+            return
+        fix = f"save them as {spec.dtype} in the model's scale"
+        if takes_pixels:
+            fix = f"{ASK_FOR_PIXELS if array.dtype == np.uint8 else 'give WAV files'}, or {fix}"
+        doubt = f"the samples are {array.dtype} and input {spec.name!r} is {spec.dtype}"
+        if spec.metadata.hides_scale:
+            raise InputError(f"{doubt}, and the model does not state whether it takes them unscaled; {fix}")
+        self.source.warn(f"{doubt}, so they go in unscaled; if the model takes another scale, {fix}")
 
 
 def read_batch(

@@ -37,9 +37,8 @@ class TensorSpec:
     @classmethod
     def of(cls, tensor: Tensor, name: str) -> TensorSpec:
         scale = zero_point = None
-        if (
-            quantization := tensor.quantization
-        ) and quantization.scale.size == quantization.zero_point.size == 1:
+        quantization = tensor.quantization
+        if quantization and quantization.scale.size == quantization.zero_point.size == 1:
             scale, zero_point = quantization.scale.item(), quantization.zero_point.item()
         dtype = tensor.dtype or np.dtype(np.bytes_ if tensor.element_type == "string" else object)
         sizes = tensor.shape_signature or tensor.shape
@@ -183,12 +182,9 @@ def _signature(
 
     def specs(indexes: Sequence[int], names: Mapping[str, int]) -> tuple[TensorSpec, ...]:
         aliases = {index: name for name, index in names.items()}
+        tensors = [(index, subgraph.tensors[index]) for index in indexes]
         return tuple(
-            replace(
-                TensorSpec.of(subgraph.tensors[i], aliases.get(i, subgraph.tensors[i].name)),
-                metadata=metadata[i],
-            )
-            for i in indexes
+            replace(TensorSpec.of(t, aliases.get(i, t.name)), metadata=metadata[i]) for i, t in tensors
         )
 
     return Signature(

@@ -122,6 +122,15 @@ def test_bytes_for_a_float_model_are_scaled_doubted_or_refused(tmp_path, corpus,
     assert "uint8" in caplog.text
 
 
+def test_raw_values_for_an_onnx_model_are_refused_until_their_scale_is_given(tmp_path, corpus):
+    (taken,) = Session(corpus / "models/ultraface_rfb_320.onnx").inputs
+    for dtype, fix in (("int16", "WAV"), ("uint8", "--pixels")):
+        np.save(path := tmp_path / f"{dtype}.npy", np.full(taken.shape, 51, dtype))
+        with pytest.raises(InputError, match=f"{dtype}.*float32.*{fix}"):
+            read(path, taken)
+    assert [read(path, taken, pixels=scale).max() for scale in ("0..255", "0..1")] == pytest.approx([51, 0.2])
+
+
 def tone(rate, seconds):
     return 0.5 * np.sin(2 * np.pi * 440 * np.arange(round(rate * seconds)) / rate)
 
