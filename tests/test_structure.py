@@ -83,8 +83,7 @@ EXPORTS = {
     "runtime.serving.tap_state": "TapState",
     "runtime.training": "Epoch Evaluation Trainer",
     "runtime.tuning.capture": "Capture MAX_SAMPLES most_calls read_capture",
-    "runtime.tuning": """Floors LiteRTRunner OnnxRunner Subject Trial check_options subject_of_file
-        tune_subjects""",
+    "runtime.tuning": "Floors Subject Trial check_options private_folder subject_of_file tune_subjects",
 }
 
 

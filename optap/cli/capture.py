@@ -6,7 +6,6 @@ import shlex
 import signal
 import subprocess
 import sys
-import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -18,7 +17,7 @@ from instrument import UsageError
 from optap.cli.run import flag_that_skips_the_bootstrap, why_not_started
 from optap.live.safeguards import say
 from optap.live.settings import Settings
-from runtime.tuning import Subject
+from runtime.tuning import Subject, private_folder
 from runtime.tuning.capture import MAX_SAMPLES, most_calls, read_capture
 
 _POLL_S = 0.25
@@ -30,10 +29,9 @@ _STOPS = signal.SIGINT, signal.SIGTERM
 @contextmanager
 def captured(command: Sequence[str]) -> Iterator[tuple[list[Subject], list[str]]]:
     """Run a program, and yield its models and notes about them. Their files last as long as the block."""
-    # A process that the program has left behind may still be writing there.
-    with tempfile.TemporaryDirectory(prefix="optap-tune-", ignore_cleanup_errors=True) as folder:
-        _run(command, Path(folder))
-        subjects, notes = read_capture(Path(folder))
+    with private_folder() as folder:
+        _run(command, folder)
+        subjects, notes = read_capture(folder)
         if not subjects:
             no_model = "the program called no model of onnxruntime, LiteRT or PyTorch; give it work to do"
             raise UsageError(f"nothing can be tuned. {notes[0]}" if notes else no_model)

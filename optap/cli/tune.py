@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import signal
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
@@ -83,7 +82,9 @@ def tune(
         if signal.getsignal(stop) != signal.SIG_IGN:
             signal.signal(stop, _leave)
     settings = {key: value for key, value in (("threads", threads), ("signature", signature)) if value}
-    found = _from_file(model, inputs, settings, shape or []) if model else captured(command or [])
+    found = (
+        nullcontext(_from_file(model, inputs, settings, shape or [])) if model else captured(command or [])
+    )
     with found as (subjects, notes), progress_steps() as show:
         result = tuning.tune_subjects(
             subjects, out=out, overwrite=force, floors=floors, max_batch=max_batch, progress=show
@@ -100,16 +101,14 @@ def _leave(number: int, _: object) -> None:
     sys.exit(128 + number)
 
 
-@contextmanager
 def _from_file(
     model: Path, inputs: InputFiles | None, settings: dict[str, Any], shapes: list[str]
-) -> Iterator[tuple[list[tuning.Subject], list[str]]]:
+) -> tuple[list[tuning.Subject], list[str]]:
     if inputs:
-        yield [tuning.subject_of_file(model, inputs, settings)], []
-        return
+        return [tuning.subject_of_file(model, inputs, settings)], []
     with open_session(model, Config()) as session:
         samples, note = random_inputs(session, settings.get("signature"), shapes)
-    yield [replace(tuning.subject_of_file(model, samples, settings), is_random=True)], [note]
+    return [replace(tuning.subject_of_file(model, samples, settings), is_random=True)], [note]
 
 
 def print_tuning(console: Console, result: Tuning) -> None:
@@ -177,8 +176,6 @@ def _answers(trial: tuning.Trial) -> str:
     level = f"{trial.sqnr_db:.0f} dB"
     if trial.is_lossy and trial.cosine is not None:
         return f"cosine {trial.cosine:.4f}, {level}"
-    return (
-        f"{trial.same_answers:.1%} same, {level}"
-        if trial.is_lossy and trial.same_answers is not None
-        else level
-    )
+    if trial.is_lossy and trial.same_answers is not None:
+        return f"{trial.same_answers:.1%} same, {level}"
+    return level

@@ -41,23 +41,17 @@ from runtime.model.loading import ModelFile, load_model, read_onnx_model
 from runtime.model.state import is_stateful
 from runtime.tuning.pytorch import TorchRunner, call_settings, module_settings
 from runtime.tuning.runners import LiteRTRunner, OnnxRunner
-from runtime.tuning.subject import Runner, Subject, axis_orders_of
+from runtime.tuning.subject import MAX_SAMPLES, MAX_SAMPLES_BYTES, Runner, Subject, axis_orders_of
 
 __all__ = ["MAX_SAMPLES", "Capture", "most_calls", "read_capture"]
 
-MAX_SAMPLES, _MAX_ANSWERS = 256, 8
-_MAX_SAMPLES_BYTES = 2**27
+_MAX_ANSWERS = 8
 _MAX_MODELS, _MAX_USES_OF_A_MODEL = 16, 8
 _RARE_USE_SHARE, _MANY_LOADS = 0.1, 5
 _RUNNERS: dict[str, type[Runner]] = {"onnxruntime": OnnxRunner, "litert": LiteRTRunner, "torch": TorchRunner}
 _INTERPRETER_PARAMETERS = (
     "model_path model_content experimental_delegates num_threads experimental_op_resolver_type"
 )
-_ONNX_OPTIONS = "enable_cpu_mem_arena", "enable_mem_pattern", "enable_mem_reuse", "use_deterministic_compute"
-_ONNX_ENTRIES = """intra_op.allow_spinning inter_op.allow_spinning force_spinning_stop dynamic_block_base
-    set_denormal_as_zero disable_prepacking disable_quant_qdq intra_op_thread_affinities x64quantprecision
-    model_external_initializers_file_folder_path"""
-"""onnxruntime cannot list a session's entries. These bear on its speed, or on whether it loads."""
 
 
 class _Model(NamedTuple):
@@ -101,9 +95,9 @@ class _Use:
         return slot if slot < self.capacity else None
 
     def keep(self, slot: int, feeds: Mapping[str, Array]) -> None:
-        capacity = _MAX_SAMPLES_BYTES // max(1, sum(array.nbytes for array in feeds.values()))
+        capacity = MAX_SAMPLES_BYTES // max(1, sum(array.nbytes for array in feeds.values()))
         if not capacity:
-            raise InputError(f"a call's inputs take more than {_MAX_SAMPLES_BYTES >> 20} MiB")
+            raise InputError(f"a call's inputs take more than {MAX_SAMPLES_BYTES >> 20} MiB")
         for surplus in range(capacity, self.capacity):
             (self.folder / f"{surplus}.sample").unlink(missing_ok=True)
         self.capacity = min(self.capacity, capacity)
@@ -276,9 +270,8 @@ class Capture:
             yield
         except Exception as error:
             raise_if_interruption(error)
-            problem = f"calls of {name if isinstance(name, str) else name()}, because {error}".encode(
-                errors="replace"
-            )
+            model = name if isinstance(name, str) else name()
+            problem = f"calls of {model}, because {error}".encode(errors="replace")
             if problem not in self._problems and len(self._problems) < _MAX_MODELS:
                 self._problems.add(problem)
                 with suppress(OSError), _created(self._folder / "problems" / _digest(problem)) as file:
@@ -317,25 +310,7 @@ def _session_call(model: _Model, recorder: Any, inputs: Any) -> _Call:
     session, method, feeds, is_stock = inputs
     if method == "run_with_iobinding":
         raise InputError("the inputs of run_with_iobinding cannot be read back")
-    options, entries = session.get_session_options(), {}
-    for entry in _ONNX_ENTRIES.split():
-        with suppress(RuntimeError):  # it has no such entry
-            entries[f"session.{entry}"] = options.get_session_config_entry(f"session.{entry}")
-    defaults, provider_options = type(options)(), session.get_provider_options()
-    given = {name: getattr(options, name) for name in _ONNX_OPTIONS}
-    settings = {
-        "threads": options.intra_op_num_threads,
-        "inter_threads": options.inter_op_num_threads,
-        "optimization": options.graph_optimization_level.name,
-        "execution_mode": options.execution_mode.name,
-        "entries": entries,
-        "options": {name: value for name, value in given.items() if value != getattr(defaults, name)},
-        "providers": [
-            (name, provider_options[name]) if provider_options.get(name) else name
-            for name in session.get_providers()
-        ],
-        "inputs": sorted(feeds),
-    }
+    settings = {**OnnxRunner.settings_of(session), "inputs": sorted(feeds)}
 
     def read_inputs() -> dict[str, Array]:
         types = input_types(session)

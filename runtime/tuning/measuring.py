@@ -1,19 +1,22 @@
-"""Measures variants of a program's models against the original, and says whether each is clearly faster."""
+"""Measures variants of a program's models against the original: answers on held-out samples, and speed."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import hashlib
+import random
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+from runtime.comparing.answers import SQNR_LIMIT_DB, Closeness, Floors, without_padding
 from runtime.comparing.timing import MIN_ROUNDS, Rounds
-from runtime.errors import InferenceError
-from runtime.tuning.calling import BATCH, PADDING, Variant
-from runtime.tuning.judging import Judge, Verdict
+from runtime.engines.answers import are_finite
+from runtime.errors import InferenceError, InputError
+from runtime.tuning.calling import BATCH, PADDING, Variant, mask_name
 from runtime.tuning.results import Trial
-from runtime.tuning.subject import Change
-from runtime.tuning.trials import Child, TrialError
+from runtime.tuning.subject import Change, Feeds, Subject
+from runtime.tuning.trials import Answers, Child, TrialError
 
 Variants = tuple[Variant, ...]
 """One for each of the program's models."""
@@ -27,6 +30,113 @@ _MOST_ROUNDS = 17
 _CONFIRMING_ROUNDS, _MOST_CONFIRMING_ROUNDS = 15, 41
 _QUICK_SAMPLES = 4
 _LONG_PATIENCE_S, _LEAST_PATIENCE_S, _PATIENCE_OVER_ORIGINAL = 300.0, 30.0, 10
+_FEWEST_FOR_LOSSY = 16
+"""Fewer held-out samples than this say too little about a change that alters answers."""
+_OWN_NOISE_MARGIN_DB = 3.0
+
+
+class Verdict(NamedTuple):
+    """How close a variant's answers are. `objection` is empty if that is close enough."""
+
+    objection: str
+    is_lossy: bool
+    samples: int
+    same_answers: float | None
+    cosine: float | None
+    sqnr_db: float
+
+    @classmethod
+    def worst_of(cls, verdicts: Sequence[Verdict]) -> Verdict:
+        return cls(
+            next((verdict.objection for verdict in verdicts if verdict.objection), ""),
+            any(verdict.is_lossy for verdict in verdicts),
+            min(verdict.samples for verdict in verdicts),
+            min((v.same_answers for v in verdicts if v.same_answers is not None), default=None),
+            min((v.cosine for v in verdicts if v.cosine is not None), default=None),
+            min(verdict.sqnr_db for verdict in verdicts),
+        )
+
+
+class Judge:
+    """Keeps one model's held-out samples, and the original's answers to them."""
+
+    def __init__(self, subject: Subject, floors: Floors) -> None:
+        distinct = list({_digest(sample): sample for sample in subject.samples}.values())
+        random.Random(0).shuffle(distinct)  # files are often sorted
+        self.subject = replace(subject, samples=distinct[0::2])
+        """The subject with only the samples to tune on."""
+        self.held_out = distinct[1::2] or distinct
+        self._has_one_input = len(distinct) == 1
+        self._own_noise_db = SQNR_LIMIT_DB
+        """How far the original is from itself when it is loaded again, as with dropout."""
+        self._floors, self._mask = floors, mask_name(distinct)
+        self._expected: Answers = []
+
+    def expect(self, answers: Answers, again: Answers) -> None:
+        """Take the original's answers to the first held-out samples, and a few of them given once more."""
+        self._expected, self.held_out = answers, self.held_out[: len(answers)]
+        closeness = self._closeness(again)
+        if not (closeness.samples and closeness.noises):
+            raise InputError(
+                f"{self.subject.name} gives NaN, infinity or nothing on these inputs; give other ones"
+            )
+        self._own_noise_db = closeness.sqnr_db()
+
+    def why_no_loss(self) -> str:
+        """Say why no change that alters answers can be accepted, or return an empty text."""
+        if self.subject.is_random:
+            return "the inputs are random"
+        if len(self.held_out) < _FEWEST_FOR_LOSSY:
+            return f"that takes {2 * _FEWEST_FOR_LOSSY} different inputs"
+        return ""
+
+    def notes(self) -> Iterator[str]:
+        name = self.subject.name
+        if reason := self.why_no_loss():
+            yield f"Changes that alter the answers of {name}, such as int8, were left out: {reason}."
+        if self._own_noise_db < Change.rounding_db:
+            yield (
+                f"{name} differs from itself from run to run ({self._own_noise_db:.0f} dB),"
+                " so the check of its answers is only that fine."
+            )
+        if self._has_one_input:
+            yield f"{name} had only one input, so its answers were checked on the one that was timed."
+
+    def verdict(self, variant: Variant, answers: Answers) -> Verdict:
+        closeness = self._closeness(answers)
+        sqnr_db = closeness.sqnr_db()
+        rounding_db = min((change.rounding_db for change in variant.changes), default=Change.rounding_db)
+        is_altered = sqnr_db < min(rounding_db, self._own_noise_db - _OWN_NOISE_MARGIN_DB)
+        is_lossy = is_altered or any(change.is_lossy for change in variant.changes)
+        objection = ""
+        if is_lossy or sqnr_db == -SQNR_LIMIT_DB:
+            objection = self._floors.shortfall(closeness)
+        if is_lossy and not objection and (reason := self.why_no_loss()):
+            objection = f"it alters the answers, and {reason}"
+        same_answers, _ = closeness.same_answers()
+        return Verdict(objection, is_lossy, closeness.samples, same_answers, closeness.cosine(), sqnr_db)
+
+    def _closeness(self, answers: Answers) -> Closeness:
+        names = list(self.held_out[0])
+        closeness = Closeness(list(self._expected[0]), names)
+        for sample, expected, actual in zip(self.held_out, self._expected, answers, strict=False):
+            if not len(actual) == len(expected) == len(closeness.noises):
+                raise TrialError("it gives another number of outputs")
+            pairs = list(zip(expected.values(), actual.values(), strict=True))
+            if self._mask:
+                pairs = [without_padding(sample[self._mask], *pair) for pair in pairs]
+            wanted, got = [pair[0] for pair in pairs], [pair[1] for pair in pairs]
+            if are_finite(wanted):
+                closeness.add([sample[name] for name in names], wanted, got)
+        return closeness
+
+
+def _digest(sample: Feeds) -> bytes:
+    digest = hashlib.sha256()
+    for name, x in sample.items():
+        digest.update(repr((name, x.shape, x.tolist() if x.dtype.hasobject else None)).encode())
+        digest.update(b"" if x.dtype.hasobject else x.tobytes())
+    return digest.digest()
 
 
 class Measurer:
@@ -130,18 +240,10 @@ class Measurer:
         child.set_patience(max(_LEAST_PATIENCE_S, _PATIENCE_OVER_ORIGINAL * self._reference.longest_s))
         child.load(variants, is_fresh=self._is_fresh)
         is_thorough |= any(change.is_lossy for variant in variants for change in variant.changes)
-        pairs = list(zip(self._judges, variants, strict=True))
-        answers = child.answers(
-            [
-                judge.held_out[
-                    : None if is_thorough and variant.changes else max(_QUICK_SAMPLES, variant.batch)
-                ]
-                for judge, variant in pairs
-            ]
-        )
-        verdict = Verdict.worst_of(
-            [judge.verdict(v, own) for (judge, v), own in zip(pairs, answers, strict=True) if v.changes]
-        )
+        counts = [None if is_thorough and v.changes else max(_QUICK_SAMPLES, v.batch) for v in variants]
+        answers = child.answers([j.held_out[:count] for j, count in zip(self._judges, counts, strict=True)])
+        judged = zip(self._judges, variants, answers, strict=True)
+        verdict = Verdict.worst_of([judge.verdict(v, own) for judge, v, own in judged if v.changes])
         if verdict.is_lossy and not is_thorough:
             return self._load(child, variants, is_thorough=True)
         child.choose_calls(self._counts)

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import itertools
 import os
-import tempfile
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -21,11 +19,10 @@ from runtime.tuning.pytorch import subject_of
 from runtime.tuning.results import Tuning
 from runtime.tuning.runners import LiteRTRunner, OnnxRunner
 from runtime.tuning.search import tune_subjects
-from runtime.tuning.subject import Feeds, Subject, axis_orders_of
+from runtime.tuning.subject import Feeds, Subject
+from runtime.tuning.trials import private_folder
 from sinks.files import StrPath
 
-_MOST_SAMPLES = 256
-_MOST_SAMPLE_BYTES = 128 << 20
 _RANDOM_SAMPLES = 8
 _DEFAULT = Floors()
 
@@ -53,13 +50,13 @@ def tune(
     A change that alters answers must reach the minimums on samples that were held out. If the best needs
     a new model file, `out` gets it. After Ctrl-C, the best so far is returned.
     """
-    with tempfile.TemporaryDirectory(prefix="optap-tune-") as folder:
+    with private_folder() as folder:
         if isinstance(model, str | os.PathLike):
             subject = subject_of_file(model, inputs, settings or {})
         elif settings:
             raise UsageError("a module is run with this thread's own settings; leave `settings` out")
         else:
-            subject = subject_of(model, inputs, Path(folder))
+            subject = subject_of(model, inputs, folder)
         return tune_subjects(
             [subject],
             out=out,
@@ -89,32 +86,19 @@ def subject_of_file(
     elif isinstance(inputs, str | os.PathLike):
         inputs = read_samples(inputs, signature.inputs, mixed=True)
     names = [spec.name if key else spec.tensor_name or spec.name for spec in signature.inputs]
-    samples: list[Feeds] = []
-    size_bytes = 0
-    for sample in itertools.islice(inputs, _MOST_SAMPLES):
+
+    def feeds_of(sample: Any) -> Feeds:
         if not isinstance(sample, Mapping | Sequence):
             raise InputError(
                 f"each sample must be a list with an array for each of {format_specs(signature.inputs)}"
             )
         arrays = signature.check([sample] if isinstance(sample, Mapping) else sample)
-        if not samples:
-            axis_orders = axis_orders_of(dict(zip(names, arrays, strict=True)))
-        samples.append({name: x.copy() for name, x in zip(names, arrays, strict=True)})
-        size_bytes += sum(x.nbytes for x in arrays)
-        if size_bytes > _MOST_SAMPLE_BYTES:
-            break
-    if not samples:
-        raise InputError("there are no samples to tune with; an iterator gives its samples only once")
-    return Subject(
-        model.name,
-        runner,
-        Path(path).absolute(),
-        settings,
-        samples,
-        is_random,
-        path=str(path),
-        axis_orders=axis_orders,
+        return dict(zip(names, arrays, strict=True))
+
+    subject = Subject(
+        model.name, runner, Path(path).absolute(), settings, is_random=is_random, path=str(path)
     )
+    return subject.with_first_of(map(feeds_of, inputs))
 
 
 def _is_tflite(path: Path) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import itertools
 import os
 import sys
 import warnings
@@ -29,7 +30,7 @@ from runtime.engines.torch.calls import (
 from runtime.errors import InputError, ModelError, ModelSourceError
 from runtime.model.graph import Array
 from runtime.tuning.runners import OnnxRunner
-from runtime.tuning.subject import Change, Feeds, Runner, Subject, axis_orders_of
+from runtime.tuning.subject import Change, Feeds, Runner, Subject
 
 _HALVES = "float16", "bfloat16"
 _QUANTIZING = (
@@ -94,22 +95,26 @@ def subject_of(module: Any, inputs: Any, folder: Path) -> Subject:
     if inputs is None or isinstance(inputs, str | os.PathLike | Mapping):
         raise InputError("give a module a list of samples, each the tensor or the arguments of one call")
     name, file = type_name(module), folder / "module.pt"
+    rows = (row[None] for row in inputs) if hasattr(inputs, "shape") else inputs
+    calls = (split_call(module, *_arguments_of(module, sample)) for sample in rows)
+
+    def feeds_of(call: tuple[Form, dict[str, Any]]) -> Feeds:
+        if call[0] != form:
+            raise InputError("the samples must differ only in the values and the sizes of their tensors")
+        return {key: as_array(tensor) for key, tensor in call[1].items()}
+
     try:
         settings = module_settings(module)
-        rows = [row[None] for row in inputs] if hasattr(inputs, "shape") else inputs
-        calls = [split_call(module, *_arguments_of(module, sample)) for sample in rows]
-        if not calls:
+        if (first := next(calls, None)) is None:
             raise InputError("there are no samples")
-        form, first = calls[0]
-        if any(other != form for other, _ in calls):
-            raise InputError("the samples must differ only in the values and the sizes of their tensors")
-        settings |= {**call_settings(form), "result": _result_of_a_copy(module, form, first)}
+        form, tensors = first
+        settings |= {**call_settings(form), "result": _result_of_a_copy(module, form, tensors)}
         with file.open("wb") as output:
             save_module(module, output)
+        samples = map(feeds_of, itertools.chain([first], calls))
+        return Subject(name, TorchRunner, file, settings).with_first_of(samples)
     except (InputError, ModelError) as error:
         raise type(error)(f"cannot tune {name}: {error}") from error
-    samples = [{key: as_array(tensor) for key, tensor in tensors.items()} for _, tensors in calls]
-    return Subject(name, TorchRunner, file, settings, samples, axis_orders=axis_orders_of(samples[0]))
 
 
 def _arguments_of(module: Any, sample: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
@@ -186,10 +191,7 @@ class TorchRunner(Runner):
     @classmethod
     def changes(cls, subject: Subject) -> Iterator[Change]:
         settings = subject.settings
-        for count in subject.thread_counts():
-            if count != settings["threads"]:
-                name = f"{count} thread{'s' * (count > 1)}"
-                yield Change(name, "threads", {"threads": count}, (f"torch.set_num_threads({count})",))
+        yield from subject.thread_changes(settings["threads"], "torch.set_num_threads({})")
         if settings["grad"] != "inference":
             lines = ("model.forward = torch.inference_mode()(model.forward)",)
             yield Change("inference mode", "autograd", {"grad": "inference"}, lines)
@@ -202,13 +204,8 @@ class TorchRunner(Runner):
             yield _to_float32(subject)
         else:
             if settings["has_linear"]:
-                yield Change(
-                    "PyTorch's dynamic quantization",
-                    "quantization",
-                    lines=_QUANTIZING,
-                    is_lossy=True,
-                    make=_quantize,
-                )
+                name = "PyTorch's dynamic quantization"
+                yield Change(name, "quantization", lines=_QUANTIZING, is_lossy=True, make=_quantize)
             if find_spec("onnx") and find_spec("onnxruntime"):
                 yield Change(
                     "export to onnxruntime",

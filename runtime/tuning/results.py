@@ -89,12 +89,8 @@ def lines_to_paste(
     for at, (original, variant) in enumerate(zip(originals, variants, strict=True)):
         lines = []
         if variant.changes and (original.place or len(originals) > 1):
-            lines.append(
-                printable(
-                    f"# {original.name}"
-                    + f", {original.runner.place_is} at {original.place}" * bool(original.place)
-                )
-            )
+            place = f", {original.runner.place_is} at {original.place}" if original.place else ""
+            lines.append(printable(f"# {original.name}{place}"))
         blocks.append((*lines, *_model_lines(original, variant, outs.get(at))))
     lines = [line for block in dict.fromkeys(blocks) for line in block]  # one place may make several models
     code = "\n".join(line for line in lines if not line.startswith("#"))

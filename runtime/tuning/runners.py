@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -23,11 +24,22 @@ from runtime.quantization.recipe import Recipe
 from runtime.session import Session
 from runtime.tuning.calling import mask_name
 from runtime.tuning.subject import Change, Feeds, Runner, Subject
-from sinks.text import counted
 
 _SPINNING = "session.intra_op.allow_spinning"
 _CPU = "CPUExecutionProvider"
 _REMOTE = "AzureExecutionProvider"
+_MAIN_OPTIONS = {
+    "threads": ("intra_op_num_threads", ""),
+    "inter_threads": ("inter_op_num_threads", ""),
+    "optimization": ("graph_optimization_level", "GraphOptimizationLevel"),
+    "execution_mode": ("execution_mode", "ExecutionMode"),
+}
+"""For each setting, its attribute of SessionOptions, and the enumeration whose member it names, if any."""
+_OTHER_OPTIONS = "enable_cpu_mem_arena", "enable_mem_pattern", "enable_mem_reuse", "use_deterministic_compute"
+_ENTRIES = """intra_op.allow_spinning inter_op.allow_spinning force_spinning_stop dynamic_block_base
+    set_denormal_as_zero disable_prepacking disable_quant_qdq intra_op_thread_affinities x64quantprecision
+    model_external_initializers_file_folder_path"""
+"""onnxruntime cannot list a session's entries. These bear on its speed, or on whether it loads."""
 _WRITING_OPTIONS = ("optimized_model_filepath", "enable_profiling")
 _WRITING_ENTRIES = ("ep.context_enable", "session.debug_layout_transformation")
 _NO_XNNPACK = "BUILTIN_WITHOUT_DEFAULT_DELEGATES"
@@ -42,12 +54,6 @@ class _FileRunner(Runner):
         specs = _traits(subject).signatures[subject.settings.get("signature")].inputs
         is_free = [not spec.has_rank or spec.shape_signature[axis : axis + 1] == (-1,) for spec in specs]
         return any(is_free) if axis else all(is_free)
-
-    @staticmethod
-    def _threads(subject: Subject, present: int) -> Iterator[Change]:
-        for count in subject.thread_counts():
-            if count != present:
-                yield Change(counted(count, "thread"), "threads", {"threads": count})
 
     @staticmethod
     def _quantizations(subject: Subject) -> Iterator[Change]:
@@ -66,10 +72,7 @@ class _FileRunner(Runner):
 class OnnxRunner(_FileRunner):
     """Runs an InferenceSession."""
 
-    SETTINGS = (
-        "threads", "inter_threads", "spinning", "optimization", "execution_mode", "entries", "options",
-        "providers", "outputs",
-    )  # fmt: skip
+    SETTINGS = *_MAIN_OPTIONS, "spinning", "entries", "options", "providers", "outputs"
 
     def __init__(self, subject: Subject) -> None:
         ort = require_onnxruntime()
@@ -80,18 +83,33 @@ class OnnxRunner(_FileRunner):
         for key, value in _entries(subject).items():
             if key not in _WRITING_ENTRIES:
                 options.add_session_config_entry(key, value)
-        options.intra_op_num_threads = settings.get("threads", 0)
-        options.inter_op_num_threads = settings.get("inter_threads", 0)
-        options.graph_optimization_level = getattr(
-            ort.GraphOptimizationLevel, settings.get("optimization", "ORT_ENABLE_ALL")
-        )
-        options.execution_mode = getattr(ort.ExecutionMode, settings.get("execution_mode", "ORT_SEQUENTIAL"))
+        for key, (attribute, kind) in _MAIN_OPTIONS.items():
+            if value := settings.get(key):
+                setattr(options, attribute, getattr(getattr(ort, kind), value) if kind else value)
         providers = settings.get("providers") or [_CPU]
         self._session = ort.InferenceSession(subject.model, options, providers=providers, enable_fallback=0)
         self._wanted = settings.get("outputs")
         self._taken = {
             x.name for x in (*self._session.get_inputs(), *self._session.get_overridable_initializers())
         }
+
+    @staticmethod
+    def settings_of(session: Any) -> dict[str, Any]:
+        """Return the settings with which this runner repeats a program's InferenceSession."""
+        options, provider_options = session.get_session_options(), session.get_provider_options()
+        settings: dict[str, Any] = {"entries": {}}
+        for key, (attribute, kind) in _MAIN_OPTIONS.items():
+            settings[key] = getattr(options, attribute).name if kind else getattr(options, attribute)
+        for entry in (f"session.{name}" for name in _ENTRIES.split()):
+            with suppress(RuntimeError):  # it has no such entry
+                settings["entries"][entry] = options.get_session_config_entry(entry)
+        given, defaults = {name: getattr(options, name) for name in _OTHER_OPTIONS}, type(options)()
+        settings["options"] = {name: x for name, x in given.items() if x != getattr(defaults, name)}
+        settings["providers"] = [
+            (name, provider_options[name]) if provider_options.get(name) else name
+            for name in session.get_providers()
+        ]
+        return settings
 
     def prepare(self, feeds: Feeds) -> Any:
         """An export leaves out the inputs that the model never reads."""
@@ -109,7 +127,7 @@ class OnnxRunner(_FileRunner):
         ort = require_onnxruntime()
         settings = subject.settings
         threads = settings.get("threads", 0)
-        yield from cls._threads(subject, threads or physical_cores())
+        yield from subject.thread_changes(threads or physical_cores())
         if threads != 1:
             spins = _entries(subject).get(_SPINNING) != "0"
             yield Change("no spinning" if spins else "spinning", "spinning", {"spinning": not spins})
@@ -132,14 +150,10 @@ class OnnxRunner(_FileRunner):
     def lines(cls, subject: Subject, changes: Iterable[Change]) -> list[str]:
         """The options are given whole, so that they can take the place of the program's own."""
         settings, lines = subject.settings, ["options = onnxruntime.SessionOptions()"]
-        for key, attribute in (
-            ("threads", "intra_op_num_threads = "),
-            ("inter_threads", "inter_op_num_threads = "),
-            ("optimization", "graph_optimization_level = onnxruntime.GraphOptimizationLevel."),
-            ("execution_mode", "execution_mode = onnxruntime.ExecutionMode."),
-        ):
-            if settings.get(key):
-                lines.append(f"options.{attribute}{settings[key]}")
+        for key, (attribute, kind) in _MAIN_OPTIONS.items():
+            if value := settings.get(key):
+                source = f"onnxruntime.{kind}.{value}" if kind else value
+                lines.append(f"options.{attribute} = {source}")
         lines += [f"options.{name} = {value!r}" for name, value in settings.get("options", {}).items()]
         lines += [f"options.add_session_config_entry{entry!r}" for entry in _entries(subject).items()]
         providers = f", providers={settings['providers']!r}" if settings.get("providers") else ""
@@ -204,7 +218,7 @@ class LiteRTRunner(_FileRunner):
     @classmethod
     def changes(cls, subject: Subject) -> Iterator[Change]:
         settings = subject.settings
-        yield from cls._threads(subject, settings.get("threads") or 1)
+        yield from subject.thread_changes(settings.get("threads") or 1)
         if settings.get("resolver", "AUTO") in ("AUTO", "BUILTIN"):
             yield Change("no XNNPACK", "delegate", {"resolver": _NO_XNNPACK})
         else:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import os
 import shutil
-import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -15,11 +14,10 @@ from runtime.comparing.answers import Floors
 from runtime.comparing.timing import OnProgress, no_progress
 from runtime.model.foreign import is_misnamed
 from runtime.tuning.calling import BATCH, PADDING, Variant, calling_changes
-from runtime.tuning.judging import Judge
-from runtime.tuning.measuring import CLEAR_GAIN, Measurer, Variants
+from runtime.tuning.measuring import CLEAR_GAIN, Judge, Measurer, Variants
 from runtime.tuning.results import Trial, Tuning, lines_to_paste
 from runtime.tuning.subject import Change, Subject
-from runtime.tuning.trials import TrialError
+from runtime.tuning.trials import TrialError, private_folder
 from sinks.files import StrPath, refuse_existing, written_atomically
 
 _HOPELESS = 1.5
@@ -61,8 +59,8 @@ def tune_subjects(
     if out and any(s.path and Path(s.path).resolve() == Path(out).resolve() for s in subjects):
         raise UsageError(f"{out} is the model that is tuned; give --out another name")
     judges = [Judge(subject, floors) for subject in subjects]
-    with tempfile.TemporaryDirectory(prefix="optap-tune-") as folder:
-        measurer = Measurer(judges, Path(folder))
+    with private_folder() as folder:
+        measurer = Measurer(judges, folder)
         search = _Search(judges, measurer, max_batch, progress)
         try:
             search.run()

@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import os
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, ClassVar
 
+from runtime.errors import InputError
 from runtime.model.graph import Array
 from sinks.delivery.threads import quota_cores
+from sinks.text import counted
+
+MAX_SAMPLES, MAX_SAMPLES_BYTES = 256, 128 << 20
 
 Feeds = Mapping[str, Array]
 """The arrays of one call, by the names of the inputs."""
@@ -28,7 +33,7 @@ class Subject:
     """The file that the runner loads."""
     settings: Mapping[str, Any]
     """The runner says what they mean. One that is absent has the engine's default."""
-    samples: Sequence[Feeds]
+    samples: Sequence[Feeds] = ()
     is_random: bool = False
     """Whether the samples were made up, in which case no change that alters answers is accepted."""
     calls: int = 1
@@ -41,6 +46,28 @@ class Subject:
     """The cores that the program may use, if they are not those of this process."""
     axis_orders: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
     """For each input that came as a view and not in one block, its axes from the widest stride down."""
+
+    def with_first_of(self, samples: Iterable[Feeds]) -> Subject:
+        """Return the subject with copies of as many of these as are tuned on."""
+        copies: list[Feeds] = []
+        size_bytes = 0
+        for feeds in itertools.islice(samples, MAX_SAMPLES):
+            if not copies:
+                axis_orders = axis_orders_of(feeds)
+            copies.append({name: x.copy() for name, x in feeds.items()})
+            size_bytes += sum(x.nbytes for x in feeds.values())
+            if size_bytes > MAX_SAMPLES_BYTES:
+                break
+        if not copies:
+            raise InputError("there are no samples to tune with; an iterator gives its samples only once")
+        return replace(self, samples=copies, axis_orders=axis_orders)
+
+    def thread_changes(self, present: int, line: str = "") -> Iterator[Change]:
+        """Yield a change for each other count of threads. A `line` to paste has {} in the count's place."""
+        for count in self.thread_counts():
+            if count != present:
+                lines = (line.format(count),) if line else ()
+                yield Change(counted(count, "thread"), "threads", {"threads": count}, lines)
 
     def thread_counts(self) -> list[int]:
         """Return the counts that are worth a trial: one, two, four, half of the cores, and all."""

@@ -7,8 +7,11 @@ import gc
 import itertools
 import math
 import os
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from time import perf_counter, perf_counter_ns, process_time_ns
 from typing import Any, TypeVar
@@ -33,6 +36,28 @@ _MIXED_TURN_NS = 120_000_000
 _FEWEST_MIXED_CALLS, _MOST_CALLS = 4, 32
 _MOST_ANSWER_BYTES = 256 << 20
 _FEWEST_ANSWERS, _MOST_ANSWERING_S = 16, 2.5
+
+# With the folder's name gone, a program that still runs can write no more there.
+_REMOVAL = """
+import os, shutil, sys
+sys.stdin.readline()
+if os.path.isdir(folder := sys.argv[1]):
+    os.rename(folder, folder + "-ended")
+    shutil.rmtree(folder + "-ended")
+"""
+
+
+@contextmanager
+def private_folder() -> Iterator[Path]:
+    """Yield a folder for copies of models and inputs. Another process removes it if this one is killed."""
+    folder = tempfile.TemporaryDirectory(prefix="optap-tune-", ignore_cleanup_errors=True)
+    command = [sys.executable, "-I", "-S", "-c", _REMOVAL, folder.name]
+    remover = subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True)
+    try:
+        with folder:
+            yield Path(folder.name)
+    finally:
+        remover.communicate(b"\n")
 
 
 class TrialError(OptapError):

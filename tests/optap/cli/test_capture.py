@@ -99,7 +99,7 @@ def test_models_settings_and_inputs_are_taken_as_the_program_used_them(linked, c
 
 
 def test_large_inputs_are_kept_within_the_limit(tmp_path, monkeypatch):
-    monkeypatch.setattr(capture, "_MAX_SAMPLES_BYTES", 1000)
+    monkeypatch.setattr(capture, "MAX_SAMPLES_BYTES", 1000)
     use = capture._Use(tmp_path)
     for size in [10] * 50 + [100] * 50:
         if (slot := use.next_slot()) is not None:
@@ -132,3 +132,22 @@ def test_sigterm_stops_the_program_and_removes_its_inputs(linked, tmp_path):
         assert tuning.communicate()[0] == ""
     assert had_samples and tuning.returncode == 128 + signal.SIGTERM
     assert not list(scratch.glob("optap-tune-*")) and not server.is_running()
+
+
+KILLED = """
+import os, signal
+from runtime.tuning import private_folder
+with private_folder() as folder:
+    (folder / "0.sample").write_text("private")
+    print(folder, flush=True)
+    os.killpg(0, signal.SIGKILL)
+"""
+
+
+def test_sigkill_leaves_no_inputs_behind(tmp_path):
+    environment = {**os.environ, "TMPDIR": str(tmp_path), "PYTHONPATH": str(ROOT)}
+    command = [sys.executable, "-c", KILLED]
+    # This returns once the process that removes the folder has closed the pipes too.
+    killed = subprocess.run(command, env=environment, capture_output=True, text=True, start_new_session=True)
+    assert killed.returncode == -signal.SIGKILL and killed.stdout.startswith(str(tmp_path))
+    assert not list(tmp_path.glob("optap-tune-*"))

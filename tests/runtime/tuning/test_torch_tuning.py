@@ -142,6 +142,15 @@ def test_bad_samples_are_refused(samples, cause):
         optap.tune(torch.nn.Linear(2, 2), samples)
 
 
+def test_of_endless_samples_the_first_are_copied(tmp_path):
+    def endless(buffer):
+        while True:
+            yield buffer.add_(1)
+
+    subject = subject_of(torch.nn.Linear(2, 2), endless(torch.zeros(1, 2)), tmp_path)
+    assert [sample["input"].max() for sample in subject.samples] == list(range(1, 257))
+
+
 PROGRAM = """
 import torch
 
