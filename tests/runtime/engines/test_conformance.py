@@ -325,7 +325,6 @@ READERS_OF_INPUTS = (
     "SessionRecorder._copy_inputs",
     "SessionRecorder._copied",
     "fed_array",
-    "_copied",
 )
 NATIVE_RUNS = {
     "litert": "ai_edge_litert._pywrap_litert_interpreter_wrapper.InterpreterWrapper.Invoke",
