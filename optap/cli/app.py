@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import functools
 import logging
 import os
 import subprocess
 import sys
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stderr, suppress
-from typing import Annotated, NoReturn, ParamSpec
+from typing import Annotated, NoReturn
 
 import typer
 
@@ -36,8 +35,6 @@ from optap.cli.run import run as start_program
 from optap.live.protocol import RequestError
 from runtime import AccuracyError
 from sinks.text import printable
-
-P = ParamSpec("P")
 
 _STDERR = 2
 _PATIENCE_S = 2
@@ -145,26 +142,17 @@ def _complain(message: str) -> None:
     print(f"optap: {printable(' '.join(message.split()))}", file=sys.stderr)
 
 
-def without_engine_logs(command: Callable[P, None]) -> Callable[P, None]:
+@contextmanager
+def _engine_logs_dropped() -> Iterator[None]:
     """Keep the engines' announcements out of the output of a command that runs a model in this process.
 
     The engines write straight to the process's stderr, and LiteRT has no switch for that. So a small process
     reads that stream and passes on all other lines. Unlike a thread, it outlives an engine that aborts, whose
     last words are the ones that matter. What Python itself prints is not filtered.
     """
-
-    @functools.wraps(command)
-    def quiet(*arguments: P.args, **options: P.kwargs) -> None:
-        if sys.stderr is None or sys.stderr is not sys.__stderr__:  # closed, or in a caller's hands
-            return command(*arguments, **options)
-        with _stderr_filtered():
-            return command(*arguments, **options)
-
-    return quiet
-
-
-@contextmanager
-def _stderr_filtered() -> Iterator[None]:
+    if sys.stderr is None or sys.stderr is not sys.__stderr__:  # closed, or in a caller's hands
+        yield
+        return
     sys.stderr.flush()
     with os.fdopen(os.dup(_STDERR), "w", 1, sys.stderr.encoding, "backslashreplace") as real:
         # In a session of its own, so that Ctrl-C does not reach it.
@@ -185,3 +173,7 @@ def _stderr_filtered() -> Iterator[None]:
             os.dup2(real.fileno(), _STDERR)
             with suppress(subprocess.TimeoutExpired):  # a child of ours may still hold the pipe
                 reader.wait(_PATIENCE_S)
+
+
+without_engine_logs = _engine_logs_dropped()
+"""The same, as a command's decorator."""

@@ -159,19 +159,15 @@ class _FirstInputs:
     def write_inputs(self, inputs: Mapping[str, Any]) -> None:
         try:
             self._path.parent.mkdir(parents=True, exist_ok=True)
-            if self._claim():
-                sinks.ReplaySink(self._path).write_inputs(inputs)
-                self.are_saved = True
+            try:
+                self._path.touch(exist_ok=False)
+            except FileExistsError:
+                return
+            sinks.ReplaySink(self._path).write_inputs(inputs)
+            self.are_saved = True
         except OSError as error:
             instrument.raise_if_interruption(error)
             self.error = OptapError(f"cannot write {self._path}: {error}")
-
-    def _claim(self) -> bool:
-        try:
-            self._path.touch(exist_ok=False)
-        except FileExistsError:
-            return False
-        return True
 
 
 class TotalsObserver(Observer):

@@ -143,23 +143,20 @@ class _Process:
 
     def _open_log(self) -> Follower | None:
         """A process that has neither a model nor a request, such as a server's master, never gets here."""
-        if self._sinks is None:
-            with forks_held_back():
-                from optap.live.following import Follower, sampler_for
+        if self._sinks is not None:
+            return self._follower
+        with forks_held_back():
+            from optap.live.following import Follower, sampler_for
 
-                new_sampler = partial(
-                    sampler_for, self.settings.every, self.settings.budget or DEFAULT_BUDGET
-                )
-                with self._opening:
-                    sinks = _open_sinks(self.settings) if self._sinks is None else self._sinks
-                    if sinks and not self._follower:
-                        self._follower = Follower.tracing(sinks, new_sampler, is_temporary=False)
-                    self._sinks, follower = sinks, self._follower
-                    if self._requests:
-                        self._requests.send_to(
-                            follower.observer.functions_for("on_request") if follower else []
-                        )
-        return self._follower
+            new_sampler = partial(sampler_for, self.settings.every, self.settings.budget or DEFAULT_BUDGET)
+            with self._opening:
+                sinks = _open_sinks(self.settings) if self._sinks is None else self._sinks
+                if sinks and not self._follower:
+                    self._follower = Follower.tracing(sinks, new_sampler, is_temporary=False)
+                self._sinks, follower = sinks, self._follower
+                if self._requests:
+                    self._requests.send_to(follower.observer.functions_for("on_request") if follower else [])
+        return follower
 
     def finish(self) -> None:
         if self._requests and self._requests.waiting:

@@ -168,7 +168,7 @@ class Adoption(ABC):
     """One dictionary for all the instances of a model, which is set before any method is called.
 
     Keep in it what is costly to find out, such as the hash, the parsed graph and layouts. It outlives the
-    instances, so it must refer to none of them. While none is alive, all but its publishers may go.
+    instances, so it must refer to none of them. While none is alive, only publishers and Warnings stay.
     """
 
     @abstractmethod

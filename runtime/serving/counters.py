@@ -6,7 +6,7 @@ import mmap
 import os
 import re
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from io import FileIO
 from time import perf_counter_ns
 from typing import TYPE_CHECKING, Any
@@ -123,39 +123,44 @@ class BackendMeter(BackendProfilingContext):
         return [(perf_counter_ns(), list(enumerate(values)))]
 
 
-class LoadedCounters:
-    """One prepared model's part in a service's counts, from its load until `unload` or until it is freed."""
+def add_host_counters(service: CounterService) -> None:
+    """Safe to repeat."""
+    with service.lock:
+        if HOST not in service.contexts:
+            service.add_backend(HOST, HostCounters(), counted=False)
 
-    def __init__(self, service: CounterService, prepared: Prepared) -> None:
-        self._service = service
-        self._meters: dict[str, BackendMeter] = {}
-        self._networks = len(prepared.dispatchers)
+
+def count_load(service: CounterService, prepared: Prepared) -> Callable[[], object]:
+    """Give a model its part in a service's counts, until it is freed or the returned function is called."""
+    meters: dict[str, BackendMeter] = {}
+    user, networks = object(), len(prepared.dispatchers)
+    with service.lock:
+        for name, _, weights_bytes, _, own in prepared.backends:
+            meter = service.contexts.get(name) or BackendMeter(name)
+            if not isinstance(meter, BackendMeter):
+                continue  # the user's own context has that name
+            if not meter.weights_bytes:
+                service.add_backend(name, meter)
+            meter.weights_bytes[user], meters[name] = weights_bytes, meter
+            if own and f"{name}/own" not in service.contexts:
+                service.add_backend(f"{name}/own", own, counted=False)
+    add_host_counters(service)
+    for dispatcher, model in zip(prepared.dispatchers, prepared.descriptions, strict=True):
+        if len(model.backends) == 1:
+            dispatcher.meter = meters.get(model.backends[0].name)
+        else:
+            dispatcher.engine.use_meters(meters)
+        service.increment(BuiltinCounter.NETWORK_LOADS)
+
+    def count_unload() -> None:
         with service.lock:
-            for name, _, weights_bytes, _, own in prepared.backends:
-                meter = service.contexts.get(name) or BackendMeter(name)
-                if not isinstance(meter, BackendMeter):
-                    continue  # the user's own context has that name
+            for name, meter in meters.items():
+                del meter.weights_bytes[user]
                 if not meter.weights_bytes:
-                    service.add_backend(name, meter)
-                meter.weights_bytes[self], self._meters[name] = weights_bytes, meter
-                if own and f"{name}/own" not in service.contexts:
-                    service.add_backend(f"{name}/own", own, counted=False)
-            if HOST not in service.contexts:
-                service.add_backend(HOST, HostCounters(), counted=False)
-        for dispatcher, model in zip(prepared.dispatchers, prepared.descriptions, strict=True):
-            if len(model.backends) == 1:
-                dispatcher.meter = self._meters.get(model.backends[0].name)
-            else:
-                dispatcher.engine.use_meters(self._meters)
-            service.increment(BuiltinCounter.NETWORK_LOADS)
-        self.unload = weakref.finalize(prepared, self._unload)
-        self.unload.atexit = False
+                    service.remove_backend(name)
+        for _ in range(networks):
+            service.increment(BuiltinCounter.NETWORK_UNLOADS)
 
-    def _unload(self) -> None:
-        with self._service.lock:
-            for name, meter in self._meters.items():
-                del meter.weights_bytes[self]
-                if not meter.weights_bytes:
-                    self._service.remove_backend(name)
-        for _ in range(self._networks):
-            self._service.increment(BuiltinCounter.NETWORK_UNLOADS)
+    unload = weakref.finalize(prepared, count_unload)
+    unload.atexit = False
+    return unload

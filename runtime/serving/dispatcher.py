@@ -13,7 +13,7 @@ from functools import partial
 from queue import Empty, SimpleQueue
 from time import perf_counter_ns, thread_time_ns
 from typing import Any, NamedTuple
-from weakref import WeakSet
+from weakref import WeakKeyDictionary, WeakSet
 
 from instrument import (
     WAITING_COUNTER,
@@ -44,6 +44,7 @@ _TIMES = _OPERATORS | int(EventType.DELEGATE_OPERATOR_INVOKE_EVENT)
 _NOTABLE_WAIT_NS = 4_000_000  # a busy thread keeps the interpreter lock for 5 ms
 _COLD_AFTER_NS = 1_000_000_000
 _RECHECK_S = 0.05
+_MAX_FORK_WAIT_S = 2.0  # the request may itself be waiting for the thread that forks
 _ONLY_SERVING = "", ""
 
 
@@ -351,7 +352,7 @@ class StatefulDispatcher(Dispatcher):
         super().__init__(engine, info, publisher)
         self._holder = self._serving.take().plan
         self._initial = self._holder.read_state()
-        self._turn = threading.RLock()
+        self._turn = _TURNS.new()
         self._is_running = False
 
     def run(self, request: Any, probe: Probe | None = None, twin: _Outcome | None = None) -> Any:
@@ -393,7 +394,37 @@ class StatefulDispatcher(Dispatcher):
 
     def _after_fork(self) -> None:
         super()._after_fork()
-        self._turn, self._is_running = threading.RLock(), False
+        self._turn, self._is_running = _TURNS.new(), False
+
+
+class _Turns:
+    """The locks of the models with state. A fork takes them, so that the child gets no half-updated state."""
+
+    def __init__(self) -> None:
+        self._locks: WeakKeyDictionary[threading.RLock, None] = WeakKeyDictionary()
+        self._taken: dict[int, list[threading.RLock]] = {}
+        """By the thread that forks."""
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(
+                before=self._take, after_in_parent=self._release, after_in_child=self._release
+            )
+
+    def new(self) -> threading.RLock:
+        self._locks[lock := threading.RLock()] = None
+        return lock
+
+    def _take(self) -> None:
+        taken = self._taken.setdefault(threading.get_ident(), [])
+        for reference in self._locks.keyrefs():
+            if (lock := reference()) and lock.acquire(timeout=_MAX_FORK_WAIT_S):
+                taken.append(lock)
+
+    def _release(self) -> None:
+        for lock in self._taken.pop(threading.get_ident(), ()):
+            lock.release()
+
+
+_TURNS = _Turns()
 
 
 def _report_waiting(probe: Probe, wall_ns: int, cpu_ns: int) -> None:

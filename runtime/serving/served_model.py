@@ -16,7 +16,7 @@ from runtime.engines.base import Setup
 from runtime.engines.registry import EngineRegistry
 from runtime.errors import SessionClosedError
 from runtime.model.loading import ModelFile
-from runtime.serving.counters import LoadedCounters
+from runtime.serving.counters import count_load
 from runtime.serving.dispatcher import Runner
 from runtime.serving.package import Package, Prepared
 
@@ -39,7 +39,7 @@ class ServedModel:
         self.renewals = 0
         """How often the weights have changed."""
         self._prepared: Prepared | None = None
-        self._counted: LoadedCounters | None = None
+        self._count_unload: Callable[[], object] | None = None
         self._renewal: Callable[[], bytes] | None = None
         self._lock = threading.RLock()
         call_after_fork(self._after_fork)
@@ -74,7 +74,7 @@ class ServedModel:
             self._next_runner = prepared.runner
             for subscription in self._bus.routing.listeners(self.publisher):
                 self.publisher.prepare_for(subscription)
-            self._replace(prepared, LoadedCounters(self._bus.counters, prepared))
+            self._replace(prepared)
             self.publisher.model = prepared.runner.info
             self._report(prepared)
 
@@ -116,15 +116,15 @@ class ServedModel:
 
     def close(self) -> None:
         with self._lock:
-            self._replace(None, None)
+            self._replace(None)
 
-    def _replace(self, prepared: Prepared | None, counted: LoadedCounters | None) -> None:
-        old_prepared, old_counted = self._prepared, self._counted
-        self._prepared, self._counted = prepared, counted
+    def _replace(self, prepared: Prepared | None) -> None:
+        old, count_unload = self._prepared, self._count_unload
+        self._prepared, self._count_unload = prepared, prepared and count_load(self._bus.counters, prepared)
         self.runner = self._next_runner = prepared.runner if prepared else None
-        if old_prepared and old_counted:
-            old_counted.unload()
-            old_prepared.close()
+        if old and count_unload:
+            count_unload()
+            old.close()
 
     def _after_fork(self) -> None:
         self._lock = threading.RLock()

@@ -29,8 +29,8 @@ from instrument import (
     raise_if_interruption,
 )
 from instrument.counters import BuiltinCounter
-from runtime.engines.base import Adoption
-from runtime.serving.counters import HOST, HostCounters
+from runtime.engines.base import Adoption, Warnings
+from runtime.serving.counters import add_host_counters
 from runtime.serving.twins import BackgroundTwin
 from sinks.delivery.resources import start_thread, unpatched
 
@@ -116,9 +116,7 @@ class TappedModel:
         self._wanted: set[tuple[int, int]] = set()
         """What those subscriptions want."""
         self.publisher = Publisher(bus, info, prepare=None if self.is_mixed else self._ready_for)
-        with bus.counters.lock:
-            if HOST not in bus.counters.contexts:
-                bus.counters.add_backend(HOST, HostCounters(), counted=False)
+        add_host_counters(bus.counters)
 
     @property
     def is_mixed(self) -> bool:
@@ -143,8 +141,9 @@ class TappedModel:
         self._prepared_for = listeners
 
     def free_parsed(self) -> None:
-        """Let go of all that the instances share, but for the publishers by which a log knows their parts."""
-        self.shared = {key: kept for key, kept in self.shared.copy().items() if isinstance(kept, Publisher)}
+        """Let go of all that the instances share, but for their parts' publishers and what was warned of."""
+        shared = self.shared.copy().items()
+        self.shared = {key: kept for key, kept in shared if isinstance(kept, Publisher | Warnings)}
 
     def _ready_for(self, wants: int, wants_live: int) -> None:
         self._wanted.add((wants, wants_live))

@@ -61,7 +61,8 @@ class SessionAdoption(Adoption):
     def _source(self) -> ModelSource:
         """The first instance of a model finds everything out for all."""
         if self._own_source:
-            self.shared.setdefault("source", self._own_source)
+            reader = self.shared.setdefault("source", self._own_source).reader
+            reader.warnings = self.shared.setdefault("warnings", reader.warnings)  # they outlast the source
             self._own_source = None
         source: ModelSource = self.shared["source"]
         return source

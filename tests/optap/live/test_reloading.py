@@ -101,6 +101,23 @@ def test_the_parsed_model_is_freed_when_reloading_stops(monkeypatch):
     assert parsed and not any(model() for model in parsed)
 
 
+def test_a_reloaded_model_that_cannot_be_timed_says_so_once(tmp_path, caplog):
+    onnxruntime = pytest.importorskip("onnxruntime")
+    from tests.runtime.engines.onnxruntime.common import dense
+
+    (bus, _), options = listening(), onnxruntime.SessionOptions()
+    options.execution_mode = onnxruntime.ExecutionMode.ORT_PARALLEL
+    (tmp_path / "dense.onnx").write_bytes(dense().SerializeToString())
+    for _ in range(3):
+        interpreter = Interpreter(str(MODEL))
+        interpreter.allocate_tensors()  # too early for a clock
+        Tap.on_instance(interpreter, bus)
+        Tap.on_instance(session := onnxruntime.InferenceSession(tmp_path / "dense.onnx", options), bus)
+        del interpreter, session
+        gc.collect()
+    assert sum("are not timed" in message for message in caplog.messages) == 2
+
+
 def test_sessions_that_follow_one_another_on_a_bus_are_one_model():
     bus, recorder = listening()
     for threads in (1, 2, 1, 1):

@@ -158,6 +158,36 @@ def test_forked_children_serve_with_threaded_engines_and_held_locks(tmp_path):
     assert summarize(tmp_path).runs == 3
 
 
+FORK_DURING_A_REQUEST = """
+import os, threading
+from instrument import Observer
+from runtime import Session
+from tests import models
+
+is_running, is_forking, x = threading.Event(), threading.Event(), models.noise(1, 4)
+
+class Pause(Observer):
+    def on_begin(self, event):
+        self.satisfied = True
+        is_running.set(), is_forking.wait()
+
+session, plain = Session(models.accumulator()), Session(models.accumulator())
+session.attach(Pause())
+plain.run(x)
+threading.Thread(target=session.run, args=[x]).start()
+is_running.wait()
+os.register_at_fork(before=is_forking.set)
+is_child = not os.fork()
+models.assert_identical(session.run(x), plain.run(x))
+os._exit(0 if is_child else bool(os.wait()[1]))
+"""
+
+
+def test_a_fork_waits_for_the_request_that_is_changing_the_state():
+    patient = "from runtime.serving import dispatcher; dispatcher._MAX_FORK_WAIT_S = 60"
+    subprocess.run([sys.executable, "-c", patient + FORK_DURING_A_REQUEST], cwd=ROOT, check=True, timeout=120)
+
+
 def held():
     gc.collect()
     return threading.active_count(), psutil.Process().num_fds(), len(gc.get_objects())
