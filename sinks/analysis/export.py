@@ -14,9 +14,10 @@ import pyarrow.compute as pc
 
 from instrument import UsageError
 from sinks.analysis.rows import Rows
+from sinks.analysis.runs import Columns
 from sinks.analysis.scan import Log
 from sinks.analysis.selection import Selection
-from sinks.arrow.reader import Logs, distinct_rows, list_segments, read_counter_batches, read_segments
+from sinks.arrow.reader import Logs, list_segments, read_counter_batches, read_segments
 from sinks.arrow.schema import OPERATOR_KEY, SEGMENTED
 from sinks.chrome import FOOTER, HEADER, ChromeEncoder
 from sinks.files import StrPath, written_atomically
@@ -69,90 +70,89 @@ def export(
         raise UsageError(f"a Chrome trace has the events and the requests; export {table} as parquet or csv")
     if table == "loads" and select != Selection():
         raise UsageError("loads are exported whole; leave out the options that select")
-    exporter = _Exporter(Log(logs, select))
+    log = Log(logs, select)
     with written_atomically(out, overwrite=overwrite) as draft:
-        is_trace = format == "chrome"
-        count = exporter.write_chrome(draft) if is_trace else exporter.write_table(draft, table, format)
+        count = _write_chrome(log, draft) if format == "chrome" else _write_table(log, draft, table, format)
     if not count:
         cause = "the logs have none" if select == Selection() else "the selection matches none"
         _log.warning("%s has no %s: %s", out, table, cause)
     return count
 
 
-class _Exporter:
-    def __init__(self, log: Log) -> None:
-        self._logs, self._catalog, self._sieve = log.paths, log.catalog, log.sieve
-        self._wall_ns = log.wall_times_ns
+def _write_chrome(log: Log, path: Path) -> int:
+    count, spans_ns = 0, []
+    for batch in itertools.chain(_rows(log, "events"), _rows(log, "requests")):
+        if (count := count + batch.num_rows) > MAX_CHROME_EVENTS:
+            raise UsageError(
+                f"a trace of over {MAX_CHROME_EVENTS:,} events is too much for a viewer; select some with"
+                " --runs, or --since and --until"
+            )
+        starts_ns = Columns(batch).wall_ns(log.catalog)
+        spans_ns += [int(starts_ns.min()), int((starts_ns + batch["duration_ns"].to_numpy()).max())]
+    bounds_ns = min(spans_ns, default=0), max(spans_ns, default=0)
+    firsts_ns = (
+        int(Columns(batch).wall_ns(log.catalog, "time_ns").min()) for batch in _counters(log, bounds_ns)
+    )
+    encoder = ChromeEncoder(log.catalog, min(itertools.chain(spans_ns, firsts_ns), default=0))
+    with path.open("w", encoding="utf-8") as file:
+        file.write(HEADER)
+        file.writelines(map(encoder.encode_requests, _rows(log, "requests")))
+        for batch in _rows(log, "events"):
+            file.writelines(encoder.encode(batch))
+        file.writelines(map(encoder.encode_counters, _counters(log, bounds_ns)))
+        file.write(FOOTER)
+    return count
 
-    def write_chrome(self, path: Path) -> int:
-        count, spans_ns = 0, []
-        for batch in itertools.chain(self._rows("events"), self._rows("requests")):
-            if (count := count + batch.num_rows) > MAX_CHROME_EVENTS:
-                raise UsageError(
-                    f"a trace of over {MAX_CHROME_EVENTS:,} events is too much for a viewer; select some with"
-                    " --runs, or --since and --until"
-                )
-            starts_ns = self._wall_ns(batch, "start_ns")
-            spans_ns += [int(starts_ns.min()), int((starts_ns + batch["duration_ns"].to_numpy()).max())]
-        bounds_ns = min(spans_ns, default=0), max(spans_ns, default=0)
-        firsts_ns = (int(self._wall_ns(batch, "time_ns").min()) for batch in self._counters(bounds_ns))
-        encoder = ChromeEncoder(self._catalog, min(itertools.chain(spans_ns, firsts_ns), default=0))
-        with path.open("w", encoding="utf-8") as file:
-            file.write(HEADER)
-            file.writelines(map(encoder.encode_requests, self._rows("requests")))
-            for batch in self._rows("events"):
-                file.writelines(encoder.encode(batch))
-            file.writelines(map(encoder.encode_counters, self._counters(bounds_ns)))
-            file.write(FOOTER)
-        return count
 
-    def write_table(self, path: Path, table: str, format: str) -> int:
-        from pyarrow import csv, parquet
+def _write_table(log: Log, path: Path, table: str, format: str) -> int:
+    from pyarrow import csv, parquet
 
-        def flat(batch: pa.RecordBatch) -> pa.RecordBatch:
-            batch = self._with_names(batch, table)
-            return _for_a_spreadsheet(batch) if format == "csv" else batch
+    def flat(batch: pa.RecordBatch) -> pa.RecordBatch:
+        batch = _with_names(log, batch, table)
+        return _for_a_spreadsheet(batch) if format == "csv" else batch
 
-        count, schema = 0, flat(pa.RecordBatch.from_pylist([], SEGMENTED[table])).schema
-        opener = partial(parquet.ParquetWriter, compression="zstd") if format == "parquet" else csv.CSVWriter
-        with opener(path, schema) as writer:
-            for batch in map(flat, self._rows(table)):
-                writer.write_batch(batch)
-                count += batch.num_rows
-        return count
+    count, schema = 0, flat(pa.RecordBatch.from_pylist([], SEGMENTED[table])).schema
+    opener = partial(parquet.ParquetWriter, compression="zstd") if format == "parquet" else csv.CSVWriter
+    with opener(path, schema) as writer:
+        for batch in map(flat, _rows(log, table)):
+            writer.write_batch(batch)
+            count += batch.num_rows
+    return count
 
-    def _rows(self, table: str) -> Iterator[pa.RecordBatch]:
-        """Yield the selected rows. As in `read_calls`, a block that names no model is no call."""
-        for batch in read_segments(list_segments(self._logs, table), SEGMENTED[table]):
-            if table == "calls":
-                batch = batch.filter(batch["model"].is_valid())
-            is_events = table == "events"
-            batch = self._sieve.rows(batch) if is_events else self._sieve.selected(Rows(batch, table)).batch
-            if batch.num_rows:
-                yield batch
 
-    def _counters(self, bounds_ns: tuple[int, int]) -> Iterator[pa.RecordBatch]:
-        """Yield the counters. A selection keeps only its hosts and models, and times within `bounds_ns`."""
-        for batch in read_counter_batches(self._logs):
-            if batch.num_rows and self._sieve.selection != Selection():
-                times_ns = self._wall_ns(batch, "time_ns")
-                batch = batch.filter((times_ns >= bounds_ns[0]) & (times_ns <= bounds_ns[1]))
-                places = batch.select(["source", "model"]).to_pylist()
-                batch = batch.filter(pa.array([self._sieve.takes_counter(**p) for p in places], pa.bool_()))
-            if batch.num_rows:
-                yield batch
+def _rows(log: Log, table: str) -> Iterator[pa.RecordBatch]:
+    """Yield the selected rows. As in `read_calls`, a block that names no model is no call."""
+    for batch in read_segments(list_segments(log.paths, table), SEGMENTED[table]):
+        if table == "calls":
+            batch = batch.filter(batch["model"].is_valid())
+        is_events = table == "events"
+        batch = log.sieve.rows(batch) if is_events else log.sieve.selected(Rows(batch, table)).batch
+        if batch.num_rows:
+            yield batch
 
-    def _with_names(self, batch: pa.RecordBatch, table: str) -> pa.RecordBatch:
-        """Add each row's wall time and the names of what it refers to, as the file has no catalog."""
-        sources, source_of = distinct_rows(batch, ["source"])
-        offsets_ns = pa.array([self._catalog.wall_offset_ns(*source) for source in sources], pa.int64())
-        batch = batch.append_column("time", pc.add(batch["start_ns"], offsets_ns.take(source_of)).cast(_TIME))
-        for added in _ADDED[table]:
-            description, column, key_columns = _NAMED_BY[added]
-            keys, key_of = distinct_rows(batch, key_columns)
-            names = pa.array([self._catalog.row(description, *key).get(column) for key in keys], pa.string())
-            batch = batch.append_column(added, names.take(key_of))
-        return batch
+
+def _counters(log: Log, bounds_ns: tuple[int, int]) -> Iterator[pa.RecordBatch]:
+    """Yield the counters. A selection keeps only its hosts and models, and times within `bounds_ns`."""
+    for batch in read_counter_batches(log.paths):
+        if log.sieve.selection != Selection():
+            times_ns = (readings := Columns(batch)).wall_ns(log.catalog, "time_ns")
+            is_taken = readings.mapped(log.sieve.takes_counter, "source", "model") > 0
+            batch = batch.filter(is_taken & (times_ns >= bounds_ns[0]) & (times_ns <= bounds_ns[1]))
+        if batch.num_rows:
+            yield batch
+
+
+def _with_names(log: Log, batch: pa.RecordBatch, table: str) -> pa.RecordBatch:
+    """Add each row's wall time and the names of what it refers to, as the file has no catalog."""
+    rows = Columns(batch)
+    offsets_ns = rows.mapped(log.catalog.wall_offset_ns, "source")
+    batch = batch.append_column("time", pc.add(batch["start_ns"], offsets_ns).cast(_TIME))
+    for added in _ADDED[table]:
+        description, column, key_columns = _NAMED_BY[added]
+        key_of, keys = rows.distinct(*key_columns)
+        names = pa.array([log.catalog.row(description, *key).get(column) for key in keys], pa.string())
+        batch = batch.append_column(added, names.take(key_of))
+    return batch
 
 
 def _for_a_spreadsheet(batch: pa.RecordBatch) -> pa.RecordBatch:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Generic, TypeVar
@@ -38,24 +38,15 @@ class Histogram:
     sums_ns: Numbers
 
     @classmethod
-    def of(cls, counts: Mapping[int, int]) -> Histogram:
-        """From durations in ns, and how often each occurred."""
-        durations_ns, times = (np.array(list(column), np.int64) for column in (counts, counts.values()))
-        return cls.combined(buckets_of(durations_ns), times, durations_ns * times)
-
-    @classmethod
-    def combined(cls, buckets: Numbers, counts: Numbers, sums_ns: Numbers) -> Histogram:
-        """Build a histogram from entries in any order, adding up those that share a bucket."""
-        order = np.argsort(buckets, kind="stable")
-        ordered = buckets[order]
-        starts = np.flatnonzero(np.diff(ordered, prepend=-1))
-        return cls(
-            ordered[starts], np.add.reduceat(counts[order], starts), np.add.reduceat(sums_ns[order], starts)
-        )
-
-    @classmethod
     def total(cls, parts: Sequence[Histogram]) -> Histogram:
-        return parts[0] if len(parts) == 1 else cls.combined(*_columns(parts))
+        if len(parts) == 1:
+            return parts[0]
+        buckets, counts, sums_ns = _columns(parts)
+        order = np.argsort(buckets, kind="stable")
+        starts = np.flatnonzero(np.diff(buckets[order], prepend=-1))
+        return cls(
+            buckets[order[starts]], *(np.add.reduceat(each[order], starts) for each in (counts, sums_ns))
+        )
 
     @property
     def count(self) -> int:

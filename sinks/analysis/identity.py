@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import itertools
 import json
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import PurePath
 
+from sinks.analysis.wording import grouped
 from sinks.arrow.catalog import Catalog, Row
 
 OperatorKey = tuple[int | None, int, int, str, str]
@@ -99,11 +100,8 @@ def _named_apart(models: list[ModelIdentity]) -> dict[int | None, ModelIdentity]
     """Lengthen the names that several models have, in one way after another, until they all differ."""
     by_number = {model.number: model for model in models}
     for lengthened in (_with_folders, _with_settings, _with_hashes, _with_numbers):
-        namesakes = defaultdict(list)
-        for model in by_number.values():
-            namesakes[model.name].append(model)
-        for alike in (alike for alike in namesakes.values() if len(alike) > 1):
-            if len(set(names := lengthened(alike))) > 1:
+        for alike in grouped(by_number.values(), lambda model: model.name).values():
+            if len(alike) > 1 and len(set(names := lengthened(alike))) > 1:
                 by_number |= {m.number: replace(m, name=name) for m, name in zip(alike, names, strict=True)}
     return by_number
 

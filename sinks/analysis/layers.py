@@ -4,35 +4,26 @@ from __future__ import annotations
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 import pyarrow as pa
 
 from instrument import EventType
 from sinks.analysis.identity import Models, OperatorKey
+from sinks.analysis.wording import grouped
 from sinks.arrow.catalog import Catalog, Row
 from sinks.arrow.schema import AMOUNTS
 from sinks.layer_names import NO_LAYER, Layer, layer_of_name, shared_start
-
-OPERATOR_FACT_COLUMNS = {
-    "layer": pa.string(),
-    "dtype": pa.string(),
-    "multiply_adds": pa.int64(),
-    "bytes": pa.int64(),
-    "gflops": pa.float64(),
-    "memory_bytes": pa.int64(),
-}
 
 _OPERATOR = int(EventType.OPERATOR_INVOKE_EVENT)
 _UNMAPPED_PREFIXES = "unmapped ", "layout change "
 # XNNPACK cuts its times to whole microseconds, so a rate from less than this could be far too high.
 _SHORTEST_FOR_RATE_NS = 2000
 
-
 _TEXT, _INT, _FLOAT = pa.string(), pa.int64(), pa.float64()
-
+OPERATOR_FACT_COLUMNS = {"layer": _TEXT, "dtype": _TEXT, "multiply_adds": _INT, "bytes": _INT}
+OPERATOR_FACT_COLUMNS |= {"gflops": _FLOAT, "memory_bytes": _INT}
 LAYERS_SCHEMA = pa.schema(
     {"section": _INT, "name": _TEXT, "label": _TEXT, "parent": _TEXT, "depth": _INT, "operators": _INT}
     | {"per_run_ns": _INT, "share": _FLOAT, "own_share": _FLOAT, "repeats": _INT}
@@ -50,29 +41,27 @@ _Path = tuple[str, ...]
 """Each part starts with the character that joins it to the one before."""
 
 
-class Facts(NamedTuple):
-    """What is known of one operator. An amount is for one call, and None if it is not known."""
+def with_operator_facts(operator_rows: Sequence[Row], catalog: Catalog, models: Models) -> list[Row]:
+    """Return copies of a summary's operator rows, with the `OPERATOR_FACT_COLUMNS` added.
 
-    layer: Layer
-    separator: str
-    """What stands between the parts of its layer: a dot for a PyTorch module, and otherwise a slash."""
-    dtype: str | None
-    multiply_adds: int | None
-    size_bytes: int | None
-    memory_bytes: int | None
-    is_work_unknown: bool
-    """Whether it does multiply-adds, but the log does not tell how many."""
-
-
-def with_operator_facts(operator_rows: Iterable[Row], catalog: Catalog, models: Models) -> list[Row]:
-    """Return copies of a summary's operator rows, with the `OPERATOR_FACT_COLUMNS` added."""
-    return [
-        row
-        | {"layer": facts.separator.join(facts.layer), "dtype": facts.dtype}
-        | {"multiply_adds": facts.multiply_adds, "bytes": facts.size_bytes}
-        | {"gflops": gflops(facts.multiply_adds, _call_ns(row)), "memory_bytes": facts.memory_bytes}
-        for row, facts in facts_of(operator_rows, catalog, models)
-    ]
+    An amount is for one call. Where amounts vary, they are known only for a row that brings `mean_amounts`.
+    For `layer_rows`, each row also gets its `path`, and `is_work_unknown` if it does multiply-adds but the
+    log does not tell how many.
+    """
+    described, unmapped = (_by_operator(catalog, table, models) for table in ("operator_facts", "operators"))
+    found = [(row, described[_key_of(row)]) for row in operator_rows]
+    from_torch = {row["model"] for row, logged in found if logged and _is_module(row, logged[0]["layer"])}
+    rows = []
+    for row, logged in found:
+        covers = [name for each in unmapped[_key_of(row)][:1] for name in each["covers"]]
+        layer = tuple(logged[0]["layer"] if logged else ()) or _layer_in_names(row, covers)
+        separator = "." if row["model"] in from_torch else "/"
+        path = tuple(separator + part for part in layer) or (f"/{NO_LAYER}", f"/{row['type']}")
+        dtype = ", ".join(sorted({each["dtype"] for each in logged} - {""})) or None
+        rows.append(
+            row | {"layer": separator.join(layer), "path": path, "dtype": dtype} | _amounts(row, logged)
+        )
+    return rows
 
 
 def gflops(multiply_adds: float | None, duration_ns: float) -> float | None:
@@ -80,51 +69,34 @@ def gflops(multiply_adds: float | None, duration_ns: float) -> float | None:
     return 2 * multiply_adds / duration_ns if multiply_adds and duration_ns >= _SHORTEST_FOR_RATE_NS else None
 
 
-def facts_of(operator_rows: Iterable[Row], catalog: Catalog, models: Models) -> list[tuple[Row, Facts]]:
-    """Pair each of a summary's operator rows with its facts.
-
-    Where amounts vary, they are known only for a row that brings its `mean_amounts`.
-    """
-    described = _by_operator(catalog, "operator_facts", models)
-    unmapped = _by_operator(catalog, "operators", models, only_unmapped=True)
-    found = [(row, described.get(_key_of(row), [])) for row in operator_rows]
-    from_torch = {row["model"] for row, logged in found if logged and _is_module(row, logged[0]["layer"])}
-    pairs = []
-    for row, logged in found:
-        covers = [name for each in unmapped.get(_key_of(row), [])[:1] for name in each["covers"]]
-        layer = tuple(logged[0]["layer"] if logged else ()) or _layer_in_names(row, covers)
-        separator = "." if row["model"] in from_torch else "/"
-        dtype = ", ".join(sorted({each["dtype"] for each in logged} - {""})) or None
-        pairs.append((row, Facts(layer, separator, dtype, *_amounts(row, logged))))
-    return pairs
-
-
 def _is_module(row: Row, layer: list[str]) -> bool:
     return len(layer) > 1 and ".".join(layer) == row["name"].partition("/")[0]
 
 
-def _amounts(row: Row, logged: list[Row]) -> tuple[int | None, int | None, int | None, bool]:
-    """Return the last four of the `Facts`."""
+def _amounts(row: Row, logged: list[Row]) -> Row:
     has_work = any(each["multiply_adds"] or "multiply_adds" in each["varying"] for each in logged)
-    if row["phase"] in ("backward", "update"):  # the amounts describe the forward pass
-        return None, None, None, has_work
     means = row.get("mean_amounts") or {name: _steady(logged, name) for name in AMOUNTS}
-    multiply_adds, size_bytes, memory_bytes = (means[name] for name in AMOUNTS)
-    return multiply_adds or None, size_bytes or None, memory_bytes or None, has_work and multiply_adds is None
+    is_forward = row["phase"] not in ("backward", "update")  # the amounts describe the forward pass
+    multiply_adds, size_bytes, memory_bytes = (means[name] if is_forward else None for name in AMOUNTS)
+    return {
+        "multiply_adds": multiply_adds or None,
+        "bytes": size_bytes or None,
+        "memory_bytes": memory_bytes or None,
+        "gflops": gflops(multiply_adds, _call_ns(row)),
+        "is_work_unknown": has_work and multiply_adds is None,
+    }
 
 
 def _key_of(row: Row) -> OperatorKey:
     return row["model"], row["subgraph"], row["index"], row["phase"], row["type"]
 
 
-def _by_operator(
-    catalog: Catalog, table: str, models: Models, *, only_unmapped: bool = False
-) -> dict[OperatorKey, list[Row]]:
-    """Gather the rows in which different processes describe the same operator."""
-    found: dict[OperatorKey, list[Row]] = {}
+def _by_operator(catalog: Catalog, table: str, models: Models) -> dict[OperatorKey, list[Row]]:
+    """Gather the rows in which different processes describe one operator. Of "operators", the unmapped."""
+    found = defaultdict(list)
     for (source, model, event_type, subgraph, index, phase, type), row in catalog.tables[table].items():
-        if event_type == _OPERATOR and (index < 0 or not only_unmapped):
-            found.setdefault((models.of(source, model).number, subgraph, index, phase, type), []).append(row)
+        if event_type == _OPERATOR and (index < 0 or table != "operators"):
+            found[models.of(source, model).number, subgraph, index, phase, type].append(row)
     return found
 
 
@@ -144,40 +116,31 @@ def _layer_in_names(row: Row, covers: Iterable[str]) -> Layer:
     return layer_of_name(name, row["type"])
 
 
-_Operator = tuple[Row, Facts]
-
-
 @dataclass
 class _Node:
-    own: list[_Operator] = field(default_factory=list)
+    own: list[Row] = field(default_factory=list)
     children: dict[str, _Node] = field(default_factory=dict)
     repeats: int = 1
 
-    def operators(self) -> list[_Operator]:
+    def operators(self) -> list[Row]:
         return self.own + [operator for child in self.children.values() for operator in child.operators()]
 
 
-def layer_rows(operator_rows: Iterable[Row], catalog: Catalog, models: Models) -> list[Row]:
+def layer_rows(with_facts: Iterable[Row]) -> list[Row]:
     """Return each section's tree, with a parent before its children, and those in the order of the run.
 
     The rows whose `repeats` is 1 are the tree. The others count its time again, for repeated layers together.
     """
-    sections: dict[int, list[_Operator]] = defaultdict(list)
-    for row, facts in facts_of(operator_rows, catalog, models):
-        sections[row.get("section", 0)].append((row, facts))
     return [
         {"section": section, **row}
-        for section, operators in sections.items()
+        for section, operators in grouped(with_facts, lambda row: row["section"]).items()
         for row in _rows_below(_tree(operators), None, 0)
     ]
 
 
-def _tree(operators: list[_Operator]) -> _Node:
-    is_package = len({row["model"] for row, _ in operators}) > 1
-    paths: list[_Path] = []
-    for row, facts in operators:
-        parts = [facts.separator + part for part in facts.layer] or [f"/{NO_LAYER}", f"/{row['type']}"]
-        paths.append((f"/model {row['model']}",) * is_package + tuple(parts))
+def _tree(operators: list[Row]) -> _Node:
+    is_package = len({row["model"] for row in operators}) > 1
+    paths = [(f"/model {row['model']}",) * is_package + row["path"] for row in operators]
     root = _Node()
     for path, operator in zip(_with_blocks(paths), operators, strict=True):
         node = root
@@ -231,7 +194,7 @@ def _rows_below(node: _Node, name: str | None, depth: int, is_inside_repeated: b
 
 
 def _has_own_time(node: _Node) -> bool:
-    return any(row["mean_ns"] for row, _ in node.own)
+    return any(row["mean_ns"] for row in node.own)
 
 
 def _family(part: str) -> str:
@@ -241,11 +204,8 @@ def _family(part: str) -> str:
 
 def _together(children: Iterable[tuple[str, _Node]], least_repeats: int) -> dict[str, _Node]:
     """Merge the layers whose names differ only in their numbers, and likewise all that is inside them."""
-    families: dict[str, list[tuple[str, _Node]]] = defaultdict(list)
-    for part, child in children:
-        families[_family(part)].append((part, child))
     merged = {}
-    for family in families.values():
+    for family in grouped(children, lambda pair: _family(pair[0])).values():
         parts = {part for part, _ in family}
         name = max(_NUMBER.sub("*", part) for part in parts) if len(parts) > 1 else family[0][0]
         repeats = max(least_repeats, len(family))
@@ -258,18 +218,18 @@ def _together(children: Iterable[tuple[str, _Node]], least_repeats: int) -> dict
 def _totals(node: _Node, innermost: _Node) -> Row:
     """`innermost` is the end of the chain of only children that is shown as one row."""
     operators = node.operators()
-    per_run_ns = sum(row.get("per_run_ns") or 0 for row, _ in operators)
-    worked_ns = sum(_call_ns(row) * _calls_per_run(row) for row, _ in operators)
-    is_known = not any(facts.is_work_unknown for _, facts in operators)
-    work = [(row, (facts.multiply_adds or 0) * _calls_per_run(row) * is_known) for row, facts in operators]
+    per_run_ns = sum(row.get("per_run_ns") or 0 for row in operators)
+    worked_ns = sum(_call_ns(row) * _calls_per_run(row) for row in operators)
+    is_known = not any(row["is_work_unknown"] for row in operators)
+    work = [(row, (row["multiply_adds"] or 0) * _calls_per_run(row) * is_known) for row in operators]
     multiply_adds = sum(amount for _, amount in work)
     # An operator with no time of its own was timed in another layer, or was too quick for the clock.
     is_timed = sum(amount for row, amount in work if not row["mean_ns"]) <= _MAX_UNTIMED_PART * multiply_adds
     return {
         "operators": len(operators),
         "per_run_ns": per_run_ns,
-        "share": sum(row.get("share") or 0.0 for row, _ in operators),
-        "own_share": sum(row.get("share") or 0.0 for row, _ in innermost.own),
+        "share": sum(row.get("share") or 0.0 for row in operators),
+        "own_share": sum(row.get("share") or 0.0 for row in innermost.own),
         "repeats": node.repeats,
         "multiply_adds": round(multiply_adds) or None,
         "gflops": gflops(multiply_adds, worked_ns) if is_timed else None,

@@ -1,19 +1,19 @@
-"""A batch of calls or of requests as arrays, and the links by which rows inherit facts from each other."""
+"""The facts in a batch of calls or requests, and the links by which rows inherit them from each other."""
 
 from __future__ import annotations
 
 import json
 from collections.abc import Callable
-from functools import cached_property
-from typing import Any
+from functools import lru_cache
+from typing import Any, Protocol, Self
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from sinks.analysis.facts import REQUEST, SHAPE, TRACE, Shapes, attributes_at, facts_of, values_at
-from sinks.analysis.identity import ModelIdentity, Models
-from sinks.analysis.runs import NOBODY, Numbers, codes, groups_of, hashed, scrambled
+from instrument import RUN_TAG, EventType
+from sinks.analysis.facts import REQUEST, SHAPE, TRACE, Shapes, facts_of
+from sinks.analysis.runs import NOBODY, Coded, Columns, Numbers, groups_of, hashed, scrambled
 
 INVOKES = "invokes"
 """As a table's name: only those events that stand for a call."""
@@ -29,52 +29,29 @@ FACT_COLUMNS = {
 
 _PAGE_BITS = 12
 _PAGE_MASK = (1 << _PAGE_BITS) - 1
-_MAX_NESTING = 4
+_SHAPES_KEY = '{"input_shapes":'
+_ATTRIBUTES = r'"attributes":(?P<found>\{(?:[^"}]|"(?:[^"\\]|\\.)*")*\})'
+_TRACE_ID = '"trace_id":"(?P<found>[^"]*)"'
 
 
-class Rows:
-    """Rows of the table "calls", "requests" or `INVOKES`."""
+class Rows(Columns):
+    """Rows of the table "calls", "requests", "loads" or `INVOKES`.
+
+    The facts of an event are JSON in its `detail`. That column is cut with Arrow's kernels, and only the
+    distinct pieces are parsed in Python.
+    """
 
     def __init__(self, batch: pa.RecordBatch, table: str) -> None:
-        self.batch, self.table = batch, table
-
-    def __len__(self) -> int:
-        return int(self.batch.num_rows)
-
-    def numbers(self, column: str) -> Numbers:
-        """Return a column of numbers or flags. A null is NOBODY, or False."""
-        values = self.batch[column]
-        if values.null_count:
-            values = values.fill_null(False if values.type == pa.bool_() else NOBODY)
-        found: Numbers = values.to_numpy(zero_copy_only=False)
-        return found
-
-    @cached_property
-    def source(self) -> Numbers:
-        """Equal sources have equal numbers."""
-        return codes(self.batch["source"])
+        super().__init__(batch)
+        self.table = table
 
     def per_source(self, number_of: Callable[[str], int]) -> Numbers:
-        """Return the number that a function gives for each row's source."""
-        group, examples = groups_of([self.source])
-        found: Numbers = np.array(list(map(number_of, self.at(examples, "source"))), np.int64)[group]
-        return found
-
-    def at(self, rows: Numbers, column: str) -> list[Any]:
-        return list(self.batch[column].take(rows).to_pylist())
-
-    def models(self, models: Models) -> tuple[Numbers, list[ModelIdentity]]:
-        """Return each row's index among the distinct models, and those."""
-        group, examples = groups_of([self.source, self.numbers("model")])
-        numbers: dict[ModelIdentity, int] = {}
-        identities = map(models.of, self.at(examples, "source"), self.at(examples, "model"))
-        found = [numbers.setdefault(identity, len(numbers)) for identity in identities]
-        return np.array(found, np.int64)[group], list(numbers)
+        return self.mapped(number_of, "source")
 
     def run_keys(self) -> Numbers:
         """Return a number for each row's run that no other source's run has, or NOBODY."""
         run = self.numbers("run")
-        return np.where(run == NOBODY, NOBODY, self.per_source(hashed) + run)
+        return np.where(run == NOBODY, NOBODY, self.mapped(hashed, "source") + run)
 
     def elements(self) -> Numbers:
         """Return the size of each call's inputs together, or NOBODY if its shapes are not known."""
@@ -85,30 +62,60 @@ class Rows:
         elements = _sums(np.abs(_products(sizes, dimensions)), inputs)
         return np.where(np.diff(inputs) > 0, elements, NOBODY).repeat(len(self) if is_alike else 1)
 
-    def values(self, name: str) -> tuple[Numbers, list[Any]]:
-        """Return each row's index among the values of an attribute or other fact, and those, or None."""
-        if self.table == INVOKES:
-            return values_at(self.batch, np.arange(len(self)), name)
-        if self.table == "calls" and name == SHAPE:
+    def values(self, name: str) -> Coded:
+        """Return the values of an attribute, or of one of the other facts that have a name, or None."""
+        if name == SHAPE and self.table != "requests":
             return self._shapes()
+        if self.table == INVOKES and name == TRACE:
+            return _coded(self._in_detail(_TRACE_ID))
         if self.table == "requests" and name in (REQUEST, TRACE):
-            texts = self.batch["name" if name == REQUEST else name].dictionary_encode(null_encoding="encode")
-            return texts.indices.to_numpy(), texts.dictionary.to_pylist()
+            return _coded(self.batch["name" if name == REQUEST else name])
         index, attributes = self.attributes()
         values = (found.get(name) for found in attributes)
         return index, [json.dumps(value) if isinstance(value, bool | list) else value for value in values]
 
     def attributes(self) -> tuple[Numbers, list[dict[str, Any]]]:
         """Return each row's index among the distinct sets of attributes, and those."""
-        if self.table == INVOKES:
-            return attributes_at(self.batch, np.arange(len(self)))
-        texts = self.batch["attributes"].dictionary_encode(null_encoding="encode")
-        return texts.indices.to_numpy(), list(map(facts_of, texts.dictionary.to_pylist()))
+        index, texts = _coded(
+            self._in_detail(_ATTRIBUTES) if self.table == INVOKES else self.batch["attributes"]
+        )
+        return index, list(map(facts_of, texts))
 
-    def _shapes(self) -> tuple[Numbers, list[Shapes | None]]:
+    def _in_detail(self, pattern: str) -> pa.Array:
+        return pc.struct_field(pc.extract_regex(self.batch["detail"].cast(pa.string()), pattern), "found")
+
+    def _shapes(self) -> Coded:
+        if self.table == INVOKES:
+            details = self.batch["detail"].cast(pa.string())
+            details = pc.if_else(pc.starts_with(details, _SHAPES_KEY), details, None).fill_null("")
+            # Shapes come first, so the text up to the next key holds them and nothing that differs by run.
+            index, texts = _coded(pc.list_element(pc.split_pattern(details, ',"', max_splits=1), 0))
+            return index, list(map(_parsed_shapes, texts))
         inputs, dimensions, sizes = _flattened(self.batch["input_shapes"])
         group, examples = groups_of([_hashed_lists(_hashed_lists(sizes, dimensions), inputs)])
         return group, [Shapes.of(shapes) if shapes else None for shapes in self.at(examples, "input_shapes")]
+
+
+def invoke_rows(events: Columns) -> Numbers:
+    """Return the rows of the events that stand for a call."""
+    rows = np.flatnonzero(
+        events.numbers("event_type") == EventType.GENERAL_RUNTIME_INSTRUMENTATION_EVENT.value
+    )
+    return rows[events.part(rows, "tag").mapped(lambda tag: tag == RUN_TAG, "tag") > 0]
+
+
+def _coded(texts: pa.Array) -> Coded:
+    encoded = texts.dictionary_encode(null_encoding="encode")
+    return encoded.indices.to_numpy(), encoded.dictionary.to_pylist()
+
+
+@lru_cache(maxsize=4096)
+def _parsed_shapes(start_of_detail: str) -> Shapes | None:
+    try:
+        shapes = facts_of(start_of_detail + "}").get("input_shapes")
+        return Shapes.of(shapes) if shapes else None
+    except TypeError:
+        return None
 
 
 def _are_alike(shapes: pa.Array) -> bool:
@@ -145,6 +152,24 @@ def _products(values: Numbers, starts: Numbers) -> Numbers:
 def _hashed_lists(values: Numbers, starts: Numbers) -> Numbers:
     places = np.arange(len(values)) - starts[:-1].repeat(np.diff(starts))
     return _sums(scrambled(values + scrambled(places + 1)), starts) >> 2
+
+
+class Tally(Protocol):
+    """What an analysis gathers from one table. Its size must not grow with the number of rows."""
+
+    table: str = "events"
+    columns: tuple[str, ...]
+    """The columns that it needs."""
+
+    def add(self, rows: Any, /) -> None:
+        """Take in `PlacedEvents` of whole, selected runs, or the selected `Rows` of another table."""
+
+    def compact(self) -> None:
+        """Shrink, if it is not always small, before it is handed over by its worker."""
+        return
+
+    def merge(self, other: Self) -> None:
+        """Take in the tally of other segments."""
 
 
 class _Marks:
@@ -186,15 +211,15 @@ Marker = Callable[[Rows], Numbers]
 """Gives each row a small number for one fact, such as its tenant, or 0 if the row does not have that fact."""
 
 
-class Links:
+class Links(Tally):
     """Carries one fact among a request, its calls and their events, since each row has only some facts.
 
     A request's name goes down to all that lies inside it. Any other fact also goes up to the requests and
     blocks around a call, and where they are told several, the highest number wins.
     """
 
-    def __init__(self, marker: Marker, name: str, table: str = "calls") -> None:
-        """As a tally, it takes in the rows of `table`."""
+    def __init__(self, marker: Marker, name: str, table: str, log: object = None) -> None:
+        """As a tally, it takes in the rows of `table`, and needs nothing of the `log`."""
         self.table, self.columns, self._marker, self._name = table, FACT_COLUMNS[table], marker, name
         self._by_request, self._by_run = _Marks(), _Marks()
         self._nested: list[tuple[Numbers, Numbers]] = []
@@ -213,9 +238,6 @@ class Links:
         elif rows.table == "requests":
             self._nested.append(_where_both(request, rows.numbers("outer")))
 
-    def compact(self) -> None:
-        """It is always compact."""
-
     def merge(self, other: Links) -> None:
         self._by_request.merge(other._by_request)
         self._by_run.merge(other._by_run)
@@ -224,11 +246,16 @@ class Links:
 
     def settle(self) -> None:
         """Pass the marks on, once all tables have been merged."""
-        for inner, outer in self._nested * _MAX_NESTING:
-            giver, taker = (outer, inner) if self._name == REQUEST else (inner, outer)
-            self._by_request.raise_to(taker, self._by_request.of(giver))
+        marks_of = self._by_request.of
+        pairs = [(outer, inner) if self._name == REQUEST else (inner, outer) for inner, outer in self._nested]
+        # Each round carries a mark at least one level further.
+        while behind := [
+            (giver, taker) for giver, taker in pairs if (marks_of(giver) > marks_of(taker)).any()
+        ]:
+            for giver, taker in behind:
+                self._by_request.raise_to(taker, marks_of(giver))
         for run, request in self._runs:
-            self._by_run.raise_to(run, self._by_request.of(request) * (self._by_run.of(run) == 0))
+            self._by_run.raise_to(run, marks_of(request) * (self._by_run.of(run) == 0))
         self._nested, self._runs = [], []
 
     def of(self, rows: Rows) -> Numbers:

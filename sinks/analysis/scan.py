@@ -8,17 +8,16 @@ from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
-from typing import Any, Protocol, Self
+from typing import Any
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from instrument import UsageError
-from sinks.analysis.facts import TRACE, invoke_rows
+from sinks.analysis.facts import TRACE
 from sinks.analysis.identity import Models
-from sinks.analysis.rows import FACT_COLUMNS, INVOKES, Links, Marker, Rows
-from sinks.analysis.runs import Numbers, PlacedEvents
+from sinks.analysis.rows import FACT_COLUMNS, INVOKES, Links, Marker, Rows, Tally, invoke_rows
+from sinks.analysis.runs import Columns, PlacedEvents
 from sinks.analysis.selection import Selection, Sieve
 from sinks.arrow.catalog import Row
 from sinks.arrow.reader import (
@@ -66,8 +65,8 @@ class Log:
         # A call in no request has its trace id only in its events.
         tables = [(name, table) for name in markers for table in ("calls", "requests")]
         tables += [(TRACE, INVOKES)] * (TRACE in markers)
-        makers = (partial(_new_links, markers[name], name, table) for name, table in tables)
-        found = {name: Links(marker, name) for name, marker in markers.items()}
+        makers = (partial(Links, markers[name], name, table) for name, table in tables)
+        found = {name: Links(marker, name, "calls") for name, marker in markers.items()}
         for (name, _), links in zip(tables, scan(self.whole(), *makers) if tables else (), strict=True):
             found[name].merge(links)
         for links in found.values():
@@ -80,43 +79,11 @@ class Log:
             rows = batch.filter(pc.is_in(batch[column], pa.array(values))).to_pylist()
             yield from (row for row in rows if self.sieve.takes(row["source"], row["model"]))
 
-    def wall_times_ns(self, batch: pa.RecordBatch, column: str) -> Numbers:
-        """Turn a column of times on each source's own clock into nanoseconds since the epoch."""
-        sources = batch["source"].dictionary_encode()
-        offsets_ns = np.array(
-            list(map(self.catalog.wall_offset_ns, sources.dictionary.to_pylist())), np.int64
-        )
-        times_ns: Numbers = batch[column].to_numpy() + offsets_ns[sources.indices.to_numpy()]
-        return times_ns
-
-
-def _new_links(marker: Marker, name: str, table: str, log: Log) -> Links:
-    return Links(marker, name, table)
-
-
-class Tally(Protocol):
-    """What an analysis gathers from one table. Its size must not grow with the number of rows.
-
-    It is of the events, unless it has an attribute `table` that names another.
-    """
-
-    columns: tuple[str, ...]
-    """The columns that it needs."""
-
-    def add(self, rows: Any, /) -> object:
-        """Take in `PlacedEvents` of whole, selected runs, or the selected `Rows` of another table."""
-
-    def compact(self) -> None:
-        """Shrink, before it is handed over by its worker."""
-
-    def merge(self, other: Self) -> None:
-        """Take in the tally of other segments."""
-
 
 def scan(log: Log, *makers: Callable[[Log], Tally]) -> list[Any]:
     """Read what is selected of each table once, and return a filled tally from each of the `makers`."""
     totals = [make(log) for make in makers]
-    tables = [getattr(total, "table", "events") for total in totals]
+    tables = [total.table for total in totals]
     shares = [share for table in dict.fromkeys(tables) for share in _shares(log, table)]
     work = partial(_tally, log, list(zip(tables, makers, strict=True)))
     for tallies, warnings in (
@@ -160,7 +127,11 @@ def _selected(sieve: Sieve, batch: pa.RecordBatch, table: str) -> PlacedEvents |
         return sieve.selected(Rows(batch, table)) or None
     if not (batch := sieve.whole_runs(batch)).num_rows:
         return None
-    return PlacedEvents(batch) if table == "events" else Rows(batch.take(invoke_rows(batch)), table) or None
+    return (
+        PlacedEvents(batch)
+        if table == "events"
+        else Rows(batch.take(invoke_rows(Columns(batch))), table) or None
+    )
 
 
 def _on_threads(work: _Work, shares: Sequence[_Share]) -> Iterator[_Partial]:

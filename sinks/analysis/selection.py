@@ -15,10 +15,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from instrument import UsageError
-from sinks.analysis.facts import Shapes, attribute_text, invoke_rows, request_numbers
+from sinks.analysis.facts import Shapes, attribute_text
 from sinks.analysis.identity import Models
-from sinks.analysis.rows import INVOKES, Links, Marker, Rows
-from sinks.analysis.runs import NOBODY, Numbers, codes, groups_of
+from sinks.analysis.rows import INVOKES, Links, Marker, Rows, invoke_rows
+from sinks.analysis.runs import NOBODY, Columns, Numbers
 from sinks.arrow.catalog import Catalog
 
 Moment = datetime | str
@@ -27,24 +27,6 @@ Moment = datetime | str
 _OTHER, _WANTED = 1, 2
 _CALLS = ""
 """In place of an attribute's name, the fact that a call is of the chosen model and runs."""
-
-
-class Conditions:
-    def __init__(self, where: Mapping[str, object] | Collection[str] | str) -> None:
-        self.wanted: dict[str, list[str]] = defaultdict(list)
-        """For each name, the values of which a run must have one."""
-        if isinstance(where, Mapping):
-            for name, value in where.items():
-                values = value if isinstance(value, list | tuple | set) else [value]
-                self.wanted[name] += map(str, values)
-            return
-        for condition in [where] if isinstance(where, str) else where:
-            name, equals, text = condition.partition("=")
-            if not (equals and name.strip()) or name.endswith(("!", "<", ">")):
-                raise UsageError(
-                    f"{condition!r} is not a condition; write it as tenant=eu or tokens=100..200"
-                )
-            self.wanted[name.strip()].append(text.strip())
 
 
 def _marks(name: str, texts: list[str], rows: Rows) -> Numbers:
@@ -99,6 +81,22 @@ class Selection:
     """
 
 
+def conditions_of(select: Selection) -> dict[str, list[str]]:
+    """Return, for each name in `where`, the values of which a run must have one."""
+    where, wanted = select.where or (), defaultdict[str, list[str]](list)
+    if isinstance(where, Mapping):
+        return {
+            name: list(map(str, value if isinstance(value, list | tuple | set) else [value]))
+            for name, value in where.items()
+        }
+    for condition in [where] if isinstance(where, str) else where:
+        name, equals, text = condition.partition("=")
+        if not (equals and name.strip()) or name.endswith(("!", "<", ">")):
+            raise UsageError(f"{condition!r} is not a condition; write it as tenant=eu or tokens=100..200")
+        wanted[name.strip()].append(text.strip())
+    return wanted
+
+
 class Sieve:
     """Applies a selection to the logs that one catalog describes."""
 
@@ -107,11 +105,10 @@ class Sieve:
         self._catalog, self._models = catalog, models
         self._since_ns, self._until_ns = _epoch_ns(selection.since), _epoch_ns(selection.until)
         self._runs = _spans(selection.runs)
-        self.conditions = Conditions(selection.where) if selection.where else None
-        choices = self._since_ns, self._until_ns, self._runs, self.conditions
-        self.has_window = any(choice is not None for choice in choices)
-        """Whether it chooses among one model's runs."""
-        self.is_filtering = bool(self.has_window or selection.host or selection.model is not None)
+        self._has_period = self._since_ns is not None or self._until_ns is not None
+        self.conditions = conditions_of(selection)
+        has_choice = self._runs is not None or selection.model is not None
+        self.is_filtering = bool(has_choice or self._has_period or self.conditions or selection.host)
         self.links: dict[str, Links] = {}
         """For each of the `markers`. Whoever opens the logs fills them."""
         hosts = {row["host"].lower() for row in catalog.tables["sources"].values()}
@@ -124,8 +121,9 @@ class Sieve:
 
     def markers(self, *, has_requests: bool) -> dict[str, Marker]:
         """Return the facts that a row may have to inherit from another table before it can be judged."""
-        wanted = self.conditions.wanted if self.conditions else {}
-        markers: dict[str, Marker] = {name: partial(_marks, name, texts) for name, texts in wanted.items()}
+        markers: dict[str, Marker] = {
+            name: partial(_marks, name, texts) for name, texts in self.conditions.items()
+        }
         if has_requests and (self.selection.model is not None or self._runs is not None):
             markers[_CALLS] = self._call_marks
         return markers
@@ -134,12 +132,11 @@ class Sieve:
         """Return the selected calls or requests. A request is selected with any of its calls."""
         if not (self.is_filtering and len(rows)):
             return rows
-        is_kept = rows.per_source(self._is_host).astype(bool)
+        is_kept = rows.mapped(self._is_host, "source").astype(bool)
         if rows.table == "calls":
             is_kept &= self._call_marks(rows) == _WANTED
-        if self._since_ns is not None or self._until_ns is not None:
-            began_ns = rows.numbers("start_ns") + rows.per_source(self._catalog.wall_offset_ns)
-            is_kept &= self._is_in_time(began_ns) & rows.batch["start_ns"].is_valid().to_numpy(False)
+        if self._has_period:
+            is_kept &= self._is_in_time(rows.wall_ns(self._catalog))
         if rows.table == "loads":  # a load is no run, has no attributes, and knows its model only by name
             models = self._catalog.tables["models"].items()
             names = [row["name"] for key, row in models if self.takes(*key)]
@@ -164,26 +161,18 @@ class Sieve:
         """Return the rows of the selected runs, whatever their backend and phase."""
         if not (batch.num_rows and self.is_filtering):
             return batch
-        source = codes(batch["source"])
-        run, model = (batch[name].fill_null(NOBODY).to_numpy() for name in ("run", "model"))
-        request = request_numbers(batch)
-        starts = np.flatnonzero(np.diff(request, prepend=NOBODY))
-        source_and_model = source.astype(np.int64) << 32 | model + 1
-        _, examples, kind = np.unique(source_and_model, return_index=True, return_inverse=True)
-        places = batch.select(["source", "model"]).take(examples).to_pylist()
-        is_taken = np.array([self.takes(**place) for place in places])
-        is_kept: Numbers = np.logical_or.reduceat(is_taken[kind], starts)
-        if self._since_ns is not None or self._until_ns is not None:
-            offsets_ns = np.array([self._catalog.wall_offset_ns(place["source"]) for place in places])
-            began_ns = np.minimum.reduceat(batch["start_ns"].to_numpy() + offsets_ns[kind], starts)
-            is_kept &= self._is_in_time(began_ns)
-        if self._runs is not None:
-            is_kept &= self._is_among_runs(run[starts])
-        for name in self.conditions.wanted if self.conditions else ():
-            invokes = invoke_rows(batch)
-            marks = self.links[name].of(Rows(batch.take(invokes), INVOKES)) if invokes.size else invokes
-            is_kept &= np.bincount(request[invokes[marks == _WANTED]], minlength=len(is_kept)) > 0
-        return batch.filter(is_kept[request])
+        events = Columns(batch)
+        run = events.run_numbers()
+        starts = np.flatnonzero(np.diff(run, prepend=NOBODY))
+        is_kept: Numbers = np.logical_or.reduceat(events.mapped(self.takes, "source", "model") > 0, starts)
+        if self._has_period:
+            is_kept &= self._is_in_time(np.minimum.reduceat(events.wall_ns(self._catalog), starts))
+        is_kept &= self._is_among_runs(events.numbers("run")[starts])
+        for name in self.conditions:
+            invokes = invoke_rows(events)
+            marks = self.links[name].of(Rows(batch.take(invokes), INVOKES))
+            is_kept &= np.bincount(run[invokes[marks == _WANTED]], minlength=len(is_kept)) > 0
+        return batch.filter(is_kept[run])
 
     def rows(self, batch: pa.RecordBatch) -> pa.RecordBatch:
         """Return the rows of the selected runs, without operators of other backends and phases."""
@@ -196,21 +185,17 @@ class Sieve:
     def _call_marks(self, rows: Rows) -> Numbers:
         if rows.table != "calls":
             return np.zeros(len(rows), np.int64)
-        is_taken = (
-            np.ones(len(rows), bool) if self._runs is None else self._is_among_runs(rows.numbers("run"))
-        )
+        is_taken = self._is_among_runs(rows.numbers("run"))
         if self.selection.model is not None:
-            group, examples = groups_of([rows.source, rows.numbers("model")])
-            origins = rows.at(examples, "source"), rows.at(examples, "model")
-            is_taken &= np.array(list(map(self._is_model, *origins)))[group]
+            is_taken &= rows.mapped(self._is_model, "source", "model") > 0
         return np.where(is_taken, _WANTED, _OTHER)
 
     def _is_in_time(self, began_ns: Numbers) -> Numbers:
         until_ns = 2**63 if self._until_ns is None else self._until_ns
-        return (began_ns >= (self._since_ns or 0)) & (began_ns < until_ns)
+        return (began_ns >= max(0, self._since_ns or 0)) & (began_ns < until_ns)
 
     def _is_among_runs(self, runs: Numbers) -> Numbers:
-        is_among = np.zeros(len(runs), bool)
+        is_among = np.full(len(runs), self._runs is None)
         for first, last in self._runs or ():
             is_among |= (runs >= first) & (runs <= last)
         return is_among

@@ -107,6 +107,7 @@ class ModelRuns:
 class RunSamples:
     """The tally of a diff's events: the operators of `MAX_RUNS` runs of each model and kind."""
 
+    table = "events"
     columns: tuple[str, ...] = COLUMNS
 
     def __init__(self, log: Log) -> None:

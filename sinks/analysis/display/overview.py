@@ -168,7 +168,7 @@ def _add_heading(layout: Layout, sections: Sequence[Row], group: str) -> None:
 
 def _add_latency(layout: Layout, section: Row) -> None:
     if section["count"]:
-        rows = [section | {"group": "observed"}]
+        rows: list[Row] = [section | {"group": "observed"}]
         if section["felt_median_ns"]:
             rows.append({"group": "with observers' hooks", "median_ns": section["felt_median_ns"]})
         if section["unobserved_count"]:

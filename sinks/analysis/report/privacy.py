@@ -10,7 +10,7 @@ from pathlib import PureWindowsPath
 from sinks.analysis.facts import TRACE
 from sinks.analysis.identity import settings_of
 from sinks.analysis.scan import Log
-from sinks.analysis.selection import Conditions, Selection
+from sinks.analysis.selection import Selection, conditions_of
 from sinks.arrow.catalog import Row
 
 _ROOT = r"(?<![\w./\\~-])(?:[A-Za-z]:|~)?[/\\]"
@@ -27,7 +27,7 @@ class Privacy:
 
     def __init__(self, logs: Sequence[Log], select: Selection, *, show_private: bool) -> None:
         self.is_open = show_private
-        self._asked = set(Conditions(select.where or ()).wanted)
+        self._asked = set(conditions_of(select))
         self._asked_host = select.host
         hosts = sorted({row["host"] for log in logs for row in log.catalog.tables["sources"].values()})
         self._hosts = {host: f"host {number}" for number, host in enumerate(hosts, 1) if hosts[1:]}

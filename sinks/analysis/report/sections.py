@@ -9,7 +9,6 @@ from functools import partial
 from typing import Any, Self
 
 import numpy as np
-import pyarrow as pa
 import pyarrow.compute as pc
 
 from sinks.analysis.histogram import Histogram, buckets_of
@@ -18,9 +17,9 @@ from sinks.analysis.report import charts, wording
 from sinks.analysis.report.charts import TimeBins
 from sinks.analysis.report.timeline import Example, Timeline, flame_of, timeline_of
 from sinks.analysis.report.wording import with_short_names
-from sinks.analysis.rows import Rows
-from sinks.analysis.runs import NOBODY, Numbers, PlacedEvents, codes, groups_of
-from sinks.analysis.scan import Log, Tally
+from sinks.analysis.rows import Rows, Tally
+from sinks.analysis.runs import COLUMNS, NOBODY, Columns, Numbers, PlacedEvents
+from sinks.analysis.scan import Log
 from sinks.analysis.summary.tables import Summary, summarize_with
 from sinks.analysis.summary.totals import Kind, Series, SummaryTotals
 from sinks.analysis.wording import time_of
@@ -62,52 +61,47 @@ class _Runs:
         self.middling = other.middling | self.middling
 
 
-class Study(SummaryTotals):
-    """A report's tally of the events: a summary's, and examples of whole runs."""
+class _Examples(Tally):
+    """The `_Runs` of each model's number, plan and coldness."""
 
-    def __init__(self, log: Log, **options: Any) -> None:
-        super().__init__(log, **options)
-        self.columns = (*self.columns, "thread")
-        self.details: dict[tuple[int | None, str, bool], _Runs] = defaultdict(_Runs)
+    columns = (*COLUMNS, "start_ns", "thread", "detail")
 
-    def add(self, events: PlacedEvents) -> Numbers:
-        starts_ns = self.log.wall_times_ns(events.batch, "start_ns")
-        for (model, plan, is_cold), rows in events.successful_runs(self.log.models).items():
-            self.details[model.number, plan, is_cold].add(events, rows, starts_ns[rows])
-        return super().add(events)
+    def __init__(self, log: Log) -> None:
+        self._log = log
+        self.runs: dict[tuple[int | None, str, bool], _Runs] = defaultdict(_Runs)
+
+    def add(self, events: PlacedEvents) -> None:
+        starts_ns = events.wall_ns(self._log.catalog)
+        for (model, plan, is_cold), rows in events.successful_runs(self._log.models).items():
+            self.runs[model.number, plan, is_cold].add(events, rows, starts_ns[rows])
 
     def merge(self, other: Self) -> None:
-        super().merge(other)
-        for key, runs in other.details.items():
-            self.details[key].merge(runs)
+        for key, runs in other.runs.items():
+            self.runs[key].merge(runs)
 
 
-class _OverTime:
+class _OverTime(Tally):
     """The latencies of requests by name, or of calls by model number, blockhood and coldness, over time."""
 
     def __init__(self, log: Log, table: str) -> None:
         self._log, self.table = log, table
         own = ("name",) if table == "requests" else ("model", "block", "cold")
-        self.columns: tuple[str, ...] = ("source", "start_ns", "duration_ns", *own)
+        self.columns = ("source", "start_ns", "duration_ns", *own)
         self.bins: dict[Any, TimeBins] = defaultdict(TimeBins)
 
     def add(self, rows: Rows) -> None:
         if self.table == "requests":
-            group, examples = groups_of([codes(rows.batch["name"])])
-            keys = rows.at(examples, "name")
+            parts = rows.split("name")
         else:
-            (model, models), flags = rows.models(self._log.models), [*map(rows.numbers, ("block", "cold"))]
-            group, examples = groups_of([model, *flags])
-            keys = [(models[model[at]].number, *(bool(flag[at]) for flag in flags)) for at in examples]
-        starts_ns, durations_ns = rows.numbers("start_ns"), rows.numbers("duration_ns")
-        wall_ns = starts_ns + rows.per_source(self._log.catalog.wall_offset_ns)
-        group = np.where(starts_ns == NOBODY, NOBODY, group)  # an older optap only counted some calls
-        for number, key in enumerate(keys):
-            if self._has_room(key) and (own := np.flatnonzero(group == number)).size:
-                self.bins[key].add(wall_ns[own], durations_ns[own])
-
-    def compact(self) -> None:
-        """The bins are always few."""
+            model, models = rows.models(self._log.models)
+            parts = rows.split(
+                (model, [each.number for each in models]), *map(rows.numbers, ("block", "cold"))
+            )
+        starts_ns, durations_ns = rows.wall_ns(self._log.catalog), rows.numbers("duration_ns")
+        for key, own in parts:
+            timed = own[starts_ns[own] != NOBODY]  # an older optap only counted some calls
+            if timed.size and self._has_room(key):
+                self.bins[key].add(starts_ns[timed], durations_ns[timed])
 
     def merge(self, other: _OverTime) -> None:
         for key in filter(self._has_room, other.bins):
@@ -147,14 +141,13 @@ class Described:
 def describe(log: Log, *makers: Callable[[Log], Tally]) -> tuple[Described, list[Any]]:
     """Read a log for the page. The `makers` get their tallies filled in the same pass."""
     over_time = (partial(_OverTime, table=table) for table in ("calls", "requests"))
-    summary, (study, calls, requests, calls_over_time, requests_over_time, *others) = summarize_with(
-        log, *over_time, *makers, totals=Study, slowest=_EXPLAINED_REQUESTS
-    )
+    summary, tallies = summarize_with(log, _Examples, *over_time, *makers, slowest=_EXPLAINED_REQUESTS)
+    events, calls, requests, examples, calls_over_time, requests_over_time, *others = tallies
     models = sorted(calls.rows(), key=lambda row: -row["total_ns"])
     for model in models:
         model["title"] = "Whole requests" if model["model"] is None else model["name"]
     overview = _overview(summary, models)
-    sections = [_section(row, study, summary) for row in overview[:_MAX_SECTIONS]]
+    sections = [_section(row, events, examples, summary) for row in overview[:_MAX_SECTIONS]]
     for section in sections:
         if model := section["calls"]:
             bins, latency = calls_over_time.of_model(model), calls.latency(model["model"])
@@ -170,7 +163,7 @@ def describe(log: Log, *makers: Callable[[Log], Tally]) -> tuple[Described, list
             charts.distribution(requests.latency(name), "request"),
         )
         for name in summary.requests["name"].to_pylist()[:_CHARTED_REQUESTS]
-        if (bins := requests_over_time.bins.get(name))
+        if (bins := requests_over_time.bins.get((name,)))
     ]
     titles = {row["model"]: row["name"] for row in overview if row["model"] is not None}
     slowest = [
@@ -217,7 +210,7 @@ def _counters(log: Log) -> tuple[list[tuple[str, charts.Chart]], list[Row]]:
     return counters, rest
 
 
-def _section(overview: Row, study: Study, summary: Summary) -> Row:
+def _section(overview: Row, events: SummaryTotals, examples: _Examples, summary: Summary) -> Row:
     section: Row = overview | {"properties": settings_of(overview["properties"])}
     for name in ("operators", "types", "kernels", "scopes", "layers", "sizes"):
         section[name] = getattr(summary, name).filter(pc.field("section") == section["section"]).to_pylist()
@@ -225,15 +218,15 @@ def _section(overview: Row, study: Study, summary: Summary) -> Row:
         section[name] = with_short_names(section[name])
     section |= {"flame": None, "over_time": None, "distribution": None, "slowest": None, "slow": []}
     key = section["model"], section["plan"], not section["warm_runs"]
-    if section["count"] and (runs := study.details.get(key)) and runs.slowest:
+    if section["count"] and (runs := examples.runs.get(key)) and runs.slowest:
         times = {
             series: histogram
-            for series, histogram in study.time_by_latency.by_key().items()
+            for series, histogram in events.time_by_latency.by_key().items()
             if (series.owner.number, series.plan, series.is_cold) == key and not series.is_failed
         }
         latency = Histogram.total([times[series] for series in times if series.kind == Kind.RUN])
-        examples = runs.middling.values() or [runs.slowest]
-        typical = min(examples, key=lambda run: abs(run.duration_ns - section["median_ns"]))
+        middling = runs.middling.values() or [runs.slowest]
+        typical = min(middling, key=lambda run: abs(run.duration_ns - section["median_ns"]))
         parts = {
             tuple(row[column] for column in OPERATOR_COLUMNS): row
             | {"usual_ns": row["median_ns"] * row["count"] / section["count"]}
@@ -243,8 +236,8 @@ def _section(overview: Row, study: Study, summary: Summary) -> Row:
         section["distribution"] = charts.distribution(latency)
         if section["layers"]:
             section["flame"] = flame_of(section, section["layers"], section["operators"])
-        section["typical"] = timeline_of(typical, parts, study.log)
-        section["slowest"] = timeline_of(runs.slowest, parts, study.log)
+        section["typical"] = timeline_of(typical, parts, events.log)
+        section["slowest"] = timeline_of(runs.slowest, parts, events.log)
         section["cause"] = _cause(section["slowest"], summary)
         section |= _slow_runs(section, latency, times, parts)
     for name in ("operators", "types", "kernels", "scopes"):
@@ -288,13 +281,8 @@ def _binned_counters(log: Log) -> dict[tuple[str, str], TimeBins]:
     """Bin the finite values of each counter, keyed by (name, units), with all sources together."""
     counters: dict[tuple[str, str], TimeBins] = defaultdict(TimeBins)
     for batch in read_counter_batches(log.paths):
-        batch = batch.filter(pc.is_finite(batch["value"]))
-        readings = pa.table(batch).append_column("wall_ns", [log.wall_times_ns(batch, "time_ns")])
-        groups = readings.group_by(["name", "units"], use_threads=False)
-        series = groups.aggregate([("wall_ns", "list"), ("value", "list")])
-        for at, key in enumerate(series.select(["name", "units"]).to_pylist()):
-            times_ns, values = (
-                np.asarray(series[name][at].values) for name in ("wall_ns_list", "value_list")
-            )
-            counters[key["name"], key["units"]].add(times_ns, values)
+        readings = Columns(batch.filter(pc.is_finite(batch["value"])))
+        times_ns, values = readings.wall_ns(log.catalog, "time_ns"), readings.numbers("value")
+        for (name, units), own in readings.split("name", "units"):
+            counters[name, units].add(times_ns[own], values[own])
     return counters

@@ -20,7 +20,7 @@ from sinks.analysis.report.charts import Axis
 from sinks.analysis.report.wording import moment, operator_label, round_duration
 from sinks.analysis.runs import NOBODY, Numbers, PlacedEvents
 from sinks.analysis.scan import Log
-from sinks.analysis.wording import duration
+from sinks.analysis.wording import duration, grouped
 from sinks.arrow.catalog import Catalog, Row
 from sinks.layer_names import NO_LAYER
 from sinks.text import counted
@@ -174,10 +174,7 @@ def _lanes(kind: str, longest_first: list[Row], start_ns: int) -> list[Lane]:
     own = dict(totals_ns.most_common(_MAX_LANES[kind]))
     spans: dict[str | None, list[Span]] = defaultdict(list)
     for event in longest_first[:_MAX_SPANS]:
-        began_ns, tip = (
-            event["start_ns"] - start_ns,
-            f"{event['title']}\n{duration(event['duration_ns'])}",
-        )
+        began_ns, tip = event["start_ns"] - start_ns, f"{event['title']}\n{duration(event['duration_ns'])}"
         lane = event["lane"] if event["lane"] in own else None
         spans[lane].append(Span(began_ns, began_ns + event["duration_ns"], tip))
     lanes = [Lane(kind, name, total_ns, spans[name]) for name, total_ns in own.items()]
@@ -210,13 +207,8 @@ class Box(NamedTuple):
 
 def flame_of(section: Row, layers: list[Row], operators: list[Row]) -> Box:
     """Return the box of a whole run. Boxes too thin to see are left out, which leaves a gap."""
-    layers_in: dict[str | None, list[Row]] = defaultdict(list)
-    for layer in layers:
-        if layer["repeats"] == 1:
-            layers_in[layer["parent"]].append(layer)
-    operators_in: dict[str, list[Row]] = defaultdict(list)
-    for operator in operators:
-        operators_in[operator["layer"] or f"{NO_LAYER}/{operator['type']}"].append(operator)
+    layers_in = grouped((row for row in layers if row["repeats"] == 1), lambda row: row["parent"])
+    operators_in = grouped(operators, lambda row: row["layer"] or f"{NO_LAYER}/{row['type']}")
     typical_ns = max(1, section["typical_ns"])
 
     def box(label: str, title: str, per_run_ns: int, children: list[Box]) -> Box:
@@ -240,14 +232,8 @@ def flame_of(section: Row, layers: list[Row], operators: list[Row]) -> Box:
 
     parts = inside(None)
     rest_ns = typical_ns - sum(part.per_run_ns for part in parts)
-    parts.append(
-        box(
-            "outside operators",
-            "Outside operators: copies, the engine's own work, and observing",
-            rest_ns,
-            [],
-        )._replace(hue=None)
-    )
+    title = "Outside operators: copies, the engine's own work, and observing"
+    parts.append(box("outside operators", title, rest_ns, [])._replace(hue=None))
     whole = box(f"the mean run without stalls, {duration(typical_ns)}", section["name"], typical_ns, parts)
     # Operators that ran side by side add up to more than the run.
     return whole._replace(hue=None, per_run_ns=typical_ns - min(0, rest_ns))

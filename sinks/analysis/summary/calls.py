@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterable
 from enum import IntFlag
 from functools import cached_property
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,14 +15,13 @@ from instrument import DECODE, PREFILL
 from sinks.analysis.facts import Shapes, size_class
 from sinks.analysis.histogram import Histogram, Histograms
 from sinks.analysis.identity import ModelIdentity
-from sinks.analysis.rows import Rows
+from sinks.analysis.rows import Rows, Tally
 from sinks.analysis.runs import NOBODY, Numbers, codes, groups_of
 from sinks.analysis.scan import Log
 from sinks.analysis.summary.cost import CostPairs
 from sinks.analysis.summary.grouping import Group, Grouping
+from sinks.analysis.wording import grouped
 from sinks.arrow.catalog import Catalog, Row
-
-_Key = TypeVar("_Key", bound=Hashable)
 
 
 class Flag(IntFlag):
@@ -104,21 +103,14 @@ def _figures(latency: Histogram, max_ns: int) -> Row:
     return latency.statistics() | {"max_ns": max_ns, "total_ns": latency.total_ns, "tail_share": tail_share}
 
 
-def _grouped(kinds: Iterable[CallKind], key: Callable[[CallKind], _Key]) -> dict[_Key, list[CallKind]]:
-    groups = defaultdict(list)
-    for kind in kinds:
-        groups[key(kind)].append(kind)
-    return groups
-
-
-class CallTotals:
+class CallTotals(Tally):
     """A summary's tally of the calls: a histogram for each `CallKind`. Ask it nothing before it is full."""
 
     table = "calls"
 
-    def __init__(self, log: Log, grouping: Grouping | None = None) -> None:
-        self._log, self._grouping = log, grouping or Grouping(log)
-        self.columns: tuple[str, ...] = (
+    def __init__(self, log: Log, grouping: Grouping) -> None:
+        self._log, self._grouping = log, grouping
+        self.columns = (
             "source", "model", "run", "start_ns", "duration_ns", "status", "cold", "block", "observed",
             "clocked", "outlier", "plan", "input_shapes", *self._grouping.columns("calls"),
         )  # fmt: skip
@@ -133,19 +125,20 @@ class CallTotals:
         size = _size_classes(elements[:1] if is_one_size else elements)
         keys = [flags, label, rows.source, rows.numbers("model"), codes(rows.batch["plan"])]
         index, examples = groups_of(keys + [size] * (not is_one_size))
-        described = rows.batch.select(["source", "model", "plan"]).take(examples).to_pylist()
+        sources, models, plans = (rows.at(examples, name) for name in ("source", "model", "plan"))
         kinds = [
             CallKind(
-                self._log.models.of(row["source"], row["model"]), groups[label[at]], row["plan"] or "",
-                int(flags[at]), int(size[0 if is_one_size else at]),
+                model, groups[label[at]], plan or "", int(flags[at]), int(size[0 if is_one_size else at])
             )
-            for at, row in zip(examples, described, strict=True)
-        ]  # fmt: skip
+            for at, model, plan in zip(
+                examples, map(self._log.models.of, sources, models), plans, strict=True
+            )
+        ]
         numbers = np.array(list(map(self._histograms.number, kinds)))
         self._histograms.count(numbers[index], rows.numbers("duration_ns"))
         self._extents.add(rows, index, examples, kinds)
         self._add_shapes(rows, index, examples, kinds, elements)
-        self._add_costs(rows, index, kinds, [row["source"] for row in described])
+        self._add_costs(rows, index, kinds, sources)
 
     def compact(self) -> None:
         self._histograms.compact()
@@ -221,7 +214,7 @@ class CallTotals:
         """A block counts as a model's call only if the model has no others, which would lie inside it."""
         called = {kind.model for kind in self._by_kind if not kind.flags & Flag.BLOCK}
         kinds = (kind for kind in self._by_kind if not (kind.flags & Flag.BLOCK and kind.model in called))
-        return dict(_grouped(kinds, lambda kind: (kind.model, kind.group)))
+        return dict(grouped(kinds, lambda kind: (kind.model, kind.group)))
 
     def _of_model(self, number: int | None) -> list[CallKind]:
         return [kind for (model, _), kinds in self._kinds.items() if model.number == number for kind in kinds]
@@ -237,7 +230,7 @@ class CallTotals:
 
     def _sizes(self, kinds: list[CallKind]) -> list[Row]:
         rows = []
-        for size, alike in sorted(_grouped(kinds, lambda kind: kind.size).items()):
+        for size, alike in sorted(grouped(kinds, lambda kind: kind.size).items()):
             if size != NOBODY:
                 smallest, *_, largest = sorted(end for kind in alike for end in self._shapes[kind])
                 rows.append(
@@ -311,16 +304,22 @@ def _order(model: ModelIdentity, group: Group) -> tuple[bool, int, Group]:
     return model.number is None, model.number or 0, group
 
 
-class RequestTotals:
+class RequestTotals(Tally):
     """A summary's tally of the requests, by name and group."""
 
     table = "requests"
     _SUMMED = "duration_ns", "model_ns", "gc_ns", "calls", "failed"
 
-    def __init__(self, log: Log, grouping: Grouping | None = None) -> None:
-        self._catalog, self._grouping = log.catalog, grouping or Grouping(log)
-        self.columns: tuple[str, ...] = ("source", "name", "start_ns", "status", *self._SUMMED[:-1])
-        self.columns += self._grouping.columns("requests")
+    def __init__(self, log: Log, grouping: Grouping) -> None:
+        self._catalog, self._grouping = log.catalog, grouping
+        self.columns = (
+            "source",
+            "name",
+            "start_ns",
+            "status",
+            *self._SUMMED[:-1],
+            *grouping.columns(self.table),
+        )
         self._sums = {name: Histograms[tuple[str, Group]]() for name in self._SUMMED}
         """Each is added up in the buckets of the requests' durations."""
         self._extents = _Extents()
@@ -354,7 +353,7 @@ class RequestTotals:
     def rows(self) -> list[Row]:
         """Return a row for each name and group. The name that took the most time comes first."""
         latencies, in_models, in_collector, calls, failed = (sums.by_key() for sums in self._sums.values())
-        totals_ns: dict[str, int] = defaultdict(int)
+        totals_ns: Counter[str] = Counter()
         for (name, _), latency in latencies.items():
             totals_ns[name] += latency.total_ns
         rows = []

@@ -3,18 +3,15 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from sinks.analysis.histogram import Histograms
-from sinks.analysis.rows import Rows
+from sinks.analysis.rows import Rows, Tally
 from sinks.analysis.scan import Log
 from sinks.arrow.catalog import Row
-from sinks.arrow.reader import distinct_rows
-from sinks.arrow.schema import to_numbers
 
 _TEXT, _INT = pa.string(), pa.int64()
 _MAX_LOADED = 1000
@@ -35,11 +32,11 @@ _Model = tuple[str, str | None]
 _LENGTHS = "prompt_tokens", "output_tokens", "batch_size"
 
 
-class GenerationTotals:
+class GenerationTotals(Tally):
     """Each figure is a median over the generations that did not fail."""
 
     table = "requests"
-    columns: tuple[str, ...] = (
+    columns = (
         "model_name", "model_origin", "status", "first_token_ns", "decode_ns", *_LENGTHS,
     )  # fmt: skip
 
@@ -55,12 +52,13 @@ class GenerationTotals:
         is_failed, decode_ns = values.pop("status") != 0, values.pop("decode_ns")
         later_tokens = values["output_tokens"] - 1
         values["token_ns"] = np.where(later_tokens > 0, decode_ns // np.maximum(later_tokens, 1), -1)
-        for model, is_its in _groups(rows.batch, self.columns[:2]):
+        for model, own in rows.split("model_name", "model_origin"):
             if model[0] is not None:
-                self._counts[model] += int(is_its.sum())
-                self._failures[model] += int(is_failed[is_its].sum())
+                sound = own[~is_failed[own]]
+                self._counts[model] += len(own)
+                self._failures[model] += len(own) - len(sound)
                 for name, column in values.items():
-                    if len(known := column[is_its & ~is_failed & (column >= 0)]):
+                    if len(known := column[sound[column[sound] >= 0]]):
                         number = self._histograms.number((model, name))
                         self._histograms.count(np.full(len(known), number), known)
 
@@ -90,18 +88,11 @@ class GenerationTotals:
         return rows
 
 
-def _groups(batch: pa.RecordBatch, columns: Sequence[str]) -> Iterator[tuple[Any, Any]]:
-    """Yield each combination of these columns' values, and a mask of the rows that have it."""
-    keys, positions = distinct_rows(batch, columns)
-    key_of = to_numbers(positions)
-    return ((key, key_of == position) for position, key in enumerate(keys))
-
-
-class LoadTotals:
+class LoadTotals(Tally):
     """Counts the loads of each model, and finds the line of the program that asks for most of them."""
 
     table = "loads"
-    columns: tuple[str, ...] = (
+    columns = (
         "model_name", "path", "file", "line", "step", "request", "duration_ns", "source", "start_ns",
     )  # fmt: skip
 
@@ -111,14 +102,11 @@ class LoadTotals:
 
     def add(self, rows: Rows) -> None:
         durations_ns, is_in_request = rows.numbers("duration_ns"), rows.numbers("request") >= 0
-        for (*key, step), is_its in _groups(rows.batch, self.columns[:5]):
-            sums = Counter(total_ns=int(durations_ns[is_its].sum()))
+        for (*key, step), own in rows.split(*self.columns[:5]):
+            sums = Counter(total_ns=int(durations_ns[own].sum()))
             if step == "open":
-                sums.update(count=int(is_its.sum()), in_requests=int(is_in_request[is_its].sum()))
+                sums.update(count=len(own), in_requests=int(is_in_request[own].sum()))
             self._add(tuple(key), sums)
-
-    def compact(self) -> None:
-        """Do nothing, since it is always small."""
 
     def merge(self, other: LoadTotals) -> None:
         for key, sums in other._sums.items():

@@ -14,10 +14,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from instrument import UsageError
-from sinks.analysis.facts import REQUEST, SHAPE, Shapes, attribute_text, request_numbers
+from sinks.analysis.facts import REQUEST, SHAPE, Shapes, attribute_text
 from sinks.analysis.identity import ModelIdentity, Models
-from sinks.analysis.rows import FACT_COLUMNS, INVOKES, Rows
-from sinks.analysis.runs import NOBODY, Numbers, PlacedEvents, groups_of
+from sinks.analysis.rows import FACT_COLUMNS, INVOKES, Rows, Tally
+from sinks.analysis.runs import NOBODY, Columns, Numbers, PlacedEvents
 from sinks.analysis.scan import Log, scan
 
 _PERIODS_S = {"minute": 60, "hour": 3600, "day": 86_400}
@@ -46,7 +46,7 @@ class Group(NamedTuple):
         return ", ".join(filter(None, [self.host, self.period, *(text for _, text in self.labels)]))
 
 
-class Census:
+class Census(Tally):
     """Counts how often each value occurs. The groups follow from it, so it needs a pass of its own."""
 
     def __init__(self, log: Log, names: Sequence[str], table: str = "calls") -> None:
@@ -213,38 +213,30 @@ class Grouping:
 
     def of_events(self, events: PlacedEvents) -> tuple[Numbers, list[Group]]:
         """Return each event's index among the groups, and those. An event is in the group of its call."""
-        rows, invokes, labels = Rows(events.batch, "events"), np.flatnonzero(events.is_invoke), []
+        invokes, labels = np.flatnonzero(events.is_invoke), []
         for links in self._links.values():
-            number, run = np.zeros(len(rows), np.int64), request_numbers(events.batch)
-            if invokes.size:
-                number[invokes] = links.of(Rows(events.batch.take(invokes), INVOKES))
+            number, run = np.zeros(len(events), np.int64), events.run_numbers()
+            number[invokes] = links.of(Rows(events.batch.take(invokes), INVOKES))
             # What has no value of its own, such as a program's outer block, takes the first of its run.
             of_run = np.zeros(run[-1] + 1, np.int64)
             labelled = np.flatnonzero(number)[::-1]
             of_run[run[labelled]] = number[labelled]
             labels.append(np.where(number[events.owner], number[events.owner], of_run[run]))
-        return self._groups(rows, self._periods(rows)[events.owner], labels)
+        return self._groups(events, self._periods(events)[events.owner], labels)
 
-    def _periods(self, rows: Rows) -> Numbers:
+    def _periods(self, rows: Columns) -> Numbers:
         if not self._period_s:
             return np.zeros(len(rows), np.int8)
-        began_ns = rows.numbers("start_ns") + rows.per_source(self._catalog.wall_offset_ns)
-        has_time = rows.batch["start_ns"].is_valid().to_numpy(zero_copy_only=False)
-        return np.where(has_time, began_ns // (self._period_s * 10**9), _NO_PERIOD)
+        began_ns = rows.wall_ns(self._catalog)
+        return np.where(began_ns == NOBODY, _NO_PERIOD, began_ns // (self._period_s * 10**9))
 
-    def _groups(self, rows: Rows, periods: Numbers, labels: list[Numbers]) -> tuple[Numbers, list[Group]]:
+    def _groups(self, rows: Columns, periods: Numbers, labels: list[Numbers]) -> tuple[Numbers, list[Group]]:
         if not (labels or self._period_s or "host" in self.built_in):
             return periods, [Group()]
-        index, examples = groups_of([periods, *labels, *[rows.source] * ("host" in self.built_in)])
-        named = list(zip(self._labellers.values(), labels, strict=True))
-        return index, [
-            Group(
-                self.host(source),
-                self._period_name(int(periods[at])),
-                tuple(labeller.labels[numbers[at]] for labeller, numbers in named),
-            )
-            for at, source in zip(examples, rows.at(examples, "source"), strict=True)
-        ]
+        named = zip(labels, (labeller.labels for labeller in self._labellers.values()), strict=True)
+        source = "source" if "host" in self.built_in else np.zeros(len(rows), np.int8)
+        index, keys = rows.distinct(source, periods, *named)
+        return index, [Group(self.host(host), self._period_name(at), tuple(own)) for host, at, *own in keys]
 
     def _period_name(self, period: int) -> str:
         if not self._period_s or period == _NO_PERIOD:
@@ -256,8 +248,7 @@ def _by_model(rows: Rows, name: str, models: Models) -> Iterable[tuple[ModelIden
     """Split the rows by model if `name` is the shape, since each model has shapes of its own."""
     if name != SHAPE or rows.table == "requests":
         return [(None, np.arange(len(rows)))]
-    number, identities = rows.models(models)
-    return [(model, np.flatnonzero(number == at)) for at, model in enumerate(identities)]
+    return [(model, own) for (model,), own in rows.split(rows.models(models))]
 
 
 def _listed(texts: Sequence[str]) -> str:

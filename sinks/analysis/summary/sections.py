@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from instrument import EventType
 from sinks.analysis.histogram import Histogram
 from sinks.analysis.summary.totals import Kind, Series, SummaryTotals
-from sinks.analysis.wording import time_of
+from sinks.analysis.wording import grouped, time_of
 from sinks.arrow.catalog import Row
 
 _MEAN_CUT_NS = 500
@@ -41,7 +40,7 @@ class Section:
         self._used = {
             series: histogram for series, histogram in warm.items() if not series.is_outlier
         } or warm
-        self._outliers_of = _grouped((series for series in warm if series not in self._used), _sampled)
+        self._outliers_of = grouped((series for series in warm if series not in self._used), _sampled)
         runs = self._of(Kind.RUN)
         self._latency = self._sum(runs) if runs else None
         self._limit = self._latency.typical_limit() if self._latency else 0
@@ -67,11 +66,11 @@ class Section:
             return (series.phase, "") if "phase" in by else (series.type, series.phase)
 
         types = [
-            {"type": type, "phase": phase, "operators": len(_grouped(group, _operator_key))}
+            {"type": type, "phase": phase, "operators": len(grouped(group, _operator_key))}
             | self._part(group)
-            for (type, phase), group in _grouped(self._selected(Kind.OPERATOR), type_of).items()
+            for (type, phase), group in grouped(self._selected(Kind.OPERATOR), type_of).items()
         ]
-        scopes = _grouped(self._of(Kind.SCOPE), lambda series: series.type)
+        scopes = grouped(self._of(Kind.SCOPE), lambda series: series.type)
         return {
             "sections": [section],
             "operators": self._operators(Kind.OPERATOR),
@@ -91,7 +90,7 @@ class Section:
 
     def _operators(self, kind: Kind) -> list[Row]:
         rows: list[Row] = []
-        for _, group in sorted(_grouped(self._selected(kind), _operator_key).items()):
+        for _, group in sorted(grouped(self._selected(kind), _operator_key).items()):
             series = group[0]
             key = _EVENT_TYPES[kind], series.subgraph, series.position, series.phase, series.type
             rows.append(
@@ -150,10 +149,3 @@ def _operator_key(series: Series) -> tuple[Any, ...]:
     position = -series.position if series.phase == "backward" else abs(series.position)
     is_unmapped = series.position < 0  # it has no place among the file's operators, so it comes after them
     return stage, model, series.subgraph, is_unmapped, position, series.phase, series.type
-
-
-def _grouped(all_series: Iterable[Series], key: Any) -> dict[Any, list[Series]]:
-    groups: dict[Any, list[Series]] = defaultdict(list)
-    for series in all_series:
-        groups[key(series)].append(series)
-    return groups

@@ -15,10 +15,18 @@ import pyarrow.compute as pc
 
 from sinks.analysis.advice.causes import Explanation, Request
 from sinks.analysis.advice.stalls import cause_of
-from sinks.analysis.facts import attribute_text, facts_of, request_numbers, shapes_at, size_class
-from sinks.analysis.identity import OPERATOR_COLUMNS, Models
-from sinks.analysis.rows import Rows
-from sinks.analysis.runs import LOT_LIMIT, NOBODY, Numbers, PlacedEvents, codes, groups_of, hashed, scrambled
+from sinks.analysis.facts import SHAPE, attribute_text, facts_of, size_class
+from sinks.analysis.identity import OPERATOR_COLUMNS, ModelIdentity, Models
+from sinks.analysis.rows import INVOKES, Rows, Tally
+from sinks.analysis.runs import (
+    COLUMNS,
+    LOT_LIMIT,
+    NOBODY,
+    Numbers,
+    PlacedEvents,
+    hashed,
+    scrambled,
+)
 from sinks.analysis.scan import Log, scan
 from sinks.analysis.summary.calls import CallTotals
 from sinks.arrow.catalog import Row
@@ -38,19 +46,21 @@ _SPARE = 3  # some of the slowest lie inside others, and a request may have seve
 _MAX_CALLS = 50
 
 
-class SlowestRuns:
+class SlowestRuns(Tally):
     """Keeps the events of the slowest runs, with cold and failed ones, since callers waited for those too.
 
     Runs that begin with the same model and plan have one *route*. For each route it keeps its slowest, and
     for each class of input size a few runs drawn by lot.
     """
 
-    def __init__(self, count: int, models: Models, place_of: Callable[[str], str]) -> None:
+    columns = (*COLUMNS, "detail", "start_ns")
+
+    def __init__(self, log: Log, count: int, place_of: Callable[[str], str]) -> None:
         """Requests are compared only with those whose source has the same `place_of`."""
         self.count = count
         self.totals: Counter[tuple[int, int]] = Counter()
         """How many requests each route had of each class of size."""
-        self._models, self._place_of = models, place_of
+        self._models, self._place_of = log.models, place_of
         self._tables: list[pa.Table] = []
 
     def add(self, events: PlacedEvents) -> None:
@@ -58,23 +68,24 @@ class SlowestRuns:
         invokes = np.flatnonzero(events.is_invoke & (run != NOBODY))
         if not invokes.size:
             return
-        request = request_numbers(batch)
+        request = events.run_numbers()
         starts = np.flatnonzero(np.diff(request[invokes], prepend=NOBODY))
         start_ns = events.numbers("start_ns")[invokes]
         end_ns = np.maximum.reduceat(start_ns + events.numbers("duration_ns")[invokes], starts)
-        index, shapes = shapes_at(batch, invokes)
+        index, shapes = Rows(batch.select(["detail"]).take(invokes), INVOKES).values(SHAPE)
         elements = np.array([found.elements if found else 0 for found in shapes], np.float64)[index]
         is_odd = np.logical_or.reduceat(
             (events.is_cold | events.is_failed | events.is_outlier)[invokes], starts
         )
         has_no_model = events.numbers("model")[invokes] == NOBODY
         first = invokes[np.lexsort((start_ns, has_no_model, request[invokes]))[starts]]
+        beginnings = events.part(first, "source", "model", "plan")
         requests = pa.table(
             {
                 "source": batch["source"].take(first).cast(pa.string()),
                 "run": run[first],
                 "duration_ns": end_ns - np.minimum.reduceat(start_ns, starts),
-                "route": self._routes(events, first),
+                "route": beginnings.mapped(self._route, "source", "model", "plan"),
                 "size_class": size_class(np.add.reduceat(elements, starts)),
                 "lot": events.lots(first, "run") | is_odd * LOT_LIMIT,
             }
@@ -117,20 +128,8 @@ class SlowestRuns:
             is_kept[slowest_first[routes == own][: _SPARE * self.count]] = True
         return slowest_first[is_kept[slowest_first]]
 
-    def _routes(self, events: PlacedEvents, rows: Numbers) -> Numbers:
-        """Return a hash of each row's route."""
-        plan = codes(events.batch["plan"].take(rows))
-        group, examples = groups_of([events.source[rows], events.numbers("model")[rows], plan])
-        routes = [
-            hashed(
-                self._place_of(row["source"]),
-                self._models.of(row["source"], row["model"]).number,
-                row["plan"],
-            )
-            for row in events.batch.select(["source", "model", "plan"]).take(rows[examples]).to_pylist()
-        ]
-        found: Numbers = np.array(routes)[group]
-        return found
+    def _route(self, source: str, model: int | None, plan: str) -> int:
+        return hashed(self._place_of(source), self._models.of(source, model).number, plan)
 
 
 class _Explained:
@@ -172,7 +171,7 @@ class _Explained:
         return next(size for size, count in counts if (left := left - count) <= 0)
 
 
-class SlowestRows:
+class SlowestRows(Tally):
     """Keeps the slowest rows of "calls" or "requests", and a few ordinary ones drawn by lot.
 
     It does so for each *kind*: a request's name, or a call's model and whether it is a block or in a request.
@@ -188,29 +187,18 @@ class SlowestRows:
     def add(self, rows: Rows) -> None:
         if rows.batch["start_ns"].null_count:  # an older optap only counted these
             rows = Rows(rows.batch.filter(rows.batch["start_ns"].is_valid()), rows.table)
-        if not len(rows):
-            return
-        is_odd, kinds = rows.numbers("status") != 0, list[object]()
+        is_odd, lots = rows.numbers("status") != 0, scrambled(rows.numbers("start_ns"))
         if self.table == "requests":
             self.has_nested |= rows.batch["outer"].null_count < len(rows)
-            group, examples = groups_of([codes(rows.batch["name"])])
-            kinds += rows.at(examples, "name")
+            kinds = rows.split("name")
         else:
             is_odd |= rows.numbers("cold")
-            (model, models), is_block = rows.models(self._models), rows.numbers("block")
-            is_inside = rows.numbers("request") != NOBODY
-            group, examples = groups_of([model, is_block, is_inside])
-            kinds += [(models[model[at]].number, is_block[at], is_inside[at]) for at in examples]
-        lots = scrambled(rows.numbers("start_ns"))
-        for number, kind in enumerate(kinds):
-            own = np.flatnonzero(group == number)
+            kinds = rows.split(rows.models(self._models), "block", rows.numbers("request") != NOBODY)
+        for kind, own in kinds:
             slowest = _lowest(own, -rows.numbers("duration_ns"), self._count)
             peers = _lowest(own[~is_odd[own]], lots, PEERS)
             drawn = zip(rows.batch.take(peers).to_pylist(), lots[peers].tolist(), strict=True)
             self._keep(kind, rows.batch.take(slowest).to_pylist(), [row | {"lot": lot} for row, lot in drawn])
-
-    def compact(self) -> None:
-        """It is always compact."""
 
     def merge(self, other: SlowestRows) -> None:
         self.has_nested |= other.has_nested
@@ -232,11 +220,11 @@ def _rank(row: Row) -> tuple[int, str, int]:
     return -row["duration_ns"], row["source"], row["start_ns"]
 
 
-class _InnerRequests:
+class _InnerRequests(Tally):
     """Finds the requests that lie directly inside some others."""
 
     table = "requests"
-    columns: tuple[str, ...] = ("request", "outer")
+    columns = ("request", "outer")
 
     def __init__(self, log: Log, outer: Collection[int]) -> None:
         self._outer = list(outer)
@@ -246,24 +234,22 @@ class _InnerRequests:
         inner = np.flatnonzero(np.isin(rows.numbers("outer"), self._outer))
         self.outer_of.update(zip(rows.at(inner, "request"), rows.at(inner, "outer"), strict=True))
 
-    def compact(self) -> None:
-        """It is always compact."""
-
     def merge(self, other: _InnerRequests) -> None:
         self.outer_of |= other.outer_of
 
 
-class _CallsOfRequests:
+class _CallsOfRequests(Tally):
     """Keeps the longest calls of some requests, and adds up all of them by model."""
 
     table = "calls"
-    columns: tuple[str, ...] = tuple(CALLS.names)
+    columns = tuple(CALLS.names)
 
     def __init__(self, log: Log, owners: Mapping[int, int]) -> None:
         """`owners` maps each of the requests, and each that lies inside one, to that request."""
         self._models, self._owners = log.models, owners
         self.longest: dict[int, list[Row]] = defaultdict(list)
-        self.by_model: dict[int, dict[int | None, Row]] = defaultdict(dict)
+        self.by_model: dict[tuple[int, ModelIdentity], Counter[str]] = defaultdict(Counter)
+        """The number of `calls` and their `duration_ns`, for each request and model."""
 
     def add(self, rows: Rows) -> None:
         is_wanted = np.isin(rows.numbers("request"), list(self._owners))
@@ -271,8 +257,7 @@ class _CallsOfRequests:
             owner, model = self._owners[call["request"]], self._models.of(call["source"], call["model"])
             self.longest[owner].append(call)
             if model.number is not None:
-                part = {"calls": 1, "duration_ns": call["duration_ns"]}
-                self._add_up(owner, {"model": model.number, "name": model.name, **part})
+                self.by_model[owner, model].update(calls=1, duration_ns=call["duration_ns"])
         self.compact()
 
     def compact(self) -> None:
@@ -282,13 +267,18 @@ class _CallsOfRequests:
     def merge(self, other: _CallsOfRequests) -> None:
         for owner, calls in other.longest.items():
             self.longest[owner] += calls
-            for part in other.by_model[owner].values():
-                self._add_up(owner, part)
+        for key, sums in other.by_model.items():
+            self.by_model[key].update(sums)
         self.compact()
 
-    def _add_up(self, owner: int, part: Row) -> None:
-        if (known := self.by_model[owner].setdefault(part["model"], part)) is not part:
-            known |= {name: known[name] + part[name] for name in ("calls", "duration_ns")}
+    def parts_of(self, request: int) -> list[Row]:
+        """Return a row for each model that a request called, the one with the most time first."""
+        parts: list[Row] = [
+            {"model": model.number, "name": model.name, **sums}
+            for (owner, model), sums in self.by_model.items()
+            if owner == request
+        ]
+        return sorted(parts, key=lambda part: -part["duration_ns"])
 
 
 def slowest_rows(
@@ -301,8 +291,10 @@ def slowest_rows(
         found += [(row, calls.peers[kind]) for row in rows if row["request"] is None or not requests.slowest]
     found += [(row, []) for row in _runs_without_rows(explained, runs.count, totals)]
     listed: list[tuple[Row, list[Row]]] = []
-    for row, peers in sorted(found, key=lambda pair: _rank(pair[0])):
-        if len(listed) < runs.count and not any(_lies_in(row, longer) for longer, _ in listed):
+    found.sort(key=lambda pair: _rank(pair[0]))
+    for at, (row, peers) in enumerate(found):
+        # What it lies in may itself lie in another, and so not be listed.
+        if len(listed) < runs.count and not any(_lies_in(row, longer) for longer, _ in found[:at]):
             listed.append((row, [peer for peer in peers if _rank(peer) != _rank(row)]))
     inside = _calls_of(log, [row["request"] for row, _ in listed if "name" in row], requests.has_nested)
     rows = []
@@ -311,9 +303,9 @@ def slowest_rows(
         own = [_described(call, log, explained, totals) for call in own]
         rows.append(_row(row, peers, own, log))
         if "name" in row:
-            parts = sorted(inside.by_model[row["request"]].values(), key=lambda part: -part["duration_ns"])
             rows[-1] |= {name: row[name] for name in ("name", "calls", "model_ns")}
-            rows[-1] |= {"models": parts, "outside_ns": row["duration_ns"] - row["model_ns"]}
+            rows[-1] |= {"models": inside.parts_of(row["request"])}
+            rows[-1]["outside_ns"] = row["duration_ns"] - row["model_ns"]
     return rows
 
 

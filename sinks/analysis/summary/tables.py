@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -16,18 +15,18 @@ from sinks.analysis.advice.rules import ADVICE_SCHEMA, advise
 from sinks.analysis.advice.view import SAMPLED_TABLES, LogView, RowSample, Rule
 from sinks.analysis.display.overview import lay_out
 from sinks.analysis.facts import SHAPE
-from sinks.analysis.histogram import Histogram
 from sinks.analysis.identity import OPERATOR_COLUMNS
 from sinks.analysis.layers import LAYERS_SCHEMA, OPERATOR_FACT_COLUMNS, layer_rows, with_operator_facts
-from sinks.analysis.scan import Log, Tally, scan
+from sinks.analysis.rows import Tally
+from sinks.analysis.scan import Log, scan
 from sinks.analysis.selection import Selection
 from sinks.analysis.summary.calls import CallTotals, RequestTotals
 from sinks.analysis.summary.generation import GENERATION_SCHEMA, LOADS_SCHEMA, GenerationTotals, LoadTotals
 from sinks.analysis.summary.grouping import Census, Grouping
 from sinks.analysis.summary.sections import Section
-from sinks.analysis.summary.slowest import SlowestRows, slowest_rows
-from sinks.analysis.summary.totals import Kind, SectionKey, Series, SummaryTotals, amounts_vary
-from sinks.analysis.wording import Result
+from sinks.analysis.summary.slowest import SlowestRows, SlowestRuns, slowest_rows
+from sinks.analysis.summary.totals import Kind, SummaryTotals, amounts_vary
+from sinks.analysis.wording import Result, grouped
 from sinks.arrow.catalog import Row
 from sinks.arrow.expiry import read_expired
 from sinks.arrow.reader import Logs
@@ -102,22 +101,22 @@ class Summary(Result):
     kernels: pa.Table
     scopes: pa.Table
     slowest: pa.Table
-    notes: tuple[str, ...] = ()
+    notes: tuple[str, ...]
     """Sentences that warn where the figures could mislead, or that the selection matches nothing."""
-    findings: tuple[str, ...] = ()
+    findings: tuple[str, ...]
     """What the tables come to, in sentences, with the most important first."""
-    layers: pa.Table = field(default_factory=SCHEMAS["layers"].empty_table)
-    sizes: pa.Table = field(default_factory=SCHEMAS["sizes"].empty_table)
+    layers: pa.Table
+    sizes: pa.Table
     """The latency of each model's calls, by the size of their inputs."""
-    models: pa.Table = field(default_factory=SCHEMAS["models"].empty_table)
+    models: pa.Table
     """A row for each model, from all its calls, as the caller waited."""
-    requests: pa.Table = field(default_factory=SCHEMAS["requests"].empty_table)
+    requests: pa.Table
     """A row for each name of a request."""
-    generation: pa.Table = field(default_factory=GENERATION_SCHEMA.empty_table)
+    generation: pa.Table
     """A row for each model that generates tokens."""
-    loads: pa.Table = field(default_factory=LOADS_SCHEMA.empty_table)
+    loads: pa.Table
     """A row for each model that was loaded."""
-    advice: pa.Table = field(default_factory=ADVICE_SCHEMA.empty_table)
+    advice: pa.Table
     """A row for each piece of `Advice`, with the largest gain first."""
 
     def __repr__(self) -> str:
@@ -148,7 +147,6 @@ def summarize(
 def summarize_with(
     log: Log,
     *makers: Callable[[Log], Tally],
-    totals: Callable[..., SummaryTotals] = SummaryTotals,
     by: Collection[str] = (),
     slowest: int = 0,
     rules: Iterable[Rule] = (),
@@ -160,13 +158,14 @@ def summarize_with(
     grouping = Grouping(log, by)
     events, calls, requests, generations, loads, *rest = scan(
         log,
-        partial(totals, slowest=slowest, sums_amounts=amounts_vary(log), grouping=grouping),
+        partial(SummaryTotals, sums_amounts=amounts_vary(log), grouping=grouping),
         partial(CallTotals, grouping=grouping),
         partial(RequestTotals, grouping=grouping),
         GenerationTotals,
         LoadTotals,
         *makers,
         *[partial(RowSample, table=table) for table in SAMPLED_TABLES],
+        *[partial(SlowestRuns, count=slowest, place_of=grouping.host)] * bool(slowest),
         *[partial(SlowestRows, table=table, count=slowest) for table in ("calls", "requests") if slowest],
     )
     tables: dict[str, list[Row]] = {name: [] for name in SCHEMAS}
@@ -178,13 +177,13 @@ def summarize_with(
     tables["models"] = [row for row in tables["models"] if row["model"] is not None] or tables["models"]
     found += [note for model in tables["models"] for note in notes.left_out_calls(model)]
     if log.sieve.conditions and not (events.runs or tables["models"] or tables["requests"]):
-        found += Census.of(log.whole(), list(log.sieve.conditions.wanted)).descriptions()
+        found += Census.of(log.whole(), list(log.sieve.conditions)).descriptions()
     expired = read_expired(log.paths)
     found += notes.about_log(log, tables["sections"], expired)
-    tables["layers"] = layer_rows(tables["operators"], log.catalog, log.models)
     tables["operators"] = with_operator_facts(tables["operators"], log.catalog, log.models)
+    tables["layers"] = layer_rows(tables["operators"])
     if slowest:
-        tables["slowest"] = slowest_rows(log, events.slowest, rest[-2], rest[-1], calls)
+        tables["slowest"] = slowest_rows(log, rest[-3], rest[-2], rest[-1], calls)
     view = LogView(log, tables, rest[len(makers) :][: len(SAMPLED_TABLES)])
     tables["advice"], failures = advise(view, rules)
     found += failures
@@ -201,15 +200,15 @@ def _add_sections(
 ) -> list[str]:
     """Add the rows of all sections to the tables, and return the notes on them."""
     histograms, by_latency = totals.histograms.by_key(), totals.time_by_latency.by_key()
-    sections: dict[SectionKey, dict[Series, Histogram]] = defaultdict(dict)
-    for series, histogram in histograms.items():
-        sections[series.section][series] = histogram
+    sections = grouped(histograms, lambda series: series.section)
     operators = {(s.backend, s.phase) for s in histograms if s.kind in (Kind.OPERATOR, Kind.KERNEL)}
     has_runs = bool(histograms or tables["models"] or tables["requests"])
     found = list(notes.empty_selection(totals.log.sieve, operators, has_runs=has_runs))
     in_order = sorted(sections, key=lambda key: (key[0].number is None, key[0].number, *key[1:]))
     for number, (model, plan, group) in enumerate(in_order):
-        rows = Section(sections[model, plan, group], by_latency, totals).rows(by)
+        rows = Section(
+            {series: histograms[series] for series in sections[model, plan, group]}, by_latency, totals
+        ).rows(by)
         (section,) = rows["sections"]
         section |= {**vars(model), "model": model.number, "plan": plan, "group": group.name}
         section |= calls.section_columns(model, plan, group)
@@ -221,11 +220,9 @@ def _add_sections(
 
 def _add_sizes(tables: dict[str, list[Row]], *, is_split: bool) -> list[str]:
     """List each model's sizes under each of its sections, or under none, and return the notes on them."""
-    sections, found = defaultdict(list), list[str]()
-    for section in tables["sections"]:
-        sections[section["model"], section["group"]].append(section["section"])
+    sections, found = grouped(tables["sections"], lambda row: (row["model"], row["group"])), list[str]()
     for model in tables["models"]:
-        for number in sections[model["model"], model["group"]] or [None]:
+        for number in [row["section"] for row in sections[model["model"], model["group"]]] or [None]:
             tables["sizes"] += [{"section": number, "model": model["model"], **row} for row in model["sizes"]]
         if not (is_split or model.get("decode_ns")):  # a generation's shapes always vary
             found += notes.mixed_shapes(model, model["sizes"])

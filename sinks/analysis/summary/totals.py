@@ -14,15 +14,12 @@ from numpy.typing import NDArray
 from instrument import SUBGRAPH_TAG
 from sinks.analysis.histogram import Histograms
 from sinks.analysis.identity import ModelIdentity, Origin
-from sinks.analysis.runs import COLUMNS, NOBODY, Numbers, PlacedEvents, codes, groups_of, models_at
+from sinks.analysis.rows import Tally
+from sinks.analysis.runs import COLUMNS, NOBODY, Numbers, PlacedEvents, codes, groups_of
 from sinks.analysis.scan import Log
 from sinks.analysis.summary.grouping import Group, Grouping
-from sinks.analysis.summary.slowest import SlowestRuns
 from sinks.arrow.catalog import Catalog, Row
 from sinks.arrow.schema import AMOUNTS, OPERATOR_KEY
-
-SectionKey = tuple[ModelIdentity, str, Group]
-"""Model, plan and group."""
 
 _NAMING_COLUMNS = ("source", "model", "metadata1", "metadata2", "phase", "tag", "backend")
 
@@ -52,7 +49,7 @@ class Series(NamedTuple):
     backend: str
 
     @property
-    def section(self) -> SectionKey:
+    def section(self) -> tuple[ModelIdentity, str, Group]:
         return self.owner, self.plan, self.group
 
 
@@ -79,8 +76,6 @@ class AmountTotals:
     def add(self, events: PlacedEvents, number: Numbers, series: Sequence[Series]) -> None:
         """`number` has each event's position in `series`."""
         rows = np.flatnonzero(events.is_operator & (number != NOBODY))
-        if not len(rows):
-            return
         # An event has its own amounts only where they differ from the first ones of its process.
         group, examples = groups_of([number[rows], events.source[rows]])
         keys = events.batch.select(OPERATOR_KEY).take(rows[examples]).to_pylist()
@@ -114,24 +109,21 @@ def _amount_in(details: pa.Array, name: str) -> NDArray[np.float64]:
     return amounts
 
 
-class SummaryTotals:
-    """A summary's tally of the events: a histogram for each `Series`, and the slowest runs."""
+class SummaryTotals(Tally):
+    """A summary's tally of the events: a histogram for each `Series`."""
 
-    def __init__(self, log: Log, *, slowest: int, sums_amounts: bool, grouping: Grouping) -> None:
+    def __init__(self, log: Log, *, sums_amounts: bool, grouping: Grouping) -> None:
         self.log, self._grouping = log, grouping
-        self.slowest = SlowestRuns(slowest, log.models, grouping.host)
         self.histograms = Histograms[Series]()
         self.time_by_latency = Histograms[Series]()
         """Each series' time, in the buckets of its runs' latencies, as stalls are known only at the end."""
         self.columns = (*COLUMNS, *grouping.columns("events"), *["detail"] * sums_amounts)
-        self.columns += ("detail", "start_ns") * bool(slowest)
         self.runs = 0
         self.amounts = AmountTotals(log.catalog) if sums_amounts else None
         self.names: dict[Series, Origin] = {}
         """For each series, where the catalog describes its operator."""
 
-    def add(self, events: PlacedEvents) -> Numbers:
-        """Return the number of each row's series, or NOBODY for a row that is not counted."""
+    def add(self, events: PlacedEvents) -> None:
         run = events.numbers("run")
         is_new_run = run != NOBODY
         is_new_run[1:] &= (run[1:] != run[:-1]) | (events.source[1:] != events.source[:-1])
@@ -145,12 +137,8 @@ class SummaryTotals:
         self.time_by_latency.count(numbers, events.numbers("duration_ns")[owner], self_ns)
         if self.amounts:
             self.amounts.add(events, number, self.histograms.keys)
-        if self.slowest.count:
-            self.slowest.add(events)
-        return number
 
     def merge(self, other: Self) -> None:
-        self.slowest.merge(other.slowest)
         self.runs += other.runs
         if self.amounts and other.amounts:
             self.amounts.merge(other.amounts)
@@ -163,6 +151,7 @@ class SummaryTotals:
         self.time_by_latency.compact()
 
     def _series_numbers(self, events: PlacedEvents, kind: Numbers) -> Numbers:
+        """Return the number of each row's series, or NOBODY for a row that is not counted."""
         batch, owner, (label, groups) = events.batch, events.owner, self._grouping.of_events(events)
         model, is_indexed = events.numbers("model"), events.is_operator | events.is_kernel
         keys = [codes(batch["plan"])[owner], events.is_cold, events.is_failed, events.is_outlier, kind]
@@ -170,7 +159,9 @@ class SummaryTotals:
         keys += [events.numbers(name) * is_indexed for name in ("metadata1", "metadata2")]
         own_group, own = groups_of([events.source, model[owner], model, *keys])
         # Many processes run the same model, and their groups are put together before Python sees them.
-        places = [models_at(events, rows, self.log.models)[0] for rows in (own, owner[own])]
+        places = [
+            events.part(rows, "source", "model").models(self.log.models)[0] for rows in (own, owner[own])
+        ]
         group, examples = groups_of([*places, *(key[own] for key in keys)])
         examples = own[examples]
         rows = batch.select(_NAMING_COLUMNS).take(examples).to_pylist()

@@ -231,6 +231,19 @@ def test_the_slowest_are_requests_and_the_calls_outside_any(tmp_path):
     assert text.index("\nRequests") < text.index("\nModels") < text.index("Slowest requests")
 
 
+def test_requests_nest_to_any_depth(tmp_path):
+    nested = [
+        {"name": f"level {n}", "request": n, "outer": n - 1 if n else None, "duration_ns": (20 - n) * MS}
+        for n in range(12)
+    ]
+    inside = [{"duration_ns": MS, "request": 11, "attributes": '{"tenant":"eu"}'}]
+    log = write(tmp_path, requests=nested, calls=inside)
+    for where in "request=level 0", "tenant=eu":
+        summary = summarize(log, select=Selection(where=where))
+        assert (summary.requests.num_rows, summary.models["calls"].to_pylist()) == (12, [1])
+    assert summarize(log, slowest=5).slowest["name"].to_pylist() == ["level 0"]
+
+
 @pytest.fixture(scope="module")
 def served(tmp_path_factory):
     """Of 60 requests, 20 are searches, whose call is in an inner request. Every tenth call has events."""

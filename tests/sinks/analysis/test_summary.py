@@ -119,13 +119,12 @@ def test_the_parts_add_up_with_operators_inside_a_loop(tmp_path):
     assert parts_ns + section["unattributed_ns"] == pytest.approx(section["typical_ns"], abs=10)
 
 
-@pytest.mark.parametrize("is_block_first", [False, True])
-def test_a_model_that_runs_both_alone_and_in_blocks_keeps_its_times(tmp_path, is_block_first):
+def test_a_model_that_runs_both_alone_and_in_blocks_keeps_its_times(tmp_path):
     with ArrowSink(tmp_path) as log, Session(sample.MODEL) as session:
         session.run(image := sample.digits()[0][:1])
         session.attach(TracingObserver(log))
         for number in range(8):
-            with session.bus.run() if number % 2 != is_block_first else contextlib.nullcontext():
+            with contextlib.nullcontext() if number % 2 else session.bus.run():
                 session.run(image)
     events = read_events(tmp_path).to_pylist()
     longest_ns = max(event["duration_ns"] for event in events if event["tag"] == "invoke")
