@@ -13,11 +13,11 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, ClassVar, Literal, NamedTuple, Self
 
-from instrument import Probe, Publisher, TelemetrySource, raise_if_interruption
+from instrument import Publisher, TelemetrySource, raise_if_interruption
 from instrument.counters import BackendProfilingContext
 from runtime.config.settings import Config
-from runtime.engines.answers import Answer
 from runtime.engines.backend_registry import BackendRegistry
+from runtime.engines.twins import Twin
 from runtime.inputs.signature import Signature, signatures_of
 from runtime.model.describing import as_dot
 from runtime.model.graph import Model
@@ -28,9 +28,6 @@ from runtime.stepwise.function_sequence import FunctionSequence
 from runtime.stepwise.planning import OperatorKey
 
 _log = logging.getLogger("optap")
-
-HandOver = Callable[[Answer], None]
-"""Gives a twin a run that has succeeded, with the outputs that the application got."""
 
 
 class OperatorDescription(NamedTuple):
@@ -101,36 +98,6 @@ def library_path(path: str) -> str:
     return str(Path(path).absolute()) if Path(path).exists() else path
 
 
-class Twin(ABC):
-    """A copy of a tapped model, on which optap repeats requests for the observers that want tensors."""
-
-    skipped_runs = 0
-    """How many runs those observers missed because it was behind, had no inputs, or disagreed."""
-
-    @abstractmethod
-    def ready(self) -> Plan:
-        """Build its plan if it has none. Raises PlanError."""
-
-    @abstractmethod
-    def reserve(
-        self, probe: Probe, copy_inputs: Callable[[], Any], *, is_scanned: bool = False
-    ) -> HandOver | None:
-        """Call this before a run that wants tensors, and call the result once that run has succeeded.
-
-        `copy_inputs` returns a request for the plan, whose arrays nobody else will change. If it raises or
-        returns None, or if the twin is behind, those observers skip the run. But those who look for NaN still
-        get a run whose outputs are bad and, if it `is_scanned` by the engine, do not depend on the twin.
-        """
-
-    @abstractmethod
-    def drain(self) -> None:
-        """Finish the requests that are waiting."""
-
-    @abstractmethod
-    def close(self) -> None:
-        """Finish the requests that are waiting, and free the plan."""
-
-
 class Adoption(ABC):
     """Makes one object's calls publish runs, without changing what they take, return or raise.
 
@@ -147,8 +114,8 @@ class Adoption(ABC):
     twin: Twin | None = None
     """It is there from the first `ready_twin` on."""
 
-    make_twin: Callable[[Callable[[], Plan]], Twin]
-    """The tap sets it before `install`."""
+    publisher: Publisher
+    """That of its model, which the tap sets before `install`."""
 
     model_key: Hashable | None = None
     """Equal for the instances of one model, so that a model which is loaded again is still the same one.
@@ -198,7 +165,7 @@ class Adoption(ABC):
 
     def ready_twin(self, build: Callable[[], Plan]) -> Twin:
         """Return the twin, whose plan `build` makes whenever it has none. Raises PlanError."""
-        self.twin = self.twin or self.make_twin(build)
+        self.twin = self.twin or Twin(self.publisher, build)
         self.twin.ready()
         return self.twin
 

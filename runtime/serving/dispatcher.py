@@ -28,11 +28,11 @@ from instrument import (
     call_after_fork,
     raise_if_interruption,
 )
+from runtime.engines import twins
 from runtime.engines.base import Engine
 from runtime.engines.inspection import Facts, array_facts
 from runtime.errors import InferenceError, ModelError, PlanError, engine_message
 from runtime.plans import TAPPED, Plan
-from runtime.serving import twins
 from runtime.stepwise.backend import Meter
 
 _log = logging.getLogger("optap")

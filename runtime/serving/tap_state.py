@@ -14,7 +14,6 @@ import time
 import weakref
 from collections.abc import Hashable
 from contextlib import suppress
-from functools import partial
 from typing import Any
 
 from instrument import (
@@ -31,7 +30,6 @@ from instrument import (
 from instrument.counters import BuiltinCounter
 from runtime.engines.base import Adoption, Warnings
 from runtime.serving.counters import add_host_counters
-from runtime.serving.twins import BackgroundTwin
 from sinks.delivery.resources import start_thread, unpatched
 
 __all__ = ["TapState"]
@@ -66,7 +64,7 @@ class TapState:
         self._models = self.bus.cache.get(_Models) or self.bus.cache.setdefault(_Models, _Models())
         self._link: _Link | None = None
         self.model = self._models.find(self, name, may_be_other=not is_alone)
-        adoption.make_twin = partial(BackgroundTwin, self.model.publisher)
+        adoption.publisher = self.model.publisher
         try:
             adoption.install(self.model.publisher)
         except BaseException:

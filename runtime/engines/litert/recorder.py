@@ -11,11 +11,11 @@ from typing import Any
 
 from instrument import EventType, Layout, Probe, raise_if_interruption
 from runtime.engines.answers import Answer
-from runtime.engines.base import HandOver, Twin
 from runtime.engines.inspection import Facts, mask_facts, may_be_mask, processor_facts, strided_facts
 from runtime.engines.litert.clock import COUNT, IS_ON, RECORD_WIDTH, RECORDS, SIGNATURE, Clock, Node
 from runtime.engines.litert.interpreter import LiteRtModel
 from runtime.engines.litert.layout import Mapper, RunShapes
+from runtime.engines.twins import HandOver, Twin
 from runtime.errors import InferenceError, PlanError, engine_message
 from runtime.model.graph import Array, Model, Subgraph
 from runtime.plans import FUSED, KERNELS, TIMED, Inputs, InvokeRecorder, WholeModelPlan

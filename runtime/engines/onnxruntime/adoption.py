@@ -23,6 +23,7 @@ from runtime.engines.onnxruntime.opener import CPU_PROVIDER, NAME, Opener, refus
 from runtime.engines.onnxruntime.plans import TappedPlan
 from runtime.engines.onnxruntime.recorder import PARALLEL_IS_UNHEARD, TENSORS, KernelTimer, SessionRecorder
 from runtime.engines.onnxruntime.steps import TapeReader
+from runtime.engines.twins import Twin
 from runtime.errors import ModelError, PlanError
 from runtime.model.graph import OnnxModel
 from runtime.model.loading import ModelFile, read_onnx_model
@@ -110,7 +111,7 @@ class SessionAdoption(Adoption):
             if not recorder.twin and (model := self._source.model()):
                 is_on_cpu = session.get_providers()[0] in (CPU_PROVIDER, "AzureExecutionProvider")
                 recorder.tolerance = tolerance_of(model, is_on_cpu=is_on_cpu)
-                recorder.twin = self.twin = self.make_twin(self._build_twin)  # it has no plan yet
+                recorder.twin = self.twin = Twin(self.publisher, self._build_twin)  # it has no plan yet
             if not (wants & ONLY_SCANS and recorder.timer and recorder.timer.is_on_host):
                 self.ready_twin(self._build_twin)
 

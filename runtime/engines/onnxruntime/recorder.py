@@ -13,7 +13,7 @@ import numpy as np
 
 from instrument import LAUNCH_SUFFIX, ONLY_SCANS, SCANS, EventType, Probe, Scan, Step, raise_if_interruption
 from runtime.engines.answers import UNCHECKED, Answer
-from runtime.engines.base import HandOver, Twin, Warnings
+from runtime.engines.base import Warnings
 from runtime.engines.inspection import Facts, array_facts
 from runtime.engines.onnxruntime.clock import (
     DROPPED,
@@ -26,6 +26,7 @@ from runtime.engines.onnxruntime.clock import (
 from runtime.engines.onnxruntime.opener import settings_of
 from runtime.engines.onnxruntime.scanning import as_in_file, blame_among
 from runtime.engines.onnxruntime.steps import Call, KernelCache, Reading, TapeReader
+from runtime.engines.twins import HandOver, Twin
 from runtime.model.graph import Array, Shape, boxed
 from runtime.plans import FUSED, TIMED, Inputs, InvokeRecorder
 

@@ -14,9 +14,9 @@ from ai_edge_litert.interpreter import Interpreter
 
 from instrument import EventType, MinMaxRecorder, NonFiniteWatch, Observer, TracingObserver
 from runtime import PlanError, Session, tap
+from runtime.engines.twins import MAX_WAITING_RUNS, Twin
 from runtime.model.builder import SubgraphBuilder
 from runtime.sample import MODEL
-from runtime.serving.twins import MAX_WAITING_RUNS, BackgroundTwin
 from sinks import ArrowSink, MinMaxSink, read_ranges, summarize
 from tests import models
 from tests.conftest import ROOT
@@ -303,8 +303,8 @@ def test_a_compiled_model_gives_whole_runs():
 
 
 def test_a_watch_gets_a_run_with_bad_outputs_while_the_twin_is_behind(monkeypatch):
-    gate, run = threading.Event(), BackgroundTwin._run
-    monkeypatch.setattr(BackgroundTwin, "_run", lambda *arguments: gate.wait(30) and run(*arguments))
+    gate, run = threading.Event(), Twin._run
+    monkeypatch.setattr(Twin, "_run", lambda *arguments: gate.wait(30) and run(*arguments))
     graph = SubgraphBuilder()
     root = graph.apply("LOG", [graph.input((1, 4), name="x")], (1, 4), name="root")
     stock = models.StockLiteRt(models.tflite(graph.build(graph.apply("NEG", [root], (1, 4)))), xnnpack=False)

@@ -9,9 +9,9 @@ import pytest
 
 from instrument import BufferedProfiler, EventType, UsageError
 from runtime import BackendRegistry, Config, Session
+from runtime.engines import twins as twins_module
 from runtime.engines.litert.engine import LiteRtEngine
 from runtime.engines.litert.interpreter import LiteRtModel
-from runtime.serving import twins as twins_module
 from tests import models
 from tests.models import StockLiteRt, assert_identical, noise
 from tests.runtime.engines.litert import observing

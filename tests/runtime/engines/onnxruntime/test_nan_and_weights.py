@@ -9,7 +9,7 @@ import pytest
 import optap
 from instrument import NonFiniteWatch
 from runtime import PlanError, tap
-from runtime.serving.twins import MAX_WAITING_RUNS, BackgroundTwin
+from runtime.engines.twins import MAX_WAITING_RUNS, Twin
 from runtime.tuning.capture import Capture, read_capture
 from tests.instrument.observers.test_nonfinite import CASES, model_of
 from tests.runtime.engines.onnxruntime.common import (
@@ -33,8 +33,8 @@ PARALLEL = {"execution_mode": onnxruntime.ExecutionMode.ORT_PARALLEL, "inter_op_
 @pytest.fixture
 def twin_gate(monkeypatch):
     """The twin does nothing until this is set."""
-    gate, run = threading.Event(), BackgroundTwin._run
-    monkeypatch.setattr(BackgroundTwin, "_run", lambda *arguments: gate.wait(30) and run(*arguments))
+    gate, run = threading.Event(), Twin._run
+    monkeypatch.setattr(Twin, "_run", lambda *arguments: gate.wait(30) and run(*arguments))
     return gate
 
 

@@ -29,7 +29,7 @@ from instrument import (
 )
 from runtime import PlanError, tap
 from runtime.engines.onnxruntime.recorder import KernelTimer
-from runtime.serving.twins import MAX_WAITING_RUNS
+from runtime.engines.twins import MAX_WAITING_RUNS
 from sinks import ArrowSink, MinMaxSink, read_events
 from tests.conftest import ROOT
 from tests.recorder import Recorder

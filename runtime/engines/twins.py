@@ -7,6 +7,7 @@ its one twin on a thread of its own.
 from __future__ import annotations
 
 import ctypes
+import logging
 import math
 import sys
 import threading
@@ -28,10 +29,14 @@ from instrument import (
     raise_if_interruption,
 )
 from runtime.engines.answers import FINE, Answer, are_finite
-from runtime.engines.base import HandOver, Twin, Warnings
 from runtime.errors import PlanError
 from runtime.model.graph import Array
 from runtime.plans import TAPPED, Plan
+
+_log = logging.getLogger("optap")
+
+HandOver = Callable[[Answer], None]
+"""Gives a twin a run that has succeeded, with the outputs that the application got."""
 
 MAX_WAITING_RUNS = 16
 MAX_BAD_RUNS_BYTES, _RUN_BYTES = 2**28, 2**14
@@ -101,7 +106,7 @@ class Twins(Generic[_Built]):
         self._building, self._sweeper = threading.RLock(), None
 
 
-class BackgroundTwin(Twin):
+class Twin:
     """Repeats a tap's observed requests on a plan that publishes tensors.
 
     It publishes a run only if its outputs agree with the application's, as they do with the same weights.
@@ -111,11 +116,14 @@ class BackgroundTwin(Twin):
         self._publisher, self._twins = publisher, Twins(publisher, lambda _: build(), TAP_SWEEP_S)
         self._is_closed = False
         self._inherited: list[Plan] = []
-        self._has_agreed, self._differences_in_a_row, self._warnings = False, 0, Warnings()
+        self._has_agreed, self._has_warned, self._differences_in_a_row = False, False, 0
+        self.skipped_runs = 0
+        """How many runs the tensor observers missed because it was behind, had no inputs, or disagreed."""
         self._start()
         call_after_fork(self._after_fork)
 
     def ready(self) -> Plan:
+        """Build its plan if it has none. Raises PlanError."""
         try:
             return self._twins.get(TAPPED)
         except (OptapError, OSError, RuntimeError, ValueError) as error:
@@ -124,6 +132,12 @@ class BackgroundTwin(Twin):
     def reserve(
         self, probe: Probe, copy_inputs: Callable[[], Any], *, is_scanned: bool = False
     ) -> HandOver | None:
+        """Call this before a run that wants tensors, and call the result once that run has succeeded.
+
+        `copy_inputs` returns a request for the plan, whose arrays nobody else will change. If it raises or
+        returns None, or if the twin is behind, those observers skip the run. But those who look for NaN still
+        get a run whose outputs are bad and, if it `is_scanned` by the engine, do not depend on the twin.
+        """
         has_room, request = len(self._waiting) < MAX_WAITING_RUNS, None
         try:
             if has_room or (probe.wants & SCANS and not is_scanned):
@@ -139,11 +153,13 @@ class BackgroundTwin(Twin):
         return None if request is None else partial(self._submit_if_bad, probe, request)
 
     def drain(self) -> None:
+        """Finish the requests that are waiting."""
         if self._waiting and threading.get_ident() != self._worker_id:
             with suppress(RuntimeError):  # it has closed, or Python is shutting down
                 self._worker.submit(int).result()
 
     def close(self) -> None:
+        """Finish the requests that are waiting, and free the plan."""
         self._is_closed = True
         self._worker.shutdown(wait=threading.get_ident() != self._worker_id)
         self._twins.close()
@@ -212,7 +228,9 @@ class BackgroundTwin(Twin):
         is_plain = (answer.tolerance == FINE and not self._has_agreed) or not are_finite(answer.outputs)
         if is_plain or self._differences_in_a_row >= _MAX_DIFFERENCES_IN_A_ROW:
             raise PlanError(_DIFFERS)
-        self._warnings.say_once("tensor observers miss the runs in which the twin answers differently")
+        if not self._has_warned:
+            self._has_warned = True
+            _log.warning("tensor observers miss the runs in which the twin answers differently")
         return False
 
     def _free_if_unwanted(self) -> None:
