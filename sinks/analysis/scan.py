@@ -21,8 +21,8 @@ from sinks.analysis.runs import Columns, PlacedEvents
 from sinks.analysis.selection import Selection, Sieve
 from sinks.arrow.catalog import Row
 from sinks.arrow.reader import (
+    LogFile,
     Logs,
-    Segment,
     as_list,
     list_segments,
     read_catalog,
@@ -36,7 +36,7 @@ _MAX_THREADS = 4
 _SHARE_BYTES = 8 * 2**20  # enough that setting up and merging a tally costs little beside filling it
 _CONNECT_TIMEOUT_S = 10
 
-_Share = tuple[str, list[Segment]]
+_Share = tuple[str, list[LogFile]]
 """The table and the segments that one worker tallies in one go."""
 _Partial = tuple[dict[int, Any], list[str]]
 """The tallies of one share by their position, and its warnings of damage."""
@@ -97,7 +97,7 @@ def scan(log: Log, *makers: Callable[[Log], Tally]) -> list[Any]:
 
 
 def _shares(log: Log, table: str) -> Iterator[_Share]:
-    share, size_bytes = list[Segment](), 0
+    share, size_bytes = list[LogFile](), 0
     for segment in list_segments(log.paths, "events" if table == INVOKES else table):
         share.append(segment)
         if (size_bytes := size_bytes + segment.size_bytes) >= _SHARE_BYTES:

@@ -5,23 +5,13 @@ from __future__ import annotations
 import os
 from collections import Counter, defaultdict
 from contextlib import AbstractContextManager, nullcontext, suppress
-from pathlib import Path
-from typing import NamedTuple
 
 from sinks.arrow import earlier_releases
 from sinks.arrow.catalog import Catalog
 from sinks.arrow.expiry import Expired
-from sinks.arrow.presence import DEAD_SUFFIX, LIVE_SUFFIX, FolderLock, writer_of
-from sinks.arrow.reader import LogFolder, Segment, ignore_damage, read_rows
-from sinks.arrow.schema import (
-    DESCRIPTIONS,
-    EXPIRED,
-    EXPIRED_TOTALS,
-    ROW_TABLES,
-    SEALED_SUFFIX,
-    SEGMENTED,
-    UNSEALED_SUFFIX,
-)
+from sinks.arrow.presence import DEAD_SUFFIX, LIVE_SUFFIX, FolderLock
+from sinks.arrow.reader import LogFile, LogFolder, ignore_damage, read_rows
+from sinks.arrow.schema import DESCRIPTIONS, ROW_TABLES, SEGMENTED
 
 SEGMENTS_UNDER_CAP = 8
 _SPARE_BYTES = 1024  # for a marker, and for the lock
@@ -35,27 +25,6 @@ _BYTES_FOR_A_NAME = 32_768
 _MOST_NAMES = 500
 _OF_EVENTS = "operators", "operator_facts"
 """The descriptions that only events need."""
-
-
-class _File(NamedTuple):
-    modified_ns: int
-    stem: str
-    table: str
-    name: str
-    size_bytes: int
-
-    @property
-    def writer(self) -> str:
-        return writer_of(self.table, self.name)
-
-    @property
-    def is_segment(self) -> bool:
-        return self.table in SEGMENTED and self.name.endswith((SEALED_SUFFIX, UNSEALED_SUFFIX))
-
-    @property
-    def is_description(self) -> bool:
-        is_table = self.table in DESCRIPTIONS or self.table in earlier_releases.COUNT_TABLES
-        return self.name.endswith(SEALED_SUFFIX if is_table else DEAD_SUFFIX)
 
 
 class Cap:
@@ -98,8 +67,8 @@ class Cap:
         if not self._group_mark:
             self._allowed_bytes = 0
 
-    def make_room(self, size_bytes: int, segment: str | None = None) -> None:
-        """Delete files until that much more fits. `segment` is the file that it is for."""
+    def make_room(self, size_bytes: int, segment: str) -> None:
+        """Delete files until that much more fits. `segment` names the file that it is for."""
         if size_bytes <= self._allowed_bytes:
             self._allowed_bytes -= size_bytes
             return
@@ -107,7 +76,7 @@ class Cap:
         with self._lock.held():
             used_bytes = None if self._must_measure or self._group_mark else self._lock.read_number()
             if used_bytes is None or used_bytes + wanted_bytes > self._room_bytes:
-                used_bytes = self._shrink_to(self._room_bytes - wanted_bytes, Path(segment or "").name)
+                used_bytes = self._shrink_to(self._room_bytes - wanted_bytes, segment)
             if not self._group_mark:
                 self._lock.write_number(used_bytes + wanted_bytes)
         self._allowed_bytes, self._must_measure = self._allowance_bytes, False
@@ -130,7 +99,7 @@ class Cap:
                 return used_bytes
             self._delete(doomed, files, live)
 
-    def _list(self) -> list[_File]:
+    def _list(self) -> list[LogFile]:
         """Return every file that the limit covers, oldest first."""
         files = []
         for parent, _, names in os.walk(self._root):
@@ -138,88 +107,90 @@ class Cap:
             for name in (name for name in names if self._group_mark in name):
                 with suppress(FileNotFoundError):
                     status = os.lstat(f"{parent}/{name}")
-                    files.append(_File(status.st_mtime_ns, name.lstrip("_"), table, name, status.st_size))
-        return sorted(files)
+                    files.append(LogFile(self._folder, table, name, status.st_size, status.st_mtime_ns))
+        return sorted(files, key=_by_age)
 
-    def _doomed(self, files: list[_File], wanted_bytes: int, segment: str, live: set[str]) -> list[_File]:
+    def _doomed(self, files: list[LogFile], wanted_bytes: int, segment: str, live: set[str]) -> list[LogFile]:
         """Choose files that free that much. A description goes with the last segment that needs it."""
         at_work = {self._writer, *(live if self._allowance_bytes else ())}
-        descriptions: dict[str, list[_File]] = defaultdict(list)
+        descriptions: dict[str, list[LogFile]] = defaultdict(list)
         for file in files:
-            if file.is_description and file.writer not in at_work:
+            if _is_description(file) and file.writer not in at_work:
                 descriptions[file.writer].append(file)
-        segments = [file for file in files if file.is_segment]
+        segments = [file for file in files if _is_segment(file)]
         kept = Counter(file.writer for file in segments)
-        kept_events = Counter(file.writer for file in segments if file.table == "events")
-        spared = {
-            f for f in segments if f.name == segment or (f.writer in at_work and f.name.startswith("_"))
-        }
+        kept_events = Counter(file.writer for file in _of("events", segments))
+        spared = {f for f in segments if f.name == segment or (f.writer in at_work and f.is_open)}
         for table in "events", "calls":  # so that a limit too small for anything still leaves the newest
-            spared.update([file for file in segments if file.table == table][-1:])
+            spared.update(_of(table, segments)[-1:])
         without_segments = [own[-1] for writer, own in descriptions.items() if not kept[writer]]
-        doomed: list[_File] = []
-        for file in self._in_order_of_expiry(sorted([*segments, *without_segments])):
+        doomed: list[LogFile] = []
+        for file in self._in_order_of_expiry(sorted([*segments, *without_segments], key=_by_age)):
             if wanted_bytes > 0 and file not in spared:
                 kept[file.writer] -= 1
                 kept_events[file.writer] -= file.table == "events"
                 own = descriptions[file.writer]
                 needed = [f for f in own if (kept_events if f.table in _OF_EVENTS else kept)[file.writer] > 0]
-                going = [file] * file.is_segment + [f for f in own if f not in needed]
+                going = [file] * _is_segment(file) + [f for f in own if f not in needed]
                 descriptions[file.writer] = needed
                 doomed += going
                 wanted_bytes -= sum(each.size_bytes for each in going)
         return doomed
 
-    def _in_order_of_expiry(self, files: list[_File]) -> list[_File]:
+    def _in_order_of_expiry(self, files: list[LogFile]) -> list[LogFile]:
         """Old detail goes first, until little is left. Then it counts as twice as old as the rows."""
-        detail = {file for file in files if file.is_segment and file.table not in ROW_TABLES}
+        detail = {file for file in files if _is_segment(file) and file.table not in ROW_TABLES}
         excess_bytes = sum(file.size_bytes for file in detail) - _DETAIL_SHARE * self._room_bytes
-        first, others = list[_File](), list[_File]()
+        first, others = list[LogFile](), list[LogFile]()
         for file in files:
             is_first = file in detail and excess_bytes > 0
             (first if is_first else others).append(file)
             excess_bytes -= file.size_bytes * is_first
 
-        def lateness(file: _File) -> tuple[int, bool]:
+        def lateness(file: LogFile) -> tuple[int, bool]:
             age_ns = files[-1].modified_ns - file.modified_ns
             return (-2 * age_ns, False) if file in detail else (-age_ns, True)
 
         return first + sorted(others, key=lateness)
 
-    def _delete(self, doomed: list[_File], files: list[_File], live: set[str]) -> None:
+    def _delete(self, doomed: list[LogFile], files: list[LogFile], live: set[str]) -> None:
         """Delete the files, and add them to the record of what expired."""
-        record = next(iter(self._segments(files, "expired")), None)
-        stem = record.stem if record else self._writer
-        totals = [each for each in self._segments(files, "expired_totals") if each.stem == stem]
-        expired = Expired.stored(
-            read_rows([record] if record else [], EXPIRED, ignore_damage),
-            read_rows(totals, EXPIRED_TOTALS, ignore_damage),
-        )
+        records = _of("expired", files)[:1]
+        stem = records[0].stem if records else self._writer
+        totals = [each for each in _of("expired_totals", files) if each.stem == stem]
+        expired = Expired.stored(records, totals, ignore_damage)
         rows = [file for file in doomed if file.table in ROW_TABLES]
         catalog, writers = Catalog(), {file.writer for file in rows}
         for table in "sources", "models":
-            described = [each for each in self._segments(files, table) if each.stem in writers]
+            described = [each for each in _of(table, files) if each.stem in writers]
             catalog.merge(table, read_rows(described, DESCRIPTIONS[table], ignore_damage))
-        expired.add_events(self._segments(doomed, "events"))
-        expired.add_calls(self._segments(doomed, "calls"), catalog)
-        expired.add_requests(self._segments(doomed, "requests"), catalog)
+        expired.add_events(_of("events", doomed))
+        expired.add_calls(_of("calls", doomed), catalog)
+        expired.add_requests(_of("requests", doomed), catalog)
         # A live writer writes its own count of losses again.
-        expired.add_losses([each for each in self._segments(doomed, "drops") if each.stem not in live])
+        expired.add_losses([each for each in _of("drops", doomed) if each.stem not in live])
         expired.keep_names(min(max(2, self._room_bytes // _BYTES_FOR_A_NAME), _MOST_NAMES))
-        expired.segments += (segments := sum(file.is_segment for file in doomed))
+        expired.segments += (segments := sum(_is_segment(file) for file in doomed))
         expired.until_ns = max(expired.until_ns, *(file.modified_ns for file in doomed))
         expired.rows_until_ns = max([expired.rows_until_ns, *(file.modified_ns for file in rows)])
         self.expired_segments += segments
         for file in doomed:
-            self._folder.delete(f"{file.table}/{file.name}")
+            file.delete()
         expired.store(self._folder, stem)
 
-    def _segments(self, files: list[_File], table: str) -> list[Segment]:
-        filesystem, folder = self._folder.filesystem, f"{self._folder.root}/{table}"
-        return [
-            Segment(
-                filesystem, folder, f.stem.rpartition(".")[0], f.name.endswith(SEALED_SUFFIX), f.size_bytes
-            )
-            for f in files
-            if f.table == table and f.name.endswith((SEALED_SUFFIX, UNSEALED_SUFFIX))
-        ]
+
+def _by_age(file: LogFile) -> tuple[int, str, str]:
+    return file.modified_ns, file.stem, file.table
+
+
+def _of(table: str, files: list[LogFile]) -> list[LogFile]:
+    return [file for file in files if file.table == table and file.has_rows]
+
+
+def _is_segment(file: LogFile) -> bool:
+    return file.table in SEGMENTED and file.has_rows
+
+
+def _is_description(file: LogFile) -> bool:
+    is_table = file.table in DESCRIPTIONS or file.table in earlier_releases.COUNT_TABLES
+    return file.has_rows if is_table else file.name.endswith(DEAD_SUFFIX)

@@ -18,15 +18,17 @@ from sinks.arrow import earlier_releases
 from sinks.arrow.catalog import Catalog, Key, Row
 from sinks.arrow.ipc import whole_file
 from sinks.arrow.reader import (
+    LogFile,
     LogFolder,
     Logs,
-    Segment,
+    Warn,
     as_list,
     distinct_rows,
     ignore_damage,
     list_segments,
     read_rows,
     read_segments,
+    warn_of_damage,
 )
 from sinks.arrow.schema import (
     CALLS,
@@ -54,21 +56,6 @@ _Name = tuple[str, str | None, str | None]
 
 
 @dataclass
-class _Total:
-    failed: int = 0
-    total_ns: int = 0
-    latencies_ns: Counter[int] = field(default_factory=Counter)
-    slowest: list[Row] = field(default_factory=list)
-
-    def add(self, other: _Total) -> None:
-        self.failed += other.failed
-        self.total_ns += other.total_ns
-        self.latencies_ns.update(other.latencies_ns)
-        rows = sorted(self.slowest + other.slowest, key=lambda row: -row["duration_ns"])
-        self.slowest = rows[:_SLOWEST_KEPT]
-
-
-@dataclass
 class Expired:
     """Its numbers are the columns of expired/."""
 
@@ -82,31 +69,23 @@ class Expired:
     lost_requests: int = 0
     lost_loads: int = 0
     rows_until_ns: int = 0
-    _totals: dict[_Name, _Total] = field(default_factory=dict)
+    _totals: dict[_Name, Row] = field(default_factory=dict)
 
     @classmethod
-    def stored(cls, records: list[Row], totals: list[Row]) -> Expired:
-        """Sum rows of expired/ and of expired_totals/."""
-        expired = cls()
+    def stored(cls, records: list[LogFile], totals: list[LogFile], warn: Warn) -> Expired:
+        """Sum files of expired/ and of expired_totals/."""
+        expired, rows = cls(), read_rows(records, EXPIRED, warn)
         for name in EXPIRED.names:
             combine = max if name.endswith("until_ns") else sum
-            setattr(expired, name, combine([0, *(record[name] for record in records)]))
-        for row in totals:
-            latencies_ns = Counter(dict(zip(row["latencies_ns"], row["counts"], strict=True)))
-            total = _Total(row["failed"], row["total_ns"], latencies_ns, json.loads(row["slowest"]))
-            expired._add((row["kind"], row["name"], row["hash"]), total)
+            setattr(expired, name, combine([0, *(row[name] for row in rows)]))
+        for total in read_rows(totals, EXPIRED_TOTALS, warn):
+            expired._add(total | {"slowest": json.loads(total["slowest"])})
         return expired
 
     @property
     def totals(self) -> list[Row]:
         """The rows of expired_totals/, from the name that took the most time, with `slowest` as a list."""
-        rows = []
-        for name, total in sorted(self._totals.items(), key=lambda item: -item[1].total_ns):
-            latencies_ns = sorted(total.latencies_ns)
-            counts = [total.latencies_ns[latency_ns] for latency_ns in latencies_ns]
-            values = *name, sum(counts), total.failed, total.total_ns, latencies_ns, counts, total.slowest
-            rows.append(dict(zip(EXPIRED_TOTALS.names, values, strict=True)))
-        return rows
+        return sorted(self._totals.values(), key=lambda total: -total["total_ns"])
 
     def sentences(self) -> Iterator[str]:
         """Say what the figures of a summary leave out, and what is still known of it."""
@@ -128,53 +107,60 @@ class Expired:
         elif self.segments and not self.runs:
             yield f"{counted(self.segments, 'older segment')} expired {cause}. The figures leave them out."
 
-    def add_events(self, segments: list[Segment]) -> None:
+    def add_events(self, segments: list[LogFile]) -> None:
         """A run's events lie side by side, so each run ends where the source or the run's number changes."""
         for stored in read_segments(segments, EVENTS, ["source", "run"], ignore_damage):
             if (batch := stored.drop_null()).num_rows:
                 changes = pc.or_(*(pc.not_equal(column[1:], column[:-1]) for column in batch.columns))
                 self.runs += 1 + changes.true_count
 
-    def add_losses(self, drops: list[Segment]) -> None:
+    def add_losses(self, drops: list[LogFile]) -> None:
         rows = read_rows(drops, DESCRIPTIONS["drops"], ignore_damage)
         for name in _LOSSES:
             setattr(self, name, getattr(self, name) + sum(row[name] for row in rows))
 
-    def add_calls(self, segments: list[Segment], catalog: Catalog) -> None:
+    def add_calls(self, segments: list[LogFile], catalog: Catalog) -> None:
         """`catalog` has the sources and the models of the segments' writers."""
         for batch in read_segments(segments, CALLS, warn=ignore_damage):
             self.calls += batch.num_rows
             for key, rows in _alike(batch, "source", "model"):
                 model = catalog.row("models", *key)
-                self._add((CALL, model.get("name"), model.get("hash")), _total_of(batch, rows, catalog))
+                self._add(_total_of((CALL, model.get("name"), model.get("hash")), batch, rows, catalog))
 
-    def add_requests(self, segments: list[Segment], catalog: Catalog) -> None:
+    def add_requests(self, segments: list[LogFile], catalog: Catalog) -> None:
         for batch in read_segments(segments, REQUESTS, warn=ignore_damage):
             self.requests += batch.num_rows
             for (name,), rows in _alike(batch, "name"):
-                self._add((REQUEST, name, None), _total_of(batch, rows, catalog))
+                self._add(_total_of((REQUEST, name, None), batch, rows, catalog))
 
     def keep_names(self, most: int) -> None:
         """Sum all but the names that took the most time, so that the totals cannot fill the log."""
-        named = [name for name in self._totals if name[1] is not None]
-        for name in sorted(named, key=lambda name: -self._totals[name].total_ns)[most:]:
-            self._add((name[0], None, None), self._totals.pop(name))
+        for total in [total for total in self.totals if total["name"] is not None][most:]:
+            del self._totals[_name_of(total)]
+            self._add(total | {"name": None, "hash": None})
 
     def store(self, folder: LogFolder, stem: str) -> None:
-        record = {name: getattr(self, name) for name in EXPIRED.names}
-        folder.put(f"expired/{stem}{SEALED_SUFFIX}", whole_file(from_rows([record], EXPIRED)))
+        name, record = stem + SEALED_SUFFIX, {column: getattr(self, column) for column in EXPIRED.names}
+        folder.put(f"expired/{name}", whole_file([from_rows([record], EXPIRED)]))
         if totals := [row | {"slowest": json.dumps(row["slowest"])} for row in self.totals]:
-            folder.put(f"expired_totals/{stem}{SEALED_SUFFIX}", whole_file(from_rows(totals, EXPIRED_TOTALS)))
+            folder.put(f"expired_totals/{name}", whole_file([from_rows(totals, EXPIRED_TOTALS)]))
 
-    def _add(self, name: _Name, total: _Total) -> None:
-        self._totals.setdefault(name, _Total()).add(total)
+    def _add(self, total: Row) -> None:
+        known = self._totals.setdefault(_name_of(total), total)
+        if known is not total:
+            counts = Counter[int]()
+            for each in known, total:
+                counts.update(dict(zip(each["latencies_ns"], each["counts"], strict=True)))
+            known |= {name: known[name] + total[name] for name in ("count", "failed", "total_ns", "slowest")}
+            known["latencies_ns"], known["counts"] = map(list, zip(*sorted(counts.items()), strict=True))
+        known["slowest"] = sorted(known["slowest"], key=lambda row: -row["duration_ns"])[:_SLOWEST_KEPT]
 
 
 def read_expired(logs: Logs) -> Expired:
     """Return what the size limits of these logs have deleted, all together."""
     logs = as_list(logs)
-    records = read_rows(list_segments(logs, "expired"), EXPIRED)
-    expired = Expired.stored(records, read_rows(list_segments(logs, "expired_totals"), EXPIRED_TOTALS))
+    records = list_segments(logs, "expired")
+    expired = Expired.stored(records, list_segments(logs, "expired_totals"), warn_of_damage)
     if not records:
         drops = read_rows(list_segments(logs, "drops"), DESCRIPTIONS["drops"], ignore_damage)
         expired.segments = earlier_releases.expired_segments(drops)
@@ -189,7 +175,11 @@ def _alike(batch: pa.RecordBatch, *columns: str) -> Iterable[tuple[Key, _Numbers
     return zip(keys, rows, strict=False)
 
 
-def _total_of(batch: pa.RecordBatch, rows: _Numbers, catalog: Catalog) -> _Total:
+def _name_of(total: Row) -> _Name:
+    return total["kind"], total["name"], total["hash"]
+
+
+def _total_of(name: _Name, batch: pa.RecordBatch, rows: _Numbers, catalog: Catalog) -> Row:
     durations_ns = to_numbers(batch["duration_ns"])[rows]
     shifts = np.maximum(np.frexp(durations_ns)[1].astype(np.int64) - _SIGNIFICANT_BITS, 0)
     middles_ns, counts = np.unique(
@@ -198,11 +188,11 @@ def _total_of(batch: pa.RecordBatch, rows: _Numbers, catalog: Catalog) -> _Total
     longest = np.argpartition(-durations_ns, min(_SLOWEST_KEPT, len(rows)) - 1)[:_SLOWEST_KEPT]
     slowest = []
     for row in batch.take(from_numbers(rows[longest])).to_pylist():
-        known = {name: value for name, value in row.items() if value is not None}
+        known = {column: value for column, value in row.items() if value is not None}
         slowest.append(known | {"time_ns": row["start_ns"] + catalog.wall_offset_ns(row["source"])})
-    latencies_ns = Counter(dict(zip(middles_ns.tolist(), counts.tolist(), strict=True)))
     failed = int(np.count_nonzero(to_numbers(batch["status"])[rows]))
-    return _Total(failed, int(durations_ns.sum()), latencies_ns, slowest)
+    values = *name, len(rows), failed, int(durations_ns.sum()), middles_ns.tolist(), counts.tolist(), slowest
+    return dict(zip(EXPIRED_TOTALS.names, values, strict=True))
 
 
 def _sentence_on(total: Row) -> str:

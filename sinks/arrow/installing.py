@@ -6,8 +6,6 @@ import itertools
 import re
 from pathlib import Path
 
-from pyarrow import fs
-
 from sinks.arrow.earlier_releases import COUNT_TABLES
 from sinks.arrow.presence import State, unclosed_writers
 from sinks.arrow.reader import LogFolder
@@ -49,14 +47,13 @@ def install_log(finished: Path, out: StrPath, *, append: bool) -> str | None:
 
 
 def _own_files(folder: LogFolder) -> list[str]:
-    files = ((table, file.base_name) for table in _TABLES for file in folder.files(table))
-    return [f"{table}/{name}" for table, name in files if _OWN_FILE.fullmatch(name)]
+    return [file.place for file in folder.files(*_TABLES) if _OWN_FILE.fullmatch(file.name)]
 
 
 def _set_aside(folder: LogFolder, names: list[str]) -> str:
     filesystem, root = folder.filesystem, folder.root
     choices = (f"old{number}" for number in itertools.count(1))
-    aside = next(c for c in choices if filesystem.get_file_info(f"{root}/{c}").type == fs.FileType.NotFound)
+    aside = next(c for c in choices if not folder.has(c))
     for table in {"events", *(name.partition("/")[0] for name in names)}:
         filesystem.create_dir(f"{root}/{aside}/{table}")
     for name in names:

@@ -34,7 +34,6 @@ _HEADER_FIELD = 2  # in Arrow's Message.fbs, of the table Message
 _ROWS_FIELD, _BUFFERS_FIELD = 0, 2  # of the table RecordBatch
 _INT16, _INT32, _INT64 = (struct.Struct(code).unpack_from for code in ("<h", "<i", "<q"))
 
-
 _MAGIC = b"ARROW1"
 _PREAMBLE_BYTES = 8
 _BLANK = b"crc32:00000000"
@@ -63,17 +62,11 @@ class Message(NamedTuple):
         return cls(rows, message[buffers:buffers_end], body, schema)
 
 
-def can_join(kinds: Iterable[pa.DataType]) -> bool:
-    return all(
-        can_join(_inner(kind))
-        if pa.types.is_list(kind) or pa.types.is_struct(kind)
-        else kind == pa.string() or pa.types.is_primitive(kind)
-        for kind in kinds
-    )
-
-
 def join(messages: Sequence[Message], names: Sequence[str]) -> pa.RecordBatch:
-    """Return some columns of messages that have one schema. None of them may be empty."""
+    """Return some columns of messages that have one schema. None of them may be empty.
+
+    The columns may be of numbers, booleans and text, and of lists and structs of those.
+    """
     buffers, schema = _Buffers(messages), messages[0].schema
     rows = np.array([message.rows for message in messages])
     firsts = dict(zip(schema.names, _first_buffers(schema.types), strict=False))
@@ -222,9 +215,13 @@ class IpcEncoder:
         return piece
 
 
-def whole_file(batch: pa.RecordBatch) -> bytearray:
-    encoder = IpcEncoder(batch.schema)
-    return encoder.encode(batch) + encoder.footer()
+def whole_file(batches: Iterable[pa.RecordBatch]) -> bytes:
+    """Return nothing if there are no batches."""
+    pieces, encoder = [], None
+    for batch in batches:
+        encoder = encoder or IpcEncoder(batch.schema)
+        pieces.append(encoder.encode(batch))
+    return b"".join([*pieces, encoder.footer()]) if encoder else b""
 
 
 def has_footer(content: pa.Buffer) -> bool:
@@ -284,7 +281,7 @@ class IpcDecoder:
             _check_schema(found, expected, name)
             fields = sorted(map(found.get_field_index, self._stored(expected)))
             options = pa.ipc.IpcReadOptions(included_fields=fields, use_threads=False)
-            is_joinable = self._joins and found.equals(expected) and can_join(found.types)
+            is_joinable = self._joins and found.equals(expected)
             self._ways[head] = options, expected if is_joinable else None
         return self._ways[head]
 

@@ -17,9 +17,9 @@ from pathlib import Path
 
 from instrument import call_after_fork
 from sinks.arrow import earlier_releases
-from sinks.arrow.ipc import DamageError, IpcEncoder
-from sinks.arrow.reader import LogFolder, Segment, ignore_damage, read_rows, read_segments
-from sinks.arrow.schema import DESCRIPTIONS, SEALED_SUFFIX, SEGMENT_AGE_S, SEGMENTED, UNSEALED_SUFFIX, WRITERS
+from sinks.arrow.ipc import DamageError, whole_file
+from sinks.arrow.reader import LogFile, LogFolder, Warn, ignore_damage, read_rows, read_segments
+from sinks.arrow.schema import DESCRIPTIONS, SEALED_SUFFIX, SEGMENT_AGE_S, SEGMENTED, WRITERS
 from sinks.delivery.resources import OwnFile
 from sinks.files import StrPath, open_for_writing, write_all
 
@@ -28,7 +28,6 @@ __all__ = ["seal_log"]
 _PATIENCE_S = 5.0
 _RETRY_S = 0.002
 _NUMBER_BYTES = 8
-
 
 LIVE_SUFFIX, DEAD_SUFFIX = ".live", ".died"
 SILENCE_S = 2 * SEGMENT_AGE_S
@@ -121,19 +120,14 @@ class FolderLock:
             os.write(file.fileno(), number.to_bytes(_NUMBER_BYTES, "little"))
 
 
-MakeRoom = Callable[[int, str | None], None]
-"""Called before that many bytes are written, with the path of the segment that they are for."""
+MakeRoom = Callable[[int, str], None]
+"""Called before that many bytes are written, with the name of the file that they are for."""
 
 
 class State(enum.Enum):
     ALIVE = enum.auto()
     DEAD = enum.auto()
     UNKNOWN = enum.auto()
-
-
-def writer_of(table: str, file_name: str) -> str:
-    stem = file_name.removeprefix("_").partition(".")[0]
-    return stem.rpartition("-")[0] if table in SEGMENTED else stem
 
 
 def marker_of(writer: str, suffix: str) -> str:
@@ -187,22 +181,19 @@ class Presence:
 
 def unclosed_writers(folder: LogFolder) -> dict[str, State]:
     """Return the writers that have a live marker or an open segment."""
-    last_heard_s: dict[str, float] = {}
-    for table in (*SEGMENTED, WRITERS):
-        for file in folder.files(table):
-            if file.base_name.endswith((UNSEALED_SUFFIX, LIVE_SUFFIX)):
-                writer = writer_of(table, file.base_name)
-                last_heard_s[writer] = max(last_heard_s.get(writer, 0), (file.mtime_ns or 0) / 1e9)
+    last_heard_ns: dict[str, int] = {}
+    for file in folder.files(*SEGMENTED, WRITERS):
+        if file.is_open or file.name.endswith(LIVE_SUFFIX):
+            last_heard_ns[file.writer] = max(last_heard_ns.get(file.writer, 0), file.modified_ns)
     states = {}
-    for writer, heard_s in last_heard_s.items():
-        state = _state_on_this_machine(folder, writer)
-        states[writer] = State.DEAD if state is State.UNKNOWN and time.time() - heard_s > SILENCE_S else state
+    for writer, heard_ns in last_heard_ns.items():
+        state, silence_s = _state_on_this_machine(folder, writer), time.time() - heard_ns / 1e9
+        states[writer] = State.DEAD if state is State.UNKNOWN and silence_s > SILENCE_S else state
     return states
 
 
 def sealed_dead_writers(folder: LogFolder) -> set[str]:
-    names = (file.base_name for file in folder.files(WRITERS))
-    return {writer_of(WRITERS, name) for name in names if name.endswith(DEAD_SUFFIX)}
+    return {file.writer for file in folder.files(WRITERS) if file.name.endswith(DEAD_SUFFIX)}
 
 
 def _state_on_this_machine(folder: LogFolder, writer: str) -> State:
@@ -224,12 +215,11 @@ def _state_on_this_machine(folder: LogFolder, writer: str) -> State:
 
 
 def _state_without_marker(folder: LogFolder, writer: str) -> State:
-    assert folder.local
-    if not any(any(folder.local.glob(f"{table}/_{writer}-*{UNSEALED_SUFFIX}")) for table in SEGMENTED):
+    if not any(file.is_open and file.writer == writer for file in folder.files(*SEGMENTED)):
         return State.ALIVE  # it closed after it was listed
-    if (folder.local / marker_of(writer, DEAD_SUFFIX)).exists():
+    if folder.has(marker_of(writer, DEAD_SUFFIX)):
         return State.DEAD
-    described = Segment(folder.filesystem, f"{folder.root}/sources", writer, True, 0)
+    described = LogFile(folder, "sources", writer + SEALED_SUFFIX)
     sources = read_rows([described], DESCRIPTIONS["sources"], ignore_damage)
     return State.DEAD if earlier_releases.has_ended(sources) else State.UNKNOWN
 
@@ -269,49 +259,44 @@ def seal_after_the_dead(folder: LogFolder, lock: FolderLock, make_room: MakeRoom
             for writer in dead:  # first, so that a kill in the middle of this does not hide the death
                 folder.put(marker_of(writer, DEAD_SUFFIX), b"")
             done.segments = seal_open_segments(folder, dead, make_room, done.damage.append)
-            _delete_drafts(folder, dead)
-            for writer in dead:
-                folder.delete(marker_of(writer, LIVE_SUFFIX))
+            for file in folder.files(*SEGMENTED, *DESCRIPTIONS, WRITERS):
+                if file.writer in dead and file.name.endswith((".draft", LIVE_SUFFIX)):
+                    file.delete()
     return done
 
 
 def seal_open_segments(
-    folder: LogFolder, writers: set[str], make_room: MakeRoom | None, report_damage: Callable[[str], None]
+    folder: LogFolder, writers: set[str], make_room: MakeRoom | None, report_damage: Warn
 ) -> int:
     """Rewrite these writers' open segments with their whole batches, and return how many there were."""
-    sealed = 0
-    for table in SEGMENTED:
-        files = {file.base_name: file for file in folder.files(table)}
-        for name, file in files.items():
-            if not (name.endswith(UNSEALED_SUFFIX) and writer_of(table, name) in writers):
-                continue
-            stem, schema = name[1:].removesuffix(UNSEALED_SUFFIX), SEGMENTED[table]
-            segment = Segment(folder.filesystem, f"{folder.root}/{table}", stem, False, file.size)
-            if segment.is_of_earlier_release():  # it stays so, since that is how its calls are found
-                schema = earlier_releases.stored_schema(schema)
-            encoder = IpcEncoder(schema)
+    files, sealed = folder.files(*SEGMENTED), 0
+    sizes_bytes = {file.place: file.size_bytes for file in files}
+    for file in files:
+        if file.is_open and file.writer in writers:
             try:
-                content = b"".join(map(encoder.encode, read_segments([segment], schema, warn=_raise_damage)))
+                # A copy of the log that was made at another time may have brought a longer, sealed one.
+                if sizes_bytes.get(file.sealed().place, 0) <= file.size_bytes:
+                    sealed += rewrite_sealed(file, make_room)
+                file.delete()
             except DamageError as error:
                 report_damage(str(error))
-                continue
-            twin = files.get(stem + SEALED_SUFFIX)  # from a copy of the log that was made at another time
-            if content and not (twin and twin.size > file.size):
-                content += encoder.footer()
-                if make_room:
-                    make_room(len(content), segment.path)
-                folder.put(f"{table}/{stem}{SEALED_SUFFIX}", content, file.mtime_ns)
-                sealed += 1
-            folder.delete(f"{table}/{name}")
     return sealed
+
+
+def rewrite_sealed(segment: LogFile, make_room: MakeRoom | None) -> bool:
+    """Join a segment's whole batches into large ones under its sealed name, and return whether it has any.
+
+    Raise DamageError if that would discard a part of it.
+    """
+    schema = SEGMENTED[segment.table]
+    if segment.is_of_earlier_release():  # it stays so, since that is how its calls are found
+        schema = earlier_releases.stored_schema(schema)
+    if content := whole_file(read_segments([segment], schema, warn=_raise_damage)):
+        if make_room:
+            make_room(len(content), segment.name)
+        segment.log.put(segment.sealed().place, content, segment.modified_ns)
+    return bool(content)
 
 
 def _raise_damage(message: str) -> None:
     raise DamageError(message)
-
-
-def _delete_drafts(folder: LogFolder, writers: set[str]) -> None:
-    for table in (*SEGMENTED, *DESCRIPTIONS):
-        for file in folder.files(table):
-            if file.extension == "draft" and writer_of(table, file.base_name) in writers:
-                folder.delete(f"{table}/{file.base_name}")

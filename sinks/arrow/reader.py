@@ -32,6 +32,7 @@ from sinks.arrow.schema import (
     OPERATOR_KEY,
     REQUESTS,
     SEALED_SUFFIX,
+    SEGMENTED,
     UNSEALED_SUFFIX,
     from_numbers,
     to_numbers,
@@ -42,9 +43,10 @@ __all__ = ["LogFolder"]
 
 _FILE_URI = re.compile(r"file:(?://(?:localhost)?)?(/(?!/).*)", re.IGNORECASE | re.DOTALL)
 
-
 Logs = StrPath | Iterable[StrPath]
 """A log's folder or URI, or several."""
+
+Warn = Callable[[str], None]
 
 _BATCH_ROWS = 50_000
 _BATCH_MESSAGES = 2000
@@ -108,11 +110,20 @@ class LogFolder:
     def local(self) -> Path | None:
         return Path(self.root or "/") if isinstance(self.filesystem, fs.LocalFileSystem) else None
 
-    def files(self, table: str) -> list[fs.FileInfo]:
-        selector = fs.FileSelector(f"{self.root}/{table}", allow_not_found=True)
-        return [file for file in self.filesystem.get_file_info(selector) if file.is_file]
+    def files(self, *tables: str) -> list[LogFile]:
+        return [
+            LogFile(self, table, file.base_name, file.size or 0, file.mtime_ns or 0)
+            for table in tables
+            for file in self.filesystem.get_file_info(
+                fs.FileSelector(f"{self.root}/{table}", allow_not_found=True)
+            )
+            if file.is_file
+        ]
 
-    def put(self, name: str, content: bytes | bytearray, modified_ns: int | None = None) -> None:
+    def has(self, name: str) -> bool:
+        return bool(self.filesystem.get_file_info(f"{self.root}/{name}").type != fs.FileType.NotFound)
+
+    def put(self, name: str, content: bytes, modified_ns: int | None = None) -> None:
         """Write a file, or replace it, so that no reader sees a part of it."""
         if not self.local:
             path = f"{self.root}/{name}"
@@ -135,6 +146,77 @@ class LogFolder:
     def delete(self, name: str) -> None:
         with suppress(FileNotFoundError):
             self.filesystem.delete_file(f"{self.root}/{name}")
+
+
+@dataclass(frozen=True, eq=False)
+class LogFile:
+    """A segment, a description, a marker or any other file in a log, as it was when it was listed."""
+
+    log: LogFolder
+    table: str
+    name: str
+    size_bytes: int = 0
+    modified_ns: int = 0
+
+    @property
+    def place(self) -> str:
+        """Its name relative to the log."""
+        return f"{self.table}/{self.name}"
+
+    @property
+    def path(self) -> str:
+        return f"{self.log.root}/{self.place}"
+
+    @property
+    def stem(self) -> str:
+        """It stays the same when a segment is sealed."""
+        return self.name.removeprefix("_").rpartition(".")[0]
+
+    @property
+    def writer(self) -> str:
+        stem = self.stem.partition(".")[0]
+        return stem.rpartition("-")[0] if self.table in SEGMENTED else stem
+
+    @property
+    def is_open(self) -> bool:
+        return self.name.startswith("_") and self.name.endswith(UNSEALED_SUFFIX)
+
+    @property
+    def has_rows(self) -> bool:
+        return self.is_open or (self.name.endswith(SEALED_SUFFIX) and not self.name.startswith(("_", ".")))
+
+    def sealed(self) -> LogFile:
+        return replace(self, name=self.stem + SEALED_SUFFIX)
+
+    def delete(self) -> None:
+        self.log.delete(self.place)
+
+    def parts(self, decoder: IpcDecoder, warn: Warn) -> Iterator[pa.RecordBatch | Message]:
+        try:
+            yield from decoder.decode(self._content(), self.path, is_sealed=not self.is_open)
+        except (DamageError, OSError) as error:
+            if isinstance(error, FileNotFoundError) and self.is_open:  # sealed since it was listed
+                yield from self.sealed().parts(decoder, warn)
+            elif not (isinstance(error, FileNotFoundError) and self.log.has("expired")):
+                warn(f"{self.path} is not read in full: {error}")
+
+    def is_of_earlier_release(self) -> bool:
+        try:
+            return format_version(self._read(_HEAD_BYTES)) == earlier_releases.VERSION
+        except OSError:
+            return self.is_open and self.sealed().is_of_earlier_release()
+
+    def _content(self) -> pa.Buffer:
+        """A store tells an object's size and sends it in two steps, between which it may be replaced."""
+        for _ in range(_READ_ATTEMPTS):
+            content = self._read()
+            if self.is_open or has_footer(content):
+                break
+        return content
+
+    def _read(self, most_bytes: int | None = None) -> pa.Buffer:
+        with self.log.filesystem.open_input_file(self.path) as file:
+            return file.read_buffer(most_bytes)
 
 
 def read_events(logs: Logs) -> pa.Table:
@@ -233,61 +315,18 @@ def warn_of_damage(message: str) -> None:
     warnings.warn(message, DamagedLogWarning, stacklevel=2)
 
 
-@dataclass(frozen=True)
-class Segment:
-    filesystem: fs.FileSystem
-    folder: str
-    stem: str
-    is_sealed: bool
-    size_bytes: int
-
-    @property
-    def path(self) -> str:
-        name = f"{self.stem}{SEALED_SUFFIX}" if self.is_sealed else f"_{self.stem}{UNSEALED_SUFFIX}"
-        return f"{self.folder}/{name}"
-
-    def parts(self, decoder: IpcDecoder, warn: Callable[[str], None]) -> Iterator[pa.RecordBatch | Message]:
-        try:
-            yield from decoder.decode(self._content(), self.path, is_sealed=self.is_sealed)
-        except (DamageError, OSError) as error:
-            if isinstance(error, FileNotFoundError) and not self.is_sealed:  # sealed since it was listed
-                yield from replace(self, is_sealed=True).parts(decoder, warn)
-            elif not (isinstance(error, FileNotFoundError) and self._may_have_expired()):
-                warn(f"{self.path} is not read in full: {error}")
-
-    def is_of_earlier_release(self) -> bool:
-        try:
-            with self.filesystem.open_input_file(self.path) as file:
-                return format_version(file.read_buffer(_HEAD_BYTES)) == earlier_releases.VERSION
-        except OSError:
-            return not self.is_sealed and replace(self, is_sealed=True).is_of_earlier_release()
-
-    def _content(self) -> pa.Buffer:
-        """A store tells an object's size and sends it in two steps, between which it may be replaced."""
-        for _ in range(_READ_ATTEMPTS):
-            with self.filesystem.open_input_file(self.path) as file:
-                content = file.read_buffer()
-            if not self.is_sealed or has_footer(content):
-                break
-        return content
-
-    def _may_have_expired(self) -> bool:
-        record = self.filesystem.get_file_info(f"{self.folder.rpartition('/')[0]}/expired")
-        return bool(record.type == fs.FileType.Directory)
-
-
-@dataclass(frozen=True)
-class _EarlierCalls(Segment):
+@dataclass(frozen=True, eq=False, kw_only=True)
+class _EarlierCalls(LogFile):
     """Stands for the calls/ of a writer that has none, as no writer of an earlier release does."""
 
-    tables: dict[str, list[Segment]]
+    files: list[LogFile]
 
-    def parts(self, decoder: IpcDecoder, warn: Callable[[str], None]) -> Iterator[pa.RecordBatch | Message]:
-        tables = self.tables | {"events": list(filter(Segment.is_of_earlier_release, self.tables["events"]))}
+    def parts(self, decoder: IpcDecoder, warn: Warn) -> Iterator[pa.RecordBatch | Message]:
+        files = [file for file in self.files if file.table != "events" or file.is_of_earlier_release()]
         damage: list[str] = []
 
         def read(table: str, schema: pa.Schema, columns: Sequence[str] | None) -> Iterator[pa.RecordBatch]:
-            return read_segments(tables[table], schema, columns, damage.append)
+            return read_segments((f for f in files if f.table == table), schema, columns, damage.append)
 
         yield from (
             batch.select(decoder.wanted.names) for batch in earlier_releases.calls(read) if len(batch)
@@ -297,10 +336,10 @@ class _EarlierCalls(Segment):
 
 
 def read_segments(
-    segments: Iterable[Segment],
+    segments: Iterable[LogFile],
     schema: pa.Schema,
     columns: Sequence[str] | None = None,
-    warn: Callable[[str], None] = warn_of_damage,
+    warn: Warn = warn_of_damage,
     *,
     joins: bool = True,
 ) -> Iterator[pa.RecordBatch]:
@@ -323,9 +362,7 @@ def read_segments(
         yield from _cut_between_copies(decoder.join(waiting), waiting)
 
 
-def read_rows(
-    segments: Iterable[Segment], schema: pa.Schema, warn: Callable[[str], None] = warn_of_damage
-) -> list[Row]:
+def read_rows(segments: Iterable[LogFile], schema: pa.Schema, warn: Warn = warn_of_damage) -> list[Row]:
     return [row for batch in read_segments(segments, schema, warn=warn) for row in batch.to_pylist()]
 
 
@@ -345,7 +382,7 @@ def as_list(logs: Logs) -> list[StrPath]:
     return [logs] if isinstance(logs, str | os.PathLike) else list(logs)
 
 
-def list_segments(logs: Logs, table: str) -> list[Segment]:
+def list_segments(logs: Logs, table: str) -> list[LogFile]:
     """List a table's segments, oldest writer first. One that two of the logs hold is listed once.
 
     A copy may be older than its original, so the longer one is taken. The calls of an earlier release's
@@ -355,33 +392,18 @@ def list_segments(logs: Logs, table: str) -> list[Segment]:
     segments = _list_files(logs, table)
     if table != "calls":
         return segments
-    with_calls = {segment.stem.rpartition("-")[0] for segment in segments}
-    tables = "events", *earlier_releases.COUNT_TABLES
-    writers: dict[str, dict[str, list[Segment]]] = defaultdict(lambda: {name: [] for name in tables})
-    for name in tables:
-        for segment in _list_files(logs, name):
-            writer = segment.stem.rpartition("-")[0] if name == "events" else segment.stem
-            if writer not in with_calls:
-                writers[writer][name].append(segment)
-    for writer, own in writers.items():
-        files = [segment for some in own.values() for segment in some]
-        size_bytes = sum(segment.size_bytes for segment in files)
-        segments.append(_EarlierCalls(files[0].filesystem, files[0].folder, writer, True, size_bytes, own))
+    with_calls, writers = {segment.writer for segment in segments}, defaultdict(list)
+    for other in "events", *earlier_releases.COUNT_TABLES:
+        for file in _list_files(logs, other):
+            if file.writer not in with_calls:
+                writers[file.writer].append(file)
+    for writer, files in writers.items():
+        size_bytes = sum(file.size_bytes for file in files)
+        segments.append(_EarlierCalls(files[0].log, table, writer + SEALED_SUFFIX, size_bytes, files=files))
     return sorted(segments, key=lambda segment: segment.stem)
 
 
-def _list_files(logs: list[StrPath], table: str) -> list[Segment]:
-    found: list[Segment] = []
-    for log in logs:
-        place = LogFolder.existing(log)
-        filesystem, folder = place.filesystem, f"{place.root}/{table}"
-        for file in place.files(table):
-            name = file.base_name
-            if name.endswith(SEALED_SUFFIX) and not name.startswith(("_", ".")):
-                stem = name.removesuffix(SEALED_SUFFIX)
-                found.append(Segment(filesystem, folder, stem, True, file.size or 0))
-            elif name.endswith(UNSEALED_SUFFIX) and name.startswith("_"):
-                stem = name[1:].removesuffix(UNSEALED_SUFFIX)
-                found.append(Segment(filesystem, folder, stem, False, file.size or 0))
-    found.sort(key=lambda segment: (segment.stem, segment.size_bytes, segment.is_sealed))
-    return list({segment.stem: segment for segment in found}.values())
+def _list_files(logs: list[StrPath], table: str) -> list[LogFile]:
+    found = [file for log in logs for file in LogFolder.existing(log).files(table) if file.has_rows]
+    found.sort(key=lambda file: (file.stem, file.size_bytes, not file.is_open))
+    return list({file.stem: file for file in found}.values())

@@ -6,20 +6,15 @@ import itertools
 import os
 import time
 from collections import deque
+from contextlib import suppress
 from pathlib import Path
 
 import pyarrow as pa
-from pyarrow import fs
 
-from sinks.arrow.ipc import IpcEncoder
-from sinks.arrow.presence import MakeRoom
-from sinks.arrow.reader import LogFolder, Segment, ignore_damage, read_segments
-from sinks.arrow.schema import (
-    ROW_TABLES,
-    SEALED_SUFFIX,
-    SEGMENT_AGE_S,
-    UNSEALED_SUFFIX,
-)
+from sinks.arrow.ipc import DamageError, IpcEncoder
+from sinks.arrow.presence import MakeRoom, rewrite_sealed
+from sinks.arrow.reader import LogFile, LogFolder
+from sinks.arrow.schema import ROW_TABLES, SEALED_SUFFIX, SEGMENT_AGE_S, SEGMENTED, UNSEALED_SUFFIX
 from sinks.files import open_for_writing, write_all
 
 _SMALL_BATCH_BYTES = 16_384  # each batch takes some 2 kB beside its rows
@@ -32,7 +27,7 @@ class _OpenSegment:
         self.path = sealed_path.with_name(f"_{sealed_path.stem}{UNSEALED_SUFFIX}")
         self.file = open_for_writing(self.path, os.O_WRONLY | os.O_EXCL | os.O_APPEND)
         self.encoder = IpcEncoder(schema)
-        self.size_bytes = self.batches = self.rows = 0
+        self.size_bytes = self.batches = 0
         self.opened_s = time.monotonic()
         self.written_ns = time.time_ns()
 
@@ -40,10 +35,9 @@ class _OpenSegment:
 class SegmentWriter:
     """Appends batches to a hidden file, which it seals and renames when that is large or old."""
 
-    def __init__(self, folder: Path, writer: str, schema: pa.Schema, make_room: MakeRoom | None) -> None:
-        self._paths = (folder / f"{writer}-{number:06d}{SEALED_SUFFIX}" for number in itertools.count())
-        self._folder, self._schema = folder, schema
-        self._make_room = make_room
+    def __init__(self, log: LogFolder, table: str, writer: str, make_room: MakeRoom | None) -> None:
+        self._paths = (Path(f"{log.root}/{table}/{writer}-{n:06d}{SEALED_SUFFIX}") for n in itertools.count())
+        self._log, self._table, self._make_room = log, table, make_room
         self._open: _OpenSegment | None = None
         self._history: deque[tuple[float, Path, Path]] = deque()
         """Under a cap, when each segment was opened, and its two names."""
@@ -51,16 +45,11 @@ class SegmentWriter:
 
     def write(self, batch: pa.RecordBatch) -> None:
         if (segment := self._open) is None:
-            segment = self._open = _OpenSegment(next(self._paths), self._schema)
+            segment = self._open = _OpenSegment(next(self._paths), SEGMENTED[self._table])
             if self._make_room:
                 self._history.append((segment.opened_s, segment.path, segment.sealed_path))
-        try:
-            self._append(segment, segment.encoder.encode(batch))
-        except BaseException:
-            self._abandon(segment)
-            raise
-        segment.written_ns = time.time_ns()
-        segment.batches, segment.rows = segment.batches + 1, segment.rows + batch.num_rows
+        self._append(segment, batch)
+        segment.written_ns, segment.batches = time.time_ns(), segment.batches + 1
 
     @property
     def open_bytes(self) -> int:
@@ -86,47 +75,30 @@ class SegmentWriter:
         return self._history[0][0] if self._history else float("inf")
 
     def seal(self) -> None:
-        if (segment := self._open) and not self._seal_joined(segment):
-            try:
-                self._append(segment, segment.encoder.footer())
-            except BaseException:
-                self._abandon(segment)
-                raise
-            self._open = None
-            segment.file.close()
-            # A cap goes by this time, and old events must not pass for new because they were sealed late.
-            os.utime(segment.path, ns=(segment.written_ns, segment.written_ns))
-            segment.path.rename(segment.sealed_path)
-
-    def _seal_joined(self, segment: _OpenSegment) -> bool:
-        """Rewrite a quiet service's many small batches of rows as a few large ones. Return whether it did."""
-        is_sparse = segment.batches > max(_FEW_BATCHES, segment.size_bytes / _SMALL_BATCH_BYTES)
-        if not (is_sparse and self._folder.name in ROW_TABLES):
-            return False
-        log, encoder = (
-            LogFolder(fs.LocalFileSystem(), self._folder.parent.as_posix()),
-            IpcEncoder(self._schema),
-        )
-        stored = Segment(log.filesystem, self._folder.as_posix(), segment.sealed_path.stem, False, 0)
-        batches = list(read_segments([stored], self._schema, warn=ignore_damage))
-        if sum(map(len, batches)) != segment.rows:
-            return False
-        content = b"".join([*map(encoder.encode, batches), encoder.footer()])
-        try:
-            if self._make_room:
-                self._make_room(len(content), segment.path.as_posix())
-            log.put(f"{self._folder.name}/{segment.sealed_path.name}", content, segment.written_ns)
-        except OSError:  # the disk may still have room for a footer
-            return False
+        if (segment := self._open) is None:
+            return
+        self._append(segment, None)
         self._open = None
         segment.file.close()
-        segment.path.unlink(missing_ok=True)
-        return True
+        # A cap goes by this time, and old events must not pass for new because they were sealed late.
+        os.utime(segment.path, ns=(segment.written_ns, segment.written_ns))
+        segment.path.rename(segment.sealed_path)
+        is_sparse = segment.batches > max(_FEW_BATCHES, segment.size_bytes / _SMALL_BATCH_BYTES)
+        if is_sparse and self._table in ROW_TABLES:  # a quiet service's small batches take far less joined
+            sealed = LogFile(self._log, self._table, segment.sealed_path.name, 0, segment.written_ns)
+            with suppress(OSError, DamageError):  # it then stays as it is
+                rewrite_sealed(sealed, self._make_room)
 
-    def _append(self, segment: _OpenSegment, piece: bytearray) -> None:
-        if self._make_room:
-            self._make_room(len(piece), segment.path.as_posix())
-        write_all(segment.file, piece)
+    def _append(self, segment: _OpenSegment, batch: pa.RecordBatch | None) -> None:
+        """Append a batch or, for None, the footer."""
+        try:
+            piece = segment.encoder.footer() if batch is None else segment.encoder.encode(batch)
+            if self._make_room:
+                self._make_room(len(piece), segment.path.name)
+            write_all(segment.file, piece)
+        except BaseException:
+            self._abandon(segment)
+            raise
         segment.size_bytes += len(piece)
 
     def _abandon(self, segment: _OpenSegment) -> None:

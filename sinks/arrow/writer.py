@@ -68,6 +68,7 @@ class LogOutput(Output):
         self._events = EventEncoder(self._catalog)
         self._losses = Losses()
         self._meter = UsageMeter()
+        self._cap: Cap | None = None
 
     def write(self, records: list[RunRecord]) -> None:
         """Events come last: they alone make a run, and a reading is true even if its run is then lost."""
@@ -89,18 +90,18 @@ class LogOutput(Output):
     def _write(self, tables: Tables) -> None:
         """Append rows to their tables, in order."""
 
-    def _describe(self, expired_segments: int = 0) -> None:
+    def _describe(self) -> None:
         """Call this before writing rows, so that a kill leaves no event undescribed."""
-        catalog = self._catalog
+        catalog, expired_segments = self._catalog, self._cap.expired_segments if self._cap else 0
         if any(self._losses) or expired_segments:
             catalog.note_losses(self._name, self._losses, expired_segments)
         while catalog.changed:
             table = min(catalog.changed)
-            self._put(f"{table}/{self._name}{SEALED_SUFFIX}", whole_file(catalog.as_arrow(table)))
+            self._put(f"{table}/{self._name}{SEALED_SUFFIX}", whole_file([catalog.as_arrow(table)]))
             catalog.changed.remove(table)
 
     @abstractmethod
-    def _put(self, name: str, content: bytearray) -> None:
+    def _put(self, name: str, content: bytes) -> None:
         """Write or replace one of this writer's descriptions."""
 
 
@@ -113,7 +114,7 @@ class _PacedFolder(LogFolder):
     def is_rested(self, name: str) -> bool:
         return self._rested_at_s.get(name, 0) <= time.monotonic()
 
-    def put(self, name: str, content: bytes | bytearray, modified_ns: int | None = None) -> None:
+    def put(self, name: str, content: bytes, modified_ns: int | None = None) -> None:
         with self._changing(name):
             super().put(name, content, modified_ns)
 
@@ -176,7 +177,7 @@ class RemoteOutput(LogOutput):
             self._presence.show()
             self._heartbeat_due_s = time.monotonic() + HEARTBEAT_PERIOD_S
 
-    def _put(self, name: str, content: bytearray) -> None:
+    def _put(self, name: str, content: bytes) -> None:
         self._folder.put(name, content)
 
 
@@ -200,7 +201,7 @@ class _GrowingObject:
             self._full_at_s = time.monotonic() + SEGMENT_AGE_S
         else:
             (rows,) = pa.Table.from_batches([self._rows, rows]).combine_chunks().to_batches()
-        content = whole_file(rows)
+        content = whole_file([rows])
         folder.put(self._name, content)
         is_large = rows.num_rows >= _OBJECT_ROWS or len(content) >= self._segment_bytes
         is_full = is_large or time.monotonic() >= self._full_at_s
@@ -209,11 +210,7 @@ class _GrowingObject:
 
 class LocalOutput(LogOutput):
     def __init__(
-        self,
-        folder: LogFolder,
-        segment_bytes: int,
-        max_total_bytes: int | None,
-        group: str | None,
+        self, folder: LogFolder, segment_bytes: int, max_total_bytes: int | None, group: str | None
     ) -> None:
         super().__init__(group)
         assert folder.local
@@ -225,8 +222,7 @@ class LocalOutput(LogOutput):
             segment_bytes = min(segment_bytes, max_total_bytes // SEGMENTS_UNDER_CAP)
         self.batch_rows = min(self.batch_rows, max(1, segment_bytes // _TYPICAL_ROW_BYTES))
         self._segments = {
-            table: SegmentWriter(self._root / table, self._name, schema, self._make_room)
-            for table, schema in SEGMENTED.items()
+            table: SegmentWriter(folder, table, self._name, self._make_room) for table in SEGMENTED
         }
         self._descriptions: set[str] = set()
         self._last_used_s: dict[str, float] = {}
@@ -241,7 +237,7 @@ class LocalOutput(LogOutput):
                 self._presence.show()
             if tables:
                 self._restore_descriptions()
-            self._describe_with_losses()
+            self._describe()
             self._seal()
             for table, rows in tables.items():
                 self._segments[table].write(rows)
@@ -256,7 +252,7 @@ class LocalOutput(LogOutput):
         with self._turn():
             self._notice_deletion()
             self._seal()
-            self._describe_with_losses()
+            self._describe()
         if self._was_deleted:
             self._was_deleted = False
             raise FileNotFoundError("the log was deleted, with the runs written so far; starting it again")
@@ -273,7 +269,7 @@ class LocalOutput(LogOutput):
                 self._seal(only_if_due=False)
                 if any(segments.has_abandoned for segments in self._segments.values()):
                     seal_open_segments(self._folder, {self._name}, self._make_room, _log.warning)
-                self._describe_with_losses()
+                self._describe()
                 self._presence.withdraw()
         finally:
             self._presence.release()
@@ -332,12 +328,9 @@ class LocalOutput(LogOutput):
                 for segments in tables:  # all together, so that counters expire with their events
                     segments.seal()
 
-    def _describe_with_losses(self) -> None:
-        self._describe(self._cap.expired_segments if self._cap else 0)
-
-    def _put(self, name: str, content: bytearray) -> None:
+    def _put(self, name: str, content: bytes) -> None:
         if self._make_room:
-            self._make_room(len(content), None)
+            self._make_room(len(content), name)
         self._folder.put(name, content)
         self._descriptions.add(name)
 
