@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING
 
 from sinks.exec_time import ExecTimeSink
 from sinks.files import FormatError, OutputExistsError
-from sinks.minmax.reader import Recording, read_ranges
+from sinks.minmax.reader import read_ranges
+from sinks.minmax.recording import Recording
 
 # Each of these modules is imported on first use, because most need pyarrow, which costs 40 MB.
 _LAZY = {

@@ -9,30 +9,22 @@ import os
 import struct
 import tempfile
 import weakref
+import zlib
 from array import array
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
 from pathlib import Path
-from typing import IO, Any, BinaryIO, NamedTuple
+from typing import IO, Any, BinaryIO
 
 import numpy as np
 from numpy.typing import NDArray
 
-from instrument import Extremes, TensorInfo, TensorKey, UsageError
-from sinks.files import FormatError, StrPath, written_atomically
-from sinks.minmax import exchange
+from instrument import Extremes, TensorInfo, TensorKey
+from sinks.files import FormatError, StrPath
+from sinks.minmax.recording import Exclusion, Recording, from_json
 
 _MAX_HELD_BYTES = 2**20
-
-
-RULES = ("percentile", "absolute", "moving-average")
-
-_PERCENTILES = 1, 99
 _PIECE_BYTES = 2**18
-_AVERAGED_RUNS = 16
-_AVERAGE_KEEPS = 0.9
-
 
 HEADER = struct.Struct("<4sII")
 RUN_HEADER = struct.Struct("<II")
@@ -100,83 +92,19 @@ def _as_rows(content: bytearray) -> NDArray[np.float32]:
     return np.frombuffer(content, np.float32).reshape(-1, 2)
 
 
-class Exclusion(NamedTuple):
-    """How many of one tensor's values in one run were kept out of its range."""
-
-    key: TensorKey
-    run: int
-    nans: int
-    infinities: int
-    masks: int
-
-
-@dataclass
-class Recording:
-    runs: int = 0
-    hashes: dict[int, str] = field(default_factory=dict)
-    """Each model's hash by its position in the package. It is empty unless that is known of every run."""
-    names: dict[TensorKey, str] = field(default_factory=dict)
-    extremes: Mapping[TensorKey, NDArray[np.float32]] = field(default_factory=dict)
-    """For each tensor, a row of min and max for each run that gave it a value."""
-    exclusions: list[Exclusion] = field(default_factory=list)
-    _exported_ranges: dict[str, dict[TensorKey, tuple[float, float]]] = field(
-        default_factory=dict, repr=False
-    )
-    """By each rule, if this was read from one JSON file, which may have only some of the runs."""
-
-    def ranges(
-        self, rule: str = "percentile", *, percentiles: tuple[float, float] = _PERCENTILES
-    ) -> dict[TensorKey, tuple[float, float]]:
-        """Return each tensor's (low, high) by one of `RULES`. Only the moving average depends on order."""
-        rule = _checked_rule(rule)
-        if not 0 <= percentiles[0] <= percentiles[1] <= 100:
-            raise UsageError(f"percentiles must rise from 0 to 100, unlike {percentiles}")
-        if rule in self._exported_ranges and tuple(percentiles) == _PERCENTILES:
-            return dict(self._exported_ranges[rule])
-        low, high = (0, 100) if rule == "absolute" else percentiles
-        ranges = {}
-        for key, rows in self.extremes.items():
-            minima, maxima = rows.astype(np.float64).T
-            if rule == "moving-average":
-                ranges[key] = -_moving_maximum(-minima), _moving_maximum(maxima)
-            else:
-                ranges[key] = float(np.percentile(minima, low)), float(np.percentile(maxima, high))
-        return ranges
-
-    def export_json(self, path: StrPath, rule: str = "percentile", *, overwrite: bool = False) -> None:
-        """Write the ranges by tensor name, in one file that optap, litert-quantizer and onnxruntime load."""
-        rule, names = _checked_rule(rule), {self.names.get(key) for key in self.extremes}
-        if None in names or len(names) < len(self.extremes):
-            raise UsageError(
-                "these tensors lack names of their own; give the ranges to `optap quantize` instead"
-            )
-        exclusions = [[*key, *numbers] for key, *numbers in self.exclusions]
-        ranges = {each: self.ranges(each) for each in RULES}
-        exported = exchange.Exported(self.runs, self.hashes, self.names, self.extremes, exclusions, ranges)
-        with written_atomically(path, overwrite=overwrite) as draft:
-            draft.write_text(exchange.encode(exported, rule), encoding="utf-8")
-
-
-def _checked_rule(rule: str) -> str:
-    rule = rule.lower().replace("_", "-")
-    if rule not in RULES:
-        raise UsageError(f"there is no rule {rule!r}; choose from {', '.join(RULES)}")
-    return rule
-
-
 def read_ranges(paths: StrPath | Iterable[StrPath]) -> Recording:
     """Read a minmax.bin and its companion, or exported JSON, or several files of one model together."""
     recording, parts, is_model_known = Recording(), Columns(), True
     files = list(map(Path, [paths] if isinstance(paths, str | os.PathLike) else paths))
     for path in files:
-        if _is_json(path):
-            exported = _read_json(path, recording, parts)
-            runs, has_model = exported.runs, bool(exported.hashes)
-            recording._exported_ranges = {} if files[1:] else exported.ranges
-        else:
-            runs, has_model = _read_minmax(path, recording, parts)
-        recording.runs += runs
-        is_model_known &= has_model or not runs
+        own, has_model = _read_json(path, parts) if _is_json(path) else _read_minmax(path, parts)
+        for position, hash in own.hashes.items():
+            claim_model(recording.hashes, position, hash, path)
+        recording.names |= own.names
+        recording.exclusions += [each._replace(run=recording.runs + each.run) for each in own.exclusions]
+        recording.runs += own.runs
+        recording._exported_ranges = {} if files[1:] else own._exported_ranges
+        is_model_known &= has_model or not own.runs
     if not is_model_known:  # or one file would vouch for the others
         recording.hashes.clear()
     recording.extremes = parts.finished()
@@ -188,62 +116,48 @@ def _is_json(path: Path) -> bool:
         return file.read(HEADER.size).removeprefix(codecs.BOM_UTF8).lstrip().startswith(b"{")
 
 
-def _read_json(path: Path, recording: Recording, parts: Columns) -> exchange.Exported:
+def _read_json(path: Path, parts: Columns) -> tuple[Recording, bool]:
     try:
-        exported = exchange.decode(path.read_bytes())
+        recording = from_json(path.read_bytes())
     except ValueError as error:
         raise FormatError(f"cannot read the ranges in {path}: {error}") from error
     except (LookupError, TypeError, AttributeError, OverflowError, RecursionError) as error:
         raise FormatError(f"{path} is damaged: {error!r}") from error
-    for position, hash in exported.hashes.items():
-        claim_model(recording.hashes, position, hash, path)
-    recording.names.update(exported.names)
-    for key, rows in exported.extremes.items():
+    for key, rows in recording.extremes.items():
         parts.append(key, rows)
-    for *place, run, nans, infinities, masks in exported.exclusions:
-        exclusion = Exclusion(TensorKey(*place), recording.runs + run, nans, infinities, masks)
-        recording.exclusions.append(exclusion)
-    return exported
+    return recording, bool(recording.hashes)
 
 
-def _read_minmax(path: Path, recording: Recording, parts: Columns) -> tuple[int, bool]:
-    """Return the number of runs, and whether their model is known."""
-    runs = _read_runs(path, recording, parts)
-    try:
-        return runs, _read_companion(path, runs, recording, parts)
-    except FormatError:
-        raise
-    except (KeyError, TypeError, ValueError, OverflowError) as error:
-        raise FormatError(f"{companion_of(path)} is damaged: {error!r}") from error
+def _read_minmax(path: Path, parts: Columns) -> tuple[Recording, bool]:
+    """Add its extremes to `parts`. Return the rest of it, and whether the model of every run is known.
 
-
-def _read_runs(path: Path, recording: Recording, parts: Columns) -> int:
-    """Read a few runs at a time, so that a long recording needs no more memory than a short one."""
-    runs, packed, counts = 0, bytearray(), list[tuple[int, int]]()
+    It is read a few runs at a time, so that a long recording needs no more memory than a short one.
+    """
+    recording, packed, counts = Recording(), bytearray(), list[tuple[int, int]]()
     with path.open("rb") as file:
-        for offset, operators, inputs in walk_runs(file, path):
-            file.seek(offset + RUN_HEADER.size)
-            packed += file.read((operators + inputs) * RECORD.itemsize)
+        for end, operators, inputs in walk_runs(file, path):
+            packed += file.read(end - file.tell())
             counts.append((operators, inputs))
             if len(packed) >= _PIECE_BYTES:
-                _add_runs(path, packed, counts, recording.runs + runs, recording, parts)
-                runs, packed, counts = runs + len(counts), bytearray(), []
-    _add_runs(path, packed, counts, recording.runs + runs, recording, parts)
-    return runs + len(counts)
+                _add_runs(path, packed, counts, recording, parts)
+                packed, counts = bytearray(), []
+        _add_runs(path, packed, counts, recording, parts)
+        try:
+            return recording, _read_companion(file, path, recording, parts)
+        except FormatError:
+            raise
+        except (KeyError, TypeError, ValueError, OverflowError) as error:
+            raise FormatError(f"{companion_of(path)} is damaged: {error!r}") from error
 
 
 def _add_runs(
-    path: Path,
-    packed: bytearray,
-    runs: list[tuple[int, int]],
-    first_run: int,
-    recording: Recording,
-    parts: Columns,
+    path: Path, packed: bytearray, runs: list[tuple[int, int]], recording: Recording, parts: Columns
 ) -> None:
     """`packed` has the records of some runs, and `runs` the operator and input count of each."""
     operators, inputs = np.array(runs, np.int64).reshape(-1, 2).T
     records = np.frombuffer(packed, RECORD)
-    run = np.repeat(np.arange(len(runs)), operators + inputs) + first_run
+    run = np.repeat(np.arange(len(runs)), operators + inputs) + recording.runs
+    recording.runs += len(runs)
     position = np.repeat(
         np.tile([0, TensorInfo.INPUT], len(runs)), np.stack([operators, inputs], axis=1).ravel()
     )
@@ -263,7 +177,7 @@ def _add_runs(
             parts.append(TensorKey(*keys[rows[0]].tolist()), bounds[rows])
 
 
-def _read_companion(path: Path, runs: int, recording: Recording, parts: Columns) -> bool:
+def _read_companion(file: BinaryIO, path: Path, recording: Recording, parts: Columns) -> bool:
     """Return whether it says of which model every run is."""
     descriptions = []
     for entry, _ in walk_companion(path):
@@ -272,23 +186,19 @@ def _read_companion(path: Path, runs: int, recording: Recording, parts: Columns)
             claim_model(recording.hashes, int(entry["model"]), entry["hash"], path)
             for *key, name in entry["tensors"]:
                 recording.names[TensorKey(int(entry["model"]), *map(int, key))] = str(name)
-        elif entry["run"] < runs:
+        elif entry["run"] < recording.runs:
+            for start, end, checksum in entry.get("checksums", ()):
+                file.seek(start)
+                if zlib.crc32(file.read(end - start)) != checksum:
+                    raise FormatError(f"{path} is damaged: the runs up to {entry['run']} fail their checksum")
             for *key, low, high in entry["further"]:
                 if not Extremes.MASK_BELOW < low <= high < math.inf:
                     raise ValueError(f"{low} to {high} is no range")
                 parts.append(TensorKey(*map(int, key)), np.array([[low, high]], np.float32))
             for *key, nans, infinities, masks in entry["excluded"]:
-                run = recording.runs + entry["run"]
                 counts = int(nans), int(infinities), int(masks)
-                recording.exclusions.append(Exclusion(TensorKey(*key), run, *counts))
+                recording.exclusions.append(Exclusion(TensorKey(*key), int(entry["run"]), *counts))
     return bool(descriptions) and all(descriptions)
-
-
-def _moving_maximum(values: NDArray[Any]) -> float:
-    average, *rest = np.maximum.reduceat(values, np.arange(0, len(values), _AVERAGED_RUNS))
-    for value in rest:
-        average = _AVERAGE_KEEPS * average + (1 - _AVERAGE_KEEPS) * value
-    return float(average)
 
 
 def is_minmax(path: Path) -> bool:
@@ -307,10 +217,10 @@ def companion_of(path: Path) -> Path:
 def walk_runs(
     file: BinaryIO, path: Path, *, runs: int = 0, offset: int = HEADER.size
 ) -> Iterator[tuple[int, int, int]]:
-    """Yield each whole run's offset, operator count and input count, resuming after `runs` at `offset`.
+    """Yield each whole run's end, operator count and input count, resuming after `runs` at `offset`.
 
-    The count in the header is written last. So a kill may leave more runs than it says, and a torn one after
-    them, but never fewer.
+    The file then stands at the run's records. The count in the header is written last. So a kill may leave
+    more runs than it says, and a torn one after them, but never fewer.
     """
     size_bytes = file.seek(0, 2)
     file.seek(0)
@@ -327,7 +237,7 @@ def walk_runs(
         if operators + inputs > MAX_RECORDS_PER_RUN:
             raise FormatError(f"{path} is damaged: run {runs} claims {operators + inputs:,} tensors")
         if not (is_torn := end > size_bytes):
-            yield offset, operators, inputs
+            yield end, operators, inputs
             runs, offset = runs + 1, end
     if runs < promised or (is_torn and not companion_of(path).exists()):
         raise FormatError(
@@ -355,7 +265,17 @@ def walk_companion(path: Path, offset: int = 0) -> Iterator[tuple[dict[str, Any]
                 raise FormatError(f"{companion} is damaged: {error}") from error
             if version > COMPANION_VERSION:
                 raise FormatError(f"{companion} is in format version {version}; upgrade optap to read it")
+            if "crc32" in entry and entry.pop("crc32") != _checksum_of(entry):
+                raise FormatError(f"{companion} is damaged: a line fails its checksum")
             yield entry, offset
+
+
+def companion_line(entry: dict[str, Any]) -> bytes:
+    return json.dumps(entry | {"crc32": _checksum_of(entry)}).encode() + b"\n"
+
+
+def _checksum_of(entry: dict[str, Any]) -> int:
+    return zlib.crc32(json.dumps(entry).encode())
 
 
 def claim_model(hashes: dict[int, str], position: int, hash: str, path: Path) -> None:

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import itertools
-import json
 import os
 import tempfile
+import zlib
 from array import array
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -234,7 +234,14 @@ class _RangesOutput(Output):
         batch = ExtremesBatch(records)
         with self.caught_up() as (own, file):
             runs, notes = batch.encode(self._runs)
-            self._append(own, file, [*self._descriptions(batch), *notes], [runs], len(records))
+            checksums = [[self._end, self._end + len(runs), zlib.crc32(runs)]]
+            last = {
+                "run": self._runs + len(records) - 1,
+                "further": [],
+                "excluded": [],
+                "checksums": checksums,
+            }
+            self._append(own, file, [*self._descriptions(batch), *notes, last], [runs], len(records))
 
     def append_file(self, source: Path) -> None:
         """Add all the runs of another recording, or none."""
@@ -245,6 +252,8 @@ class _RangesOutput(Output):
                     reader.claim_model(self.hashes, line["model"], line["hash"], self._path)
                 else:
                     line["run"] += self._runs
+                for checksum in line.get("checksums", ()):
+                    checksum[:2] = (offset + self._end - reader.HEADER.size for offset in checksum[:2])
             *_, count = reader.HEADER.unpack(given.read(reader.HEADER.size))
             self._append(own, file, lines, iter(lambda: given.read(_COPY_BYTES), b""), count)
 
@@ -253,7 +262,7 @@ class _RangesOutput(Output):
     ) -> None:
         if lines:  # first, so that no run is ever there without them
             with open_for_writing(self._companion, os.O_WRONLY | os.O_APPEND) as companion:
-                write_all(companion, "".join(f"{json.dumps(line)}\n" for line in lines).encode())
+                write_all(companion, b"".join(map(reader.companion_line, lines)))
         end = self._end
         try:
             file.seek(end)
@@ -285,14 +294,11 @@ class _RangesOutput(Output):
             if not status.st_size:
                 self._companion.unlink(missing_ok=True)  # it spoke of a file that is gone
                 file.write(reader.header(0))
-            runs, end = self._runs, self._end
-            for offset, operators, inputs in reader.walk_runs(file, path, runs=runs, offset=end):
-                runs += 1
-                end = offset + reader.RUN_HEADER.size + (operators + inputs) * reader.RECORD.itemsize
-            self._runs, self._end = runs, end
+            for end, _, _ in reader.walk_runs(file, path, runs=self._runs, offset=self._end):
+                self._runs, self._end = self._runs + 1, end
             self._read_companion()
-            if status.st_size > end:
-                file.truncate(end)
+            if status.st_size > self._end:
+                file.truncate(self._end)
             yield own, file
 
     def _start_over(self, inode: int | None, *, was_deleted: bool = False) -> None:

@@ -24,7 +24,8 @@ from sinks.analysis.selection import Selection
 from sinks.analysis.wording import duration, times
 from sinks.arrow.catalog import Row
 from sinks.files import StrPath, without_keys
-from sinks.minmax.reader import Recording, read_ranges
+from sinks.minmax.reader import read_ranges
+from sinks.minmax.recording import Recording
 from sinks.text import counted, printable
 
 _log = logging.getLogger("optap")

@@ -3,6 +3,7 @@
 import struct
 import subprocess
 import sys
+from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -116,6 +117,22 @@ def test_a_foreign_or_cut_file_is_refused_and_kept(tmp_path, spoil):
         with pytest.raises(OptapError, match=r"not a minmax|cut short"):
             use(path)
     assert path.read_bytes() == content
+
+
+def test_a_changed_bit_in_either_file_never_gives_a_wrong_range(tmp_path):
+    path, graph = tmp_path / "r.bin", SubgraphBuilder()
+    halves = [graph.tensor((1, 2)) for _ in range(2)]
+    operands = [np.array(1, np.int32), graph.input((1, 4))]
+    graph.operator("SPLIT", operands, halves, options_type="SplitOptions", options={"num_splits": 2})
+    for x in [[1, 2, 3, 4]], [[0, 5, 6, 7]]:
+        ranges = record(path, models.tflite(graph.build(*halves)), x).ranges()
+    for file in path, tmp_path / "r.bin.optap":
+        good = file.read_bytes()
+        for at in range(len(good)):
+            file.write_bytes(good[:at] + bytes([good[at] ^ 1]) + good[at + 1 :])
+            with suppress(OptapError):
+                assert read_ranges(path).ranges() == ranges
+        file.write_bytes(good)
 
 
 def test_another_models_file_is_refused(tmp_path):
