@@ -23,22 +23,21 @@ from sinks.delivery.queue import DEFAULT_CAPACITY, Losses, OnFull, Output, Queue
 from sinks.delivery.resources import OwnFile
 from sinks.files import StrPath, local_path, open_for_writing, refuse_existing, write_all
 
-_MAX_SPANS_KEPT = 4096
-
-
 # The array form, which Perfetto opens even when it is cut short. It refuses an empty one.
 HEADER = '[{"ph":"M","name":"process_name","pid":0,"tid":0,"args":{"name":"optap"}}'
 FOOTER = "\n]\n"
 
+_MAX_SPANS_KEPT = 4096
 _MAX_THREADS_KEPT = 512  # a forgotten thread that returns gets a new track of the same name
 _REQUESTS = -1  # in a model's place, for the process of a source's requests
 _OPERATOR_TYPES = int(EventType.OPERATOR_INVOKE_EVENT | EventType.DELEGATE_OPERATOR_INVOKE_EVENT)
 _CATEGORIES = {int(type): str(type.name).lower().removesuffix("_event") for type in EventType}
-
-
 # Time 0 lies this far before the sink opens, because events that were recorded earlier may still arrive.
 _LEAD_NS = 3600 * 10**9
 _NAMING = '{"ph":"M"'
+
+_Track = tuple[int, int]
+"""A process of the trace, and a thread of the program."""
 
 
 class _Lane:
@@ -93,8 +92,8 @@ class ChromeEncoder:
         self._origin_ns = origin_ns
         self._pids: dict[tuple[str, int | None], int] = {}
         self._new_tids = itertools.count(1)
-        self._lanes: OrderedDict[tuple[int, int], Lanes] = OrderedDict()
-        """By process and thread, from the one that was seen longest ago."""
+        self._lanes: OrderedDict[_Track, Lanes] = OrderedDict()
+        """From the one that was seen longest ago."""
         self._entries: list[Row] = []
         self._to_json = json.JSONEncoder(allow_nan=False, separators=(",", ":")).encode
 
@@ -119,21 +118,13 @@ class ChromeEncoder:
         for row in requests.to_pylist():
             source, duration_ns = row.pop("source"), row.pop("duration_ns")
             start_ns = max(0, row.pop("start_ns") + self._catalog.wall_offset_ns(source) - self._origin_ns)
-            track = self._pid(source, _REQUESTS), row.pop("thread")
-            lanes = self._lanes[track] = self._lanes.pop(track, Lanes())
-            lane = lanes.place(start_ns, start_ns + duration_ns, lanes.first_free(start_ns))
-            place = {
-                "name": row.pop("name"),
-                "cat": "request",
-                "pid": track[0],
-                "tid": self._tid(*track, lane),
-            }
+            track, name = (self._pid(source, _REQUESTS), row.pop("thread")), row.pop("name")
             args = {name: value for name, value in row.items() if value}
             args |= {name: str(args[name]) for name in ("request", "outer") if name in args}  # viewers round
             if "attributes" in args:
                 args["attributes"] = json.loads(args["attributes"])
-            span = {"ts": start_ns / 1000, "dur": duration_ns / 1000, "args": args}
-            self._entries.append({"ph": "X", **place, **span})
+            first_lane = self._lanes_of(track).first_free(start_ns)
+            self._add_span(track, first_lane, start_ns, duration_ns, name=name, cat="request", args=args)
             self._forget_old_threads()
         return self._take()
 
@@ -151,18 +142,30 @@ class ChromeEncoder:
             event["start_ns"] = max(0, event["start_ns"] + offset_ns)  # Perfetto drops a negative time
             event["duration_ns"] = max(0, event["duration_ns"])
         run_start_ns = min(event["start_ns"] for event in events)
-        first_lanes: dict[tuple[int, int], int] = {}
+        first_lanes: dict[_Track, int] = {}
         for event in sorted(events, key=lambda e: (e["start_ns"] + e["duration_ns"], -e["start_ns"])):
-            start_ns, duration_ns = event["start_ns"], event["duration_ns"]
             track = self._pid(source, event["model"]), event["thread"]
             if track not in first_lanes:
-                self._lanes[track] = self._lanes.pop(track, Lanes())
-                first_lanes[track] = self._lanes[track].first_free(run_start_ns) if is_run else 0
-            lane = self._lanes[track].place(start_ns, start_ns + duration_ns, first_lanes[track])
+                lanes = self._lanes_of(track)
+                first_lanes[track] = lanes.first_free(run_start_ns) if is_run else 0
             category = _CATEGORIES.get(event["event_type"], "other")
-            place = {"pid": track[0], "tid": self._tid(*track, lane)}
-            span = {"ts": start_ns / 1000, "dur": duration_ns / 1000, "args": self._args(event)}
-            self._entries.append({"ph": "X", "name": event["tag"], "cat": category, **place, **span})
+            span = track, first_lanes[track], event["start_ns"], event["duration_ns"]
+            self._add_span(*span, name=event["tag"], cat=category, args=self._args(event))
+
+    def _lanes_of(self, track: _Track) -> Lanes:
+        lanes = self._lanes[track] = self._lanes.pop(track, Lanes())
+        return lanes
+
+    def _add_span(
+        self, track: _Track, first_lane: int, start_ns: int, duration_ns: int, **about: object
+    ) -> None:
+        (pid, thread), lanes = track, self._lanes[track]
+        lane = lanes.place(start_ns, start_ns + duration_ns, first_lane)
+        if lane not in lanes.tids:
+            tid = lanes.tids[lane] = next(self._new_tids)
+            self._name("thread_name", pid, tid, f"thread {thread}" + f" ({lane + 1})" * bool(lane))
+        times = {"ts": start_ns / 1000, "dur": duration_ns / 1000}
+        self._entries.append({"ph": "X", "pid": pid, "tid": lanes.tids[lane], **times, **about})
 
     def _args(self, event: Row) -> Row:
         args = {name: event[name] for name in ("run", "model") if event[name] is not None}
@@ -195,13 +198,6 @@ class ChromeEncoder:
                 label += f" on {process['host']}, process {process['pid']}"
             self._name("process_name", pid, 0, label)
         return self._pids[source, model]
-
-    def _tid(self, pid: int, thread: int, lane: int) -> int:
-        tids = self._lanes[pid, thread].tids
-        if lane not in tids:
-            tid = tids[lane] = next(self._new_tids)
-            self._name("thread_name", pid, tid, f"thread {thread}" + f" ({lane + 1})" * bool(lane))
-        return tids[lane]
 
     def _name(self, kind: str, pid: int, tid: int, name: str) -> None:
         self._entries.append({"ph": "M", "name": kind, "pid": pid, "tid": tid, "args": {"name": name}})

@@ -58,7 +58,6 @@ class Subscription:
         self.bus, self.observer, self.sampler = bus, observer, sampler
         self.publisher = publisher
         """The one publisher whose runs it hears, or None if it hears them all."""
-        self.mask = int(observer.mask)
         self.runs = 0
         """How many runs the observer has seen to their end."""
         self.reason: EndReason | None = None

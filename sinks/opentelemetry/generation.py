@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-import time
-import weakref
 from typing import Any
 
-from opentelemetry import metrics, trace
-from opentelemetry.context import Context
+from opentelemetry import metrics
 
 from instrument import Request, Status
 
@@ -56,35 +53,16 @@ class GenerationMetrics:
                 self._token.record(request.decode_ns / 1e9 / (request.output_tokens - 1), labels)
 
 
-class GenerationSpans:
-    """A generation's span starts with its first sampled call, so that the calls' spans can lie beneath it."""
+def span_name(request: Request) -> str:
+    return f"{_OPERATION} {request.model_name}"
 
-    def __init__(self) -> None:
-        self._open: weakref.WeakKeyDictionary[Request, trace.Span] = weakref.WeakKeyDictionary()
 
-    def span_of(self, tracer: trace.Tracer, request: Request, context: Context) -> trace.Span:
-        """Return the generation's span. If that is new, it is a child of the span in `context`."""
-        if request not in self._open:
-            self._open[request] = tracer.start_span(
-                f"{_OPERATION} {request.model_name}",
-                context,
-                attributes={**request.attributes, **_labels(request)},
-                start_time=request.start_ns + time.time_ns() - time.perf_counter_ns(),
-            )
-        return self._open[request]
-
-    def end(self, tracer: trace.Tracer, request: Request, context: Context) -> None:
-        span = self.span_of(tracer, request, context)
-        del self._open[request]
-        attributes: dict[str, Any] = _labels(request)
-        attributes |= {f"gen_ai.usage.{kind}_tokens": tokens for kind, tokens in _usage(request).items()}
-        for name in "first_token_ns", "decode_ns", "batch_size":
-            if (value := getattr(request, name)) is not None:
-                attributes[f"optap.{name}"] = value
-        span.set_attributes(attributes)
-        if request.status == Status.ERROR:
-            span.set_status(trace.StatusCode.ERROR, "the generation raised an error")
-        span.end(request.start_ns + request.duration_ns + time.time_ns() - time.perf_counter_ns())
+def span_attributes(request: Request) -> dict[str, Any]:
+    """Return all that is known of a generation so far."""
+    own = {f"optap.{name}": getattr(request, name) for name in ("first_token_ns", "decode_ns", "batch_size")}
+    known = {name: value for name, value in own.items() if value is not None}
+    usage = {f"gen_ai.usage.{kind}_tokens": tokens for kind, tokens in _usage(request).items()}
+    return {**request.attributes, **_labels(request), **usage, **known}
 
 
 def _labels(request: Request) -> dict[str, str]:

@@ -4,22 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from instrument import Request, RunRecord, UsageError
-from sinks.delivery.queue import Losses, Output, QueuedEventSink
+from sinks.delivery.queue import Output, QueuedEventSink
 
 if TYPE_CHECKING:
     from opentelemetry.metrics import MeterProvider
     from opentelemetry.trace import TracerProvider
 
-    from sinks.opentelemetry.provider import Guest
-
 DEFAULT_MAX_LAYERS = 32
 _QUEUED_RUNS = 1024
-
-_Item = RunRecord | tuple[Request, Any]
-"""A sampled run, or a generation with the OpenTelemetry context that it ended in."""
 
 
 class OpenTelemetrySink(QueuedEventSink):
@@ -29,6 +25,8 @@ class OpenTelemetrySink(QueuedEventSink):
     of a run's layers get spans beneath it. Every generation gets a span, and metrics in `meter_provider`, by
     default the global one too. Closing the sink leaves the providers open.
     """
+
+    _keeps_rows = False
 
     def __init__(
         self,
@@ -40,8 +38,8 @@ class OpenTelemetrySink(QueuedEventSink):
         try:
             from opentelemetry import context, trace
 
-            from sinks.opentelemetry.generation import GenerationMetrics, GenerationSpans
-            from sinks.opentelemetry.spans import emit_spans
+            from sinks.opentelemetry.generation import GenerationMetrics
+            from sinks.opentelemetry.spans import SpanOutput
         except ImportError as error:
             raise UsageError(f"{error}; install it with: pip install opentelemetry-sdk") from None
         if tracer_provider is not None and not hasattr(tracer_provider, "get_tracer"):
@@ -52,8 +50,8 @@ class OpenTelemetrySink(QueuedEventSink):
             raise UsageError(f"meter_provider takes an OpenTelemetry MeterProvider, not {meter_provider!r}")
         if type(max_layers) is not int or max_layers < 0:
             raise UsageError(f"max_layers must be a whole number of at least 0, not {max_layers!r}")
-        self._max_layers, self._emit_spans = max_layers, emit_spans
-        self._metrics, self._new_generations = GenerationMetrics(meter_provider), GenerationSpans
+        self._max_layers, self._new_output = max_layers, SpanOutput
+        self._metrics = GenerationMetrics(meter_provider)
         self._current_context = context.get_current
         self._current_provider: Callable[[], TracerProvider] = (
             (lambda: tracer_provider) if tracer_provider else trace.get_tracer_provider
@@ -65,8 +63,6 @@ class OpenTelemetrySink(QueuedEventSink):
 
             self._sdk = provider
         super().__init__("the OpenTelemetry spans", _QUEUED_RUNS, "drop")
-
-    _keeps_rows = False
 
     def write_call(self, record: RunRecord) -> None:
         """Queue a run that was sampled. The others get no span."""
@@ -81,7 +77,7 @@ class OpenTelemetrySink(QueuedEventSink):
             self._metrics.record(request)
             self._queue((request, self._current_context()))
 
-    def _queue(self, item: _Item) -> None:
+    def _queue(self, item: object) -> None:
         if (provider := self._current_provider()) is not self._followed:
             self._followed = provider
             if self._sdk:
@@ -95,38 +91,6 @@ class OpenTelemetrySink(QueuedEventSink):
     def _finish(self) -> None:
         """The writer thread calls this after the last span."""
 
-    def _open(self, *, is_child: bool) -> _SpanOutput:
-        return _SpanOutput(self)
-
-
-class _SpanOutput(Output):
-    batch_rows = 64
-    destination = "the collector"
-    delays_forks = False  # an export may take seconds, and the SDK makes its own locks anew in a child
-
-    def __init__(self, sink: OpenTelemetrySink) -> None:
-        self._sink, self._generations = sink, sink._new_generations()
-        self._guest: Guest | None = None
-
-    def write(self, records: list[_Item]) -> None:
-        sink, provider = self._sink, self._sink._provider()
-        if sink._sdk and not (self._guest and self._guest.provider is provider):
-            self.tend(Losses())
-            self._guest = sink._sdk.Guest(provider, sink)
-        if guest := self._guest:
-            guest.look_again()
-        tracer = guest.tracer if guest else provider.get_tracer("optap")
-        for record in records:
-            if guest:
-                guest.make_room()
-            if isinstance(record, RunRecord):
-                sink._emit_spans(tracer, record, sink._max_layers, self._generations)
-            else:
-                self._generations.end(tracer, *record)
-
-    def tend(self, losses: Losses) -> None:
-        if self._guest:
-            self._guest.send()
-
-    def finish(self) -> None:
-        self._sink._finish()
+    def _open(self, *, is_child: bool) -> Output:
+        new_guest = self._sdk and partial(self._sdk.Guest, sink=self)
+        return self._new_output(self._provider, new_guest, self._max_layers, self._finish)

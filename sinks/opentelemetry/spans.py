@@ -3,89 +3,153 @@
 from __future__ import annotations
 
 import time
+import weakref
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from opentelemetry import trace
 from opentelemetry.context import Context
 
-from instrument import RequestFacts, RunRecord, Status
+from instrument import Request, RunRecord, Status
 from sinks.delivery.operators import operators_of
-from sinks.opentelemetry.generation import GenerationSpans
+from sinks.delivery.queue import Losses, Output
+from sinks.opentelemetry.generation import span_attributes, span_name
 from sinks.text import as_text
 
+if TYPE_CHECKING:
+    from sinks.opentelemetry.provider import Guest
 
-def emit_spans(
-    tracer: trace.Tracer, record: RunRecord, max_layers: int, generations: GenerationSpans
-) -> None:
-    """Make a span for each call in a run, and beneath it one for each of its costliest layers."""
-    to_date_ns = time.time_ns() - time.perf_counter_ns()
 
-    def emit(call: RunRecord, outer: RunRecord | None, context: Context) -> None:
-        # The program may have begun a span of its own between an outer call and this one.
-        if outer is None or call.facts.span_id != outer.facts.span_id:
-            context = _request_context(call.facts)
-        if outer is None and (request := call.request) and request.model_name is not None:
-            context = trace.set_span_in_context(generations.span_of(tracer, request, context), Context())
+class SpanOutput(Output):
+    """Takes sampled runs, and generations with the OpenTelemetry context that each ended in."""
+
+    batch_rows = 64
+    destination = "the collector"
+    delays_forks = False  # an export may take seconds, and the SDK makes its own locks anew in a child
+
+    def __init__(
+        self,
+        provider: Callable[[], trace.TracerProvider],
+        new_guest: Callable[[trace.TracerProvider], Guest] | None,
+        max_layers: int,
+        finish: Callable[[], None],
+    ) -> None:
+        """`new_guest` is None if the SDK is not installed."""
+        self._provider, self._new_guest, self._finish = provider, new_guest, finish
+        self._max_layers = max_layers
+        self._guest: Guest | None = None
+        self._generations: weakref.WeakKeyDictionary[Request, trace.Span] = weakref.WeakKeyDictionary()
+
+    def write(self, records: list[RunRecord | tuple[Request, Context]]) -> None:
+        provider = self._provider()
+        if self._new_guest and not (self._guest and self._guest.provider is provider):
+            self.tend(Losses())
+            self._guest = self._new_guest(provider)
+        if guest := self._guest:
+            guest.look_again()
+        self._tracer = guest.tracer if guest else provider.get_tracer("optap")
+        self._to_date_ns = time.time_ns() - time.perf_counter_ns()
+        for record in records:
+            if guest:
+                guest.make_room()
+            if isinstance(record, RunRecord):
+                self._emit_run(record)
+            else:
+                self._end_generation(*record)
+
+    def tend(self, losses: Losses) -> None:
+        if self._guest:
+            self._guest.send()
+
+    def finish(self) -> None:
+        self._finish()
+
+    def _emit_run(self, run: RunRecord) -> None:
+        for call in [run] if run.thread else _inner_calls(run):
+            context = _request_context(call)
+            if call.request and call.request.model_name is not None:
+                context = _inside(self._generation_span(call.request, context))
+            self._emit_call(call, context, run.weight)
+
+    def _emit_call(self, call: RunRecord, context: Context, weight: float) -> None:
+        """Make its span, and beneath that one for each of its costliest layers and each call inside it."""
         name = f"invoke {as_text(call.model.name)}" if call.model else "invoke"
-        span = tracer.start_span(
-            name, context, attributes=_attributes(call), start_time=call.start_ns + to_date_ns
-        )
+        span = self._start(name, context, _attributes(call, weight), call.start_ns)
         if span.is_recording():
-            _emit_layers(tracer, span, call, max_layers, to_date_ns)
-        if call.status == Status.ERROR:
-            span.set_status(trace.StatusCode.ERROR, "the run raised an error")
-        span.end(call.start_ns + call.duration_ns + to_date_ns)
+            self._emit_layers(span, call)
+        self._end(span, call, "run")
         for inner in _inner_calls(call):
-            emit(inner, call, trace.set_span_in_context(span, Context()))
+            # The program may have begun a span of its own between the two calls.
+            is_child = inner.facts.span_id == call.facts.span_id
+            self._emit_call(inner, _inside(span) if is_child else _request_context(inner), weight)
 
-    for call in [record] if record.thread else _inner_calls(record):
-        emit(call, None, Context())
+    def _emit_layers(self, run: trace.Span, call: RunRecord) -> None:
+        layers, left_out = _layers_of(call, self._max_layers)
+        run.set_attribute("optap.layers_left_out", left_out)
+        spans: dict[tuple[str, ...], trace.Span] = {(): run}
+        for layer in layers:
+            attributes = {
+                "optap.layer.path": "/".join(map(as_text, layer.path)),
+                "optap.layer.operators": layer.operators,
+                "optap.layer.busy_ns": layer.busy_ns,
+            }
+            name, context = as_text(layer.path[-1]), _inside(spans[layer.path[:-1]])
+            span = spans[layer.path] = self._start(name, context, attributes, layer.start_ns)
+            span.end(layer.end_ns + self._to_date_ns)
+
+    def _generation_span(self, request: Request, context: Context) -> trace.Span:
+        """It starts with the first sampled call, so that the calls' spans can lie beneath it."""
+        if request not in self._generations:
+            attributes = span_attributes(request)
+            self._generations[request] = self._start(
+                span_name(request), context, attributes, request.start_ns
+            )
+        return self._generations[request]
+
+    def _end_generation(self, request: Request, context: Context) -> None:
+        span = self._generation_span(request, context)
+        span.set_attributes(span_attributes(request))
+        self._end(span, request, "generation")
+
+    def _start(self, name: str, context: Context, attributes: dict[str, Any], start_ns: int) -> trace.Span:
+        start_ns += self._to_date_ns
+        return self._tracer.start_span(name, context, attributes=attributes, start_time=start_ns)
+
+    def _end(self, span: trace.Span, work: RunRecord | Request, what: str) -> None:
+        if work.status == Status.ERROR:
+            span.set_status(trace.StatusCode.ERROR, f"the {what} raised an error")
+        span.end(work.start_ns + work.duration_ns + self._to_date_ns)
 
 
 def _inner_calls(record: RunRecord) -> list[RunRecord]:
     return [entry for entry in record.published if isinstance(entry, RunRecord)]
 
 
-def _emit_layers(tracer: trace.Tracer, run: trace.Span, call: RunRecord, limit: int, to_date_ns: int) -> None:
-    layers, left_out = _layers_of(call, limit)
-    run.set_attribute("optap.layers_left_out", left_out)
-    spans: dict[tuple[str, ...], trace.Span] = {(): run}
-    for layer in layers:
-        attributes: dict[str, Any] = {
-            "optap.layer.path": "/".join(map(as_text, layer.path)),
-            "optap.layer.operators": layer.operators,
-            "optap.layer.busy_ns": layer.busy_ns,
-        }
-        context = trace.set_span_in_context(spans[layer.path[:-1]], Context())
-        span = spans[layer.path] = tracer.start_span(
-            as_text(layer.path[-1]),
-            context,
-            attributes=attributes,
-            start_time=layer.start_ns + to_date_ns,
-        )
-        span.end(layer.end_ns + to_date_ns)
+def _inside(span: trace.Span) -> Context:
+    return trace.set_span_in_context(span, Context())
 
 
-def _request_context(facts: RequestFacts) -> Context:
+def _request_context(call: RunRecord) -> Context:
+    facts = call.facts
     if not facts.span_id:
         return Context()
     ids = int(facts.trace_id, 16), int(facts.span_id, 16)
     flags = trace.TraceFlags(facts.trace_flags)
     state = trace.TraceState.from_header([facts.trace_state]) if facts.trace_state else None
     parent = trace.SpanContext(*ids, is_remote=False, trace_flags=flags, trace_state=state)
-    return trace.set_span_in_context(trace.NonRecordingSpan(parent), Context())
+    return _inside(trace.NonRecordingSpan(parent))
 
 
-def _attributes(call: RunRecord) -> dict[str, Any]:
+def _attributes(call: RunRecord, weight: float) -> dict[str, Any]:
     attributes: dict[str, Any] = {
         **call.facts.attributes,
         "optap.plan": call.plan,
         "optap.cold": call.cold,
-        "optap.weight": call.weight,
-        "optap.input_shapes": [str(list(shape)) for shape in call.facts.input_shapes],
-        "optap.cpu_ns": call.facts.cpu_ns,
-        "optap.gc_ns": call.facts.gc_ns,
+        "optap.weight": weight,
+        "optap.input_shapes": [str(list(shape)) for shape in call.input_shapes],
+        "optap.cpu_ns": call.cpu_ns,
+        "optap.gc_ns": call.gc_ns,
     }
     if call.model:
         attributes |= {"optap.model.name": as_text(call.model.name), "optap.model.hash": call.model.hash}

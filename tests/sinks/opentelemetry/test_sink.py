@@ -90,6 +90,19 @@ def test_the_models_of_one_run_lie_in_its_span_and_a_failure_shows():
     assert [span.name for span in finished() if not span.status.is_ok] == ["invoke second"]
 
 
+def test_a_call_inside_a_run_stands_for_as_many_as_that_run():
+    class KeepsItForSeven(optap.Every):
+        def keep(self, *about_the_run):
+            return 7.0, False
+
+    (provider, finished), model = in_memory(), Scripted()
+    with optap.OpenTelemetrySink(provider) as sink:
+        model.bus.attach(optap.TracingObserver(sink), sample=KeepsItForSeven(1))
+        with model.bus.run():
+            model.run()
+    assert [span.attributes["optap.weight"] for span in finished()] == [7, 7]
+
+
 def test_a_request_that_the_provider_does_not_sample_gets_no_spans():
     (provider, finished), model = in_memory(), Scripted(*NETWORK)
     unsampled = in_memory(sampler=sampling.ALWAYS_OFF)[0].get_tracer("app")
