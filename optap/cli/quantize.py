@@ -95,9 +95,7 @@ def _print_all(console: Console, outcome: quantization.Outcome, float_bytes: int
         _print_recording(console, outcome.recording)
     say(console, f"Wrote {outcome.path} ({outcome.recipe.scheme}, {size_bytes:,} bytes).")
     _print_outcome(console, outcome)
-    if report is None:
-        say(console, "Its accuracy is not verified; pass --inputs to compare it with the float model.")
-    else:
+    if report:
         _print_report(console, report)
         _print_damage(console, outcome, report)
     for warning in _warnings(report, float_bytes, size_bytes):
@@ -173,10 +171,13 @@ def _warnings(report: quantization.Report | None, float_bytes: int, quantized_by
     if quantized_bytes > float_bytes:
         yield f"the result is larger than the float model: {quantized_bytes:,} bytes against {float_bytes:,}."
     if report is None:
+        yield (
+            "its accuracy is not verified, so its answers may be wrong;"
+            " pass --inputs to compare it with the float model."
+        )
         return
-    if report.quantized_latency_ns > _SLOWER * report.float_latency_ns:
-        ratio = report.quantized_latency_ns / max(1, report.float_latency_ns)
-        yield f"the result is slower than the float model here: it takes {ratio:.1f} times as long."
+    if report.slowdown > _SLOWER:
+        yield f"the result is slower than the float model here: it takes {report.slowdown:.1f} times as long."
     for output in report.outputs:
         if output.reshaped_samples:
             yield (

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import random
 from bisect import bisect_left
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -19,9 +18,8 @@ from runtime.model.graph import Array, Model
 from runtime.model.loading import ModelSource
 from runtime.quantization.bias_correction import bias_shifts, guessed_bias_shifts
 from runtime.quantization.formats import format_of
-from runtime.quantization.held_samples import picked
-from runtime.quantization.probes import drawn
 from runtime.quantization.recipe import OperatorId, Quantized, Recipe, operator_numbers, uniquely_named
+from runtime.quantization.samples import drawn, picked, split
 from runtime.quantization.verification import OperatorDamage, Report
 from runtime.session import Session
 from sinks.text import counted
@@ -146,15 +144,8 @@ class Tuning:
     """The operators that `recipe` quantizes, the most damaging first."""
 
 
-def split(samples: Sequence[Sample]) -> tuple[Sequence[Sample], Sequence[Sample]]:
-    """Return a half to tune on and a half to judge on. They are shuffled, as files are often sorted."""
-    shuffled = random.Random(0).sample(range(len(samples)), len(samples))
-    return picked(samples, shuffled[0::2]), picked(samples, shuffled[1::2])
-
-
 def tuned(
     model: Model,
-    source: ModelSource,
     recipe: Recipe,
     samples: Sequence[Sample],
     target: Target = NO_TARGET,
@@ -164,21 +155,21 @@ def tuned(
 ) -> Tuning:
     """Correct the recipe's biases, and add the least to `keep_float` that reaches the target and the floors.
 
-    `model` was read from `source`. If the target is out of reach, nothing is added. Without samples,
-    the biases are corrected on inputs drawn within the recipe's ranges, and nothing is judged or ranked.
+    If the target is out of reach, nothing is added. Without samples, the biases are corrected on
+    inputs drawn within the recipe's ranges, and nothing is judged or ranked.
     """
     has_target, progress = target != NO_TARGET, progress or (lambda *_: None)
     file_format, named = format_of(model), uniquely_named(model)
     operators = [at for at in file_format.quantizable_ids(recipe.scheme) if at not in recipe.keep_float]
-    loadable = format_of(named).loadable(source)
-    with Session(loadable) as session:
+    source = format_of(named).source()
+    with Session(source) as session:
         reference = Side(session, signature)
         if not samples and not has_target:
             made_up = drawn(session, signature, recipe.ranges) if recipe.ranges else []
             return _with_shifts(
                 recipe, guessed_bias_shifts(named, reference, made_up, operators, recipe.ranges)
             )
-        tuner, examiner = (Judge(loadable, half, file_format.quantize, signature) for half in split(samples))
+        tuner, examiner = (Judge(source, half, file_format.quantize, signature) for half in split(samples))
         if has_target and not (tuner.samples and examiner.samples):
             raise InputError(
                 "there are too few samples free of NaN and infinity to search on some and judge on others;"

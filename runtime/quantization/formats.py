@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from runtime.model.graph import Model, OnnxModel
 from runtime.model.loading import ModelSource, load_model
-from runtime.quantization.litert.format import LiteRTFormat, tflite_bytes
+from runtime.quantization.litert.format import LiteRTFormat
 from runtime.quantization.onnx.format import OnnxFormat
 from runtime.quantization.recipe import QuantizationError
 
@@ -13,13 +13,6 @@ def format_of(model: Model) -> LiteRTFormat | OnnxFormat:
     if isinstance(model, OnnxModel) and model.ort_numbering:
         raise QuantizationError(f"{model.name} is a .ort file; quantize the .onnx file that it was made from")
     return OnnxFormat(model, model.file) if isinstance(model, OnnxModel) else LiteRTFormat(model)
-
-
-def source_of(model: Model) -> ModelSource:
-    """Return what another process should open to get this model."""
-    if not isinstance(model, OnnxModel):
-        return tflite_bytes(model)
-    return model.file.path if model.file.path and model.file.data_files else model.file.read()
 
 
 def model_size_bytes(model: ModelSource) -> int:

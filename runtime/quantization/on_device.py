@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import atexit
 import logging
+import os
 import shutil
 import tempfile
 import threading
@@ -32,15 +34,15 @@ from instrument import (
 from runtime.engines.answers import are_finite
 from runtime.engines.base import GraphEngine
 from runtime.errors import SessionClosedError
-from runtime.model.graph import Array, Model
+from runtime.model.graph import Array, Model, OnnxModel
 from runtime.quantization.accuracy import Target
 from runtime.quantization.formats import format_of
 from runtime.quantization.litert.format import tflite_bytes
-from runtime.quantization.recipe import CancelledError, QuantizationError
+from runtime.quantization.recipe import CancelledError
+from runtime.quantization.sandbox import Sandbox
 from runtime.quantization.verification import Report
-from runtime.quantization.worker import Progress, run_worker
+from runtime.quantization.worker import JobFolder, write_quantized
 from runtime.session import Session, served_model
-from sinks.files import written_atomically
 
 _MAX_BYTES = 64 << 20
 
@@ -67,6 +69,7 @@ class _Settings:
     settle: float
     max_runs: int
     target: Target
+    max_slowdown: float
 
 
 def quantize_on_device(
@@ -78,18 +81,20 @@ def quantize_on_device(
     max_runs: int = 2000,
     min_same_answers: float = 0.95,
     min_sqnr_db: float = 15.0,
+    max_slowdown: float = 1.1,
 ) -> OnDeviceQuantization:
     """Move a serving session to int8 in the background, if the result is close enough to float.
 
     If all int8 misses the two minimums, the job searches for the least to keep in float before it rejects.
+    It also rejects a result that takes over `max_slowdown` times as long as the float model.
 
     Of the runs that `sample` picks, by default one in ten, the first `kept_samples` are kept to verify with.
     The next are recorded until their ranges settle or there are `max_runs`. With a workspace, a later call
     goes on from there, and a finished model is serving when the call returns. Processes may share the
     workspace; each makes this call itself, after any fork. Training the session meanwhile fails the job.
     """
-    if min(kept_samples, max_runs) < 1 or not settle > 0:
-        raise UsageError("kept_samples, max_runs and settle must be above 0")
+    if min(kept_samples, max_runs) < 1 or not (settle > 0 and max_slowdown > 0):
+        raise UsageError("kept_samples, max_runs, settle and max_slowdown must be above 0")
     served = served_model(session)
     renewals, prepared = served.renewals, served.current()  # in this order, so that no training is missed
     engine, *others = prepared.package.engines
@@ -97,16 +102,18 @@ def quantize_on_device(
         raise UsageError("quantize_on_device takes one model with one entry point; use `optap quantize`")
     if prepared.is_stateful:
         raise UsageError("a model with state cannot be swapped while it serves; use `optap quantize`")
-    format_of(model).check("int8", float_io=True, is_serving=True)
+    if isinstance(model, OnnxModel):
+        raise UsageError("an ONNX model cannot be quantized while it serves; use `optap quantize`")
+    format_of(model).check("int8", float_io=True)
     target = Target(min_same_answers, min_sqnr_db)
-    settings = _Settings(sample or Every(10), kept_samples, settle, max_runs, target)
+    settings = _Settings(sample or Every(10), kept_samples, settle, max_runs, target, max_slowdown)
     return OnDeviceQuantization(session, model, settings, renewals)
 
 
 class OnDeviceQuantization:
     """The job that `quantize_on_device` starts. Its errors are logged and kept, and never reach a request."""
 
-    def __init__(self, session: Session, model: Model, settings: _Settings, renewals: int = 0) -> None:
+    def __init__(self, session: Session, model: Model, settings: _Settings, renewals: int) -> None:
         self.state = State.SAMPLING
         self.report: Report | None = None
         """The verification, once there is one."""
@@ -116,15 +123,17 @@ class OnDeviceQuantization:
         self._renewals = renewals
         self._refuse_trained = partial(served_model(session).refuse_renewed_since, renewals)
         self._cancelled, self._finished = threading.Event(), threading.Event()
-        workspace = session.config.workspace
-        self._is_temporary = workspace is None
-        self._progress = Progress(
-            Path(tempfile.mkdtemp(prefix="optap-quantization-"))
-            if workspace is None
-            else Path(workspace).absolute() / "quantization" / model.hash
-        )
+        self._sandbox = Sandbox(in_background=True)
+        self._temporary_pid: int | None = None
+        """The process that removes the folder, if there is no workspace."""
+        if (workspace := session.config.workspace) is not None:
+            self._files = JobFolder(Path(workspace).absolute() / "quantization" / model.hash)
+        else:
+            self._files = JobFolder(Path(tempfile.mkdtemp(prefix="optap-quantization-")))
+            self._temporary_pid = os.getpid()
+            atexit.register(self._remove_temporary_folder)  # the thread is a daemon
         call_after_fork(self._after_fork)
-        self.report = self._progress.load_verdict()
+        self.report = self._files.load_verdict()
         if self.report:
             self._run()
         else:
@@ -137,75 +146,92 @@ class OnDeviceQuantization:
     def cancel(self) -> None:
         """Ask the job to stop and keep its progress. This does not block, and does not undo a swap."""
         self._cancelled.set()
+        self._sandbox.kill()
 
     def _after_fork(self) -> None:
         """The thread stayed in the parent, so nothing here would ever end the job."""
         if self.state in (State.SAMPLING, State.QUANTIZING):
             self.state = State.CANCELLED
         self._cancelled, self._finished = threading.Event(), threading.Event()
+        self._sandbox = Sandbox()
         self._finished.set()
 
     def _run(self) -> None:
         try:
             self.report = self.report or self._quantize_from_traffic()
-            if self._settings.target.is_met_by(self.report):
-                served_model(self._session).swap_in(
-                    self._progress.quantized_model.read_bytes(),
-                    f"{self._model.name}_int8",
-                    renewals=self._renewals,
-                )
-                self.state = State.SWAPPED
-            else:
-                _log.warning("the int8 form of %s failed verification; float keeps serving", self._model.name)
+            if flaw := self._flaw(self.report):
+                _log.warning("the int8 form of %s %s; float keeps serving", self._model.name, flaw)
                 self.state = State.REJECTED
+            else:
+                content, name = self._files.quantized_model.read_bytes(), f"{self._model.name}_int8"
+                served_model(self._session).swap_in(content, name, renewals=self._renewals)
+                self.state = State.SWAPPED
         except Exception as error:
-            if isinstance(error, CancelledError | SessionClosedError):
+            if self._cancelled.is_set() or isinstance(error, CancelledError | SessionClosedError):
                 self.state = State.CANCELLED
             else:
                 _log.error("cannot quantize %s, so float keeps serving: %s", self._model.name, error)
                 self.error, self.state = error, State.FAILED
         finally:
-            if self._is_temporary:
-                shutil.rmtree(self._progress.folder, ignore_errors=True)
+            self._remove_temporary_folder()
+            atexit.unregister(self._remove_temporary_folder)
             self._finished.set()
 
+    def _flaw(self, report: Report) -> str:
+        """Return why the result may not serve, or an empty text."""
+        if not self._settings.target.is_met_by(report):
+            return "failed verification"
+        if report.slowdown > self._settings.max_slowdown:
+            return f"takes {report.slowdown:.2f} times as long, which is over max_slowdown"
+        return ""
+
+    def _remove_temporary_folder(self) -> None:
+        if self._temporary_pid == os.getpid():
+            shutil.rmtree(self._files.folder, ignore_errors=True)
+
     def _quantize_from_traffic(self) -> Report:
-        progress = self._progress
-        self._keep_inputs()
-        if progress.ranges.exists() and progress.ranges.stat().st_size:
-            earlier = sinks.read_ranges(progress.ranges)
-            if earlier.runs and not earlier.hashes:  # they may be any model's
-                progress.recorded.unlink(missing_ok=True)
-                progress.ranges.unlink(missing_ok=True)
-        if not (progress.recorded.exists() and progress.ranges.exists()):
-            self._record_ranges()
-            progress.recorded.touch()
+        files, samples = self._files, self._kept_inputs()
+        earlier = (
+            sinks.read_ranges(files.ranges) if files.ranges.exists() and files.ranges.stat().st_size else None
+        )
+        if earlier and earlier.runs and not earlier.hashes:  # they may be any model's
+            files.recorded.unlink(missing_ok=True)
+            files.ranges.unlink(missing_ok=True)
+            earlier = None
+        if not (files.recorded.exists() and files.ranges.exists()):
+            self._record_ranges(self._settings.max_runs - (earlier.runs if earlier else 0))
+            files.recorded.touch()
         self._refuse_trained()
         self.state = State.QUANTIZING
-        with progress.turn_to_quantize(self._cancelled):
-            return progress.load_verdict() or self._quantize_and_verify()
+        with files.turn_to_quantize(self._cancelled):
+            return files.load_verdict() or self._quantize_and_verify(samples)
 
-    def _quantize_and_verify(self) -> Report:
-        progress = self._progress
-        with written_atomically(progress.float_model, overwrite=True) as draft:
-            draft.write_bytes(tflite_bytes(self._model))
-        run_worker(progress.folder, self._model.hash, self._settings.target, self._cancelled)
-        progress.float_model.unlink(missing_ok=True)
-        if self._cancelled.is_set():
-            raise CancelledError
-        if report := progress.load_verdict():
-            return report
-        raise QuantizationError(f"{progress.verdict} cannot be read; delete its folder to start again")
+    def _quantize_and_verify(self, samples: list[list[Array]]) -> Report:
+        def stop_if_cancelled(*_: object) -> None:
+            if self._cancelled.is_set():  # `cancel` may have come before there was a process to kill
+                raise CancelledError
 
-    def _keep_inputs(self) -> None:
-        subgraph, earlier = self._session.signature().subgraph, self._progress.load_samples()
+        arguments = tflite_bytes(self._model), self._model.hash, samples, self._settings.target
+        self._sandbox.hold(JobFolder, self._files.folder)
+        try:
+            report = self._sandbox.call(write_quantized, *arguments, progress=stop_if_cancelled)
+        finally:
+            self._sandbox.close()
+            shutil.rmtree(self._files.scratch, ignore_errors=True)
+        self._files.save_verdict(report)
+        stop_if_cancelled()
+        return report
+
+    def _kept_inputs(self) -> list[list[Array]]:
+        """They are users' data, so they are saved only in a workspace, where a later job can take them up."""
+        subgraph, earlier = self._session.signature().subgraph, self._files.load_samples()
         keeper = _InputKeeper(subgraph, self._settings.kept_samples, earlier)
         saved = len(keeper.samples)
 
         def save(at_least: int = _SAVE_EVERY_SAMPLES) -> None:
             nonlocal saved
-            if len(samples := keeper.samples[:]) >= saved + at_least:
-                self._progress.save_samples(samples)
+            if not self._temporary_pid and len(samples := keeper.samples[:]) >= saved + at_least:
+                self._files.save_samples(samples)
                 saved = len(samples)
 
         try:
@@ -213,15 +239,14 @@ class OnDeviceQuantization:
                 self._observe(keeper, None, save)
         finally:
             save(1)
+        return keeper.samples
 
-    def _record_ranges(self) -> None:
-        path = self._progress.ranges
-        earlier_runs = sinks.read_ranges(path).runs if path.exists() and path.stat().st_size else 0
-        if earlier_runs >= self._settings.max_runs:
+    def _record_ranges(self, most_runs: int) -> None:
+        if most_runs < 1:
             return
-        with sinks.MinMaxSink(path, on_full="drop") as sink:
+        with sinks.MinMaxSink(self._files.ranges, on_full="drop") as sink:
             recorder = _CheckedRecorder(sink, self._settings.settle, self._refuse_trained)
-            self._observe(recorder, Runs(self._settings.max_runs - earlier_runs), lambda: None)
+            self._observe(recorder, Runs(most_runs), lambda: None)
         statistics = sink.statistics()
         if statistics.error:
             raise statistics.error

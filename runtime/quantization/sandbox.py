@@ -28,6 +28,7 @@ Result = TypeVar("Result")
 _TAIL_BYTES = 2000
 
 _PR_SET_PDEATHSIG = 1
+_LOWEST_PRIORITY = 19
 _WALL_TIME_PER_CPU_TIME = 60
 
 
@@ -36,9 +37,11 @@ class Sandbox:
 
     The process starts with the first call, and again after a crash. Starting takes about a second, so
     whoever quantizes many models may pass one sandbox to all the calls. It ends with its parent.
+    With `in_background`, it has the lowest priority.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, *, in_background: bool = False) -> None:
+        self._in_background = in_background
         self._child: _Child | None = None
         self._making: tuple[Callable[..., object], tuple[object, ...]] = object, ()
         self._is_made = False
@@ -58,7 +61,7 @@ class Sandbox:
         a stand-in for it under that keyword.
         """
         if self._child is None:
-            self._child, self._is_made = _Child(), False
+            self._child, self._is_made = _Child(self._in_background), False
         if not self._is_made:
             self._ask(self._child, ("make", *self._making, False), None)
             self._is_made = True
@@ -69,6 +72,11 @@ class Sandbox:
         """Stop all threads of the process until the next call, so that none spins meanwhile."""
         if self._child:
             self._child.set_paused(True)
+
+    def kill(self) -> None:
+        """Make the call that is under way raise CrashError. Any thread may do this, and it does not block."""
+        if child := self._child:
+            child.process.kill()
 
     def close(self) -> None:
         child, self._child = self._child, None
@@ -100,7 +108,8 @@ class Sandbox:
 class _Child:
     """One life of the sandbox's process."""
 
-    def __init__(self) -> None:
+    def __init__(self, in_background: bool) -> None:
+        self._flags = getattr(subprocess, "IDLE_PRIORITY_CLASS", 0) if in_background else 0
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
         self._replies: SimpleQueue[Any] = SimpleQueue()
         # Linux ends the child with the thread that started it, so that thread lives as long as the child.
@@ -110,19 +119,22 @@ class _Child:
         if isinstance(started, Exception):
             self._log.close()
             raise QuantizationError(f"cannot start a child process: {started}") from started
-        self._process: subprocess.Popen[bytes] = started
+        self.process: subprocess.Popen[bytes] = started
         self._is_paused = False
+        if in_background and hasattr(os, "setpriority"):
+            with suppress(ProcessLookupError):
+                os.setpriority(os.PRIO_PROCESS, started.pid, _LOWEST_PRIORITY)
 
     def set_paused(self, is_paused: bool) -> None:
         if is_paused != self._is_paused and hasattr(signal, "SIGSTOP"):
             self._is_paused = is_paused
-            self._process.send_signal(signal.SIGSTOP if is_paused else signal.SIGCONT)
+            self.process.send_signal(signal.SIGSTOP if is_paused else signal.SIGCONT)
 
     def send(self, request: object) -> None:
-        assert self._process.stdin
+        assert self.process.stdin
         with suppress(OSError):  # it has died, and `receive` says how
-            pickle.dump(request, self._process.stdin, pickle.HIGHEST_PROTOCOL)
-            self._process.stdin.flush()
+            pickle.dump(request, self.process.stdin, pickle.HIGHEST_PROTOCOL)
+            self.process.stdin.flush()
 
     def receive(self, patience_s: float | None) -> tuple[str, Any]:
         try:
@@ -134,9 +146,9 @@ class _Child:
         return reply
 
     def end(self) -> None:
-        self._process.kill()
+        self.process.kill()
         self._reader.join()
-        for file in (self._process.stdin, self._process.stdout, self._log):
+        for file in (self.process.stdin, self.process.stdout, self._log):
             with suppress(OSError):
                 assert file
                 file.close()
@@ -145,11 +157,12 @@ class _Child:
         start = f"from runtime.quantization.sandbox import serve; serve({os.getpid()})"
         try:
             process = subprocess.Popen(
-                python_command(start),
+                [sys.executable, "-P", "-c", start],  # -P: import nothing from the current folder
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=self._log,
                 env=python_environment(),
+                creationflags=self._flags,
             )
         except Exception as error:
             self._replies.put(error)
@@ -169,7 +182,7 @@ class _Child:
         self._replies.put(None)
 
     def _cause_of_death(self) -> str:
-        status = self._process.returncode
+        status = self.process.returncode
         self._log.seek(max(0, self._log.seek(0, os.SEEK_END) - _TAIL_BYTES))
         lines = self._log.read().decode(errors="replace").strip().splitlines()
         if -status == getattr(signal, "SIGPROF", None):
@@ -177,11 +190,6 @@ class _Child:
         if status < 0:
             return f"the process was ended by a signal: {signal.strsignal(-status)}"
         return f"the process ended with status {status}" + "".join(f": {line}" for line in lines[-1:])
-
-
-def python_command(code: str, *arguments: str) -> list[str]:
-    """Return the command that runs `code` in this Python, which imports nothing from the current folder."""
-    return [sys.executable, "-P", "-c", code, *arguments]
 
 
 def python_environment() -> dict[str, str]:

@@ -24,10 +24,8 @@ from runtime.model.graph import Array, Model, Operator, Subgraph
 from runtime.model.loading import ModelSource, load_model
 from runtime.quantization.accuracy import Target, Tuning, tuned
 from runtime.quantization.formats import format_of
-from runtime.quantization.probes import Probes, drawn, enough, entry_points
 from runtime.quantization.recipe import (
     SCHEMES_WITH_RANGES,
-    IntegerShare,
     OperatorId,
     QuantizationError,
     Quantized,
@@ -36,10 +34,13 @@ from runtime.quantization.recipe import (
     keyed_tensors,
     uniquely_named,
 )
+from runtime.quantization.samples import drawn, enough
 from runtime.quantization.sandbox import time_limit
 from runtime.quantization.verification import Report, measured
 from runtime.session import Session
 
+Probes = dict[str | None, Sequence[Sample]]
+"""Samples for each signature."""
 Tensors = Mapping[str, Sequence[Array | None]]
 """Each tensor's value in each run, by its name."""
 
@@ -106,19 +107,20 @@ class Trial:
         signature: str | None,
         may_draw: bool,
     ) -> None:
-        self.source, self.samples, self.signature = source, samples, signature
+        self.samples, self.signature = samples, signature
         self.model = replace(load_model(source), name=name)
         self.format = format_of(self.model)
         self._named = uniquely_named(self.model)
         self._keys = {tensor.name: key for key, tensor in keyed_tensors(self._named)}
         self._ranges = {name: ranges[key] for name, key in self._keys.items() if key in ranges}
-        self._session = Session(format_of(self._named).loadable(source))
+        self._session = Session(format_of(self._named).source())
         self._session.prepare()
         self._base_cpu_s = _LEAST_CPU_S + _CPU_S_PER_MEGABYTE * self.format.size_bytes() / 1e6
         self._probes: Probes = {}
         given = self._session.signature(signature).subgraph if samples else None
-        for key in entry_points(self._session):
-            if self._session.signature(key).subgraph == given:
+        entry_points: dict[int, str | None] = {e.subgraph: key for key, e in self._session.signatures.items()}
+        for subgraph, key in (entry_points | {self._session.signature().subgraph: None}).items():
+            if subgraph == given:
                 self._probes[signature] = samples
             else:
                 with time_limit(10 * self._base_cpu_s):
@@ -135,9 +137,6 @@ class Trial:
 
     def quantizable_ids(self, scheme: str) -> list[OperatorId]:
         return self.format.quantizable_ids(scheme)
-
-    def integer_share(self, content: bytes) -> IntegerShare:
-        return self.format.integer_share(content)
 
     def verdict(self, recipe: Recipe) -> tuple[Quantized, list[Suspect]]:
         """Return the file, and the places that may be broken. Raise BrokenFileError if a probe fails."""
@@ -181,14 +180,12 @@ class Trial:
                 progress(done, total, what)
 
             step(0, 1, "Tuning")
-            return tuned(
-                self.model, self.source, recipe, self.samples, target, signature=self.signature, progress=step
-            )
+            return tuned(self.model, recipe, self.samples, target, signature=self.signature, progress=step)
 
     def judgement(self, content: bytes, target: Target) -> tuple[Report, str, list[str]]:
         """Return the report on all the samples, what is missed of the target, and what they cannot show."""
         with time_limit(10 * self._base_cpu_s + (len(self.samples) + _OTHER_RUNS) * self._run_cpu_s):
-            report, closeness = measured(self.source, content, self.samples, self.signature)
+            report, closeness = measured(self.model, load_model(content), self.samples, self.signature)
         return report, target.shortfall(closeness), list(closeness.notes())
 
     @cached_property

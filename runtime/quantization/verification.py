@@ -74,6 +74,11 @@ class Report:
     damage: tuple[OperatorDamage, ...] = ()
     """The operators by the damage that each does alone, worst first, if tuning measured it."""
 
+    @property
+    def slowdown(self) -> float:
+        """How many times as long as the float model the quantized one takes."""
+        return self.quantized_latency_ns / max(1, self.float_latency_ns)
+
 
 def verify(
     float_model: ModelSource,
@@ -88,20 +93,19 @@ def verify(
     Outputs are compared on every sample, and operators on the first 32. SQNR is limited to ±200 dB.
     Two files do not tell what each operator does alone, so `damage` takes that from a Tuning.
     """
-    return replace(measured(float_model, quantized_model, samples, signature)[0], damage=tuple(damage))
+    report, _ = measured(load_model(float_model), load_model(quantized_model), samples, signature)
+    return replace(report, damage=tuple(damage))
 
 
 def measured(
-    float_model: ModelSource,
-    quantized_model: ModelSource,
-    samples: Iterable[Sequence[Array]],
-    signature: str | None,
+    original: Model, quantized: Model, samples: Iterable[Sequence[Array]], signature: str | None
 ) -> tuple[Report, Closeness]:
     """Return `verify`'s report, and what it was made from."""
-    original, quantized = load_model(float_model), load_model(quantized_model)
-    float_source = format_of(uniquely_named(original)).loadable(float_model)
-    quantized_source = format_of(quantized).loadable(quantized_model)
-    with Session(float_source) as float_session, Session(quantized_source) as quantized_session:
+    named = uniquely_named(original)
+    with (
+        Session(format_of(named).source()) as float_session,
+        Session(format_of(quantized).source()) as quantized_session,
+    ):
         reference, candidate = Side(float_session, signature), Side(quantized_session, signature)
         if reference.shapes() != candidate.shapes():
             raise QuantizationError(
@@ -131,9 +135,7 @@ def measured(
             quantized_size_bytes=format_of(quantized).size_bytes(),
             float_latency_ns=statistics.median(pair[0] for pair in rounds),
             quantized_latency_ns=statistics.median(pair[1] for pair in rounds),
-            operators=_operator_noise(
-                uniquely_named(original), reference, candidate, closeness.first_samples
-            ),
+            operators=_operator_noise(named, reference, candidate, closeness.first_samples),
             outputs=tuple(
                 OutputNoise(spec.name, noise.sqnr_db() if noise.compared else None, noise.reshaped)
                 for spec, noise in zip(reference.outputs, closeness.noises, strict=True)
@@ -145,7 +147,7 @@ def measured(
 def _operator_noise(
     model: Model, reference: Side, candidate: Side, samples: Sequence[Sequence[Array]]
 ) -> tuple[OperatorNoise, ...]:
-    quantizable = {op.index for op in format_of(model).quantizable_operators()}
+    quantizable = format_of(model).quantizable_indexes()
     noises = tensor_noises(reference, candidate, samples)
     rows = []
     for subgraph, operator in model.operators():

@@ -44,7 +44,7 @@ _BLANK = "An input of {} was zero throughout calibration, so its scale is a gues
 class LiteRTFormat:
     model: Model
 
-    def check(self, scheme: str, float_io: bool, *, is_serving: bool = False) -> None:
+    def check(self, scheme: str, float_io: bool) -> None:
         """Raise unless the model can be quantized in this way."""
         for tensor in (tensor for graph in self.model.subgraphs for tensor in graph.tensors):
             if tensor.is_quantized:
@@ -92,8 +92,9 @@ class LiteRTFormat:
             ]
         return ids
 
-    def quantizable_operators(self) -> list[Operator]:
-        return [operator for _, operator in self.model.operators()]
+    def quantizable_indexes(self) -> set[int]:
+        """Return the indexes with which `keep_float` may change something."""
+        return {operator.index for _, operator in self.model.operators()}
 
     def integer_share(self, content: bytes) -> IntegerShare:
         """An operator is integer if it reads a quantized tensor, or touches no float one."""
@@ -116,8 +117,8 @@ class LiteRTFormat:
             integer_weight_bytes=sum(size for size, is_integer in weights if is_integer),
         )
 
-    def loadable(self, origin: ModelSource) -> ModelSource:
-        """Return what a Session should open to run this model, which was read from `origin`."""
+    def source(self) -> ModelSource:
+        """Return what a Session, or another process, should open to get this model."""
         return tflite_bytes(self.model)
 
     def size_bytes(self) -> int:

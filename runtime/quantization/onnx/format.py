@@ -5,11 +5,10 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any
 
 from instrument import OptapError, TensorKey, UsageError
-from runtime.model.graph import Model, OnnxFile, Operator
+from runtime.model.graph import Model, OnnxFile
 from runtime.model.loading import ModelSource
 from runtime.model.onnx_reader import all_graphs
 from runtime.quantization.onnx.float_graph import FloatGraph, float_graph_of
@@ -42,9 +41,7 @@ class OnnxFormat:
     file: OnnxFile
     _by_opset: dict[int, FloatGraph] = field(default_factory=dict, init=False, repr=False, compare=False)
 
-    def check(self, scheme: str, float_io: bool, *, is_serving: bool = False) -> None:
-        if is_serving:
-            raise UsageError("an ONNX model cannot be quantized while it serves; use `optap quantize`")
+    def check(self, scheme: str, float_io: bool) -> None:
         if any(operator.type in _QUANTIZED_TYPES for _, operator in self.model.operators()):
             raise QuantizationError(f"{self.model.name} is already quantized; give its float original")
         if scheme == "int16":
@@ -69,13 +66,11 @@ class OnnxFormat:
 
     def quantizable_ids(self, scheme: str) -> list[OperatorId]:
         """Return the operators whose weights the scheme changes. Those between them follow suit."""
-        if scheme == "float16":
-            return sorted(Rewriting(self._float_graph(scheme), Recipe(scheme, {}), {}).changed)
-        return list(self._ids_with_8_bit_weights)
+        like = scheme if scheme == "float16" else "weight-only"  # all others change the same weights
+        return sorted(Rewriting(self._float_graph(like), Recipe(like, {}), {}).changed)
 
-    def quantizable_operators(self) -> list[Operator]:
-        graph = self.model.subgraphs[0]
-        return [graph.operators[index] for subgraph, index in self._ids_with_8_bit_weights if subgraph == 0]
+    def quantizable_indexes(self) -> set[int]:
+        return {index for subgraph, index in self.quantizable_ids("weight-only") if subgraph == 0}
 
     def integer_share(self, content: bytes) -> IntegerShare:
         import onnx
@@ -99,8 +94,8 @@ class OnnxFormat:
         verdicts = list(_verdicts(nodes, set(stored), eight_bit))
         return IntegerShare(len(verdicts), sum(verdicts), integer_bytes + float_bytes, integer_bytes)
 
-    def loadable(self, origin: ModelSource) -> ModelSource:
-        return origin
+    def source(self) -> ModelSource:
+        return self.file.path if self.file.path and self.file.data_files else self.file.read()
 
     def size_bytes(self) -> int:
         return self.file.size_bytes
@@ -118,10 +113,6 @@ class OnnxFormat:
                 f"{self.model.name} cannot be brought to opset {opset} without local functions"
                 f" ({' '.join(str(error).split())}); export it again with a newer opset"
             ) from error
-
-    @cached_property
-    def _ids_with_8_bit_weights(self) -> list[OperatorId]:
-        return sorted(Rewriting(self._float_graph("weight-only"), Recipe("weight-only", {}), {}).changed)
 
     def _named(self, ranges: Mapping[TensorKey, Range]) -> dict[str, Range]:
         """Return the main graph's usable ranges, by the names of their tensors."""

@@ -8,9 +8,10 @@ from instrument import OptapError
 from runtime import Session, calibrate, sample
 from runtime.model.loading import load_model
 from runtime.quantization import verify
-from runtime.quantization.accuracy import Target, split, tuned
+from runtime.quantization.accuracy import Target, tuned
 from runtime.quantization.formats import format_of
 from runtime.quantization.recipe import Recipe, ranges_of_model
+from runtime.quantization.samples import split
 from sinks import read_ranges
 
 DIGITS = [[image[None]] for image in sample.digits()[0][:120]]
@@ -48,11 +49,10 @@ def test_the_search_keeps_only_what_does_the_damage(digits, spoiled):
     (model, sound), (recipe, culprit) = digits, spoiled
     goal_db = report_of(model, sample.MODEL, sound, DIGITS).sqnr_db - 6
     assert report_of(model, sample.MODEL, recipe, DIGITS).sqnr_db < goal_db
-    assert abs(tuned(model, sample.MODEL, recipe, DIGITS).damage[0].index - culprit) <= 1
+    assert abs(tuned(model, recipe, DIGITS).damage[0].index - culprit) <= 1
     steps = []
     tuning = tuned(
         model,
-        sample.MODEL,
         recipe,
         DIGITS,
         Target(sqnr_db=goal_db),
@@ -75,21 +75,21 @@ def test_the_halves_share_no_sample():
 @pytest.mark.parametrize(("goal_db", "verdict"), [(5, "is reached"), (150, "is out of reach")])
 def test_nothing_stays_in_float_for_a_target_that_is_met_or_out_of_reach(digits, goal_db, verdict):
     model, recipe = digits
-    tuning = tuned(model, sample.MODEL, recipe, DIGITS, Target(sqnr_db=goal_db))
+    tuning = tuned(model, recipe, DIGITS, Target(sqnr_db=goal_db))
     assert (tuning.is_reached, tuning.recipe.keep_float) == (goal_db == 5, frozenset())
     assert verdict in tuning.notes[-1]
 
 
 def test_a_target_needs_samples_to_hold_out(digits):
     with pytest.raises(OptapError, match="too few samples"):
-        tuned(digits[0], sample.MODEL, digits[1], DIGITS[:1], Target(same_answers=0.9))
+        tuned(digits[0], digits[1], DIGITS[:1], Target(same_answers=0.9))
 
 
 def test_same_answers_cannot_be_asked_of_an_autoencoder(corpus):
     path = corpus / "models/anomaly_float.tflite"
     samples = np.random.default_rng(0).normal(size=(4, 1, 1, 640)).astype(np.float32)
     with pytest.raises(OptapError, match="--min-sqnr-db"):
-        tuned(load_model(path), path, Recipe("weight-only", {}), list(samples), Target(same_answers=0.9))
+        tuned(load_model(path), Recipe("weight-only", {}), list(samples), Target(same_answers=0.9))
 
 
 @pytest.fixture
@@ -104,7 +104,7 @@ def test_biases_of_mobilenet_are_corrected_with_samples_and_without(corpus, tmp_
     model, recipe = recipe_for(path, calibration, tmp_path)
     plain_db = report_of(model, path, recipe, test).sqnr_db
     for samples in ([], calibration):
-        tuning = tuned(model, path, recipe, samples, Target(0, -200) if samples else Target())
+        tuning = tuned(model, recipe, samples, Target(0, -200) if samples else Target())
         assert report_of(model, path, tuning.recipe, test).sqnr_db > plain_db + 4
 
 
@@ -113,7 +113,7 @@ def test_biases_of_an_onnx_model_are_corrected(corpus, tmp_path, unranked):
     photos = np.load(corpus / "data/photos_224.npz")["x"].transpose(0, 3, 1, 2) / np.float32(128) - 1
     samples = [[np.pad(photo, [(0, 0), (0, 16), (0, 96)], "reflect")[None]] for photo in photos]
     model, recipe = recipe_for(path, samples, tmp_path)
-    corrected = tuned(model, path, recipe, samples[:4], Target(0, -200)).recipe
+    corrected = tuned(model, recipe, samples[:4], Target(0, -200)).recipe
     before, after = (report_of(model, path, each, samples[4:]) for each in (recipe, corrected))
     gains_db = [new.sqnr_db - old.sqnr_db for old, new in zip(before.outputs, after.outputs, strict=True)]
     assert min(gains_db) > 0 and max(gains_db) > 1
@@ -125,4 +125,4 @@ def test_drawn_inputs_that_are_unlike_the_real_ones_correct_nothing(corpus, tmp_
     images = np.load(corpus / "data/cifar10_calibration.npz")["x"][:20, None, None].astype(np.float32)
     model, recipe = recipe_for(path, images, tmp_path)
     ranges = {key: (0, 25500) if key.position < 0 else bounds for key, bounds in recipe.ranges.items()}
-    assert not tuned(model, path, replace(recipe, ranges=ranges), []).recipe.bias_shifts
+    assert not tuned(model, replace(recipe, ranges=ranges), []).recipe.bias_shifts

@@ -14,7 +14,6 @@ from runtime.model.builder import SubgraphBuilder
 from runtime.model.graph import ABSENT, Model, Tensor
 from runtime.model.loading import load_model
 from runtime.model.tflite_writer import write_tflite
-from runtime.quantization import quantize
 from runtime.quantization.litert.format import LiteRTFormat
 from runtime.quantization.recipe import SCHEMES, SCHEMES_WITH_RANGES, Recipe
 from tests.random_tflite import RandomGraph
@@ -234,7 +233,7 @@ def test_random_graphs_need_no_repair(tmp_path, seed):
 
 
 @pytest.mark.parametrize("seed", range(100, 108))
-def test_random_graphs_keep_the_guarantee(tmp_path, seed):
+def test_random_graphs_keep_the_guarantee(quantize, tmp_path, seed):
     graph, scheme, float_io = RandomGraph(seed), ("int8", "int8", "int8", *SCHEMES)[seed % 8], seed % 3 > 0
     samples = [graph.sample() for _ in range(8)]
     ranges, float_io = record(graph.content, samples, tmp_path), float_io or scheme not in SCHEMES_WITH_RANGES

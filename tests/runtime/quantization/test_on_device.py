@@ -2,21 +2,26 @@ import itertools
 import json
 import multiprocessing
 import os
+import subprocess
+import sys
+import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import pytest
 from filelock import FileLock
 
 from instrument import Every, Observer, OptapError
-from runtime import Config, Session, sample
+from runtime import Config, Session, quantization, sample
 from runtime.model.loading import load_model
-from runtime.quantization import Report, State, quantize_on_device
-from runtime.quantization.worker import Progress
+from runtime.quantization import Report, State
+from runtime.quantization.worker import JobFolder
 from runtime.training import Trainer
 
 IMAGES, LABELS = sample.digits()
+quantize_on_device = partial(quantization.quantize_on_device, max_slowdown=np.inf)  # whatever the load
 
 
 def serve_until_done(session, job):
@@ -71,7 +76,7 @@ def quantize_in(workspace):
 
 
 def progress_in(workspace):
-    return Progress(workspace / "quantization" / load_model(sample.MODEL).hash)
+    return JobFolder(workspace / "quantization" / load_model(sample.MODEL).hash)
 
 
 def test_processes_that_share_a_workspace_serve_one_model(tmp_path):
@@ -89,7 +94,7 @@ def test_waiting_for_another_process_can_be_cancelled(tmp_path):
     with FileLock(progress.lock), Session(sample.MODEL, Config(workspace=tmp_path)) as session:
         job = quantize_on_device(session, kept_samples=1)
         assert not job.wait(0.3)
-        assert not progress.float_model.exists()
+        assert not progress.quantized_model.exists()
         job.cancel()
         assert job.wait(30)
     assert job.state is State.CANCELLED
@@ -103,7 +108,7 @@ def test_a_slower_process_does_not_replace_more_samples_with_fewer(tmp_path):
 
 
 def test_pickled_samples_count_as_absent(tmp_path):
-    progress = Progress(tmp_path)
+    progress = JobFolder(tmp_path)
     np.savez(progress.samples, **{"0.0": np.array([1.0], object)})
     assert progress.load_samples() == []
 
@@ -135,7 +140,7 @@ def test_an_onnx_model_is_refused_at_once(corpus):
 
 
 def test_a_verdict_without_outputs_is_still_read(tmp_path):
-    progress, report = Progress(tmp_path), Report(10, 0, 1.0, 30, 4, 1, 100, 50, ())
+    progress, report = JobFolder(tmp_path), Report(10, 0, 1.0, 30, 4, 1, 100, 50, ())
     progress.quantized_model.write_bytes(b"model")
     progress.save_verdict(report)
     verdict = json.loads(progress.verdict.read_text())
@@ -188,3 +193,39 @@ def test_it_searches_before_it_rejects(tmp_path):
     assert job.report.samples == 25
     assert job.report.damage
     assert progress.load_verdict() == job.report
+
+
+def test_a_slower_result_is_rejected_unless_it_is_allowed(tmp_path, caplog):
+    files = progress_in(tmp_path)
+    files.folder.mkdir(parents=True)
+    files.quantized_model.write_bytes(sample.MODEL.read_bytes())
+    files.save_verdict(Report(10, 0, 1.0, 30, 4, 1, 100, 120, ()))
+    with Session(sample.MODEL, Config(workspace=tmp_path)) as session:
+        assert quantization.quantize_on_device(session).state is State.REJECTED
+        assert "1.20 times as long" in caplog.text
+        assert quantize_on_device(session, max_slowdown=1.5).state is State.SWAPPED
+
+
+def test_without_a_workspace_no_input_is_saved_and_cancelling_ends_the_worker(tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    monkeypatch.setattr("runtime.quantization.on_device.write_quantized", endless_work)
+    with Session(sample.MODEL) as session:
+        job = quantize_on_device(session, sample=Every(1), kept_samples=30, max_runs=5)
+        while not list(tmp_path.glob("*/scratch")) and not job.wait(0.002):
+            session.run(IMAGES[:1])
+        assert not list(tmp_path.glob("*/*.npz"))
+        job.cancel()
+        assert job.wait(30)
+    assert (job.state, list(tmp_path.iterdir())) == (State.CANCELLED, [])
+
+
+def endless_work(files, *_, progress):
+    files.scratch.mkdir()
+    time.sleep(600)
+
+
+def test_a_program_that_ends_before_the_job_leaves_no_folder(tmp_path):
+    program = "import runtime as r, runtime.sample as s, runtime.quantization as q\n"
+    program += "q.quantize_on_device(r.Session(s.MODEL))"
+    subprocess.run([sys.executable, "-c", program], env={**os.environ, "TMPDIR": str(tmp_path)}, check=True)
+    assert not list(tmp_path.glob("optap-quantization-*"))

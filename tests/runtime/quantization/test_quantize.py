@@ -9,7 +9,7 @@ from optap.cli.quantize import _warnings
 from runtime import Session, calibrate, sample
 from runtime.inputs.samples import random_samples
 from runtime.model.loading import load_model
-from runtime.quantization import Report, quantize, verify
+from runtime.quantization import Report, verify
 from runtime.quantization.recipe import ranges_by_name, ranges_of_model
 
 DIGITS = [[image[None]] for image in sample.digits()[0]]
@@ -27,7 +27,7 @@ def ranges(tmp_path):
 
 
 @pytest.mark.parametrize("is_spoiled", [False, True])
-def test_resnet_keeps_its_accuracy(corpus, tmp_path, is_spoiled):
+def test_resnet_keeps_its_accuracy(quantize, corpus, tmp_path, is_spoiled):
     model, test = corpus / "models/resnet8_float.tflite", np.load(corpus / "data/cifar10_test.npz")
     images = np.load(corpus / "data/cifar10_calibration.npz")["x"].astype(np.float32)
     if is_spoiled:
@@ -44,7 +44,7 @@ def test_resnet_keeps_its_accuracy(corpus, tmp_path, is_spoiled):
 @pytest.mark.parametrize(
     "options", [{}, {"scheme": "int16"}, {"scheme": "weight-only"}, {"float_io": False}, {"rule": "absolute"}]
 )
-def test_options(ranges, tmp_path, options):
+def test_options(quantize, ranges, tmp_path, options):
     out = quantize(sample.MODEL, ranges, tmp_path / "q.tflite", **options)
     report = verify(sample.MODEL, out, DIGITS)
     assert report.same_answers > 0.97
@@ -54,7 +54,7 @@ def test_options(ranges, tmp_path, options):
         assert (session.inputs[0].dtype == np.float32) == options.get("float_io", True)
 
 
-def test_an_operator_can_stay_in_float(ranges, tmp_path):
+def test_an_operator_can_stay_in_float(quantize, ranges, tmp_path):
     index = next(op.index for _, op in load_model(sample.MODEL).operators() if op.type == "CONV_2D")
     out = quantize(sample.MODEL, ranges, tmp_path / "q.tflite", keep_float=[index])
     types = [
@@ -72,7 +72,7 @@ def test_an_operator_can_stay_in_float(ranges, tmp_path):
         "toy_transformer_two_signatures.tflite",
     ],
 )
-def test_other_kinds_of_model(corpus, tmp_path, name):
+def test_other_kinds_of_model(quantize, corpus, tmp_path, name):
     model = corpus / "models" / name
     with Session(model) as session:
         for key in session.signatures or [None]:
@@ -88,7 +88,7 @@ def test_other_kinds_of_model(corpus, tmp_path, name):
     assert 5 < report.sqnr_db < 200
 
 
-def test_refusals(corpus, ranges, tmp_path):
+def test_refusals(quantize, corpus, ranges, tmp_path):
     out = tmp_path / "q.tflite"
     for model, given, options, cause in [
         (corpus / "models/resnet8_float.tflite", ranges, {}, "another model"),
@@ -146,15 +146,25 @@ def test_calibrate_advises_no_option_that_it_lacks(optap, tmp_path):
     assert "r.json exists; remove it" in optap("calibrate", sample.MODEL, *options, status=2).stderr
 
 
-def test_the_quantizer_draws_no_bar_and_leaves_the_root_logger_alone(corpus, tmp_path, capsys, monkeypatch):
+def test_the_quantizer_draws_no_bar_and_leaves_the_root_logger_alone(
+    quantize, corpus, tmp_path, capsys, monkeypatch
+):
     with monkeypatch.context() as patch:
         patch.setattr(logging.root, "handlers", [])
-        quantize(corpus / "models/deeplabv3_257_float.tflite", None, tmp_path / "q", scheme="weight-only")
+        out = quantize(
+            corpus / "models/deeplabv3_257_float.tflite", None, tmp_path / "q", scheme="weight-only"
+        )
         assert logging.root.handlers == []
-    assert capsys.readouterr() == ("", "")
+    printed, warned = capsys.readouterr()
+    assert (printed, warned.count("\n")) == ("", 1)
+    assert warned.startswith(f"{out}: Its accuracy is not verified")
 
 
 @pytest.mark.parametrize(("latency_ns", "expected"), [(110, None), (600, "6.0 times")])
 def test_a_slow_result_is_warned_of(latency_ns, expected):
     report = Report(10, 0, 1, 30, 4, 1, 100, latency_ns, ())
     assert [expected in text for text in _warnings(report, 4, 1)] == [True] * bool(expected)
+
+
+def test_a_result_that_nothing_judged_is_warned_of():
+    assert ["not verified" in text for text in _warnings(None, 4, 1)] == [True]

@@ -5,7 +5,6 @@ import pytest
 
 from runtime import Session, calibrate
 from runtime.model.loading import load_model
-from runtime.quantization import quantize
 from runtime.quantization.formats import format_of
 from runtime.quantization.recipe import Recipe, ranges_of_model
 from sinks import read_ranges
@@ -39,7 +38,7 @@ def assert_stands_in_for(original, quantized, samples):
 
 
 @pytest.mark.parametrize(("seed", "scheme"), list(enumerate(("int8", "int8", "int8", *WITHOUT_RANGES), 100)))
-def test_quantize_writes_a_file_that_stands_in(tmp_path, seed, scheme):
+def test_quantize_writes_a_file_that_stands_in(quantize, tmp_path, seed, scheme):
     content, samples = recorded(seed, tmp_path / "ranges")
     ranges = tmp_path / "ranges" if scheme == "int8" else None
     out = quantize(content, ranges, tmp_path / "q.onnx", scheme=scheme, rule="absolute")

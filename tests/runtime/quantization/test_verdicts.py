@@ -10,9 +10,9 @@ from runtime.model.graph import Model, Operator, Subgraph, Tensor
 from runtime.model.loading import load_model
 from runtime.model.tflite_writer import write_tflite
 from runtime.quantization import Sandbox, quantize_with_outcome
-from runtime.quantization.held_samples import divided
-from runtime.quantization.joins import uneven_joins
 from runtime.quantization.recipe import keyed_tensors
+from runtime.quantization.repairs import uneven_joins
+from runtime.quantization.samples import divided
 from tests.runtime.quantization.test_repairs import ROWS, noise, onnx_chain, onnx_model, tflite_chain
 
 
