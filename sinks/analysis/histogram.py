@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import pairwise
 from typing import Generic, TypeVar
 
@@ -135,7 +136,9 @@ class Histograms(Generic[_Key]):
             self._parts = [Histogram(*(sums[name].to_numpy() for name in ("bucket", "count_sum", "ns_sum")))]
             self._pending_rows = 0
 
+    @cached_property
     def by_key(self) -> dict[_Key, Histogram]:
+        """The histograms that have counts. Nothing may be added once they have been asked for."""
         self.compact()
         if not self._parts:
             return {}

@@ -221,7 +221,7 @@ def _section(overview: Row, events: SummaryTotals, examples: _Examples, summary:
     if section["count"] and (runs := examples.runs.get(key)) and runs.slowest:
         times = {
             series: histogram
-            for series, histogram in events.time_by_latency.by_key().items()
+            for series, histogram in events.time_by_latency.by_key.items()
             if (series.owner.number, series.plan, series.is_cold) == key and not series.is_failed
         }
         latency = Histogram.total([times[series] for series in times if series.kind == Kind.RUN])

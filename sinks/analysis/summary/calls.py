@@ -206,14 +206,12 @@ class CallTotals(Tally):
         return {name: self._sum(own).quantile_ns(0.5) if own else None for name, own in found.items()}
 
     @cached_property
-    def _by_kind(self) -> dict[CallKind, Histogram]:
-        return self._histograms.by_key()
-
-    @cached_property
     def _kinds(self) -> dict[tuple[ModelIdentity, Group], list[CallKind]]:
         """A block counts as a model's call only if the model has no others, which would lie inside it."""
-        called = {kind.model for kind in self._by_kind if not kind.flags & Flag.BLOCK}
-        kinds = (kind for kind in self._by_kind if not (kind.flags & Flag.BLOCK and kind.model in called))
+        called = {kind.model for kind in self._histograms.by_key if not kind.flags & Flag.BLOCK}
+        kinds = (
+            kind for kind in self._histograms.by_key if not (kind.flags & Flag.BLOCK and kind.model in called)
+        )
         return dict(grouped(kinds, lambda kind: (kind.model, kind.group)))
 
     def _of_model(self, number: int | None) -> list[CallKind]:
@@ -240,10 +238,10 @@ class CallTotals(Tally):
         return rows
 
     def _sum(self, kinds: Iterable[CallKind]) -> Histogram:
-        return Histogram.total([self._by_kind[kind] for kind in kinds])
+        return Histogram.total([self._histograms.by_key[kind] for kind in kinds])
 
     def _count(self, kinds: Iterable[CallKind]) -> int:
-        return sum(self._by_kind[kind].count for kind in kinds)
+        return sum(self._histograms.by_key[kind].count for kind in kinds)
 
     def _add_shapes(
         self, rows: Rows, index: Numbers, examples: Numbers, kinds: list[CallKind], elements: Numbers
@@ -347,12 +345,12 @@ class RequestTotals(Tally):
 
     def latency(self, name: str) -> Histogram | None:
         """Return the latencies of the requests with this name, if there are any."""
-        parts = [latency for key, latency in self._sums["duration_ns"].by_key().items() if key[0] == name]
+        parts = [latency for key, latency in self._sums["duration_ns"].by_key.items() if key[0] == name]
         return Histogram.total(parts) if parts else None
 
     def rows(self) -> list[Row]:
         """Return a row for each name and group. The name that took the most time comes first."""
-        latencies, in_models, in_collector, calls, failed = (sums.by_key() for sums in self._sums.values())
+        latencies, in_models, in_collector, calls, failed = (sums.by_key for sums in self._sums.values())
         totals_ns: Counter[str] = Counter()
         for (name, _), latency in latencies.items():
             totals_ns[name] += latency.total_ns

@@ -72,7 +72,7 @@ class GenerationTotals(Tally):
 
     def rows(self) -> list[Row]:
         """Return a row of `GENERATION_SCHEMA` for each model, the busiest first."""
-        histograms, rows = self._histograms.by_key(), []
+        histograms, rows = self._histograms.by_key, []
         namesakes = Counter(name for name, _ in self._counts)
         for model, count in self._counts.most_common():
             (name, origin), row = model, dict.fromkeys(GENERATION_SCHEMA.names)

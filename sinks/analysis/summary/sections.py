@@ -21,14 +21,9 @@ _EVENT_TYPES = {
 class Section:
     """The runs of one model on one plan."""
 
-    def __init__(
-        self,
-        histograms: Mapping[Series, Histogram],
-        by_latency: Mapping[Series, Histogram],
-        totals: SummaryTotals,
-    ) -> None:
-        """`by_latency` is the totals' `time_by_latency`."""
-        self._totals, self._catalog, self._by_latency = totals, totals.log.catalog, by_latency
+    def __init__(self, histograms: Mapping[Series, Histogram], totals: SummaryTotals) -> None:
+        self._totals, self._catalog = totals, totals.log.catalog
+        self._by_latency = totals.time_by_latency.by_key
         self._run_counts = dict.fromkeys(("warm_runs", "cold_runs", "failed_runs", "outlier_runs"), 0)
         for series, histogram in histograms.items():
             if series.kind == Kind.RUN:
@@ -99,8 +94,8 @@ class Section:
                 | {"name": self._catalog.row("operators", *self._totals.names[series], *key).get("name", "")}
                 | {"backend": ", ".join(sorted({series.backend for series in group})), **self._part(group)}
             )
-            if self._totals.amounts and kind == Kind.OPERATOR:
-                rows[-1]["mean_amounts"] = self._totals.amounts.means(group, rows[-1]["count"])
+            if self._totals.sums_amounts and kind == Kind.OPERATOR:
+                rows[-1]["mean_amounts"] = self._totals.mean_amounts(group, rows[-1]["count"])
         return rows
 
     def _part(self, group: Collection[Series]) -> Row:
@@ -109,7 +104,7 @@ class Section:
             calls, total_ns = self._typical(group)
             row |= {"per_run_ns": round(total_ns / self._runs), "share": total_ns / max(1, self._runs_ns)}
             row["calls_per_run"] = calls / self._runs
-            if calls and not self._totals.amounts:  # amounts that vary are means over all runs
+            if calls and not self._totals.sums_amounts:  # amounts that vary are means over all runs
                 row["typical_ns"] = total_ns / calls
             if self._extra_ns > 0:
                 extra_ns = self._slow(group)[1] - self._slow_runs * total_ns / self._runs

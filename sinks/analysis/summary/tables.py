@@ -199,16 +199,16 @@ def _add_sections(
     tables: dict[str, list[Row]], totals: SummaryTotals, calls: CallTotals, by: Collection[str]
 ) -> list[str]:
     """Add the rows of all sections to the tables, and return the notes on them."""
-    histograms, by_latency = totals.histograms.by_key(), totals.time_by_latency.by_key()
+    histograms = totals.histograms.by_key
     sections = grouped(histograms, lambda series: series.section)
     operators = {(s.backend, s.phase) for s in histograms if s.kind in (Kind.OPERATOR, Kind.KERNEL)}
     has_runs = bool(histograms or tables["models"] or tables["requests"])
     found = list(notes.empty_selection(totals.log.sieve, operators, has_runs=has_runs))
     in_order = sorted(sections, key=lambda key: (key[0].number is None, key[0].number, *key[1:]))
     for number, (model, plan, group) in enumerate(in_order):
-        rows = Section(
-            {series: histograms[series] for series in sections[model, plan, group]}, by_latency, totals
-        ).rows(by)
+        rows = Section({series: histograms[series] for series in sections[model, plan, group]}, totals).rows(
+            by
+        )
         (section,) = rows["sections"]
         section |= {**vars(model), "model": model.number, "plan": plan, "group": group.name}
         section |= calls.section_columns(model, plan, group)

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Collection
 from enum import IntEnum
 from typing import NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from numpy.typing import NDArray
 
 from instrument import SUBGRAPH_TAG
 from sinks.analysis.histogram import Histograms
@@ -18,7 +18,7 @@ from sinks.analysis.rows import Tally
 from sinks.analysis.runs import COLUMNS, NOBODY, Numbers, PlacedEvents, codes, groups_of
 from sinks.analysis.scan import Log
 from sinks.analysis.summary.grouping import Group, Grouping
-from sinks.arrow.catalog import Catalog, Row
+from sinks.arrow.catalog import Row
 from sinks.arrow.schema import AMOUNTS, OPERATOR_KEY
 
 _NAMING_COLUMNS = ("source", "model", "metadata1", "metadata2", "phase", "tag", "backend")
@@ -66,46 +66,9 @@ def amounts_vary(log: Log) -> bool:
     return False
 
 
-class AmountTotals:
-    """For each series, the sum of each of the `AMOUNTS`. It is NaN if the log lacks that of some call."""
-
-    def __init__(self, catalog: Catalog) -> None:
-        self._catalog = catalog
-        self._totals: dict[Series, NDArray[np.float64]] = {}
-
-    def add(self, events: PlacedEvents, number: Numbers, series: Sequence[Series]) -> None:
-        """`number` has each event's position in `series`."""
-        rows = np.flatnonzero(events.is_operator & (number != NOBODY))
-        # An event has its own amounts only where they differ from the first ones of its process.
-        group, examples = groups_of([number[rows], events.source[rows]])
-        keys = events.batch.select(OPERATOR_KEY).take(rows[examples]).to_pylist()
-        firsts = [self._catalog.row("operator_facts", *key.values()) for key in keys]
-        details = events.batch["detail"].take(rows).fill_null("").dictionary_encode()
-        sums = []
-        for name in AMOUNTS:
-            own = _amount_in(details.dictionary, name)[details.indices.to_numpy()]
-            first = np.array([row.get(name) or np.nan for row in firsts])[group]
-            sums.append(np.bincount(group, np.where(np.isnan(own), first, own)))
-        for at, totals in zip(number[rows[examples]].tolist(), np.transpose(sums), strict=True):
-            self._add(series[at], totals)
-
-    def merge(self, other: AmountTotals) -> None:
-        for series, totals in other._totals.items():
-            self._add(series, totals)
-
-    def means(self, group: Iterable[Series], calls: int) -> Row:
-        """Return the mean of each amount over the calls of these series, or None where it is not known."""
-        unknown = np.full(len(AMOUNTS), np.nan)
-        totals = np.sum([self._totals.get(series, unknown) for series in group], axis=0)
-        return {name: round(n / calls) if n >= 0 else None for name, n in zip(AMOUNTS, totals, strict=True)}
-
-    def _add(self, series: Series, totals: NDArray[np.float64]) -> None:
-        self._totals[series] = self._totals.get(series, 0) + totals
-
-
-def _amount_in(details: pa.Array, name: str) -> NDArray[np.float64]:
+def _amount_in(details: pa.Array, name: str) -> Numbers:
     found = pc.struct_field(pc.extract_regex(details, rf'"{name}":(?P<amount>\d+)'), "amount")
-    amounts: NDArray[np.float64] = found.cast(pa.float64()).to_numpy(zero_copy_only=False)
+    amounts: Numbers = found.cast(pa.float64()).to_numpy(zero_copy_only=False)
     return amounts
 
 
@@ -113,13 +76,14 @@ class SummaryTotals(Tally):
     """A summary's tally of the events: a histogram for each `Series`."""
 
     def __init__(self, log: Log, *, sums_amounts: bool, grouping: Grouping) -> None:
-        self.log, self._grouping = log, grouping
+        self.log, self.sums_amounts, self._grouping = log, sums_amounts, grouping
         self.histograms = Histograms[Series]()
         self.time_by_latency = Histograms[Series]()
         """Each series' time, in the buckets of its runs' latencies, as stalls are known only at the end."""
         self.columns = (*COLUMNS, *grouping.columns("events"), *["detail"] * sums_amounts)
         self.runs = 0
-        self.amounts = AmountTotals(log.catalog) if sums_amounts else None
+        self._amounts: dict[tuple[Series, str], float] = defaultdict(float)
+        """For each series, the sum of each of the `AMOUNTS`. It is NaN if the log lacks that of some call."""
         self.names: dict[Series, Origin] = {}
         """For each series, where the catalog describes its operator."""
 
@@ -135,13 +99,13 @@ class SummaryTotals(Tally):
         numbers, self_ns, owner = number[rows], events.self_ns[rows], events.owner[rows]
         self.histograms.count(numbers, self_ns)
         self.time_by_latency.count(numbers, events.numbers("duration_ns")[owner], self_ns)
-        if self.amounts:
-            self.amounts.add(events, number, self.histograms.keys)
+        if self.sums_amounts:
+            self._add_amounts(events, number)
 
     def merge(self, other: Self) -> None:
         self.runs += other.runs
-        if self.amounts and other.amounts:
-            self.amounts.merge(other.amounts)
+        for key, total in other._amounts.items():
+            self._amounts[key] += total
         self.names = other.names | self.names
         self.histograms.merge(other.histograms)
         self.time_by_latency.merge(other.time_by_latency)
@@ -149,6 +113,27 @@ class SummaryTotals(Tally):
     def compact(self) -> None:
         self.histograms.compact()
         self.time_by_latency.compact()
+
+    def mean_amounts(self, group: Collection[Series], calls: int) -> Row:
+        """Return the mean of each amount over the calls of these series, or None where it is not known."""
+        totals = {
+            name: sum(self._amounts.get((series, name), np.nan) for series in group) for name in AMOUNTS
+        }
+        return {name: round(total / calls) if total >= 0 else None for name, total in totals.items()}
+
+    def _add_amounts(self, events: PlacedEvents, number: Numbers) -> None:
+        """An event has its own amounts only where they differ from the first ones of its process."""
+        rows = np.flatnonzero(events.is_operator & (number != NOBODY))
+        group, examples = groups_of([number[rows], events.source[rows]])
+        keys = events.batch.select(OPERATOR_KEY).take(rows[examples]).to_pylist()
+        firsts = [self.log.catalog.row("operator_facts", *key.values()) for key in keys]
+        details = events.batch["detail"].take(rows).fill_null("").dictionary_encode()
+        for name in AMOUNTS:
+            own = _amount_in(details.dictionary, name)[details.indices.to_numpy()]
+            first = np.array([row.get(name) or np.nan for row in firsts])[group]
+            totals = np.bincount(group, np.where(np.isnan(own), first, own))
+            for at, total in zip(number[rows[examples]].tolist(), totals.tolist(), strict=True):
+                self._amounts[self.histograms.keys[at], name] += total
 
     def _series_numbers(self, events: PlacedEvents, kind: Numbers) -> Numbers:
         """Return the number of each row's series, or NOBODY for a row that is not counted."""
