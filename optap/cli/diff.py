@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Sequence
-from typing import Annotated, NamedTuple
+from typing import Annotated
 
 import typer
 
@@ -24,11 +24,8 @@ _HEADLINES = {
     "unknown": "Cannot tell.",
 }
 
-
-class _Table(NamedTuple):
-    title: str
-    headings: list[str]
-    rows: list[list[str]]
+_Table = tuple[str, list[str], list[list[str]]]
+"""A title, the headings and the rows."""
 
 
 def diff(
@@ -97,9 +94,9 @@ def _tables(result: sinks.Diff, top: int) -> Iterator[_Table]:
     headings = [">before", ">after", ">ratio", ">95% interval", ">machine", "verdict", "name"]
     if requests := result.requests.to_pylist():
         cut = f", the first {top} of {len(requests):,}" * (len(requests) > top)
-        yield _Table(f"Requests (median µs{cut})", headings, [_whole_run(row) for row in requests[:top]])
+        yield f"Requests (median µs{cut})", headings, [_whole_run(row) for row in requests[:top]]
     if runs := result.runs.to_pylist():
-        yield _Table("Whole runs (median µs)", headings, [_whole_run(row) for row in runs])
+        yield "Whole runs (median µs)", headings, [_whole_run(row) for row in runs]
     operators, unmatched = result.operators.to_pylist(), result.unmatched.to_pylist()
     keys = place_columns(operators + unmatched)
     place = [place_heading(keys), "type"]
@@ -114,14 +111,11 @@ def _tables(result: sinks.Diff, top: int) -> Iterator[_Table]:
     ):
         if cells := [[*_place(row, keys), *_change(row), row["name"]] for row in rows[:top]]:
             headings = [*place, ">before", ">after", ">ratio", ">per run", ">corrected", "name"]
-            yield _Table(_title(title, rows, top), headings, cells)
+            yield _title(title, rows, top), headings, cells
     unmatched.sort(key=lambda row: -row["per_run_ns"])
-    if cells := [
-        [*_place(r, keys), r["side"], microseconds(r["per_run_ns"]), r["name"]] for r in unmatched[:top]
-    ]:
-        yield _Table(
-            _title("Unmatched operators", unmatched, top), [*place, "only", ">per run", "name"], cells
-        )
+    if unmatched:
+        cells = [[*_place(r, keys), r["side"], microseconds(r["per_run_ns"]), r["name"]] for r in unmatched]
+        yield _title("Unmatched operators", unmatched, top), [*place, "only", ">per run", "name"], cells[:top]
 
 
 def _title(title: str, rows: Sequence[Row], top: int) -> str:

@@ -13,7 +13,7 @@ import pyarrow as pa
 from instrument import LAUNCH_SUFFIX
 from sinks.analysis.facts import facts_of
 from sinks.analysis.identity import settings_of
-from sinks.analysis.rows import Rows
+from sinks.analysis.rows import Rows, Tally
 from sinks.analysis.runs import scrambled
 from sinks.analysis.scan import Log
 from sinks.analysis.wording import grouped
@@ -55,7 +55,7 @@ class Advice:
 Rule = Callable[["LogView"], Iterable[Advice] | Advice | None]
 
 
-class RowSample:
+class RowSample(Tally):
     """A tally of all the rows of a short log, or of whole seconds chosen evenly from a long one."""
 
     def __init__(self, log: Log, table: str) -> None:
@@ -71,9 +71,6 @@ class RowSample:
             is_wanted &= ranks < self._ranks[-1]
         if is_wanted.any():
             self._keep(rows.batch.select(self.columns).filter(pa.array(is_wanted)), ranks[is_wanted])
-
-    def compact(self) -> None:
-        """Do nothing, since it is always small."""
 
     def merge(self, other: RowSample) -> None:
         self._keep(other._batch, other._ranks)

@@ -42,7 +42,6 @@ Operators = dict[Operator, Description]
 _VARIANT = re.compile(r" \(.*?\)")
 """Matches a delegate kernel's layout and precision, as in "Convolution (NHWC, F32) IGEMM"."""
 
-
 _log = logging.getLogger("optap")
 
 _MIN_EFFECT, _MIN_SHARE = 0.10, 0.008
@@ -222,7 +221,7 @@ def diff_of(
             comparison.notes.append(f"Too few runs to tell: the {side} log has no successful run.")
         for model, runs in log.models.items():
             if log.builds(model) > 1:
-                comparison.add_mixture(model, f"the {side} log mixes several builds of its file")
+                comparison.add_mixture(model.name, f"the {side} log mixes several builds of its file")
             elif model not in matched:
                 comparison.add_lone_model(side, model, runs)
     comparison.add_requests(before.requests, after.requests)
@@ -268,8 +267,8 @@ class _Comparison:
         """A sentence for each thing that could not be compared."""
         self.notes: list[str] = []
 
-    def add_mixture(self, model: ModelIdentity, cause: str) -> None:
-        self._gaps.append(f"Cannot tell whether {model.name} became slower: {cause}. Record a new log.")
+    def add_mixture(self, name: str, cause: str) -> None:
+        self._gaps.append(f"Cannot tell whether {name} became slower: {cause}. Record a new log.")
 
     def add_lone_model(self, side: str, model: ModelIdentity, runs: ModelRuns) -> None:
         self._gaps.append(f"{model.name} is only in the {side} log, so it could not be compared.")
@@ -281,20 +280,20 @@ class _Comparison:
         settings = differing_settings([twin.properties, model.properties])
         # An engine's idle threads spin, which slows the yardstick and would excuse the model.
         has_same_threads = not any("threads" in name for name in settings)
-        whole = compare_runs(old, new, self._min_shift, uses_yardstick=has_same_threads)
+        whole, verdict = self._judge(model.name, old, new, self._min_shift, uses_yardstick=has_same_threads)
         kinds, is_short_of_runs = match_kinds(model, old, new, self.notes)
         self.notes += caveats(twin, old, model, new, whole, settings)
         for kind in kinds:
             is_same = twin.hash == model.hash and not settings
             self._add_plan(twin, old.samples[kind], model, new.samples[kind], kind, whole, is_same=is_same)
-        verdict = whole.verdict if self._max_ratio is None else whole.against(self._max_ratio)
         if is_short_of_runs and verdict == UNCHANGED:
             verdict = UNKNOWN
         if old.sources & new.sources and old.sources != new.sources:
-            self.add_mixture(model, "one log holds runs of the other, beside its own")
+            self.add_mixture(model.name, "one log holds runs of the other, beside its own")
         for side, runs, kind in ("before", old, whole.kinds[0]), ("after", new, whole.kinds[1]):
-            if abs(math.log(runs.latencies[kind].step_at(runs.last_source_ns))) >= PLAIN_CHANGE:
-                self.add_mixture(model, f"the {side} log mixes recordings whose times differ widely")
+            log_medians = [part.latencies[kind].log_quantiles()[0][-1] for part in runs.parted(kind)]
+            if np.ptp(log_medians) >= PLAIN_CHANGE:
+                self.add_mixture(model.name, f"the {side} log mixes recordings whose times differ widely")
         plans = {"before_plan": whole.kinds[0].plan, "after_plan": whole.kinds[1].plan}
         self._runs.append(_row(model.name, whole, verdict) | plans | {"model": model.number})
 
@@ -304,8 +303,7 @@ class _Comparison:
         for name in sorted(old.keys() & new.keys(), key=lambda name: (-totals_ns[name], name)):
             # Among many quick routes, some would always differ a little from one process to the next.
             min_shift = max(self._min_shift, PLAIN_CHANGE * (name not in major))
-            whole = compare_runs(old[name], new[name], min_shift, uses_yardstick=True)
-            verdict = whole.verdict if self._max_ratio is None else whole.against(self._max_ratio)
+            whole, verdict = self._judge(name, old[name], new[name], min_shift, uses_yardstick=True)
             if verdict == UNCHANGED and abs(whole.own) >= self._min_shift:
                 verdict = UNKNOWN
             self._requests.append(_row(name, whole, verdict))
@@ -353,6 +351,17 @@ class _Comparison:
             verdict=SLOWER if is_slower else verdicts[0],
             requests=pa.Table.from_pylist(requests, _REQUESTS),
         )
+
+    def _judge(
+        self, name: str, old: ModelRuns, new: ModelRuns, min_shift: float, *, uses_yardstick: bool
+    ) -> tuple[WholeRuns, str]:
+        """Return how the whole runs compare, and the verdict. A used folder's older runs excuse nothing."""
+        whole = compare_runs(old, new, min_shift, uses_yardstick=uses_yardstick)
+        old, new = old.parted(whole.kinds[0])[-1], new.parted(whole.kinds[1])[-1]
+        newest = compare_runs(old, new, min_shift, uses_yardstick=uses_yardstick)
+        if newest.against(self._max_ratio) == SLOWER != whole.against(self._max_ratio):
+            self.add_mixture(name, "the newest runs are slower, and older recordings in a log hide it")
+        return whole, whole.against(self._max_ratio)
 
     def _add_plan(
         self,

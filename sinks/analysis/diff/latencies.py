@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator
+from itertools import islice
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from instrument import DECODE, PREFILL, rounded_ns
-from sinks.analysis.rows import Rows
-from sinks.analysis.runs import NOBODY, Numbers, codes, groups_of, scrambled
+from sinks.analysis.rows import Rows, Tally
+from sinks.analysis.runs import NOBODY, Numbers, scrambled
 from sinks.analysis.scan import Log
 
 # A disturbance only ever adds time, so the quicker half of the runs says most about the model.
@@ -47,6 +48,7 @@ class Latencies:
 
     def __init__(self) -> None:
         self.counts: Counter[int] = Counter()
+        self.sources: set[str] = set()
         self._drawn: Numbers = np.empty((2, 0), np.int64)
 
     @property
@@ -61,6 +63,7 @@ class Latencies:
 
     def merge(self, other: Latencies) -> None:
         self.counts.update(other.counts)
+        self.sources |= other.sources
         self._draw(other._drawn)
 
     def log_quantiles(self) -> tuple[Numbers, Numbers, Numbers]:
@@ -73,13 +76,13 @@ class Latencies:
         drift = self._drift()
         return middle, np.maximum(middle - low, drift), np.maximum(high - middle, drift)
 
-    def step_at(self, moment_ns: int) -> float:
-        """Return the median since that moment over the median before it, or 1 if either has few runs."""
+    def parted_at(self, moment_ns: int) -> list[Latencies]:
+        """Return the drawn runs before that moment and those since, or only itself if either are few."""
         starts_ns, durations_ns = self._drawn
-        earlier, later = durations_ns[starts_ns < moment_ns], durations_ns[starts_ns >= moment_ns]
-        if min(len(earlier), len(later)) < _MIN_RUNS_IN_A_STRETCH:
-            return 1.0
-        return max(float(np.median(later)), 1) / max(float(np.median(earlier)), 1)
+        parts = [Latencies(), Latencies()]
+        for part, is_own in zip(parts, (starts_ns < moment_ns, starts_ns >= moment_ns), strict=True):
+            part.add(durations_ns[is_own], starts_ns[is_own])
+        return parts if min(part.counts.total() for part in parts) >= _MIN_RUNS_IN_A_STRETCH else [self]
 
     def _drift(self) -> Numbers:
         """Return the interval that follows from how stretches of the recording differ.
@@ -102,7 +105,7 @@ class Latencies:
             self._drawn = self._drawn[:, np.argpartition(lots, _MAX_DRAWN)[:_MAX_DRAWN]]
 
 
-class _LatencyTally:
+class _LatencyTally(Tally):
     """The successful rows of a table, under the keys that a subclass gives them."""
 
     columns: tuple[str, ...] = "source", "start_ns", "duration_ns", "status"
@@ -110,25 +113,18 @@ class _LatencyTally:
     def __init__(self, log: Log) -> None:
         self._log = log
         self.latencies: dict[Any, Latencies] = defaultdict(Latencies)
-        self.sources: dict[Any, set[str]] = defaultdict(set)
 
     def add(self, rows: Rows) -> None:
-        durations_ns, starts_ns = rows.numbers("duration_ns"), rows.numbers("start_ns")
-        offsets_ns = rows.per_source(self._log.catalog.wall_offset_ns)
-        starts_ns = np.where(starts_ns == NOBODY, NOBODY, starts_ns + offsets_ns)
+        durations_ns, starts_ns = rows.numbers("duration_ns"), rows.wall_ns(self._log.catalog)
         is_sound = (rows.numbers("status") == 0) & (durations_ns != NOBODY)
-        for key, is_member in self._groups(rows):
-            if (own := np.flatnonzero(is_member & is_sound)).size and self._has_room(key):
+        for key, members in islice(self._groups(rows), _MAX_KEYS):
+            if (own := members[is_sound[members]]).size and self._has_room(key):
                 self.latencies[key].add(durations_ns[own], starts_ns[own])
-                self.sources[key].update(rows.batch["source"].take(own).unique().to_pylist())
-
-    def compact(self) -> None:
-        """The draws are trimmed as they are filled."""
+                self.latencies[key].sources.update(rows.batch["source"].take(own).unique().to_pylist())
 
     def merge(self, other: Self) -> None:
         for key in filter(self._has_room, other.latencies):
             self.latencies[key].merge(other.latencies[key])
-            self.sources[key] |= other.sources[key]
 
     def _has_room(self, key: Hashable) -> bool:
         return key in self.latencies or len(self.latencies) < _MAX_KEYS
@@ -144,13 +140,13 @@ class CallLatencies(_LatencyTally):
     columns = (*_LatencyTally.columns, "model", "plan", "cold", "clocked")
 
     def _groups(self, rows: Rows) -> Iterator[tuple[Hashable, Numbers]]:
-        model, identities = rows.models(self._log.models)
-        plans, is_cold, is_clocked = rows.batch["plan"], rows.numbers("cold"), rows.numbers("clocked")
-        for at, is_member in _members([model, codes(plans), is_cold, is_clocked]):
-            plan = plans[at].as_py() or ""
-            if not is_clocked[at]:
-                plan = "-".join([_UNCLOCKED, *(phase for phase in (PREFILL, DECODE) if phase in plan)])
-            yield (identities[model[at]], Kind(plan, bool(is_cold[at]))), is_member
+        keys = rows.models(self._log.models), "plan", rows.numbers("cold"), rows.numbers("clocked")
+        for (model, plan, is_cold, is_clocked), members in rows.split(*keys):
+            if not is_clocked:
+                plan = "-".join(
+                    [_UNCLOCKED, *(phase for phase in (PREFILL, DECODE) if phase in (plan or ""))]
+                )
+            yield (model, Kind(plan or "", bool(is_cold))), members
 
 
 class RequestLatencies(_LatencyTally):
@@ -160,11 +156,4 @@ class RequestLatencies(_LatencyTally):
     columns = (*_LatencyTally.columns, "name")
 
     def _groups(self, rows: Rows) -> Iterator[tuple[Hashable, Numbers]]:
-        for at, is_member in _members([codes(rows.batch["name"])]):
-            yield rows.batch["name"][at].as_py() or "", is_member
-
-
-def _members(keys: Sequence[Numbers]) -> Iterator[tuple[int, Numbers]]:
-    """For each group of rows with equal keys, yield one of them and a mask of all."""
-    group, examples = groups_of(keys)
-    return ((at, group == number) for number, at in enumerate(examples.tolist()[:_MAX_KEYS]))
+        return ((name or "", members) for (name,), members in rows.split("name"))

@@ -39,8 +39,6 @@ _QUIET_QUANTILE = 0.1
 _MIN_WITNESSES = 3
 _MIN_WITNESS_SHARE = 0.25
 _NEGLIGIBLE_WEIGHT = 0.005
-
-
 _MIN_TICKS = 2
 _SMALL_SHARE = 0.045
 _SHARE_PER_UNEVENNESS = 0.1
@@ -73,13 +71,19 @@ class Shifts:
     p_values: Numbers
 
 
-def measure_shifts(before_ns: Numbers, after_ns: Numbers, per_run_ns: Numbers, min_shift: float) -> Shifts:
-    """Compare two run-by-operator matrices of times, which hold NaN where an operator did not run."""
+def measure_shifts(
+    before_ns: Numbers, after_ns: Numbers, per_run_ns: Numbers, min_shift: float, machine: float | None
+) -> Shifts:
+    """Compare two run-by-operator matrices of times, which hold NaN where an operator did not run.
+
+    Given the `machine`'s shift, every operator is corrected by that, and not by the other operators.
+    """
     usual = np.nanmedian(np.log(before_ns), axis=0)
-    before, after = np.log(before_ns) - usual, np.log(after_ns) - usual
+    before, after = np.log(before_ns) - usual, np.log(after_ns) - (machine or 0) - usual
     raw = np.nanquantile(after, _QUIET_QUANTILE, axis=0) - np.nanquantile(before, _QUIET_QUANTILE, axis=0)
     count = len(usual)
-    weights = _witness_weights(raw, per_run_ns, min_shift) if count > 1 else np.zeros(1)
+    has_witnesses = count > 1 and machine is None
+    weights = _witness_weights(raw, per_run_ns, min_shift) if has_witnesses else np.zeros(count)
     paces = _paces(before, weights), _paces(after, weights)
     typical, quiet, p_values = np.zeros(count), np.zeros(count), np.ones(count)
     is_witnessed = np.zeros(count, bool)
@@ -96,19 +100,7 @@ def measure_shifts(before_ns: Numbers, after_ns: Numbers, per_run_ns: Numbers, m
             np.count_nonzero(others) >= _MIN_WITNESSES
             and per_run_ns[others > 0].sum() >= _MIN_WITNESS_SHARE * per_run_ns.sum()
         )
-    return Shifts(typical, quiet, raw, is_witnessed, p_values)
-
-
-def shifts_beside(machine: float, before_ns: Numbers, after_ns: Numbers) -> Shifts:
-    """As `measure_shifts`, but correct every operator by the machine's known shift, and not by the others."""
-    before, after = np.log(before_ns), np.log(after_ns) - machine
-    typical, quiet = (
-        np.nanquantile(after, fraction, axis=0) - np.nanquantile(before, fraction, axis=0)
-        for fraction in (0.5, _QUIET_QUANTILE)
-    )
-    columns = zip(before.T, after.T, strict=True)
-    p_values = np.array([rank_test(old[~np.isnan(old)], new[~np.isnan(new)]) for old, new in columns])
-    return Shifts(typical, quiet, quiet + machine, np.zeros(len(typical), bool), p_values)
+    return Shifts(typical, quiet, raw + (machine or 0), is_witnessed, p_values)
 
 
 def rank_test(first: Numbers, second: Numbers) -> float:
@@ -175,10 +167,8 @@ def matched_rows(
     machine = whole.machine or 0.0
     # The other operators cancel noise best, but they would also cancel a change of the whole model.
     could_be_drift = is_same_work and whole.machine is None and abs(whole.own) < _USUAL_DRIFT
-    if whole.verdict in (SLOWER, FASTER) and not could_be_drift:
-        shifts = shifts_beside(machine, old_ns, new_ns)
-    else:
-        shifts = measure_shifts(old_ns, new_ns, per_run_ns, min_shift)
+    has_changed_whole = whole.verdict in (SLOWER, FASTER) and not could_be_drift
+    shifts = measure_shifts(old_ns, new_ns, per_run_ns, min_shift, machine if has_changed_whole else None)
     lost_ns = old_median_ns * new_calls.mean(axis=0) * np.expm1(shifts.typical)
     direction = np.sign(shifts.typical)
     has_enough = np.minimum((old_calls > 0).sum(axis=0), (new_calls > 0).sum(axis=0)) >= MIN_RUNS
@@ -214,11 +204,10 @@ def unmatched_rows(sample: Sample, matched: set[Operator]) -> list[Row]:
     if not alone:
         return []
     times_ns, calls = sample.matrices(alone)
+    medians_ns = np.nanmedian(times_ns, axis=0)
     return [
         _described(sample, operator) | {"median_ns": round(median_ns), "per_run_ns": round(median_ns * count)}
-        for operator, median_ns, count in zip(
-            alone, np.nanmedian(times_ns, axis=0), calls.mean(axis=0), strict=True
-        )
+        for operator, median_ns, count in zip(alone, medians_ns, calls.mean(axis=0), strict=True)
     ]
 
 

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
 
 from sinks.analysis.diff.latencies import UNOBSERVED, CallLatencies, Kind, Latencies, RequestLatencies
 from sinks.analysis.identity import ModelIdentity, settings_of
+from sinks.analysis.rows import Tally
 from sinks.analysis.runs import COLUMNS, LOT_LIMIT, Numbers, PlacedEvents, codes, groups_of
 from sinks.analysis.scan import Log
 from sinks.arrow.catalog import Row
@@ -36,7 +37,11 @@ class Description(NamedTuple):
 class Sample:
     """Runs of one model in one plan, all warm or all cold."""
 
+    latencies: Latencies = field(default_factory=Latencies)
+    is_outlasted: bool = False
+    """Whether an operator took longer than its run, so that the calls' own times say nothing."""
     offered_runs: int = 0
+    """How many of the runs had operator times."""
     operators: dict[Operator, Description] = field(default_factory=dict)
     runs: dict[int, tuple[Numbers, Numbers]] = field(default_factory=dict)
     """By its lot, each kept run's self time and number of calls for each of the `operators`, in order."""
@@ -72,6 +77,8 @@ class Sample:
         return self._columns([operator for operator, _ in operators])
 
     def merge(self, other: Sample) -> None:
+        self.latencies.merge(other.latencies)
+        self.is_outlasted |= other.is_outlasted
         self.offered_runs += other.offered_runs
         columns = self.columns(list(other.operators.items()))
         for lot, (run_ns, calls) in other.runs.items():
@@ -92,8 +99,8 @@ class Sample:
 class ModelRuns:
     """The successful runs of one model in one log, or its successful requests of one name."""
 
-    samples: dict[Kind, Sample] = field(default_factory=dict)
     latencies: dict[Kind, Latencies] = field(default_factory=dict)
+    samples: dict[Kind, Sample] = field(default_factory=dict)
     sources: set[str] = field(default_factory=set)
     yardstick_ns: dict[str, list[float]] = field(default_factory=dict)
     """The readings of each of the yardstick's counters. It is empty unless every source has them."""
@@ -103,8 +110,13 @@ class ModelRuns:
     def count(self, kind: Kind) -> int:
         return self.latencies[kind].counts.total() if kind in self.latencies else 0
 
+    def parted(self, kind: Kind) -> list[ModelRuns]:
+        """Return the runs of a kind before the newest source began and since, or all if either are few."""
+        parts = self.latencies[kind].parted_at(self.last_source_ns)
+        return [replace(self, latencies={kind: part}) for part in parts]
 
-class RunSamples:
+
+class RunSamples(Tally):
     """The tally of a diff's events: the operators of `MAX_RUNS` runs of each model and kind."""
 
     table = "events"
@@ -112,9 +124,7 @@ class RunSamples:
 
     def __init__(self, log: Log) -> None:
         self.log = log
-        self.runs: dict[ModelIdentity, ModelRuns] = defaultdict(ModelRuns)
-        self.outlasted: set[tuple[ModelIdentity, Kind]] = set()
-        """Where an operator took longer than its run, so that the calls' own times say nothing."""
+        self.samples: dict[tuple[ModelIdentity, Kind], Sample] = defaultdict(Sample)
 
     def add(self, events: PlacedEvents) -> None:
         # Kernels lie inside operators where a run has both, and would count twice.
@@ -126,26 +136,16 @@ class RunSamples:
         for (model, plan, is_cold), found in events.successful_runs(self.log.models).items():
             if not (invokes := found[~events.is_outlier[found]]).size:
                 continue
-            runs, kind = self.runs[model], Kind(plan, is_cold)
-            runs.sources.update(events.batch["source"].take(invokes).unique().to_pylist())
-            runs.latencies.setdefault(kind, Latencies()).add(durations_ns[invokes])
-            if is_outlasted[invokes].any():
-                self.outlasted.add((model, kind))
+            sample = self.samples[model, Kind(plan, is_cold)]
+            sample.latencies.add(durations_ns[invokes])
+            sample.latencies.sources.update(events.batch["source"].take(invokes).unique().to_pylist())
+            sample.is_outlasted |= bool(is_outlasted[invokes].any())
             if (rows := timed[np.isin(events.owner[timed], invokes)]).size:
-                self._offer(runs.samples.setdefault(kind, Sample()), events, rows)
-
-    def compact(self) -> None:
-        """The samples are trimmed as they are filled."""
+                self._offer(sample, events, rows)
 
     def merge(self, other: RunSamples) -> None:
-        self.outlasted |= other.outlasted
-        for model, more in other.runs.items():
-            runs = self.runs[model]
-            runs.sources |= more.sources
-            for kind, latencies in more.latencies.items():
-                runs.latencies.setdefault(kind, Latencies()).merge(latencies)
-            for kind, sample in more.samples.items():
-                runs.samples.setdefault(kind, Sample()).merge(sample)
+        for key, sample in other.samples.items():
+            self.samples[key].merge(sample)
 
     def _offer(self, sample: Sample, events: PlacedEvents, rows: Numbers) -> None:
         """Offer the runs whose operators are at `rows`."""
@@ -156,16 +156,11 @@ class RunSamples:
         firsts = rows[np.unique(group, return_index=True)[1]]
         operators = list(map(self._operator, events.batch.select(OPERATOR_KEY).take(firsts).to_pylist()))
         columns, lots = sample.columns(operators)[group], events.lots(owners, "event_id")
-        ends, last_lot = (
-            [*starts[1:], len(rows)],
-            max(sample.runs) if len(sample.runs) >= MAX_RUNS else LOT_LIMIT,
-        )
+        ends = [*starts[1:], len(rows)]
+        last_lot = max(sample.runs) if len(sample.runs) >= MAX_RUNS else LOT_LIMIT
         for at in np.flatnonzero(lots < last_lot):
-            own = slice(starts[at], ends[at])
-            sample.runs[int(lots[at])] = (
-                np.bincount(columns[own], events.self_ns[rows[own]]),
-                np.bincount(columns[own]),
-            )
+            own, self_ns = columns[starts[at] : ends[at]], events.self_ns[rows[starts[at] : ends[at]]]
+            sample.runs[int(lots[at])] = np.bincount(own, self_ns), np.bincount(own)
         sample.offered_runs += len(owners)
         sample.trim()
 
@@ -186,15 +181,17 @@ class Side:
         self.models: dict[ModelIdentity, ModelRuns] = defaultdict(ModelRuns)
         for (model, kind), latencies in calls.latencies.items():
             self.models[model].latencies[kind] = latencies
-            self.models[model].sources |= calls.sources[model, kind]
-        for model, sampled in events.runs.items():
+            self.models[model].sources |= latencies.sources
+        called = set(self.models)
+        for (model, kind), sample in events.samples.items():
             runs = self.models[model]
-            # A training step has events and no row.
-            needed = [k for k in sampled.latencies if not runs.latencies or (model, k) in events.outlasted]
-            runs.latencies |= {kind: sampled.latencies[kind] for kind in needed}
-            runs.samples, runs.sources = sampled.samples, runs.sources | sampled.sources
+            runs.sources |= sample.latencies.sources
+            if model not in called or sample.is_outlasted:  # a training step has events and no row
+                runs.latencies[kind] = sample.latencies
+            if sample.offered_runs:
+                runs.samples[kind] = sample
         self.requests = {
-            name: ModelRuns(latencies={UNOBSERVED: latencies}, sources=requests.sources[name])
+            name: ModelRuns({UNOBSERVED: latencies}, sources=latencies.sources)
             for name, latencies in requests.latencies.items()
         }
         readings: dict[tuple[str, str], list[float]] = defaultdict(list)

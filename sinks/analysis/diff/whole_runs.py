@@ -19,6 +19,8 @@ Changes are logarithms of after over before, so they add up.
 5. Require enough runs. With 8 to 19 runs, only a change of 1.5 times is reported. `unchanged` needs 20 runs
    and a small uncertainty. If the logs share a plan, it also needs 20 runs with operator times. Anything
    else is `unknown`.
+6. Judge the runs since each log's newest process began in the same way. If only those are slower, older
+   recordings in the log hide it, and the answer is `unknown`.
 """
 
 from __future__ import annotations
@@ -51,7 +53,6 @@ _TRUSTED_MACHINE_CHANGE = math.log(1.25)
 _USUAL_UNSTEADINESS = math.log(1.1)
 _COSTLY_PLANS = "stepwise", "tapped", "profiling"
 
-
 _NOTABLE_MACHINE_CHANGE = math.log(1.05)
 _NOTABLE_GAP = math.log(1.1)
 _MAX_NAME_LENGTH = 60
@@ -80,8 +81,10 @@ class WholeRuns:
     def ratio(self) -> float:
         return self.medians_ns[1] / self.medians_ns[0]
 
-    def against(self, max_ratio: float) -> str:
-        """Return the verdict of a limit on the ratio as measured, whatever the machine did."""
+    def against(self, max_ratio: float | None) -> str:
+        """Return the verdict, or else that of a limit on the ratio as measured, whatever the machine did."""
+        if max_ratio is None:
+            return self.verdict
         low, high = self.interval
         if self.ratio > max_ratio and low > 1 and min(self.counts) >= _MIN_RUNS_FOR_A_PLAIN_CHANGE:
             return SLOWER

@@ -200,8 +200,8 @@ def test_the_last_releases_log_is_compared_by_whole_runs(tmp_path):
 
 def test_the_sample_is_bounded(tmp_path, monkeypatch):
     monkeypatch.setattr(samples, "MAX_RUNS", 25)
-    (runs,) = scan(Log(record(tmp_path, TIMES_US)), samples.RunSamples)[0].runs.values()
-    assert max(len(kept.runs) for kept in runs.samples.values()) == 25
+    (tally,) = scan(Log(record(tmp_path, TIMES_US)), samples.RunSamples)
+    assert max(len(kept.runs) for kept in tally.samples.values()) == 25
 
 
 def write_rows(folder, calls_ns, requests_ns=None, *, clocked_ns=()):
@@ -336,6 +336,19 @@ def test_a_used_folder_never_passes_although_the_file_is_the_same(tmp_path):
         used = record_calls(tmp_path / "used", A, time_us=time_us)
     result = diff(before, used)
     assert result.verdict == "unknown" and "times differ widely" in result.findings[0]
+
+
+@pytest.mark.parametrize(("last_us", "is_hidden"), [(104, False), (125, True)])
+def test_older_recordings_do_not_hide_a_slightly_slower_build(tmp_path, last_us, is_hidden):
+    before = record_calls(tmp_path / "before", ("a", ""))
+    for time_us in 100, 100, last_us:
+        used = record_calls(tmp_path / "used", ("a", ""), time_us=time_us)
+    for result, passed in (
+        (diff(before, used), "unchanged"),
+        (diff(before, used, max_slowdown=0.1), "allowed"),
+    ):
+        assert result.verdict == ("unknown" if is_hidden else passed)
+        assert ("older recordings in a log hide it" in result.findings[0]) == is_hidden
 
 
 def test_markdown_keeps_names_as_text(tmp_path, optap):
