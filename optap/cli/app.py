@@ -150,11 +150,11 @@ def _engine_logs_dropped() -> Iterator[None]:
     reads that stream and passes on all other lines. Unlike a thread, it outlives an engine that aborts, whose
     last words are the ones that matter. What Python itself prints is not filtered.
     """
-    if sys.stderr is None or sys.stderr is not sys.__stderr__:  # closed, or in a caller's hands
+    if (stream := sys.__stderr__) is None or stream is not sys.stderr:  # closed, or in a caller's hands
         yield
         return
-    sys.stderr.flush()
-    with os.fdopen(os.dup(_STDERR), "w", 1, sys.stderr.encoding, "backslashreplace") as real:
+    stream.flush()
+    with os.fdopen(os.dup(_STDERR), "w", 1, stream.encoding, "backslashreplace") as real:
         # In a session of its own, so that Ctrl-C does not reach it.
         reader = subprocess.Popen(
             [sys.executable, "-I", "-S", "-c", _FILTER],

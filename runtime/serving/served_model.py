@@ -120,7 +120,8 @@ class ServedModel:
 
     def _replace(self, prepared: Prepared | None) -> None:
         old, count_unload = self._prepared, self._count_unload
-        self._prepared, self._count_unload = prepared, prepared and count_load(self._bus.counters, prepared)
+        self._count_unload = count_load(self._bus.counters, prepared) if prepared else None
+        self._prepared = prepared
         self.runner = self._next_runner = prepared.runner if prepared else None
         if old and count_unload:
             count_unload()
