@@ -11,7 +11,7 @@ from pathlib import Path
 
 from instrument import UsageError
 from runtime.comparing.answers import Floors
-from runtime.comparing.timing import OnProgress, no_progress
+from runtime.comparing.timing import OnProgress
 from runtime.model.foreign import is_misnamed
 from runtime.tuning.calling import BATCH, PADDING, Variant, calling_changes
 from runtime.tuning.measuring import CLEAR_GAIN, Judge, Measurer, Variants
@@ -48,11 +48,11 @@ class _Tried:
 def tune_subjects(
     subjects: Sequence[Subject],
     *,
-    out: StrPath | None = None,
-    overwrite: bool = False,
-    floors: Floors = Floors(),  # noqa: B008
-    max_batch: int = 32,
-    progress: OnProgress = no_progress,
+    out: StrPath | None,
+    overwrite: bool,
+    floors: Floors,
+    max_batch: int,
+    progress: OnProgress,
 ) -> Tuning:
     """Tune the models of one program together. After Ctrl-C, return the best so far."""
     check_options(out, overwrite, floors, max_batch)
