@@ -243,13 +243,11 @@ class StackSampler:
                 if not request.duration_ns:
                     self._sample(request, frames, now)
         for thread in self.threads().keys() - now.usage.keys():
-            usage, cpu_ns = self._before.usage.get(thread), cpu_time_ns(thread)
-            if cpu_ns is None:
-                if sys.platform == "linux" or len(self._idents) > _MAX_SAMPLES:
-                    self._idents.pop(thread, None)
-                    self._joined.pop(thread, None)
-            elif usage := usage if usage and usage.cpu_ns == cpu_ns else usage_of(thread):
+            if usage := usage_of(thread, self._before.usage.get(thread)):
                 now.usage[thread] = usage
+            elif sys.platform == "linux" or len(self._idents) > _MAX_SAMPLES:
+                self._idents.pop(thread, None)
+                self._joined.pop(thread, None)
         self._before = now
 
     def threads(self) -> dict[int, int]:

@@ -134,10 +134,13 @@ def cpu_time_ns(thread: int) -> int | None:
         return None
 
 
-def usage_of(thread: int) -> Usage | None:
-    cpu_ns, fields = cpu_time_ns(thread), _read(b"/proc/self/task/%d/schedstat" % thread).split()
-    if cpu_ns is None:
+def usage_of(thread: int, earlier: Usage | None = None) -> Usage | None:
+    """Return None if the thread has ended, and `earlier` if it has not run since that was read."""
+    if (cpu_ns := cpu_time_ns(thread)) is None:
         return None
+    if earlier and earlier.cpu_ns == cpu_ns:
+        return earlier
+    fields = _read(b"/proc/self/task/%d/schedstat" % thread).split()
     return Usage(cpu_ns, int(fields[1]), int(fields[2])) if len(fields) == 3 else Usage(cpu_ns, 0, 0)
 
 

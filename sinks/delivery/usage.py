@@ -55,6 +55,7 @@ _ACTIVE_SHARE = 0.02
 _LONG_PAUSE_NS = 20_000_000
 _LOOKS, _LOOK_PERIOD_S, _THREADS_PER_LOOK = 24, 0.023, 4
 _CHECK_S, _COMPUTING_NS = 0.0005, 100_000
+_LEAST_GAP_NS = 500_000  # half of the least that advice speaks of
 _MAX_PLACES = 6
 _UNUSED = Usage(0, 0, 0)
 
@@ -94,8 +95,8 @@ class UsageMeter:
             return None
         if self._before is None:  # what came before the first calls was the program's start
             self._before, self._reached_ns = self._totals(), int(calls.end_ns.max())
-            if self._reached_ns - calls.start_ns.min() > 1.5 * _covered_ns(calls):
-                self._start_looking(calls)
+            span_ns, covered_ns = self._reached_ns - int(calls.start_ns.min()), _covered_ns(calls)
+            self._look_between(calls, covered_ns, span_ns - covered_ns)
             return None
         self._calls.append(calls)
         self._count += len(calls.thread)
@@ -109,8 +110,7 @@ class UsageMeter:
         reading = self._reading(calls, before, self._before)
         self._calls, self._count, self._calls_ns = [], 0, 0
         self._readings, self._reached_ns = self._readings + 1, int(calls.end_ns.max())
-        if reading["outside_ns"] > reading["calls_ns"] / 2:
-            self._start_looking(calls)
+        self._look_between(calls, reading["calls_ns"], reading["outside_ns"])
         return reading
 
     def _totals(self) -> _Totals:
@@ -120,8 +120,7 @@ class UsageMeter:
             is_same = os.stat("/proc/self/task").st_nlink - 2 == len(known)  # noqa: PTH116
             is_same = is_same and None not in map(cpu_time_ns, known)
             for thread in known if is_same else map(int, os.listdir("/proc/self/task")):  # noqa: PTH208
-                usage = known.get(thread)
-                if usage := usage if usage and usage.cpu_ns == cpu_time_ns(thread) else usage_of(thread):
+                if usage := usage_of(thread, known.get(thread)):
                     threads[thread] = usage
         return _Totals(perf_counter_ns(), threads, time.process_time_ns(), throttled_ns())
 
@@ -177,8 +176,9 @@ class UsageMeter:
                 counts[place] += 1
         return [{"samples": count, **place._asdict()} for place, count in counts.most_common(_MAX_PLACES)]
 
-    def _start_looking(self, calls: Calls) -> None:
-        if not self._is_looking:
+    def _look_between(self, calls: Calls, inside_ns: int, outside_ns: int) -> None:
+        """Looking takes up to 1% of a core, so it starts only if there is enough between calls to name."""
+        if outside_ns > max(inside_ns / 2, len(calls.thread) * _LEAST_GAP_NS) and not self._is_looking:
             busiest = Counter(calls.thread[-1000:].tolist()).most_common(_THREADS_PER_LOOK)
             with suppress(RuntimeError):  # Python is shutting down
                 self._is_looking = True

@@ -189,6 +189,15 @@ def test_the_writer_records_usage_from_the_first_calls_on(tmp_path, monkeypatch)
     assert all(reading.keys() == CALM.keys() and reading["cores"] >= 1 for reading in readings)
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells how threads spend their time")
+@pytest.mark.parametrize(("gap_ns", "looks"), [(MS // 4, 0), (MS, 1)])
+def test_stacks_are_sampled_only_between_calls_that_lie_far_enough_apart(monkeypatch, gap_ns, looks):
+    started, starts_ns = [], np.arange(100) * (gap_ns + MS // 10)
+    monkeypatch.setattr(usage, "start_thread", lambda *arguments: started.append(arguments))
+    usage.UsageMeter().add(usage.Calls(np.ones(100, int), starts_ns, starts_ns + MS // 10, np.zeros(100)))
+    assert len(started) == looks
+
+
 @pytest.mark.parametrize(
     ("group", "files", "cores"),
     [
