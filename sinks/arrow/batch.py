@@ -176,7 +176,7 @@ class _Batch:
         self._facts: dict[int, PackedFacts] = {}
         """By the position of their item. They differ from run to run, so they are no part of a kind."""
         self._singles: dict[Kind, int] = {}
-        self._groups: dict[tuple[Place, Steps], tuple[int, _Group]] = {}
+        self._groups: dict[tuple[Place, Steps, int], tuple[int, _Group]] = {}
         """With their numbers. Those count from 1, after the group of the single events."""
         for is_tape, alike in groupby(records, _is_tape):
             if is_tape:
@@ -261,9 +261,9 @@ class _Batch:
         self._weights.append(weight)
 
     def _group_number(self, place: Any, steps: Steps, picks: NDArray[Any]) -> int:
-        if (place, steps) not in self._groups:
-            self._groups[place, steps] = len(self._groups) + 1, self._encoder.group(place, steps, picks)
-        return self._groups[place, steps][0]
+        if (key := (place, steps, id(picks))) not in self._groups:  # their layout keeps the picks alive
+            self._groups[key] = len(self._groups) + 1, self._encoder.group(place, steps, picks)
+        return self._groups[key][0]
 
     def _kind(self, place: Place, e: Event) -> int:
         data = None if type(e.data) is RequestFacts else e.data
