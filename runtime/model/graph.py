@@ -8,7 +8,7 @@ import mmap
 import os
 import re
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -276,6 +276,16 @@ class Model:
         for subgraph in self.subgraphs:
             for operator in subgraph.operators:
                 yield subgraph, operator
+
+    def subgraphs_under(self, operators: Iterable[Operator], through: Collection[str] = ()) -> list[int]:
+        """Return those that the operators call, at any depth. `through` limits the callers' types."""
+        callers, found = list(operators), []
+        for caller in callers:
+            for index in caller.called_subgraphs if not through or caller.type in through else ():
+                if index not in found:
+                    found.append(index)
+                    callers += self.subgraphs[index].operators
+        return found
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -44,7 +44,7 @@ class Region:
         quantizations = [q for i in used if (q := tensors[i].quantization)]
         used += [i for quantization in quantizations for i in quantization.detail_tensors.values()]
         new_tensor = {old: new for new, old in enumerate(dict.fromkeys(used))}
-        new_subgraph = {old: new for new, old in enumerate(self._called_subgraphs(), start=1)}
+        new_subgraph = {old: new for new, old in enumerate(self.model.subgraphs_under(self.operators), 1)}
 
         operators = tuple(_with_calls(op, new_subgraph).renumbered(new_tensor) for op in self.operators)
         inputs, outputs = (tuple(new_tensor[i] for i in ends) for ends in (self.inputs, self.outputs))
@@ -56,16 +56,6 @@ class Region:
             subgraphs.append(replace(called, index=new, operators=body))
         metadata = {key: value for key, value in self.model.metadata.items() if key == _PRECISION_METADATA}
         return Model(tuple(subgraphs), metadata=metadata, name=self.model.name), new_tensor
-
-    def _called_subgraphs(self) -> list[int]:
-        found: dict[int, None] = {}
-        pending = list(self.operators)
-        while pending:
-            for index in pending.pop().called_subgraphs:
-                if index not in found:
-                    found[index] = None
-                    pending += self.model.subgraphs[index].operators
-        return list(found)
 
 
 def _with_calls(operator: Operator, new_index: Mapping[int, int]) -> Operator:

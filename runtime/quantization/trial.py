@@ -312,11 +312,8 @@ class _TensorErrors:
                 ):
                     found.append(producer)
         causes = [(graph.index, operator.index) for operator in found]
-        called = list(dict.fromkeys(index for operator in found for index in operator.called_subgraphs))
-        for index in called:
-            for operator in self._model.subgraphs[index].operators:
-                causes.append((index, operator.index))
-                called += [i for i in operator.called_subgraphs if i not in called]
+        for index in self._model.subgraphs_under(found):
+            causes += [(index, operator.index) for operator in self._model.subgraphs[index].operators]
         return causes, inherited_db
 
     def _is_swamped(self, name: str) -> bool:

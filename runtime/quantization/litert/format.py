@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -82,19 +82,13 @@ class LiteRTFormat:
 
     def quantizable_ids(self, scheme: str) -> list[OperatorId]:
         """Return the operators that the scheme changes. Of those fused into one, only one is listed."""
-        ids = []
-        for graph in fused(self._prepared)[0].subgraphs:
-            with_weights = _with_weights(graph, scheme, ())
-            ids += [
-                (graph.index, op.index)
-                for op in graph.operators
-                if op in with_weights or (scheme in SCHEMES_WITH_RANGES and has_kernel(graph, op, scheme))
-            ]
-        return ids
+        return list(_changed_by(fused(self._prepared)[0], scheme))
 
     def quantizable_indexes(self) -> set[int]:
         """Return the indexes with which `keep_float` may change something."""
-        return {operator.index for _, operator in self.model.operators()}
+        model, hosts = fused(self._prepared)
+        changed = {*_changed_by(model, "int8"), *_changed_by(model, "weight-only")}
+        return {index for (_, index), host in hosts.items() if host in changed}
 
     def integer_share(self, content: bytes) -> IntegerShare:
         """An operator is integer if it reads a quantized tensor, or touches no float one."""
@@ -145,16 +139,21 @@ def with_constants_folded(model: Model) -> Model:
 def _unrecorded_bodies(model: Model, keys: Collection[TensorKey]) -> dict[int, list[OperatorId]]:
     """Return the subgraphs without ranges that no choice of inputs would record, each with its callers."""
     expected = {key.subgraph for key in keys} | {*model.entry_subgraphs}
-    for _ in model.subgraphs:  # as often as calls can nest
-        calls = (op for i in expected for op in model.subgraphs[i].operators if op.type in ("IF", "WHILE"))
-        if not (found := {index for op in calls for index in op.called_subgraphs} - expected):
-            break
-        expected |= found
+    callers = [operator for index in expected for operator in model.subgraphs[index].operators]
+    expected.update(model.subgraphs_under(callers, through=("IF", "WHILE")))
     bodies: dict[int, list[OperatorId]] = {g.index: [] for g in model.subgraphs if g.index not in expected}
     for graph, operator in model.operators():
         for index in bodies.keys() & operator.called_subgraphs if operator.type != "CALL_ONCE" else ():
             bodies[index].append((graph.index, operator.index))
     return bodies
+
+
+def _changed_by(model: Model, scheme: str) -> Iterator[OperatorId]:
+    for graph in model.subgraphs:
+        with_weights = _with_weights(graph, scheme, ())
+        for op in graph.operators:
+            if op in with_weights or (scheme in SCHEMES_WITH_RANGES and has_kernel(graph, op, scheme)):
+                yield graph.index, op.index
 
 
 def _with_weights(graph: Subgraph, scheme: str, kept: Collection[OperatorId]) -> set[Operator]:

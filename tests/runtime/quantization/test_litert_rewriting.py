@@ -14,6 +14,7 @@ from runtime.model.builder import SubgraphBuilder
 from runtime.model.graph import ABSENT, Model, Tensor
 from runtime.model.loading import load_model
 from runtime.model.tflite_writer import write_tflite
+from runtime.quantization import verify
 from runtime.quantization.litert.format import LiteRTFormat
 from runtime.quantization.recipe import SCHEMES, SCHEMES_WITH_RANGES, Recipe
 from tests.random_tflite import RandomGraph
@@ -269,3 +270,10 @@ def test_an_lstm_has_small_weights(corpus, scheme, most):
     content = LiteRTFormat(load_model(original)).quantize(Recipe(scheme, {})).content
     assert len(content) < most * len(original)
     assert sqnr_db(original, content, [[np.abs(Graph().noise(1, 28, 28, k=0.3))]]) > 20
+
+
+def test_the_report_tells_which_operators_stay_in_float_anyway(g, tmp_path):
+    halved = g.apply("DIV", [g.dense(g.x), np.float32([2])], SHAPE, "DivOptions")  # folded into the layer
+    g.finish(tmp_path, g.apply("SIN", [halved], SHAPE))
+    report = verify(g.content, g.quantized()[0], g.samples[:1])
+    assert {row.type: row.is_quantizable for row in report.operators} == {"DIV": True, "SIN": False}
