@@ -154,7 +154,7 @@ class Trainer:
         """The loss on a batch, before any update. For observers, it is one run.
 
         Each side is an array or, for several, a list or a mapping by name. Class numbers may stand for
-        one-hot rows. A batch whose loss is not finite leaves the weights as they were.
+        one-hot rows. If the loss or a new weight is not finite, the weights stay as they were.
         """
         return self._step(self._samples(inputs, expected), update=update)
 
@@ -172,8 +172,8 @@ class Trainer:
 
         `validation` is evaluated after each epoch, and `export` judges by it. It is a pair of inputs and
         expected values, or a share of the samples to hold out: by default about a tenth. With 0, all are
-        trained on and judged by. `progress` is called with the size of each finished batch. A loss that is
-        not finite raises InferenceError, and a model that ends worse than it began gives a warning.
+        trained on and judged by. `progress` is called with the size of each finished batch. A loss or weight
+        that is not finite raises InferenceError, and a model that ends worse than it began gives a warning.
         """
         samples, history = self._samples(inputs, expected), []
         if not isinstance(validation, tuple | list):
@@ -184,11 +184,12 @@ class Trainer:
         for _ in range(epochs):
             total = 0.0
             for part in samples.batches(batch, self._shuffler.permutation(rows)):
+                steps = self.steps
                 total += self._step(part, update=True) * (1 if self._reduction == "sum" else len(part))
-                if not math.isfinite(total):
+                if not math.isfinite(total) or (self._graph.weights and self.steps == steps):
+                    what = "a weight overflowed" if math.isfinite(total) else f"the loss became {total}"
                     raise InferenceError(
-                        f"the loss became {total} in epoch {self._epochs + 1};"
-                        " lower the rate, or check the data"
+                        f"{what} in epoch {self._epochs + 1}; lower the rate, or check the data"
                     )
                 if progress:
                     progress(len(part))
@@ -298,9 +299,11 @@ class Trainer:
                 step, loss = self._forward(batch, probe, 1.0 if self._reduction == "sum" else 1 / len(batch))
                 if update and self._graph.weights:
                     step.backward()
-                    if math.isfinite(loss):  # one bad sample must not ruin a model that the session serves
-                        # A numpy scalar, as a schedule gives, would make the weights float64.
-                        self._adopt(step.update(self._optimizer, float(self.rate)))
+                    # A numpy scalar, as a schedule gives, would make the weights float64.
+                    state = step.update(self._optimizer, float(self.rate))
+                    # One bad sample must not ruin a model that the session serves.
+                    if math.isfinite(loss) and all(np.isfinite(w).all() for w in state.weights.values()):
+                        self._adopt(state)
             if probe:
                 self._session.bus.add_reading("Loss", Reading(loss, category="Training"))
         return loss

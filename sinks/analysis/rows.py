@@ -45,9 +45,6 @@ class Rows(Columns):
         super().__init__(batch)
         self.table = table
 
-    def per_source(self, number_of: Callable[[str], int]) -> Numbers:
-        return self.mapped(number_of, "source")
-
     def run_keys(self) -> Numbers:
         """Return a number for each row's run that no other source's run has, or NOBODY."""
         run = self.numbers("run")

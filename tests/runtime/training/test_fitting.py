@@ -115,6 +115,8 @@ def test_a_sample_that_is_no_number_leaves_the_served_model_as_it_was():
     with pytest.raises(InferenceError, match="the loss became nan"):
         trainer.fit(spoilt, LABELS, batch=50, validation=0)
     assert np.isnan(trainer.step(spoilt, LABELS)) and trainer.steps == 0
+    with pytest.raises(InferenceError, match="a weight overflowed"):
+        Trainer(session, rate=1e300).fit(IMAGES, WRONG)
     models.assert_identical(session.run(IMAGES), before)
 
 
