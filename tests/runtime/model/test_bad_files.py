@@ -159,6 +159,8 @@ def test_mutated_ranges_are_read_or_refused(tmp_path, name):
     def read():
         return read_ranges(tmp_path / "minmax.bin").ranges()
 
+    if name == "minmax.bin":  # as onert writes it; with the companion's checksums no mutant would be read
+        (tmp_path / "minmax.bin.optap").unlink()
     clean, results = read(), read_mutations(tmp_path / name, read).values()
     assert clean in results
     assert all(low <= high for ranges in results for low, high in ranges.values())
