@@ -206,9 +206,9 @@ class ChromeEncoder:
 class ChromeTraceSink(QueuedEventSink):
     """Writes the file `path` for Perfetto; it is strict JSON after each flush.
 
-    `capacity` and `on_full` are as for ArrowSink. A forked child writes a file of its own, with its process
-    id before the suffix. Encoding JSON costs several times what the log does: for long recordings, write a
-    log and export it.
+    `capacity` and `on_full` are as for ArrowSink. A forked child writes a new file of its own, with its
+    process id before the suffix. Encoding JSON costs several times what the log does: for long recordings,
+    write a log and export it.
     """
 
     _keeps_rows = False
@@ -227,7 +227,10 @@ class ChromeTraceSink(QueuedEventSink):
 
     def _open(self, *, is_child: bool) -> _TraceOutput:
         if is_child:
-            return _TraceOutput(self.path.with_suffix(f".{os.getpid()}{self.path.suffix}"))
+            # An earlier process may have had this id, as is usual in a container.
+            marks = itertools.chain([""], (f"-{number}" for number in itertools.count(2)))
+            paths = (self.path.with_suffix(f".{os.getpid()}{mark}{self.path.suffix}") for mark in marks)
+            return _TraceOutput(next(path for path in paths if not path.exists()))
         output = _TraceOutput(self.path)
         output.append("")
         return output

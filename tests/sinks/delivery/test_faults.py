@@ -14,6 +14,7 @@ import threading
 import time
 from collections import Counter
 from contextlib import suppress
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -275,6 +276,7 @@ def fork_and_exit_unclosed(folder):
 
     serve(range(5))  # queued, or being written, when the children start
     if not (pid := os.fork()):
+        Path(folder, f"trace.{os.getpid()}").write_text("[]")  # of an earlier process with this id
         serve(range(5, 10))
         sys.exit()
     worker = multiprocessing.get_context("fork").Process(target=serve, args=[range(10, 15)])
@@ -289,7 +291,7 @@ def test_parent_and_children_flush_their_own_runs_at_exit_in_silence(tmp_path):
     assert not run_python(f"fork_and_exit_unclosed({str(tmp_path)!r})").stderr
     assert read_back("trace", tmp_path / "trace") == [*range(5), *range(15, 20)]
     children = sorted(read_back("trace", child) for child in tmp_path.glob("trace.*"))
-    assert children == [list(range(5, 10)), list(range(10, 15))]
+    assert children == [[], list(range(5, 10)), list(range(10, 15))]
     assert read_back("log", tmp_path / "log") == read_back("ranges", tmp_path / "ranges") == list(range(20))
     assert len(list(tmp_path.glob("log/events/*"))) == 3
 
