@@ -155,6 +155,8 @@ def test_mutated_ranges_are_read_or_refused(tmp_path, name):
         session.attach(MinMaxRecorder(sink))
         for last in (4, np.nan, np.inf):
             session.run(np.array([[1, 2, 3, last]], np.float32))
+    if name == "minmax.bin":  # with the companion's checksums, every mutant would be refused
+        (tmp_path / "minmax.bin.optap").write_bytes(b"")
 
     def read():
         return read_ranges(tmp_path / "minmax.bin").ranges()
