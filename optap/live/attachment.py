@@ -62,7 +62,7 @@ class Attachment:
         self._sink: Any = None
         self._inputs: _FirstInputs | None = None
         self._follower: Follower | None = None
-        self._has_missed_a_model = False
+        self._has_missed_a_model = self._follows_new_models = False
         hooks().add_guest(self._meet)
 
     @property
@@ -80,8 +80,10 @@ class Attachment:
                     self._started().follow_bus(bus)
                 elif (model := publisher.model) and is_model(wanted, model.name, model.hash):
                     self._started().follow_bus(bus, publisher)
-        if self._has_missed_a_model and wanted is None:
+        # Only now, or new sessions would take all the runs while the older models are being readied.
+        if wanted is None and (self._follower or self._has_missed_a_model):  # a new session knows no model
             self._started()
+            self._follows_new_models = True
 
     def progress(self) -> dict[str, Any]:
         """Return the runs so far, what has gone wrong, and what the recipe has found."""
@@ -120,10 +122,11 @@ class Attachment:
     def _meet(self, made: object, *_: object) -> None:
         """The program's thread calls this, since a session may be gone before the client looks again."""
         if isinstance(made, Session | Tap):
-            follower = None if self._recipe.model else self._follower  # a new session knows no model yet
-            self._has_missed_a_model = follower is None
-            if not self._buses.setdefault(made.bus, follower is None) and follower:
-                follower.follow(made)
+            is_spread_to = self._buses.setdefault(made.bus, not self._follows_new_models)
+            if is_spread_to:
+                self._has_missed_a_model = True
+            elif self._follower:
+                self._follower.follow(made)
 
     def _started(self) -> Follower:
         if not self._follower:

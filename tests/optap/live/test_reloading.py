@@ -172,16 +172,17 @@ SERVICE = """
 import sys, numpy as np, optap
 from ai_edge_litert.interpreter import Interpreter
 print("ready", flush=True)
-later_bus = None
+followed, later_bus = 0, None
 while True:
     interpreter = Interpreter("interpreted.tflite")
     interpreter.allocate_tensors()
     interpreter.invoke()
-    if sum(each.runs for each in optap.Tap.bus_of(interpreter).subscriptions) > 5:
+    if followed > 5:
         later_bus = later_bus or optap.Bus()
     for name, bus in [("served", None), ("later", later_bus)][: 2 if later_bus else 1]:
         with optap.Session(f"{name}.tflite", bus=bus) as session:
             session.run(np.zeros(session.inputs[0].shape, np.float32))
+            followed += not session.bus.idle
 """
 
 
