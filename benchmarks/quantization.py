@@ -39,7 +39,7 @@ def serving():
             return seconds(lambda: session.run(next(images)))
 
         usual_s = np.percentile([request_s() for _ in range(3000)][100:], 99)
-        job = quantize_on_device(session, sample=Every(2), max_runs=500, max_slowdown=np.inf)
+        job = quantize_on_device(session, sample=Every(2), max_runs=500)
         durations_s = {State.SAMPLING: [], State.QUANTIZING: []}
         while (state := job.state) in durations_s:
             durations_s[state].append(request_s())

@@ -18,7 +18,6 @@ from sinks.analysis.wording import microseconds
 from sinks.text import counted
 
 _WORST_OPERATORS = 10
-_SLOWER = 1.25
 _COUNTED = {"detection": " (detections)", "pixel": " (pixels, by class)", "mask": " (pixels of the mask)"}
 
 
@@ -176,7 +175,7 @@ def _warnings(report: quantization.Report | None, float_bytes: int, quantized_by
             " pass --inputs to compare it with the float model."
         )
         return
-    if report.slowdown > _SLOWER:
+    if report.is_slower:
         yield f"the result is slower than the float model here: it takes {report.slowdown:.1f} times as long."
     for output in report.outputs:
         if output.reshaped_samples:

@@ -69,7 +69,6 @@ class _Settings:
     settle: float
     max_runs: int
     target: Target
-    max_slowdown: float
 
 
 def quantize_on_device(
@@ -81,20 +80,18 @@ def quantize_on_device(
     max_runs: int = 2000,
     min_same_answers: float = 0.95,
     min_sqnr_db: float = 15.0,
-    max_slowdown: float = 1.1,
 ) -> OnDeviceQuantization:
     """Move a serving session to int8 in the background, if the result is close enough to float.
 
     If all int8 misses the two minimums, the job searches for the least to keep in float before it rejects.
-    It also rejects a result that takes over `max_slowdown` times as long as the float model.
 
     Of the runs that `sample` picks, by default one in ten, the first `kept_samples` are kept to verify with.
     The next are recorded until their ranges settle or there are `max_runs`. With a workspace, a later call
     goes on from there, and a finished model is serving when the call returns. Processes may share the
     workspace; each makes this call itself, after any fork. Training the session meanwhile fails the job.
     """
-    if min(kept_samples, max_runs) < 1 or not (settle > 0 and max_slowdown > 0):
-        raise UsageError("kept_samples, max_runs, settle and max_slowdown must be above 0")
+    if min(kept_samples, max_runs) < 1 or not settle > 0:
+        raise UsageError("kept_samples, max_runs and settle must be above 0")
     served = served_model(session)
     renewals, prepared = served.renewals, served.current()  # in this order, so that no training is missed
     engine, *others = prepared.package.engines
@@ -106,7 +103,7 @@ def quantize_on_device(
         raise UsageError("an ONNX model cannot be quantized while it serves; use `optap quantize`")
     format_of(model).check("int8", float_io=True)
     target = Target(min_same_answers, min_sqnr_db)
-    settings = _Settings(sample or Every(10), kept_samples, settle, max_runs, target, max_slowdown)
+    settings = _Settings(sample or Every(10), kept_samples, settle, max_runs, target)
     return OnDeviceQuantization(session, model, settings, renewals)
 
 
@@ -159,13 +156,16 @@ class OnDeviceQuantization:
     def _run(self) -> None:
         try:
             self.report = self.report or self._quantize_from_traffic()
-            if flaw := self._flaw(self.report):
-                _log.warning("the int8 form of %s %s; float keeps serving", self._model.name, flaw)
+            if not self._settings.target.is_met_by(self.report):
+                _log.warning("the int8 form of %s failed verification; float keeps serving", self._model.name)
                 self.state = State.REJECTED
             else:
                 content, name = self._files.quantized_model.read_bytes(), f"{self._model.name}_int8"
                 served_model(self._session).swap_in(content, name, renewals=self._renewals)
                 self.state = State.SWAPPED
+                if self.report.is_slower:
+                    text = "%s now serves, and took %.1f times as long as the float model in its trial"
+                    _log.warning(text, name, self.report.slowdown)
         except Exception as error:
             if self._cancelled.is_set() or isinstance(error, CancelledError | SessionClosedError):
                 self.state = State.CANCELLED
@@ -176,14 +176,6 @@ class OnDeviceQuantization:
             self._remove_temporary_folder()
             atexit.unregister(self._remove_temporary_folder)
             self._finished.set()
-
-    def _flaw(self, report: Report) -> str:
-        """Return why the result may not serve, or an empty text."""
-        if not self._settings.target.is_met_by(report):
-            return "failed verification"
-        if report.slowdown > self._settings.max_slowdown:
-            return f"takes {report.slowdown:.2f} times as long, which is over max_slowdown"
-        return ""
 
     def _remove_temporary_folder(self) -> None:
         if self._temporary_pid == os.getpid():

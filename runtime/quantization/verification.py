@@ -17,6 +17,7 @@ from runtime.quantization.recipe import QuantizationError, uniquely_named
 from runtime.session import Session
 
 _TIMED_ROUNDS = 21
+_SLOWER = 1.25
 
 
 @dataclass(frozen=True)
@@ -78,6 +79,11 @@ class Report:
     def slowdown(self) -> float:
         """How many times as long as the float model the quantized one takes."""
         return self.quantized_latency_ns / max(1, self.float_latency_ns)
+
+    @property
+    def is_slower(self) -> bool:
+        """Whether the quantized model is slower by more than a short trial can be wrong."""
+        return self.slowdown > _SLOWER
 
 
 def verify(

@@ -7,21 +7,19 @@ import sys
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
-from functools import partial
 
 import numpy as np
 import pytest
 from filelock import FileLock
 
 from instrument import Every, Observer, OptapError
-from runtime import Config, Session, quantization, sample
+from runtime import Config, Session, sample
 from runtime.model.loading import load_model
-from runtime.quantization import Report, State
+from runtime.quantization import Report, State, quantize_on_device
 from runtime.quantization.worker import JobFolder
 from runtime.training import Trainer
 
 IMAGES, LABELS = sample.digits()
-quantize_on_device = partial(quantization.quantize_on_device, max_slowdown=np.inf)  # whatever the load
 
 
 def serve_until_done(session, job):
@@ -195,15 +193,14 @@ def test_it_searches_before_it_rejects(tmp_path):
     assert progress.load_verdict() == job.report
 
 
-def test_a_slower_result_is_rejected_unless_it_is_allowed(tmp_path, caplog):
+def test_a_slower_result_serves_with_a_warning(tmp_path, caplog):
     files = progress_in(tmp_path)
     files.folder.mkdir(parents=True)
     files.quantized_model.write_bytes(sample.MODEL.read_bytes())
-    files.save_verdict(Report(10, 0, 1.0, 30, 4, 1, 100, 120, ()))
+    files.save_verdict(Report(10, 0, 1.0, 30, 4, 1, 100, 150, ()))
     with Session(sample.MODEL, Config(workspace=tmp_path)) as session:
-        assert quantization.quantize_on_device(session).state is State.REJECTED
-        assert "1.20 times as long" in caplog.text
-        assert quantize_on_device(session, max_slowdown=1.5).state is State.SWAPPED
+        assert quantize_on_device(session).state is State.SWAPPED
+    assert "1.5 times as long" in caplog.text
 
 
 def test_without_a_workspace_no_input_is_saved_and_cancelling_ends_the_worker(tmp_path, monkeypatch):
