@@ -186,9 +186,8 @@ def _may_hold_an_engine(folder: str) -> bool:
 def _is_made_by_optap() -> bool:
     """Say whether the object is a session's engine or a twin, or the agent's own tap."""
     frame: FrameType | None = sys._getframe()
-    while (
-        frame and frame.f_code.co_name != "_call_impl"
-    ):  # the program's forward, which a tap may have called
+    # That function calls the program's forward, which a tap further out may have called.
+    while frame and frame.f_code.co_name != "_call_impl":
         file = frame.f_code.co_filename
         if file.startswith(_RUNTIME) and not file.endswith(f"{os.sep}tap.py"):
             return not file.endswith(_TORCH_INTERCEPTION)  # there, the program has called a module
