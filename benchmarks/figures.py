@@ -6,8 +6,8 @@ import sys
 import tempfile
 from pathlib import Path
 
+from benchmarks._large_logs import write_calls
 from benchmarks.harness import CORPUS, RESNET, Result, summarised
-from benchmarks.large_logs import write_calls
 from benchmarks.minilm import minilm_path
 from benchmarks.scale import SUMMARY, TIMED, measure
 from sinks import summarize

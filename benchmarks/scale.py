@@ -9,8 +9,8 @@ import sys
 import tempfile
 from pathlib import Path
 
+from benchmarks._large_logs import Recording
 from benchmarks.harness import Result, summarised
-from benchmarks.large_logs import Recording
 
 BATCH_ROWS = 8192  # as a busy sink writes them
 SEGMENT_BATCHES = 31  # a quarter of a million events
