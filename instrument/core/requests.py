@@ -32,6 +32,7 @@ from instrument.pauses import PAUSES, paused_ns
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 _MAX_INTERVALS = 512
+_KEPT_STRETCHES = 64
 _LONG_NS = 10_000_000
 
 
@@ -90,6 +91,7 @@ class Request:
     def __init__(self, name: str, outer: Request | None) -> None:
         self.name, self.outer, self.id, self.source = name, outer, next(_process.ids), _process.source
         self._intervals_ns: list[tuple[int, int]] = []
+        self._stretches_ns: list[tuple[int, int]] = []
         self.thread, self.start_ns = get_native_id(), perf_counter_ns()
 
     def add_call(self, start_ns: int, end_ns: int) -> None:
@@ -98,7 +100,7 @@ class Request:
             self.calls += 1
             self._intervals_ns.append((start_ns, end_ns))
             if not self.calls % _MAX_INTERVALS:  # a request may be one loop over a whole data set
-                self._add_up_calls()
+                self._shorten_calls()
         if self.outer:
             self.outer.add_call(start_ns, end_ns)
 
@@ -132,8 +134,7 @@ class Request:
         if failed:
             self.status = Status.ERROR
         if self.calls:
-            self._add_up_calls()
-            self.model_ns = min(self.model_ns, self.duration_ns)
+            self.model_ns = min(_length_ns(self._take_stretches()), self.duration_ns)
         if PAUSES[-1][0] > self.start_ns:
             self.gc_ns = paused_ns(self.start_ns, end_ns, 0)
         if (self.trail or self.duration_ns > _LONG_NS) and self.origin and (watcher := _process.watcher):
@@ -146,15 +147,37 @@ class Request:
                 for subscription in filter(None, [each() for each in tuple(_hooks.get(hook, ()))]):
                     subscription.fail(error)
 
-    def _add_up_calls(self) -> None:
-        """Calls may overlap, on several threads or one inside another, and that time counts once."""
-        intervals_ns, self._intervals_ns, reached_ns = self._intervals_ns, [], 0
-        for start_ns, end_ns in sorted(intervals_ns):
+    def _take_stretches(self) -> list[tuple[int, int]]:
+        """Hand over the stretches of time in which a call was running, in order.
+
+        Calls may overlap, on several threads or one inside another, and that time counts once.
+        """
+        intervals_ns, self._intervals_ns = self._intervals_ns, []
+        earlier_ns, self._stretches_ns = self._stretches_ns, []
+        if self.trail and (watcher := _process.watcher):
+            for start_ns, end_ns in intervals_ns:
+                watcher.leave_out(self, start_ns, end_ns)
+        stretches_ns, reached_ns = [], 0
+        for start_ns, end_ns in sorted(earlier_ns + intervals_ns):
             if end_ns > reached_ns:
-                self.model_ns += end_ns - max(start_ns, reached_ns)
+                stretches_ns.append((max(start_ns, reached_ns), end_ns))
                 reached_ns = end_ns
-                if self.trail and (watcher := _process.watcher):
-                    watcher.leave_out(self, start_ns, end_ns)
+        return stretches_ns
+
+    def _shorten_calls(self) -> None:
+        """Join all but the latest stretches into one that is as long as they are together, to bound memory.
+
+        They are not simply added up, because a call that is still running may turn out to cover them.
+        """
+        stretches_ns = self._take_stretches()
+        if older_ns := stretches_ns[:-_KEPT_STRETCHES]:
+            end_ns = older_ns[-1][1]
+            stretches_ns[:-_KEPT_STRETCHES] = [(end_ns - _length_ns(older_ns), end_ns)]
+        self._stretches_ns.extend(stretches_ns)
+
+
+def _length_ns(stretches_ns: list[tuple[int, int]]) -> int:
+    return sum(end_ns - start_ns for start_ns, end_ns in stretches_ns)
 
 
 class request:

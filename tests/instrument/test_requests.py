@@ -92,6 +92,19 @@ def test_overlapping_calls_count_once_and_only_optaps_context_is_carried(infer):
     assert opened.calls == 3 and 20e6 < opened.model_ns < opened.duration_ns - 29e6
 
 
+@pytest.mark.parametrize("calls", [3, 511, 512, 513, 5000])
+@pytest.mark.parametrize("spanned_calls", [0, 1, 40, None])
+def test_overlaps_count_once_however_many_calls_a_request_has(calls, spanned_calls):
+    """Short calls take every other nanosecond. The call that ends last spans the latest of them, or all."""
+    first = 0 if spanned_calls is None else max(0, calls - spanned_calls)
+    with request("loop") as opened:
+        for number in range(calls):
+            opened.add_call(2 * number, 2 * number + 1)
+        opened.add_call(2 * first, 2 * calls)
+        time.sleep(0.001)  # the time in models is held within the request's own
+    assert opened.model_ns == first + 2 * (calls - first)
+
+
 def test_decorated_functions_run_at_once_and_may_fail_or_be_cancelled(infer, listener):
     @request("task")
     async def task(calls):
