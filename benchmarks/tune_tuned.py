@@ -4,13 +4,17 @@ import optap
 from benchmarks.harness import CORPUS, Result
 
 TRIES = 20
+LOOKS = 3
 
 
 def fastest_threads(model):
-    """More threads are a real gain where cores are idle, so the tuned program has taken it."""
-    best = optap.tune(model, settings={"threads": 1}).best
-    found = [int(name.split()[0]) for name in (best.change.split(" + ") if best else ()) if "thread" in name]
-    return max(found, default=1)
+    """More threads are a real gain where cores are idle, so the tuned program has taken it.
+
+    A core that is busy for a moment hides that gain, so one look is not enough.
+    """
+    bests = [optap.tune(model, settings={"threads": 1}).best for _ in range(LOOKS)]
+    names = [name for best in bests if best for name in best.change.split(" + ")]
+    return max((int(name.split()[0]) for name in names if "thread" in name), default=1)
 
 
 def run():
