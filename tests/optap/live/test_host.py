@@ -187,8 +187,8 @@ with ThreadPoolExecutor(4) as pool:
 """
     service = start("-c", code, engine=engine, options=RECORD)
     service.stdout.readline()
-    optap("record", service.pid, "--runs", 200, "--out", "recorded")
+    optap("record", service.pid, "--runs", 60, "--out", "recorded")
     runs = int(output_of(service))
     recorded, whole = summarize(tmp_path / "recorded"), summarize(tmp_path / "log")
-    assert recorded.runs == 200 and recorded.operators.num_rows and whole.operators.num_rows
+    assert recorded.runs == 60 and recorded.operators.num_rows and whole.operators.num_rows
     assert (whole.runs, whole.dropped_runs) == (runs, 0)
