@@ -38,8 +38,14 @@ TENSORS = int(EventType.TENSOR_EVENT)
 _MAX_RANK = 32
 _HOST_PROVIDERS = {f"{name}ExecutionProvider" for name in ("CPU", "Azure", "Xnnpack", "Dnnl", "ACL")}
 """Their kernels have done their work when they return. Any other's may only have queued it."""
-_SIZED_BY_DATA = re.compile(rb"\0(Compress|Loop|NonMaxSuppression|NonZero|Unique)\0")
-"""Finds, in a kernel's names, a type whose outputs' shapes do not follow from those of its inputs."""
+_SIZED_BY_ANY_INPUT = re.compile(
+    r"Compress|ConstantOfShape|If|Non(MaxSuppression|Zero)|Range|Unique|String\w+"
+)
+_SIZED_BY_LATER_INPUTS = re.compile(
+    r"AffineGrid|CenterCropPad|Col2Im|DFT|Expand|MaxUnpool|OneHot|Pad|Reduce\w+|Reshape|Resize|Sequence\w+"
+    r"|Slice|Split\w*|Squeeze|STFT|Tile|TopK|Unsqueeze|Upsample"
+)
+"""The types whose outputs' shapes follow from the values of any input, or of any but the first."""
 
 
 class _Known(NamedTuple):
@@ -68,7 +74,10 @@ class KernelTimer(InvokeRecorder):
         self._owner = self._clock.owner_of(session.get_modelmeta())
         self._unknown = _Known(setup_of(self._owner, ()), {})
         self._names: dict[int, bytes] = {}
+        self._input_names = set(input_types(session))
         self._is_sized_by_data = False
+        self._varying: KernelCache[set[int]] = KernelCache()
+        """By a tape's signature, the kernels whose shapes must be read in every run."""
         self._known: KernelCache[_Known] = KernelCache()
         self._readings: KernelCache[Reading] = KernelCache()
         self._harmless: KernelCache[bool] = KernelCache()
@@ -165,7 +174,10 @@ class KernelTimer(InvokeRecorder):
         names.update({kernel: clock.names(kernel) for kernel in {row[0] for row in rows} - names.keys()})
         calls = {row: Call(names[row[0]], shapes.get(row[0], b""), *row[1:]) for row in set(rows)}
         if new_shapes and input_shapes:
-            steady = self._without_varying(shapes, rows)
+            if (varying := self._varying.get(signature := tape[:SIGNATURE_BYTES])) is None:
+                varying = self._varying.keep(signature, self._sized_by_data(rows), len(rows))
+            self._is_sized_by_data |= bool(varying)
+            steady = {kernel: each for kernel, each in shapes.items() if kernel not in varying}
             self._known.keep(input_shapes, _Known(setup_of(self._owner, steady), steady), len(steady))
         if dropped := memoryview(tape).cast("q")[DROPPED]:
             self._reader.warnings.say_once(
@@ -176,18 +188,26 @@ class KernelTimer(InvokeRecorder):
         reading = self._reader.reading(tuple(map(calls.__getitem__, rows)))
         return self._readings.keep(key, reading, len(rows))
 
-    def _without_varying(
-        self, shapes: dict[int, bytes], rows: list[tuple[int, int, int]]
-    ) -> dict[int, bytes]:
-        """Leave out the first kernel whose sizes depend on the data, any around it, and all that follow."""
-        kernels = list(dict.fromkeys(rows))
-        for position, (kernel, _, _) in enumerate(kernels):
-            if _SIZED_BY_DATA.search(self._names[kernel]):
-                self._is_sized_by_data = True
-                outermost = max((at for at in range(position + 1) if not kernels[at][1]), default=0)
-                varying = {row[0] for row in kernels[outermost:]}
-                return {kernel: each for kernel, each in shapes.items() if kernel not in varying}
-        return shapes
+    def _sized_by_data(self, rows: list[tuple[int, int, int]]) -> set[int]:
+        """Return the first kernel whose sizes the inputs' values decide, any around it, and all that follow.
+
+        The branches of an If are not among them for that, since each has kernels of its own.
+        """
+        rows, valued, enclosing, varying = list(dict.fromkeys(rows)), set(self._input_names), [0], set[int]()
+        for position, (address, depth, _) in enumerate(rows):
+            enclosing[depth:] = [address]
+            _, type, _, _, inputs, outputs = kernel_of(self._names[address])
+            sizing = inputs[1:] if _SIZED_BY_LATER_INPUTS.fullmatch(type) else ()
+            sizing = inputs if _SIZED_BY_ANY_INPUT.fullmatch(type) else sizing
+            if type in ("Loop", "Scan") or not valued.isdisjoint(sizing):
+                later = rows[position + 1 :]
+                if type != "If":
+                    return {*varying, *enclosing, *(row[0] for row in later)}
+                end = next((at for at, row in enumerate(later) if row[1] <= depth), len(later))
+                varying.update(enclosing, (row[0] for row in later[end:]))
+            if type == "If" or not (type in ("Shape", "Size") or valued.isdisjoint(inputs)):
+                valued.update(filter(None, outputs))
+        return varying
 
 
 class SessionCall(NamedTuple):

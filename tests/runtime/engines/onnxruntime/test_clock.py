@@ -123,6 +123,29 @@ def test_shapes_that_depend_on_the_data_are_those_of_each_run():
     assert shapes == [shape for count in counts for shape in ((4,), (1, count), (1, count))]
 
 
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        "a = Reshape(x, sizes)",
+        "a = ConstantOfShape(n)",
+        "one = Size(n) stop = Squeeze(n) last = Add(stop, one) r = Range(one, last, one) a = Cast<to=1>(r)",
+        "a, places = TopK(x, n)",
+        """two = Constant<value_int=2>() c = Less(n, two) a = If(c) <
+            then_branch = t () => (float[1] p) { p = ReduceSum(x) },
+            else_branch = e () => (float[2] q) { q = Neg(x) }>""",
+    ],
+    ids=["Reshape", "ConstantOfShape", "Range", "TopK", "If"],
+)
+def test_sizes_that_an_input_gives_are_those_of_each_run(nodes):
+    sizes = "rest = Constant<value_ints=[-1]>() sizes = Concat<axis=0>(n, rest)"
+    model = parsed(f"g (float[2] x, int64[1] n) => (float[] y) {{ {sizes} {nodes} y = Exp(a) }}")
+    session, listener = opened(model.SerializeToString()), Listener(OPERATORS)
+    with tap(session) as tapped, tapped.attach(listener):
+        answers = [session.run(None, {"x": X[0, :2], "n": np.array([n])})[0] for n in (1, 2, 2, 1, 2)]
+    shapes = [event.operator.output_shapes[0] for event in listener.operators if event.tag == "Exp"]
+    assert shapes == [answer.shape for answer in answers] and shapes[0] != shapes[1]
+
+
 def test_a_kernel_that_throws_is_blamed_and_the_next_run_is_whole():
     model = parsed("g (float[3, 32] x, int64[1] n) => (float[N] y) { a = Neg(x) y = Reshape(a, n) }")
     session, listener = opened(model.SerializeToString()), Listener(OPERATORS | EventType.DEFAULT)
