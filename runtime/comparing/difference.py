@@ -56,7 +56,7 @@ class Search:
     def __init__(self, reference: Side, other: Side, labels: tuple[str, str]) -> None:
         self._reference, self._other, self._labels = reference, other, labels
         self._samples = 0
-        self._powers = np.zeros(len(reference.outputs))
+        self._powers, self._errors = np.zeros((2, len(reference.outputs)))
         self._worst: dict[int, tuple[float, Sample]] = {}
         """For each output, the largest mean squared error and its sample."""
         self._agreeing_shapes: set[tuple[object, ...]] = set()
@@ -68,6 +68,7 @@ class Search:
         noises = [_noise(*pair) for pair in pairs]
         for position, (power, error) in enumerate(noises):
             self._powers[position] += power
+            self._errors[position] += error
             if error > self._worst.get(position, (-1.0,))[0]:
                 self._worst[position] = error, sample
         if all(decibels(*noise) >= FAITHFUL_DB for noise in noises):
@@ -108,7 +109,8 @@ class Search:
             else:
                 theirs, fusing = self._other.trace(sample, is_fused=True), self._labels[1]
         is_coarse = [side.is_quantized or side.has_halves for side in sides]
-        finding = Finding(ours, theirs, levels, is_coarse=any(is_coarse))
+        overall_db = min(map(decibels, self._powers, self._errors))
+        finding = Finding(ours, theirs, levels, is_coarse=any(is_coarse), overall_db=overall_db)
         if not (step := finding.step):
             return Difference()
         reasons = _Reasons(finding, step, self._labels).surest_first(

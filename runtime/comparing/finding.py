@@ -25,6 +25,8 @@ RUINED_DB = 12
 _SELECTS = re.compile("getitem|split|chunk|slice|narrow|select|unbind|unpack|gather", re.IGNORECASE)
 BATCH_NORM = re.compile("batch_?norm", re.IGNORECASE)
 _CLIPS = re.compile("relu6?|clip|clamp|hardtanh", re.IGNORECASE)
+_SQUASHES = re.compile("softmax|sigmoid|logistic|arg_?m(ax|in)", re.IGNORECASE)
+"""Near a tie, a little noise ruins their results."""
 
 
 def _vouched_levels(trace: Trace, pairing: Pairing, ends: Mapping[Step, float]) -> dict[Step, float]:
@@ -57,7 +59,10 @@ def _drops(trace: Trace, levels: Mapping[Step, float], below_db: float) -> list[
 class Finding:
     """The first step of our run that goes wrong, and its counterpart in theirs."""
 
-    def __init__(self, ours: Trace, theirs: Trace, levels: Mapping[int, float], *, is_coarse: bool) -> None:
+    def __init__(
+        self, ours: Trace, theirs: Trace, levels: Mapping[int, float], *, is_coarse: bool, overall_db: float
+    ) -> None:
+        """`levels` are the outputs' on their worst samples, and `overall_db` the lowest on all together."""
         worst_db = min(levels.values())
         differing = [at for at, level in levels.items() if level < FAITHFUL_DB]
         self.pairing = pairing = Pairing(ours, theirs)
@@ -69,7 +74,8 @@ class Finding:
         for whole, part in ((ours, self.ours), (theirs, self.theirs)):
             self.levels |= _vouched_levels(part, pairing, {whole.outputs[at]: levels[at] for at in differing})
         self.same_db = min(SAME_DB, max(worst_db, 5) + _AMPLIFIED_DB)
-        if is_coarse and worst_db < RUINED_DB and _drops(self.ours, self.levels, RUINED_DB):
+        ruined = _drops(self.ours, self.levels, RUINED_DB) if is_coarse and worst_db < RUINED_DB else []
+        if any(overall_db < RUINED_DB or not _SQUASHES.fullmatch(step.type) for step in ruined):
             self.same_db = RUINED_DB  # a fault stands out from the noise that is to be expected
         suspects = _drops(self.ours, self.levels, self.same_db)
         self.their_suspects = [s for s in _drops(self.theirs, self.levels, self.same_db) if s.varies]

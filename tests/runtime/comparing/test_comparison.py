@@ -39,6 +39,9 @@ def test_int8_with_integer_io_against_float(corpus, optap):
     assert (result["a_accuracy"], result["b_accuracy"]) == pytest.approx((0.89, 0.90), abs=0.01)
     assert result["latency_ratio_low"] <= result["latency_ratio"] <= result["latency_ratio_high"]
     assert result["tensors"][0]["type"] == "CONV_2D" and 25 < result["tensors"][0]["sqnr_db"] < 45
+    # On the worst sample two classes nearly tie, which does not make the softmax the culprit.
+    assert result["first_difference"] == "model/conv2d"
+    assert result["likely_reason"] == "A computes in lower precision"
 
 
 def test_two_quantized_models_take_real_or_stored_numbers(corpus, tmp_path):
