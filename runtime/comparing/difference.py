@@ -175,13 +175,16 @@ class _Reasons:
             yield f"{we} runs this layer in training mode; call eval() before exporting and comparing"
         if first and first.is_training:
             yield f"{they} runs this layer in training mode; call eval() before exporting"
+        is_rounding = any(is_coarse) and found.levels[step] > RUINED_DB
         yield from self._fixed_by_tracing(step, others_agree)
+        if not is_rounding:  # a quantizer gives its nodes names of their own
+            yield from self._of_other_layer(step)
         if found.extra:
             yield f"{they} has an operator here, {found.extra.type}, which changes the values further"
         used = [{s.name for s in run.steps if s.type == INPUT} for run in (found.ours, found.theirs)]
         if len(used[0]) > len(used[1]):
             yield f"{they} ignores an input; it reads only {', '.join(sorted(used[1])) or 'constants'}"
-        if any(is_coarse) and found.levels[step] > RUINED_DB:
+        if is_rounding:
             yield f"{they if is_coarse[1] else we} computes in lower precision"
         if found.folded and found.folded[0] is step:
             yield self._of_folded_norm(*found.folded)
@@ -207,7 +210,7 @@ class _Reasons:
             yield f"{we} computes {step.type} here, and {they} departs at its {first.type} {first.name!r}"
 
     def _fixed_by_tracing(self, step: Step, others_agree: str) -> Iterator[str]:
-        found, layer = self._found, self._found.pairing.layer
+        found = self._found
         if decision := step.after_decision:
             is_of_floats = any(
                 s.varies and s.numbers is not None for s in found.whole.leading_to([decision]).steps
@@ -217,6 +220,9 @@ class _Reasons:
                 yield f"Python reads a tensor's value in {place}, and tracing fixed that branch or number"
         if others_agree == "other shape":
             yield "inputs of another shape agree, so tracing has fixed a size, or a branch on one"
+
+    def _of_other_layer(self, step: Step) -> Iterator[str]:
+        found, layer = self._found, self._found.pairing.layer
         ours, theirs = (set(map(layer, run.steps)) for run in (found.whole, found.theirs))
         is_named = bool(ours & theirs - {""}) or len(theirs) <= 2
         for other in found.their_suspects[:1]:

@@ -4,7 +4,7 @@ import json
 
 import numpy as np
 import pytest
-from onnx import TensorProto, helper
+from onnx import TensorProto, helper, parser
 
 from runtime import InputError, Session, compare, sample
 from runtime.comparing.comparison import time_in_turns
@@ -98,6 +98,20 @@ def test_a_model_that_answers_nan_is_as_far_as_can_be():
 def test_labels_that_do_not_fit_are_refused(labels, message):
     with pytest.raises(InputError, match=message):
         compared(sample.MODEL, sample.MODEL, [[x[None]] for x in sample.digits()[0][:3]], labels=labels)
+
+
+def test_a_quantizers_own_node_names_are_not_taken_for_another_branch():
+    def model(layer, nodes):
+        weights = "<float step = {0.02}, uint8 zero = {0}>"
+        graph = f"g (float[N, 4] x) => (float[N, 4] y) {weights} {{ {nodes} }}"
+        proto = parser.parse_model(f'<ir_version: 8, opset_import: ["" : 17]> {graph}')
+        for node in proto.graph.node:
+            node.name = f"{layer}/{node.op_type}"
+        return proto.SerializeToString()
+
+    rounded = "s = Sigmoid(x) q = QuantizeLinear(s, step, zero) y = DequantizeLinear(q, step, zero)"
+    result = compared(model("/gate", "y = Sigmoid(x)"), model("/gate/quantized", rounded), ROWS)
+    assert (result.first_difference, result.likely_reason) == ("gate", "B computes in lower precision")
 
 
 def test_models_with_other_inputs_are_refused():
