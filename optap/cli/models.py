@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
@@ -83,11 +83,14 @@ def random_inputs(
 ) -> tuple[list[list[NDArray[Any]]], str]:
     """Return random samples and a line that describes them. The first is run, to check that they work."""
     specs = session.signature(signature).inputs
-    shapes = dict(_parse_shape(text, specs) for text in shape_options)
-    described = _describe(specs, shapes)
+    given = dict(_parse_shape(text, specs) for text in shape_options)
+    # Inputs that are declared alike, as token ids and their mask are, usually need the same sizes.
+    alike = {spec.shape_signature: shape for spec, shape in given.items() if spec.has_rank}
+    shapes = {spec: given.get(spec, alike.get(spec.shape_signature, spec.shape)) for spec in specs}
+    described = _describe(shapes, given)
     advice = "Give real ones with --inputs" + ", or sizes with --shape" * any(map(_is_dynamic, specs))
     try:
-        samples = random_samples([replace(s, shape=shapes.get(s, s.shape)) for s in specs], _SAMPLES)
+        samples = random_samples([replace(s, shape=shapes[s]) for s in specs], _SAMPLES)
     except (MemoryError, ValueError) as error:  # numpy's two ways to refuse a size
         raise InputError(f"random inputs are too large to make: {described}") from error
     try:
@@ -115,12 +118,12 @@ def _parse_shape(text: str, specs: Sequence[TensorSpec]) -> tuple[TensorSpec, Sh
     return spec, shape
 
 
-def _describe(specs: Sequence[TensorSpec], shapes: Mapping[TensorSpec, Shape]) -> str:
+def _describe(shapes: Mapping[TensorSpec, Shape], given: Container[TensorSpec]) -> str:
     def one(spec: TensorSpec) -> str:
-        guess = f" (a guess for {spec})" if _is_dynamic(spec) and spec not in shapes else ""
-        return f"{spec.name!r} {format_shape(shapes.get(spec, spec.shape))}{guess}"
+        guess = f" (a guess for {spec})" if _is_dynamic(spec) and spec not in given else ""
+        return f"{spec.name!r} {format_shape(shapes[spec])}{guess}"
 
-    return ", ".join(map(one, specs)) or "none"
+    return ", ".join(map(one, shapes)) or "none"
 
 
 def _is_dynamic(spec: TensorSpec) -> bool:

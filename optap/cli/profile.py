@@ -5,7 +5,8 @@ from __future__ import annotations
 import itertools
 import math
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from time import perf_counter_ns
 from typing import Annotated, Any
@@ -13,7 +14,7 @@ from typing import Annotated, Any
 import typer
 
 import sinks
-from instrument import BufferedProfiler, EventType, TracingObserver, UsageError
+from instrument import BufferedProfiler, EventType, RunRecord, TracingObserver, UsageError
 from optap.cli.models import open_session, random_inputs, refuse_shape_with_inputs, with_engine_options
 from optap.cli.options import AppendOption, ModelArgument, ShapeOption, SignatureOption, with_input_options
 from optap.cli.tables import print_summary, print_table, progress_bar, say_notes, terminal
@@ -84,7 +85,7 @@ def profile(
             session.bus.counters.select(None if counters else ())
             span_ns = _SPAN_FOR_A_DIFF_NS // len(masks) if out and runs >= _MIN_RUNS_FOR_A_DIFF else 0
             for mask in masks:
-                tracer = TracingObserver(log, mask=mask)
+                tracer = _Tracer(log, mask=mask)
                 _record(session, signature, itertools.cycle(samples), runs, tracer, span_ns)
             session.bus.counters.select(())
         if error := log.statistics().error:
@@ -114,6 +115,20 @@ def profile(
     say_notes(console, notes)  # last, where long tables do not scroll them away
 
 
+class _Tracer(TracingObserver):
+    """Keeps the calls that only warm a plan up out of the log."""
+
+    is_warming = False
+
+    def functions_for(self, hook: str) -> Sequence[Callable[[Any], object]]:
+        functions = super().functions_for(hook)
+        return [partial(self._write, write) for write in functions] if hook == "on_record" else functions
+
+    def _write(self, write: Callable[[RunRecord], object], record: RunRecord) -> None:
+        if not (self.is_warming and record.is_request):
+            write(record)
+
+
 class _Switch:
     """A sampler that takes every run while it is on."""
 
@@ -131,7 +146,7 @@ def _record(
     signature: str | None,
     samples: Iterator[Sequence[Any]],
     runs: int,
-    tracer: TracingObserver,
+    tracer: _Tracer,
     span_ns: int = 0,
 ) -> None:
     """Alternate unobserved runs, the yardstick and observed runs, so that all meet the same machine.
@@ -159,9 +174,10 @@ def _record(
             run_ns = serve(max(count // 2, _MIN_UNOBSERVED_RUNS), span_ns * count // runs)
             for _ in range(_YARDSTICK_READINGS):
                 yardstick.measure(session.bus, run_ns)
-            with session.attach(BufferedProfiler(1, mask=tracer.mask)):  # warms the plan up, off the record
+            tracer.is_warming = True
+            with session.attach(BufferedProfiler(1, mask=tracer.mask)):
                 serve(_WARMUP_RUNS)
-            switch.is_on = True
+            tracer.is_warming, switch.is_on = False, True
             serve(count)
             switch.is_on = False
             show(advance=count)

@@ -55,11 +55,12 @@ def onnx_negation():
 def test_profile_says_when_inputs_were_random_and_which_sizes_it_guessed(optap, tmp_path):
     (tmp_path / "net").write_bytes(two_inputs())
     assert optap("profile", "net", "--runs", 1, "--shape", "b=c:0=3,4").stdout.splitlines()[-1] == (
-        "Inputs were random: 'a' [1, 4] (a guess for float32 [?, 4]), 'b=c:0' [3, 4]."
+        "Inputs were random: 'a' [3, 4] (a guess for float32 [?, 4]), 'b=c:0' [3, 4]."
         " Give real ones with --inputs, or sizes with --shape."
     )
     np.save(tmp_path / "x.npy", sample.digits()[0][:2])
-    assert "random" not in optap("profile", sample.MODEL, "--runs", 1, "--inputs", "x.npy").stdout
+    printed = optap("profile", sample.MODEL, "--runs", 1, "--inputs", "x.npy").stdout
+    assert "random" not in printed and "another observer" not in printed
 
 
 def test_a_bare_shape_sizes_the_lone_input():
