@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterable
+from collections.abc import Iterable
 from enum import IntFlag
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -49,6 +49,10 @@ class CallKind(NamedTuple):
     """The class of its inputs' size, or NOBODY."""
 
 
+_Key = CallKind | tuple[str, Group]
+"""A kind of call, or a request's name. The second item of either is its group."""
+
+
 def _stage(plan: str | None) -> str:
     """Return the stage of a generation that a plan is for, since calls of different stages are not alike."""
     return next((stage for stage in (PREFILL, DECODE) if stage in (plan or "")), "")
@@ -58,10 +62,12 @@ class _Extents:
     """For each key, the longest duration, and when each source's first row began and its last one ended."""
 
     def __init__(self) -> None:
-        self.max_ns: dict[Hashable, int] = {}
-        self.spans_ns: dict[Hashable, dict[str, tuple[int, int]]] = defaultdict(dict)
+        self.max_ns: dict[_Key, int] = {}
+        self.spans_ns: dict[_Key, dict[str, tuple[int, int]]] = defaultdict(dict)
+        self._serving_ns: dict[tuple[str, str], tuple[int, int]] = {}
+        """The span of all keys together, by source and period."""
 
-    def add(self, rows: Rows, index: Numbers, examples: Numbers, keys: Iterable[Hashable]) -> None:
+    def add(self, rows: Rows, index: Numbers, examples: Numbers, keys: Iterable[_Key]) -> None:
         """The rows that have one `index` must have one source."""
         start_ns, duration_ns = rows.numbers("start_ns"), rows.numbers("duration_ns")
         longest_ns, first_ns = duration_ns[examples], start_ns[examples]
@@ -78,24 +84,34 @@ class _Extents:
             for source, span_ns in spans_ns.items():
                 self._add(key, other.max_ns[key], source, *span_ns)
 
-    def per_s(self, keys: Iterable[Hashable], count: int, catalog: Catalog) -> float | None:
-        """Return the rate while any process was serving, so that a pause between two runs does not count."""
-        by_source: dict[str, list[int]] = defaultdict(list)
+    def per_s(self, keys: Iterable[_Key], count: int, catalog: Catalog) -> float | None:
+        """Return the rate while their sources served anything, so that a rare key's burst is not its rate.
+
+        A pause between two processes does not count.
+        """
+        spans_ns = set()
         for key in keys:
-            for source, span_ns in self.spans_ns[key].items():
-                if span_ns[0] == NOBODY:  # an older optap did not note when its unobserved calls were
+            for source, (first_ns, _) in self.spans_ns[key].items():
+                if first_ns == NOBODY:  # an older optap did not note when its unobserved calls were
                     return None
-                by_source[source] += [time_ns + catalog.wall_offset_ns(source) for time_ns in span_ns]
+                offset_ns = catalog.wall_offset_ns(source)
+                spans_ns.add(tuple(ns + offset_ns for ns in self._serving_ns[source, key[1].period]))
         total_ns, reached_ns = 0.0, -math.inf
-        for first_ns, last_ns in sorted((min(times), max(times)) for times in by_source.values()):
+        for first_ns, last_ns in sorted(spans_ns):
             total_ns += max(0, last_ns - max(first_ns, reached_ns))
             reached_ns = max(reached_ns, last_ns)
         return count * 1e9 / total_ns if total_ns and count > 1 else None
 
-    def _add(self, key: Hashable, longest_ns: int, source: str, first_ns: int, last_ns: int) -> None:
+    def _add(self, key: _Key, longest_ns: int, source: str, first_ns: int, last_ns: int) -> None:
         self.max_ns[key] = max(longest_ns, self.max_ns.get(key, 0))
-        known_ns = self.spans_ns[key].get(source, (first_ns, last_ns))
-        self.spans_ns[key][source] = min(first_ns, known_ns[0]), max(last_ns, known_ns[1])
+        _widen(self.spans_ns[key], source, first_ns, last_ns)
+        if first_ns != NOBODY:
+            _widen(self._serving_ns, (source, key[1].period), first_ns, last_ns)
+
+
+def _widen(spans_ns: dict[Any, tuple[int, int]], key: object, first_ns: int, last_ns: int) -> None:
+    known_ns = spans_ns.get(key, (first_ns, last_ns))
+    spans_ns[key] = min(first_ns, known_ns[0]), max(last_ns, known_ns[1])
 
 
 def _figures(latency: Histogram, max_ns: int) -> Row:

@@ -197,6 +197,13 @@ def test_requests_alone_make_a_summary(tmp_path):
     assert screen(summary).startswith("A request GET / takes 1.00 ms")
 
 
+def test_a_rare_request_has_its_rate_over_all_the_time_of_serving(tmp_path):
+    rows = calls([100 * MS] * 98, name="search") + calls([100 * MS] * 2, name="admin")
+    rows = [row | {"request": number} for number, row in enumerate(rows)]
+    summary = summarize(write(tmp_path, models=[], requests=rows))
+    assert summary.requests["per_s"].to_pylist() == pytest.approx([9.8, 0.2])
+
+
 def test_the_slowest_are_requests_and_the_calls_outside_any(tmp_path):
     ordinary = calls([4 * MS] * 200, name="search", request=np.arange(200), model_ns=MS, calls=1)
     slow = {"name": "search", "request": 900, "duration_ns": 900 * MS, "model_ns": 600 * MS, "calls": 2}
