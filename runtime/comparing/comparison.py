@@ -13,7 +13,7 @@ from dataclasses import asdict, dataclass
 from functools import partial
 from itertools import chain, starmap
 from pathlib import Path
-from time import process_time_ns
+from time import process_time_ns, sleep, thread_time_ns
 from typing import Any
 
 import numpy as np
@@ -43,6 +43,8 @@ from runtime.session import Session
 
 _TURN_NS = 10_000_000
 _WARMUP_RUNS = 3
+_NAP_S, _MOST_NAPS = 0.012, 25  # the system may bill another thread only every 10 ms
+_IDLE_NS = 1_000_000
 
 
 @dataclass(frozen=True)
@@ -342,21 +344,32 @@ def time_in_turns(
 ) -> Rounds:
     """Give each model a turn in each round, on the same samples.
 
-    A turn's first run is not timed, since the other model filled the caches.
+    A turn's first run is not timed, since the other model filled the caches. An engine's threads spin for a
+    while after its turn, so the next waits for them, unless the process is one that never goes idle.
     """
     stored = {side: [side.stored(sample) for sample in samples] for side in (a, b)}
     run_ns = max(min(side.time_ns(stored[side][0]) for _ in range(_WARMUP_RUNS)) for side in (a, b))
-    runs = math.ceil(_TURN_NS / run_ns)
+    runs, goes_idle = math.ceil(_TURN_NS / run_ns), True
 
     def turn(side: Side, number: int) -> Turn:
+        nonlocal goes_idle
         inputs = [stored[side][at % len(samples)] for at in range(number * runs, (number + 1) * runs)]
         side.time_ns(inputs[0])
-        start_cpu_ns = process_time_ns()
+        start_cpu_ns, start_own_ns = process_time_ns(), thread_time_ns()
         times_ns = list(map(side.time_ns, inputs))
-        return Turn(statistics.median(times_ns), (process_time_ns() - start_cpu_ns) / runs)
+        own_ns, cpu_ns = thread_time_ns() - start_own_ns, process_time_ns() - start_cpu_ns
+        if goes_idle and cpu_ns - own_ns > _IDLE_NS:
+            goes_idle = any(_cpu_ns_of_a_nap() < _IDLE_NS for _ in range(_MOST_NAPS))
+        return Turn(statistics.median(times_ns), cpu_ns / runs)
 
     played = Rounds([partial(turn, a), partial(turn, b)])
     while played.count < rounds:
         progress(played.count, rounds, "Timing")
         played.play()
     return played
+
+
+def _cpu_ns_of_a_nap() -> int:
+    start_ns = process_time_ns()
+    sleep(_NAP_S)
+    return process_time_ns() - start_ns

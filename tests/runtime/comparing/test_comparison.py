@@ -1,12 +1,14 @@
 """Two models side by side, on real engines."""
 
 import json
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 from onnx import TensorProto, helper, parser
 
 from runtime import InputError, Session, compare, sample
+from runtime.comparing import comparison
 from runtime.comparing.comparison import time_in_turns
 from tests import models
 
@@ -130,6 +132,27 @@ def test_turns_cancel_a_machine_that_slows_down():
 
     latencies = time_in_turns(Timed(2e6), Timed(3e6), ROWS, 50).ratio("wall_ns", 1)
     assert 1.48 < latencies.low < 1.5 < latencies.high < 1.52
+
+
+def test_threads_that_spin_after_a_turn_are_not_billed_to_the_other_model(monkeypatch):
+    clock = Mock(own_ns=0, all_ns=0, spin_ns=0)
+
+    def pass_time(duration_ns, is_running=True):
+        spun_ns = min(duration_ns, clock.spin_ns)
+        clock.spin_ns -= spun_ns
+        clock.own_ns += duration_ns * is_running
+        clock.all_ns += duration_ns * is_running + spun_ns
+        return duration_ns
+
+    def run_on_two_threads(stored):
+        clock.spin_ns = 50e6
+        return pass_time(1.5e6)
+
+    monkeypatch.setattr(comparison, "process_time_ns", lambda: clock.all_ns)
+    monkeypatch.setattr(comparison, "thread_time_ns", lambda: clock.own_ns)
+    monkeypatch.setattr(comparison, "sleep", lambda seconds: pass_time(seconds * 1e9, is_running=False))
+    a, b = (Mock(stored=list, time_ns=run) for run in (lambda _: pass_time(2e6), run_on_two_threads))
+    assert time_in_turns(a, b, ROWS, 6).ratio("cpu_ns", 1).median == 1.5
 
 
 def test_one_model_under_two_settings(optap):
