@@ -18,7 +18,12 @@ from sinks.analysis.wording import microseconds
 from sinks.text import counted
 
 _WORST_OPERATORS = 10
-_COUNTED = {"detection": " (detections)", "pixel": " (pixels, by class)", "mask": " (pixels of the mask)"}
+_COUNTED = {
+    "detection": " (detections)",
+    "pixel": " (pixels, by class)",
+    "mask": " (pixels of the mask)",
+    "embedding": " (a cosine above 0.99)",
+}
 
 
 @with_input_options
@@ -56,8 +61,9 @@ def quantize(
 ) -> None:
     """Quantize a model, check that the result runs and, given inputs, compare it with the original.
 
-    If it misses the minimums, which are 90% same answers and 10 dB by default, the output stays as it was,
-    the attempt is kept as NAME.rejected.SUFFIX, and the exit status is 1.
+    The minimums are by default 10 dB and 90% same answers, or for embeddings a mean cosine of 0.97. If it
+    misses one, the output stays as it was, the attempt is kept as NAME.rejected.SUFFIX, and the exit status
+    is 1.
     """
     samples = None
     if inputs:
