@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import re
+from bisect import bisect_right
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from statistics import median_low
@@ -119,7 +120,7 @@ def collection(view: LogView) -> Iterator[Advice]:
 
 def outside_model(view: LogView) -> Iterator[Advice]:
     """Most of the work is the program's own code around its models."""
-    requests = _served(view)
+    requests, work_ns = _main_part(view)
     share, each_ns, unit = _outside_in(view, requests) if requests else _outside_between_calls(view)
     if share < _MAIN_SHARE or each_ns < _LEAST_OUTSIDE_NS:
         return
@@ -137,9 +138,10 @@ def outside_model(view: LogView) -> Iterator[Advice]:
         own = _busiest_function(entries)
     found = sum(entry["samples"] for entry in own)
     if found >= _LEAST_SAMPLES and share * found / count >= _FUNCTION_SHARE:
-        top, cost_ns = own[0], share * found / count * view.work_ns
+        top, cost_ns = own[0], share * found / count * work_ns
         evidence += f" {found:,} of {count:,} stack samples there were in {top['function']}"
-        if top.get("state") in _IDLE_STATES:
+        states = [entry["state"] for entry in own if entry.get("state") for _ in range(entry["samples"])]
+        if 2 * sum(state in _IDLE_STATES for state in states) > len(states):  # only requests have states
             # A thread that yields its core for a moment looks asleep until it gets one back.
             if _wait_share(_sums(view.usage), 0) >= _WAITING_SHARE / 2:
                 return
@@ -158,9 +160,7 @@ def outside_model(view: LogView) -> Iterator[Advice]:
         cause = "Most of the time goes to the code around the models."
         evidence += f" Stack samples found {names}." * bool(names)
         cure = "Speed up what prepares the inputs and reads the outputs: a faster model would hardly help."
-        yield Advice("outside-model", cause, evidence, cure, share * view.work_ns).at(
-            view.models[0].called_at
-        )
+        yield Advice("outside-model", cause, evidence, cure, share * work_ns).at(view.models[0].called_at)
 
 
 def _sums(readings: Sequence[Row]) -> Row:
@@ -278,6 +278,22 @@ def _served(view: LogView) -> list[Row]:
     """Return the program's own requests that used a model, if there are enough to tell what is typical."""
     rows = [row for row in view.requests if row["outer"] is None and row["calls"] and not row["model_name"]]
     return rows if len(rows) >= _LEAST_REQUESTS else []
+
+
+def _main_part(view: LogView) -> tuple[list[Row], float]:
+    """Return the ordinary or the slow requests, whichever took more time, and their part of the work.
+
+    Slow requests get far more stack samples for their time, so the two kinds must not be counted together.
+    """
+    if not (rows := _served(view)):
+        return [], view.work_ns
+    rows.sort(key=lambda row: row["duration_ns"])
+    times_ns = [row["duration_ns"] for row in rows]
+    cut = bisect_right(times_ns, 2 * times_ns[3 * len(rows) // 4])
+    slow_share = sum(times_ns[cut:]) / max(1, sum(times_ns))
+    if slow_share > _MAIN_SHARE and len(rows) - cut >= _LEAST_REQUESTS:
+        return rows[cut:], slow_share * view.work_ns
+    return rows[:cut], (1 - slow_share) * view.work_ns
 
 
 def _generating_ns(view: LogView) -> Counter[int | None]:

@@ -98,11 +98,25 @@ def test_a_healthy_process_gets_none(tmp_path, readings):
 def test_a_request_that_waits_for_io_is_named(tmp_path, tmp_path_factory):
     stacks = [PREPARE | {"state": "waiting", "time_ns": 40 * MS, "samples": 1}]
     request = {"name": "GET /", "duration_ns": 50 * MS, "model_ns": 10 * MS, "calls": 1, "stacks": stacks}
-    (found,) = advice_on(tmp_path, requests=[request] * 100, **served([{}]))
+    (found,) = advice_on(tmp_path, requests=[request] * 100, **served([{"stacks": [PREPARE]}]))
     assert (found["kind"], found["function"], found["gain"]) == ("outside-model", "prepare", 5)
     assert "I/O" in found["cure"]
     starved = advice_on(tmp_path_factory.mktemp("log"), requests=[request] * 100, **served([WAITING] * 4))
     assert [row["kind"] for row in starved] == ["starved"]
+
+
+@pytest.mark.parametrize(("stalls", "stall_ms", "function"), [(2, 250, "prepare"), (20, 950, "stall")])
+def test_a_function_is_named_for_its_time_and_not_its_samples(tmp_path, stalls, stall_ms, function):
+    def request(name, time_ms, samples):
+        entry = PREPARE | {"function": name, "state": "waiting", "time_ns": time_ms * MS, "samples": samples}
+        times = {"duration_ns": (time_ms + 10) * MS, "model_ns": 10 * MS}
+        return {"name": "GET /", "calls": 1, "stacks": [entry], **times}
+
+    rows = [request("prepare", 40, 1)] * 80 + [request("stall", stall_ms, 200 // stalls)] * stalls
+    (found,) = advice_on(tmp_path, requests=rows, **served([{}]))
+    own_ms, all_ms = {"prepare": 80 * 40, "stall": stalls * stall_ms}, 80 * 50 + stalls * (stall_ms + 10)
+    assert found["function"] == function
+    assert found["gain"] == pytest.approx(all_ms / (all_ms - own_ms[function]), rel=0.02)
 
 
 def test_samples_of_a_short_request_blame_no_function_that_computes(tmp_path):
