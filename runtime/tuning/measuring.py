@@ -264,7 +264,11 @@ def _figures(
     name: str, variants: Variants, verdict: Verdict, rounds: Rounds, side: int, is_gain: bool
 ) -> Trial:
     figures: dict[str, Any] = verdict._asdict()
-    for key, figure in (("latency", "wall_ns"), ("cpu", "cpu_ns"), ("memory", "memory_bytes")):
+    measures = {"latency": "wall_ns", "cpu": "cpu_ns"}
+    # After an export the program still holds its module, while a child may never have loaded that engine.
+    if not any(change.runner for variant in variants for change in variant.changes):
+        measures["memory"] = "memory_bytes"
+    for key, figure in measures.items():
         names = f"{key}_ratio", f"{key}_ratio_low", f"{key}_ratio_high"
         figures.update(zip(names, rounds.ratio(figure, side), strict=True))
     is_slower = figures["latency_ratio_low"] > 1 and figures["latency_ratio"] > 1 / CLEAR_GAIN

@@ -271,6 +271,8 @@ def _undoes(change: Change, variant: Variant, judge: Judge) -> bool:
         return True
     if change.make or not change.settings or variant.subject.runner is not judge.subject.runner:
         return False
+    if change.kind == "threads":  # the original's count may be the engine's default, which no setting names
+        return all(other.name != change.name for other in judge.subject.runner.changes(judge.subject))
     return all(judge.subject.settings.get(key) == value for key, value in change.settings.items())
 
 

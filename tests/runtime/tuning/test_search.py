@@ -20,7 +20,8 @@ from runtime.comparing.answers import without_padding
 from runtime.comparing.timing import Turn
 from runtime.tuning import Subject, trials
 from runtime.tuning.calling import Variant
-from runtime.tuning.subject import Runner
+from runtime.tuning.runners import OnnxRunner
+from runtime.tuning.subject import Change, Runner
 from sinks import OutputExistsError
 
 LENGTH = 24
@@ -106,6 +107,21 @@ def test_winners_are_combined_and_the_pasted_lines_give_the_answers(costs, tmp_p
         assert 0 < np.abs(got - wanted[:, : got.shape[1]]).max() < 0.5
         seen += chosen
     assert sorted(seen) == list(range(len(feeds)))
+
+
+def test_another_engine_has_no_figure_for_memory(costs, monkeypatch, tmp_path):
+    """Its child may lack the first engine, which the program keeps."""
+    changes = [Change("export", "engine", runner=OnnxRunner), Change("other", "other")]
+    monkeypatch.setattr(OnnxRunner, "changes", lambda subject: changes)
+    found = by_change(tune(encoder(tmp_path), sentences(2), max_batch=1))
+    assert (found["export"].memory_ratio, found["other"].memory_ratio) == (None, 1)
+
+
+def test_the_default_count_of_threads_is_not_tried_again(costs, monkeypatch):
+    monkeypatch.setattr(Subject, "thread_counts", lambda subject: [1, 2])
+    costs["2 threads"] = 0.5
+    tuning = tune(sample.MODEL, [[image[None]] for image in sample.digits()[0][:2]], max_batch=1)
+    assert tuning.best.change == "2 threads" and "1 thread" not in by_change(tuning)
 
 
 def test_a_change_that_alters_answers_is_refused_however_fast(costs, tmp_path):
