@@ -48,7 +48,7 @@ def coarse_clock(section: Row) -> Iterator[str]:
         if share > _NOTABLE_ROUNDING:
             yield (
                 f"The operators of {section['name']} are too quick for the engine's whole microseconds, "
-                f"which lose about {share:.0%} of their time. Use `--timing stepwise` for finer times."
+                f"which lose about {share:.0%} of their time. `optap profile --timing stepwise` is finer."
             )
 
 

@@ -210,8 +210,10 @@ def about_runs(
         yield f"{name} is about as fast as it was{allowing}: {measured}."
     else:
         cause = "the times are too unsteady to judge"
-        if min(whole.counts) < MIN_RUNS or whole.verdict == UNCHANGED:
+        if min(whole.counts) < MIN_RUNS:
             cause = f"there are too few {noun}s"
+        elif whole.verdict == UNCHANGED and noun == "run":
+            cause = "too few runs have operator times"
         elif whole.kinds[0] != whole.kinds[1]:
             cause = "the runs were observed in different ways"
         yield f"Cannot tell whether {name} became slower: {measured}, but {cause}."
