@@ -14,10 +14,10 @@ import numpy as np
 from runtime.errors import ModelError
 from runtime.libraries import require_onnx
 from runtime.model.graph import ABSENT, MappedFile, OnnxFile, OnnxModel, Operator, Subgraph, Tensor
+from runtime.model.onnx_weights import without_weights
 
 _IR_VERSION_TAG = 0x08
 _NEWEST_PLAUSIBLE_IR_VERSION = 63
-_LARGEST_SHAPE_CONSTANT_ELEMENTS = 64
 _TORCH_SCOPES_KEY = "pkg.torch.onnx.name_scopes"
 
 
@@ -32,12 +32,11 @@ def read_onnx(content: bytes, name: str, path: Path | None) -> OnnxModel:
     """Its external data lies beside `path`. The hash covers that data too."""
     onnx = require_onnx()
     try:
-        proto = onnx.load_model_from_string(content)
+        proto = onnx.load_model_from_string(without_weights(content))
         if not proto.graph.output or not proto.opset_import:
             raise ValueError("it has no outputs or no operator set")
         file = OnnxFile(content, path, _data_files_of(proto.graph, path))
         densify(proto.graph, with_values=False)
-        _drop_weights(proto.graph)
         return describe_onnx(onnx.shape_inference.infer_shapes(proto).graph, name, file)
     except (ModelError, OSError):
         raise
@@ -166,13 +165,6 @@ def _hash_of(file: OnnxFile) -> str:
 def _constant_names(graph: Any) -> Iterator[str]:
     yield from (tensor.name for tensor in graph.initializer)
     yield from (name for node in graph.node if node.op_type == "Constant" for name in node.output)
-
-
-def _drop_weights(graph: Any) -> None:
-    """Shape inference copies the model twice, and reads only small constants."""
-    for tensor in stored_tensors(graph):
-        if np.prod(tensor.dims) > _LARGEST_SHAPE_CONSTANT_ELEMENTS:
-            tensor.ClearField("raw_data")
 
 
 def _read_graph(graph: Any, subgraphs: dict[int, Subgraph]) -> int:
