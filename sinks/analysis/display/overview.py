@@ -157,7 +157,7 @@ def _add_heading(layout: Layout, sections: Sequence[Row], group: str) -> None:
     slow = sum(row["outlier_runs"] for row in sections if row["warm_runs"] > row["outlier_runs"])
     counts = {"cold": unused, "failed": failed, "slow": slow}
     left_out = [f"{count:,} {state}" for state, count in counts.items() if count]
-    runs = f"{warm - slow:,} warm runs" if warm or not cold else f"{cold:,} cold runs"
+    runs = counted(warm - slow, "warm run") if warm or not cold else counted(cold, "cold run")
     layout.gap()
     layout.say(f"{name}{plan}: {runs}" + f"; {' and '.join(left_out)} left out" * bool(left_out), "bold")
     if cold and not warm:

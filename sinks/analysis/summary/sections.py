@@ -76,7 +76,10 @@ class Section:
 
     def _rounding_ns(self, parts: Iterable[Series]) -> int:
         """Estimate the total that was cut off the times which an engine gave in whole microseconds."""
-        whole = [times for series in parts if not ((times := self._used[series]).sums_ns % 1000).any()]
+        whole = []
+        for alike in grouped(parts, lambda series: series.backend).values():
+            if not any((self._used[series].sums_ns % 1000).any() for series in alike):
+                whole += [self._used[series] for series in alike]
         calls = sum(times.count for times in whole)
         # An operator that always reads zero was merged into another, unless they are all that quick.
         if sum(times.total_ns for times in whole) > calls * _MEAN_CUT_NS:

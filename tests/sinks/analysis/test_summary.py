@@ -90,6 +90,16 @@ def test_what_whole_microseconds_lose_is_shown(tmp_path, optap, duration_ns, rou
     assert ("lost to whole µs" in optap("summary", "log").stdout) == bool(rounding_ns)
 
 
+def test_a_merged_operator_of_an_engine_that_counts_nanoseconds_loses_nothing(tmp_path):
+    bus = Bus()
+    publisher = Publisher(bus, bus.describe_model("net", "abc"))
+    with ArrowSink(tmp_path) as log, bus.attach(TracingObserver(log)), publisher.admit() as probe:
+        start_ns = time.perf_counter_ns()
+        time.sleep(0.001)
+        probe.spans(Steps([Step("Conv", 0), Step("Relu", 1)]), [start_ns, *[start_ns + 2001] * 3])
+    assert summarize(tmp_path).sections["rounding_ns"].to_pylist() == [0]
+
+
 def test_stepwise_times_that_include_waiting_are_called_spoilt(tmp_path):
     class Absent(Observer):
         def on_begin(self, event):
