@@ -251,15 +251,16 @@ def shared_count_file() -> Iterator[Path]:
 
 @contextmanager
 def stop_requests() -> Iterator[Callable[[], bool]]:
-    """Yield a function that says whether Ctrl-C or SIGTERM has come. A second one acts as it usually does.
+    """Yield a function that says whether Ctrl-C or SIGTERM has come. A second Ctrl-C acts as it usually does.
 
-    An exception in the middle of an exchange would leave its reply unread.
+    An exception in the middle of an exchange would leave its reply unread. A second SIGTERM is only noted,
+    since `timeout` always sends two.
     """
     received: list[int] = []
 
     def note(number: int, frame: object) -> None:
         received.append(number)
-        signal.signal(number, usual[signal.Signals(number)])
+        signal.signal(signal.SIGINT, usual[signal.SIGINT])
 
     usual = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
     for number in usual:

@@ -303,3 +303,14 @@ def test_a_process_out_of_reach_gets_one_line(optap, tmp_path):
     assert "optap run" in line and not (tmp_path / "log").exists()
     (line,) = optap("top", idle.pid, status=2).stderr.splitlines()
     assert "no process" in line and "optap ps" in line
+
+
+def test_a_command_outlives_the_two_sigterms_that_timeout_sends():
+    code = """
+from signal import SIGTERM, raise_signal
+from optap.live.client import stop_requests
+with stop_requests() as is_asked_to_stop:
+    raise_signal(SIGTERM), raise_signal(SIGTERM)
+    print(is_asked_to_stop())
+"""
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "True\n"
