@@ -186,6 +186,7 @@ def _batching_lines(subject: Subject, size: int, mask: str | None) -> tuple[str,
     joined = f"{subject.runner.concatenate}([waiting[at][name] for at in chosen])"
     return (
         "# Make one call for each batch of the feeds that are waiting." + f" {alike}" * (len(shapes) > 1),
+        *subject.runner.before_batch,
         "def batches(waiting):",
         f"    order = {by_length if mask else 'range(len(waiting))'}",
         f"    for start in range(0, len(order), {size}):",

@@ -166,6 +166,7 @@ class LiteRTRunner(_FileRunner):
     """Runs an Interpreter: sets the inputs, invokes it, and gets the outputs."""
 
     SETTINGS = "threads", "resolver", "delegates", "signature"
+    before_batch = ("# For each new size of batch, call resize_tensor_input and then allocate_tensors.",)
 
     def __init__(self, subject: Subject) -> None:
         litert = require_litert("interpreter")

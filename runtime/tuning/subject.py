@@ -114,6 +114,8 @@ class Runner(ABC):
     """If so, one child serves several trials, so `__init__` must set all that is global to the process."""
     concatenate: ClassVar[str] = "np.concatenate"
     """How the lines to paste join inputs into a batch."""
+    before_batch: ClassVar[tuple[str, ...]] = ()
+    """The lines to paste that say what the engine needs before it takes a batch."""
     place_is: ClassVar[str] = "made"
     """What happens to a model at its subject's `place`."""
     contiguous: ClassVar[str] = "np.ascontiguousarray({})"
