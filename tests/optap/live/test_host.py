@@ -98,15 +98,20 @@ threading.Thread(target=serve).start()
 
 
 def test_a_daemon_keeps_its_files_and_is_still_recorded_and_reached(start, optap, tmp_path):
-    code = f"""{LITERT}import glob, select
+    code = f"""{LITERT}import contextlib, glob, select
+def socket_made_ns():
+    with contextlib.suppress(FileNotFoundError):
+        return os.stat(f"{{os.environ['OPTAP_CONTROL_DIR']}}/{{os.getpid()}}.sock").st_ctime_ns
 serve()
 while not glob.glob("log/events/*"):
     time.sleep(0.01)
 numbers = [int(name) for name in os.listdir("/proc/self/fd") if int(name) > 2]
+first_ns, end_s = socket_made_ns(), time.monotonic() + 60
 os.closerange(3, 4096)
 for number in numbers:
     os.dup2(os.open("own", os.O_WRONLY | os.O_CREAT), number)
-time.sleep(2.5)
+while socket_made_ns() in (None, first_ns) and time.monotonic() < end_s:
+    time.sleep(0.05)
 print()
 runs = 1
 while not select.select([0], [], [], 0.02)[0]:
