@@ -36,6 +36,11 @@ class Variant:
     def batch(self) -> int:
         return next((int(change.settings["size"]) for change in self.changes if change.kind == BATCH), 1)
 
+    @property
+    def is_exported(self) -> bool:
+        """Whether another engine than the subject's own runs it."""
+        return any(change.runner for change in self.changes)
+
     def has(self, kind: str) -> bool:
         return any(change.kind == kind for change in self.changes)
 

@@ -266,7 +266,7 @@ def _figures(
     figures: dict[str, Any] = verdict._asdict()
     measures = {"latency": "wall_ns", "cpu": "cpu_ns"}
     # After an export the program still holds its module, while a child may never have loaded that engine.
-    if not any(change.runner for variant in variants for change in variant.changes):
+    if not any(variant.is_exported for variant in variants):
         measures["memory"] = "memory_bytes"
     for key, figure in measures.items():
         names = f"{key}_ratio", f"{key}_ratio_low", f"{key}_ratio_high"

@@ -159,7 +159,7 @@ class _Search:
 
     def _add(self, base: _Tried, offer: _Offer) -> _Tried | None:
         """Try the offer on top of the base if it has a chance, and make that a step if it is the best yet."""
-        is_exported = any(change.runner for variant in base.variants for change in variant.changes)
+        is_exported = any(variant.is_exported for variant in base.variants)
         tried = None if is_exported else self._alone.get(offer.name)
         if tried and base is self._original:
             is_gain = (tried.trial.latency_ratio or 1) < (self._steps[-1].trial.latency_ratio or 1)
