@@ -18,7 +18,8 @@ _BUCKET_BITS = 13
 _BUCKET_MASK = (1 << _BUCKET_BITS) - 1
 _MAX_PENDING_ROWS = 100_000
 _CELLS_PER_ROW = 4
-_USUAL_FRACTION, _STALL_RATIO = 0.75, 2
+USUAL_FRACTION, STALL_RATIO = 0.75, 2
+"""A stall takes over that many times the duration at that quantile."""
 _TAIL_FRACTION = 0.01
 
 _Key = TypeVar("_Key")
@@ -69,8 +70,8 @@ class Histogram:
 
         So a kind of run that makes up over a quarter of all is typical, however long it takes.
         """
-        at = np.searchsorted(self.counts.cumsum(), int(_USUAL_FRACTION * (self.count - 1)), side="right")
-        return int(buckets_of(self.sums_ns[at : at + 1] // self.counts[at] * _STALL_RATIO)[0])
+        at = np.searchsorted(self.counts.cumsum(), int(USUAL_FRACTION * (self.count - 1)), side="right")
+        return int(buckets_of(self.sums_ns[at : at + 1] // self.counts[at] * STALL_RATIO)[0])
 
     def up_to(self, bucket: int) -> Histogram:
         end = np.searchsorted(self.buckets, bucket, side="right")

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from statistics import median_low
 
 from sinks.analysis.advice.view import Advice, LogView, Place
+from sinks.analysis.histogram import STALL_RATIO, USUAL_FRACTION
 from sinks.analysis.wording import duration, part
 from sinks.arrow.catalog import Row
 from sinks.text import counted
@@ -140,8 +141,9 @@ def outside_model(view: LogView) -> Iterator[Advice]:
     if found >= _LEAST_SAMPLES and share * found / count >= _FUNCTION_SHARE:
         top, cost_ns = own[0], share * found / count * work_ns
         evidence += f" {found:,} of {count:,} stack samples there were in {top['function']}"
-        states = [entry["state"] for entry in own if entry.get("state") for _ in range(entry["samples"])]
-        if 2 * sum(state in _IDLE_STATES for state in states) > len(states):  # only requests have states
+        stated = [entry for entry in own if entry.get("state")]  # only requests have states
+        idle = sum(entry["samples"] for entry in stated if entry["state"] in _IDLE_STATES)
+        if 2 * idle > sum(entry["samples"] for entry in stated):
             # A thread that yields its core for a moment looks asleep until it gets one back.
             if _wait_share(_sums(view.usage), 0) >= _WAITING_SHARE / 2:
                 return
@@ -289,7 +291,7 @@ def _main_part(view: LogView) -> tuple[list[Row], float]:
         return [], view.work_ns
     rows.sort(key=lambda row: row["duration_ns"])
     times_ns = [row["duration_ns"] for row in rows]
-    cut = bisect_right(times_ns, 2 * times_ns[3 * len(rows) // 4])
+    cut = bisect_right(times_ns, STALL_RATIO * times_ns[int(USUAL_FRACTION * len(rows))])
     slow_share = sum(times_ns[cut:]) / max(1, sum(times_ns))
     if slow_share > _MAIN_SHARE and len(rows) - cut >= _LEAST_REQUESTS:
         return rows[cut:], slow_share * view.work_ns
